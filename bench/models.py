@@ -1,0 +1,124 @@
+"""The real models, each fetched or built on first use into a cache outside the repository.
+
+`python -m bench.models NAME` prints a model's path. `NNOPT_MODEL_CACHE` moves the cache.
+"""
+
+import argparse
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Arrays = dict[str, NDArray[Any]]
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Model:
+    """An ONNX model, and the fixed shapes at which every runtime is given it."""
+
+    name: str
+    shapes: Shapes
+    write: Callable[[Path], None]
+    draw_inputs: Callable[[Shapes, np.random.Generator], Arrays]
+    # The sizes that `shapes` gives to the file's symbolic dimensions; onnxruntime takes only these.
+    dimensions: Mapping[str, int] = field(default_factory=dict)
+
+    def path(self) -> Path:
+        path = _cache_folder() / f"{self.name}.onnx"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # An interrupted or concurrent build must not leave half a model under this name.
+            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+                draft = Path(scratch) / path.name
+                self.write(draft)
+                draft.replace(path)
+        return path
+
+    def inputs(self, seed: int = 0) -> Arrays:
+        return self.draw_inputs(self.shapes, np.random.default_rng(seed))
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("NNOPT_MODEL_CACHE") or "~/.cache/nnopt/models").expanduser()
+
+
+# The writers import what they need when called: the processes that measure memory import this
+# module, and onnx or the hub's client would be charged to the runtime under test.
+
+
+def _download(repository: str, file: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download(repository, file)
+
+
+def _write_resnet(name: str, path: Path) -> None:
+    from safetensors.numpy import load_file
+
+    from bench.resnet import build_resnet
+
+    weights = load_file(_download(f"timm/{name}.a1_in1k", "model.safetensors"))
+    path.write_bytes(build_resnet(name, weights).SerializeToString())
+
+
+def _write_mobilenetv2(path: Path) -> None:
+    from bench.mobilenet import build_mobilenetv2
+
+    path.write_bytes(build_mobilenetv2().SerializeToString())
+
+
+def _write_minilm(path: Path) -> None:
+    shutil.copyfile(_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+
+
+def _draw_image(shapes: Shapes, rng: np.random.Generator) -> Arrays:
+    return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def _draw_sentence(shapes: Shapes, rng: np.random.Generator) -> Arrays:
+    """Random words in BERT's vocabulary, then padding, so that the mask affects the result."""
+    start, separator, first_word, vocabulary = 101, 102, 1000, 30522
+    shape = shapes["input_ids"]
+    length = shape[1] * 7 // 8
+    ids = rng.integers(first_word, vocabulary, shape, np.int64)
+    ids[:, 0], ids[:, length - 1], ids[:, length:] = start, separator, 0
+    return {
+        "input_ids": ids,
+        "attention_mask": (ids != 0).astype(np.int64),
+        "token_type_ids": np.zeros(shape, np.int64),
+    }
+
+
+_IMAGE = {"input": (1, 3, 224, 224)}
+_SENTENCE = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128))
+_SENTENCE_DIMENSIONS = {"batch_size": 1, "sequence_length": 128}
+
+MODELS: dict[str, Model] = {
+    model.name: model
+    for model in (
+        Model("resnet18", _IMAGE, partial(_write_resnet, "resnet18"), _draw_image),
+        Model("resnet50", _IMAGE, partial(_write_resnet, "resnet50"), _draw_image),
+        Model("mobilenetv2", _IMAGE, _write_mobilenetv2, _draw_image),
+        Model("minilm", _SENTENCE, _write_minilm, _draw_sentence, _SENTENCE_DIMENSIONS),
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench.models", description="Fetch or build a model and print its path."
+    )
+    parser.add_argument("name", choices=MODELS)
+    print(MODELS[parser.parse_args().name].path())
+
+
+if __name__ == "__main__":
+    main()
