@@ -1,0 +1,99 @@
+"""The benchmark's command line. The tables go to standard output and progress to standard error."""
+
+import argparse
+import json
+import os
+import sys
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from bench.comparison import compare
+from bench.flops import count_flops
+from bench.fma_peak import measure_fma_peak
+from bench.models import MODELS
+from bench.report import Report, format_report
+from bench.runtimes import LOADERS, BenchError, Setup, check_installation
+
+
+def main() -> int:
+    options = _parse_arguments()
+    try:
+        check_installation()
+    except BenchError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    report = _run(options.names or list(MODELS), options.threads, options.rounds, options.target)
+    if report.comparisons:
+        print(format_report(report), flush=True)
+    if options.json:
+        options.json.write_text(json.dumps(asdict(report), indent=2) + "\n")
+    for failure in report.failures:
+        print(f"error: {failure}", file=sys.stderr)
+    return 1 if report.failures else 0
+
+
+def _run(names: list[str], thread_counts: list[int], rounds: int, target: str) -> Report:
+    peaks = dict.fromkeys(thread_counts, 0.0)
+    comparisons, failures = [], []
+    for name in names:
+        flops = count_flops(MODELS[name])
+        for threads in thread_counts:
+            label = f"{name} on {threads} thread{'s' if threads > 1 else ''}"
+            print(label, file=sys.stderr)
+            # Sampled all through the run, since a shared machine can be slow for seconds on end.
+            peaks[threads] = max(peaks[threads], measure_fma_peak(threads))
+            try:
+                comparisons.append(compare(Setup(MODELS[name], threads, target), rounds, flops))
+            except BenchError as error:
+                failures.append(f"{label}: {error}")
+    versions = {package: metadata.version(package) for package in LOADERS}
+    return Report(llvm.get_host_cpu_name(), target, versions, rounds, peaks, comparisons, failures)
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        description="Time nnopt beside onnxruntime and OpenVINO. Exits with 1 if outputs differ.",
+    )
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODELS)} (default: all)")
+    parser.add_argument(
+        "--threads",
+        type=_counts,
+        default="1,2" if (os.cpu_count() or 1) > 1 else "1",
+        metavar="N,N",
+        help="thread counts (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--rounds",
+        type=_count,
+        default=21,
+        metavar="N",
+        help="paired rounds (default: %(default)s)",
+    )
+    parser.add_argument("--target", default="cpu", help="nnopt's target; the peers stay on the CPU")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    options = parser.parse_args()
+    # Not `choices`: before Python 3.12 it rejects an empty list.
+    for name in options.names:
+        if name not in MODELS:
+            parser.error(f"no model is called '{name}'; choose from {', '.join(MODELS)}")
+    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
+        parser.error(f"--json needs a file in a folder that exists, not '{options.json}'")
+    return options
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a positive whole number")
+    return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return [_count(part) for part in text.split(",")]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,84 @@
+"""Lays out a run's results as Markdown tables, ready to be read or pasted into the docs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from bench.comparison import REFERENCE, Comparison, Score
+from bench.runtimes import LOADERS
+
+
+@dataclass(frozen=True)
+class Report:
+    """A whole run. `fma_peaks` maps a thread count to operations per second."""
+
+    cpu: str
+    target: str
+    versions: dict[str, str]
+    rounds: int
+    fma_peaks: dict[int, float]
+    comparisons: list[Comparison]
+    failures: list[str]
+
+
+def format_report(report: Report) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    peaks = " / ".join(f"{peak / 1e9:.1f}" for peak in report.fma_peaks.values())
+    threads = " / ".join(map(str, report.fma_peaks))
+    paragraphs = [
+        f"{versions}; nnopt's target is {report.target}.\n"
+        f"CPU {report.cpu}, FMA peak {peaks} GFLOP/s on {threads} threads.",
+        _table([_speed_row(comparison, report) for comparison in report.comparisons]),
+        _table([_footprint_row(comparison) for comparison in report.comparisons]),
+        f"Three figures in a cell are for {' / '.join(LOADERS)}.\n"
+        f"Speed is nnopt's over the faster peer's, the median of {report.rounds} paired rounds.\n"
+        f"Control is {REFERENCE} against itself: its distance from 1.00 is the noise.\n"
+        "Load is from the file to the first result in a fresh process, with no compile cache.\n"
+        "Memory is that whole process's resident size: its peak, and after a few runs.",
+    ]
+    return "\n\n".join(paragraphs)
+
+
+def _speed_row(comparison: Comparison, report: Report) -> dict[str, str]:
+    seconds_at_peak = comparison.flops / report.fma_peaks[comparison.threads]
+    shares = [f"{100 * seconds_at_peak / s.seconds:.0f}" for s in comparison.scores.values()]
+    if report.target != "cpu":
+        # nnopt comes first, and the CPU's peak says nothing about another device.
+        shares[0] = "-"
+    return {
+        "Model": comparison.model,
+        "Threads": str(comparison.threads),
+        "GFLOP": f"{comparison.flops / 1e9:.2f}",
+        **{f"{name} ms": f"{s.seconds * 1e3:.1f}" for name, s in comparison.scores.items()},
+        "Speed": f"{comparison.speed:.2f}x",
+        "Control": f"{comparison.control:.2f}",
+        "% of FMA peak": " / ".join(shares),
+    }
+
+
+def _footprint_row(comparison: Comparison) -> dict[str, str]:
+    def each(figure: Callable[[Score], str]) -> str:
+        return " / ".join(figure(score) for score in comparison.scores.values())
+
+    return {
+        "Model": comparison.model,
+        "Threads": str(comparison.threads),
+        "Load s": each(lambda score: f"{score.footprint.load_seconds:.2f}"),
+        "Peak MiB": each(lambda score: _mebibytes(score.footprint.peak_bytes)),
+        "Running MiB": each(lambda score: _mebibytes(score.footprint.running_bytes)),
+    }
+
+
+def _mebibytes(size: int | None) -> str:
+    return "-" if size is None else f"{size / 2**20:.0f}"
+
+
+def _table(rows: Sequence[dict[str, str]]) -> str:
+    """Each row maps headings to cells. The first column is aligned left and the others right."""
+    headings = list(rows[0])
+    widths = [max(len(heading), *(len(row[heading]) for row in rows)) for heading in headings]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    lines = []
+    for first, *others in (headings, rule, *(list(row.values()) for row in rows)):
+        cells = [first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
