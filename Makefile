@@ -1,0 +1,53 @@
+# Every target sets up what it needs in a virtual environment. Only Python 3.11+ is assumed.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PIP := "$(BIN)/python" -m pip --quiet --disable-pip-version-check
+
+export PATH := $(BIN):$(PATH)
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test test-models test-install lint format bench clean
+
+demo: $(VENV)/has-core
+	"$(BIN)/python" examples/demo.py
+
+test: $(VENV)/has-test
+	"$(BIN)/lit" --succinct --verbose test/filecheck
+	"$(BIN)/pytest" -q
+
+# All four benchmark models at every level.
+test-models: $(VENV)/has-test
+	"$(BIN)/pytest" -q -m slow
+
+# Installs outside the checkout, from a wheel and from the last commit, and runs the demo.
+test-install:
+	PYTHON="$(PYTHON)" bash test/install.sh
+
+lint: $(VENV)/has-lint
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	mkdir -p build/typing && ln -sfn ../../src build/typing/nnopt
+	"$(BIN)/mypy" -p nnopt
+	PYTHONPATH=build/typing "$(BIN)/lint-imports"
+
+format: $(VENV)/has-lint
+	"$(BIN)/ruff" check --fix-only
+	"$(BIN)/ruff" format
+
+bench: $(VENV)/has-bench
+	$(PIP) --quiet uninstall --yes openvino-telemetry
+	"$(BIN)/python" -m bench $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(VENV)/has-core: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --editable .
+	touch $@
+
+$(VENV)/has-%: $(VENV)/has-core
+	$(PIP) install --editable ".[$*]"
+	touch $@

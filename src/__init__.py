@@ -1,0 +1,37 @@
+"""nnopt compiles neural networks to fast native code.
+
+The compiler loads on first use, so that importing the runtime alone does not bring in xDSL.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nnopt.errors import Error, InputError, ModelError, OutputError, UnsupportedError, UsageError
+
+if TYPE_CHECKING:
+    from nnopt.api import compile, evaluate, load, optimize
+
+__all__ = [
+    "Error",
+    "InputError",
+    "ModelError",
+    "OutputError",
+    "UnsupportedError",
+    "UsageError",
+    "compile",
+    "evaluate",
+    "load",
+    "optimize",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'nnopt' has no attribute '{name}'")
+    return getattr(importlib.import_module("nnopt.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,60 @@
+"""The arrays that commands take and give: `.npz` files, seeded inputs and one-line summaries."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from nnopt.abi import TensorSpec
+from nnopt.errors import InputError
+from nnopt.files import write_whole
+from nnopt.runtime.inputs import Array
+
+SEED = 0
+
+
+def read_arrays(path: Path) -> dict[str, Array] | Array:
+    """The named arrays of an `.npz` file, or the one array of an `.npy` file."""
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file)
+            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {(error.strerror or str(error)).lower()}") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is damaged, or is not an .npz file of plain arrays") from error
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    # np.savez takes names as keywords, so it cannot save an output called `file`.
+    def write(draft: Path) -> None:
+        with zipfile.ZipFile(draft, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                    np.lib.format.write_array(entry, array)
+
+    write_whole({path: write})
+
+
+def seeded_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    """Normal floats, and integers of 0 or 1, which suit masks and indices. Open sizes are 1."""
+    random = np.random.default_rng(SEED)
+    arrays = {}
+    for spec in specs:
+        shape = [size if isinstance(size, int) else 1 for size in spec.shape]
+        values = (
+            random.standard_normal(shape)
+            if spec.dtype.kind == "f"
+            else random.integers(0, 2, shape)
+        )
+        arrays[spec.name] = np.asarray(values, spec.dtype)
+    return arrays
+
+
+def summarize(name: str, array: Array) -> str:
+    with np.printoptions(precision=5, threshold=8, edgeitems=3, linewidth=200):
+        return f"{name}: {array.dtype}{list(array.shape)} {array.ravel()}"

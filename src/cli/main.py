@@ -1,0 +1,38 @@
+"""The entry point: choosing a command, and turning errors into messages and exit statuses."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from nnopt.cli.arguments import parse_arguments
+from nnopt.errors import Error, UsageError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+    try:
+        from nnopt.cli import commands  # After parsing, so that --help need not load the compiler.
+
+        getattr(commands, arguments.command)(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if arguments.debug:
+            raise
+        print(f"error: {_explain(error)}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    return 0
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, Error | OSError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    first_line = str(error).partition("\n")[0][:200]
+    return f"internal error, {type(error).__name__}: {first_line}; --debug shows where"

@@ -1,0 +1,1 @@
+"""The IR: the `nn` and `loop` dialects, and the algebra and formulas that they share."""

@@ -1,0 +1,90 @@
+"""Constant data as an attribute. Small arrays print inline; large ones print only a name."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.ir import Data
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+
+from nnopt.dialects import syntax
+from nnopt.dialects.dtypes import Array, DType
+from nnopt.errors import ModelError
+
+INLINE_LIMIT = 16
+"""Arrays of at most this many elements are written in the IR itself."""
+
+
+@dataclass(eq=False)
+class Blob:
+    """An array that is compared by identity, so that no pass ever hashes a weight."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    contents: Array | None = None
+    """None after parsing a name, until the weights file has been attached."""
+    inline: bool = False
+
+    @staticmethod
+    def of(array: Array, name: str = "constant") -> Blob:
+        frozen = array.view()
+        frozen.flags.writeable = False
+        return Blob(name, array.dtype, array.shape, frozen, inline=array.size <= INLINE_LIMIT)
+
+    @property
+    def array(self) -> Array:
+        if self.contents is None:
+            raise ModelError(
+                f"the IR names the weights '{self.name}' but no weights file; "
+                "write it with -o FILE.mlir, which stores them beside it"
+            )
+        return self.contents
+
+
+@irdl_attr_definition
+class BlobAttr(Data[Blob]):
+    """`[1.0, 2.0] : f32[2]` or `"conv1.weight" : f32[64, 3, 7, 7]`."""
+
+    name = "nn.blob"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Blob:
+        with parser.in_angle_brackets():
+            return parse_blob(parser)
+
+    def print_parameter(self, printer: Printer) -> None:
+        with printer.in_angle_brackets():
+            print_blob(printer, self.data)
+
+
+def print_blob(printer: Printer, blob: Blob) -> None:
+    if blob.inline:
+        numbers = (syntax.format_number(x, blob.dtype) for x in blob.array.ravel().tolist())
+        printer.print_string(syntax.listed(numbers))
+    else:
+        printer.print_string_literal(blob.name)
+    printer.print_string(f" : {syntax.Shaped(blob.dtype, blob.shape)}")
+
+
+def parse_blob(parser: AttrParser) -> Blob:
+    name = parser.parse_optional_str_literal()
+    values = syntax.parse_list(parser, lambda: syntax.parse_number(parser)) if name is None else ()
+    parser.parse_punctuation(":")
+    shaped = syntax.parse_shaped(parser)
+    shape = tuple(size for size in shaped.shape if isinstance(size, int))
+    if shape != shaped.shape:
+        parser.raise_error("a constant has a static shape")
+    if name is not None:
+        return Blob(name, shaped.dtype, shape)
+    if len(values) != math.prod(shape):
+        parser.raise_error(f"{shaped} needs {math.prod(shape)} values, not {len(values)}")
+    for value in values:
+        syntax.check_number(parser, value, shaped.dtype)
+    blob = Blob.of(np.array(values, shaped.dtype).reshape(shape))
+    blob.inline = True
+    return blob

@@ -1,0 +1,498 @@
+"""The integer algebra of shapes and of array indices.
+
+An `Index` is a plain `int` or an `Expr`: a polynomial in canonical form whose atoms are loop
+variables, dimension symbols, floor divisions, remainders, minima and maxima. Whatever cancels
+to a constant comes back as an `int`, so a static shape is an ordinary tuple of numbers.
+Divisors are positive, and variables and symbols are never negative.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+AtomKind = Literal["variable", "symbol", "floordiv", "mod", "min", "max"]
+
+NOMINAL_SIZE = 64
+"""The size that heuristics assume for a symbol. Correctness never rests on it."""
+
+_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+class Atom:
+    """A factor that the polynomial cannot see into. Its text is its identity."""
+
+    __slots__ = ("args", "kind", "name", "symbols", "text", "variables")
+
+    def __init__(self, kind: AtomKind, name: str = "", args: tuple[Index, ...] = ()) -> None:
+        self.kind, self.name, self.args = kind, name, args
+        self.variables: frozenset[str] = (
+            frozenset([name]) if kind == "variable" else variables(*args)
+        )
+        self.symbols: frozenset[str] = frozenset([name]) if kind == "symbol" else symbols(*args)
+        if kind == "variable":
+            self.text = name
+        elif kind == "symbol":
+            self.text = "@" + (name if _IDENTIFIER.fullmatch(name) else _quoted(name))
+        elif kind in ("min", "max"):
+            self.text = f"{kind}({', '.join(map(str, args))})"
+        else:
+            self.text = f" {kind} ".join(_bracketed(arg) for arg in args)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.text < other.text
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Expr:
+    """A sum of monomials with integer coefficients, plus a constant. Never a bare constant."""
+
+    __slots__ = ("constant", "symbols", "terms", "variables")
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...], constant: int) -> None:
+        self.terms, self.constant = terms, constant
+        atoms = [atom for monomial, _ in terms for atom in monomial]
+        self.variables = frozenset[str]().union(*(atom.variables for atom in atoms))
+        self.symbols = frozenset[str]().union(*(atom.symbols for atom in atoms))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Expr)
+            and self.constant == other.constant
+            and self.terms == other.terms
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.terms, self.constant))
+
+    def __add__(self, other: Index) -> Index:
+        return _polynomial([*_terms(self), *_terms(other)])
+
+    __radd__ = __add__
+
+    def __mul__(self, other: Index) -> Index:
+        return _polynomial(
+            (tuple(sorted(left + right)), a * b)
+            for left, a in _terms(self)
+            for right, b in _terms(other)
+        )
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: Index) -> Index:
+        return self + -other
+
+    def __rsub__(self, other: Index) -> Index:
+        return -self + other
+
+    def __floordiv__(self, other: Index) -> Index:
+        return _floordiv(self, other, {})
+
+    def __rfloordiv__(self, other: Index) -> Index:
+        return _floordiv(other, self, {})
+
+    def __mod__(self, other: Index) -> Index:
+        return _mod(self, other, {})
+
+    def __rmod__(self, other: Index) -> Index:
+        return _mod(other, self, {})
+
+    def __repr__(self) -> str:
+        ordered = sorted(self.terms, key=lambda term: (term[1] < 0, -abs(term[1])))
+        signed = [*ordered, ((), self.constant)] if self.constant else ordered
+        if ordered[0][1] < 0 < self.constant:
+            signed.insert(0, signed.pop())
+        text = ""
+        for monomial, coefficient in signed:
+            alone = len(monomial) == 1 and coefficient == 1
+            factors = [
+                f"({atom.text})" if atom.kind in ("floordiv", "mod") and not alone else atom.text
+                for atom in monomial
+            ]
+            if abs(coefficient) != 1 or not factors:
+                factors.insert(0, str(abs(coefficient)))
+            if text:
+                text += " - " if coefficient < 0 else " + "
+            elif coefficient < 0:
+                text = "-"
+            text += " * ".join(factors)
+        return text
+
+
+Index: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Index, ...]
+Extents: TypeAlias = Mapping[str, Index]
+"""The loop variables in scope: each runs from zero up to, but not including, its extent."""
+
+
+# Building
+
+
+def variable(name: str) -> Expr:
+    return _of(Atom("variable", name))
+
+
+def symbol(name: str) -> Expr:
+    return _of(Atom("symbol", name))
+
+
+def minimum(a: Index, b: Index, extents: Extents | None = None) -> Index:
+    return _extreme("min", (a, b), extents or {})
+
+
+def maximum(a: Index, b: Index, extents: Extents | None = None) -> Index:
+    return _extreme("max", (a, b), extents or {})
+
+
+def ceil_div(a: Index, b: Index) -> Index:
+    return (a + b - 1) // b
+
+
+def product(factors: Iterable[Index]) -> Index:
+    result: Index = 1
+    for factor in factors:
+        result = result * factor
+    return result
+
+
+def total(addends: Iterable[Index]) -> Index:
+    return _polynomial(term for addend in addends for term in _terms(addend))
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def linearize(indices: Iterable[Index], shape: Shape) -> Index:
+    """The row-major offset of an element, with split indices joined up again."""
+    strides = row_major_strides(shape)
+    return rejoin(total(index * stride for index, stride in zip(indices, strides, strict=True)))
+
+
+def delinearize(offset: Index, shape: Shape) -> Shape:
+    """The indices of the element at a row-major offset that lies inside `shape`."""
+    quotients = [offset // stride if stride != 0 else 0 for stride in row_major_strides(shape)]
+    return tuple(
+        quotient % size if axis and size != 0 else quotient
+        for axis, (quotient, size) in enumerate(zip(quotients, shape, strict=True))
+    )
+
+
+def rejoin(index: Index) -> Index:
+    """Turn `n * (x floordiv n) + x mod n` back into `x`."""
+    for monomial, coefficient in _terms(index):
+        for position, atom in enumerate(monomial):
+            if atom.kind != "mod":
+                continue
+            whole, divisor = atom.args
+            scale = _polynomial([(monomial[:position] + monomial[position + 1 :], coefficient)])
+            joined = index + scale * (whole - divisor * (whole // divisor) - _of(atom))
+            if _count_divisions(joined) < _count_divisions(index):
+                return rejoin(joined)
+    return index
+
+
+# Looking inside
+
+
+def variables(*indices: Index) -> frozenset[str]:
+    return frozenset[str]().union(*(i.variables for i in indices if isinstance(i, Expr)))
+
+
+def symbols(*indices: Index) -> frozenset[str]:
+    return frozenset[str]().union(*(i.symbols for i in indices if isinstance(i, Expr)))
+
+
+def as_atom(index: Index) -> Atom | None:
+    """The atom that `index` consists of, if it is nothing more."""
+    if isinstance(index, Expr) and not index.constant and len(index.terms) == 1:
+        monomial, coefficient = index.terms[0]
+        if coefficient == 1 and len(monomial) == 1:
+            return monomial[0]
+    return None
+
+
+def atoms(index: Index) -> Iterator[Atom]:
+    """Every atom in `index`, nested ones too."""
+    for monomial, _ in _terms(index):
+        for atom in monomial:
+            yield atom
+            for arg in atom.args:
+                yield from atoms(arg)
+
+
+def addends(index: Index) -> list[Index]:
+    """The terms of the sum, one by one; the constant comes last unless it is zero."""
+    return [_polynomial([term]) for term in _terms(index) if term[1]]
+
+
+def stride_along(index: Index, name: str) -> Index | None:
+    """How far `index` moves with each step of a variable, or None if the steps are uneven."""
+    steps = []
+    for monomial, coefficient in _terms(index):
+        moving = [atom for atom in monomial if name in atom.variables]
+        if not moving:
+            continue
+        rest = tuple(atom for atom in monomial if name not in atom.variables)
+        if len(moving) > 1 or moving[0].kind != "variable" or any(a.variables for a in rest):
+            return None
+        steps.append((rest, coefficient))
+    return _polynomial(steps)
+
+
+def is_affine(index: Index) -> bool:
+    return all(stride_along(index, name) is not None for name in variables(index))
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Inclusive bounds; either may be infinite."""
+
+    low: float
+    high: float
+
+    def __mul__(self, other: Interval) -> Interval:
+        corners = [
+            a * b if a and b else 0 for a in (self.low, self.high) for b in (other.low, other.high)
+        ]
+        return Interval(min(corners), max(corners))
+
+
+def bounds(index: Index, extents: Extents | None = None) -> Interval:
+    if isinstance(index, int):
+        return Interval(index, index)
+    low: float = index.constant
+    high = low
+    for monomial, coefficient in index.terms:
+        term = Interval(coefficient, coefficient)
+        for atom in monomial:
+            term *= _atom_bounds(atom, extents or {})
+        low, high = low + term.low, high + term.high
+    return Interval(low, high)
+
+
+def at_most(a: Index, b: Index, extents: Extents | None = None) -> bool:
+    """Whether `a <= b` can be proved."""
+    if bounds(b - a, extents).low >= 0:
+        return True
+    left, right = as_atom(a), as_atom(b)
+    if left is not None and left.kind in ("min", "max"):
+        quantifier = any if left.kind == "min" else all
+        if quantifier(at_most(arg, b, extents) for arg in left.args):
+            return True
+    if right is not None and right.kind in ("min", "max"):
+        quantifier = any if right.kind == "max" else all
+        return quantifier(at_most(a, arg, extents) for arg in right.args)
+    return False
+
+
+# Rewriting and evaluating
+
+
+def substitute(index: Index, values: Mapping[str, Index], extents: Extents | None = None) -> Index:
+    """Replace loop variables, and simplify with what `extents` says about the remaining ones."""
+    if isinstance(index, int) or not index.variables:
+        return index
+
+    def leaf(atom: Atom) -> Index:
+        return values.get(atom.name, _of(atom)) if atom.kind == "variable" else _of(atom)
+
+    return _rebuild(index, leaf, extents or {})
+
+
+def bind_symbols(index: Index, sizes: Mapping[str, int]) -> Index:
+    def leaf(atom: Atom) -> Index:
+        return sizes.get(atom.name, _of(atom)) if atom.kind == "symbol" else _of(atom)
+
+    return _rebuild(index, leaf, {})
+
+
+def nominal(index: Index) -> int:
+    """A typical value, for heuristics: symbols are `NOMINAL_SIZE` and variables are zero."""
+    value = _rebuild(index, lambda atom: NOMINAL_SIZE if atom.kind == "symbol" else 0, {})
+    assert isinstance(value, int)
+    return value
+
+
+def interpret(index: Index, atom_value: Callable[[Atom], Any]) -> Any:
+    """Add up the polynomial in any number system that has `+` and `*`."""
+    if isinstance(index, int):
+        return index
+    result: Any = index.constant
+    for monomial, coefficient in index.terms:
+        term: Any = coefficient
+        for atom in monomial:
+            term = term * atom_value(atom)
+        result = result + term
+    return result
+
+
+# The canonical form
+
+
+def _of(atom: Atom) -> Expr:
+    return Expr((((atom,), 1),), 0)
+
+
+def _terms(index: Index) -> Iterable[tuple[Monomial, int]]:
+    if isinstance(index, Expr):
+        return (*index.terms, ((), index.constant))
+    return (((), int(index)),)
+
+
+def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Index:
+    merged: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        merged[monomial] = merged.get(monomial, 0) + coefficient
+    constant = merged.pop((), 0)
+    kept = sorted(term for term in merged.items() if term[1])
+    return Expr(tuple(kept), constant) if kept else constant
+
+
+def _rebuild(index: Index, leaf: Callable[[Atom], Index], extents: Extents) -> Index:
+    def rebuilt(atom: Atom) -> Index:
+        if not atom.args:
+            return leaf(atom)
+        args = tuple(_rebuild(arg, leaf, extents) for arg in atom.args)
+        if atom.kind == "floordiv":
+            return _floordiv(args[0], args[1], extents)
+        if atom.kind == "mod":
+            return _mod(args[0], args[1], extents)
+        return _extreme(atom.kind, args, extents)
+
+    result: Index = interpret(index, rebuilt)
+    return result
+
+
+def _split_multiples(a: Index, b: Index) -> tuple[Index, Index]:
+    """Write `a` as `whole * b + rest`, moving every evident multiple of `b` into `whole`."""
+    if a == b:
+        return 1, 0
+    divisor = [term for term in _terms(b) if term[1]]
+    if len(divisor) != 1:
+        return 0, a
+    factors, scale = divisor[0]
+    whole, rest = [], []
+    for monomial, coefficient in _terms(a):
+        remaining = list(monomial)
+        for factor in factors:
+            if factor in remaining:
+                remaining.remove(factor)
+        if len(remaining) + len(factors) != len(monomial) or (monomial and coefficient % scale):
+            rest.append((monomial, coefficient))
+        else:
+            whole.append((tuple(remaining), coefficient // scale))
+            rest.append((monomial, coefficient % scale))
+    return _polynomial(whole), _polynomial(rest)
+
+
+def _split_fine_part(a: Index, b: int, extents: Extents) -> tuple[int, Index, Index] | None:
+    """Write `a` as `step * coarse + fine`, where `step` divides `b` and `0 <= fine < step`.
+
+    The fine part, such as the lane within a vector, can then never carry into the quotient.
+    """
+    steps = {math.gcd(coefficient, b) for monomial, coefficient in _terms(a) if monomial}
+    for step in sorted(steps - {1}, reverse=True):
+        coarse, fine = _split_multiples(a, step)
+        span = bounds(fine, extents)
+        if span.low >= 0 and span.high < step:
+            return step, coarse, fine
+    return None
+
+
+def _floordiv(a: Index, b: Index, extents: Extents) -> Index:
+    if b == 0:
+        return 0  # Only the shape of an empty tensor leads here, and it has no elements to index.
+    whole, rest = _split_multiples(a, b)
+    if rest == 0:
+        return whole
+    if isinstance(b, int):
+        span = bounds(rest, extents)
+        if math.isfinite(span.high - span.low) and span.low // b == span.high // b:
+            return whole + int(span.low // b)
+        if split := _split_fine_part(rest, b, extents):
+            return whole + _floordiv(split[1], b // split[0], extents)
+    inner = as_atom(rest)
+    if inner is not None and inner.kind == "floordiv":
+        return whole + _floordiv(inner.args[0], inner.args[1] * b, extents)
+    return whole + _of(Atom("floordiv", args=(rest, b)))
+
+
+def _mod(a: Index, b: Index, extents: Extents) -> Index:
+    _, rest = _split_multiples(a, b)
+    if rest == 0 or b == 0:
+        return 0
+    if isinstance(b, int):
+        span = bounds(rest, extents)
+        if math.isfinite(span.high - span.low) and span.low // b == span.high // b:
+            return rest - int(span.low // b) * b
+        if split := _split_fine_part(rest, b, extents):
+            step, coarse, fine = split
+            return step * _mod(coarse, b // step, extents) + fine
+    return _of(Atom("mod", args=(rest, b)))
+
+
+def _extreme(kind: AtomKind, args: Iterable[Index], extents: Extents) -> Index:
+    def beats(a: Index, b: Index) -> bool:
+        return at_most(a, b, extents) if kind == "min" else at_most(b, a, extents)
+
+    kept: list[Index] = []
+    for arg in args:
+        atom = as_atom(arg)
+        for candidate in atom.args if atom is not None and atom.kind == kind else (arg,):
+            if not any(beats(other, candidate) for other in kept):
+                kept = [other for other in kept if not beats(candidate, other)] + [candidate]
+    if len(kept) == 1:
+        return kept[0]
+    kept.sort(key=lambda arg: (isinstance(arg, Expr), str(arg)))
+    return _of(Atom(kind, args=tuple(kept)))
+
+
+def _atom_bounds(atom: Atom, extents: Extents) -> Interval:
+    if atom.kind == "variable" and atom.name in extents:
+        return Interval(0, max(bounds(extents[atom.name], extents).high - 1, 0))
+    if not atom.args:
+        return Interval(0, math.inf)
+    spans = [bounds(arg, extents) for arg in atom.args]
+    if atom.kind in ("min", "max"):
+        pick = min if atom.kind == "min" else max
+        return Interval(pick(span.low for span in spans), pick(span.high for span in spans))
+    whole, divisor = spans
+    if atom.kind == "mod":
+        return Interval(0, max(divisor.high - 1, 0))
+    if isinstance(step := atom.args[1], int):
+        low, high = (end // step if math.isfinite(end) else end for end in (whole.low, whole.high))
+        return Interval(low, high)
+    return Interval(min(whole.low, 0), max(whole.high, 0))
+
+
+def _count_divisions(index: Index) -> int:
+    return sum(atom.kind in ("floordiv", "mod") for atom in atoms(index))
+
+
+def _bracketed(index: Index) -> str:
+    atom = as_atom(index)
+    plain = isinstance(index, int) or (atom is not None and atom.kind not in ("floordiv", "mod"))
+    return str(index) if plain else f"({index})"
+
+
+def _quoted(name: str) -> str:
+    escaped = (
+        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}"
+        for byte in name.encode()
+    )
+    return f'"{"".join(escaped)}"'

@@ -1,0 +1,87 @@
+"""The LLVM instructions that xDSL's `llvm` dialect lacks, or has for scalars only."""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, StringAttr
+from xdsl.dialects.llvm import LLVMPointerType
+from xdsl.ir import Dialect
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    result_def,
+    traits_def,
+)
+from xdsl.traits import Pure, SymbolOpInterface
+
+
+@irdl_op_definition
+class FCmpOp(IRDLOperation):
+    name = "llvmx.fcmp"
+    predicate = prop_def(StringAttr)
+    lhs = operand_def()
+    rhs = operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+    assembly_format = "$predicate $lhs `,` $rhs attr-dict `:` functional-type(operands, results)"
+
+
+@irdl_op_definition
+class SelectOp(IRDLOperation):
+    name = "llvmx.select"
+    condition = operand_def()
+    if_true = operand_def()
+    if_false = operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+    assembly_format = "operands attr-dict `:` functional-type(operands, results)"
+
+
+@irdl_op_definition
+class UIToFPOp(IRDLOperation):
+    name = "llvmx.uitofp"
+    arg = operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+    assembly_format = "$arg attr-dict `:` type($arg) `to` type($result)"
+
+
+@irdl_op_definition
+class ExtractElementOp(IRDLOperation):
+    name = "llvmx.extractelement"
+    vector = operand_def()
+    position = operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+    assembly_format = "operands attr-dict `:` functional-type(operands, results)"
+
+
+@irdl_op_definition
+class LanePointersOp(IRDLOperation):
+    """A `getelementptr` with a vector of offsets, which gives a vector of pointers."""
+
+    name = "llvmx.lane_pointers"
+    element_type = prop_def()
+    base = operand_def(LLVMPointerType)
+    offsets = operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+    assembly_format = "$element_type operands attr-dict `:` functional-type(operands, results)"
+
+
+@irdl_op_definition
+class FilledOp(IRDLOperation):
+    """A constant global array with one value throughout."""
+
+    name = "llvmx.filled"
+    sym_name = prop_def(StringAttr)
+    count = prop_def(IntegerAttr)
+    value = prop_def(IntegerAttr | FloatAttr)
+    traits = traits_def(SymbolOpInterface())
+    assembly_format = "$sym_name `,` $count `,` $value attr-dict"
+
+
+LLVMX = Dialect(
+    "llvmx", [FCmpOp, SelectOp, UIToFPOp, ExtractElementOp, LanePointersOp, FilledOp], []
+)

@@ -1,0 +1,18 @@
+"""The `loop` dialect: kernels as loops over buffers, and a program that calls them."""
+
+from xdsl.ir import Dialect
+
+from nnopt.dialects.loop.attributes import *
+from nnopt.dialects.loop.body import *
+from nnopt.dialects.loop.program import *
+from nnopt.dialects.records import RecordAttr
+
+LOOP = Dialect(
+    "loop",
+    [
+        *(ProgramOp, KernelOp, CallOp, AllocOp, ConstantOp, ViewOp, RequireOp),
+        *(ForOp, ReduceOp, YieldOp, LoadOp, StoreOp, PrefetchOp),
+        *(LiteralOp, IndexOp, ComputeOp, CheckOp),
+    ],
+    [BufferType, AxesAttr, PositionsAttr, ScheduleAttr, MachineAttr, RecordAttr],
+)

@@ -1,0 +1,212 @@
+"""The types and attributes of the `loop` dialect."""
+
+from __future__ import annotations
+
+from dataclasses import astuple, dataclass, fields
+from enum import StrEnum
+from typing import TypeAlias
+
+from xdsl.dialects import builtin
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.utils.exceptions import VerifyException
+
+from nnopt.dialects import dtypes, syntax
+from nnopt.dialects.dtypes import DType
+from nnopt.dialects.index import Index
+from nnopt.dialects.parameters import Parameter
+
+
+@irdl_attr_definition
+class BufferType(syntax.ShapedType):
+    """`!loop.buffer<f32[56, 56, 64]>`: dense, row-major memory."""
+
+    name = "loop.buffer"
+
+    @property
+    def bytes(self) -> Index:
+        return self.size * self.dtype.itemsize
+
+
+def buffer_type(value: SSAValue) -> BufferType:
+    if not isinstance(value.type, BufferType):
+        raise VerifyException(f"expected a buffer, not {value.type}")
+    return value.type
+
+
+def _scalar_type(dtype: DType) -> Attribute:
+    if dtype.kind == "f":
+        return builtin.f32 if dtype == dtypes.F32 else builtin.f64
+    if dtype.kind == "u":
+        return builtin.IntegerType(8 * dtype.itemsize, builtin.Signedness.UNSIGNED)
+    return builtin.IntegerType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
+
+
+SCALAR_TYPES = {dtype: _scalar_type(dtype) for dtype in dtypes.NAMES}
+_DTYPES = {scalar: dtype for dtype, scalar in SCALAR_TYPES.items()}
+
+
+def dtype_of(value: SSAValue) -> DType:
+    if value.type not in _DTYPES:
+        raise VerifyException(f"expected a scalar, not {value.type}")
+    return _DTYPES[value.type]
+
+
+class AxisKind(StrEnum):
+    """How the iterations of an axis run. Only an `ordered` one may see the others' stores."""
+
+    PLAIN = "plain"
+    ORDERED = "ordered"
+    PARALLEL = "parallel"
+    UNROLL = "unroll"
+    VECTOR = "vector"
+    BLOCK = "block"
+    THREAD = "thread"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A loop variable, written `name < extent kind`."""
+
+    name: str
+    extent: Index
+    kind: AxisKind = AxisKind.PLAIN
+    lanes: int = 1
+    """Of a vector axis: how many of its iterations one register holds."""
+
+    @property
+    def in_registers(self) -> bool:
+        """Whether all the iterations run side by side, as part of a register tile."""
+        return self.kind in (AxisKind.UNROLL, AxisKind.VECTOR)
+
+    def __str__(self) -> str:
+        kind = "" if self.kind == AxisKind.PLAIN else f" {self.kind}"
+        lanes = f" {self.lanes}" if self.kind == AxisKind.VECTOR else ""
+        return f"{self.name} < {self.extent}{kind}{lanes}"
+
+
+@irdl_attr_definition
+class AxesAttr(Parameter[tuple[Axis, ...]]):
+    name = "loop.axes"
+
+    @classmethod
+    def parse_value(cls, parser: AttrParser) -> tuple[Axis, ...]:
+        def parse_axis() -> Axis:
+            name = parser.parse_identifier()
+            parser.parse_punctuation("<")
+            extent = syntax.parse_index(parser)
+            kind = AxisKind(parser.parse_optional_keyword_in(set(AxisKind)) or AxisKind.PLAIN)
+            lanes = parser.parse_integer() if kind == AxisKind.VECTOR else 1
+            return Axis(name, extent, kind, lanes)
+
+        return syntax.parse_list(parser, parse_axis)
+
+    @property
+    def text(self) -> str:
+        return syntax.listed(self.data)
+
+
+@dataclass(frozen=True)
+class Position:
+    """The index on one axis of a buffer."""
+
+    index: Index | None
+    """None when an operand gives it."""
+    padded: bool = False
+    """Whether it may fall outside the buffer; written with a `?` after it."""
+
+    def __str__(self) -> str:
+        return ("_" if self.index is None else str(self.index)) + (" ?" if self.padded else "")
+
+
+def parse_position(parser: AttrParser) -> Position:
+    if parser.parse_optional_keyword("_"):
+        return Position(None)
+    return Position(syntax.parse_index(parser), parser.parse_optional_punctuation("?") is not None)
+
+
+@irdl_attr_definition
+class PositionsAttr(Parameter[tuple[Position, ...]]):
+    name = "loop.positions"
+
+    @classmethod
+    def parse_value(cls, parser: AttrParser) -> tuple[Position, ...]:
+        return syntax.parse_list(parser, lambda: parse_position(parser))
+
+    @property
+    def text(self) -> str:
+        return syntax.listed(self.data)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One scheduling primitive with its arguments, such as `split(c, 64, panel, lane)`."""
+
+    primitive: str
+    args: tuple[str | int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.primitive}({', '.join(map(str, self.args))})"
+
+
+Schedule: TypeAlias = tuple[Step, ...]
+
+
+@irdl_attr_definition
+class ScheduleAttr(Parameter[Schedule]):
+    name = "loop.schedule"
+
+    @classmethod
+    def parse_value(cls, parser: AttrParser) -> Schedule:
+        def parse_argument() -> str | int:
+            return parser.parse_optional_identifier() or parser.parse_integer()
+
+        def parse_step() -> Step:
+            name = parser.parse_identifier()
+            args = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parse_argument)
+            return Step(name, tuple(args))
+
+        return syntax.parse_list(parser, parse_step)
+
+    @property
+    def text(self) -> str:
+        return syntax.listed(self.data)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the schedule rules know about a processor. Cache sizes are one core's share."""
+
+    vector_bytes: int
+    vector_registers: int
+    l1_bytes: int
+    l2_bytes: int
+    threads: int
+
+    def lanes(self, dtype: DType) -> int:
+        # Narrow types share loops with 32-bit ones, and a register tile is sized for those.
+        return max(self.vector_bytes // max(dtype.itemsize, 4), 1)
+
+
+@irdl_attr_definition
+class MachineAttr(Parameter[Machine]):
+    name = "loop.machine"
+
+    @classmethod
+    def parse_value(cls, parser: AttrParser) -> Machine:
+        values: list[int] = []
+        for field in fields(Machine):
+            if values:
+                parser.parse_punctuation(",")
+            parser.parse_keyword(field.name)
+            parser.parse_punctuation("=")
+            values.append(parser.parse_integer(allow_negative=False))
+        if min(values) < 1:
+            parser.raise_error("every figure of a machine is at least 1")
+        return Machine(*values)
+
+    @property
+    def text(self) -> str:
+        pairs = zip(fields(Machine), astuple(self.data), strict=True)
+        return ", ".join(f"{field.name} = {value}" for field, value in pairs)

@@ -1,0 +1,75 @@
+"""The rules on how loops nest in a kernel. Any kernel that keeps them can be compiled."""
+
+from __future__ import annotations
+
+from xdsl.ir import Block, Operation
+from xdsl.utils.exceptions import VerifyException
+
+from nnopt.dialects import index
+from nnopt.dialects.index import Index
+from nnopt.dialects.loop import body
+from nnopt.dialects.loop.attributes import Axis, AxisKind
+
+MAX_TILE = 1 << 14
+"""The most iterations that the unroll and vector axes around one op may have together."""
+
+_PLAIN_OPS = (body.LiteralOp, body.ComputeOp, body.YieldOp)
+
+
+def verify_nesting(kernel: Block) -> None:
+    _verify_block(kernel, {}, set())
+
+
+def _verify_block(block: Block, around: dict[str, Axis], seen: set[str]) -> None:
+    for op in block.ops:
+        if isinstance(op, body.LoopOp):
+            inner = dict(around)
+            for axis in op.axes.data:
+                if axis.name in seen:
+                    raise VerifyException(f"two axes of the kernel are called {axis.name}")
+                _verify_axis(axis, inner, outermost=not around)
+                seen.add(axis.name)
+                inner[axis.name] = axis
+            _verify_block(op.body.block, inner, seen)
+        else:
+            _verify_op(op, around)
+
+
+def _verify_op(op: Operation, around: dict[str, Axis]) -> None:
+    allocates = op.name == "loop.alloc"
+    if op.name == "loop.require" or not isinstance(op, (body.IndexedOp, *_PLAIN_OPS)):
+        raise VerifyException(f"{op.name} cannot stand in a kernel")
+    if isinstance(op, body.IndexedOp):
+        _verify_bound(op.indices, around)
+    if allocates and any(axis.in_registers for axis in around.values()):
+        raise VerifyException("memory cannot be allocated inside an unroll or vector axis")
+
+
+def _verify_bound(indices: list[Index], around: dict[str, Axis]) -> None:
+    if unbound := index.variables(*indices).difference(around):
+        raise VerifyException(f"no loop around this op has the axis {min(unbound)}")
+
+
+def _verify_axis(axis: Axis, around: dict[str, Axis], outermost: bool) -> None:
+    _verify_bound([axis.extent], around)
+    depends_on = index.variables(axis.extent)
+    if any(around[name].in_registers for name in depends_on):
+        raise VerifyException(f"the extent of {axis.name} varies within a register tile")
+    if axis.kind == AxisKind.PARALLEL:
+        leading = outermost and all(other.kind == AxisKind.PARALLEL for other in around.values())
+        if not leading or depends_on:
+            raise VerifyException(
+                f"the parallel axis {axis.name} must lead an outermost loop and have a fixed extent"
+            )
+    if axis.kind == AxisKind.VECTOR:
+        if axis.lanes < 1 or axis.lanes & (axis.lanes - 1):
+            raise VerifyException(f"the lanes of {axis.name} must be a power of two")
+        if any(other.kind == AxisKind.VECTOR for other in around.values()):
+            raise VerifyException(f"the vector axis {axis.name} lies inside another")
+    if axis.in_registers:
+        extents = {name: other.extent for name, other in around.items()}
+        size = 1.0
+        for member in (axis, *(other for other in around.values() if other.in_registers)):
+            size *= max(index.bounds(member.extent, extents).high, member.lanes)
+        if size > MAX_TILE:
+            raise VerifyException(f"the register tile that holds {axis.name} is too large")

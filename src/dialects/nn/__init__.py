@@ -1,0 +1,30 @@
+"""The `nn` dialect: a model as ops on whole tensors.
+
+An op joins the dialect by being defined in one of the modules below.
+"""
+
+from xdsl.ir import Dialect
+
+from nnopt.dialects.blob import BlobAttr
+from nnopt.dialects.nn.base import Requirements as Requirements
+from nnopt.dialects.nn.base import TensorOp as TensorOp
+from nnopt.dialects.nn.base import TensorType as TensorType
+from nnopt.dialects.nn.base import type_of as type_of
+from nnopt.dialects.nn.elementwise import *
+from nnopt.dialects.nn.fused import FusedOp as FusedOp
+from nnopt.dialects.nn.fused import YieldOp as YieldOp
+from nnopt.dialects.nn.graph import Graph as Graph
+from nnopt.dialects.nn.matmul import *
+from nnopt.dialects.nn.movement import *
+from nnopt.dialects.nn.reductions import *
+from nnopt.dialects.nn.sources import *
+from nnopt.dialects.nn.windows import *
+from nnopt.dialects.parameters import PARAMETERS
+
+_TENSOR_OPS = [
+    op
+    for op in list(globals().values())
+    if isinstance(op, type) and issubclass(op, TensorOp) and "name" in vars(op)
+]
+
+NN = Dialect("nn", [*_TENSOR_OPS, FusedOp, YieldOp], [TensorType, BlobAttr, *PARAMETERS])

@@ -1,0 +1,247 @@
+"""What every `nn` op has in common.
+
+An op states two things: `infer`, its result type and what it requires of its operands, and
+`element`, the formula for one element of the result. Verification, reference evaluation, fusion
+and lowering all follow from those.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Self
+
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import (
+    BaseAttr,
+    IRDLOperation,
+    irdl_attr_definition,
+    result_def,
+    traits_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.rewriter import Rewriter
+from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
+
+from nnopt.dialects import index, syntax
+from nnopt.dialects.dtypes import F32, NAMES, DType
+from nnopt.dialects.formula import Scalar, Source, Write, fresh_axes
+from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.parameters import Parameter
+from nnopt.errors import ModelError
+
+
+@irdl_attr_definition
+class TensorType(syntax.ShapedType):
+    """`!nn.tensor<f32[@batch, 3, 224, 224]>`. The rank is static; sizes may be symbolic."""
+
+    name = "nn.tensor"
+
+
+def type_of(value: SSAValue) -> TensorType:
+    if not isinstance(value.type, TensorType):
+        raise ModelError(f"expected an !nn.tensor, not {value.type}")
+    return value.type
+
+
+@dataclass(frozen=True)
+class Condition:
+    """`zero == 0` must hold once the symbols have values."""
+
+    zero: Index
+    message: str
+
+
+@dataclass
+class Requirements:
+    """Checks an op's operands. What depends on a symbol is kept to be checked at run time."""
+
+    deferred: list[Condition] = field(default_factory=list)
+
+    def that(self, holds: bool, message: str) -> None:
+        if not holds:
+            raise ModelError(message)
+
+    def equal(self, a: Index, b: Index, message: str) -> None:
+        if a != b:
+            gap = index.bounds(a - b)
+            self.that(gap.low <= 0 <= gap.high, message)
+            self.deferred.append(Condition(a - b, message))
+
+    def at_most(self, a: Index, b: Index, message: str) -> None:
+        if not index.at_most(a, b):
+            self.equal(index.minimum(b - a, 0), 0, message)
+
+    def axis(self, axis: int, rank: int) -> None:
+        self.that(0 <= axis < rank, f"axis {axis} does not exist in a tensor of rank {rank}")
+
+    def same_dtype(self, *types: TensorType, kinds: str = "fiub") -> DType:
+        names = " and ".join(dict.fromkeys(NAMES[t.dtype] for t in types))
+        one = len({t.dtype for t in types}) == 1
+        self.that(one, f"the operands must have one element type, but are {names}")
+        self.that(types[0].dtype.kind in kinds, f"the element type cannot be {names}")
+        return types[0].dtype
+
+    def broadcasts_to(self, shape: Shape, wide: Shape, message: str = "") -> None:
+        message = message or (
+            f"shape {syntax.listed(shape)} does not broadcast to {syntax.listed(wide)}"
+        )
+        self.that(len(shape) <= len(wide), message)
+        for size, full in zip(reversed(shape), reversed(wide), strict=False):
+            self.equal((size - 1) * (size - full), 0, message)
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        """The shape that all of `shapes` broadcast to."""
+        rank = max(map(len, shapes))
+        result: list[Index] = []
+        for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+            wide = [size for size in sizes if size != 1]
+            static = [size for size in wide if isinstance(size, int)]
+            largest: Index = wide[0] if wide else 1
+            for size in wide[1:]:
+                largest = index.maximum(largest, size)
+            result.append(static[0] if static else largest)
+        message = f"shapes {' and '.join(map(syntax.listed, shapes))} do not broadcast together"
+        for shape in shapes:
+            self.broadcasts_to(shape, tuple(result), message)
+        return tuple(result)
+
+
+class TensorOp(IRDLOperation, ABC):
+    """An op with one tensor result, written `nn.name %a, %b {parameter = ...} : f32[...]`."""
+
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+
+    @abstractmethod
+    def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
+        """Check the operands and give the result's type."""
+
+    def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
+        """The formula for `result[at]`. An op that has none overrides `writes` instead."""
+        raise NotImplementedError
+
+    def writes(self, operands: Sequence[Source]) -> list[Write]:
+        """The assignments that together fill the result."""
+        axes, at = fresh_axes(self.axis_names(), self.type.shape)
+        return [Write(axes, at, self.element(at, operands))]
+
+    def axis_names(self) -> list[str]:
+        """What the loops over the result are called."""
+        return [f"i{axis}" for axis in range(len(self.type.shape))]
+
+    @classmethod
+    def has_element_formula(cls) -> bool:
+        return cls.element is not TensorOp.element
+
+    @property
+    def type(self) -> TensorType:
+        return type_of(self.result)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The properties as plain values, in the form that `of` takes."""
+        return {
+            name: value.data
+            for name, value in self.properties.items()
+            if isinstance(value, Parameter)
+        }
+
+    @classmethod
+    def of(cls, *operands: SSAValue, **parameters: Any) -> Self:
+        """Create the op from plain parameter values, inferring its result type."""
+        kinds = _parameter_kinds(cls)
+        properties = _defaults(cls) | {name: kinds[name](x) for name, x in parameters.items()}
+        op = cls.create(operands=operands, result_types=[_UNTYPED], properties=properties)
+        try:
+            Rewriter.replace_value_with_new_type(op.result, op.check(Requirements()))
+        except ModelError:
+            op.erase()
+            raise
+        return op
+
+    def check(self, require: Requirements) -> TensorType:
+        inferred = self.infer(require, [type_of(operand) for operand in self.operands])
+        for size in inferred.shape:
+            require.that(not index.variables(size), "a size cannot hold a loop variable")
+            require.at_most(0, size, f"the result would have the shape {inferred.data}")
+        return inferred
+
+    def conditions(self) -> list[Condition]:
+        """What the op requires of the symbols in its operands' shapes."""
+        require = Requirements()
+        self.check(require)
+        return require.deferred
+
+    def verify_(self) -> None:
+        try:
+            inferred = self.check(Requirements())
+        except ModelError as error:
+            raise VerifyException(str(error)) from error
+        if inferred != self.type:
+            raise VerifyException(f"the result is {inferred.data}, not {self.type.data}")
+
+    def print(self, printer: Printer) -> None:
+        if self.operands:
+            printer.print_string(" ")
+            printer.print_list(self.operands, printer.print_ssa_value)
+        if shown := self.parameters_text():
+            printer.print_string(f" {shown}")
+        printer.print_string(f" : {self.type.data}")
+        syntax.print_location(printer, self)
+
+    def parameters_text(self) -> str:
+        defaults = _defaults(type(self))
+        shown = [
+            f"{name} = {value.text}"
+            for name in _parameter_kinds(type(self))
+            if isinstance(value := self.properties[name], Parameter) and value != defaults.get(name)
+        ]
+        return f"{{{', '.join(shown)}}}" if shown else ""
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        operands = parser.parse_optional_undelimited_comma_separated_list(
+            parser.parse_optional_operand, parser.parse_operand
+        )
+        kinds = _parameter_kinds(cls)
+
+        def parse_parameter() -> tuple[str, Attribute]:
+            name = parser.parse_identifier()
+            if name not in kinds:
+                parser.raise_error(f"{cls.name} has no parameter '{name}'")
+            parser.parse_punctuation("=")
+            return name, kinds[name](kinds[name].parse_value(parser))
+
+        given = parser.parse_optional_comma_separated_list(parser.Delimiter.BRACES, parse_parameter)
+        parser.parse_punctuation(":")
+        return cls.create(
+            operands=operands or (),
+            result_types=[TensorType(syntax.parse_shaped(parser))],
+            properties=_defaults(cls) | dict(given or ()),
+        )
+
+
+_UNTYPED = TensorType.of(F32, ())
+
+
+@cache
+def _parameter_kinds(op: type[TensorOp]) -> dict[str, type[Parameter[Any]]]:
+    return {
+        name: definition.constr.attr
+        for name, definition in op.get_irdl_definition().properties.items()
+        if isinstance(definition.constr, BaseAttr) and issubclass(definition.constr.attr, Parameter)
+    }
+
+
+@cache
+def _defaults(op: type[TensorOp]) -> dict[str, Attribute]:
+    return {
+        name: definition.default_value
+        for name, definition in op.get_irdl_definition().properties.items()
+        if definition.default_value is not None
+    }

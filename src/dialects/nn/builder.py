@@ -1,0 +1,212 @@
+"""Writing `nn` as one writes NumPy. Importers and rewrites build every op through this module.
+
+Inside `with building(insert):`, arithmetic on `Tensor`s hands each new op to `insert`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+from xdsl.ir import SSAValue
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.blob import Blob
+from nnopt.dialects.dtypes import I64, DType, Number
+from nnopt.dialects.index import Index, Shape
+from nnopt.errors import ModelError
+
+Operand: TypeAlias = "Tensor | Number"
+
+_insert: ContextVar[Callable[[nn.TensorOp], object]] = ContextVar("insert")
+
+
+@contextmanager
+def building(insert: Callable[[nn.TensorOp], object]) -> Iterator[None]:
+    token = _insert.set(insert)
+    try:
+        yield
+    finally:
+        _insert.reset(token)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    value: SSAValue
+
+    @property
+    def shape(self) -> Shape:
+        return nn.type_of(self.value).shape
+
+    @property
+    def dtype(self) -> DType:
+        return nn.type_of(self.value).dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Index:
+        return index.product(self.shape)
+
+    def axis(self, axis: int) -> int:
+        """An axis that may count from the end, counted from the start."""
+        return normalize_axis(axis, self.rank)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return build(nn.AddOp, self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return build(nn.AddOp, other, self)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return build(nn.SubOp, self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return build(nn.SubOp, other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return build(nn.MulOp, self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return build(nn.MulOp, other, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return build(nn.DivOp, self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return build(nn.DivOp, other, self)
+
+    def __neg__(self) -> Tensor:
+        return build(nn.NegOp, self)
+
+    def __abs__(self) -> Tensor:
+        return build(nn.AbsOp, self)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return build(nn.LessOp, self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return build(nn.LessOp, other, self)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        """NumPy's matmul: a vector acts as a matrix and then loses that axis again."""
+        a = self.unsqueeze([0]) if self.rank == 1 else self
+        b = other.unsqueeze([1]) if other.rank == 1 else other
+        product = build(nn.MatmulOp, a, b)
+        return product.squeeze([-2] * (self.rank == 1) + [-1] * (other.rank == 1))
+
+    def cast(self, dtype: DType) -> Tensor:
+        return self if dtype == self.dtype else build(nn.CastOp, self, to=dtype)
+
+    def reshape(self, shape: Iterable[Index]) -> Tensor:
+        shape = tuple(shape)
+        return self if shape == self.shape else build(nn.ReshapeOp, self, shape=shape)
+
+    def broadcast(self, shape: Iterable[Index]) -> Tensor:
+        shape = tuple(shape)
+        return self if shape == self.shape else build(nn.BroadcastOp, self, shape=shape)
+
+    def transpose(self, order: Iterable[int]) -> Tensor:
+        order = tuple(order)
+        unchanged = order == tuple(range(self.rank))
+        return self if unchanged else build(nn.TransposeOp, self, order=order)
+
+    def squeeze(self, axes: Iterable[int]) -> Tensor:
+        dropped = {self.axis(axis) for axis in axes}
+        return self.reshape(size for axis, size in enumerate(self.shape) if axis not in dropped)
+
+    def unsqueeze(self, axes: Sequence[int]) -> Tensor:
+        rank = self.rank + len(axes)
+        added = {normalize_axis(axis, rank) for axis in axes}
+        if len(added) != len(axes):
+            raise ModelError(f"the axes {list(axes)} repeat")
+        sizes = iter(self.shape)
+        return self.reshape([1 if axis in added else next(sizes) for axis in range(rank)])
+
+    def along(self, axis: int, rank: int) -> Tensor:
+        """A vector, shaped to broadcast along one axis of a tensor of the given rank."""
+        return self.reshape([self.size] + [1] * (rank - axis - 1))
+
+    def narrow(self, axis: int, start: Index, size: Index) -> Tensor:
+        return build(
+            nn.SliceOp,
+            self,
+            starts=nn.replaced((0,) * self.rank, axis, start),
+            sizes=nn.replaced(self.shape, axis, size),
+            steps=(1,) * self.rank,
+        )
+
+    def reduce(self, kind: str, axes: Iterable[int]) -> Tensor:
+        """The reduced axes stay, with size 1."""
+        ordered = tuple(sorted({self.axis(axis) for axis in axes}))
+        return build(nn.ReduceOp, self, kind=kind, axes=ordered) if ordered else self
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} does not exist in a tensor of rank {rank}")
+    return axis % rank
+
+
+def insert(op: nn.TensorOp) -> Tensor:
+    _insert.get()(op)
+    return Tensor(op.result)
+
+
+def build(kind: type[nn.TensorOp], /, *operands: Operand, **parameters: Any) -> Tensor:
+    """Add an op. Plain numbers become constants of the type of the last tensor operand."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    values = [x if isinstance(x, Tensor) else constant(x, tensors[-1].dtype) for x in operands]
+    return insert(kind.of(*(x.value for x in values), **parameters))
+
+
+def rebuild(op: nn.TensorOp, *operands: Tensor, **changes: Any) -> Tensor:
+    """Add an op like `op`, on other operands and with some parameters changed."""
+    return build(type(op), *operands, **(op.parameters | changes))
+
+
+def constant(values: npt.ArrayLike, dtype: DType | None = None, name: str = "constant") -> Tensor:
+    return insert(nn.ConstantOp.holding(Blob.of(np.asarray(values, dtype), name)))
+
+
+def sizes(values: Sequence[Index], shape: tuple[int, ...] | None = None) -> Tensor:
+    """An int64 tensor, by default a vector, of numbers that may depend on dimension symbols."""
+    shape = (len(values),) if shape is None else shape
+    if index.symbols(*values):
+        return build(nn.SizesOp, values=tuple(values), shape=shape)
+    return constant(np.array(values, I64).reshape(shape))
+
+
+def maximum(a: Operand, b: Operand) -> Tensor:
+    return build(nn.MaxOp, a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Tensor:
+    return build(nn.MinOp, a, b)
+
+
+def where(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
+    return build(nn.SelectOp, condition, if_true, if_false)
+
+
+def equal(a: Operand, b: Operand) -> Tensor:
+    return build(nn.EqualOp, a, b)
+
+
+def exp(x: Tensor) -> Tensor:
+    return build(nn.ExpOp, x)
+
+
+def log(x: Tensor) -> Tensor:
+    return build(nn.LogOp, x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return build(nn.SqrtOp, x)

@@ -1,0 +1,232 @@
+"""Ops that work element by element, broadcasting their operands as NumPy does."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC
+from collections.abc import Sequence
+from typing import ClassVar
+
+from xdsl.irdl import irdl_op_definition, operand_def, prop_def
+
+from nnopt.dialects.formula import Literal, Scalar, Source, apply
+from nnopt.dialects.index import Shape
+from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType
+from nnopt.dialects.parameters import ElementType, Flag
+
+
+class ElementwiseOp(TensorOp, ABC):
+    PRIMITIVE: ClassVar[str] = ""
+
+    def scalar(self, *args: Scalar) -> Scalar:
+        """By default, the primitive that the op is named after."""
+        return apply(self.PRIMITIVE or self.name.removeprefix("nn."), *args)
+
+    def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
+        dtype = self.scalar(*(Literal(operand.dtype, 0) for operand in operands)).dtype
+        return TensorType.of(dtype, require.broadcast(*(operand.shape for operand in operands)))
+
+    def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
+        return self.scalar(*(operand.broadcast(at, self.type.shape) for operand in operands))
+
+
+class UnaryOp(ElementwiseOp, ABC):
+    input = operand_def(TensorType)
+
+
+class BinaryOp(ElementwiseOp, ABC):
+    lhs = operand_def(TensorType)
+    rhs = operand_def(TensorType)
+
+
+@irdl_op_definition
+class AddOp(BinaryOp):
+    name = "nn.add"
+
+
+@irdl_op_definition
+class SubOp(BinaryOp):
+    name = "nn.sub"
+
+
+@irdl_op_definition
+class MulOp(BinaryOp):
+    name = "nn.mul"
+
+
+@irdl_op_definition
+class DivOp(BinaryOp):
+    """Integers round towards zero, and give zero when divided by zero."""
+
+    name = "nn.div"
+
+
+@irdl_op_definition
+class RemOp(BinaryOp):
+    """The remainder with the sign of the dividend."""
+
+    name = "nn.rem"
+
+
+@irdl_op_definition
+class PowOp(BinaryOp):
+    name = "nn.pow"
+
+
+@irdl_op_definition
+class MaxOp(BinaryOp):
+    name = "nn.max"
+
+
+@irdl_op_definition
+class MinOp(BinaryOp):
+    name = "nn.min"
+
+
+@irdl_op_definition
+class AndOp(BinaryOp):
+    name = "nn.and"
+
+
+@irdl_op_definition
+class OrOp(BinaryOp):
+    name = "nn.or"
+
+
+@irdl_op_definition
+class XorOp(BinaryOp):
+    name = "nn.xor"
+
+
+@irdl_op_definition
+class EqualOp(BinaryOp):
+    name = "nn.equal"
+    PRIMITIVE: ClassVar[str] = "eq"
+
+
+@irdl_op_definition
+class LessOp(BinaryOp):
+    name = "nn.less"
+    PRIMITIVE: ClassVar[str] = "lt"
+
+
+@irdl_op_definition
+class LessEqualOp(BinaryOp):
+    name = "nn.less_equal"
+    PRIMITIVE: ClassVar[str] = "le"
+
+
+@irdl_op_definition
+class NegOp(UnaryOp):
+    name = "nn.neg"
+
+
+@irdl_op_definition
+class AbsOp(UnaryOp):
+    name = "nn.abs"
+
+
+@irdl_op_definition
+class SqrtOp(UnaryOp):
+    name = "nn.sqrt"
+
+
+@irdl_op_definition
+class FloorOp(UnaryOp):
+    name = "nn.floor"
+
+
+@irdl_op_definition
+class CeilOp(UnaryOp):
+    name = "nn.ceil"
+
+
+@irdl_op_definition
+class RoundOp(UnaryOp):
+    """Halves go to the even neighbour."""
+
+    name = "nn.round"
+
+
+@irdl_op_definition
+class ExpOp(UnaryOp):
+    name = "nn.exp"
+
+
+@irdl_op_definition
+class LogOp(UnaryOp):
+    name = "nn.log"
+
+
+@irdl_op_definition
+class TanhOp(UnaryOp):
+    name = "nn.tanh"
+
+
+@irdl_op_definition
+class ErfOp(UnaryOp):
+    name = "nn.erf"
+
+
+@irdl_op_definition
+class SinOp(UnaryOp):
+    name = "nn.sin"
+
+
+@irdl_op_definition
+class CosOp(UnaryOp):
+    name = "nn.cos"
+
+
+@irdl_op_definition
+class ReluOp(UnaryOp):
+    name = "nn.relu"
+
+    def scalar(self, *args: Scalar) -> Scalar:
+        return apply("max", args[0], 0)
+
+
+@irdl_op_definition
+class SigmoidOp(UnaryOp):
+    name = "nn.sigmoid"
+
+    def scalar(self, *args: Scalar) -> Scalar:
+        # Where exp overflows to infinity the quotient is zero, which is the right limit.
+        return 1 / (1 + apply("exp", -args[0]))
+
+
+@irdl_op_definition
+class GeluOp(UnaryOp):
+    """`x` times the normal distribution function, or its customary approximation by tanh."""
+
+    name = "nn.gelu"
+    approximate = prop_def(Flag, default_value=Flag(False))
+
+    CUBIC: ClassVar[float] = 0.044715
+
+    def scalar(self, *args: Scalar) -> Scalar:
+        (x,) = args
+        if self.approximate.data:
+            curve = apply("tanh", math.sqrt(2 / math.pi) * (x + self.CUBIC * x * x * x))
+        else:
+            curve = apply("erf", x * math.sqrt(0.5))
+        return x * apply("fma", curve, 0.5, 0.5)
+
+
+@irdl_op_definition
+class CastOp(UnaryOp):
+    """Floats round towards zero and saturate when they become integers; NaN becomes zero."""
+
+    name = "nn.cast"
+    to = prop_def(ElementType)
+
+    def scalar(self, *args: Scalar) -> Scalar:
+        return args[0].cast(self.to.data)
+
+
+@irdl_op_definition
+class SelectOp(ElementwiseOp):
+    name = "nn.select"
+    condition = operand_def(TensorType)
+    if_true = operand_def(TensorType)
+    if_false = operand_def(TensorType)

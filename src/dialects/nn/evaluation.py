@@ -1,0 +1,210 @@
+"""The reference evaluator: an op's formula, interpreted on whole NumPy arrays.
+
+Each loop variable of a formula gets one array axis, so a node's value is an array that has
+size 1 along every variable that it does not depend on.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from nnopt.dialects import formula, index, nn, provenance
+from nnopt.dialects.dtypes import I64, Array
+from nnopt.dialects.formula import Scalar
+from nnopt.dialects.index import Atom, Index
+from nnopt.dialects.nn.tracing import trace
+from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
+from nnopt.errors import InputError
+
+_INDEX_FUNCTIONS = {
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+
+
+def evaluate_graph(
+    graph: nn.Graph, inputs: Sequence[Array], sizes: Mapping[str, int]
+) -> list[Array]:
+    """The outputs for inputs that fit the graph, given the value of each symbol."""
+    ops = list(graph.tensor_ops())
+    values: dict[SSAValue, Array] = dict(zip(graph.block.args, inputs, strict=True))
+    readers = Counter(operand for op in graph.block.walk() for operand in op.operands)
+    for op in ops:
+        for condition in op.conditions():
+            if index.bind_symbols(condition.zero, sizes) != 0:
+                known = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+                raise InputError(f"{provenance.describe(op)}: {condition.message}, with {known}")
+        values[op.result] = evaluate_op(op, [values[x] for x in op.operands], sizes)
+        if isinstance(op.next_op, nn.YieldOp) and (group := op.parent_op()) is not None:
+            values[group.results[0]] = values.pop(op.result)
+        for operand in op.operands:
+            readers[operand] -= 1
+            if not readers[operand]:
+                del values[operand]
+    return [np.array(values[output], order="C") for output in graph.outputs.values()]
+
+
+def evaluate_op(op: nn.TensorOp, operands: Sequence[Array], sizes: Mapping[str, int]) -> Array:
+    if isinstance(op, nn.ConstantOp):
+        return op.value.data.array
+    result = np.empty([_static(size, sizes) for size in op.type.shape], op.type.dtype)
+    tensors = dict(zip(op.operands, operands, strict=True))
+    try:
+        with np.errstate(all="ignore"):
+            for write in trace([op]) if result.size else ():
+                _Interpreter(write, tensors, sizes).assign(result)
+    except InputError as error:
+        raise InputError(f"{provenance.describe(op)}: {error}") from None
+    return result
+
+
+def index_array(value: Index, extents: Mapping[str, int], sizes: Mapping[str, int]) -> Array:
+    """The index at every point of the loops, with one array axis for each of `extents`."""
+
+    def atom_array(atom: Atom) -> Array:
+        if atom.kind == "symbol":
+            return np.asarray(sizes[atom.name])
+        if atom.kind == "variable":
+            shape = [extent if name == atom.name else 1 for name, extent in extents.items()]
+            return np.arange(extents[atom.name]).reshape(shape)
+        args = (index_array(arg, extents, sizes) for arg in atom.args)
+        return functools.reduce(_INDEX_FUNCTIONS[atom.kind], args)
+
+    return np.array(index.interpret(value, atom_array), I64, ndmin=len(extents))
+
+
+def _static(size: Index, sizes: Mapping[str, int]) -> int:
+    value = index.bind_symbols(size, sizes)
+    assert isinstance(value, int)
+    return value
+
+
+class _Interpreter:
+    def __init__(
+        self, write: formula.Write, tensors: Mapping[SSAValue, Array], sizes: Mapping[str, int]
+    ) -> None:
+        self.write, self.tensors, self.sizes = write, tensors, sizes
+        axes = dict(write.axes)
+        for node in formula.nodes(write.value):
+            if isinstance(node, formula.Binder):
+                axes |= node.axes
+        self.extents = {name: _static(extent, sizes) for name, extent in axes.items()}
+        self.position = {name: axis for axis, name in enumerate(axes)}
+        self.values: dict[Scalar, Array] = {}
+
+    def assign(self, result: Array) -> None:
+        if all(self.extents[name] for name in self.write.axes):
+            target = self.strided(result, self.write.at, writeable=True)
+            assert target is not None, "results are written at affine indices"
+            target[...] = self.value(self.write.value)
+
+    def shape_over(self, names: frozenset[str]) -> list[int]:
+        return [extent if name in names else 1 for name, extent in self.extents.items()]
+
+    def value(self, node: Scalar) -> Array:
+        if node not in self.values:
+            value = np.asarray(self.compute(node), node.dtype)
+            self.values[node] = value if value.ndim else value.reshape([1] * len(self.extents))
+        return self.values[node]
+
+    def compute(self, node: Scalar) -> Array:
+        match node:
+            case formula.Literal():
+                return np.asarray(node.value)
+            case formula.IndexValue():
+                return self.at(node.value)
+            case formula.Apply():
+                primitive = PRIMITIVES[node.function]
+                args = [self.value(arg) for arg in node.args]
+                return primitive.numpy(*args, *([node.dtype] if primitive.converts else []))
+            case formula.Checked():
+                return self.checked(self.value(node.position), _static(node.extent, self.sizes))
+            case formula.Read():
+                return self.read(node)
+            case formula.Reduce():
+                return self.reduce(node)
+            case formula.RowRead():
+                (name,) = node.row.axes
+                at = self.at(node.position)
+                return np.take_along_axis(
+                    self.spread(node.row.body, node.row), at, self.position[name]
+                )
+        raise AssertionError(f"{type(node).__name__} has no value of its own")
+
+    def at(self, value: Index) -> Array:
+        return index_array(value, self.extents, self.sizes)
+
+    @staticmethod
+    def checked(positions: Array, extent: int) -> Array:
+        outside = positions[(positions < -extent) | (positions >= extent)]
+        if outside.size:
+            raise InputError(f"index {outside[0]} is out of range for an axis of size {extent}")
+        return np.where(positions < 0, positions + extent, positions)
+
+    def read(self, read: formula.Read) -> Array:
+        tensor, at = self.tensors[read.tensor], list(read.at)
+        if not all(self.shape_over(read.variables)):
+            return np.empty(self.shape_over(read.variables), read.dtype)
+        if read.padding is not None:
+            margins = [(0, 0)] * tensor.ndim
+            for axis in read.padding.axes:
+                position = at[axis]
+                assert not isinstance(position, formula.Checked)
+                reached = self.at(position)
+                before = max(0, -int(reached.min()))
+                margins[axis] = (before, max(0, int(reached.max()) + 1 - tensor.shape[axis]))
+                at[axis] = position + before
+            tensor = np.pad(tensor, margins, constant_values=read.padding.fill)
+        direct = [position for position in at if not isinstance(position, formula.Checked)]
+        if len(direct) == len(at) and (view := self.strided(tensor, direct)) is not None:
+            return view
+        picks = (self.value(i) if isinstance(i, formula.Checked) else self.at(i) for i in at)
+        return np.asarray(tensor[tuple(picks)])
+
+    def strided(self, tensor: Array, at: Sequence[Index], writeable: bool = False) -> Array | None:
+        """A view of `tensor[at]` that copies nothing, if the indices are affine."""
+        offset = index.linearize([index.bind_symbols(i, self.sizes) for i in at], tensor.shape)
+        if not index.is_affine(offset):
+            return None
+        steps = [index.stride_along(offset, name) or 0 for name in self.extents]
+        return np.lib.stride_tricks.as_strided(
+            tensor.ravel()[index.nominal(offset) :],
+            self.shape_over(index.variables(*at)),
+            [_static(step, {}) * tensor.itemsize for step in steps],
+            writeable=writeable,
+        )
+
+    def spread(self, node: Scalar, binder: formula.Binder) -> Array:
+        """The node's value at every point of the binder's axes, even those that it ignores."""
+        return np.broadcast_to(self.value(node), self.shape_over(node.variables | {*binder.axes}))
+
+    def reduce(self, node: formula.Reduce) -> Array:
+        body = node.body
+        if node.function == "add" and isinstance(body, formula.Apply) and body.function == "mul":
+            # Written out, the products of a convolution would not fit in memory.
+            labelled: list[object] = []
+            for factor in body.args:
+                used = sorted(self.position[name] for name in factor.variables | {*node.axes})
+                spread = self.spread(factor, node)
+                labelled += [spread.reshape([spread.shape[axis] for axis in used]), used]
+            kept = sorted(self.position[name] for name in node.variables)
+            total = np.einsum(*labelled, kept, optimize=True)  # type: ignore[call-overload]
+            return np.asarray(total).reshape(self.shape_over(node.variables))
+        combine = PRIMITIVES[node.function].numpy
+        assert isinstance(combine, np.ufunc)
+        return np.asarray(
+            combine.reduce(
+                self.spread(body, node),
+                axis=tuple(self.position[name] for name in node.axes),
+                dtype=node.dtype,
+                keepdims=True,
+                initial=REDUCTIONS[node.function](node.dtype),
+            )
+        )

@@ -1,0 +1,85 @@
+"""A group of ops that runs as one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Self
+
+from xdsl.ir import Block, Region, SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    operand_def,
+    region_def,
+    result_def,
+    traits_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import IsTerminator, Pure
+from xdsl.utils.exceptions import VerifyException
+
+from nnopt.dialects import syntax
+from nnopt.dialects.nn.base import TensorOp, TensorType, type_of
+from nnopt.dialects.nn.sources import ConstantOp
+
+
+@irdl_op_definition
+class YieldOp(IRDLOperation):
+    name = "nn.yield"
+    value = operand_def(TensorType)
+    traits = traits_def(IsTerminator(), Pure())
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_ssa_value(self.value)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return cls.create(operands=[parser.parse_operand()])
+
+
+@irdl_op_definition
+class FusedOp(IRDLOperation):
+    """Only the last member's result reaches memory. Members use outside values directly."""
+
+    name = "nn.fused"
+    result = result_def(TensorType)
+    body = region_def("single_block")
+    traits = traits_def(Pure())
+
+    @classmethod
+    def around(cls, members: Sequence[TensorOp]) -> Self:
+        """Group detached ops, given in order."""
+        block = Block([*members, YieldOp.create(operands=[members[-1].result])])
+        return cls.create(result_types=[members[-1].type], regions=[Region(block)])
+
+    @property
+    def members(self) -> list[TensorOp]:
+        return [op for op in self.body.block.ops if isinstance(op, TensorOp)]
+
+    def verify_(self) -> None:
+        *members, last = self.body.block.ops
+        if not members or members != self.members or not isinstance(last, YieldOp):
+            raise VerifyException("a group holds tensor ops and ends with nn.yield")
+        if any(isinstance(member, ConstantOp) for member in members):
+            raise VerifyException("constants stay outside a group")
+        if last.value.owner is not members[-1] or last.value.type != self.result.type:
+            raise VerifyException("a group yields the result of its last op")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" : {type_of(self.result).data} ")
+        printer.print_region(self.body)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        parser.parse_punctuation(":")
+        result = TensorType(syntax.parse_shaped(parser))
+        return cls.create(result_types=[result], regions=[parser.parse_region()])
+
+
+def inputs_of(members: Sequence[TensorOp]) -> list[SSAValue]:
+    """The values that a group takes from outside, in order of first use."""
+    inside = {member.result for member in members}
+    used = (operand for member in members for operand in member.operands)
+    return list(dict.fromkeys(operand for operand in used if operand not in inside))

@@ -1,0 +1,159 @@
+"""What can be known of a tensor before the model runs: a constant, or sizes made of symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.blob import Blob
+from nnopt.dialects.dtypes import BOOL, I32, I64, Array
+from nnopt.dialects.index import Index
+from nnopt.dialects.nn.evaluation import evaluate_op
+from nnopt.errors import InputError, ModelError
+
+GROWTH_LIMIT = 1 << 16
+"""No result is computed ahead of time that exceeds both this many elements and its operands."""
+
+_SIZES_LIMIT = 64
+
+
+def constant_value(value: SSAValue | None) -> Array | None:
+    if value is not None and isinstance(value.owner, nn.ConstantOp):
+        return value.owner.value.data.array
+    return None
+
+
+def stated_value(value: SSAValue) -> Array | None:
+    """A constant's array, or an object array of `Index` for sizes that hold symbols."""
+    if isinstance(sizes := value.owner, nn.SizesOp):
+        return _settled(np.array(sizes.values.data, object).reshape(sizes.shape.data), sizes)
+    return constant_value(value)
+
+
+def compute_ahead(op: nn.TensorOp, operands: Sequence[Array]) -> Array | None:
+    """The op's result from known operands, unless it is too large or beyond the index algebra."""
+    size = op.type.size
+    if not isinstance(size, int) or index.symbols(*op.type.shape, *_sizes_among_parameters(op)):
+        return None
+    if size > max(GROWTH_LIMIT, sum(operand.size for operand in operands)):
+        return None
+    try:
+        if all(operand.dtype != object for operand in operands):
+            return evaluate_op(op, operands, {})
+        return _compute_sizes(op, operands) if size <= _SIZES_LIMIT else None
+    except InputError as error:
+        raise ModelError(str(error)) from None
+
+
+class KnownValues:
+    """Looks through chains of ops on demand, for an importer that needs a shape or an axis."""
+
+    def __init__(self) -> None:
+        self._values: dict[SSAValue, Array | None] = {}
+
+    def __getitem__(self, wanted: SSAValue) -> Array | None:
+        pending = [wanted]
+        while pending:
+            value = pending[-1]
+            op = value.owner
+            if not isinstance(op, nn.TensorOp):
+                self._values[value] = None
+            elif isinstance(op, nn.ConstantOp | nn.SizesOp):
+                self._values[value] = stated_value(value)
+            elif missing := [x for x in op.operands if x not in self._values]:
+                pending += missing
+                continue
+            elif value not in self._values:
+                known = [array for x in op.operands if (array := self._values[x]) is not None]
+                complete = len(known) == len(op.operands)
+                self._values[value] = compute_ahead(op, known) if complete else None
+            pending.pop()
+        return self._values[wanted]
+
+
+def _sizes_among_parameters(op: nn.TensorOp) -> list[Index]:
+    values = (x if isinstance(x, tuple) else (x,) for x in op.parameters.values())
+    return [x for group in values for x in group if isinstance(x, index.Expr)]
+
+
+def _quotient(a: Index, b: Index) -> Index | None:
+    return a // b if index.at_most(0, a) and index.at_most(0, b) else None
+
+
+def _remainder(a: Index, b: Index) -> Index | None:
+    return a % b if index.at_most(0, a) and index.at_most(0, b) else None
+
+
+def _less(a: Index, b: Index) -> bool | None:
+    return True if index.at_most(a + 1, b) else False if index.at_most(b, a) else None
+
+
+def _equal(a: Index, b: Index) -> bool | None:
+    return True if a == b else False if _less(a, b) or _less(b, a) else None
+
+
+_ON_SIZES: dict[type[nn.TensorOp], Callable[..., Index | None]] = {
+    nn.AddOp: lambda a, b: a + b,
+    nn.SubOp: lambda a, b: a - b,
+    nn.MulOp: lambda a, b: a * b,
+    nn.NegOp: lambda a: -a,
+    nn.DivOp: _quotient,
+    nn.RemOp: _remainder,
+    nn.MinOp: index.minimum,
+    nn.MaxOp: index.maximum,
+    nn.EqualOp: _equal,
+    nn.LessOp: _less,
+    nn.LessEqualOp: lambda a, b: _less(a, b + 1),
+    nn.SelectOp: lambda condition, a, b: a if condition else b,
+    nn.CastOp: lambda a: a,
+}
+_MOVES = (nn.ReshapeOp, nn.TransposeOp, nn.BroadcastOp, nn.SliceOp, nn.ConcatOp, nn.GatherOp)
+
+
+def _compute_sizes(op: nn.TensorOp, operands: Sequence[Array]) -> Array | None:
+    compares = isinstance(op, nn.EqualOp | nn.LessOp | nn.LessEqualOp)
+    if op.type.dtype not in (I32, I64) and not compares:
+        return None
+    if function := _ON_SIZES.get(type(op)):
+        args = (operand.astype(object) for operand in operands)
+        return _settled(np.array(np.frompyfunc(function, len(operands), 1)(*args), object), op)
+    if isinstance(op, nn.ReduceOp) and op.kind.data in ("sum", "product"):
+        combine = np.add if op.kind.data == "sum" else np.multiply
+        return _settled(
+            np.array(combine.reduce(operands[0], op.axes.data, keepdims=True), object), op
+        )
+    if not isinstance(op, _MOVES):
+        return None
+    # Move numbered stand-ins with the ordinary evaluator, then look the real entries up.
+    data_count = 1 if isinstance(op, nn.GatherOp) else len(operands)
+    if any(operand.dtype == object for operand in operands[data_count:]):
+        return None
+    entries: list[Index] = []
+    stand_ins = []
+    for operand in operands[:data_count]:
+        stand_ins.append(np.arange(operand.size).reshape(operand.shape) + len(entries))
+        entries += operand.ravel().tolist()
+    moved = _evaluate_on_stand_ins(op, [*stand_ins, *operands[data_count:]])
+    picked = np.array([entries[number] for number in moved.ravel()], object)
+    return _settled(picked.reshape(moved.shape), op)
+
+
+def _evaluate_on_stand_ins(op: nn.TensorOp, operands: Sequence[Array]) -> Array:
+    # A twin of the op on fresh constants, since tracing reads one-element constants from the IR.
+    constants = [nn.ConstantOp.holding(Blob.of(np.asarray(operand))) for operand in operands]
+    twin = type(op).of(*(constant.result for constant in constants), **op.parameters)
+    twin.location = op.location
+    return evaluate_op(twin, [np.asarray(operand) for operand in operands], {})
+
+
+def _settled(values: Array, op: nn.TensorOp) -> Array | None:
+    """An ordinary array again if no symbol is left."""
+    entries = values.ravel().tolist()
+    if any(entry is None for entry in entries):
+        return None
+    if op.type.dtype != BOOL and index.symbols(*entries):
+        return values
+    return values.astype(op.type.dtype)

@@ -1,0 +1,108 @@
+"""A model's inputs and outputs: describing them, fixing their sizes and choosing among them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from xdsl.rewriter import Rewriter
+
+from nnopt.abi import TensorSpec
+from nnopt.dialects import index, nn, provenance, syntax
+from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.parameters import Dim, Dims
+from nnopt.errors import InputError, ModelError
+
+
+def describe_tensor(name: str, tensor: syntax.ShapedType) -> TensorSpec:
+    def dimension(size: Index) -> int | str:
+        atom = index.as_atom(size)
+        if atom is not None and atom.kind == "symbol":
+            return atom.name
+        return size if isinstance(size, int) else str(size)
+
+    return TensorSpec(name, tuple(map(dimension, tensor.shape)), tensor.dtype)
+
+
+def input_symbols(inputs: Mapping[str, syntax.ShapedType]) -> list[str]:
+    """The symbols, which get their values from the shapes of the inputs."""
+    found: dict[str, None] = {}
+    for name, tensor in inputs.items():
+        for size in (size for size in tensor.shape if not isinstance(size, int)):
+            atom = index.as_atom(size)
+            if atom is None or atom.kind != "symbol":
+                raise ModelError(f"input '{name}' has the size {size}; use a number or one symbol")
+            found[atom.name] = None
+    return list(found)
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """What the user fixes at compile time."""
+
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    outputs: Sequence[str] | None = None
+
+    def symbol_values(self, inputs: Mapping[str, Shape]) -> dict[str, int]:
+        values = dict(self.dims)
+        known = sorted(index.symbols(*(size for shape in inputs.values() for size in shape)))
+        for name in values:
+            if name not in known:
+                raise InputError(f"the model has no dimension '{name}'; it has {_quoted(known)}")
+        for name, given in self.shapes.items():
+            if name not in inputs:
+                raise InputError(f"the model has no input '{name}'; it has {_quoted(list(inputs))}")
+            declared = syntax.listed(inputs[name])
+            mismatch = f"input '{name}' has the shape {declared}, not {syntax.listed(given)}"
+            if len(given) != len(inputs[name]):
+                raise InputError(mismatch)
+            for size, wanted in zip(inputs[name], given, strict=True):
+                atom = index.as_atom(size)
+                if atom is not None and values.setdefault(atom.name, wanted) != wanted:
+                    raise InputError(f"{mismatch}: {atom.name} is already {values[atom.name]}")
+                if atom is None and size != wanted:
+                    raise InputError(mismatch)
+        return values
+
+    def apply(self, graph: nn.Graph) -> None:
+        """Specialise a graph that is already built."""
+        if self.outputs is not None:
+            outputs = graph.outputs
+            for name in self.outputs:
+                if name not in outputs:
+                    raise InputError(
+                        f"the model has no output '{name}'; it has {_quoted([*outputs])}"
+                    )
+            graph.set_outputs({name: outputs[name] for name in self.outputs})
+            graph.remove_unused()
+        shapes = {name: nn.type_of(value).shape for name, value in graph.inputs.items()}
+        if values := self.symbol_values(shapes):
+            _bind_symbols(graph, values)
+
+
+def _bind_symbols(graph: nn.Graph, values: Mapping[str, int]) -> None:
+    def bound(sizes: Shape) -> Shape:
+        return tuple(index.bind_symbols(size, values) for size in sizes)
+
+    for arg in graph.block.args:
+        tensor = nn.type_of(arg)
+        Rewriter.replace_value_with_new_type(arg, tensor.of(tensor.dtype, bound(tensor.shape)))
+    for op in graph.tensor_ops():
+        for name, attribute in op.properties.items():
+            if isinstance(attribute, Dims):
+                op.properties[name] = Dims(bound(attribute.data))
+            elif isinstance(attribute, Dim):
+                op.properties[name] = Dim(index.bind_symbols(attribute.data, values))
+        try:
+            inferred = op.check(nn.Requirements())
+        except ModelError as error:
+            raise InputError(f"{provenance.describe(op)}: {error}") from error
+        Rewriter.replace_value_with_new_type(op.result, inferred)
+        if isinstance(op.next_op, nn.YieldOp) and (group := op.parent_op()) is not None:
+            Rewriter.replace_value_with_new_type(group.results[0], inferred)
+    graph.update_type()
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names) or "none"

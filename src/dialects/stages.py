@@ -1,0 +1,45 @@
+"""The stages that a module goes through, and the base of the passes that work on them."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import Builtin, ModuleOp
+from xdsl.dialects.func import Func
+from xdsl.dialects.llvm import LLVM
+from xdsl.passes import ModulePass
+
+from nnopt.dialects.llvmx import LLVMX
+from nnopt.dialects.loop import LOOP
+from nnopt.dialects.nn import NN
+
+
+class Stage(IntEnum):
+    NN = 0
+    LOOP = 1
+    LLVM = 2
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+    @staticmethod
+    def of(module: ModuleOp) -> Stage:
+        dialects = {op.dialect_name() for op in module.ops}
+        return Stage.LLVM if "llvm" in dialects else Stage.LOOP if "loop" in dialects else Stage.NN
+
+
+class StagePass(ModulePass):
+    """A pass that says where it belongs. The first line of its docstring is its summary."""
+
+    stage: ClassVar[Stage]
+    converts: ClassVar[bool] = False
+    """Whether it takes the module on to the next stage."""
+
+
+def new_context() -> Context:
+    context = Context()
+    for dialect in (Builtin, Func, LLVM, NN, LOOP, LLVMX):
+        context.load_dialect(dialect)
+    return context

@@ -1,0 +1,189 @@
+"""Modules as `.mlir` text, with their large constants in a safetensors file beside it."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, StringAttr, i64
+from xdsl.ir import Attribute, Block, SSAValue
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyException
+
+from nnopt.dialects import dtypes
+from nnopt.dialects.blob import Blob, BlobAttr
+from nnopt.dialects.dtypes import Array
+from nnopt.dialects.stages import Stage, new_context
+from nnopt.errors import ModelError, OutputError
+from nnopt.files import Writer, write_whole
+
+FORMAT_VERSION = 1
+
+_VERSION, _WEIGHTS, _CHECKSUM = "nn.format", "nn.weights", "nn.weights_crc32"
+_OURS = "nnopt.format"
+_SAFETENSORS_KINDS = {"f": "F", "i": "I", "u": "U"}
+
+
+def to_text(module: ModuleOp, header: Mapping[str, Attribute] | None = None) -> str:
+    _name_blobs(module)
+    own = module.attributes
+    module.attributes = {_VERSION: IntegerAttr(FORMAT_VERSION, i64), **(header or {}), **own}
+    try:
+        stream = io.StringIO()
+        Printer(stream).print_op(module)
+    finally:
+        module.attributes = own
+    return stream.getvalue() + "\n"
+
+
+def save(module: ModuleOp, path: Path) -> None:
+    arrays = {blob.name: np.asarray(blob.array, order="C") for blob in _name_blobs(module)}
+    writers: dict[Path, Writer] = {}
+    header: dict[str, Attribute] = {}
+    if arrays and (path.is_file() or not path.exists()):
+        weights = _weights_path(path)
+        header = {_WEIGHTS: StringAttr(weights.name), _CHECKSUM: StringAttr(_checksum(arrays))}
+        writers[weights] = lambda draft: _save_weights(arrays, draft)
+    text = to_text(module, header)
+    writers[path] = lambda draft: draft.write_text(text, encoding="utf-8")
+    write_whole(writers)
+
+
+def parse(text: str, name: str, folder: Path) -> ModuleOp:
+    """Read and verify a module, and attach the weights file that it names in `folder`."""
+    try:
+        module = Parser(new_context(), text, name).parse_module()
+        _check_version(module.attributes.pop(_VERSION, None), name)
+        _check_definitions(module.body.block, set())
+        module.verify()
+    except ParseError as error:
+        place = error.span.get_location()
+        raise ModelError(f"{name}:{place.line}:{place.col + 1}: {error.msg}") from error
+    except (DiagnosticException, ValueError, OverflowError, RecursionError) as error:
+        raise ModelError(f"{name} is not valid IR: {str(error).splitlines()[0]}") from error
+    if Stage.of(module) == Stage.NN and module.body.block.is_empty:
+        raise ModelError(f"{name} is empty: it holds no model")
+    weights, checksum = (module.attributes.pop(key, None) for key in (_WEIGHTS, _CHECKSUM))
+    if isinstance(weights, StringAttr):
+        if Path(weights.data).name != weights.data:
+            raise ModelError(f"{name} names weights outside its own folder: {weights.data}")
+        _attach(module, folder / weights.data, checksum, name)
+    return module
+
+
+def _check_version(version: Attribute | None, name: str) -> None:
+    if isinstance(version, IntegerAttr) and version.value.data > FORMAT_VERSION:
+        raise ModelError(
+            f"{name} is in format {version.value.data}, and this nnopt reads up to "
+            f"{FORMAT_VERSION}; upgrade nnopt"
+        )
+
+
+def _check_definitions(block: Block, defined: set[SSAValue]) -> None:
+    """xDSL's verifier lets a value be used before it is defined."""
+    defined.update(block.args)
+    for op in block.ops:
+        if not defined.issuperset(op.operands):
+            raise VerifyException(f"{op.name} uses a value before it is defined")
+        for region in op.regions:
+            if len(region.blocks) == 1:
+                _check_definitions(region.block, defined)
+        defined.update(op.results)
+
+
+def _stored_blobs(module: ModuleOp) -> Iterator[Blob]:
+    holders = (
+        x for op in module.walk() for x in (*op.properties.values(), *op.attributes.values())
+    )
+    for holder in holders:
+        for attribute in holder if isinstance(holder, ArrayAttr) else (holder,):
+            if isinstance(attribute, BlobAttr) and not attribute.data.inline:
+                yield attribute.data
+
+
+def _name_blobs(module: ModuleOp) -> list[Blob]:
+    """Give every stored blob a name of its own."""
+    blobs = list(dict.fromkeys(_stored_blobs(module)))
+    taken = {"__metadata__"}
+    copies: dict[str, int] = {}
+    for blob in blobs:
+        stem = blob.name
+        while blob.name in taken and blob.contents is not None:
+            copies[stem] = copies.get(stem, 0) + 1
+            blob.name = f"{stem}.{copies[stem]}"
+        taken.add(blob.name)
+    return blobs
+
+
+def _weights_path(path: Path) -> Path:
+    """Never a file that nnopt did not write: `model.safetensors` is often a checkpoint."""
+    for candidate in (path.with_suffix(".safetensors"), Path(f"{path}.safetensors")):
+        if candidate != path and (not candidate.exists() or _is_ours(candidate)):
+            return candidate
+    raise OutputError(f"cannot write the weights: {candidate} exists and nnopt did not write it")
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return _OURS in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+def _save_weights(arrays: dict[str, Array], path: Path) -> None:
+    try:
+        safetensors.numpy.save_file(arrays, path, {_OURS: str(FORMAT_VERSION)})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
+def _checksum(arrays: Mapping[str, Array]) -> str:
+    crc = 0
+    for name in sorted(arrays):
+        crc = zlib.crc32(arrays[name].data, zlib.crc32(name.encode(), crc))
+    return f"{crc:08x}"
+
+
+def _attach(module: ModuleOp, path: Path, checksum: Attribute | None, name: str) -> None:
+    if not path.is_file():
+        raise ModelError(f"{name} keeps its weights in {path}, which is missing; copy both files")
+    arrays = _map_weights(path)
+    if isinstance(checksum, StringAttr) and checksum.data != _checksum(arrays):
+        raise ModelError(f"{path} is damaged, or was not written together with {name}")
+    for blob in _stored_blobs(module):
+        array = arrays.get(blob.name)
+        if array is None or (array.dtype, array.shape) != (blob.dtype, blob.shape):
+            raise ModelError(f"{path} has no weights '{blob.name}' of the type that {name} states")
+        blob.contents = array
+
+
+def _map_weights(path: Path) -> dict[str, Array]:
+    """The library checks the file but would copy the arrays, so they are mapped here."""
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            data = np.memmap(path, np.uint8, "r")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ModelError(f"{path} is damaged: {error}") from error
+    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    known = {
+        "BOOL"
+        if dtype.kind == "b"
+        else f"{_SAFETENSORS_KINDS[dtype.kind]}{8 * dtype.itemsize}": dtype
+        for dtype in dtypes.NAMES
+    }
+    arrays = {}
+    for name, entry in json.loads(data[8:start].tobytes()).items():
+        if name != "__metadata__" and entry["dtype"] in known:
+            count, offset = math.prod(entry["shape"]), start + entry["data_offsets"][0]
+            flat = np.frombuffer(data, known[entry["dtype"]], count, offset)
+            arrays[name] = flat.reshape(entry["shape"])
+    return arrays

@@ -1,0 +1,169 @@
+"""The pieces of text syntax that `nn` and `loop` share: indices, numbers and shaped types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import numpy as np
+from xdsl.dialects.builtin import UnknownLoc
+from xdsl.ir import Data, Operation, TypeAttribute
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+
+from nnopt.dialects import dtypes, index
+from nnopt.dialects.dtypes import DType, Number
+from nnopt.dialects.index import Index, Shape
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Shaped:
+    """An element type and a shape, written `f32[@batch, 3]`."""
+
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return dtypes.NAMES[self.dtype] + listed(self.shape)
+
+
+class ShapedType(Data[Shaped], TypeAttribute):
+    """The common ground of tensors and buffers."""
+
+    @classmethod
+    def of(cls, dtype: DType, shape: Iterable[Index]) -> Self:
+        return cls(Shaped(dtype, tuple(shape)))
+
+    @property
+    def dtype(self) -> DType:
+        return self.data.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.data.shape
+
+    @property
+    def size(self) -> Index:
+        return index.product(self.shape)
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Shaped:
+        with parser.in_angle_brackets():
+            return parse_shaped(parser)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.data}>")
+
+
+def listed(items: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, items))}]"
+
+
+def parse_list(parser: AttrParser, parse_item: Callable[[], T]) -> tuple[T, ...]:
+    return tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parse_item))
+
+
+def parse_dtype(parser: AttrParser) -> DType:
+    name = parser.parse_optional_keyword_in(dtypes.BY_NAME)
+    if name is None:
+        parser.raise_error(f"expected an element type, one of {', '.join(dtypes.BY_NAME)}")
+    return dtypes.BY_NAME[name]
+
+
+def parse_shaped(parser: AttrParser) -> Shaped:
+    dtype = parse_dtype(parser)
+    shape = parse_list(parser, lambda: parse_index(parser))
+    if index.variables(*shape) or any(isinstance(size, int) and size < 0 for size in shape):
+        parser.raise_error("a shape holds only sizes of zero or more and @symbols")
+    return Shaped(dtype, shape)
+
+
+def parse_index(parser: AttrParser) -> Index:
+    value = _parse_product(parser)
+    while True:
+        if parser.parse_optional_punctuation("+"):
+            value += _parse_product(parser)
+        elif parser.parse_optional_punctuation("-"):
+            value -= _parse_product(parser)
+        else:
+            return value
+
+
+def _parse_product(parser: AttrParser) -> Index:
+    value = _parse_factor(parser)
+    while True:
+        if parser.parse_optional_punctuation("*"):
+            value *= _parse_factor(parser)
+        elif operator := parser.parse_optional_keyword_in(("floordiv", "mod")):
+            divisor = _parse_factor(parser)
+            if index.bounds(divisor).high <= 0:
+                parser.raise_error("a divisor must be positive")
+            value = value // divisor if operator == "floordiv" else value % divisor
+        else:
+            return value
+
+
+def _parse_factor(parser: AttrParser) -> Index:
+    if parser.parse_optional_punctuation("-"):
+        return -_parse_factor(parser)
+    if parser.parse_optional_punctuation("("):
+        value = parse_index(parser)
+        parser.parse_punctuation(")")
+        return value
+    if (number := parser.parse_optional_integer(allow_boolean=False)) is not None:
+        return number
+    if (symbol := parser.parse_optional_symbol_name()) is not None:
+        return index.symbol(symbol.data)
+    name = parser.parse_identifier(context_msg=" or a number in an index expression")
+    if name not in ("min", "max"):
+        return index.variable(name)
+    args = parser.parse_comma_separated_list(parser.Delimiter.PAREN, lambda: parse_index(parser))
+    if not args:
+        parser.raise_error(f"{name} needs arguments")
+    value = args[0]
+    for arg in args[1:]:
+        value = index.minimum(value, arg) if name == "min" else index.maximum(value, arg)
+    return value
+
+
+def rounded(value: Number, dtype: DType) -> Number:
+    """The Python number that an element of the given type holds for `value`."""
+    with np.errstate(over="ignore"):
+        result: Number = dtype.type(value).item()
+    return result
+
+
+def format_number(value: Number, dtype: DType) -> str:
+    """The shortest text that reads back as the same element."""
+    if dtype.kind == "b":
+        return "true" if value else "false"
+    if dtype.kind != "f":
+        return str(int(value))
+    text = str(dtype.type(value))
+    return text if "." in text else text.replace("e", ".0e")  # MLIR wants a point in a float.
+
+
+def parse_number(parser: AttrParser) -> Number:
+    if (flag := parser.parse_optional_boolean()) is not None:
+        return flag
+    sign = -1 if parser.parse_optional_punctuation("-") else 1
+    if word := parser.parse_optional_keyword_in(("inf", "nan")):
+        return sign * math.inf if word == "inf" else math.nan
+    return sign * parser.parse_number()
+
+
+def check_number(parser: AttrParser, value: Number, dtype: DType) -> None:
+    fits = isinstance(value, int) and dtypes.lowest(dtype) <= value <= dtypes.highest(dtype)
+    if dtype.kind != "f" and not fits:
+        parser.raise_error(f"{value} is not a value of {dtypes.NAMES[dtype]}")
+
+
+def print_location(printer: Printer, op: Operation) -> None:
+    """Source nodes are part of the program, so they print whether or not debug info does."""
+    if not printer.print_debuginfo and not isinstance(op.location, UnknownLoc):
+        printer.print_string(" ")
+        printer.print_attribute(op.location)

@@ -1,0 +1,62 @@
+"""Writing files so that they appear whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from nnopt.errors import OutputError
+
+Writer = Callable[[Path], object]
+
+
+def write_whole(writers: Mapping[Path, Writer]) -> None:
+    """Have each writer fill a draft, then move the drafts into place in order.
+
+    If anything fails, every destination keeps what it held before.
+    """
+    current = next(iter(writers))
+    try:
+        with ExitStack() as cleanup, ExitStack() as undo:
+            drafts: dict[Path, Path] = {}
+            for current, write in writers.items():
+                if current.is_dir():
+                    raise OutputError(f"cannot write {current}: it is a folder")
+                if current.exists() and not current.is_file():
+                    write(current)  # A pipe or a device must not be replaced by a file.
+                    continue
+                target = current.resolve()
+                drafts[target] = _sibling(target, cleanup)
+                drafts[target].touch()
+                mode = (target if target.exists() else drafts[target]).stat().st_mode
+                write(drafts[target])
+                drafts[target].chmod(mode)
+            for number, (current, draft) in enumerate(drafts.items(), start=1):
+                if number < len(drafts):
+                    _prepare_undo(current, cleanup, undo)
+                os.replace(draft, current)
+            undo.pop_all()
+    except OSError as error:
+        raise OutputError(f"cannot write {current}: {error.strerror or error}") from error
+
+
+def _sibling(path: Path, cleanup: ExitStack) -> Path:
+    sibling = path.with_name(f".nnopt-{secrets.token_hex(6)}.tmp")
+    cleanup.callback(sibling.unlink, missing_ok=True)
+    return sibling
+
+
+def _prepare_undo(path: Path, cleanup: ExitStack, undo: ExitStack) -> None:
+    if not path.exists():
+        undo.callback(path.unlink, missing_ok=True)
+        return
+    backup = _sibling(path, cleanup)
+    try:
+        os.link(path, backup)
+    except OSError:  # Some file systems have no hard links.
+        shutil.copy2(path, backup)
+    undo.callback(os.replace, backup, path)

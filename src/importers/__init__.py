@@ -1,0 +1,1 @@
+"""Readers of model files. Each gives a module in the `nn` dialect."""

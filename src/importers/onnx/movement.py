@@ -1,0 +1,256 @@
+"""Operators that make, reshape, cut and join tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import F32, I64, Array
+from nnopt.dialects.index import Index
+from nnopt.dialects.nn import builder
+from nnopt.dialects.nn.builder import Tensor, build, constant
+from nnopt.dialects.syntax import listed
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.onnx.registry import Node, converts
+
+Ints = Sequence[int]
+
+_ENDLESS = 2**31 - 1
+"""Exporters write the largest 32-bit or 64-bit integer for a slice that runs to the end."""
+
+
+@converts("Constant")
+def literal(
+    node: Node,
+    *,
+    value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+) -> Tensor:
+    forms = [
+        (value, None),
+        (value_float, F32),
+        (value_floats, F32),
+        (value_int, I64),
+        (value_ints, I64),
+    ]
+    for given, dtype in forms:
+        if given is not None:
+            return constant(given, dtype, node.outputs[0])
+    raise ModelError("the constant has no value")
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(node: Node, shape: Tensor, *, value: Array | None = None) -> Tensor:
+    fill = constant(0, F32) if value is None else constant(value).reshape(())
+    return fill.broadcast(node.sizes(shape, "shape"))
+
+
+@converts("Range")
+def arange(
+    node: Node, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
+) -> Tensor:
+    start, limit, delta = (x.reshape(()) for x in (start, limit, delta))
+    first, last, step = (node.value(x, "range").item() for x in (start, limit, delta))
+    if step == 0 or isinstance(step, index.Expr):
+        raise ModelError(f"the step of a range cannot be {step}")
+    if start.dtype.kind == "f":
+        steps = (last - first) / step
+        if not math.isfinite(steps):
+            raise ModelError(f"there is no range from {first} to {last}")
+        count: Index = math.ceil(steps)
+    else:
+        count = index.ceil_div(last - first if step > 0 else first - last, abs(step))
+    return build(nn.IotaOp, count=index.maximum(count, 0)).cast(start.dtype) * delta + start
+
+
+@converts("Shape")
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return builder.sizes(x.shape[start:end])
+
+
+@converts("Size")
+def size_of(x: Tensor) -> Tensor:
+    return builder.sizes([x.size], ())
+
+
+@converts("Reshape")
+def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    sizes = node.sizes(shape, "shape")
+    refusal = f"cannot reshape {listed(x.shape)} to {listed(sizes)}"
+    if not allowzero:
+        if 0 in sizes[x.rank :]:
+            raise ModelError(refusal)
+        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    if -1 in sizes:
+        others = index.product(size for size in sizes if size != -1)
+        if sizes.count(-1) > 1 or index.bounds(others).high <= 0:
+            raise ModelError(refusal)
+        sizes[sizes.index(-1)] = x.size // others
+    return x.reshape(sizes)
+
+
+@converts("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    cut = x.rank if axis == x.rank else x.axis(axis)
+    return x.reshape([index.product(x.shape[:cut]), index.product(x.shape[cut:])])
+
+
+@converts("Squeeze")
+def squeeze(node: Node, x: Tensor, axes_input: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
+    if chosen := node.ints(axes_input or axes, "axes"):
+        return x.squeeze(chosen)
+    if index.symbols(*x.shape):
+        raise UnsupportedError(
+            f"without axes, the rank depends on the sizes in {listed(x.shape)}; "
+            "fix them with --shape or shapes="
+        )
+    return x.reshape(size for size in x.shape if size != 1)
+
+
+@converts("Unsqueeze")
+def unsqueeze(
+    node: Node, x: Tensor, axes_input: Tensor | None = None, *, axes: Ints = ()
+) -> Tensor:
+    return x.unsqueeze(node.ints(axes_input or axes, "axes"))
+
+
+@converts("Transpose")
+def transpose(x: Tensor, *, perm: Ints = ()) -> Tensor:
+    return x.transpose(map(x.axis, perm) if perm else reversed(range(x.rank)))
+
+
+@converts("Expand")
+def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+    return x.broadcast(nn.Requirements().broadcast(x.shape, tuple(node.sizes(shape, "shape"))))
+
+
+@converts("Tile")
+def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
+    counts = node.sizes(repeats, "repeats")
+    if len(counts) != x.rank:
+        raise ModelError(f"a tensor of rank {x.rank} needs {x.rank} repeats, not {len(counts)}")
+    pairs = list(zip(counts, x.shape, strict=True))
+    copies = x.unsqueeze(range(0, 2 * x.rank, 2)).broadcast(n for pair in pairs for n in pair)
+    return copies.reshape(count * size for count, size in pairs)
+
+
+@converts("Concat")
+def concat(first: Tensor, *rest: Tensor, axis: int) -> Tensor:
+    return build(nn.ConcatOp, first, *rest, axis=first.axis(axis))
+
+
+@converts("Split")
+def split_up(
+    node: Node,
+    x: Tensor,
+    split_input: Tensor | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int = 0,
+    split: Ints = (),
+) -> list[Tensor]:
+    axis, count = x.axis(axis), len(node.outputs)
+    length, sizes = x.shape[axis], node.sizes(split_input or split, "split")
+    if not sizes:
+        share = index.ceil_div(length, count)
+        sizes = [share] * (count - 1) + [length - share * (count - 1)]
+    message = f"parts of sizes {listed(sizes)} do not split an axis of size {length} {count} ways"
+    nn.Requirements().equal(index.total(sizes), length, message)
+    nn.Requirements().equal(len(sizes), count, message)
+    return [x.narrow(axis, index.total(sizes[:part]), size) for part, size in enumerate(sizes)]
+
+
+@converts("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return build(nn.GatherOp, x, indices, axis=x.axis(axis))
+
+
+@converts("Slice")
+def slice_by_attributes(x: Tensor, *, starts: Ints, ends: Ints, axes: Ints = ()) -> Tensor:
+    return _slice(x, starts, ends, axes, ())
+
+
+@converts("Slice", since=10)
+def slice_by_inputs(
+    node: Node,
+    x: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    axes: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    bounds = node.sizes(starts, "starts"), node.sizes(ends, "ends")
+    return _slice(x, *bounds, node.ints(axes or (), "axes"), node.ints(steps or (), "steps"))
+
+
+def _slice(
+    x: Tensor, starts: Sequence[Index], ends: Sequence[Index], axes: Ints, steps: Ints
+) -> Tensor:
+    axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+        raise ModelError("a slice needs a start, an end and a step other than 0 for each axis")
+    firsts: list[Index] = [0] * x.rank
+    sizes, strides = list(x.shape), [1] * x.rank
+    for start, end, axis, step in zip(starts, ends, map(x.axis, axes), steps, strict=True):
+        length = x.shape[axis]
+        if step > 0:
+            first = _clamp(start, length, 0, length)
+            distance = _clamp(end, length, 0, length) - first
+        else:
+            first = _clamp(start, length, 0, length - 1)
+            distance = first - _clamp(end, length, -1, length - 1)
+        sizes[axis] = index.maximum(index.ceil_div(distance, abs(step)), 0)
+        firsts[axis], strides[axis] = first, step if abs(step) < _ENDLESS else 1
+    return build(nn.SliceOp, x, starts=tuple(firsts), sizes=tuple(sizes), steps=tuple(strides))
+
+
+def _clamp(position: Index, length: Index, low: Index, high: Index) -> Index:
+    """A slice bound, counted from the start and brought into range."""
+    if isinstance(position, int) and abs(position) >= _ENDLESS and not isinstance(length, int):
+        return high if position > 0 else index.minimum(low, high)
+    if not index.at_most(0, position):
+        # Adds the length exactly when the position is negative.
+        position += length * index.minimum(index.maximum(-position, 0), 1)
+    return index.minimum(index.maximum(position, low), high)
+
+
+@converts("Pad")
+def pad_by_attributes(
+    x: Tensor, *, pads: Ints, mode: str = "constant", value: float = 0.0
+) -> Tensor:
+    return _pad(x, pads, mode, value)
+
+
+@converts("Pad", since=11)
+def pad_by_inputs(
+    node: Node,
+    x: Tensor,
+    pads: Tensor,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: str = "constant",
+) -> Tensor:
+    given = node.sizes(pads, "pads")
+    chosen = range(x.rank) if axes is None else [x.axis(axis) for axis in node.ints(axes, "axes")]
+    if len(given) != 2 * len(chosen):
+        raise ModelError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(given)}")
+    widths: list[Index] = [0] * 2 * x.rank
+    for position, axis in enumerate(chosen):
+        widths[axis], widths[x.rank + axis] = given[position], given[len(chosen) + position]
+    fill = np.zeros(1, x.dtype) if value is None else node.value(value, "padding value")
+    if fill.dtype == object:
+        raise UnsupportedError("the padding value cannot depend on a symbolic dimension")
+    return _pad(x, widths, mode, fill.item(0) if fill.size else 0)
+
+
+def _pad(x: Tensor, pads: Sequence[Index], mode: str, fill: float) -> Tensor:
+    if mode != "constant":
+        raise UnsupportedError(f"the padding mode '{mode}' is not supported")
+    return build(nn.PadOp, x, pads=tuple(pads), fill=fill)

@@ -1,0 +1,78 @@
+"""ONNX's element types and stored tensors, including those in external files."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from nnopt.dialects import dtypes
+from nnopt.dialects.dtypes import Array, DType
+from nnopt.errors import ModelError, UnsupportedError
+
+
+def element_type(code: int) -> DType:
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+        raise ModelError(f"{code} is not an ONNX element type")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
+    if dtype not in dtypes.NAMES:
+        name = TensorProto.DataType.Name(code).lower()
+        raise UnsupportedError(f"the element type {name} is not supported")
+    return dtype
+
+
+class TensorReader:
+    """External data is memory-mapped, and only from within the model's own folder."""
+
+    def __init__(self, model: Path | None) -> None:
+        self._model = model
+        self._files: dict[str, Array] = {}
+
+    def read(self, tensor: TensorProto) -> Array:
+        dtype = element_type(tensor.data_type)
+        try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError("its shape has a negative size")
+            if tensor.data_location != TensorProto.EXTERNAL:
+                return numpy_helper.to_array(tensor)
+            return self._read_external(tensor, dtype)
+        except (ValueError, TypeError) as error:
+            raise ModelError(f"the tensor '{tensor.name}' is damaged: {error}") from error
+
+    def _read_external(self, tensor: TensorProto, dtype: DType) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        length = math.prod(tensor.dims) * dtype.itemsize
+        if offset < 0 or int(entries.get("length", length)) != length:
+            raise ValueError(f"its place in {location} does not match its shape")
+        if location not in self._files:
+            self._files[location] = self._map(location)
+        data = self._files[location][offset : offset + length]
+        if len(data) < length:
+            raise ModelError(f"{location} is truncated: it ends inside the tensor '{tensor.name}'")
+        return data.view(dtype).reshape(tuple(tensor.dims))
+
+    def _map(self, location: str) -> Array:
+        if self._model is None:
+            raise ModelError(f"the weights are in '{location}'; give the model's path instead")
+        folder = self._model.parent.resolve()
+        path = (folder / location).resolve()
+        # A download cache may hold the model and its weights as links into one other folder.
+        homes = (folder, self._model.resolve().parent)
+        climbs = Path(location).is_absolute() or ".." in Path(location).parts
+        if climbs or not any(path.is_relative_to(home) for home in homes):
+            raise ModelError(f"the weights file '{location}' lies outside the model's folder")
+        try:
+            return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else _EMPTY
+        except FileNotFoundError:
+            raise ModelError(
+                f"the model keeps its weights in '{location}', which is missing from {folder}"
+            ) from None
+        except OSError as error:
+            raise ModelError(f"cannot read the weights file {path}: {error.strerror}") from error
+
+
+_EMPTY = np.empty(0, np.uint8)

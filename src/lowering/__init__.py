@@ -1,0 +1,1 @@
+"""From `nn` down to the `llvm` dialect, by way of `loop`."""

@@ -1,0 +1,159 @@
+"""Each scalar primitive as LLVM instructions, on scalars or on vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import llvm
+from xdsl.ir import Operation, SSAValue
+
+from nnopt.dialects import llvmx
+from nnopt.dialects.dtypes import DType, Number
+from nnopt.lowering.llvm.function import Function, lanes_of, scalar_type, vector_type
+from nnopt.lowering.llvm.linkage import Linkage
+
+_FLOAT_INSTRUCTIONS: dict[str, type[Operation]] = {
+    "add": llvm.FAddOp,
+    "sub": llvm.FSubOp,
+    "mul": llvm.FMulOp,
+    "div": llvm.FDivOp,
+    "rem": llvm.FRemOp,
+}
+_INTEGER_INSTRUCTIONS: dict[str, type[Operation]] = {
+    "add": llvm.AddOp,
+    "sub": llvm.SubOp,
+    "mul": llvm.MulOp,
+    "and": llvm.AndOp,
+    "or": llvm.OrOp,
+    "xor": llvm.XOrOp,
+}
+_FLOAT_INTRINSICS = {
+    "abs": "fabs",
+    "ceil": "ceil",
+    "copysign": "copysign",
+    "floor": "floor",
+    "fma": "fmuladd",
+    "round": "roundeven",
+    "sqrt": "sqrt",
+}
+_C_LIBRARY = ("cos", "erf", "exp", "log", "pow", "sin", "tanh")
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    function: Function
+    linkage: Linkage
+
+    def literal(self, value: Number, dtype: DType) -> SSAValue:
+        return self.function.constant(value, scalar_type(dtype))
+
+    def apply(self, name: str, args: Sequence[SSAValue], dtype: DType, result: DType) -> SSAValue:
+        """`dtype` is that of the last argument. Scalars mix freely with vectors."""
+        if name == "select":
+            return self.function.select(*args)
+        if name == "cast":
+            return self._cast(args[0], dtype, result)
+        if name == "bitcast":
+            return self.function.convert(llvm.BitcastOp, args[0], scalar_type(result))
+        if name in ("eq", "lt", "le"):
+            prefix = "o" if dtype.kind == "f" else "" if name == "eq" else _signedness(dtype)
+            return self.function.compare(prefix + name, *args)
+        return (
+            self._float(name, args, dtype)
+            if dtype.kind == "f"
+            else self._integer(name, args, dtype)
+        )
+
+    def _float(self, name: str, args: Sequence[SSAValue], dtype: DType) -> SSAValue:
+        if name in _FLOAT_INSTRUCTIONS:
+            return self.function.binary(_FLOAT_INSTRUCTIONS[name], *args)
+        if name in _FLOAT_INTRINSICS:
+            return self.function.uniform_intrinsic(_FLOAT_INTRINSICS[name], *args)
+        if name in _C_LIBRARY:
+            return self._lane_by_lane(name + "f" * (dtype.itemsize == 4), args, dtype)
+        if name == "neg":
+            return self.function.emit(llvm.FNegOp, args, args[0].type)
+        return self._extreme({"max": "ogt", "min": "olt"}[name], *args)
+
+    def _extreme(self, predicate: str, a: SSAValue, b: SSAValue) -> SSAValue:
+        """`a > b ? a : b` is one instruction and passes on a NaN in `b`. One in `a` costs two more."""
+        function = self.function
+        if function.number_of(b) is not None:
+            a, b = b, a
+        picked = function.select(function.compare(predicate, a, b), a, b)
+        if (number := function.number_of(a)) is not None and not math.isnan(number):
+            return picked
+        return function.select(function.compare("uno", a, a), a, picked)
+
+    def _lane_by_lane(self, name: str, args: Sequence[SSAValue], dtype: DType) -> SSAValue:
+        function, kind, lanes = self.function, scalar_type(dtype), lanes_of(*args)
+        self.linkage.imported(name, [kind] * len(args), kind)
+        if lanes is None:
+            return function.call(name, args, kind).results[0]
+        result = function.undefined(vector_type(kind, lanes))
+        for lane in range(lanes):
+            scalars = [x if lanes_of(x) is None else function.extract(x, lane) for x in args]
+            result = function.insert(result, function.call(name, scalars, kind).results[0], lane)
+        return result
+
+    def _integer(self, name: str, args: Sequence[SSAValue], dtype: DType) -> SSAValue:
+        function, signed = self.function, dtype.kind == "i"
+        if name in _INTEGER_INSTRUCTIONS:
+            return function.binary(_INTEGER_INSTRUCTIONS[name], *args)
+        if name in ("max", "min"):
+            return function.uniform_intrinsic(_signedness(dtype) + name, *args)
+        if name in ("shl", "shr"):
+            count = function.binary(
+                llvm.AndOp, args[1], self.literal(8 * dtype.itemsize - 1, dtype)
+            )
+            shift = llvm.ShlOp if name == "shl" else llvm.AShrOp if signed else llvm.LShrOp
+            return function.binary(shift, args[0], count)
+        if name in ("div", "rem"):
+            return self._divide(name, args[0], args[1], dtype)
+        negated = function.binary(llvm.SubOp, self.literal(0, dtype), args[0])
+        if name == "neg":
+            return negated
+        return function.uniform_intrinsic("smax", args[0], negated) if signed else args[0]
+
+    def _divide(self, name: str, a: SSAValue, b: SSAValue, dtype: DType) -> SSAValue:
+        """The processor traps on a divisor of 0, and of -1 under the lowest integer."""
+        function, zero, one = self.function, self.literal(0, dtype), self.literal(1, dtype)
+        by_zero = function.compare("eq", b, zero)
+        divisor = function.select(by_zero, one, b)
+        if dtype.kind == "i":
+            by_minus_one = function.compare("eq", b, self.literal(-1, dtype))
+            divisor = function.select(by_minus_one, one, divisor)
+            a = function.select(by_minus_one, function.binary(llvm.SubOp, zero, a), a)
+            instruction: type[Operation] = llvm.SDivOp if name == "div" else llvm.SRemOp
+        else:
+            instruction = llvm.UDivOp if name == "div" else llvm.URemOp
+        return function.select(by_zero, zero, function.binary(instruction, a, divisor))
+
+    def _cast(self, value: SSAValue, source: DType, target: DType) -> SSAValue:
+        function, kind = self.function, scalar_type(target)
+        if scalar_type(source) == kind:
+            return value
+        if target.kind == "b":
+            return function.compare(
+                "une" if source.kind == "f" else "ne", value, self.literal(0, source)
+            )
+        if source.kind == "f" and target.kind != "f":
+            result = vector_type(kind, lanes_of(value))
+            name = f"fpto{_signedness(target)}i.sat"
+            return function.intrinsic(name, [value], result, result, value.type)
+        instruction: type[Operation]
+        if source.kind == "f":
+            instruction = llvm.FPExtOp if target.itemsize > source.itemsize else llvm.FPTruncOp
+        elif target.kind == "f":
+            instruction = llvm.SIToFPOp if source.kind == "i" else llvmx.UIToFPOp
+        elif target.itemsize < source.itemsize:
+            instruction = llvm.TruncOp
+        else:
+            instruction = llvm.SExtOp if source.kind == "i" else llvm.ZExtOp
+        return function.convert(instruction, value, kind)
+
+
+def _signedness(dtype: DType) -> str:
+    return "s" if dtype.kind == "i" else "u"

@@ -1,0 +1,209 @@
+"""The conversion of kernels and of the program to LLVM functions, as `nnopt.abi` lays them down."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.context import Context as DialectContext
+from xdsl.dialects import llvm
+from xdsl.dialects.builtin import ArrayAttr, ModuleOp, i8, i64
+from xdsl.ir import Operation, SSAValue
+from xdsl.pattern_rewriter import (
+    GreedyRewritePatternApplier,
+    PatternRewriter,
+    PatternRewriteWalker,
+    RewritePattern,
+    op_type_rewrite_pattern,
+)
+
+from nnopt import abi
+from nnopt.abi import Context
+from nnopt.dialects import index, loop
+from nnopt.dialects.index import Index
+from nnopt.dialects.nn.signature import describe_tensor, input_symbols
+from nnopt.dialects.records import RecordAttr
+from nnopt.dialects.stages import Stage, StagePass
+from nnopt.lowering.expand_math import ExpandMathPass
+from nnopt.lowering.llvm.dataflow import Dataflow
+from nnopt.lowering.llvm.function import POINTER, Function, State
+from nnopt.lowering.llvm.indices import Indices
+from nnopt.lowering.llvm.kernel import BodyEmitter
+from nnopt.lowering.llvm.linkage import Linkage
+from nnopt.lowering.memory_plan import PlanMemoryPass, allocations, planned_size
+from nnopt.lowering.schedules.passes import ApplySchedulesPass
+
+MANIFEST_ATTRIBUTE, WEIGHTS_ATTRIBUTE = "nnopt.manifest", "nnopt.weights"
+
+
+@dataclass(frozen=True)
+class LoopToLlvmPass(StagePass):
+    """Unroll, vectorise and emit the llvm dialect, after any loop pass that is still owed."""
+
+    name = "loop-to-llvm"
+    stage: ClassVar[Stage] = Stage.LOOP
+    converts: ClassVar[bool] = True
+
+    def apply(self, ctx: DialectContext, op: ModuleOp) -> None:
+        for owed in (ApplySchedulesPass(), ExpandMathPass(), PlanMemoryPass()):
+            owed.apply(ctx, op)
+        program = loop.ProgramOp.within(op)
+        kernels = [kernel for kernel in op.ops if isinstance(kernel, loop.KernelOp)]
+        manifest = manifest_of(program)
+        linkage = Linkage(manifest.symbols)
+        checking = {
+            k.sym_name.data for k in kernels if any(isinstance(x, loop.CheckOp) for x in k.walk())
+        }
+        scratch = planned_size(alloc for kernel in kernels for alloc in allocations(kernel))
+        op.attributes[MANIFEST_ATTRIBUTE] = RecordAttr.of(manifest.plain())
+        op.attributes[WEIGHTS_ATTRIBUTE] = ArrayAttr(
+            constant.value for constant in _weights(program)
+        )
+        patterns = [LowerKernel(linkage), LowerProgram(linkage, checking, scratch)]
+        applier = GreedyRewritePatternApplier(patterns, dce_enabled=False)
+        PatternRewriteWalker(applier, apply_recursively=False).rewrite_module(op)
+        op.body.block.add_ops(linkage.declarations)
+
+
+def _function_name(kernel: str) -> str:
+    """The prefix keeps a kernel called `exp` apart from the C library's."""
+    return f"kernel.{kernel}"
+
+
+@dataclass
+class LowerKernel(RewritePattern):
+    """A kernel becomes `(context, buffers...)`, and each parallel loop in it a task function."""
+
+    linkage: Linkage
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, kernel: loop.KernelOp, rewriter: PatternRewriter, /) -> None:
+        function = Function(
+            _function_name(kernel.sym_name.data), [POINTER] * (1 + len(kernel.args))
+        )
+        indices = Indices(function, self.linkage, function.args[0])
+        emitter = BodyEmitter(indices, Dataflow(kernel), thread=function.integer(0))
+        for buffer, pointer in zip(kernel.args, function.args[1:], strict=True):
+            emitter.define(buffer, pointer)
+        tasks: list[Operation] = []
+        for op in kernel.body.block.ops:
+            if isinstance(op, loop.ForOp) and _parallel_axes(op):
+                tasks.append(self.hand_to_pool(op, emitter, f"{function.name}.task{len(tasks)}"))
+            else:
+                emitter.statement(op)
+        rewriter.replace(kernel, [*tasks, function.finish()])
+
+    def hand_to_pool(self, nest: loop.ForOp, caller: BodyEmitter, name: str) -> llvm.FuncOp:
+        function, context = caller.function, caller.indices.context
+        captured = {value: caller.value(value, {}) for value in Dataflow.captures(nest)}
+        frame = function.stack_words(1 + len(captured))
+        for position, value in enumerate([context, *captured.values()]):
+            function.store_word(value, frame, position)
+        count = caller.indices.value(index.product(axis.extent for axis in _parallel_axes(nest)))
+        pool = function.load_word(context, Context.POOL, POINTER)
+        self.linkage.imported(abi.PARALLEL_FOR, [POINTER, POINTER, POINTER, i64], None)
+        function.call(abi.PARALLEL_FOR, [pool, function.address_of(name), frame, count])
+        return self.task(nest, name, captured, caller.dataflow)
+
+    def task(
+        self, nest: loop.ForOp, name: str, captured: dict[SSAValue, SSAValue], dataflow: Dataflow
+    ) -> llvm.FuncOp:
+        function = Function(name, [POINTER, i64, i64, i64])
+        frame, begin, end, thread = function.args
+        indices = Indices(function, self.linkage, function.load_word(frame, 0, POINTER))
+        emitter = BodyEmitter(indices, dataflow, thread)
+        for position, (value, passed) in enumerate(captured.items(), start=1):
+            emitter.define(value, function.load_word(frame, position, passed.type))
+        axes = _parallel_axes(nest)
+        extents = tuple(axis.extent for axis in axes)
+
+        def piece(number: SSAValue, state: State) -> State:
+            with ExitStack() as scope:
+                scope.enter_context(indices.bound("#piece", number, index.product(extents)))
+                positions = index.delinearize(index.variable("#piece"), extents)
+                for axis, position in zip(axes, positions, strict=True):
+                    if axis.extent == 1:
+                        scope.enter_context(emitter.fixed(axis.name, 0))
+                    else:
+                        scope.enter_context(
+                            indices.bound(axis.name, indices.value(position), axis.extent)
+                        )
+                rest = nest.axes.data[len(axes) :]
+                return emitter.loops(nest, rest, state, lambda _: emitter.block(nest.body.block))
+
+        function.loop(begin, end, [], piece, runs_once=True)
+        return function.finish()
+
+
+def _parallel_axes(nest: loop.ForOp) -> list[loop.Axis]:
+    return [axis for axis in nest.axes.data if axis.kind == loop.AxisKind.PARALLEL]
+
+
+@dataclass
+class LowerProgram(RewritePattern):
+    linkage: Linkage
+    checking: set[str]
+    """The kernels that may record a fault."""
+    scratch_size: Index
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, program: loop.ProgramOp, rewriter: PatternRewriter, /) -> None:
+        rewriter.replace(program, [self.sizes_function(program), self.run_function(program)])
+
+    def sizes_function(self, program: loop.ProgramOp) -> llvm.FuncOp:
+        function = Function(abi.SIZES_FUNCTION, [POINTER, POINTER], i64, exported=True)
+        context, results = function.args
+        indices = Indices(function, self.linkage, context)
+        for number, condition in enumerate(_conditions(program), start=1):
+            value = indices.value(condition.zero.data)
+            function.return_if(function.compare("ne", value, function.integer(0)), number)
+        outputs = program.args[len(program.inputs.value) :]
+        dimensions = (size for output in outputs for size in loop.buffer_type(output).shape)
+        sizes = [planned_size(allocations(program)), self.scratch_size, *dimensions]
+        for position, size in enumerate(sizes):
+            function.store_word(indices.value(size), results, position)
+        return function.finish(function.integer(0))
+
+    def run_function(self, program: loop.ProgramOp) -> llvm.FuncOp:
+        function = Function(abi.RUN_FUNCTION, [POINTER, POINTER], i64, exported=True)
+        context, table = function.args
+        indices = Indices(function, self.linkage, context)
+        given = [*program.args, *(constant.result for constant in _weights(program))]
+        slots = {buffer: position for position, buffer in enumerate(given, start=1)}
+
+        def pointer(buffer: SSAValue) -> SSAValue:
+            if not isinstance(alloc := buffer.owner, loop.AllocOp):
+                return function.load_word(table, slots[buffer], POINTER)
+            assert alloc.offset is not None
+            arena = function.load_word(table, 0, POINTER)
+            return function.advance(arena, indices.value(alloc.offset.data), i8)
+
+        for number, call in enumerate(program.calls, start=1):
+            buffers = [pointer(loop.underlying(arg)) for arg in call.args]
+            function.call(_function_name(call.callee.data), [context, *buffers])
+            if call.callee.data in self.checking:
+                fault = function.load_word(context, Context.FAULT)
+                function.return_if(function.compare("ne", fault, function.integer(0)), number)
+        return function.finish(function.integer(0))
+
+
+def _conditions(program: loop.ProgramOp) -> list[loop.RequireOp]:
+    return [op for op in program.body.block.ops if isinstance(op, loop.RequireOp)]
+
+
+def _weights(program: loop.ProgramOp) -> list[loop.ConstantOp]:
+    return [op for op in program.body.block.ops if isinstance(op, loop.ConstantOp)]
+
+
+def manifest_of(program: loop.ProgramOp) -> abi.Manifest:
+    buffers = [loop.buffer_type(arg) for arg in program.args]
+    inputs = dict(zip(program.inputs.value, buffers, strict=False))
+    outputs = dict(zip(program.outputs.value, buffers[len(inputs) :], strict=True))
+    return abi.Manifest(
+        tuple(describe_tensor(*item) for item in inputs.items()),
+        tuple(describe_tensor(*item) for item in outputs.items()),
+        tuple(input_symbols(inputs)),
+        tuple(condition.message.data for condition in _conditions(program)),
+        tuple(abi.KernelCall(call.callee.data, tuple(call.ops.value)) for call in program.calls),
+    )

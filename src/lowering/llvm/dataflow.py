@@ -1,0 +1,34 @@
+"""Facts about a kernel's values that decide when, and how many times, each op is emitted."""
+
+from __future__ import annotations
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from nnopt.dialects import index, loop
+
+
+class Dataflow:
+    def __init__(self, kernel: loop.KernelOp) -> None:
+        self.extents = kernel.extents
+        self._written = {op.buffer for op in kernel.walk() if isinstance(op, loop.StoreOp)}
+        self._axes: dict[Operation | Block, frozenset[str]] = {kernel.body.block: frozenset()}
+        for op in kernel.body.walk(region_first=True):
+            sources = [op.term] if isinstance(op, loop.ReduceOp) else op.operands
+            axes = index.variables(*op.indices) if isinstance(op, loop.IndexedOp) else frozenset()
+            axes = axes.union(*(self._axes[value.owner] for value in sources))
+            self._axes[op] = axes.difference(op.names) if isinstance(op, loop.LoopOp) else axes
+
+    def axes_of(self, op: Operation | Block) -> frozenset[str]:
+        """The loop axes that an op's value, or a store's effect, depends on."""
+        return self._axes[op]
+
+    def is_written(self, buffer: SSAValue) -> bool:
+        """Loads from such a buffer must keep their place among the stores."""
+        return buffer in self._written
+
+    @staticmethod
+    def captures(op: loop.LoopOp) -> list[SSAValue]:
+        """The values from outside that a loop uses, but for literals, which cost nothing."""
+        inside = {result for inner in op.body.walk() for result in inner.results}
+        used = dict.fromkeys(value for inner in op.body.walk() for value in inner.operands)
+        return [x for x in used if x not in inside and not isinstance(x.owner, loop.LiteralOp)]

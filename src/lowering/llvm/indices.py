@@ -1,0 +1,101 @@
+"""Computing index expressions, each part in the outermost loop where it can be."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from xdsl.dialects import llvm
+from xdsl.dialects.builtin import i64
+from xdsl.ir import SSAValue
+
+from nnopt.abi import Context
+from nnopt.dialects import index
+from nnopt.dialects.index import Atom, Expr, Index
+from nnopt.errors import ModelError
+from nnopt.lowering.llvm.function import Function
+from nnopt.lowering.llvm.linkage import Linkage
+
+
+class Indices:
+    """The variables here are those of real loops, and the lane number of a vector axis."""
+
+    def __init__(self, function: Function, linkage: Linkage, context: SSAValue) -> None:
+        self.function, self.linkage, self.context = function, linkage, context
+        self.extents: dict[str, Index] = {}
+        self._variables: dict[str, tuple[SSAValue, int]] = {}
+
+    @contextmanager
+    def bound(self, name: str, value: SSAValue, extent: Index) -> Iterator[None]:
+        """Let a variable, defined in the current scope, have a value."""
+        self._variables[name], self.extents[name] = (value, self.function.depth), extent
+        yield
+        del self._variables[name], self.extents[name]
+
+    def lane_number(self, lanes: int) -> Expr:
+        """A variable that is 0, 1, 2 and so on across a vector."""
+        name = f"#{lanes}"
+        if name not in self._variables:
+            self._variables[name] = (self.function.vector(range(lanes), i64), 0)
+            self.extents[name] = lanes
+        return index.variable(name)
+
+    def depth(self, expression: Index) -> int:
+        return max((self._variables[name][1] for name in index.variables(expression)), default=0)
+
+    def value(self, expression: Index) -> SSAValue:
+        if isinstance(expression, int):
+            return self.function.integer(expression)
+        return self.function.once(expression, lambda: self._sum(expression), self.depth(expression))
+
+    def is_below(self, expression: Index, limit: Index) -> SSAValue:
+        """`0 <= expression < limit`, for a limit that is not negative."""
+
+        def compare() -> SSAValue:
+            return self.function.compare("ult", self.value(expression), self.value(limit))
+
+        depth = max(self.depth(expression), self.depth(limit))
+        return self.function.once(("below", expression, limit), compare, depth)
+
+    def _sum(self, expression: Expr) -> SSAValue:
+        *others, last = sorted(index.addends(expression), key=self._order)
+        if others:
+            return self.function.binary(
+                llvm.AddOp, self.value(index.total(others)), self.value(last)
+            )
+        ((monomial, coefficient),) = expression.terms
+        factors = [self._atom(atom) for atom in monomial]
+        if coefficient != 1:
+            factors.append(self.function.integer(coefficient))
+        return functools.reduce(functools.partial(self.function.binary, llvm.MulOp), factors)
+
+    def _order(self, addend: Index) -> tuple[bool, int]:
+        """Outer terms first and the constant last, so that partial sums are shared."""
+        return isinstance(addend, int), self.depth(addend)
+
+    def _atom(self, atom: Atom) -> SSAValue:
+        if atom.kind == "variable":
+            return self._variables[atom.name][0]
+        depth = max(map(self.depth, atom.args), default=0)
+        return self.function.once(atom, lambda: self._compute(atom), depth)
+
+    def _compute(self, atom: Atom) -> SSAValue:
+        function = self.function
+        if atom.kind == "symbol":
+            if atom.name not in self.linkage.symbols:
+                raise ModelError(f"no input has the dimension {atom.text}, so it has no value")
+            position = Context.SYMBOLS + self.linkage.symbols.index(atom.name)
+            return function.load_word(self.context, position)
+        if atom.kind in ("min", "max"):
+            pick = functools.partial(function.uniform_intrinsic, f"s{atom.kind}")
+            return functools.reduce(pick, map(self.value, atom.args))
+        # A hoisted division may run although its loop, over an empty tensor, does not.
+        a, b = self.value(atom.args[0]), self.value(index.maximum(atom.args[1], 1))
+        if index.at_most(0, atom.args[0], self.extents):
+            return function.binary(llvm.UDivOp if atom.kind == "floordiv" else llvm.URemOp, a, b)
+        remainder = function.binary(llvm.SRemOp, a, b)
+        sign = function.binary(llvm.AShrOp, remainder, function.integer(63))
+        if atom.kind == "floordiv":
+            return function.binary(llvm.AddOp, function.binary(llvm.SDivOp, a, b), sign)
+        return function.binary(llvm.AddOp, remainder, function.binary(llvm.AndOp, sign, b))

@@ -1,0 +1,376 @@
+"""Emitting a kernel's loops, with register tiles unrolled and vectorised.
+
+An `unroll` or `vector` axis of a `loop.for` opens no loop. It joins the current tile, and every
+op inside, through any depth of inner loops, is emitted once for each point of the tile axes that
+it depends on. In a matrix product with 6 rows by 4 vectors, that gives 6 scalar loads, 4 vector
+loads and 24 accumulators, with no code here knowing what a matrix is.
+
+Pure ops are emitted when first needed, so each accumulator runs through its whole epilogue
+before the next one starts, and few values are live at once.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from xdsl.dialects import llvm
+from xdsl.dialects.builtin import i8, i64
+from xdsl.ir import Block, Operation, SSAValue
+
+from nnopt.abi import Context
+from nnopt.dialects import index, loop
+from nnopt.dialects.index import Index
+from nnopt.dialects.loop import Axis, AxisKind
+from nnopt.dialects.primitives import REDUCTIONS
+from nnopt.lowering.llvm.arithmetic import Arithmetic
+from nnopt.lowering.llvm.dataflow import Dataflow
+from nnopt.lowering.llvm.function import POINTER, State, element_of, lanes_of
+from nnopt.lowering.llvm.indices import Indices
+from nnopt.lowering.llvm.memory import Access, Lanes, Memory
+
+Point = Mapping[str, int]
+"""For each tile axis, its value or, for the vector axis, the number of the register."""
+
+Body = Callable[[State], State]
+
+
+@dataclass(frozen=True)
+class _TileAxis:
+    extent: Index
+    count: int
+    """Of iterations or, for the vector axis, of registers."""
+    lanes: int | None = None
+
+
+class BodyEmitter:
+    """Emits the ops of a kernel into one function."""
+
+    def __init__(self, indices: Indices, dataflow: Dataflow, thread: SSAValue) -> None:
+        self.indices, self.function, self.dataflow = indices, indices.function, dataflow
+        self.memory = Memory(indices)
+        self.arithmetic = Arithmetic(indices.function, indices.linkage)
+        self._thread = thread
+        self._tile: dict[str, _TileAxis] = {}
+        self._fixed: dict[str, Index] = {}
+        """Axes that have one known value in the code being emitted."""
+        self._values: ChainMap[tuple[SSAValue, tuple[int, ...]], SSAValue] = ChainMap()
+
+    def define(self, value: SSAValue, emitted: SSAValue) -> None:
+        self._values[value, ()] = emitted
+
+    def value(self, value: SSAValue, point: Point) -> SSAValue:
+        key = self._key(value, point)
+        if key not in self._values:
+            assert isinstance(value.owner, Operation)
+            self._values[key] = self._compute(value.owner, point)
+        return self._values[key]
+
+    def statement(self, op: Operation) -> None:
+        """Emit `op` now, unless it can wait until its value is needed."""
+        match op:
+            case loop.ForOp():
+                self._emit_operands_of(op)
+                self.loops(op, op.axes.data, [], lambda _: self.block(op.body.block))
+            case loop.ReduceOp():
+                self._emit_operands_of(op)
+                self._reduce(op)
+            case loop.StoreOp():
+                for point in self._points(self.dataflow.axes_of(op)):
+                    value = self.value(op.value, point)
+                    self.memory.store(self._access(op, point), value)
+            case loop.PrefetchOp():
+                offset = self._resolve(op.offset.data, dict.fromkeys(self._tile, 0), lanes=False)
+                self.memory.prefetch(self.value(op.buffer, {}), loop.buffer_type(op.buffer), offset)
+            case loop.LoadOp() if self.dataflow.is_written(op.buffer):
+                self._emit_everywhere(op.result)
+
+    def block(self, block: Block) -> State:
+        with self._own_values():
+            for op in block.ops:
+                self.statement(op)
+        return []
+
+    # Loops
+
+    def loops(self, op: loop.LoopOp, axes: Sequence[Axis], state: State, body: Body) -> State:
+        if not axes:
+            return body(state)
+        axis, extent = axes[0], self._resolve(axes[0].extent, {})
+
+        def inner(state: State) -> State:
+            return self.loops(op, axes[1:], state, body)
+
+        if not axis.in_registers:
+            return self._serial(axis, extent, state, inner)
+
+        def tile(extent: Index, limit: int) -> State:
+            if axis.kind == AxisKind.VECTOR:
+                lanes = self._lanes(axis)
+                return self._join_tile(
+                    axis, _TileAxis(extent, -(-limit // lanes), lanes), state, inner
+                )
+            if not isinstance(extent, int):
+                return self._serial(axis, extent, state, inner)
+            if isinstance(op, loop.ForOp):
+                return self._join_tile(axis, _TileAxis(extent, extent), state, inner)
+            steps = range(extent)
+            return functools.reduce(lambda now, i: self._at(axis, i, now, inner), steps, state)
+
+        full = self._largest(extent)
+        if isinstance(extent, int):
+            return tile(extent, full)
+        # The last tile is short. It gets code of its own, so that the others pay nothing for it.
+        short = _remainder(extent, full)
+        is_full = self.function.compare(
+            "sge", self.indices.value(extent), self.function.integer(full)
+        )
+        return self.function.branch(
+            is_full, lambda: tile(full, full), lambda: tile(short or extent, short or full)
+        )
+
+    def _serial(self, axis: Axis, extent: Index, state: State, inner: Body) -> State:
+        if extent == 1:
+            return self._at(axis, 0, state, inner)
+
+        def iteration(counter: SSAValue, state: State) -> State:
+            with self.indices.bound(axis.name, counter, extent):
+                return inner(state)
+
+        start, stop = self.function.integer(0), self.indices.value(extent)
+        runs_once = index.at_most(1, extent, self.indices.extents)
+        return self.function.loop(start, stop, state, iteration, runs_once)
+
+    def _at(self, axis: Axis, value: int, state: State, inner: Body) -> State:
+        with self.fixed(axis.name, value):
+            return inner(state)
+
+    @contextmanager
+    def fixed(self, name: str, value: Index) -> Iterator[None]:
+        self._fixed[name] = value
+        yield
+        del self._fixed[name]
+
+    def _join_tile(self, axis: Axis, member: _TileAxis, state: State, inner: Body) -> State:
+        self._tile[axis.name] = member
+        state = inner(state) if member.count > 0 else state
+        del self._tile[axis.name]
+        return state
+
+    def _largest(self, extent: Index) -> int:
+        return max(int(index.bounds(extent, self.indices.extents).high), 0)
+
+    def _lanes(self, axis: Axis) -> int:
+        """A narrower register serves an axis that would leave half of the lanes idle."""
+        longest = index.bounds(axis.extent, self.dataflow.extents).high
+        lanes = axis.lanes
+        while lanes // 2 >= max(longest, 2):
+            lanes //= 2
+        return lanes
+
+    # Reductions
+
+    def _reduce(self, op: loop.ReduceOp) -> None:
+        function, dtype = self.function, loop.dtype_of(op.result)
+        axes = self.dataflow.axes_of(op)
+        points = list(self._points(axes))
+        own = next((axis for axis in op.axes.data if axis.kind == AxisKind.VECTOR), None)
+        if own is None:
+            lanes, parts = (
+                next((m.lanes for n, m in self._tile.items() if n in axes and m.lanes), None),
+                1,
+            )
+        else:
+            lanes = self._lanes(own)
+            parts = max(-(-int(index.bounds(own.extent, self.dataflow.extents).high) // lanes), 1)
+
+        def combine(a: SSAValue, b: SSAValue) -> SSAValue:
+            return self.arithmetic.apply(op.function.data, [a, b], dtype, dtype)
+
+        def step(state: State) -> State:
+            state = list(state)
+            with self._own_values():
+                for inner in op.body.block.ops:
+                    self.statement(inner)
+                for number, point in enumerate(points):
+                    for part in range(self._tile[own.name].count if own else 1):
+                        at = {**point, own.name: part} if own else point
+                        slot = number * parts + part
+                        state[slot] = self._accumulate(op, state[slot], at, partial=own is not None)
+            return state
+
+        start = function.splat(
+            self.arithmetic.literal(REDUCTIONS[op.function.data](dtype), dtype), lanes
+        )
+        totals = self.loops(op, op.axes.data, [start] * len(points) * parts, step)
+        for number, point in enumerate(points):
+            total = functools.reduce(combine, totals[number * parts : (number + 1) * parts])
+            self._values[self._key(op.result, point)] = (
+                self._across(total, combine) if own else total
+            )
+
+    def _accumulate(
+        self, op: loop.ReduceOp, total: SSAValue, point: Point, partial: bool
+    ) -> SSAValue:
+        dtype, term = loop.dtype_of(op.result), op.term.owner
+        is_product = isinstance(term, loop.ComputeOp) and term.function.data == "mul"
+        if (
+            op.function.data == "add"
+            and dtype.kind == "f"
+            and is_product
+            and term.parent is op.body.block
+        ):
+            name, args = "fma", [*(self.value(x, point) for x in term.operands), total]
+        else:
+            name, args = op.function.data, [self.value(op.term, point), total]
+        updated = self.arithmetic.apply(name, args, dtype, dtype)
+        mask = self.memory.mask(self._vector(point)) if partial else None
+        return updated if mask is None else self.function.select(mask, updated, total)
+
+    def _across(
+        self, vector: SSAValue, combine: Callable[[SSAValue, SSAValue], SSAValue]
+    ) -> SSAValue:
+        """Combine the lanes of a vector, by halves."""
+        while (lanes := lanes_of(vector) or 1) > 1:
+            halves = range(lanes // 2), range(lanes // 2, lanes)
+            vector = combine(*(self.function.shuffle(vector, half) for half in halves))
+        return self.function.extract(vector, 0)
+
+    # Values
+
+    @contextmanager
+    def _own_values(self) -> Iterator[None]:
+        self._values = self._values.new_child()
+        yield
+        self._values = self._values.parents
+
+    def _key(self, value: SSAValue, point: Point) -> tuple[SSAValue, tuple[int, ...]]:
+        axes = self.dataflow.axes_of(value.owner)
+        return value, tuple(point[name] for name in self._tile if name in axes)
+
+    def _points(self, axes: frozenset[str]) -> Iterator[Point]:
+        names = [name for name in self._tile if name in axes]
+        for values in itertools.product(*(range(self._tile[name].count) for name in names)):
+            yield dict(zip(names, values, strict=True))
+
+    def _emit_everywhere(self, value: SSAValue) -> None:
+        for point in self._points(self.dataflow.axes_of(value.owner)):
+            self.value(value, point)
+
+    def _emit_operands_of(self, op: loop.LoopOp) -> None:
+        """What a loop takes from outside must not be left waiting until inside it."""
+        for value in self.dataflow.captures(op):
+            self._emit_everywhere(value)
+
+    def _compute(self, op: Operation, point: Point) -> SSAValue:
+        match op:
+            case loop.LiteralOp():
+                return self.arithmetic.literal(op.value.data, loop.dtype_of(op.result))
+            case loop.ComputeOp():
+                args = [self.value(arg, point) for arg in op.args]
+                dtypes = loop.dtype_of(op.args[-1]), loop.dtype_of(op.result)
+                return self.arithmetic.apply(op.function.data, args, *dtypes)
+            case loop.LoadOp():
+                access = self._access(op, point)
+                if self.dataflow.is_written(op.buffer):
+                    return self.memory.load(access)
+                return self.function.once(access, lambda: self.memory.load(access))
+            case loop.IndexOp():
+                return self.indices.value(self._resolve(op.value.data, point))
+            case loop.CheckOp():
+                return self._check(op, point)
+            case loop.AllocOp():
+                return self._scratch(op)
+        raise AssertionError(f"{op.name} has not been emitted")
+
+    def _vector(self, point: Point) -> Lanes | None:
+        for name, member in self._tile.items():
+            if member.lanes is not None and name in point:
+                active = member.extent - point[name] * member.lanes
+                return Lanes(member.lanes, str(self.indices.lane_number(member.lanes)), active)
+        return None
+
+    def _resolve(self, expression: Index, point: Point, lanes: bool = True) -> Index:
+        """The expression at one point of the tile, in terms of real loops and the lane number."""
+        values = dict(self._fixed)
+        for name in index.variables(expression).intersection(point):
+            width = self._tile[name].lanes
+            lane = self.indices.lane_number(width) if width and lanes else 0
+            values[name] = point[name] * (width or 1) + lane
+        return index.substitute(expression, values, self.indices.extents)
+
+    def _access(self, op: loop.AccessOp, point: Point) -> Access:
+        lookups = (self.value(lookup, point) for lookup in op.lookups)
+        own = {name: point[name] for name in self.dataflow.axes_of(op) if name in self._tile}
+        return Access(
+            self.value(op.buffer, point),
+            loop.buffer_type(op.buffer),
+            tuple(
+                next(lookups) if p.index is None else self._resolve(p.index, own)
+                for p in op.at.data
+            ),
+            tuple(axis for axis, position in enumerate(op.at.data) if position.padded),
+            op.fill.data if isinstance(op, loop.LoadOp) and op.fill is not None else None,
+            self._vector(own),
+        )
+
+    def _scratch(self, op: loop.AllocOp) -> SSAValue:
+        function, context = self.function, self.indices.context
+        assert op.offset is not None
+
+        def own_scratch() -> SSAValue:
+            stride = function.load_word(context, Context.SCRATCH_STRIDE)
+            offset = function.binary(llvm.MulOp, stride, self._thread)
+            return function.advance(
+                function.load_word(context, Context.SCRATCH, POINTER), offset, i8
+            )
+
+        start = op.offset.data
+
+        def place() -> SSAValue:
+            return function.advance(
+                function.once("scratch", own_scratch), self.indices.value(start), i8
+            )
+
+        return function.once(op, place, 0)
+
+    def _check(self, op: loop.CheckOp, point: Point) -> SSAValue:
+        function, context = self.function, self.indices.context
+        given, extent = self.value(op.position, point), self.indices.value(op.extent.data)
+        zero = function.integer(0)
+        if lanes_of(given) is not None and (mask := self.memory.mask(self._vector(point))):
+            given = function.select(mask, given, zero)
+        wrapped = function.binary(llvm.AddOp, given, extent)
+        position = function.select(function.compare("slt", given, zero), wrapped, given)
+        outside = function.compare("uge", position, extent)
+        culprit, faulty = given, outside
+        if lanes_of(given) is not None:
+            faulty = function.intrinsic(
+                "vector.reduce.or", [outside], element_of(outside), outside.type
+            )
+
+        def record() -> State:
+            bad = culprit
+            if lanes_of(bad) is not None:
+                bad = function.select(outside, bad, function.integer(-(2**63)))
+                bad = function.intrinsic("vector.reduce.smax", [bad], i64, bad.type)
+            function.store_word(bad, context, Context.FAULT_INDEX)
+            function.store_word(extent, context, Context.FAULT_EXTENT)
+            function.store_word(function.integer(1), context, Context.FAULT)
+            return []
+
+        function.branch(faulty, record, list)
+        return function.select(outside, zero, position)
+
+
+def _remainder(extent: Index, full: int) -> int | None:
+    """The length of the short tile, if `extent` is `min(full, n - full * i)` with `n` static."""
+    atom = index.as_atom(extent)
+    if atom is None or atom.kind != "min" or len(atom.args) != 2 or atom.args[0] != full:
+        return None
+    rest = atom.args[1] % full
+    return rest if isinstance(rest, int) and index.at_most(1, rest) else None

@@ -1,0 +1,265 @@
+"""Loads and stores: addresses, masks, gathers and padding.
+
+An address is built as a chain of pointers, one link for each loop that moves it, so the inner
+loop adds only its own term. Padding costs nothing there either: where a padded index leaves the
+buffer, its link switches to a small constant array of the fill value, and the rest of the chain
+walks that array instead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import llvm
+from xdsl.dialects.builtin import i1, i8, i32
+from xdsl.ir import Attribute, SSAValue
+
+from nnopt.dialects import index, llvmx, loop
+from nnopt.dialects.dtypes import Number
+from nnopt.dialects.index import Index
+from nnopt.lowering.llvm.function import POINTER, lanes_of, scalar_type, vector_type
+from nnopt.lowering.llvm.indices import Indices
+
+MAX_PADDING = 1 << 16
+"""The most elements in an array of fill values."""
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The vector that an access is part of."""
+
+    count: int
+    number: str
+    """The variable that counts the lanes."""
+    active: Index
+    """How many of the first lanes are in use; it may exceed `count`."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """One instance of a load or store, with the unrolled axes replaced by their values."""
+
+    base: SSAValue
+    buffer: loop.BufferType
+    at: tuple[Index | SSAValue, ...]
+    padded: tuple[int, ...]
+    fill: Number | None
+    lanes: Lanes | None
+
+
+@dataclass(frozen=True)
+class _Link:
+    depth: int
+    offset: Index
+    guard: tuple[Index, Index] | None = None
+    """An index and the size that it must stay below."""
+    reach: index.Interval = index.Interval(0, 0)
+
+
+@dataclass(frozen=True)
+class _Address:
+    pointer: SSAValue
+    """A vector of pointers if the lanes are scattered."""
+    lanes: int | None
+    mask: SSAValue | None
+
+
+class Memory:
+    def __init__(self, indices: Indices) -> None:
+        self.indices, self.function = indices, indices.function
+
+    def mask(self, lanes: Lanes | None) -> SSAValue | None:
+        if lanes is None or index.at_most(lanes.count, lanes.active, self.indices.extents):
+            return None
+        return self.indices.is_below(index.variable(lanes.number), index.maximum(lanes.active, 0))
+
+    def load(self, access: Access) -> SSAValue:
+        function, dtype = self.function, access.buffer.dtype
+        if self._is_outside(access):
+            return function.constant(0 if access.fill is None else access.fill, scalar_type(dtype))
+        address = self._address(access, may_overrun=True)
+        kind = vector_type(_stored_type(access), address.lanes)
+        if address.mask is None and lanes_of(address.pointer) is None:
+            value = function.load(address.pointer, kind, dtype.itemsize)
+        else:
+            others = function.constant(
+                0 if access.fill is None else access.fill, _stored_type(access)
+            )
+            args = [
+                address.pointer,
+                self._full_mask(address),
+                function.splat(others, address.lanes),
+            ]
+            name = "masked.load" if lanes_of(address.pointer) is None else "masked.gather"
+            value = function.intrinsic(name, args, kind, kind, address.pointer.type)
+        return (
+            function.compare("ne", value, function.constant(0, i8)) if dtype.kind == "b" else value
+        )
+
+    def store(self, access: Access, value: SSAValue) -> None:
+        function, dtype = self.function, access.buffer.dtype
+        address = self._address(access, may_overrun=False)
+        if dtype.kind == "b":
+            value = function.convert(llvm.ZExtOp, value, i8)
+        if address.lanes is None and lanes_of(value) is not None:
+            value = function.extract(value, 0)  # Every lane writes one place, so any one may win.
+        value = function.splat(value, address.lanes)
+        if address.mask is None and lanes_of(address.pointer) is None:
+            function.store(value, address.pointer, dtype.itemsize)
+        else:
+            name = "masked.store" if lanes_of(address.pointer) is None else "masked.scatter"
+            args = [value, address.pointer, self._full_mask(address)]
+            function.intrinsic(name, args, None, value.type, address.pointer.type)
+
+    def prefetch(self, base: SSAValue, buffer: loop.BufferType, offset: Index) -> None:
+        def hint() -> SSAValue:
+            pointer = self._address(
+                Access(base, buffer.of(buffer.dtype, [1]), (offset,), (), None, None), False
+            ).pointer
+            read, into_l2, data = (self.function.constant(flag, i32) for flag in (0, 2, 1))
+            return self.function.intrinsic(
+                "prefetch", [pointer, read, into_l2, data], None, POINTER
+            )
+
+        self.function.once(("prefetch", base, offset), hint)
+
+    def _full_mask(self, address: _Address) -> SSAValue:
+        mask = address.mask or self.function.constant(True, i1)
+        return self.function.splat(mask, address.lanes)
+
+    def _is_outside(self, access: Access) -> bool:
+        for axis in access.padded:
+            position, extents = access.at[axis], self.indices.extents
+            assert not isinstance(position, SSAValue)
+            size = access.buffer.shape[axis]
+            if index.at_most(position, -1, extents) or index.at_most(size, position, extents):
+                return True
+        return False
+
+    def _address(self, access: Access, may_overrun: bool) -> _Address:
+        function, indices, element = self.function, self.indices, _stored_type(access)
+        lane = access.lanes.number if access.lanes else ""
+        strides = index.row_major_strides(access.buffer.shape)
+        guarded: list[_Link] = []
+        lookups: list[SSAValue] = []
+        plain: list[Index] = []
+        mask = None
+        for axis, (position, size) in enumerate(zip(access.at, access.buffer.shape, strict=True)):
+            if isinstance(position, SSAValue):
+                lookups.append(function.binary(llvm.MulOp, position, indices.value(strides[axis])))
+            elif axis not in access.padded or self._is_inside(position, size):
+                plain.append(position * strides[axis])
+            elif lane in index.variables(position):
+                mask = function.both(mask, indices.is_below(position, size))
+                plain.append(position * strides[axis])
+            else:
+                reach = index.Interval(0, index.bounds((size - 1) * strides[axis]).high)
+                offset = position * strides[axis]
+                guarded.append(_Link(indices.depth(position), offset, (position, size), reach))
+
+        addends = index.addends(index.rejoin(index.total(plain)))
+        across = index.total(term for term in addends if lane in index.variables(term))
+        links = self._links(
+            [term for term in addends if lane not in index.variables(term)], guarded
+        )
+        tail = index.Interval(0, math.inf) if lookups else index.bounds(across, indices.extents)
+        pointer, pending = self._follow(access, links, tail)
+        for offset in (x for x in lookups if lanes_of(x) is None):
+            pointer = function.advance(pointer, offset, element)
+        scattered = [x for x in lookups if lanes_of(x) is not None]
+
+        if across == 0 and not scattered:
+            # The lanes that a padded index turns off have no address of their own to differ in.
+            assert mask is None
+            if pending is not None:
+                pointer = function.select(pending, pointer, self._fill_array(access, 0, 0))
+            return _Address(pointer, None, None)
+        assert access.lanes is not None
+        mask = function.both(mask, pending)
+        if across == index.variable(lane) and not scattered:
+            if not (may_overrun and self._row_holds_every_lane(access)):
+                mask = function.both(mask, self.mask(access.lanes))
+            return _Address(pointer, access.lanes.count, mask)
+        offsets = indices.value(across)
+        for offset in scattered:
+            offsets = function.binary(llvm.AddOp, offsets, offset)
+        kind = vector_type(POINTER, access.lanes.count)
+        pointers = function.emit(
+            llvmx.LanePointersOp, [pointer, offsets], kind, element_type=element
+        )
+        return _Address(pointers, access.lanes.count, function.both(mask, self.mask(access.lanes)))
+
+    def _links(self, terms: Sequence[Index], guarded: Sequence[_Link]) -> list[_Link]:
+        """Outer loops first, and the constant last, where it folds into the instruction."""
+        by_depth: dict[int, Index] = defaultdict(int)
+        for term in terms:
+            by_depth[
+                self.function.depth + 1 if isinstance(term, int) else self.indices.depth(term)
+            ] += term
+        links = [
+            _Link(depth, offset, None, index.bounds(offset, self.indices.extents))
+            for depth, offset in by_depth.items()
+        ]
+        return sorted([*links, *guarded], key=lambda link: link.depth)
+
+    def _follow(
+        self, access: Access, links: Sequence[_Link], tail: index.Interval
+    ) -> tuple[SSAValue, SSAValue | None]:
+        """The pointer after all the links, and a guard that no fill array could take care of."""
+        function, indices, element = self.function, self.indices, _stored_type(access)
+        pointer, pending = access.base, None
+
+        def step(link: _Link) -> SSAValue:
+            return function.advance(pointer, indices.value(link.offset), element)
+
+        for position, link in enumerate(links):
+            depth = min(link.depth, function.depth)
+            pointer = function.once((pointer, link.offset), lambda: step(link), depth)  # noqa: B023
+            if link.guard is not None:
+                with function.at_depth(depth):
+                    pending = function.both(pending, indices.is_below(*link.guard))
+            if pending is None:
+                continue
+            reaches = [later.reach for later in links[position + 1 :]] + [tail]
+            low, high = sum(min(r.low, 0) for r in reaches), sum(max(r.high, 0) for r in reaches)
+            if high - low < MAX_PADDING:
+                with function.at_depth(depth):
+                    fill = self._fill_array(access, int(low), int(high))
+                    pointer, pending = self._choose(pending, pointer, fill), None
+        return pointer, pending
+
+    def _choose(self, inside: SSAValue, pointer: SSAValue, fill: SSAValue) -> SSAValue:
+        function = self.function
+        return function.once(
+            (inside, pointer, fill), lambda: function.select(inside, pointer, fill)
+        )
+
+    def _fill_array(self, access: Access, low: int, high: int) -> SSAValue:
+        """A pointer around which offsets from `low` to `high` all give the fill value."""
+        assert access.fill is not None
+        function, element = self.function, _stored_type(access)
+        start = function.address_of(
+            self.indices.linkage.filled(access.fill, element, high - low + 1)
+        )
+        return function.once((start, -low), lambda: function.advance(start, -low, element), 0)
+
+    def _is_inside(self, position: Index, size: Index) -> bool:
+        extents = self.indices.extents
+        return index.at_most(0, position, extents) and index.at_most(position + 1, size, extents)
+
+    def _row_holds_every_lane(self, access: Access) -> bool:
+        """Then the unused lanes may be read too, as from the end of a packed panel."""
+        *outer, last = access.at
+        assert access.lanes is not None
+        moving = index.variables(*(x for x in outer if not isinstance(x, SSAValue)))
+        if isinstance(last, SSAValue) or access.lanes.number in moving:
+            return False
+        return self._is_inside(last, access.buffer.shape[-1])
+
+
+def _stored_type(access: Access) -> Attribute:
+    dtype = access.buffer.dtype
+    return i8 if dtype.kind == "b" else scalar_type(dtype)

@@ -1,0 +1,1 @@
+"""Schedules: the primitives that reshape a kernel's loops, and the rules that choose them."""

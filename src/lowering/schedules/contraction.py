@@ -1,0 +1,212 @@
+"""The schedule for convolutions and matrix products.
+
+Both are a sum of `a * b`, where some loop axes (the rows) index only `a` and one (the columns)
+only `b`. A tile of rows by vectors of columns stays in registers for the whole sum. Each step
+loads one row of `b` and broadcasts a few values of `a`, and the epilogue runs on the registers.
+`b` is cut into panels one tile wide, each contiguous in memory and reused by a block of rows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nnopt.dialects import index, loop
+from nnopt.dialects.index import ceil_div
+from nnopt.lowering.schedules.plan import Plan, accesses, is_contiguous
+
+MAX_ROWS = 8
+"""Each row may need an address register, and rows a power of two apart share an L1 set."""
+
+MAX_VECTORS = 4
+FMA_LATENCY = 4
+UNITS = 2
+"""Current cores start two FMAs and two loads in each cycle."""
+
+UNROLLED_FMAS = 96
+"""The size of a loop body that makes the loop's own cost negligible."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+
+    @property
+    def registers(self) -> int:
+        """The accumulators, one row of `b` and a broadcast."""
+        return self.rows * self.vectors + self.vectors + 1
+
+    @property
+    def cycles(self) -> float:
+        """For one step of the sum. Loads are never quite free, as some of them miss L1."""
+        if not self.rows * self.vectors:
+            return 0
+        loads = self.rows + self.vectors
+        return max(self.rows * self.vectors / UNITS, loads / UNITS, FMA_LATENCY) + loads / 8
+
+    def cycles_to_cover(self, rows: int, vectors: int) -> float:
+        row_parts = ((rows // self.rows, self.rows), (1, rows % self.rows))
+        vector_parts = ((vectors // self.vectors, self.vectors), (1, vectors % self.vectors))
+        return sum(m * n * Tile(r, v).cycles for m, r in row_parts for n, v in vector_parts)
+
+
+def register_tile(machine: loop.Machine, rows: int, vectors: int) -> Tile:
+    """The tile that covers a result of this size, remainders included, in the fewest cycles."""
+    widest = MAX_VECTORS * (2 if rows == 1 else 1)  # One row needs more vectors to hide latency.
+    tiles = [
+        Tile(r, v)
+        for r in range(1, min(rows, MAX_ROWS) + 1)
+        for v in range(1, min(vectors, widest) + 1)
+    ]
+    fitting = [tile for tile in tiles if tile.registers <= machine.vector_registers]
+    return min(fitting or tiles[:1], key=lambda tile: tile.cycles_to_cover(rows, vectors))
+
+
+@dataclass(frozen=True)
+class _Contraction:
+    reduction: loop.ReduceOp
+    a: loop.LoadOp
+    b: loop.LoadOp
+    column: str
+
+
+def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
+    factors = _factors(nest)
+    if factors is None or 0 in (plan.size(*nest.names), plan.size(*factors[0].names)):
+        return False
+    _separate_groups(plan, nest, factors[1])
+    match = _choose_columns(plan, nest, *factors)
+    if match is None:
+        return False
+    lanes = plan.machine.lanes(loop.dtype_of(match.reduction.result))
+    in_b = index.variables(*match.b.indices)
+    batch = [name for name in nest.names if name in in_b and name != match.column]
+    rows = [name for name in nest.names if name not in in_b]
+    plan.reorder([*batch, *rows, match.column])
+
+    tile = register_tile(
+        plan.machine, plan.size(*rows), index.nominal(ceil_div(plan.size(match.column), lanes))
+    )
+    panel, lane = plan.split(match.column, tile.vectors * lanes, "panel", "lane")
+    blocks, tiles, tile_rows = _tile_rows(plan, match, rows, tile, batch, panel, lane)
+    plan.reorder([*batch, *blocks, panel, *tiles, *tile_rows, lane])
+    plan.run_in_parallel(nest, [*batch, *blocks, panel])
+    _unroll_sum(plan, match.reduction, tile)
+    _stage_panels(plan, match, panel, tiles, lane, lanes)
+    if tile_rows:
+        plan.step("unroll", *tile_rows)
+    plan.step("vectorize", lane, lanes)
+    return True
+
+
+def _factors(nest: loop.LoopOp) -> tuple[loop.ReduceOp, list[loop.LoadOp]] | None:
+    inner = [op for op in nest.body.walk() if isinstance(op, loop.LoopOp | loop.AllocOp)]
+    if not isinstance(nest, loop.ForOp) or len(inner) != 1:
+        return None
+    (reduction,) = inner
+    if not isinstance(reduction, loop.ReduceOp) or reduction.function.data != "add":
+        return None
+    product = reduction.term.owner
+    if not isinstance(product, loop.ComputeOp) or product.function.data != "mul":
+        return None
+    loads = [op for x in product.args if isinstance(op := x.owner, loop.LoadOp) and not op.lookups]
+    inside = all(load.parent_op() is reduction for load in loads)
+    return (reduction, loads) if len(loads) == 2 and inside else None
+
+
+def _separate_groups(plan: Plan, nest: loop.LoopOp, loads: list[loop.LoadOp]) -> None:
+    """A grouped convolution reads `c floordiv n`. Split `c` there, and the groups are a batch."""
+    for atom in (atom for load in loads for atom in index.atoms(load.offset)):
+        if atom.kind == "floordiv" and isinstance(size := atom.args[1], int):
+            name = str(atom.args[0])
+            if name in nest.names and plan.extent(name) % size == 0 and size >= 4:
+                plan.split(name, size, "group", "member")
+                return
+
+
+def _choose_columns(
+    plan: Plan, nest: loop.LoopOp, reduction: loop.ReduceOp, loads: list[loop.LoadOp]
+) -> _Contraction | None:
+    candidates = [
+        _Contraction(reduction, a, b, name)
+        for a, b in (loads, loads[::-1])
+        for name in nest.names
+        if name in index.variables(*b.indices) - index.variables(*a.indices) and not b.is_padded
+    ]
+    others = [access for access in accesses(nest) if access not in loads]
+    steps = plan.size(*reduction.names)
+
+    def merit(match: _Contraction) -> float:
+        """Lanes kept busy, less the time lost to an epilogue that gathers and scatters."""
+        lanes = plan.machine.lanes(loop.dtype_of(reduction.result))
+        scattered = sum(not is_contiguous(access, match.column) for access in others)
+        ready = plan.can_pack(match.b) or is_contiguous(match.b, match.column)
+        reuse = plan.size(*(n for n in nest.names if n not in index.variables(*match.b.indices)))
+        cycles = steps * (1 if ready else 1 + 2 * lanes / reuse) + 4 * lanes * scattered
+        return min(plan.size(match.column), lanes) / cycles
+
+    return max(candidates, key=merit, default=None)
+
+
+def _tile_rows(
+    plan: Plan,
+    match: _Contraction,
+    rows: list[str],
+    tile: Tile,
+    batch: list[str],
+    panel: str,
+    lane: str,
+) -> tuple[list[str], list[str], list[str]]:
+    """Cut the rows into cache blocks, the tiles of a block, and the rows of a tile."""
+    if not rows:
+        return [], [], []
+    tiles, row = plan.split(plan.merge(rows, "rows"), tile.rows, "tiles", "row")
+    machine, itemsize = plan.machine, loop.dtype_of(match.reduction.result).itemsize
+    tile_count, panels, batches = plan.size(tiles), plan.size(panel), plan.size(*batch)
+    a_bytes = index.nominal(loop.buffer_type(match.a.buffer).bytes) // batches
+    b_bytes = plan.size(*match.reduction.names, panel, lane) * itemsize
+
+    # A block of `a` is read once for each panel, so it should stay in L2 beside two panels.
+    blocks = ceil_div(a_bytes, machine.l2_bytes // 2)
+    if b_bytes <= machine.l2_bytes // 4 and plan.can_pack(match.b):
+        # All of `b` stays in L2, so small blocks cost nothing and keep `a` in L1.
+        blocks = ceil_div(a_bytes, machine.l1_bytes // 3)
+    if machine.threads > 1:
+        blocks = index.maximum(
+            blocks, ceil_div(TASKS_PER_THREAD * machine.threads, batches * panels)
+        )
+    per_block = index.nominal(ceil_div(tile_count, index.maximum(blocks, 1)))
+    block, within = plan.split(tiles, per_block, "block", "tile")
+    return [block], [within], [row]
+
+
+TASKS_PER_THREAD = 4
+
+
+def _unroll_sum(plan: Plan, reduction: loop.ReduceOp, tile: Tile) -> None:
+    most = max(UNROLLED_FMAS // (tile.rows * tile.vectors), 1)
+    last = reduction.axes.data[-1]
+    if not isinstance(last.extent, int):
+        return
+    if last.extent <= most:
+        plan.step("unroll", last.name)
+    elif factor := next((f for f in (4, 3, 2) if f <= most and last.extent % f == 0), None):
+        plan.step("unroll", plan.split(last.name, factor, "steps", "step")[1])
+
+
+def _stage_panels(
+    plan: Plan, match: _Contraction, panel: str, tiles: list[str], lane: str, lanes: int
+) -> None:
+    """Make the rows of a panel contiguous: at compile time if possible, else by a copy."""
+    position = plan.argument_of(match.b)
+    reuse = plan.size(*tiles)
+    if position is None:
+        return
+    if plan.can_pack(match.b):
+        plan.pack(match.b, lane)
+        if plan.size(panel) > 1 and reuse > 2:
+            plan.step("prefetch", position, panel, *tiles)
+    elif tiles and not is_contiguous(match.b, lane):
+        used = [name for name in match.reduction.names if name in index.variables(match.b.offset)]
+        plan.step("cache", position, panel, *used, lane)
+        plan.step("vectorize", f"{lane}_copy{position}", lanes)

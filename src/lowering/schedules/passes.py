@@ -1,0 +1,134 @@
+"""The two passes of scheduling: one chooses a list of primitives, the other carries it out."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.pattern_rewriter import (
+    PatternRewriter,
+    PatternRewriteWalker,
+    RewritePattern,
+    op_type_rewrite_pattern,
+)
+from xdsl.rewriter import InsertPoint
+from xdsl.utils.exceptions import VerifyException
+
+from nnopt.dialects import loop
+from nnopt.dialects.stages import Stage, StagePass
+from nnopt.errors import ModelError
+from nnopt.lowering.schedules.contraction import schedule_contraction
+from nnopt.lowering.schedules.plan import Plan
+from nnopt.lowering.schedules.primitives import Subject
+from nnopt.lowering.schedules.streaming import schedule_lanes_across, schedule_lanes_within
+
+MACHINE_ATTRIBUTE = "loop.machine"
+
+CPU_RULES = (schedule_contraction, schedule_lanes_across, schedule_lanes_within)
+"""Tried in order on each outermost loop. A loop that none takes runs as written."""
+
+Calls = dict[str, list[loop.CallOp]]
+
+
+@dataclass(frozen=True)
+class SchedulePass(StagePass):
+    """Choose register tiles, cache blocks, packed weights and threads for each kernel."""
+
+    name = "schedule"
+    stage: ClassVar[Stage] = Stage.LOOP
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        machine = op.attributes.get(MACHINE_ATTRIBUTE)
+        if not isinstance(machine, loop.MachineAttr):
+            raise ModelError(f"scheduling needs the module attribute {MACHINE_ATTRIBUTE}")
+        pattern = ChooseSchedule(machine.data, _calls_by_kernel(op))
+        PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(op)
+
+
+@dataclass(frozen=True)
+class ApplySchedulesPass(StagePass):
+    """Rewrite each kernel's loops, and pack its weights, as its schedule says."""
+
+    name = "apply-schedules"
+    stage: ClassVar[Stage] = Stage.LOOP
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        pattern = ApplySchedule(_calls_by_kernel(op))
+        PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(op)
+
+
+@dataclass
+class ChooseSchedule(RewritePattern):
+    """A kernel that has a schedule, or loops that were marked by hand, is left as it is."""
+
+    machine: loop.Machine
+    calls: Calls
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, kernel: loop.KernelOp, rewriter: PatternRewriter, /) -> None:
+        marked = any(axis.kind != loop.AxisKind.PLAIN for axis in kernel.axes.values())
+        if marked or kernel.schedule is not None or kernel.scheduled is not None:
+            return
+        constants = _constant_arguments(self.calls[kernel.sym_name.data])
+        plan = Plan(Subject(kernel.clone(), constants), self.machine)
+        for op in list(plan.kernel.body.block.ops):
+            if isinstance(op, loop.LoopOp):
+                any(rule(plan, op) for rule in CPU_RULES)
+        kernel.schedule = loop.ScheduleAttr(tuple(plan.steps))
+        rewriter.notify_op_modified(kernel)
+
+
+@dataclass
+class ApplySchedule(RewritePattern):
+    calls: Calls
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, kernel: loop.KernelOp, rewriter: PatternRewriter, /) -> None:
+        if kernel.schedule is None:
+            return
+        calls = self.calls[kernel.sym_name.data]
+        subject = Subject(kernel.clone(), _constant_arguments(calls))
+        for step in kernel.schedule.data:
+            subject.apply(step)
+        scheduled = subject.kernel
+        try:
+            scheduled.verify()
+        except VerifyException as error:
+            reason = str(error).splitlines()[0]
+            raise ModelError(
+                f"@{kernel.sym_name.data}: the schedule is illegal: {reason}"
+            ) from None
+        earlier = kernel.scheduled.data if kernel.scheduled else ()
+        scheduled.scheduled = loop.ScheduleAttr(earlier + kernel.schedule.data)
+        scheduled.schedule = None
+        rewriter.replace(kernel, scheduled)
+        for position, packing in subject.packings.items():
+            for original in dict.fromkeys(call.args[position].owner for call in calls):
+                assert isinstance(original, loop.ConstantOp)
+                packed = loop.ConstantOp.of(packing.apply(original.value.data))
+                rewriter.insert(packed, InsertPoint.before(original))
+                for use in list(original.result.uses):
+                    if use.index == position and use.operation in calls:
+                        use.operation.operands[position] = packed.result
+                if original.result.first_use is None:
+                    rewriter.erase(original)
+
+
+def _calls_by_kernel(module: ModuleOp) -> Calls:
+    calls: Calls = defaultdict(list)
+    for op in module.walk():
+        if isinstance(op, loop.CallOp):
+            calls[op.callee.data].append(op)
+    return calls
+
+
+def _constant_arguments(calls: list[loop.CallOp]) -> frozenset[int]:
+    columns = enumerate(zip(*(call.args for call in calls), strict=True))
+    return frozenset(
+        position
+        for position, buffers in columns
+        if all(isinstance(buffer.owner, loop.ConstantOp) for buffer in buffers)
+    )

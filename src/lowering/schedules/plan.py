@@ -1,0 +1,99 @@
+"""What a schedule rule works with: a draft of the kernel, and the steps taken on it so far."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from xdsl.ir import BlockArgument, Operation
+
+from nnopt.dialects import index, loop
+from nnopt.dialects.index import Index
+from nnopt.lowering.schedules.primitives import Subject
+
+PARALLEL_WORK = 20_000
+"""Fewer scalar operations than this take less time than handing them to another thread."""
+
+
+@dataclass
+class Plan:
+    """Each step is applied to the draft at once, so a rule always sees its effect."""
+
+    subject: Subject
+    machine: loop.Machine
+    steps: list[loop.Step] = field(default_factory=list)
+
+    @property
+    def kernel(self) -> loop.KernelOp:
+        return self.subject.kernel
+
+    def step(self, primitive: str, *args: str | int) -> None:
+        self.steps.append(loop.Step(primitive, args))
+        self.subject.apply(self.steps[-1])
+
+    def extent(self, name: str) -> Index:
+        return self.kernel.axes[name].extent
+
+    def size(self, *names: str) -> int:
+        """The typical number of iterations of the axes together."""
+        axes = self.kernel.axes
+        return index.nominal(index.product(axes[name].extent for name in names))
+
+    def split(self, name: str, factor: int, outer: str, inner: str) -> tuple[str, str]:
+        names = self._unused(outer), self._unused(inner)
+        self.step("split", name, factor, *names)
+        return names
+
+    def merge(self, names: Sequence[str], merged: str) -> str:
+        current = names[0]
+        for name in names[1:]:
+            self.step("merge", current, name, current := self._unused(merged))
+        return current
+
+    def reorder(self, names: Sequence[str]) -> None:
+        if names and [n for n in self.subject.loop_of(names[0]).names if n in names] != [*names]:
+            self.step("reorder", *names)
+
+    def run_in_parallel(self, nest: loop.LoopOp, names: Sequence[str]) -> None:
+        """Share leading axes among the threads, if the work is worth it."""
+        worthwhile = _work(nest) >= PARALLEL_WORK or index.symbols(*self.kernel.extents.values())
+        if self.machine.threads > 1 and self.size(*names) > 1 and worthwhile:
+            self.step("parallel", *names)
+
+    def argument_of(self, load: loop.LoadOp) -> int | None:
+        return load.buffer.index if isinstance(load.buffer, BlockArgument) else None
+
+    def can_pack(self, load: loop.LoadOp) -> bool:
+        if self.argument_of(load) not in self.subject.constants or not load.buffer.has_one_use():
+            return False
+        extents = [self.extent(name) for name in index.variables(load.offset)]
+        return not (load.lookups or load.is_padded or index.symbols(load.offset, *extents))
+
+    def pack(self, load: loop.LoadOp, innermost: str) -> None:
+        """Pack a constant in the order of the loops, with the vector axis last."""
+        used = index.variables(load.offset)
+        order = [name for name in self.kernel.axes if name in used and name != innermost]
+        position = self.argument_of(load)
+        assert position is not None
+        self.step("pack", position, *order, innermost)
+
+    def _unused(self, stem: str) -> str:
+        axes = self.kernel.axes
+        names = (stem if copy == 1 else f"{stem}_{copy}" for copy in range(1, len(axes) + 2))
+        return next(name for name in names if name not in axes)
+
+
+def accesses(op: Operation) -> list[loop.AccessOp]:
+    return [inner for inner in op.walk() if isinstance(inner, loop.AccessOp)]
+
+
+def is_contiguous(access: loop.AccessOp, name: str) -> bool:
+    """Whether one vector instruction serves neighbouring values of an axis."""
+    return index.stride_along(access.offset, name) in (0, 1)
+
+
+def _work(op: Operation) -> int:
+    if not isinstance(op, loop.LoopOp):
+        return 1
+    trips = index.nominal(index.product(axis.extent for axis in op.axes.data))
+    return trips * sum(map(_work, op.body.block.ops))

@@ -1,0 +1,262 @@
+"""The scheduling primitives. Each checks that it is legal, and rewrites a kernel in place.
+
+They only rename and rearrange axes and substitute index expressions, so a scheduled kernel has
+about as many ops as it had before.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar, get_type_hints
+
+from xdsl.ir import Block, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from nnopt.dialects import index, loop
+from nnopt.dialects.index import Index
+from nnopt.dialects.loop import Axis, AxisKind
+from nnopt.errors import ModelError
+from nnopt.lowering.schedules.packing import Packing
+
+Function = TypeVar("Function", bound=Callable[..., None])
+
+CACHE_LINE = 64
+
+
+@dataclass
+class Subject:
+    """A kernel that is being scheduled."""
+
+    kernel: loop.KernelOp
+    constants: frozenset[int]
+    """The arguments that are constants at every call."""
+    packings: dict[int, Packing] = field(default_factory=dict)
+    """How the callers must rearrange those constants."""
+
+    def apply(self, step: loop.Step) -> None:
+        try:
+            _checked_primitive(step)(self, *step.args)
+        except ModelError as error:
+            raise ModelError(f"@{self.kernel.sym_name.data}: {step}: {error}") from None
+
+    def loop_of(self, name: str) -> loop.LoopOp:
+        for candidate in self.kernel.loops():
+            if name in candidate.names:
+                return candidate
+        raise ModelError(f"there is no axis {name}")
+
+    def axis(self, name: str) -> Axis:
+        """An axis that may still be changed."""
+        owner = self.loop_of(name)
+        axis = owner.axes.data[owner.names.index(name)]
+        _require(axis.kind == AxisKind.PLAIN, f"{name} is marked {axis.kind}")
+        return axis
+
+    def replace_axes(
+        self, old: Sequence[str], new: Sequence[Axis], values: Mapping[str, Index] | None = None
+    ) -> None:
+        """Put `new` in place of neighbouring axes, whose variables then stand for `values`."""
+        owner = self.loop_of(old[0])
+        start = owner.names.index(old[0])
+        _require(owner.names[start : start + len(old)] == list(old), "the axes must be neighbours")
+        names = [*(name for name in self.kernel.axes if name not in old), *(a.name for a in new)]
+        _require(len(set(names)) == len(names), "an axis of that name exists already")
+        owner.set_axes([*owner.axes.data[:start], *new, *owner.axes.data[start + len(old) :]])
+        if values:
+            extents = self.kernel.extents
+            for op in owner.walk():
+                if isinstance(op, loop.IndexedOp):
+                    op.map_indices(lambda i: index.rejoin(index.substitute(i, values, extents)))
+
+    def loads_of(self, argument: int) -> list[loop.LoadOp]:
+        _require(0 <= argument < len(self.kernel.args), f"there is no argument {argument}")
+        users = [use.operation for use in self.kernel.args[argument].uses]
+        _require(not any(isinstance(op, loop.StoreOp) for op in users), "the argument is written")
+        return [op for op in users if isinstance(op, loop.LoadOp)]
+
+    def largest_extent(self, name: str) -> Index:
+        """The extent of an axis in a full tile."""
+        self.loop_of(name)
+        extents = self.kernel.extents
+        if not index.variables(extents[name]):
+            return extents[name]
+        bound = index.bounds(extents[name], extents).high
+        _require(bound < float("inf"), f"the extent of {name} has no bound")
+        return int(bound)
+
+
+PRIMITIVES: dict[str, Callable[..., None]] = {}
+
+
+def primitive(function: Function) -> Function:
+    PRIMITIVES[function.__name__] = function
+    return function
+
+
+def _checked_primitive(step: loop.Step) -> Callable[..., None]:
+    function = PRIMITIVES.get(step.primitive)
+    if function is None:
+        raise ModelError(f"the primitives are {', '.join(PRIMITIVES)}")
+    signature, types = inspect.signature(function), get_type_hints(function)
+    usage = f"expected {step.primitive}({', '.join(list(signature.parameters)[1:])})"
+    try:
+        _, *given = signature.bind(None, *step.args).arguments.items()
+    except TypeError:
+        raise ModelError(usage) from None
+    for name, value in given:
+        values = value if isinstance(value, tuple) else (value,)
+        _require(all(isinstance(item, types[name]) for item in values), usage)
+    return function
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ModelError(message)
+
+
+@primitive
+def split(subject: Subject, axis: str, factor: int, outer: str, inner: str) -> None:
+    """Cut an axis into tiles of `factor`. The last tile is shorter if need be."""
+    _require(factor > 0, "the factor must be positive")
+    extent = subject.axis(axis).extent
+    start = factor * index.variable(outer)
+    count = index.ceil_div(extent, factor)
+    if isinstance(extent, int) and extent <= factor:
+        length: Index = extent
+    else:
+        length = factor if extent % factor == 0 else index.minimum(factor, extent - start)
+    tiles = [Axis(outer, count), Axis(inner, length)]
+    subject.replace_axes([axis], tiles, {axis: start + index.variable(inner)})
+
+
+@primitive
+def merge(subject: Subject, outer: str, inner: str, merged: str) -> None:
+    """Make one axis of two neighbours."""
+    extents = (subject.axis(outer).extent, subject.axis(inner).extent)
+    _require(not index.variables(*extents), "the extents must not depend on other axes")
+    parts = index.delinearize(index.variable(merged), extents)
+    values = dict(zip((outer, inner), parts, strict=True))
+    subject.replace_axes([outer, inner], [Axis(merged, index.product(extents))], values)
+
+
+@primitive
+def reorder(subject: Subject, first: str, *others: str) -> None:
+    """Put axes of one loop into the given order, in the places that they occupy now."""
+    owner, wanted = subject.loop_of(first), [first, *others]
+    _require(sorted(wanted) == sorted({*wanted} & {*owner.names}), "name axes of one loop, once")
+    moved = iter([subject.axis(name) for name in wanted])
+    owner.set_axes([next(moved) if axis.name in wanted else axis for axis in owner.axes.data])
+
+
+@primitive
+def parallel(subject: Subject, *axes: str) -> None:
+    """Share the leading axes of an outermost loop among the threads."""
+    for name in axes:
+        subject.replace_axes([name], [replace(subject.axis(name), kind=AxisKind.PARALLEL)])
+
+
+@primitive
+def unroll(subject: Subject, *axes: str) -> None:
+    """Run a loop's iterations side by side, or a reduction's one after another with no branch."""
+    for name in axes:
+        subject.replace_axes([name], [replace(subject.axis(name), kind=AxisKind.UNROLL)])
+
+
+@primitive
+def vectorize(subject: Subject, axis: str, lanes: int) -> None:
+    """Hold all the iterations in as many vector registers of `lanes` as they need."""
+    subject.replace_axes([axis], [replace(subject.axis(axis), kind=AxisKind.VECTOR, lanes=lanes)])
+
+
+@primitive
+def pack(subject: Subject, argument: int, *axes: str) -> None:
+    """Rearrange a constant argument at compile time, so that `axes` index it directly."""
+    loads = subject.loads_of(argument)
+    _require(argument in subject.constants, "the argument is not a constant")
+    _require(argument not in subject.packings, "the argument is packed already")
+    _require(len(loads) == 1 and _is_plain(loads[0]), "the argument must have one plain load")
+    (load,) = loads
+    _require(index.variables(load.offset) <= {*axes}, "list every axis that the load depends on")
+    shape = tuple(subject.largest_extent(name) for name in axes)
+    _require(not index.symbols(load.offset, *shape), "the load depends on a symbol")
+    subject.packings[argument] = Packing(load.offset, axes, tuple(map(index.nominal, shape)))
+    packed = loop.BufferType.of(loop.buffer_type(load.buffer).dtype, shape)
+    _redirect(load, Rewriter.replace_value_with_new_type(load.buffer, packed), axes)
+
+
+@primitive
+def cache(subject: Subject, argument: int, within: str, *axes: str) -> None:
+    """In each iteration of `within`, copy what `axes` will read of an argument into scratch."""
+    loads = [op for op in subject.loads_of(argument) if {*axes} <= index.variables(*op.indices)]
+    _require(len(loads) == 1 and not loads[0].lookups, "exactly one load must use these axes")
+    (load,) = loads
+    shape = [subject.largest_extent(name) for name in axes]
+    owner = subject.loop_of(within)
+    _require(isinstance(owner, loop.ForOp), "a copy cannot be made inside a reduction")
+    inner = _cut_after(owner, within)
+
+    copies = {name: index.variable(f"{name}_copy{argument}") for name in axes}
+    extents = subject.kernel.extents
+    scratch = loop.AllocOp.of(loop.BufferType.of(loop.buffer_type(load.buffer).dtype, shape))
+    source = load.clone()
+    source.map_indices(lambda i: index.substitute(i, copies))
+    store = loop.StoreOp.of(source.result, scratch.result, list(copies.values()))
+    loops = [Axis(str(copies[name]), index.substitute(extents[name], copies)) for name in axes]
+    Rewriter.insert_op([scratch, loop.ForOp.of(loops, Block([source, store]))], inner)
+    _redirect(load, scratch.result, axes)
+
+
+@primitive
+def prefetch(subject: Subject, argument: int, panel: str, *passes: str) -> None:
+    """While the axes `passes` go over one panel of a packed argument, fetch the next panel.
+
+    Each pass fetches its share, a little at every step of the reduction, so that the memory
+    bus is busy all the time and never in a burst.
+    """
+    loads = subject.loads_of(argument)
+    _require(len(loads) == 1, "the argument must have one load")
+    (load,) = loads
+    reduction = load.parent_op()
+    _require(isinstance(reduction, loop.ReduceOp), "the load must be part of a reduction")
+    assert isinstance(reduction, loop.ReduceOp)
+    panel_size = index.stride_along(load.offset, panel)
+    _require(isinstance(panel_size, int) and panel_size > 0, f"{panel} does not step over panels")
+    assert isinstance(panel_size, int)
+
+    names = [*passes, *(axis.name for axis in reduction.axes.data if not axis.in_registers)]
+    extents = tuple(subject.largest_extent(name) for name in names)
+    step = index.linearize(map(index.variable, names), extents)
+    share = index.ceil_div(panel_size, max(index.nominal(index.product(extents)), 1))
+    inside = dict.fromkeys(subject.kernel.axes.keys() - _outer_names(subject, panel), 0)
+    start = index.substitute(load.offset, inside) + panel_size + share * step
+    line = CACHE_LINE // loop.buffer_type(load.buffer).dtype.itemsize
+    hints = [
+        loop.PrefetchOp.of(load.buffer, start + at) for at in range(0, index.nominal(share), line)
+    ]
+    Rewriter.insert_op(hints, InsertPoint.before(load))
+
+
+def _outer_names(subject: Subject, name: str) -> list[str]:
+    """The axis and those before it in the kernel."""
+    names = list(subject.kernel.axes)
+    return names[: names.index(name) + 1]
+
+
+def _is_plain(load: loop.LoadOp) -> bool:
+    return not load.lookups and not load.is_padded
+
+
+def _redirect(load: loop.LoadOp, buffer: SSAValue, axes: Sequence[str]) -> None:
+    Rewriter.replace_op(load, loop.LoadOp.of(buffer, [index.variable(name) for name in axes]))
+
+
+def _cut_after(owner: loop.LoopOp, name: str) -> InsertPoint:
+    """Make `name` the last axis of its loop, and give the start of that loop's body."""
+    count = owner.names.index(name) + 1
+    if rest := owner.axes.data[count:]:
+        body = owner.body.detach_block(0)
+        owner.body.add_block(Block([loop.ForOp.of(rest, body)]))
+        owner.set_axes(owner.axes.data[:count])
+    return InsertPoint.at_start(owner.body.block)

@@ -1,0 +1,116 @@
+"""Schedules for loops that are bound by memory: elementwise ops, windows, reductions and norms.
+
+The choice is where the vector lanes go. They run across the results if neighbouring results
+read neighbouring elements, as in an elementwise op, a pool or a depthwise convolution. Otherwise
+they run within each result's own loops, as in a softmax or a sum over the last axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nnopt.dialects import index, loop
+from nnopt.lowering.schedules.plan import Plan, accesses, is_contiguous
+
+VECTORS = 4
+"""Registers in flight along one axis: enough independent work to hide an FMA's latency."""
+
+SMALL_WINDOW = 7
+"""A window's last axis is unrolled up to this size, so that neighbouring results share loads."""
+
+
+def schedule_lanes_across(plan: Plan, nest: loop.LoopOp) -> bool:
+    inner = [op for op in nest.body.walk() if isinstance(op, loop.LoopOp | loop.AllocOp)]
+    reductions = [op for op in inner if isinstance(op, loop.ReduceOp)]
+    if not isinstance(nest, loop.ForOp) or len(reductions) < len(inner):
+        return False
+    column = nest.names[-1]
+    reads = [a for op in reductions for a in accesses(op) if not _packable(plan, a)]
+    if not all(is_contiguous(read, column) for read in reads):
+        along_sum = (
+            is_contiguous(read, op.names[-1]) for op in reductions for read in accesses(op)
+        )
+        if all(along_sum) and plan.size(reductions[0].names[-1]) >= _lanes(plan, nest):
+            return False
+
+    column = _merge_contiguous(plan, nest, nest.names)
+    outer, lanes = nest.names[:-1], _lanes(plan, nest)
+    slides = bool(outer) and any(len(op.names) > 1 for op in reductions)
+    vectors = _window_vectors(plan, column, lanes) if slides else VECTORS
+    strip, lane = plan.split(column, vectors * lanes, "strip", "lane")
+    if slides:
+        tiles, row = plan.split(outer[-1], _window_rows(plan, outer[-1], vectors), "tile", "row")
+        outer = [*outer[:-1], tiles]
+        plan.reorder([*outer, strip, row, lane])
+        plan.step("unroll", row)
+    for reduction in reductions:
+        last = reduction.axes.data[-1]
+        if slides and isinstance(last.extent, int) and last.extent <= SMALL_WINDOW:
+            plan.step("unroll", last.name)
+    for load in accesses(nest):
+        if isinstance(load, loop.LoadOp) and not is_contiguous(load, lane) and plan.can_pack(load):
+            plan.pack(load, lane)
+    _share_out(plan, nest, [*outer, strip])
+    plan.step("vectorize", lane, lanes)
+    return True
+
+
+def schedule_lanes_within(plan: Plan, nest: loop.LoopOp) -> bool:
+    for op in list(nest.walk()):
+        if isinstance(op, loop.LoopOp) and not any(
+            isinstance(x, loop.LoopOp) for x in op.body.walk()
+        ):
+            column, lanes = _merge_contiguous(plan, op, op.names), _lanes(plan, op)
+            _, lane = plan.split(column, VECTORS * lanes, "strip", "lane")
+            plan.step("vectorize", lane, lanes)
+    if isinstance(nest, loop.ForOp):
+        _share_out(plan, nest, nest.names)
+    return True
+
+
+def _packable(plan: Plan, access: loop.AccessOp) -> bool:
+    return isinstance(access, loop.LoadOp) and plan.can_pack(access)
+
+
+def _lanes(plan: Plan, op: loop.LoopOp) -> int:
+    dtypes = [loop.buffer_type(access.buffer).dtype for access in accesses(op)]
+    floats = [dtype for dtype in dtypes if dtype.kind == "f"]
+    return min(map(plan.machine.lanes, floats or dtypes), default=1)
+
+
+def _merge_contiguous(plan: Plan, op: loop.LoopOp, names: Sequence[str]) -> str:
+    """Merge the last axes as far as every access runs straight on from one into the next."""
+
+    def runs_on(access: loop.AccessOp, outer: str, inner: str) -> bool:
+        padded = index.variables(*(p.index or 0 for p in access.at.data if p.padded))
+        steps = [index.stride_along(access.offset, name) for name in (outer, inner)]
+        if steps[1] is None or {outer, inner} & padded:
+            return False
+        return steps[0] == steps[1] * plan.extent(inner)
+
+    count = 1
+    while count < len(names):
+        outer, inner = names[-count - 1], names[-count]
+        if not all(runs_on(access, outer, inner) for access in accesses(op)):
+            break
+        count += 1
+    return plan.merge(names[-count:], "flat")
+
+
+def _window_vectors(plan: Plan, column: str, lanes: int) -> int:
+    return 2 if plan.machine.vector_registers >= 32 and plan.size(column) % (2 * lanes) == 0 else 1
+
+
+def _window_rows(plan: Plan, axis: str, vectors: int) -> int:
+    """Results side by side: their sums and the inputs that they share must all fit in registers."""
+    most = max(min((plan.machine.vector_registers - 2 * vectors) // (2 * vectors), 8), 1)
+    return min(range(most, most // 2, -1), key=lambda rows: plan.size(axis) % rows != 0)
+
+
+def _share_out(plan: Plan, nest: loop.LoopOp, names: Sequence[str]) -> None:
+    """Take only as many leading axes as give every thread plenty of pieces."""
+    enough = 8 * plan.machine.threads
+    count = next((n for n in range(1, len(names)) if plan.size(*names[:n]) >= enough), len(names))
+    while count < len(names) and index.symbols(plan.extent(names[count - 1])):
+        count += 1  # A symbolic extent may turn out to be 1.
+    plan.run_in_parallel(nest, names[:count])

@@ -1,0 +1,1 @@
+"""Loading and running compiled programs. Nothing here imports xDSL or onnx."""

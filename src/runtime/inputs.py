@@ -1,0 +1,79 @@
+"""Checking and converting the data that a caller gives a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from nnopt.abi import TensorSpec
+from nnopt.errors import InputError
+
+Array = npt.NDArray[Any]
+
+
+def bind_inputs(
+    specs: Sequence[TensorSpec], given: Mapping[str, object]
+) -> tuple[list[Array], dict[str, int]]:
+    """Dense arrays of the right types, in the model's order, and the value of each symbol."""
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"the inputs must be a dict from names to arrays, not {type(given).__name__}"
+        )
+    names = [spec.name for spec in specs]
+    if given.keys() != set(names):
+        problems = [f"input '{name}' is missing" for name in names if name not in given]
+        problems += [f"the model has no input '{name}'" for name in given if name not in names]
+        raise InputError(
+            f"{'; '.join(problems)}; the inputs are {', '.join(map(repr, names)) or 'none'}"
+        )
+    sizes: dict[str, int] = {}
+    arrays = [_convert(spec, given[spec.name]) for spec in specs]
+    for spec, array in zip(specs, arrays, strict=True):
+        _match_shape(spec, array.shape, sizes)
+    return arrays, sizes
+
+
+def _convert(spec: TensorSpec, value: Any) -> Array:
+    try:
+        only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise InputError(f"input '{spec.name}' is not an array: {error}") from error
+    if array.dtype == spec.dtype:
+        return np.require(array, requirements="CA")
+    refusal = f"input '{spec.name}' takes {spec.dtype}, but was given {array.dtype}"
+    if array.dtype.kind not in ("fiub" if spec.dtype.kind == "f" or not array.size else "iub"):
+        raise InputError(refusal)
+    with np.errstate(all="ignore"):
+        converted = array.astype(spec.dtype, order="C")
+    if spec.dtype.kind != "f" and not np.array_equal(converted, array):
+        raise InputError(f"{refusal} with values that do not fit")
+    return converted
+
+
+def _match_shape(spec: TensorSpec, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
+    if not _fits(spec, shape):
+        hint = ""
+        if len(shape) >= 3 and _fits(spec, (shape[0], shape[-1], *shape[1:-1])):
+            hint = "; it looks like NHWC data for an NCHW input, so transpose it"
+        elif len(shape) >= 3 and _fits(spec, (shape[0], *shape[2:], shape[1])):
+            hint = "; it looks like NCHW data for an NHWC input, so transpose it"
+        elif _fits(spec, (1, *shape)):
+            hint = "; it seems to lack the batch axis"
+        raise InputError(_mismatch(spec, shape) + hint)
+    for wanted, size in zip(spec.shape, shape, strict=True):
+        if isinstance(wanted, str) and sizes.setdefault(wanted, size) != size:
+            raise InputError(f"{_mismatch(spec, shape)}, and {wanted} is {sizes[wanted]} elsewhere")
+
+
+def _fits(spec: TensorSpec, shape: tuple[int, ...]) -> bool:
+    pairs = zip(spec.shape, shape, strict=False)
+    return len(shape) == len(spec.shape) and all(isinstance(a, str) or a == b for a, b in pairs)
+
+
+def _mismatch(spec: TensorSpec, shape: tuple[int, ...]) -> str:
+    wanted = ", ".join(map(str, spec.shape))
+    return f"input '{spec.name}' takes the shape [{wanted}], but was given {list(shape)}"

@@ -1,0 +1,42 @@
+"""Linking object code into this process."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from nnopt.errors import ModelError
+
+_serial_numbers = itertools.count()
+
+
+class Library:
+    """Code that stays loaded as long as this object lives. It may call the C library."""
+
+    def __init__(
+        self, code: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None
+    ) -> None:
+        # ORC raises on a damaged object or a missing symbol, where MCJIT would crash.
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        self._linker = _linker()
+        try:
+            self._loaded = builder.link(self._linker, f"nnopt{next(_serial_numbers)}")
+        except RuntimeError as error:
+            raise ModelError(f"cannot load the compiled code: {error}") from error
+
+    def address(self, name: str) -> int:
+        return int(self._loaded[name])
+
+
+@cache
+def _linker() -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(suppress_errors=True)

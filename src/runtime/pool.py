@@ -1,0 +1,82 @@
+"""Starting the native thread pool of `pool.ll`. Models with the same thread count share one."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from functools import cache
+from importlib import resources
+from typing import TypeVar
+
+import llvmlite.binding as llvm
+
+from nnopt.abi import PARALLEL_FOR
+from nnopt.runtime.library import Library
+from nnopt.runtime.memory import aligned_bytes
+
+T = TypeVar("T")
+
+_SPIN_HINTS = {
+    "x86_64": "call void @llvm.x86.sse2.pause()",
+    "aarch64": "call void @llvm.aarch64.hint(i32 1)",
+    "arm64": "call void @llvm.aarch64.hint(i32 1)",
+}
+
+_pools: dict[int, int] = {}
+_starting = threading.RLock()
+
+
+def parallel_for_address() -> int:
+    with _starting:
+        return _library().address(PARALLEL_FOR)
+
+
+def pool_address(threads: int) -> int:
+    """The pool, started on first use; a null pointer for one thread."""
+    if threads > 1 and threads not in _pools:
+        with _starting:
+            if threads not in _pools:
+                _pools[threads] = _start(threads)
+    return _pools.get(threads, 0)
+
+
+@cache
+def _library() -> Library:
+    triple = llvm.get_process_triple()
+    hint = _SPIN_HINTS.get(triple.partition("-")[0], "")
+    text = resources.files(__package__).joinpath("pool.ll").read_text()
+    module = llvm.parse_assembly(
+        f"{text}\ndefine internal void @spin_hint() {{\n{hint}\nret void\n}}"
+    )
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(triple).create_target_machine(reloc="pic", codemodel="small")
+    exports = [PARALLEL_FOR, "nnopt_pool_bytes", "nnopt_pool_start"]
+    return _immortal(Library(machine.emit_object(module), exports))
+
+
+def _start(threads: int) -> int:
+    library, word = _library(), ctypes.c_int64
+    size = ctypes.CFUNCTYPE(word, word)(library.address("nnopt_pool_bytes"))(threads)
+    address: int = _immortal(aligned_bytes(size)).ctypes.data
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p, word)(library.address("nnopt_pool_start"))(
+        address, threads
+    )
+    return address
+
+
+def _immortal(value: T) -> T:
+    """Workers run until the process ends, so their code and memory must outlast the interpreter."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+def _forget_pools() -> None:
+    """A forked child has none of the workers, so it starts its own."""
+    global _starting
+    _pools.clear()
+    _starting = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_pools)

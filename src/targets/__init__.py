@@ -1,0 +1,1 @@
+"""Machine descriptions, pass pipelines, and machine code from the `llvm` dialect."""

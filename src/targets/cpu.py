@@ -1,0 +1,140 @@
+"""Processors: what the schedules and LLVM need to know about each, and making code for one."""
+
+from __future__ import annotations
+
+import os
+import platform
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from nnopt.dialects.loop import Machine
+from nnopt.errors import ModelError, UnsupportedError, UsageError
+
+KIB = 1024
+
+SSE = Machine(
+    vector_bytes=16, vector_registers=16, l1_bytes=32 * KIB, l2_bytes=256 * KIB, threads=1
+)
+AVX2 = replace(SSE, vector_bytes=32, l2_bytes=512 * KIB)
+AVX512 = replace(SSE, vector_bytes=64, vector_registers=32, l2_bytes=1024 * KIB)
+NEON = replace(SSE, vector_registers=32, l1_bytes=64 * KIB, l2_bytes=512 * KIB)
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    triple: str
+    llvm_cpu: str
+    machine: Machine
+    features: str = ""
+    needs: tuple[str, ...] = ()
+    """The features that a host must have to run the code."""
+
+    def with_threads(self, threads: int) -> Cpu:
+        return replace(self, machine=replace(self.machine, threads=threads))
+
+    def check_runs_here(self) -> None:
+        here = llvm.get_process_triple().partition("-")[0]
+        if self.triple.partition("-")[0] != here:
+            raise UnsupportedError(f"this {here} machine cannot run code for {self.name}")
+        if missing := [name for name in self.needs if not _host_features().get(name)]:
+            raise UnsupportedError(f"this processor cannot run {self.name}: it lacks {missing[0]}")
+
+    def parse(self, text: str) -> llvm.ModuleRef:
+        try:
+            module = llvm.parse_assembly(text)
+            module.triple = self.triple
+            module.data_layout = str(self._target_machine().target_data)
+            module.verify()
+        except RuntimeError as error:
+            raise ModelError(f"LLVM rejects the module: {error}") from error
+        return module
+
+    def assembly(self, text: str) -> str:
+        return str(self._target_machine().emit_assembly(self.parse(text)))
+
+    def object_code(self, text: str) -> bytes:
+        return bytes(self._target_machine().emit_object(self.parse(text)))
+
+    def _target_machine(self) -> llvm.TargetMachine:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            self.llvm_cpu, self.features, opt=2, reloc="pic", codemodel="small"
+        )
+
+
+_V3_NEEDS = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
+_V4_NEEDS = (*_V3_NEEDS, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_X86 = "x86_64-unknown-linux-gnu"
+
+NAMED_CPUS = {
+    cpu.name: cpu
+    for cpu in (
+        Cpu("x86-64-v3", _X86, "x86-64-v3", AVX2, needs=_V3_NEEDS),
+        Cpu("x86-64-v4", _X86, "x86-64-v4", AVX512, needs=_V4_NEEDS),
+        Cpu("aarch64", "aarch64-unknown-linux-gnu", "generic", NEON, "+neon"),
+    )
+}
+
+
+def find_cpu(name: str) -> Cpu:
+    if name == "cpu":
+        return host()
+    if name not in NAMED_CPUS:
+        raise UsageError(f"unknown target '{name}'; the targets are cpu, {', '.join(NAMED_CPUS)}")
+    return NAMED_CPUS[name]
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity mask and its container's quota."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, max(-(-int(quota) // int(period)), 1))
+    except (OSError, ValueError):
+        return cores
+
+
+@cache
+def _host_features() -> llvm.FeatureMap:
+    try:
+        return llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot tell on some systems; the processor's name then decides.
+        return llvm.FeatureMap()
+
+
+@cache
+def host() -> Cpu:
+    features = _host_features()
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        machine = NEON
+    else:
+        machine = AVX512 if features.get("avx512f") else AVX2 if features.get("avx") else SSE
+    caches = _cache_sizes()
+    machine = replace(
+        machine, l1_bytes=caches.get(1, machine.l1_bytes), l2_bytes=caches.get(2, machine.l2_bytes)
+    )
+    return Cpu(
+        "cpu", llvm.get_process_triple(), llvm.get_host_cpu_name(), machine, features.flatten()
+    )
+
+
+def _cache_sizes() -> dict[int, int]:
+    """The data caches of one core by level, where Linux tells."""
+    sizes = {}
+    for entry in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = (
+                (entry / name).read_text().strip() for name in ("level", "type", "size")
+            )
+            if kind != "Instruction" and int(size.removesuffix("K")) > 0:
+                sizes[int(level)] = int(size.removesuffix("K")) * KIB
+        except (OSError, ValueError):
+            continue
+    return sizes

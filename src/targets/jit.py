@@ -1,0 +1,47 @@
+"""From a module in the `llvm` dialect to a model that runs in this process."""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import ArrayAttr, ModuleOp
+
+from nnopt.abi import Manifest, TensorSpec
+from nnopt.dialects import loop, nn
+from nnopt.dialects.blob import BlobAttr
+from nnopt.dialects.nn.signature import describe_tensor, input_symbols
+from nnopt.dialects.records import RecordAttr
+from nnopt.dialects.stages import Stage
+from nnopt.errors import ModelError
+from nnopt.lowering.llvm.convert import MANIFEST_ATTRIBUTE, WEIGHTS_ATTRIBUTE, manifest_of
+from nnopt.runtime.model import CompiledModel
+from nnopt.targets.cpu import Cpu
+from nnopt.targets.llvm_text import module_text
+
+
+def input_specs(module: ModuleOp) -> tuple[TensorSpec, ...]:
+    """The inputs of a model at any stage."""
+    match Stage.of(module):
+        case Stage.NN:
+            types = {name: nn.type_of(x) for name, x in nn.Graph.of(module).inputs.items()}
+            input_symbols(types)
+            return tuple(describe_tensor(*item) for item in types.items())
+        case Stage.LOOP:
+            return manifest_of(loop.ProgramOp.within(module)).inputs
+        case Stage.LLVM:
+            return _stored_manifest(module).inputs
+
+
+def load_in_process(module: ModuleOp, cpu: Cpu) -> CompiledModel:
+    manifest, weights = _stored_manifest(module), module.attributes.get(WEIGHTS_ATTRIBUTE)
+    blobs = weights.data if isinstance(weights, ArrayAttr) else ()
+    arrays = [blob.data.array for blob in blobs if isinstance(blob, BlobAttr)]
+    return CompiledModel(
+        cpu.object_code(module_text(module)), manifest, arrays, cpu.machine.threads
+    )
+
+
+def _stored_manifest(module: ModuleOp) -> Manifest:
+    record = module.attributes.get(MANIFEST_ATTRIBUTE)
+    try:
+        return Manifest.from_plain(record.value if isinstance(record, RecordAttr) else {})
+    except (KeyError, TypeError) as error:
+        raise ModelError("the module has no valid manifest, so nnopt did not lower it") from error

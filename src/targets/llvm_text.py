@@ -1,0 +1,223 @@
+"""Printing the `llvm` dialect as LLVM assembly, which llvmlite then parses.
+
+xDSL's own back end drops linkage and attributes, and is three times slower than this table.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from xdsl.dialects import builtin, llvm
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, IntegerType, ModuleOp, VectorType
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+
+from nnopt.dialects import llvmx
+from nnopt.errors import UnsupportedError
+
+_BINARY = "add sub mul udiv sdiv urem srem and or xor shl lshr ashr fadd fsub fmul fdiv frem"
+_CASTS = "trunc zext sext bitcast sitofp uitofp fpext fptrunc"
+_LISTS = "fneg select insertelement extractelement"
+"""Instructions that are just a list of typed operands."""
+
+
+def module_text(module: ModuleOp) -> str:
+    intrinsics: dict[str, str] = {}
+    parts = []
+    for op in module.ops:
+        if isinstance(op, llvm.FuncOp):
+            parts.append(_FunctionPrinter(op, intrinsics).text())
+        elif isinstance(op, llvmx.FilledOp):
+            parts.append(_filled(op))
+        else:
+            raise UnsupportedError(f"{op.name} cannot be compiled to machine code")
+    return "\n\n".join([*parts, "\n".join(intrinsics.values())]) + "\n"
+
+
+@cache
+def _type(kind: Attribute) -> str:
+    match kind:
+        case VectorType():
+            return f"<{kind.get_shape()[0]} x {_type(kind.element_type)}>"
+        case IntegerType():
+            return f"i{kind.bitwidth}"
+        case builtin.Float32Type():
+            return "float"
+        case builtin.Float64Type():
+            return "double"
+        case llvm.LLVMPointerType():
+            return "ptr"
+        case llvm.LLVMVoidType():
+            return "void"
+    raise UnsupportedError(f"the type {kind} cannot be compiled to machine code")
+
+
+def _number(value: float, kind: Attribute) -> str:
+    if isinstance(kind, IntegerType):
+        return str(bool(value)).lower() if kind.bitwidth == 1 else str(int(value))
+    return "0x" + struct.pack(">d", value).hex().upper()
+
+
+def _constant(value: Any, kind: Attribute) -> str:
+    if not isinstance(value, DenseIntOrFPElementsAttr):
+        return _number(value.value.data, kind)
+    element = value.get_element_type()
+    items = [f"{_type(element)} {_number(item, element)}" for item in value.get_values()]
+    return f"splat ({items[0]})" if len(set(items)) == 1 else f"<{', '.join(items)}>"
+
+
+def _symbol(name: str) -> str:
+    escaped = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in name.encode())
+    return f'@"{"".join(escaped)}"'
+
+
+def _filled(op: llvmx.FilledOp) -> str:
+    count, kind = op.count.value.data, op.value.type
+    item = f"{_type(kind)} {_constant(op.value, kind)}"
+    is_zero = _constant(op.value, kind) == _number(0, kind)
+    contents = "zeroinitializer" if is_zero else f"[{', '.join([item] * count)}]"
+    return f"{_symbol(op.sym_name.data)} = internal constant [{count} x {_type(kind)}] {contents}, align 64"
+
+
+def _edges(op: Operation | None) -> Iterator[tuple[Block, Sequence[SSAValue]]]:
+    if isinstance(op, llvm.BrOp):
+        yield op.successor, op.arguments
+    elif isinstance(op, llvm.CondBrOp):
+        yield op.then_block, op.then_arguments
+        yield op.else_block, op.else_arguments
+
+
+class _FunctionPrinter:
+    def __init__(self, function: llvm.FuncOp, intrinsics: dict[str, str]) -> None:
+        self.function, self.intrinsics = function, intrinsics
+        self.labels = {block: f"b{n}" for n, block in enumerate(function.body.blocks)}
+        self.names: dict[SSAValue, str] = {}
+        self.instructions: dict[str, Callable[[Any], str]] = {
+            **dict.fromkeys(_BINARY.split(), self.binary),
+            **dict.fromkeys(_CASTS.split(), self.cast),
+            **dict.fromkeys(_LISTS.split(), self.operand_list),
+            "alloca": lambda op: (
+                f"alloca {_type(op.elem_type)}, {self.typed(op.operands)}{_align(op)}"
+            ),
+            "br": lambda op: f"br label %{self.labels[op.successor]}",
+            "call": lambda op: self.call(op, op.callee.string_value()),
+            "call_intrinsic": self.call_intrinsic,
+            "cond_br": self.conditional_branch,
+            "fcmp": lambda op: self.binary(op, op.predicate.data),
+            "getelementptr": self.element_pointer,
+            "icmp": lambda op: self.binary(
+                op, llvm.ICmpPredicateFlag.from_int(op.predicate.value.data)
+            ),
+            "lane_pointers": lambda op: (
+                f"getelementptr {_type(op.element_type)}, {self.typed(op.operands)}"
+            ),
+            "load": lambda op: (
+                f"load {_type(op.results[0].type)}, {self.typed(op.operands)}{_align(op)}"
+            ),
+            "return": lambda op: f"ret {self.typed(op.operands) or 'void'}",
+            "shufflevector": self.shuffle,
+            "store": lambda op: f"store {self.typed(op.operands)}{_align(op)}",
+        }
+
+    def text(self) -> str:
+        function, signature = self.function, self.function.function_type
+        name = f"{_type(signature.output)} {_symbol(function.sym_name.data)}"
+        if not self.labels:
+            return f"declare {name}({', '.join(map(_type, signature.inputs))})"
+        self.name_values()
+        entry = function.body.blocks[0]
+        linkage = "internal " if function.linkage.linkage.data == "internal" else ""
+        lines = [f"define {linkage}{name}({self.typed(entry.args)}) nounwind {{"]
+        incoming: dict[SSAValue, list[str]] = defaultdict(list)
+        for block, label in self.labels.items():
+            for target, values in _edges(block.last_op):
+                for arg, value in zip(target.args, values, strict=True):
+                    incoming[arg].append(f"[{self.names[value]}, %{label}]")
+        for block, label in self.labels.items():
+            lines.append(f"{label}:")
+            for arg in block.args if block is not entry else ():
+                lines.append(
+                    f"  {self.names[arg]} = phi {_type(arg.type)} {', '.join(incoming[arg])}"
+                )
+            lines += filter(None, map(self.line, block.ops))
+        return "\n".join([*lines, "}"])
+
+    def name_values(self) -> None:
+        """Constants have no instruction of their own: their name is their value."""
+        for block in self.labels:
+            for value in (*block.args, *(result for op in block.ops for result in op.results)):
+                match op := value.owner:
+                    case llvm.ConstantOp():
+                        self.names[value] = _constant(op.value, value.type)
+                    case llvm.UndefOp():
+                        self.names[value] = "undef"
+                    case llvm.AddressOfOp():
+                        self.names[value] = _symbol(op.global_name.string_value())
+                    case _:
+                        self.names[value] = f"%v{len(self.names)}"
+
+    def line(self, op: Operation) -> str:
+        if isinstance(op, llvm.ConstantOp | llvm.UndefOp | llvm.AddressOfOp):
+            return ""
+        instruction = self.instructions.get(_mnemonic(op))
+        if instruction is None or not op.name.startswith("llvm"):
+            raise UnsupportedError(f"{op.name} cannot be compiled to machine code")
+        return (
+            f"  {self.names[op.results[0]]} = {instruction(op)}"
+            if op.results
+            else f"  {instruction(op)}"
+        )
+
+    def typed(self, values: Iterable[SSAValue]) -> str:
+        return ", ".join(f"{_type(value.type)} {self.names[value]}" for value in values)
+
+    def binary(self, op: Operation, predicate: str = "") -> str:
+        a, b = op.operands
+        return f"{_mnemonic(op)} {predicate + ' ' if predicate else ''}{self.typed([a])}, {self.names[b]}"
+
+    def cast(self, op: Operation) -> str:
+        return f"{_mnemonic(op)} {self.typed(op.operands)} to {_type(op.results[0].type)}"
+
+    def operand_list(self, op: Operation) -> str:
+        return f"{_mnemonic(op)} {self.typed(op.operands)}"
+
+    def conditional_branch(self, op: llvm.CondBrOp) -> str:
+        targets = (self.labels[op.then_block], self.labels[op.else_block])
+        return f"br {self.typed([op.cond])}, label %{targets[0]}, label %{targets[1]}"
+
+    def element_pointer(self, op: llvm.GEPOp) -> str:
+        given = iter(op.ssa_indices)
+        indices = (
+            self.typed([next(given)]) if raw == llvm.GEP_USE_SSA_VAL else f"i32 {raw}"
+            for raw in op.rawConstantIndices.iter_values()
+        )
+        return f"getelementptr {_type(op.elem_type)}, {self.typed([op.ptr])}, {', '.join(indices)}"
+
+    def shuffle(self, op: llvm.ShuffleVectorOp) -> str:
+        lanes = [f"i32 {lane}" for lane in op.mask.get_values()]
+        return f"shufflevector {self.typed(op.operands)}, <{len(lanes)} x i32> <{', '.join(lanes)}>"
+
+    def call(self, op: Operation, name: str) -> str:
+        return f"call {_result_type(op)} {_symbol(name)}({self.typed(op.operands)})"
+
+    def call_intrinsic(self, op: llvm.CallIntrinsicOp) -> str:
+        name = op.intrin.data
+        if name not in self.intrinsics:
+            parameters = ", ".join(map(_type, op.operand_types))
+            self.intrinsics[name] = f"declare {_result_type(op)} {_symbol(name)}({parameters})"
+        return self.call(op, name)
+
+
+def _mnemonic(op: Operation) -> str:
+    return op.name.partition(".")[2]
+
+
+def _result_type(op: Operation) -> str:
+    return _type(op.results[0].type) if op.results else "void"
+
+
+def _align(op: llvm.AllocaOp | llvm.LoadOp | llvm.StoreOp) -> str:
+    return "" if op.alignment is None else f", align {op.alignment.value.data}"

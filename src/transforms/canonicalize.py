@@ -1,0 +1,124 @@
+"""Canonicalisation: one plain spelling for each thing, and no work that changes nothing.
+
+Every rule holds for NaN, infinities and negative zero, so `x * 0`, `x - x` and `x + 0.0` stay.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnopt.dialects import index, nn, provenance
+from nnopt.dialects.nn.builder import Tensor, rebuild
+from nnopt.dialects.nn.known_values import constant_value
+from nnopt.transforms.graph_pass import GraphPass
+from nnopt.transforms.matching import either_order, producer, scalar_constant
+from nnopt.transforms.rewriting import apply_rewrites, rewrite
+
+
+@dataclass(frozen=True)
+class CanonicalizePass(GraphPass):
+    """Merge chains of views, drop ops that do nothing, and share equal ops."""
+
+    name = "canonicalize"
+
+    def transform(self, graph: nn.Graph) -> None:
+        apply_rewrites(graph, [*VIEW_REWRITES, drop_neutral, expand_small_power, pad_in_conv])
+        share_equal_ops(graph)
+
+
+@rewrite
+def drop_identity(
+    op: nn.ReshapeOp | nn.BroadcastOp | nn.CastOp | nn.ConcatOp | nn.SliceOp | nn.PadOp,
+) -> Tensor | None:
+    """A view or cast that keeps the type of its only operand does nothing."""
+    if isinstance(op, nn.SliceOp) and any(step != 1 for step in op.steps.data):
+        return None
+    if isinstance(op, nn.PadOp) and any(pad != 0 for pad in op.pads.data):
+        return None
+    return Tensor(op.operands[0]) if len(op.operands) == 1 else None
+
+
+@rewrite
+def merge_reshapes(op: nn.ReshapeOp) -> Tensor | None:
+    inner = producer(op.input, nn.ReshapeOp)
+    return inner and Tensor(inner.input).reshape(op.shape.data)
+
+
+@rewrite
+def merge_transposes(op: nn.TransposeOp) -> Tensor | None:
+    inner = producer(op.input, nn.TransposeOp)
+    return inner and Tensor(inner.input).transpose(inner.order.data[a] for a in op.order.data)
+
+
+@rewrite
+def transpose_as_reshape(op: nn.TransposeOp) -> Tensor | None:
+    """Moving only axes of size 1 leaves the elements in order."""
+    x = Tensor(op.input)
+    moved = [axis for axis in op.order.data if x.shape[axis] != 1]
+    return x.reshape(op.type.shape) if moved == sorted(moved) else None
+
+
+VIEW_REWRITES = (drop_identity, merge_reshapes, merge_transposes, transpose_as_reshape)
+
+
+@rewrite
+def drop_neutral(op: nn.AddOp | nn.SubOp | nn.MulOp | nn.DivOp) -> Tensor | None:
+    """x * 1, x / 1, x - 0 and, for integers, x + 0  ->  x."""
+    if isinstance(op, nn.AddOp) and op.type.dtype.kind == "f":
+        return None
+    neutral = 1 if isinstance(op, nn.MulOp | nn.DivOp) else 0
+    for x, other in either_order(op):
+        values = constant_value(other)
+        if values is not None and (values == neutral).all() and not np.signbit(values).any():
+            return Tensor(x)
+    return None
+
+
+@rewrite
+def expand_small_power(op: nn.PowOp) -> Tensor | None:
+    """pow(x, 2)  ->  x * x, and likewise for 1 and 3."""
+    x = Tensor(op.lhs)
+    match scalar_constant(op.rhs):
+        case 1:
+            return x
+        case 2:
+            return x * x
+        case 3:
+            return x * x * x
+    return None
+
+
+@rewrite
+def pad_in_conv(conv: nn.ConvOp) -> Tensor | None:
+    """Zeros added around the spatial axes become the convolution's own padding."""
+    pad = producer(conv.input, nn.PadOp)
+    if pad is None or pad.fill.data != 0 or not all(index.at_most(0, n) for n in pad.pads.data):
+        return None
+    rank = len(pad.type.shape)
+    starts, ends = conv.take_apart(pad.pads.data[:rank]), conv.take_apart(pad.pads.data[rank:])
+    if (*starts[:2], *ends[:2]) != (0, 0, 0, 0):
+        return None
+    pads = tuple(a + b for a, b in zip(conv.pads.data, starts[2] + ends[2], strict=True))
+    return rebuild(conv, Tensor(pad.input), *map(Tensor, conv.operands[1:]), pads=pads)
+
+
+def share_equal_ops(graph: nn.Graph) -> None:
+    """Common subexpression elimination that keeps the source nodes of both ops."""
+    earlier: dict[Hashable, nn.TensorOp] = {}
+    for op in list(graph.tensor_ops()):
+        first = earlier.setdefault(_identity(op), op)
+        if first is not op:
+            if not isinstance(op, nn.ConstantOp):
+                first.location = provenance.location_of(provenance.sources(first, op))
+            op.result.replace_all_uses_with(first.result)
+            graph.block.erase_op(op)
+
+
+def _identity(op: nn.TensorOp) -> Hashable:
+    if isinstance(op, nn.ConstantOp):
+        blob = op.value.data
+        return (op.type, blob.array.tobytes()) if blob.inline else blob
+    return op.name, tuple(op.operands), op.parameters_text()

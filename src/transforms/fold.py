@@ -1,0 +1,126 @@
+"""Folding: doing at compile time what does not depend on the inputs' values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from nnopt.dialects import nn, provenance
+from nnopt.dialects.dtypes import F64, Array
+from nnopt.dialects.nn import builder
+from nnopt.dialects.nn.builder import Tensor, constant, rebuild
+from nnopt.dialects.nn.known_values import compute_ahead, constant_value, stated_value
+from nnopt.errors import ModelError
+from nnopt.transforms.graph_pass import GraphPass
+from nnopt.transforms.matching import either_order
+from nnopt.transforms.rewriting import apply_rewrites, rewrite
+
+Layer = nn.ConvOp | nn.MatmulOp
+
+
+@dataclass(frozen=True)
+class FoldPass(GraphPass):
+    """Compute constants and shape arithmetic; fold batch norm, scales and shifts into weights."""
+
+    name = "fold"
+
+    def transform(self, graph: nn.Graph) -> None:
+        apply_rewrites(graph, [fold_constants, expand_batch_norm, fold_scale, fold_shift])
+
+
+@rewrite
+def fold_constants(op: nn.TensorOp) -> Tensor | None:
+    """An op on constants, or on sizes, becomes its result."""
+    if isinstance(op, nn.ConstantOp):
+        return None
+    if isinstance(op, nn.SizesOp):
+        value = stated_value(op.result)
+        return None if value is None or value.dtype == object else constant(value)
+    if not all(isinstance(x.owner, nn.ConstantOp | nn.SizesOp) for x in op.operands):
+        return None
+    try:
+        value = compute_ahead(op, [x for x in map(stated_value, op.operands) if x is not None])
+    except ModelError as error:
+        raise ModelError(f"cannot fold {provenance.describe(op)}: {error}") from error
+    if value is None:
+        return None
+    if value.dtype == object:
+        return builder.sizes(value.ravel().tolist(), value.shape)
+    return constant(value, name=_name_of(*op.operands))
+
+
+@rewrite
+def expand_batch_norm(op: nn.BatchNormOp) -> Tensor | None:
+    """batch_norm(x)  ->  (x - mean) * factor + bias, which the rewrites below can absorb."""
+    vectors = [array for x in op.operands[1:] if (array := constant_value(x)) is not None]
+    if len(vectors) < 4:
+        return None
+    scale, bias, mean, variance = vectors
+    x = Tensor(op.input)
+
+    def per_channel(values: Array, source: SSAValue) -> Tensor:
+        shape = [-1] + [1] * (x.rank - op.axis.data - 1)
+        return constant(values.reshape(shape), x.dtype, _name_of(source))
+
+    with np.errstate(all="ignore"):
+        factor = per_channel(scale / np.sqrt(variance.astype(F64) + op.epsilon.data), op.scale)
+    return (x - per_channel(mean, op.mean)) * factor + per_channel(bias, op.bias)
+
+
+@rewrite
+def fold_scale(op: nn.MulOp | nn.DivOp) -> Tensor | None:
+    """layer(x, w, b) * s  ->  layer(x, w * s, b * s), for s that varies only along channels."""
+    if (match := _layer_and_channel_constant(op)) is None:
+        return None
+    layer, scale, bias = match
+    weights = constant_value(layer.weights)
+    if weights is None:
+        return None
+    with np.errstate(all="ignore"):
+        scale = (1 / scale if isinstance(op, nn.DivOp) else scale).astype(weights.dtype)
+        trailing = weights.ndim - 1 if isinstance(layer, nn.ConvOp) else 0
+        scaled = [weights * scale.reshape([-1] + [1] * trailing)]
+        if layer.bias is not None:
+            scaled.append((bias * scale).astype(weights.dtype))
+    # An infinite weight would meet zeros, or terms of the other sign, and give NaN.
+    if not all(np.isfinite(array).all() for array in scaled):
+        return None
+    names = [_name_of(x) for x in layer.operands[1:]]
+    folded = [constant(array, name=name) for array, name in zip(scaled, names, strict=True)]
+    return rebuild(layer, Tensor(layer.input), *folded)
+
+
+@rewrite
+def fold_shift(op: nn.AddOp | nn.SubOp) -> Tensor | None:
+    """layer(x, w, b) + s  ->  layer(x, w, b + s), for s that varies only along channels."""
+    if (match := _layer_and_channel_constant(op)) is None:
+        return None
+    layer, shift, bias = match
+    with np.errstate(all="ignore"):
+        total = bias - shift if isinstance(op, nn.SubOp) else bias + shift
+        folded = constant(total, op.type.dtype, _name_of(*reversed(op.operands)))
+    return rebuild(layer, Tensor(layer.input), Tensor(layer.weights), folded)
+
+
+def _layer_and_channel_constant(op: nn.BinaryOp) -> tuple[Layer, Array, Array] | None:
+    """A float layer that only `op` uses, the other operand per channel, and the layer's bias."""
+    for result, other in either_order(op):
+        layer, values = result.owner, constant_value(other)
+        if not isinstance(layer, Layer) or values is None or not result.has_one_use():
+            continue
+        channels = layer.type.shape[layer.channel_axis]
+        if layer.type != op.type or op.type.dtype.kind != "f" or not isinstance(channels, int):
+            continue
+        shape = (1,) * (len(op.type.shape) - values.ndim) + values.shape
+        bias = np.zeros(channels) if layer.bias is None else constant_value(layer.bias)
+        if bias is not None and values.size == shape[layer.channel_axis]:
+            return layer, np.broadcast_to(values.ravel().astype(F64), channels), bias
+    return None
+
+
+def _name_of(*values: SSAValue) -> str:
+    """A folded constant is called after the largest constant that went into it."""
+    blobs = [x.owner.value.data for x in values if isinstance(x.owner, nn.ConstantOp)]
+    return max(blobs, key=lambda blob: blob.array.size).name if blobs else "constant"

@@ -1,0 +1,220 @@
+"""Fusion: grouping ops so that the values between them never reach memory.
+
+A group grows backwards from its last op. To judge a producer, we run the formulas of the members
+that read it and look at the indices they ask for and at how often they ask. Nothing here knows
+one op from another, so a new op fuses according to what its formula does:
+
+- A view, whose formula is a bare read, is free wherever the addresses stay affine.
+- Arithmetic joins if no element of it would be computed twice.
+- An op with a reduction joins if the group has none yet and the ops after it use each of its
+  elements exactly once. They become its epilogue, and the loops stay those of the reduction.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from nnopt.dialects import formula, index, nn
+from nnopt.dialects.formula import Axes, Binder, Checked, Padding, Read, Scalar
+from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.stages import Stage, StagePass
+
+MAX_GROUP = 32
+"""Longer chains are cut. That costs one trip through memory, and bounds the size of a kernel."""
+
+
+@dataclass(frozen=True)
+class FusePass(StagePass):
+    """Group ops into kernels: chains, producers of reductions, epilogues of conv and matmul."""
+
+    name = "fuse"
+    stage: ClassVar[Stage] = Stage.NN
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        graph = nn.Graph.of(op)
+        dissolve_groups(graph)
+        graph.remove_unused()
+        form_groups(graph)
+
+
+def form_groups(graph: nn.Graph) -> None:
+    pattern = GrowGroup({op: position for position, op in enumerate(graph.block.ops)})
+    walker = PatternRewriteWalker(pattern, walk_reverse=True, apply_recursively=False)
+    walker.rewrite_region(graph.function.body)
+
+
+def dissolve_groups(graph: nn.Graph) -> bool:
+    """Put the members of every group back in the graph, and say whether there were any."""
+    groups = [op for op in graph.block.ops if isinstance(op, nn.FusedOp)]
+    for group in groups:
+        members = group.members
+        for member in members:
+            member.detach()
+        Rewriter.insert_op(members, InsertPoint.before(group))
+        group.result.replace_all_uses_with(members[-1].result)
+        graph.block.erase_op(group)
+    return bool(groups)
+
+
+@dataclass
+class GrowGroup(RewritePattern):
+    """Wrap an op, and every producer that may join it, in an `nn.fused`."""
+
+    positions: Mapping[Operation, int]
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        # A reshape on its own costs nothing, so it would only spoil its producer's loops.
+        if not isinstance(op, nn.TensorOp) or isinstance(op, nn.ConstantOp | nn.ReshapeOp):
+            return
+        if isinstance(op.parent_op(), nn.FusedOp):
+            return
+        members = self.choose_members(op)
+        if len(members) == 1:
+            return
+        place, uses = op.next_op, list(op.result.uses)
+        assert place is not None
+        for member in members:
+            member.detach()
+        group = rewriter.insert(nn.FusedOp.around(members), InsertPoint.before(place))
+        for use in uses:
+            use.operation.operands[use.index] = group.result
+
+    def choose_members(self, last: nn.TensorOp) -> list[nn.TensorOp]:
+        # Latest first, so that all the readers of a candidate have been decided before it.
+        group = _Group(last)
+        queue: list[tuple[int, nn.TensorOp]] = []
+        queued: set[Operation] = set()
+
+        def queue_producers(op: nn.TensorOp) -> None:
+            for producer in (operand.owner for operand in op.operands):
+                if isinstance(producer, nn.TensorOp) and producer not in queued:
+                    queued.add(producer)
+                    heapq.heappush(queue, (-self.positions[producer], producer))
+
+        queue_producers(last)
+        while queue and len(group.members) < MAX_GROUP:
+            _, candidate = heapq.heappop(queue)
+            if group.obstacle(candidate) is None:
+                group.add(candidate)
+                queue_producers(candidate)
+        return group.members[::-1]
+
+
+@dataclass(frozen=True, eq=False)
+class _Probe(Scalar):
+    """Stands for an operand's element, whether it will be read or computed in place."""
+
+    read: Read
+
+    @property
+    def children(self) -> tuple[Scalar, ...]:
+        return self.read.children
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return self.read.variables
+
+
+class _Probing(formula.Source):
+    def __init__(self, value: SSAValue) -> None:
+        self.value, self.dtype, self.shape = value, nn.type_of(value).dtype, nn.type_of(value).shape
+
+    def read(self, at: Sequence[Index | Checked], padding: Padding | None = None) -> Scalar:
+        return _Probe(self.dtype, Read(self.dtype, self.value, self.shape, tuple(at), padding))
+
+
+@dataclass(frozen=True)
+class _Demand:
+    """An element that the group needs, and the loops inside which it needs it."""
+
+    read: Read
+    loops: Axes
+
+
+def _demands(root: Scalar, loops: Axes) -> Iterator[_Demand]:
+    seen: set[Scalar] = set()
+    pending = [(root, loops)]
+    while pending:
+        node, around = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, _Probe):
+            yield _Demand(node.read, around)
+        if isinstance(node, Binder):
+            around = {name: n for name, n in around.items() if name in node.variables} | node.axes
+        pending += [(child, around) for child in node.children]
+
+
+def _reduces(root: Scalar) -> bool:
+    return any(isinstance(node, Binder) for node in formula.nodes(root))
+
+
+class _Group:
+    def __init__(self, last: nn.TensorOp) -> None:
+        self.members = [last]
+        self.writes = last.writes([_Probing(operand) for operand in last.operands])
+        self.has_reduction = False
+        self.demands: dict[SSAValue, dict[object, _Demand]] = defaultdict(dict)
+        self._formulas: dict[nn.TensorOp, list[tuple[Scalar, Axes]]] = {}
+        self._note([(write.value, write.axes) for write in self.writes])
+
+    def add(self, op: nn.TensorOp) -> None:
+        self.members.append(op)
+        self._note(self._formulas[op])
+
+    def obstacle(self, op: nn.TensorOp) -> str | None:
+        """Why `op` cannot join, or None if it can."""
+        if not op.has_element_formula():
+            return "it is not computed element by element"
+        if any(use.operation not in self.members for use in op.result.uses):
+            return "its result is needed outside the group"
+        wanted = [(d.read.plain_indices, d.loops) for d in self.demands[op.result].values()]
+        places = [(at, loops) for at, loops in wanted if at is not None]
+        if not places or len(places) < len(wanted):
+            return "it is read with padding, or at positions that depend on data"
+        operands = [_Probing(operand) for operand in op.operands]
+        formulas = self._formulas[op] = [(op.element(at, operands), loops) for at, loops in places]
+        first = formulas[0][0]
+        if _reduces(first):
+            if self.has_reduction:
+                return "the group has a reduction already"
+            if len(places) > 1 or not self._is_visited_once(places[0][0], op.type.shape):
+                return "the ops after it do not use each of its elements once"
+            return None
+        reads = [d.read for value, loops in formulas for d in _demands(value, loops)]
+        if not all(map(_is_affine, reads)):
+            return "its operands would be read at uneven steps"
+        is_view = isinstance(first, _Probe) and first.read.plain_indices is not None
+        work = sum(index.nominal(index.product(loops.values())) for _, loops in places)
+        if not is_view and work > index.nominal(op.type.size):
+            return "its elements would be computed more than once"
+        return None
+
+    def _note(self, formulas: Sequence[tuple[Scalar, Axes]]) -> None:
+        for value, loops in formulas:
+            self.has_reduction |= _reduces(value)
+            for demand in _demands(value, loops):
+                self.demands[demand.read.tensor][demand.read.at, demand.read.padding] = demand
+
+    def _is_visited_once(self, at: Shape, shape: Shape) -> bool:
+        """Whether the group's loops are those of `shape`, in some order."""
+        visited = [(position, size) for position, size in zip(at, shape, strict=True) if size != 1]
+        loops = [(index.variable(name), size) for name, size in self.writes[0].axes.items()]
+        return len(self.writes) == 1 and len(visited) == len(loops) and {*visited} == {*loops}
+
+
+def _is_affine(read: Read) -> bool:
+    direct = (0 if isinstance(position, Checked) else position for position in read.at)
+    return index.is_affine(index.linearize(direct, read.shape))

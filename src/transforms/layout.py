@@ -1,0 +1,125 @@
+"""Layout propagation: keeping images channels-last through the whole graph.
+
+With channels last, the vector lanes of a convolution, a pool and an epilogue all run along the
+channels. One sweep wraps each window op in a pair of transposes, and pushes the second of them
+down through every op that can work in either layout, until it meets the next window op's first
+transpose and the two cancel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from xdsl.ir import SSAValue
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.nn.builder import Tensor, build, rebuild
+from nnopt.transforms.canonicalize import VIEW_REWRITES, share_equal_ops
+from nnopt.transforms.fold import fold_constants
+from nnopt.transforms.graph_pass import GraphPass
+from nnopt.transforms.rewriting import Rewrite, apply_rewrites
+
+T = TypeVar("T")
+
+FEW_CHANNELS = 8
+"""Below this many input channels, one window cell is too little work to pay for a bounds check."""
+
+_FOLLOWERS = (
+    nn.ElementwiseOp,
+    nn.BatchNormOp,
+    nn.ConcatOp,
+    nn.PadOp,
+    nn.ReduceOp,
+    nn.SliceOp,
+    nn.SoftmaxOp,
+)
+
+
+@dataclass(frozen=True)
+class LayoutPass(GraphPass):
+    """Run convolutions and pools channels-last, and carry that layout through the graph."""
+
+    name = "layout"
+
+    def transform(self, graph: nn.Graph) -> None:
+        sweep = _Sweep()
+        rewrites = [Rewrite(sweep.convert, (nn.WindowOp,)), Rewrite(sweep.follow, _FOLLOWERS)]
+        apply_rewrites(graph, [replace(r, keeps_sources=True) for r in rewrites], repeat=False)
+        tidy_constants = replace(fold_constants, matches=(nn.ReshapeOp, nn.TransposeOp))
+        apply_rewrites(graph, [*VIEW_REWRITES, tidy_constants])
+        share_equal_ops(graph)
+
+
+def _to_last(items: Sequence[T]) -> tuple[T, ...]:
+    """Per-axis data of a channels-first image, in channels-last order."""
+    return (items[0], *items[2:], items[1])
+
+
+class _Sweep:
+    def __init__(self) -> None:
+        self.channels_last: dict[SSAValue, Tensor] = {}
+        """For each transpose that restores the model's own layout, the tensor before it."""
+
+    def convert(self, op: nn.WindowOp) -> Tensor | None:
+        if op.channels_last.data:
+            return None
+        x, changes = Tensor(op.input), dict[str, Any](channels_last=True)
+        if isinstance(op, nn.ConvOp) and _pads_better_in_memory(op):
+            spatial = x.rank - 2
+            pads = (0, 0, *op.pads.data[:spatial], 0, 0, *op.pads.data[spatial:])
+            changes["pads"] = (0,) * 2 * spatial
+            if op.input in self.channels_last:
+                pads = _to_last(pads[: x.rank]) + _to_last(pads[x.rank :])
+                x = _located(build(nn.PadOp, self.channels_last[op.input], pads=pads), op)
+            else:
+                x = self.enter(_located(build(nn.PadOp, x, pads=pads), op), x.rank)
+        else:
+            x = self.enter(x, x.rank)
+        return self.leave(rebuild(op, x, *map(Tensor, op.operands[1:]), **changes), op)
+
+    def follow(self, op: nn.TensorOp) -> Tensor | None:
+        rank = len(op.type.shape)
+        images = op.operands[:1] if isinstance(op, nn.BatchNormOp) else op.operands
+        if not any(x in self.channels_last and Tensor(x).rank == rank for x in images):
+            return None
+        operands = [self.enter(Tensor(x), rank) for x in images]
+        operands += map(Tensor, op.operands[len(images) :])
+        new_axis = _to_last(range(rank)).index
+        changes: dict[str, Any] = {}
+        for name, value in op.parameters.items():
+            if name == "axis":
+                changes[name] = new_axis(value)
+            elif name == "axes":
+                changes[name] = tuple(sorted(map(new_axis, value)))
+            elif name == "pads":
+                changes[name] = _to_last(value[:rank]) + _to_last(value[rank:])
+            elif name in ("starts", "sizes", "steps"):
+                changes[name] = _to_last(value)
+        return self.leave(rebuild(op, *operands, **changes), op)
+
+    def enter(self, x: Tensor, rank: int) -> Tensor:
+        if x.value in self.channels_last and x.rank == rank:
+            return self.channels_last[x.value]
+        if x.size == 1:
+            return x
+        return x.reshape((1,) * (rank - x.rank) + x.shape).transpose(_to_last(range(rank)))
+
+    def leave(self, result: Tensor, original: nn.TensorOp) -> Tensor:
+        restored = _located(result, original).transpose(
+            (0, result.rank - 1, *range(1, result.rank - 1))
+        )
+        self.channels_last[restored.value] = result
+        return restored
+
+
+def _located(tensor: Tensor, original: nn.TensorOp) -> Tensor:
+    assert isinstance(tensor.value.owner, nn.TensorOp)
+    tensor.value.owner.location = original.location
+    return tensor
+
+
+def _pads_better_in_memory(conv: nn.ConvOp) -> bool:
+    few = index.nominal(nn.type_of(conv.input).shape[1]) < FEW_CHANNELS
+    return few and conv.groups.data == 1 and any(pad != 0 for pad in conv.pads.data)

@@ -1,0 +1,37 @@
+"""Small questions that rewrites ask about the graph around an op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TypeVar
+
+from xdsl.ir import SSAValue
+
+from nnopt.dialects import nn
+from nnopt.dialects.nn.known_values import constant_value
+
+Op = TypeVar("Op", bound=nn.TensorOp)
+
+
+def producer(value: SSAValue, kind: type[Op]) -> Op | None:
+    return value.owner if isinstance(value.owner, kind) else None
+
+
+def either_order(op: nn.BinaryOp) -> Iterator[tuple[SSAValue, SSAValue]]:
+    """The operands as written, and also swapped if the op commutes."""
+    yield op.lhs, op.rhs
+    if isinstance(op, nn.AddOp | nn.MulOp):
+        yield op.rhs, op.lhs
+
+
+def scalar_constant(value: SSAValue) -> float | None:
+    """The value of a constant with a single element."""
+    if nn.type_of(value).size != 1 or (array := constant_value(value)) is None:
+        return None
+    return float(array.item())
+
+
+def is_about(value: float | None, expected: float) -> bool:
+    """Equal but for rounding to float32, which is how exporters write such constants."""
+    return value is not None and math.isclose(value, expected, rel_tol=2e-7)

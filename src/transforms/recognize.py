@@ -1,0 +1,131 @@
+"""Recognition of functions that exporters spell out op by op."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.nn.builder import Tensor, build
+from nnopt.transforms.graph_pass import GraphPass
+from nnopt.transforms.matching import either_order, is_about, producer, scalar_constant
+from nnopt.transforms.rewriting import apply_rewrites, rewrite
+
+
+@dataclass(frozen=True)
+class RecognizePass(GraphPass):
+    """Turn spelled-out layer norm and GELU into single ops."""
+
+    name = "recognize"
+
+    def transform(self, graph: nn.Graph) -> None:
+        apply_rewrites(graph, [recognize_layer_norm, recognize_gelu])
+
+
+@rewrite
+def recognize_layer_norm(op: nn.DivOp | nn.MulOp) -> Tensor | None:
+    """d / sqrt(mean(d * d) + epsilon), where d = x - mean(x) over the last axes."""
+    for numerator, other in either_order(op):
+        deviation = other if isinstance(op, nn.DivOp) else _reciprocal_of(other)
+        root = deviation and producer(deviation, nn.SqrtOp)
+        shifted = root and producer(root.input, nn.AddOp)
+        centred = _centred(numerator)
+        if shifted is None or centred is None or op.type.dtype.kind != "f":
+            continue
+        x, axes = Tensor(centred[0]), centred[1]
+        for variance, offset in either_order(shifted):
+            mean, epsilon = _mean(variance), scalar_constant(offset)
+            if mean is None or epsilon is None or mean.axes.data != axes:
+                continue
+            squares = _Product.of(mean.input)
+            is_square = squares.scale == 1 and [*map(_centred, squares.factors)] == [centred] * 2
+            if is_square and axes and axes == tuple(range(x.rank - len(axes), x.rank)):
+                rows = x.reshape([*x.shape[: axes[0]], index.product(x.shape[axes[0] :])])
+                return build(nn.LayerNormOp, rows, epsilon=epsilon).reshape(x.shape)
+    return None
+
+
+@rewrite
+def recognize_gelu(op: nn.MulOp | nn.DivOp) -> Tensor | None:
+    """0.5 * x * (1 + erf(x / sqrt 2)), or the form with tanh, with the factors in any order."""
+    if op.type.dtype.kind != "f":
+        return None
+    product = _Product.of(op.result, limit=2)
+    if product.scale != 0.5 or len(product.factors) != 2:
+        return None
+    for x, gate in (product.factors, product.factors[::-1]):
+        total = producer(gate, nn.AddOp)
+        for curve, one in either_order(total) if total else ():
+            if scalar_constant(one) != 1:
+                continue
+            if (erf := producer(curve, nn.ErfOp)) and _is_term(erf.input, math.sqrt(0.5), x, 1):
+                return build(nn.GeluOp, Tensor(x))
+            if (tanh := producer(curve, nn.TanhOp)) and _is_gelu_cubic(tanh.input, x):
+                return build(nn.GeluOp, Tensor(x), approximate=True)
+    return None
+
+
+@dataclass(frozen=True)
+class _Product:
+    """A constant times some tensors, however the multiplications were bracketed."""
+
+    scale: float
+    factors: tuple[SSAValue, ...]
+
+    @staticmethod
+    def of(value: SSAValue, limit: int = 4, whole: SSAValue | None = None) -> _Product:
+        """Look through at most `limit` levels of ops, and never inside `whole`."""
+        op = value.owner
+        if (number := scalar_constant(value)) is not None:
+            return _Product(number, ())
+        # A value that is used twice is one factor: it is the x of the function.
+        if limit and value is not whole and isinstance(op, nn.MulOp | nn.DivOp | nn.PowOp):
+            left, right = (
+                _Product.of(x, limit - 1 if x.has_one_use() else 0, whole) for x in op.operands
+            )
+            if isinstance(op, nn.MulOp):
+                return _Product(left.scale * right.scale, left.factors + right.factors)
+            if isinstance(op, nn.DivOp) and not right.factors and right.scale:
+                return _Product(left.scale / right.scale, left.factors)
+            if isinstance(op, nn.PowOp) and not right.factors and right.scale in (2, 3):
+                power = int(right.scale)
+                return _Product(math.prod([left.scale] * power), left.factors * power)
+        return _Product(1.0, (value,))
+
+
+def _is_term(value: SSAValue, scale: float, x: SSAValue, power: int) -> bool:
+    product = _Product.of(value, whole=x)
+    return is_about(product.scale, scale) and product.factors == (x,) * power
+
+
+def _is_gelu_cubic(value: SSAValue, x: SSAValue) -> bool:
+    """sqrt(2 / pi) * (x + 0.044715 * x^3)"""
+    product = _Product.of(value)
+    if not is_about(product.scale, math.sqrt(2 / math.pi)) or len(product.factors) != 1:
+        return False
+    total = producer(product.factors[0], nn.AddOp)
+    return total is not None and any(
+        linear is x and _is_term(cubic, nn.GeluOp.CUBIC, x, 3)
+        for linear, cubic in either_order(total)
+    )
+
+
+def _mean(value: SSAValue) -> nn.ReduceOp | None:
+    reduce = producer(value, nn.ReduceOp)
+    return reduce if reduce is not None and reduce.kind.data == "mean" else None
+
+
+def _centred(value: SSAValue) -> tuple[SSAValue, tuple[int, ...]] | None:
+    """`x` and the axes, if the value is `x - mean(x)`."""
+    difference = producer(value, nn.SubOp)
+    mean = difference and _mean(difference.rhs)
+    if difference is None or mean is None or mean.input is not difference.lhs:
+        return None
+    return mean.input, mean.axes.data
+
+
+def _reciprocal_of(value: SSAValue) -> SSAValue | None:
+    quotient = producer(value, nn.DivOp)
+    return quotient.rhs if quotient is not None and scalar_constant(quotient.lhs) == 1 else None
