@@ -1,7 +1,5 @@
 """`python -m nnopt` is the `nnopt` command."""
 
-import sys
+from nnopt.cli.main import command
 
-from nnopt.cli.main import main
-
-sys.exit(main())
+command()

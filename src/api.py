@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -96,12 +98,24 @@ def compile(
     pipeline = Pipeline.parse(level if passes is None else passes)
     cpu = choose_cpu(target, threads)
     cpu.check_runs_here()
-    with progress_display() as progress:
+    with progress_display() as progress, _collector_paused():
         progress("load")
         module = load(source, shapes=shapes, dims=dims, outputs=outputs)
         pipeline.run(module, Stage.LLVM, cpu.machine, progress)
         progress("machine code")
         return load_in_process(module, cpu)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Lowering makes objects by the hundred thousand, and each collection would scan them all."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def choose_cpu(target: str, threads: int | None) -> Cpu:

@@ -72,7 +72,8 @@ def bench(arguments: Namespace) -> None:
     outputs = model.run(inputs)
     contenders: dict[str, Callable[[], object]] = {"nnopt": lambda: model.run(inputs)}
     lines = [
-        f"compiled in {compile_seconds:.1f} s: {len(model.kernels)} kernels, {model.threads} threads"
+        f"compiled in {compile_seconds:.1f} s",
+        f"kernels: {len(model.kernels)}, threads: {model.threads}",
     ]
     if peer := arguments.against:
         runner = onnxruntime_runner(arguments.model, model.threads, inputs, sizes, list(outputs))

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from nnopt.cli.arguments import parse_arguments
 from nnopt.errors import Error, UsageError
+
+
+def command() -> NoReturn:
+    """A process this short gains nothing from collecting cycles, least of all on its way out."""
+    gc.disable()
+    status = main()
+    gc.freeze()
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

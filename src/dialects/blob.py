@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from abc import ABC
 from dataclasses import dataclass
 
 import numpy as np
 from xdsl.ir import Data
-from xdsl.irdl import irdl_attr_definition
+from xdsl.irdl import IRDLOperation, irdl_attr_definition, prop_def
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
@@ -60,6 +61,17 @@ class BlobAttr(Data[Blob]):
     def print_parameter(self, printer: Printer) -> None:
         with printer.in_angle_brackets():
             print_blob(printer, self.data)
+
+
+class BlobOp(IRDLOperation, ABC):
+    """An op that holds a constant."""
+
+    value = prop_def(BlobAttr)
+
+    def drop_all_references(self) -> None:
+        # An erased op lingers in a reference cycle, which must not keep the weights in memory.
+        super().drop_all_references()
+        self.properties.clear()
 
 
 def print_blob(printer: Printer, blob: Blob) -> None:

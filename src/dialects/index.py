@@ -12,6 +12,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 AtomKind = Literal["variable", "symbol", "floordiv", "mod", "min", "max"]
@@ -19,37 +20,39 @@ AtomKind = Literal["variable", "symbol", "floordiv", "mod", "min", "max"]
 NOMINAL_SIZE = 64
 """The size that heuristics assume for a symbol. Correctness never rests on it."""
 
+_remembered = lru_cache(maxsize=1 << 14)
+"""Unrolling a tile asks the same small questions thousands of times."""
+
+_NONE: frozenset[str] = frozenset()
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
-class Atom:
-    """A factor that the polynomial cannot see into. Its text is its identity."""
+class Atom(str):
+    """A factor that the polynomial cannot see into.
 
-    __slots__ = ("args", "kind", "name", "symbols", "text", "variables")
+    Its text is its identity. Being that string, it is hashed, compared and sorted at C speed.
+    """
 
-    def __init__(self, kind: AtomKind, name: str = "", args: tuple[Index, ...] = ()) -> None:
-        self.kind, self.name, self.args = kind, name, args
-        self.variables: frozenset[str] = (
-            frozenset([name]) if kind == "variable" else variables(*args)
-        )
-        self.symbols: frozenset[str] = frozenset([name]) if kind == "symbol" else symbols(*args)
+    kind: AtomKind
+    name: str
+    args: tuple[Index, ...]
+    variables: frozenset[str]
+    symbols: frozenset[str]
+
+    def __new__(cls, kind: AtomKind, name: str = "", args: tuple[Index, ...] = ()) -> Atom:
         if kind == "variable":
-            self.text = name
+            text = name
         elif kind == "symbol":
-            self.text = "@" + (name if _IDENTIFIER.fullmatch(name) else _quoted(name))
+            text = "@" + (name if _IDENTIFIER.fullmatch(name) else quoted(name))
         elif kind in ("min", "max"):
-            self.text = f"{kind}({', '.join(map(str, args))})"
+            text = f"{kind}({', '.join(map(str, args))})"
         else:
-            self.text = f" {kind} ".join(_bracketed(arg) for arg in args)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.text == other.text
-
-    def __hash__(self) -> int:
-        return hash(self.text)
-
-    def __lt__(self, other: Atom) -> bool:
-        return self.text < other.text
+            text = f" {kind} ".join(_bracketed(arg) for arg in args)
+        atom = super().__new__(cls, text)
+        atom.kind, atom.name, atom.args = kind, name, args
+        atom.variables = frozenset([name]) if kind == "variable" else variables(*args)
+        atom.symbols = frozenset([name]) if kind == "symbol" else symbols(*args)
+        return atom
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -58,13 +61,15 @@ Monomial: TypeAlias = tuple[Atom, ...]
 class Expr:
     """A sum of monomials with integer coefficients, plus a constant. Never a bare constant."""
 
-    __slots__ = ("constant", "symbols", "terms", "variables")
+    __slots__ = ("_hash", "constant", "symbols", "terms", "variables")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...], constant: int) -> None:
-        self.terms, self.constant = terms, constant
-        atoms = [atom for monomial, _ in terms for atom in monomial]
-        self.variables = frozenset[str]().union(*(atom.variables for atom in atoms))
-        self.symbols = frozenset[str]().union(*(atom.symbols for atom in atoms))
+        self.terms, self.constant, self._hash = terms, constant, hash((terms, constant))
+        self.variables = self.symbols = _NONE
+        for monomial, _ in terms:
+            for atom in monomial:
+                self.variables |= atom.variables
+                self.symbols |= atom.symbols
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -74,19 +79,15 @@ class Expr:
         )
 
     def __hash__(self) -> int:
-        return hash((self.terms, self.constant))
+        return self._hash
 
     def __add__(self, other: Index) -> Index:
-        return _polynomial([*_terms(self), *_terms(other)])
+        return _add(self, other)
 
     __radd__ = __add__
 
     def __mul__(self, other: Index) -> Index:
-        return _polynomial(
-            (tuple(sorted(left + right)), a * b)
-            for left, a in _terms(self)
-            for right, b in _terms(other)
-        )
+        return _multiply(self, other)
 
     __rmul__ = __mul__
 
@@ -120,7 +121,7 @@ class Expr:
         for monomial, coefficient in signed:
             alone = len(monomial) == 1 and coefficient == 1
             factors = [
-                f"({atom.text})" if atom.kind in ("floordiv", "mod") and not alone else atom.text
+                f"({atom})" if atom.kind in ("floordiv", "mod") and not alone else atom
                 for atom in monomial
             ]
             if abs(coefficient) != 1 or not factors:
@@ -142,6 +143,7 @@ Extents: TypeAlias = Mapping[str, Index]
 # Building
 
 
+@_remembered
 def variable(name: str) -> Expr:
     return _of(Atom("variable", name))
 
@@ -170,9 +172,10 @@ def product(factors: Iterable[Index]) -> Index:
 
 
 def total(addends: Iterable[Index]) -> Index:
-    return _polynomial(term for addend in addends for term in _terms(addend))
+    return sum(addends)
 
 
+@_remembered
 def row_major_strides(shape: Shape) -> Shape:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -192,6 +195,7 @@ def delinearize(offset: Index, shape: Shape) -> Shape:
     )
 
 
+@_remembered
 def rejoin(index: Index) -> Index:
     """Turn `n * (x floordiv n) + x mod n` back into `x`."""
     for monomial, coefficient in _terms(index):
@@ -210,11 +214,11 @@ def rejoin(index: Index) -> Index:
 
 
 def variables(*indices: Index) -> frozenset[str]:
-    return frozenset[str]().union(*(i.variables for i in indices if isinstance(i, Expr)))
+    return _NONE.union(*[index.variables for index in indices if isinstance(index, Expr)])
 
 
 def symbols(*indices: Index) -> frozenset[str]:
-    return frozenset[str]().union(*(i.symbols for i in indices if isinstance(i, Expr)))
+    return _NONE.union(*[index.symbols for index in indices if isinstance(index, Expr)])
 
 
 def as_atom(index: Index) -> Atom | None:
@@ -235,11 +239,13 @@ def atoms(index: Index) -> Iterator[Atom]:
                 yield from atoms(arg)
 
 
-def addends(index: Index) -> list[Index]:
+@_remembered
+def addends(index: Index) -> tuple[Index, ...]:
     """The terms of the sum, one by one; the constant comes last unless it is zero."""
-    return [_polynomial([term]) for term in _terms(index) if term[1]]
+    return tuple(_polynomial([term]) for term in _terms(index) if term[1])
 
 
+@_remembered
 def stride_along(index: Index, name: str) -> Index | None:
     """How far `index` moves with each step of a variable, or None if the steps are uneven."""
     steps = []
@@ -344,6 +350,17 @@ def interpret(index: Index, atom_value: Callable[[Atom], Any]) -> Any:
 # The canonical form
 
 
+@_remembered
+def _add(a: Expr, b: Index) -> Index:
+    return _polynomial([*_terms(a), *_terms(b)])
+
+
+@_remembered
+def _multiply(a: Expr, b: Index) -> Index:
+    return _polynomial((tuple(sorted(x + y)), m * n) for x, m in _terms(a) for y, n in _terms(b))
+
+
+@_remembered
 def _of(atom: Atom) -> Expr:
     return Expr((((atom,), 1),), 0)
 
@@ -480,6 +497,7 @@ def _atom_bounds(atom: Atom, extents: Extents) -> Interval:
     return Interval(min(whole.low, 0), max(whole.high, 0))
 
 
+@_remembered
 def _count_divisions(index: Index) -> int:
     return sum(atom.kind in ("floordiv", "mod") for atom in atoms(index))
 
@@ -490,7 +508,8 @@ def _bracketed(index: Index) -> str:
     return str(index) if plain else f"({index})"
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
+    """A string literal, as both MLIR and LLVM write one."""
     escaped = (
         chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}"
         for byte in name.encode()

@@ -7,6 +7,7 @@ from xdsl.dialects.llvm import LLVMPointerType
 from xdsl.ir import Dialect
 from xdsl.irdl import (
     IRDLOperation,
+    base,
     irdl_op_definition,
     operand_def,
     prop_def,
@@ -63,7 +64,7 @@ class LanePointersOp(IRDLOperation):
 
     name = "llvmx.lane_pointers"
     element_type = prop_def()
-    base = operand_def(LLVMPointerType)
+    pointer = operand_def(LLVMPointerType)
     offsets = operand_def()
     result = result_def()
     traits = traits_def(Pure())
@@ -77,7 +78,7 @@ class FilledOp(IRDLOperation):
     name = "llvmx.filled"
     sym_name = prop_def(StringAttr)
     count = prop_def(IntegerAttr)
-    value = prop_def(IntegerAttr | FloatAttr)
+    value = prop_def(base(IntegerAttr) | base(FloatAttr))
     traits = traits_def(SymbolOpInterface())
     assembly_format = "$sym_name `,` $count `,` $value attr-dict"
 

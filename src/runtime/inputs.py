@@ -43,7 +43,7 @@ def _convert(spec: TensorSpec, value: Any) -> Array:
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InputError(f"input '{spec.name}' is not an array: {error}") from error
     if array.dtype == spec.dtype:
-        return np.require(array, requirements="CA")
+        return np.require(array, requirements=["C", "A"])
     refusal = f"input '{spec.name}' takes {spec.dtype}, but was given {array.dtype}"
     if array.dtype.kind not in ("fiub" if spec.dtype.kind == "f" or not array.size else "iub"):
         raise InputError(refusal)

@@ -31,7 +31,8 @@ def input_specs(module: ModuleOp) -> tuple[TensorSpec, ...]:
 
 
 def load_in_process(module: ModuleOp, cpu: Cpu) -> CompiledModel:
-    manifest, weights = _stored_manifest(module), module.attributes.get(WEIGHTS_ATTRIBUTE)
+    """The weights move from the module into the model."""
+    manifest, weights = _stored_manifest(module), module.attributes.pop(WEIGHTS_ATTRIBUTE, None)
     blobs = weights.data if isinstance(weights, ArrayAttr) else ()
     arrays = [blob.data.array for blob in blobs if isinstance(blob, BlobAttr)]
     return CompiledModel(

@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, IntegerType, ModuleO
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from nnopt.dialects import llvmx
+from nnopt.dialects.index import quoted
 from nnopt.errors import UnsupportedError
 
 _BINARY = "add sub mul udiv sdiv urem srem and or xor shl lshr ashr fadd fsub fmul fdiv frem"
@@ -70,8 +71,7 @@ def _constant(value: Any, kind: Attribute) -> str:
 
 
 def _symbol(name: str) -> str:
-    escaped = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in name.encode())
-    return f'@"{"".join(escaped)}"'
+    return f"@{quoted(name)}"
 
 
 def _filled(op: llvmx.FilledOp) -> str:
@@ -79,7 +79,8 @@ def _filled(op: llvmx.FilledOp) -> str:
     item = f"{_type(kind)} {_constant(op.value, kind)}"
     is_zero = _constant(op.value, kind) == _number(0, kind)
     contents = "zeroinitializer" if is_zero else f"[{', '.join([item] * count)}]"
-    return f"{_symbol(op.sym_name.data)} = internal constant [{count} x {_type(kind)}] {contents}, align 64"
+    array = f"[{count} x {_type(kind)}]"
+    return f"{_symbol(op.sym_name.data)} = internal constant {array} {contents}, align 64"
 
 
 def _edges(op: Operation | None) -> Iterator[tuple[Block, Sequence[SSAValue]]]:
@@ -176,7 +177,8 @@ class _FunctionPrinter:
 
     def binary(self, op: Operation, predicate: str = "") -> str:
         a, b = op.operands
-        return f"{_mnemonic(op)} {predicate + ' ' if predicate else ''}{self.typed([a])}, {self.names[b]}"
+        instruction = f"{_mnemonic(op)} {predicate}".rstrip()
+        return f"{instruction} {self.typed([a])}, {self.names[b]}"
 
     def cast(self, op: Operation) -> str:
         return f"{_mnemonic(op)} {self.typed(op.operands)} to {_type(op.results[0].type)}"

@@ -93,7 +93,7 @@ class Pipeline:
     def steps(self, start: Stage, goal: Stage) -> list[StagePass]:
         """The passes that take a module to `goal`, with the conversions that they imply.
 
-        Passes for a stage before `start` have nothing left to do, and those past `goal` nothing yet.
+        Passes for stages before `start` or past `goal` are left out.
         """
         if goal < start:
             raise UsageError(f"the module is at the {start} stage and cannot go back to {goal}")

@@ -44,13 +44,15 @@ def drop_identity(
 @rewrite
 def merge_reshapes(op: nn.ReshapeOp) -> Tensor | None:
     inner = producer(op.input, nn.ReshapeOp)
-    return inner and Tensor(inner.input).reshape(op.shape.data)
+    return Tensor(inner.input).reshape(op.shape.data) if inner else None
 
 
 @rewrite
 def merge_transposes(op: nn.TransposeOp) -> Tensor | None:
     inner = producer(op.input, nn.TransposeOp)
-    return inner and Tensor(inner.input).transpose(inner.order.data[a] for a in op.order.data)
+    if inner is None:
+        return None
+    return Tensor(inner.input).transpose(inner.order.data[a] for a in op.order.data)
 
 
 @rewrite

@@ -60,7 +60,7 @@ def dissolve_groups(graph: nn.Graph) -> bool:
     for group in groups:
         members = group.members
         for member in members:
-            member.detach()
+            group.body.block.detach_op(member)
         Rewriter.insert_op(members, InsertPoint.before(group))
         group.result.replace_all_uses_with(members[-1].result)
         graph.block.erase_op(group)
@@ -83,9 +83,9 @@ class GrowGroup(RewritePattern):
         if len(members) == 1:
             return
         place, uses = op.next_op, list(op.result.uses)
-        assert place is not None
+        assert place is not None and place.parent is not None
         for member in members:
-            member.detach()
+            place.parent.detach_op(member)
         group = rewriter.insert(nn.FusedOp.around(members), InsertPoint.before(place))
         for use in uses:
             use.operation.operands[use.index] = group.result
@@ -164,7 +164,9 @@ def _reduces(root: Scalar) -> bool:
 class _Group:
     def __init__(self, last: nn.TensorOp) -> None:
         self.members = [last]
-        self.writes = last.writes([_Probing(operand) for operand in last.operands])
+        self.writes = last.writes(
+            [_Probing(operand) for operand in last.operands], last.axis_names()
+        )
         self.has_reduction = False
         self.demands: dict[SSAValue, dict[object, _Demand]] = defaultdict(dict)
         self._formulas: dict[nn.TensorOp, list[tuple[Scalar, Axes]]] = {}

@@ -29,8 +29,8 @@ def recognize_layer_norm(op: nn.DivOp | nn.MulOp) -> Tensor | None:
     """d / sqrt(mean(d * d) + epsilon), where d = x - mean(x) over the last axes."""
     for numerator, other in either_order(op):
         deviation = other if isinstance(op, nn.DivOp) else _reciprocal_of(other)
-        root = deviation and producer(deviation, nn.SqrtOp)
-        shifted = root and producer(root.input, nn.AddOp)
+        root = producer(deviation, nn.SqrtOp) if deviation else None
+        shifted = producer(root.input, nn.AddOp) if root else None
         centred = _centred(numerator)
         if shifted is None or centred is None or op.type.dtype.kind != "f":
             continue
@@ -120,7 +120,7 @@ def _mean(value: SSAValue) -> nn.ReduceOp | None:
 def _centred(value: SSAValue) -> tuple[SSAValue, tuple[int, ...]] | None:
     """`x` and the axes, if the value is `x - mean(x)`."""
     difference = producer(value, nn.SubOp)
-    mean = difference and _mean(difference.rhs)
+    mean = _mean(difference.rhs) if difference else None
     if difference is None or mean is None or mean.input is not difference.lhs:
         return None
     return mean.input, mean.axes.data

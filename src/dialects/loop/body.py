@@ -154,7 +154,10 @@ class ReduceOp(LoopOp):
     def of(cls, function: str, axes: Sequence[Axis], body: Block, term: SSAValue) -> Self:
         """Finish `body`, which computes `term`."""
         body.add_op(YieldOp.create(operands=[term]))
-        properties = {"function": Word(function), "axes": AxesAttr(tuple(axes))}
+        properties: dict[str, Attribute] = {
+            "function": Word(function),
+            "axes": AxesAttr(tuple(axes)),
+        }
         return cls.create(properties=properties, result_types=[term.type], regions=[Region(body)])
 
     @property

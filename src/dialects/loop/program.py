@@ -25,7 +25,7 @@ from xdsl.traits import IsolatedFromAbove, NoTerminator, SymbolOpInterface, Symb
 from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import index, syntax
-from nnopt.dialects.blob import Blob, BlobAttr, parse_blob, print_blob
+from nnopt.dialects.blob import Blob, BlobAttr, BlobOp, parse_blob, print_blob
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop.attributes import Axis, BufferType, ScheduleAttr, buffer_type
 from nnopt.dialects.loop.body import IndexedOp, LoopOp
@@ -208,9 +208,8 @@ class AllocOp(IndexedOp):
 
 
 @irdl_op_definition
-class ConstantOp(IRDLOperation):
+class ConstantOp(BlobOp):
     name = "loop.constant"
-    value = prop_def(BlobAttr)
     result = result_def(BufferType)
 
     @classmethod

@@ -125,9 +125,9 @@ class TensorOp(IRDLOperation, ABC):
         """The formula for `result[at]`. An op that has none overrides `writes` instead."""
         raise NotImplementedError
 
-    def writes(self, operands: Sequence[Source]) -> list[Write]:
+    def writes(self, operands: Sequence[Source], axis_names: Sequence[str]) -> list[Write]:
         """The assignments that together fill the result."""
-        axes, at = fresh_axes(self.axis_names(), self.type.shape)
+        axes, at = fresh_axes(axis_names, self.type.shape)
         return [Write(axes, at, self.element(at, operands))]
 
     def axis_names(self) -> list[str]:

@@ -161,12 +161,12 @@ class ConcatOp(TensorOp):
         length = index.total(operand.shape[axis] for operand in operands)
         return TensorType.of(require.same_dtype(*operands), replaced(first, axis, length))
 
-    def writes(self, operands: Sequence[Source]) -> list[Write]:
+    def writes(self, operands: Sequence[Source], axis_names: Sequence[str]) -> list[Write]:
         axis = self.axis.data
         pieces = []
         start: Index = 0
         for operand in operands:
-            axes, at = fresh_axes(self.axis_names(), operand.shape)
+            axes, at = fresh_axes(axis_names, operand.shape)
             pieces.append(Write(axes, replaced(at, axis, start + at[axis]), operand[at]))
             start += operand.shape[axis]
         return pieces

@@ -10,7 +10,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from nnopt.dialects import index, syntax
-from nnopt.dialects.blob import Blob, BlobAttr, parse_blob, print_blob
+from nnopt.dialects.blob import Blob, BlobAttr, BlobOp, parse_blob, print_blob
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.formula import Scalar, Source, Write, index_value
 from nnopt.dialects.index import Shape
@@ -19,9 +19,8 @@ from nnopt.dialects.parameters import Dim, Dims, Ints
 
 
 @irdl_op_definition
-class ConstantOp(TensorOp):
+class ConstantOp(TensorOp, BlobOp):
     name = "nn.constant"
-    value = prop_def(BlobAttr)
 
     @classmethod
     def holding(cls, blob: Blob) -> Self:
@@ -57,7 +56,7 @@ class SizesOp(TensorOp):
         require.that(not index.variables(*self.values.data), "a size cannot hold a loop variable")
         return TensorType.of(I64, self.shape.data)
 
-    def writes(self, operands: Sequence[Source]) -> list[Write]:
+    def writes(self, operands: Sequence[Source], axis_names: Sequence[str]) -> list[Write]:
         return [
             Write({}, index.delinearize(offset, self.shape.data), index_value(value))
             for offset, value in enumerate(self.values.data)

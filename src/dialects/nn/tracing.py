@@ -65,4 +65,8 @@ def trace(members: Sequence[TensorOp]) -> list[Write]:
                 sources[operand] = stored(operand)
         operands = [sources[operand] for operand in member.operands]
         sources[member.result] = inlined(member, operands)
-    return members[-1].writes(operands)
+    # A convolution's loops keep their telling names when an epilogue follows it.
+    last = members[-1]
+    named = (op for op in members if type(op).axis_names is not TensorOp.axis_names)
+    namer = next((op for op in named if op.type.shape == last.type.shape), last)
+    return last.writes(operands, namer.axis_names())

@@ -32,7 +32,7 @@ _PLACEHOLDER_NAMES = ("", "?", "None", "-1")
 
 def read_model(path: Path) -> ModelProto:
     try:
-        model = ModelProto.FromString(path.read_bytes())
+        model: ModelProto = ModelProto.FromString(path.read_bytes())
     except DecodeError as error:
         raise ModelError(f"{path} is truncated or damaged, or is not an ONNX model") from error
     if not model.HasField("graph"):
@@ -139,7 +139,7 @@ class _Importer:
         for attribute in node.attribute:
             if attribute.name not in declared:
                 raise ModelError(f"there is no attribute '{attribute.name}' in opset {self.opset}")
-            if attribute.type != int(declared[attribute.name].type):
+            if attribute.type != declared[attribute.name].type.value:
                 raise ModelError(f"the attribute '{attribute.name}' has the wrong type")
             if attribute.type == AttributeProto.TENSOR:
                 yield attribute.name, self.reader.read(attribute.t)

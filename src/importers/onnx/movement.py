@@ -241,7 +241,7 @@ def pad_by_inputs(
     chosen = range(x.rank) if axes is None else [x.axis(axis) for axis in node.ints(axes, "axes")]
     if len(given) != 2 * len(chosen):
         raise ModelError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(given)}")
-    widths: list[Index] = [0] * 2 * x.rank
+    widths: list[Index] = [0] * (2 * x.rank)
     for position, axis in enumerate(chosen):
         widths[axis], widths[x.rank + axis] = given[position], given[len(chosen) + position]
     fill = np.zeros(1, x.dtype) if value is None else node.value(value, "padding value")

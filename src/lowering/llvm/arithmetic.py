@@ -78,7 +78,7 @@ class Arithmetic:
         return self._extreme({"max": "ogt", "min": "olt"}[name], *args)
 
     def _extreme(self, predicate: str, a: SSAValue, b: SSAValue) -> SSAValue:
-        """`a > b ? a : b` is one instruction and passes on a NaN in `b`. One in `a` costs two more."""
+        """`a > b ? a : b` is one instruction and keeps a NaN in `b`. One in `a` costs two more."""
         function = self.function
         if function.number_of(b) is not None:
             a, b = b, a

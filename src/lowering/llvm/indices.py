@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial, reduce
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import i64
@@ -25,13 +25,23 @@ class Indices:
         self.function, self.linkage, self.context = function, linkage, context
         self.extents: dict[str, Index] = {}
         self._variables: dict[str, tuple[SSAValue, int]] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        """The answers below hold only while the same variables are in scope."""
+        self.substitute = cache(lambda x, values: index.substitute(x, dict(values), self.extents))
+        self.bounds = cache(lambda x: index.bounds(x, self.extents))
+        self.at_most = cache(lambda a, b: index.at_most(a, b, self.extents))
+        self.depth = cache(self._depth)
 
     @contextmanager
     def bound(self, name: str, value: SSAValue, extent: Index) -> Iterator[None]:
         """Let a variable, defined in the current scope, have a value."""
         self._variables[name], self.extents[name] = (value, self.function.depth), extent
+        self._forget()
         yield
         del self._variables[name], self.extents[name]
+        self._forget()
 
     def lane_number(self, lanes: int) -> Expr:
         """A variable that is 0, 1, 2 and so on across a vector."""
@@ -41,7 +51,7 @@ class Indices:
             self.extents[name] = lanes
         return index.variable(name)
 
-    def depth(self, expression: Index) -> int:
+    def _depth(self, expression: Index) -> int:
         return max((self._variables[name][1] for name in index.variables(expression)), default=0)
 
     def value(self, expression: Index) -> SSAValue:
@@ -68,7 +78,7 @@ class Indices:
         factors = [self._atom(atom) for atom in monomial]
         if coefficient != 1:
             factors.append(self.function.integer(coefficient))
-        return functools.reduce(functools.partial(self.function.binary, llvm.MulOp), factors)
+        return reduce(partial(self.function.binary, llvm.MulOp), factors)
 
     def _order(self, addend: Index) -> tuple[bool, int]:
         """Outer terms first and the constant last, so that partial sums are shared."""
@@ -84,15 +94,15 @@ class Indices:
         function = self.function
         if atom.kind == "symbol":
             if atom.name not in self.linkage.symbols:
-                raise ModelError(f"no input has the dimension {atom.text}, so it has no value")
+                raise ModelError(f"no input has the dimension {atom}, so it has no value")
             position = Context.SYMBOLS + self.linkage.symbols.index(atom.name)
             return function.load_word(self.context, position)
         if atom.kind in ("min", "max"):
-            pick = functools.partial(function.uniform_intrinsic, f"s{atom.kind}")
-            return functools.reduce(pick, map(self.value, atom.args))
+            pick = partial(function.uniform_intrinsic, f"s{atom.kind}")
+            return reduce(pick, map(self.value, atom.args))
         # A hoisted division may run although its loop, over an empty tensor, does not.
         a, b = self.value(atom.args[0]), self.value(index.maximum(atom.args[1], 1))
-        if index.at_most(0, atom.args[0], self.extents):
+        if self.at_most(0, atom.args[0]):
             return function.binary(llvm.UDivOp if atom.kind == "floordiv" else llvm.URemOp, a, b)
         remainder = function.binary(llvm.SRemOp, a, b)
         sign = function.binary(llvm.AShrOp, remainder, function.integer(63))

@@ -142,7 +142,7 @@ class BodyEmitter:
                 return inner(state)
 
         start, stop = self.function.integer(0), self.indices.value(extent)
-        runs_once = index.at_most(1, extent, self.indices.extents)
+        runs_once = self.indices.at_most(1, extent)
         return self.function.loop(start, stop, state, iteration, runs_once)
 
     def _at(self, axis: Axis, value: int, state: State, inner: Body) -> State:
@@ -162,7 +162,7 @@ class BodyEmitter:
         return state
 
     def _largest(self, extent: Index) -> int:
-        return max(int(index.bounds(extent, self.indices.extents).high), 0)
+        return max(int(self.indices.bounds(extent).high), 0)
 
     def _lanes(self, axis: Axis) -> int:
         """A narrower register serves an axis that would leave half of the lanes idle."""
@@ -296,12 +296,15 @@ class BodyEmitter:
 
     def _resolve(self, expression: Index, point: Point, lanes: bool = True) -> Index:
         """The expression at one point of the tile, in terms of real loops and the lane number."""
-        values = dict(self._fixed)
-        for name in index.variables(expression).intersection(point):
-            width = self._tile[name].lanes
-            lane = self.indices.lane_number(width) if width and lanes else 0
-            values[name] = point[name] * (width or 1) + lane
-        return index.substitute(expression, values, self.indices.extents)
+        values: list[tuple[str, Index]] = []
+        for name in index.variables(expression):
+            if name in self._fixed:
+                values.append((name, self._fixed[name]))
+            elif name in point:
+                width = self._tile[name].lanes
+                lane = self.indices.lane_number(width) if width and lanes else 0
+                values.append((name, point[name] * (width or 1) + lane))
+        return self.indices.substitute(expression, tuple(values))
 
     def _access(self, op: loop.AccessOp, point: Point) -> Access:
         lookups = (self.value(lookup, point) for lookup in op.lookups)

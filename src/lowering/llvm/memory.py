@@ -54,9 +54,10 @@ class Access:
 class _Link:
     depth: int
     offset: Index
-    guard: tuple[Index, Index] | None = None
+    guard: tuple[Index, Index] | None
     """An index and the size that it must stay below."""
-    reach: index.Interval = index.Interval(0, 0)
+    reach: index.Interval
+    """The values that the offset can have where the guard holds."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Memory:
         self.indices, self.function = indices, indices.function
 
     def mask(self, lanes: Lanes | None) -> SSAValue | None:
-        if lanes is None or index.at_most(lanes.count, lanes.active, self.indices.extents):
+        if lanes is None or self.indices.at_most(lanes.count, lanes.active):
             return None
         return self.indices.is_below(index.variable(lanes.number), index.maximum(lanes.active, 0))
 
@@ -132,10 +133,10 @@ class Memory:
 
     def _is_outside(self, access: Access) -> bool:
         for axis in access.padded:
-            position, extents = access.at[axis], self.indices.extents
+            position = access.at[axis]
             assert not isinstance(position, SSAValue)
             size = access.buffer.shape[axis]
-            if index.at_most(position, -1, extents) or index.at_most(size, position, extents):
+            if self.indices.at_most(position, -1) or self.indices.at_most(size, position):
                 return True
         return False
 
@@ -157,15 +158,15 @@ class Memory:
                 plain.append(position * strides[axis])
             else:
                 reach = index.Interval(0, index.bounds((size - 1) * strides[axis]).high)
-                offset = position * strides[axis]
-                guarded.append(_Link(indices.depth(position), offset, (position, size), reach))
+                step = position * strides[axis]
+                guarded.append(_Link(indices.depth(position), step, (position, size), reach))
 
         addends = index.addends(index.rejoin(index.total(plain)))
         across = index.total(term for term in addends if lane in index.variables(term))
         links = self._links(
             [term for term in addends if lane not in index.variables(term)], guarded
         )
-        tail = index.Interval(0, math.inf) if lookups else index.bounds(across, indices.extents)
+        tail = index.Interval(0, math.inf) if lookups else self.indices.bounds(across)
         pointer, pending = self._follow(access, links, tail)
         for offset in (x for x in lookups if lanes_of(x) is None):
             pointer = function.advance(pointer, offset, element)
@@ -200,7 +201,7 @@ class Memory:
                 self.function.depth + 1 if isinstance(term, int) else self.indices.depth(term)
             ] += term
         links = [
-            _Link(depth, offset, None, index.bounds(offset, self.indices.extents))
+            _Link(depth, offset, None, self.indices.bounds(offset))
             for depth, offset in by_depth.items()
         ]
         return sorted([*links, *guarded], key=lambda link: link.depth)
@@ -247,8 +248,7 @@ class Memory:
         return function.once((start, -low), lambda: function.advance(start, -low, element), 0)
 
     def _is_inside(self, position: Index, size: Index) -> bool:
-        extents = self.indices.extents
-        return index.at_most(0, position, extents) and index.at_most(position + 1, size, extents)
+        return self.indices.at_most(0, position) and self.indices.at_most(position + 1, size)
 
     def _row_holds_every_lane(self, access: Access) -> bool:
         """Then the unused lanes may be read too, as from the end of a packed panel."""

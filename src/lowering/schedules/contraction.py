@@ -17,12 +17,16 @@ from nnopt.lowering.schedules.plan import Plan, accesses, is_contiguous
 MAX_ROWS = 8
 """Each row may need an address register, and rows a power of two apart share an L1 set."""
 
+
 MAX_VECTORS = 4
 FMA_LATENCY = 4
 UNITS = 2
 """Current cores start two FMAs and two loads in each cycle."""
 
-UNROLLED_FMAS = 96
+TASKS_PER_THREAD = 4
+"""Enough pieces that a thread which falls behind can be helped."""
+
+UNROLLED_FMAS = 48
 """The size of a loop body that makes the loop's own cost negligible."""
 
 
@@ -92,11 +96,29 @@ def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
     plan.reorder([*batch, *blocks, panel, *tiles, *tile_rows, lane])
     plan.run_in_parallel(nest, [*batch, *blocks, panel])
     _unroll_sum(plan, match.reduction, tile)
-    _stage_panels(plan, match, panel, tiles, lane, lanes)
+    chunks = _cut_long_sum(plan, match, tiles, lane)
+    packed = _stage_panels(plan, match, panel, tiles, lane, lanes)
     if tile_rows:
         plan.step("unroll", *tile_rows)
     plan.step("vectorize", lane, lanes)
+    if chunks is not None:
+        plan.step("chunk", chunks, panel)
+    # With fewer passes over a panel, there is too little arithmetic to hide the fetch behind.
+    if packed is not None and (chunks or plan.size(panel) > 1) and plan.size(*tiles) > 2:
+        plan.step("prefetch", packed, chunks or panel, *tiles)
     return True
+
+
+def _cut_long_sum(plan: Plan, match: _Contraction, tiles: list[str], lane: str) -> str | None:
+    """If a panel would not stay in L2 from one tile to the next, cut the sum into chunks that do."""
+    first, *rest = match.reduction.names
+    itemsize = loop.dtype_of(match.reduction.result).itemsize
+    count = -(-plan.size(first, *rest, lane) * itemsize // (plan.machine.l2_bytes // 3))
+    if count < 2 or plan.size(*tiles) < 2 or plan.kernel.axes[first].in_registers:
+        return None
+    if not (plan.can_pack(match.b) or is_contiguous(match.b, lane)):
+        return None  # The copy of a panel is made for the whole sum.
+    return plan.split(first, -(-plan.size(first) // count), "chunk", "part")[0]
 
 
 def _factors(nest: loop.LoopOp) -> tuple[loop.ReduceOp, list[loop.LoadOp]] | None:
@@ -160,7 +182,7 @@ def _tile_rows(
     """Cut the rows into cache blocks, the tiles of a block, and the rows of a tile."""
     if not rows:
         return [], [], []
-    tiles, row = plan.split(plan.merge(rows, "rows"), tile.rows, "tiles", "row")
+    tiles, row = plan.tile(plan.merge(rows, "rows"), tile.rows, "tiles", "row")
     machine, itemsize = plan.machine, loop.dtype_of(match.reduction.result).itemsize
     tile_count, panels, batches = plan.size(tiles), plan.size(panel), plan.size(*batch)
     a_bytes = index.nominal(loop.buffer_type(match.a.buffer).bytes) // batches
@@ -180,15 +202,12 @@ def _tile_rows(
     return [block], [within], [row]
 
 
-TASKS_PER_THREAD = 4
-
-
 def _unroll_sum(plan: Plan, reduction: loop.ReduceOp, tile: Tile) -> None:
     most = max(UNROLLED_FMAS // (tile.rows * tile.vectors), 1)
     last = reduction.axes.data[-1]
     if not isinstance(last.extent, int):
         return
-    if last.extent <= most:
+    if last.extent <= max(most, 3):
         plan.step("unroll", last.name)
     elif factor := next((f for f in (4, 3, 2) if f <= most and last.extent % f == 0), None):
         plan.step("unroll", plan.split(last.name, factor, "steps", "step")[1])
@@ -196,17 +215,14 @@ def _unroll_sum(plan: Plan, reduction: loop.ReduceOp, tile: Tile) -> None:
 
 def _stage_panels(
     plan: Plan, match: _Contraction, panel: str, tiles: list[str], lane: str, lanes: int
-) -> None:
-    """Make the rows of a panel contiguous: at compile time if possible, else by a copy."""
+) -> int | None:
+    """Make the rows of a panel contiguous. Gives the argument's number if that took packing."""
     position = plan.argument_of(match.b)
-    reuse = plan.size(*tiles)
-    if position is None:
-        return
     if plan.can_pack(match.b):
         plan.pack(match.b, lane)
-        if plan.size(panel) > 1 and reuse > 2:
-            plan.step("prefetch", position, panel, *tiles)
-    elif tiles and not is_contiguous(match.b, lane):
+        return position
+    if position is not None and tiles and not is_contiguous(match.b, lane):
         used = [name for name in match.reduction.names if name in index.variables(match.b.offset)]
         plan.step("cache", position, panel, *used, lane)
         plan.step("vectorize", f"{lane}_copy{position}", lanes)
+    return None

@@ -14,6 +14,9 @@ from nnopt.lowering.schedules.primitives import Subject
 PARALLEL_WORK = 20_000
 """Fewer scalar operations than this take less time than handing them to another thread."""
 
+OVERLAP_WASTE = 0.0125
+"""The share of results worth computing twice. A short tile would run below full speed anyway."""
+
 
 @dataclass
 class Plan:
@@ -42,6 +45,13 @@ class Plan:
     def split(self, name: str, factor: int, outer: str, inner: str) -> tuple[str, str]:
         names = self._unused(outer), self._unused(inner)
         self.step("split", name, factor, *names)
+        return names
+
+    def tile(self, name: str, factor: int, outer: str, inner: str) -> tuple[str, str]:
+        """Split an axis of results, letting the last tile overlap if that wastes little."""
+        extent, names = self.extent(name), (self._unused(outer), self._unused(inner))
+        cheap = isinstance(extent, int) and 0 < -extent % factor <= OVERLAP_WASTE * extent
+        self.step("overlap" if cheap else "split", name, factor, *names)
         return names
 
     def merge(self, names: Sequence[str], merged: str) -> str:

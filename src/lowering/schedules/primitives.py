@@ -11,12 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar, get_type_hints
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
+from nnopt.dialects.primitives import REDUCTIONS
 from nnopt.errors import ModelError
 from nnopt.lowering.schedules.packing import Packing
 
@@ -66,9 +67,7 @@ class Subject:
         owner.set_axes([*owner.axes.data[:start], *new, *owner.axes.data[start + len(old) :]])
         if values:
             extents = self.kernel.extents
-            for op in owner.walk():
-                if isinstance(op, loop.IndexedOp):
-                    op.map_indices(lambda i: index.rejoin(index.substitute(i, values, extents)))
+            _map_indices(owner, lambda i: index.rejoin(index.substitute(i, values, extents)))
 
     def loads_of(self, argument: int) -> list[loop.LoadOp]:
         _require(0 <= argument < len(self.kernel.args), f"there is no argument {argument}")
@@ -128,6 +127,22 @@ def split(subject: Subject, axis: str, factor: int, outer: str, inner: str) -> N
     else:
         length = factor if extent % factor == 0 else index.minimum(factor, extent - start)
     tiles = [Axis(outer, count), Axis(inner, length)]
+    subject.replace_axes([axis], tiles, {axis: start + index.variable(inner)})
+
+
+@primitive
+def overlap(subject: Subject, axis: str, factor: int, outer: str, inner: str) -> None:
+    """Like `split`, but the last tile moves back to be full, and computes some results again.
+
+    That halves the code, as no short tile needs a version of its own.
+    """
+    owner, extent = subject.loop_of(axis), subject.axis(axis).extent
+    _require(factor > 0 and index.at_most(factor, extent), "the axis must hold one full tile")
+    stored = {op.buffer for op in owner.walk() if isinstance(op, loop.StoreOp)}
+    rereads = any(isinstance(op, loop.LoadOp) and op.buffer in stored for op in owner.walk())
+    _require(isinstance(owner, loop.ForOp) and not rereads, "an iteration cannot safely run twice")
+    start = index.minimum(factor * index.variable(outer), extent - factor)
+    tiles = [Axis(outer, index.ceil_div(extent, factor)), Axis(inner, factor)]
     subject.replace_axes([axis], tiles, {axis: start + index.variable(inner)})
 
 
@@ -206,6 +221,59 @@ def cache(subject: Subject, argument: int, within: str, *axes: str) -> None:
     loops = [Axis(str(copies[name]), index.substitute(extents[name], copies)) for name in axes]
     Rewriter.insert_op([scratch, loop.ForOp.of(loops, Block([source, store]))], inner)
     _redirect(load, scratch.result, axes)
+
+
+@primitive
+def chunk(subject: Subject, axis: str, within: str) -> None:
+    """Move the first axis of a reduction out to just inside `within`, for cache blocking.
+
+    The axes after `within` then go over one chunk of the sum at a time, keeping partial results
+    in scratch, and once more at the end for whatever follows the reduction.
+    """
+    reduction, owner = subject.loop_of(axis), subject.loop_of(within)
+    leads = reduction.names[0] == axis and len(reduction.names) > 1
+    _require(isinstance(reduction, loop.ReduceOp) and leads, f"{axis} must lead a deeper reduction")
+    _require(
+        reduction.parent_op() is owner and owner.names[-1] != within, "the loops do not nest so"
+    )
+    _require(isinstance(owner, loop.ForOp), "partial results cannot be kept inside a reduction")
+    assert isinstance(reduction, loop.ReduceOp)
+    computed = (x.owner.parent_op() for op in reduction.walk() for x in op.operands)
+    _require(owner not in computed, "the reduction uses a value from the loop around it")
+    chunks = replace(subject.axis(axis), kind=AxisKind.ORDERED)
+    start, finish = _cut_after(owner, within), reduction.parent_op()
+    assert isinstance(finish, loop.ForOp)
+    dtype, combine = loop.dtype_of(reduction.result), reduction.function.data
+    shape = [subject.largest_extent(name) for name in finish.names]
+    partial, at = (
+        loop.AllocOp.of(loop.BufferType.of(dtype, shape)),
+        [*map(index.variable, finish.names)],
+    )
+
+    identity = loop.LiteralOp.of(REDUCTIONS[combine](dtype), dtype)
+    clear = Block([identity, loop.StoreOp.of(identity.result, partial.result, at)])
+    share, before = reduction.clone(), loop.LoadOp.of(partial.result, at)
+    share.set_axes(share.axes.data[1:])
+    after = loop.ComputeOp.of(combine, [before.result, share.result], dtype)
+    add = Block([share, before, after, loop.StoreOp.of(after.result, partial.result, at)])
+    clearing = _renamed(loop.ForOp.of(finish.axes.data, clear), "clear")
+    adding = loop.ForOp.of([chunks, *finish.axes.data], add)
+    Rewriter.insert_op([partial, clearing, adding], start)
+    Rewriter.replace_op(reduction, loop.LoadOp.of(partial.result, at))
+    _renamed(finish, "finish")
+
+
+def _renamed(nest: loop.ForOp, suffix: str) -> loop.ForOp:
+    names = {name: index.variable(f"{name}_{suffix}") for name in nest.names}
+    nest.set_axes([replace(axis, name=str(names[axis.name])) for axis in nest.axes.data])
+    _map_indices(nest, lambda i: index.substitute(i, names))
+    return nest
+
+
+def _map_indices(root: Operation, change: Callable[[Index], Index]) -> None:
+    for op in root.walk():
+        if isinstance(op, loop.IndexedOp):
+            op.map_indices(change)
 
 
 @primitive
