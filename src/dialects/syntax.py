@@ -9,8 +9,8 @@ from typing import Self, TypeVar
 
 import numpy as np
 from xdsl.dialects.builtin import UnknownLoc
-from xdsl.ir import Data, Operation, TypeAttribute
-from xdsl.parser import AttrParser
+from xdsl.ir import Data, Operation, SSAValue, TypeAttribute
+from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 
 from nnopt.dialects import dtypes, index
@@ -65,6 +65,21 @@ def listed(items: Iterable[object]) -> str:
 
 def parse_list(parser: AttrParser, parse_item: Callable[[], T]) -> tuple[T, ...]:
     return tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parse_item))
+
+
+def parse_optional_value(parser: Parser) -> SSAValue | None:
+    """An operand written without its type, which must therefore be defined already."""
+    name = parser.parse_optional_unresolved_operand()
+    if name is None:
+        return None
+    defined = parser.ssa_values.get(name.operand_name, ())
+    if name.index >= len(defined):
+        parser.raise_error(f"%{name.operand_name} is not defined", name.span)
+    return defined[name.index]
+
+
+def parse_value(parser: Parser) -> SSAValue:
+    return parser.expect(lambda: parse_optional_value(parser), "expected an operand")
 
 
 def parse_dtype(parser: AttrParser) -> DType:

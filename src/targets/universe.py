@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
+from xdsl.passes import ModulePass
 from xdsl.universe import Universe
 
 from nnopt.dialects.llvmx import LLVMX
@@ -19,8 +20,12 @@ def _giving(value: T) -> Callable[[], T]:
     return lambda: value
 
 
+def _prefixed(kind: type[ModulePass]) -> type[ModulePass]:
+    """xDSL has a `canonicalize` of its own, and names must not clash."""
+    return type(kind.__name__, (kind,), {"name": f"nnopt-{kind.name}"})
+
+
 UNIVERSE = Universe(
     all_dialects={dialect.name: _giving(dialect) for dialect in (NN, LOOP, LLVMX)},
-    # xDSL has a `canonicalize` of its own, and names must not clash.
-    all_passes={f"nnopt-{name}": _giving(kind) for name, kind in PASSES.items()},
+    all_passes={kind.name: _giving(kind) for kind in map(_prefixed, PASSES.values())},
 )

@@ -139,7 +139,7 @@ class YieldOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return cls.create(operands=[parser.parse_operand()])
+        return cls.create(operands=[syntax.parse_value(parser)])
 
 
 @irdl_op_definition
@@ -272,7 +272,9 @@ class ComputeOp(IRDLOperation):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         function = parser.parse_identifier()
-        args = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_operand)
+        args = parser.parse_comma_separated_list(
+            parser.Delimiter.NONE, lambda: syntax.parse_value(parser)
+        )
         return cls.of(function, args, _parse_dtype(parser))
 
 
@@ -303,7 +305,7 @@ class CheckOp(IndexedOp):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        position = parser.parse_operand()
+        position = syntax.parse_value(parser)
         parser.parse_punctuation("<")
         return cls.of(position, syntax.parse_index(parser))
 
@@ -353,11 +355,11 @@ class AccessOp(IndexedOp, ABC):
 
     @staticmethod
     def parse_access(parser: Parser) -> tuple[SSAValue, Sequence[Position | SSAValue]]:
-        buffer = parser.parse_operand()
+        buffer = syntax.parse_value(parser)
         if not isinstance(buffer.type, BufferType):
             parser.raise_error("expected a buffer")
         at = syntax.parse_list(
-            parser, lambda: parser.parse_optional_operand() or parse_position(parser)
+            parser, lambda: syntax.parse_optional_value(parser) or parse_position(parser)
         )
         return buffer, at
 
@@ -443,7 +445,7 @@ class StoreOp(AccessOp):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        value = parser.parse_operand()
+        value = syntax.parse_value(parser)
         parser.parse_punctuation(",")
         return cls.of(value, *cls.parse_access(parser))
 
@@ -467,7 +469,7 @@ class PrefetchOp(IndexedOp):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        buffer = parser.parse_operand()
+        buffer = syntax.parse_value(parser)
         parser.parse_keyword("at")
         with parser.in_square_brackets():
             return cls.of(buffer, syntax.parse_index(parser))

@@ -252,7 +252,7 @@ class ViewOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return cls.of(parser.parse_operand(), _parse_buffer_type(parser))
+        return cls.of(syntax.parse_value(parser), _parse_buffer_type(parser))
 
 
 def underlying(buffer: SSAValue) -> SSAValue:
@@ -323,7 +323,9 @@ class CallOp(IRDLOperation):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         callee = parser.parse_symbol_name().data
-        args = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_operand)
+        args = parser.parse_comma_separated_list(
+            parser.Delimiter.PAREN, lambda: syntax.parse_value(parser)
+        )
         return cls.of(
             callee, args, parse_record(parser) if parser.parse_optional_keyword("for") else []
         )

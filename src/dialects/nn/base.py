@@ -206,7 +206,7 @@ class TensorOp(IRDLOperation, ABC):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         operands = parser.parse_optional_undelimited_comma_separated_list(
-            parser.parse_optional_operand, parser.parse_operand
+            lambda: syntax.parse_optional_value(parser), lambda: syntax.parse_value(parser)
         )
         kinds = _parameter_kinds(cls)
 

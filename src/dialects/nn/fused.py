@@ -36,7 +36,7 @@ class YieldOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return cls.create(operands=[parser.parse_operand()])
+        return cls.create(operands=[syntax.parse_value(parser)])
 
 
 @irdl_op_definition

@@ -139,7 +139,7 @@ class _Importer:
         for attribute in node.attribute:
             if attribute.name not in declared:
                 raise ModelError(f"there is no attribute '{attribute.name}' in opset {self.opset}")
-            if attribute.type != declared[attribute.name].type.value:
+            if attribute.type != int(declared[attribute.name].type):  # type: ignore[call-overload]
                 raise ModelError(f"the attribute '{attribute.name}' has the wrong type")
             if attribute.type == AttributeProto.TENSOR:
                 yield attribute.name, self.reader.read(attribute.t)

@@ -110,7 +110,7 @@ def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
 
 
 def _cut_long_sum(plan: Plan, match: _Contraction, tiles: list[str], lane: str) -> str | None:
-    """If a panel would not stay in L2 from one tile to the next, cut the sum into chunks that do."""
+    """If a panel would not stay in L2 between tiles, cut the sum into chunks that do."""
     first, *rest = match.reduction.names
     itemsize = loop.dtype_of(match.reduction.result).itemsize
     count = -(-plan.size(first, *rest, lane) * itemsize // (plan.machine.l2_bytes // 3))
