@@ -1,0 +1,37 @@
+"""Fixtures that the unit tests share."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+
+# onnxruntime reports usage over the network unless this is set before it loads.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+pytest.register_assert_rewrite("oracles")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the `nnopt` command in this process, in `tmp_path`, and checks its exit status."""
+    from nnopt.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code
+        outcome = Outcome(code, *capsys.readouterr())
+        assert outcome.status == status, outcome.err
+        return outcome
+
+    return run
