@@ -139,6 +139,12 @@ def test_calling_gives_a_tuple_in_the_graphs_order(model):
         assert_same(dict(zip("zb", results, strict=True)), {"z": -A, "b": 2 * K})
 
 
+def test_an_input_may_be_called_self():
+    g = Graph()
+    g.output("y", "Neg", g.input("self", A))
+    assert_same({"y": nnopt.compile(g.model())(**g.feeds)}, {"y": -A})
+
+
 def test_calling_gives_a_single_output_bare():
     g = Graph()
     g.output("y", "Neg", g.input("x", f32(2)))

@@ -205,6 +205,15 @@ def test_matches_onnxruntime(kind, opset, operands, attributes, results):
         assert_same(nnopt.compile(module, opt_level=level).run(g.feeds), expected)
 
 
+@pytest.mark.parametrize(("shape", "swapped"), [((5,), 1), ((2, 3, 5), 0), ((2, 5, 3), 1)])
+def test_gemm_takes_any_rank_from_opset_29(shape, swapped):
+    g = Graph(opset=29)
+    a, b, c = g.normal(*shape), g.normal(7, 5), g.normal(7)
+    g.output("y", "Gemm", g.input("a", a), b, c, transA=swapped, transB=1)
+    rows = a.swapaxes(-1, -2) if swapped and a.ndim > 1 else a
+    assert_same(nnopt.compile(g.model()).run(g.feeds), {"y": rows @ b.T + c})
+
+
 def test_every_converter_has_a_form():
     tested = {(kind, find_converter(kind, opset)) for kind, opset, *_ in (f.values for f in FORMS)}
     assert tested == {(kind, one) for kind, several in CONVERTERS.items() for one in several}
