@@ -8,7 +8,7 @@ PIP := "$(BIN)/python" -m pip --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-models test-install lint format bench clean
+.PHONY: demo test test-models test-install conformance lint format bench clean
 
 demo: $(VENV)/has-core
 	"$(BIN)/python" examples/demo.py
@@ -20,6 +20,10 @@ test: $(VENV)/has-test
 # All four benchmark models at every level.
 test-models: $(VENV)/has-test
 	"$(BIN)/pytest" -q -m slow
+
+# All of ONNX's node cases. It rewrites docs/operators.md and the list of misses that CI holds to.
+conformance: $(VENV)/has-test
+	"$(BIN)/python" test/conformance/run.py --record
 
 # Installs outside the checkout, from a wheel and from the last commit, and runs the demo.
 test-install:

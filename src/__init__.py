@@ -12,16 +12,26 @@ from nnopt.errors import Error, InputError, ModelError, OutputError, Unsupported
 
 if TYPE_CHECKING:
     from nnopt.api import compile, evaluate, load, optimize
+    from nnopt.session import (
+        GraphOptimizationLevel,
+        InferenceSession,
+        SessionOptions,
+        get_available_providers,
+    )
 
 __all__ = [
     "Error",
+    "GraphOptimizationLevel",
+    "InferenceSession",
     "InputError",
     "ModelError",
     "OutputError",
+    "SessionOptions",
     "UnsupportedError",
     "UsageError",
     "compile",
     "evaluate",
+    "get_available_providers",
     "load",
     "optimize",
 ]
@@ -30,7 +40,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'nnopt' has no attribute '{name}'")
-    return getattr(importlib.import_module("nnopt.api"), name)
+    home = "api" if name in ("compile", "evaluate", "load", "optimize") else "session"
+    return getattr(importlib.import_module(f"nnopt.{home}"), name)
 
 
 def __dir__() -> list[str]:

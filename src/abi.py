@@ -3,10 +3,14 @@
 A compiled model exports two functions. Both take a context, an array of 64-bit words.
 
 `nnopt_sizes(context, sizes)` writes the arena's size, one thread's scratch size and then every
-dimension of every output. It returns 0, or the 1-based number of a condition that fails.
+dimension of every output. `nnopt_run(context, buffers)` runs the model on a table of pointers:
+the arena, the inputs, the outputs, the weights. Each returns 0, or the 1-based number of the
+kernel that met a bad index, or minus that of a condition that failed, or `NO_MEMORY`.
 
-`nnopt_run(context, buffers)` runs the model on a table of pointers: the arena, the inputs, the
-outputs, the weights. It returns 0, or the 1-based number of the kernel that met a bad index.
+A late symbol gets its value from data, during the run. Buffers whose size depends on one lie
+outside the arena, in heap slots that the program asks the runtime to enlarge. For an output of
+such a size the program itself puts a pointer in the table, and `nnopt_sizes` tells the shape
+after the run.
 """
 
 from __future__ import annotations
@@ -15,6 +19,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (It teaches NumPy the names of the narrow types.)
 import numpy as np
 
 SIZES_FUNCTION = "nnopt_sizes"
@@ -26,9 +31,20 @@ PARALLEL_FOR = "nnopt_parallel_for"
 ALIGNMENT = 64
 """Of the arena, the scratch memory and each weight: one cache line."""
 
+MAX_ELEMENTS = 1 << 40
+"""In one tensor. It keeps every offset far from overflowing."""
+
+NO_MEMORY = -(1 << 62)
+
+RUN_NUMBER = "#run"
+"""A symbol that counts a model's runs, so that random ops give new numbers each time."""
+
 
 class Context(IntEnum):
-    """The words of the context. The symbols' values follow, in the manifest's order."""
+    """The words of the context. The input symbols follow, the late ones, and the heap slots.
+
+    A heap slot is two words: a pointer, and the number of bytes there.
+    """
 
     POOL = 0
     SCRATCH = 1
@@ -36,7 +52,11 @@ class Context(IntEnum):
     FAULT = 3
     FAULT_INDEX = 4
     FAULT_EXTENT = 5
-    SYMBOLS = 6
+    THREADS = 6
+    RUN_NUMBER = 7
+    GROW = 8
+    """A function `(slot, bytes)` that enlarges a heap slot, and returns 0 if it could."""
+    SYMBOLS = 16
 
 
 @dataclass(frozen=True)
@@ -78,6 +98,13 @@ class Manifest:
     symbols: tuple[str, ...]
     conditions: tuple[str, ...]
     kernels: tuple[KernelCall, ...]
+    late_symbols: tuple[str, ...]
+    late_outputs: tuple[int, ...]
+    heap_slots: int
+
+    def heap_word(self, slot: int) -> int:
+        """Where a heap slot stands in the context."""
+        return Context.SYMBOLS + len(self.symbols) + len(self.late_symbols) + 2 * slot
 
     def plain(self) -> dict[str, Any]:
         return {
@@ -86,6 +113,9 @@ class Manifest:
             "symbols": list(self.symbols),
             "conditions": list(self.conditions),
             "kernels": [{"name": call.name, "ops": list(call.ops)} for call in self.kernels],
+            "late_symbols": list(self.late_symbols),
+            "late_outputs": list(self.late_outputs),
+            "heap_slots": self.heap_slots,
         }
 
     @staticmethod
@@ -96,4 +126,7 @@ class Manifest:
             tuple(data["symbols"]),
             tuple(data["conditions"]),
             tuple(KernelCall(call["name"], tuple(call["ops"])) for call in data["kernels"]),
+            tuple(data["late_symbols"]),
+            tuple(data["late_outputs"]),
+            data["heap_slots"],
         )

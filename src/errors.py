@@ -15,6 +15,17 @@ class UnsupportedError(ModelError):
     """The model may be valid, but it needs something that nnopt does not implement."""
 
 
+class UndeterminedError(UnsupportedError):
+    """The graph's structure depends on more than the types of its inputs.
+
+    Importing can go on once the values of `inputs`, or else all the shapes, are fixed.
+    """
+
+    def __init__(self, message: str, inputs: frozenset[str] = frozenset()) -> None:
+        super().__init__(message)
+        self.inputs = inputs
+
+
 class InputError(Error):
     """The data given to a model does not fit it."""
 

@@ -8,19 +8,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 QUIET_SECONDS = 0.7
 """A compilation that ends sooner shows nothing."""
+
+_steps: ContextVar[list[str]] = ContextVar("steps")
+"""Those of the display that is running, which a nested one joins."""
 
 
 @contextmanager
 def progress_display() -> Iterator[Callable[[str], object]]:
     """Yields a function to call with the name of each step. The line is wiped at the end."""
-    steps: list[str] = ["start"]
-    stream = sys.stderr
-    if stream is None or not stream.isatty():
-        yield steps.append
+    stream, outer = sys.stderr, _steps.get(None)
+    if outer is not None or stream is None or not stream.isatty():
+        yield (outer or []).append
         return
+    steps = ["start"]
+    token = _steps.set(steps)
     started, finished = time.monotonic(), threading.Event()
 
     def show() -> None:
@@ -40,5 +45,6 @@ def progress_display() -> Iterator[Callable[[str], object]]:
     try:
         yield steps.append
     finally:
+        _steps.reset(token)
         finished.set()
         thread.join()

@@ -12,7 +12,7 @@ import numpy as np
 from nnopt.abi import TensorSpec
 from nnopt.errors import InputError
 from nnopt.files import write_whole
-from nnopt.runtime.inputs import Array
+from nnopt.runtime.inputs import Array, is_float
 
 SEED = 0
 
@@ -47,11 +47,20 @@ def seeded_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
     for spec in specs:
         shape = [size if isinstance(size, int) else 1 for size in spec.shape]
         values = (
-            random.standard_normal(shape)
-            if spec.dtype.kind == "f"
-            else random.integers(0, 2, shape)
+            random.standard_normal(shape) if is_float(spec.dtype) else random.integers(0, 2, shape)
         )
         arrays[spec.name] = np.asarray(values, spec.dtype)
+    return arrays
+
+
+def flatten(outputs: Mapping[str, Array | list[Array] | None]) -> dict[str, Array]:
+    """A sequence gives one array for each of its tensors, and an absent optional none."""
+    arrays = {}
+    for name, value in outputs.items():
+        if isinstance(value, list):
+            arrays.update({f"{name}[{position}]": item for position, item in enumerate(value)})
+        elif value is not None:
+            arrays[name] = value
     return arrays
 
 

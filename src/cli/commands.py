@@ -6,22 +6,24 @@ import statistics
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt import api
+from nnopt.abi import TensorSpec
 from nnopt.cli import arrays
 from nnopt.dialects import storage
 from nnopt.dialects.stages import Stage
-from nnopt.errors import InputError, UsageError
+from nnopt.errors import InputError, UndeterminedError, UsageError
 from nnopt.files import write_whole
 from nnopt.progress import progress_display
 from nnopt.reports.onnxruntime_peer import onnxruntime_runner, relative_error
 from nnopt.reports.timing import paired_rounds, speed_ratio
+from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import Array, bind_inputs
-from nnopt.runtime.model import CompiledModel
 from nnopt.targets.emit import IR_STAGES, machine_text
 from nnopt.targets.jit import input_specs
 from nnopt.targets.pipeline import LEVELS, PASSES, Pipeline, level_passes, summary
@@ -58,7 +60,7 @@ def transform(arguments: Namespace) -> None:
 
 def run(arguments: Namespace) -> None:
     model, inputs, _ = _compile_for_inputs(arguments)
-    outputs = model.run(inputs)
+    outputs = arrays.flatten(model.run(inputs))
     if arguments.output is not None:
         arrays.write_arrays(arguments.output, outputs)
     for name, array in outputs.items():
@@ -116,37 +118,47 @@ def _pass_names(arguments: Namespace) -> tuple[str, ...]:
     return _level(arguments.default_level if arguments.level is None else arguments.level)
 
 
-def _load(arguments: Namespace) -> ModuleOp:
+def _fixed(arguments: Namespace) -> dict[str, Any]:
     shapes, dims = dict(arguments.shape or ()), dict(arguments.dim or ())
-    return api.load(arguments.model, shapes=shapes, dims=dims, outputs=arguments.outputs)
+    return {"shapes": shapes, "dims": dims, "outputs": arguments.outputs}
 
 
-def _compile_for_inputs(
-    arguments: Namespace,
-) -> tuple[CompiledModel, dict[str, Array], dict[str, int]]:
+def _load(arguments: Namespace) -> ModuleOp:
+    return api.load(arguments.model, **_fixed(arguments))
+
+
+def _compile_for_inputs(arguments: Namespace) -> tuple[Model, dict[str, Array], dict[str, int]]:
     """The inputs are checked before compiling, and fix every size that is still open."""
     names = _pass_names(arguments)
     Pipeline.parse(names)
     given = None if arguments.inputs is None else arrays.read_arrays(arguments.inputs)
-    module = _load(arguments)
-    specs = input_specs(module)
+    options = {"target": arguments.target, "threads": arguments.threads, "passes": names}
+    try:
+        module = _load(arguments)
+    except UndeterminedError:
+        module = None
+    specs = () if module is None else input_specs(module)
+    overrides = isinstance(given, dict) and given.keys() > {spec.name for spec in specs}
+    if module is None or (overrides and arguments.model != "-"):
+        model = api.compile(arguments.model, **options, **_fixed(arguments))
+        return model, _choose_inputs(given, model.inputs, arguments), {}
+    inputs, sizes = bind_inputs(specs, _choose_inputs(given, specs, arguments))
+    model = api.compile(module, **options, dims=sizes if Stage.of(module) == Stage.NN else {})
+    named = dict(zip((spec.name for spec in specs), inputs, strict=True))
+    return model, named, sizes | dict(arguments.dim or ())
+
+
+def _choose_inputs(
+    given: dict[str, Array] | Array | None, specs: Sequence[TensorSpec], arguments: Namespace
+) -> dict[str, Array]:
     if given is None:
         given = arrays.seeded_inputs(specs)
         shown = ", ".join(f"{name} {list(array.shape)}" for name, array in given.items())
         _note(f"no -i given, so the inputs are seeded random data (seed {arrays.SEED}): {shown}")
-    elif not isinstance(given, dict):
-        if len(specs) != 1:
-            raise InputError(
-                f"{arguments.inputs} holds one array, but the model has {len(specs)} inputs"
-            )
-        given = {specs[0].name: given}
-    inputs, sizes = bind_inputs(specs, given)
-    dims = sizes if Stage.of(module) == Stage.NN else {}
-    model = api.compile(
-        module, target=arguments.target, threads=arguments.threads, passes=names, dims=dims
-    )
-    return (
-        model,
-        dict(zip((spec.name for spec in specs), inputs, strict=True)),
-        sizes | dict(arguments.dim or ()),
-    )
+    if isinstance(given, dict):
+        return given
+    if len(specs) != 1:
+        raise InputError(
+            f"{arguments.inputs} holds one array, but the model has {len(specs)} inputs"
+        )
+    return {specs[0].name: given}

@@ -157,6 +157,17 @@ class Read(Scalar):
         return indices if self.padding is None and len(indices) == len(self.at) else None
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Earlier(Read):
+    """An element of the op's own result, as the iterations of the `ordered` axes have left it."""
+
+    ordered: frozenset[str]
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return self.ordered | Read(self.dtype, self.tensor, self.shape, self.at).variables
+
+
 @dataclass(frozen=True, eq=False)
 class Binder(Scalar):
     """A node that evaluates its body for every point of its own axes."""
@@ -205,8 +216,14 @@ class Write:
     """`result[at] = value` for every point of `axes`."""
 
     axes: Axes
-    at: Shape
+    at: tuple[Index | Checked, ...]
     value: Scalar
+    ordered: frozenset[str] = frozenset()
+    """The axes whose iterations must run in order, because they may touch one element."""
+
+    @property
+    def roots(self) -> list[Scalar]:
+        return [self.value, *(position for position in self.at if isinstance(position, Checked))]
 
 
 class Source(ABC):
@@ -283,10 +300,10 @@ def keep_row(extent: Index, element: Callable[[Index], Scalar]) -> Callable[[Ind
     return Row(body.dtype, axes, body).__getitem__
 
 
-def nodes(root: Scalar) -> Iterator[Scalar]:
+def nodes(*roots: Scalar) -> Iterator[Scalar]:
     """Every node once, children before their parents."""
     seen: set[Scalar] = set()
-    stack = [(root, False)]
+    stack = [(root, False) for root in roots]
     while stack:
         node, expanded = stack.pop()
         if expanded:

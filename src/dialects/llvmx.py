@@ -13,6 +13,7 @@ from xdsl.irdl import (
     prop_def,
     result_def,
     traits_def,
+    var_operand_def,
 )
 from xdsl.traits import Pure, SymbolOpInterface
 
@@ -72,6 +73,15 @@ class LanePointersOp(IRDLOperation):
 
 
 @irdl_op_definition
+class CallIndirectOp(IRDLOperation):
+    name = "llvmx.call_indirect"
+    callee = operand_def(LLVMPointerType)
+    args = var_operand_def()
+    result = result_def()
+    assembly_format = "$callee `(` $args `)` attr-dict `:` functional-type(operands, results)"
+
+
+@irdl_op_definition
 class FilledOp(IRDLOperation):
     """A constant global array with one value throughout."""
 
@@ -84,5 +94,7 @@ class FilledOp(IRDLOperation):
 
 
 LLVMX = Dialect(
-    "llvmx", [FCmpOp, SelectOp, UIToFPOp, ExtractElementOp, LanePointersOp, FilledOp], []
+    "llvmx",
+    [FCmpOp, SelectOp, UIToFPOp, ExtractElementOp, LanePointersOp, CallIndirectOp, FilledOp],
+    [],
 )

@@ -12,10 +12,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnopt.dialects.dtypes import BOOL, F64, NAMES, Array, DType, Number, highest, lowest
+from nnopt.dialects.dtypes import (
+    BOOL,
+    F64,
+    I32,
+    NAMES,
+    WIDER,
+    Array,
+    DType,
+    Number,
+    highest,
+    kind_of,
+    lowest,
+    widened,
+)
 from nnopt.errors import ModelError
 
 FLOATS, INTEGERS, NUMBERS, BITS, ANY = "f", "iu", "fiu", "iub", "fiub"
+STORABLE = "fiubn"
 
 
 @dataclass(frozen=True)
@@ -39,7 +53,7 @@ class Primitive:
         if len(set(operands)) > 1:
             listed = " and ".join(NAMES[dtype] for dtype in dict.fromkeys(operands))
             raise ModelError(f"the operands must have one element type, but are {listed}")
-        if operands[0].kind not in self.kinds:
+        if kind_of(operands[0]) not in self.kinds:
             raise ModelError(f"{self.name} is not defined for {NAMES[operands[0]]}")
         if self.converts:
             assert wanted is not None
@@ -57,6 +71,9 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 def _cast(x: Array, dtype: DType) -> Array:
+    x = x.astype(widened(x.dtype), copy=False)
+    if dtype in WIDER and widened(dtype).kind != "f":
+        return _cast(x, I32).astype(dtype)
     if x.dtype.kind != "f" or dtype.kind not in INTEGERS:
         return x.astype(dtype)
     low, high = dtype.type(lowest(dtype)), dtype.type(highest(dtype))
@@ -98,6 +115,17 @@ PRIMITIVES = {
         Primitive("erf", 1, FLOATS, _erf),
         Primitive("sin", 1, FLOATS, np.sin),
         Primitive("cos", 1, FLOATS, np.cos),
+        Primitive("tan", 1, FLOATS, np.tan),
+        Primitive("asin", 1, FLOATS, np.arcsin),
+        Primitive("acos", 1, FLOATS, np.arccos),
+        Primitive("atan", 1, FLOATS, np.arctan),
+        Primitive("sinh", 1, FLOATS, np.sinh),
+        Primitive("cosh", 1, FLOATS, np.cosh),
+        Primitive("asinh", 1, FLOATS, np.arcsinh),
+        Primitive("acosh", 1, FLOATS, np.arccosh),
+        Primitive("atanh", 1, FLOATS, np.arctanh),
+        Primitive("log1p", 1, FLOATS, np.log1p),
+        Primitive("expm1", 1, FLOATS, np.expm1),
         Primitive("pow", 2, FLOATS, np.power),
         Primitive("and", 2, BITS, np.bitwise_and),
         Primitive("or", 2, BITS, np.bitwise_or),
@@ -107,9 +135,9 @@ PRIMITIVES = {
         Primitive("eq", 2, ANY, np.equal, compares=True),
         Primitive("lt", 2, NUMBERS, np.less, compares=True),
         Primitive("le", 2, NUMBERS, np.less_equal, compares=True),
-        Primitive("select", 3, ANY, np.where),
-        Primitive("cast", 1, ANY, _cast, converts=True),
-        Primitive("bitcast", 1, NUMBERS, lambda x, dtype: x.view(dtype), converts=True),
+        Primitive("select", 3, STORABLE, np.where),
+        Primitive("cast", 1, STORABLE, _cast, converts=True),
+        Primitive("bitcast", 1, "fiun", lambda x, dtype: x.view(dtype), converts=True),
     )
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import math
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,13 +15,15 @@ import safetensors
 import safetensors.numpy
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, StringAttr, i64
 from xdsl.ir import Attribute, Block, SSAValue
-from xdsl.parser import Parser
+from xdsl.parser import Parser, ParserState
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyException
+from xdsl.utils.lexer import Input, Token
+from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind
 
 from nnopt.dialects import dtypes
 from nnopt.dialects.blob import Blob, BlobAttr
-from nnopt.dialects.dtypes import Array
+from nnopt.dialects.dtypes import Array, DType
 from nnopt.dialects.stages import Stage, new_context
 from nnopt.errors import ModelError, OutputError
 from nnopt.files import Writer, write_whole
@@ -45,7 +48,10 @@ def to_text(module: ModuleOp, header: Mapping[str, Attribute] | None = None) -> 
 
 
 def save(module: ModuleOp, path: Path) -> None:
-    arrays = {blob.name: np.asarray(blob.array, order="C") for blob in _name_blobs(module)}
+    arrays = {
+        blob.name: np.asarray(blob.array, order="C").view(_stored_as(blob))
+        for blob in _name_blobs(module)
+    }
     writers: dict[Path, Writer] = {}
     header: dict[str, Attribute] = {}
     if arrays and (path.is_file() or not path.exists()):
@@ -59,9 +65,10 @@ def save(module: ModuleOp, path: Path) -> None:
 
 def parse(text: str, name: str, folder: Path) -> ModuleOp:
     """Read and verify a module, and attach the weights file that it names in `folder`."""
+    _check_version(text, name)
     try:
-        module = Parser(new_context(), text, name).parse_module()
-        _check_version(module.attributes.pop(_VERSION, None), name)
+        module = _Parser(text, name).parse_module()
+        module.attributes.pop(_VERSION, None)
         _check_definitions(module.body.block, set())
         module.verify()
     except ParseError as error:
@@ -79,11 +86,29 @@ def parse(text: str, name: str, folder: Path) -> ModuleOp:
     return module
 
 
-def _check_version(version: Attribute | None, name: str) -> None:
-    if isinstance(version, IntegerAttr) and version.value.data > FORMAT_VERSION:
+class _Lexer(MLIRLexer):
+    """xDSL takes a string with escaped non-ASCII bytes for binary data. Ours are names."""
+
+    def lex(self) -> MLIRToken:
+        token = super().lex()
+        if token.kind != MLIRTokenKind.BYTES_LIT:
+            return token
+        return Token(MLIRTokenKind.STRING_LIT, token.span)
+
+
+class _Parser(Parser):
+    def __init__(self, text: str, name: str) -> None:
+        super().__init__(new_context(), "", name)
+        self._parser_state = ParserState(_Lexer(Input(text, name)))
+
+
+def _check_version(text: str, name: str) -> None:
+    """Read from the text, as a newer format may well have syntax that does not parse."""
+    header = re.search(rf'module attributes {{[^"\n]*?{re.escape(_VERSION)} = (\d{{1,9}})', text)
+    if header and int(header[1]) > FORMAT_VERSION:
         raise ModelError(
-            f"{name} is in format {version.value.data}, and this nnopt reads up to "
-            f"{FORMAT_VERSION}; upgrade nnopt"
+            f"{name} is in format {header[1]}, and this nnopt reads up to {FORMAT_VERSION}; "
+            "upgrade nnopt"
         )
 
 
@@ -96,7 +121,13 @@ def _check_definitions(block: Block, defined: set[SSAValue]) -> None:
         for region in op.regions:
             if len(region.blocks) == 1:
                 _check_definitions(region.block, defined)
+                defined.difference_update(x for inner in region.ops for x in inner.results)
         defined.update(op.results)
+
+
+def _stored_as(blob: Blob) -> DType:
+    """safetensors lacks most of the narrow types, so all of them are stored as their bits."""
+    return dtypes.unsigned_like(blob.dtype) if blob.dtype in dtypes.WIDER else blob.dtype
 
 
 def _stored_blobs(module: ModuleOp) -> Iterator[Blob]:
@@ -161,9 +192,9 @@ def _attach(module: ModuleOp, path: Path, checksum: Attribute | None, name: str)
         raise ModelError(f"{path} is damaged, or was not written together with {name}")
     for blob in _stored_blobs(module):
         array = arrays.get(blob.name)
-        if array is None or (array.dtype, array.shape) != (blob.dtype, blob.shape):
+        if array is None or (array.dtype, array.shape) != (_stored_as(blob), blob.shape):
             raise ModelError(f"{path} has no weights '{blob.name}' of the type that {name} states")
-        blob.contents = array
+        blob.contents = array.view(blob.dtype)
 
 
 def _map_weights(path: Path) -> dict[str, Array]:
@@ -178,7 +209,7 @@ def _map_weights(path: Path) -> dict[str, Array]:
         "BOOL"
         if dtype.kind == "b"
         else f"{_SAFETENSORS_KINDS[dtype.kind]}{8 * dtype.itemsize}": dtype
-        for dtype in dtypes.NAMES
+        for dtype in dtypes.NAMES.keys() - dtypes.WIDER.keys()
     }
     arrays = {}
     for name, entry in json.loads(data[8:start].tobytes()).items():

@@ -82,6 +82,11 @@ def parse_value(parser: Parser) -> SSAValue:
     return parser.expect(lambda: parse_optional_value(parser), "expected an operand")
 
 
+def parse_values(parser: Parser) -> list[SSAValue]:
+    """One or more operands, separated by commas."""
+    return parser.parse_comma_separated_list(parser.Delimiter.NONE, lambda: parse_value(parser))
+
+
 def parse_dtype(parser: AttrParser) -> DType:
     name = parser.parse_optional_keyword_in(dtypes.BY_NAME)
     if name is None:
@@ -154,6 +159,7 @@ def rounded(value: Number, dtype: DType) -> Number:
 
 def format_number(value: Number, dtype: DType) -> str:
     """The shortest text that reads back as the same element."""
+    dtype = dtypes.widened(dtype)
     if dtype.kind == "b":
         return "true" if value else "false"
     if dtype.kind != "f":
@@ -173,7 +179,7 @@ def parse_number(parser: AttrParser) -> Number:
 
 def check_number(parser: AttrParser, value: Number, dtype: DType) -> None:
     fits = isinstance(value, int) and dtypes.lowest(dtype) <= value <= dtypes.highest(dtype)
-    if dtype.kind != "f" and not fits:
+    if dtypes.widened(dtype).kind != "f" and not fits:
         parser.raise_error(f"{value} is not a value of {dtypes.NAMES[dtype]}")
 
 

@@ -23,15 +23,16 @@ from xdsl.pattern_rewriter import (
 from xdsl.rewriter import InsertPoint
 
 from nnopt.dialects import loop
-from nnopt.dialects.dtypes import F32, I32
+from nnopt.dialects.dtypes import F32, I32, WIDER
 from nnopt.dialects.formula import Known, Literal, Scalar, apply
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.formula_writer import FormulaWriter
+from nnopt.lowering.narrow_casts import narrow_cast
 
 
 @dataclass(frozen=True)
 class ExpandMathPass(StagePass):
-    """Replace float32 exp, erf and tanh with polynomials that vectorise."""
+    """Spell out float32 exp, erf and tanh, and casts of narrow types, so that they vectorise."""
 
     name = "expand-math"
     stage: ClassVar[Stage] = Stage.LOOP
@@ -43,11 +44,15 @@ class ExpandMathPass(StagePass):
 class ExpandMath(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: loop.ComputeOp, rewriter: PatternRewriter, /) -> None:
-        expansion = _EXPANSIONS.get(op.function.data)
-        if expansion is None or loop.dtype_of(op.result) != F32:
+        source, target = loop.dtype_of(op.args[0]), loop.dtype_of(op.result)
+        if op.function.data == "cast" and (source in WIDER or target in WIDER):
+            value = narrow_cast(Known(source, op.args[0]), target)
+        elif op.function.data in _EXPANSIONS and target == F32:
+            value = _EXPANSIONS[op.function.data](Known(F32, op.args[0]))
+        else:
             return
         block = Block()
-        result = FormulaWriter(block, {}).value(expansion(Known(F32, op.args[0])))
+        result = FormulaWriter(block, {}).value(value)
         rewriter.inline_block(block, InsertPoint.before(op))
         rewriter.replace(op, [], [result])
 

@@ -6,7 +6,7 @@ shape: the mean and variance of a row land between the loop over rows and the lo
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -38,11 +38,13 @@ class FormulaWriter:
         self._levels += map(_Level, nests)
         for axes in nests:
             self._declare(axes)
-        store = loop.StoreOp.of(self.value(write.value), result, [*map(self._index, write.at)])
+        store = loop.StoreOp.of(self.value(write.value), result, self._positions(write.at))
         self._levels[-1].block.add_op(store)
         for _ in nests:
             level = self._levels.pop()
-            self._levels[-1].block.add_op(loop.ForOp.of(self._axes(level.axes), level.block))
+            self._levels[-1].block.add_op(
+                loop.ForOp.of(self._axes(level.axes, write.ordered), level.block)
+            )
 
     def value(self, node: Scalar) -> SSAValue:
         if node not in self._values:
@@ -90,15 +92,19 @@ class FormulaWriter:
         raise AssertionError(f"cannot write {type(node).__name__}")
 
     def _read(self, read: formula.Read) -> SSAValue:
-        padded = read.padding.axes if read.padding else ()
-        at = [
+        padded, fill = (read.padding.axes, read.padding.fill) if read.padding else ((), None)
+        at = self._positions(read.at, padded)
+        return self._add(loop.LoadOp.of(self._buffers[read.tensor], at, fill))
+
+    def _positions(
+        self, at: Sequence[Index | formula.Checked], padded: Sequence[int] = ()
+    ) -> list[loop.Position | SSAValue]:
+        return [
             self.value(position)
             if isinstance(position, formula.Checked)
             else loop.Position(self._index(position), axis in padded)
-            for axis, position in enumerate(read.at)
+            for axis, position in enumerate(at)
         ]
-        fill = read.padding.fill if read.padding else None
-        return self._add(loop.LoadOp.of(self._buffers[read.tensor], at, fill))
 
     def _body(self, binder: formula.Binder) -> tuple[Block, SSAValue]:
         self._declare(binder.axes)
@@ -119,8 +125,12 @@ class FormulaWriter:
                 name = f"{stem}_{copies}"
             self._names[variable], self._extents[name] = index.variable(name), extent
 
-    def _axes(self, axes: Axes) -> list[loop.Axis]:
-        return [loop.Axis(str(self._names[variable]), extent) for variable, extent in axes.items()]
+    def _axes(self, axes: Axes, ordered: frozenset[str] = frozenset()) -> list[loop.Axis]:
+        kinds = dict.fromkeys(ordered, loop.AxisKind.ORDERED)
+        return [
+            loop.Axis(str(self._names[variable]), extent, kinds.get(variable, loop.AxisKind.PLAIN))
+            for variable, extent in axes.items()
+        ]
 
     def _index(self, value: Index) -> Index:
         return index.substitute(value, self._names, self._extents)

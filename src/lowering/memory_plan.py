@@ -1,7 +1,8 @@
 """Placing every intermediate buffer in one arena, and each kernel's own in a thread's scratch.
 
 Buffers share slots. A slot is as large as its largest tenant and the slots lie end to end, so
-the plan holds for every value of the symbols, and offsets are just index expressions.
+the plan holds for every value of the symbols, and offsets are just index expressions. A buffer
+whose size comes from data shares a slot on the heap instead, which grows as the program runs.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
+from xdsl.ir import Block, Operation
 from xdsl.pattern_rewriter import (
     PatternRewriter,
     PatternRewriteWalker,
@@ -24,7 +25,7 @@ from xdsl.pattern_rewriter import (
 from nnopt.abi import ALIGNMENT
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
-from nnopt.dialects.parameters import Dim
+from nnopt.dialects.parameters import Dim, Int
 from nnopt.dialects.stages import Stage, StagePass
 
 
@@ -56,7 +57,10 @@ class PlaceBuffers(RewritePattern):
         self, op: loop.ProgramOp | loop.KernelOp, rewriter: PatternRewriter, /
     ) -> None:
         if isinstance(op, loop.ProgramOp):
-            slots = _share_slots(op)
+            slots, heap = _Sharing(op).slots
+            for number, slot in enumerate(heap):
+                for alloc in slot.tenants:
+                    alloc.slot = Int(number)
         else:
             slots = [_Slot().admit(alloc) for alloc in allocations(op)]
         offset: Index = 0
@@ -78,31 +82,53 @@ def aligned_size(alloc: loop.AllocOp) -> Index:
 def planned_size(allocs: Iterable[loop.AllocOp]) -> Index:
     """The bytes that planned buffers need in all."""
     size: Index = 0
-    for alloc in allocs:
-        assert alloc.offset is not None
-        size = index.maximum(size, alloc.offset.data + aligned_size(alloc))
+    for end in dict.fromkeys(
+        a.offset.data + aligned_size(a) for a in allocs if a.offset is not None
+    ):
+        size = index.maximum(size, end)
     return size
 
 
-def _share_slots(program: loop.ProgramOp) -> list[_Slot]:
-    last_use: dict[loop.AllocOp, Operation] = {alloc: alloc for alloc in allocations(program)}
-    for call in program.calls:
-        for arg in call.args:
-            if isinstance(alloc := loop.underlying(arg).owner, loop.AllocOp):
-                last_use[alloc] = call
-    slots: list[_Slot] = []
-    free: list[_Slot] = []
-    freed_after: dict[Operation, list[_Slot]] = defaultdict(list)
-    for op in program.body.block.ops:
-        if isinstance(op, loop.AllocOp):
-            if free:
-                slot = _best_fit(free, index.nominal(aligned_size(op)))
-                free.remove(slot)
-            else:
-                slots.append(slot := _Slot())
-            freed_after[last_use[op]].append(slot.admit(op))
-        free += freed_after.pop(op, [])
-    return slots
+class _Sharing:
+    """Walks a program, and gives each buffer a slot whose earlier tenants are dead."""
+
+    def __init__(self, program: loop.ProgramOp) -> None:
+        self.slots: tuple[list[_Slot], list[_Slot]] = ([], [])
+        """Those of the arena and those of the heap."""
+        self._free: tuple[list[_Slot], list[_Slot]] = ([], [])
+        self._late = set(program.late_symbols)
+        self._visit(program.body.block)
+
+    def _visit(self, block: Block) -> None:
+        # A use inside a loop counts as a use by the whole loop, and publishing lasts for ever.
+        last_use: dict[object, Operation | None] = {}
+        for op in block.ops:
+            for inner in op.walk():
+                for owner in (loop.underlying(x).owner for x in inner.operands):
+                    if last_use.get(owner, op) is not None:
+                        last_use[owner] = None if isinstance(inner, loop.PublishOp) else op
+        freed_after: dict[Operation | None, list[tuple[bool, _Slot]]] = defaultdict(list)
+        for op in block.ops:
+            if isinstance(op, loop.AllocOp):
+                on_heap = not self._late.isdisjoint(
+                    index.symbols(*loop.buffer_type(op.result).shape)
+                )
+                freed_after[last_use.get(op, op)].append((on_heap, self._take(op, on_heap)))
+            for region in op.regions:
+                self._visit(region.block)
+            for on_heap, slot in freed_after.pop(op, []):
+                self._free[on_heap].append(slot)
+
+    def _take(self, alloc: loop.AllocOp, on_heap: bool) -> _Slot:
+        if free := self._free[on_heap]:
+            slot = free[-1] if on_heap else _best_fit(free, index.nominal(aligned_size(alloc)))
+            free.remove(slot)
+        else:
+            self.slots[on_heap].append(slot := _Slot())
+        if on_heap:
+            slot.tenants.append(alloc)
+            return slot
+        return slot.admit(alloc)
 
 
 def _best_fit(free: list[_Slot], size: int) -> _Slot:

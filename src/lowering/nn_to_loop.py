@@ -1,12 +1,9 @@
-"""From `nn` to `loop`: one kernel for each op or fused group, and a program that calls them.
-
-Layers that differ only in their weights share a kernel, which is found before any loop is built.
-"""
+"""From `nn` to `loop`: a program that gives each tensor a buffer and calls the kernels in order."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -20,14 +17,12 @@ from xdsl.pattern_rewriter import (
     RewritePattern,
     op_type_rewrite_pattern,
 )
-from xdsl.rewriter import InsertPoint, Rewriter
 
-from nnopt.dialects import formula, loop, nn, provenance
+from nnopt.dialects import index, loop, nn, provenance
 from nnopt.dialects.index import Index
-from nnopt.dialects.nn.fused import inputs_of
-from nnopt.dialects.nn.tracing import immediate, trace
 from nnopt.dialects.stages import Stage, StagePass
-from nnopt.lowering.formula_writer import FormulaWriter
+from nnopt.errors import ModelError
+from nnopt.lowering.kernels import KernelLibrary, buffer_for
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,6 @@ class NnToLoopPass(StagePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         graph = nn.Graph.of(op)
         graph.remove_unused()
-        _copy_borrowed_outputs(graph)
         PatternRewriteWalker(LowerGraph(), apply_recursively=False).rewrite_module(op)
 
 
@@ -50,9 +44,7 @@ class LowerGraph(RewritePattern):
     def match_and_rewrite(self, function: func.FuncOp, rewriter: PatternRewriter, /) -> None:
         builder = _ProgramBuilder(nn.Graph(function))
         program = builder.build()
-        rewriter.replace(
-            function, [*(shared.kernel for shared in builder.kernels.values()), program]
-        )
+        rewriter.replace(function, [*builder.library.kernels, program])
 
 
 def _behind_reshapes(value: SSAValue) -> SSAValue:
@@ -61,127 +53,154 @@ def _behind_reshapes(value: SSAValue) -> SSAValue:
     return value
 
 
-def _copy_borrowed_outputs(graph: nn.Graph) -> None:
-    """Each output needs a kernel of its own that writes it, even one that is only an input."""
-    written: set[SSAValue] = set()
-    for position, output in enumerate(graph.terminator.operands):
-        source = _behind_reshapes(output)
-        if source in written or isinstance(source.owner, Block | nn.ConstantOp):
-            copy = nn.BroadcastOp.of(output, shape=nn.type_of(output).shape)
-            Rewriter.insert_op(copy, InsertPoint.before(graph.terminator))
-            graph.terminator.operands[position] = copy.result
-        written.add(source)
-
-
-def _buffer_for(tensor: SSAValue) -> loop.BufferType:
-    return loop.BufferType(nn.type_of(tensor).data)
-
-
-@dataclass(frozen=True)
-class _SharedKernel:
-    kernel: loop.KernelOp
-    reads: tuple[int, ...]
-    """Which of the group's inputs it takes. One-element constants are compiled in."""
-
-
 class _ProgramBuilder:
     def __init__(self, graph: nn.Graph) -> None:
-        self.graph = graph
-        self.kernels: dict[Hashable, _SharedKernel] = {}
-        self._names: Counter[str] = Counter()
+        self.graph, self.library = graph, KernelLibrary()
         inputs, outputs = list(graph.inputs.values()), list(graph.outputs.values())
-        self._block = Block(arg_types=map(_buffer_for, inputs + outputs))
+        self._main = self._block = Block(arg_types=map(buffer_for, inputs + outputs))
         self._buffers: dict[SSAValue, SSAValue] = {}
-        for tensor, arg in zip(inputs, self._block.args, strict=False):
+        for tensor, arg in zip(inputs, self._main.args, strict=False):
             self._buffers[tensor], arg.name_hint = arg, tensor.name_hint
-        self._outputs = dict(
-            zip(map(_behind_reshapes, outputs), self._block.args[len(inputs) :], strict=True)
-        )
+        self._late = {op.symbol for op in graph.block.walk() if isinstance(op, nn.BindOp)}
+        self._outputs = list(zip(outputs, self._main.args[len(inputs) :], strict=True))
+        self._homes = {_behind_reshapes(x): arg for x, arg in self._outputs if not self._is_late(x)}
+        """The tensors that are computed straight into an output's memory."""
+        self._required: set[Index] = set()
 
     def build(self) -> loop.ProgramOp:
-        self._add_conditions()
-        for op in self.graph.block.ops:
-            if isinstance(op, nn.ReshapeOp):
-                view = loop.ViewOp.of(self._buffer(op.input), _buffer_for(op.result))
-                view.location = op.location
-                self._buffers[op.result] = self._add(view)
-            elif isinstance(op, nn.FusedOp):
-                self._call(op.members, op.result)
-            elif isinstance(op, nn.TensorOp) and not isinstance(op, nn.ConstantOp):
-                self._call([op], op.result)
-        return loop.ProgramOp.of(list(self.graph.inputs), list(self.graph.outputs), self._block)
+        self._lower_ops(self.graph.block)
+        for tensor, output in self._outputs:
+            if self._is_late(tensor):
+                self._block.add_op(loop.PublishOp.on(self._buffer(tensor), output))
+            elif loop.underlying(self._buffer(tensor)) is not output:
+                self._copy(self._buffer(tensor), output)
+        return loop.ProgramOp.of(list(self.graph.inputs), list(self.graph.outputs), self._main)
 
-    def _add_conditions(self) -> None:
-        messages: dict[Index, str] = {}
-        for op in self.graph.tensor_ops():
-            for condition in op.conditions():
-                messages.setdefault(
-                    condition.zero, f"{provenance.describe(op)}: {condition.message}"
-                )
-        self._block.add_ops(loop.RequireOp.of(zero, text) for zero, text in messages.items())
+    def _lower_ops(self, block: Block) -> None:
+        for op in block.ops:
+            match op:
+                case nn.ConstantOp():
+                    pass  # It becomes a buffer when a kernel first needs it in memory.
+                case nn.ReshapeOp():
+                    self._require([op])
+                    view = loop.ViewOp.of(self._buffer(op.input), buffer_for(op.result))
+                    view.location = op.location
+                    self._buffers[op.result] = self._add(view)
+                case nn.TensorOp():
+                    self._call([op], op.result)
+                case nn.FusedOp():
+                    self._call(op.members, op.result)
+                case nn.BindOp():
+                    message = f"{provenance.describe(op)}: {op.symbol} cannot be a size"
+                    self._block.add_op(loop.BindOp.of(self._buffer(op.value), op.symbol, message))
+                case nn.IfOp():
+                    self._branch(op)
+                case nn.ForOp() | nn.WhileOp():
+                    self._loop(op)
+                case _ if op is not block.last_op:
+                    raise ModelError(f"{op.name} cannot be part of a model")
+
+    def _call(self, members: Sequence[nn.TensorOp], result: SSAValue) -> None:
+        self._require(members)
+        output = self._allocate(result)
+        if nn.type_of(result).size != 0:
+            name, reads = self.library.find(members)
+            ops = [
+                {
+                    "op": op.name.removeprefix("nn."),
+                    "sources": provenance.sources(op),
+                    **op.parameters,
+                }
+                for op in members
+            ]
+            self._block.add_op(loop.CallOp.of(name, [*map(self._buffer, reads), output], ops))
+
+    def _require(self, ops: Sequence[nn.TensorOp]) -> None:
+        for op, condition in [(x, condition) for x in ops for condition in x.conditions()]:
+            if condition.zero not in self._required:
+                self._required.add(condition.zero)
+                message = f"{provenance.describe(op)}: {condition.message}"
+                self._block.add_op(loop.RequireOp.of(condition.zero, message))
+
+    # Control flow
+
+    @contextmanager
+    def _region(self) -> Iterator[Block]:
+        outer = self._block, self._required
+        self._block, self._required = Block(), set(self._required)
+        yield self._block
+        self._block, self._required = outer
+
+    def _branch(self, op: nn.IfOp) -> None:
+        results, arms = [self._allocate(result) for result in op.results], []
+        for region in op.regions:
+            with self._region() as arm:
+                self._lower_ops(region.block)
+                for value, result in zip(nn.yielded(region.block), results, strict=True):
+                    self._copy(self._buffer(value), result)
+            arms.append(arm)
+        self._block.add_op(loop.IfOp.on(self._buffer(op.condition), blocks=tuple(arms)))
+
+    def _loop(self, op: nn.ForOp | nn.WhileOp) -> None:
+        """The carried values live in the results' buffers from the start."""
+        source, results = op.body.block, [self._allocate(result) for result in op.results]
+        state, stacks = results[: len(op.initial)], results[len(op.initial) :]
+        for value, place in zip(op.initial, state, strict=True):
+            self._copy(self._buffer(value), place)
+        counter = [self._allocate(source.args[0])] if isinstance(op, nn.ForOp) else []
+        self._buffers.update(zip(source.args, counter + state, strict=True))
+        with self._region() as body:
+            self._lower_ops(source)
+            yielded = [self._buffer(value) for value in nn.yielded(source)]
+            for row, stack in zip(yielded[len(state) :], stacks, strict=True):
+                self._block.add_op(loop.CopyOp.on(row, stack, *counter))
+            self._copy_all(yielded[: len(state)], state)
+        if isinstance(op, nn.ForOp):
+            self._block.add_op(loop.RepeatOp.of(counter[0], op.count.data, body))
+        else:
+            self._block.add_op(loop.WhileOp.on(state[0], blocks=(body,)))
+
+    def _copy_all(self, sources: Sequence[SSAValue], places: Sequence[SSAValue]) -> None:
+        """As if at once: a carried value may be moving to the place of another."""
+        overwritten = {loop.underlying(place) for place in places}
+        moves = []
+        for source, place in zip(sources, places, strict=True):
+            if loop.underlying(source) is loop.underlying(place):
+                continue
+            if loop.underlying(source) in overwritten:
+                spare = self._add(loop.AllocOp.of(loop.buffer_type(source)))
+                self._copy(source, spare)
+                source = spare
+            moves.append((source, place))
+        for move in moves:
+            self._copy(*move)
+
+    # Buffers
+
+    def _is_late(self, tensor: SSAValue) -> bool:
+        return not self._late.isdisjoint(index.symbols(*nn.type_of(tensor).shape))
 
     def _add(self, op: Operation) -> SSAValue:
         self._block.add_op(op)
         return op.results[0]
 
+    def _copy(self, source: SSAValue, place: SSAValue) -> None:
+        self._block.add_op(loop.CopyOp.on(source, place))
+
     def _buffer(self, tensor: SSAValue) -> SSAValue:
         if tensor not in self._buffers:
             assert isinstance(tensor.owner, nn.ConstantOp)
-            self._buffers[tensor] = self._add(loop.ConstantOp.of(tensor.owner.value.data))
+            constant = loop.ConstantOp.of(tensor.owner.value.data)
+            self._main.add_op(constant)  # Any loop being built is added after it.
+            self._buffers[tensor] = constant.result
         return self._buffers[tensor]
 
-    def _call(self, members: Sequence[nn.TensorOp], result: SSAValue) -> None:
-        wanted, output = _buffer_for(result), self._outputs.get(result)
-        if output is not None and output.type == wanted:
-            self._buffers[result] = output
+    def _allocate(self, tensor: SSAValue) -> SSAValue:
+        wanted, home = buffer_for(tensor), self._homes.get(tensor)
+        if home is None or loop.buffer_type(home).size != wanted.size:
+            self._buffers[tensor] = self._add(loop.AllocOp.of(wanted))
         else:
-            place = loop.AllocOp.of(wanted) if output is None else loop.ViewOp.of(output, wanted)
-            self._buffers[result] = self._add(place)
-        if wanted.size == 0:
-            return
-        inputs = inputs_of(members)
-        key = _structure(members, inputs)
-        if key not in self.kernels:
-            self.kernels[key] = _build_kernel(self._name(members), members, inputs)
-        shared = self.kernels[key]
-        args = [*(self._buffer(inputs[i]) for i in shared.reads), self._buffers[result]]
-        ops = [
-            {"op": op.name.removeprefix("nn."), "sources": provenance.sources(op), **op.parameters}
-            for op in members
-        ]
-        self._block.add_op(loop.CallOp.of(shared.kernel.sym_name.data, args, ops))
-
-    def _name(self, members: Sequence[nn.TensorOp]) -> str:
-        kinds = list(dict.fromkeys(op.name.removeprefix("nn.") for op in members))
-        stem = "_".join(kinds[:5])
-        self._names[stem] += 1
-        return f"{stem}_{self._names[stem] - 1}"
-
-
-def _structure(members: Sequence[nn.TensorOp], inputs: Sequence[SSAValue]) -> Hashable:
-    """Equal for two groups exactly when one kernel, with one schedule, serves both."""
-
-    def describe(value: SSAValue) -> Hashable:
-        literal = immediate(value)
-        return value.type, isinstance(value.owner, nn.ConstantOp), literal and repr(literal.value)
-
-    number = {value: n for n, value in enumerate([*inputs, *(op.result for op in members)])}
-    wiring = [(op.name, op.parameters_text(), *(number[x] for x in op.operands)) for op in members]
-    return (*map(describe, inputs), *wiring)
-
-
-def _build_kernel(
-    name: str, members: Sequence[nn.TensorOp], inputs: Sequence[SSAValue]
-) -> _SharedKernel:
-    writes = [write for write in trace(members) if 0 not in write.axes.values()]
-    nodes = (node for write in writes for node in formula.nodes(write.value))
-    read = {node.tensor for node in nodes if isinstance(node, formula.Read)}
-    tensors = [tensor for tensor in inputs if tensor in read]
-    body = Block(arg_types=map(_buffer_for, [*tensors, members[-1].result]))
-    for tensor, arg in zip(tensors, body.args, strict=False):
-        arg.name_hint = "w" if isinstance(tensor.owner, nn.ConstantOp) else "x"
-    body.args[-1].name_hint = "out"
-    writer = FormulaWriter(body, dict(zip(tensors, body.args, strict=False)))
-    for write in writes:
-        writer.write(write, body.args[-1])
-    return _SharedKernel(loop.KernelOp.of(name, body), tuple(map(inputs.index, tensors)))
+            self._buffers[tensor] = (
+                home if home.type == wanted else self._add(loop.ViewOp.of(home, wanted))
+            )
+        return self._buffers[tensor]

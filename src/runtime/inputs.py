@@ -18,25 +18,33 @@ def bind_inputs(
     specs: Sequence[TensorSpec], given: Mapping[str, object]
 ) -> tuple[list[Array], dict[str, int]]:
     """Dense arrays of the right types, in the model's order, and the value of each symbol."""
-    if not isinstance(given, Mapping):
-        raise InputError(
-            f"the inputs must be a dict from names to arrays, not {type(given).__name__}"
-        )
     names = [spec.name for spec in specs]
-    if given.keys() != set(names):
-        problems = [f"input '{name}' is missing" for name in names if name not in given]
-        problems += [f"the model has no input '{name}'" for name in given if name not in names]
-        raise InputError(
-            f"{'; '.join(problems)}; the inputs are {', '.join(map(repr, names)) or 'none'}"
-        )
+    check_names(given, names, names)
     sizes: dict[str, int] = {}
-    arrays = [_convert(spec, given[spec.name]) for spec in specs]
+    arrays = [convert(spec, given[spec.name]) for spec in specs]
     for spec, array in zip(specs, arrays, strict=True):
         _match_shape(spec, array.shape, sizes)
     return arrays, sizes
 
 
-def _convert(spec: TensorSpec, value: Any) -> Array:
+def check_names(given: Mapping[str, object], required: Sequence[str], known: Sequence[str]) -> None:
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"the inputs must be a dict from names to arrays, not {type(given).__name__}"
+        )
+    if not set(required) <= given.keys() <= set(known):
+        problems = [f"input '{name}' is missing" for name in required if name not in given]
+        problems += [f"the model has no input '{name}'" for name in given if name not in known]
+        raise InputError(
+            f"{'; '.join(problems)}; the inputs are {', '.join(map(repr, required)) or 'none'}"
+        )
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return "float" in dtype.name  # The narrow types have no kind letter of their own.
+
+
+def convert(spec: TensorSpec, value: Any) -> Array:
     try:
         only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
         array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
@@ -45,11 +53,13 @@ def _convert(spec: TensorSpec, value: Any) -> Array:
     if array.dtype == spec.dtype:
         return np.require(array, requirements=["C", "A"])
     refusal = f"input '{spec.name}' takes {spec.dtype}, but was given {array.dtype}"
-    if array.dtype.kind not in ("fiub" if spec.dtype.kind == "f" or not array.size else "iub"):
+    takes_floats = is_float(spec.dtype)
+    is_whole = array.dtype.kind in "iub" or array.dtype.name.startswith(("int", "uint"))
+    if not (is_whole or (is_float(array.dtype) and (takes_floats or not array.size))):
         raise InputError(refusal)
     with np.errstate(all="ignore"):
         converted = array.astype(spec.dtype, order="C")
-    if spec.dtype.kind != "f" and not np.array_equal(converted, array):
+    if not takes_floats and not np.array_equal(converted, array):
         raise InputError(f"{refusal} with values that do not fit")
     return converted
 

@@ -11,7 +11,8 @@ from nnopt.dialects.nn.signature import describe_tensor, input_symbols
 from nnopt.dialects.records import RecordAttr
 from nnopt.dialects.stages import Stage
 from nnopt.errors import ModelError
-from nnopt.lowering.llvm.convert import MANIFEST_ATTRIBUTE, WEIGHTS_ATTRIBUTE, manifest_of
+from nnopt.lowering.llvm.convert import MANIFEST_ATTRIBUTE, WEIGHTS_ATTRIBUTE
+from nnopt.lowering.llvm.program import manifest_of
 from nnopt.runtime.model import CompiledModel
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.llvm_text import module_text

@@ -17,7 +17,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from nnopt.dialects import llvmx
 from nnopt.dialects.index import quoted
-from nnopt.errors import UnsupportedError
+from nnopt.errors import ModelError, UnsupportedError
 
 _BINARY = "add sub mul udiv sdiv urem srem and or xor shl lshr ashr fadd fsub fmul fdiv frem"
 _CASTS = "trunc zext sext bitcast sitofp uitofp fpext fptrunc"
@@ -105,6 +105,7 @@ class _FunctionPrinter:
             ),
             "br": lambda op: f"br label %{self.labels[op.successor]}",
             "call": lambda op: self.call(op, op.callee.string_value()),
+            "call_indirect": self.call_indirect,
             "call_intrinsic": self.call_intrinsic,
             "cond_br": self.conditional_branch,
             "fcmp": lambda op: self.binary(op, op.predicate.data),
@@ -135,6 +136,8 @@ class _FunctionPrinter:
         incoming: dict[SSAValue, list[str]] = defaultdict(list)
         for block, label in self.labels.items():
             for target, values in _edges(block.last_op):
+                if len(values) != len(target.args):
+                    raise ModelError("a branch passes the wrong number of values to its block")
                 for arg, value in zip(target.args, values, strict=True):
                     incoming[arg].append(f"[{self.names[value]}, %{label}]")
         for block, label in self.labels.items():
@@ -204,6 +207,9 @@ class _FunctionPrinter:
 
     def call(self, op: Operation, name: str) -> str:
         return f"call {_result_type(op)} {_symbol(name)}({self.typed(op.operands)})"
+
+    def call_indirect(self, op: llvmx.CallIndirectOp) -> str:
+        return f"call {_result_type(op)} {self.names[op.callee]}({self.typed(op.args)})"
 
     def call_intrinsic(self, op: llvm.CallIntrinsicOp) -> str:
         name = op.intrin.data

@@ -25,6 +25,7 @@ class CanonicalizePass(GraphPass):
     name = "canonicalize"
 
     def transform(self, graph: nn.Graph) -> None:
+        apply_rewrites(graph, [merge_transposes])  # Before any of them becomes a reshape.
         apply_rewrites(graph, [*VIEW_REWRITES, drop_neutral, expand_small_power, pad_in_conv])
         share_equal_ops(graph)
 
@@ -109,14 +110,15 @@ def pad_in_conv(conv: nn.ConvOp) -> Tensor | None:
 
 def share_equal_ops(graph: nn.Graph) -> None:
     """Common subexpression elimination that keeps the source nodes of both ops."""
-    earlier: dict[Hashable, nn.TensorOp] = {}
-    for op in list(graph.tensor_ops()):
-        first = earlier.setdefault(_identity(op), op)
-        if first is not op:
-            if not isinstance(op, nn.ConstantOp):
-                first.location = provenance.location_of(provenance.sources(first, op))
-            op.result.replace_all_uses_with(first.result)
-            graph.block.erase_op(op)
+    for block in graph.blocks():
+        earlier: dict[Hashable, nn.TensorOp] = {}
+        for op in [op for op in block.ops if isinstance(op, nn.TensorOp)]:
+            first = earlier.setdefault(_identity(op), op)
+            if first is not op:
+                if not isinstance(op, nn.ConstantOp):
+                    first.location = provenance.location_of(provenance.sources(first, op))
+                op.result.replace_all_uses_with(first.result)
+                block.erase_op(op)
 
 
 def _identity(op: nn.TensorOp) -> Hashable:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from xdsl.ir import SSAValue
 
-from nnopt.dialects import nn, provenance
+from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, Array
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant, rebuild
 from nnopt.dialects.nn.known_values import compute_ahead, constant_value, stated_value
-from nnopt.errors import ModelError
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.matching import either_order
-from nnopt.transforms.rewriting import apply_rewrites, rewrite
+from nnopt.transforms.rewriting import Rewrite, apply_rewrites, rewrite
 
 Layer = nn.ConvOp | nn.MatmulOp
 
@@ -27,12 +27,20 @@ class FoldPass(GraphPass):
     name = "fold"
 
     def transform(self, graph: nn.Graph) -> None:
-        apply_rewrites(graph, [fold_constants, expand_batch_norm, fold_scale, fold_shift])
+        apply_rewrites(graph, [constant_folding(graph), expand_batch_norm, fold_scale, fold_shift])
 
 
-@rewrite
-def fold_constants(op: nn.TensorOp) -> Tensor | None:
-    """An op on constants, or on sizes, becomes its result."""
+def constant_folding(graph: nn.Graph) -> Rewrite:
+    """An op on constants, or on sizes, becomes its result.
+
+    No result may outgrow the model's own constants, or a small file could ask for any memory.
+    """
+    constants = (op for op in graph.block.walk() if isinstance(op, nn.ConstantOp))
+    limit = sum(math.prod(op.value.data.shape) for op in constants)
+    return Rewrite(lambda op: _fold_constants(op, limit), (nn.TensorOp,))
+
+
+def _fold_constants(op: nn.TensorOp, limit: int) -> Tensor | None:
     if isinstance(op, nn.ConstantOp):
         return None
     if isinstance(op, nn.SizesOp):
@@ -40,10 +48,8 @@ def fold_constants(op: nn.TensorOp) -> Tensor | None:
         return None if value is None or value.dtype == object else constant(value)
     if not all(isinstance(x.owner, nn.ConstantOp | nn.SizesOp) for x in op.operands):
         return None
-    try:
-        value = compute_ahead(op, [x for x in map(stated_value, op.operands) if x is not None])
-    except ModelError as error:
-        raise ModelError(f"cannot fold {provenance.describe(op)}: {error}") from error
+    known = [x for x in map(stated_value, op.operands) if x is not None]
+    value = compute_ahead(op, known, min(limit, sum(x.size for x in known)))
     if value is None:
         return None
     if value.dtype == object:
@@ -110,6 +116,8 @@ def _layer_and_channel_constant(op: nn.BinaryOp) -> tuple[Layer, Array, Array] |
         layer, values = result.owner, constant_value(other)
         if not isinstance(layer, Layer) or values is None or not result.has_one_use():
             continue
+        if layer.parent is not op.parent:
+            continue  # The layer would move into a loop.
         channels = layer.type.shape[layer.channel_axis]
         if layer.type != op.type or op.type.dtype.kind != "f" or not isinstance(channels, int):
             continue

@@ -49,21 +49,21 @@ class FusePass(StagePass):
 
 
 def form_groups(graph: nn.Graph) -> None:
-    pattern = GrowGroup({op: position for position, op in enumerate(graph.block.ops)})
+    pattern = GrowGroup({op: position for position, op in enumerate(graph.block.walk())})
     walker = PatternRewriteWalker(pattern, walk_reverse=True, apply_recursively=False)
     walker.rewrite_region(graph.function.body)
 
 
 def dissolve_groups(graph: nn.Graph) -> bool:
     """Put the members of every group back in the graph, and say whether there were any."""
-    groups = [op for op in graph.block.ops if isinstance(op, nn.FusedOp)]
+    groups = [op for block in graph.blocks() for op in block.ops if isinstance(op, nn.FusedOp)]
     for group in groups:
         members = group.members
         for member in members:
             group.body.block.detach_op(member)
         Rewriter.insert_op(members, InsertPoint.before(group))
         group.result.replace_all_uses_with(members[-1].result)
-        graph.block.erase_op(group)
+        Rewriter.erase_op(group)
     return bool(groups)
 
 
@@ -170,7 +170,7 @@ class _Group:
         self.has_reduction = False
         self.demands: dict[SSAValue, dict[object, _Demand]] = defaultdict(dict)
         self._formulas: dict[nn.TensorOp, list[tuple[Scalar, Axes]]] = {}
-        self._note([(write.value, write.axes) for write in self.writes])
+        self._note([(root, write.axes) for write in self.writes for root in write.roots])
 
     def add(self, op: nn.TensorOp) -> None:
         self.members.append(op)
@@ -180,6 +180,8 @@ class _Group:
         """Why `op` cannot join, or None if it can."""
         if not op.has_element_formula():
             return "it is not computed element by element"
+        if op.parent is not self.members[0].parent:
+            return "it stands outside the loop or branch"
         if any(use.operation not in self.members for use in op.result.uses):
             return "its result is needed outside the group"
         wanted = [(d.read.plain_indices, d.loops) for d in self.demands[op.result].values()]

@@ -17,7 +17,7 @@ from xdsl.ir import SSAValue
 from nnopt.dialects import index, nn
 from nnopt.dialects.nn.builder import Tensor, build, rebuild
 from nnopt.transforms.canonicalize import VIEW_REWRITES, share_equal_ops
-from nnopt.transforms.fold import fold_constants
+from nnopt.transforms.fold import constant_folding
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites
 
@@ -47,7 +47,7 @@ class LayoutPass(GraphPass):
         sweep = _Sweep()
         rewrites = [Rewrite(sweep.convert, (nn.WindowOp,)), Rewrite(sweep.follow, _FOLLOWERS)]
         apply_rewrites(graph, [replace(r, keeps_sources=True) for r in rewrites], repeat=False)
-        tidy_constants = replace(fold_constants, matches=(nn.ReshapeOp, nn.TransposeOp))
+        tidy_constants = replace(constant_folding(graph), matches=(nn.ReshapeOp, nn.TransposeOp))
         apply_rewrites(graph, [*VIEW_REWRITES, tidy_constants])
         share_equal_ops(graph)
 

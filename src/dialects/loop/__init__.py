@@ -4,6 +4,7 @@ from xdsl.ir import Dialect
 
 from nnopt.dialects.loop.attributes import *
 from nnopt.dialects.loop.body import *
+from nnopt.dialects.loop.control import *
 from nnopt.dialects.loop.program import *
 from nnopt.dialects.records import RecordAttr
 
@@ -11,6 +12,7 @@ LOOP = Dialect(
     "loop",
     [
         *(ProgramOp, KernelOp, CallOp, AllocOp, ConstantOp, ViewOp, RequireOp),
+        *(CopyOp, PublishOp, IfOp, WhileOp, RepeatOp, BindOp),
         *(ForOp, ReduceOp, YieldOp, LoadOp, StoreOp, PrefetchOp),
         *(LiteralOp, IndexOp, ComputeOp, CheckOp),
     ],

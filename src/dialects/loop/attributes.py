@@ -6,10 +6,10 @@ from dataclasses import astuple, dataclass, fields
 from enum import StrEnum
 from typing import TypeAlias
 
-from xdsl.dialects import builtin
-from xdsl.ir import Attribute, SSAValue
+from xdsl.context import Context
+from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_attr_definition
-from xdsl.parser import AttrParser
+from xdsl.parser import AttrParser, Parser
 from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import dtypes, syntax
@@ -35,15 +35,7 @@ def buffer_type(value: SSAValue) -> BufferType:
     return value.type
 
 
-def _scalar_type(dtype: DType) -> Attribute:
-    if dtype.kind == "f":
-        return builtin.f32 if dtype == dtypes.F32 else builtin.f64
-    if dtype.kind == "u":
-        return builtin.IntegerType(8 * dtype.itemsize, builtin.Signedness.UNSIGNED)
-    return builtin.IntegerType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
-
-
-SCALAR_TYPES = {dtype: _scalar_type(dtype) for dtype in dtypes.NAMES}
+SCALAR_TYPES = {dtype: Parser(Context(), name).parse_type() for dtype, name in dtypes.NAMES.items()}
 _DTYPES = {scalar: dtype for dtype, scalar in SCALAR_TYPES.items()}
 
 

@@ -29,7 +29,7 @@ from xdsl.traits import IsTerminator, NoTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import index, syntax
-from nnopt.dialects.dtypes import I64, NAMES, DType, Number
+from nnopt.dialects.dtypes import I64, NAMES, WIDER, DType, Number
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop.attributes import (
     SCALAR_TYPES,
@@ -204,6 +204,10 @@ class LiteralOp(IRDLOperation):
     def of(cls, value: Number, dtype: DType) -> Self:
         exact = Real(syntax.rounded(value, dtype))
         return cls.create(properties={"value": exact}, result_types=[SCALAR_TYPES[dtype]])
+
+    def verify_(self) -> None:
+        if dtype_of(self.result) in WIDER:
+            raise VerifyException("a narrow type has no literals; cast a wider one")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {syntax.format_number(self.value.data, dtype_of(self.result))}")

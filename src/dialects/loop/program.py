@@ -29,8 +29,9 @@ from nnopt.dialects.blob import Blob, BlobAttr, BlobOp, parse_blob, print_blob
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop.attributes import Axis, BufferType, ScheduleAttr, buffer_type
 from nnopt.dialects.loop.body import IndexedOp, LoopOp
+from nnopt.dialects.loop.control import BindOp, StepOp
 from nnopt.dialects.loop.nesting import verify_nesting
-from nnopt.dialects.parameters import Dim, Word
+from nnopt.dialects.parameters import Dim, Int, Word
 from nnopt.dialects.records import RecordAttr, parse_record, print_record
 from nnopt.errors import ModelError
 
@@ -141,15 +142,20 @@ class ProgramOp(_Function):
 
     @property
     def calls(self) -> list[CallOp]:
-        return [op for op in self.body.block.ops if isinstance(op, CallOp)]
+        return [op for op in self.walk() if isinstance(op, CallOp)]
+
+    @property
+    def late_symbols(self) -> list[str]:
+        """The symbols that get their values from data."""
+        return list(dict.fromkeys(op.sym.data for op in self.walk() if isinstance(op, BindOp)))
 
     def verify_(self) -> None:
         if not all(_is_list_of(names.value, str) for names in (self.inputs, self.outputs)):
             raise VerifyException("inputs and outputs are lists of names")
         if len(self.inputs.value) + len(self.outputs.value) != len(self.args):
             raise VerifyException("each argument needs a name, as an input or as an output")
-        for op in self.body.block.ops:
-            if not isinstance(op, AllocOp | CallOp | ConstantOp | RequireOp | ViewOp):
+        for op in self.body.walk():
+            if not isinstance(op, AllocOp | CallOp | ConstantOp | RequireOp | ViewOp | StepOp):
                 raise VerifyException(f"{op.name} cannot stand in a program")
 
     def print(self, printer: Printer) -> None:
@@ -173,12 +179,14 @@ class ProgramOp(_Function):
 class AllocOp(IndexedOp):
     """Uninitialised memory: part of the arena in a program, of a thread's scratch in a kernel.
 
-    `at` is its byte offset there, once memory is planned. `in shared` and `in registers` say
+    `at` is its byte offset there, once memory is planned. A buffer whose size comes from data
+    gets a heap `slot` instead. `in shared` and `in registers` say
     where a GPU keeps it, and make no difference on a CPU.
     """
 
     name = "loop.alloc"
     offset = opt_prop_def(Dim)
+    slot = opt_prop_def(Int)
     space = opt_prop_def(Word)
     result = result_def(BufferType)
 
@@ -195,6 +203,8 @@ class AllocOp(IndexedOp):
             printer.print_string(f" in {self.space.data}")
         if self.offset is not None:
             printer.print_string(f" at {self.offset.text}")
+        if self.slot is not None:
+            printer.print_string(f" slot {self.slot.text}")
         printer.print_string(f" : {buffer_type(self.result).data}")
 
     @classmethod
@@ -204,6 +214,8 @@ class AllocOp(IndexedOp):
             properties["space"] = Word(parser.parse_identifier())
         if parser.parse_optional_keyword("at"):
             properties["offset"] = Dim(syntax.parse_index(parser))
+        if parser.parse_optional_keyword("slot"):
+            properties["slot"] = Int(parser.parse_integer())
         return cls.create(properties=properties, result_types=[_parse_buffer_type(parser)])
 
 
@@ -264,7 +276,7 @@ def underlying(buffer: SSAValue) -> SSAValue:
 
 @irdl_op_definition
 class RequireOp(IndexedOp):
-    """`loop.require [@a - @b] == 0, "message"` is checked before the program starts."""
+    """`loop.require [@a - @b] == 0, "message"` stops the program with that error otherwise."""
 
     name = "loop.require"
     zero = prop_def(Dim)

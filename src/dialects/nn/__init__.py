@@ -6,10 +6,12 @@ An op joins the dialect by being defined in one of the modules below.
 from xdsl.ir import Dialect
 
 from nnopt.dialects.blob import BlobAttr
+from nnopt.dialects.nn.base import MAX_RANK as MAX_RANK
 from nnopt.dialects.nn.base import Requirements as Requirements
 from nnopt.dialects.nn.base import TensorOp as TensorOp
 from nnopt.dialects.nn.base import TensorType as TensorType
 from nnopt.dialects.nn.base import type_of as type_of
+from nnopt.dialects.nn.control import *
 from nnopt.dialects.nn.elementwise import *
 from nnopt.dialects.nn.fused import FusedOp as FusedOp
 from nnopt.dialects.nn.fused import YieldOp as YieldOp
@@ -18,6 +20,7 @@ from nnopt.dialects.nn.matmul import *
 from nnopt.dialects.nn.movement import *
 from nnopt.dialects.nn.reductions import *
 from nnopt.dialects.nn.sources import *
+from nnopt.dialects.nn.updates import *
 from nnopt.dialects.nn.windows import *
 from nnopt.dialects.parameters import PARAMETERS
 
@@ -27,4 +30,8 @@ _TENSOR_OPS = [
     if isinstance(op, type) and issubclass(op, TensorOp) and "name" in vars(op)
 ]
 
-NN = Dialect("nn", [*_TENSOR_OPS, FusedOp, YieldOp], [TensorType, BlobAttr, *PARAMETERS])
+NN = Dialect(
+    "nn",
+    [*_TENSOR_OPS, FusedOp, IfOp, ForOp, WhileOp, BindOp, YieldOp],
+    [TensorType, BlobAttr, *PARAMETERS],
+)

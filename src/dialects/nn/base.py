@@ -27,12 +27,15 @@ from xdsl.rewriter import Rewriter
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
+from nnopt.abi import MAX_ELEMENTS
 from nnopt.dialects import index, syntax
-from nnopt.dialects.dtypes import F32, NAMES, DType
+from nnopt.dialects.dtypes import F32, NAMES, DType, kind_of
 from nnopt.dialects.formula import Scalar, Source, Write, fresh_axes
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.parameters import Parameter
 from nnopt.errors import ModelError
+
+MAX_RANK = 32
 
 
 @irdl_attr_definition
@@ -79,11 +82,11 @@ class Requirements:
     def axis(self, axis: int, rank: int) -> None:
         self.that(0 <= axis < rank, f"axis {axis} does not exist in a tensor of rank {rank}")
 
-    def same_dtype(self, *types: TensorType, kinds: str = "fiub") -> DType:
+    def same_dtype(self, *types: TensorType, kinds: str = "fiubn") -> DType:
         names = " and ".join(dict.fromkeys(NAMES[t.dtype] for t in types))
         one = len({t.dtype for t in types}) == 1
         self.that(one, f"the operands must have one element type, but are {names}")
-        self.that(types[0].dtype.kind in kinds, f"the element type cannot be {names}")
+        self.that(kind_of(types[0].dtype) in kinds, f"the element type cannot be {names}")
         return types[0].dtype
 
     def broadcasts_to(self, shape: Shape, wide: Shape, message: str = "") -> None:
@@ -166,6 +169,12 @@ class TensorOp(IRDLOperation, ABC):
 
     def check(self, require: Requirements) -> TensorType:
         inferred = self.infer(require, [type_of(operand) for operand in self.operands])
+        require.that(len(inferred.shape) <= MAX_RANK, f"the limit on rank is {MAX_RANK}")
+        count = index.product(size for size in inferred.shape if isinstance(size, int) and size)
+        require.that(
+            index.at_most(count, MAX_ELEMENTS),
+            f"{inferred.data} is over the limit of {MAX_ELEMENTS:,} elements",
+        )
         for size in inferred.shape:
             require.that(not index.variables(size), "a size cannot hold a loop variable")
             require.at_most(0, size, f"the result would have the shape {inferred.data}")

@@ -5,15 +5,17 @@ Inside `with building(insert):`, arithmetic on `Tensor`s hands each new op to `i
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import LocationAttr
+from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.blob import Blob
@@ -23,16 +25,52 @@ from nnopt.errors import ModelError
 
 Operand: TypeAlias = "Tensor | Number"
 
-_insert: ContextVar[Callable[[nn.TensorOp], object]] = ContextVar("insert")
+
+@dataclass(frozen=True)
+class _Site:
+    insert: Callable[[Any], object]
+    location: LocationAttr | None
+    serial_numbers: Iterator[int]
+    observe: Callable[[Operation], object] | None
+
+
+_site: ContextVar[_Site] = ContextVar("site")
 
 
 @contextmanager
-def building(insert: Callable[[nn.TensorOp], object]) -> Iterator[None]:
-    token = _insert.set(insert)
+def _at(site: _Site) -> Iterator[None]:
+    token = _site.set(site)
     try:
         yield
     finally:
-        _insert.reset(token)
+        _site.reset(token)
+
+
+def building(
+    insert: Callable[[Any], object], observe: Callable[[Operation], object] | None = None
+) -> AbstractContextManager[None]:
+    """`observe` sees every op, also those that a nested `building` sends somewhere else."""
+    outer = _site.get(None) or _Site(insert, None, itertools.count(1), observe)
+    return _at(replace(outer, insert=insert))
+
+
+def located(location: LocationAttr) -> AbstractContextManager[None]:
+    """Give a location to the ops that are built inside."""
+    return _at(replace(_site.get(), location=location))
+
+
+def add(op: Operation) -> list[Tensor]:
+    site = _site.get()
+    if site.location is not None and not isinstance(op, nn.ConstantOp):
+        op.location = site.location
+    site.insert(op)
+    if site.observe is not None:
+        site.observe(op)
+    return [Tensor(result) for result in op.results]
+
+
+def fresh_symbol(stem: str) -> str:
+    return f"{stem}#{next(_site.get().serial_numbers)}"
 
 
 @dataclass(frozen=True)
@@ -95,6 +133,34 @@ class Tensor:
     def __gt__(self, other: Operand) -> Tensor:
         return build(nn.LessOp, other, self)
 
+    def __le__(self, other: Operand) -> Tensor:
+        return build(nn.LessEqualOp, self, other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return build(nn.LessEqualOp, other, self)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return build(nn.AndOp, self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return build(nn.OrOp, self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return build(nn.XorOp, self, other)
+
+    def __invert__(self) -> Tensor:
+        return self ^ constant(~np.zeros((), self.dtype))
+
+    def __lshift__(self, count: Operand) -> Tensor:
+        return build(nn.ShlOp, self, count)
+
+    def __rshift__(self, count: Operand) -> Tensor:
+        return build(nn.ShrOp, self, count)
+
+    def __mod__(self, other: Operand) -> Tensor:
+        """With the sign of the dividend, to go with `/`, which rounds integers towards zero."""
+        return build(nn.RemOp, self, other)
+
     def __matmul__(self, other: Tensor) -> Tensor:
         """NumPy's matmul: a vector acts as a matrix and then loses that axis again."""
         a = self.unsqueeze([0]) if self.rank == 1 else self
@@ -104,6 +170,9 @@ class Tensor:
 
     def cast(self, dtype: DType) -> Tensor:
         return self if dtype == self.dtype else build(nn.CastOp, self, to=dtype)
+
+    def bitcast(self, dtype: DType) -> Tensor:
+        return self if dtype == self.dtype else build(nn.BitcastOp, self, to=dtype)
 
     def reshape(self, shape: Iterable[Index]) -> Tensor:
         shape = tuple(shape)
@@ -117,6 +186,11 @@ class Tensor:
         order = tuple(order)
         unchanged = order == tuple(range(self.rank))
         return self if unchanged else build(nn.TransposeOp, self, order=order)
+
+    def move_axis(self, source: int, destination: int) -> Tensor:
+        order = [axis for axis in range(self.rank) if axis != self.axis(source)]
+        order.insert(self.axis(destination), self.axis(source))
+        return self.transpose(order)
 
     def squeeze(self, axes: Iterable[int]) -> Tensor:
         dropped = {self.axis(axis) for axis in axes}
@@ -143,6 +217,14 @@ class Tensor:
             steps=(1,) * self.rank,
         )
 
+    def flip(self, axis: int) -> Tensor:
+        starts = nn.replaced((0,) * self.rank, axis, self.shape[axis] - 1)
+        steps = nn.replaced((1,) * self.rank, axis, -1)
+        return build(nn.SliceOp, self, starts=starts, sizes=self.shape, steps=steps)
+
+    def take(self, positions: Tensor, axis: int = 0) -> Tensor:
+        return build(nn.GatherOp, self, positions, axis=self.axis(axis))
+
     def reduce(self, kind: str, axes: Iterable[int]) -> Tensor:
         """The reduced axes stay, with size 1."""
         ordered = tuple(sorted({self.axis(axis) for axis in axes}))
@@ -155,16 +237,11 @@ def normalize_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def insert(op: nn.TensorOp) -> Tensor:
-    _insert.get()(op)
-    return Tensor(op.result)
-
-
 def build(kind: type[nn.TensorOp], /, *operands: Operand, **parameters: Any) -> Tensor:
     """Add an op. Plain numbers become constants of the type of the last tensor operand."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
     values = [x if isinstance(x, Tensor) else constant(x, tensors[-1].dtype) for x in operands]
-    return insert(kind.of(*(x.value for x in values), **parameters))
+    return add(kind.of(*(x.value for x in values), **parameters))[0]
 
 
 def rebuild(op: nn.TensorOp, *operands: Tensor, **changes: Any) -> Tensor:
@@ -173,7 +250,7 @@ def rebuild(op: nn.TensorOp, *operands: Tensor, **changes: Any) -> Tensor:
 
 
 def constant(values: npt.ArrayLike, dtype: DType | None = None, name: str = "constant") -> Tensor:
-    return insert(nn.ConstantOp.holding(Blob.of(np.asarray(values, dtype), name)))
+    return add(nn.ConstantOp.holding(Blob.of(np.asarray(values, dtype), name)))[0]
 
 
 def sizes(values: Sequence[Index], shape: tuple[int, ...] | None = None) -> Tensor:
@@ -182,6 +259,27 @@ def sizes(values: Sequence[Index], shape: tuple[int, ...] | None = None) -> Tens
     if index.symbols(*values):
         return build(nn.SizesOp, values=tuple(values), shape=shape)
     return constant(np.array(values, I64).reshape(shape))
+
+
+def size_value(size: Index, dtype: DType = I64) -> Tensor:
+    """A size as a scalar."""
+    return sizes([size], ()).cast(dtype)
+
+
+def iota(count: Index) -> Tensor:
+    return build(nn.IotaOp, count=count)
+
+
+def full(shape: Iterable[Index], value: Number, dtype: DType) -> Tensor:
+    return constant(value, dtype).broadcast(shape)
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return build(nn.ConcatOp, *parts, axis=parts[0].axis(axis))
+
+
+def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return concat([part.unsqueeze([axis]) for part in parts], axis)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:

@@ -9,10 +9,12 @@ from typing import ClassVar
 
 from xdsl.irdl import irdl_op_definition, operand_def, prop_def
 
-from nnopt.dialects.formula import Literal, Scalar, Source, apply
+from nnopt.dialects.dtypes import I64
+from nnopt.dialects.formula import Checked, Literal, Scalar, Source, apply
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType
-from nnopt.dialects.parameters import ElementType, Flag
+from nnopt.dialects.parameters import Dim, ElementType, Flag
+from nnopt.errors import ModelError
 
 
 class ElementwiseOp(TensorOp, ABC):
@@ -179,6 +181,75 @@ class CosOp(UnaryOp):
 
 
 @irdl_op_definition
+class TanOp(UnaryOp):
+    name = "nn.tan"
+
+
+@irdl_op_definition
+class AsinOp(UnaryOp):
+    name = "nn.asin"
+
+
+@irdl_op_definition
+class AcosOp(UnaryOp):
+    name = "nn.acos"
+
+
+@irdl_op_definition
+class AtanOp(UnaryOp):
+    name = "nn.atan"
+
+
+@irdl_op_definition
+class SinhOp(UnaryOp):
+    name = "nn.sinh"
+
+
+@irdl_op_definition
+class CoshOp(UnaryOp):
+    name = "nn.cosh"
+
+
+@irdl_op_definition
+class AsinhOp(UnaryOp):
+    name = "nn.asinh"
+
+
+@irdl_op_definition
+class AcoshOp(UnaryOp):
+    name = "nn.acosh"
+
+
+@irdl_op_definition
+class AtanhOp(UnaryOp):
+    name = "nn.atanh"
+
+
+@irdl_op_definition
+class Log1pOp(UnaryOp):
+    name = "nn.log1p"
+
+
+@irdl_op_definition
+class Expm1Op(UnaryOp):
+    name = "nn.expm1"
+
+
+@irdl_op_definition
+class ShlOp(BinaryOp):
+    """The count wraps at the width of the type."""
+
+    name = "nn.shl"
+
+
+@irdl_op_definition
+class ShrOp(BinaryOp):
+    """The count wraps at the width of the type. Signed types keep their sign."""
+
+    name = "nn.shr"
+
+
+@irdl_op_definition
 class ReluOp(UnaryOp):
     name = "nn.relu"
 
@@ -222,6 +293,28 @@ class CastOp(UnaryOp):
 
     def scalar(self, *args: Scalar) -> Scalar:
         return args[0].cast(self.to.data)
+
+
+@irdl_op_definition
+class BitcastOp(UnaryOp):
+    name = "nn.bitcast"
+    to = prop_def(ElementType)
+
+    def scalar(self, *args: Scalar) -> Scalar:
+        return apply("bitcast", *args, dtype=self.to.data)
+
+
+@irdl_op_definition
+class CheckIndexOp(UnaryOp):
+    """Positions on an axis of size `extent`, counted from its start. Out of range is an error."""
+
+    name = "nn.check_index"
+    extent = prop_def(Dim)
+
+    def scalar(self, *args: Scalar) -> Scalar:
+        if args[0].dtype.kind != "i":
+            raise ModelError("the indices must be signed integers")
+        return Checked(I64, args[0].cast(I64), self.extent.data)
 
 
 @irdl_op_definition

@@ -1,4 +1,4 @@
-"""The reference evaluator: an op's formula, interpreted on whole NumPy arrays.
+"""Evaluating one op: its formula, interpreted on whole NumPy arrays.
 
 Each loop variable of a formula gets one array axis, so a node's value is an array that has
 size 1 along every variable that it does not depend on.
@@ -7,19 +7,18 @@ size 1 along every variable that it does not depend on.
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import formula, index, nn, provenance
-from nnopt.dialects.dtypes import I64, Array
+from nnopt.dialects.dtypes import I64, Array, unsigned_like
 from nnopt.dialects.formula import Scalar
 from nnopt.dialects.index import Atom, Index
 from nnopt.dialects.nn.tracing import trace
 from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
-from nnopt.errors import InputError
+from nnopt.errors import InputError, ModelError
 
 _INDEX_FUNCTIONS = {
     "floordiv": np.floor_divide,
@@ -29,37 +28,18 @@ _INDEX_FUNCTIONS = {
 }
 
 
-def evaluate_graph(
-    graph: nn.Graph, inputs: Sequence[Array], sizes: Mapping[str, int]
-) -> list[Array]:
-    """The outputs for inputs that fit the graph, given the value of each symbol."""
-    ops = list(graph.tensor_ops())
-    values: dict[SSAValue, Array] = dict(zip(graph.block.args, inputs, strict=True))
-    readers = Counter(operand for op in graph.block.walk() for operand in op.operands)
-    for op in ops:
-        for condition in op.conditions():
-            if index.bind_symbols(condition.zero, sizes) != 0:
-                known = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-                raise InputError(f"{provenance.describe(op)}: {condition.message}, with {known}")
-        values[op.result] = evaluate_op(op, [values[x] for x in op.operands], sizes)
-        if isinstance(op.next_op, nn.YieldOp) and (group := op.parent_op()) is not None:
-            values[group.results[0]] = values.pop(op.result)
-        for operand in op.operands:
-            readers[operand] -= 1
-            if not readers[operand]:
-                del values[operand]
-    return [np.array(values[output], order="C") for output in graph.outputs.values()]
-
-
 def evaluate_op(op: nn.TensorOp, operands: Sequence[Array], sizes: Mapping[str, int]) -> Array:
     if isinstance(op, nn.ConstantOp):
         return op.value.data.array
-    result = np.empty([_static(size, sizes) for size in op.type.shape], op.type.dtype)
-    tensors = dict(zip(op.operands, operands, strict=True))
+    result = np.empty([static_size(size, sizes) for size in op.type.shape], op.type.dtype)
+    tensors = dict(zip(op.operands, operands, strict=True)) | {op.result: result}
     try:
         with np.errstate(all="ignore"):
             for write in trace([op]) if result.size else ():
-                _Interpreter(write, tensors, sizes).assign(result)
+                ordered = [name for name in write.axes if name in write.ordered]
+                for step in np.ndindex(*(static_size(write.axes[name], sizes) for name in ordered)):
+                    fixed = dict(zip(ordered, step, strict=True))
+                    _Interpreter(write, tensors, sizes, fixed).assign(result)
     except InputError as error:
         raise InputError(f"{provenance.describe(op)}: {error}") from None
     return result
@@ -80,30 +60,44 @@ def index_array(value: Index, extents: Mapping[str, int], sizes: Mapping[str, in
     return np.array(index.interpret(value, atom_array), I64, ndmin=len(extents))
 
 
-def _static(size: Index, sizes: Mapping[str, int]) -> int:
+def static_size(size: Index, sizes: Mapping[str, int]) -> int:
     value = index.bind_symbols(size, sizes)
-    assert isinstance(value, int)
+    if not isinstance(value, int):
+        raise ModelError(f"nothing gives the size {value} a value")
     return value
 
 
 class _Interpreter:
+    """Evaluates one write, at one `fixed` point of its ordered axes and at all of the others."""
+
     def __init__(
-        self, write: formula.Write, tensors: Mapping[SSAValue, Array], sizes: Mapping[str, int]
+        self,
+        write: formula.Write,
+        tensors: Mapping[SSAValue, Array],
+        sizes: Mapping[str, int],
+        fixed: Mapping[str, int],
     ) -> None:
-        self.write, self.tensors, self.sizes = write, tensors, sizes
-        axes = dict(write.axes)
-        for node in formula.nodes(write.value):
+        self.write, self.tensors, self.sizes, self.fixed = write, tensors, sizes, fixed
+        axes = write.axes | dict.fromkeys(fixed, 1)
+        for node in formula.nodes(*write.roots):
             if isinstance(node, formula.Binder):
                 axes |= node.axes
-        self.extents = {name: _static(extent, sizes) for name, extent in axes.items()}
+        self.extents = {name: static_size(extent, sizes) for name, extent in axes.items()}
         self.position = {name: axis for axis, name in enumerate(axes)}
         self.values: dict[Scalar, Array] = {}
 
     def assign(self, result: Array) -> None:
-        if all(self.extents[name] for name in self.write.axes):
-            target = self.strided(result, self.write.at, writeable=True)
-            assert target is not None, "results are written at affine indices"
-            target[...] = self.value(self.write.value)
+        if not all(self.extents[name] for name in self.write.axes):
+            return
+        value, view = (
+            self.value(self.write.value),
+            self.strided(result, self.write.at, writeable=True),
+        )
+        if view is None:
+            *picks, value = np.broadcast_arrays(*self.picks(self.write.at), value)
+            result[tuple(picks)] = value
+        else:
+            view[...] = value
 
     def shape_over(self, names: frozenset[str]) -> list[int]:
         return [extent if name in names else 1 for name, extent in self.extents.items()]
@@ -125,7 +119,7 @@ class _Interpreter:
                 args = [self.value(arg) for arg in node.args]
                 return primitive.numpy(*args, *([node.dtype] if primitive.converts else []))
             case formula.Checked():
-                return self.checked(self.value(node.position), _static(node.extent, self.sizes))
+                return self.checked(self.value(node.position), static_size(node.extent, self.sizes))
             case formula.Read():
                 return self.read(node)
             case formula.Reduce():
@@ -139,7 +133,7 @@ class _Interpreter:
         raise AssertionError(f"{type(node).__name__} has no value of its own")
 
     def at(self, value: Index) -> Array:
-        return index_array(value, self.extents, self.sizes)
+        return index_array(index.substitute(value, self.fixed), self.extents, self.sizes)
 
     @staticmethod
     def checked(positions: Array, extent: int) -> Array:
@@ -162,24 +156,31 @@ class _Interpreter:
                 margins[axis] = (before, max(0, int(reached.max()) + 1 - tensor.shape[axis]))
                 at[axis] = position + before
             tensor = np.pad(tensor, margins, constant_values=read.padding.fill)
-        direct = [position for position in at if not isinstance(position, formula.Checked)]
-        if len(direct) == len(at) and (view := self.strided(tensor, direct)) is not None:
-            return view
-        picks = (self.value(i) if isinstance(i, formula.Checked) else self.at(i) for i in at)
-        return np.asarray(tensor[tuple(picks)])
+        view = self.strided(tensor, at)
+        return np.asarray(tensor[self.picks(at)]) if view is None else view
 
-    def strided(self, tensor: Array, at: Sequence[Index], writeable: bool = False) -> Array | None:
-        """A view of `tensor[at]` that copies nothing, if the indices are affine."""
-        offset = index.linearize([index.bind_symbols(i, self.sizes) for i in at], tensor.shape)
+    def picks(self, at: Sequence[Index | formula.Checked]) -> tuple[Array, ...]:
+        return tuple(self.value(i) if isinstance(i, formula.Checked) else self.at(i) for i in at)
+
+    def strided(
+        self, tensor: Array, positions: Sequence[Index | formula.Checked], writeable: bool = False
+    ) -> Array | None:
+        """A view of `tensor[positions]` that copies nothing, if the indices are affine."""
+        at = [position for position in positions if not isinstance(position, formula.Checked)]
+        if len(at) < len(positions):
+            return None
+        known = (index.bind_symbols(index.substitute(i, self.fixed), self.sizes) for i in at)
+        offset = index.linearize(known, tensor.shape)
         if not index.is_affine(offset):
             return None
         steps = [index.stride_along(offset, name) or 0 for name in self.extents]
-        return np.lib.stride_tricks.as_strided(
-            tensor.ravel()[index.nominal(offset) :],
+        bits = np.lib.stride_tricks.as_strided(  # It does not know the narrow types.
+            tensor.ravel()[index.nominal(offset) :].view(unsigned_like(tensor.dtype)),
             self.shape_over(index.variables(*at)),
-            [_static(step, {}) * tensor.itemsize for step in steps],
+            [static_size(step, {}) * tensor.itemsize for step in steps],
             writeable=writeable,
         )
+        return bits.view(tensor.dtype)
 
     def spread(self, node: Scalar, binder: formula.Binder) -> Array:
         """The node's value at every point of the binder's axes, even those that it ignores."""

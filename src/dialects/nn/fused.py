@@ -9,10 +9,10 @@ from xdsl.ir import Block, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
-    operand_def,
     region_def,
     result_def,
     traits_def,
+    var_operand_def,
 )
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -27,16 +27,16 @@ from nnopt.dialects.nn.sources import ConstantOp
 @irdl_op_definition
 class YieldOp(IRDLOperation):
     name = "nn.yield"
-    value = operand_def(TensorType)
+    values = var_operand_def(TensorType)
     traits = traits_def(IsTerminator(), Pure())
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
-        printer.print_ssa_value(self.value)
+        printer.print_list(self.values, printer.print_ssa_value)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return cls.create(operands=[syntax.parse_value(parser)])
+        return cls.create(operands=syntax.parse_values(parser))
 
 
 @irdl_op_definition
@@ -64,7 +64,7 @@ class FusedOp(IRDLOperation):
             raise VerifyException("a group holds tensor ops and ends with nn.yield")
         if any(isinstance(member, ConstantOp) for member in members):
             raise VerifyException("constants stay outside a group")
-        if last.value.owner is not members[-1] or last.value.type != self.result.type:
+        if [*last.values] != [*members[-1].results] or last.operand_types != self.result_types:
             raise VerifyException("a group yields the result of its last op")
 
     def print(self, printer: Printer) -> None:

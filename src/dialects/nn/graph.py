@@ -9,8 +9,11 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, FunctionType, ModuleOp, StringAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from nnopt.dialects.nn.base import TensorOp
+from nnopt.dialects import index
+from nnopt.dialects.nn.base import TensorOp, type_of
+from nnopt.dialects.nn.control import BindOp, ControlOp
 from nnopt.dialects.nn.fused import FusedOp
+from nnopt.dialects.parameters import Dim, Dims
 from nnopt.errors import ModelError
 
 _NAME = "nn.name"
@@ -63,20 +66,43 @@ class Graph:
             self.block.arg_types, self.terminator.operand_types
         )
 
-    def tensor_ops(self) -> Iterator[TensorOp]:
-        """Every op in order, members of groups too."""
-        for op in self.block.ops:
-            if isinstance(op, FusedOp):
-                yield from op.members
-            elif isinstance(op, TensorOp):
-                yield op
-            elif op is not self.terminator:
-                raise ModelError(f"{op.name} cannot be part of a model")
+    def blocks(self) -> Iterator[Block]:
+        """The function's own block, and those of its loops and branches."""
+        pending = [self.block]
+        while pending:
+            yield (block := pending.pop())
+            for op in block.ops:
+                if isinstance(op, ControlOp):
+                    pending += [region.block for region in op.regions]
+                elif not isinstance(op, TensorOp | FusedOp | BindOp) and op is not block.last_op:
+                    raise ModelError(f"{op.name} cannot be part of a model")
 
     def remove_unused(self) -> None:
-        for op in reversed(list(self.block.ops)):
-            if isinstance(op, TensorOp | FusedOp) and op.result.first_use is None:
-                self.block.erase_op(op)
+        _remove_unused(self.block, set())
+
+
+def symbols_used(op: Operation) -> frozenset[str]:
+    """The symbols in an op's own parameters and result types."""
+    sizes = [size for result in op.results for size in type_of(result).shape]
+    for parameter in op.properties.values():
+        if isinstance(parameter, Dim | Dims):
+            sizes += parameter.data if isinstance(parameter, Dims) else [parameter.data]
+    return index.symbols(*sizes)
+
+
+def _remove_unused(block: Block, needed_symbols: set[str]) -> None:
+    for op in reversed(list(block.ops)):
+        if isinstance(op, BindOp):
+            unused = op.symbol not in needed_symbols
+        else:
+            removable = isinstance(op, TensorOp | FusedOp | ControlOp)
+            unused = removable and all(result.first_use is None for result in op.results)
+        if unused:
+            block.erase_op(op)
+            continue
+        needed_symbols |= symbols_used(op)
+        for region in op.regions:
+            _remove_unused(region.block, needed_symbols)
 
 
 def _name_attributes(names: Sequence[str]) -> ArrayAttr[DictionaryAttr]:

@@ -7,15 +7,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from xdsl.ir import SSAValue
 
-from nnopt.dialects import index, nn
+from nnopt.dialects import formula, index, nn
 from nnopt.dialects.blob import Blob
-from nnopt.dialects.dtypes import BOOL, I32, I64, Array
+from nnopt.dialects.dtypes import BOOL, I32, I64, Array, highest, lowest
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.evaluation import evaluate_op
-from nnopt.errors import InputError, ModelError
+from nnopt.dialects.nn.graph import symbols_used
+from nnopt.dialects.nn.tracing import trace
+from nnopt.errors import InputError
 
-GROWTH_LIMIT = 1 << 16
-"""No result is computed ahead of time that exceeds both this many elements and its operands."""
+SMALL = 1 << 16
+"""A result of up to this many elements is always worth computing ahead of time."""
+
+_STEPS_LIMIT = 1 << 10
+"""On the iterations of ordered axes, which the evaluator takes one by one."""
 
 _SIZES_LIMIT = 64
 
@@ -33,19 +38,39 @@ def stated_value(value: SSAValue) -> Array | None:
     return constant_value(value)
 
 
-def compute_ahead(op: nn.TensorOp, operands: Sequence[Array]) -> Array | None:
-    """The op's result from known operands, unless it is too large or beyond the index algebra."""
-    size = op.type.size
-    if not isinstance(size, int) or index.symbols(*op.type.shape, *_sizes_among_parameters(op)):
-        return None
-    if size > max(GROWTH_LIMIT, sum(operand.size for operand in operands)):
+def compute_ahead(op: nn.TensorOp, operands: Sequence[Array], limit: int = 0) -> Array | None:
+    """The op's result from known operands, unless it is too large or beyond the index algebra.
+
+    `limit` allows more elements than `SMALL`. An op that would fault is left to do so at run
+    time, for it may stand in a branch that is never taken.
+    """
+    size, limit = op.type.size, max(limit, SMALL)
+    if not isinstance(size, int) or size > limit or symbols_used(op):
         return None
     try:
         if all(operand.dtype != object for operand in operands):
-            return evaluate_op(op, operands, {})
+            return evaluate_op(op, operands, {}) if _is_affordable(op, limit) else None
         return _compute_sizes(op, operands) if size <= _SIZES_LIMIT else None
-    except InputError as error:
-        raise ModelError(str(error)) from None
+    except InputError:
+        return None
+
+
+def _is_affordable(op: nn.TensorOp, limit: int) -> bool:
+    if isinstance(op, nn.ElementwiseOp | nn.ReshapeOp | nn.TransposeOp | nn.ConcatOp):
+        return True
+    for write in trace([op]):
+        extents = dict(write.axes)
+        work = index.nominal(index.product(extents.values()))
+        for node in formula.nodes(*write.roots):
+            if isinstance(node, formula.Binder):
+                extents |= node.axes
+            if isinstance(node, formula.Reduce):
+                names = node.variables.union(node.axes)
+                work = max(work, index.nominal(index.product(extents.get(n, 1) for n in names)))
+        steps = index.nominal(index.product(extents[name] for name in write.ordered))
+        if work > 64 * limit or steps > _STEPS_LIMIT:
+            return False
+    return True
 
 
 class KnownValues:
@@ -72,11 +97,6 @@ class KnownValues:
                 self._values[value] = compute_ahead(op, known) if complete else None
             pending.pop()
         return self._values[wanted]
-
-
-def _sizes_among_parameters(op: nn.TensorOp) -> list[Index]:
-    values = (x if isinstance(x, tuple) else (x,) for x in op.parameters.values())
-    return [x for group in values for x in group if isinstance(x, index.Expr)]
 
 
 def _quotient(a: Index, b: Index) -> Index | None:
@@ -109,6 +129,7 @@ _ON_SIZES: dict[type[nn.TensorOp], Callable[..., Index | None]] = {
     nn.LessEqualOp: lambda a, b: _less(a, b + 1),
     nn.SelectOp: lambda condition, a, b: a if condition else b,
     nn.CastOp: lambda a: a,
+    nn.AbsOp: lambda a: index.maximum(a, -a),
 }
 _MOVES = (nn.ReshapeOp, nn.TransposeOp, nn.BroadcastOp, nn.SliceOp, nn.ConcatOp, nn.GatherOp)
 
@@ -156,4 +177,6 @@ def _settled(values: Array, op: nn.TensorOp) -> Array | None:
         return None
     if op.type.dtype != BOOL and index.symbols(*entries):
         return values
+    if any(not lowest(op.type.dtype) <= entry <= highest(op.type.dtype) for entry in entries):
+        return None
     return values.astype(op.type.dtype)

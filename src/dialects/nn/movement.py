@@ -129,6 +129,7 @@ class PadOp(TensorOp):
         (x,) = operands
         pads, rank, fill = self.pads.data, len(x.shape), self.fill.data
         require.that(len(pads) == 2 * rank, f"a tensor of rank {rank} needs {2 * rank} pads")
+        require.same_dtype(x, kinds="fiub")
         fits = x.dtype.kind == "f" or (
             lowest(x.dtype) <= fill <= highest(x.dtype) and fill == int(fill)
         )

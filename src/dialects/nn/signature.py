@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import Rewriter
 
 from nnopt.abi import TensorSpec
@@ -85,22 +86,34 @@ def _bind_symbols(graph: nn.Graph, values: Mapping[str, int]) -> None:
     def bound(sizes: Shape) -> Shape:
         return tuple(index.bind_symbols(size, values) for size in sizes)
 
-    for arg in graph.block.args:
-        tensor = nn.type_of(arg)
-        Rewriter.replace_value_with_new_type(arg, tensor.of(tensor.dtype, bound(tensor.shape)))
-    for op in graph.tensor_ops():
-        for name, attribute in op.properties.items():
-            if isinstance(attribute, Dims):
-                op.properties[name] = Dims(bound(attribute.data))
-            elif isinstance(attribute, Dim):
-                op.properties[name] = Dim(index.bind_symbols(attribute.data, values))
-        try:
-            inferred = op.check(nn.Requirements())
-        except ModelError as error:
-            raise InputError(f"{provenance.describe(op)}: {error}") from error
-        Rewriter.replace_value_with_new_type(op.result, inferred)
-        if isinstance(op.next_op, nn.YieldOp) and (group := op.parent_op()) is not None:
-            Rewriter.replace_value_with_new_type(group.results[0], inferred)
+    def retype(value: SSAValue, tensor: nn.TensorType) -> None:
+        Rewriter.replace_value_with_new_type(value, tensor)
+
+    def bind_type(value: SSAValue) -> None:
+        tensor = nn.type_of(value)
+        retype(value, tensor.of(tensor.dtype, bound(tensor.shape)))
+
+    def visit(block: Block) -> None:
+        for arg in block.args:
+            bind_type(arg)
+        for op in block.ops:
+            for name, attribute in op.properties.items():
+                if isinstance(attribute, Dims):
+                    op.properties[name] = Dims(bound(attribute.data))
+                elif isinstance(attribute, Dim):
+                    op.properties[name] = Dim(index.bind_symbols(attribute.data, values))
+            for region in op.regions:
+                visit(region.block)
+            if not isinstance(op, nn.TensorOp):
+                for result in op.results:
+                    bind_type(result)
+                continue
+            try:
+                retype(op.result, op.check(nn.Requirements()))
+            except ModelError as error:
+                raise InputError(f"{provenance.describe(op)}: {error}") from error
+
+    visit(graph.block)
     graph.update_type()
 
 

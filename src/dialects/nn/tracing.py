@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
 
+from nnopt.dialects.dtypes import WIDER
 from nnopt.dialects.formula import Checked, Literal, Padding, Read, Scalar, Source, Write
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.base import TensorOp, type_of
@@ -33,8 +34,9 @@ class _Memo(Source):
 
 def immediate(value: SSAValue) -> Literal | None:
     """The literal that stands for a constant with a single element."""
-    if isinstance(value.owner, ConstantOp) and value.owner.type.size == 1:
-        return Literal(value.owner.type.dtype, value.owner.value.data.array.item())
+    op = value.owner
+    if isinstance(op, ConstantOp) and op.type.size == 1 and op.type.dtype not in WIDER:
+        return Literal(op.type.dtype, op.value.data.array.item())
     return None
 
 

@@ -1,6 +1,12 @@
-"""The ONNX importer. The modules of operators register their converters when imported."""
+"""The ONNX importer. The modules in `ops` register their converters when imported."""
 
-from nnopt.importers.onnx import arithmetic, layers, movement, reductions  # noqa: F401
-from nnopt.importers.onnx.graph import import_model, read_model
+import importlib
+import pkgutil
 
-__all__ = ["import_model", "read_model"]
+from nnopt.importers.onnx import ops
+from nnopt.importers.onnx.graph import Givens, Imported, import_model, read_model
+
+for _module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):
+    importlib.import_module(_module.name)
+
+__all__ = ["Givens", "Imported", "import_model", "read_model"]

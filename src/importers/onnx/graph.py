@@ -1,33 +1,30 @@
-"""Walking an ONNX graph: its inputs, its nodes in a workable order, and its outputs."""
+"""Importing a whole model: its inputs, its nodes and its outputs."""
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
-from xdsl.dialects.builtin import LocationAttr, ModuleOp, UnknownLoc
-from xdsl.ir import Block
+from onnx import ModelProto
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
 
-from nnopt.dialects import index, nn, provenance
-from nnopt.dialects.index import Index, Shape
+from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import Array, DType
+from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, building, constant
-from nnopt.dialects.nn.known_values import KnownValues
 from nnopt.dialects.nn.signature import Specialization
-from nnopt.errors import Error, InputError, ModelError, UnsupportedError
-from nnopt.importers.onnx.registry import Node, find_converter
-from nnopt.importers.onnx.tensors import TensorReader, element_type
-
-OLDEST_OPSET, NEWEST_OPSET = 7, 29
-
-_DEFAULT_DOMAINS = ("", "ai.onnx")
-_PLACEHOLDER_NAMES = ("", "?", "None", "-1")
-"""What exporters write for a dimension that has no name. Two of these need not be equal."""
+from nnopt.errors import ModelError, UndeterminedError
+from nnopt.importers.onnx.interface import Declared, Form, declared_inputs, item_name
+from nnopt.importers.onnx.knowledge import Knowledge
+from nnopt.importers.onnx.operators import Operators
+from nnopt.importers.onnx.scope import Scope, Session
+from nnopt.importers.onnx.structure import check_names
+from nnopt.importers.onnx.tensors import TensorReader
+from nnopt.importers.onnx.values import ABSENT, TensorList, Value
 
 
 def read_model(path: Path) -> ModelProto:
@@ -40,211 +37,107 @@ def read_model(path: Path) -> ModelProto:
     return model
 
 
-def import_model(model: ModelProto, path: Path | None, fixed: Specialization) -> ModuleOp:
+@dataclass(frozen=True)
+class Givens:
+    """What is known of one call's inputs, for a model whose structure depends on them."""
+
+    forms: Mapping[str, Form] = field(default_factory=dict)
+    """An initializer that is named here becomes an input."""
+    constants: Mapping[str, Array] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Imported:
+    module: ModuleOp
+    lengths: Mapping[str, int | None]
+    """For each output that is not a tensor: the sequence's length, or None if it is absent.
+
+    The module has an output for each tensor of a sequence, named by `item_name`.
+    """
+    outputs: tuple[str, ...]
+
+
+def import_model(
+    model: ModelProto, path: Path | None, fixed: Specialization, givens: Givens
+) -> Imported:
     """`path` is where the model came from, for finding its external data."""
-    return _Importer(model, TensorReader(path)).run(fixed)
+    graph, block = model.graph, Block()
+    symbols = (dim.dim_param for x in graph.input for dim in x.type.tensor_type.shape.dim)
+    check_names(
+        graph.node, *symbols, *(x.name for x in (*graph.input, *graph.output, *graph.initializer))
+    )
+    outputs = tuple(
+        dict.fromkeys([x.name for x in graph.output] if fixed.outputs is None else fixed.outputs)
+    )
+    if not outputs:
+        raise ModelError("the model has no outputs")
+    session = Session(Operators(model), TensorReader(path), Knowledge(), block)
+    scope = Scope(session, session.operators.opsets)
+    scope.add_initializers(graph)
+    scope.values = {x.name: None for x in graph.input if x.name not in scope.stored}
+    nodes = scope.needed_nodes(graph.node, outputs)
+    session.operators.check(nodes)
 
-
-class _Importer:
-    def __init__(self, model: ModelProto, reader: TensorReader) -> None:
-        self.graph, self.reader = model.graph, reader
-        _check_names(model.graph)
-        self.opset = _default_opset(model)
-        self.initializers = {tensor.name: tensor for tensor in self.graph.initializer}
-        self.block = Block()
-        self.tensors: dict[str, Tensor] = {}
-        self.needed: set[str] = set()
-        self.known = KnownValues()
-        self.location: LocationAttr = UnknownLoc()
-
-    def run(self, fixed: Specialization) -> ModuleOp:
-        outputs = [x.name for x in self.graph.output] if fixed.outputs is None else fixed.outputs
-        if not outputs:
-            raise ModelError("the model has no outputs")
-        if self.graph.sparse_initializer:
-            raise UnsupportedError("sparse initializers are not supported")
-        inputs = [x for x in self.graph.input if x.name not in self.initializers]
-        given = {x.name for x in inputs} | self.initializers.keys()
-        nodes = _in_order(self.graph.node, given, outputs)
-        self.check_supported(nodes)
-        self.needed = {name for node in nodes for name in node.input if name}.union(outputs)
-        self.add_inputs(inputs, fixed)
-        with building(self.insert):
-            for node in nodes:
-                self.convert(node)
-            results = {name: self.tensor(name).value for name in outputs}
-        graph = nn.Graph.around(self.block, [x.name for x in inputs], results)
-        graph.remove_unused()
-        return ModuleOp([graph.function])
-
-    def check_supported(self, nodes: Sequence[NodeProto]) -> None:
-        missing: dict[str, list[str]] = defaultdict(list)
-        for node in nodes:
-            if node.domain not in _DEFAULT_DOMAINS:
-                missing[f"{node.domain}.{node.op_type}"].append(_name_of(node))
-            elif find_converter(node.op_type, self.opset) is None:
-                missing[node.op_type].append(_name_of(node))
-        if missing:
-            listed = "; ".join(f"{op} ({_some_nodes(names)})" for op, names in missing.items())
-            raise UnsupportedError(f"unsupported operator{'s' * (len(missing) > 1)}: {listed}")
-
-    def add_inputs(self, inputs: Sequence[ValueInfoProto], fixed: Specialization) -> None:
-        shapes = {x.name: _declared_shape(x, fixed) for x in inputs}
-        if len(shapes) < len(inputs):
-            raise ModelError("two inputs of the model have the same name")
-        values = fixed.symbol_values(shapes)
-        for declared in inputs:
-            try:
-                dtype = element_type(declared.type.tensor_type.elem_type)
-            except ModelError as error:
-                raise type(error)(f"input '{declared.name}': {error}") from error
-            shape = [index.bind_symbols(size, values) for size in shapes[declared.name]]
-            arg = self.block.insert_arg(nn.TensorType.of(dtype, shape), len(self.block.args))
-            arg.name_hint = (
-                re.sub(r"[^A-Za-z0-9]+", "_", declared.name).strip("_0123456789") or None
-            )
-            self.tensors[declared.name] = Tensor(arg)
-
-    def insert(self, op: nn.TensorOp) -> None:
-        if not isinstance(op, nn.ConstantOp):
-            op.location = self.location
-        self.block.add_op(op)
-
-    def tensor(self, name: str) -> Tensor:
-        if name not in self.tensors:
-            self.tensors[name] = constant(self.reader.read(self.initializers[name]), name=name)
-        return self.tensors[name]
-
-    def convert(self, node: NodeProto) -> None:
-        self.location = provenance.location_of([_name_of(node)])
-        converter = find_converter(node.op_type, self.opset)
-        assert converter is not None
-        try:
-            inputs = [self.tensor(name) if name else None for name in _trimmed(node.input)]
-            view = Node(node.op_type, self.opset, tuple(_trimmed(node.output)), self.known)
-            results = converter(view, inputs, dict(self.attributes(node)))
-            for position, name in enumerate(view.outputs):
-                if position < len(results):
-                    self.tensors[name] = results[position]
-                elif name in self.needed:
-                    raise UnsupportedError(f"output {position + 1}, '{name}', is not supported")
-        except Error as error:
-            raise type(error)(f"node '{_name_of(node)}' ({node.op_type}): {error}") from error
-
-    def attributes(self, node: NodeProto) -> Iterator[tuple[str, Any]]:
-        try:
-            declared = onnx.defs.get_schema(node.op_type, self.opset).attributes
-        except onnx.defs.SchemaError:
-            raise ModelError(f"the operator does not exist in opset {self.opset}") from None
-        for attribute in node.attribute:
-            if attribute.name not in declared:
-                raise ModelError(f"there is no attribute '{attribute.name}' in opset {self.opset}")
-            if attribute.type != int(declared[attribute.name].type):  # type: ignore[call-overload]
-                raise ModelError(f"the attribute '{attribute.name}' has the wrong type")
-            if attribute.type == AttributeProto.TENSOR:
-                yield attribute.name, self.reader.read(attribute.t)
-            elif attribute.type == AttributeProto.STRING:
-                yield attribute.name, attribute.s.decode(errors="replace")
-            else:
-                yield attribute.name, onnx.helper.get_attribute_value(attribute)
-
-
-def _check_names(graph: GraphProto) -> None:
-    """Protobuf hands back bytes for a string that is not UTF-8."""
-    names: list[object] = [x.name for x in (*graph.input, *graph.output)]
-    names += [tensor.name for tensor in graph.initializer]
-    names += [dim.dim_param for x in graph.input for dim in x.type.tensor_type.shape.dim]
-    for node in graph.node:
-        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
-    if not all(isinstance(name, str) for name in names):
-        raise ModelError("the model is damaged: a name in it is not valid text")
-
-
-def _default_opset(model: ModelProto) -> int:
-    versions = [x.version for x in model.opset_import if x.domain in _DEFAULT_DOMAINS]
-    if not versions:
-        if any(node.domain in _DEFAULT_DOMAINS for node in model.graph.node):
-            raise ModelError("the model is incomplete: it does not say which opset it uses")
-        return NEWEST_OPSET
-    if not OLDEST_OPSET <= versions[0] <= NEWEST_OPSET:
-        raise UnsupportedError(
-            f"the model uses opset {versions[0]}, and nnopt reads opsets {OLDEST_OPSET} to "
-            f"{NEWEST_OPSET}; export it again with one of those"
-        )
-    return int(versions[0])
-
-
-def _declared_shape(declared: ValueInfoProto, fixed: Specialization) -> Shape:
-    name, tensor = declared.name, declared.type.tensor_type
-    if not declared.type.HasField("tensor_type"):
-        raise UnsupportedError(f"input '{name}' is not a tensor")
-    if not tensor.HasField("shape"):
-        if name not in fixed.shapes:
-            raise InputError(
-                f"input '{name}' has no declared rank; give it with --shape or shapes="
-            )
-        return tuple(fixed.shapes[name])
-    shape: list[Index] = []
-    for axis, dim in enumerate(tensor.shape.dim):
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            shape.append(dim.dim_value)
+    with building(block.add_op, observe=session.knowledge.note):
+        inputs = [x for x in declared_inputs(model) if not x.has_default or x.name in givens.forms]
+        scope.values.update(_Inputs(session, givens).add_all(inputs, fixed))
+        values = scope.run(nodes, outputs)
+    tensors: dict[str, SSAValue] = {}
+    lengths: dict[str, int | None] = {}
+    for name, value in zip(outputs, values, strict=True):
+        if isinstance(value, Tensor):
+            tensors[name] = value.value
+        elif isinstance(value, TensorList):
+            lengths[name] = len(value.items)
+            tensors.update({item_name(name, n): item.value for n, item in enumerate(value.items)})
         else:
-            named = dim.dim_param not in _PLACEHOLDER_NAMES
-            shape.append(index.symbol(dim.dim_param if named else f"{name}_{axis}"))
-    return tuple(shape)
+            lengths[name] = None
+    result = nn.Graph.around(block, list(session.knowledge.input_names.values()), tensors)
+    result.remove_unused()
+    return Imported(ModuleOp([result.function]), lengths, outputs)
 
 
-def _in_order(
-    nodes: Sequence[NodeProto], given: set[str], outputs: Iterable[str]
-) -> list[NodeProto]:
-    """The nodes that the outputs need, in the file's order as far as that is a valid one."""
-    makers: dict[str, int] = {}
-    for position, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if name in given or makers.setdefault(name, position) != position:
-                raise ModelError(f"the tensor '{name}' is defined twice")
+@dataclass
+class _Inputs:
+    session: Session
+    givens: Givens
 
-    def makers_of(names: Iterable[str], user: str) -> list[int]:
-        for name in names:
-            if name not in makers and name not in given:
-                raise ModelError(f"{user} '{name}', but the model has no such tensor")
-        return [makers[name] for name in names if name in makers]
+    def add_all(self, inputs: list[Declared], fixed: Specialization) -> dict[str, Value]:
+        shapes = {
+            x.name: fixed.shapes.get(x.name, ()) if x.shape is None else x.shape for x in inputs
+        }
+        sizes = fixed.symbol_values({name: tuple(shape) for name, shape in shapes.items()})
+        values: dict[str, Value] = {}
+        for declared in inputs:
+            name = declared.name
+            if name in self.givens.constants:
+                values[name] = constant(self.givens.constants[name], name=name)
+            elif name in self.givens.forms and self.givens.forms[name] != "declared":
+                values[name] = self.add(declared, self.givens.forms[name])
+            elif declared.is_sequence or declared.is_optional:
+                raise UndeterminedError(
+                    f"input '{name}' is not a tensor, so its form is known only at run time"
+                )
+            elif declared.shape is None and name not in fixed.shapes:
+                raise UndeterminedError(
+                    f"input '{name}' has no declared rank; give it with --shape or shapes="
+                )
+            else:
+                shape = tuple(index.bind_symbols(size, sizes) for size in shapes[name])
+                values[name] = self.add_tensor(name, declared.dtype, shape)
+        return values
 
-    def visit(roots: Iterable[int]) -> list[int]:
-        finished: dict[int, None] = {}
-        open_nodes: set[int] = set()
-        stack = [(root, False) for root in sorted(roots, reverse=True)]
-        while stack:
-            position, expanded = stack.pop()
-            node = nodes[position]
-            if expanded:
-                finished[position] = None
-            elif position not in finished:
-                if position in open_nodes:
-                    raise ModelError(f"the graph has a cycle through node '{_name_of(node)}'")
-                open_nodes.add(position)
-                needs = makers_of([*filter(None, node.input)], f"node '{_name_of(node)}' reads")
-                stack += [(position, True), *((maker, False) for maker in reversed(needs))]
-        return list(finished)
+    def add(self, declared: Declared, form: Form) -> Value:
+        if isinstance(form, str):
+            return ABSENT
+        if not declared.is_sequence:
+            return self.add_tensor(declared.name, declared.dtype, form[0])
+        names = (item_name(declared.name, position) for position in range(len(form)))
+        return TensorList(tuple(map(self.add_tensor, names, [declared.dtype] * len(form), form)))
 
-    needed = visit(makers_of(list(outputs), "an output is to be"))
-    return [nodes[position] for position in visit(needed)]
-
-
-def _trimmed(names: Sequence[str]) -> list[str]:
-    """Without the empty names at the end, which stand for optional inputs left out."""
-    kept = list(names)
-    while kept and not kept[-1]:
-        kept.pop()
-    return kept
-
-
-def _name_of(node: NodeProto) -> str:
-    """A node without a name goes by its first output."""
-    return node.name or next(filter(None, node.output), node.op_type)
-
-
-def _some_nodes(names: Sequence[str]) -> str:
-    shown = ", ".join(f"'{name}'" for name in names[:3])
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return f"node{'s' * (len(names) > 1)} {shown}{more}"
+    def add_tensor(self, name: str, dtype: DType, shape: Shape) -> Tensor:
+        block = self.session.top
+        arg = block.insert_arg(nn.TensorType.of(dtype, shape), len(block.args))
+        arg.name_hint = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_0123456789") or None
+        self.session.knowledge.input_names[arg] = name
+        return Tensor(arg)

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from nnopt.dialects import dtypes
 from nnopt.dialects.dtypes import Array, DType
 from nnopt.errors import ModelError, UnsupportedError
+
+MAX_SPARSE_ELEMENTS = 1 << 28
+"""Sparse tensors are made dense."""
 
 
 def element_type(code: int) -> DType:
@@ -31,7 +34,9 @@ class TensorReader:
         self._model = model
         self._files: dict[str, Array] = {}
 
-    def read(self, tensor: TensorProto) -> Array:
+    def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
+        if isinstance(tensor, SparseTensorProto):
+            return self._read_sparse(tensor)
         dtype = element_type(tensor.data_type)
         try:
             if min(tensor.dims, default=0) < 0:
@@ -42,10 +47,27 @@ class TensorReader:
         except (ValueError, TypeError) as error:
             raise ModelError(f"the tensor '{tensor.name}' is damaged: {error}") from error
 
+    def _read_sparse(self, sparse: SparseTensorProto) -> Array:
+        values, positions = self.read(sparse.values), self.read(sparse.indices)
+        if math.prod(sparse.dims) > MAX_SPARSE_ELEMENTS:
+            raise UnsupportedError(
+                f"a sparse tensor may have up to {MAX_SPARSE_ELEMENTS:,} elements"
+            )
+        try:
+            dense = np.zeros(tuple(sparse.dims), values.dtype)
+            if positions.ndim == 1:
+                dense.reshape(-1)[positions] = values
+            else:
+                dense[tuple(positions.T)] = values
+        except (ValueError, IndexError) as error:
+            raise ModelError(f"the tensor '{sparse.values.name}' is damaged: {error}") from error
+        return dense
+
     def _read_external(self, tensor: TensorProto, dtype: DType) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))
-        length = math.prod(tensor.dims) * dtype.itemsize
+        bits = _PACKED_BITS.get(dtypes.NAMES[dtype], 8 * dtype.itemsize)
+        length = -(-math.prod(tensor.dims) * bits // 8)
         if offset < 0 or int(entries.get("length", length)) != length:
             raise ValueError(f"its place in {location} does not match its shape")
         if location not in self._files:
@@ -53,6 +75,11 @@ class TensorReader:
         data = self._files[location][offset : offset + length]
         if len(data) < length:
             raise ModelError(f"{location} is truncated: it ends inside the tensor '{tensor.name}'")
+        if bits < 8:
+            packed = TensorProto(
+                dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()
+            )
+            return numpy_helper.to_array(packed)
         return data.view(dtype).reshape(tuple(tensor.dims))
 
     def _map(self, location: str) -> Array:
@@ -76,3 +103,4 @@ class TensorReader:
 
 
 _EMPTY = np.empty(0, np.uint8)
+_PACKED_BITS = {"i4": 4, "ui4": 4, "f4E2M1FN": 4, "i2": 2, "ui2": 2}

@@ -38,7 +38,6 @@ _FLOAT_INTRINSICS = {
     "round": "roundeven",
     "sqrt": "sqrt",
 }
-_C_LIBRARY = ("cos", "erf", "exp", "log", "pow", "sin", "tanh")
 
 
 @dataclass(frozen=True)
@@ -71,11 +70,12 @@ class Arithmetic:
             return self.function.binary(_FLOAT_INSTRUCTIONS[name], *args)
         if name in _FLOAT_INTRINSICS:
             return self.function.uniform_intrinsic(_FLOAT_INTRINSICS[name], *args)
-        if name in _C_LIBRARY:
-            return self._lane_by_lane(name + "f" * (dtype.itemsize == 4), args, dtype)
         if name == "neg":
             return self.function.emit(llvm.FNegOp, args, args[0].type)
-        return self._extreme({"max": "ogt", "min": "olt"}[name], *args)
+        if name in ("max", "min"):
+            return self._extreme("ogt" if name == "max" else "olt", *args)
+        # The other primitives are named after their functions in the C library.
+        return self._lane_by_lane(name + "f" * (dtype.itemsize == 4), args, dtype)
 
     def _extreme(self, predicate: str, a: SSAValue, b: SSAValue) -> SSAValue:
         """`a > b ? a : b` is one instruction and keeps a NaN in `b`. One in `a` costs two more."""

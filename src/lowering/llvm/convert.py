@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from xdsl.context import Context as DialectContext
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import ArrayAttr, ModuleOp, i8, i64
+from xdsl.dialects.builtin import ArrayAttr, ModuleOp, i64
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import (
     GreedyRewritePatternApplier,
@@ -21,8 +21,6 @@ from xdsl.pattern_rewriter import (
 from nnopt import abi
 from nnopt.abi import Context
 from nnopt.dialects import index, loop
-from nnopt.dialects.index import Index
-from nnopt.dialects.nn.signature import describe_tensor, input_symbols
 from nnopt.dialects.records import RecordAttr
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.expand_math import ExpandMathPass
@@ -30,8 +28,9 @@ from nnopt.lowering.llvm.dataflow import Dataflow
 from nnopt.lowering.llvm.function import POINTER, Function, State
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.kernel import BodyEmitter
-from nnopt.lowering.llvm.linkage import Linkage
-from nnopt.lowering.memory_plan import PlanMemoryPass, allocations, planned_size
+from nnopt.lowering.llvm.linkage import Linkage, kernel_symbol
+from nnopt.lowering.llvm.program import KernelNeeds, LowerProgram, manifest_of, weights_of
+from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.schedules.passes import ApplySchedulesPass
 
 MANIFEST_ATTRIBUTE, WEIGHTS_ATTRIBUTE = "nnopt.manifest", "nnopt.weights"
@@ -49,26 +48,19 @@ class LoopToLlvmPass(StagePass):
         for owed in (ApplySchedulesPass(), ExpandMathPass(), PlanMemoryPass()):
             owed.apply(ctx, op)
         program = loop.ProgramOp.within(op)
-        kernels = [kernel for kernel in op.ops if isinstance(kernel, loop.KernelOp)]
         manifest = manifest_of(program)
-        linkage = Linkage(manifest.symbols)
-        checking = {
-            k.sym_name.data for k in kernels if any(isinstance(x, loop.CheckOp) for x in k.walk())
-        }
-        scratch = planned_size(alloc for kernel in kernels for alloc in allocations(kernel))
+        linkage = Linkage(manifest.symbols + manifest.late_symbols)
         op.attributes[MANIFEST_ATTRIBUTE] = RecordAttr.of(manifest.plain())
         op.attributes[WEIGHTS_ATTRIBUTE] = ArrayAttr(
-            constant.value for constant in _weights(program)
+            constant.value for constant in weights_of(program)
         )
-        patterns = [LowerKernel(linkage), LowerProgram(linkage, checking, scratch)]
+        kernels = {
+            k.sym_name.data: KernelNeeds.of(k) for k in op.ops if isinstance(k, loop.KernelOp)
+        }
+        patterns = [LowerKernel(linkage), LowerProgram(linkage, manifest, kernels)]
         applier = GreedyRewritePatternApplier(patterns, dce_enabled=False)
         PatternRewriteWalker(applier, apply_recursively=False).rewrite_module(op)
         op.body.block.add_ops(linkage.declarations)
-
-
-def _function_name(kernel: str) -> str:
-    """The prefix keeps a kernel called `exp` apart from the C library's."""
-    return f"kernel.{kernel}"
 
 
 @dataclass
@@ -79,9 +71,7 @@ class LowerKernel(RewritePattern):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, kernel: loop.KernelOp, rewriter: PatternRewriter, /) -> None:
-        function = Function(
-            _function_name(kernel.sym_name.data), [POINTER] * (1 + len(kernel.args))
-        )
+        function = Function(kernel_symbol(kernel.sym_name.data), [POINTER] * (1 + len(kernel.args)))
         indices = Indices(function, self.linkage, function.args[0])
         emitter = BodyEmitter(indices, Dataflow(kernel), thread=function.integer(0))
         for buffer, pointer in zip(kernel.args, function.args[1:], strict=True):
@@ -138,72 +128,3 @@ class LowerKernel(RewritePattern):
 
 def _parallel_axes(nest: loop.ForOp) -> list[loop.Axis]:
     return [axis for axis in nest.axes.data if axis.kind == loop.AxisKind.PARALLEL]
-
-
-@dataclass
-class LowerProgram(RewritePattern):
-    linkage: Linkage
-    checking: set[str]
-    """The kernels that may record a fault."""
-    scratch_size: Index
-
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, program: loop.ProgramOp, rewriter: PatternRewriter, /) -> None:
-        rewriter.replace(program, [self.sizes_function(program), self.run_function(program)])
-
-    def sizes_function(self, program: loop.ProgramOp) -> llvm.FuncOp:
-        function = Function(abi.SIZES_FUNCTION, [POINTER, POINTER], i64, exported=True)
-        context, results = function.args
-        indices = Indices(function, self.linkage, context)
-        for number, condition in enumerate(_conditions(program), start=1):
-            value = indices.value(condition.zero.data)
-            function.return_if(function.compare("ne", value, function.integer(0)), number)
-        outputs = program.args[len(program.inputs.value) :]
-        dimensions = (size for output in outputs for size in loop.buffer_type(output).shape)
-        sizes = [planned_size(allocations(program)), self.scratch_size, *dimensions]
-        for position, size in enumerate(sizes):
-            function.store_word(indices.value(size), results, position)
-        return function.finish(function.integer(0))
-
-    def run_function(self, program: loop.ProgramOp) -> llvm.FuncOp:
-        function = Function(abi.RUN_FUNCTION, [POINTER, POINTER], i64, exported=True)
-        context, table = function.args
-        indices = Indices(function, self.linkage, context)
-        given = [*program.args, *(constant.result for constant in _weights(program))]
-        slots = {buffer: position for position, buffer in enumerate(given, start=1)}
-
-        def pointer(buffer: SSAValue) -> SSAValue:
-            if not isinstance(alloc := buffer.owner, loop.AllocOp):
-                return function.load_word(table, slots[buffer], POINTER)
-            assert alloc.offset is not None
-            arena = function.load_word(table, 0, POINTER)
-            return function.advance(arena, indices.value(alloc.offset.data), i8)
-
-        for number, call in enumerate(program.calls, start=1):
-            buffers = [pointer(loop.underlying(arg)) for arg in call.args]
-            function.call(_function_name(call.callee.data), [context, *buffers])
-            if call.callee.data in self.checking:
-                fault = function.load_word(context, Context.FAULT)
-                function.return_if(function.compare("ne", fault, function.integer(0)), number)
-        return function.finish(function.integer(0))
-
-
-def _conditions(program: loop.ProgramOp) -> list[loop.RequireOp]:
-    return [op for op in program.body.block.ops if isinstance(op, loop.RequireOp)]
-
-
-def _weights(program: loop.ProgramOp) -> list[loop.ConstantOp]:
-    return [op for op in program.body.block.ops if isinstance(op, loop.ConstantOp)]
-
-
-def manifest_of(program: loop.ProgramOp) -> abi.Manifest:
-    buffers = [loop.buffer_type(arg) for arg in program.args]
-    inputs = dict(zip(program.inputs.value, buffers, strict=False))
-    outputs = dict(zip(program.outputs.value, buffers[len(inputs) :], strict=True))
-    return abi.Manifest(
-        tuple(describe_tensor(*item) for item in inputs.items()),
-        tuple(describe_tensor(*item) for item in outputs.items()),
-        tuple(input_symbols(inputs)),
-        tuple(condition.message.data for condition in _conditions(program)),
-        tuple(abi.KernelCall(call.callee.data, tuple(call.ops.value)) for call in program.calls),
-    )

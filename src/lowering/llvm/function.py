@@ -28,7 +28,7 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from nnopt.dialects import llvmx
-from nnopt.dialects.dtypes import DType, Number
+from nnopt.dialects.dtypes import DType, Number, kind_of
 
 POINTER = llvm.LLVMPointerType()
 
@@ -38,7 +38,7 @@ State = list[SSAValue]
 
 @cache
 def scalar_type(dtype: DType) -> Attribute:
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         return builtin.f32 if dtype.itemsize == 4 else builtin.f64
     return i1 if dtype.kind == "b" else IntegerType(8 * dtype.itemsize)
 
@@ -212,10 +212,21 @@ class Function:
         self._continue_in(after)
         return list(after.args)
 
-    def return_if(self, condition: SSAValue, value: int) -> None:
+    def loop_while(self, condition: Callable[[], SSAValue], body: Callable[[], object]) -> None:
+        test, inside, after = self._new_block([]), Block(), Block()
+        self.add(llvm.BrOp(test))
+        self._scopes.append(_Scope(test))
+        self.add(llvm.CondBrOp(condition(), inside, [], after, []))
+        self._continue_in(inside)
+        body()
+        self.add(llvm.BrOp(test))
+        self._scopes.pop()
+        self._continue_in(after)
+
+    def return_if(self, condition: SSAValue, status: SSAValue | int) -> None:
         leave, stay = self._new_block([]), Block()
         self.add(llvm.CondBrOp(condition, leave, [], stay, []))
-        leave.add_op(llvm.ReturnOp(self.integer(value)))
+        leave.add_op(llvm.ReturnOp(self.integer(status) if isinstance(status, int) else status))
         self._continue_in(stay)
 
     def finish(self, value: SSAValue | None = None) -> llvm.FuncOp:

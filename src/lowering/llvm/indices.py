@@ -10,7 +10,7 @@ from xdsl.dialects import llvm
 from xdsl.dialects.builtin import i64
 from xdsl.ir import SSAValue
 
-from nnopt.abi import Context
+from nnopt.abi import RUN_NUMBER, Context
 from nnopt.dialects import index
 from nnopt.dialects.index import Atom, Expr, Index
 from nnopt.errors import ModelError
@@ -92,6 +92,8 @@ class Indices:
 
     def _compute(self, atom: Atom) -> SSAValue:
         function = self.function
+        if atom.kind == "symbol" and atom.name == RUN_NUMBER:
+            return function.load_word(self.context, Context.RUN_NUMBER)
         if atom.kind == "symbol":
             if atom.name not in self.linkage.symbols:
                 raise ModelError(f"no input has the dimension {atom}, so it has no value")

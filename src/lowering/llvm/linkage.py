@@ -14,6 +14,11 @@ from nnopt.dialects.dtypes import Number
 from nnopt.lowering.llvm.function import number_attribute
 
 
+def kernel_symbol(kernel: str) -> str:
+    """The prefix keeps a kernel called `exp` apart from the C library's."""
+    return f"kernel.{kernel}"
+
+
 @dataclass
 class Linkage:
     symbols: Sequence[str]

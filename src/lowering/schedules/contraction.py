@@ -26,6 +26,9 @@ UNITS = 2
 TASKS_PER_THREAD = 4
 """Enough pieces that a thread which falls behind can be helped."""
 
+MIN_TILES_PER_BLOCK = 4
+"""With fewer, a panel would come from memory almost as often as it is used."""
+
 UNROLLED_FMAS = 48
 """The size of a loop body that makes the loop's own cost negligible."""
 
@@ -193,6 +196,7 @@ def _tile_rows(
     if b_bytes <= machine.l2_bytes // 4 and plan.can_pack(match.b):
         # All of `b` stays in L2, so small blocks cost nothing and keep `a` in L1.
         blocks = ceil_div(a_bytes, machine.l1_bytes // 3)
+    blocks = index.minimum(blocks, ceil_div(tile_count, MIN_TILES_PER_BLOCK))
     if machine.threads > 1:
         blocks = index.maximum(
             blocks, ceil_div(TASKS_PER_THREAD * machine.threads, batches * panels)

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnopt.dialects import index
 from nnopt.dialects.blob import Blob
+from nnopt.dialects.dtypes import unsigned_like
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.evaluation import index_array
 
@@ -21,11 +22,11 @@ class Packing:
     shape: tuple[int, ...]
 
     def apply(self, blob: Blob) -> Blob:
-        flat = blob.array.ravel()
+        flat = blob.array.ravel().view(unsigned_like(blob.dtype))
         extents = dict(zip(self.axes, self.shape, strict=True))
         span = index.bounds(self.offset, extents)
         if 0 in self.shape:
-            packed = np.empty(self.shape, blob.dtype)
+            packed = np.empty(self.shape, flat.dtype)
         elif index.is_affine(self.offset) and span.low >= 0:
             if span.high >= flat.size:
                 flat = np.pad(flat, (0, int(span.high) + 1 - flat.size))
@@ -36,4 +37,4 @@ class Packing:
         else:
             offsets = np.broadcast_to(index_array(self.offset, extents, {}), self.shape)
             packed = flat.take(offsets, mode="clip")
-        return Blob.of(packed, f"{blob.name}.packed")
+        return Blob.of(packed.view(blob.dtype), f"{blob.name}.packed")

@@ -23,12 +23,16 @@ from nnopt.errors import ModelError
 from nnopt.lowering.schedules.contraction import schedule_contraction
 from nnopt.lowering.schedules.plan import Plan
 from nnopt.lowering.schedules.primitives import Subject
-from nnopt.lowering.schedules.streaming import schedule_lanes_across, schedule_lanes_within
+from nnopt.lowering.schedules.streaming import (
+    schedule_lanes_across,
+    schedule_lanes_within,
+    schedule_ordered,
+)
 
 MACHINE_ATTRIBUTE = "loop.machine"
 
-CPU_RULES = (schedule_contraction, schedule_lanes_across, schedule_lanes_within)
-"""Tried in order on each outermost loop. A loop that none takes runs as written."""
+CPU_RULES = (schedule_ordered, schedule_contraction, schedule_lanes_across, schedule_lanes_within)
+"""Tried in order on each outermost loop. A loop that no rule can take runs as written."""
 
 Calls = dict[str, list[loop.CallOp]]
 
@@ -69,14 +73,16 @@ class ChooseSchedule(RewritePattern):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, kernel: loop.KernelOp, rewriter: PatternRewriter, /) -> None:
-        marked = any(axis.kind != loop.AxisKind.PLAIN for axis in kernel.axes.values())
+        unmarked = (loop.AxisKind.PLAIN, loop.AxisKind.ORDERED)
+        marked = any(axis.kind not in unmarked for axis in kernel.axes.values())
         if marked or kernel.schedule is not None or kernel.scheduled is not None:
             return
         constants = _constant_arguments(self.calls[kernel.sym_name.data])
-        plan = Plan(Subject(kernel.clone(), constants), self.machine)
-        for op in list(plan.kernel.body.block.ops):
-            if isinstance(op, loop.LoopOp):
-                any(rule(plan, op) for rule in CPU_RULES)
+        plan = Plan(Subject(kernel, constants), self.machine)
+        nests = [op for op in kernel.body.block.ops if isinstance(op, loop.LoopOp) and op.names]
+        for position in (kernel.body.block.get_operation_index(nest) for nest in nests):
+            attempts = (plan.attempt(rule, position) for rule in CPU_RULES)
+            plan = next(filter(None, attempts), plan)
         kernel.schedule = loop.ScheduleAttr(tuple(plan.steps))
         rewriter.notify_op_modified(kernel)
 
@@ -105,13 +111,14 @@ class ApplySchedule(RewritePattern):
         scheduled.scheduled = loop.ScheduleAttr(earlier + kernel.schedule.data)
         scheduled.schedule = None
         rewriter.replace(kernel, scheduled)
+        callers = set(calls)
         for position, packing in subject.packings.items():
             for original in dict.fromkeys(call.args[position].owner for call in calls):
                 assert isinstance(original, loop.ConstantOp)
                 packed = loop.ConstantOp.of(packing.apply(original.value.data))
                 rewriter.insert(packed, InsertPoint.before(original))
                 for use in list(original.result.uses):
-                    if use.index == position and use.operation in calls:
+                    if use.index == position and use.operation in callers:
                         use.operation.operands[position] = packed.result
                 if original.result.first_use is None:
                     rewriter.erase(original)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from xdsl.ir import BlockArgument, Operation
+from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
+from nnopt.errors import ModelError
 from nnopt.lowering.schedules.primitives import Subject
 
 PARALLEL_WORK = 20_000
@@ -29,6 +31,25 @@ class Plan:
     @property
     def kernel(self) -> loop.KernelOp:
         return self.subject.kernel
+
+    def attempt(self, rule: Callable[[Plan, loop.LoopOp], bool], position: int) -> Plan | None:
+        """The plan after a rule has scheduled one outermost loop, if it can do so legally.
+
+        The rule works on a copy, so one that goes wrong costs speed and nothing else.
+        """
+        subject = replace(
+            self.subject, kernel=self.kernel.clone(), packings={**self.subject.packings}
+        )
+        draft = Plan(subject, self.machine, [*self.steps])
+        nest = list(draft.kernel.body.block.ops)[position]
+        assert isinstance(nest, loop.LoopOp)
+        try:
+            if not rule(draft, nest):
+                return None
+            draft.kernel.verify_()
+        except (ModelError, VerifyException):
+            return None
+        return draft
 
     def step(self, primitive: str, *args: str | int) -> None:
         self.steps.append(loop.Step(primitive, args))

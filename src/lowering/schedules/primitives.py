@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache as cache_result
 from typing import TypeVar, get_type_hints
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -98,7 +99,7 @@ def _checked_primitive(step: loop.Step) -> Callable[..., None]:
     function = PRIMITIVES.get(step.primitive)
     if function is None:
         raise ModelError(f"the primitives are {', '.join(PRIMITIVES)}")
-    signature, types = inspect.signature(function), get_type_hints(function)
+    signature, types = _parameters_of(function)
     usage = f"expected {step.primitive}({', '.join(list(signature.parameters)[1:])})"
     try:
         _, *given = signature.bind(None, *step.args).arguments.items()
@@ -108,6 +109,11 @@ def _checked_primitive(step: loop.Step) -> Callable[..., None]:
         values = value if isinstance(value, tuple) else (value,)
         _require(all(isinstance(item, types[name]) for item in values), usage)
     return function
+
+
+@cache_result
+def _parameters_of(function: Callable[..., None]) -> tuple[inspect.Signature, dict[str, type]]:
+    return inspect.signature(function), get_type_hints(function)
 
 
 def _require(condition: bool, message: str) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nnopt.dialects import index, loop
+from nnopt.dialects.dtypes import widened
 from nnopt.lowering.schedules.plan import Plan, accesses, is_contiguous
 
 VECTORS = 4
@@ -17,6 +18,18 @@ VECTORS = 4
 
 SMALL_WINDOW = 7
 """A window's last axis is unrolled up to this size, so that neighbouring results share loads."""
+
+
+def schedule_ordered(plan: Plan, nest: loop.LoopOp) -> bool:
+    """A loop with an ordered axis keeps its order, but an independent last axis can be vectors."""
+    loops = [op for op in nest.walk() if isinstance(op, loop.LoopOp)]
+    if all(axis.kind == loop.AxisKind.PLAIN for op in loops for axis in op.axes.data):
+        return False
+    last, lanes = nest.axes.data[-1], _lanes(plan, nest)
+    contiguous = all(is_contiguous(access, last.name) for access in accesses(nest))
+    if len(loops) == 1 and last.kind == loop.AxisKind.PLAIN and contiguous:
+        plan.step("vectorize", plan.split(last.name, VECTORS * lanes, "strip", "lane")[1], lanes)
+    return True
 
 
 def schedule_lanes_across(plan: Plan, nest: loop.LoopOp) -> bool:
@@ -74,7 +87,7 @@ def _packable(plan: Plan, access: loop.AccessOp) -> bool:
 
 def _lanes(plan: Plan, op: loop.LoopOp) -> int:
     dtypes = [loop.buffer_type(access.buffer).dtype for access in accesses(op)]
-    floats = [dtype for dtype in dtypes if dtype.kind == "f"]
+    floats = [dtype for dtype in dtypes if widened(dtype).kind == "f"]
     return min(map(plan.machine.lanes, floats or dtypes), default=1)
 
 

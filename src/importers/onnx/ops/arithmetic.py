@@ -12,14 +12,14 @@ from nnopt.dialects.nn.builder import (
     constant,
     equal,
     exp,
-    log,
     maximum,
     minimum,
     where,
 )
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Node, converts
+from nnopt.importers.onnx.registry import Node, Takes, converts
 from nnopt.importers.onnx.tensors import element_type
+from nnopt.importers.onnx.values import Value
 
 _F32_MAX = 3.4028234663852886e38
 
@@ -38,6 +38,17 @@ _UNARY: dict[str, type[nn.UnaryOp]] = {
     "Sin": nn.SinOp,
     "Sqrt": nn.SqrtOp,
     "Tanh": nn.TanhOp,
+    "Tan": nn.TanOp,
+    "Asin": nn.AsinOp,
+    "Acos": nn.AcosOp,
+    "Atan": nn.AtanOp,
+    "Sinh": nn.SinhOp,
+    "Cosh": nn.CoshOp,
+    "Asinh": nn.AsinhOp,
+    "Acosh": nn.AcoshOp,
+    "Atanh": nn.AtanhOp,
+    "Log1p": nn.Log1pOp,
+    "Expm1": nn.Expm1Op,
 }
 _BINARY: dict[str, type[nn.BinaryOp]] = {
     "Add": nn.AddOp,
@@ -80,8 +91,8 @@ def mean(first: Tensor, *rest: Tensor) -> Tensor:
     return sum(rest, first) / (1 + len(rest))
 
 
-@converts("Identity")
-def identity(x: Tensor) -> Tensor:
+@converts("Identity", takes=Takes.ANYTHING)
+def identity(x: Value) -> Value:
     return x
 
 
@@ -116,17 +127,17 @@ def is_nan(x: Tensor) -> Tensor:
     return logical_not(equal(x, x))
 
 
-@converts("Where")
+@converts("Where", takes=Takes.NARROW)
 def select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return where(condition, a, b)
 
 
-@converts("Cast")
+@converts("Cast", takes=Takes.NARROW)
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return x.cast(element_type(to))  # The other attributes concern only 8-bit floats.
 
 
-@converts("CastLike")
+@converts("CastLike", takes=Takes.NARROW)
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return x.cast(like.dtype)
 
@@ -154,7 +165,7 @@ def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
 
 @converts("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return where(x < 0, (exp(x) - 1) * alpha, x)
+    return where(x < 0, build(nn.Expm1Op, x) * alpha, x)
 
 
 @converts("HardSigmoid")
@@ -170,10 +181,7 @@ def hard_swish(x: Tensor) -> Tensor:
 @converts("Softplus")
 def softplus(x: Tensor) -> Tensor:
     # log(1 + exp(x)) overflows for large x; this form does not.
-    small = exp(-abs(x))
-    # Dividing by the part of `small` that survived the addition undoes that rounding.
-    total = small + 1
-    return maximum(x, 0) + where(equal(total, 1), small, log(total) * small / (total - 1))
+    return maximum(x, 0) + build(nn.Log1pOp, exp(-abs(x)))
 
 
 @converts("Gelu")

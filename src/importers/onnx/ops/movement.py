@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import math
+import functools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
 from nnopt.dialects import index, nn
-from nnopt.dialects.dtypes import F32, I64, Array
+from nnopt.dialects.dtypes import F32, F64, I64, Array
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, build, constant
+from nnopt.dialects.nn.control_builder import as_size
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.onnx.registry import Node, converts
+from nnopt.importers.onnx.registry import Node, Takes, converts
 
 Ints = Sequence[int]
 
@@ -31,9 +33,11 @@ def literal(
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Ints | None = None,
+    sparse_value: Array | None = None,
 ) -> Tensor:
     forms = [
         (value, None),
+        (sparse_value, None),
         (value_float, F32),
         (value_floats, F32),
         (value_int, I64),
@@ -45,7 +49,7 @@ def literal(
     raise ModelError("the constant has no value")
 
 
-@converts("ConstantOfShape")
+@converts("ConstantOfShape", takes=Takes.NARROW)
 def constant_of_shape(node: Node, shape: Tensor, *, value: Array | None = None) -> Tensor:
     fill = constant(0, F32) if value is None else constant(value).reshape(())
     return fill.broadcast(node.sizes(shape, "shape"))
@@ -56,81 +60,99 @@ def arange(
     node: Node, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
 ) -> Tensor:
     start, limit, delta = (x.reshape(()) for x in (start, limit, delta))
-    first, last, step = (node.value(x, "range").item() for x in (start, limit, delta))
-    if step == 0 or isinstance(step, index.Expr):
-        raise ModelError(f"the step of a range cannot be {step}")
-    if start.dtype.kind == "f":
-        steps = (last - first) / step
-        if not math.isfinite(steps):
-            raise ModelError(f"there is no range from {first} to {last}")
-        count: Index = math.ceil(steps)
+    known = [node.knowledge.values[x.value] for x in (start, limit, delta)]
+    first, last, step = (None if value is None else value.item() for value in known)
+    if step == 0:
+        raise ModelError("the step of a range cannot be 0")
+    if isinstance(step, int) and first is not None and last is not None:
+        count = index.maximum(
+            index.ceil_div(last - first if step > 0 else first - last, abs(step)), 0
+        )
     else:
-        count = index.ceil_div(last - first if step > 0 else first - last, abs(step))
-    return build(nn.IotaOp, count=index.maximum(count, 0)).cast(start.dtype) * delta + start
+        steps = build(nn.CeilOp, (limit.cast(F64) - start.cast(F64)) / delta.cast(F64))
+        (count,) = node.sizes(builder.maximum(steps, 0).cast(I64), "length")
+    return builder.iota(count).cast(start.dtype) * delta + start
 
 
-@converts("Shape")
+@converts("Shape", takes=Takes.NARROW)
 def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return builder.sizes(x.shape[start:end])
 
 
-@converts("Size")
+@converts("Size", takes=Takes.NARROW)
 def size_of(x: Tensor) -> Tensor:
     return builder.sizes([x.size], ())
 
 
-@converts("Reshape")
+@converts("Reshape", takes=Takes.NARROW)
 def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    sizes = node.sizes(shape, "shape")
-    refusal = f"cannot reshape {listed(x.shape)} to {listed(sizes)}"
-    if not allowzero:
-        if 0 in sizes[x.rank :]:
+    sizes = node.entries(shape, "shape")
+    known = [size for size in sizes if not isinstance(size, Tensor)]
+    shown = listed("?" if isinstance(size, Tensor) else size for size in sizes)
+    refusal = f"cannot reshape {listed(x.shape)} to {shown}"
+    if known.count(-1) > 1 or (not allowzero and 0 in sizes[x.rank :]):
+        raise ModelError(refusal)
+    for axis, size in enumerate([] if allowzero else sizes[: x.rank]):
+        if isinstance(size, Tensor):
+            sizes[axis] = builder.where(
+                builder.equal(size, 0), builder.size_value(x.shape[axis]), size
+            )
+        elif size == 0:
+            sizes[axis] = x.shape[axis]
+    resolved = _bind_sizes(sizes, x.size)
+    if -1 in resolved:
+        others = index.product(size for size in resolved if size != -1)
+        if index.bounds(others).high <= 0:
             raise ModelError(refusal)
-        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
-    if -1 in sizes:
-        others = index.product(size for size in sizes if size != -1)
-        if sizes.count(-1) > 1 or index.bounds(others).high <= 0:
-            raise ModelError(refusal)
-        sizes[sizes.index(-1)] = x.size // others
-    return x.reshape(sizes)
+        resolved[resolved.index(-1)] = x.size // others
+    return x.reshape(resolved)
 
 
-@converts("Flatten")
+def _bind_sizes(sizes: Sequence[Index | Tensor], total: Index) -> list[Index]:
+    """Give a symbol to each entry that is data. One of them may be -1, for what is left over."""
+    if not any(isinstance(size, Tensor) for size in sizes):
+        return [size for size in sizes if not isinstance(size, Tensor)]
+    tensors = [size if isinstance(size, Tensor) else builder.size_value(size) for size in sizes]
+    rest = builder.size_value(total) / abs(functools.reduce(operator.mul, tensors))
+    return [
+        as_size(builder.where(builder.equal(size, -1), rest, size), "size")
+        if isinstance(size, Tensor)
+        else size
+        for size in sizes
+    ]
+
+
+@converts("Flatten", takes=Takes.NARROW)
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     cut = x.rank if axis == x.rank else x.axis(axis)
     return x.reshape([index.product(x.shape[:cut]), index.product(x.shape[cut:])])
 
 
-@converts("Squeeze")
+@converts("Squeeze", takes=Takes.NARROW)
 def squeeze(node: Node, x: Tensor, axes_input: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
     if chosen := node.ints(axes_input or axes, "axes"):
         return x.squeeze(chosen)
-    if index.symbols(*x.shape):
-        raise UnsupportedError(
-            f"without axes, the rank depends on the sizes in {listed(x.shape)}; "
-            "fix them with --shape or shapes="
-        )
-    return x.reshape(size for size in x.shape if size != 1)
+    return x.reshape(size for size in node.static(x.shape, "rank") if size != 1)
 
 
-@converts("Unsqueeze")
+@converts("Unsqueeze", takes=Takes.NARROW)
 def unsqueeze(
     node: Node, x: Tensor, axes_input: Tensor | None = None, *, axes: Ints = ()
 ) -> Tensor:
     return x.unsqueeze(node.ints(axes_input or axes, "axes"))
 
 
-@converts("Transpose")
+@converts("Transpose", takes=Takes.NARROW)
 def transpose(x: Tensor, *, perm: Ints = ()) -> Tensor:
     return x.transpose(map(x.axis, perm) if perm else reversed(range(x.rank)))
 
 
-@converts("Expand")
+@converts("Expand", takes=Takes.NARROW)
 def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
     return x.broadcast(nn.Requirements().broadcast(x.shape, tuple(node.sizes(shape, "shape"))))
 
 
-@converts("Tile")
+@converts("Tile", takes=Takes.NARROW)
 def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
     counts = node.sizes(repeats, "repeats")
     if len(counts) != x.rank:
@@ -140,12 +162,12 @@ def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
     return copies.reshape(count * size for count, size in pairs)
 
 
-@converts("Concat")
+@converts("Concat", takes=Takes.NARROW)
 def concat(first: Tensor, *rest: Tensor, axis: int) -> Tensor:
     return build(nn.ConcatOp, first, *rest, axis=first.axis(axis))
 
 
-@converts("Split")
+@converts("Split", takes=Takes.NARROW)
 def split_up(
     node: Node,
     x: Tensor,
@@ -166,17 +188,17 @@ def split_up(
     return [x.narrow(axis, index.total(sizes[:part]), size) for part, size in enumerate(sizes)]
 
 
-@converts("Gather")
+@converts("Gather", takes=Takes.NARROW)
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return build(nn.GatherOp, x, indices, axis=x.axis(axis))
 
 
-@converts("Slice")
+@converts("Slice", takes=Takes.NARROW)
 def slice_by_attributes(x: Tensor, *, starts: Ints, ends: Ints, axes: Ints = ()) -> Tensor:
     return _slice(x, starts, ends, axes, ())
 
 
-@converts("Slice", since=10)
+@converts("Slice", since=10, takes=Takes.NARROW)
 def slice_by_inputs(
     node: Node,
     x: Tensor,
@@ -185,7 +207,7 @@ def slice_by_inputs(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    bounds = node.sizes(starts, "starts"), node.sizes(ends, "ends")
+    bounds = node.sizes(starts, "starts", signed=True), node.sizes(ends, "ends", signed=True)
     return _slice(x, *bounds, node.ints(axes or (), "axes"), node.ints(steps or (), "steps"))
 
 
@@ -237,7 +259,7 @@ def pad_by_inputs(
     *,
     mode: str = "constant",
 ) -> Tensor:
-    given = node.sizes(pads, "pads")
+    given = node.sizes(pads, "pads", signed=True)
     chosen = range(x.rank) if axes is None else [x.axis(axis) for axis in node.ints(axes, "axes")]
     if len(given) != 2 * len(chosen):
         raise ModelError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(given)}")

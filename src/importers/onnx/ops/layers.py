@@ -139,6 +139,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @converts("Gemm")
 def gemm(
+    node: Node,
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,
@@ -148,11 +149,13 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if (a.rank, b.rank) != (2, 2):
+    if b.rank != 2 or (a.rank != 2 if node.opset < 29 else a.rank == 0):
         raise ModelError(f"expected matrices, not shapes {listed(a.shape)} and {listed(b.shape)}")
     if a.dtype.kind != "f" and not (alpha.is_integer() and beta.is_integer()):
         raise UnsupportedError("integer matrices need whole numbers for alpha and beta")
-    product = (a.transpose([1, 0]) if transA else a) @ (b.transpose([1, 0]) if transB else b)
+    product = (a.move_axis(-1, -2) if transA and a.rank > 1 else a) @ (
+        b.transpose([1, 0]) if transB else b
+    )
     product = product if alpha == 1 else product * alpha
     if c is None or beta == 0:
         return product

@@ -1,0 +1,86 @@
+"""nnopt as an `onnx.backend`, for ONNX's test runner. The module itself serves as the backend."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from nnopt import api
+from nnopt.errors import InputError, UsageError
+from nnopt.importers.onnx.operators import NEWEST_OPSET
+from nnopt.runtime.callable import Model
+
+
+class BackendRep(base.BackendRep):
+    def __init__(self, model: Model, listed_inputs: Sequence[str]) -> None:
+        self.model, self._listed_inputs = model, listed_inputs
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """The inputs are a dict, or a list in order, with or without the initializers."""
+        if not isinstance(inputs, Mapping):
+            values = [inputs] if isinstance(inputs, np.ndarray | np.generic) else list(inputs)
+            names: Sequence[str] = [spec.name for spec in self.model.inputs]
+            names = self._listed_inputs if len(values) > len(names) else names
+            if len(values) > len(names):
+                raise InputError(
+                    f"the model takes {len(names)} inputs, but was given {len(values)}"
+                )
+            inputs = dict(zip(names, values, strict=False))
+        results = self.model.run(inputs)
+        outputs: tuple[Any, ...] = base.namedtupledict("Outputs", list(results))(*results.values())
+        return outputs
+
+
+class Backend(base.Backend):
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] == "CPU"
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        """`opt_level`, `threads` and `passes` go to `nnopt.compile`."""
+        if not cls.supports_device(device):
+            raise UsageError(f"the device must be CPU, not {device}")
+        options = {key: kwargs[key] for key in ("opt_level", "threads", "passes") if key in kwargs}
+        return BackendRep(api.compile(model, **options), [x.name for x in model.graph.input])
+
+    @classmethod
+    def run_model(
+        cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+    ) -> tuple[Any, ...]:
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        if not isinstance(inputs, Mapping):
+            inputs = dict(zip(filter(None, node.input), inputs, strict=True))
+        arrays = {name: np.asarray(value) for name, value in inputs.items()}
+        helper = onnx.helper
+        declared = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in arrays.items()
+        ]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        opset = helper.make_opsetid("", kwargs.get("opset_version", NEWEST_OPSET))
+        model = helper.make_model(
+            helper.make_graph([node], "node", declared, outputs), opset_imports=[opset]
+        )
+        return cls.run_model(model, arrays, device, **kwargs)
+
+
+is_compatible = Backend.is_compatible
+prepare = Backend.prepare
+run_model = Backend.run_model
+run_node = Backend.run_node
+supports_device = Backend.supports_device

@@ -1,0 +1,83 @@
+"""The reference evaluator: a whole model, run op by op in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from xdsl.ir import Block, Operation, SSAValue
+
+from nnopt.abi import MAX_ELEMENTS, RUN_NUMBER
+from nnopt.dialects import nn, provenance
+from nnopt.dialects.dtypes import I64, Array
+from nnopt.dialects.nn.evaluation import evaluate_op, static_size
+from nnopt.errors import InputError, ModelError
+
+
+def evaluate_graph(
+    graph: nn.Graph, inputs: Sequence[Array], sizes: Mapping[str, int]
+) -> list[Array]:
+    """The outputs for inputs that fit the graph, given the value of each input symbol."""
+    outputs = _Run({**sizes, RUN_NUMBER: 0}).block(graph.block, inputs)
+    return [np.array(output, order="C") for output in outputs]
+
+
+@dataclass
+class _Run:
+    sizes: dict[str, int]
+    values: dict[SSAValue, Array] = field(default_factory=dict)
+
+    def block(self, block: Block, args: Sequence[Array] = ()) -> list[Array]:
+        self.values.update(zip(block.args, args, strict=True))
+        *ops, terminator = block.ops
+        last_reader = {x: op for op in block.ops for inner in op.walk() for x in inner.operands}
+        dies_after: dict[Operation, list[SSAValue]] = {}
+        for result in (result for op in ops for result in op.results):
+            dies_after.setdefault(last_reader.get(result, terminator), []).append(result)
+        for op in ops:
+            results = self.op(op, [self.values[x] for x in op.operands])
+            self.values.update(zip(op.results, results, strict=True))
+            for dead in dies_after.get(op, ()):
+                del self.values[dead]
+        return [self.values[x] for x in terminator.operands]
+
+    def op(self, op: Operation, operands: list[Array]) -> list[Array]:
+        match op:
+            case nn.TensorOp():
+                for condition in op.conditions():
+                    if static_size(condition.zero, self.sizes):
+                        raise self.fault(op, condition.message)
+                return [evaluate_op(op, operands, self.sizes)]
+            case nn.FusedOp():
+                return self.block(op.body.block)
+            case nn.IfOp():
+                return self.block((op.if_true if operands[0] else op.if_false).block)
+            case nn.WhileOp():
+                while operands[0]:
+                    operands = self.block(op.body.block, operands)
+                return operands
+            case nn.ForOp():
+                return self.counted_loop(op, operands)
+            case nn.BindOp():
+                if not 0 <= operands[0] <= MAX_ELEMENTS:
+                    raise self.fault(op, f"{operands[0]} cannot be a size")
+                self.sizes[op.symbol] = int(operands[0])
+                return []
+        raise ModelError(f"{op.name} cannot be part of a model")
+
+    def counted_loop(self, op: nn.ForOp, carried: list[Array]) -> list[Array]:
+        types = map(nn.type_of, op.results[len(carried) :])
+        stacks = [np.empty([static_size(n, self.sizes) for n in t.shape], t.dtype) for t in types]
+        for step in range(static_size(op.count.data, self.sizes)):
+            results = self.block(op.body.block, [np.asarray(step, I64), *carried])
+            carried = results[: len(carried)]
+            for stack, row in zip(stacks, results[len(carried) :], strict=True):
+                stack[step] = row
+        return carried + stacks
+
+    def fault(self, op: Operation, message: str) -> InputError:
+        known = ", ".join(
+            f"{name} = {size}" for name, size in self.sizes.items() if name != RUN_NUMBER
+        )
+        return InputError(f"{provenance.describe(op)}: {message}" + f", with {known}" * bool(known))

@@ -1,0 +1,72 @@
+"""What the importer knows of a tensor, and what it would take to know more."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from xdsl.ir import Block, SSAValue
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.nn.graph import symbols_used
+from nnopt.dialects.nn.known_values import KnownValues
+from nnopt.errors import UndeterminedError, UnsupportedError
+from nnopt.importers.onnx.values import VariesInLoopError
+
+MAX_STRUCTURAL_INPUT = 256
+"""An input with more elements than this carries data, and is never made a constant."""
+
+
+class Knowledge:
+    def __init__(self) -> None:
+        self.values = KnownValues()
+        self.input_names: dict[SSAValue, str] = {}
+        self.late_sizes: dict[str, SSAValue] = {}
+
+    def note(self, op: object) -> None:
+        if isinstance(op, nn.BindOp):
+            self.late_sizes[op.symbol] = op.value
+
+    def demand(
+        self, role: str, *values: SSAValue, symbols: frozenset[str] = frozenset()
+    ) -> NoReturn:
+        """Raise the error that says what must be fixed for these to be constants."""
+        inputs: set[str] = set()
+        seen: set[SSAValue] = set()
+        pending = [*values, *(self.late_sizes[name] for name in symbols if name in self.late_sizes)]
+        needed = f"the {role} must be known at compile time"
+        while pending:
+            value = pending.pop()
+            if value in seen:
+                continue
+            seen.add(value)
+            if value in self.input_names:
+                size = nn.type_of(value).size
+                if index.bounds(size).low > MAX_STRUCTURAL_INPUT:
+                    raise UnsupportedError(
+                        f"{needed}, but depends on the data in '{self.input_names[value]}'"
+                    )
+                inputs.add(self.input_names[value])
+            elif isinstance(value.owner, Block):
+                raise VariesInLoopError(f"{needed}, but changes within a loop")
+            else:
+                for op in value.owner.walk():
+                    inner = (
+                        x for x in op.operands if x in self.input_names or not _is_inside(x, value)
+                    )
+                    pending += inner
+                    pending += (
+                        self.late_sizes[n] for n in symbols_used(op) if n in self.late_sizes
+                    )
+        if inputs:
+            names = ", ".join(f"'{name}'" for name in sorted(inputs))
+            raise UndeterminedError(
+                f"{needed}, but depends on the value of {names}", frozenset(inputs)
+            )
+        raise UndeterminedError(
+            f"{needed}, but depends on symbolic sizes; fix them with --shape or shapes="
+        )
+
+
+def _is_inside(value: SSAValue, result: SSAValue) -> bool:
+    """Whether `value` is defined in a region of the op that gives `result`."""
+    return value.owner is not result.owner and result.owner.is_ancestor(value.owner)

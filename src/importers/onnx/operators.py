@@ -1,0 +1,169 @@
+"""Finding out what a node means: a converter, a function of the model's, or one of ONNX's."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto
+from onnx.defs import OpSchema
+
+from nnopt.dialects.nn.builder import Tensor
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.onnx.registry import Converter, find_converter
+from nnopt.importers.onnx.structure import DEFAULT_DOMAINS, check_names, name_of, subgraphs
+from nnopt.importers.onnx.values import TensorList, Value
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+
+MAX_NESTING = 32
+"""Of graphs and function calls within each other."""
+
+MAX_NODES = 1_000_000
+"""With every function call expanded."""
+
+Opsets = Mapping[str, int]
+
+
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _domain(name: str) -> str:
+    return "" if name in DEFAULT_DOMAINS else name
+
+
+@cache
+def _schema(op_type: str, version: int, domain: str) -> OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, version, domain)
+    except (onnx.defs.SchemaError, TypeError):  # The second is for an absurd version.
+        return None
+
+
+@dataclass(frozen=True)
+class Operator:
+    schema: OpSchema | None = None
+    converter: Converter | None = None
+    local: FunctionProto | None = None
+
+    @property
+    def is_supported(self) -> bool:
+        schema: Any = self.schema  # Its stubs lack the function bodies.
+        has_body = schema is not None and (
+            schema.has_function or schema.has_context_dependent_function
+        )
+        return has_body or self.converter is not None or self.local is not None
+
+    def body(self, node: NodeProto, inputs: Sequence[Value | None], version: int) -> FunctionProto:
+        """The function to inline for a node that has no converter."""
+        if self.local is not None:
+            return self.local
+        schema: Any = self.schema
+        fixed, dependent = (
+            schema.function_opset_versions,
+            schema.context_dependent_function_opset_versions,
+        )
+        known = sorted([*fixed, *dependent])
+        version = max((v for v in known if v <= version), default=known[0])
+        try:
+            if version in fixed:
+                data = schema.get_function_with_opset_version(version)
+            else:
+                types = [_type_proto(value).SerializeToString() for value in inputs]
+                data = schema.get_context_dependent_function_with_opset_version(
+                    version, node.SerializeToString(), types
+                )
+        except (RuntimeError, ValueError, IndexError, onnx.shape_inference.InferenceError) as error:
+            raise ModelError(f"the inputs or attributes are wrong: {error}") from error
+        if not data:
+            raise UnsupportedError("these inputs and attributes are not supported")
+        function: FunctionProto = FunctionProto.FromString(data)
+        return function
+
+    def defaults(self) -> dict[str, AttributeProto]:
+        if self.local is not None:
+            return {attribute.name: attribute for attribute in self.local.attribute_proto}
+        assert self.schema is not None
+        declared = self.schema.attributes.items()
+        return {name: x.default_value for name, x in declared if x.default_value.type}
+
+
+def _type_proto(value: Value | None) -> TypeProto:
+    if isinstance(value, TensorList):
+        return onnx.helper.make_sequence_type_proto(_type_proto(next(iter(value.items), None)))
+    if not isinstance(value, Tensor):
+        return TypeProto()
+    shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+    return onnx.helper.make_tensor_type_proto(
+        onnx.helper.np_dtype_to_tensor_dtype(value.dtype), shape
+    )
+
+
+class Operators:
+    """The operators that one model can use."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self.opsets = opsets_of(model.opset_import)
+        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        for function in model.functions:
+            check_names(function.node, *function.input, *function.output)
+        version = self.opsets.get("")
+        if version is not None and not OLDEST_OPSET <= version <= NEWEST_OPSET:
+            raise UnsupportedError(
+                f"the model uses opset {version}, and nnopt reads opsets {OLDEST_OPSET} to "
+                f"{NEWEST_OPSET}; export it again with one of those"
+            )
+
+    def find(self, node: NodeProto, opsets: Opsets) -> Operator:
+        domain = _domain(node.domain)
+        local = self._functions.get((domain, node.op_type, node.overload))
+        if not domain and "" not in opsets:
+            raise ModelError("the model is incomplete: it does not say which opset it uses")
+        schema = _schema(node.op_type, opsets[domain], domain) if domain in opsets else None
+        if local is not None or schema is None:
+            return Operator(local=local)
+        return Operator(schema, None if domain else find_converter(node.op_type, opsets[""]))
+
+    def check(self, nodes: Sequence[NodeProto]) -> None:
+        """List every unsupported operator in one error, and refuse a model past the limits."""
+        missing: dict[str, list[str]] = defaultdict(list)
+        function_sizes: dict[int, int] = {}
+
+        def count(nodes: Iterable[NodeProto], opsets: Opsets, depth: int) -> int:
+            if depth > MAX_NESTING:
+                raise UnsupportedError(
+                    f"graphs and functions nest over {MAX_NESTING} deep, or a function calls itself"
+                )
+            total = 0
+            for node in nodes:
+                operator = self.find(node, opsets)
+                if not operator.is_supported:
+                    missing[f"{_domain(node.domain)}.{node.op_type}".lstrip(".")].append(
+                        name_of(node)
+                    )
+                total += 1 + sum(count(graph.node, opsets, depth + 1) for graph in subgraphs(node))
+                if (local := operator.local) is not None:
+                    if id(local) not in function_sizes:
+                        inner = {**opsets, **opsets_of(local.opset_import)}
+                        function_sizes[id(local)] = count(local.node, inner, depth + 1)
+                    total += function_sizes[id(local)]
+            return total
+
+        if count(nodes, self.opsets, 0) > MAX_NODES:
+            raise UnsupportedError(
+                f"the model has over {MAX_NODES:,} nodes, counting function calls"
+            )
+        if missing:
+            listed = "; ".join(f"{op} ({_some_nodes(names)})" for op, names in missing.items())
+            raise UnsupportedError(f"unsupported operator{'s' * (len(missing) > 1)}: {listed}")
+
+
+def _some_nodes(names: Sequence[str]) -> str:
+    shown = ", ".join(f"'{name}'" for name in names[:3])
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"node{'s' * (len(names) > 1)} {shown}{more}"

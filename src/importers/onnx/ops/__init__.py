@@ -1,0 +1,1 @@
+"""The converters, one family of operators to a module."""

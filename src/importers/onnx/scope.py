@@ -1,0 +1,252 @@
+"""Converting the nodes of one graph or function body, with the names that are visible there."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+from onnx.defs import OpSchema
+from xdsl.ir import Block
+
+from nnopt.dialects import provenance
+from nnopt.dialects.dtypes import WIDER, DType
+from nnopt.dialects.nn.builder import Tensor, building, constant, located
+from nnopt.errors import Error, ModelError, UnsupportedError
+from nnopt.importers.onnx.knowledge import Knowledge
+from nnopt.importers.onnx.operators import (
+    MAX_NESTING,
+    MAX_NODES,
+    Operator,
+    Operators,
+    Opsets,
+    opsets_of,
+)
+from nnopt.importers.onnx.registry import Node, Takes
+from nnopt.importers.onnx.structure import in_order, name_of, reads_of, trimmed
+from nnopt.importers.onnx.tensors import TensorReader
+from nnopt.importers.onnx.values import Value
+
+
+@dataclass(frozen=True)
+class Session:
+    """What all the scopes of one import share."""
+
+    operators: Operators
+    reader: TensorReader
+    knowledge: Knowledge
+    top: Block
+    node_count: Iterator[int] = field(default_factory=itertools.count)
+
+
+@dataclass
+class Scope:
+    session: Session
+    opsets: Opsets
+    values: dict[str, Value | None] = field(default_factory=dict)
+    """None stands for an optional input that a function's caller left out."""
+    stored: dict[str, TensorProto | SparseTensorProto] = field(default_factory=dict)
+    parent: Scope | None = None
+    bindings: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """The attributes given to the function that this scope is part of."""
+    prefix: str = ""
+    """Leads the names of nodes inside a function call."""
+    only_source: str | None = None
+    """Inside the body of a standard operator: the one node that all ops are traced to."""
+    iterations: tuple[Tensor, ...] = ()
+    depth: int = 0
+
+    def __contains__(self, name: object) -> bool:
+        return (
+            name in self.values
+            or name in self.stored
+            or (self.parent is not None and name in self.parent)
+        )
+
+    def lookup(self, name: str) -> Value | None:
+        if name in self.values:
+            return self.values[name]
+        if name not in self.stored:
+            return self.parent.lookup(name) if self.parent is not None and name else None
+        with building(self.session.top.add_op):  # There, every region can use it.
+            self.values[name] = constant(self.session.reader.read(self.stored[name]), name=name)
+        return self.values[name]
+
+    def add_initializers(self, graph: GraphProto) -> None:
+        self.stored.update({tensor.name: tensor for tensor in graph.initializer})
+        self.stored.update({sparse.values.name: sparse for sparse in graph.sparse_initializer})
+
+    def needed_nodes(self, nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
+        for name in (name for node in nodes for name in node.output if name):
+            if name in self.values or name in self.stored:
+                raise ModelError(f"the tensor '{name}' is defined twice")
+        return in_order(nodes, self, outputs)
+
+    def run(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
+        """Convert `nodes`, which are in order, and give the values of `outputs`."""
+        if self.depth > 2 * MAX_NESTING:
+            raise UnsupportedError("graphs and functions nest too deeply")
+        needed = {name for node in nodes for name in reads_of(node)}.union(outputs)
+        for node in nodes:
+            name = self.prefix + name_of(node)
+            try:
+                with located(provenance.location_of([self.only_source or name])):
+                    results = self._convert(node, name, needed)
+                for position, output in enumerate(node.output):
+                    if output and position < len(results):
+                        self.values[output] = results[position]
+                    elif output in needed:
+                        raise UnsupportedError(
+                            f"output {position + 1}, '{output}', is not supported"
+                        )
+            except Error as error:
+                if self.only_source is None:
+                    error.args = (f"node '{name}' ({node.op_type}): {error}",)
+                raise
+        results = [self.lookup(name) for name in outputs]
+        if None in results:
+            raise ModelError(f"the output '{outputs[results.index(None)]}' has no value")
+        return [result for result in results if result is not None]
+
+    def _convert(self, node: NodeProto, name: str, needed: set[str]) -> Sequence[Value | None]:
+        if next(self.session.node_count) > MAX_NODES:
+            raise UnsupportedError(f"the model grows past {MAX_NODES:,} nodes as it is expanded")
+        operator = self.session.operators.find(node, self.opsets)
+        if not operator.is_supported:
+            raise UnsupportedError(f"its definition needs {node.op_type}, which is not supported")
+        inputs = [self.lookup(name) for name in node.input]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        attributes = dict(self._attributes(node, operator.schema))
+        if operator.converter is None:
+            return self._inline(operator, node, name, inputs, attributes, needed)
+        assert operator.schema is not None
+        takes = operator.converter.takes
+        if takes != Takes.ANYTHING and not all(x is None or isinstance(x, Tensor) for x in inputs):
+            raise ModelError("its inputs must be tensors, not sequences or optionals")
+        outputs = tuple(trimmed(node.output))
+        view = Node(
+            name, node.op_type, self.opsets[""], outputs, self.session.knowledge, self.iterations
+        )
+        values = {key: self._plain(attribute) for key, attribute in attributes.items()}
+        if takes != Takes.WIDE:
+            return operator.converter(view, inputs, values)
+        narrow = _narrow_types(operator.schema, inputs)
+        wide = [
+            x.cast(WIDER[x.dtype]) if isinstance(x, Tensor) and x.dtype in WIDER else x
+            for x in inputs
+        ]
+        results = operator.converter(view, wide, values)
+        kinds = (narrow.get(parameter) for parameter in _type_parameters(operator.schema.outputs))
+        pairs = zip(results, kinds, strict=False)
+        return [
+            x.cast(dtype) if dtype is not None and isinstance(x, Tensor) else x
+            for x, dtype in pairs
+        ]
+
+    def _inline(
+        self,
+        operator: Operator,
+        node: NodeProto,
+        name: str,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, AttributeProto],
+        needed: set[str],
+    ) -> list[Value | None]:
+        present = ["" if value is None else f"input{n}" for n, value in enumerate(inputs)]
+        call = NodeProto(
+            op_type=node.op_type, input=present, output=node.output, attribute=attributes.values()
+        )
+        body = operator.body(call, inputs, self.opsets.get(node.domain, 0))
+        if len(inputs) > len(body.input):
+            raise ModelError(f"it takes at most {len(body.input)} inputs, not {len(inputs)}")
+        scope = Scope(
+            self.session,
+            {**self.opsets, **opsets_of(body.opset_import)},
+            values=dict(itertools.zip_longest(body.input, inputs)),
+            bindings={**operator.defaults(), **attributes},
+            prefix=f"{name}/",
+            only_source=self.only_source or (name if operator.local is None else None),
+            iterations=self.iterations,
+            depth=self.depth + 1,
+        )
+        pairs = list(zip(node.output, body.output, strict=False))
+        wanted = [inner for outer, inner in pairs if outer in needed]
+        results = dict(
+            zip(wanted, scope.run(scope.needed_nodes(body.node, wanted), wanted), strict=True)
+        )
+        return [results.get(inner) for _, inner in pairs]
+
+    def _attributes(
+        self, node: NodeProto, schema: OpSchema | None
+    ) -> Iterator[tuple[str, AttributeProto]]:
+        declared = schema.attributes if schema is not None and node.attribute else None
+        for attribute in node.attribute:
+            name = attribute.name
+            if attribute.ref_attr_name:
+                if attribute.ref_attr_name not in self.bindings:
+                    continue
+                attribute = copy.copy(self.bindings[attribute.ref_attr_name])
+                attribute.name = name
+            if declared is not None and name not in declared:
+                raise ModelError(
+                    f"there is no attribute '{name}' in opset {self.opsets.get(node.domain)}"
+                )
+            if declared is not None and attribute.type != int(declared[name].type):  # type: ignore[call-overload]
+                raise ModelError(f"the attribute '{name}' has the wrong type")
+            yield name, attribute
+
+    def _plain(self, attribute: AttributeProto) -> Any:
+        match attribute.type:
+            case AttributeProto.TENSOR:
+                return self.session.reader.read(attribute.t)
+            case AttributeProto.SPARSE_TENSOR:
+                return self.session.reader.read(attribute.sparse_tensor)
+            case AttributeProto.GRAPH:
+                return Subgraph(attribute.g, self)
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [text.decode(errors="replace") for text in attribute.strings]
+        return onnx.helper.get_attribute_value(attribute)
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Each call converts it afresh, at the place where ops are being built."""
+
+    graph: GraphProto
+    outer: Scope
+
+    def __call__(self, *args: Value, iteration: Tensor | None = None) -> list[Value]:
+        names = [x.name for x in self.graph.input]
+        if len(args) != len(names):
+            raise ModelError(f"its graph takes {len(names)} inputs, but is given {len(args)}")
+        scope = replace(
+            self.outer,
+            values=dict(zip(names, args, strict=True)),
+            stored={},
+            parent=self.outer,
+            iterations=self.outer.iterations + (() if iteration is None else (iteration,)),
+            depth=self.outer.depth + 1,
+        )
+        scope.add_initializers(self.graph)
+        outputs = [x.name for x in self.graph.output]
+        return scope.run(scope.needed_nodes(self.graph.node, outputs), outputs)
+
+
+def _type_parameters(formals: Sequence[OpSchema.FormalParameter]) -> Iterator[str]:
+    """The name of each input's or output's type; the last repeats, as it may be variadic."""
+    names = [formal.type_str for formal in formals]
+    return itertools.chain(names, itertools.cycle(names[-1:]))
+
+
+def _narrow_types(schema: OpSchema, inputs: Sequence[Value | None]) -> dict[str, DType]:
+    if not any(isinstance(x, Tensor) and x.dtype in WIDER for x in inputs):
+        return {}
+    pairs = zip(inputs, _type_parameters(schema.inputs), strict=False)
+    return {name: x.dtype for x, name in pairs if isinstance(x, Tensor) and x.dtype in WIDER}

@@ -1,0 +1,94 @@
+"""The structure of an ONNX graph: names, nested graphs, and a workable order of the nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+
+from onnx import AttributeProto, GraphProto, NodeProto
+
+from nnopt.errors import ModelError
+
+DEFAULT_DOMAINS = ("", "ai.onnx")
+
+
+def name_of(node: NodeProto) -> str:
+    """A node without a name goes by its first output."""
+    return str(node.name or next(filter(None, node.output), node.op_type))
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    return (a.g for a in node.attribute if a.type == AttributeProto.GRAPH and not a.ref_attr_name)
+
+
+def reads_of(node: NodeProto) -> list[str]:
+    """The node's inputs, and what its graphs take from around them."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        own = {x.name for x in (*graph.input, *graph.initializer)}
+        own.update(x.values.name for x in graph.sparse_initializer)
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [
+            *(x for inner in graph.node for x in reads_of(inner)),
+            *(x.name for x in graph.output),
+        ]
+        names += [name for name in used if name not in own]
+    return names
+
+
+def in_order(
+    nodes: Sequence[NodeProto], given: Container[str], outputs: Iterable[str]
+) -> list[NodeProto]:
+    """The nodes that the outputs need, in the file's order as far as that is a valid one."""
+    makers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if makers.setdefault(name, position) != position:
+                raise ModelError(f"the tensor '{name}' is defined twice")
+
+    def makers_of(names: Iterable[str], user: str) -> list[int]:
+        for name in names:
+            if name not in makers and name not in given:
+                raise ModelError(f"{user} '{name}', but the model has no such tensor")
+        return [makers[name] for name in names if name in makers]
+
+    def visit(roots: Iterable[int]) -> list[int]:
+        finished: dict[int, None] = {}
+        open_nodes: set[int] = set()
+        stack = [(root, False) for root in sorted(roots, reverse=True)]
+        while stack:
+            position, expanded = stack.pop()
+            node = nodes[position]
+            if expanded:
+                finished[position] = None
+            elif position not in finished:
+                if position in open_nodes:
+                    raise ModelError(f"the graph has a cycle through node '{name_of(node)}'")
+                open_nodes.add(position)
+                needs = makers_of(reads_of(node), f"node '{name_of(node)}' reads")
+                stack += [(position, True), *((maker, False) for maker in reversed(needs))]
+        return list(finished)
+
+    needed = visit(makers_of(list(outputs), "an output is to be"))
+    return [nodes[position] for position in visit(needed)]
+
+
+def trimmed(names: Sequence[str]) -> list[str]:
+    """Without the empty names at the end, which stand for optional inputs left out."""
+    kept = list(names)
+    while kept and not kept[-1]:
+        kept.pop()
+    return kept
+
+
+def check_names(nodes: Iterable[NodeProto], *others: object) -> None:
+    """Protobuf hands back bytes for a string that is not UTF-8."""
+    names = list(others)
+    for node in nodes:
+        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+        names += [attribute.name for attribute in node.attribute]
+        for graph in subgraphs(node):
+            check_names(
+                graph.node, *(x.name for x in (*graph.input, *graph.output, *graph.initializer))
+            )
+    if not all(isinstance(name, str) for name in names):
+        raise ModelError("the model is damaged: a name in it is not valid text")

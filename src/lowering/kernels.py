@@ -1,0 +1,82 @@
+"""One `loop.kernel` for each op or fused group.
+
+Layers that differ only in their weights share a kernel, which is found before any loop is built.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import Block, SSAValue
+
+from nnopt.dialects import formula, loop, nn
+from nnopt.dialects.nn.fused import inputs_of
+from nnopt.dialects.nn.tracing import immediate, trace
+from nnopt.lowering.formula_writer import FormulaWriter
+
+
+def buffer_for(tensor: SSAValue) -> loop.BufferType:
+    return loop.BufferType(nn.type_of(tensor).data)
+
+
+@dataclass(frozen=True)
+class _SharedKernel:
+    kernel: loop.KernelOp
+    reads: tuple[int, ...]
+    """Which of the group's inputs it takes. One-element constants are compiled in."""
+
+
+class KernelLibrary:
+    def __init__(self) -> None:
+        self._shared: dict[Hashable, _SharedKernel] = {}
+        self._names: Counter[str] = Counter()
+
+    @property
+    def kernels(self) -> list[loop.KernelOp]:
+        return [shared.kernel for shared in self._shared.values()]
+
+    def find(self, members: Sequence[nn.TensorOp]) -> tuple[str, list[SSAValue]]:
+        """The name of the kernel that computes a group, and the tensors that it reads."""
+        inputs = inputs_of(members)
+        key = _structure(members, inputs)
+        if key not in self._shared:
+            self._shared[key] = _build_kernel(self._name(members), members, inputs)
+        shared = self._shared[key]
+        return shared.kernel.sym_name.data, [inputs[position] for position in shared.reads]
+
+    def _name(self, members: Sequence[nn.TensorOp]) -> str:
+        kinds = list(dict.fromkeys(op.name.removeprefix("nn.") for op in members))
+        stem = "_".join(kinds[:5])
+        self._names[stem] += 1
+        return f"{stem}_{self._names[stem] - 1}"
+
+
+def _structure(members: Sequence[nn.TensorOp], inputs: Sequence[SSAValue]) -> Hashable:
+    """Equal for two groups exactly when one kernel, with one schedule, serves both."""
+
+    def describe(value: SSAValue) -> Hashable:
+        literal = immediate(value)
+        return value.type, isinstance(value.owner, nn.ConstantOp), literal and repr(literal.value)
+
+    number = {value: n for n, value in enumerate([*inputs, *(op.result for op in members)])}
+    wiring = [(op.name, op.parameters_text(), *(number[x] for x in op.operands)) for op in members]
+    return (*map(describe, inputs), *wiring)
+
+
+def _build_kernel(
+    name: str, members: Sequence[nn.TensorOp], inputs: Sequence[SSAValue]
+) -> _SharedKernel:
+    writes = [write for write in trace(members) if 0 not in write.axes.values()]
+    nodes = (node for write in writes for node in formula.nodes(*write.roots))
+    read = {node.tensor for node in nodes if isinstance(node, formula.Read)}
+    tensors = [tensor for tensor in inputs if tensor in read]
+    body = Block(arg_types=map(buffer_for, [*tensors, members[-1].result]))
+    for tensor, arg in zip(tensors, body.args, strict=False):
+        arg.name_hint = "w" if isinstance(tensor.owner, nn.ConstantOp) else "x"
+    body.args[-1].name_hint = "out"
+    writer = FormulaWriter(body, dict(zip([*tensors, members[-1].result], body.args, strict=True)))
+    for write in writes:
+        writer.write(write, body.args[-1])
+    return _SharedKernel(loop.KernelOp.of(name, body), tuple(map(inputs.index, tensors)))

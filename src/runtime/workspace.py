@@ -1,0 +1,44 @@
+"""The memory that one inference writes to. Concurrent calls each have a workspace of their own."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+from nnopt.abi import Context, Manifest
+from nnopt.errors import InputError
+from nnopt.runtime.memory import Bytes, aligned_bytes
+
+_Grow = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+
+class Workspace:
+    def __init__(self, manifest: Manifest, weights: Sequence[int], threads: int) -> None:
+        table = [0] * (1 + len(manifest.inputs) + len(manifest.outputs)) + list(weights)
+        self.buffers = (ctypes.c_int64 * len(table))(*table)
+        self.context = context = (ctypes.c_int64 * manifest.heap_word(manifest.heap_slots))()
+        self.sizes: dict[str, int] | None = None
+        """The values of the input symbols for which the workspace was last set up."""
+        self.output_shapes: Sequence[tuple[int, ...]] = ()
+        self._arena = aligned_bytes(0)
+        heap: dict[int, Bytes] = {}
+
+        def grow(slot: int, size: int) -> int:
+            try:
+                memory = heap[slot] = aligned_bytes(size + size // 2)
+            except InputError:
+                return 1
+            word = manifest.heap_word(slot)
+            context[word], context[word + 1] = memory.ctypes.data, memory.size
+            return 0
+
+        self._grow = _Grow(grow)
+        context[Context.GROW] = ctypes.cast(self._grow, ctypes.c_void_p).value or 0
+        context[Context.THREADS] = threads
+
+    def reserve(self, arena: int, scratch: int) -> None:
+        size = arena + self.context[Context.THREADS] * scratch
+        if self._arena.size < size:
+            self._arena = aligned_bytes(size)
+        self.buffers[0] = start = self._arena.ctypes.data
+        self.context[Context.SCRATCH], self.context[Context.SCRATCH_STRIDE] = start + arena, scratch

@@ -1,0 +1,202 @@
+"""Models whose structure depends on what they are given, compiled once for each case.
+
+That is so when a rank or an axis comes from an input's value, when an input is a sequence, an
+optional or of unknown rank, and when the caller overrides an initializer. The importer says what
+it lacks, and only that is fixed: an input that merely carries data never becomes a constant.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+from xdsl.dialects.builtin import ModuleOp
+
+from nnopt.abi import TensorSpec
+from nnopt.dialects import index, nn
+from nnopt.dialects.nn.signature import Specialization, describe_tensor
+from nnopt.errors import Error, InputError, UndeterminedError, UnsupportedError
+from nnopt.importers.onnx import Givens, Imported, import_model
+from nnopt.importers.onnx.interface import Declared, Form, declared_inputs, item_name
+from nnopt.importers.onnx.knowledge import MAX_STRUCTURAL_INPUT
+from nnopt.runtime.callable import Model
+from nnopt.runtime.inputs import Array, bind_inputs, check_names, convert
+
+MAX_VARIANTS = 32
+"""How many compiled cases a model keeps. The one unused for longest goes first."""
+
+Build = Callable[[ModuleOp], Model]
+
+
+def import_plain(
+    model: ModelProto, path: Path | None, fixed: Specialization
+) -> ModuleOp | Imported | UndeterminedError:
+    """The module, if that one serves every call. Otherwise, what a `VariantModel` starts from."""
+    try:
+        imported = import_model(model, path, fixed, Givens())
+    except UndeterminedError as lack:
+        return lack
+    varies = imported.lengths or any(x.has_default for x in declared_inputs(model))
+    return imported if varies else imported.module
+
+
+@dataclass(frozen=True)
+class _Variant:
+    program: Model
+    outputs: tuple[str, ...]
+    lengths: Mapping[str, int | None]
+
+    def run(self, tensors: Mapping[str, Array]) -> dict[str, Any]:
+        results = self.program.run({spec.name: tensors[spec.name] for spec in self.program.inputs})
+
+        def gather(name: str) -> Array | list[Array] | None:
+            if name not in self.lengths:
+                return np.asarray(results[name])
+            length = self.lengths[name]
+            return None if length is None else [results[item_name(name, n)] for n in range(length)]
+
+        return {name: gather(name) for name in self.outputs}
+
+
+class VariantModel(Model):
+    """`kernels` are those of the case that ran last."""
+
+    def __init__(
+        self,
+        model: ModelProto,
+        path: Path | None,
+        fixed: Specialization,
+        build: Build,
+        threads: int,
+        first: Imported | UndeterminedError,
+    ) -> None:
+        self._model, self._path, self._fixed, self._build = model, path, fixed, build
+        self._declared = _with_fixed_sizes(declared_inputs(model), fixed)
+        self._variants: OrderedDict[Hashable, _Variant] = OrderedDict()
+        self._compiling = threading.Lock()
+        self._constants: frozenset[str] = frozenset()
+        self._fixes_shapes = False
+        self.threads, self.kernels = threads, ()
+        self.inputs = tuple(_describe(x) for x in self._declared.values() if not x.has_default)
+        self.outputs = _declared_outputs(model, fixed)
+        if isinstance(first, UndeterminedError):
+            self._constants = first.inputs
+        else:
+            usual: dict[str, Form] = {spec.name: "declared" for spec in self.inputs}
+            program = self._add(_key(Givens(usual)), first).program
+            self.outputs = self.outputs if first.lengths else program.outputs
+
+    def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
+        values = self._convert(inputs)
+        with self._compiling:
+            variant = self._find(values)
+        self.kernels = variant.program.kernels
+        tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        for name, value in values.items():
+            if isinstance(value, list):
+                tensors.update({item_name(name, n): item for n, item in enumerate(value)})
+        return variant.run(tensors)
+
+    def _convert(self, inputs: Mapping[str, object]) -> dict[str, Array | list[Array] | None]:
+        declared = self._declared
+        required = [name for name, x in declared.items() if not x.has_default and not x.is_optional]
+        check_names(inputs, required, list(declared))
+        values: dict[str, Array | list[Array] | None] = {}
+        for name, x in declared.items():
+            given, spec = inputs.get(name), _describe(x)
+            if given is None and x.is_optional:
+                values[name] = None
+            elif x.is_sequence:
+                if not isinstance(given, Sequence):
+                    raise InputError(f"input '{name}' takes a list of arrays")
+                values[name] = [convert(spec, item) for item in given]
+            elif name in inputs:
+                values[name] = convert(spec, given)
+        ranked = {
+            name: v
+            for name, v in values.items()
+            if isinstance(v, np.ndarray) and declared[name].shape is not None
+        }
+        bind_inputs([_describe(declared[name]) for name in ranked], ranked)
+        return values
+
+    def _find(self, values: Mapping[str, Array | list[Array] | None]) -> _Variant:
+        while True:
+            givens = self._givens(values)
+            if (key := _key(givens)) in self._variants:
+                self._variants.move_to_end(key)
+                return self._variants[key]
+            try:
+                return self._add(key, import_model(self._model, self._path, self._fixed, givens))
+            except UndeterminedError as lack:
+                if not lack.inputs <= self._constants and lack.inputs <= values.keys():
+                    self._constants |= lack.inputs
+                elif not self._fixes_shapes:
+                    self._fixes_shapes = True
+                else:
+                    raise UnsupportedError(str(lack)) from None
+
+    def _givens(self, values: Mapping[str, Array | list[Array] | None]) -> Givens:
+        forms: dict[str, Form] = {}
+        constants: dict[str, Array] = {}
+        for name, value in values.items():
+            declared = self._declared[name]
+            if value is None:
+                forms[name] = "absent"
+            elif isinstance(value, list):
+                forms[name] = tuple(item.shape for item in value)
+            else:
+                exact = self._fixes_shapes or declared.is_optional or declared.shape is None
+                forms[name] = (value.shape,) if exact else "declared"
+                if name in self._constants:
+                    if value.size > MAX_STRUCTURAL_INPUT:
+                        raise UnsupportedError(
+                            f"the model's structure depends on the data in '{name}'"
+                        )
+                    constants[name] = value.copy()
+        return Givens(forms, constants)
+
+    def _add(self, key: Hashable, imported: Imported) -> _Variant:
+        variant = _Variant(self._build(imported.module), imported.outputs, imported.lengths)
+        self._variants[key], self.kernels = variant, variant.program.kernels
+        if len(self._variants) > MAX_VARIANTS:
+            self._variants.popitem(last=False)
+        return variant
+
+
+def _key(givens: Givens) -> Hashable:
+    constants = ((name, value.shape, value.tobytes()) for name, value in givens.constants.items())
+    return (*givens.forms.items(), *constants)
+
+
+def _with_fixed_sizes(inputs: Sequence[Declared], fixed: Specialization) -> dict[str, Declared]:
+    shapes = {x.name: x.shape for x in inputs if x.shape is not None}
+    shapes = {**{name: tuple(shape) for name, shape in fixed.shapes.items()}, **shapes}
+    sizes = fixed.symbol_values(shapes)
+    bound = {
+        name: tuple(index.bind_symbols(n, sizes) for n in shape) for name, shape in shapes.items()
+    }
+    return {x.name: replace(x, shape=bound.get(x.name)) for x in inputs}
+
+
+def _describe(declared: Declared) -> TensorSpec:
+    return describe_tensor(declared.name, nn.TensorType.of(declared.dtype, declared.shape or ()))
+
+
+def _declared_outputs(model: ModelProto, fixed: Specialization) -> tuple[TensorSpec, ...]:
+    """What the file says of the outputs. Where it says nothing, the dtype is `object`."""
+    infos = {info.name: info for info in (*model.graph.value_info, *model.graph.output)}
+
+    def describe(name: str) -> TensorSpec:
+        try:
+            return _describe(Declared.of(infos[name]))
+        except (KeyError, Error):
+            return TensorSpec(name, (), np.dtype(object))
+
+    return tuple(map(describe, fixed.outputs or [info.name for info in model.graph.output]))
