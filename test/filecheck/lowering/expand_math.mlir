@@ -1,0 +1,52 @@
+// RUN: xdsl-opt %s -p nnopt-expand-math | filecheck %s
+
+loop.kernel @exp_f32(%x: f32[]) {
+  %value = loop.load %x[]
+  %result = loop.compute exp %value : f32
+  loop.store %result, %x[]
+}
+// CHECK-LABEL: @exp_f32(
+// CHECK-NOT:     loop.compute exp
+// CHECK:         loop.compute fma
+// CHECK-NOT:     loop.compute exp
+// CHECK:         loop.store
+
+loop.kernel @erf_f32(%x: f32[]) {
+  %value = loop.load %x[]
+  %result = loop.compute erf %value : f32
+  loop.store %result, %x[]
+}
+// CHECK-LABEL: @erf_f32(
+// CHECK-NOT:     loop.compute erf
+// CHECK:         loop.compute fma
+// CHECK-NOT:     loop.compute erf
+// CHECK:         loop.store
+
+loop.kernel @tanh_f32(%x: f32[]) {
+  %value = loop.load %x[]
+  %result = loop.compute tanh %value : f32
+  loop.store %result, %x[]
+}
+// CHECK-LABEL: @tanh_f32(
+// CHECK-NOT:     loop.compute tanh
+// CHECK:         loop.compute fma
+// CHECK-NOT:     loop.compute tanh
+// CHECK:         loop.store
+
+loop.kernel @exp_f64(%x: f64[]) {
+  %value = loop.load %x[]
+  %result = loop.compute exp %value : f64
+  loop.store %result, %x[]
+}
+// CHECK-LABEL: @exp_f64(
+// CHECK-NEXT:    loop.load
+// CHECK-NEXT:    %result = loop.compute exp %value : f64
+
+loop.kernel @log_f32(%x: f32[]) {
+  %value = loop.load %x[]
+  %result = loop.compute log %value : f32
+  loop.store %result, %x[]
+}
+// CHECK-LABEL: @log_f32(
+// CHECK-NEXT:    loop.load
+// CHECK-NEXT:    %result = loop.compute log %value : f32

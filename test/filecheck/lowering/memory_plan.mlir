@@ -1,0 +1,61 @@
+// RUN: xdsl-opt %s --split-input-file -p nnopt-plan-memory | filecheck %s
+
+// A chain needs two slots however long it is, and each slot is aligned.
+loop.kernel @negate(%x: f32[20], %out: f32[20]) {
+  loop.for [i < 20] {
+    %value = loop.load %x[i]
+    %negated = loop.compute neg %value : f32
+    loop.store %negated, %out[i]
+  }
+}
+loop.program @main(%x: f32[20], %out: f32[20]) inputs ["x"] outputs ["out"] {
+  %a = loop.alloc : f32[20]
+  loop.call @negate(%x, %a)
+  %b = loop.alloc : f32[20]
+  loop.call @negate(%a, %b)
+  %c = loop.alloc : f32[20]
+  loop.call @negate(%b, %c)
+  loop.call @negate(%c, %out)
+}
+// CHECK: %a = loop.alloc at 0 :
+// CHECK: %b = loop.alloc at 128 :
+// CHECK: %c = loop.alloc at 0 :
+
+// -----
+
+// A buffer lives as long as any view of it is used, and offsets may depend on symbols.
+loop.kernel @negate(%x: f32[16 * @n], %out: f32[16 * @n]) {
+  loop.for [i < 16 * @n] {
+    %value = loop.load %x[i]
+    %negated = loop.compute neg %value : f32
+    loop.store %negated, %out[i]
+  }
+}
+loop.program @main(%rows: f32[@n, 16], %out: f32[16 * @n]) inputs ["x"] outputs ["out"] {
+  %x = loop.view %rows : f32[16 * @n]
+  %a = loop.alloc : f32[@n, 16]
+  %view = loop.view %a : f32[16 * @n]
+  loop.call @negate(%x, %view)
+  %b = loop.alloc : f32[16 * @n]
+  loop.call @negate(%x, %b)
+  %c = loop.alloc : f32[16 * @n]
+  loop.call @negate(%b, %c)
+  loop.call @negate(%view, %out)
+}
+// CHECK: %a = loop.alloc at 0 :
+// CHECK: %b = loop.alloc at 64 * @n :
+// CHECK: %c = loop.alloc at 128 * @n :
+
+// -----
+
+// The allocations of a kernel lie end to end in the scratch of a thread.
+loop.kernel @scratch(%out: f32[4]) {
+  %first = loop.alloc : i8[3]
+  loop.for [i < 4] {
+    %second = loop.alloc : f64[9]
+    %third = loop.alloc : f32[]
+  }
+}
+// CHECK: %first = loop.alloc at 0 :
+// CHECK: %second = loop.alloc at 64 :
+// CHECK: %third = loop.alloc at 192 :

@@ -1,0 +1,73 @@
+"""A valid kernel compiles at every level, even one that no `nn` op would give."""
+
+import numpy as np
+import pytest
+from ir_text import assert_close, normal, one_kernel
+
+import nnopt
+
+SIZE = 239
+X = normal(SIZE, SIZE)
+FILL = f"loop.for [a < {SIZE}, b < {SIZE}] {{ %v = loop.load %x[a, b] loop.store %v, %out[a, b] }}"
+PRODUCT = """%sum = loop.reduce add [k < DEPTH] : f32 {
+    %left = loop.load %x[i, k]
+    %right = loop.load %x[k, j]
+    %term = loop.compute mul %left, %right : f32
+    loop.yield %term
+}"""
+
+CASES = {
+    "triangular loop": (
+        f"loop.for [i < {SIZE}, j < i + 1] {{ %y = loop.load %x[j, i] loop.store %y, %out[i, j] }}",
+        np.tril(X.T) + np.triu(X, 1),
+    ),
+    "triangular loop over one layout": (
+        f"""loop.for [i < {SIZE}, j < i + 1] {{
+          %y = loop.literal 0.0 : f32
+          loop.store %y, %out[i, j]
+        }}""",
+        np.triu(X, 1),
+    ),
+    "prefix sums": (
+        f"""loop.for [i < {SIZE}, j < {SIZE}] {{
+          %sum = loop.reduce add [k < j + 1] : f32 {{ %y = loop.load %x[k, i] loop.yield %y }}
+          loop.store %sum, %out[i, j]
+        }}""",
+        np.cumsum(X, 0).T,
+    ),
+    "causal product": (
+        f"""loop.for [i < {SIZE}, j < {SIZE}] {{
+          {PRODUCT.replace("DEPTH", "i + 1")}
+          loop.store %sum, %out[i, j]
+        }}""",
+        np.tril(X) @ X,
+    ),
+    "product added in place": (
+        f"""loop.for [i < {SIZE}, j < {SIZE}] {{
+          {PRODUCT.replace("DEPTH", str(SIZE))}
+          %old = loop.load %out[i, j]
+          %new = loop.compute add %old, %sum : f32
+          loop.store %new, %out[i, j]
+        }}""",
+        X + X @ X,
+    ),
+    "reduction outside every loop": (
+        f"""%top = loop.reduce max [k < {SIZE}] : f32 {{ %y = loop.load %x[0, k] loop.yield %y }}
+        loop.for [i < {SIZE}, j < {SIZE}] {{ loop.store %top, %out[i, j] }}""",
+        np.full_like(X, X[0].max()),
+    ),
+    "loop without axes": (
+        "loop.for [] { %y = loop.load %x[0, 0] loop.store %y, %out[0, 0] }",
+        X,
+    ),
+}
+
+
+@pytest.mark.parametrize("level", [0, 2])
+@pytest.mark.parametrize("name", CASES)
+def test_kernel(name, level):
+    body, expected = CASES[name]
+    buffers = [f"%{buffer}: f32[{SIZE}, {SIZE}]" for buffer in ("x", "out")]
+    assert_close(
+        nnopt.compile(one_kernel(buffers, f"{FILL} {body}"), level, threads=2)(X), expected
+    )
