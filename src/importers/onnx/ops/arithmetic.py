@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from nnopt.dialects import nn
-from nnopt.dialects.dtypes import F64
+from nnopt.dialects.dtypes import BOOL, F64
 from nnopt.dialects.nn.builder import (
     Tensor,
     build,
     constant,
     equal,
     exp,
+    full,
     maximum,
     minimum,
     where,
 )
+from nnopt.dialects.nn.control_builder import repeat
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, Takes, converts
-from nnopt.importers.onnx.tensors import element_type
 from nnopt.importers.onnx.values import Value
 
 _F32_MAX = 3.4028234663852886e38
@@ -53,6 +55,9 @@ _UNARY: dict[str, type[nn.UnaryOp]] = {
 _BINARY: dict[str, type[nn.BinaryOp]] = {
     "Add": nn.AddOp,
     "And": nn.AndOp,
+    "BitwiseAnd": nn.AndOp,
+    "BitwiseOr": nn.OrOp,
+    "BitwiseXor": nn.XorOp,
     "Div": nn.DivOp,
     "Equal": nn.EqualOp,
     "Less": nn.LessOp,
@@ -106,20 +111,64 @@ def reciprocal(x: Tensor) -> Tensor:
     return 1 / x
 
 
+@converts("BitwiseNot")
+def bitwise_not(x: Tensor) -> Tensor:
+    if x.dtype.kind not in "iu":
+        raise ModelError("the input must be integers")
+    return ~x
+
+
+@converts("BitShift")
+def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    if direction not in ("LEFT", "RIGHT"):
+        raise ModelError(f"direction must be 'LEFT' or 'RIGHT', not '{direction}'")
+    last = 8 * x.dtype.itemsize - 1
+    in_range = (count >= 0) & (count <= last)
+    if direction == "RIGHT" and x.dtype.kind == "i":
+        return x >> where(in_range, count, last)
+    return where(in_range, x << count if direction == "LEFT" else x >> count, 0)
+
+
+@converts("Sign")
+def sign(x: Tensor) -> Tensor:
+    return where(equal(x, x), (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype), x)
+
+
 @converts("Pow")
-def power(base: Tensor, exponent: Tensor) -> Tensor:
+def power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
+    if base.dtype.kind in "iu" and exponent.dtype.kind in "iu":
+        return _integer_power(node, base, exponent)
     dtype = base.dtype if base.dtype.kind == "f" else F64
     return build(nn.PowOp, base.cast(dtype), exponent.cast(dtype)).cast(base.dtype)
 
 
+def _integer_power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
+    """By repeated squaring, because float64 is not exact above 2^53. Overflow wraps."""
+
+    def step(_: Tensor, product: Tensor, square: Tensor, bits: Tensor) -> list[Tensor]:
+        return [where(equal(bits & 1, 1), product * square, product), square * square, bits >> 1]
+
+    known = node.peek(exponent)
+    rounds = 8 * exponent.dtype.itemsize
+    if known is not None and known.min(initial=0) == 0:
+        rounds = int(known.max(initial=1)).bit_length()
+    shape = (base + exponent.cast(base.dtype)).shape
+    product, *_ = repeat(rounds, [full(shape, 1, base.dtype), base, exponent], step)
+    # A negative power rounds to zero unless the base is 1 or -1, where only its parity matters.
+    return where((exponent >= 0) | equal(abs(base), 1), product, 0)
+
+
 @converts("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    remainder = build(nn.RemOp, a, b)
+    if fmod not in (0, 1):
+        raise ModelError(f"fmod must be 0 or 1, not {fmod}")
+    remainder = a % b
     if fmod or a.dtype.kind == "u":
         return remainder
-    # Without fmod the result has the divisor's sign.
+    # Without fmod the result has the divisor's sign, even if it is zero.
     wrong_side = where(b < 0, remainder > 0, remainder < 0)
-    return where(wrong_side, remainder + b, remainder)
+    remainder = where(wrong_side, remainder + b, remainder)
+    return where(b < 0, -abs(remainder), abs(remainder)) if a.dtype.kind == "f" else remainder
 
 
 @converts("IsNaN")
@@ -127,19 +176,20 @@ def is_nan(x: Tensor) -> Tensor:
     return logical_not(equal(x, x))
 
 
+@converts("IsInf")
+def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    if x.dtype.kind != "f":
+        raise ModelError("the input must be floats")
+    if detect_negative and detect_positive:
+        return equal(abs(x), math.inf)
+    if detect_negative or detect_positive:
+        return equal(x, math.inf if detect_positive else -math.inf)
+    return full(x.shape, False, BOOL)
+
+
 @converts("Where", takes=Takes.NARROW)
 def select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return where(condition, a, b)
-
-
-@converts("Cast", takes=Takes.NARROW)
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(element_type(to))  # The other attributes concern only 8-bit floats.
-
-
-@converts("CastLike", takes=Takes.NARROW)
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(like.dtype)
 
 
 @converts("Clip")
@@ -168,6 +218,35 @@ def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return where(x < 0, build(nn.Expm1Op, x) * alpha, x)
 
 
+@converts("Selu")
+def selu(
+    x: Tensor, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
+) -> Tensor:
+    return elu(x, alpha=alpha) * gamma
+
+
+@converts("Celu")
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(x < 0, build(nn.Expm1Op, x / alpha) * alpha, x)
+
+
+@converts("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(x > alpha, x, 0)
+
+
+@converts("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    real = x if x.dtype.kind == "f" else x.cast(F64)  # The attributes need not be whole.
+    shrunk = where(real < -lambd, real + bias, where(real > lambd, real - bias, 0))
+    return shrunk.cast(x.dtype)
+
+
+@converts("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + abs(x))
+
+
 @converts("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return minimum(maximum(x * alpha + beta, 0), 1)
@@ -189,3 +268,13 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ModelError(f"approximate must be 'none' or 'tanh', not '{approximate}'")
     return build(nn.GeluOp, x, approximate=approximate == "tanh")
+
+
+@converts("Mish")
+def mish(x: Tensor) -> Tensor:
+    return x * build(nn.TanhOp, softplus(x))
+
+
+@converts("Swish")
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * build(nn.SigmoidOp, x if alpha == 1 else x * alpha)
