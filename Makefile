@@ -17,8 +17,8 @@ test: $(VENV)/has-test
 	"$(BIN)/lit" --succinct --verbose test/filecheck
 	"$(BIN)/pytest" -q
 
-# All four benchmark models at every level.
-test-models: $(VENV)/has-test
+# The larger real models. Building them takes PyTorch, and about 3 GB of downloads and exports.
+test-models: $(VENV)/has-test $(VENV)/has-export
 	"$(BIN)/pytest" -q -m slow
 
 # All of ONNX's node cases. It rewrites docs/operators.md and the list of misses that CI holds to.

@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 from bench.comparison import compare
 from bench.flops import count_flops
 from bench.fma_peak import measure_fma_peak
-from bench.models import MODELS
+from bench.models import BENCHMARKED, MODELS
 from bench.report import Report, format_report
 from bench.runtimes import LOADERS, BenchError, Setup, check_installation
 
@@ -25,7 +25,9 @@ def main() -> int:
     except BenchError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    report = _run(options.names or list(MODELS), options.threads, options.rounds, options.target)
+    report = _run(
+        options.names or list(BENCHMARKED), options.threads, options.rounds, options.target
+    )
     if report.comparisons:
         print(format_report(report), flush=True)
     if options.json:
@@ -58,7 +60,9 @@ def _parse_arguments() -> argparse.Namespace:
         prog="python -m bench",
         description="Time nnopt beside onnxruntime and OpenVINO. Exits with 1 if outputs differ.",
     )
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODELS)} (default: all)")
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {', '.join(MODELS)} (default: the first four)"
+    )
     parser.add_argument(
         "--threads",
         type=_counts,

@@ -39,6 +39,8 @@ class Model:
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                 draft = Path(scratch) / path.name
                 self.write(draft)
+                for companion in set(draft.parent.iterdir()) - {draft}:
+                    companion.replace(path.with_name(companion.name))
                 draft.replace(path)
         return path
 
@@ -79,6 +81,20 @@ def _write_minilm(path: Path) -> None:
     shutil.copyfile(_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
 
 
+def _write_piper(path: Path) -> None:
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    shutil.copyfile(_download("rhasspy/piper-voices", voice), path)
+
+
+def _exported(writer: str, **options: object) -> Callable[[Path], None]:
+    def write(path: Path) -> None:
+        from bench import torch_exports
+
+        getattr(torch_exports, writer)(path, **options)
+
+    return write
+
+
 def _draw_image(shapes: Shapes, rng: np.random.Generator) -> Arrays:
     return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
@@ -97,9 +113,31 @@ def _draw_sentence(shapes: Shapes, rng: np.random.Generator) -> Arrays:
     }
 
 
+def _draw_text(shapes: Shapes, rng: np.random.Generator) -> Arrays:
+    """Random tokens of GPT-2's vocabulary, and any cached keys and values."""
+    return _draw_image(shapes, rng) | {"input_ids": rng.integers(0, 50257, shapes["input_ids"])}
+
+
+def _draw_phonemes(shapes: Shapes, rng: np.random.Generator) -> Arrays:
+    """The scales are those of the noise, the duration and the duration's noise."""
+    return {
+        "input": rng.integers(1, 130, shapes["input"]),
+        "input_lengths": np.array([shapes["input"][1]]),
+        "scales": np.array([0, 1, 0], np.float32),
+    }
+
+
 _IMAGE = {"input": (1, 3, 224, 224)}
 _SENTENCE = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128))
 _SENTENCE_DIMENSIONS = {"batch_size": 1, "sequence_length": 128}
+_TEXT = {"input_ids": (1, 128)}
+_DECODING = {"input_ids": (1, 1)} | {
+    f"past.{layer}.{part}": (1, 12, 64, 64) for layer in range(6) for part in ("key", "value")
+}
+_PHONEMES = {"input": (1, 60), "input_lengths": (1,), "scales": (3,)}
+
+BENCHMARKED = ("resnet18", "resnet50", "mobilenetv2", "minilm")
+"""The benchmark's default. Most of the others need PyTorch to be built."""
 
 MODELS: dict[str, Model] = {
     model.name: model
@@ -108,6 +146,23 @@ MODELS: dict[str, Model] = {
         Model("resnet50", _IMAGE, partial(_write_resnet, "resnet50"), _draw_image),
         Model("mobilenetv2", _IMAGE, _write_mobilenetv2, _draw_image),
         Model("minilm", _SENTENCE, _write_minilm, _draw_sentence, _SENTENCE_DIMENSIONS),
+        Model("vit", {"pixel_values": (1, 3, 224, 224)}, _exported("write_vit"), _draw_image),
+        Model(
+            "whisper-encoder",
+            {"input_features": (1, 80, 3000)},
+            _exported("write_whisper_encoder"),
+            _draw_image,
+        ),
+        Model("distilgpt2", _TEXT, _exported("write_distilgpt2", dynamo=True), _draw_text),
+        Model("distilgpt2-traced", _TEXT, _exported("write_distilgpt2", dynamo=False), _draw_text),
+        Model(
+            "distilgpt2-cache",
+            _DECODING,
+            _exported("write_distilgpt2_with_cache"),
+            _draw_text,
+            {"tokens": 1, "past": 64},
+        ),
+        Model("piper", _PHONEMES, _write_piper, _draw_phonemes, {"batch_size": 1, "phonemes": 60}),
     )
 }
 

@@ -1,0 +1,77 @@
+"""Transformers exported from PyTorch, as their users would export them. Needs the `export` extra."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+
+class _Named(torch.nn.Module):
+    """Calls a model with one keyword argument, and gives one field of its result."""
+
+    def __init__(self, model: torch.nn.Module, argument: str, field: str, **fixed: Any) -> None:
+        super().__init__()
+        self.model, self.argument, self.field, self.fixed = model, argument, field, fixed
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return getattr(self.model(**{self.argument: x}, **self.fixed), self.field)
+
+
+class _WithCache(torch.nn.Module):
+    """A decoder that takes its keys and values as tensors, and gives them back one step longer."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: torch.Tensor, past: list[torch.Tensor]) -> tuple[Any, ...]:
+        cache = transformers.DynamicCache()
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(keys, values, layer)
+        logits = self.model(input_ids=input_ids, past_key_values=cache, use_cache=True).logits
+        return (logits, *(x for layer in cache.layers for x in (layer.keys, layer.values)))
+
+
+def _export(module: _Named, example: torch.Tensor, path: Path, dynamo: bool = True) -> None:
+    names = {"input_names": [module.argument], "output_names": [module.field]}
+    torch.onnx.export(module.eval(), (example,), path, dynamo=dynamo, verbose=False, **names)
+
+
+def write_vit(path: Path) -> None:
+    model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    _export(_Named(model, "pixel_values", "logits"), torch.zeros(1, 3, 224, 224), path)
+
+
+def write_whisper_encoder(path: Path) -> None:
+    encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    _export(_Named(encoder, "input_features", "last_hidden_state"), torch.zeros(1, 80, 3000), path)
+
+
+def _distilgpt2() -> Any:
+    return transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+
+
+def write_distilgpt2(path: Path, dynamo: bool) -> None:
+    tokens = torch.zeros(1, 128, dtype=torch.int64)
+    # Without a mask the model looks for packed sequences, with an op that tracing cannot export.
+    mask = {} if dynamo else {"attention_mask": torch.ones_like(tokens)}
+    _export(
+        _Named(_distilgpt2(), "input_ids", "logits", use_cache=False, **mask), tokens, path, dynamo
+    )
+
+
+def write_distilgpt2_with_cache(path: Path) -> None:
+    model = _distilgpt2()
+    config = model.config
+    parts = [f"{layer}.{part}" for layer in range(config.n_layer) for part in ("key", "value")]
+    past = [torch.zeros(1, config.n_head, 5, config.n_embd // config.n_head) for _ in parts]
+    torch.onnx.export(
+        _WithCache(model).eval(),
+        (torch.zeros(1, 3, dtype=torch.int64), past),
+        path,
+        input_names=["input_ids", *(f"past.{part}" for part in parts)],
+        output_names=["logits", *(f"present.{part}" for part in parts)],
+        dynamic_shapes=({1: "tokens"}, [{2: "past"} for _ in parts]),
+        verbose=False,
+    )
