@@ -115,6 +115,22 @@ class Apply(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Choice(Scalar):
+    """The option that an index picks. With that index unrolled, the options share their work."""
+
+    position: Index
+    options: tuple[Scalar, ...]
+
+    @property
+    def children(self) -> tuple[Scalar, ...]:
+        return self.options
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return index.variables(self.position).union(*(x.variables for x in self.options))
+
+
+@dataclass(frozen=True, eq=False)
 class Checked(Scalar):
     """Data used as a position on an axis: negative counts from the end, outside is a fault."""
 
@@ -262,6 +278,12 @@ def apply(function: str, *operands: Operand, dtype: DType | None = None) -> Scal
 
 def index_value(value: Index, dtype: DType = I64) -> Scalar:
     return Literal(dtype, value) if isinstance(value, int) else IndexValue(I64, value).cast(dtype)
+
+
+def choose(position: Index, options: Sequence[Scalar]) -> Scalar:
+    if isinstance(position, int):
+        return options[position]
+    return Choice(options[0].dtype, position, tuple(options))
 
 
 def fresh_axes(names: Sequence[str], shape: Shape) -> tuple[Axes, Shape]:

@@ -74,6 +74,9 @@ class FormulaWriter:
             case formula.Apply():
                 args = [self.value(arg) for arg in node.args]
                 return self._add(loop.ComputeOp.of(node.function, args, node.dtype))
+            case formula.Choice():
+                options = [self.value(option) for option in node.options]
+                return self._add(loop.ChooseOp.of(self._index(node.position), options))
             case formula.Checked():
                 return self._add(loop.CheckOp.of(self.value(node.position), node.extent))
             case formula.Read():

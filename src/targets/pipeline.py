@@ -24,21 +24,30 @@ from nnopt.transforms.fold import FoldPass
 from nnopt.transforms.fuse import FusePass
 from nnopt.transforms.layout import LayoutPass
 from nnopt.transforms.recognize import RecognizePass
+from nnopt.transforms.winograd import WinogradPass
 
 PASSES: dict[str, type[StagePass]] = {
     kind.name: kind
     for kind in (
-        *(FoldPass, CanonicalizePass, RecognizePass, LayoutPass, FusePass, NnToLoopPass),
-        *(SchedulePass, ApplySchedulesPass, ExpandMathPass, PlanMemoryPass, LoopToLlvmPass),
+        *(FoldPass, CanonicalizePass, RecognizePass, LayoutPass, WinogradPass, FusePass),
+        *(
+            NnToLoopPass,
+            SchedulePass,
+            ApplySchedulesPass,
+            ExpandMathPass,
+            PlanMemoryPass,
+            LoopToLlvmPass,
+        ),
     )
 }
 
-_TUNED = ("fold", "canonicalize", "recognize", "layout", "fuse", "schedule", "apply-schedules")
+_SIMPLIFY = ("fold", "canonicalize", "recognize")
+_SCHEDULE = ("schedule", "apply-schedules")
 LEVELS: tuple[tuple[str, ...], ...] = (
     (),
-    ("fold", "canonicalize", "recognize", "fuse"),
-    _TUNED,
-    _TUNED,
+    (*_SIMPLIFY, "fuse"),
+    (*_SIMPLIFY, "layout", "fuse", *_SCHEDULE),
+    (*_SIMPLIFY, "layout", "winograd", "fuse", *_SCHEDULE),
 )
 """The conversions between stages are not listed: they run when a later stage is asked for."""
 

@@ -158,7 +158,8 @@ def _demands(root: Scalar, loops: Axes) -> Iterator[_Demand]:
 
 
 def _reduces(root: Scalar) -> bool:
-    return any(isinstance(node, Binder) for node in formula.nodes(root))
+    """A choice counts too: like a reduction, it is only fast in loops of its own."""
+    return any(isinstance(node, Binder | formula.Choice) for node in formula.nodes(root))
 
 
 class _Group:

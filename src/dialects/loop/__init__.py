@@ -14,7 +14,7 @@ LOOP = Dialect(
         *(ProgramOp, KernelOp, CallOp, AllocOp, ConstantOp, ViewOp, RequireOp),
         *(CopyOp, PublishOp, IfOp, WhileOp, RepeatOp, BindOp),
         *(ForOp, ReduceOp, YieldOp, LoadOp, StoreOp, PrefetchOp),
-        *(LiteralOp, IndexOp, ComputeOp, CheckOp),
+        *(LiteralOp, IndexOp, ComputeOp, ChooseOp, CheckOp),
     ],
     [BufferType, AxesAttr, PositionsAttr, ScheduleAttr, MachineAttr, RecordAttr],
 )

@@ -283,6 +283,39 @@ class ComputeOp(IRDLOperation):
 
 
 @irdl_op_definition
+class ChooseOp(IndexedOp):
+    """`loop.choose [h mod 2] %a, %b` gives the option of that number, or else the last one."""
+
+    name = "loop.choose"
+    position = prop_def(Dim)
+    options = var_operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+
+    @classmethod
+    def of(cls, position: Index, options: Sequence[SSAValue]) -> Self:
+        properties = {"position": Dim(position)}
+        return cls.create(operands=options, properties=properties, result_types=[options[0].type])
+
+    def verify_(self) -> None:
+        if {*map(dtype_of, self.options)} != {dtype_of(self.result)}:
+            raise VerifyException("the options must all have the type of the result")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" [{self.position.text}] ")
+        printer.print_list(self.options, printer.print_ssa_value)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        with parser.in_square_brackets():
+            position = syntax.parse_index(parser)
+        options = parser.parse_comma_separated_list(
+            parser.Delimiter.NONE, lambda: syntax.parse_value(parser)
+        )
+        return cls.of(position, options)
+
+
+@irdl_op_definition
 class CheckOp(IndexedOp):
     """`loop.check %i < 512` makes data safe to index with.
 

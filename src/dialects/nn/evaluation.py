@@ -118,6 +118,10 @@ class _Interpreter:
                 primitive = PRIMITIVES[node.function]
                 args = [self.value(arg) for arg in node.args]
                 return primitive.numpy(*args, *([node.dtype] if primitive.converts else []))
+            case formula.Choice():
+                return np.asarray(
+                    np.choose(self.at(node.position), [*map(self.value, node.options)])
+                )
             case formula.Checked():
                 return self.checked(self.value(node.position), static_size(node.extent, self.sizes))
             case formula.Read():

@@ -281,11 +281,24 @@ class BodyEmitter:
                 return self.function.once(access, lambda: self.memory.load(access))
             case loop.IndexOp():
                 return self.indices.value(self._resolve(op.value.data, point))
+            case loop.ChooseOp():
+                return self._choose(op, point)
             case loop.CheckOp():
                 return self._check(op, point)
             case loop.AllocOp():
                 return self._scratch(op)
         raise AssertionError(f"{op.name} has not been emitted")
+
+    def _choose(self, op: loop.ChooseOp, point: Point) -> SSAValue:
+        function, position = self.function, self._resolve(op.position.data, point)
+        *options, last = op.options
+        if isinstance(position, int):
+            return self.value(options[position] if 0 <= position < len(options) else last, point)
+        chosen = self.value(last, point)
+        for number, option in enumerate(options):
+            picked = function.compare("eq", self.indices.value(position), function.integer(number))
+            chosen = function.select(picked, self.value(option, point), chosen)
+        return chosen
 
     def _vector(self, point: Point) -> Lanes | None:
         for name, member in self._tile.items():

@@ -24,6 +24,7 @@ from nnopt.lowering.schedules.contraction import schedule_contraction
 from nnopt.lowering.schedules.plan import Plan
 from nnopt.lowering.schedules.primitives import Subject
 from nnopt.lowering.schedules.streaming import (
+    schedule_choices,
     schedule_lanes_across,
     schedule_lanes_within,
     schedule_ordered,
@@ -31,7 +32,13 @@ from nnopt.lowering.schedules.streaming import (
 
 MACHINE_ATTRIBUTE = "loop.machine"
 
-CPU_RULES = (schedule_ordered, schedule_contraction, schedule_lanes_across, schedule_lanes_within)
+CPU_RULES = (
+    schedule_ordered,
+    schedule_contraction,
+    schedule_choices,
+    schedule_lanes_across,
+    schedule_lanes_within,
+)
 """Tried in order on each outermost loop. A loop that no rule can take runs as written."""
 
 Calls = dict[str, list[loop.CallOp]]

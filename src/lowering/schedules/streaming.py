@@ -32,6 +32,26 @@ def schedule_ordered(plan: Plan, nest: loop.LoopOp) -> bool:
     return True
 
 
+def schedule_choices(plan: Plan, nest: loop.LoopOp) -> bool:
+    """Unroll the axes that `loop.choose` goes by, so that a small transform is straight code."""
+    choices = [op for op in nest.walk() if isinstance(op, loop.ChooseOp)]
+    periods = {name: len(op.options) for op in choices for name in index.variables(*op.indices)}
+    if not periods or nest.names[-1] in periods:
+        return False
+    column, lanes = nest.names[-1], _lanes(plan, nest)
+    unrolled = [
+        name if plan.extent(name) == period else plan.split(name, period, f"t{name}", f"p{name}")[1]
+        for name, period in periods.items()
+    ]
+    strip, lane = plan.split(column, lanes, "strip", "lane")
+    outer = [name for name in nest.names if name not in (*unrolled, lane)]
+    plan.reorder([*outer, *unrolled, lane])
+    _share_out(plan, nest, outer)
+    plan.step("unroll", *unrolled)
+    plan.step("vectorize", lane, lanes)
+    return True
+
+
 def schedule_lanes_across(plan: Plan, nest: loop.LoopOp) -> bool:
     inner = [op for op in nest.body.walk() if isinstance(op, loop.LoopOp | loop.AllocOp)]
     reductions = [op for op in inner if isinstance(op, loop.ReduceOp)]
