@@ -14,11 +14,13 @@ from xdsl.utils.exceptions import ArgSpecParseError
 from nnopt.dialects import loop
 from nnopt.dialects.stages import Stage, StagePass, new_context
 from nnopt.errors import UsageError
+from nnopt.lowering.chains.merging import ChainPass
 from nnopt.lowering.expand_math import ExpandMathPass
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
+from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE, MachinePass
 from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.nn_to_loop import NnToLoopPass
-from nnopt.lowering.schedules.passes import MACHINE_ATTRIBUTE, ApplySchedulesPass, SchedulePass
+from nnopt.lowering.schedules.passes import ApplySchedulesPass, SchedulePass
 from nnopt.transforms.canonicalize import CanonicalizePass
 from nnopt.transforms.fold import FoldPass
 from nnopt.transforms.fuse import FusePass
@@ -32,6 +34,7 @@ PASSES: dict[str, type[StagePass]] = {
         *(FoldPass, CanonicalizePass, RecognizePass, LayoutPass, WinogradPass, FusePass),
         *(
             NnToLoopPass,
+            ChainPass,
             SchedulePass,
             ApplySchedulesPass,
             ExpandMathPass,
@@ -42,7 +45,7 @@ PASSES: dict[str, type[StagePass]] = {
 }
 
 _SIMPLIFY = ("fold", "canonicalize", "recognize")
-_SCHEDULE = ("schedule", "apply-schedules")
+_SCHEDULE = ("chain", "schedule", "apply-schedules")
 LEVELS: tuple[tuple[str, ...], ...] = (
     (),
     (*_SIMPLIFY, "fuse"),
@@ -126,6 +129,6 @@ class Pipeline:
         for step in self.steps(Stage.of(module), goal):
             if progress is not None:
                 progress(step.name)
-            if isinstance(step, SchedulePass):
+            if isinstance(step, MachinePass):
                 module.attributes.setdefault(MACHINE_ATTRIBUTE, loop.MachineAttr(machine))
             step.apply(context, module)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.dialects import index, loop
@@ -10,7 +12,13 @@ from nnopt.dialects import index, loop
 class Dataflow:
     def __init__(self, kernel: loop.KernelOp) -> None:
         self.extents = kernel.extents
-        self._written = {op.buffer for op in kernel.walk() if isinstance(op, loop.StoreOp)}
+        self._written = {
+            (around, op.buffer)
+            for op in kernel.walk()
+            if isinstance(op, loop.StoreOp)
+            for around in _ancestors(op)
+        }
+        self._settled: dict[loop.LoadOp, Operation | None] = {}
         self._axes: dict[Operation | Block, frozenset[str]] = {kernel.body.block: frozenset()}
         for op in kernel.body.walk(region_first=True):
             sources = [op.term] if isinstance(op, loop.ReduceOp) else op.operands
@@ -22,9 +30,15 @@ class Dataflow:
         """The loop axes that an op's value, or a store's effect, depends on."""
         return self._axes[op]
 
-    def is_written(self, buffer: SSAValue) -> bool:
-        """Loads from such a buffer must keep their place among the stores."""
-        return buffer in self._written
+    def settled_within(self, load: loop.LoadOp) -> Operation | None:
+        """The outermost op around a load in which nothing stores to its buffer.
+
+        In there the load can wait, and be shared. If there is none, it must keep its place.
+        """
+        if load not in self._settled:
+            quiet = [op for op in _ancestors(load) if (op, load.buffer) not in self._written]
+            self._settled[load] = quiet[-1] if quiet else None
+        return self._settled[load]
 
     @staticmethod
     def captures(op: loop.LoopOp) -> list[SSAValue]:
@@ -32,3 +46,9 @@ class Dataflow:
         inside = {result for inner in op.body.walk() for result in inner.results}
         used = dict.fromkeys(value for inner in op.body.walk() for value in inner.operands)
         return [x for x in used if x not in inside and not isinstance(x.owner, loop.LiteralOp)]
+
+
+def _ancestors(op: Operation) -> Iterator[Operation]:
+    """From the inside out, up to the kernel."""
+    while not isinstance(op, loop.KernelOp) and (parent := op.parent_op()) is not None:
+        yield (op := parent)

@@ -86,7 +86,7 @@ class BodyEmitter:
             case loop.PrefetchOp():
                 offset = self._resolve(op.offset.data, dict.fromkeys(self._tile, 0), lanes=False)
                 self.memory.prefetch(self.value(op.buffer, {}), loop.buffer_type(op.buffer), offset)
-            case loop.LoadOp() if self.dataflow.is_written(op.buffer):
+            case loop.LoadOp() if self.dataflow.settled_within(op) is None:
                 self._emit_everywhere(op.result)
 
     def block(self, block: Block) -> State:
@@ -275,10 +275,7 @@ class BodyEmitter:
                 dtypes = loop.dtype_of(op.args[-1]), loop.dtype_of(op.result)
                 return self.arithmetic.apply(op.function.data, args, *dtypes)
             case loop.LoadOp():
-                access = self._access(op, point)
-                if self.dataflow.is_written(op.buffer):
-                    return self.memory.load(access)
-                return self.function.once(access, lambda: self.memory.load(access))
+                return self._load(op, point)
             case loop.IndexOp():
                 return self.indices.value(self._resolve(op.value.data, point))
             case loop.ChooseOp():
@@ -288,6 +285,12 @@ class BodyEmitter:
             case loop.AllocOp():
                 return self._scratch(op)
         raise AssertionError(f"{op.name} has not been emitted")
+
+    def _load(self, op: loop.LoadOp, point: Point) -> SSAValue:
+        access, scope = self._access(op, point), self.dataflow.settled_within(op)
+        if scope is None:
+            return self.memory.load(access)
+        return self.function.once((scope, access), lambda: self.memory.load(access))
 
     def _choose(self, op: loop.ChooseOp, point: Point) -> SSAValue:
         function, position = self.function, self._resolve(op.position.data, point)

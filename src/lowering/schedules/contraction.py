@@ -189,6 +189,7 @@ def _tile_rows(
     machine, itemsize = plan.machine, loop.dtype_of(match.reduction.result).itemsize
     tile_count, panels, batches = plan.size(tiles), plan.size(panel), plan.size(*batch)
     a_bytes = index.nominal(loop.buffer_type(match.a.buffer).bytes) // batches
+    a_bytes = min(a_bytes, plan.size(tiles, row, *match.reduction.names) * itemsize)
     b_bytes = plan.size(*match.reduction.names, panel, lane) * itemsize
 
     # A block of `a` is read once for each panel, so it should stay in L2 beside two panels.

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
 from xdsl.pattern_rewriter import (
     PatternRewriter,
     PatternRewriteWalker,
@@ -20,6 +21,7 @@ from xdsl.utils.exceptions import VerifyException
 from nnopt.dialects import loop
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError
+from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.schedules.contraction import schedule_contraction
 from nnopt.lowering.schedules.plan import Plan
 from nnopt.lowering.schedules.primitives import Subject
@@ -29,8 +31,6 @@ from nnopt.lowering.schedules.streaming import (
     schedule_lanes_within,
     schedule_ordered,
 )
-
-MACHINE_ATTRIBUTE = "loop.machine"
 
 CPU_RULES = (
     schedule_ordered,
@@ -45,18 +45,14 @@ Calls = dict[str, list[loop.CallOp]]
 
 
 @dataclass(frozen=True)
-class SchedulePass(StagePass):
+class SchedulePass(MachinePass):
     """Choose register tiles, cache blocks, packed weights and threads for each kernel."""
 
     name = "schedule"
-    stage: ClassVar[Stage] = Stage.LOOP
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        machine = op.attributes.get(MACHINE_ATTRIBUTE)
-        if not isinstance(machine, loop.MachineAttr):
-            raise ModelError(f"scheduling needs the module attribute {MACHINE_ATTRIBUTE}")
-        pattern = ChooseSchedule(machine.data, _calls_by_kernel(op))
-        PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(op)
+    def transform(self, module: ModuleOp, machine: loop.Machine) -> None:
+        pattern = ChooseSchedule(machine, _calls_by_kernel(module))
+        PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(module)
 
 
 @dataclass(frozen=True)
@@ -85,13 +81,37 @@ class ChooseSchedule(RewritePattern):
         if marked or kernel.schedule is not None or kernel.scheduled is not None:
             return
         constants = _constant_arguments(self.calls[kernel.sym_name.data])
-        plan = Plan(Subject(kernel, constants), self.machine)
-        nests = [op for op in kernel.body.block.ops if isinstance(op, loop.LoopOp) and op.names]
-        for position in (kernel.body.block.get_operation_index(nest) for nest in nests):
-            attempts = (plan.attempt(rule, position) for rule in CPU_RULES)
-            plan = next(filter(None, attempts), plan)
+        plan = _schedule_nests(Plan(Subject(kernel, constants), self.machine), kernel.body.block)
         kernel.schedule = loop.ScheduleAttr(tuple(plan.steps))
         rewriter.notify_op_modified(kernel)
+
+
+def _schedule_nests(plan: Plan, block: Block) -> Plan:
+    for nest in block.ops:
+        if not isinstance(nest, loop.LoopOp) or not nest.names:
+            continue
+        if _is_chain(nest):
+            shared = plan.attempt(_share_tiles, nest.names[0]) or plan
+            alone = replace(shared, machine=replace(plan.machine, threads=1))
+            plan = replace(_schedule_nests(alone, nest.body.block), machine=plan.machine)
+        else:
+            attempts = (plan.attempt(rule, nest.names[0]) for rule in CPU_RULES)
+            plan = next(filter(None, attempts), plan)
+    return plan
+
+
+def _is_chain(nest: loop.LoopOp) -> bool:
+    """A loop over tiles, as the `chain` pass makes: its stages meet only in memory."""
+    ops = list(nest.body.block.ops)
+    stages = [op for op in ops if op.regions]
+    independent = all(axis.kind == loop.AxisKind.PLAIN for axis in nest.axes.data)
+    apart = all(isinstance(op, loop.ForOp) for op in stages) and stages[-1:] == ops[-1:]
+    return len(stages) > 1 and independent and apart
+
+
+def _share_tiles(plan: Plan, nest: loop.LoopOp) -> bool:
+    plan.run_in_parallel(nest, nest.names)
+    return True
 
 
 @dataclass

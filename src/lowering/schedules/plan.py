@@ -32,8 +32,8 @@ class Plan:
     def kernel(self) -> loop.KernelOp:
         return self.subject.kernel
 
-    def attempt(self, rule: Callable[[Plan, loop.LoopOp], bool], position: int) -> Plan | None:
-        """The plan after a rule has scheduled one outermost loop, if it can do so legally.
+    def attempt(self, rule: Callable[[Plan, loop.LoopOp], bool], axis: str) -> Plan | None:
+        """The plan after a rule has scheduled the loop that has this axis, if it can do so legally.
 
         The rule works on a copy, so one that goes wrong costs speed and nothing else.
         """
@@ -41,10 +41,8 @@ class Plan:
             self.subject, kernel=self.kernel.clone(), packings={**self.subject.packings}
         )
         draft = Plan(subject, self.machine, [*self.steps])
-        nest = list(draft.kernel.body.block.ops)[position]
-        assert isinstance(nest, loop.LoopOp)
         try:
-            if not rule(draft, nest):
+            if not rule(draft, subject.loop_of(axis)):
                 return None
             draft.kernel.verify_()
         except (ModelError, VerifyException):

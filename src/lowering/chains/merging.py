@@ -1,0 +1,214 @@
+"""The pass that finds chains in a program, and makes one kernel of each that is worth it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from nnopt.dialects import index, loop
+from nnopt.dialects.index import Index
+from nnopt.lowering.chains.stages import Region, Stage, Tile
+from nnopt.lowering.chains.tiling import Chain, Tiling, best_tiling, cycles_alone
+from nnopt.lowering.machine_pass import MachinePass
+
+MAX_STAGES = 3
+
+MAX_DISTANCE = 64
+"""In ops of the program, between a call and the one that reads its result."""
+
+
+@dataclass(frozen=True)
+class ChainPass(MachinePass):
+    """Run chains of kernels tile by tile, so that attention scores and the like stay in cache."""
+
+    name = "chain"
+
+    def transform(self, module: ModuleOp, machine: loop.Machine) -> None:
+        program = loop.ProgramOp.within(module)
+        chains = _Chains(module, machine)
+        for run in list(chains.runs(program.calls)):
+            for calls in chains.partition(run):
+                chains.merge(calls)
+        called = {call.callee.data for call in program.calls}
+        for name in chains.merged_names - called:
+            Rewriter.erase_op(chains.kernels[name])
+
+
+class _Chains:
+    def __init__(self, module: ModuleOp, machine: loop.Machine) -> None:
+        self.machine = machine
+        self.kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, loop.KernelOp)}
+        self.merged_names: set[str] = set()
+        self._stages: dict[str, Stage | None] = {}
+        self._tilings: dict[Hashable, Tiling | None] = {}
+        self._merged: dict[Hashable, str] = {}
+
+    def runs(self, calls: Sequence[loop.CallOp]) -> Iterator[list[loop.CallOp]]:
+        """Sequences of calls in which only the next one reads each result."""
+        taken: set[loop.CallOp] = set()
+        for last in reversed(calls):
+            run = [] if last in taken else [last]
+            while run and (feeders := list(self._feeders(run[-1]))):
+                run.append(max(feeders, key=lambda call: _bytes(call.args[-1])))
+            taken.update(run)
+            if len(run) > 1:
+                yield run[::-1]
+
+    def partition(self, run: Sequence[loop.CallOp]) -> list[Sequence[loop.CallOp]]:
+        """The chains that make a run fastest. The calls that are in none stay as they are."""
+        best: list[tuple[float, int]] = [(0, 0)]  # For each prefix: cycles, its last part's start.
+        for end in range(1, len(run) + 1):
+            starts = range(max(end - MAX_STAGES, 0), end)
+            best.append(min((best[x][0] + self._cycles(run[x:end]), x) for x in starts))
+        parts, end = [], len(run)
+        while end:
+            parts.append(run[best[end][1] : end])
+            end = best[end][1]
+        return [part for part in parts if len(part) > 1]
+
+    def merge(self, calls: Sequence[loop.CallOp]) -> None:
+        key, tiling = _key(calls), self._tiling(calls)
+        assert tiling is not None
+        if key not in self._merged:
+            name = self._merged[key] = self._name(calls)
+            self.kernels[name] = _merged_kernel(name, tiling, _links(calls))
+            Rewriter.insert_op(self.kernels[name], InsertPoint.before(tiling.tiles[0].stage.kernel))
+            self.merged_names.update(call.callee.data for call in calls)
+        between = [call.args[-1] for call in calls[:-1]]
+        operands = [x for call in calls for x in call.args[:-1] if x not in between]
+        ops = [op for call in calls for op in call.ops.value]
+        merged = loop.CallOp.of(self._merged[key], [*operands, calls[-1].args[-1]], ops)
+        Rewriter.insert_op(merged, InsertPoint.after(calls[-1]))
+        for op in (*calls, *(buffer.owner for buffer in between)):
+            assert isinstance(op, Operation)
+            Rewriter.erase_op(op)
+
+    def _name(self, calls: Sequence[loop.CallOp]) -> str:
+        stem = "_then_".join(call.callee.data.rstrip("0123456789").rstrip("_") for call in calls)
+        names = (f"{stem}_{number}" for number in range(len(self.kernels) + 1))
+        return next(name for name in names if name not in self.kernels)
+
+    def _stage(self, call: loop.CallOp) -> Stage | None:
+        name = call.callee.data
+        if name not in self._stages:
+            self._stages[name] = Stage.of(self.kernels[name])
+        return self._stages[name]
+
+    def _feeders(self, call: loop.CallOp) -> Iterator[loop.CallOp]:
+        for buffer in call.args[:-1]:
+            if not isinstance(buffer.owner, loop.AllocOp):
+                continue
+            if _bytes(buffer) < self.machine.l2_bytes // 8:
+                continue  # It stays in cache as it is.
+            match [use.operation for use in buffer.uses if use.operation is not call]:
+                case [loop.CallOp() as feeder] if feeder.args[-1] is buffer:
+                    single = call.args.count(buffer) == 1
+                    if single and self._stage(call) and self._may_wait(feeder, call):
+                        yield feeder
+
+    def _may_wait(self, call: loop.CallOp, until: loop.CallOp) -> bool:
+        """Whether a stage can run later: the calls in between must only fill fresh buffers."""
+        op = call.next_op if self._stage(call) else None
+        for _ in range(MAX_DISTANCE):
+            if op is None or op is until:
+                break
+            if isinstance(op, loop.CallOp):
+                if not self._stage(op) or not self._is_written_once(op.args[-1]):
+                    return False
+            elif not isinstance(op, loop.AllocOp | loop.ConstantOp | loop.ViewOp | loop.RequireOp):
+                return False
+            op = op.next_op
+        return op is until
+
+    def _is_written_once(self, buffer: SSAValue) -> bool:
+        users = (use.operation for use in buffer.uses)
+        writers = [op for op in users if isinstance(op, loop.CallOp) and op.args[-1] is buffer]
+        return buffer is loop.underlying(buffer) and len(writers) == 1
+
+    def _cycles(self, calls: Sequence[loop.CallOp]) -> float:
+        if len(calls) == 1:
+            stage = self._stage(calls[0])
+            assert stage is not None
+            return cycles_alone(stage, self.machine)
+        tiling = self._tiling(calls)
+        return float("inf") if tiling is None else tiling.cycles
+
+    def _tiling(self, calls: Sequence[loop.CallOp]) -> Tiling | None:
+        if (key := _key(calls)) not in self._tilings:
+            stages = [stage for call in calls if (stage := self._stage(call))]
+            self._tilings[key] = best_tiling(Chain(stages, _links(calls)), self.machine)
+        return self._tilings[key]
+
+
+def _bytes(buffer: SSAValue) -> int:
+    return index.nominal(loop.buffer_type(buffer).bytes)
+
+
+def _links(calls: Sequence[loop.CallOp]) -> list[int]:
+    return [later.args.index(call.args[-1]) for call, later in zip(calls, calls[1:], strict=False)]
+
+
+def _key(calls: Sequence[loop.CallOp]) -> Hashable:
+    return (*(call.callee.data for call in calls), *_links(calls))
+
+
+def _merged_kernel(name: str, tiling: Tiling, links: Sequence[int]) -> loop.KernelOp:
+    """One loop over the tiles, holding each stage's loops and the scratch memory between them."""
+    outer, body = Block(), Block()
+    used = {axis.name for axis in tiling.axes}
+    scratch: dict[SSAValue, Region] = {}
+    earlier = None
+    for tile, link in zip(tiling.tiles, [None, *links], strict=True):
+        buffers: dict[SSAValue, SSAValue] = {}
+        for position, arg in enumerate(tile.stage.kernel.args):
+            if earlier is not None and position == link:
+                buffers[arg] = earlier
+            elif arg is not tile.stage.kernel.args[-1] or tile is tiling.tiles[-1]:
+                buffers[arg] = outer.insert_arg(arg.type, len(outer.args))
+                buffers[arg].name_hint = arg.name_hint
+            else:
+                shape = [span.size for span in tile.result]
+                alloc = loop.AllocOp.of(loop.BufferType.of(loop.buffer_type(arg).dtype, shape))
+                body.add_op(alloc)
+                buffers[arg], scratch[alloc.result] = alloc.result, tile.result
+        earlier = buffers[tile.stage.kernel.args[-1]]
+        names = _fresh_names(list(tile.extents), used)
+        for original in tile.stage.kernel.body.block.ops:
+            op = original.clone(buffers)
+            _restrict(op, tile, scratch, names)
+            body.add_op(op)
+    outer.add_op(loop.ForOp.of(tiling.axes, body))
+    return loop.KernelOp.of(name, outer)
+
+
+def _fresh_names(names: Sequence[str], used: set[str]) -> dict[str, Index]:
+    renamed: dict[str, Index] = {}
+    for name in names:
+        copies = (name if copy == 1 else f"{name}_{copy}" for copy in range(1, len(used) + 2))
+        used.add(fresh := next(copy for copy in copies if copy not in used))
+        renamed[name] = index.variable(fresh)
+    return renamed
+
+
+def _restrict(
+    root: Operation, tile: Tile, scratch: dict[SSAValue, Region], names: dict[str, Index]
+) -> None:
+    """Make a copy of a stage's loops run over its tile, under new names."""
+    for op in root.walk():
+        if not isinstance(op, loop.IndexedOp):
+            continue
+        op.map_indices(tile.shifted)
+        if isinstance(op, loop.AccessOp) and op.buffer in scratch:
+            places = zip(op.at.data, scratch[op.buffer], strict=True)
+            op.at = loop.PositionsAttr(
+                tuple(
+                    p if p.index is None else replace(p, index=p.index - x.start) for p, x in places
+                )
+            )
+        op.map_indices(lambda position: index.substitute(position, names))
+        if isinstance(op, loop.LoopOp):
+            op.set_axes([loop.Axis(str(names[name]), tile.extents[name]) for name in op.names])

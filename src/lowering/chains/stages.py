@@ -1,0 +1,153 @@
+"""Kernels as stages of a chain: which part of its operands one tile of a result needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import Operation
+
+from nnopt.dialects import index, loop
+from nnopt.dialects.index import Index
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of positions on one axis. Only its start varies from tile to tile."""
+
+    start: Index
+    size: Index
+
+
+Region = tuple[Span, ...]
+
+
+def elements(region: Region) -> int:
+    return math.prod(index.nominal(span.size) for span in region)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A kernel with one nest of independent loops, which stores each element of its result once."""
+
+    kernel: loop.KernelOp
+    result_axes: tuple[str | None, ...]
+    """The loop axis that runs along each axis of the result."""
+    extents: Mapping[str, Index]
+    reads: Sequence[Sequence[frozenset[loop.Position]]]
+    """For each operand and each of its axes, the positions at which it is loaded."""
+    arithmetic: Sequence[tuple[str, ...]]
+    """For each arithmetic op, the axes around it."""
+
+    @staticmethod
+    def of(kernel: loop.KernelOp) -> Stage | None:
+        nests = [op for op in kernel.body.block.ops if op.regions]
+        scheduled = kernel.schedule is not None or kernel.scheduled is not None
+        marked = any(axis.kind != loop.AxisKind.PLAIN for axis in kernel.axes.values())
+        if scheduled or marked or not kernel.args or [*map(type, nests)] != [loop.ForOp]:
+            return None
+        *operands, result = ([use.operation for use in arg.uses] for arg in kernel.args)
+        if len(result) != 1 or not isinstance(store := result[0], loop.StoreOp):
+            return None
+        if not all(isinstance(op, loop.LoadOp) for users in operands for op in users):
+            return None
+        extents, names = kernel.extents, [str(position.index) for position in store.at.data]
+        visited = [extents.get(name, 1 if name == "0" else None) for name in names]
+        axes = tuple(name if name in extents else None for name in names)
+        complete = tuple(visited) == loop.buffer_type(store.buffer).shape
+        if not complete or sorted(filter(None, axes)) != sorted(_axes_around(store)):
+            return None
+        if index.variables(*extents.values()):
+            return None
+        loads = ([op.at.data for op in users if isinstance(op, loop.LoadOp)] for users in operands)
+        reads = [[*map(frozenset, zip(*positions, strict=True))] for positions in loads]
+        computing = (op for op in kernel.walk() if isinstance(op, loop.ComputeOp))
+        return Stage(kernel, axes, extents, reads, [tuple(_axes_around(op)) for op in computing])
+
+    def buffer(self, argument: int) -> loop.BufferType:
+        return loop.buffer_type(self.kernel.args[argument])
+
+    def period(self, axis: int) -> int:
+        """Tiles along an axis of the result must start at multiples of this to be all alike."""
+        indices = (p.index or 0 for operand in self.reads for along in operand for p in along)
+        atoms = (atom for position in indices for atom in index.atoms(position))
+        divided = (a for a in atoms if a.kind == "floordiv" and a.args[0] != 0)
+        return math.lcm(
+            *(index.nominal(a.args[1]) for a in divided if self.result_axes[axis] in a.variables)
+        )
+
+    def restricted(self, result: Region) -> Tile:
+        spans = {name: span for name, span in zip(self.result_axes, result, strict=True) if name}
+        shifts = {name: x.start + index.variable(name) for name, x in spans.items() if x.start != 0}
+        return Tile(self, result, {**self.extents, **{n: x.size for n, x in spans.items()}}, shifts)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A stage that computes only one region of its result."""
+
+    stage: Stage
+    result: Region
+    extents: Mapping[str, Index]
+    shifts: Mapping[str, Index]
+    """What each loop variable of the whole stage is in terms of the tile's."""
+
+    def shifted(self, position: Index) -> Index:
+        if index.variables(position).isdisjoint(self.shifts):
+            return position
+        return index.substitute(position, self.shifts, self.extents)
+
+    def operations(self) -> int:
+        trips = {name: index.nominal(extent) for name, extent in self.extents.items()}
+        return sum(math.prod(trips[name] for name in axes) for axes in self.stage.arithmetic)
+
+    def needs(self, argument: int) -> Region:
+        shape = self.stage.buffer(argument).shape
+        return tuple(map(self._span, self.stage.reads[argument], shape))
+
+    def _span(self, positions: Iterable[loop.Position], length: Index) -> Span:
+        """The whole axis, unless all the positions move together from tile to tile.
+
+        A span is kept inside the axis. It then holds every position that is inside, and so a
+        padded index is outside the span exactly when it is outside the axis.
+        """
+        whole, bases, lows, highs, exact = Span(0, length), set(), [], [], True
+        for position in positions:
+            if position.index is None:
+                return whole
+            shifted = self.shifted(position.index)
+            moving = [x for x in index.addends(shifted) if index.variables(x) - self.extents.keys()]
+            bases.add(base := index.total(moving))
+            if base == 0 or index.variables(base) & self.extents.keys():
+                return whole
+            if (ends := self._ends(shifted - base)) is None:
+                return whole
+            lows.append(ends[0])
+            highs.append(ends[1])
+            exact &= not position.padded and index.is_affine(shifted - base)
+        if len(bases) != 1:
+            return whole
+        low, high = lows[0], highs[0]
+        for other_low, other_high in zip(lows, highs, strict=True):
+            low, high = index.minimum(low, other_low), index.maximum(high, other_high)
+        start, size = bases.pop() + low, high - low + 1
+        if exact:
+            return Span(start, size)
+        if not index.at_most(size + 1, length):
+            return whole
+        return Span(index.minimum(index.maximum(start, 0), length - size), size)
+
+    def _ends(self, position: Index) -> tuple[Index, Index] | None:
+        reach = index.bounds(position, self.extents)
+        if math.isfinite(reach.high - reach.low) and not index.symbols(position):
+            names = index.variables(position)
+            if not index.symbols(*(self.extents[name] for name in names)):
+                return int(reach.low), int(reach.high)
+        return None
+
+
+def _axes_around(op: Operation) -> Iterator[str]:
+    while isinstance(parent := op.parent_op(), loop.LoopOp):
+        yield from parent.names
+        op = parent

@@ -1,0 +1,149 @@
+"""Choosing the tiles of a chain, by an estimate of the cycles that each choice takes.
+
+Tiles save the trips of the values between stages to the outer caches and back. They cost reading
+the weights again for every tile, computing halos twice, and coarser pieces for the threads.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from nnopt.dialects import index, loop
+from nnopt.dialects.dtypes import F32
+from nnopt.lowering.chains.stages import Region, Span, Stage, Tile, elements
+
+# The cycles that reading one byte adds to a kernel, by where it comes from. Prefetching hides a
+# good part of the true time. Writing costs twice as much.
+FROM_L2 = 1 / 200
+FROM_L3 = 1 / 50
+FROM_MEMORY = 1 / 15
+
+L3_SHARE = 8 << 20
+"""A larger buffer is taken to go through main memory."""
+
+MAX_TILES = 64
+"""Along one axis, unless they have size 1."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    stages: Sequence[Stage]
+    links: Sequence[int]
+    """For each stage but the first, which of its operands the stage before it computes."""
+
+    def tiles(self, result: Region) -> list[Tile]:
+        """What each stage must compute for a region of the last one's result."""
+        tiles = [self.stages[-1].restricted(result)]
+        for stage, link in zip(self.stages[-2::-1], self.links[::-1], strict=True):
+            tiles.append(stage.restricted(tiles[-1].needs(link)))
+        return tiles[::-1]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    axes: tuple[loop.Axis, ...]
+    tiles: Sequence[Tile]
+    cycles: float
+
+
+def cycles_alone(stage: Stage, machine: loop.Machine) -> float:
+    tile = stage.restricted(tuple(Span(0, size) for size in stage.buffer(-1).shape))
+    *operands, result = (index.nominal(loop.buffer_type(x).bytes) for x in stage.kernel.args)
+    moving = sum(_reading(size, machine) for size in (*operands, result, result))
+    return _computing(tile, machine) + moving
+
+
+def best_tiling(chain: Chain, machine: loop.Machine) -> Tiling | None:
+    best = None
+    for sequence in _candidates(chain.stages[-1]):
+        for counts in sequence:
+            tiling = _estimate(chain, counts, machine)
+            if tiling is None:
+                continue
+            if best is not None and tiling.cycles > 1.2 * best.cycles:
+                break  # Smaller tiles still would only repeat more work.
+            best = min(best or tiling, tiling, key=lambda option: option.cycles)
+    return best
+
+
+def _candidates(last: Stage) -> Iterator[list[dict[int, index.Index]]]:
+    """The number of tiles on each axis. One axis is cut ever finer, and some others are cut
+    into single positions. The last axis stays whole, for the vectors."""
+    shape = last.buffer(-1).shape
+    axes = [axis for axis, size in enumerate(shape[:-1]) if size != 1][:3]
+    for axis in axes:
+        others = [other for other in axes if other != axis and last.period(other) == 1]
+        counts: Sequence[index.Index] = [shape[axis]] if last.period(axis) == 1 else []
+        if isinstance(size := shape[axis], int) and size % last.period(axis) == 0:
+            steps = size // last.period(axis)
+            tile_sizes = {-(-steps // count) for count in range(2, min(steps, MAX_TILES) + 1)}
+            counts = _thinned(sorted({steps, *(-(-steps // each) for each in tile_sizes)}))
+        for number in range(len(others) + 1):
+            for single in itertools.combinations(others, number):
+                yield [{**{x: shape[x] for x in single}, axis: count} for count in counts]
+
+
+def _thinned(counts: Sequence[int]) -> list[int]:
+    """Those that divide well among threads, and few enough to try them all."""
+    kept = [1]
+    for count in counts:
+        if count == counts[-1] or (count % 2 == 0 and count >= 1.2 * kept[-1]):
+            kept.append(count)
+    return kept[1:]
+
+
+def _cut(last: Stage, counts: dict[int, index.Index]) -> tuple[tuple[loop.Axis, ...], Region]:
+    """Tiles of one size. The last on an axis moves back to be full."""
+    axes, region = [], [Span(0, size) for size in last.buffer(-1).shape]
+    for axis, count in counts.items():
+        name, period = f"{last.result_axes[axis]}_tile", last.period(axis)
+        steps = region[axis].size // period
+        each = 1 if count == steps else index.ceil_div(steps, count)
+        start = each * index.variable(name)
+        start = start if each * count == steps else index.minimum(start, steps - each)
+        region[axis] = Span(period * start, period * each)
+        axes.append(loop.Axis(name, count))
+    return tuple(axes), tuple(region)
+
+
+def _estimate(chain: Chain, counts: dict[int, index.Index], machine: loop.Machine) -> Tiling | None:
+    """None if the tiles are too large for the cache, or too few for the threads."""
+    axes, region = _cut(chain.stages[-1], counts)
+    fewest = index.nominal(index.product(x.extent for x in axes if isinstance(x.extent, int)))
+    if fewest < machine.threads or any(a.name in s.extents for a in axes for s in chain.stages):
+        return None
+    tiles = chain.tiles(region)
+    *between, result = (elements(x.result) * x.stage.buffer(-1).dtype.itemsize for x in tiles)
+    if sum(between) > machine.l2_bytes // 2:
+        return None
+
+    count = index.nominal(index.product(axis.extent for axis in axes))
+    operands = [
+        (tile.needs(argument), tile.stage.buffer(argument))
+        for tile, link in zip(tiles, [None, *chain.links], strict=True)
+        for argument in range(len(tile.stage.reads))
+        if argument != link
+    ]
+    sizes = [elements(part) * buffer.dtype.itemsize for part, buffer in operands]
+    again = FROM_L2 if sum(sizes) + sum(between) + result <= machine.l2_bytes else FROM_L3
+    cycles = count * (sum(_computing(x, machine) for x in tiles) + 3 * FROM_L2 * sum(between))
+    cycles += 2 * _reading(index.nominal(chain.stages[-1].buffer(-1).bytes), machine)
+    for size, (part, buffer) in zip(sizes, operands, strict=True):
+        whole = index.nominal(buffer.bytes)
+        stays = axes[-1].name not in index.variables(*(span.start for span in part))
+        rate = FROM_MEMORY if size > L3_SHARE else again if stays else FROM_L3
+        cycles += _reading(whole, machine) + max(count * size - whole, 0) * rate
+    # The threads take equal numbers of tiles, and on average the last ends half a tile late.
+    turns = -(-fewest // machine.threads) + (0.25 if machine.threads > 1 else 0)
+    return Tiling(axes, tiles, cycles * turns * machine.threads / fewest)
+
+
+def _computing(tile: Tile, machine: loop.Machine) -> float:
+    return tile.operations() / (2 * machine.lanes(F32))
+
+
+def _reading(size: int, machine: loop.Machine) -> float:
+    near = size <= machine.l2_bytes // 4
+    return size * (FROM_L2 if near else FROM_L3 if size <= L3_SHARE else FROM_MEMORY)

@@ -1,0 +1,28 @@
+"""The base of the loop passes whose choices depend on the processor."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+
+from nnopt.dialects import loop
+from nnopt.dialects.stages import Stage, StagePass
+from nnopt.errors import ModelError
+
+MACHINE_ATTRIBUTE = "loop.machine"
+
+
+class MachinePass(StagePass):
+    stage: ClassVar[Stage] = Stage.LOOP
+
+    @abstractmethod
+    def transform(self, module: ModuleOp, machine: loop.Machine) -> None: ...
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        machine = op.attributes.get(MACHINE_ATTRIBUTE)
+        if not isinstance(machine, loop.MachineAttr):
+            raise ModelError(f"'{self.name}' needs the module attribute {MACHINE_ATTRIBUTE}")
+        self.transform(op, machine.data)
