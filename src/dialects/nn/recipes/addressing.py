@@ -1,0 +1,102 @@
+"""Reading and writing at positions that come from data, on top of `nn.gather` and `nn.scatter`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import F64, I64, U64
+from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.nn.builder import Tensor, build, constant, full, iota, size_value, where
+from nnopt.dialects.nn.control_builder import as_size
+from nnopt.dialects.syntax import listed
+from nnopt.errors import ModelError
+
+
+def coordinate(shape: Shape, axis: int) -> Tensor:
+    """Each element's position on one axis, shaped to broadcast against `shape`."""
+    return iota(shape[axis]).along(axis, len(shape))
+
+
+def checked(positions: Tensor, extent: Index) -> Tensor:
+    """Positions counted from the start. One outside `[-extent, extent)` is an error."""
+    return build(nn.CheckIndexOp, positions, extent=extent)
+
+
+def checked_from_start(positions: Tensor, extent: Index) -> Tensor:
+    """Like `checked`, but a negative position is an error too."""
+    positions = positions.cast(I64)
+    return checked(where(positions < 0, size_value(extent), positions), extent)
+
+
+def with_shape(x: Tensor, shape: Sequence[Index], role: str) -> Tensor:
+    """`x`, which must have this shape. Symbolic sizes are compared when the model runs."""
+    message = f"the {role} must have the shape {listed(shape)}, not {listed(x.shape)}"
+    require = nn.Requirements()
+    require.that(x.rank == len(shape), message)
+    for axis, size in enumerate(shape):
+        require.equal(x.shape[axis], size, message)
+        x = x.reshape(nn.replaced(x.shape, axis, size))  # One at a time, so that each is checked.
+    return x
+
+
+def offsets(coordinates: Sequence[Tensor], shape: Shape) -> Tensor:
+    """The row-major offsets of elements whose coordinates lie inside `shape`."""
+    total = coordinates[0] if coordinates else constant(0, I64)
+    for position, size in zip(coordinates[1:], shape[1:], strict=True):
+        total = total * size_value(size) + position
+    return total
+
+
+def offsets_along(positions: Tensor, shape: Shape, axis: int) -> Tensor:
+    """The offsets in `shape` of the elements of `positions`, each moved along `axis` to its value."""
+    message = f"indices of shape {listed(positions.shape)} do not fit into {listed(shape)}"
+    if positions.rank != len(shape):
+        raise ModelError(message)
+    coordinates = []
+    for other, size in enumerate(shape):
+        if other != axis and index.at_most(size + 1, positions.shape[other]):
+            raise ModelError(message)
+        at = positions if other == axis else coordinate(positions.shape, other)
+        inside = other != axis and index.at_most(positions.shape[other], size)
+        coordinates.append(at if inside else checked(at, size))
+    return offsets(coordinates, shape)
+
+
+def take_along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+    """NumPy's `take_along_axis`, without broadcasting."""
+    return x.reshape([x.size]).take(offsets_along(positions, x.shape, x.axis(axis)))
+
+
+def scatter(x: Tensor, positions: Tensor, updates: Tensor, combine: str = "replace") -> Tensor:
+    return build(nn.ScatterOp, x, positions, updates, combine=combine)
+
+
+def scatter_mean(x: Tensor, positions: Tensor, updates: Tensor) -> Tensor:
+    """The mean of each slice of `x` and the updates that go to it. Integers round down."""
+    wide = {"f": F64, "u": U64}.get(x.dtype.kind, I64)
+    counts = scatter(full(x.shape[:1], 1, wide), positions, full(positions.shape, 1, wide), "add")
+    counts = counts.along(0, x.rank)
+    own, others, shares = x.cast(wide), updates.cast(wide), counts.take(positions)
+    # Terms that are divided before they are added cannot overflow.
+    divided = scatter(own / counts, positions, others / shares, "add")
+    if wide == F64:
+        exact = scatter(own, positions, others, "add") / counts
+        return where(abs(exact) < float("inf"), exact, divided).cast(x.dtype)
+    rest = scatter(own % counts, positions, others % shares, "add")
+    return (divided + rest / counts - (rest % counts < 0).cast(wide)).cast(x.dtype)
+
+
+def running(x: Tensor, combine: str = "add", axis: int = 0) -> Tensor:
+    """Each element combined with all those before it."""
+    return build(nn.CumulativeOp, x, combine=combine, axis=x.axis(axis))
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """The row-major offsets at which `mask` is true, in order."""
+    flat = mask.reshape([mask.size])
+    ones = flat.cast(I64)
+    count = as_size(ones.reduce("sum", [0]))
+    # The false elements all go to one spare place at the end.
+    places = where(flat, running(ones) - 1, size_value(count))
+    return scatter(full([count + 1], 0, I64), places, iota(mask.size)).narrow(0, 0, count)

@@ -1,0 +1,48 @@
+"""Counter-based random numbers: an element is a hash of a key and of its own number.
+
+There is no state, so the values do not depend on fusion, scheduling or the number of threads.
+The hash is SplitMix64.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from nnopt.abi import RUN_NUMBER
+from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import F64, I32, I64, U64, DType
+from nnopt.dialects.index import Shape
+from nnopt.dialects.nn.builder import Tensor, build, constant, iota, log, size_value, sqrt
+
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+
+
+def _hash(key: Tensor, counter: Tensor) -> Tensor:
+    z = key + (counter.cast(U64) + 1) * _GOLDEN_RATIO
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    return z ^ (z >> 31)
+
+
+def random_key(seed: int, counters: Sequence[Tensor] = ()) -> Tensor:
+    """A key that differs with the 64-bit seed, with each counter and from run to run."""
+    key = constant(seed, U64)
+    for counter in (size_value(index.symbol(RUN_NUMBER)), *counters):
+        key = _hash(key, counter.reshape(()))
+    return key
+
+
+def uniform(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    """Values in [0, 1), as float32 or float64."""
+    bits = _hash(key, iota(index.product(shape))).reshape(shape)
+    # No more bits than the type holds, or the largest values would round up to 1.
+    digits, integer = (53, I64) if dtype == F64 else (24, I32)
+    return (bits >> (64 - digits)).cast(integer).cast(dtype) * 2.0**-digits
+
+
+def normal(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    """Standard normal values, by the Box-Muller transform."""
+    first, second = (uniform(_hash(key, constant(n, I64)), shape, dtype) for n in (0, 1))
+    radius = sqrt(-2 * log(1 - first))  # 1 - first is never zero, so this is finite.
+    return radius * build(nn.CosOp, second * math.tau)

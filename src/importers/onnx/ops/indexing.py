@@ -1,0 +1,196 @@
+"""Operators that read, write or mask elements by their position."""
+
+from __future__ import annotations
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import BOOL, F64, I64, Number, widened
+from nnopt.dialects.index import Shape
+from nnopt.dialects.nn.builder import (
+    Tensor,
+    build,
+    concat,
+    constant,
+    equal,
+    full,
+    iota,
+    size_value,
+    where,
+)
+from nnopt.dialects.nn.recipes.addressing import (
+    checked,
+    checked_from_start,
+    coordinate,
+    offsets,
+    offsets_along,
+    running,
+    scatter,
+    scatter_mean,
+    take_along,
+    with_shape,
+)
+from nnopt.errors import ModelError
+from nnopt.importers.onnx.registry import Node, Takes, converts
+from nnopt.importers.onnx.tensors import element_type
+
+_COMBINERS_OF_BOOLEANS = {"add": "max", "mul": "min", "max": "max", "min": "min"}
+
+
+@converts("GatherElements", takes=Takes.NARROW)
+def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return take_along(data, indices, axis)
+
+
+def _addressed_slices(
+    node: Node, data: Tensor, indices: Tensor, batch_dims: int = 0
+) -> tuple[Tensor, Tensor]:
+    """`data` as a list of slices, and the place in that list that each tuple of `indices` names."""
+    if not 0 <= batch_dims < indices.rank:
+        raise ModelError(f"the indices must have a rank above batch_dims, which is {batch_dims}")
+    (length,) = node.static(indices.shape[-1:], "length of an index tuple")
+    depth = batch_dims + length
+    if depth > data.rank:
+        raise ModelError(f"the indices address {depth} axes, but the data has {data.rank}")
+    tuples: Shape = (*data.shape[:batch_dims], *indices.shape[batch_dims:-1])
+    indices = with_shape(indices, (*tuples, length), "indices")
+    coordinates = [coordinate(tuples, axis) for axis in range(batch_dims)] + [
+        checked(indices.narrow(len(tuples), n, 1).reshape(tuples), data.shape[batch_dims + n])
+        for n in range(length)
+    ]
+    slices = data.reshape([index.product(data.shape[:depth]), *data.shape[depth:]])
+    return slices, offsets(coordinates, data.shape[:depth]).broadcast(tuples)
+
+
+@converts("GatherND", takes=Takes.NARROW)
+def gather_nd(node: Node, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    slices, places = _addressed_slices(node, data, indices, batch_dims)
+    return slices.take(places)
+
+
+def _update(slices: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    if reduction == "none":
+        return scatter(slices, places, updates)
+    if reduction not in (*_COMBINERS_OF_BOOLEANS, "mean"):
+        raise ModelError(f"there is no reduction '{reduction}'")
+    if updates.dtype != slices.dtype:
+        raise ModelError("the data and the updates must have one element type")
+    if slices.dtype == BOOL:
+        if reduction == "mean":
+            raise ModelError("booleans have no mean")
+        reduction = _COMBINERS_OF_BOOLEANS[reduction]
+    wide, updates = (x.cast(widened(x.dtype)) for x in (slices, updates))
+    if reduction == "mean":
+        return scatter_mean(wide, places, updates).cast(slices.dtype)
+    return scatter(wide, places, updates, reduction).cast(slices.dtype)
+
+
+@converts("ScatterElements", "Scatter", takes=Takes.NARROW)
+def scatter_elements(
+    data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    places = offsets_along(indices, data.shape, data.axis(axis))
+    return _update(data.reshape([data.size]), places, updates, reduction).reshape(data.shape)
+
+
+@converts("ScatterND", takes=Takes.NARROW)
+def scatter_nd(
+    node: Node, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+) -> Tensor:
+    slices, places = _addressed_slices(node, data, indices)
+    return _update(slices, places, updates, reduction).reshape(data.shape)
+
+
+@converts("TensorScatter", takes=Takes.NARROW)
+def tensor_scatter(
+    cache: Tensor,
+    update: Tensor,
+    write_indices: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Tensor:
+    axis = cache.axis(axis)
+    if axis == 0:
+        raise ModelError("the sequence axis cannot be the batch axis")
+    if mode not in ("linear", "circular"):
+        raise ModelError(f"there is no mode '{mode}'")
+    length = update.shape[update.axis(axis)]
+    update = with_shape(update, nn.replaced(cache.shape, axis, length), "update")
+    rows, capacity = cache.shape[: axis + 1], size_value(cache.shape[axis])
+    *outer, step = (coordinate(update.shape[: axis + 1], n) for n in range(axis + 1))
+    if write_indices is not None:
+        starts = with_shape(write_indices, cache.shape[:1], "write indices").cast(I64)
+        step = step + (starts % capacity if mode == "circular" else starts).along(0, axis + 1)
+    if mode == "circular":
+        step = checked(step % capacity, cache.shape[axis])
+    else:
+        step = checked_from_start(step, cache.shape[axis])
+    slices = cache.reshape([index.product(rows), *cache.shape[axis + 1 :]])
+    return scatter(slices, offsets([*outer, step], rows), update).reshape(cache.shape)
+
+
+@converts("ReverseSequence", takes=Takes.NARROW)
+def reverse_sequence(
+    x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    if {batch_axis, time_axis} != {0, 1} or x.rank < 2:
+        raise ModelError("the batch and time axes must be the input's first two, in either order")
+    plane = x.shape[:2]
+    lengths = with_shape(sequence_lens, [plane[batch_axis]], "sequence lengths")
+    lengths = checked_from_start(lengths, plane[time_axis] + 1).along(batch_axis, 2)
+    at = [coordinate(plane, axis) for axis in (0, 1)]
+    time = at[time_axis]
+    at[time_axis] = where(time < lengths, lengths - 1 - time, time)
+    return x.reshape([index.product(plane), *x.shape[2:]]).take(offsets(at, plane))
+
+
+@converts("CumSum", "CumProd")
+def accumulate(
+    node: Node, x: Tensor, axis_input: Tensor, *, exclusive: int = 0, reverse: int = 0
+) -> Tensor:
+    axes = node.ints(axis_input, "axis")
+    if len(axes) != 1:
+        raise ModelError("the axis must be a single number")
+    axis = x.axis(axes[0])
+    combine, neutral = ("add", 0) if node.op_type == "CumSum" else ("mul", 1)
+    terms = x.flip(axis) if reverse else x
+    if exclusive:
+        first = full(nn.replaced(x.shape, axis, 1), neutral, x.dtype)
+        terms = concat([first, terms], axis).narrow(axis, 0, x.shape[axis])
+    totals = running(terms, combine, axis)
+    return totals.flip(axis) if reverse else totals
+
+
+def _diagonal_numbers(shape: Shape) -> Tensor:
+    """How far above the main diagonal each element of a matrix lies."""
+    return coordinate(shape, 1) - coordinate(shape, 0)
+
+
+@converts("Trilu", takes=Takes.NARROW)
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    if x.rank < 2:
+        raise ModelError("the input must have a rank of at least 2")
+    limit: Tensor | Number = 0 if k is None else k.reshape(()).cast(I64)
+    diagonal = _diagonal_numbers(x.shape[-2:])
+    return where(diagonal >= limit if upper else diagonal <= limit, x, 0)
+
+
+@converts("EyeLike", takes=Takes.NARROW)
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    if x.rank != 2:
+        raise ModelError("the input must be a matrix")
+    on_diagonal = equal(_diagonal_numbers(x.shape), k)
+    return on_diagonal.cast(x.dtype if dtype is None else element_type(dtype))
+
+
+@converts("OneHot", takes=Takes.NARROW)
+def one_hot(
+    node: Node, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
+) -> Tensor:
+    (classes,) = node.sizes(depth.reshape([1]).cast(I64), "depth")
+    if indices.dtype.kind == "u":  # A huge one must not turn into a negative one.
+        indices = build(nn.MinOp, indices.cast(F64), size_value(classes, F64))
+    chosen = indices.cast(I64).unsqueeze([axis])
+    chosen = where(chosen < 0, chosen + size_value(classes), chosen)
+    hot = equal(chosen, iota(classes).along(chosen.axis(axis), chosen.rank))
+    off, on = (with_shape(values, [2], "values").take(constant(n, I64)) for n in (0, 1))
+    return where(hot, on, off)
