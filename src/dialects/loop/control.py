@@ -58,7 +58,8 @@ class StepOp(IRDLOperation, ABC):
         op = cls.on(*syntax.parse_values(parser))
         op.parse_details(parser)
         for _ in cls.get_irdl_definition().regions:
-            op.add_region(parser.parse_region())
+            region = parser.parse_region()
+            op.add_region(region if region.blocks else Region(Block()))  # `{}` has no block.
         return op
 
 
