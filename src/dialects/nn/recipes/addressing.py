@@ -49,7 +49,7 @@ def offsets(coordinates: Sequence[Tensor], shape: Shape) -> Tensor:
 
 
 def offsets_along(positions: Tensor, shape: Shape, axis: int) -> Tensor:
-    """The offsets in `shape` of the elements of `positions`, each moved along `axis` to its value."""
+    """The offset in `shape` of each element of `positions`, moved along `axis` to its value."""
     message = f"indices of shape {listed(positions.shape)} do not fit into {listed(shape)}"
     if positions.rank != len(shape):
         raise ModelError(message)
@@ -92,11 +92,12 @@ def running(x: Tensor, combine: str = "add", axis: int = 0) -> Tensor:
     return build(nn.CumulativeOp, x, combine=combine, axis=x.axis(axis))
 
 
-def true_positions(mask: Tensor) -> Tensor:
-    """The row-major offsets at which `mask` is true, in order."""
+def true_positions(mask: Tensor, count: Index | None = None) -> Tensor:
+    """The row-major offsets at which `mask` is true, in order. Give their `count` if known."""
     flat = mask.reshape([mask.size])
     ones = flat.cast(I64)
-    count = as_size(ones.reduce("sum", [0]))
+    if count is None:
+        count = as_size(ones.reduce("sum", [0]))
     # The false elements all go to one spare place at the end.
     places = where(flat, running(ones) - 1, size_value(count))
     return scatter(full([count + 1], 0, I64), places, iota(mask.size)).narrow(0, 0, count)

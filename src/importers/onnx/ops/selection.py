@@ -4,9 +4,31 @@ from __future__ import annotations
 
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, I64
-from nnopt.dialects.nn.builder import Tensor, equal, full, sizes
-from nnopt.dialects.nn.recipes.addressing import checked, coordinate, true_positions
+from nnopt.dialects.index import Index
+from nnopt.dialects.nn.builder import (
+    Tensor,
+    constant,
+    equal,
+    full,
+    maximum,
+    minimum,
+    size_value,
+    sizes,
+    stack,
+)
+from nnopt.dialects.nn.control_builder import as_size, repeat
+from nnopt.dialects.nn.recipes.addressing import (
+    checked,
+    checked_from_start,
+    coordinate,
+    scatter,
+    take_along,
+    true_positions,
+    with_shape,
+)
 from nnopt.dialects.nn.recipes.extremes import position_of_extreme
+from nnopt.dialects.nn.recipes.sorting import distinct_rows, first_in_order, sort_keys
+from nnopt.dialects.nn.recipes.suppression import Boxes, suppress
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, Takes, converts
 
@@ -53,3 +75,92 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
     if axis is None:
         x, axis = x.reshape([x.size]), 0
     return x.take(true_positions(condition), axis)
+
+
+@converts("TopK", takes=Takes.NARROW)
+def top_k(
+    node: Node,
+    x: Tensor,
+    k_input: Tensor | None = None,
+    *,
+    k: int | None = None,
+    axis: int = -1,
+    largest: int = 1,
+    sorted: int = 1,
+) -> list[Tensor]:
+    # Without `sorted` any order will do, so the results are always sorted.
+    x = x.move_axis(axis, -1)
+    *outer, length = x.shape
+    entries = node.entries(k_input or ([] if k is None else [k]), "k")
+    if len(entries) != 1:
+        raise ModelError("k must be a single number")
+    count = _count_up_to(entries[0], length)
+    rows = x.reshape([index.product(outer), length])
+    positions = first_in_order(sort_keys(rows, descending=bool(largest)), count)
+    results = (take_along(rows, positions, 1), positions)
+    return [result.reshape([*outer, count]).move_axis(-1, axis) for result in results]
+
+
+def _count_up_to(k: Index | Tensor, length: Index) -> Index:
+    if isinstance(k, Tensor):
+        return as_size(checked_from_start(k, length + 1), "k")
+    if index.at_most(k, -1) or index.at_most(length + 1, k):
+        raise ModelError(f"k is {k}, but the axis has {length} elements")
+    return k
+
+
+@converts("Unique", takes=Takes.NARROW)
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
+    if axis is None:
+        x, axis = x.reshape([x.size]), 0
+    slices = x.move_axis(axis, 0)
+    rows = slices.reshape([slices.shape[0], index.product(slices.shape[1:])])
+    firsts, groups = distinct_rows(sort_keys(rows), ascending=bool(sorted))
+    counts = scatter(full(firsts.shape, 0, I64), groups, full(groups.shape, 1, I64), "add")
+    return [x.take(firsts, axis), firsts, groups, counts]
+
+
+@converts("NonMaxSuppression")
+def non_max_suppression(
+    node: Node,
+    boxes: Tensor,
+    scores: Tensor,
+    max_output_boxes_per_class: Tensor | None = None,
+    iou_threshold: Tensor | None = None,
+    score_threshold: Tensor | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Tensor:
+    if scores.rank != 3 or scores.dtype.kind != "f":
+        raise ModelError("the scores must be floats of rank 3")
+    batch, classes, count = scores.shape
+    every_box = _read_boxes(with_shape(boxes, [batch, count, 4], "boxes"), center_point_box)
+    overlap = (iou_threshold or constant(0, boxes.dtype)).reshape(())
+    if (known := node.peek(overlap)) is not None and not 0 <= known <= 1:
+        raise ModelError(f"iou_threshold must be between 0 and 1, not {known}")
+    if max_output_boxes_per_class is None or 0 in scores.shape:
+        return full([0, 3], 0, I64)
+    floor = None if score_threshold is None else score_threshold.reshape(())
+    wanted = max_output_boxes_per_class.reshape(()).cast(I64)
+    (limit,) = node.sizes(minimum(maximum(wanted, 0), size_value(count)), "number of boxes")
+    rows = scores.reshape([batch * classes, count])
+
+    def select(row: Tensor) -> list[Tensor]:
+        image = row / size_value(classes)
+        return [suppress(every_box.take(image), rows.take(row), overlap, floor, limit)]
+
+    chosen = repeat(batch * classes, [], select)[0].reshape([batch * classes * limit])
+    filled = true_positions(chosen >= 0)
+    row = filled / size_value(limit)
+    return stack([row / size_value(classes), row % size_value(classes), chosen.take(filled)], 1)
+
+
+def _read_boxes(boxes: Tensor, center_point_box: int) -> Boxes:
+    columns = [boxes.narrow(2, column, 1).squeeze([2]) for column in range(4)]
+    if center_point_box == 0:
+        y1, x1, y2, x2 = columns  # Any two opposite corners.
+        return Boxes(minimum(y1, y2), minimum(x1, x2), maximum(y1, y2), maximum(x1, x2))
+    if center_point_box == 1:
+        x, y, width, height = columns
+        return Boxes(y - height / 2, x - width / 2, y + height / 2, x + width / 2)
+    raise ModelError(f"center_point_box must be 0 or 1, not {center_point_box}")

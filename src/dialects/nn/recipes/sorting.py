@@ -1,0 +1,159 @@
+"""Stable sorting, and what is built on it: the first k of a row, and the distinct rows of a matrix.
+
+Values of every type first become unsigned keys in the same order, so NaN, signs and direction
+are dealt with once. Long rows are then worked through bit by bit, which takes linear time and
+needs no padding to a power of two, so their length may be symbolic.
+"""
+
+from __future__ import annotations
+
+from nnopt.dialects import index
+from nnopt.dialects.dtypes import BOOL, I64, highest, unsigned_like, widened
+from nnopt.dialects.index import Index
+from nnopt.dialects.nn.builder import (
+    Tensor,
+    constant,
+    equal,
+    full,
+    iota,
+    maximum,
+    size_value,
+    where,
+)
+from nnopt.dialects.nn.control_builder import as_size, repeat
+from nnopt.dialects.nn.recipes.addressing import (
+    checked_from_start,
+    coordinate,
+    running,
+    scatter,
+    take_along,
+    true_positions,
+)
+from nnopt.dialects.nn.recipes.extremes import position_of_extreme
+
+SHORT_ROW = 256
+"""Up to this length, comparing all pairs in vectors is faster than a pass for each bit."""
+
+
+def sort_keys(x: Tensor, descending: bool = False) -> Tensor:
+    """Unsigned integers that order as `x` does. NaN is above every number, and -0 equals 0."""
+    x = x.cast(widened(x.dtype))
+    unsigned = unsigned_like(x.dtype)
+    sign = 1 << (_width(x) - 1)
+    if x.dtype.kind == "f":
+        magnitude = abs(x).bitcast(unsigned)
+        keys = where(x < 0, sign - magnitude, sign + magnitude)
+        keys = where(equal(x, x), keys, highest(unsigned))
+    elif x.dtype.kind == "i":
+        keys = x.bitcast(unsigned) ^ sign
+    else:
+        keys = x.cast(unsigned)
+    return ~keys if descending else keys
+
+
+def sorted_order(keys: Tensor) -> Tensor:
+    """For each row of a matrix of keys, its positions from the smallest key to the largest."""
+    if index.at_most(keys.shape[1], SHORT_ROW):
+        return _order_by_counting(keys)
+    return _order_by_radix(keys)
+
+
+def _order_by_counting(keys: Tensor) -> Tensor:
+    """An element's place is the number of elements that come before it."""
+    own, other = keys.unsqueeze([2]), keys.unsqueeze([1])
+    position = iota(keys.shape[1])
+    is_before = (other < own) | equal(other, own) & (position < position.along(0, 2))
+    return _moved(position.broadcast(keys.shape), _count(is_before).squeeze([2]))
+
+
+def _order_by_radix(keys: Tensor) -> Tensor:
+    """From the lowest bit up, move the keys that have it behind those that do not."""
+    keys = keys - keys.reduce("min", [1])  # Integers in a narrow range then need few passes.
+    largest = keys.reduce("max", [0, 1])
+    passes = as_size(_count((largest >> iota(_width(keys)).cast(keys.dtype)) > 0), "bits")
+
+    def partition(bit: Tensor, order: Tensor) -> list[Tensor]:
+        is_clear = equal((take_along(keys, order, 1) >> bit.cast(keys.dtype)) & 1, 0)
+        clear_so_far = running(is_clear.cast(I64), axis=1)
+        behind = _count(is_clear) + coordinate(keys.shape, 1) - clear_so_far
+        return [_moved(order, where(is_clear, clear_so_far - 1, behind))]
+
+    return repeat(passes, [coordinate(keys.shape, 1).broadcast(keys.shape)], partition)[0]
+
+
+def first_in_order(keys: Tensor, count: Index) -> Tensor:
+    """The first `count` columns of `sorted_order`, without sorting the rest of a long row."""
+    length = keys.shape[1]
+    if count == 1 and index.at_most(1, length):
+        return position_of_extreme(keys, "min", 1)
+    if count == length or index.at_most(length, SHORT_ROW):
+        return sorted_order(keys).narrow(1, 0, count)
+    chosen = _smallest_unsorted(keys, count)
+    return take_along(chosen, sorted_order(take_along(keys, chosen, 1)), 1)
+
+
+def _smallest_unsorted(keys: Tensor, count: Index) -> Tensor:
+    """The positions of each row's `count` smallest keys, from left to right."""
+    rows, length = keys.shape
+    wanted = checked_from_start(size_value(count), length + 1)
+    top_bit = 1 << (_width(keys) - 1)
+
+    def bisect(step: Tensor, cutoff: Tensor) -> list[Tensor]:
+        trial = cutoff | (constant(top_bit, keys.dtype) >> step.cast(keys.dtype))
+        return [where(_count(keys < trial) < wanted, trial, cutoff)]
+
+    # The cutoff ends as the largest key to be kept. Of those that equal it, the first ones are.
+    (cutoff,) = repeat(_width(keys), [full([rows, 1], 0, keys.dtype)], bisect)
+    below, tied = keys < cutoff, equal(keys, cutoff)
+    kept = below | tied & (running(tied.cast(I64), axis=1) <= wanted - _count(below))
+    return true_positions(kept, rows * count).reshape([rows, count]) % size_value(length)
+
+
+def distinct_rows(keys: Tensor, ascending: bool) -> tuple[Tensor, Tensor]:
+    """Where each distinct row of a matrix first occurs, and which of those each row equals.
+
+    The distinct rows are listed in ascending order, or else as they occur.
+    """
+    position = iota(keys.shape[0])
+    order = _lexicographic_order(keys)
+    previous = order.take(maximum(position - 1, 0))
+    differs = (~equal(keys.take(order), keys.take(previous))).reduce("max", [1]).squeeze([1])
+    starts_run = differs | equal(position, 0)
+    firsts = order.take(true_positions(starts_run))
+    groups = scatter(position, order, _numbered(starts_run))
+    if ascending:
+        return firsts, groups
+    is_first = scatter(full(position.shape, False, BOOL), order, starts_run)
+    return true_positions(is_first, firsts.size), _numbered(is_first).take(firsts).take(groups)
+
+
+def _lexicographic_order(keys: Tensor) -> Tensor:
+    """Sort by each column from the last to the first. Stability keeps the earlier work."""
+    rows, columns = keys.shape
+    if columns == 1:
+        return sorted_order(keys.reshape([1, rows])).squeeze([0])
+
+    def sort_by_column(step: Tensor, order: Tensor) -> list[Tensor]:
+        column = keys.take(size_value(columns - 1) - step, 1).take(order)
+        return [order.take(sorted_order(column.unsqueeze([0])).squeeze([0]))]
+
+    return repeat(columns, [iota(rows)], sort_by_column)[0] if columns != 0 else iota(rows)
+
+
+def _width(x: Tensor) -> int:
+    return 8 * x.dtype.itemsize
+
+
+def _count(mask: Tensor) -> Tensor:
+    return mask.cast(I64).reduce("sum", [-1])
+
+
+def _numbered(mask: Tensor) -> Tensor:
+    """The number, from zero, of the latest true element."""
+    return running(mask.cast(I64)) - 1
+
+
+def _moved(x: Tensor, places: Tensor) -> Tensor:
+    """A matrix with each element at its given place in its row. No place may be taken twice."""
+    row_starts = coordinate(x.shape, 0) * size_value(x.shape[1])
+    return scatter(full([x.size], 0, x.dtype), row_starts + places, x).reshape(x.shape)

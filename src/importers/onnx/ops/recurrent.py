@@ -1,0 +1,259 @@
+"""RNN, GRU and LSTM. They differ only in their cells."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from nnopt.dialects import nn
+from nnopt.dialects.index import Index
+from nnopt.dialects.nn.builder import Tensor, build, concat, full, maximum, minimum, stack, where
+from nnopt.dialects.nn.recipes.addressing import checked_from_start, with_shape
+from nnopt.dialects.nn.recipes.recurrent import (
+    Activation,
+    Cell,
+    gru_cell,
+    lstm_cell,
+    run_cell,
+    simple_cell,
+    split_gates,
+)
+from nnopt.errors import ModelError
+from nnopt.importers.onnx.ops.arithmetic import elu, hard_sigmoid, leaky_relu, softplus, softsign
+from nnopt.importers.onnx.registry import converts
+
+_RUNS_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+    "relu": (partial(build, nn.ReluOp), ()),
+    "tanh": (partial(build, nn.TanhOp), ()),
+    "sigmoid": (partial(build, nn.SigmoidOp), ()),
+    "softsign": (softsign, ()),
+    "softplus": (softplus, ()),
+    "elu": (elu, ("alpha",)),
+    "leakyrelu": (leaky_relu, ("alpha",)),
+    "thresholdedrelu": (lambda x, alpha=1.0: where(x < alpha, 0, x), ("alpha",)),
+    "hardsigmoid": (hard_sigmoid, ("alpha", "beta")),
+    "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, ("alpha", "beta")),
+    "scaledtanh": (
+        lambda x, alpha=1.0, beta=1.0: alpha * build(nn.TanhOp, beta * x),
+        ("alpha", "beta"),
+    ),
+}
+"""Each function, with the parameters that it takes from the node's lists while those last."""
+
+
+def _activations(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], count: int
+) -> list[Activation]:
+    if len(names) != count:
+        raise ModelError(f"there must be {count} activations, not {len(names)}")
+    unused = {"alpha": list(alphas), "beta": list(betas)}
+    functions: list[Activation] = []
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise ModelError(f"there is no activation '{name}'")
+        function, parameters = _ACTIVATIONS[name.lower()]
+        given = {key: unused[key].pop(0) for key in parameters if unused[key]}
+        functions.append(partial(function, **given))
+    return functions
+
+
+def _clipped(activation: Activation, limit: float | None) -> Activation:
+    if limit is None:
+        return activation
+    if not limit > 0:
+        raise ModelError(f"clip must be positive, not {limit}")
+    return lambda x: activation(minimum(maximum(x, -limit), limit))
+
+
+def _row(x: Tensor, number: int) -> Tensor:
+    return x.narrow(0, number, 1).squeeze([0])
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """What the three operators share, checked, and with time as the first axis of `x`."""
+
+    x: Tensor
+    w: Tensor
+    r: Tensor
+    b: Tensor
+    runs_backward: Sequence[bool]
+    batch_first: bool
+
+    @classmethod
+    def of(
+        cls,
+        x: Tensor,
+        w: Tensor,
+        r: Tensor,
+        b: Tensor | None,
+        gates: int,
+        hidden_size: int | None,
+        direction: str,
+        layout: int,
+    ) -> _Layer:
+        if direction not in _RUNS_BACKWARD:
+            raise ModelError(f"there is no direction '{direction}'")
+        if layout not in (0, 1):
+            raise ModelError(f"layout must be 0 or 1, not {layout}")
+        if {x.rank, w.rank, r.rank} != {3}:
+            raise ModelError("the input and the weights must have rank 3")
+        count = len(_RUNS_BACKWARD[direction])
+        size = r.shape[2] if hidden_size is None else hidden_size
+        r = with_shape(r, [count, gates * size, size], "recurrence weights")
+        w = with_shape(w, [count, gates * size, w.shape[2]], "weights")
+        x = with_shape(x, [*x.shape[:2], w.shape[2]], "input")
+        biases = [count, 2 * gates * size]
+        b = full(biases, 0, x.dtype) if b is None else with_shape(b, biases, "bias")
+        return cls(x.move_axis(layout, 0), w, r, b, _RUNS_BACKWARD[direction], bool(layout))
+
+    @property
+    def directions(self) -> int:
+        return len(self.runs_backward)
+
+    @property
+    def hidden_size(self) -> Index:
+        return self.r.shape[2]
+
+    def recurrence(self, direction: int) -> Tensor:
+        return _row(self.r, direction).transpose([1, 0])
+
+    def biases(self, direction: int) -> list[Tensor]:
+        """That of the input, and that of the recurrence."""
+        return split_gates(_row(self.b, direction), 2)
+
+    def whole_bias(self, direction: int) -> Tensor:
+        of_input, of_recurrence = self.biases(direction)
+        return of_input + of_recurrence
+
+    def run(
+        self,
+        cell_and_bias: Callable[[int], tuple[Cell, Tensor]],
+        lengths: Tensor | None,
+        *given: Tensor | None,
+    ) -> list[Tensor]:
+        """The operator's outputs, from a cell and a bias for each direction."""
+        steps, batch, _ = self.x.shape
+        initial = [self._initial_state(state) for state in given]
+        if lengths is not None:
+            lengths = with_shape(lengths, [batch], "sequence lengths")
+            lengths = checked_from_start(lengths, steps + 1)
+            # An empty sequence has no last output. As in onnxruntime, zeros stand for it.
+            initial = [where(lengths.along(1, 3) > 0, state, 0) for state in initial]
+        runs = []
+        for direction, backward in enumerate(self.runs_backward):
+            cell, bias = cell_and_bias(direction)
+            projected = self.x @ _row(self.w, direction).transpose([1, 0]) + bias
+            start = [_row(state, direction) for state in initial]
+            runs.append(run_cell(cell, projected, start, lengths, backward))
+        outputs, *states = zip(*runs, strict=True)
+        if self.batch_first:
+            return [stack(outputs, 1).move_axis(2, 0), *(stack(state, 1) for state in states)]
+        return [stack(outputs, 1), *map(stack, states)]
+
+    def _initial_state(self, given: Tensor | None) -> Tensor:
+        batch = self.x.shape[1]
+        if given is None:
+            return full([self.directions, batch, self.hidden_size], 0, self.x.dtype)
+        leading = (batch, self.directions) if self.batch_first else (self.directions, batch)
+        state = with_shape(given, [*leading, self.hidden_size], "initial state")
+        return state.move_axis(1, 0) if self.batch_first else state
+
+
+@converts("RNN")
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    activations: Sequence[str] = ("Tanh", "Tanh"),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> list[Tensor]:
+    layer = _Layer.of(x, w, r, b, 1, hidden_size, direction, layout)
+    # The specification's default lists two activations even for one direction.
+    names = activations[: layer.directions] if len(activations) == 2 else activations
+    functions = _activations(names, activation_alpha, activation_beta, layer.directions)
+
+    def cell_and_bias(n: int) -> tuple[Cell, Tensor]:
+        return simple_cell(layer.recurrence(n), _clipped(functions[n], clip)), layer.whole_bias(n)
+
+    return layer.run(cell_and_bias, sequence_lens, initial_h)
+
+
+@converts("GRU")
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+) -> list[Tensor]:
+    layer = _Layer.of(x, w, r, b, 3, hidden_size, direction, layout)
+    names = activations or ["Sigmoid", "Tanh"] * layer.directions
+    functions = _activations(names, activation_alpha, activation_beta, 2 * layer.directions)
+
+    def cell_and_bias(n: int) -> tuple[Cell, Tensor]:
+        f, g = (_clipped(function, clip) for function in functions[2 * n : 2 * n + 2])
+        if not linear_before_reset:
+            return gru_cell(layer.recurrence(n), f, g, None), layer.whole_bias(n)
+        (wz, wr, wh), (rz, rr, rh) = (split_gates(bias, 3) for bias in layer.biases(n))
+        return gru_cell(layer.recurrence(n), f, g, rh), concat([wz + rz, wr + rr, wh], 0)
+
+    return layer.run(cell_and_bias, sequence_lens, initial_h)
+
+
+@converts("LSTM")
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    p: Tensor | None = None,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: int = 0,
+) -> list[Tensor]:
+    layer = _Layer.of(x, w, r, b, 4, hidden_size, direction, layout)
+    names = activations or ["Sigmoid", "Tanh", "Tanh"] * layer.directions
+    functions = _activations(names, activation_alpha, activation_beta, 3 * layer.directions)
+    if p is not None:
+        p = with_shape(p, [layer.directions, 3 * layer.hidden_size], "peephole weights")
+
+    def cell_and_bias(n: int) -> tuple[Cell, Tensor]:
+        f, g, h = functions[3 * n : 3 * n + 3]
+        f, g = _clipped(f, clip), _clipped(g, clip)  # As in onnxruntime, `h` sees the whole state.
+        peepholes = [] if p is None else split_gates(_row(p, n), 3)
+        cell = lstm_cell(layer.recurrence(n), f, g, h, peepholes, coupled=bool(input_forget))
+        return cell, layer.whole_bias(n)
+
+    return layer.run(cell_and_bias, sequence_lens, initial_h, initial_c)
