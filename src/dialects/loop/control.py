@@ -45,7 +45,7 @@ class StepOp(IRDLOperation, ABC):
         self.print_details(printer)
         for region in self.regions:
             printer.print_string(" ")
-            printer.print_region(region)
+            printer.print_region(region, print_empty_block=False)
 
     def print_details(self, printer: Printer) -> None:
         """What stands between the operands and the regions."""
