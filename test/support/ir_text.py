@@ -77,9 +77,13 @@ def on_machine(module, machine):
     return module
 
 
+def tensor_ops(module):
+    return [op for op in nn.Graph.of(module).block.walk() if isinstance(op, nn.TensorOp)]
+
+
 def op_names(module):
     """The `nn` ops in order, without the constants."""
-    ops = nn.Graph.of(module).tensor_ops()
+    ops = tensor_ops(module)
     return [op.name.removeprefix("nn.") for op in ops if not isinstance(op, nn.ConstantOp)]
 
 

@@ -36,8 +36,9 @@ def describe(name: str, value: Array, shape: Shape | None = None) -> onnx.ValueI
 class Graph:
     """One model under construction, with the inputs it is to be run on."""
 
-    def __init__(self, name: str = "net", opset: int = 17) -> None:
-        self.name, self.opset = name, opset
+    def __init__(self, name: str = "net", opset: int = 17, prefix: str = "") -> None:
+        self.name, self.opset, self.prefix = name, opset, prefix
+        self.functions: list[onnx.FunctionProto] = []
         self.ir_version: int | None = None
         self.rng = np.random.default_rng(zlib.crc32(name.encode()))
         self.nodes: list[onnx.NodeProto] = []
@@ -64,7 +65,7 @@ class Graph:
         return name
 
     def constant(self, value: Array | np.generic, name: str | None = None) -> str:
-        name = name or f"c{len(self.constants)}"
+        name = name or f"{self.prefix}c{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(np.asarray(value), name))
         return name
 
@@ -72,7 +73,7 @@ class Graph:
         self, kind: str, *args: str | Array | np.generic, name: str | None = None, **attrs: Any
     ) -> str:
         """Add a node with one result, named as that is; array arguments become initializers."""
-        name = name or f"t{len(self.nodes)}"
+        name = name or f"{self.prefix}t{len(self.nodes)}"
         names = [arg if isinstance(arg, str) else self.constant(arg) for arg in args]
         self.nodes.append(helper.make_node(kind, names, [name], name, **attrs))
         return name
@@ -81,6 +82,28 @@ class Graph:
         """Add a node whose result is a graph output."""
         self.outputs.append(name)
         return self.op(kind, *args, name=name, **attrs)
+
+    def ops(
+        self, results: str, kind: str, *args: str | Array | np.generic, **attrs: Any
+    ) -> list[str]:
+        """Add a node with several results, named as the first is; spaces separate the names."""
+        outputs = results.split()
+        self.op(kind, *args, name=outputs[0], **attrs)
+        self.nodes[-1].output.extend(outputs[1:])
+        return outputs
+
+    def inner(self, name: str, **inputs: tuple[npt.DTypeLike, Shape | None]) -> Graph:
+        """A branch or a loop's body. The names that it makes up do not hide this graph's."""
+        inner = Graph(name, self.opset, f"{name}_")
+        for key, (dtype, shape) in inputs.items():
+            element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+            inner.inputs.append(helper.make_tensor_value_info(key, element, shape))
+        return inner
+
+    def giving(self, *outputs: str) -> onnx.GraphProto:
+        """This graph as an attribute. onnxruntime wants each output to be made inside it."""
+        self.outputs = [self.op("Identity", output) for output in outputs]
+        return self.model().graph
 
     def norm_parameters(self, channels: int) -> list[Array]:
         """Scale (of both signs), bias, mean and variance for BatchNormalization."""
@@ -92,7 +115,10 @@ class Graph:
         graph = helper.make_graph(self.nodes, self.name, self.inputs, outputs, self.constants)
         opsets = [helper.make_opsetid("", self.opset)]
         version = self.ir_version or max(4, helper.find_min_ir_version_for(opsets))
-        return helper.make_model(graph, opset_imports=opsets, ir_version=version)
+        opsets += [helper.make_opsetid(name, 1) for name in {f.domain for f in self.functions}]
+        return helper.make_model(
+            graph, opset_imports=opsets, ir_version=version, functions=self.functions
+        )
 
     def save(self, path: Path) -> Path:
         path.write_bytes(self.model().SerializeToString())

@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 
-def run_python(*arguments, **options):
+def run_python(*arguments, timeout=120, **options):
     paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=timeout,
         **options,
     )

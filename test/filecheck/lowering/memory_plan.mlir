@@ -59,3 +59,37 @@ loop.kernel @scratch(%out: f32[4]) {
 // CHECK: %first = loop.alloc at 0 :
 // CHECK: %second = loop.alloc at 64 :
 // CHECK: %third = loop.alloc at 192 :
+
+// -----
+
+// A buffer that a loop reads is needed again in the next iteration, so the body cannot reuse it.
+loop.program @main(%x: f32[16], %out: f32[16]) inputs ["x"] outputs ["out"] {
+  %outer = loop.alloc : f32[16]
+  loop.copy %x, %outer
+  %step = loop.alloc : i64[]
+  loop.repeat %step < 3 {
+    loop.copy %outer, %out
+    %inner = loop.alloc : f32[16]
+    loop.copy %out, %inner
+    loop.copy %inner, %out
+  }
+}
+// CHECK: %outer = loop.alloc at 0 :
+// CHECK: %step = loop.alloc at 64 :
+// CHECK: %inner = loop.alloc at 128 :
+
+// -----
+
+// A size from data has no place in the arena. Heap slots are shared as the arena's are.
+loop.program @main(%k: i64[], %out: f32[@m]) inputs ["k"] outputs ["out"] {
+  loop.bind %k as @m, "m cannot be a size"
+  %a = loop.alloc : f32[@m]
+  %b = loop.alloc : f32[@m]
+  loop.copy %a, %b
+  %c = loop.alloc : f32[@m]
+  loop.copy %b, %c
+  loop.publish %c, %out
+}
+// CHECK: %a = loop.alloc slot 0 :
+// CHECK: %b = loop.alloc slot 1 :
+// CHECK: %c = loop.alloc slot 0 :

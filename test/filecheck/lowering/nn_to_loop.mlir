@@ -102,28 +102,13 @@ func.func @main(%x: !nn.tensor<f32[2]>) -> (!nn.tensor<f32[2]>, !nn.tensor<f32[2
 // CHECK-NEXT:     loop.store %1, %out[i0]
 // CHECK-NEXT:   }
 // CHECK-NEXT: }
-// CHECK-NEXT: loop.kernel @broadcast_0(%x: f32[2], %out: f32[2]) {
-// CHECK-NEXT:   loop.for [i0 < 2] {
-// CHECK-NEXT:     %0 = loop.load %x[i0]
-// CHECK-NEXT:     loop.store %0, %out[i0]
-// CHECK-NEXT:   }
-// CHECK-NEXT: }
-// CHECK-NEXT: loop.kernel @broadcast_1(%w: f32[2], %out: f32[2]) {
-// CHECK-NEXT:   loop.for [i0 < 2] {
-// CHECK-NEXT:     %0 = loop.load %w[i0]
-// CHECK-NEXT:     loop.store %0, %out[i0]
-// CHECK-NEXT:   }
-// CHECK-NEXT: }
 // CHECK-NEXT: loop.program @main(%x: f32[2], %0: f32[2], %1: f32[2], %2: f32[2], %3: f32[2]) inputs ["input0"] outputs ["output0", "output1", "output2", "output3"] {
-// CHECK-NEXT:   loop.call @neg_0(%x, %2)
+// CHECK-NEXT:   loop.call @neg_0(%x, %3)
 // CHECK-NEXT:       for [{op = "neg", sources = []}]
-// CHECK-NEXT:   loop.call @broadcast_0(%x, %0)
-// CHECK-NEXT:       for [{op = "broadcast", sources = [], shape = [2]}]
+// CHECK-NEXT:   loop.copy %x, %0
 // CHECK-NEXT:   %4 = loop.constant [1.0, 2.0] : f32[2]
-// CHECK-NEXT:   loop.call @broadcast_1(%4, %1)
-// CHECK-NEXT:       for [{op = "broadcast", sources = [], shape = [2]}]
-// CHECK-NEXT:   loop.call @broadcast_0(%2, %3)
-// CHECK-NEXT:       for [{op = "broadcast", sources = [], shape = [2]}]
+// CHECK-NEXT:   loop.copy %4, %1
+// CHECK-NEXT:   loop.copy %3, %2
 // CHECK-NEXT: }
 
 // -----

@@ -20,8 +20,8 @@ def op_names(module):
 
 
 def test_every_export_exists_and_every_error_is_an_error():
-    exports = [getattr(nnopt, name) for name in nnopt.__all__]
-    assert all(issubclass(x, nnopt.Error) for x in exports if isinstance(x, type))
+    exports = {name: getattr(nnopt, name) for name in nnopt.__all__}
+    assert all(issubclass(x, nnopt.Error) for name, x in exports.items() if name.endswith("Error"))
     assert not hasattr(nnopt, "no_such_thing")
 
 

@@ -1,7 +1,7 @@
 """Names from a source model come back from the IR text as they went in."""
 
 import pytest
-from ir_text import optimized, parse, tensor, traced
+from ir_text import optimized, parse, tensor, tensor_ops, traced
 
 import nnopt
 from nnopt.dialects import loop, nn, provenance, storage
@@ -15,15 +15,16 @@ def named_module(name):
     """`name` is that of a dimension, of a node and of the output."""
     module = traced(lambda x: -x, tensor(name))
     graph = nn.Graph.of(module)
-    (op,) = graph.tensor_ops()
+    (op,) = tensor_ops(module)
     op.location = provenance.location_of([name])
     graph.set_outputs({name: op.result})
     return module
 
 
 def test_nn_stage(name):
-    graph = nn.Graph.of(parse(storage.to_text(named_module(name))))
-    assert provenance.sources(*graph.tensor_ops()) == (name,)
+    module = parse(storage.to_text(named_module(name)))
+    graph = nn.Graph.of(module)
+    assert provenance.sources(*tensor_ops(module)) == (name,)
     assert graph.inputs["x0"].type == tensor(name)
     assert list(graph.outputs) == [name]
 

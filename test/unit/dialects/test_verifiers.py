@@ -11,11 +11,31 @@ from nnopt.dialects.nn import NN
 
 TENSORS = {"x": "f32[2, 3]", "v": "f32[4]", "i": "i32[3]", "image": "f32[1, 2, 5]"}
 TENSORS |= {"w": "f32[3, 2, 3]", "narrow": "f32[3, 1, 3]"}
+TENSORS |= {"half": "f16[3]", "halves": "f16[3, 3]", "flag": "i1[]"}
+STEP = "^bb0(%step: !nn.tensor<i64[]>, %carried: !nn.tensor<f32[4]>):"
 SLIDE = "strides = [1], pads = [0, 0], dilations = [1]"
 
 BAD_NN = {
     "nn.neg %x : f32[3, 2]": "the result is f32[2, 3], not f32[3, 2]",
-    "nn.neg %x : f16[2, 3]": "expected an element type",
+    "nn.neg %x : f24[2, 3]": "expected an element type",
+    "nn.neg %half : f16[3]": "neg is not defined for f16",
+    "nn.add %half, %half : f16[3]": "add is not defined for f16",
+    "nn.matmul %halves, %halves : f16[3, 3]": "f16",
+    "nn.reduce %half {kind = sum, axes = [0]} : f16[1]": "f16",
+    "nn.cumulative %half {combine = add, axis = 0} : f16[3]": "add is not defined for f16",
+    "nn.bitcast %x {to = i64} : i64[2, 3]": "must keep the number of bits",
+    "nn.check_index %v {extent = 3} : i64[4]": "signed integers",
+    "nn.scatter %v, %v, %v : f32[4]": "signed integers",
+    "nn.scatter %v, %i, %v : f32[4]": "the updates must have the shape [3], not [4]",
+    "nn.scatter %i, %i, %i {combine = sub} : i32[3]": "combine with one of",
+    "nn.cumulative %v {combine = add, axis = 1} : f32[4]": "axis 1 does not exist",
+    "nn.if (%v) { nn.yield %v } { nn.yield %v }": "operand 'condition'",
+    "nn.if (%flag) { nn.yield %v } { nn.yield %x }": "a branch's results must be",
+    "nn.if (%flag) { nn.yield %v } { %a = nn.neg %v : f32[4] }": "not a terminator",
+    f"nn.for [2] (%v) {{ {STEP} nn.yield %x }}": "the carried values must be",
+    f"nn.for [2] (%x) {{ {STEP} nn.yield %x }}": "the arguments must be",
+    f"nn.for [-1] (%v) {{ {STEP} nn.yield %v }}": "cannot be negative",
+    "nn.while (%v) { ^bb0(%a: !nn.tensor<f32[4]>): nn.yield %a }": "the first carried value",
     "nn.neg %x : f32[n, 3]": "only sizes of zero or more and @symbols",
     "nn.neg %x {axis = 0} : f32[2, 3]": "has no parameter 'axis'",
     "nn.neg %x, %x : f32[2, 3]": "operand",
@@ -96,6 +116,10 @@ BAD_PROGRAMS = {
     "%a = loop.view %x : f32[9]": "cannot be seen as",
     "%a = loop.view %x : i32[8]": "cannot be seen as",
     "%a = loop.literal 1.0 : f32": "cannot stand in a program",
+    "%a = loop.alloc : f32[9] loop.copy %a, %x": "does not fit in",
+    "%a = loop.alloc : f32[8] loop.publish %x, %a": "as an output of its own type",
+    "loop.while %x { loop.call @k(%x) }": "operand 'condition'",
+    "loop.repeat %x < 2 { loop.call @k(%x) }": "operand 'counter'",
 }
 
 

@@ -57,11 +57,13 @@ def test_a_wrong_node_is_named(kind, others, attributes, cause):
         nnopt.load(g.model())
 
 
-def test_a_shape_that_depends_on_data_is_unsupported():
+def test_a_rank_that_depends_on_data_is_unsupported():
     g = Graph()
-    g.output("y", "Reshape", g.input("x", MATRIX), g.input("shape", i64([3, 2])))
-    with pytest.raises(nnopt.UnsupportedError, match="shape must be known at compile time"):
-        nnopt.load(g.model())
+    axis = g.op("Cast", g.op("ReduceMax", g.input("x", g.normal(1000))), to=TensorProto.INT64)
+    g.output("y", "Unsqueeze", "x", axis)
+    for read in (nnopt.load, nnopt.compile):
+        with pytest.raises(nnopt.UnsupportedError, match=r"compile time, but .* the data in 'x'"):
+            read(g.model())
 
 
 def test_every_unsupported_operator_is_listed_at_once():

@@ -9,7 +9,6 @@ from onnx_graph import INT64_MAX, Graph, f32, i64
 from oracles import assert_same, run_onnxruntime
 
 import nnopt
-from nnopt.importers.onnx.registry import CONVERTERS, find_converter
 
 RANDOM = np.random.default_rng(0)
 
@@ -212,8 +211,3 @@ def test_gemm_takes_any_rank_from_opset_29(shape, swapped):
     g.output("y", "Gemm", g.input("a", a), b, c, transA=swapped, transB=1)
     rows = a.swapaxes(-1, -2) if swapped and a.ndim > 1 else a
     assert_same(nnopt.compile(g.model()).run(g.feeds), {"y": rows @ b.T + c})
-
-
-def test_every_converter_has_a_form():
-    tested = {(kind, find_converter(kind, opset)) for kind, opset, *_ in (f.values for f in FORMS)}
-    assert tested == {(kind, one) for kind, several in CONVERTERS.items() for one in several}

@@ -1,4 +1,7 @@
-"""Every scalar primitive, compiled for every type on scalars and on vectors, against NumPy."""
+"""Every scalar primitive, compiled on scalars and on vectors, against NumPy.
+
+The narrow types have no arithmetic, and their conversions are in `test_narrow_types.py`.
+"""
 
 import itertools
 import math
@@ -8,7 +11,7 @@ import pytest
 from ir_text import parse
 
 import nnopt
-from nnopt.dialects.dtypes import BY_NAME, NAMES
+from nnopt.dialects.dtypes import NAMES, WIDER
 from nnopt.dialects.primitives import PRIMITIVES
 
 
@@ -76,14 +79,19 @@ INTEGERS = (
     }
 )
 ROUNDED = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
-ROUNDED |= {"sin": np.sin, "cos": np.cos, "pow": np.power}
+ROUNDED |= {"sin": np.sin, "cos": np.cos, "pow": np.power, "tan": np.tan}
+ROUNDED |= {"asin": np.arcsin, "acos": np.arccos, "atan": np.arctan}
+ROUNDED |= {"sinh": np.sinh, "cosh": np.cosh, "log1p": np.log1p, "expm1": np.expm1}
+ROUNDED |= {"asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh}
 FLOATS = NUMBERS | {name: in_float64(function) for name, function in ROUNDED.items()}
 FLOATS |= {"div": np.divide, "rem": np.fmod, "copysign": np.copysign, "sqrt": np.sqrt}
 FLOATS |= {"floor": np.floor, "ceil": np.ceil, "round": np.rint, "fma": lambda a, b: a * 1 + b}
 REFERENCES = {"b": ORDER | BITS, "i": INTEGERS, "u": INTEGERS, "f": FLOATS}
 OPERANDS = {"select": "%same, %b, %a", "fma": "%a, %one, %b"}
 
-every_type = pytest.mark.parametrize("dtype", BY_NAME.values(), ids=NAMES.get)
+WIDE = [dtype for dtype in NAMES if dtype not in WIDER]
+
+every_type = pytest.mark.parametrize("dtype", WIDE, ids=NAMES.get)
 both_forms = pytest.mark.parametrize("kind", ["", "vector 8"], ids=["scalar", "vector"])
 
 
@@ -153,8 +161,8 @@ def converted(x, dtype):
 @both_forms
 def test_conversions(dtype, kind):
     x = edge_values(dtype)
-    expected = {("cast %a", to): converted(x, to) for to in NAMES}
-    for to in NAMES:
+    expected = {("cast %a", to): converted(x, to) for to in WIDE}
+    for to in WIDE:
         if to.itemsize == dtype.itemsize and "b" not in (to.kind, dtype.kind):
             expected["bitcast %a", to] = x.view(to)
     for (key, wanted), y in zip(expected.items(), computed([*expected], x, x, kind), strict=True):

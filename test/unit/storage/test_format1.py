@@ -23,8 +23,15 @@ def test_opens_and_runs_at_two_batch_sizes(stage, level):
     model = nnopt.compile(FIXTURES / f"{stage}.mlir", opt_level=level)
     inputs, expected = data(stage)
     assert_same(model.run(inputs), expected)
-    first = model.run({name: array[:1] for name, array in inputs.items()})
+    first = model.run({name: x[:1] if x.ndim else x for name, x in inputs.items()})
     assert_same(first, {name: array[:1] for name, array in expected.items()})
+
+
+def test_the_files_hold_control_flow_a_late_symbol_and_narrow_weights():
+    for stage, loops in {"nn": "nn.for nn.while", "loop": "loop.repeat loop.while"}.items():
+        text = (FIXTURES / f"{stage}.mlir").read_text()
+        for word in (*loops.split(), f"{stage}.if", f"{stage}.bind", '"halves" : f16[70]'):
+            assert word in text
 
 
 def test_fused_groups_evaluate_and_keep_their_sources():

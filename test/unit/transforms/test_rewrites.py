@@ -18,6 +18,7 @@ from ir_text import (
     optimized,
     relu,
     tensor,
+    tensor_ops,
     traced,
 )
 
@@ -270,12 +271,12 @@ class TestLayout:
 def test_pass_order_does_not_change_the_values_or_lose_a_source():
     module = traced(lambda x: max_pool(relu(batch_norm(conv(x, FILTERS, pad=1))), 2), IMAGE)
     names = op_names(module)
-    for op in nn.Graph.of(module).tensor_ops():
+    for op in tensor_ops(module):
         if not isinstance(op, nn.ConstantOp):
             op.location = provenance.location_of([op.name.removeprefix("nn.")])
     expected = numpy_max_pool(np.maximum(numpy_batch_norm(numpy_conv(IMAGE, FILTERS, pad=1)), 0), 2)
     for passes in itertools.permutations(["fold", "canonicalize", "layout", "fuse"]):
         result = optimized(module, passes)
-        assert {*provenance.sources(*nn.Graph.of(result).tensor_ops())} == {*names}, passes
+        assert {*provenance.sources(*tensor_ops(result))} == {*names}, passes
         assert {"batch_norm", "mul", "add", "sub"}.isdisjoint(op_names(result)), passes
         assert_close(run(result, IMAGE), expected)

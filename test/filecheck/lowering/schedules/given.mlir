@@ -23,11 +23,21 @@ builtin.module attributes {loop.machine = #loop.machine<vector_bytes = 8, vector
   // CHECK-NEXT:    schedule [unroll(i)] {
 
   loop.kernel @marked(%x: f32[64], %out: f32[64]) {
-    loop.for [i < 64 ordered] {
+    loop.for [i < 64 unroll] {
       %value = loop.load %x[i]
       loop.store %value, %out[i]
     }
   }
   // CHECK-LABEL: @marked(
+  // CHECK-NEXT:    loop.for [i < 64 unroll] {
+
+  loop.kernel @in_order(%x: f32[64], %out: f32[64]) {
+    loop.for [i < 64 ordered] {
+      %value = loop.load %x[i]
+      loop.store %value, %out[i]
+    }
+  }
+  // CHECK-LABEL: @in_order(
+  // CHECK-NEXT:    schedule [] {
   // CHECK-NEXT:    loop.for [i < 64 ordered] {
 }
