@@ -1,0 +1,127 @@
+"""Transposed convolution, without multiplying by inserted zeros.
+
+With stride `s`, output `m * s + r` only meets the taps `r`, `r + s`, `r + 2s` and so on. So each
+phase `r` is an ordinary convolution of the input. Phases with equally many taps are computed
+together, as extra output channels of one `nn.conv`, and then all are interleaved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.nn.builder import Tensor, build, concat, iota
+from nnopt.dialects.nn.recipes.patches import Window, add_patches
+
+_MAX_PHASED_RANK = 3
+"""Each axis may double the number of convolutions."""
+
+
+def transposed_convolution(
+    x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, groups: int, space: Shape
+) -> Tensor:
+    """Weights are input channels, output channels of one group, window, whose shape is static.
+
+    The result has the spatial sizes `space`, and starts after the window's leading pads.
+    """
+    grouped = weights.reshape([groups, weights.shape[0] // groups, *weights.shape[1:]])
+    regular = all(1 in steps for steps in zip(window.strides, window.dilations, strict=True))
+    if regular and window.rank <= _MAX_PHASED_RANK:
+        return _by_phases(x, grouped, bias, window, space)
+    result = _by_patches(x, grouped, window, space)
+    return result if bias is None else result + bias.along(1, x.rank)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Neighbouring phases of one axis that have the same number of taps."""
+
+    first: int
+    count: int
+    taps: int
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """On one axis, every phase is computed for the steps `m` from `start` up to `stop`."""
+
+    length: Index
+    stride: int
+    dilation: int
+    runs: list[_Run]
+    start: Index
+    stop: Index
+
+    @staticmethod
+    def of(window: Window, axis: int, length: Index, size: Index) -> _Axis:
+        stride, dilation, skipped = window.strides[axis], window.dilations[axis], window.pads[axis]
+        taps, longer = divmod(index.nominal(window.shape[axis]), stride)
+        runs = [_Run(0, longer, taps + 1), _Run(longer, stride - longer, taps)]
+        runs = [run for run in runs if run.count and run.taps]
+        # A convolution's pads cannot be negative, so a few steps may be computed and then cropped.
+        start = index.minimum(skipped // stride, (runs[-1].taps - 1) * dilation)
+        stop = index.maximum(index.ceil_div(skipped + size, stride), length)
+        return _Axis(length, stride, dilation, runs, start, index.maximum(stop, start + 1))
+
+
+def _by_phases(
+    x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, space: Shape
+) -> Tensor:
+    # All this is done channels-last, where interleaving moves whole rows of channels.
+    rank, (groups, _, filters) = window.rank, weights.shape[:3]
+    axes = [_Axis.of(window, axis, x.shape[2 + axis], size) for axis, size in enumerate(space)]
+
+    def phases(chosen: Sequence[_Run]) -> Tensor:
+        if len(chosen) == rank:
+            return _convolve(x, weights, axes, chosen)
+        axis, place = axes[len(chosen)], rank + 2 + len(chosen)
+        parts = [phases([*chosen, run]) for run in axis.runs]
+        joined = concat(parts, place) if len(parts) > 1 else parts[0]
+        if (untouched := axis.stride - joined.shape[place]) == 0:
+            return joined
+        ends = nn.replaced((0,) * joined.rank, place, untouched)
+        return build(nn.PadOp, joined, pads=(0,) * joined.rank + ends)
+
+    pairs = [place for axis in range(rank) for place in (1 + axis, rank + 2 + axis)]
+    result = phases([]).transpose([0, *pairs, rank + 1, 2 * rank + 2])
+    if bias is not None:
+        result += bias.reshape([groups, filters])
+    lengths = [(axis.stop - axis.start) * axis.stride for axis in axes]
+    result = result.reshape([x.shape[0], *lengths, groups * filters])
+    for number, (axis, size) in enumerate(zip(axes, space, strict=True)):
+        result = result.narrow(1 + number, window.pads[number] - axis.start * axis.stride, size)
+    return result.move_axis(-1, 1)
+
+
+def _convolve(x: Tensor, weights: Tensor, axes: Sequence[_Axis], runs: Sequence[_Run]) -> Tensor:
+    """One run of phases on each axis, as [batch, *steps, group, *phases, filter]."""
+    rank, (groups, depth, filters) = len(axes), weights.shape[:3]
+    befores = []
+    for number, (axis, run) in enumerate(zip(axes, runs, strict=True)):
+        backwards = (run.taps - 1 - iota(run.taps)) * axis.stride + run.first
+        weights = weights.take(iota(run.count).unsqueeze([1]) + backwards, 3 + 2 * number)
+        befores.append((run.taps - 1) * axis.dilation - axis.start)
+    weights = weights.transpose([0, *range(3, weights.rank, 2), 2, 1, *range(4, weights.rank, 2)])
+    channels = [groups, *(run.count for run in runs), filters]
+    result = build(
+        nn.ConvOp,
+        x,
+        weights.reshape([index.product(channels), depth, *(run.taps for run in runs)]),
+        groups=groups,
+        strides=(1,) * rank,
+        dilations=tuple(axis.dilation for axis in axes),
+        pads=(*befores, *(axis.stop - axis.length for axis in axes)),
+    )
+    return result.move_axis(1, -1).reshape([x.shape[0], *result.shape[2:], *channels])
+
+
+def _by_patches(x: Tensor, weights: Tensor, window: Window, space: Shape) -> Tensor:
+    """The general way: each input cell times the whole window, added up where they overlap."""
+    (batch, _, *counts), (groups, depth, filters) = x.shape, weights.shape[:3]
+    area, cells = index.product(counts), index.product(window.shape)
+    rows = x.reshape([batch, groups, depth, area]).move_axis(-1, -2)
+    products = rows @ weights.reshape([groups, depth, filters * cells])
+    patches = products.reshape([batch, groups, area, filters, cells]).transpose([2, 4, 0, 1, 3])
+    return add_patches(patches.reshape([*counts, cells, batch, groups * filters]), window, space)

@@ -1,0 +1,189 @@
+"""Normalisations: over the batch, layers, groups, instances and neighbouring channels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from onnx import TensorProto
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import BY_NAME, F32, F64
+from nnopt.dialects.nn.builder import Tensor, build, equal, sqrt, where
+from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.dialects.nn.recipes.patches import merge_last
+from nnopt.dialects.syntax import listed
+from nnopt.errors import ModelError
+from nnopt.importers.onnx.registry import Node, converts
+
+
+def _moments(x: Tensor, axes: Iterable[int]) -> tuple[Tensor, Tensor]:
+    """Mean and variance. Two passes, as the mean of squares cancels when the mean is large."""
+    axes = list(axes)
+    mean = x.reduce("mean", axes)
+    deviation = x - mean
+    return mean, (deviation * deviation).reduce("mean", axes)
+
+
+def _standardize(x: Tensor, axis: int, epsilon: float) -> Tensor:
+    """Zero mean and unit variance over the axes from `axis` on."""
+    return build(nn.LayerNormOp, merge_last(x, x.rank - axis), epsilon=epsilon).reshape(x.shape)
+
+
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    """`x` in at least the precision that is asked for. It has that of float32 already."""
+    return x.cast(F64) if stash_type == TensorProto.DOUBLE else x
+
+
+def _require_channels(x: Tensor) -> None:
+    if x.rank < 2:
+        raise ModelError(f"an input of shape {listed(x.shape)} has no channels")
+
+
+def _scale_channels(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    scale, bias = with_shape(scale, x.shape[1:2], "scale"), with_shape(bias, x.shape[1:2], "bias")
+    return x * scale.along(1, x.rank) + bias.along(1, x.rank)
+
+
+@converts("BatchNormalization")
+def batch_normalization(
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> list[Tensor]:
+    image, parameters = x, [scale, bias, mean, variance]
+    if x.rank == 1 or (x.rank > 2 and not spatial):  # Each position is a channel of its own.
+        image, parameters = merge_last(x, x.rank - 1), [p.reshape([p.size]) for p in parameters]
+    _require_channels(image)
+    # Before opset 14, a node asks for training by having more outputs.
+    if not (training_mode if node.opset >= 14 else len(node.outputs) > 1):
+        vectors = (p.cast(x.dtype) for p in parameters)
+        return [build(nn.BatchNormOp, image, *vectors, axis=1, epsilon=epsilon).reshape(x.shape)]
+
+    wide = image.cast(F64)  # A batch is too long to be summed in float32.
+    batch_mean, batch_variance = _moments(wide, [0, *range(2, image.rank)])
+    standard = ((wide - batch_mean) / sqrt(batch_variance + epsilon)).cast(x.dtype)
+    result = _scale_channels(standard, *(p.cast(x.dtype) for p in parameters[:2]))
+
+    def running(old: Tensor, new: Tensor) -> Tensor:
+        return old * momentum + new.reshape(old.shape).cast(old.dtype) * (1 - momentum)
+
+    results = [
+        result.reshape(x.shape),
+        running(mean, batch_mean),
+        running(variance, batch_variance),
+    ]
+    saved_mean = [batch_mean.reshape(mean.shape).cast(x.dtype)] if node.opset < 14 else []
+    return results + saved_mean
+
+
+@converts("LayerNormalization")
+def layer_normalization(
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> list[Tensor]:
+    axis = x.axis(axis)
+    scaled = _standardize(x, axis, epsilon) * scale
+    result = scaled if bias is None else scaled + bias
+    nn.Requirements().broadcasts_to(result.shape, x.shape)
+    if len(node.outputs) < 2:
+        return [result]
+    mean, variance = _moments(x, range(axis, x.rank))
+    stash = BY_NAME["bf16"] if stash_type == TensorProto.BFLOAT16 else F32
+    return [result, mean.cast(stash), (1 / sqrt(variance + epsilon)).cast(stash)]
+
+
+@converts("RMSNormalization")
+def rms_normalization(
+    x: Tensor,
+    scale: Tensor,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> Tensor:
+    nn.Requirements().broadcasts_to(scale.shape, x.shape)
+    x = _stashed(x, stash_type)
+    mean_square = (x * x).reduce("mean", range(x.axis(axis), x.rank))
+    return (x * (1 / sqrt(mean_square + epsilon))).cast(scale.dtype) * scale
+
+
+@converts("InstanceNormalization")
+def instance_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    _require_channels(x)
+    return _scale_channels(_standardize(x, 2, epsilon), scale, bias)
+
+
+@converts("GroupNormalization")
+def group_normalization(
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> Tensor:
+    _require_channels(x)
+    batch, channels, *space = x.shape
+    if num_groups < 1 or index.at_most(1, channels % num_groups):
+        raise ModelError(f"{channels} channels do not make {num_groups} equal groups")
+    groups = x.reshape([batch, num_groups, channels // num_groups, *space])
+    standard = _standardize(_stashed(groups, stash_type), 2, epsilon).cast(x.dtype)
+    if node.opset < 21:  # Scale and bias are per group.
+        return _scale_channels(standard, scale, bias).reshape(x.shape)
+    return _scale_channels(standard.reshape(x.shape), scale, bias)
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_normalization(
+    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    mean, variance = _moments(x, axes or range(x.rank))
+    return (x - mean) / (sqrt(variance) + epsilon)
+
+
+@converts("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    if p not in (1, 2):
+        raise ModelError(f"p must be 1 or 2, not {p}")
+    # With the largest element brought to 1, the sum can neither overflow nor vanish.
+    peak = abs(x).reduce("max", [axis])
+    x = x / where((peak > 0) & (peak < float("inf")), peak, 1)
+    norm = abs(x).reduce("sum", [axis]) if p == 1 else sqrt((x * x).reduce("sum", [axis]))
+    return x / where(equal(norm, 0), 1, norm)
+
+
+@converts("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    _require_channels(x)
+    if size < 1:
+        raise ModelError(f"the size must be positive, not {size}")
+    # A pool along the channels, with the pixels as its batch.
+    pixels = x.move_axis(1, -1)
+    squares = (pixels * pixels).reshape([index.product(pixels.shape[:-1]), 1, x.shape[1]])
+    pads = ((size - 1) // 2, size // 2)
+    geometry = {"window": (size,), "strides": (1,), "dilations": (1,), "pads": pads}
+    mean_square = build(nn.AveragePoolOp, squares, counted_pads=pads, **geometry)
+    base = mean_square.reshape(pixels.shape) * alpha + bias
+    # Nearly every model has the default exponent, and roots are far cheaper than a power.
+    divisor = sqrt(base) * sqrt(sqrt(base)) if beta == 0.75 else build(nn.PowOp, base, beta)
+    return (pixels / divisor).move_axis(-1, 1)

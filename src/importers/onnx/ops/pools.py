@@ -1,0 +1,149 @@
+"""Pools over windows and over whole images, and the inverse of max pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.index import Shape
+from nnopt.dialects.nn.builder import Tensor, build, equal, full, iota, size_value, sqrt, where
+from nnopt.dialects.nn.recipes.addressing import checked_from_start, offsets, scatter, with_shape
+from nnopt.dialects.nn.recipes.patches import OUTSIDE, Window, merge_last
+from nnopt.errors import ModelError
+from nnopt.importers.onnx.registry import Node, converts
+from nnopt.importers.onnx.windows import Ints, sliding_window, stated_window
+
+
+def _rounded_up(window: Window, space: Shape) -> Window:
+    """Pad the ends for `ceil_mode`. No window may start in the end padding."""
+    ends = []
+    for axis, size in enumerate(space):
+        stride, filled = window.strides[axis], window.pads[axis] + size
+        slack = size + window.padding(axis) - window.span(axis)
+        count = index.minimum(index.ceil_div(slack, stride) + 1, index.ceil_div(filled, stride))
+        ends.append(index.maximum(window.reach(axis, count) - filled, 0))
+    return replace(window, pads=(*window.pads[: window.rank], *ends))
+
+
+def _average(x: Tensor, window: Window, counted_pads: Shape) -> Tensor:
+    return build(
+        nn.AveragePoolOp, x, window=window.shape, counted_pads=counted_pads, **window.parameters
+    )
+
+
+@converts("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    window = sliding_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations)
+    counted = window.pads if count_include_pad else (0,) * len(window.pads)
+    return _average(x, _rounded_up(window, x.shape[2:]) if ceil_mode else window, counted)
+
+
+@converts("MaxPool")
+def max_pool(
+    node: Node,
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+) -> list[Tensor]:
+    space = x.shape[2:]
+    window = sliding_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations)
+    window = _rounded_up(window, space) if ceil_mode else window
+    peaks = build(nn.MaxPoolOp, x, window=window.shape, **window.parameters)
+    if len(node.outputs) < 2:
+        return [peaks]
+    area = size_value(index.product(space))
+    found = _find_peaks(x, peaks, window)
+    planes = iota(x.shape[0] * x.shape[1]).reshape([*x.shape[:2], *[1] * window.rank])
+    indices = planes * area + (_column_major(found, space) if storage_order else found)
+    return [peaks, where(found < area, indices, OUTSIDE)]
+
+
+def _find_peaks(x: Tensor, peaks: Tensor, window: Window) -> Tensor:
+    """The offset in its plane of each window's first peak, or the area if it is all padding."""
+    planes = merge_last(x, window.rank)
+    cells, area = window.cells(peaks.shape[2:], x.shape[2:]), size_value(planes.shape[2])
+    values = planes.take(cells, 2)
+    is_peak = equal(values, peaks.unsqueeze([-1])) | ~equal(values, values)
+    return where(is_peak & (cells >= 0), cells, area).reduce("min", [-1]).squeeze([-1])
+
+
+def _column_major(row_major: Tensor, space: Shape) -> Tensor:
+    steps = zip(index.row_major_strides(space), space, strict=True)
+    coordinates = [row_major / size_value(stride) % size_value(size) for stride, size in steps]
+    return offsets(coordinates[::-1], space[::-1])
+
+
+@converts("MaxUnpool")
+def max_unpool(
+    node: Node,
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    window = stated_window(x.shape, kernel_shape, "NOTSET", pads, strides, ())
+    space = (window.reach(axis, n) - window.padding(axis) for axis, n in enumerate(x.shape[2:]))
+    shape = [*x.shape[:2], *space] if output_shape is None else node.sizes(output_shape, "shape")
+    if len(shape) != x.rank:
+        raise ModelError(f"the output shape must have {x.rank} entries, not {len(shape)}")
+    size = index.product(shape)
+    places = checked_from_start(with_shape(indices, x.shape, "indices"), size)
+    return scatter(full([size], 0, x.dtype), places, x).reshape(shape)
+
+
+def _lp_norm(x: Tensor, p: int, add_up: Callable[[Tensor], Tensor]) -> Tensor:
+    if p < 1:
+        raise ModelError(f"p must be positive, not {p}")
+    if p == 1:
+        return add_up(abs(x))
+    if p == 2:
+        return sqrt(add_up(x * x))
+    return build(nn.PowOp, add_up(build(nn.PowOp, abs(x), p)), 1 / p)
+
+
+@converts("LpPool")
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    window = sliding_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations)
+    window = _rounded_up(window, x.shape[2:]) if ceil_mode else window
+    cells = float(index.nominal(index.product(window.shape)))
+    return _lp_norm(x, p, lambda powers: _average(powers, window, window.pads) * cells)
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return _lp_norm(x, p, lambda powers: powers.reduce("sum", range(2, x.rank)))
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(node: Node, x: Tensor) -> Tensor:
+    return x.reduce("max" if node.op_type == "GlobalMaxPool" else "mean", range(2, x.rank))
