@@ -11,16 +11,20 @@ import nnopt
 O3 = ENGINES["O3"]
 
 TRANSPOSED = [
-    ((7,), (16,), dict(strides=[8], pads=[4, 4])),
-    ((5,), (2,), dict(strides=[3], output_padding=[2])),
-    ((9,), (3,), dict(strides=[2], pads=[7, 6])),
-    ((5,), (3,), dict(dilations=[3], pads=[1, 2])),
-    ((4, 5), (3, 3), dict(strides=[2, 2], pads=[1, 1, 1, 1], output_padding=[1, 1], group=2)),
-    ((4, 5), (3, 2), dict(strides=[2, 3], dilations=[2, 2], pads=[1, 0, 2, 1], group=2)),
-    ((4, 5), (3, 4), dict(strides=[2, 3], auto_pad="SAME_UPPER")),
-    ((4, 5), (3, 4), dict(strides=[2, 3], auto_pad="SAME_LOWER", group=4)),
-    ((4, 5), (3, 4), dict(strides=[2, 3], output_shape=[6, 13])),
-    ((2, 3, 2), (2, 3, 1), dict(strides=[2, 2, 1], auto_pad="VALID")),
+    ((7,), (16,), {"strides": [8], "pads": [4, 4]}),
+    ((5,), (2,), {"strides": [3], "output_padding": [2]}),
+    ((9,), (3,), {"strides": [2], "pads": [7, 6]}),
+    ((5,), (3,), {"dilations": [3], "pads": [1, 2]}),
+    (
+        (4, 5),
+        (3, 3),
+        {"strides": [2, 2], "pads": [1, 1, 1, 1], "output_padding": [1, 1], "group": 2},
+    ),
+    ((4, 5), (3, 2), {"strides": [2, 3], "dilations": [2, 2], "pads": [1, 0, 2, 1], "group": 2}),
+    ((4, 5), (3, 4), {"strides": [2, 3], "auto_pad": "SAME_UPPER"}),
+    ((4, 5), (3, 4), {"strides": [2, 3], "auto_pad": "SAME_LOWER", "group": 4}),
+    ((4, 5), (3, 4), {"strides": [2, 3], "output_shape": [6, 13]}),
+    ((2, 3, 2), (2, 3, 1), {"strides": [2, 2, 1], "auto_pad": "VALID"}),
 ]
 
 
@@ -37,7 +41,7 @@ def test_conv_transpose(space, kernel, attributes):
 def test_conv_transpose_serves_every_size(engine, dilations):
     g = Graph()
     x = g.input("x", g.normal(2, 3, 4, 5), ["n", 3, "h", "w"])
-    geometry = dict(strides=[2, 2], pads=[1, 1, 1, 0], dilations=dilations)
+    geometry = {"strides": [2, 2], "pads": [1, 1, 1, 0], "dilations": dilations}
     g.output("y", "ConvTranspose", x, g.input("w", g.normal(3, 2, 4, 3)), **geometry)
     check(engine, g, {"x": g.normal(1, 3, 1, 1)}, {"x": g.normal(3, 3, 7, 2)})
 
@@ -58,9 +62,15 @@ def test_conv_transpose_spreads_infinity_no_further_than_the_window():
 
 
 POOLS = [
-    dict(kernel_shape=[3, 2], strides=[2, 3], pads=[1, 0, 1, 1], ceil_mode=1),
-    dict(kernel_shape=[2, 3], strides=[3, 2], dilations=[2, 2], pads=[0, 2, 1, 1], ceil_mode=1),
-    dict(kernel_shape=[2, 3], strides=[2, 1], auto_pad="SAME_LOWER"),
+    {"kernel_shape": [3, 2], "strides": [2, 3], "pads": [1, 0, 1, 1], "ceil_mode": 1},
+    {
+        "kernel_shape": [2, 3],
+        "strides": [3, 2],
+        "dilations": [2, 2],
+        "pads": [0, 2, 1, 1],
+        "ceil_mode": 1,
+    },
+    {"kernel_shape": [2, 3], "strides": [2, 1], "auto_pad": "SAME_LOWER"},
 ]
 
 
@@ -82,7 +92,7 @@ def test_pools_serve_every_size(attributes):
 def test_max_unpool_puts_the_peaks_back(engine):
     g = Graph()
     x = g.input("x", g.normal(2, 3, 5, 6), ["n", 3, "h", "w"])
-    window = dict(kernel_shape=[2, 2], strides=[2, 2])
+    window = {"kernel_shape": [2, 2], "strides": [2, 2]}
     pooled = g.ops("peaks places", "MaxPool", x, **window)
     g.output("y", "MaxUnpool", *pooled, g.op("Shape", x), **window)
     check(engine, g, {"x": g.normal(1, 3, 4, 7)}, oracle=run_reference)

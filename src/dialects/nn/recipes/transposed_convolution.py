@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build, concat, iota
+from nnopt.dialects.nn.recipes.padding import pad_axis
 from nnopt.dialects.nn.recipes.patches import Window, add_patches
 
 _MAX_PHASED_RANK = 3
@@ -79,10 +80,7 @@ def _by_phases(
         axis, place = axes[len(chosen)], rank + 2 + len(chosen)
         parts = [phases([*chosen, run]) for run in axis.runs]
         joined = concat(parts, place) if len(parts) > 1 else parts[0]
-        if (untouched := axis.stride - joined.shape[place]) == 0:
-            return joined
-        ends = nn.replaced((0,) * joined.rank, place, untouched)
-        return build(nn.PadOp, joined, pads=(0,) * joined.rank + ends)
+        return pad_axis(joined, place, 0, axis.stride - joined.shape[place])  # No tap is there.
 
     pairs = [place for axis in range(rank) for place in (1 + axis, rank + 2 + axis)]
     result = phases([]).transpose([0, *pairs, rank + 1, 2 * rank + 2])

@@ -6,8 +6,12 @@ from dataclasses import replace
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Shape
-from nnopt.dialects.nn.builder import Tensor, build
+from nnopt.dialects.nn.builder import Tensor, build, concat
 from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.dialects.nn.recipes.interpolation import Linear
+from nnopt.dialects.nn.recipes.padding import pad_axis
+from nnopt.dialects.nn.recipes.patches import merge_last
+from nnopt.dialects.nn.recipes.sampling import sample
 from nnopt.dialects.nn.recipes.transposed_convolution import transposed_convolution
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
@@ -86,3 +90,88 @@ def conv_transpose(
     if any(index.at_most(size, -1) for size in space):
         raise ModelError(f"the result would have the spatial sizes {listed(space)}")
     return transposed_convolution(x, weights, bias, window, group, space)
+
+
+@converts("DeformConv")
+def deform_conv(
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    offset: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    kernel = _kernel(weights, kernel_shape)
+    window = stated_window(x.shape, kernel, "NOTSET", pads, strides, dilations)
+    _require_groups(x, offset_group)
+    (batch, channels, *space), rank = x.shape, window.rank
+    counts, cells = window.counts(x.shape[2:]), index.product(kernel)
+
+    # Each offset group is sampled as an image of its own, at [image, *counts, *kernel].
+    def per_cell(values: Tensor) -> Tensor:
+        spread = values.reshape([batch * offset_group, cells, *counts]).move_axis(1, -1)
+        return spread.reshape([batch * offset_group, *counts, *kernel])
+
+    offset = with_shape(offset, [batch, offset_group * cells * rank, *counts], "offsets")
+    shifts = offset.reshape([batch * offset_group, cells, rank, *counts])
+    coordinates = []
+    for axis, count in enumerate(counts):
+        others = [1 + place for place in range(2 * rank) if place % rank != axis]
+        regular = window.positions(axis, count).unsqueeze([0, *others]).cast(x.dtype)
+        coordinates.append(regular + per_cell(shifts.narrow(2, axis, 1)))
+    images = x.reshape([batch * offset_group, channels // offset_group, *space])
+    samples = sample(images, coordinates, Linear(), border=None)
+    if mask is not None:
+        mask = with_shape(mask, [batch, offset_group * cells, *counts], "mask")
+        samples *= per_cell(mask).unsqueeze([-1])
+
+    # What is left is a convolution that takes the cells of each window as its one spatial axis.
+    area = index.product(counts)
+    patches = samples.reshape([batch, offset_group, area, cells, channels // offset_group])
+    patches = patches.transpose([0, 2, 3, 1, 4]).reshape([batch, area * cells, channels])
+    (stride,) = node.static([cells], "shape of the window")
+    flat = merge_last(weights, rank)
+    result = conv(patches.move_axis(-1, 1), flat, bias, group=group, strides=[stride])
+    return result.reshape([*result.shape[:2], *counts])
+
+
+@converts("CausalConvWithState")
+def causal_conv_with_state(
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    past_state: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> list[Tensor]:
+    if activation not in ("none", "silu", "swish"):
+        raise ModelError(f"'{activation}' is not an activation")
+    if x.rank != 3 or weights.rank != 3:
+        raise ModelError(
+            f"expected rank 3, not shapes {listed(x.shape)} and {listed(weights.shape)}"
+        )
+    window = stated_window(x.shape, weights.shape[2:], "NOTSET", (), (), [dilation])
+    (channels,) = node.static(weights.shape[:1], "number of channels")
+    x = with_shape(x, nn.replaced(x.shape, 1, channels), "input")
+    length, history = x.shape[2], window.span(0) - 1
+    if past_state is None:
+        samples = pad_axis(x, 2, history, 0)
+    else:
+        samples = concat([with_shape(past_state, [*x.shape[:2], history], "past state"), x], 2)
+    # A convolution needs one window even if the input is empty.
+    pads = (0, index.maximum(1 - length, 0))
+    operands = (samples, weights) if bias is None else (samples, weights, bias)
+    result = build(nn.ConvOp, *operands, groups=channels, **replace(window, pads=pads).parameters)
+    result = result.narrow(2, 0, length)
+    if activation != "none":
+        result *= build(nn.SigmoidOp, result)
+    return [result, samples.narrow(2, length, history)]

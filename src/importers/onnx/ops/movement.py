@@ -6,8 +6,6 @@ import functools
 import operator
 from collections.abc import Sequence
 
-import numpy as np
-
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, F64, I64, Array
 from nnopt.dialects.index import Index
@@ -15,7 +13,7 @@ from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.control_builder import as_size
 from nnopt.dialects.syntax import listed
-from nnopt.errors import ModelError, UnsupportedError
+from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, Takes, converts
 
 Ints = Sequence[int]
@@ -164,7 +162,7 @@ def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
 
 @converts("Concat", takes=Takes.NARROW)
 def concat(first: Tensor, *rest: Tensor, axis: int) -> Tensor:
-    return build(nn.ConcatOp, first, *rest, axis=first.axis(axis))
+    return builder.concat([first, *rest], axis)
 
 
 @converts("Split", takes=Takes.NARROW)
@@ -240,39 +238,3 @@ def _clamp(position: Index, length: Index, low: Index, high: Index) -> Index:
         # Adds the length exactly when the position is negative.
         position += length * index.minimum(index.maximum(-position, 0), 1)
     return index.minimum(index.maximum(position, low), high)
-
-
-@converts("Pad")
-def pad_by_attributes(
-    x: Tensor, *, pads: Ints, mode: str = "constant", value: float = 0.0
-) -> Tensor:
-    return _pad(x, pads, mode, value)
-
-
-@converts("Pad", since=11)
-def pad_by_inputs(
-    node: Node,
-    x: Tensor,
-    pads: Tensor,
-    value: Tensor | None = None,
-    axes: Tensor | None = None,
-    *,
-    mode: str = "constant",
-) -> Tensor:
-    given = node.sizes(pads, "pads", signed=True)
-    chosen = range(x.rank) if axes is None else [x.axis(axis) for axis in node.ints(axes, "axes")]
-    if len(given) != 2 * len(chosen):
-        raise ModelError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(given)}")
-    widths: list[Index] = [0] * (2 * x.rank)
-    for position, axis in enumerate(chosen):
-        widths[axis], widths[x.rank + axis] = given[position], given[len(chosen) + position]
-    fill = np.zeros(1, x.dtype) if value is None else node.value(value, "padding value")
-    if fill.dtype == object:
-        raise UnsupportedError("the padding value cannot depend on a symbolic dimension")
-    return _pad(x, widths, mode, fill.item(0) if fill.size else 0)
-
-
-def _pad(x: Tensor, pads: Sequence[Index], mode: str, fill: float) -> Tensor:
-    if mode != "constant":
-        raise UnsupportedError(f"the padding mode '{mode}' is not supported")
-    return build(nn.PadOp, x, pads=tuple(pads), fill=fill)

@@ -1,0 +1,62 @@
+"""Interpolation along one axis: which cells a fractional coordinate meets, with what weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nnopt.dialects import nn
+from nnopt.dialects.dtypes import F32, F64, I64, DType
+from nnopt.dialects.index import Index
+from nnopt.dialects.nn.builder import Tensor, build, iota, maximum, size_value, where
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Both tensors have the shape [..., tap]. Positions may lie beyond the ends of the axis."""
+
+    positions: Tensor
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class Linear:
+    radius = 1
+
+    def weigh(self, distance: Tensor) -> Tensor:
+        return maximum(1 - distance, 0)
+
+
+@dataclass(frozen=True)
+class Cubic:
+    """Keys's cubic convolution, whose slope at distance 1 is `a`."""
+
+    a: float = -0.75
+    radius = 2
+
+    def weigh(self, distance: Tensor) -> Tensor:
+        near = ((self.a + 2) * distance - (self.a + 3)) * distance * distance + 1
+        far = self.a * (distance - 1) * (distance - 2) * (distance - 2)
+        return where(distance >= 2, 0, where(distance >= 1, far, near))
+
+
+Filter = Linear | Cubic
+
+
+def taps_around(
+    coordinates: Tensor, kernel: Filter, reach: Index | None = None, zoom: Tensor | None = None
+) -> Taps:
+    """A `zoom` below 1 stretches the filter, which then meets `reach` cells on either side."""
+    reach = kernel.radius if reach is None else reach
+    at = coordinates.unsqueeze([-1])
+    below, steps = build(nn.FloorOp, at), iota(2 * reach) - size_value(reach - 1)
+    distance = abs(steps.cast(at.dtype) - (at - below))
+    return Taps(
+        below.cast(I64) + steps, kernel.weigh(distance if zoom is None else distance * zoom)
+    )
+
+
+def blending_type(dtype: DType) -> DType:
+    """The float type in which elements are blended."""
+    if dtype.kind == "f":
+        return dtype
+    return F32 if dtype.itemsize <= 2 else F64

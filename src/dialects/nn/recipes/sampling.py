@@ -1,0 +1,75 @@
+"""Reading images at fractional coordinates that come from data.
+
+An image is laid out as one row of channels for each cell, so that a read is a run of vectors.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import I64
+from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.nn.builder import Tensor, build, iota, maximum, minimum, size_value, where
+from nnopt.dialects.nn.recipes.interpolation import Filter, Taps, blending_type, taps_around
+from nnopt.dialects.nn.recipes.padding import Border, bring_inside, pad_axis
+from nnopt.dialects.nn.recipes.patches import OUTSIDE, cell_offsets, crossed, merge_last
+
+_FAR = 2.0**48
+"""Beyond any image, and yet safe to do integer arithmetic on."""
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The cells of a batch of images, followed by a row of zeros for reads outside them."""
+
+    rows: Tensor
+    space: Shape
+
+    @staticmethod
+    def of(x: Tensor) -> Cells:
+        batch, channels, *space = x.shape
+        rows = x.move_axis(1, -1).reshape([batch * index.product(space), channels])
+        return Cells(pad_axis(rows, 0, 0, 1), tuple(space))
+
+    def read(self, images: Tensor, positions: Sequence[Tensor]) -> Tensor:
+        """Every combination of positions [..., k] on each axis, as [..., combination, channel]."""
+        within = cell_offsets(positions, self.space)
+        first = images * size_value(index.product(self.space))
+        return self.rows.take(where(within < 0, OUTSIDE, first + within))
+
+    def weighted(self, images: Tensor, taps: Sequence[Taps]) -> Tensor:
+        """The terms of an interpolation, as [..., term, channel]."""
+        weights = functools.reduce(operator.mul, crossed([axis.weights for axis in taps]))
+        weights = merge_last(weights, len(taps)).cast(self.rows.dtype).unsqueeze([-1])
+        return self.read(images, [axis.positions for axis in taps]) * weights
+
+
+def sample(
+    x: Tensor, coordinates: Sequence[Tensor], kernel: Filter | None, border: Border | None
+) -> Tensor:
+    """Each image at its own coordinates, [batch, ...] for each axis, as [batch, ..., channel].
+
+    With no `kernel` the nearest cell is read, and with no `border` zeros surround the image.
+    """
+
+    def inside(positions: Tensor, length: Index) -> Tensor:
+        return positions if border is None else bring_inside(positions, length, border)
+
+    images = iota(x.shape[0]).along(0, coordinates[0].rank + 1)
+    axes = [
+        (maximum(minimum(at, _FAR), -_FAR), length)
+        for at, length in zip(coordinates, x.shape[2:], strict=True)
+    ]
+    if kernel is None:
+        nearest = [inside(build(nn.RoundOp, at).cast(I64), length) for at, length in axes]
+        return Cells.of(x).read(images, [at.unsqueeze([-1]) for at in nearest]).squeeze([-2])
+    taps = []
+    for at, length in axes:
+        around = taps_around(at, kernel)
+        taps.append(Taps(inside(around.positions, length), around.weights))
+    terms = Cells.of(x.cast(blending_type(x.dtype))).weighted(images, taps)
+    return terms.reduce("sum", [-2]).squeeze([-2]).cast(x.dtype)
