@@ -34,6 +34,9 @@ from nnopt.dialects.nn.recipes.extremes import position_of_extreme
 SHORT_ROW = 256
 """Up to this length, comparing all pairs in vectors is faster than a pass for each bit."""
 
+TINY_ROW = 64
+"""Up to this length, sorting a whole row is faster than first selecting a few of its keys."""
+
 
 def sort_keys(x: Tensor, descending: bool = False) -> Tensor:
     """Unsigned integers that order as `x` does. NaN is above every number, and -0 equals 0."""
@@ -86,7 +89,7 @@ def first_in_order(keys: Tensor, count: Index) -> Tensor:
     length = keys.shape[1]
     if count == 1 and index.at_most(1, length):
         return position_of_extreme(keys, "min", 1)
-    if count == length or index.at_most(length, SHORT_ROW):
+    if count == length or index.at_most(length, TINY_ROW):
         return sorted_order(keys).narrow(1, 0, count)
     chosen = _smallest_unsorted(keys, count)
     return take_along(chosen, sorted_order(take_along(keys, chosen, 1)), 1)
