@@ -14,7 +14,7 @@ from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant, rebuild
 from nnopt.dialects.nn.known_values import compute_ahead, constant_value, stated_value
 from nnopt.transforms.graph_pass import GraphPass
-from nnopt.transforms.matching import either_order
+from nnopt.transforms.matching import either_order, producer, scalar_constant
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites, rewrite
 
 Layer = nn.ConvOp | nn.MatmulOp
@@ -27,7 +27,8 @@ class FoldPass(GraphPass):
     name = "fold"
 
     def transform(self, graph: nn.Graph) -> None:
-        apply_rewrites(graph, [constant_folding(graph), expand_batch_norm, fold_scale, fold_shift])
+        rewrites = [expand_batch_norm, fold_scale, fold_shift, scale_after_product]
+        apply_rewrites(graph, [constant_folding(graph), *rewrites])
 
 
 def constant_folding(graph: nn.Graph) -> Rewrite:
@@ -108,6 +109,24 @@ def fold_shift(op: nn.AddOp | nn.SubOp) -> Tensor | None:
         total = bias - shift if isinstance(op, nn.SubOp) else bias + shift
         folded = constant(total, op.type.dtype, _name_of(*reversed(op.operands)))
     return rebuild(layer, Tensor(layer.input), Tensor(layer.weights), folded)
+
+
+@rewrite
+def scale_after_product(op: nn.MatmulOp) -> Tensor | None:
+    """(a * s) @ b  ->  (a @ b) * s, and likewise for b, which then needs no kernel of its own.
+
+    Attention is exported so. The scale must be moderate, or the bare product might overflow.
+    """
+    if op.bias is not None or op.type.dtype.kind != "f" or producer(op.weights, nn.ConstantOp):
+        return None
+    for side, operand in enumerate(op.operands):
+        scaled = producer(operand, nn.MulOp) if operand.has_one_use() else None
+        for x, other in either_order(scaled) if scaled else ():
+            scale = scalar_constant(other)
+            if scale is not None and x.type == operand.type and 2**-8 <= abs(scale) <= 2**8:
+                factors = [Tensor(x if n == side else given) for n, given in enumerate(op.operands)]
+                return rebuild(op, *factors) * scale
+    return None
 
 
 def _layer_and_channel_constant(op: nn.BinaryOp) -> tuple[Layer, Array, Array] | None:

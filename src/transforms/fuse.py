@@ -33,6 +33,9 @@ from nnopt.dialects.stages import Stage, StagePass
 MAX_GROUP = 32
 """Longer chains are cut. That costs one trip through memory, and bounds the size of a kernel."""
 
+MANY_READS = 256
+"""Of each element. Below this, a kernel transposes what it needs of an operand as it goes."""
+
 
 @dataclass(frozen=True)
 class FusePass(StagePass):
@@ -199,12 +202,18 @@ class _Group:
                 return "the ops after it do not use each of its elements once"
             return None
         reads = [d.read for value, loops in formulas for d in _demands(value, loops)]
-        if not all(map(_is_affine, reads)):
+        if not all(index.is_affine(_offset(read)) for read in reads):
             return "its operands would be read at uneven steps"
         is_view = isinstance(first, _Probe) and first.read.plain_indices is not None
         work = sum(index.nominal(index.product(loops.values())) for _, loops in places)
         if not is_view and work > index.nominal(op.type.size):
             return "its elements would be computed more than once"
+        if is_view and work >= MANY_READS * index.nominal(op.type.size):
+            column = next(reversed(self.writes[0].axes), "")
+            demanded = (demand.read for demand in self.demands[op.result].values())
+            steps = [_step(read, column) for read in (*demanded, *reads)]
+            if steps[0] == 1 and steps[-1] not in (0, 1):
+                return "it is read so often that it is better transposed in memory once"
         return None
 
     def _note(self, formulas: Sequence[tuple[Scalar, Axes]]) -> None:
@@ -220,6 +229,10 @@ class _Group:
         return len(self.writes) == 1 and len(visited) == len(loops) and {*visited} == {*loops}
 
 
-def _is_affine(read: Read) -> bool:
+def _offset(read: Read) -> Index:
     direct = (0 if isinstance(position, Checked) else position for position in read.at)
-    return index.is_affine(index.linearize(direct, read.shape))
+    return index.linearize(direct, read.shape)
+
+
+def _step(read: Read, axis: str) -> Index | None:
+    return index.stride_along(_offset(read), axis)

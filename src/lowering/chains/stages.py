@@ -39,6 +39,8 @@ class Stage:
     """For each operand and each of its axes, the positions at which it is loaded."""
     arithmetic: Sequence[tuple[str, ...]]
     """For each arithmetic op, the axes around it."""
+    periods: tuple[int, ...]
+    """Along each axis of the result, a tile holds whole groups of this size, which share work."""
 
     @staticmethod
     def of(kernel: loop.KernelOp) -> Stage | None:
@@ -63,19 +65,11 @@ class Stage:
         loads = ([op.at.data for op in users if isinstance(op, loop.LoadOp)] for users in operands)
         reads = [[*map(frozenset, zip(*positions, strict=True))] for positions in loads]
         computing = (op for op in kernel.walk() if isinstance(op, loop.ComputeOp))
-        return Stage(kernel, axes, extents, reads, [tuple(_axes_around(op)) for op in computing])
+        arithmetic = [tuple(_axes_around(op)) for op in computing]
+        return Stage(kernel, axes, extents, reads, arithmetic, _periods(kernel, axes))
 
     def buffer(self, argument: int) -> loop.BufferType:
         return loop.buffer_type(self.kernel.args[argument])
-
-    def period(self, axis: int) -> int:
-        """Tiles along an axis of the result must start at multiples of this to be all alike."""
-        indices = (p.index or 0 for operand in self.reads for along in operand for p in along)
-        atoms = (atom for position in indices for atom in index.atoms(position))
-        divided = (a for a in atoms if a.kind == "floordiv" and a.args[0] != 0)
-        return math.lcm(
-            *(index.nominal(a.args[1]) for a in divided if self.result_axes[axis] in a.variables)
-        )
 
     def restricted(self, result: Region) -> Tile:
         spans = {name: span for name, span in zip(self.result_axes, result, strict=True) if name}
@@ -97,6 +91,11 @@ class Tile:
         if index.variables(position).isdisjoint(self.shifts):
             return position
         return index.substitute(position, self.shifts, self.extents)
+
+    @property
+    def keeps_groups(self) -> bool:
+        spans = zip(self.result, self.stage.periods, strict=True)
+        return all(x.start == 0 or x.start % n == x.size % n == 0 for x, n in spans if n > 1)
 
     def operations(self) -> int:
         trips = {name: index.nominal(extent) for name, extent in self.extents.items()}
@@ -145,6 +144,14 @@ class Tile:
             if not index.symbols(*(self.extents[name] for name in names)):
                 return int(reach.low), int(reach.high)
         return None
+
+
+def _periods(kernel: loop.KernelOp, axes: Sequence[str | None]) -> tuple[int, ...]:
+    periods = dict.fromkeys(axes, 1)
+    for op in kernel.walk():
+        if isinstance(op, loop.ChooseOp):
+            periods |= dict.fromkeys(index.variables(*op.indices), len(op.options))
+    return tuple(periods[name] for name in axes)
 
 
 def _axes_around(op: Operation) -> Iterator[str]:

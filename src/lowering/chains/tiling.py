@@ -74,10 +74,10 @@ def _candidates(last: Stage) -> Iterator[list[dict[int, index.Index]]]:
     shape = last.buffer(-1).shape
     axes = [axis for axis, size in enumerate(shape[:-1]) if size != 1][:3]
     for axis in axes:
-        others = [other for other in axes if other != axis and last.period(other) == 1]
-        counts: Sequence[index.Index] = [shape[axis]] if last.period(axis) == 1 else []
-        if isinstance(size := shape[axis], int) and size % last.period(axis) == 0:
-            steps = size // last.period(axis)
+        others = [other for other in axes if other != axis and last.periods[other] == 1]
+        counts: Sequence[index.Index] = [shape[axis]] if last.periods[axis] == 1 else []
+        if isinstance(size := shape[axis], int) and size % last.periods[axis] == 0:
+            steps = size // last.periods[axis]
             tile_sizes = {-(-steps // count) for count in range(2, min(steps, MAX_TILES) + 1)}
             counts = _thinned(sorted({steps, *(-(-steps // each) for each in tile_sizes)}))
         for number in range(len(others) + 1):
@@ -98,7 +98,7 @@ def _cut(last: Stage, counts: dict[int, index.Index]) -> tuple[tuple[loop.Axis, 
     """Tiles of one size. The last on an axis moves back to be full."""
     axes, region = [], [Span(0, size) for size in last.buffer(-1).shape]
     for axis, count in counts.items():
-        name, period = f"{last.result_axes[axis]}_tile", last.period(axis)
+        name, period = f"{last.result_axes[axis]}_tile", last.periods[axis]
         steps = region[axis].size // period
         each = 1 if count == steps else index.ceil_div(steps, count)
         start = each * index.variable(name)
@@ -116,7 +116,7 @@ def _estimate(chain: Chain, counts: dict[int, index.Index], machine: loop.Machin
         return None
     tiles = chain.tiles(region)
     *between, result = (elements(x.result) * x.stage.buffer(-1).dtype.itemsize for x in tiles)
-    if sum(between) > machine.l2_bytes // 2:
+    if sum(between) > machine.l2_bytes // 2 or not all(x.keeps_groups for x in tiles):
         return None
 
     count = index.nominal(index.product(axis.extent for axis in axes))

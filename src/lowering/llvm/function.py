@@ -309,9 +309,14 @@ class Function:
     def extract(self, vector: SSAValue, lane: int) -> SSAValue:
         return self.emit(llvmx.ExtractElementOp, [vector, self.integer(lane)], element_of(vector))
 
-    def shuffle(self, vector: SSAValue, lanes: Sequence[int]) -> SSAValue:
+    def shuffle(
+        self, vector: SSAValue, lanes: Sequence[int], second: SSAValue | None = None
+    ) -> SSAValue:
+        """The lanes of `second` are numbered after those of `vector`."""
         kind = vector_type(element_of(vector), len(lanes))
-        return self.emit(llvm.ShuffleVectorOp, [vector, vector], kind, mask=_i32_array(*lanes))
+        return self.emit(
+            llvm.ShuffleVectorOp, [vector, second or vector], kind, mask=_i32_array(*lanes)
+        )
 
     def binary(self, kind: type[Operation], a: SSAValue, b: SSAValue) -> SSAValue:
         operands = self.matched(a, b)

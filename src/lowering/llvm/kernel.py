@@ -16,7 +16,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import i8, i64
@@ -32,11 +32,15 @@ from nnopt.lowering.llvm.dataflow import Dataflow
 from nnopt.lowering.llvm.function import POINTER, State, element_of, lanes_of
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.memory import Access, Lanes, Memory
+from nnopt.lowering.llvm.transposition import column_of
 
 Point = Mapping[str, int]
 """For each tile axis, its value or, for the vector axis, the number of the register."""
 
 Body = Callable[[State], State]
+
+MIN_TRANSPOSED = 4
+"""For fewer columns than this, gathers are faster than loading every row."""
 
 
 @dataclass(frozen=True)
@@ -290,7 +294,40 @@ class BodyEmitter:
         access, scope = self._access(op, point), self.dataflow.settled_within(op)
         if scope is None:
             return self.memory.load(access)
+        if (across := self._transposing_axis(op, access)) is not None:
+            return self._load_transposed(op, point, across, scope)
         return self.function.once((scope, access), lambda: self.memory.load(access))
+
+    def _transposing_axis(self, op: loop.LoadOp, access: Access) -> str | None:
+        """An unrolled axis along which a load is contiguous, if it is not along the lanes."""
+        lanes = access.lanes
+        if lanes is None or not isinstance(lanes.active, int) or op.lookups or op.is_padded:
+            return None
+        strides = {name: index.stride_along(op.offset, name) for name in self._tile}
+        if any(x.lanes and strides[name] in (0, 1) for name, x in self._tile.items()):
+            return None
+        fitting = (n for n, x in self._tile.items() if MIN_TRANSPOSED <= x.count <= lanes.count)
+        return next((name for name in fitting if strides[name] == 1), None)
+
+    def _load_transposed(
+        self, op: loop.LoadOp, point: Point, across: str, scope: Operation
+    ) -> SSAValue:
+        first = self._access(op, {**point, across: 0})
+        assert first.lanes is not None
+        lane, width = first.lanes.number, first.lanes.count
+        (vector,) = (name for name, member in self._tile.items() if member.lanes)
+        last = min(index.nominal(first.lanes.active), width) - 1
+
+        def row(number: int) -> SSAValue:
+            turned = {
+                across: index.variable(lane),
+                vector: point[vector] * width + min(number, last),
+            }
+            at = (self._resolve(index.substitute(x, turned), point) for x in op.indices)
+            lanes = Lanes(width, lane, self._tile[across].count)
+            return self.memory.load(replace(first, at=tuple(at), lanes=lanes))
+
+        return column_of(self.function, (scope, first, across), row, width, point[across])
 
     def _choose(self, op: loop.ChooseOp, point: Point) -> SSAValue:
         function, position = self.function, self._resolve(op.position.data, point)

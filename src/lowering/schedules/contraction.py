@@ -98,17 +98,23 @@ def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
     blocks, tiles, tile_rows = _tile_rows(plan, match, rows, tile, batch, panel, lane)
     plan.reorder([*batch, *blocks, panel, *tiles, *tile_rows, lane])
     plan.run_in_parallel(nest, [*batch, *blocks, panel])
+    position, packs = plan.argument_of(match.b), plan.can_pack(match.b)
+    copies = position is not None and tiles and not packs and not is_contiguous(match.b, lane)
+    if copies:
+        _copy_panels(plan, match, panel, lane, lanes)
     _unroll_sum(plan, match.reduction, tile)
-    chunks = _cut_long_sum(plan, match, tiles, lane)
-    packed = _stage_panels(plan, match, panel, tiles, lane, lanes)
+    chunks = None if copies else _cut_long_sum(plan, match, tiles, lane)
+    if packs:
+        plan.pack(match.b, lane)
     if tile_rows:
         plan.step("unroll", *tile_rows)
     plan.step("vectorize", lane, lanes)
     if chunks is not None:
         plan.step("chunk", chunks, panel)
     # With fewer passes over a panel, there is too little arithmetic to hide the fetch behind.
-    if packed is not None and (chunks or plan.size(panel) > 1) and plan.size(*tiles) > 2:
-        plan.step("prefetch", packed, chunks or panel, *tiles)
+    if packs and (chunks or plan.size(*batch, panel) > 1) and plan.size(*tiles) > 2:
+        assert position is not None
+        plan.step("prefetch", position, chunks or panel, *tiles)
     return True
 
 
@@ -119,8 +125,6 @@ def _cut_long_sum(plan: Plan, match: _Contraction, tiles: list[str], lane: str) 
     count = -(-plan.size(first, *rest, lane) * itemsize // (plan.machine.l2_bytes // 3))
     if count < 2 or plan.size(*tiles) < 2 or plan.kernel.axes[first].in_registers:
         return None
-    if not (plan.can_pack(match.b) or is_contiguous(match.b, lane)):
-        return None  # The copy of a panel is made for the whole sum.
     return plan.split(first, -(-plan.size(first) // count), "chunk", "part")[0]
 
 
@@ -218,16 +222,13 @@ def _unroll_sum(plan: Plan, reduction: loop.ReduceOp, tile: Tile) -> None:
         plan.step("unroll", plan.split(last.name, factor, "steps", "step")[1])
 
 
-def _stage_panels(
-    plan: Plan, match: _Contraction, panel: str, tiles: list[str], lane: str, lanes: int
-) -> int | None:
-    """Make the rows of a panel contiguous. Gives the argument's number if that took packing."""
-    position = plan.argument_of(match.b)
-    if plan.can_pack(match.b):
-        plan.pack(match.b, lane)
-        return position
-    if position is not None and tiles and not is_contiguous(match.b, lane):
-        used = [name for name in match.reduction.names if name in index.variables(match.b.offset)]
-        plan.step("cache", position, panel, *used, lane)
+def _copy_panels(plan: Plan, match: _Contraction, panel: str, lane: str, lanes: int) -> None:
+    """Make the rows of each panel contiguous at run time, in scratch memory."""
+    position, offset = plan.argument_of(match.b), match.b.offset
+    assert position is not None
+    used = [name for name in match.reduction.names if name in index.variables(offset)]
+    plan.step("cache", position, panel, *used, lane)
+    if used and index.stride_along(offset, used[-1]) == 1:
+        plan.transpose_in_squares(f"{used[-1]}_copy{position}", f"{lane}_copy{position}", lanes)
+    else:
         plan.step("vectorize", f"{lane}_copy{position}", lanes)
-    return None

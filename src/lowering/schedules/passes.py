@@ -30,12 +30,14 @@ from nnopt.lowering.schedules.streaming import (
     schedule_lanes_across,
     schedule_lanes_within,
     schedule_ordered,
+    schedule_transpose,
 )
 
 CPU_RULES = (
     schedule_ordered,
     schedule_contraction,
     schedule_choices,
+    schedule_transpose,
     schedule_lanes_across,
     schedule_lanes_within,
 )

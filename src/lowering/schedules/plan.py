@@ -83,6 +83,19 @@ class Plan:
         if names and [n for n in self.subject.loop_of(names[0]).names if n in names] != [*names]:
             self.step("reorder", *names)
 
+    def transpose_in_squares(self, row: str, column: str, lanes: int) -> list[str]:
+        """Tile a loop that loads along `row` and stores along `column`. Gives its outer axes."""
+        nest = self.subject.loop_of(row)
+        inner = [
+            self.split(row, lanes, "band", "row")[1],
+            self.split(column, lanes, "strip", "lane")[1],
+        ]
+        outer = [name for name in nest.names if name not in inner]
+        self.reorder([*outer, *inner])
+        self.step("unroll", inner[0])
+        self.step("vectorize", inner[1], lanes)
+        return outer
+
     def run_in_parallel(self, nest: loop.LoopOp, names: Sequence[str]) -> None:
         """Share leading axes among the threads, if the work is worth it."""
         worthwhile = _work(nest) >= PARALLEL_WORK or index.symbols(*self.kernel.extents.values())

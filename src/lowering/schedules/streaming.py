@@ -19,6 +19,9 @@ VECTORS = 4
 SMALL_WINDOW = 7
 """A window's last axis is unrolled up to this size, so that neighbouring results share loads."""
 
+SMALL_BODY = 12
+"""A body of more ops is not worth a copy for each row of a square; it hides the gathers anyway."""
+
 
 def schedule_ordered(plan: Plan, nest: loop.LoopOp) -> bool:
     """A loop with an ordered axis keeps its order, but an independent last axis can be vectors."""
@@ -49,6 +52,25 @@ def schedule_choices(plan: Plan, nest: loop.LoopOp) -> bool:
     _share_out(plan, nest, outer)
     plan.step("unroll", *unrolled)
     plan.step("vectorize", lane, lanes)
+    return True
+
+
+def schedule_transpose(plan: Plan, nest: loop.LoopOp) -> bool:
+    """A load that is contiguous along an axis other than the last is turned in registers."""
+    if any(op.regions for op in nest.body.block.ops) or not isinstance(nest, loop.ForOp):
+        return False
+    *others, column = nest.names
+    lanes, loads = _lanes(plan, nest), [x for x in accesses(nest) if isinstance(x, loop.LoadOp)]
+    strided = [x for x in loads if not is_contiguous(x, column) and not _packable(plan, x)]
+    rows = [
+        name
+        for load in strided
+        for name in others
+        if index.stride_along(load.offset, name) == 1 and not load.is_padded and not load.lookups
+    ]
+    if not rows or 2 * plan.size(rows[0]) < lanes or len(nest.body.block.ops) > SMALL_BODY:
+        return False
+    _share_out(plan, nest, plan.transpose_in_squares(rows[0], column, lanes))
     return True
 
 
