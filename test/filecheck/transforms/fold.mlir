@@ -174,3 +174,27 @@ func.func @division_by_zero_stays(%x: !nn.tensor<f32[3, 1]>) -> !nn.tensor<f32[3
 // CHECK-NEXT:   %product = nn.matmul %x, %w : f32[3, 2]
 // CHECK-NEXT:   %scaled = nn.div %product, %s : f32[3, 2]
 // CHECK-NEXT:   func.return %scaled :
+
+// -----
+
+func.func @scale_moves_after_product(%q: !nn.tensor<f32[3, 4]>, %k: !nn.tensor<f32[4, 5]>) -> !nn.tensor<f32[3, 5]> {
+  %s = nn.constant [0.5] : f32[]
+  %scaled = nn.mul %k, %s : f32[4, 5]
+  %scores = nn.matmul %q, %scaled : f32[3, 5]
+  func.return %scores : !nn.tensor<f32[3, 5]>
+}
+// CHECK-LABEL: @scale_moves_after_product(
+// CHECK-NEXT:   %[[PRODUCT:.*]] = nn.matmul %q, %k : f32[3, 5]
+// CHECK-NEXT:   %[[SCALE:.*]] = nn.constant [0.5] : f32[]
+// CHECK-NEXT:   nn.mul %[[PRODUCT]], %[[SCALE]] : f32[3, 5]
+
+// -----
+
+func.func @tiny_scale_stays_before_product(%q: !nn.tensor<f32[3, 4]>, %k: !nn.tensor<f32[4, 5]>) -> !nn.tensor<f32[3, 5]> {
+  %s = nn.constant [1.0e-20] : f32[]
+  %scaled = nn.mul %k, %s : f32[4, 5]
+  %scores = nn.matmul %q, %scaled : f32[3, 5]
+  func.return %scores : !nn.tensor<f32[3, 5]>
+}
+// CHECK-LABEL: @tiny_scale_stays_before_product(
+// CHECK:        %scores = nn.matmul %q, %scaled

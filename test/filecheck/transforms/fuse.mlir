@@ -198,3 +198,19 @@ func.func @concat_takes_producers_but_no_epilogue(%x: !nn.tensor<f32[4]>) -> !nn
 // CHECK-NEXT:   }
 // CHECK-NEXT:   %negated = nn.neg %0 : f32[8]
 // CHECK-NEXT:   func.return %negated :
+
+// -----
+
+func.func @transpose_read_by_many_rows_is_stored(%few: !nn.tensor<f32[100, 8]>, %many: !nn.tensor<f32[300, 8]>, %k: !nn.tensor<f32[50, 8]>) -> (!nn.tensor<f32[100, 50]>, !nn.tensor<f32[300, 50]>) {
+  %fused = nn.transpose %k {order = [1, 0]} : f32[8, 50]
+  %short = nn.matmul %few, %fused : f32[100, 50]
+  %stored = nn.transpose %k {order = [1, 0]} : f32[8, 50]
+  %long = nn.matmul %many, %stored : f32[300, 50]
+  func.return %short, %long : !nn.tensor<f32[100, 50]>, !nn.tensor<f32[300, 50]>
+}
+// CHECK-LABEL: @transpose_read_by_many_rows_is_stored(
+// CHECK-NEXT:   nn.fused : f32[100, 50] {
+// CHECK:          nn.yield %short
+// CHECK-NEXT:   }
+// CHECK-NEXT:   %stored = nn.transpose %k
+// CHECK-NEXT:   %long = nn.matmul %many, %stored

@@ -145,3 +145,10 @@ def test_softmax_and_layer_norm_of_any_size(compiled):
         expected = numpy_softmax(x, 0), numpy_softmax(x, 1), numpy_layer_norm(x)
         for y, wanted in zip(model(x), expected, strict=True):
             assert_close(y, wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, np.bool_])
+@pytest.mark.parametrize("shape", [(32, 16), (2, 37, 21), (5, 50), (1, 19, 8)], ids=str)
+def test_transpose(compiled, shape, dtype):
+    x = (40 * normal(*shape)).clip(0, 100).astype(dtype)
+    assert np.array_equal(compiled(lambda x: x.move_axis(-1, -2), x)(x), x.swapaxes(-1, -2))

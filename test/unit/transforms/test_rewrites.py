@@ -62,6 +62,11 @@ class TestFold:
         assert ops == ["matmul"]
         assert_close(y, MATRIX @ (1 - np.exp(WEIGHTS)))
 
+    def test_scales_move_after_a_product(self):
+        ops, y = rewritten("fold", lambda a, b: (a * -0.5) @ (3.0 * b), MATRIX, WEIGHTS)
+        assert ops == ["matmul", "mul", "mul"]
+        assert_close(y, -1.5 * MATRIX @ WEIGHTS)
+
     def test_sizes(self):
         def function(x):
             shape = sizes(x.shape)

@@ -1,0 +1,50 @@
+// RUN: nnopt %s -p fuse,chain --target x86-64-v4 --threads 2 --emit loop | filecheck %s
+// RUN: nnopt %s -p fuse,chain,schedule --target x86-64-v4 --threads 2 --emit loop | filecheck %s --check-prefix=SCHEDULE
+
+func.func @main(%q: !nn.tensor<f32[4, 1024, 32]>, %k: !nn.tensor<f32[4, 32, 1024]>, %v: !nn.tensor<f32[4, 1024, 32]>, %image: !nn.tensor<f32[1, 256, 128, 8]>, %small: !nn.tensor<f32[16, 16]>) -> (!nn.tensor<f32[4, 1024, 32]>, !nn.tensor<f32[1, 256, 128, 96]>, !nn.tensor<f32[4, 1024, 1024]>, !nn.tensor<f32[4, 1024, 1024]>, !nn.tensor<f32[16, 16]>) {
+  %scores = nn.matmul %q, %k : f32[4, 1024, 1024] loc("scores")
+  %shares = nn.softmax %scores {axis = 2} : f32[4, 1024, 1024] loc("shares")
+  %mixed = nn.matmul %shares, %v : f32[4, 1024, 32] loc("mixed")
+
+  %w = nn.constant "w" : f32[96, 8, 1, 1]
+  %wide = nn.conv %image, %w {strides = [1, 1], pads = [0, 0, 0, 0], dilations = [1, 1], channels_last = true} : f32[1, 256, 128, 96]
+  %pooled = nn.max_pool %wide {window = [3, 3], strides = [1, 1], pads = [1, 1, 1, 1], dilations = [1, 1], channels_last = true} : f32[1, 256, 128, 96]
+
+  %kept = nn.matmul %v, %k : f32[4, 1024, 1024]
+  %also = nn.softmax %kept {axis = 1} : f32[4, 1024, 1024]
+
+  %square = nn.matmul %small, %small : f32[16, 16]
+  %little = nn.softmax %square {axis = 1} : f32[16, 16]
+  func.return %mixed, %pooled, %kept, %also, %little : !nn.tensor<f32[4, 1024, 32]>, !nn.tensor<f32[1, 256, 128, 96]>, !nn.tensor<f32[4, 1024, 1024]>, !nn.tensor<f32[4, 1024, 1024]>, !nn.tensor<f32[16, 16]>
+}
+
+// Attention runs for a few queries of one head at a time, so its scores never reach memory.
+// CHECK-LABEL: loop.kernel @matmul_then_softmax_then_matmul_0(
+// CHECK-NEXT:    loop.for [i0_tile < 4, m_tile < {{[0-9]+}}] {
+// CHECK-NEXT:      loop.alloc : f32[1, [[ROWS:[0-9]+]], 1024]
+// CHECK:           loop.alloc : f32[1, [[ROWS]], 1024]
+
+// A window needs a halo of rows, which is kept inside the image.
+// CHECK-LABEL: loop.kernel @conv_then_max_pool_0(
+// CHECK-NEXT:    loop.for [h_tile < {{[0-9]+}}] {
+// CHECK-NEXT:      loop.alloc : f32[1, {{[0-9]+}}, 128, 96]
+// CHECK:           loop.load %x[0, {{.*}}max({{.*}}
+
+// CHECK-LABEL: loop.program
+// CHECK-NEXT:    loop.call @matmul_then_softmax_then_matmul_0(%q, %k, %v,
+// CHECK-NEXT:      "scores"{{.*}}"shares"{{.*}}"mixed"
+// CHECK:         loop.call @conv_then_max_pool_0(
+
+// A value that is also an output must be stored, and a small one is in cache already.
+// CHECK:         loop.call @matmul_{{[0-9]}}(%v, %k,
+// CHECK:         loop.call @softmax_{{[0-9]}}(
+// CHECK:         loop.call @matmul_{{[0-9]}}(%small,
+// CHECK:         loop.call @softmax_{{[0-9]}}(
+
+// The tiles are shared among the threads, and each stage gets its usual schedule.
+// SCHEDULE-LABEL: loop.kernel @matmul_then_softmax_then_matmul_0(
+// SCHEDULE-NEXT:    schedule [parallel(i0_tile, m_tile),
+// SCHEDULE-NOT:     parallel(
+// SCHEDULE:         unroll(row), vectorize(lane, 16)
+// SCHEDULE-NOT:     parallel(
+// SCHEDULE:       loop.for

@@ -1,0 +1,73 @@
+"""Chains of kernels, tiled for caches so small that small tensors need it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from ir_text import (
+    assert_close,
+    conv,
+    max_pool,
+    normal,
+    numpy_conv,
+    numpy_max_pool,
+    numpy_softmax,
+    on_machine,
+    relu,
+    tensor,
+    traced,
+)
+
+import nnopt
+from nnopt.dialects import nn
+from nnopt.dialects.nn.builder import build
+from nnopt.targets.cpu import AVX2
+
+
+def chained(function, *inputs, stages, l2_bytes=32 << 10):
+    machine = replace(AVX2, l1_bytes=2048, l2_bytes=l2_bytes, threads=2)
+    model = nnopt.compile(on_machine(traced(function, *inputs), machine), 2, threads=2)
+    assert max(kernel.name.count("_then_") for kernel in model.kernels) == stages - 1
+    return model
+
+
+def attention(q, k, v, mask):
+    heads = [x.transpose([0, 2, 1, 3]) for x in (q, k, v)]
+    scores = (heads[0] * 0.5) @ (heads[1].transpose([0, 1, 3, 2]) * 0.25) + mask
+    return (build(nn.SoftmaxOp, scores, axis=3) @ heads[2]).transpose([0, 2, 1, 3])
+
+
+def attention_case(batch, queries, keys):
+    q, k, v = (normal(batch, n, 4, 9, seed=s) for s, n in enumerate([queries, keys, keys]))
+    mask = np.triu(np.full((queries, keys), -np.inf, np.float32), 3)
+    shares = numpy_softmax(np.einsum("bqhd,bkhd->bhqk", q, k) / 8 + mask, 3)
+    return (q, k, v, mask), np.einsum("bhqk,bkhd->bqhd", shares, v)
+
+
+@pytest.mark.parametrize("sizes", [(1, 131, 150), (3, 37, 41), (1, 301, 77)], ids=str)
+def test_attention(sizes):
+    inputs, expected = attention_case(*sizes)
+    assert_close(chained(attention, *inputs, stages=3)(*inputs), expected)
+
+
+def test_attention_at_open_lengths():
+    types = [tensor(1, n, 4, 9) for n in "qkk"] + [tensor("q", "k")]
+    model = chained(attention, *types, stages=3, l2_bytes=128 << 10)
+    for queries, keys in [(1, 1), (1, 70), (45, 33), (0, 5)]:
+        inputs, expected = attention_case(1, queries, keys)
+        assert_close(model(*inputs), expected)
+
+
+@pytest.mark.parametrize(("height", "stride", "pad"), [(200, 1, 1), (203, 2, 1), (197, 2, 0)])
+def test_halos_of_a_depthwise_window(height, stride, pad):
+    x, wide, each = normal(2, 2, height, 6), normal(32, 2, 1, 1), normal(32, 1, 3, 3)
+    bias, window = normal(32), {"pad": pad, "stride": stride, "groups": 32}
+    model = chained(lambda x: conv(relu(conv(x, wide, bias)), each, **window), x, stages=2)
+    expected = numpy_conv(np.maximum(numpy_conv(x, wide, bias), 0), each, **window)
+    assert_close(model(x), expected)
+
+
+def test_padding_keeps_its_own_fill():
+    x, wide = normal(1, 2, 211, 6), normal(32, 2, 1, 1)
+    model = chained(lambda x: max_pool(conv(x, wide) - 9.0, 3, pad=1), x, stages=2)
+    assert_close(model(x), numpy_max_pool(numpy_conv(x, wide) - 9, 3, pad=1))
