@@ -278,10 +278,10 @@ class GeluOp(UnaryOp):
     def scalar(self, *args: Scalar) -> Scalar:
         (x,) = args
         if self.approximate.data:
-            curve = apply("tanh", math.sqrt(2 / math.pi) * (x + self.CUBIC * x * x * x))
-        else:
-            curve = apply("erf", x * math.sqrt(0.5))
-        return x * apply("fma", curve, 0.5, 0.5)
+            # (1 + tanh(u)) / 2 would cancel for negative u. It equals 1 / (1 + exp(-2u)).
+            exponent = -2 * math.sqrt(2 / math.pi) * (x + self.CUBIC * x * x * x)
+            return x / (1 + apply("exp", exponent))
+        return x * apply("fma", apply("erf", x * math.sqrt(0.5)), 0.5, 0.5)
 
 
 @irdl_op_definition
