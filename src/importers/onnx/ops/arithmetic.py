@@ -29,7 +29,6 @@ _UNARY: dict[str, type[nn.UnaryOp]] = {
     "Abs": nn.AbsOp,
     "Ceil": nn.CeilOp,
     "Cos": nn.CosOp,
-    "Erf": nn.ErfOp,
     "Exp": nn.ExpOp,
     "Floor": nn.FloorOp,
     "Log": nn.LogOp,
@@ -109,6 +108,12 @@ def logical_not(x: Tensor) -> Tensor:
 @converts("Reciprocal")
 def reciprocal(x: Tensor) -> Tensor:
     return 1 / x
+
+
+@converts("Erf")
+def erf(x: Tensor) -> Tensor:
+    real = x.cast(F64) if x.dtype.kind in "iu" else x  # Opset 9 allows integers.
+    return build(nn.ErfOp, real).cast(x.dtype)
 
 
 @converts("BitwiseNot")

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import ml_dtypes
 
-from nnopt.dialects.dtypes import BOOL, BY_NAME, F64, I64, NAMES, U8, WIDER, DType, widened
+from nnopt.dialects.dtypes import BOOL, BY_NAME, F64, I64, NAMES, U8, WIDER, DType
 from nnopt.dialects.nn.builder import Tensor, equal, maximum, minimum, where
+from nnopt.dialects.nn.recipes.quantization import saturating_cast
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Takes, converts
 from nnopt.importers.onnx.tensors import element_type
 
 _POWER_OF_TWO = BY_NAME["f8E8M0FNU"]
-_SATURATING = {BY_NAME[name] for name in ("f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ")}
 _MANTISSA_BITS = 52
 _CARRIES = {"down": 0, "nearest": 1 << (_MANTISSA_BITS - 1), "up": (1 << _MANTISSA_BITS) - 1}
 """What to add to the bits of a float64 so that its exponent is rounded in each mode."""
-
-
-def widen(x: Tensor) -> Tensor:
-    return x.cast(widened(x.dtype))
 
 
 def convert(x: Tensor, target: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:
@@ -26,11 +22,7 @@ def convert(x: Tensor, target: DType, saturate: int = 1, round_mode: str = "up")
         raise ModelError(f"round_mode must be 'up', 'down' or 'nearest', not '{round_mode}'")
     if target == _POWER_OF_TWO:
         return _to_power_of_two(x, saturate, round_mode)
-    if saturate and target in _SATURATING:
-        x = widen(x) if widened(x.dtype).kind == "f" else x.cast(F64)
-        largest = float(ml_dtypes.finfo(target).max)
-        x = where(x > largest, largest, where(x < -largest, -largest, x))
-    return x.cast(target)
+    return saturating_cast(x, target) if saturate else x.cast(target)
 
 
 def _to_power_of_two(x: Tensor, saturate: int, round_mode: str) -> Tensor:

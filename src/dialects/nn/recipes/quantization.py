@@ -1,0 +1,74 @@
+"""Affine quantisation: a real number is `(code - zero_point) * scale`.
+
+Scales and zero points arrive here shaped to broadcast against the data.
+"""
+
+from __future__ import annotations
+
+import ml_dtypes
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import BY_NAME, F32, F64, I32, U8, WIDER, DType, highest, lowest, widened
+from nnopt.dialects.index import Shape
+from nnopt.dialects.nn.builder import Tensor, build, equal, maximum, minimum, where
+from nnopt.dialects.nn.recipes.addressing import with_shape
+
+_SATURATING = {BY_NAME[name] for name in ("f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ")}
+"""The types in which overflow can give either the largest number, or infinity or NaN."""
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.cast(widened(x.dtype))
+
+
+def saturating_cast(x: Tensor, target: DType) -> Tensor:
+    """A cast in which what is too large for an 8-bit float becomes its largest number."""
+    if target not in _SATURATING:
+        return x.cast(target)
+    x = widen(x) if widened(x.dtype).kind == "f" else x.cast(F64)
+    largest = float(ml_dtypes.finfo(target).max)
+    return minimum(maximum(x, -largest), largest).cast(target)
+
+
+def per_block(parameter: Tensor, shape: Shape, axis: int, block: int, role: str) -> Tensor:
+    """Repeat each entry for `block` positions of an axis. The last block may be short."""
+    length = shape[axis]
+    if isinstance(length, int):
+        block = max(min(block, length), 1)
+    count = index.ceil_div(length, block)
+    parameter = with_shape(parameter, nn.replaced(shape, axis, count), role)
+    repeated = parameter.unsqueeze([axis + 1]).broadcast(nn.replaced(shape, axis, count, block))
+    return repeated.reshape(nn.replaced(shape, axis, count * block)).narrow(axis, 0, length)
+
+
+def encode(
+    steps: Tensor, zero_point: Tensor | None, target: DType, saturate: bool = True
+) -> Tensor:
+    """The codes for real numbers that have been divided by their scale."""
+    is_integer = widened(target).kind != "f"
+    if is_integer:  # Before the shift, or an odd zero point would send ties the other way.
+        steps = build(nn.RoundOp, steps)
+    if zero_point is not None:
+        steps = steps + zero_point.cast(steps.dtype)
+    if is_integer and target in WIDER:  # Casts to the other integer types saturate anyway.
+        steps = minimum(maximum(steps, lowest(target)), highest(target))
+    return saturating_cast(steps, target) if saturate else steps.cast(target)
+
+
+def centred(codes: Tensor, zero_point: Tensor | None) -> Tensor:
+    """Codes less their zero point, in a type in which sums of their products are formed."""
+    dtype = F32 if widened(codes.dtype).kind == "f" else I32
+    return codes.cast(dtype) if zero_point is None else codes.cast(dtype) - zero_point.cast(dtype)
+
+
+def dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+    return centred(codes, zero_point).cast(F32) * scale.cast(F32)
+
+
+def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Bytes that span the range of `x` and hold zero exactly, their scale and their zero point."""
+    low = minimum(x.reduce("min", range(x.rank)).reshape(()), 0)
+    high = maximum(x.reduce("max", range(x.rank)).reshape(()), 0)
+    scale = where(equal(low, high), 1, (high - low) / 255)
+    zero_point = encode(-low / scale, None, U8)
+    return encode(x / scale, zero_point, U8), scale, zero_point
