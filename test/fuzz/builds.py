@@ -1,0 +1,78 @@
+"""The ways in which a model is compiled."""
+
+import random
+from dataclasses import dataclass
+from functools import cache
+
+from choices import Choices
+from schedules import schedule_randomly
+
+import nnopt
+from nnopt.dialects.stages import Stage
+from nnopt.errors import UndeterminedError, UnsupportedError
+from nnopt.targets.cpu import find_cpu
+from nnopt.targets.pipeline import PASSES, level_passes
+
+LEVELS = ("O0", "O1", "O2", "O3")
+KINDS = (*LEVELS, "passes", "schedules")
+
+_GRAPH_PASSES = [name for name, p in PASSES.items() if p.stage == Stage.NN and not p.converts]
+
+
+@dataclass(frozen=True)
+class Build:
+    kind: str
+    passes: tuple[str, ...]
+    threads: int
+    target: str
+    guards_ends: bool
+    schedule_seed: int
+
+    @property
+    def allows_winograd(self):
+        """Only the passes that -O3 adds to -O2 may give up accuracy."""
+        return not set(self.passes) <= set(level_passes(2))
+
+    def compile(self, path):
+        options = {"threads": self.threads, "target": self.target}
+        if self.kind in LEVELS:
+            return nnopt.compile(path, LEVELS.index(self.kind), **options)
+        if self.kind == "schedules":
+            try:
+                return nnopt.compile(self.scheduled(path), passes=[], **options)
+            except UndeterminedError:
+                pass  # The model is imported anew for each shape, so it has no one module.
+        return nnopt.compile(path, passes=self.passes, **options)
+
+    def scheduled(self, path):
+        module = nnopt.load(path)
+        nnopt.optimize(module, [*self.passes, "nn-to-loop"])
+        schedule_randomly(module, Choices(random.Random(self.schedule_seed).randint))
+        return module
+
+
+def random_build(choose, kind):
+    if kind in LEVELS:
+        passes = level_passes(LEVELS.index(kind))
+    elif kind == "passes":
+        passes = [choose.one_of(_GRAPH_PASSES) for _ in range(choose.integer(1, 7))]
+        passes += ["schedule"] * choose.one_in(3)
+    else:
+        passes = [name for name in level_passes(choose.integer(0, 2)) if name in _GRAPH_PASSES]
+    return Build(
+        kind,
+        tuple(passes),
+        threads=choose.integer(1, 2),
+        target=choose.one_of(_targets()),
+        guards_ends=not choose.one_in(3),
+        schedule_seed=choose.seed() if kind == "schedules" else 0,
+    )
+
+
+@cache
+def _targets():
+    try:
+        find_cpu("x86-64-v3").check_runs_here()
+    except UnsupportedError:
+        return ("cpu",)
+    return ("cpu", "x86-64-v3")

@@ -1,0 +1,82 @@
+"""Running models with every buffer against inaccessible pages, so that a stray access is fatal.
+
+A buffer can touch the guard at only one of its ends, so each build chooses one. Inputs and
+weights are read-only. Outputs and the arena start out as NaN, which exposes a read before a write.
+"""
+
+import ctypes
+import math
+import mmap
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+
+from nnopt.errors import InputError
+from nnopt.runtime import model, workspace
+
+GUARD = 1 << 20
+LARGEST_POISONED = 1 << 24
+_PROT_NONE = 0
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+@dataclass(frozen=True)
+class Guards:
+    at_end: bool
+
+    def bytes(self, size):
+        inside = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        try:
+            memory = mmap.mmap(-1, GUARD + inside + GUARD, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise InputError(f"there is no memory for {size:,} bytes") from error
+        whole = np.frombuffer(memory, np.uint8)
+        _protect(whole.ctypes.data, GUARD, _PROT_NONE)
+        _protect(whole.ctypes.data + GUARD + inside, GUARD, _PROT_NONE)
+        array = np.frombuffer(memory, np.uint8, size, GUARD + (inside - size) * self.at_end)
+        if size <= LARGEST_POISONED:
+            array[:] = 0xFF
+        return array
+
+    def empty(self, shape, dtype):
+        return self.bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+    def read_only_copy(self, array):
+        copy = self.empty(array.shape, array.dtype)
+        copy[...] = array
+        if copy.size:
+            slack = copy.ctypes.data % mmap.PAGESIZE
+            _protect(copy.ctypes.data - slack, slack + copy.nbytes, mmap.PROT_READ)
+        return copy
+
+    def run(self, compiled, feeds):
+        outputs = compiled.run({name: self.read_only_copy(x) for name, x in feeds.items()})
+        return {name: np.copy(x) if isinstance(x, np.ndarray) else x for name, x in outputs.items()}
+
+    @contextmanager
+    def installed(self):
+        """The runtime takes its memory from here. Models must be compiled and run inside."""
+        allocate = model.CompiledModel._allocate
+
+        def place_weights(weights):
+            copies = [self.read_only_copy(array) for array in weights]
+            return copies, [copy.ctypes.data for copy in copies]
+
+        def allocate_output(compiled, position, shape):
+            return self.empty(shape, allocate(compiled, position, shape).dtype)
+
+        with (
+            mock.patch.object(workspace, "aligned_bytes", self.bytes),
+            mock.patch.object(model, "place_weights", place_weights),
+            mock.patch.object(model.CompiledModel, "_allocate", allocate_output),
+        ):
+            yield self
+
+
+def _protect(address, size, protection):
+    if _libc.mprotect(address, size, protection):
+        raise OSError(ctypes.get_errno(), "mprotect failed")
