@@ -7,8 +7,9 @@ it lacks, and only that is fixed: an input that merely carries data never become
 
 from __future__ import annotations
 
+import itertools
+import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,11 +47,26 @@ def import_plain(
     return imported if varies else imported.module
 
 
-@dataclass(frozen=True)
+class _Compiling:
+    """Callers that need the same new case must not each compile it. Known cases never wait."""
+
+    def __init__(self) -> None:
+        self.renew()
+        os.register_at_fork(after_in_child=self.renew)  # The holder is not copied into a child.
+
+    def renew(self) -> None:
+        self.lock = threading.Lock()
+
+
+_compiling = _Compiling()
+
+
+@dataclass
 class _Variant:
     program: Model
     outputs: tuple[str, ...]
     lengths: Mapping[str, int | None]
+    last_use: int
 
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Any]:
         results = self.program.run({spec.name: tensors[spec.name] for spec in self.program.inputs})
@@ -78,8 +94,8 @@ class VariantModel(Model):
     ) -> None:
         self._model, self._path, self._fixed, self._build = model, path, fixed, build
         self._declared = _with_fixed_sizes(declared_inputs(model), fixed)
-        self._variants: OrderedDict[Hashable, _Variant] = OrderedDict()
-        self._compiling = threading.Lock()
+        self._variants: dict[Hashable, _Variant] = {}
+        self._clock = itertools.count()
         self._constants: frozenset[str] = frozenset()
         self._fixes_shapes = False
         self.threads, self.kernels = threads, ()
@@ -94,8 +110,11 @@ class VariantModel(Model):
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
         values = self._convert(inputs)
-        with self._compiling:
-            variant = self._find(values)
+        variant = self._variants.get(_key(self._givens(values)))
+        if variant is None:
+            with _compiling.lock:
+                variant = self._compile(values)
+        variant.last_use = next(self._clock)
         self.kernels = variant.program.kernels
         tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
         for name, value in values.items():
@@ -126,11 +145,10 @@ class VariantModel(Model):
         bind_inputs([_describe(declared[name]) for name in ranked], ranked)
         return values
 
-    def _find(self, values: Mapping[str, Array | list[Array] | None]) -> _Variant:
+    def _compile(self, values: Mapping[str, Array | list[Array] | None]) -> _Variant:
         while True:
             givens = self._givens(values)
             if (key := _key(givens)) in self._variants:
-                self._variants.move_to_end(key)
                 return self._variants[key]
             try:
                 return self._add(key, import_model(self._model, self._path, self._fixed, givens))
@@ -150,23 +168,27 @@ class VariantModel(Model):
             if value is None:
                 forms[name] = "absent"
             elif isinstance(value, list):
-                forms[name] = tuple(item.shape for item in value)
+                shapes = {item_name(name, n): item.shape for n, item in enumerate(value)}
+                opened = map(declared.open_shape, shapes, shapes.values())
+                forms[name] = tuple(shapes.values() if self._fixes_shapes else opened)
             else:
-                exact = self._fixes_shapes or declared.is_optional or declared.shape is None
+                exact = self._fixes_shapes or declared.shape is None
                 forms[name] = (value.shape,) if exact else "declared"
                 if name in self._constants:
                     if value.size > MAX_STRUCTURAL_INPUT:
                         raise UnsupportedError(
-                            f"the model's structure depends on the data in '{name}'"
+                            f"the model's structure depends on the data in '{name}', "
+                            f"which has over {MAX_STRUCTURAL_INPUT} elements"
                         )
                     constants[name] = value.copy()
         return Givens(forms, constants)
 
     def _add(self, key: Hashable, imported: Imported) -> _Variant:
-        variant = _Variant(self._build(imported.module), imported.outputs, imported.lengths)
-        self._variants[key], self.kernels = variant, variant.program.kernels
-        if len(self._variants) > MAX_VARIANTS:
-            self._variants.popitem(last=False)
+        program = self._build(imported.module)
+        variant = _Variant(program, imported.outputs, imported.lengths, next(self._clock))
+        if len(self._variants) == MAX_VARIANTS:
+            del self._variants[min(self._variants, key=lambda old: self._variants[old].last_use)]
+        self._variants[key], self.kernels = variant, program.kernels
         return variant
 
 

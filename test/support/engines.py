@@ -22,6 +22,11 @@ ENGINES = {
 every_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES.keys())
 
 
+def one_program(engine):
+    """Like `engine`, but it refuses a model that would be compiled again for other inputs."""
+    return lambda model: engine(nnopt.load(model))
+
+
 def check(engine, g, *changes, oracle=run_onnxruntime):
     """Run one compilation on the graph's own inputs, then with each of `changes` made to them."""
     model = g.model()

@@ -114,7 +114,7 @@ class _Inputs:
                 values[name] = constant(self.givens.constants[name], name=name)
             elif name in self.givens.forms and self.givens.forms[name] != "declared":
                 values[name] = self.add(declared, self.givens.forms[name])
-            elif declared.is_sequence or declared.is_optional:
+            elif declared.is_sequence or (declared.is_optional and name not in self.givens.forms):
                 raise UndeterminedError(
                     f"input '{name}' is not a tensor, so its form is known only at run time"
                 )

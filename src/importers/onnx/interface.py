@@ -13,7 +13,7 @@ from nnopt.dialects.index import Index, Shape
 from nnopt.errors import Error, ModelError, UnsupportedError
 from nnopt.importers.onnx.tensors import element_type
 
-Form: TypeAlias = Literal["declared", "absent"] | tuple[tuple[int, ...], ...]
+Form: TypeAlias = Literal["declared", "absent"] | tuple[Shape, ...]
 """How one call gives an input. The tuple holds the shape of a tensor, or those of a sequence."""
 
 _PLACEHOLDER_NAMES = ("", "?", "None", "-1")
@@ -31,6 +31,15 @@ class Declared:
     has_default: bool
     """Whether it is also an initializer, which the caller may override."""
 
+    def open_shape(self, item: str, shape: tuple[int, ...]) -> Shape:
+        """For a tensor of a sequence: its shape, with a symbol for each size declared open."""
+        if self.shape is None or len(self.shape) != len(shape):
+            return shape
+        return tuple(
+            size if isinstance(declared, int) else index.symbol(f"{item}_{axis}")
+            for axis, (declared, size) in enumerate(zip(self.shape, shape, strict=True))
+        )
+
     @staticmethod
     def of(info: ValueInfoProto, has_default: bool = False) -> Declared:
         kind = info.type
@@ -45,10 +54,9 @@ class Declared:
             if dim.HasField("dim_value") and dim.dim_value >= 0:
                 shape.append(dim.dim_value)
             else:
-                named = dim.dim_param not in _PLACEHOLDER_NAMES and not dim.dim_param.startswith(
-                    "#"
-                )
-                shape.append(index.symbol(dim.dim_param if named else f"{info.name}_{axis}"))
+                name = dim.dim_param
+                unnamed = name in _PLACEHOLDER_NAMES or name.startswith("#")
+                shape.append(index.symbol(f"{info.name}_{axis}" if unnamed else name))
         ranked = tuple(shape) if kind.tensor_type.HasField("shape") else None
         dtype = element_type(kind.tensor_type.elem_type)
         return Declared(info.name, dtype, ranked, is_sequence, is_optional, has_default)

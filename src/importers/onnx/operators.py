@@ -15,7 +15,7 @@ from onnx.defs import OpSchema
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.onnx.registry import Converter, find_converter
-from nnopt.importers.onnx.structure import DEFAULT_DOMAINS, check_names, name_of, subgraphs
+from nnopt.importers.onnx.structure import check_names, domain_of, name_of, subgraphs
 from nnopt.importers.onnx.values import TensorList, Value
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
@@ -30,11 +30,7 @@ Opsets = Mapping[str, int]
 
 
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in imports}
-
-
-def _domain(name: str) -> str:
-    return "" if name in DEFAULT_DOMAINS else name
+    return {domain_of(entry): entry.version for entry in imports}
 
 
 @cache
@@ -109,7 +105,7 @@ class Operators:
 
     def __init__(self, model: ModelProto) -> None:
         self.opsets = opsets_of(model.opset_import)
-        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         for function in model.functions:
             check_names(function.node, *function.input, *function.output)
         version = self.opsets.get("")
@@ -120,7 +116,7 @@ class Operators:
             )
 
     def find(self, node: NodeProto, opsets: Opsets) -> Operator:
-        domain = _domain(node.domain)
+        domain = domain_of(node)
         local = self._functions.get((domain, node.op_type, node.overload))
         if not domain and "" not in opsets:
             raise ModelError("the model is incomplete: it does not say which opset it uses")
@@ -143,9 +139,7 @@ class Operators:
             for node in nodes:
                 operator = self.find(node, opsets)
                 if not operator.is_supported:
-                    missing[f"{_domain(node.domain)}.{node.op_type}".lstrip(".")].append(
-                        name_of(node)
-                    )
+                    missing[f"{domain_of(node)}.{node.op_type}".lstrip(".")].append(name_of(node))
                 total += 1 + sum(count(graph.node, opsets, depth + 1) for graph in subgraphs(node))
                 if (local := operator.local) is not None:
                     if id(local) not in function_sizes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -27,9 +28,12 @@ from nnopt.importers.onnx.operators import (
     opsets_of,
 )
 from nnopt.importers.onnx.registry import Node, Takes
-from nnopt.importers.onnx.structure import in_order, name_of, reads_of, trimmed
+from nnopt.importers.onnx.structure import domain_of, in_order, name_of, reads_of, trimmed
 from nnopt.importers.onnx.tensors import TensorReader
-from nnopt.importers.onnx.values import Value
+from nnopt.importers.onnx.values import LimitError, Value
+
+MAX_CONVERSIONS = 5000
+"""Of any one graph. Unrolling converts a graph many times, and nesting multiplies that."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Session:
     knowledge: Knowledge
     top: Block
     node_count: Iterator[int] = field(default_factory=itertools.count)
+    conversions: Counter[tuple[str, ...]] = field(default_factory=Counter)
 
 
 @dataclass
@@ -89,7 +94,7 @@ class Scope:
     def run(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
         """Convert `nodes`, which are in order, and give the values of `outputs`."""
         if self.depth > 2 * MAX_NESTING:
-            raise UnsupportedError("graphs and functions nest too deeply")
+            raise LimitError("graphs and functions nest too deeply")
         needed = {name for node in nodes for name in reads_of(node)}.union(outputs)
         for node in nodes:
             name = self.prefix + name_of(node)
@@ -114,7 +119,7 @@ class Scope:
 
     def _convert(self, node: NodeProto, name: str, needed: set[str]) -> Sequence[Value | None]:
         if next(self.session.node_count) > MAX_NODES:
-            raise UnsupportedError(f"the model grows past {MAX_NODES:,} nodes as it is expanded")
+            raise LimitError(f"the model grows past {MAX_NODES:,} nodes as it is expanded")
         operator = self.session.operators.find(node, self.opsets)
         if not operator.is_supported:
             raise UnsupportedError(f"its definition needs {node.op_type}, which is not supported")
@@ -132,7 +137,9 @@ class Scope:
         view = Node(
             name, node.op_type, self.opsets[""], outputs, self.session.knowledge, self.iterations
         )
-        values = {key: self._plain(attribute) for key, attribute in attributes.items()}
+        values = {
+            key: self._plain(attribute, (name, *outputs)) for key, attribute in attributes.items()
+        }
         if takes != Takes.WIDE:
             return operator.converter(view, inputs, values)
         narrow = _narrow_types(operator.schema, inputs)
@@ -161,7 +168,7 @@ class Scope:
         call = NodeProto(
             op_type=node.op_type, input=present, output=node.output, attribute=attributes.values()
         )
-        body = operator.body(call, inputs, self.opsets.get(node.domain, 0))
+        body = operator.body(call, inputs, self.opsets.get(domain_of(node), 0))
         if len(inputs) > len(body.input):
             raise ModelError(f"it takes at most {len(body.input)} inputs, not {len(inputs)}")
         scope = Scope(
@@ -194,20 +201,20 @@ class Scope:
                 attribute.name = name
             if declared is not None and name not in declared:
                 raise ModelError(
-                    f"there is no attribute '{name}' in opset {self.opsets.get(node.domain)}"
+                    f"there is no attribute '{name}' in opset {self.opsets.get(domain_of(node))}"
                 )
             if declared is not None and attribute.type != int(declared[name].type):  # type: ignore[call-overload]
                 raise ModelError(f"the attribute '{name}' has the wrong type")
             yield name, attribute
 
-    def _plain(self, attribute: AttributeProto) -> Any:
+    def _plain(self, attribute: AttributeProto, node: tuple[str, ...]) -> Any:
         match attribute.type:
             case AttributeProto.TENSOR:
                 return self.session.reader.read(attribute.t)
             case AttributeProto.SPARSE_TENSOR:
                 return self.session.reader.read(attribute.sparse_tensor)
             case AttributeProto.GRAPH:
-                return Subgraph(attribute.g, self)
+                return Subgraph(attribute.g, self, (*node, attribute.name))
             case AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
             case AttributeProto.STRINGS:
@@ -221,9 +228,18 @@ class Subgraph:
 
     graph: GraphProto
     outer: Scope
+    place: tuple[str, ...]
+    """The names of its node, of the node's outputs and of the attribute."""
 
     def __call__(self, *args: Value, iteration: Tensor | None = None) -> list[Value]:
-        names = [x.name for x in self.graph.input]
+        conversions = self.outer.session.conversions
+        conversions[self.place] += 1 + self.outer.depth // 4  # A deep graph takes longer.
+        if conversions[self.place] > MAX_CONVERSIONS:
+            raise LimitError("the loops and branches around it expand to too many copies of it")
+        # Old files list a graph's initializers among its inputs.
+        stored = {tensor.name for tensor in self.graph.initializer}
+        inputs = enumerate(x.name for x in self.graph.input)
+        names = [name for position, name in inputs if position < len(args) or name not in stored]
         if len(args) != len(names):
             raise ModelError(f"its graph takes {len(names)} inputs, but is given {len(args)}")
         scope = replace(

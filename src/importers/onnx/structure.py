@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 
-from onnx import AttributeProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
 from nnopt.errors import ModelError
 
-DEFAULT_DOMAINS = ("", "ai.onnx")
+
+def domain_of(holder: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
+    return "" if holder.domain == "ai.onnx" else str(holder.domain)
 
 
 def name_of(node: NodeProto) -> str:

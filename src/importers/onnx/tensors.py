@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from nnopt.dialects.dtypes import Array, DType
 from nnopt.errors import ModelError, UnsupportedError
 
 MAX_SPARSE_ELEMENTS = 1 << 28
-"""Sparse tensors are made dense."""
+"""In all of a model's sparse tensors together, which are made dense."""
 
 
 def element_type(code: int) -> DType:
@@ -33,6 +34,7 @@ class TensorReader:
     def __init__(self, model: Path | None) -> None:
         self._model = model
         self._files: dict[str, Array] = {}
+        self._sparse_elements = 0
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         if isinstance(tensor, SparseTensorProto):
@@ -49,9 +51,10 @@ class TensorReader:
 
     def _read_sparse(self, sparse: SparseTensorProto) -> Array:
         values, positions = self.read(sparse.values), self.read(sparse.indices)
-        if math.prod(sparse.dims) > MAX_SPARSE_ELEMENTS:
+        self._sparse_elements += math.prod(sparse.dims)
+        if self._sparse_elements > MAX_SPARSE_ELEMENTS:
             raise UnsupportedError(
-                f"a sparse tensor may have up to {MAX_SPARSE_ELEMENTS:,} elements"
+                f"a model's sparse tensors may have up to {MAX_SPARSE_ELEMENTS:,} elements"
             )
         try:
             dense = np.zeros(tuple(sparse.dims), values.dtype)
@@ -86,7 +89,7 @@ class TensorReader:
         if self._model is None:
             raise ModelError(f"the weights are in '{location}'; give the model's path instead")
         folder = self._model.parent.resolve()
-        path = (folder / location).resolve()
+        path = Path(os.path.realpath(folder / location))  # `resolve` may raise on a loop of links.
         # A download cache may hold the model and its weights as links into one other folder.
         homes = (folder, self._model.resolve().parent)
         climbs = Path(location).is_absolute() or ".." in Path(location).parts
@@ -103,4 +106,4 @@ class TensorReader:
 
 
 _EMPTY = np.empty(0, np.uint8)
-_PACKED_BITS = {"i4": 4, "ui4": 4, "f4E2M1FN": 4, "i2": 2, "ui2": 2}
+_PACKED_BITS = {"f6E2M3FN": 6, "f6E3M2FN": 6, "i4": 4, "ui4": 4, "f4E2M1FN": 4, "i2": 2, "ui2": 2}

@@ -6,11 +6,13 @@ while importing, and an optional is either its element or `ABSENT`.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
 from nnopt.dialects.nn.builder import Tensor
+from nnopt.dialects.nn.control_builder import ShapeChangeError
 from nnopt.errors import UnsupportedError
 
 
@@ -26,6 +28,17 @@ class Absent(Enum):
 ABSENT = Absent.ABSENT
 
 Value: TypeAlias = Tensor | TensorList | Absent
+
+
+def only_tensors(values: Sequence[Value]) -> list[Tensor]:
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if len(tensors) < len(values):
+        raise ShapeChangeError("a sequence or an optional cannot pass through a loop or a branch")
+    return tensors
+
+
+class LimitError(UnsupportedError):
+    """The import has grown past a limit, so no other way of converting a node is to be tried."""
 
 
 class VariesInLoopError(UnsupportedError):

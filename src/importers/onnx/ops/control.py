@@ -1,48 +1,41 @@
-"""If, Loop and Scan.
+"""If and Scan, which become `nn.if` and `nn.for`.
 
-They become `nn.if`, `nn.for` and `nn.while`. Where that cannot be, because a value changes its
-shape or is a sequence, the branch is picked, or the loop unrolled, while importing.
+Where the branches differ in rank, or give sequences, one of them is picked while importing.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from nnopt.dialects.dtypes import I64
+from nnopt.dialects.dtypes import BOOL
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn import builder
-from nnopt.dialects.nn.builder import Tensor, constant, maximum
+from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.control_builder import (
     ShapeChangeError,
     as_size,
     choose,
     repeat,
-    repeat_while,
 )
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
 from nnopt.importers.onnx.registry import Node, Takes, converts
 from nnopt.importers.onnx.scope import Subgraph
-from nnopt.importers.onnx.values import Value, VariesInLoopError
-
-MAX_UNROLLED = 4096
-
-
-def _tensors(values: Sequence[Value]) -> list[Tensor]:
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    if len(tensors) < len(values):
-        raise ShapeChangeError("a sequence or an optional cannot pass through a loop or a branch")
-    return tensors
+from nnopt.importers.onnx.values import LimitError, Value, only_tensors
 
 
 @converts("If", takes=Takes.NARROW)
 def branch(
     node: Node, condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph
 ) -> Sequence[Value]:
+    if len(then_branch.graph.output) != len(else_branch.graph.output):
+        raise ModelError("its branches must give the same number of outputs")
+    if condition.dtype != BOOL:
+        raise ModelError("the condition must be a boolean")
     condition = condition.reshape(())
     if (known := node.peek(condition)) is None:
         try:
             return _run_time_branch(condition, then_branch, else_branch)
-        except UndeterminedError:
+        except (UndeterminedError, LimitError):
             raise
         except ModelError as obstacle:
             # A branch may make no sense for the inputs with which it is never taken.
@@ -60,7 +53,7 @@ def _run_time_branch(condition: Tensor, *arms: Subgraph) -> list[Tensor]:
 
     def through(finish: Callable[[list[Tensor]], list[Tensor]]) -> list[Tensor]:
         def run(arm: Subgraph) -> list[Tensor]:
-            traced.append(_tensors(arm()))
+            traced.append(only_tensors(arm()))
             return finish(traced[-1])
 
         return choose(condition, lambda: run(arms[0]), lambda: run(arms[1]))
@@ -83,95 +76,6 @@ def _run_time_branch(condition: Tensor, *arms: Subgraph) -> list[Tensor]:
     return through(lambda results: list(map(Tensor.reshape, results, shapes)))
 
 
-class _MayStopEarlyError(Exception):
-    pass
-
-
-@converts("Loop", takes=Takes.ANYTHING)
-def loop(
-    node: Node,
-    trips: Tensor | None = None,
-    condition: Tensor | None = None,
-    *initial: Value,
-    body: Subgraph,
-) -> Sequence[Value]:
-    if trips is None and condition is None:
-        raise ModelError("with no trip count and no condition, the loop would never end")
-    if not all(x is None or isinstance(x, Tensor) for x in (trips, condition)):
-        raise ModelError("the trip count and the condition must be tensors")
-    if len(body.graph.output) < 1 + len(initial):
-        raise ModelError("its graph must give a condition and each of the carried values")
-    trips = None if trips is None else trips.reshape(())
-    condition = None if condition is None else condition.reshape(())
-    try:
-        return _run_time_loop(node, trips, condition, _tensors(initial), body)
-    except (ShapeChangeError, VariesInLoopError):
-        return _unrolled_loop(node, trips, condition, initial, body)
-
-
-def _run_time_loop(
-    node: Node,
-    trips: Tensor | None,
-    condition: Tensor | None,
-    initial: list[Tensor],
-    body: Subgraph,
-) -> list[Tensor]:
-    def step(number: Tensor, *carried: Tensor) -> list[Tensor]:
-        return _tensors(body(number, constant(True), *carried, iteration=number))
-
-    def always_true(flag: Tensor) -> bool:
-        return (known := node.peek(flag)) is not None and bool(known.all())
-
-    def counted_step(number: Tensor, *carried: Tensor) -> list[Tensor]:
-        again, *results = step(number, *carried)
-        if condition is not None and not always_true(again):
-            raise _MayStopEarlyError
-        return results
-
-    if trips is not None and (condition is None or always_true(condition)):
-        try:
-            return repeat(node.sizes(maximum(trips, 0), "trip count")[0], initial, counted_step)
-        except _MayStopEarlyError:
-            pass
-
-    def goes_on(flag: Tensor, number: Tensor) -> Tensor:
-        return flag.reshape(()) if trips is None else flag.reshape(()) & (number < trips)
-
-    def while_step(_: Tensor, number: Tensor, *carried: Tensor) -> list[Tensor]:
-        again, *results = step(number, *carried)
-        return [goes_on(again, number + 1), number + 1, *results[: len(initial)]]
-
-    assert condition is not None
-    zero = constant(0, I64)
-    _, count, *final = repeat_while([goes_on(condition, zero), zero, *initial], while_step)
-    if len(node.outputs) <= len(initial):
-        return final
-    # Stacked results need their length first, so the loop runs again now that it is known.
-    again = repeat(as_size(count, "trips"), initial, lambda *args: step(*args)[1:])
-    return final + again[len(initial) :]
-
-
-def _unrolled_loop(
-    node: Node,
-    trips: Tensor | None,
-    condition: Tensor | None,
-    initial: Sequence[Value],
-    body: Subgraph,
-) -> list[Value]:
-    role = "number of iterations of a loop that changes a shape or a sequence"
-    limit = MAX_UNROLLED + 1 if trips is None else int(node.value(trips, role))
-    carried, rows = list(initial), list[list[Tensor]]()
-    while len(rows) < limit and (condition is None or node.value(condition, role).all()):
-        if len(rows) == MAX_UNROLLED:
-            raise UnsupportedError(f"the {role} may be at most {MAX_UNROLLED}")
-        number = constant(len(rows), I64)
-        again, *results = body(number, constant(True), *carried, iteration=number)
-        condition = None if condition is None else _tensors([again])[0]
-        carried = results[: len(initial)]
-        rows.append(_tensors(results[len(initial) :]))
-    return [*carried, *(builder.stack(column) for column in zip(*rows, strict=True))]
-
-
 @converts("Scan", since=9, takes=Takes.NARROW)
 def scan(
     *inputs: Tensor,
@@ -185,6 +89,8 @@ def scan(
     if not 0 < num_scan_inputs <= len(inputs):
         raise ModelError(f"num_scan_inputs cannot be {num_scan_inputs} with {len(inputs)} inputs")
     initial = inputs[:-num_scan_inputs]
+    if len(body.graph.output) < len(initial):
+        raise ModelError("its graph must give each of the carried values")
     scanned = [
         _directed(x.move_axis(_setting(scan_input_axes, n), 0), _setting(scan_input_directions, n))
         for n, x in enumerate(inputs[-num_scan_inputs:])
@@ -193,7 +99,7 @@ def scan(
     scanned = [x.reshape([count, *x.shape[1:]]) for x in scanned]  # Their lengths must agree.
 
     def step(number: Tensor, *carried: Tensor) -> list[Tensor]:
-        return _tensors(body(*carried, *(x.take(number) for x in scanned), iteration=number))
+        return only_tensors(body(*carried, *(x.take(number) for x in scanned), iteration=number))
 
     results = repeat(count, initial, step)
     return results[: len(initial)] + [

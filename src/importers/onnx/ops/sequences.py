@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from nnopt.dialects import index
+import itertools
+
+from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant
@@ -49,8 +51,12 @@ def sequence_length(sequence: Value) -> Tensor:
 
 @converts("SequenceAt", takes=Takes.ANYTHING)
 def sequence_at(node: Node, sequence: Value, position: Value) -> Tensor:
-    items = _items(sequence)
-    return items[_position(node, position, len(items), len(items) - 1)]
+    items, chosen = _items(sequence), _tensor(position).reshape(())
+    alike = len({item.value.type for item in items}) == 1
+    # In a loop, every iteration would stack the items anew. It is better unrolled.
+    if alike and node.peek(chosen) is None and not node.iterations:
+        return builder.stack(items).take(chosen)
+    return items[_position(node, chosen, len(items), len(items) - 1)]
 
 
 @converts("SequenceInsert", takes=Takes.ANYTHING)
@@ -89,7 +95,10 @@ def split_to_sequence(
         if share < 1 or length > share * MAX_SEQUENCE:
             raise ModelError(f"an axis of size {length} cannot be cut into parts of {share}")
         sizes = [min(share, length - start) for start in range(0, length, share)]
-    parts = [x.narrow(axis, index.total(sizes[:n]), size) for n, size in enumerate(sizes)]
+    message = f"the parts do not add up to the axis of size {x.shape[axis]}"
+    nn.Requirements().equal(index.total(sizes), x.shape[axis], message)
+    starts = itertools.accumulate(sizes, initial=0)
+    parts = [x.narrow(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
     return TensorList(
         tuple(p if keepdims or split is not None else p.squeeze([axis]) for p in parts)
     )
