@@ -8,11 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 from xdsl.ir import SSAValue
 
-from nnopt.dialects import nn
+from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F64, Array
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant, rebuild
-from nnopt.dialects.nn.known_values import compute_ahead, constant_value, stated_value
+from nnopt.dialects.nn.known_values import (
+    GROWTH_BUDGET,
+    compute_ahead,
+    constant_value,
+    stated_value,
+)
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.matching import either_order
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites, rewrite
@@ -33,11 +38,25 @@ class FoldPass(GraphPass):
 def constant_folding(graph: nn.Graph) -> Rewrite:
     """An op on constants, or on sizes, becomes its result.
 
-    No result may outgrow the model's own constants, or a small file could ask for any memory.
+    No result may outgrow the model's own constants, and all of them together may add only so
+    much, or a small file could ask for any memory.
     """
     constants = (op for op in graph.block.walk() if isinstance(op, nn.ConstantOp))
     limit = sum(math.prod(op.value.data.shape) for op in constants)
-    return Rewrite(lambda op: _fold_constants(op, limit), (nn.TensorOp,))
+    budget = limit + GROWTH_BUDGET
+
+    def fold(op: nn.TensorOp) -> Tensor | None:
+        nonlocal budget
+        if not all(isinstance(x.owner, nn.ConstantOp | nn.SizesOp) for x in op.operands):
+            return None
+        freed = (nn.type_of(x).size for x in op.operands if x.has_one_use())
+        growth = index.nominal(op.type.size - index.total(freed))
+        if growth > budget or (result := _fold_constants(op, limit)) is None:
+            return None
+        budget -= growth
+        return result
+
+    return Rewrite(fold, (nn.TensorOp,))
 
 
 def _fold_constants(op: nn.TensorOp, limit: int) -> Tensor | None:
@@ -46,8 +65,6 @@ def _fold_constants(op: nn.TensorOp, limit: int) -> Tensor | None:
     if isinstance(op, nn.SizesOp):
         value = stated_value(op.result)
         return None if value is None or value.dtype == object else constant(value)
-    if not all(isinstance(x.owner, nn.ConstantOp | nn.SizesOp) for x in op.operands):
-        return None
     known = [x for x in map(stated_value, op.operands) if x is not None]
     value = compute_ahead(op, known, min(limit, sum(x.size for x in known)))
     if value is None:

@@ -24,6 +24,9 @@ _STEPS_LIMIT = 1 << 10
 
 _SIZES_LIMIT = 64
 
+GROWTH_BUDGET = 1 << 24
+"""The elements that all the results computed ahead may add to those of a model's own constants."""
+
 
 def constant_value(value: SSAValue | None) -> Array | None:
     if value is not None and isinstance(value.owner, nn.ConstantOp):
@@ -78,6 +81,7 @@ class KnownValues:
 
     def __init__(self) -> None:
         self._values: dict[SSAValue, Array | None] = {}
+        self._budget = GROWTH_BUDGET
 
     def __getitem__(self, wanted: SSAValue) -> Array | None:
         pending = [wanted]
@@ -92,11 +96,18 @@ class KnownValues:
                 pending += missing
                 continue
             elif value not in self._values:
-                known = [array for x in op.operands if (array := self._values[x]) is not None]
-                complete = len(known) == len(op.operands)
-                self._values[value] = compute_ahead(op, known) if complete else None
+                self._values[value] = self._compute(op)
             pending.pop()
         return self._values[wanted]
+
+    def _compute(self, op: nn.TensorOp) -> Array | None:
+        known = [array for x in op.operands if (array := self._values[x]) is not None]
+        size = index.nominal(op.type.size)
+        if len(known) < len(op.operands) or size > max(self._budget, _SIZES_LIMIT):
+            return None
+        result = compute_ahead(op, known)
+        self._budget -= 0 if result is None else size
+        return result
 
 
 def _quotient(a: Index, b: Index) -> Index | None:
