@@ -13,27 +13,35 @@ from nnopt.errors import Error, InputError, ModelError, OutputError, Unsupported
 if TYPE_CHECKING:
     from nnopt.api import compile, evaluate, load, optimize
     from nnopt.session import (
+        ExecutionMode,
         GraphOptimizationLevel,
         InferenceSession,
+        RunOptions,
         SessionOptions,
         get_available_providers,
+        get_device,
+        set_default_logger_severity,
     )
 
 __all__ = [
     "Error",
+    "ExecutionMode",
     "GraphOptimizationLevel",
     "InferenceSession",
     "InputError",
     "ModelError",
     "OutputError",
+    "RunOptions",
     "SessionOptions",
     "UnsupportedError",
     "UsageError",
     "compile",
     "evaluate",
     "get_available_providers",
+    "get_device",
     "load",
     "optimize",
+    "set_default_logger_severity",
 ]
 
 

@@ -16,8 +16,11 @@ from nnopt.runtime.callable import Model
 
 
 class BackendRep(base.BackendRep):
-    def __init__(self, model: Model, listed_inputs: Sequence[str]) -> None:
-        self.model, self._listed_inputs = model, listed_inputs
+    def __init__(self, model: Model, graph: onnx.GraphProto) -> None:
+        self.model = model
+        self._listed_inputs = [info.name for info in graph.input]
+        self._listed_outputs = [info.name for info in graph.output]  # A name may come twice.
+        self._outputs = base.namedtupledict("Outputs", self._listed_outputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The inputs are a dict, or a list in order, with or without the initializers."""
@@ -31,7 +34,7 @@ class BackendRep(base.BackendRep):
                 )
             inputs = dict(zip(names, values, strict=False))
         results = self.model.run(inputs)
-        outputs: tuple[Any, ...] = base.namedtupledict("Outputs", list(results))(*results.values())
+        outputs: tuple[Any, ...] = self._outputs(*(results[name] for name in self._listed_outputs))
         return outputs
 
 
@@ -46,7 +49,7 @@ class Backend(base.Backend):
         if not cls.supports_device(device):
             raise UsageError(f"the device must be CPU, not {device}")
         options = {key: kwargs[key] for key in ("opt_level", "threads", "passes") if key in kwargs}
-        return BackendRep(api.compile(model, **options), [x.name for x in model.graph.input])
+        return BackendRep(api.compile(model, **options), model.graph)
 
     @classmethod
     def run_model(

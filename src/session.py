@@ -6,7 +6,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,8 @@ from google.protobuf.message import DecodeError
 
 from nnopt import api
 from nnopt.abi import TensorSpec
-from nnopt.errors import InputError, ModelError
+from nnopt.dialects.dtypes import DType
+from nnopt.errors import InputError, ModelError, UsageError
 from nnopt.importers.onnx import read_model
 from nnopt.importers.onnx.interface import Declared, declared_inputs
 from nnopt.importers.sniff import Format, sniff
@@ -31,12 +31,23 @@ class GraphOptimizationLevel(IntEnum):
     ORT_ENABLE_ALL = 99
 
 
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class RunOptions:
+    """Any setting may be made, and none takes effect."""
+
+
 @dataclass
 class SessionOptions:
     """The thread count and the fixed dimensions take effect. Other settings may be made freely."""
 
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
     dims: dict[str, int] = field(default_factory=dict)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
@@ -68,6 +79,14 @@ def get_available_providers() -> list[str]:
     return [PROVIDER]
 
 
+def get_device() -> str:
+    return "CPU"
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """nnopt writes no log."""
+
+
 class InferenceSession:
     """The model runs on the CPU whatever `providers` asks for, as in a CPU build of onnxruntime."""
 
@@ -79,16 +98,16 @@ class InferenceSession:
         provider_options: Sequence[object] | None = None,
         **ignored: object,
     ) -> None:
-        self._source = _parse(path_or_bytes) if isinstance(path_or_bytes, bytes) else path_or_bytes
+        source = _parse(path_or_bytes) if isinstance(path_or_bytes, bytes) else path_or_bytes
+        self._header = _header_of(source)
+        self._dims: dict[str, int] = {}
         self._options = sess_options or SessionOptions()
         threads = getattr(sess_options, "intra_op_num_threads", 0) or None
-        dims = getattr(sess_options, "dims", None)
-        if dims:  # onnxruntime lets an override name a dimension that the model lacks.
+        dims = dict(getattr(sess_options, "dims", {}))
+        if self._header is not None:  # An override may name a dimension that the model lacks.
             known = {size for arg in self.get_inputs() for size in arg.shape}
             dims = {name: size for name, size in dims.items() if name in known}
-        self._model = api.compile(self._source, threads=threads, dims=dims)
-        if isinstance(self._source, onnx.ModelProto):
-            self._source = _without_weights(self._source)
+        self._model, self._dims = api.compile(source, threads=threads, dims=dims), dims
 
     def run(
         self,
@@ -96,7 +115,8 @@ class InferenceSession:
         input_feed: Mapping[str, object],
         run_options: object = None,
     ) -> list[Any]:
-        names = [spec.name for spec in self._model.outputs]
+        listed = self._model.outputs if self._header is None else self._header.graph.output
+        names = [output.name for output in listed]
         if unknown := [name for name in output_names or () if name not in names]:
             raise InputError(f"the model has no output '{unknown[0]}'; it has {', '.join(names)}")
         results = self._model.run(input_feed)
@@ -111,10 +131,12 @@ class InferenceSession:
         return self._declared(has_default=True)
 
     def get_outputs(self) -> list[NodeArg]:
-        infos = {info.name: info for info in self._header.graph.output} if self._header else {}
+        found = {spec.name: spec for spec in self._model.outputs}
+        if self._header is None:
+            return [_from_spec(spec) for spec in found.values()]
         return [
-            _from_info(infos[spec.name]) if _is_typed(infos.get(spec.name)) else _from_spec(spec)
-            for spec in self._model.outputs
+            _from_info(info, self._dims) if _is_typed(info) else _from_spec(found[info.name])
+            for info in self._header.graph.output
         ]
 
     def get_modelmeta(self) -> ModelMetadata:
@@ -126,6 +148,9 @@ class InferenceSession:
     def get_providers(self) -> list[str]:
         return [PROVIDER]
 
+    def set_providers(self, providers: object = None, provider_options: object = None) -> None:
+        """There is only the one."""
+
     def get_session_options(self) -> Any:
         return self._options
 
@@ -133,15 +158,17 @@ class InferenceSession:
         if self._header is None:
             return []
         wanted = {x.name for x in declared_inputs(self._header) if x.has_default == has_default}
-        return [_from_info(info) for info in self._header.graph.input if info.name in wanted]
+        return [_from_info(x, self._dims) for x in self._header.graph.input if x.name in wanted]
 
-    @cached_property
-    def _header(self) -> onnx.ModelProto | None:
-        """The ONNX model without its nodes and weights; None for an `.mlir` file."""
-        if isinstance(self._source, onnx.ModelProto):
-            return _without_weights(self._source)
-        path = Path(self._source)
-        return _without_weights(read_model(path)) if sniff(path) == Format.ONNX else None
+
+def _header_of(source: str | os.PathLike[str] | onnx.ModelProto) -> onnx.ModelProto | None:
+    """The ONNX model without its nodes and weights; None for an `.mlir` file."""
+    if isinstance(source, onnx.ModelProto):
+        return _without_weights(source)
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"a session takes a path or bytes, not {type(source).__name__}")
+    path = Path(source)
+    return _without_weights(read_model(path)) if sniff(path) == Format.ONNX else None
 
 
 def _parse(data: bytes) -> onnx.ModelProto:
@@ -149,6 +176,8 @@ def _parse(data: bytes) -> onnx.ModelProto:
         model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError as error:
         raise ModelError("the bytes are truncated or damaged, or are not an ONNX model") from error
+    if not model.HasField("graph"):
+        raise ModelError("the bytes are incomplete, or are not an ONNX model: they hold no graph")
     return model
 
 
@@ -156,31 +185,38 @@ def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     def fields(message: Any, *dropped: str) -> dict[str, Any]:
         return {key.name: value for key, value in message.ListFields() if key.name not in dropped}
 
-    names = [onnx.TensorProto(name=tensor.name) for tensor in model.graph.initializer]
+    stored = [*model.graph.initializer, *(x.values for x in model.graph.sparse_initializer)]
     graph = onnx.GraphProto(
-        **fields(model.graph, "node", "initializer", "value_info"), initializer=names
+        **fields(model.graph, "node", "initializer", "sparse_initializer", "value_info"),
+        initializer=[onnx.TensorProto(name=tensor.name) for tensor in stored],
     )
     return onnx.ModelProto(**fields(model, "graph", "functions"), graph=graph)
 
 
-def _is_typed(info: onnx.ValueInfoProto | None) -> bool:
-    return info is not None and info.type.WhichOneof("value") is not None
+def _is_typed(info: onnx.ValueInfoProto) -> bool:
+    return info.type.WhichOneof("value") is not None
 
 
-def _type_name(code: int) -> str:
+def _type_name(dtype: DType) -> str:
+    # The dtype `object` stands for a type that is not known until the model is given its inputs.
+    code = 0 if dtype.hasobject else onnx.helper.np_dtype_to_tensor_dtype(dtype)
     return f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
 
 
 def _from_spec(spec: TensorSpec) -> NodeArg:
-    return NodeArg(
-        spec.name, list(spec.shape), _type_name(onnx.helper.np_dtype_to_tensor_dtype(spec.dtype))
-    )
+    return NodeArg(spec.name, list(spec.shape), _type_name(spec.dtype))
 
 
-def _from_info(info: onnx.ValueInfoProto) -> NodeArg:
+def _size_of(dim: onnx.TensorShapeProto.Dimension, fixed: Mapping[str, int]) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return int(dim.dim_value) if dim.dim_value >= 0 else None
+    name = str(dim.dim_param)
+    return fixed.get(name, name or None)
+
+
+def _from_info(info: onnx.ValueInfoProto, fixed: Mapping[str, int]) -> NodeArg:
     declared = Declared.of(info)
-    name = _type_name(onnx.helper.np_dtype_to_tensor_dtype(declared.dtype))
+    name = _type_name(declared.dtype)
     name = f"seq({name})" if declared.is_sequence else name
-    dims = info.type.tensor_type.shape.dim
-    shape = [d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in dims]
+    shape = [_size_of(dim, fixed) for dim in info.type.tensor_type.shape.dim]
     return NodeArg(info.name, shape, f"optional({name})" if declared.is_optional else name)
