@@ -19,7 +19,7 @@ from nnopt.dialects.nn.reference import evaluate_graph
 from nnopt.dialects.nn.signature import Specialization, describe_tensor
 from nnopt.dialects.stages import Stage
 from nnopt.errors import InputError, ModelError, UsageError
-from nnopt.importers.sniff import Format, sniff
+from nnopt.importers.sniff import Format, sniff, text_encoding
 from nnopt.progress import progress_display
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs
@@ -206,7 +206,7 @@ def _specialization(
 
 def _parse(data: bytes, name: str, folder: Path) -> ModuleOp:
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode(text_encoding(data))
     except UnicodeDecodeError as error:
         raise ModelError(f"{name} is damaged, or is not MLIR: it is not UTF-8 text") from error
     return storage.parse(text.replace("\r\n", "\n"), name, folder)

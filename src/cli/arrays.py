@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -62,6 +64,27 @@ def flatten(outputs: Mapping[str, Array | list[Array] | None]) -> dict[str, Arra
         elif value is not None:
             arrays[name] = value
     return arrays
+
+
+def gather(arrays: Mapping[str, Array], specs: Sequence[TensorSpec]) -> dict[str, Any]:
+    """The inputs that a file's arrays stand for: the reverse of `flatten`, and of saving them.
+
+    A file holds a type that NumPy lacks, such as bfloat16, as plain bytes.
+    """
+
+    def typed(array: Array, spec: TensorSpec) -> Array:
+        is_raw = array.dtype == np.dtype((np.void, spec.dtype.itemsize))
+        return array.view(spec.dtype) if is_raw else array
+
+    inputs: dict[str, Any] = dict(arrays)
+    for spec in specs:
+        if spec.name in arrays:
+            inputs[spec.name] = typed(arrays[spec.name], spec)
+        elif f"{spec.name}[0]" in arrays:
+            names = (f"{spec.name}[{position}]" for position in itertools.count())
+            present = itertools.takewhile(arrays.__contains__, names)
+            inputs[spec.name] = [typed(inputs.pop(name), spec) for name in present]
+    return inputs
 
 
 def summarize(name: str, array: Array) -> str:

@@ -70,6 +70,8 @@ def run(arguments: Namespace) -> None:
 def bench(arguments: Namespace) -> None:
     started = time.perf_counter()
     model, inputs, sizes = _compile_for_inputs(arguments)
+    if not model.kernels:  # Its structure depends on its inputs, so the first run compiles it.
+        model.run(inputs)
     compile_seconds = time.perf_counter() - started
     outputs = model.run(inputs)
     contenders: dict[str, Callable[[], object]] = {"nnopt": lambda: model.run(inputs)}
@@ -80,7 +82,9 @@ def bench(arguments: Namespace) -> None:
     if peer := arguments.against:
         runner = onnxruntime_runner(arguments.model, model.threads, inputs, sizes, list(outputs))
         contenders[peer] = runner
-        error = max(map(relative_error, outputs.values(), runner()))
+        theirs = arrays.flatten(dict(zip(outputs, runner(), strict=True)))
+        pairs = arrays.flatten(outputs).values(), theirs.values()
+        error = max(map(relative_error, *pairs), default=0.0)
         lines.append(f"relative L2 error against {peer}: {error:.1e}")
     seconds = paired_rounds(contenders, BENCH_ROUNDS)
     for name, rounds in seconds.items():
@@ -156,9 +160,9 @@ def _choose_inputs(
         shown = ", ".join(f"{name} {list(array.shape)}" for name, array in given.items())
         _note(f"no -i given, so the inputs are seeded random data (seed {arrays.SEED}): {shown}")
     if isinstance(given, dict):
-        return given
+        return arrays.gather(given, specs)
     if len(specs) != 1:
         raise InputError(
             f"{arguments.inputs} holds one array, but the model has {len(specs)} inputs"
         )
-    return {specs[0].name: given}
+    return arrays.gather({specs[0].name: given}, specs)

@@ -30,6 +30,11 @@ _NOT_MODELS = {
 _MLIR_OPENINGS = (b"//", b"builtin.", b'"builtin.', b"module", b"func.", b"loop.", b"llvm.", b"#")
 
 
+def text_encoding(data: bytes) -> str:
+    """Windows PowerShell writes UTF-16 when it sends output to a file."""
+    return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
 def sniff(path: Path) -> Format:
     try:
         with path.open("rb") as file:
@@ -42,7 +47,8 @@ def sniff(path: Path) -> Format:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     if not head:
         raise ModelError(f"{path} is empty (0 bytes)")
-    opening = head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    text = head.decode("utf-16", "replace").encode() if text_encoding(head) == "utf-16" else head
+    opening = text.removeprefix(codecs.BOM_UTF8).lstrip().lower()
     for signature, explanation in _NOT_MODELS.items():
         if opening.startswith(signature):
             raise ModelError(f"{path} {explanation}")
