@@ -88,6 +88,7 @@ def _encode_float(x: Scalar, target: DType) -> Scalar:
     wide, word = np.finfo(x.dtype), unsigned_like(x.dtype)
     if target == _POWER_OF_TWO:
         exponent = apply("shr", _bitcast(x.cast(F32), I32) + (1 << 22), 23)
+        exponent = apply("select", x > 2.0**-127, exponent, 0)  # The least is a subnormal float32.
         return apply("select", x > 0, exponent, 255)
     form, size = _Format.of(target), abs(x)
     bits, dropped = _bitcast(size, word), wide.nmant - form.mantissa_bits
