@@ -25,6 +25,9 @@ from nnopt.errors import ModelError
 
 Operand: TypeAlias = "Tensor | Number"
 
+MAX_JOINED = 32
+"""More tensors are concatenated in stages: a kernel's compile time outgrows its length."""
+
 
 @dataclass(frozen=True)
 class _Site:
@@ -275,6 +278,9 @@ def full(shape: Iterable[Index], value: Number, dtype: DType) -> Tensor:
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    while len(parts) > MAX_JOINED:
+        starts = range(0, len(parts), MAX_JOINED)
+        parts = [concat(parts[start : start + MAX_JOINED], axis) for start in starts]
     return build(nn.ConcatOp, *parts, axis=parts[0].axis(axis))
 
 
