@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from oracles import assert_near_in_norm, onnxruntime, run_onnxruntime
+from oracles import assert_near_in_norm, ort, run_onnxruntime
 
 import nnopt
 import nnopt.api
@@ -39,5 +39,5 @@ def test_generates_the_same_tokens_from_one_compilation():
     path, prompt = MODELS["distilgpt2-cache"].path(), [464, 17050, 2925, 284, 262]
     with counting_compilations() as compilations:
         ours = list(generate(nnopt.InferenceSession(path), prompt, 40))
-    assert ours == list(generate(onnxruntime.InferenceSession(path), prompt, 40))
+    assert ours == list(generate(ort.InferenceSession(path), prompt, 40))
     assert compilations.call_count == 1
