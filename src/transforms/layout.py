@@ -30,6 +30,7 @@ _FOLLOWERS = (
     nn.ElementwiseOp,
     nn.BatchNormOp,
     nn.ConcatOp,
+    nn.GatherOp,
     nn.PadOp,
     nn.ReduceOp,
     nn.SliceOp,
@@ -81,7 +82,7 @@ class _Sweep:
 
     def follow(self, op: nn.TensorOp) -> Tensor | None:
         rank = len(op.type.shape)
-        images = op.operands[:1] if isinstance(op, nn.BatchNormOp) else op.operands
+        images = op.operands[:1] if isinstance(op, nn.BatchNormOp | nn.GatherOp) else op.operands
         if not any(x in self.channels_last and Tensor(x).rank == rank for x in images):
             return None
         operands = [self.enter(Tensor(x), rank) for x in images]

@@ -97,3 +97,16 @@ func.func @depthwise_keeps_its_padding(%x: !nn.tensor<f32[1, 3, 5, 6]>, %w: !nn.
 // CHECK-NEXT:   %1 = nn.conv %0, %w {groups = 3, strides = [1, 1], pads = [1, 1, 1, 1], dilations = [1, 1], channels_last = true} : f32[1, 5, 6, 3]
 // CHECK-NEXT:   %conv = nn.transpose %1 {order = [0, 3, 1, 2]} : f32[1, 3, 5, 6]
 // CHECK-NEXT:   func.return %conv :
+
+// -----
+
+// A gather follows only if it keeps the rank, as those of Resize and Pad do.
+func.func @gathers(%x: !nn.tensor<f32[1, 8, 5, 6]>, %w: !nn.tensor<f32[4, 8, 1, 1]>, %list: !nn.tensor<i64[7]>, %table: !nn.tensor<i64[2, 3]>) -> (!nn.tensor<f32[1, 4, 7, 6]>, !nn.tensor<f32[1, 4, 2, 3, 6]>) {
+  %conv = nn.conv %x, %w {strides = [1, 1], pads = [0, 0, 0, 0], dilations = [1, 1]} : f32[1, 4, 5, 6]
+  %rows = nn.gather %conv, %list {axis = 2} : f32[1, 4, 7, 6]
+  %blocks = nn.gather %conv, %table {axis = 2} : f32[1, 4, 2, 3, 6]
+  func.return %rows, %blocks : !nn.tensor<f32[1, 4, 7, 6]>, !nn.tensor<f32[1, 4, 2, 3, 6]>
+}
+// CHECK-LABEL: @gathers(
+// CHECK:        nn.gather %1, %list {axis = 1} : f32[1, 7, 6, 4]
+// CHECK:        nn.gather %conv, %table {axis = 2} : f32[1, 4, 2, 3, 6]
