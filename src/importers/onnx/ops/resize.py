@@ -35,9 +35,12 @@ from nnopt.importers.onnx.registry import Node, converts
 _MAX_DENOMINATOR = 64
 """A scale such as 2, 1.5 or 0.25 multiplies exactly, so the size stays an index expression."""
 
+_HALF = 0.5 + 1e-6
+"""A coordinate that misses a half only by a rounding error still counts as a tie."""
+
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda x: build(nn.CeilOp, x.cast(F64) - 0.5),
-    "round_prefer_ceil": lambda x: build(nn.FloorOp, x.cast(F64) + 0.5),
+    "round_prefer_floor": lambda x: build(nn.CeilOp, x.cast(F64) - _HALF),
+    "round_prefer_ceil": lambda x: build(nn.FloorOp, x.cast(F64) + _HALF),
     "floor": lambda x: build(nn.FloorOp, x),
     "ceil": lambda x: build(nn.CeilOp, x),
 }
@@ -141,6 +144,38 @@ def _cheapest_order(stretches: Sequence[_Stretch]) -> list[_Stretch]:
     return sorted(stretches, key=turn)
 
 
+def _stretches(
+    node: Node,
+    x: Tensor,
+    scales: Tensor | None,
+    sizes: Tensor | None = None,
+    roi: Tensor | None = None,
+    axes: Sequence[int] = (),
+    policy: str = "stretch",
+) -> list[_Stretch]:
+    """The axes that change, in the order in which to resize them."""
+    axes = [x.axis(axis) for axis in axes or range(x.rank)]
+    if len(set(axes)) < len(axes):
+        raise ModelError(f"the axes {axes} repeat")
+    # Opset 11 has no way to leave an input out but to make it empty.
+    scales, sizes = (
+        None if given is None or given.size == 0 else given for given in (scales, sizes)
+    )
+    if sizes is not None and scales is None:
+        stretches = _by_sizes(node, x, axes, node.sizes(sizes, "sizes"), policy)
+    elif scales is not None and sizes is None:
+        factors = zip(axes, _scalars(node, scales, len(axes), "scales"), strict=True)
+        stretches = [_by_scale(node, axis, x.shape[axis], scale) for axis, scale in factors]
+    else:
+        raise ModelError("exactly one of scales and sizes must be given")
+    if roi is not None:
+        bounds = _scalars(node, roi, 2 * len(axes), "roi")
+        regions = zip(stretches, bounds, bounds[len(axes) :], strict=False)
+        stretches = [replace(stretch, region=(start, end)) for stretch, start, end in regions]
+    from_sizes = sizes is not None and policy == "stretch"
+    return _cheapest_order([s for s in stretches if not _changes_nothing(node, s, from_sizes)])
+
+
 def _antialiased(node: Node, at: Tensor, kernel: Filter, scale: Tensor) -> Taps:
     """When the axis shrinks, the filter widens to match."""
     zoom = where(scale > 0, minimum(scale.cast(F64), 1), 1)
@@ -172,11 +207,13 @@ def resize(
         raise ModelError(f"'{nearest_mode}' is not a value of nearest_mode")
     transformation = coordinate_transformation_mode
     crops = transformation == "tf_crop_and_resize"
-    stretches = _stretches(node, x, axes, scales, sizes, keep_aspect_ratio_policy, roi, crops)
+    if crops and roi is None:
+        raise ModelError("tf_crop_and_resize needs a roi")
+    region = roi if crops else None
     kernel = Cubic(cubic_coeff_a) if mode == "cubic" else Linear()
     result = x if mode == "nearest" else x.cast(blending_type(x.dtype))
     beyond: list[Tensor] = []
-    for stretch in stretches:
+    for stretch in _stretches(node, x, scales, sizes, region, axes, keep_aspect_ratio_policy):
         # Which cell is nearest hangs on the last bit, and runtimes work that out in float32.
         at = stretch.coordinates(transformation, F32 if mode == "nearest" else F64)
         if mode == "nearest":
@@ -198,46 +235,13 @@ def resize(
     return result if result.dtype == x.dtype else build(nn.RoundOp, result).cast(x.dtype)
 
 
-def _stretches(
-    node: Node,
-    x: Tensor,
-    axes: Sequence[int],
-    scales: Tensor | None,
-    sizes: Tensor | None,
-    policy: str,
-    roi: Tensor | None,
-    crops: bool,
-) -> list[_Stretch]:
-    """The axes that change, in the order in which to resize them."""
-    axes = [x.axis(axis) for axis in axes or range(x.rank)]
-    if len(set(axes)) < len(axes):
-        raise ModelError(f"the axes {axes} repeat")
-    # Opset 11 has no way to leave an input out but to make it empty.
-    scales, sizes, roi = (None if t is None or t.size == 0 else t for t in (scales, sizes, roi))
-    if sizes is not None and scales is None:
-        stretches = _by_sizes(node, x, axes, node.sizes(sizes, "sizes"), policy)
-    elif scales is not None and sizes is None:
-        factors = zip(axes, _scalars(node, scales, len(axes), "scales"), strict=True)
-        stretches = [_by_scale(node, axis, x.shape[axis], scale) for axis, scale in factors]
-    else:
-        raise ModelError("exactly one of scales and sizes must be given")
-    if crops:
-        if roi is None:
-            raise ModelError("tf_crop_and_resize needs a roi")
-        bounds = _scalars(node, roi, 2 * len(axes), "roi")
-        regions = zip(stretches, bounds, bounds[len(axes) :], strict=False)
-        stretches = [replace(stretch, region=(start, end)) for stretch, start, end in regions]
-    from_sizes = sizes is not None and policy == "stretch"
-    return _cheapest_order([s for s in stretches if not _changes_nothing(node, s, from_sizes)])
-
-
 @converts("Resize", since=10)
 @converts("Upsample", since=9)
 def resize_by_scales(node: Node, x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
     if mode != "nearest":
         mode = "linear" if mode == "bilinear" else mode  # Early exporters wrote this.
         return resize(node, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric")
-    for stretch in _stretches(node, x, (), scales, None, "stretch", None, crops=False):
+    for stretch in _stretches(node, x, scales):
         # These versions round up when an axis shrinks, and down when it grows.
         at = stretch.coordinates("asymmetric", F32)
         cells = where(stretch.scale < 1, build(nn.CeilOp, at), build(nn.FloorOp, at))
