@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import WIDER
 from nnopt.dialects.nn.builder import Tensor, build
+from nnopt.dialects.nn.recipes.logarithms import log_softmax
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.matching import either_order, is_about, producer, scalar_constant
 from nnopt.transforms.rewriting import apply_rewrites, rewrite
@@ -16,12 +18,12 @@ from nnopt.transforms.rewriting import apply_rewrites, rewrite
 
 @dataclass(frozen=True)
 class RecognizePass(GraphPass):
-    """Turn spelled-out layer norm and GELU into single ops."""
+    """Turn spelled-out layer norm and GELU into single ops, and steady log-softmax."""
 
     name = "recognize"
 
     def transform(self, graph: nn.Graph) -> None:
-        apply_rewrites(graph, [recognize_layer_norm, recognize_gelu])
+        apply_rewrites(graph, [recognize_layer_norm, recognize_gelu, recognize_log_softmax])
 
 
 @rewrite
@@ -65,6 +67,44 @@ def recognize_gelu(op: nn.MulOp | nn.DivOp) -> Tensor | None:
             if (tanh := producer(curve, nn.TanhOp)) and _is_gelu_cubic(tanh.input, x):
                 return build(nn.GeluOp, Tensor(x), approximate=True)
     return None
+
+
+@rewrite
+def recognize_log_softmax(op: nn.SubOp) -> Tensor | None:
+    """d - log(sum(exp(d))), where d = x - max(x). As written, it rounds a small result to 0."""
+    shifted, logarithm = (
+        producer(_unrounded(op.lhs), nn.SubOp),
+        producer(_unrounded(op.rhs), nn.LogOp),
+    )
+    total = producer(_unrounded(logarithm.input), nn.ReduceOp) if logarithm else None
+    power = producer(_unrounded(total.input), nn.ExpOp) if total else None
+    peak = producer(_unrounded(shifted.rhs), nn.ReduceOp) if shifted else None
+    if shifted is None or total is None or power is None or peak is None:
+        return None
+    if (peak.kind.data, total.kind.data) != ("max", "sum") or peak.axes != total.axes:
+        return None
+    if _unrounded(power.input) is not shifted.result or not _same(peak.input, shifted.lhs):
+        return None
+    return log_softmax(Tensor(shifted.lhs), total.axes.data)
+
+
+def _unrounded(value: SSAValue) -> SSAValue:
+    """Look through the rounding to a narrow float that follows each op of a 16-bit model."""
+    widened = producer(value, nn.CastOp)
+    narrowed = producer(widened.input, nn.CastOp) if widened else None
+    if narrowed is None or narrowed.input.type != value.type:
+        return value
+    return (
+        narrowed.input
+        if narrowed.type.dtype in WIDER and narrowed.type.dtype.itemsize == 2
+        else value
+    )
+
+
+def _same(a: SSAValue, b: SSAValue) -> bool:
+    """Each use of a narrow value widens it anew."""
+    casts = producer(a, nn.CastOp), producer(b, nn.CastOp)
+    return a is b or (a.type == b.type and all(casts) and len({x.input for x in casts if x}) == 1)
 
 
 @dataclass(frozen=True)

@@ -69,11 +69,12 @@ class Indices:
         return self.function.once(("below", expression, limit), compare, depth)
 
     def _sum(self, expression: Expr) -> SSAValue:
-        *others, last = sorted(index.addends(expression), key=self._order)
-        if others:
-            return self.function.binary(
-                llvm.AddOp, self.value(index.total(others)), self.value(last)
-            )
+        addends = sorted(index.addends(expression), key=self._order)
+        if len(addends) > 1:
+            # One term at a time shares the most, but would recurse too deep for a long sum.
+            cut = -1 if len(addends) <= 16 else len(addends) // 2
+            parts = (self.value(index.total(part)) for part in (addends[:cut], addends[cut:]))
+            return self.function.binary(llvm.AddOp, *parts)
         ((monomial, coefficient),) = expression.terms
         factors = [self._atom(atom) for atom in monomial]
         if coefficient != 1:

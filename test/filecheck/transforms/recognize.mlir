@@ -228,3 +228,22 @@ func.func @another_cubic_stays(%x: !nn.tensor<f32[4]>) -> !nn.tensor<f32[4]> {
 // CHECK-NEXT:   %halved = nn.mul %half, %x : f32[4]
 // CHECK-NEXT:   %y = nn.mul %halved, %gate : f32[4]
 // CHECK-NEXT:   func.return %y :
+
+// -----
+
+func.func @log_softmax(%x: !nn.tensor<f32[2, 5]>) -> (!nn.tensor<f32[2, 5]>, !nn.tensor<f32[2, 5]>) {
+  %peak = nn.reduce %x {kind = max, axes = [1]} : f32[2, 1]
+  %shifted = nn.sub %x, %peak : f32[2, 5]
+  %powers = nn.exp %shifted : f32[2, 5]
+  %along = nn.reduce %powers {kind = sum, axes = [1]} : f32[2, 1]
+  %log = nn.log %along : f32[2, 1]
+  %y = nn.sub %shifted, %log : f32[2, 5]
+  %across = nn.reduce %powers {kind = sum, axes = [0]} : f32[1, 5]
+  %other = nn.log %across : f32[1, 5]
+  %mismatched = nn.sub %shifted, %other : f32[2, 5]
+  func.return %y, %mismatched : !nn.tensor<f32[2, 5]>, !nn.tensor<f32[2, 5]>
+}
+// CHECK-LABEL: @log_softmax(
+// CHECK-NOT:    %log =
+// CHECK:        nn.log1p
+// CHECK:        %mismatched = nn.sub %shifted, %other

@@ -285,3 +285,14 @@ def test_pass_order_does_not_change_the_values_or_lose_a_source():
         assert {*provenance.sources(*tensor_ops(result))} == {*names}, passes
         assert {"batch_norm", "mul", "add", "sub"}.isdisjoint(op_names(result)), passes
         assert_close(run(result, IMAGE), expected)
+
+
+def test_a_spelled_out_log_softmax_keeps_a_small_result():
+    def function(x):
+        shifted = x - x.reduce("max", [1])
+        return shifted - build(nn.LogOp, exp(shifted).reduce("sum", [1]))
+
+    x = np.array([[-3, -22, -25], [1, -2, 0.5]], np.float32)
+    ops, y = rewritten("recognize", function, x)
+    assert "log1p" in ops
+    np.testing.assert_allclose(y, np.log(numpy_softmax(x)), rtol=1e-5)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F64, I64
-from nnopt.dialects.nn.builder import Tensor, build, equal, exp, log, sqrt, where
+from nnopt.dialects.nn.builder import Tensor, build, exp, log, sqrt, where
+from nnopt.dialects.nn.recipes.logarithms import log_softmax
 from nnopt.importers.onnx.registry import Node, converts
 
 
@@ -36,16 +37,6 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = x.reduce("max", axes)
     shift = where(abs(peak) < math.inf, peak, 0)  # Infinity less itself would be NaN.
     return log(exp(x - shift).reduce("sum", axes)) + shift
-
-
-def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    shifted = x - x.reduce("max", [axis])
-    # The largest term is exactly 1. Left in the sum, it would round away the small ones, which
-    # are all there is to the logarithm of a near certainty.
-    is_peak = equal(shifted, 0)
-    ties = is_peak.cast(x.dtype).reduce("sum", [axis]) - 1
-    rest = where(is_peak, 0, exp(shifted)).reduce("sum", [axis])
-    return shifted - build(nn.Log1pOp, rest + ties)
 
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
@@ -83,7 +74,7 @@ def reduce(
 def softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
     if node.op_type == "Softmax":
         return build(nn.SoftmaxOp, x, axis=x.axis(axis))
-    return _log_softmax(x, axis)
+    return log_softmax(x, [axis])
 
 
 @converts("Softmax", "LogSoftmax")
