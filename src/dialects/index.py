@@ -286,7 +286,7 @@ def bounds(index: Index, extents: Extents | None = None) -> Interval:
     for monomial, coefficient in index.terms:
         term = Interval(coefficient, coefficient)
         for atom in monomial:
-            term *= _atom_bounds(atom, extents or {})
+            term *= _atom_bounds(atom, extents or {}) if atom.variables else _fixed_bounds(atom)
         low, high = low + term.low, high + term.high
     return Interval(low, high)
 
@@ -477,6 +477,11 @@ def _extreme(kind: AtomKind, args: Iterable[Index], extents: Extents) -> Index:
         return kept[0]
     kept.sort(key=lambda arg: (isinstance(arg, Expr), str(arg)))
     return _of(Atom(kind, args=tuple(kept)))
+
+
+@_remembered
+def _fixed_bounds(atom: Atom) -> Interval:
+    return _atom_bounds(atom, {})
 
 
 def _atom_bounds(atom: Atom, extents: Extents) -> Interval:

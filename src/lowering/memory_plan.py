@@ -80,13 +80,12 @@ def aligned_size(alloc: loop.AllocOp) -> Index:
 
 
 def planned_size(allocs: Iterable[loop.AllocOp]) -> Index:
-    """The bytes that planned buffers need in all."""
-    size: Index = 0
-    for end in dict.fromkeys(
-        a.offset.data + aligned_size(a) for a in allocs if a.offset is not None
-    ):
-        size = index.maximum(size, end)
-    return size
+    """The bytes that planned buffers need in all. Those at one offset share a slot."""
+    slots: dict[Index, _Slot] = defaultdict(_Slot)
+    for alloc in allocs:
+        if alloc.offset is not None:
+            slots[alloc.offset.data].admit(alloc)
+    return index.total(slot.size for slot in slots.values())
 
 
 class _Sharing:
