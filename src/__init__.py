@@ -6,6 +6,7 @@ The compiler loads on first use, so that importing the runtime alone does not br
 from __future__ import annotations
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 from nnopt.errors import Error, InputError, ModelError, OutputError, UnsupportedError, UsageError
@@ -35,6 +36,9 @@ __all__ = [
     "load",
     "optimize",
 ]
+
+_IMPORTED_AT = time.time_ns()
+"""The compile cache must know whether the source has been edited since."""
 
 
 def __getattr__(name: str) -> Any:

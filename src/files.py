@@ -1,9 +1,8 @@
-"""Writing files so that they appear whole or not at all."""
+"""Writing files so that they appear whole or not at all, and finding those beside a model."""
 
 from __future__ import annotations
 
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -12,6 +11,19 @@ from pathlib import Path
 from nnopt.errors import OutputError
 
 Writer = Callable[[Path], object]
+
+Watch = Callable[[str], object]
+"""Told the name of each file beside a model, before weights are read from it."""
+
+
+def unwatched(name: str) -> None:
+    """The `Watch` of a reader that keeps no track."""
+
+
+def lies_beside(path: Path, model: Path) -> bool:
+    # A download cache may hold the model and its weights as links into one other folder.
+    homes = (model.parent.resolve(), model.resolve().parent)
+    return any(path.resolve().is_relative_to(home) for home in homes)
 
 
 def write_whole(writers: Mapping[Path, Writer]) -> None:
@@ -45,7 +57,7 @@ def write_whole(writers: Mapping[Path, Writer]) -> None:
 
 
 def _sibling(path: Path, cleanup: ExitStack) -> Path:
-    sibling = path.with_name(f".nnopt-{secrets.token_hex(6)}.tmp")
+    sibling = path.with_name(f".nnopt-{os.urandom(6).hex()}.tmp")
     cleanup.callback(sibling.unlink, missing_ok=True)
     return sibling
 

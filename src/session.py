@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-import onnx
-from google.protobuf.message import DecodeError
-
-from nnopt import api
 from nnopt.abi import TensorSpec
-from nnopt.errors import InputError, ModelError
-from nnopt.importers.onnx import read_model
-from nnopt.importers.onnx.interface import Declared, declared_inputs
-from nnopt.importers.sniff import Format, sniff
+from nnopt.cache.entries import ModelCache
+from nnopt.compilation import compile_model
+from nnopt.errors import InputError
+from nnopt.options import HIGHEST_LEVEL, Fixed, Options
+from nnopt.sources import Serialized, Source, path_of
 
 PROVIDER = "CPUExecutionProvider"
 
@@ -79,16 +75,22 @@ class InferenceSession:
         provider_options: Sequence[object] | None = None,
         **ignored: object,
     ) -> None:
-        self._source = _parse(path_or_bytes) if isinstance(path_or_bytes, bytes) else path_or_bytes
+        self._source: Source = (
+            Serialized(path_or_bytes) if isinstance(path_or_bytes, bytes) else path_or_bytes
+        )
         self._options = sess_options or SessionOptions()
         threads = getattr(sess_options, "intra_op_num_threads", 0) or None
-        dims = getattr(sess_options, "dims", None)
-        if dims:  # onnxruntime lets an override name a dimension that the model lacks.
-            known = {size for arg in self.get_inputs() for size in arg.shape}
-            dims = {name: size for name, size in dims.items() if name in known}
-        self._model = api.compile(self._source, threads=threads, dims=dims)
-        if isinstance(self._source, onnx.ModelProto):
-            self._source = _without_weights(self._source)
+        self._plain = options = Options.checked(
+            HIGHEST_LEVEL, None, "cpu", threads, Fixed.checked()
+        )
+        if dims := getattr(sess_options, "dims", None):
+            # onnxruntime lets an override name a dimension that the model lacks.
+            known = {size for arg in self._declared("inputs") for size in arg.shape}
+            dims = {name: size for name, size in dims.items() if name in known or not self._header}
+            options = replace(options, fixed=Fixed.checked(dims=dims))
+        self._model = compile_model(self._source, options)
+        if path_of(self._source) is None and self._header:
+            del self._source  # It holds a second copy of the weights.
 
     def run(
         self,
@@ -103,25 +105,21 @@ class InferenceSession:
         return [results[name] for name in output_names or names]
 
     def get_inputs(self) -> list[NodeArg]:
-        if self._header is None:
+        if not self._header:
             return [_from_spec(spec) for spec in self._model.inputs]
-        return self._declared(has_default=False)
+        return self._declared("inputs")
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self._declared(has_default=True)
+        return self._declared("overridable")
 
     def get_outputs(self) -> list[NodeArg]:
-        infos = {info.name: info for info in self._header.graph.output} if self._header else {}
-        return [
-            _from_info(infos[spec.name]) if _is_typed(infos.get(spec.name)) else _from_spec(spec)
-            for spec in self._model.outputs
-        ]
+        declared = {arg.name: arg for arg in self._declared("outputs")}
+        return [declared.get(spec.name) or _from_spec(spec) for spec in self._model.outputs]
 
     def get_modelmeta(self) -> ModelMetadata:
-        model = self._header or onnx.ModelProto()
-        custom = {entry.key: entry.value for entry in model.metadata_props}
-        texts = (model.producer_name, model.graph.name, model.domain, model.doc_string)
-        return ModelMetadata(*texts, model.graph.doc_string, model.model_version, custom)
+        if not self._header:
+            return ModelMetadata("", "", "", "", "", 0, {})
+        return ModelMetadata(**self._header["metadata"])
 
     def get_providers(self) -> list[str]:
         return [PROVIDER]
@@ -129,58 +127,24 @@ class InferenceSession:
     def get_session_options(self) -> Any:
         return self._options
 
-    def _declared(self, has_default: bool) -> list[NodeArg]:
-        if self._header is None:
-            return []
-        wanted = {x.name for x in declared_inputs(self._header) if x.has_default == has_default}
-        return [_from_info(info) for info in self._header.graph.input if info.name in wanted]
+    def _declared(self, group: str) -> list[NodeArg]:
+        rows = self._header.get(group, ())
+        return [NodeArg(name, list(shape), kind) for name, shape, kind in rows]
 
     @cached_property
-    def _header(self) -> onnx.ModelProto | None:
-        """The ONNX model without its nodes and weights; None for an `.mlir` file."""
-        if isinstance(self._source, onnx.ModelProto):
-            return _without_weights(self._source)
-        path = Path(self._source)
-        return _without_weights(read_model(path)) if sniff(path) == Format.ONNX else None
+    def _header(self) -> Mapping[str, Any]:
+        """What an ONNX model says of itself; empty for an `.mlir` file."""
 
+        def read() -> Mapping[str, Any]:
+            from nnopt import driver
 
-def _parse(data: bytes) -> onnx.ModelProto:
-    try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
-    except DecodeError as error:
-        raise ModelError("the bytes are truncated or damaged, or are not an ONNX model") from error
-    return model
+            return driver.read_header(self._source)
 
-
-def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    def fields(message: Any, *dropped: str) -> dict[str, Any]:
-        return {key.name: value for key, value in message.ListFields() if key.name not in dropped}
-
-    names = [onnx.TensorProto(name=tensor.name) for tensor in model.graph.initializer]
-    graph = onnx.GraphProto(
-        **fields(model.graph, "node", "initializer", "value_info"), initializer=names
-    )
-    return onnx.ModelProto(**fields(model, "graph", "functions"), graph=graph)
-
-
-def _is_typed(info: onnx.ValueInfoProto | None) -> bool:
-    return info is not None and info.type.WhichOneof("value") is not None
-
-
-def _type_name(code: int) -> str:
-    return f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
+        header: Mapping[str, Any] = ModelCache(self._source, self._plain).remember("header", read)
+        return header
 
 
 def _from_spec(spec: TensorSpec) -> NodeArg:
-    return NodeArg(
-        spec.name, list(spec.shape), _type_name(onnx.helper.np_dtype_to_tensor_dtype(spec.dtype))
-    )
+    from nnopt.importers.onnx.header import type_name
 
-
-def _from_info(info: onnx.ValueInfoProto) -> NodeArg:
-    declared = Declared.of(info)
-    name = _type_name(onnx.helper.np_dtype_to_tensor_dtype(declared.dtype))
-    name = f"seq({name})" if declared.is_sequence else name
-    dims = info.type.tensor_type.shape.dim
-    shape = [d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in dims]
-    return NodeArg(info.name, shape, f"optional({name})" if declared.is_optional else name)
+    return NodeArg(spec.name, list(spec.shape), type_name(spec.dtype))

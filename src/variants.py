@@ -22,6 +22,7 @@ from nnopt.abi import TensorSpec
 from nnopt.dialects import index, nn
 from nnopt.dialects.nn.signature import Specialization, describe_tensor
 from nnopt.errors import Error, InputError, UndeterminedError, UnsupportedError
+from nnopt.files import Watch, unwatched
 from nnopt.importers.onnx import Givens, Imported, import_model
 from nnopt.importers.onnx.interface import Declared, Form, declared_inputs, item_name
 from nnopt.importers.onnx.knowledge import MAX_STRUCTURAL_INPUT
@@ -31,19 +32,37 @@ from nnopt.runtime.inputs import Array, bind_inputs, check_names, convert
 MAX_VARIANTS = 32
 """How many compiled cases a model keeps. The one unused for longest goes first."""
 
-Build = Callable[[ModuleOp], Model]
+Build = Callable[[ModuleOp, Hashable], Model]
+"""Makes a model from the module for one case. The key tells that case from the others."""
 
 
-def import_plain(
-    model: ModelProto, path: Path | None, fixed: Specialization
-) -> ModuleOp | Imported | UndeterminedError:
-    """The module, if that one serves every call. Otherwise, what a `VariantModel` starts from."""
-    try:
-        imported = import_model(model, path, fixed, Givens())
-    except UndeterminedError as lack:
-        return lack
-    varies = imported.lengths or any(x.has_default for x in declared_inputs(model))
-    return imported if varies else imported.module
+@dataclass(frozen=True)
+class Family:
+    """An ONNX model, from which a module can be imported for any case."""
+
+    model: ModelProto
+    path: Path | None
+    fixed: Specialization
+    watch: Watch = unwatched
+
+    @property
+    def overridable(self) -> tuple[str, ...]:
+        return tuple(x.name for x in declared_inputs(self.model) if x.has_default)
+
+    def case(self, givens: Givens) -> Imported:
+        return import_model(self.model, self.path, self.fixed, givens, self.watch)
+
+    def usual_case(self) -> Imported | UndeterminedError:
+        """The case that assumes nothing about a call, or what is lacking for that."""
+        try:
+            return self.case(Givens())
+        except UndeterminedError as lack:
+            return lack
+
+    @staticmethod
+    def sole_module(usual: Imported | UndeterminedError) -> ModuleOp | None:
+        """The module, if that one serves every call that overrides no initializer."""
+        return usual.module if isinstance(usual, Imported) and not usual.lengths else None
 
 
 @dataclass(frozen=True)
@@ -68,15 +87,10 @@ class VariantModel(Model):
     """`kernels` are those of the case that ran last."""
 
     def __init__(
-        self,
-        model: ModelProto,
-        path: Path | None,
-        fixed: Specialization,
-        build: Build,
-        threads: int,
-        first: Imported | UndeterminedError,
+        self, family: Family, build: Build, threads: int, first: Imported | UndeterminedError | None
     ) -> None:
-        self._model, self._path, self._fixed, self._build = model, path, fixed, build
+        model, fixed = family.model, family.fixed
+        self._family, self._build = family, build
         self._declared = _with_fixed_sizes(declared_inputs(model), fixed)
         self._variants: OrderedDict[Hashable, _Variant] = OrderedDict()
         self._compiling = threading.Lock()
@@ -87,7 +101,7 @@ class VariantModel(Model):
         self.outputs = _declared_outputs(model, fixed)
         if isinstance(first, UndeterminedError):
             self._constants = first.inputs
-        else:
+        elif first is not None:
             usual: dict[str, Form] = {spec.name: "declared" for spec in self.inputs}
             program = self._add(_key(Givens(usual)), first).program
             self.outputs = self.outputs if first.lengths else program.outputs
@@ -133,7 +147,7 @@ class VariantModel(Model):
                 self._variants.move_to_end(key)
                 return self._variants[key]
             try:
-                return self._add(key, import_model(self._model, self._path, self._fixed, givens))
+                return self._add(key, self._family.case(givens))
             except UndeterminedError as lack:
                 if not lack.inputs <= self._constants and lack.inputs <= values.keys():
                     self._constants |= lack.inputs
@@ -163,7 +177,7 @@ class VariantModel(Model):
         return Givens(forms, constants)
 
     def _add(self, key: Hashable, imported: Imported) -> _Variant:
-        variant = _Variant(self._build(imported.module), imported.outputs, imported.lengths)
+        variant = _Variant(self._build(imported.module, key), imported.outputs, imported.lengths)
         self._variants[key], self.kernels = variant, variant.program.kernels
         if len(self._variants) > MAX_VARIANTS:
             self._variants.popitem(last=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -23,9 +24,9 @@ def command() -> NoReturn:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     try:
-        from nnopt.cli import commands  # After parsing, so that --help need not load the compiler.
-
-        getattr(commands, arguments.command)(arguments)
+        # Imported only now, so that --help, and a run from the cache, need not load the compiler.
+        home = "running" if arguments.command in ("run", "bench") else "compiling"
+        getattr(importlib.import_module(f"nnopt.cli.{home}"), arguments.command)(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -26,7 +26,7 @@ from nnopt.dialects.blob import Blob, BlobAttr
 from nnopt.dialects.dtypes import Array, DType
 from nnopt.dialects.stages import Stage, new_context
 from nnopt.errors import ModelError, OutputError
-from nnopt.files import Writer, write_whole
+from nnopt.files import Watch, Writer, unwatched, write_whole
 
 FORMAT_VERSION = 1
 
@@ -63,7 +63,7 @@ def save(module: ModuleOp, path: Path) -> None:
     write_whole(writers)
 
 
-def parse(text: str, name: str, folder: Path) -> ModuleOp:
+def parse(text: str, name: str, folder: Path, watch: Watch = unwatched) -> ModuleOp:
     """Read and verify a module, and attach the weights file that it names in `folder`."""
     _check_version(text, name)
     try:
@@ -82,6 +82,7 @@ def parse(text: str, name: str, folder: Path) -> ModuleOp:
     if isinstance(weights, StringAttr):
         if Path(weights.data).name != weights.data:
             raise ModelError(f"{name} names weights outside its own folder: {weights.data}")
+        watch(weights.data)
         _attach(module, folder / weights.data, checksum, name)
     return module
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import mmap
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,16 @@ import numpy.typing as npt
 
 from nnopt.abi import ALIGNMENT
 from nnopt.errors import InputError
+from nnopt.runtime.trimming import trim_heap
 
 Bytes = npt.NDArray[np.uint8]
 
 _HUGE_PAGE = 2 << 20
+_TRIM_INTERVAL = 16 << 20
+
+
+def round_up(size: int) -> int:
+    return size + -size % ALIGNMENT
 
 
 def aligned_bytes(size: int) -> Bytes:
@@ -35,12 +42,30 @@ def aligned_bytes(size: int) -> Bytes:
     return array[start : start + size]
 
 
-def place_weights(weights: Sequence[npt.NDArray[Any]]) -> tuple[Bytes, list[int]]:
-    """Copy the arrays end to end into one block, and give the address of each."""
-    offsets = [0]
-    for array in weights:
-        offsets.append(offsets[-1] + -(-array.nbytes // ALIGNMENT) * ALIGNMENT)
-    block = aligned_bytes(offsets.pop())
-    for array, offset in zip(weights, offsets, strict=True):
-        block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-    return block, [block.ctypes.data + offset for offset in offsets]
+@dataclass(frozen=True)
+class Weights:
+    """A program's constants, end to end in one block."""
+
+    block: Bytes
+    offsets: tuple[int, ...]
+
+    @staticmethod
+    def place(arrays: list[npt.NDArray[Any]]) -> Weights:
+        """Empties the list as it copies, so that the weights are never in memory twice."""
+        *offsets, size = itertools.accumulate((round_up(x.nbytes) for x in arrays), initial=0)
+        block, trimmed_at = aligned_bytes(size), size
+        for offset in reversed(offsets):
+            _copy(arrays.pop(), block[offset:])
+            if trimmed_at - offset >= _TRIM_INTERVAL:
+                trim_heap()
+                trimmed_at = offset
+        return Weights(block, tuple(offsets))
+
+    @property
+    def addresses(self) -> list[int]:
+        start = self.block.ctypes.data
+        return [start + offset for offset in self.offsets]
+
+
+def _copy(array: npt.NDArray[Any], memory: Bytes) -> None:
+    memory[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array

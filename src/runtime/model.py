@@ -14,8 +14,8 @@ from nnopt.errors import InputError
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import Array, bind_inputs
 from nnopt.runtime.library import Library
-from nnopt.runtime.memory import place_weights
 from nnopt.runtime.pool import parallel_for_address, pool_address
+from nnopt.runtime.program import Program
 from nnopt.runtime.workspace import Workspace
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
@@ -25,19 +25,16 @@ _INDEXING_OPS = ("gather", "scatter", "check_index")
 
 
 class CompiledModel(Model):
-    def __init__(
-        self, code: bytes, manifest: abi.Manifest, weights: Sequence[Array], threads: int
-    ) -> None:
-        self.inputs, self.outputs, self.kernels = (
-            manifest.inputs,
-            manifest.outputs,
-            manifest.kernels,
-        )
-        self._manifest, self.threads = manifest, threads
+    def __init__(self, program: Program) -> None:
+        manifest = self._manifest = program.manifest
+        self.inputs, self.outputs = manifest.inputs, manifest.outputs
+        self.kernels, self.threads = manifest.kernels, program.threads
+        self._weights, self.weight_bytes = program.weights, program.weights.block.size
         exports = [abi.SIZES_FUNCTION, abi.RUN_FUNCTION]
-        self._library = Library(code, exports, {abi.PARALLEL_FOR: parallel_for_address()})
+        self._pool_code = program.pool_code
+        imports = {abi.PARALLEL_FOR: parallel_for_address(program.pool_code)}
+        self._library = Library(program.code, exports, imports)
         self._compute_sizes, self._run = (_Entry(self._library.address(name)) for name in exports)
-        self._weights, self._weight_addresses = place_weights(weights)
         self._idle: list[Workspace] = []
         self._run_numbers = itertools.count()
 
@@ -46,7 +43,7 @@ class CompiledModel(Model):
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = Workspace(self._manifest, self._weight_addresses, self.threads)
+            workspace = Workspace(self._manifest, self._weights.addresses, self.threads)
         try:
             if workspace.sizes != sizes:
                 workspace.sizes = None
@@ -76,7 +73,8 @@ class CompiledModel(Model):
         ]
         for position, array in enumerate([*inputs, *outputs], start=1):
             workspace.buffers[position] = array.ctypes.data
-        context[Context.POOL], context[Context.FAULT] = pool_address(self.threads), 0
+        context[Context.POOL] = pool_address(self._pool_code, self.threads)
+        context[Context.FAULT] = 0
         context[Context.RUN_NUMBER] = next(self._run_numbers)
         self._check(self._run(context, workspace.buffers), workspace)
         if late:

@@ -6,7 +6,7 @@ import ctypes
 import os
 import threading
 from functools import cache
-from importlib import resources
+from pathlib import Path
 from typing import TypeVar
 
 import llvmlite.binding as llvm
@@ -23,41 +23,50 @@ _SPIN_HINTS = {
     "arm64": "call void @llvm.aarch64.hint(i32 1)",
 }
 
-_pools: dict[int, int] = {}
+_libraries: dict[bytes, Library] = {}
+_pools: dict[tuple[bytes, int], int] = {}
 _starting = threading.RLock()
 
 
-def parallel_for_address() -> int:
-    with _starting:
-        return _library().address(PARALLEL_FOR)
+def parallel_for_address(code: bytes) -> int:
+    return _library(code).address(PARALLEL_FOR)
 
 
-def pool_address(threads: int) -> int:
+def pool_address(code: bytes, threads: int) -> int:
     """The pool, started on first use; a null pointer for one thread."""
-    if threads > 1 and threads not in _pools:
+    key = code, threads
+    if threads > 1 and key not in _pools:
         with _starting:
-            if threads not in _pools:
-                _pools[threads] = _start(threads)
-    return _pools.get(threads, 0)
+            if key not in _pools:
+                _pools[key] = _start(_library(code), threads)
+    return _pools.get(key, 0)
 
 
 @cache
-def _library() -> Library:
+def pool_code() -> bytes:
+    """An object file. A program carries it along, so that loading one generates no code."""
     triple = llvm.get_process_triple()
     hint = _SPIN_HINTS.get(triple.partition("-")[0], "")
-    text = resources.files(__package__).joinpath("pool.ll").read_text()
+    text = Path(__file__).with_name("pool.ll").read_text()
     module = llvm.parse_assembly(
         f"{text}\ndefine internal void @spin_hint() {{\n{hint}\nret void\n}}"
     )
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(triple).create_target_machine(reloc="pic", codemodel="small")
-    exports = [PARALLEL_FOR, "nnopt_pool_bytes", "nnopt_pool_start"]
-    return _immortal(Library(machine.emit_object(module), exports))
+    return bytes(machine.emit_object(module))
 
 
-def _start(threads: int) -> int:
-    library, word = _library(), ctypes.c_int64
+def _library(code: bytes) -> Library:
+    with _starting:
+        if code not in _libraries:
+            exports = [PARALLEL_FOR, "nnopt_pool_bytes", "nnopt_pool_start"]
+            _libraries[code] = _immortal(Library(code, exports))
+        return _libraries[code]
+
+
+def _start(library: Library, threads: int) -> int:
+    word = ctypes.c_int64
     size = ctypes.CFUNCTYPE(word, word)(library.address("nnopt_pool_bytes"))(threads)
     address: int = _immortal(aligned_bytes(size)).ctypes.data
     ctypes.CFUNCTYPE(None, ctypes.c_void_p, word)(library.address("nnopt_pool_start"))(

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from nnopt.dialects.loop import Machine
 from nnopt.errors import ModelError, UnsupportedError, UsageError
+from nnopt.machine import Machine
 
 KIB = 1024
 

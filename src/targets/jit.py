@@ -1,4 +1,4 @@
-"""From a module in the `llvm` dialect to a model that runs in this process."""
+"""From a module in the `llvm` dialect to a program that the runtime can load."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from nnopt.dialects.stages import Stage
 from nnopt.errors import ModelError
 from nnopt.lowering.llvm.convert import MANIFEST_ATTRIBUTE, WEIGHTS_ATTRIBUTE
 from nnopt.lowering.llvm.program import manifest_of
-from nnopt.runtime.model import CompiledModel
+from nnopt.runtime.inputs import Array
+from nnopt.runtime.memory import Weights
+from nnopt.runtime.pool import pool_code
+from nnopt.runtime.program import Program
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.llvm_text import module_text
 
@@ -31,14 +34,18 @@ def input_specs(module: ModuleOp) -> tuple[TensorSpec, ...]:
             return _stored_manifest(module).inputs
 
 
-def load_in_process(module: ModuleOp, cpu: Cpu) -> CompiledModel:
-    """The weights move from the module into the model."""
-    manifest, weights = _stored_manifest(module), module.attributes.pop(WEIGHTS_ATTRIBUTE, None)
+def make_program(module: ModuleOp, cpu: Cpu) -> Program:
+    """The weights move from the module into the program."""
+    manifest = _stored_manifest(module)
+    weights = Weights.place(_take_weights(module))
+    code = cpu.object_code(module_text(module))
+    return Program(code, pool_code(), manifest, weights, cpu.machine.threads)
+
+
+def _take_weights(module: ModuleOp) -> list[Array]:
+    weights = module.attributes.pop(WEIGHTS_ATTRIBUTE, None)
     blobs = weights.data if isinstance(weights, ArrayAttr) else ()
-    arrays = [blob.data.array for blob in blobs if isinstance(blob, BlobAttr)]
-    return CompiledModel(
-        cpu.object_code(module_text(module)), manifest, arrays, cpu.machine.threads
-    )
+    return [blob.data.array for blob in blobs if isinstance(blob, BlobAttr)]
 
 
 def _stored_manifest(module: ModuleOp) -> Manifest:

@@ -7,6 +7,7 @@ from nnopt.dialects.loop.body import *
 from nnopt.dialects.loop.control import *
 from nnopt.dialects.loop.program import *
 from nnopt.dialects.records import RecordAttr
+from nnopt.machine import Machine as Machine
 
 LOOP = Dialect(
     "loop",

@@ -16,6 +16,7 @@ from nnopt.dialects import dtypes, syntax
 from nnopt.dialects.dtypes import DType
 from nnopt.dialects.index import Index
 from nnopt.dialects.parameters import Parameter
+from nnopt.machine import Machine
 
 
 @irdl_attr_definition
@@ -164,21 +165,6 @@ class ScheduleAttr(Parameter[Schedule]):
     @property
     def text(self) -> str:
         return syntax.listed(self.data)
-
-
-@dataclass(frozen=True)
-class Machine:
-    """What the schedule rules know about a processor. Cache sizes are one core's share."""
-
-    vector_bytes: int
-    vector_registers: int
-    l1_bytes: int
-    l2_bytes: int
-    threads: int
-
-    def lanes(self, dtype: DType) -> int:
-        # Narrow types share loops with 32-bit ones, and a register tile is sized for those.
-        return max(self.vector_bytes // max(dtype.itemsize, 4), 1)
 
 
 @irdl_attr_definition

@@ -18,6 +18,7 @@ from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, building, constant
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import ModelError, UndeterminedError
+from nnopt.files import Watch, unwatched
 from nnopt.importers.onnx.interface import Declared, Form, declared_inputs, item_name
 from nnopt.importers.onnx.knowledge import Knowledge
 from nnopt.importers.onnx.operators import Operators
@@ -34,6 +35,14 @@ def read_model(path: Path) -> ModelProto:
         raise ModelError(f"{path} is truncated or damaged, or is not an ONNX model") from error
     if not model.HasField("graph"):
         raise ModelError(f"{path} is incomplete, or is not an ONNX model: it holds no graph")
+    return model
+
+
+def parse_model(data: bytes) -> ModelProto:
+    try:
+        model: ModelProto = ModelProto.FromString(data)
+    except DecodeError as error:
+        raise ModelError("the bytes are truncated or damaged, or are not an ONNX model") from error
     return model
 
 
@@ -58,7 +67,11 @@ class Imported:
 
 
 def import_model(
-    model: ModelProto, path: Path | None, fixed: Specialization, givens: Givens
+    model: ModelProto,
+    path: Path | None,
+    fixed: Specialization,
+    givens: Givens,
+    watch: Watch = unwatched,
 ) -> Imported:
     """`path` is where the model came from, for finding its external data."""
     graph, block = model.graph, Block()
@@ -71,7 +84,7 @@ def import_model(
     )
     if not outputs:
         raise ModelError("the model has no outputs")
-    session = Session(Operators(model), TensorReader(path), Knowledge(), block)
+    session = Session(Operators(model), TensorReader(path, watch), Knowledge(), block)
     scope = Scope(session, session.operators.opsets)
     scope.add_initializers(graph)
     scope.values = {x.name: None for x in graph.input if x.name not in scope.stored}

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import mmap
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 from nnopt.dialects import dtypes
 from nnopt.dialects.dtypes import Array, DType
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.files import Watch, lies_beside, unwatched
 
 MAX_SPARSE_ELEMENTS = 1 << 28
 """Sparse tensors are made dense."""
@@ -30,9 +34,9 @@ def element_type(code: int) -> DType:
 class TensorReader:
     """External data is memory-mapped, and only from within the model's own folder."""
 
-    def __init__(self, model: Path | None) -> None:
-        self._model = model
-        self._files: dict[str, Array] = {}
+    def __init__(self, model: Path | None, watch: Watch = unwatched) -> None:
+        self._model, self._watch = model, watch
+        self._files: dict[str, mmap.mmap | bytes] = {}
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         if isinstance(tensor, SparseTensorProto):
@@ -72,7 +76,7 @@ class TensorReader:
             raise ValueError(f"its place in {location} does not match its shape")
         if location not in self._files:
             self._files[location] = self._map(location)
-        data = self._files[location][offset : offset + length]
+        data = _window(self._files[location], offset, length)
         if len(data) < length:
             raise ModelError(f"{location} is truncated: it ends inside the tensor '{tensor.name}'")
         if bits < 8:
@@ -82,18 +86,20 @@ class TensorReader:
             return numpy_helper.to_array(packed)
         return data.view(dtype).reshape(tuple(tensor.dims))
 
-    def _map(self, location: str) -> Array:
+    def _map(self, location: str) -> mmap.mmap | bytes:
         if self._model is None:
             raise ModelError(f"the weights are in '{location}'; give the model's path instead")
         folder = self._model.parent.resolve()
         path = (folder / location).resolve()
-        # A download cache may hold the model and its weights as links into one other folder.
-        homes = (folder, self._model.resolve().parent)
         climbs = Path(location).is_absolute() or ".." in Path(location).parts
-        if climbs or not any(path.is_relative_to(home) for home in homes):
+        if climbs or not lies_beside(path, self._model):
             raise ModelError(f"the weights file '{location}' lies outside the model's folder")
+        self._watch(location)
         try:
-            return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else _EMPTY
+            if not path.stat().st_size:
+                return b""
+            with path.open("rb") as file:
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except FileNotFoundError:
             raise ModelError(
                 f"the model keeps its weights in '{location}', which is missing from {folder}"
@@ -102,5 +108,18 @@ class TensorReader:
             raise ModelError(f"cannot read the weights file {path}: {error.strerror}") from error
 
 
-_EMPTY = np.empty(0, np.uint8)
+def _window(file: mmap.mmap | bytes, offset: int, length: int) -> Array:
+    """Part of a mapped file. Its pages leave memory once the last view of it has gone."""
+    data = np.frombuffer(memoryview(file)[offset : offset + length], np.uint8)
+    if isinstance(file, mmap.mmap) and data.size >= mmap.PAGESIZE:
+        start = offset - offset % mmap.PAGESIZE
+        weakref.finalize(data, _unmap_pages, file, start, offset + data.size - start)
+    return data
+
+
+def _unmap_pages(file: mmap.mmap, start: int, length: int) -> None:
+    with contextlib.suppress(OSError):  # A process that locks its memory keeps them.
+        file.madvise(mmap.MADV_DONTNEED, start, length)
+
+
 _PACKED_BITS = {"i4": 4, "ui4": 4, "f4E2M1FN": 4, "i2": 2, "ui2": 2}

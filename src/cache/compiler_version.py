@@ -1,0 +1,64 @@
+"""The compiler's part of a key: the versions of its packages, and its own source."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import nnopt
+
+_PACKAGES = ("nnopt", "llvmlite", "xdsl", "onnx", "numpy", "ml_dtypes")
+_RECORD = re.compile(r"(\w+)-(.+)\.dist-info")
+_SOURCE = Path(nnopt.__file__).parent
+
+
+@cache
+def compiler_version() -> str:
+    digest = hashlib.sha256(repr(_package_versions()).encode())
+    for name in _source_files():
+        text = (_SOURCE / name).read_bytes()
+        digest.update(f"{name} {len(text)} ".encode() + text)
+    return digest.hexdigest()
+
+
+def source_is_as_imported() -> bool:
+    """After an edit, this process may hold modules of both versions, which no key describes."""
+    changes = [os.stat(f"{_SOURCE}/{name}").st_ctime_ns for name in _source_files()]
+    now = time.time_ns()
+    return bool(changes) and not any(nnopt._IMPORTED_AT < change <= now for change in changes)
+
+
+@cache
+def _source_files() -> list[str]:
+    return sorted(
+        os.path.join(folder, name).removeprefix(f"{_SOURCE}/")
+        for folder, _, names in os.walk(_SOURCE)
+        for name in names
+        if name.endswith((".py", ".ll")) and not name.startswith(".")
+    )
+
+
+def _package_versions() -> list[str | None]:
+    """From the names of the installers' records: importlib.metadata would take a fifth of a hit."""
+    found: dict[str, str] = {}
+    for folder in sys.path:
+        with contextlib.suppress(OSError, TypeError):
+            for name in sorted(os.listdir(folder or ".")):
+                if record := _RECORD.fullmatch(name):
+                    found.setdefault(record[1], record[2])
+    return [found.get(package) or _ask_metadata(package) for package in _PACKAGES]
+
+
+def _ask_metadata(package: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,117 @@
+"""What the cache holds for one model under one set of options, and the keys that it goes by.
+
+A program's key covers the files that hold the weights, but only an importer can tell which those
+are. So each model also has a small entry, its outline, whose key covers the model's own file alone
+and which names the others. Models that differ only in their weights share an outline.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nnopt.abi import TensorSpec
+from nnopt.cache.compiler_version import compiler_version, source_is_as_imported
+from nnopt.cache.folder import CacheFolder
+from nnopt.cache.model_files import ModelFiles, digest_of
+from nnopt.options import Options
+from nnopt.runtime.program import Program
+from nnopt.sources import Serialized, Source, is_proto, path_of
+from nnopt.targets.cpu import host
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What importing tells of a model that one program serves."""
+
+    inputs: tuple[TensorSpec, ...]
+    overridable: tuple[str, ...]
+    """The initializers that are inputs too."""
+
+
+class ModelCache:
+    """With the cache off, or a source that has no key, it finds nothing and keeps nothing.
+
+    A `case` tells apart the programs of one model. It is plain data, known by its repr.
+    """
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self._options = options
+        self._folder = CacheFolder.from_environment(options.threads)
+        self.files: ModelFiles | None = None
+        self._digest: object = None
+        with contextlib.suppress(OSError, ValueError):  # The importer will say what is wrong.
+            if path := path_of(source):
+                self.files = ModelFiles(path, options.threads)
+        if self._folder and (data := _serialized(source)) is not None:
+            self._digest = digest_of(data, options.threads)
+
+    def watch(self, name: str) -> None:
+        """Hear that the model has weights in the file `name`, before they are read."""
+        if self.files:
+            self.files.watch(name)
+
+    def outline(self) -> Outline | None:
+        if (plain := self._load_plain("outline")) is None:
+            return None
+        for name in plain["companions"]:
+            self.watch(name)
+        inputs = tuple(map(TensorSpec.from_plain, plain["inputs"]))
+        return Outline(inputs, tuple(plain["overridable"]))
+
+    def store_outline(self, outline: Outline) -> None:
+        plain = {
+            "companions": list(self.files.companions) if self.files else [],
+            "inputs": [spec.plain() for spec in outline.inputs],
+            "overridable": outline.overridable,
+        }
+        self._store_plain("outline", plain)
+
+    def program(self, case: object) -> Program | None:
+        key = self._key(("program", case), with_weights=True)
+        return self._folder.load(key, Program.read) if self._folder and key else None
+
+    def store_program(self, case: object, program: Program) -> None:
+        if self._folder and (key := self._key(("program", case), with_weights=True)):
+            self._folder.store(key, program.sections())
+
+    def remember(self, topic: str, work_out: Callable[[], Any]) -> Any:
+        """Any other fact that follows from the model's own file, as data that JSON can hold."""
+        if (plain := self._load_plain(topic)) is None:
+            self._store_plain(topic, plain := work_out())
+        return plain
+
+    def _load_plain(self, topic: str) -> Any:
+        if self._folder and (key := self._key(topic, with_weights=False)):
+            return self._folder.load(key, lambda container: json.loads(container.read(topic)))
+        return None
+
+    def _store_plain(self, topic: str, plain: object) -> None:
+        if self._folder and (key := self._key(topic, with_weights=False)):
+            self._folder.store(key, {topic: json.dumps(plain).encode()})
+
+    def _key(self, subject: object, with_weights: bool) -> str | None:
+        """None unless the key is sure to describe what this process reads and runs."""
+        if self._folder is None:
+            return None
+        try:
+            content = self.files.content(with_weights) if self.files else self._digest
+            if content is None or not source_is_as_imported():
+                return None
+            parts = (compiler_version(), host(), self._options, content, subject)
+        except OSError:
+            return None
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def _serialized(source: Source) -> bytes | None:
+    if isinstance(source, Serialized):
+        return source.data
+    if is_proto(source):
+        with contextlib.suppress(Exception):  # Past 2 GiB; the type varies with protobuf's build.
+            return bytes(source.SerializeToString())
+    return None

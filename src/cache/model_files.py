@@ -1,0 +1,102 @@
+"""The model's part of a key: the content of its file, and of the files that hold its weights."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from nnopt.errors import ModelError
+from nnopt.files import lies_beside
+from nnopt.pieces import map_pieces
+
+_READ_BYTES = 1 << 16
+"""Small enough to stay in cache, and for the allocator to use the same block each time."""
+
+
+def digest_of(data: bytes, threads: int) -> str:
+    view = memoryview(data)
+    return _digest(lambda start, end: view[start:end], len(data), threads)
+
+
+def _digest(read: Callable[[int, int], bytes | memoryview], size: int, threads: int) -> str:
+    def digest_piece(start: int, end: int) -> bytes:
+        digest = hashlib.sha256()
+        for offset in range(start, end, _READ_BYTES):
+            digest.update(read(offset, min(offset + _READ_BYTES, end)))
+        return digest.digest()
+
+    return hashlib.sha256(b"".join(map_pieces(digest_piece, size, threads))).hexdigest()
+
+
+class WatchedFile:
+    """A regular file. Its times never name it; they only show that it has changed."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        self.path, self._threads = path.absolute(), threads
+        self._status = path.stat()
+        if not stat.S_ISREG(self._status.st_mode):
+            raise OSError(f"{path} is not a regular file")
+
+    @cached_property
+    def digest(self) -> str:
+        with self.path.open("rb") as file:
+            return _digest(
+                lambda start, end: os.pread(file.fileno(), end - start, start),
+                self._status.st_size,
+                self._threads,
+            )
+
+    def check_unchanged(self) -> None:
+        if _stamp(self.path.stat()) != _stamp(self._status):
+            raise OSError(f"{self.path} has changed")
+
+    def hold(self) -> Callable[[], bytes]:
+        """A way to read the same bytes later, even if the file is deleted, that takes no memory."""
+        digest, file = self.digest, self.path.open("rb")
+
+        def read() -> bytes:
+            size, descriptor = self._status.st_size, file.fileno()
+            data = b"".join(map_pieces(lambda a, b: os.pread(descriptor, b - a, a), size, 1))
+            if digest_of(data, self._threads) != digest:
+                raise ModelError(f"{self.path} has changed since it was compiled; compile it again")
+            return data
+
+        weakref.finalize(read, file.close)
+        return read
+
+
+class ModelFiles:
+    """A model's file, and its companions: the files beside it that the compiler has asked for."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        self.main, self._threads = WatchedFile(path, threads), threads
+        self.companions: dict[str, WatchedFile | None] = {}
+
+    def watch(self, name: str) -> None:
+        """To be called before the companion is read."""
+        if name not in self.companions:
+            try:
+                self.companions[name] = WatchedFile(self.main.path.parent / name, self._threads)
+            except (OSError, ValueError):
+                self.companions[name] = None
+
+    def content(self, with_companions: bool) -> object:
+        """What the files hold. Raises OSError if that may not be what the compiler read."""
+        # The suffix can decide the format, and the importer refuses links that lead elsewhere.
+        content: list[object] = [self.main.path.suffix.lower(), self.main.digest]
+        self.main.check_unchanged()
+        for name in sorted(self.companions) if with_companions else ():
+            if (file := self.companions[name]) is None:
+                raise FileNotFoundError(name)
+            content.append((name, file.digest, lies_beside(file.path, self.main.path)))
+            file.check_unchanged()
+        return content
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,98 @@
+"""What a caller may choose about a compilation, checked and brought into one form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from nnopt.errors import InputError, UsageError
+from nnopt.targets.cpu import Cpu, find_cpu, usable_cores
+
+HIGHEST_LEVEL = 3
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """The sizes that are fixed at compile time, and the tensors to compute."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    dims: Mapping[str, int]
+    outputs: tuple[str, ...] | None
+
+    @staticmethod
+    def checked(
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        dims: Mapping[str, int] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> Fixed:
+        if not all(given is None or isinstance(given, Mapping) for given in (shapes, dims)):
+            raise UsageError("shapes and dims are dicts, as in shapes={'input': (1, 3, 224, 224)}")
+        if outputs is not None and not outputs:
+            raise UsageError("outputs must name at least one output")
+        names = [outputs] if isinstance(outputs, str) else outputs
+        return Fixed(
+            {name: _shape(value, name) for name, value in (shapes or {}).items()},
+            {name: _size(value, name) for name, value in (dims or {}).items()},
+            None if names is None else tuple(names),
+        )
+
+
+@dataclass(frozen=True)
+class Options:
+    """With the model and the compiler, these decide the code. The cache's key holds their repr."""
+
+    passes: int | str
+    """A level, or names with commas between."""
+    cpu: Cpu
+    fixed: Fixed
+
+    @staticmethod
+    def checked(
+        level: int,
+        passes: str | Sequence[str] | None,
+        target: str,
+        threads: int | None,
+        fixed: Fixed,
+    ) -> Options:
+        level, cpu = choose_level(level), choose_cpu(target, threads)
+        if passes is None:
+            return Options(level, cpu, fixed)
+        return Options(passes if isinstance(passes, str) else ",".join(passes), cpu, fixed)
+
+    @property
+    def threads(self) -> int:
+        return self.cpu.machine.threads
+
+
+def choose_level(level: int) -> int:
+    if _whole_number(level, "opt_level") < 0:
+        raise UsageError(f"the optimisation level is 0 to {HIGHEST_LEVEL}, not {level}")
+    return min(int(level), HIGHEST_LEVEL)
+
+
+def choose_cpu(target: str, threads: int | None) -> Cpu:
+    count = usable_cores() if threads is None else _whole_number(threads, "threads")
+    if not 1 <= count <= MAX_THREADS:
+        raise UsageError(f"the number of threads is 1 to {MAX_THREADS}, not {count}")
+    return find_cpu(target).with_threads(count)
+
+
+def _shape(value: object, name: str) -> tuple[int, ...]:
+    if not isinstance(value, Iterable):
+        raise UsageError(f"shapes must give '{name}' a tuple of sizes, not {value!r}")
+    return tuple(_size(entry, name) for entry in value)
+
+
+def _size(value: object, name: str) -> int:
+    number = _whole_number(value, f"a size of '{name}'")
+    if number < 0:
+        raise InputError(f"a size of '{name}' cannot be {number}")
+    return number
+
+
+def _whole_number(value: object, what: str) -> int:
+    if not isinstance(value, Integral):
+        raise UsageError(f"{what} must be a whole number, not {value!r}")
+    return int(value)
