@@ -9,6 +9,7 @@ url=$("$python" -c 'import pathlib, sys; print(pathlib.Path(sys.argv[1]).as_uri(
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 unset PYTHONPATH
+export NNOPT_CACHE_DIR=$scratch/cache
 export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_QUIET=1
 # A dependency without a wheel would need the compiler that users may not have.
 export PIP_ONLY_BINARY=:all:

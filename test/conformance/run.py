@@ -94,6 +94,7 @@ def main():
     parser.add_argument("--record", action="store_true")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
+    os.environ["NNOPT_CACHE_SIZE"] = "0"
     if arguments.record and arguments.pattern:
         parser.error("--record needs all the cases")
     with warnings.catch_warnings():

@@ -7,6 +7,8 @@ import pytest
 
 # onnxruntime reports usage over the network unless this is set before it loads.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Every test compiles for itself. Those of the cache turn it on, in a folder of their own.
+os.environ["NNOPT_CACHE_SIZE"] = "0"
 
 pytest.register_assert_rewrite("oracles")
 

@@ -7,7 +7,7 @@ import pytest
 from oracles import assert_near_in_norm, onnxruntime, run_onnxruntime
 
 import nnopt
-import nnopt.api
+import nnopt.driver
 from bench.models import MODELS
 from examples.generate import generate
 
@@ -21,7 +21,7 @@ def test_matches_onnxruntime(name):
 
 
 def counting_compilations():
-    return mock.patch("nnopt.api.load_in_process", wraps=nnopt.api.load_in_process)
+    return mock.patch("nnopt.driver.make_program", wraps=nnopt.driver.make_program)
 
 
 def test_piper_speaks_sentences_of_several_lengths_from_one_compilation():
