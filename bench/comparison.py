@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import numpy as np
 
@@ -33,7 +34,10 @@ class Score:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`speed` is nnopt's over the faster peer's, and `control` is the reference's over its own."""
+    """`speed` is nnopt's over the faster peer's, and `control` is the reference's over its own.
+
+    The footprint in nnopt's score is that of a whole compilation; `warm` is with the cache filled.
+    """
 
     model: str
     threads: int
@@ -42,13 +46,15 @@ class Comparison:
     faster_peer: str
     control: float
     scores: dict[str, Score]
+    warm: Footprint
 
 
 def compare(setup: Setup, rounds: int, flops: int) -> Comparison:
     inputs = setup.model.inputs()
-    # The fresh process pays for a whole compilation, and this one then finds it in the cache.
+    # The first fresh process pays for a whole compilation, and the others find it in the cache.
     with _empty_compile_cache():
         footprints = {runtime: measure_footprint(runtime, setup) for runtime in LOADERS}
+        warm = measure_footprint("nnopt", setup)
         runners = {runtime: load(setup) for runtime, load in LOADERS.items()}
         runners[CONTROL] = LOADERS[REFERENCE](setup)
         expected = runners[REFERENCE](inputs)
@@ -70,6 +76,7 @@ def compare(setup: Setup, rounds: int, flops: int) -> Comparison:
             name: Score(statistics.median(times[name]), times[name], errors[name], footprints[name])
             for name in LOADERS
         },
+        warm=warm,
     )
 
 
@@ -99,13 +106,8 @@ def _check_outputs(runtime: str, actual: Arrays, expected: Arrays) -> float:
 
 @contextmanager
 def _empty_compile_cache() -> Iterator[None]:
-    earlier = os.environ.get("NNOPT_CACHE_DIR")
-    with tempfile.TemporaryDirectory(prefix="nnopt-bench-") as folder:
-        os.environ["NNOPT_CACHE_DIR"] = folder
-        try:
-            yield
-        finally:
-            if earlier is None:
-                del os.environ["NNOPT_CACHE_DIR"]
-            else:
-                os.environ["NNOPT_CACHE_DIR"] = earlier
+    with (
+        tempfile.TemporaryDirectory(prefix="nnopt-bench-") as folder,
+        mock.patch.dict(os.environ, NNOPT_CACHE_DIR=folder, NNOPT_CACHE_SIZE=""),
+    ):
+        yield

@@ -2,6 +2,7 @@
 
 A process's peak memory never falls, so each measurement has a fresh process, which runs this
 module. The figures are the whole process's, with Python, NumPy and the runtime's libraries.
+nnopt uses its compile cache, so its first measurement of a model is cold and later ones are warm.
 """
 
 import importlib

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from bench.comparison import REFERENCE, Comparison, Score
-from bench.runtimes import LOADERS
+from bench.comparison import REFERENCE, Comparison
+from bench.footprint import Footprint
+from bench.runtimes import LOADERS, PEERS
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,11 @@ def format_report(report: Report) -> str:
         _table([_speed_row(comparison, report) for comparison in report.comparisons]),
         _table([_footprint_row(comparison) for comparison in report.comparisons]),
         f"Three figures in a cell are for {' / '.join(LOADERS)}.\n"
+        f"Four are for nnopt cold / nnopt warm / {' / '.join(PEERS)}.\n"
         f"Speed is nnopt's over the faster peer's, the median of {report.rounds} paired rounds.\n"
         f"Control is {REFERENCE} against itself: its distance from 1.00 is the noise.\n"
-        "Load is from the file to the first result in a fresh process, with no compile cache.\n"
+        "Load is from the file to the first result in a fresh process.\n"
+        "Cold is with an empty compile cache, and warm with the model in it.\n"
         "Memory is that whole process's resident size: its peak, and after a few runs.",
     ]
     return "\n\n".join(paragraphs)
@@ -56,15 +59,17 @@ def _speed_row(comparison: Comparison, report: Report) -> dict[str, str]:
 
 
 def _footprint_row(comparison: Comparison) -> dict[str, str]:
-    def each(figure: Callable[[Score], str]) -> str:
-        return " / ".join(figure(score) for score in comparison.scores.values())
+    cold, *peers = (score.footprint for score in comparison.scores.values())
+
+    def each(figure: Callable[[Footprint], str]) -> str:
+        return " / ".join(map(figure, (cold, comparison.warm, *peers)))
 
     return {
         "Model": comparison.model,
         "Threads": str(comparison.threads),
-        "Load s": each(lambda score: f"{score.footprint.load_seconds:.2f}"),
-        "Peak MiB": each(lambda score: _mebibytes(score.footprint.peak_bytes)),
-        "Running MiB": each(lambda score: _mebibytes(score.footprint.running_bytes)),
+        "Load s": each(lambda footprint: f"{footprint.load_seconds:.2f}"),
+        "Peak MiB": each(lambda footprint: _mebibytes(footprint.peak_bytes)),
+        "Running MiB": each(lambda footprint: _mebibytes(footprint.running_bytes)),
     }
 
 
