@@ -23,10 +23,13 @@ _WORTH_TRIMMING = 1 << 20
 
 
 def compile_model(
-    source: Source, options: Options, choose_sizes: ChooseSizes = lambda inputs: {}
+    source: Source,
+    options: Options,
+    choose_sizes: ChooseSizes = lambda inputs: {},
+    cache: ModelCache | None = None,
 ) -> Model:
     options.cpu.check_runs_here()
-    cache = ModelCache(source, options)
+    cache = cache or ModelCache(source, options)
     outline = cache.outline()
     model: Model
     if outline and (program := cache.program(dict(choose_sizes(outline.inputs)))):

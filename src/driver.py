@@ -21,7 +21,7 @@ from nnopt.dialects.nn.signature import Specialization, describe_tensor
 from nnopt.dialects.stages import Stage
 from nnopt.errors import ModelError, UsageError
 from nnopt.files import Watch, unwatched
-from nnopt.importers.sniff import Format, sniff
+from nnopt.importers.sniff import Format, sniff, text_encoding
 from nnopt.options import Fixed, Options, choose_cpu
 from nnopt.progress import progress_display
 from nnopt.runtime.callable import Model
@@ -199,7 +199,7 @@ def _read(source: Source, watch: Watch = unwatched) -> ModuleOp | ModelProto:
 
 def _parse(data: bytes, name: str, folder: Path, watch: Watch) -> ModuleOp:
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode(text_encoding(data))
     except UnicodeDecodeError as error:
         raise ModelError(f"{name} is damaged, or is not MLIR: it is not UTF-8 text") from error
     return storage.parse(text.replace("\r\n", "\n"), name, folder, watch)

@@ -23,7 +23,8 @@ def unwatched(name: str) -> None:
 def lies_beside(path: Path, model: Path) -> bool:
     # A download cache may hold the model and its weights as links into one other folder.
     homes = (model.parent.resolve(), model.resolve().parent)
-    return any(path.resolve().is_relative_to(home) for home in homes)
+    target = Path(os.path.realpath(path))  # `resolve` may raise on a loop of links.
+    return any(target.is_relative_to(home) for home in homes)
 
 
 def write_whole(writers: Mapping[Path, Writer]) -> None:

@@ -6,15 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cached_property
 from typing import Any
 
 from nnopt.abi import TensorSpec
 from nnopt.cache.entries import ModelCache
 from nnopt.compilation import compile_model
-from nnopt.errors import InputError
+from nnopt.errors import InputError, UsageError
 from nnopt.options import HIGHEST_LEVEL, Fixed, Options
-from nnopt.sources import Serialized, Source, path_of
+from nnopt.sources import Serialized, Source
 
 PROVIDER = "CPUExecutionProvider"
 
@@ -27,12 +26,23 @@ class GraphOptimizationLevel(IntEnum):
     ORT_ENABLE_ALL = 99
 
 
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class RunOptions:
+    """Any setting may be made, and none takes effect."""
+
+
 @dataclass
 class SessionOptions:
     """The thread count and the fixed dimensions take effect. Other settings may be made freely."""
 
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
     dims: dict[str, int] = field(default_factory=dict)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
@@ -64,6 +74,14 @@ def get_available_providers() -> list[str]:
     return [PROVIDER]
 
 
+def get_device() -> str:
+    return "CPU"
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """nnopt writes no log."""
+
+
 class InferenceSession:
     """The model runs on the CPU whatever `providers` asks for, as in a CPU build of onnxruntime."""
 
@@ -75,22 +93,20 @@ class InferenceSession:
         provider_options: Sequence[object] | None = None,
         **ignored: object,
     ) -> None:
-        self._source: Source = (
-            Serialized(path_or_bytes) if isinstance(path_or_bytes, bytes) else path_or_bytes
-        )
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise UsageError(f"a session takes a path or bytes, not {type(path_or_bytes).__name__}")
+        source = Serialized(path_or_bytes) if isinstance(path_or_bytes, bytes) else path_or_bytes
         self._options = sess_options or SessionOptions()
         threads = getattr(sess_options, "intra_op_num_threads", 0) or None
-        self._plain = options = Options.checked(
-            HIGHEST_LEVEL, None, "cpu", threads, Fixed.checked()
-        )
-        if dims := getattr(sess_options, "dims", None):
-            # onnxruntime lets an override name a dimension that the model lacks.
-            known = {size for arg in self._declared("inputs") for size in arg.shape}
-            dims = {name: size for name, size in dims.items() if name in known or not self._header}
-            options = replace(options, fixed=Fixed.checked(dims=dims))
-        self._model = compile_model(self._source, options)
-        if path_of(self._source) is None and self._header:
-            del self._source  # It holds a second copy of the weights.
+        options = Options.checked(HIGHEST_LEVEL, None, "cpu", threads, Fixed.checked())
+        cache = ModelCache(source, options)
+        self._header: Mapping[str, Any] = cache.remember("header", lambda: _read_header(source))
+        self._dims: dict[str, int] = dict(getattr(sess_options, "dims", {}))
+        if self._header:  # An override may name a dimension that the model lacks.
+            known = {size for _, shape, _ in self._header["inputs"] for size in shape}
+            self._dims = {name: size for name, size in self._dims.items() if name in known}
+        options = replace(options, fixed=Fixed.checked(dims=self._dims))
+        self._model = compile_model(source, options, cache=cache.under(options))
 
     def run(
         self,
@@ -98,7 +114,8 @@ class InferenceSession:
         input_feed: Mapping[str, object],
         run_options: object = None,
     ) -> list[Any]:
-        names = [spec.name for spec in self._model.outputs]
+        listed = [name for name, *_ in self._header.get("outputs", ())]
+        names = listed or [spec.name for spec in self._model.outputs]
         if unknown := [name for name in output_names or () if name not in names]:
             raise InputError(f"the model has no output '{unknown[0]}'; it has {', '.join(names)}")
         results = self._model.run(input_feed)
@@ -107,14 +124,19 @@ class InferenceSession:
     def get_inputs(self) -> list[NodeArg]:
         if not self._header:
             return [_from_spec(spec) for spec in self._model.inputs]
-        return self._declared("inputs")
+        return [self._declared(*row) for row in self._header["inputs"]]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self._declared("overridable")
+        return [self._declared(*row) for row in self._header.get("overridable", ())]
 
     def get_outputs(self) -> list[NodeArg]:
-        declared = {arg.name: arg for arg in self._declared("outputs")}
-        return [declared.get(spec.name) or _from_spec(spec) for spec in self._model.outputs]
+        found = {spec.name: spec for spec in self._model.outputs}
+        if not self._header:
+            return [_from_spec(spec) for spec in found.values()]
+        return [
+            self._declared(name, shape, kind) if kind else _from_spec(found[name])
+            for name, shape, kind in self._header["outputs"]
+        ]
 
     def get_modelmeta(self) -> ModelMetadata:
         if not self._header:
@@ -124,24 +146,20 @@ class InferenceSession:
     def get_providers(self) -> list[str]:
         return [PROVIDER]
 
+    def set_providers(self, providers: object = None, provider_options: object = None) -> None:
+        """There is only the one."""
+
     def get_session_options(self) -> Any:
         return self._options
 
-    def _declared(self, group: str) -> list[NodeArg]:
-        rows = self._header.get(group, ())
-        return [NodeArg(name, list(shape), kind) for name, shape, kind in rows]
+    def _declared(self, name: str, shape: Sequence[Any], kind: str) -> NodeArg:
+        return NodeArg(name, [self._dims.get(size, size) for size in shape], kind)
 
-    @cached_property
-    def _header(self) -> Mapping[str, Any]:
-        """What an ONNX model says of itself; empty for an `.mlir` file."""
 
-        def read() -> Mapping[str, Any]:
-            from nnopt import driver
+def _read_header(source: Source) -> Mapping[str, Any]:
+    from nnopt import driver
 
-            return driver.read_header(self._source)
-
-        header: Mapping[str, Any] = ModelCache(self._source, self._plain).remember("header", read)
-        return header
+    return driver.read_header(source)
 
 
 def _from_spec(spec: TensorSpec) -> NodeArg:

@@ -8,6 +8,7 @@ and which names the others. Models that differ only in their weights share an ou
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import json
 from collections.abc import Callable
@@ -49,6 +50,12 @@ class ModelCache:
                 self.files = ModelFiles(path, options.threads)
         if self._folder and (data := _serialized(source)) is not None:
             self._digest = digest_of(data, options.threads)
+
+    def under(self, options: Options) -> ModelCache:
+        """The same model's entries for other options, without reading the model again."""
+        other = copy.copy(self)
+        other._options = options
+        return other
 
     def watch(self, name: str) -> None:
         """Hear that the model has weights in the file `name`, before they are read."""

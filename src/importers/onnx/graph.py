@@ -43,6 +43,8 @@ def parse_model(data: bytes) -> ModelProto:
         model: ModelProto = ModelProto.FromString(data)
     except DecodeError as error:
         raise ModelError("the bytes are truncated or damaged, or are not an ONNX model") from error
+    if not model.HasField("graph"):
+        raise ModelError("the bytes are incomplete, or are not an ONNX model: they hold no graph")
     return model
 
 
@@ -127,7 +129,7 @@ class _Inputs:
                 values[name] = constant(self.givens.constants[name], name=name)
             elif name in self.givens.forms and self.givens.forms[name] != "declared":
                 values[name] = self.add(declared, self.givens.forms[name])
-            elif declared.is_sequence or declared.is_optional:
+            elif declared.is_sequence or (declared.is_optional and name not in self.givens.forms):
                 raise UndeterminedError(
                     f"input '{name}' is not a tensor, so its form is known only at run time"
                 )

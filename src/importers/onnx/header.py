@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import onnx
@@ -13,17 +12,13 @@ from nnopt.importers.onnx.interface import Declared, declared_inputs
 
 
 def header_of(model: onnx.ModelProto) -> dict[str, Any]:
-    """Each tensor is `[name, shape, type]`. An output with no usable type is left out."""
+    """Each tensor is `[name, shape, type]`. The type is None for an output that has none."""
     graph = model.graph
     infos, inputs = {info.name: info for info in graph.input}, declared_inputs(model)
-    outputs = []
-    for info in graph.output:
-        with contextlib.suppress(Error):
-            outputs.append(_describe(info))
     return {
         "inputs": [_describe(infos[x.name]) for x in inputs if not x.has_default],
         "overridable": [_describe(infos[x.name]) for x in inputs if x.has_default],
-        "outputs": outputs,
+        "outputs": [_describe(info) for info in graph.output],
         "metadata": {
             "producer_name": _text(model.producer_name),
             "graph_name": _text(graph.name),
@@ -37,17 +32,26 @@ def header_of(model: onnx.ModelProto) -> dict[str, Any]:
 
 
 def type_name(dtype: DType) -> str:
-    code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    # The dtype `object` stands for a type that is not known until the model is given its inputs.
+    code = 0 if dtype.hasobject else onnx.helper.np_dtype_to_tensor_dtype(dtype)
     return f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
 
 
 def _describe(info: onnx.ValueInfoProto) -> list[Any]:
-    declared = Declared.of(info)
+    try:
+        declared = Declared.of(info)
+    except Error:
+        return [_text(info.name), [], None]
     name = type_name(declared.dtype)
     name = f"seq({name})" if declared.is_sequence else name
-    dims = info.type.tensor_type.shape.dim
-    shape = [d.dim_value if d.HasField("dim_value") else _text(d.dim_param) or None for d in dims]
+    shape = [_size_of(dim) for dim in info.type.tensor_type.shape.dim]
     return [_text(info.name), shape, f"optional({name})" if declared.is_optional else name]
+
+
+def _size_of(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return int(dim.dim_value) if dim.dim_value >= 0 else None
+    return _text(dim.dim_param) or None
 
 
 def _text(field: str | bytes) -> str:

@@ -18,7 +18,7 @@ from nnopt.errors import ModelError, UnsupportedError
 from nnopt.files import Watch, lies_beside, unwatched
 
 MAX_SPARSE_ELEMENTS = 1 << 28
-"""Sparse tensors are made dense."""
+"""In all of a model's sparse tensors together, which are made dense."""
 
 
 def element_type(code: int) -> DType:
@@ -37,6 +37,7 @@ class TensorReader:
     def __init__(self, model: Path | None, watch: Watch = unwatched) -> None:
         self._model, self._watch = model, watch
         self._files: dict[str, mmap.mmap | bytes] = {}
+        self._sparse_elements = 0
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         if isinstance(tensor, SparseTensorProto):
@@ -53,9 +54,10 @@ class TensorReader:
 
     def _read_sparse(self, sparse: SparseTensorProto) -> Array:
         values, positions = self.read(sparse.values), self.read(sparse.indices)
-        if math.prod(sparse.dims) > MAX_SPARSE_ELEMENTS:
+        self._sparse_elements += math.prod(sparse.dims)
+        if self._sparse_elements > MAX_SPARSE_ELEMENTS:
             raise UnsupportedError(
-                f"a sparse tensor may have up to {MAX_SPARSE_ELEMENTS:,} elements"
+                f"a model's sparse tensors may have up to {MAX_SPARSE_ELEMENTS:,} elements"
             )
         try:
             dense = np.zeros(tuple(sparse.dims), values.dtype)
@@ -90,7 +92,7 @@ class TensorReader:
         if self._model is None:
             raise ModelError(f"the weights are in '{location}'; give the model's path instead")
         folder = self._model.parent.resolve()
-        path = (folder / location).resolve()
+        path = folder / location
         climbs = Path(location).is_absolute() or ".." in Path(location).parts
         if climbs or not lies_beside(path, self._model):
             raise ModelError(f"the weights file '{location}' lies outside the model's folder")
@@ -122,4 +124,4 @@ def _unmap_pages(file: mmap.mmap, start: int, length: int) -> None:
         file.madvise(mmap.MADV_DONTNEED, start, length)
 
 
-_PACKED_BITS = {"i4": 4, "ui4": 4, "f4E2M1FN": 4, "i2": 2, "ui2": 2}
+_PACKED_BITS = {"f6E2M3FN": 6, "f6E3M2FN": 6, "i4": 4, "ui4": 4, "f4E2M1FN": 4, "i2": 2, "ui2": 2}
