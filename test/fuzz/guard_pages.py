@@ -9,12 +9,14 @@ import math
 import mmap
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
 from nnopt.errors import InputError
 from nnopt.runtime import model, workspace
+from nnopt.runtime.memory import Weights
 
 GUARD = 1 << 20
 LARGEST_POISONED = 1 << 24
@@ -64,14 +66,15 @@ class Guards:
 
         def place_weights(weights):
             copies = [self.read_only_copy(array) for array in weights]
-            return copies, [copy.ctypes.data for copy in copies]
+            addresses = [copy.ctypes.data for copy in copies]
+            return SimpleNamespace(block=np.empty(0), addresses=addresses, copies=copies)
 
         def allocate_output(compiled, position, shape):
             return self.empty(shape, allocate(compiled, position, shape).dtype)
 
         with (
             mock.patch.object(workspace, "aligned_bytes", self.bytes),
-            mock.patch.object(model, "place_weights", place_weights),
+            mock.patch.object(Weights, "place", place_weights),
             mock.patch.object(model.CompiledModel, "_allocate", allocate_output),
         ):
             yield self

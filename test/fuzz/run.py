@@ -10,6 +10,8 @@ import os
 
 # The jobs use the cores, and a process that has threads cannot safely fork.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# Every trial compiles for itself, into guarded memory.
+os.environ["NNOPT_CACHE_SIZE"] = "0"
 
 import argparse
 import multiprocessing
