@@ -98,7 +98,7 @@ def compile_model(
 ) -> tuple[Model, tuple[str, ...]]:
     """The model, and the initializers that are inputs too but that it takes as constants."""
     _pipeline(options)  # A wrong name is reported before any slow work.
-    with progress_display() as progress, _collector_paused():
+    with progress_display() as progress, _collector_paused() as was_running:
         progress("load")
         module, overridable = _import(source, options, cache)
         if isinstance(module, Model):
@@ -111,7 +111,8 @@ def compile_model(
         model = _build(options, cache, module, sizes)
         cache.store_outline(outline)
         del module
-        gc.collect(1)
+        if was_running:  # Then it is due in any case, and the heap is about to be trimmed.
+            gc.collect(1)
         return model, overridable
 
 
@@ -161,7 +162,7 @@ def _pipeline(options: Options) -> Pipeline:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def _collector_paused() -> Iterator[bool]:
     """Lowering makes objects by the hundred thousand, and each collection would scan them all.
 
     They stay in the young generations, which can be collected without a look at the caller's.
@@ -169,7 +170,7 @@ def _collector_paused() -> Iterator[None]:
     was_running = gc.isenabled()
     gc.disable()
     try:
-        yield
+        yield was_running
     finally:
         if was_running:
             gc.enable()
