@@ -345,7 +345,9 @@ class BodyEmitter:
         function, context = self.function, self.indices.context
         given, extent = self.value(op.position, point), self.indices.value(op.extent.data)
         zero = function.integer(0)
-        if lanes_of(given) is not None and (mask := self.memory.mask(self._vector(point))):
+        own = {name: point[name] for name in self.dataflow.axes_of(op) if name in self._tile}
+        in_use = self.memory.any_active if lanes_of(given) is None else self.memory.mask
+        if mask := in_use(self._vector(own)):
             given = function.select(mask, given, zero)
         wrapped = function.binary(llvm.AddOp, given, extent)
         position = function.select(function.compare("slt", given, zero), wrapped, given)

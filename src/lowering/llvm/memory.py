@@ -20,7 +20,7 @@ from xdsl.ir import Attribute, SSAValue
 from nnopt.dialects import index, llvmx, loop
 from nnopt.dialects.dtypes import Number
 from nnopt.dialects.index import Index
-from nnopt.lowering.llvm.function import POINTER, lanes_of, scalar_type, vector_type
+from nnopt.lowering.llvm.function import POINTER, State, lanes_of, scalar_type, vector_type
 from nnopt.lowering.llvm.indices import Indices
 
 MAX_PADDING = 1 << 16
@@ -66,6 +66,7 @@ class _Address:
     """A vector of pointers if the lanes are scattered."""
     lanes: int | None
     mask: SSAValue | None
+    """If `lanes` is None, one flag for the whole access."""
 
 
 class Memory:
@@ -77,13 +78,25 @@ class Memory:
             return None
         return self.indices.is_below(index.variable(lanes.number), index.maximum(lanes.active, 0))
 
+    def any_active(self, lanes: Lanes | None) -> SSAValue | None:
+        """A tile whose length is known only at run time may leave whole registers idle.
+
+        Their indices lie past the end, even those that are the same in every lane.
+        """
+        if lanes is None or self.indices.at_most(1, lanes.active):
+            return None
+        return self.indices.is_below(0, index.maximum(lanes.active, 0))
+
     def load(self, access: Access) -> SSAValue:
         function, dtype = self.function, access.buffer.dtype
         if self._is_outside(access):
             return function.constant(0 if access.fill is None else access.fill, scalar_type(dtype))
         address = self._address(access, may_overrun=True)
         kind = vector_type(_stored_type(access), address.lanes)
-        if address.mask is None and lanes_of(address.pointer) is None:
+        if address.lanes is None and address.mask is not None:
+            pointer = function.select(address.mask, address.pointer, self._fill_array(access, 0, 0))
+            value = function.load(pointer, kind, dtype.itemsize)
+        elif address.mask is None and lanes_of(address.pointer) is None:
             value = function.load(address.pointer, kind, dtype.itemsize)
         else:
             others = function.constant(
@@ -108,8 +121,15 @@ class Memory:
         if address.lanes is None and lanes_of(value) is not None:
             value = function.extract(value, 0)  # Every lane writes one place, so any one may win.
         value = function.splat(value, address.lanes)
-        if address.mask is None and lanes_of(address.pointer) is None:
+
+        def plain_store() -> State:
             function.store(value, address.pointer, dtype.itemsize)
+            return []
+
+        if address.lanes is None and address.mask is not None:
+            function.branch(address.mask, plain_store, list)
+        elif address.mask is None and lanes_of(address.pointer) is None:
+            plain_store()
         else:
             name = "masked.store" if lanes_of(address.pointer) is None else "masked.scatter"
             args = [value, address.pointer, self._full_mask(address)]
@@ -175,9 +195,9 @@ class Memory:
         if across == 0 and not scattered:
             # The lanes that a padded index turns off have no address of their own to differ in.
             assert mask is None
-            if pending is not None:
-                pointer = function.select(pending, pointer, self._fill_array(access, 0, 0))
-            return _Address(pointer, None, None)
+            if not (may_overrun and self._always_inside(access)):
+                pending = function.both(pending, self.any_active(access.lanes))
+            return _Address(pointer, None, pending)
         assert access.lanes is not None
         mask = function.both(mask, pending)
         if across == index.variable(lane) and not scattered:
@@ -240,15 +260,19 @@ class Memory:
 
     def _fill_array(self, access: Access, low: int, high: int) -> SSAValue:
         """A pointer around which offsets from `low` to `high` all give the fill value."""
-        assert access.fill is not None
         function, element = self.function, _stored_type(access)
-        start = function.address_of(
-            self.indices.linkage.filled(access.fill, element, high - low + 1)
-        )
+        fill = 0 if access.fill is None else access.fill
+        start = function.address_of(self.indices.linkage.filled(fill, element, high - low + 1))
         return function.once((start, -low), lambda: function.advance(start, -low, element), 0)
 
     def _is_inside(self, position: Index, size: Index) -> bool:
         return self.indices.at_most(0, position) and self.indices.at_most(position + 1, size)
+
+    def _always_inside(self, access: Access) -> bool:
+        return all(
+            not isinstance(position, SSAValue) and self._is_inside(position, size)
+            for position, size in zip(access.at, access.buffer.shape, strict=True)
+        )
 
     def _row_holds_every_lane(self, access: Access) -> bool:
         """Then the unused lanes may be read too, as from the end of a packed panel."""
@@ -257,7 +281,9 @@ class Memory:
         moving = index.variables(*(x for x in outer if not isinstance(x, SSAValue)))
         if isinstance(last, SSAValue) or access.lanes.number in moving:
             return False
-        return self._is_inside(last, access.buffer.shape[-1])
+        if self.indices.at_most(1, access.lanes.active):
+            return self._is_inside(last, access.buffer.shape[-1])
+        return self._always_inside(access)
 
 
 def _stored_type(access: Access) -> Attribute:
