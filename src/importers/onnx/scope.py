@@ -6,6 +6,7 @@ import copy
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -99,7 +100,7 @@ class Scope:
         for node in nodes:
             name = self.prefix + name_of(node)
             try:
-                with located(provenance.location_of([self.only_source or name])):
+                with located(provenance.location_of([self.only_source or name])), _as_refusal():
                     results = self._convert(node, name, needed)
                 for position, output in enumerate(node.output):
                     if output and position < len(results):
@@ -253,6 +254,17 @@ class Subgraph:
         scope.add_initializers(self.graph)
         outputs = [x.name for x in self.graph.output]
         return scope.run(scope.needed_nodes(self.graph.node, outputs), outputs)
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    """No converter foresees every way to break the specification, and none should crash on one."""
+    try:
+        yield
+    except MemoryError as error:
+        raise LimitError("converting it takes more memory than there is") from error
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"its inputs or attributes do not suit the operator: {error}") from error
 
 
 def _type_parameters(formals: Sequence[OpSchema.FormalParameter]) -> Iterator[str]:

@@ -85,3 +85,10 @@ def test_a_tensor_that_nothing_makes_is_named():
     g.output("y", "Add", g.input("x", MATRIX), "ghost")
     with pytest.raises(nnopt.ModelError, match="node 'y' reads 'ghost'"):
         nnopt.load(g.model())
+
+
+def test_a_node_that_no_converter_foresees_is_refused_by_name():
+    g = Graph()
+    g.output("y", "LpNormalization", g.input("x", i64([[1, 2]])))
+    with pytest.raises(nnopt.ModelError, match=r"node 'y' \(LpNormalization\)"):
+        nnopt.load(g.model())
