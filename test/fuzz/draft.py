@@ -191,7 +191,13 @@ class Draft(ABC):
         if not self.choose.one_in(2):
             return tuple(shape)
         tail = shape[self.choose.integer(0, len(shape)) :]
-        return tuple(size if self.choose.one_in(2) else 1 for size in tail)
+        return tuple(self._same_or_one(size) for size in tail)
+
+    def _same_or_one(self, size):
+        """Now and then, whether the axis is stretched is known only at run time."""
+        if self.run_count > 1 and least(size) > 0 and self.choose.one_in(4):
+            return dimension_of([self.choose.one_of([1, *n]) for n in self.shapes_by_run([size])])
+        return size if self.choose.one_in(2) else 1
 
     def partner(self, x, dtype=None):
         """The other operand of an elementwise operator, whose result has the shape of `x`."""

@@ -60,40 +60,42 @@ def mutation_job(options, numbers):
 
 def share_out(job, total, options):
     batches = [range(total)[start : start + BATCH] for start in range(0, total, BATCH)]
-    findings = search.Findings()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
-        for part in pool.map(partial(job, options), batches):
-            findings.add(part)
-            if findings.tried % PROGRESS == 0 and findings.tried < total:
-                print(f"{findings.tried} tried, {len(findings.failures)} failed", flush=True)
-    return findings
+        yield from pool.map(partial(job, options), batches)
 
 
-def report(title, find, out):
-    """Print what `find` finds, and tell whether all was well."""
+def report(title, parts, out):
+    """Print findings as they come, and tell whether all was well."""
     start, cpu_start = time.monotonic(), sum(os.times()[:4])
-    findings = find()
+    findings = search.Findings()
+    for part in parts:
+        findings.add(part)
+        for failure, trial in part.failures:
+            print(f"FAILED {search.write_out(failure, trial, out)}: {failure.kind}")
+            print(f"    {failure.summary}")
+        if findings.tried % PROGRESS == 0:
+            print(f"{title}: {findings.tried} so far")
     elapsed, cpu = time.monotonic() - start, sum(os.times()[:4]) - cpu_start
-    for failure, trial in findings.failures:
-        print(f"FAILED {search.write_out(failure, trial, out)}: {failure.kind}")
-        print(f"    {failure.detail.strip().rpartition(chr(10))[2][:200]}")
     print(
         f"{title}: {findings.passed} passed, {len(findings.failures)} failed "
         f"in {elapsed:.0f} s, {cpu / findings.tried:.3f} s of CPU each"
     )
     for name, count in sorted(findings.counts.items()):
-        print(f"{count:8} {name}", flush=True)
+        print(f"{count:8} {name}")
     return not findings.failures
 
 
 def main():
     options = parse_arguments()
-    tasks = {str(folder): partial(search.replay, folder) for folder in options.replay}
+    sys.stdout.reconfigure(line_buffering=True)
+    tasks = {}
+    if options.replay:
+        tasks["replays"] = map(search.replay, options.replay)
     if options.graphs:
-        tasks["graphs"] = partial(share_out, graph_job, options.graphs, options)
+        tasks["graphs"] = share_out(graph_job, options.graphs, options)
     if options.mutations:
-        tasks["mutations"] = partial(share_out, mutation_job, options.mutations, options)
-    verdicts = [report(title, find, options.out) for title, find in tasks.items()]
+        tasks["mutations"] = share_out(mutation_job, options.mutations, options)
+    verdicts = [report(title, parts, options.out) for title, parts in tasks.items()]
     return 0 if all(verdicts) else 1
 
 

@@ -20,6 +20,10 @@ class Failure:
     """Short, and the same for failures that are likely to have the same cause."""
     detail: str
 
+    @property
+    def summary(self):
+        return self.detail.strip().rpartition("\n")[2][:200]
+
     @staticmethod
     def of(error):
         place = traceback.extract_tb(error.__traceback__)[-1]
@@ -52,9 +56,9 @@ class Sandbox:
             self._worker.join()
         status, last_words = self._stop()
         if status in (-signal.SIGPROF, -signal.SIGKILL):
-            return Failure("hang", f"no result after {seconds} s, or killed\n{last_words}")
+            return Failure("hang", f"{last_words}no result after {seconds} s of CPU time")
         cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-        return Failure(f"crash ({cause})", last_words)
+        return Failure(f"crash ({cause})", f"{last_words}the worker process died")
 
     def _start(self):
         context = multiprocessing.get_context("fork")

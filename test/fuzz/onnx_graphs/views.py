@@ -137,6 +137,27 @@ def gather(g):
     return result
 
 
+def scatter(g):
+    """Indices may repeat, so updates are combined in a way that does not depend on their order."""
+    x = g.pick(range(1, 5), NUMBERS, filled=True)
+    size, count = least(x.shape[0]), g.fixed_size(9)
+    rows = np.asarray(g.rng.integers(-size, size, (count, 1)), I64)
+    indices = g.input([rows] * g.run_count)
+    updates = g.operand((count, *x.shape[1:]), x.dtype)
+    result = g.op("ScatterND", x, indices, updates, reduction=g.choose.one_of(("add", "max")))
+    if g.depth == 0 and count and g.choose.one_in(2):
+        g.expect_index_error(result, indices, _spoiled(g, rows, sizes_of(x.shape[0])[0]))
+    return result
+
+
+def compress(g):
+    """The size of the result comes from data. Later steps take it for an ordinary one."""
+    x = g.pick(WITH_AXES, filled=True)
+    axis = g.axis(x)
+    masks = [g.rng.random(shape) < 0.7 for shape in g.shapes_by_run([x.shape[axis]])]
+    return g.op("Compress", x, g.input(masks), axis=axis)
+
+
 def _spoiled(g, indices, size):
     limits, bad = np.iinfo(indices.dtype), indices.copy()
     wrapping = 2**32 if indices.dtype == I64 else 2**30
@@ -162,5 +183,7 @@ STEPS = {
     concat: 4,
     split: 2,
     gather: 5,
+    scatter: 1,
+    compress: 2,
     triangle: 1,
 }
