@@ -16,8 +16,13 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Operation
 
 
+MAX_SOURCES = 64
+"""An op that absorbs nodes one by one copies their names each time, so only the first are kept."""
+
+
 def location_of(names: Iterable[str]) -> LocationAttr:
-    parts = [NameLoc(StringAttr(name), NoneAttr()) for name in dict.fromkeys(names)]
+    kept = list(dict.fromkeys(names))[:MAX_SOURCES]
+    parts = [NameLoc(StringAttr(name), NoneAttr()) for name in kept]
     if len(parts) > 1:
         return FusedLoc(ArrayAttr(parts), NoneAttr())
     return parts[0] if parts else UnknownLoc()

@@ -7,6 +7,7 @@ whose size comes from data shares a slot on the heap instead, which grows as the
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -43,10 +44,11 @@ class PlanMemoryPass(StagePass):
 @dataclass(eq=False)
 class _Slot:
     size: Index = 0
+    """Not yet aligned: rounded sizes with symbols could not be compared, and would pile up."""
     tenants: list[loop.AllocOp] = field(default_factory=list)
 
     def admit(self, alloc: loop.AllocOp) -> _Slot:
-        self.size = index.maximum(self.size, aligned_size(alloc))
+        self.size = index.maximum(self.size, _bytes(alloc))
         self.tenants.append(alloc)
         return self
 
@@ -68,25 +70,34 @@ class PlaceBuffers(RewritePattern):
             for alloc in slot.tenants:
                 alloc.offset = Dim(offset)
                 rewriter.notify_op_modified(alloc)
-            offset += slot.size
+            offset += _aligned(slot.size)
 
 
 def allocations(op: Operation) -> list[loop.AllocOp]:
     return [inner for inner in op.walk() if isinstance(inner, loop.AllocOp)]
 
 
+def _bytes(alloc: loop.AllocOp) -> Index:
+    return loop.buffer_type(alloc.result).bytes
+
+
+def _aligned(size: Index) -> Index:
+    return index.ceil_div(size, ALIGNMENT) * ALIGNMENT
+
+
 def aligned_size(alloc: loop.AllocOp) -> Index:
-    return index.ceil_div(loop.buffer_type(alloc.result).bytes, ALIGNMENT) * ALIGNMENT
+    return _aligned(_bytes(alloc))
 
 
 def planned_size(allocs: Iterable[loop.AllocOp]) -> Index:
     """The bytes that planned buffers need in all."""
-    size: Index = 0
-    for end in dict.fromkeys(
-        a.offset.data + aligned_size(a) for a in allocs if a.offset is not None
-    ):
-        size = index.maximum(size, end)
-    return size
+    largest: dict[Index, Index] = defaultdict(int)
+    placed = ((a.offset.data, _bytes(a)) for a in allocs if a.offset is not None)
+    for offset, size in dict.fromkeys(placed):
+        largest[offset] = index.maximum(largest[offset], size)
+    ends = (offset + _aligned(size) for offset, size in largest.items())
+    nothing: Index = 0
+    return functools.reduce(index.maximum, ends, nothing)
 
 
 class _Sharing:
@@ -133,5 +144,5 @@ class _Sharing:
 
 def _best_fit(free: list[_Slot], size: int) -> _Slot:
     """The slot freed last that is large enough, as it is likeliest to be in cache."""
-    large_enough = [slot for slot in free if index.nominal(slot.size) >= size]
-    return large_enough[-1] if large_enough else max(free, key=lambda s: index.nominal(s.size))
+    large_enough = (slot for slot in reversed(free) if index.nominal(_aligned(slot.size)) >= size)
+    return next(large_enough, None) or max(free, key=lambda slot: index.nominal(slot.size))

@@ -48,7 +48,18 @@ def distinct_shapes(g, x, nodes):
     return x
 
 
-FAMILIES = {f.__name__: f for f in (chain, residual_blocks, wide_sum, wide_concat, distinct_shapes)}
+def absorbed_shifts(g, x, nodes):
+    """All of them fold into the bias of one op."""
+    x = g.op("MatMul", x, g.normal(8, 8))
+    while len(g.nodes) < nodes:
+        x = g.op("Add", x, g.normal(8))
+    return x
+
+
+FAMILIES = {
+    family.__name__: family
+    for family in (chain, residual_blocks, wide_sum, wide_concat, distinct_shapes, absorbed_shifts)
+}
 
 
 def peak_megabytes():
@@ -61,7 +72,8 @@ def measure(family, nodes):
 
     def graph(nodes):
         g = Graph()
-        g.output("y", "Identity", FAMILIES[family](g, g.input("x", g.normal(4, 8)), nodes))
+        x = g.input("x", g.normal(4, 8), ["batch", 8])
+        g.output("y", "Identity", FAMILIES[family](g, x, nodes))
         return g
 
     nnopt.compile(graph(10).model(), threads=2)
