@@ -113,6 +113,17 @@ def _power(x, exponent):
     return np.power(np.append(x, 0), np.full(x.size + 1, exponent))[:-1].reshape(x.shape)
 
 
+def _matmul(a, b):
+    """onnx.reference calls BLAS, which may skip a zero and so miss that 0 * inf is NaN."""
+    rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    return np.einsum(f"...{rows}k,...k{columns}->...{rows}{columns}", a, b)
+
+
+def _gemm(a, b, c=0, *, alpha, beta, **flips):
+    product = _matmul(a.T if flips["transA"] else a, b.T if flips["transB"] else b)
+    return alpha * product + beta * c
+
+
 def _windows(x, fill, kernel_shape, strides, dilations, pads, ceil_mode=0, beyond=None):
     """Shaped [batch, channel, *positions, *kernel]. Cells past the padding hold `beyond`."""
     rank = len(kernel_shape)
@@ -130,15 +141,13 @@ def _windows(x, fill, kernel_shape, strides, dilations, pads, ceil_mode=0, beyon
     return windows[(..., *(slice(None, None, step) for step in (*strides, *dilations)))]
 
 
-def _conv(x, w, bias=None, *, group, **window):
+def _conv(x, w, bias=0, *, group, **window):
     """onnx.reference dilates by putting zeros in the kernel, which turns infinities into NaN."""
-    windows = _windows(x, 0, w.shape[2:], **window)
-    kernel_axes = range(x.ndim, windows.ndim)
-    parts = [
-        np.tensordot(part, filters, ([1, *kernel_axes], range(1, w.ndim)))
-        for part, filters in zip(np.split(windows, group, 1), np.split(w, group), strict=True)
-    ]
-    return np.moveaxis(np.concatenate(parts, -1) + (0 if bias is None else bias), -1, 1)
+    windows = np.moveaxis(_windows(x, 0, w.shape[2:], **window), 1, x.ndim - 1)
+    positions, depth = windows.shape[: x.ndim - 1], w[0].size
+    patches = windows.reshape(*positions, group, 1, depth)
+    sums = _matmul(patches, w.reshape(group, -1, depth).mT).reshape(*positions, len(w))
+    return np.moveaxis(sums + bias, -1, 1)
 
 
 def _max_pool(x, **window):
@@ -180,6 +189,8 @@ def _gelu(x, approximate):
 _WRITTEN_OUT = {
     "Div": _divide,
     "Pow": _power,
+    "MatMul": _matmul,
+    "Gemm": _gemm,
     "Conv": _conv,
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
