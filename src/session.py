@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from pathlib import Path
 from typing import Any
 
-import onnx
-from google.protobuf.message import DecodeError
-
-from nnopt import api
 from nnopt.abi import TensorSpec
-from nnopt.dialects.dtypes import DType
-from nnopt.errors import InputError, ModelError, UsageError
-from nnopt.importers.onnx import read_model
-from nnopt.importers.onnx.interface import Declared, declared_inputs
-from nnopt.importers.sniff import Format, sniff
+from nnopt.cache.entries import ModelCache
+from nnopt.compilation import compile_model
+from nnopt.errors import InputError, UsageError
+from nnopt.options import HIGHEST_LEVEL, Fixed, Options
+from nnopt.sources import Serialized, Source
 
 PROVIDER = "CPUExecutionProvider"
 
@@ -98,16 +93,20 @@ class InferenceSession:
         provider_options: Sequence[object] | None = None,
         **ignored: object,
     ) -> None:
-        source = _parse(path_or_bytes) if isinstance(path_or_bytes, bytes) else path_or_bytes
-        self._header = _header_of(source)
-        self._dims: dict[str, int] = {}
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise UsageError(f"a session takes a path or bytes, not {type(path_or_bytes).__name__}")
+        source = Serialized(path_or_bytes) if isinstance(path_or_bytes, bytes) else path_or_bytes
         self._options = sess_options or SessionOptions()
         threads = getattr(sess_options, "intra_op_num_threads", 0) or None
-        dims = dict(getattr(sess_options, "dims", {}))
-        if self._header is not None:  # An override may name a dimension that the model lacks.
-            known = {size for arg in self.get_inputs() for size in arg.shape}
-            dims = {name: size for name, size in dims.items() if name in known}
-        self._model, self._dims = api.compile(source, threads=threads, dims=dims), dims
+        options = Options.checked(HIGHEST_LEVEL, None, "cpu", threads, Fixed.checked())
+        cache = ModelCache(source, options)
+        self._header: Mapping[str, Any] = cache.remember("header", lambda: _read_header(source))
+        self._dims: dict[str, int] = dict(getattr(sess_options, "dims", {}))
+        if self._header:  # An override may name a dimension that the model lacks.
+            known = {size for _, shape, _ in self._header["inputs"] for size in shape}
+            self._dims = {name: size for name, size in self._dims.items() if name in known}
+        options = replace(options, fixed=Fixed.checked(dims=self._dims))
+        self._model = compile_model(source, options, cache=cache.under(options))
 
     def run(
         self,
@@ -115,35 +114,34 @@ class InferenceSession:
         input_feed: Mapping[str, object],
         run_options: object = None,
     ) -> list[Any]:
-        listed = self._model.outputs if self._header is None else self._header.graph.output
-        names = [output.name for output in listed]
+        listed = [name for name, *_ in self._header.get("outputs", ())]
+        names = listed or [spec.name for spec in self._model.outputs]
         if unknown := [name for name in output_names or () if name not in names]:
             raise InputError(f"the model has no output '{unknown[0]}'; it has {', '.join(names)}")
         results = self._model.run(input_feed)
         return [results[name] for name in output_names or names]
 
     def get_inputs(self) -> list[NodeArg]:
-        if self._header is None:
+        if not self._header:
             return [_from_spec(spec) for spec in self._model.inputs]
-        return self._declared(has_default=False)
+        return [self._declared(*row) for row in self._header["inputs"]]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self._declared(has_default=True)
+        return [self._declared(*row) for row in self._header.get("overridable", ())]
 
     def get_outputs(self) -> list[NodeArg]:
         found = {spec.name: spec for spec in self._model.outputs}
-        if self._header is None:
+        if not self._header:
             return [_from_spec(spec) for spec in found.values()]
         return [
-            _from_info(info, self._dims) if _is_typed(info) else _from_spec(found[info.name])
-            for info in self._header.graph.output
+            self._declared(name, shape, kind) if kind else _from_spec(found[name])
+            for name, shape, kind in self._header["outputs"]
         ]
 
     def get_modelmeta(self) -> ModelMetadata:
-        model = self._header or onnx.ModelProto()
-        custom = {entry.key: entry.value for entry in model.metadata_props}
-        texts = (model.producer_name, model.graph.name, model.domain, model.doc_string)
-        return ModelMetadata(*texts, model.graph.doc_string, model.model_version, custom)
+        if not self._header:
+            return ModelMetadata("", "", "", "", "", 0, {})
+        return ModelMetadata(**self._header["metadata"])
 
     def get_providers(self) -> list[str]:
         return [PROVIDER]
@@ -154,69 +152,17 @@ class InferenceSession:
     def get_session_options(self) -> Any:
         return self._options
 
-    def _declared(self, has_default: bool) -> list[NodeArg]:
-        if self._header is None:
-            return []
-        wanted = {x.name for x in declared_inputs(self._header) if x.has_default == has_default}
-        return [_from_info(x, self._dims) for x in self._header.graph.input if x.name in wanted]
+    def _declared(self, name: str, shape: Sequence[Any], kind: str) -> NodeArg:
+        return NodeArg(name, [self._dims.get(size, size) for size in shape], kind)
 
 
-def _header_of(source: str | os.PathLike[str] | onnx.ModelProto) -> onnx.ModelProto | None:
-    """The ONNX model without its nodes and weights; None for an `.mlir` file."""
-    if isinstance(source, onnx.ModelProto):
-        return _without_weights(source)
-    if not isinstance(source, str | os.PathLike):
-        raise UsageError(f"a session takes a path or bytes, not {type(source).__name__}")
-    path = Path(source)
-    return _without_weights(read_model(path)) if sniff(path) == Format.ONNX else None
+def _read_header(source: Source) -> Mapping[str, Any]:
+    from nnopt import driver
 
-
-def _parse(data: bytes) -> onnx.ModelProto:
-    try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
-    except DecodeError as error:
-        raise ModelError("the bytes are truncated or damaged, or are not an ONNX model") from error
-    if not model.HasField("graph"):
-        raise ModelError("the bytes are incomplete, or are not an ONNX model: they hold no graph")
-    return model
-
-
-def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    def fields(message: Any, *dropped: str) -> dict[str, Any]:
-        return {key.name: value for key, value in message.ListFields() if key.name not in dropped}
-
-    stored = [*model.graph.initializer, *(x.values for x in model.graph.sparse_initializer)]
-    graph = onnx.GraphProto(
-        **fields(model.graph, "node", "initializer", "sparse_initializer", "value_info"),
-        initializer=[onnx.TensorProto(name=tensor.name) for tensor in stored],
-    )
-    return onnx.ModelProto(**fields(model, "graph", "functions"), graph=graph)
-
-
-def _is_typed(info: onnx.ValueInfoProto) -> bool:
-    return info.type.WhichOneof("value") is not None
-
-
-def _type_name(dtype: DType) -> str:
-    # The dtype `object` stands for a type that is not known until the model is given its inputs.
-    code = 0 if dtype.hasobject else onnx.helper.np_dtype_to_tensor_dtype(dtype)
-    return f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
+    return driver.read_header(source)
 
 
 def _from_spec(spec: TensorSpec) -> NodeArg:
-    return NodeArg(spec.name, list(spec.shape), _type_name(spec.dtype))
+    from nnopt.importers.onnx.header import type_name
 
-
-def _size_of(dim: onnx.TensorShapeProto.Dimension, fixed: Mapping[str, int]) -> int | str | None:
-    if dim.HasField("dim_value"):
-        return int(dim.dim_value) if dim.dim_value >= 0 else None
-    name = str(dim.dim_param)
-    return fixed.get(name, name or None)
-
-
-def _from_info(info: onnx.ValueInfoProto, fixed: Mapping[str, int]) -> NodeArg:
-    declared = Declared.of(info)
-    name = _type_name(declared.dtype)
-    name = f"seq({name})" if declared.is_sequence else name
-    shape = [_size_of(dim, fixed) for dim in info.type.tensor_type.shape.dim]
-    return NodeArg(info.name, shape, f"optional({name})" if declared.is_optional else name)
+    return NodeArg(spec.name, list(spec.shape), type_name(spec.dtype))

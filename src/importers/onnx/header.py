@@ -1,0 +1,59 @@
+"""What a model says of itself, in onnxruntime's terms and as plain data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx
+
+from nnopt.dialects.dtypes import DType
+from nnopt.errors import Error
+from nnopt.importers.onnx.interface import Declared, declared_inputs
+
+
+def header_of(model: onnx.ModelProto) -> dict[str, Any]:
+    """Each tensor is `[name, shape, type]`. The type is None for an output that has none."""
+    graph = model.graph
+    infos, inputs = {info.name: info for info in graph.input}, declared_inputs(model)
+    return {
+        "inputs": [_describe(infos[x.name]) for x in inputs if not x.has_default],
+        "overridable": [_describe(infos[x.name]) for x in inputs if x.has_default],
+        "outputs": [_describe(info) for info in graph.output],
+        "metadata": {
+            "producer_name": _text(model.producer_name),
+            "graph_name": _text(graph.name),
+            "domain": _text(model.domain),
+            "description": _text(model.doc_string),
+            "graph_description": _text(graph.doc_string),
+            "version": model.model_version,
+            "custom_metadata_map": {_text(x.key): _text(x.value) for x in model.metadata_props},
+        },
+    }
+
+
+def type_name(dtype: DType) -> str:
+    # The dtype `object` stands for a type that is not known until the model is given its inputs.
+    code = 0 if dtype.hasobject else onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    return f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
+
+
+def _describe(info: onnx.ValueInfoProto) -> list[Any]:
+    try:
+        declared = Declared.of(info)
+    except Error:
+        return [_text(info.name), [], None]
+    name = type_name(declared.dtype)
+    name = f"seq({name})" if declared.is_sequence else name
+    shape = [_size_of(dim) for dim in info.type.tensor_type.shape.dim]
+    return [_text(info.name), shape, f"optional({name})" if declared.is_optional else name]
+
+
+def _size_of(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return int(dim.dim_value) if dim.dim_value >= 0 else None
+    return _text(dim.dim_param) or None
+
+
+def _text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
