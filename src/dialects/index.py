@@ -328,10 +328,28 @@ def bind_symbols(index: Index, sizes: Mapping[str, int]) -> Index:
 
 
 def nominal(index: Index) -> int:
-    """A typical value, for heuristics: symbols are `NOMINAL_SIZE` and variables are zero."""
-    value = _rebuild(index, lambda atom: NOMINAL_SIZE if atom.kind == "symbol" else 0, {})
+    """A typical value of a size, for heuristics. Variables are zero.
+
+    Symbols are `NOMINAL_SIZE`, or more where that would leave nothing, as after a long window.
+    """
+    if not symbols(index):
+        return _with_symbols_at(index, 0)
+    values = (_with_symbols_at(index, NOMINAL_SIZE * scale) for scale in (1, 16, 256, 4096))
+    return next((value for value in values if value > 0), 1)
+
+
+def _with_symbols_at(index: Index, size: int) -> int:
+    value = _rebuild(index, lambda atom: size if atom.kind == "symbol" else 0, {})
     assert isinstance(value, int)
     return value
+
+
+def largest_number(index: Index) -> int:
+    """The greatest magnitude among the constants and coefficients, nested ones too."""
+    if isinstance(index, int):
+        return abs(index)
+    inner = (arg for monomial, _ in index.terms for atom in monomial for arg in atom.args)
+    return max(map(largest_number, (index.constant, *(c for _, c in index.terms), *inner)))
 
 
 def interpret(index: Index, atom_value: Callable[[Atom], Any]) -> Any:

@@ -50,7 +50,7 @@ def constant_folding(graph: nn.Graph) -> Rewrite:
         if not all(isinstance(x.owner, nn.ConstantOp | nn.SizesOp) for x in op.operands):
             return None
         freed = (nn.type_of(x).size for x in op.operands if x.has_one_use())
-        growth = index.nominal(op.type.size - index.total(freed))
+        growth = index.nominal(op.type.size) - index.nominal(index.total(freed))
         if growth > budget or (result := _fold_constants(op, limit)) is None:
             return None
         budget -= growth
