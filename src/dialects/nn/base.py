@@ -36,6 +36,7 @@ from nnopt.dialects.parameters import Parameter
 from nnopt.errors import ModelError
 
 MAX_RANK = 32
+MAX_TERM = 256 * MAX_ELEMENTS
 
 
 @irdl_attr_definition
@@ -78,6 +79,11 @@ class Requirements:
     def at_most(self, a: Index, b: Index, message: str) -> None:
         if not index.at_most(a, b):
             self.equal(index.minimum(b - a, 0), 0, message)
+
+    def computable(self, *indices: Index) -> None:
+        """Generated code works in 64 bits, where a huge term would wrap and slip past a check."""
+        largest = max(map(index.largest_number, indices), default=0)
+        self.that(largest <= MAX_TERM, f"{largest:,} is too large for a size or an offset")
 
     def axis(self, axis: int, rank: int) -> None:
         self.that(0 <= axis < rank, f"axis {axis} does not exist in a tensor of rank {rank}")
@@ -178,6 +184,7 @@ class TensorOp(IRDLOperation, ABC):
         for size in inferred.shape:
             require.that(not index.variables(size), "a size cannot hold a loop variable")
             require.at_most(0, size, f"the result would have the shape {inferred.data}")
+        require.computable(*inferred.shape, *(condition.zero for condition in require.deferred))
         return inferred
 
     def conditions(self) -> list[Condition]:

@@ -61,6 +61,7 @@ class WindowOp(TensorOp, ABC):
             f"{rank} spatial axes need {rank} strides, {rank} dilations and {2 * rank} pads",
         )
         require.that(min(strides + dilations) > 0, "strides and dilations must be positive")
+        require.computable(*strides, *dilations, *pads)
         for pad in pads:
             require.at_most(0, pad, "pads cannot be negative")
         sizes = []

@@ -225,7 +225,7 @@ def _slice(
         else:
             first = _clamp(start, length, 0, length - 1)
             distance = first - _clamp(end, length, -1, length - 1)
-        sizes[axis] = index.maximum(index.ceil_div(distance, abs(step)), 0)
+        sizes[axis] = index.maximum(index.ceil_div(distance, min(abs(step), _ENDLESS)), 0)
         firsts[axis], strides[axis] = first, step if abs(step) < _ENDLESS else 1
     return build(nn.SliceOp, x, starts=tuple(firsts), sizes=tuple(sizes), steps=tuple(strides))
 
