@@ -168,6 +168,15 @@ def wide_conv(g):
     return _convolve(g, x, g.choose.integer(16, 70), (3, 3), 1, window)
 
 
+def long_conv(g):
+    """As in audio models: the window is longer than the size that schedules assume for a symbol."""
+    taps = g.choose.one_of((66, 100, 257))
+    length = dimension_of([taps + n for n in sizes_of(g.dimension(129))])
+    x = g.new_input((g.dimension(2), g.choose.size(3), length))
+    window = {"strides": [g.choose.one_of((1, 5, 32))], "dilations": [1], "pads": [0, 0]}
+    return _convolve(g, x, g.choose.size(33), (taps,), 1, window)
+
+
 def pool(g):
     x = _image(g)
     if g.choose.one_in(4) and not x.is_ever_empty:
@@ -193,5 +202,6 @@ STEPS = {
     attention: 1,
     conv: 6,
     wide_conv: 1,
+    long_conv: 1,
     pool: 4,
 }
