@@ -40,7 +40,7 @@ format: $(VENV)/has-lint
 	"$(BIN)/ruff" check --fix-only
 	"$(BIN)/ruff" format
 
-bench: $(VENV)/has-bench
+bench: $(VENV)/has-bench $(VENV)/has-export
 	$(PIP) --quiet uninstall --yes openvino-telemetry
 	"$(BIN)/python" -m bench $(ARGS)
 

@@ -61,7 +61,7 @@ def _parse_arguments() -> argparse.Namespace:
         description="Time nnopt beside onnxruntime and OpenVINO. Exits with 1 if outputs differ.",
     )
     parser.add_argument(
-        "names", nargs="*", help=f"any of {', '.join(MODELS)} (default: the first four)"
+        "names", nargs="*", help=f"any of {', '.join(MODELS)} (default: the usual set)"
     )
     parser.add_argument(
         "--threads",

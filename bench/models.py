@@ -86,6 +86,15 @@ def _write_piper(path: Path) -> None:
     shutil.copyfile(_download("rhasspy/piper-voices", voice), path)
 
 
+def _write_batched(name: str, path: Path) -> None:
+    import onnx
+
+    model = onnx.load(MODELS[name].path())
+    for info in (*model.graph.input, *model.graph.output):
+        info.type.tensor_type.shape.dim[0].dim_value = _BATCH
+    onnx.save(model, path)
+
+
 def _exported(writer: str, **options: object) -> Callable[[Path], None]:
     def write(path: Path) -> None:
         from bench import torch_exports
@@ -136,8 +145,13 @@ _DECODING = {"input_ids": (1, 1)} | {
 }
 _PHONEMES = {"input": (1, 60), "input_lengths": (1,), "scales": (3,)}
 
-BENCHMARKED = ("resnet18", "resnet50", "mobilenetv2", "minilm")
-"""The benchmark's default. Most of the others need PyTorch to be built."""
+_BATCH = 8
+
+BENCHMARKED = (
+    *("resnet18", "resnet50", "mobilenetv2", "minilm", "vit", "whisper-encoder", "distilgpt2"),
+    *("distilgpt2-cache", "resnet18-b8", "mobilenetv2-b8", "minilm-b8"),
+)
+"""The benchmark's default."""
 
 MODELS: dict[str, Model] = {
     model.name: model
@@ -164,6 +178,16 @@ MODELS: dict[str, Model] = {
         ),
         Model("piper", _PHONEMES, _write_piper, _draw_phonemes, {"batch_size": 1, "phonemes": 60}),
     )
+}
+MODELS |= {
+    f"{model.name}-b{_BATCH}": Model(
+        f"{model.name}-b{_BATCH}",
+        {name: (_BATCH, *shape[1:]) for name, shape in model.shapes.items()},
+        partial(_write_batched, model.name),
+        model.draw_inputs,
+        model.dimensions,
+    )
+    for model in map(MODELS.__getitem__, ("resnet18", "resnet50", "mobilenetv2", "minilm"))
 }
 
 

@@ -1,4 +1,4 @@
-"""Transformers exported from PyTorch, as their users would export them. Needs the `export` extra."""
+"""Transformers exported from PyTorch, as their users export them. Needs the `export` extra."""
 
 from pathlib import Path
 from typing import Any

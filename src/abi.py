@@ -28,6 +28,9 @@ RUN_FUNCTION = "nnopt_run"
 PARALLEL_FOR = "nnopt_parallel_for"
 """`(pool, task, frame, count)`, imported. It calls `task(frame, begin, end, thread)`."""
 
+CLOCK = "nnopt_nanoseconds"
+"""`()`, imported by timed code only."""
+
 ALIGNMENT = 64
 """Of the arena, the scratch memory and each weight: one cache line."""
 
@@ -56,6 +59,8 @@ class Context(IntEnum):
     RUN_NUMBER = 7
     GROW = 8
     """A function `(slot, bytes)` that enlarges a heap slot, and returns 0 if it could."""
+    TIMES = 9
+    """A word for each call of a kernel, to which timed code adds the nanoseconds that it takes."""
     SYMBOLS = 16
 
 

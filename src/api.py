@@ -55,10 +55,12 @@ def compile(
     passes: str | Sequence[str] | None = None,
     *,
     dims: Mapping[str, int] | None = None,
+    tune: float = 0,
 ) -> Model:
     """Compile a model to native code, or find it in the cache.
 
-    `passes`, if given, takes the place of `opt_level`.
+    `passes`, if given, takes the place of `opt_level`. `tune` is a number of seconds to spend
+    searching for faster schedules.
     """
     fixed = Fixed.checked(shapes, dims, outputs)
-    return compile_model(source, Options.checked(opt_level, passes, target, threads, fixed))
+    return compile_model(source, Options.checked(opt_level, passes, target, threads, fixed, tune))

@@ -7,6 +7,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,8 @@ from nnopt.dialects.stages import Stage
 from nnopt.errors import ModelError, UsageError
 from nnopt.files import Watch, unwatched
 from nnopt.importers.sniff import Format, sniff, text_encoding
+from nnopt.lowering.schedules.passes import choose_schedules
+from nnopt.lowering.schedules.preferences import Preferences
 from nnopt.options import Fixed, Options, choose_cpu
 from nnopt.progress import progress_display
 from nnopt.runtime.callable import Model
@@ -29,7 +32,8 @@ from nnopt.runtime.inputs import bind_inputs
 from nnopt.runtime.model import CompiledModel
 from nnopt.sources import STANDARD_INPUT, Serialized, Source, is_proto, path_of
 from nnopt.targets.jit import input_specs, make_program
-from nnopt.targets.pipeline import Pipeline, level_passes
+from nnopt.targets.pipeline import Pipeline, Progress, level_passes
+from nnopt.targets.tuning import search
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -97,7 +101,7 @@ def compile_model(
     choose_sizes: Callable[[Sequence[TensorSpec]], Mapping[str, int]],
 ) -> tuple[Model, tuple[str, ...]]:
     """The model, and the initializers that are inputs too but that it takes as constants."""
-    _pipeline(options)  # A wrong name is reported before any slow work.
+    pipeline_of(options)  # A wrong name is reported before any slow work.
     with progress_display() as progress, _collector_paused() as was_running:
         progress("load")
         module, overridable = _import(source, options, cache)
@@ -149,14 +153,35 @@ def _build(options: Options, cache: ModelCache, module: ModuleOp, case: object) 
     program = cache.program(case)
     if program is None:
         with progress_display() as progress, _collector_paused():
-            _pipeline(options).run(module, Stage.LLVM, options.cpu.machine, progress)
+            lower(module, Stage.LLVM, options, progress, cache, case)
             progress("machine code")
             program = make_program(module, options.cpu)
         cache.store_program(case, program)
     return CompiledModel(program)
 
 
-def _pipeline(options: Options) -> Pipeline:
+def lower(
+    module: ModuleOp,
+    goal: Stage,
+    options: Options,
+    progress: Progress,
+    cache: ModelCache,
+    case: object,
+) -> None:
+    """Run the passes, with the schedules of a search that is asked for or remembered."""
+    pipeline, found = pipeline_of(options), cache.tuning(case)
+    if found != {} and goal > Stage.NN:
+        before, pipeline = pipeline.cut_at_scheduling(module)
+        before.run(module, Stage.LOOP, options.cpu.machine, progress)
+        if found is None:
+            choices = search(module, options.cpu, options.tune, progress)
+            cache.store_tuning(case, found := {name: asdict(x) for name, x in choices.items()})
+        choices = {name: Preferences(**plain) for name, plain in found.items()}
+        choose_schedules(module, options.cpu.machine, choices)
+    pipeline.run(module, goal, options.cpu.machine, progress)
+
+
+def pipeline_of(options: Options) -> Pipeline:
     passes = options.passes
     return Pipeline.parse(level_passes(passes) if isinstance(passes, int) else passes)
 

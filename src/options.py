@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Integral
+from dataclasses import dataclass, field
+from numbers import Integral, Real
 
 from nnopt.errors import InputError, UsageError
 from nnopt.targets.cpu import Cpu, find_cpu, usable_cores
@@ -47,6 +47,8 @@ class Options:
     """A level, or names with commas between."""
     cpu: Cpu
     fixed: Fixed
+    tune: float = field(default=0, repr=False)
+    """Seconds to search for schedules. What is found serves later compilations too."""
 
     @staticmethod
     def checked(
@@ -55,11 +57,13 @@ class Options:
         target: str,
         threads: int | None,
         fixed: Fixed,
+        tune: float = 0,
     ) -> Options:
-        level, cpu = choose_level(level), choose_cpu(target, threads)
-        if passes is None:
-            return Options(level, cpu, fixed)
-        return Options(passes if isinstance(passes, str) else ",".join(passes), cpu, fixed)
+        chosen, cpu = choose_level(level), choose_cpu(target, threads)
+        if not isinstance(tune, Real) or not 0 <= tune < float("inf"):
+            raise UsageError(f"tune is a number of seconds, not {tune!r}")
+        names = passes if passes is None or isinstance(passes, str) else ",".join(passes)
+        return Options(chosen if names is None else names, cpu, fixed, float(tune))
 
     @property
     def threads(self) -> int:

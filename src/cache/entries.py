@@ -11,7 +11,7 @@ import contextlib
 import copy
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,7 +78,17 @@ class ModelCache:
         }
         self._store_plain("outline", plain)
 
+    def tuning(self, case: object) -> Mapping[str, Any] | None:
+        """What the last search found, unless the options ask for a longer one."""
+        plain = self._load_plain(f"tuning {case!a}") or {"seconds": 0, "found": {}}
+        return plain["found"] if plain["seconds"] >= self._options.tune else None
+
+    def store_tuning(self, case: object, found: Mapping[str, Any]) -> None:
+        self._store_plain(f"tuning {case!a}", {"seconds": self._options.tune, "found": found})
+
     def program(self, case: object) -> Program | None:
+        if self._options.tune and self.tuning(case) is None:
+            return None
         key = self._key(("program", case), with_weights=True)
         return self._folder.load(key, Program.read) if self._folder and key else None
 
@@ -94,12 +104,12 @@ class ModelCache:
 
     def _load_plain(self, topic: str) -> Any:
         if self._folder and (key := self._key(topic, with_weights=False)):
-            return self._folder.load(key, lambda container: json.loads(container.read(topic)))
+            return self._folder.load(key, lambda container: json.loads(container.read("json")))
         return None
 
     def _store_plain(self, topic: str, plain: object) -> None:
         if self._folder and (key := self._key(topic, with_weights=False)):
-            self._folder.store(key, {topic: json.dumps(plain).encode()})
+            self._folder.store(key, {"json": json.dumps(plain).encode()})
 
     def _key(self, subject: object, with_weights: bool) -> str | None:
         """None unless the key is sure to describe what this process reads and runs."""

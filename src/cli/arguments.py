@@ -58,6 +58,7 @@ def _with_model(parser: argparse.ArgumentParser, level: int) -> argparse.Argumen
     parser.set_defaults(default_level=level)
     add("--target", default="cpu", help="cpu (this machine), x86-64-v3, x86-64-v4 or aarch64")
     add("--threads", type=int, metavar="N", help="default: the cores that this process may use")
+    add("--tune", type=float, default=0, metavar="SECONDS", help="search for faster schedules")
     add("--shape", type=_shapes, action="extend", metavar="INPUT=1x3x224x224", help="fix a shape")
     add("--dim", type=_dims, action="extend", metavar="NAME=SIZE", help="fix a named dimension")
     add("--outputs", type=lambda text: text.split(","), metavar="A,B", help="compute these tensors")

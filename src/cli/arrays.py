@@ -14,9 +14,7 @@ import numpy as np
 from nnopt.abi import TensorSpec
 from nnopt.errors import InputError
 from nnopt.files import write_whole
-from nnopt.runtime.inputs import Array, is_float
-
-SEED = 0
+from nnopt.runtime.inputs import Array
 
 
 def read_arrays(path: Path) -> dict[str, Array] | Array:
@@ -40,19 +38,6 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
                     np.lib.format.write_array(entry, array)
 
     write_whole({path: write})
-
-
-def seeded_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    """Normal floats, and integers of 0 or 1, which suit masks and indices. Open sizes are 1."""
-    random = np.random.default_rng(SEED)
-    arrays = {}
-    for spec in specs:
-        shape = [size if isinstance(size, int) else 1 for size in spec.shape]
-        values = (
-            random.standard_normal(shape) if is_float(spec.dtype) else random.integers(0, 2, shape)
-        )
-        arrays[spec.name] = np.asarray(values, spec.dtype)
-    return arrays
 
 
 def flatten(outputs: Mapping[str, Array | list[Array] | None]) -> dict[str, Array]:

@@ -7,29 +7,33 @@ from argparse import Namespace
 from pathlib import Path
 
 from nnopt import driver
+from nnopt.cache.entries import ModelCache
 from nnopt.cli.choices import chosen_fixed, chosen_level, note
 from nnopt.dialects import storage
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
 from nnopt.files import write_whole
-from nnopt.options import choose_cpu
+from nnopt.options import Options
 from nnopt.progress import progress_display
 from nnopt.targets.emit import IR_STAGES, machine_text
-from nnopt.targets.pipeline import PASSES, Pipeline, level_passes, summary
+from nnopt.targets.pipeline import PASSES, level_passes, summary
 
 
 def transform(arguments: Namespace) -> None:
-    pipeline = Pipeline.parse(arguments.passes or level_passes(chosen_level(arguments)))
-    cpu = choose_cpu(arguments.target, arguments.threads)
+    level, fixed = chosen_level(arguments), chosen_fixed(arguments)
+    options = Options.checked(
+        level, arguments.passes, arguments.target, arguments.threads, fixed, arguments.tune
+    )
+    pipeline, cpu = driver.pipeline_of(options), options.cpu
     output: Path | None = None if arguments.output == Path("-") else arguments.output
     if output is not None and output.suffix.lower() == ".onnx":
         raise UsageError(f"the output is IR text and not ONNX, so do not call it {output.name}")
     with progress_display() as progress:
         progress("load")
-        module = driver.load(arguments.model, chosen_fixed(arguments))
+        module = driver.load(arguments.model, fixed)
         form = arguments.emit or str(pipeline.named_stage(module))
         goal = IR_STAGES.get(form, Stage.LLVM)
-        pipeline.run(module, goal, cpu.machine, progress)
+        driver.lower(module, goal, options, progress, ModelCache(arguments.model, options), {})
         progress("write")
         if form in IR_STAGES and output is not None:
             storage.save(module, output)

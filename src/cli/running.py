@@ -16,7 +16,7 @@ from nnopt.options import Options
 from nnopt.reports.onnxruntime_peer import onnxruntime_runner, relative_error
 from nnopt.reports.timing import paired_rounds, speed_ratio
 from nnopt.runtime.callable import Model
-from nnopt.runtime.inputs import Array, bind_inputs
+from nnopt.runtime.inputs import SEED, Array, bind_inputs, seeded_inputs
 
 BENCH_ROUNDS = 15
 
@@ -64,7 +64,9 @@ def bench(arguments: Namespace) -> None:
 def _compile_for_inputs(arguments: Namespace) -> tuple[Model, dict[str, Array], dict[str, int]]:
     """The inputs are checked before compiling, and fix every size that is still open."""
     level, fixed = chosen_level(arguments), chosen_fixed(arguments)
-    options = Options.checked(level, arguments.passes, arguments.target, arguments.threads, fixed)
+    options = Options.checked(
+        level, arguments.passes, arguments.target, arguments.threads, fixed, arguments.tune
+    )
     given = None if arguments.inputs is None else arrays.read_arrays(arguments.inputs)
     inputs: dict[str, Array] = {}
     sizes: dict[str, int] = {}
@@ -82,7 +84,7 @@ def _compile_for_inputs(arguments: Namespace) -> tuple[Model, dict[str, Array], 
     inputs = inputs or _choose_inputs(given, model.inputs, arguments)
     if given is None:
         shown = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
-        note(f"no -i given, so the inputs are seeded random data (seed {arrays.SEED}): {shown}")
+        note(f"no -i given, so the inputs are seeded random data (seed {SEED}): {shown}")
     return model, inputs, sizes | dict(fixed.dims)
 
 
@@ -90,7 +92,7 @@ def _choose_inputs(
     given: dict[str, Array] | Array | None, specs: Sequence[TensorSpec], arguments: Namespace
 ) -> dict[str, Array]:
     if given is None:
-        return arrays.seeded_inputs(specs)
+        return seeded_inputs(specs)
     if isinstance(given, dict):
         return arrays.gather(given, specs)
     if len(specs) != 1:

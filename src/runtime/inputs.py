@@ -13,6 +13,8 @@ from nnopt.errors import InputError
 
 Array = npt.NDArray[Any]
 
+SEED = 0
+
 
 def bind_inputs(
     specs: Sequence[TensorSpec], given: Mapping[str, object]
@@ -87,3 +89,16 @@ def _fits(spec: TensorSpec, shape: tuple[int, ...]) -> bool:
 def _mismatch(spec: TensorSpec, shape: tuple[int, ...]) -> str:
     wanted = ", ".join(map(str, spec.shape))
     return f"input '{spec.name}' takes the shape [{wanted}], but was given {list(shape)}"
+
+
+def seeded_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    """Normal floats, and integers of 0 or 1, which suit masks and indices. Open sizes are 1."""
+    random = np.random.default_rng(SEED)
+    arrays = {}
+    for spec in specs:
+        shape = [size if isinstance(size, int) else 1 for size in spec.shape]
+        values = (
+            random.standard_normal(shape) if is_float(spec.dtype) else random.integers(0, 2, shape)
+        )
+        arrays[spec.name] = np.asarray(values, spec.dtype)
+    return arrays

@@ -14,7 +14,7 @@ from nnopt.errors import InputError
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import Array, bind_inputs
 from nnopt.runtime.library import Library
-from nnopt.runtime.pool import parallel_for_address, pool_address
+from nnopt.runtime.pool import pool_address, pool_functions
 from nnopt.runtime.program import Program
 from nnopt.runtime.workspace import Workspace
 
@@ -32,28 +32,43 @@ class CompiledModel(Model):
         self._weights, self.weight_bytes = program.weights, program.weights.block.size
         exports = [abi.SIZES_FUNCTION, abi.RUN_FUNCTION]
         self._pool_code = program.pool_code
-        imports = {abi.PARALLEL_FOR: parallel_for_address(program.pool_code)}
-        self._library = Library(program.code, exports, imports)
+        self._library = Library(program.code, exports, pool_functions(program.pool_code))
         self._compute_sizes, self._run = (_Entry(self._library.address(name)) for name in exports)
         self._idle: list[Workspace] = []
         self._run_numbers = itertools.count()
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
-        arrays, sizes = bind_inputs(self.inputs, inputs)
+        workspace = self._take_workspace()
         try:
-            workspace = self._idle.pop()
-        except IndexError:
-            workspace = Workspace(self._manifest, self._weights.addresses, self.threads)
-        try:
-            if workspace.sizes != sizes:
-                workspace.sizes = None
-                for position, name in enumerate(self._manifest.symbols):
-                    workspace.context[Context.SYMBOLS + position] = sizes[name]
-                workspace.reserve(*self._measure(workspace))
-                workspace.sizes = sizes
-            outputs = self._infer(workspace, arrays)
+            return self._run_in(workspace, inputs)
         finally:
             self._idle.append(workspace)
+
+    def kernel_seconds(self, inputs: Mapping[str, object]) -> list[float]:
+        """Run code that was lowered with `timed=true`, and give the time of each of `kernels`."""
+        workspace = self._take_workspace()
+        try:
+            ctypes.memset(workspace.times, 0, ctypes.sizeof(workspace.times))
+            self._run_in(workspace, inputs)
+            return [nanoseconds / 1e9 for nanoseconds in workspace.times]
+        finally:
+            self._idle.append(workspace)
+
+    def _take_workspace(self) -> Workspace:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Workspace(self._manifest, self._weights.addresses, self.threads)
+
+    def _run_in(self, workspace: Workspace, inputs: Mapping[str, object]) -> dict[str, Array]:
+        arrays, sizes = bind_inputs(self.inputs, inputs)
+        if workspace.sizes != sizes:
+            workspace.sizes = None
+            for position, name in enumerate(self._manifest.symbols):
+                workspace.context[Context.SYMBOLS + position] = sizes[name]
+            workspace.reserve(*self._measure(workspace))
+            workspace.sizes = sizes
+        outputs = self._infer(workspace, arrays)
         return {spec.name: output for spec, output in zip(self.outputs, outputs, strict=True)}
 
     def _measure(self, workspace: Workspace) -> tuple[int, int]:

@@ -210,7 +210,7 @@ entry:
 job:
   %seen = load atomic i64, ptr %epoch acquire, align 8
   call void @drain(ptr %pool, i64 %thread)
-  %idle.since = call i64 @nanoseconds()
+  %idle.since = call i64 @nnopt_nanoseconds()
   br label %poll
 poll:
   %spins = phi i64 [0, %job], [%spins.next, %spin], [%spins.next, %clock]
@@ -222,7 +222,7 @@ spin:
   %yielded = call i1 @relax(i64 %spins.next)
   br i1 %yielded, label %clock, label %poll
 clock:
-  %now = call i64 @nanoseconds()
+  %now = call i64 @nnopt_nanoseconds()
   %idle = sub i64 %now, %idle.since
   %patient = icmp ult i64 %idle, 500000
   br i1 %patient, label %poll, label %retire
@@ -259,7 +259,7 @@ pause:
 }
 
 ; By the real-time clock, whose number is the same on every system. A jump only ends a spin early.
-define internal i64 @nanoseconds() nounwind {
+define i64 @nnopt_nanoseconds() nounwind {
   %time = alloca [2 x i64]
   call i32 @clock_gettime(i32 0, ptr %time)
   %fraction.at = getelementptr i64, ptr %time, i64 1

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import llvmlite.binding as llvm
 
-from nnopt.abi import PARALLEL_FOR
+from nnopt.abi import CLOCK, PARALLEL_FOR
 from nnopt.runtime.library import Library
 from nnopt.runtime.memory import aligned_bytes
 
@@ -28,8 +28,9 @@ _pools: dict[tuple[bytes, int], int] = {}
 _starting = threading.RLock()
 
 
-def parallel_for_address(code: bytes) -> int:
-    return _library(code).address(PARALLEL_FOR)
+def pool_functions(code: bytes) -> dict[str, int]:
+    """The addresses of those that generated code may import."""
+    return {name: _library(code).address(name) for name in (PARALLEL_FOR, CLOCK)}
 
 
 def pool_address(code: bytes, threads: int) -> int:
@@ -60,7 +61,7 @@ def pool_code() -> bytes:
 def _library(code: bytes) -> Library:
     with _starting:
         if code not in _libraries:
-            exports = [PARALLEL_FOR, "nnopt_pool_bytes", "nnopt_pool_start"]
+            exports = [PARALLEL_FOR, CLOCK, "nnopt_pool_bytes", "nnopt_pool_start"]
             _libraries[code] = _immortal(Library(code, exports))
         return _libraries[code]
 

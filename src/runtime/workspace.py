@@ -35,6 +35,8 @@ class Workspace:
         self._grow = _Grow(grow)
         context[Context.GROW] = ctypes.cast(self._grow, ctypes.c_void_p).value or 0
         context[Context.THREADS] = threads
+        self.times = (ctypes.c_int64 * len(manifest.kernels))()
+        context[Context.TIMES] = ctypes.addressof(self.times)
 
     def reserve(self, arena: int, scratch: int) -> None:
         size = arena + self.context[Context.THREADS] * scratch

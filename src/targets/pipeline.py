@@ -102,6 +102,13 @@ class Pipeline:
         reached = (Stage(step.stage + 1) for step in self.passes if step.converts)
         return max([Stage.of(module), *reached])
 
+    def cut_at_scheduling(self, module: ModuleOp) -> tuple[Pipeline, Pipeline]:
+        """The passes before `schedule`, and the rest."""
+        if SchedulePass() not in self.passes or Stage.of(module) > Stage.LOOP:
+            raise UsageError("there are no schedules to tune; use -O2, -O3 or the pass 'schedule'")
+        cut = self.passes.index(SchedulePass())
+        return Pipeline(self.passes[:cut]), Pipeline(self.passes[cut:])
+
     def steps(self, start: Stage, goal: Stage) -> list[StagePass]:
         """The passes that take a module to `goal`, with the conversions that they imply.
 

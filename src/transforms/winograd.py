@@ -71,7 +71,7 @@ def _cost(conv: nn.ConvOp, tile: int) -> float:
     filters, channels = map(index.nominal, nn.type_of(conv.weights).shape[:2])
     tiles = math.prod(-(-index.nominal(size) // tile) for size in space)
     tiles *= batch if isinstance(batch, int) else 1
-    points = (tile + 2) ** len(space)
+    points = math.prod([tile + 2] * len(space))
     weights = points * channels * filters
     # Prefetching hides most of the shorter of the two behind the longer.
     shorter, longer = sorted([tiles * weights, FETCH * weights])

@@ -44,6 +44,9 @@ class LoopToLlvmPass(StagePass):
     stage: ClassVar[Stage] = Stage.LOOP
     converts: ClassVar[bool] = True
 
+    timed: bool = False
+    """Whether the program measures each call of a kernel."""
+
     def apply(self, ctx: DialectContext, op: ModuleOp) -> None:
         for owed in (ApplySchedulesPass(), ExpandMathPass(), PlanMemoryPass()):
             owed.apply(ctx, op)
@@ -57,7 +60,7 @@ class LoopToLlvmPass(StagePass):
         kernels = {
             k.sym_name.data: KernelNeeds.of(k) for k in op.ops if isinstance(k, loop.KernelOp)
         }
-        patterns = [LowerKernel(linkage), LowerProgram(linkage, manifest, kernels)]
+        patterns = [LowerKernel(linkage), LowerProgram(linkage, manifest, kernels, self.timed)]
         applier = GreedyRewritePatternApplier(patterns, dce_enabled=False)
         PatternRewriteWalker(applier, apply_recursively=False).rewrite_module(op)
         op.body.block.add_ops(linkage.declarations)

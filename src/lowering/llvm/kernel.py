@@ -319,7 +319,7 @@ class BodyEmitter:
         last = min(index.nominal(first.lanes.active), width) - 1
 
         def row(number: int) -> SSAValue:
-            turned = {
+            turned: dict[str, Index] = {
                 across: index.variable(lane),
                 vector: point[vector] * width + min(number, last),
             }

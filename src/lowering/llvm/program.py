@@ -66,10 +66,11 @@ class LowerProgram(RewritePattern):
     linkage: Linkage
     manifest: abi.Manifest
     kernels: Mapping[str, KernelNeeds]
+    timed: bool
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, program: loop.ProgramOp, rewriter: PatternRewriter, /) -> None:
-        entry = _Program(program, self.linkage, self.manifest, self.kernels)
+        entry = _Program(program, self.linkage, self.manifest, self.kernels, self.timed)
         entry.emit_sizes()
         entry.emit_steps(list(program.body.block.ops), abi.RUN_FUNCTION)
         rewriter.replace(program, entry.functions)
@@ -82,13 +83,10 @@ class _Program:
         linkage: Linkage,
         manifest: abi.Manifest,
         kernels: Mapping[str, KernelNeeds],
+        timed: bool,
     ) -> None:
-        self.program, self.linkage, self.manifest, self.kernels = (
-            program,
-            linkage,
-            manifest,
-            kernels,
-        )
+        self.program, self.linkage, self.manifest = program, linkage, manifest
+        self.kernels, self.timed = kernels, timed
         self.functions: list[llvm.FuncOp] = []
         given = [*program.args, *(constant.result for constant in weights_of(program))]
         self.table = {buffer: position for position, buffer in enumerate(given, start=1)}
@@ -153,6 +151,8 @@ class _Steps:
     def emit(self, op: Operation) -> None:
         function = self.function
         match op:
+            case loop.CallOp() if self.program.timed:
+                self.timed_call(op)
             case loop.CallOp():
                 self.call(op)
             case loop.RequireOp() if not self.program.is_checked_up_front(op):
@@ -260,6 +260,16 @@ class _Steps:
             self.fail_unless_zero(
                 function.load_word(self.context, Context.FAULT), self.program.status[op]
             )
+
+    def timed_call(self, op: loop.CallOp) -> None:
+        function, clock = self.function, self.program.linkage.imported(abi.CLOCK, [], i64)
+        started = function.call(clock, [], i64).results[0]
+        self.call(op)
+        spent = function.binary(llvm.SubOp, function.call(clock, [], i64).results[0], started)
+        times = function.load_word(self.context, Context.TIMES, POINTER)
+        word = self.program.status[op] - 1
+        total = function.binary(llvm.AddOp, function.load_word(times, word), spent)
+        function.store_word(total, times, word)
 
     def lend_scratch(self, size: SSAValue) -> None:
         function, manifest = self.function, self.program.manifest

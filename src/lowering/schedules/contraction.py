@@ -8,6 +8,7 @@ loads one row of `b` and broadcasts a few values of `a`, and the epilogue runs o
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from nnopt.dialects import index, loop
@@ -28,9 +29,6 @@ TASKS_PER_THREAD = 4
 
 MIN_TILES_PER_BLOCK = 4
 """With fewer, a panel would come from memory almost as often as it is used."""
-
-UNROLLED_FMAS = 48
-"""The size of a loop body that makes the loop's own cost negligible."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Tile:
         return sum(m * n * Tile(r, v).cycles for m, r in row_parts for n, v in vector_parts)
 
 
-def register_tile(machine: loop.Machine, rows: int, vectors: int) -> Tile:
+def register_tile(machine: loop.Machine, rows: int, vectors: int, rank: int = 0) -> Tile:
     """The tile that covers a result of this size, remainders included, in the fewest cycles."""
     widest = MAX_VECTORS * (2 if rows == 1 else 1)  # One row needs more vectors to hide latency.
     tiles = [
@@ -66,7 +64,8 @@ def register_tile(machine: loop.Machine, rows: int, vectors: int) -> Tile:
         for v in range(1, min(vectors, widest) + 1)
     ]
     fitting = [tile for tile in tiles if tile.registers <= machine.vector_registers]
-    return min(fitting or tiles[:1], key=lambda tile: tile.cycles_to_cover(rows, vectors))
+    ranked = sorted(fitting or tiles[:1], key=lambda tile: tile.cycles_to_cover(rows, vectors))
+    return ranked[min(rank, len(ranked) - 1)]
 
 
 @dataclass(frozen=True)
@@ -91,9 +90,8 @@ def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
     rows = [name for name in nest.names if name not in in_b]
     plan.reorder([*batch, *rows, match.column])
 
-    tile = register_tile(
-        plan.machine, plan.size(*rows), index.nominal(ceil_div(plan.size(match.column), lanes))
-    )
+    vectors = index.nominal(ceil_div(plan.size(match.column), lanes))
+    tile = register_tile(plan.machine, plan.size(*rows), vectors, plan.preferences.tile_rank)
     panel, lane = plan.split(match.column, tile.vectors * lanes, "panel", "lane")
     blocks, tiles, tile_rows = _tile_rows(plan, match, rows, tile, batch, panel, lane)
     plan.reorder([*batch, *blocks, panel, *tiles, *tile_rows, lane])
@@ -112,7 +110,8 @@ def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
     if chunks is not None:
         plan.step("chunk", chunks, panel)
     # With fewer passes over a panel, there is too little arithmetic to hide the fetch behind.
-    if packs and (chunks or plan.size(*batch, panel) > 1) and plan.size(*tiles) > 2:
+    streams = (chunks or plan.size(*batch, panel) > 1) and plan.size(*tiles) > 2
+    if packs and streams and plan.preferences.prefetches:
         assert position is not None
         plan.step("prefetch", position, chunks or panel, *tiles)
     return True
@@ -122,7 +121,8 @@ def _cut_long_sum(plan: Plan, match: _Contraction, tiles: list[str], lane: str) 
     """If a panel would not stay in L2 between tiles, cut the sum into chunks that do."""
     first, *rest = match.reduction.names
     itemsize = loop.dtype_of(match.reduction.result).itemsize
-    count = -(-plan.size(first, *rest, lane) * itemsize // (plan.machine.l2_bytes // 3))
+    panel_bytes = plan.size(first, *rest, lane) * itemsize
+    count = math.ceil(plan.preferences.chunk_scale * panel_bytes / (plan.machine.l2_bytes // 3))
     if count < 2 or plan.size(*tiles) < 2 or plan.kernel.axes[first].in_registers:
         return None
     return plan.split(first, -(-plan.size(first) // count), "chunk", "part")[0]
@@ -202,6 +202,7 @@ def _tile_rows(
         # All of `b` stays in L2, so small blocks cost nothing and keep `a` in L1.
         blocks = ceil_div(a_bytes, machine.l1_bytes // 3)
     blocks = index.minimum(blocks, ceil_div(tile_count, MIN_TILES_PER_BLOCK))
+    blocks = math.ceil(index.nominal(blocks) * plan.preferences.block_scale)
     if machine.threads > 1:
         blocks = index.maximum(
             blocks, ceil_div(TASKS_PER_THREAD * machine.threads, batches * panels)
@@ -212,7 +213,7 @@ def _tile_rows(
 
 
 def _unroll_sum(plan: Plan, reduction: loop.ReduceOp, tile: Tile) -> None:
-    most = max(UNROLLED_FMAS // (tile.rows * tile.vectors), 1)
+    most = max(plan.preferences.unrolled_fmas // (tile.rows * tile.vectors), 1)
     last = reduction.axes.data[-1]
     if not isinstance(last.extent, int):
         return

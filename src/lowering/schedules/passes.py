@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -24,6 +25,7 @@ from nnopt.errors import ModelError
 from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.schedules.contraction import schedule_contraction
 from nnopt.lowering.schedules.plan import Plan
+from nnopt.lowering.schedules.preferences import Preferences
 from nnopt.lowering.schedules.primitives import Subject
 from nnopt.lowering.schedules.streaming import (
     schedule_choices,
@@ -53,8 +55,14 @@ class SchedulePass(MachinePass):
     name = "schedule"
 
     def transform(self, module: ModuleOp, machine: loop.Machine) -> None:
-        pattern = ChooseSchedule(machine, _calls_by_kernel(module))
-        PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(module)
+        choose_schedules(module, machine, {})
+
+
+def choose_schedules(
+    module: ModuleOp, machine: loop.Machine, preferences: Mapping[str, Preferences]
+) -> None:
+    pattern = ChooseSchedule(machine, _calls_by_kernel(module), preferences)
+    PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(module)
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,7 @@ class ChooseSchedule(RewritePattern):
 
     machine: loop.Machine
     calls: Calls
+    preferences: Mapping[str, Preferences]
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, kernel: loop.KernelOp, rewriter: PatternRewriter, /) -> None:
@@ -83,7 +92,9 @@ class ChooseSchedule(RewritePattern):
         if marked or kernel.schedule is not None or kernel.scheduled is not None:
             return
         constants = _constant_arguments(self.calls[kernel.sym_name.data])
-        plan = _schedule_nests(Plan(Subject(kernel, constants), self.machine), kernel.body.block)
+        preferences = self.preferences.get(kernel.sym_name.data, Preferences())
+        plan = Plan(Subject(kernel, constants), self.machine, preferences)
+        plan = _schedule_nests(plan, kernel.body.block)
         kernel.schedule = loop.ScheduleAttr(tuple(plan.steps))
         rewriter.notify_op_modified(kernel)
 

@@ -11,6 +11,7 @@ from xdsl.utils.exceptions import VerifyException
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.errors import ModelError
+from nnopt.lowering.schedules.preferences import Preferences
 from nnopt.lowering.schedules.primitives import Subject
 
 PARALLEL_WORK = 20_000
@@ -26,6 +27,7 @@ class Plan:
 
     subject: Subject
     machine: loop.Machine
+    preferences: Preferences
     steps: list[loop.Step] = field(default_factory=list)
 
     @property
@@ -40,7 +42,7 @@ class Plan:
         subject = replace(
             self.subject, kernel=self.kernel.clone(), packings={**self.subject.packings}
         )
-        draft = Plan(subject, self.machine, [*self.steps])
+        draft = replace(self, subject=subject, steps=[*self.steps])
         try:
             if not rule(draft, subject.loop_of(axis)):
                 return None

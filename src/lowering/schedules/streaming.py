@@ -13,9 +13,6 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import widened
 from nnopt.lowering.schedules.plan import Plan, accesses, is_contiguous
 
-VECTORS = 4
-"""Registers in flight along one axis: enough independent work to hide an FMA's latency."""
-
 SMALL_WINDOW = 7
 """A window's last axis is unrolled up to this size, so that neighbouring results share loads."""
 
@@ -31,7 +28,11 @@ def schedule_ordered(plan: Plan, nest: loop.LoopOp) -> bool:
     last, lanes = nest.axes.data[-1], _lanes(plan, nest)
     contiguous = all(is_contiguous(access, last.name) for access in accesses(nest))
     if len(loops) == 1 and last.kind == loop.AxisKind.PLAIN and contiguous:
-        plan.step("vectorize", plan.split(last.name, VECTORS * lanes, "strip", "lane")[1], lanes)
+        plan.step(
+            "vectorize",
+            plan.split(last.name, plan.preferences.vectors * lanes, "strip", "lane")[1],
+            lanes,
+        )
     return True
 
 
@@ -91,7 +92,7 @@ def schedule_lanes_across(plan: Plan, nest: loop.LoopOp) -> bool:
     column = _merge_contiguous(plan, nest, nest.names)
     outer, lanes = nest.names[:-1], _lanes(plan, nest)
     slides = bool(outer) and any(len(op.names) > 1 for op in reductions)
-    vectors = _window_vectors(plan, column, lanes) if slides else VECTORS
+    vectors = _window_vectors(plan, column, lanes) if slides else plan.preferences.vectors
     strip, lane = plan.split(column, vectors * lanes, "strip", "lane")
     if slides:
         tiles, row = plan.split(outer[-1], _window_rows(plan, outer[-1], vectors), "tile", "row")
@@ -116,7 +117,7 @@ def schedule_lanes_within(plan: Plan, nest: loop.LoopOp) -> bool:
             isinstance(x, loop.LoopOp) for x in op.body.walk()
         ):
             column, lanes = _merge_contiguous(plan, op, op.names), _lanes(plan, op)
-            _, lane = plan.split(column, VECTORS * lanes, "strip", "lane")
+            _, lane = plan.split(column, plan.preferences.vectors * lanes, "strip", "lane")
             plan.step("vectorize", lane, lanes)
     if isinstance(nest, loop.ForOp):
         _share_out(plan, nest, nest.names)
