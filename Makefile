@@ -8,7 +8,7 @@ PIP := "$(BIN)/python" -m pip --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-models test-install conformance lint format bench clean
+.PHONY: demo test test-models test-install conformance fuzz lint format bench clean
 
 demo: $(VENV)/has-core
 	"$(BIN)/python" examples/demo.py
@@ -24,6 +24,10 @@ test-models: $(VENV)/has-test $(VENV)/has-export
 # All of ONNX's node cases. It rewrites docs/operators.md and the list of misses that CI holds to.
 conformance: $(VENV)/has-test
 	"$(BIN)/python" test/conformance/run.py --record
+
+# Random graphs against an outside reference, then damaged files. ARGS="--seed 2" tries others.
+fuzz: $(VENV)/has-test
+	"$(BIN)/python" test/fuzz/run.py --graphs 10000 --mutations 5000 $(ARGS)
 
 # Installs outside the checkout, from a wheel and from the last commit, and runs the demo.
 test-install:
