@@ -216,6 +216,7 @@ def cache(subject: Subject, argument: int, within: str, *axes: str) -> None:
     shape = [subject.largest_extent(name) for name in axes]
     owner = subject.loop_of(within)
     _require(isinstance(owner, loop.ForOp), "a copy cannot be made inside a reduction")
+    _require(owner.is_ancestor(load), f"the load must lie inside {within}")
     inner = _cut_after(owner, within)
 
     copies = {name: index.variable(f"{name}_copy{argument}") for name in axes}

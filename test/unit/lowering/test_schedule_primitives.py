@@ -166,3 +166,10 @@ def test_padding_survives(schedule):
     module, x = one_kernel(["%x: f32[2, 6]", "%out: f32[3, 11]"], body, schedule), normal(2, 6)
     expected = np.pad(x, [(1, 0), (2, 3)], constant_values=-1.5)
     np.testing.assert_array_equal(nnopt.compile(module, 0)(x), expected)
+
+
+def test_a_load_outside_a_loop_is_not_cached_inside_it():
+    body = "%v = loop.load %x[0] loop.for [i < 4] { loop.store %v, %out[i] }"
+    module = one_kernel(["%x: f32[1]", "%out: f32[4]"], body, "cache(0, i)")
+    with pytest.raises(nnopt.ModelError, match="the load must lie inside i"):
+        nnopt.compile(module)
