@@ -28,7 +28,9 @@ class Failure:
     def of(error):
         place = traceback.extract_tb(error.__traceback__)[-1]
         kind = f"{type(error).__name__} in {Path(place.filename).name}:{place.name}"
-        return Failure(kind, "".join(traceback.format_exception(error, limit=-12)))
+        # Without the error's notes, in which xDSL prints the whole module.
+        stack = "".join(traceback.format_tb(error.__traceback__, limit=-12))
+        return Failure(kind, f"{stack}{type(error).__name__}: {error}")
 
 
 class Sandbox:

@@ -1,5 +1,7 @@
 """Steps that reduce: sums, norms, matrix products, convolutions and pools."""
 
+import math
+
 from draft import F32, dimension_of, is_fixed, least, sizes_of
 
 from onnx_graphs.elementwise import FLOATS, NUMBERS, binary, unary
@@ -10,12 +12,15 @@ _EPSILON = 1e-5
 
 def reduce(g):
     x = g.pick(WITH_AXES, NUMBERS)
+    axes = g.choose.some_of(range(x.rank), least=1) if g.choose.one_in(2) else [g.axis(x)]
     kinds = ["ReduceSum"]
     if not x.is_ever_empty:
         kinds += ["ReduceMax", "ReduceMin"]
         if x.dtype.kind == "f":
-            kinds += ["ReduceMean", "ReduceMean", "ReduceL2", "ReduceSumSquare", "ReduceProd"]
-    axes = g.choose.some_of(range(x.rank), least=1) if g.choose.one_in(2) else [g.axis(x)]
+            kinds += ["ReduceMean", "ReduceMean", "ReduceL2", "ReduceSumSquare"]
+    # Whether a long product underflows on the way depends on the order of its factors.
+    if x.dtype.kind == "f" and math.prod(max(sizes_of(x.shape[axis])) for axis in axes) <= 17:
+        kinds += ["ReduceProd"]
     return g.op(g.choose.one_of(kinds), x, g.ints(axes), keepdims=g.choose.integer(0, 1))
 
 
