@@ -45,10 +45,12 @@ class PlanMemoryPass(StagePass):
 class _Slot:
     size: Index = 0
     """Not yet aligned: rounded sizes with symbols could not be compared, and would pile up."""
+    nominal_size: int = 0
     tenants: list[loop.AllocOp] = field(default_factory=list)
 
     def admit(self, alloc: loop.AllocOp) -> _Slot:
         self.size = index.maximum(self.size, _bytes(alloc))
+        self.nominal_size = index.nominal(_aligned(self.size))
         self.tenants.append(alloc)
         return self
 
@@ -144,5 +146,5 @@ class _Sharing:
 
 def _best_fit(free: list[_Slot], size: int) -> _Slot:
     """The slot freed last that is large enough, as it is likeliest to be in cache."""
-    large_enough = (slot for slot in reversed(free) if index.nominal(_aligned(slot.size)) >= size)
-    return next(large_enough, None) or max(free, key=lambda slot: index.nominal(slot.size))
+    large_enough = (slot for slot in reversed(free) if slot.nominal_size >= size)
+    return next(large_enough, None) or max(free, key=lambda slot: slot.nominal_size)

@@ -20,7 +20,7 @@ from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.linkage import Linkage, kernel_symbol
 from nnopt.lowering.memory_plan import aligned_size, allocations, planned_size
 
-STEPS_PER_FUNCTION = 256
+OPERANDS_PER_FUNCTION = 512
 """LLVM's time on one function grows faster than its length, so a long program is cut up."""
 
 
@@ -41,6 +41,18 @@ def weights_of(program: loop.ProgramOp) -> list[loop.ConstantOp]:
 
 def _conditions(program: loop.ProgramOp) -> list[loop.RequireOp | loop.BindOp]:
     return [op for op in program.walk() if isinstance(op, loop.RequireOp | loop.BindOp)]
+
+
+def _cut_up(ops: Sequence[Operation]) -> list[list[Operation]]:
+    pieces: list[list[Operation]] = []
+    room = 0
+    for op in ops:
+        if room <= 0:
+            pieces.append([])
+            room = OPERANDS_PER_FUNCTION
+        pieces[-1].append(op)
+        room -= max(len(op.operands), 1)
+    return pieces
 
 
 def manifest_of(program: loop.ProgramOp) -> abi.Manifest:
@@ -127,9 +139,9 @@ class _Program:
         """A function that runs `ops`. It needs no captures: every buffer has a fixed place."""
         self._names += 1
         steps = _Steps(self, name or f"steps.{self._names}")
-        if len(ops) > STEPS_PER_FUNCTION:
-            for start in range(0, len(ops), STEPS_PER_FUNCTION):
-                steps.run(self.emit_steps(ops[start : start + STEPS_PER_FUNCTION]))
+        if len(pieces := _cut_up(ops)) > 1:
+            for piece in pieces:
+                steps.run(self.emit_steps(piece))
         else:
             for op in ops:
                 steps.emit(op)

@@ -186,7 +186,8 @@ def test_a_model_above_two_gigabytes(tmp_path, level):
             file.seek(offset)
             file.write(data.tobytes())
     for name, dims, offset in (("table", [rows, width], 0), ("w", [width, 5], table_bytes)):
-        tensor = TensorProto(name=name, dims=dims, data_type="FLOAT", data_location="EXTERNAL")
+        tensor = TensorProto(name=name, dims=dims, data_type=TensorProto.FLOAT)
+        tensor.data_location = TensorProto.EXTERNAL
         tensor.external_data.add(key="location", value="weights.bin")
         tensor.external_data.add(key="offset", value=str(offset))
         g.constants.append(tensor)
