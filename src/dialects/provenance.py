@@ -15,7 +15,6 @@ from xdsl.dialects.builtin import (
 )
 from xdsl.ir import Attribute, Operation
 
-
 MAX_SOURCES = 64
 """An op that absorbs nodes one by one copies their names each time, so only the first are kept."""
 
