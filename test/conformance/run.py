@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
@@ -34,6 +35,12 @@ def as_value(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
+def flattened(values):
+    """Each sequence as its length and its tensors: ONNX's comparer fails on a scalar in one."""
+    lists = ([np.array(len(x)), *x] if isinstance(x, list) else [x] for x in values)
+    return [as_value(value) for items in lists for value in items]
+
+
 def judge(name):
     """One of passed, refused, random and wrong, and the reason."""
     case = CASES[name]
@@ -42,7 +49,7 @@ def judge(name):
         for inputs, expected in case.data_sets:
             outputs = prepared.run([as_value(x) for x in inputs])
             Runner.assert_similar_outputs(
-                [as_value(x) for x in expected], outputs, case.rtol, case.atol
+                flattened(expected), flattened(outputs), case.rtol, case.atol
             )
     except nnopt.Error as error:
         return "refused", str(error)

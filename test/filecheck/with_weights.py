@@ -9,7 +9,10 @@ from nnopt.dialects import storage
 from nnopt.dialects.blob import BlobOp
 
 source, destination = map(Path, sys.argv[1:])
-module, rng = storage.parse(source.read_text(), str(source), source.parent), np.random.default_rng(0)
+module, rng = (
+    storage.parse(source.read_text(), str(source), source.parent),
+    np.random.default_rng(0),
+)
 for blob in (op.value.data for op in module.walk() if isinstance(op, BlobOp)):
     if blob.contents is None:
         blob.contents = rng.standard_normal(blob.shape).astype(blob.dtype)

@@ -180,10 +180,11 @@ def local_response_normalization(
     # A pool along the channels, with the pixels as its batch.
     pixels = x.move_axis(1, -1)
     squares = (pixels * pixels).reshape([index.product(pixels.shape[:-1]), 1, x.shape[1]])
-    pads = ((size - 1) // 2, size // 2)
-    geometry = {"window": (size,), "strides": (1,), "dilations": (1,), "pads": pads}
+    reach = max(x.shape[1] - 1, 0) if isinstance(x.shape[1], int) else size
+    pads = (min((size - 1) // 2, reach), min(size // 2, reach))  # Further out are only zeros.
+    geometry = {"window": (sum(pads) + 1,), "strides": (1,), "dilations": (1,), "pads": pads}
     mean_square = build(nn.AveragePoolOp, squares, counted_pads=pads, **geometry)
-    base = mean_square.reshape(pixels.shape) * alpha + bias
+    base = mean_square.reshape(pixels.shape) * (alpha * (sum(pads) + 1) / size) + bias
     # Nearly every model has the default exponent, and roots are far cheaper than a power.
     divisor = sqrt(base) * sqrt(sqrt(base)) if beta == 0.75 else build(nn.PowOp, base, beta)
     return (pixels / divisor).move_axis(-1, 1)
