@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
+
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp
 
 from nnopt.abi import Manifest, TensorSpec
@@ -37,9 +39,10 @@ def input_specs(module: ModuleOp) -> tuple[TensorSpec, ...]:
 def make_program(module: ModuleOp, cpu: Cpu) -> Program:
     """The weights move from the module into the program."""
     manifest = _stored_manifest(module)
-    weights = Weights.place(_take_weights(module))
-    code = cpu.object_code(module_text(module))
-    return Program(code, pool_code(), manifest, weights, cpu.machine.threads)
+    with ThreadPoolExecutor(1) as background:  # Copying and LLVM both release the GIL.
+        weights = background.submit(Weights.place, _take_weights(module))
+        code = cpu.object_code(module_text(module))
+    return Program(code, pool_code(), manifest, weights.result(), cpu.machine.threads)
 
 
 def _take_weights(module: ModuleOp) -> list[Array]:

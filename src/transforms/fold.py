@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -32,7 +33,7 @@ class FoldPass(GraphPass):
     name = "fold"
 
     def transform(self, graph: nn.Graph) -> None:
-        rewrites = [expand_batch_norm, fold_scale, fold_shift, scale_after_product]
+        rewrites = [expand_batch_norm, fold_scale, fold_shift, scale_after_product, divide_product]
         apply_rewrites(graph, [constant_folding(graph), *rewrites])
 
 
@@ -140,10 +141,23 @@ def scale_after_product(op: nn.MatmulOp) -> Tensor | None:
         scaled = producer(operand, nn.MulOp) if operand.has_one_use() else None
         for x, other in either_order(scaled) if scaled else ():
             scale = scalar_constant(other)
-            if scale is not None and x.type == operand.type and 2**-8 <= abs(scale) <= 2**8:
+            if _is_moderate(scale) and x.type == operand.type:
                 factors = [Tensor(x if n == side else given) for n, given in enumerate(op.operands)]
                 return rebuild(op, *factors) * scale
     return None
+
+
+@rewrite
+def divide_product(op: nn.DivOp) -> Tensor | None:
+    """(a @ b) / s  ->  (a @ b) * (1 / s). Elsewhere a quotient may be relied on to be exact."""
+    product, scale = producer(op.lhs, nn.MatmulOp), scalar_constant(op.rhs)
+    if product is None or op.type.dtype.kind != "f" or not _is_moderate(scale):
+        return None
+    return None if producer(product.weights, nn.ConstantOp) else Tensor(op.lhs) * (1 / scale)
+
+
+def _is_moderate(scale: float | None) -> TypeGuard[float]:
+    return scale is not None and 2**-8 <= abs(scale) <= 2**8
 
 
 def _layer_and_channel_constant(op: nn.BinaryOp) -> tuple[Layer, Array, Array] | None:

@@ -34,7 +34,7 @@ MAX_GROUP = 32
 """Longer chains are cut. That costs one trip through memory, and bounds the size of a kernel."""
 
 MANY_READS = 256
-"""Of each element. Below this, a kernel transposes what it needs of an operand as it goes."""
+"""Of each element. Below this, a kernel makes do with the layout that an operand has."""
 
 
 @dataclass(frozen=True)
@@ -210,10 +210,10 @@ class _Group:
             return "its elements would be computed more than once"
         if is_view and work >= MANY_READS * index.nominal(op.type.size):
             column = next(reversed(self.writes[0].axes), "")
-            demanded = (demand.read for demand in self.demands[op.result].values())
-            steps = [_step(read, column) for read in (*demanded, *reads)]
-            if steps[0] == 1 and steps[-1] not in (0, 1):
-                return "it is read so often that it is better transposed in memory once"
+            demanded = next(iter(self.demands[op.result].values())).read
+            moved = _offset(demanded) - _offset(reads[0])
+            if index.stride_along(_offset(demanded), column) == 1 and index.variables(moved):
+                return "it is read so often that it is better rearranged in memory once"
         return None
 
     def _note(self, formulas: Sequence[tuple[Scalar, Axes]]) -> None:
@@ -232,7 +232,3 @@ class _Group:
 def _offset(read: Read) -> Index:
     direct = (0 if isinstance(position, Checked) else position for position in read.at)
     return index.linearize(direct, read.shape)
-
-
-def _step(read: Read, axis: str) -> Index | None:
-    return index.stride_along(_offset(read), axis)

@@ -83,7 +83,7 @@ def _transformed(weights: Array, tile: int) -> Array:
     """A matrix of channels by filters for each point, shaped to broadcast over the tiles."""
     filters, channels, *window = weights.shape
     matrix = functools.reduce(np.kron, [winograd_filter_matrix(tile)] * len(window))
-    cells = np.ascontiguousarray(weights.reshape(filters, channels, -1).T)
+    cells = weights.swapaxes(0, 1).reshape(channels * filters, -1)
     with np.errstate(all="ignore"):
-        values: Array = matrix.astype(F32) @ cells.reshape(len(cells), -1)
+        values: Array = matrix.astype(F32) @ cells.T
     return values.reshape([tile + 2] * len(window) + [1] * len(window) + [channels, filters])

@@ -85,7 +85,7 @@ class KernelOp(_Function):
         return cls.create(properties={"sym_name": StringAttr(name)}, regions=[Region(body)])
 
     def loops(self) -> Iterator[LoopOp]:
-        return (op for op in self.walk() if isinstance(op, LoopOp))
+        return _loops_in(self.body.block)
 
     @property
     def axes(self) -> dict[str, Axis]:
@@ -114,6 +114,16 @@ class KernelOp(_Function):
         while keyword := parser.parse_optional_keyword_in(("scheduled", "schedule")):
             properties[keyword] = ScheduleAttr(ScheduleAttr.parse_value(parser))
         return cls.create(properties=properties, regions=[parser.parse_region(arguments)])
+
+
+def _loops_in(block: Block) -> Iterator[LoopOp]:
+    """Scheduling asks at every step, and this is several times faster than a general walk."""
+    op = block.first_op
+    while op is not None:
+        if op.regions and isinstance(op, LoopOp):
+            yield op
+            yield from _loops_in(op.regions[0].block)
+        op = op.next_op
 
 
 @irdl_op_definition

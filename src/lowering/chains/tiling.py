@@ -17,8 +17,14 @@ from nnopt.lowering.chains.stages import Region, Span, Stage, Tile, elements
 # The cycles that reading one byte adds to a kernel, by where it comes from. Prefetching hides a
 # good part of the true time. Writing costs twice as much.
 FROM_L2 = 1 / 200
-FROM_L3 = 1 / 50
-FROM_MEMORY = 1 / 15
+FROM_L3 = 1 / 25
+FROM_MEMORY = 1 / 10
+
+STREAMED = 1 / 60
+"""From L3 too, but for what each tile reads again, steadily and between much arithmetic."""
+
+SMALL_LOOPS = 1.05
+"""Arithmetic takes this much longer in a tile, whose loops have more remainders and cold starts."""
 
 L3_SHARE = 8 << 20
 """A larger buffer is taken to go through main memory."""
@@ -49,13 +55,17 @@ class Tiling:
 
 
 def cycles_alone(stage: Stage, machine: loop.Machine) -> float:
-    tile = stage.restricted(tuple(Span(0, size) for size in stage.buffer(-1).shape))
     *operands, result = (index.nominal(loop.buffer_type(x).bytes) for x in stage.kernel.args)
     moving = sum(_reading(size, machine) for size in (*operands, result, result))
-    return _computing(tile, machine) + moving
+    return _computing(_whole(stage), machine) + moving
 
 
 def best_tiling(chain: Chain, machine: loop.Machine) -> Tiling | None:
+    wholes = [_whole(stage) for stage in chain.stages]
+    loss = (SMALL_LOOPS - 1) * sum(_computing(tile, machine) for tile in wholes)
+    between = (index.nominal(stage.buffer(-1).bytes) for stage in chain.stages[:-1])
+    if loss >= sum(3 * (_reading(size, machine) - FROM_L2 * size) for size in between):
+        return None  # No tiling could gain, so the search is spared.
     best = None
     for sequence in _candidates(chain.stages[-1]):
         for counts in sequence:
@@ -116,7 +126,7 @@ def _estimate(chain: Chain, counts: dict[int, index.Index], machine: loop.Machin
         return None
     tiles = chain.tiles(region)
     *between, result = (elements(x.result) * x.stage.buffer(-1).dtype.itemsize for x in tiles)
-    if sum(between) > machine.l2_bytes // 2 or not all(x.keeps_groups for x in tiles):
+    if sum(between) > machine.l2_bytes or not all(x.keeps_groups for x in tiles):
         return None
 
     count = index.nominal(index.product(axis.extent for axis in axes))
@@ -127,17 +137,23 @@ def _estimate(chain: Chain, counts: dict[int, index.Index], machine: loop.Machin
         if argument != link
     ]
     sizes = [elements(part) * buffer.dtype.itemsize for part, buffer in operands]
-    again = FROM_L2 if sum(sizes) + sum(between) + result <= machine.l2_bytes else FROM_L3
-    cycles = count * (sum(_computing(x, machine) for x in tiles) + 3 * FROM_L2 * sum(between))
+    again = FROM_L2 if sum(sizes) + sum(between) + result <= machine.l2_bytes else STREAMED
+    computing = SMALL_LOOPS * sum(_computing(tile, machine) for tile in tiles)
+    within = FROM_L2 if sum(between) <= machine.l2_bytes // 2 else STREAMED
+    cycles = count * (computing + 3 * within * sum(between))
     cycles += 2 * _reading(index.nominal(chain.stages[-1].buffer(-1).bytes), machine)
     for size, (part, buffer) in zip(sizes, operands, strict=True):
         whole = index.nominal(buffer.bytes)
         stays = axes[-1].name not in index.variables(*(span.start for span in part))
-        rate = FROM_MEMORY if size > L3_SHARE else again if stays else FROM_L3
+        rate = FROM_MEMORY if size > L3_SHARE else again if stays else STREAMED
         cycles += _reading(whole, machine) + max(count * size - whole, 0) * rate
     # The threads take equal numbers of tiles, and on average the last ends half a tile late.
     turns = -(-fewest // machine.threads) + (0.25 if machine.threads > 1 else 0)
     return Tiling(axes, tiles, cycles * turns * machine.threads / fewest)
+
+
+def _whole(stage: Stage) -> Tile:
+    return stage.restricted(tuple(Span(0, size) for size in stage.buffer(-1).shape))
 
 
 def _computing(tile: Tile, machine: loop.Machine) -> float:
@@ -145,5 +161,6 @@ def _computing(tile: Tile, machine: loop.Machine) -> float:
 
 
 def _reading(size: int, machine: loop.Machine) -> float:
-    near = size <= machine.l2_bytes // 4
+    # With several threads, much of it lies in another core's L2.
+    near = size <= machine.l2_bytes // (4 if machine.threads == 1 else 8)
     return size * (FROM_L2 if near else FROM_L3 if size <= L3_SHARE else FROM_MEMORY)

@@ -68,6 +68,11 @@ def type_suffix(kind: Attribute) -> str:
 
 
 @cache
+def _intrinsic_name(name: str, overloads: tuple[Attribute, ...]) -> Attribute:
+    return StringAttr(".".join(["llvm", name, *map(type_suffix, overloads)]))
+
+
+@cache
 def _default_properties(op: type[Operation]) -> dict[str, Attribute]:
     definitions = op.get_irdl_definition().properties.items()  # type: ignore[attr-defined]
     return {name: d.default_value for name, d in definitions if d.default_value is not None}
@@ -83,8 +88,8 @@ def _gep_properties(element: Attribute) -> dict[str, Attribute]:
 
 
 @cache
-def _i64_attribute(value: int) -> Attribute:
-    return IntegerAttr(value, i64)
+def _i64_attribute(value: Number) -> Attribute:
+    return number_attribute(value, i64)
 
 
 @cache
@@ -251,9 +256,10 @@ class Function:
         return op.results[0]
 
     def constant(self, value: Number, kind: Attribute) -> SSAValue:
-        key = (repr(value), kind)
+        key = value if kind is i64 else (repr(value), kind)  # Types are slow to hash.
         if key not in self._constants:
-            op = llvm.ConstantOp(number_attribute(value, kind), kind)
+            number = _i64_attribute(value) if kind is i64 else number_attribute(value, kind)
+            op = llvm.ConstantOp.create(result_types=[kind], properties={"value": number})
             self._constants[key] = self._in_entry(op)
             self._numbers[op.result] = value
         return self._constants[key]
@@ -347,7 +353,7 @@ class Function:
         """Call `llvm.NAME`. Without a result, the return value is the first argument."""
         kind = llvm.CallIntrinsicOp
         properties = _default_properties(kind) | {
-            "intrin": StringAttr(".".join(["llvm", name, *map(type_suffix, overloads)])),
+            "intrin": _intrinsic_name(name, overloads),
             "operandSegmentSizes": _i32_array(len(args), 0),
         }
         results = [] if result is None else [result]

@@ -104,12 +104,11 @@ def _schedule_nests(plan: Plan, block: Block) -> Plan:
         if not isinstance(nest, loop.LoopOp) or not nest.names:
             continue
         if _is_chain(nest):
-            shared = plan.attempt(_share_tiles, nest.names[0]) or plan
+            shared = plan.attempt([_share_tiles], nest.names[0])
             alone = replace(shared, machine=replace(plan.machine, threads=1))
             plan = replace(_schedule_nests(alone, nest.body.block), machine=plan.machine)
         else:
-            attempts = (plan.attempt(rule, nest.names[0]) for rule in CPU_RULES)
-            plan = next(filter(None, attempts), plan)
+            plan = plan.attempt(CPU_RULES, nest.names[0])
     return plan
 
 

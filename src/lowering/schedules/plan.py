@@ -34,22 +34,27 @@ class Plan:
     def kernel(self) -> loop.KernelOp:
         return self.subject.kernel
 
-    def attempt(self, rule: Callable[[Plan, loop.LoopOp], bool], axis: str) -> Plan | None:
-        """The plan after a rule has scheduled the loop that has this axis, if it can do so legally.
+    def attempt(self, rules: Sequence[Callable[[Plan, loop.LoopOp], bool]], axis: str) -> Plan:
+        """The plan after the first rule that can legally schedule the loop that has this axis.
 
-        The rule works on a copy, so one that goes wrong costs speed and nothing else.
+        A rule works on a copy, so one that goes wrong costs speed and nothing else.
         """
-        subject = replace(
-            self.subject, kernel=self.kernel.clone(), packings={**self.subject.packings}
-        )
-        draft = replace(self, subject=subject, steps=[*self.steps])
-        try:
-            if not rule(draft, subject.loop_of(axis)):
-                return None
-            draft.kernel.verify_()
-        except (ModelError, VerifyException):
-            return None
-        return draft
+        draft = self._copy()
+        for rule in rules:
+            try:
+                if rule(draft, draft.subject.loop_of(axis)):
+                    draft.kernel.verify_()
+                    return draft
+            except (ModelError, VerifyException):
+                pass
+            if len(draft.steps) > len(self.steps):
+                draft = self._copy()
+        return self
+
+    def _copy(self) -> Plan:
+        packings = {**self.subject.packings}
+        subject = replace(self.subject, kernel=self.kernel.clone(), packings=packings)
+        return replace(self, subject=subject, steps=[*self.steps])
 
     def step(self, primitive: str, *args: str | int) -> None:
         self.steps.append(loop.Step(primitive, args))
