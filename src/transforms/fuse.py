@@ -36,6 +36,9 @@ MAX_GROUP = 32
 MANY_READS = 256
 """Of each element. Below this, a kernel makes do with the layout that an operand has."""
 
+LARGE = 1 << 14
+"""Elements enough to pay for a kernel of their own."""
+
 
 @dataclass(frozen=True)
 class FusePass(StagePass):
@@ -162,7 +165,11 @@ def _demands(root: Scalar, loops: Axes) -> Iterator[_Demand]:
 
 def _reduces(root: Scalar) -> bool:
     """A choice counts too: like a reduction, it is only fast in loops of its own."""
-    return any(isinstance(node, Binder | formula.Choice) for node in formula.nodes(root))
+    return _has(root, Binder, formula.Choice)
+
+
+def _has(root: Scalar, *kinds: type[Scalar]) -> bool:
+    return any(isinstance(node, kinds) for node in formula.nodes(root))
 
 
 class _Group:
@@ -171,7 +178,7 @@ class _Group:
         self.writes = last.writes(
             [_Probing(operand) for operand in last.operands], last.axis_names()
         )
-        self.has_reduction = False
+        self.has_reduction = self.keeps_rows = False
         self.demands: dict[SSAValue, dict[object, _Demand]] = defaultdict(dict)
         self._formulas: dict[nn.TensorOp, list[tuple[Scalar, Axes]]] = {}
         self._note([(root, write.axes) for write in self.writes for root in write.roots])
@@ -200,6 +207,8 @@ class _Group:
                 return "the group has a reduction already"
             if len(places) > 1 or not self._is_visited_once(places[0][0], op.type.shape):
                 return "the ops after it do not use each of its elements once"
+            if _has(first, formula.Choice) and str(places[0][0][-1]) != self._column:
+                return "its vectors run along an axis that the ops after it move"
             return None
         reads = [d.read for value, loops in formulas for d in _demands(value, loops)]
         if not all(index.is_affine(_offset(read)) for read in reads):
@@ -208,17 +217,29 @@ class _Group:
         work = sum(index.nominal(index.product(loops.values())) for _, loops in places)
         if not is_view and work > index.nominal(op.type.size):
             return "its elements would be computed more than once"
-        if is_view and work >= MANY_READS * index.nominal(op.type.size):
-            column = next(reversed(self.writes[0].axes), "")
-            demanded = next(iter(self.demands[op.result].values())).read
-            moved = _offset(demanded) - _offset(reads[0])
-            if index.stride_along(_offset(demanded), column) == 1 and index.variables(moved):
-                return "it is read so often that it is better rearranged in memory once"
+        return self._spoils_vectors(op, reads[0], work) if is_view else None
+
+    def _spoils_vectors(self, view: nn.TensorOp, source: Read, work: int) -> str | None:
+        """A view is free to follow, but its operand may lie badly for a kernel that cares."""
+        size = index.nominal(view.type.size)
+        seen = _offset(next(iter(self.demands[view.result].values())).read)
+        along = [name for name in index.variables(seen) if index.stride_along(seen, name) == 1]
+        moves = index.variables(seen - _offset(source))
+        if self._column in along and moves and work >= MANY_READS * size:
+            return "it is read so often that it is better rearranged in memory once"
+        scatters = any(index.stride_along(_offset(source), name) not in (0, 1) for name in along)
+        if self.keeps_rows and scatters and size >= LARGE:
+            return "its rows would have to be gathered, which is slower than transposing it"
         return None
+
+    @property
+    def _column(self) -> str | None:
+        return next(reversed(self.writes[0].axes), None)
 
     def _note(self, formulas: Sequence[tuple[Scalar, Axes]]) -> None:
         for value, loops in formulas:
             self.has_reduction |= _reduces(value)
+            self.keeps_rows |= _has(value, formula.Row)
             for demand in _demands(value, loops):
                 self.demands[demand.read.tensor][demand.read.at, demand.read.padding] = demand
 

@@ -46,7 +46,11 @@ class LayoutPass(GraphPass):
 
     def transform(self, graph: nn.Graph) -> None:
         sweep = _Sweep()
-        rewrites = [Rewrite(sweep.convert, (nn.WindowOp,)), Rewrite(sweep.follow, _FOLLOWERS)]
+        rewrites = [
+            Rewrite(sweep.convert, (nn.WindowOp,)),
+            Rewrite(sweep.follow, _FOLLOWERS),
+            Rewrite(sweep.note, (nn.TransposeOp,)),
+        ]
         apply_rewrites(graph, [replace(r, keeps_sources=True) for r in rewrites], repeat=False)
         tidy_constants = replace(constant_folding(graph), matches=(nn.ReshapeOp, nn.TransposeOp))
         apply_rewrites(graph, [*VIEW_REWRITES, tidy_constants])
@@ -79,6 +83,12 @@ class _Sweep:
         else:
             x = self.enter(x, x.rank)
         return self.leave(rebuild(op, x, *map(Tensor, op.operands[1:]), **changes), op)
+
+    def note(self, op: nn.TransposeOp) -> None:
+        """A model may work channels-last itself, and turn its images around for a convolution."""
+        rank = len(op.order.data)
+        if rank >= 4 and _to_last(op.order.data) == tuple(range(rank)):
+            self.channels_last[op.result] = Tensor(op.input)
 
     def follow(self, op: nn.TensorOp) -> Tensor | None:
         rank = len(op.type.shape)
