@@ -26,21 +26,15 @@ from nnopt.transforms.fold import FoldPass
 from nnopt.transforms.fuse import FusePass
 from nnopt.transforms.layout import LayoutPass
 from nnopt.transforms.recognize import RecognizePass
+from nnopt.transforms.strassen import StrassenPass
 from nnopt.transforms.winograd import WinogradPass
 
 PASSES: dict[str, type[StagePass]] = {
     kind.name: kind
     for kind in (
-        *(FoldPass, CanonicalizePass, RecognizePass, LayoutPass, WinogradPass, FusePass),
-        *(
-            NnToLoopPass,
-            ChainPass,
-            SchedulePass,
-            ApplySchedulesPass,
-            ExpandMathPass,
-            PlanMemoryPass,
-            LoopToLlvmPass,
-        ),
+        *(FoldPass, CanonicalizePass, RecognizePass, LayoutPass, WinogradPass, StrassenPass),
+        *(FusePass, NnToLoopPass, ChainPass, SchedulePass, ApplySchedulesPass),
+        *(ExpandMathPass, PlanMemoryPass, LoopToLlvmPass),
     )
 }
 

@@ -198,3 +198,17 @@ func.func @tiny_scale_stays_before_product(%q: !nn.tensor<f32[3, 4]>, %k: !nn.te
 }
 // CHECK-LABEL: @tiny_scale_stays_before_product(
 // CHECK:        %scores = nn.matmul %q, %scaled
+
+// -----
+
+func.func @only_a_product_is_divided_by_multiplying(%q: !nn.tensor<f32[4, 4]>) -> (!nn.tensor<f32[4, 4]>, !nn.tensor<f32[4, 4]>) {
+  %s = nn.constant [8.0] : f32[]
+  %product = nn.matmul %q, %q : f32[4, 4]
+  %scores = nn.div %product, %s : f32[4, 4]
+  %plain = nn.div %q, %s : f32[4, 4]
+  func.return %scores, %plain : !nn.tensor<f32[4, 4]>, !nn.tensor<f32[4, 4]>
+}
+// CHECK-LABEL: @only_a_product_is_divided_by_multiplying(
+// CHECK:        %[[INVERSE:.*]] = nn.constant [0.125] : f32[]
+// CHECK-NEXT:   nn.mul %product, %[[INVERSE]]
+// CHECK-NEXT:   %plain = nn.div %q, %s

@@ -214,3 +214,23 @@ func.func @transpose_read_by_many_rows_is_stored(%few: !nn.tensor<f32[100, 8]>, 
 // CHECK-NEXT:   }
 // CHECK-NEXT:   %stored = nn.transpose %k
 // CHECK-NEXT:   %long = nn.matmul %many, %stored
+
+// -----
+
+func.func @large_transposes_stay_out_of_rows_and_transforms(%x: !nn.tensor<f32[200, 300]>, %small: !nn.tensor<f32[20, 30]>, %tiles: !nn.tensor<f32[1, 2, 4, 8]>) -> (!nn.tensor<f32[300, 200]>, !nn.tensor<f32[30, 20]>, !nn.tensor<f32[1, 8, 4]>) {
+  %turned = nn.transpose %x {order = [1, 0]} : f32[300, 200]
+  %y = nn.layer_norm %turned {epsilon = 1.0e-05} : f32[300, 200]
+  %gathered = nn.transpose %small {order = [1, 0]} : f32[30, 20]
+  %z = nn.layer_norm %gathered {epsilon = 1.0e-05} : f32[30, 20]
+  %image = nn.winograd_output %tiles {sizes = [4], tile = 2} : f32[1, 4, 8]
+  %planes = nn.transpose %image {order = [0, 2, 1]} : f32[1, 8, 4]
+  func.return %y, %z, %planes : !nn.tensor<f32[300, 200]>, !nn.tensor<f32[30, 20]>, !nn.tensor<f32[1, 8, 4]>
+}
+// CHECK-LABEL: @large_transposes_stay_out_of_rows_and_transforms(
+// CHECK-NEXT:   %turned = nn.transpose %x
+// CHECK-NEXT:   %y = nn.layer_norm %turned
+// CHECK-NEXT:   nn.fused : f32[30, 20] {
+// CHECK:          nn.yield %z
+// CHECK-NEXT:   }
+// CHECK-NEXT:   %image = nn.winograd_output
+// CHECK-NEXT:   %planes = nn.transpose %image

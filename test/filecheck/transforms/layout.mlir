@@ -110,3 +110,16 @@ func.func @gathers(%x: !nn.tensor<f32[1, 8, 5, 6]>, %w: !nn.tensor<f32[4, 8, 1, 
 // CHECK-LABEL: @gathers(
 // CHECK:        nn.gather %1, %list {axis = 1} : f32[1, 7, 6, 4]
 // CHECK:        nn.gather %conv, %table {axis = 2} : f32[1, 4, 2, 3, 6]
+
+// -----
+
+func.func @a_models_own_channels_last_is_followed(%x: !nn.tensor<f32[1, 5, 6, 8]>) -> (!nn.tensor<f32[1, 8, 5, 6]>, !nn.tensor<f32[1, 6, 5, 8]>) {
+  %planes = nn.transpose %x {order = [0, 3, 1, 2]} : f32[1, 8, 5, 6]
+  %followed = nn.relu %planes : f32[1, 8, 5, 6]
+  %other = nn.transpose %x {order = [0, 2, 1, 3]} : f32[1, 6, 5, 8]
+  %kept = nn.relu %other : f32[1, 6, 5, 8]
+  func.return %followed, %kept : !nn.tensor<f32[1, 8, 5, 6]>, !nn.tensor<f32[1, 6, 5, 8]>
+}
+// CHECK-LABEL: @a_models_own_channels_last_is_followed(
+// CHECK-NEXT:   nn.relu %x : f32[1, 5, 6, 8]
+// CHECK:        %kept = nn.relu %other

@@ -67,6 +67,11 @@ class TestFold:
         assert ops == ["matmul", "mul", "mul"]
         assert_close(y, -1.5 * MATRIX @ WEIGHTS)
 
+    def test_a_product_is_divided_by_multiplying(self):
+        ops, y = rewritten("fold", lambda a, b: (a @ b) / -3.0, MATRIX, WEIGHTS)
+        assert ops == ["matmul", "mul"]
+        assert_close(y, MATRIX @ WEIGHTS / -3)
+
     def test_sizes(self):
         def function(x):
             shape = sizes(x.shape)
@@ -296,3 +301,12 @@ def test_a_spelled_out_log_softmax_keeps_a_small_result():
     ops, y = rewritten("recognize", function, x)
     assert "log1p" in ops
     np.testing.assert_allclose(y, np.log(numpy_softmax(x)), rtol=1e-5)
+
+
+def test_layout_follows_a_models_own_transpose():
+    def function(x):
+        return max_pool(relu(x.transpose([0, 3, 1, 2]) * constant(SCALE.reshape(6, 1, 1))), 2)
+
+    ops, y = rewritten("layout", function, IMAGE)
+    assert ops == ["mul", "relu", "max_pool", "transpose"]
+    assert_close(y, numpy_max_pool(np.maximum(IMAGE * SCALE, 0).transpose(0, 3, 1, 2), 2))
