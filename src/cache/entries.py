@@ -87,13 +87,11 @@ class ModelCache:
         self._store_plain(f"tuning {case!a}", {"seconds": self._options.tune, "found": found})
 
     def program(self, case: object) -> Program | None:
-        if self._options.tune and self.tuning(case) is None:
-            return None
-        key = self._key(("program", case), with_weights=True)
+        key = self._program_key(case)
         return self._folder.load(key, Program.read) if self._folder and key else None
 
     def store_program(self, case: object, program: Program) -> None:
-        if self._folder and (key := self._key(("program", case), with_weights=True)):
+        if self._folder and (key := self._program_key(case)):
             self._folder.store(key, program.sections())
 
     def remember(self, topic: str, work_out: Callable[[], Any]) -> Any:
@@ -101,6 +99,11 @@ class ModelCache:
         if (plain := self._load_plain(topic)) is None:
             self._store_plain(topic, plain := work_out())
         return plain
+
+    def _program_key(self, case: object) -> str | None:
+        """There is none while a search is due."""
+        found = self.tuning(case)
+        return None if found is None else self._key(("program", case, found), with_weights=True)
 
     def _load_plain(self, topic: str) -> Any:
         if self._folder and (key := self._key(topic, with_weights=False)):

@@ -16,7 +16,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import loop
 from nnopt.dialects.stages import new_context
-from nnopt.errors import UsageError
+from nnopt.errors import InputError, UsageError
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
 from nnopt.lowering.schedules.passes import choose_schedules
 from nnopt.lowering.schedules.preferences import VARIATIONS, Preferences
@@ -52,7 +52,12 @@ def search(module: ModuleOp, cpu: Cpu, seconds: float, progress: Progress) -> Ch
     specs, started = input_specs(module), time.monotonic()
     if open_sizes := [size for spec in specs for size in spec.shape if isinstance(size, str)]:
         raise UsageError(f"tuning needs fixed shapes, but the size '{open_sizes[0]}' is open")
-    judge = _Judge(compile_timed(module, cpu, {}), seeded_inputs(specs))
+    if any(isinstance(op, loop.WhileOp) for op in module.walk()):
+        raise UsageError("tuning runs on made-up inputs, with which this model's loop may not end")
+    try:
+        judge = _Judge(compile_timed(module, cpu, {}), seeded_inputs(specs))
+    except InputError as error:
+        raise UsageError(f"tuning runs on made-up inputs, which do not suit: {error}") from error
     names = [op.sym_name.data for op in module.ops if isinstance(op, loop.KernelOp)]
     best: dict[str, Preferences] = {}
     shares = dict.fromkeys(names, 1.0)

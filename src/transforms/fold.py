@@ -133,7 +133,8 @@ def fold_shift(op: nn.AddOp | nn.SubOp) -> Tensor | None:
 def scale_after_product(op: nn.MatmulOp) -> Tensor | None:
     """(a * s) @ b  ->  (a @ b) * s, and likewise for b, which then needs no kernel of its own.
 
-    Attention is exported so. The scale must be moderate, or the bare product might overflow.
+    Attention is exported so. Only one moderate scale moves on each side, or the bare product
+    might overflow.
     """
     if op.bias is not None or op.type.dtype.kind != "f" or producer(op.weights, nn.ConstantOp):
         return None
@@ -141,7 +142,7 @@ def scale_after_product(op: nn.MatmulOp) -> Tensor | None:
         scaled = producer(operand, nn.MulOp) if operand.has_one_use() else None
         for x, other in either_order(scaled) if scaled else ():
             scale = scalar_constant(other)
-            if _is_moderate(scale) and x.type == operand.type:
+            if _is_moderate(scale) and x.type == operand.type and not producer(x, nn.MulOp):
                 factors = [Tensor(x if n == side else given) for n, given in enumerate(op.operands)]
                 return rebuild(op, *factors) * scale
     return None

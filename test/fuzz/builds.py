@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from choices import Choices
-from schedules import schedule_randomly
+from schedules import chaining_randomly, schedule_randomly
 
 import nnopt
 from nnopt.dialects.stages import Stage
@@ -14,7 +14,7 @@ from nnopt.targets.cpu import find_cpu
 from nnopt.targets.pipeline import PASSES, level_passes
 
 LEVELS = ("O0", "O1", "O2", "O3")
-KINDS = (*LEVELS, "passes", "schedules")
+KINDS = (*LEVELS, "passes", "schedules", "chains")
 
 _GRAPH_PASSES = [name for name, p in PASSES.items() if p.stage == Stage.NN and not p.converts]
 
@@ -37,6 +37,9 @@ class Build:
         options = {"threads": self.threads, "target": self.target}
         if self.kind in LEVELS:
             return nnopt.compile(path, LEVELS.index(self.kind), **options)
+        if self.kind == "chains":
+            with chaining_randomly(random.Random(self.schedule_seed)):
+                return nnopt.compile(path, passes=self.passes, **options)
         if self.kind == "schedules":
             try:
                 return nnopt.compile(self.scheduled(path), passes=[], **options)
@@ -54,6 +57,8 @@ class Build:
 def random_build(choose, kind):
     if kind in LEVELS:
         passes = level_passes(LEVELS.index(kind))
+    elif kind == "chains":
+        passes = [name for name in level_passes(2) if name != "fuse" or choose.one_in(2)]
     elif kind == "passes":
         passes = [choose.one_of(_GRAPH_PASSES) for _ in range(choose.integer(1, 7))]
         passes += ["schedule"] * choose.one_in(3)
@@ -65,7 +70,7 @@ def random_build(choose, kind):
         threads=choose.integer(1, 2),
         target=choose.one_of(_targets()),
         guards_ends=not choose.one_in(3),
-        schedule_seed=choose.seed() if kind == "schedules" else 0,
+        schedule_seed=choose.seed() if kind in ("schedules", "chains") else 0,
     )
 
 

@@ -27,7 +27,11 @@ class GraphTrial:
     @staticmethod
     def random(choose, max_steps, every_level):
         """One build of any kind, or else all the levels and one build of another kind."""
-        kinds = [*LEVELS, choose.one_of(KINDS[-2:])] if every_level else [choose.one_of(KINDS)]
+        kinds = (
+            [*LEVELS, choose.one_of(KINDS[len(LEVELS) :])]
+            if every_level
+            else [choose.one_of(KINDS)]
+        )
         builds = tuple(random_build(choose, kind) for kind in kinds)
         return GraphTrial(choose.one_of(FORMATS)(choose, max_steps), builds)
 

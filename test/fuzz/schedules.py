@@ -3,11 +3,13 @@
 import itertools
 import math
 from dataclasses import replace
+from unittest import mock
 
 from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import index, loop
 from nnopt.errors import ModelError
+from nnopt.lowering.chains import merging, tiling
 from nnopt.lowering.schedules.primitives import Subject
 
 PROPOSALS = 10
@@ -130,3 +132,15 @@ _PROPOSALS = (
     *(_split, _unroll, _vectorize, _vectorize, _merge, _reorder),
     *(_parallel, _pack, _cache, _chunk),
 )
+
+
+def chaining_randomly(rng):
+    """In this context `chain` takes any legal tiling, however small the tensors and the gain."""
+
+    def any_tiling(chain, machine):
+        roomy = replace(machine, l2_bytes=1 << 30, threads=1)
+        cuts = [counts for sequence in tiling._candidates(chain.stages[-1]) for counts in sequence]
+        legal = (tiling._estimate(chain, counts, roomy) for counts in rng.sample(cuts, len(cuts)))
+        return next((replace(found, cycles=0) for found in legal if found), None)
+
+    return mock.patch.multiple(merging, best_tiling=any_tiling, _bytes=lambda buffer: 1 << 30)

@@ -18,7 +18,10 @@ from nnopt.lowering.machine_pass import MachinePass
 MAX_STAGES = 3
 
 MAX_DISTANCE = 64
-"""In ops of the program, between a call and the one that reads its result."""
+"""In ops of the program, from the first call of a chain to the last."""
+
+_HARMLESS = (loop.AllocOp, loop.CallOp, loop.ConstantOp, loop.RequireOp, loop.ViewOp)
+"""The ops that a call can be moved past, if they leave its operands alone."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ class _Chains:
         taken: set[loop.CallOp] = set()
         for last in reversed(calls):
             run = [] if last in taken else [last]
-            while run and (feeders := list(self._feeders(run[-1]))):
+            while run and (feeders := [x for x in self._feeders(run[-1]) if x not in taken]):
+                taken.add(run[-1])
                 run.append(max(feeders, key=lambda call: _bytes(call.args[-1])))
             taken.update(run)
             if len(run) > 1:
@@ -106,35 +110,38 @@ class _Chains:
                 continue  # It stays in cache as it is.
             match [use.operation for use in buffer.uses if use.operation is not call]:
                 case [loop.CallOp() as feeder] if feeder.args[-1] is buffer:
-                    single = call.args.count(buffer) == 1
-                    if single and self._stage(call) and self._may_wait(feeder, call):
+                    if (
+                        call.args.count(buffer) == 1
+                        and self._stage(call)
+                        and self._may_feed(feeder)
+                    ):
                         yield feeder
 
-    def _may_wait(self, call: loop.CallOp, until: loop.CallOp) -> bool:
-        """Whether a stage can run later: the calls in between must only fill fresh buffers."""
-        op = call.next_op if self._stage(call) else None
-        for _ in range(MAX_DISTANCE):
-            if op is None or op is until:
-                break
-            if isinstance(op, loop.CallOp):
-                if not self._stage(op) or not self._is_written_once(op.args[-1]):
-                    return False
-            elif not isinstance(op, loop.AllocOp | loop.ConstantOp | loop.ViewOp | loop.RequireOp):
-                return False
-            op = op.next_op
-        return op is until
+    def _may_feed(self, call: loop.CallOp) -> bool:
+        """A feeder computes only what is read, so it could miss an index that is out of range."""
+        stage = self._stage(call)
+        return bool(stage and not any(isinstance(op, loop.CheckOp) for op in stage.kernel.walk()))
 
-    def _is_written_once(self, buffer: SSAValue) -> bool:
-        users = (use.operation for use in buffer.uses)
-        writers = [op for op in users if isinstance(op, loop.CallOp) and op.args[-1] is buffer]
-        return buffer is loop.underlying(buffer) and len(writers) == 1
+    def _may_run_together(self, calls: Sequence[loop.CallOp]) -> bool:
+        """At the place of the last. Nothing up to and including it may change their operands."""
+        passed = _ops_between(calls[0], calls[-1])
+        if passed is None or not all(isinstance(op, _HARMLESS) for op in passed):
+            return False
+        others = [op for op in passed if isinstance(op, loop.CallOp) and op not in calls]
+        written = {x for call in (*others, calls[-1]) for x in self._written_by(call)}
+        return written.isdisjoint(loop.underlying(x) for call in calls for x in call.args[:-1])
+
+    def _written_by(self, call: loop.CallOp) -> Iterator[SSAValue]:
+        for buffer, arg in zip(call.args, self.kernels[call.callee.data].args, strict=True):
+            if any(isinstance(use.operation, loop.StoreOp) for use in arg.uses):
+                yield loop.underlying(buffer)
 
     def _cycles(self, calls: Sequence[loop.CallOp]) -> float:
         if len(calls) == 1:
             stage = self._stage(calls[0])
             assert stage is not None
             return cycles_alone(stage, self.machine)
-        tiling = self._tiling(calls)
+        tiling = self._tiling(calls) if self._may_run_together(calls) else None
         return float("inf") if tiling is None else tiling.cycles
 
     def _tiling(self, calls: Sequence[loop.CallOp]) -> Tiling | None:
@@ -142,6 +149,16 @@ class _Chains:
             stages = [stage for call in calls if (stage := self._stage(call))]
             self._tilings[key] = best_tiling(Chain(stages, _links(calls)), self.machine)
         return self._tilings[key]
+
+
+def _ops_between(first: Operation, last: Operation) -> list[Operation] | None:
+    """None unless `last` follows soon, in the same block."""
+    ops: list[Operation] = []
+    op = first.next_op
+    while op is not None and op is not last and len(ops) < MAX_DISTANCE:
+        ops.append(op)
+        op = op.next_op
+    return ops if op is last else None
 
 
 def _bytes(buffer: SSAValue) -> int:

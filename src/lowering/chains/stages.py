@@ -111,39 +111,30 @@ class Tile:
         A span is kept inside the axis. It then holds every position that is inside, and so a
         padded index is outside the span exactly when it is outside the axis.
         """
-        whole, bases, lows, highs, exact = Span(0, length), set(), [], [], True
-        for position in positions:
-            if position.index is None:
-                return whole
-            shifted = self.shifted(position.index)
-            moving = [x for x in index.addends(shifted) if index.variables(x) - self.extents.keys()]
-            bases.add(base := index.total(moving))
-            if base == 0 or index.variables(base) & self.extents.keys():
-                return whole
-            if (ends := self._ends(shifted - base)) is None:
-                return whole
-            lows.append(ends[0])
-            highs.append(ends[1])
-            exact &= not position.padded and index.is_affine(shifted - base)
-        if len(bases) != 1:
+        whole, positions = Span(0, length), list(positions)
+        reaches = [reach for p in positions if (reach := self._reach(p)) is not None]
+        if len(reaches) < len(positions) or len({base for base, _ in reaches}) != 1:
             return whole
-        low, high = lows[0], highs[0]
-        for other_low, other_high in zip(lows, highs, strict=True):
-            low, high = index.minimum(low, other_low), index.maximum(high, other_high)
-        start, size = bases.pop() + low, high - low + 1
-        if exact:
-            return Span(start, size)
+        low, high = min(x.low for _, x in reaches), max(x.high for _, x in reaches)
+        start, size = reaches[0][0] + int(low), int(high - low) + 1
+        if all(
+            not p.padded and index.is_affine(self.shifted(p.index or 0) - start) for p in positions
+        ):
+            return Span(start, size)  # Both ends are really read, so they are inside.
         if not index.at_most(size + 1, length):
             return whole
         return Span(index.minimum(index.maximum(start, 0), length - size), size)
 
-    def _ends(self, position: Index) -> tuple[Index, Index] | None:
-        reach = index.bounds(position, self.extents)
-        if math.isfinite(reach.high - reach.low) and not index.symbols(position):
-            names = index.variables(position)
-            if not index.symbols(*(self.extents[name] for name in names)):
-                return int(reach.low), int(reach.high)
-        return None
+    def _reach(self, position: loop.Position) -> tuple[Index, index.Interval] | None:
+        """An index as a base that only the tile moves, plus an offset with fixed bounds."""
+        shifted = 0 if position.index is None else self.shifted(position.index)
+        own = self.extents.keys()
+        base = index.total(x for x in index.addends(shifted) if index.variables(x) - own)
+        offset = shifted - base
+        extents = (self.extents[name] for name in index.variables(offset))
+        if base == 0 or index.variables(base) & own or index.symbols(offset, *extents):
+            return None
+        return base, index.bounds(offset, self.extents)
 
 
 def _periods(kernel: loop.KernelOp, axes: Sequence[str | None]) -> tuple[int, ...]:

@@ -105,7 +105,11 @@ def _thinned(counts: Sequence[int]) -> list[int]:
 
 
 def _cut(last: Stage, counts: dict[int, index.Index]) -> tuple[tuple[loop.Axis, ...], Region]:
-    """Tiles of one size. The last on an axis moves back to be full."""
+    """Tiles of one size. The last on an axis moves back to be full.
+
+    Two threads may then store one element. They store the same bits, as the order of a sum does
+    not depend on where in a tile it stands.
+    """
     axes, region = [], [Span(0, size) for size in last.buffer(-1).shape]
     for axis, count in counts.items():
         name, period = f"{last.result_axes[axis]}_tile", last.periods[axis]

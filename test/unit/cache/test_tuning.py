@@ -77,3 +77,11 @@ def test_outputs_agree_up_to_rounding(got, agrees):
 def test_what_cannot_be_tuned_is_refused(path, options, cause):
     with pytest.raises(nnopt.UsageError, match=cause):
         nnopt.compile(path, **options)
+
+
+def test_a_search_for_the_ir_reaches_the_cached_program(cli, path, compilations):
+    nnopt.compile(path, dims={"batch": 2})
+    with mock.patch("nnopt.driver.search", return_value={"matmul_0": Preferences(tile_rank=1)}):
+        cli(path, "-O3", "--dim", "batch=2", "--emit", "loop", "--tune", 1)
+    nnopt.compile(path, dims={"batch": 2})
+    assert compilations.call_count == 2

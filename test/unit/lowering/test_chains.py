@@ -13,6 +13,7 @@ from ir_text import (
     numpy_max_pool,
     numpy_softmax,
     on_machine,
+    parse,
     relu,
     tensor,
     traced,
@@ -71,3 +72,34 @@ def test_padding_keeps_its_own_fill():
     x, wide = normal(1, 2, 211, 6), normal(32, 2, 1, 1)
     model = chained(lambda x: max_pool(conv(x, wide) - 9.0, 3, pad=1), x, stages=2)
     assert_close(model(x), numpy_max_pool(numpy_conv(x, wide) - 9, 3, pad=1))
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ("next(%x, %out) next(%out, %t) flip(%t, %out)", lambda x: x[::-1] + 2),
+        ("next(%x, %view) next(%a, %t) flip(%x, %a) flip(%t, %out)", lambda x: x[::-1] + 2),
+    ],
+)
+def test_a_program_that_reuses_its_buffers(steps, expected):
+    image = "f32[4096, 64]"
+    kernels = "".join(
+        f"""loop.kernel @{name}(%x: {image}, %out: {image}) {{
+              %step = loop.literal {step} : f32
+              loop.for [i < 4096, j < 64] {{
+                %0 = loop.load %x[{row}, j]
+                %1 = loop.compute add %0, %step : f32
+                loop.store %1, %out[i, j]
+              }}
+            }}"""
+        for name, row, step in [("next", "i", 1.0), ("flip", "4095 - i", 0.0)]
+    )
+    module = parse(f"""{kernels}
+        loop.program @main(%x: {image}, %out: {image}) inputs ["x"] outputs ["out"] {{
+          %a = loop.alloc : {image}
+          %view = loop.view %a : {image}
+          %t = loop.alloc : {image}
+          loop.call @{steps.replace(") ", ") loop.call @")}
+        }}""")
+    x = normal(4096, 64)
+    assert_close(nnopt.compile(module, 2)(x), expected(x))
