@@ -9,10 +9,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, nn, provenance
-from nnopt.dialects.nn.builder import Tensor, rebuild
+from nnopt.dialects.dtypes import F64
+from nnopt.dialects.nn.builder import Tensor, rebuild, sqrt
 from nnopt.dialects.nn.known_values import constant_value
+from nnopt.dialects.nn.recipes.normalization import channel_moments
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.matching import either_order, producer, scalar_constant
 from nnopt.transforms.rewriting import apply_rewrites, rewrite
@@ -26,7 +29,8 @@ class CanonicalizePass(GraphPass):
 
     def transform(self, graph: nn.Graph) -> None:
         apply_rewrites(graph, [merge_transposes])  # Before any of them becomes a reshape.
-        apply_rewrites(graph, [*VIEW_REWRITES, drop_neutral, expand_small_power, pad_in_conv])
+        arithmetic = [drop_neutral, expand_small_power, pad_in_conv, separate_statistics]
+        apply_rewrites(graph, [*VIEW_REWRITES, *arithmetic])
         share_equal_ops(graph)
 
 
@@ -106,6 +110,26 @@ def pad_in_conv(conv: nn.ConvOp) -> Tensor | None:
         return None
     pads = tuple(a + b for a, b in zip(conv.pads.data, starts[2] + ends[2], strict=True))
     return rebuild(conv, Tensor(pad.input), *map(Tensor, conv.operands[1:]), pads=pads)
+
+
+@rewrite
+def separate_statistics(op: nn.BatchNormOp) -> Tensor | None:
+    """Run-time statistics become reductions of their own, which run in vectors in any layout."""
+    if not op.measures_input:
+        return None
+    x, axis = Tensor(op.input), op.axis.data
+
+    def per_channel(vector: SSAValue) -> Tensor:
+        return Tensor(vector).cast(F64).reshape(mean.shape)
+
+    mean, variance = channel_moments(x, axis)
+    mean = mean if op.mean is None else per_channel(op.mean)
+    variance = variance if op.variance is None else per_channel(op.variance)
+    factor = per_channel(op.scale) / sqrt(variance + op.epsilon.data)
+    # What rounding takes from a large mean is made up for in the shift.
+    centre = mean.cast(x.dtype)
+    shift = per_channel(op.bias) - (mean - centre.cast(F64)) * factor
+    return (x - centre) * factor.cast(x.dtype) + shift.cast(x.dtype)
 
 
 def share_equal_ops(graph: nn.Graph) -> None:

@@ -80,7 +80,7 @@ def _fold_constants(op: nn.TensorOp, limit: int) -> Tensor | None:
 def expand_batch_norm(op: nn.BatchNormOp) -> Tensor | None:
     """batch_norm(x)  ->  (x - mean) * factor + bias, which the rewrites below can absorb."""
     vectors = [array for x in op.operands[1:] if (array := constant_value(x)) is not None]
-    if len(vectors) < 4:
+    if op.measures_input or len(vectors) < 4:
         return None
     scale, bias, mean, variance = vectors
     x = Tensor(op.input)
@@ -91,7 +91,7 @@ def expand_batch_norm(op: nn.BatchNormOp) -> Tensor | None:
 
     with np.errstate(all="ignore"):
         factor = per_channel(scale / np.sqrt(variance.astype(F64) + op.epsilon.data), op.scale)
-    return (x - per_channel(mean, op.mean)) * factor + per_channel(bias, op.bias)
+    return (x - per_channel(mean, op.statistics[0])) * factor + per_channel(bias, op.bias)
 
 
 @rewrite

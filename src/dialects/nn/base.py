@@ -143,9 +143,8 @@ class TensorOp(IRDLOperation, ABC):
         """What the loops over the result are called."""
         return [f"i{axis}" for axis in range(len(self.type.shape))]
 
-    @classmethod
-    def has_element_formula(cls) -> bool:
-        return cls.element is not TensorOp.element
+    def has_element_formula(self) -> bool:
+        return type(self).element is not TensorOp.element
 
     @property
     def type(self) -> TensorType:

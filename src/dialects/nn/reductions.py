@@ -4,12 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from xdsl.irdl import irdl_op_definition, operand_def, prop_def
+from xdsl.ir import SSAValue
+from xdsl.irdl import irdl_op_definition, operand_def, prop_def, var_operand_def
 
 from nnopt.dialects import index
-from nnopt.dialects.formula import Scalar, Source, apply, index_value, keep_row, reduce
+from nnopt.dialects.dtypes import F64
+from nnopt.dialects.formula import (
+    Scalar,
+    Source,
+    Write,
+    apply,
+    fresh_axes,
+    index_value,
+    keep_row,
+    reduce,
+)
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType
+from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType, type_of
 from nnopt.dialects.nn.movement import replaced
 from nnopt.dialects.parameters import Int, Ints, Real, Word
 from nnopt.dialects.syntax import listed
@@ -107,23 +118,44 @@ class LayerNormOp(TensorOp):
 
 @irdl_op_definition
 class BatchNormOp(TensorOp):
-    """Normalise each channel with given statistics."""
+    """Normalise each channel with the `statistics`: a mean, and then a variance.
+
+    One that is absent or has no elements is that of the input itself, over all the other axes.
+    """
 
     name = "nn.batch_norm"
     input = operand_def(TensorType)
     scale = operand_def(TensorType)
     bias = operand_def(TensorType)
-    mean = operand_def(TensorType)
-    variance = operand_def(TensorType)
+    statistics = var_operand_def(TensorType)
     axis = prop_def(Int)
     epsilon = prop_def(Real)
 
+    @property
+    def mean(self) -> SSAValue | None:
+        return self._given(0)
+
+    @property
+    def variance(self) -> SSAValue | None:
+        return self._given(1)
+
+    @property
+    def measures_input(self) -> bool:
+        """Whether a statistic is computed when the model runs."""
+        return self.mean is None or self.variance is None
+
+    def _given(self, position: int) -> SSAValue | None:
+        present = self.statistics[position : position + 1]
+        return present[0] if present and type_of(present[0]).size != 0 else None
+
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
-        x, *vectors = operands
+        x, scale, bias, *statistics = operands
+        require.that(len(statistics) <= 2, "the only statistics are a mean and a variance")
         require.axis(self.axis.data, len(x.shape))
         require.same_dtype(*operands, kinds="f")
         channels = x.shape[self.axis.data]
-        for shape in (vector.shape for vector in vectors):
+        for vector in (scale, bias, *(given for given in statistics if given.size != 0)):
+            shape = vector.shape
             message = (
                 f"the input has {channels} channels, but a parameter has shape {listed(shape)}"
             )
@@ -131,7 +163,44 @@ class BatchNormOp(TensorOp):
             require.equal(shape[0], channels, message)
         return x
 
+    def has_element_formula(self) -> bool:
+        # In another op's loops, the statistics would be computed anew for every row.
+        return not self.measures_input
+
+    def writes(self, operands: Sequence[Source], axis_names: Sequence[str]) -> list[Write]:
+        axes, at = fresh_axes(axis_names, self.type.shape)
+        if self.measures_input:  # With the channel outermost, its statistics are computed once.
+            axes = {name: axes[name] for name in index.variables(at[self.axis.data])} | axes
+        return [Write(axes, at, self.element(at, operands))]
+
     def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
-        scale, bias, mean, variance = (vector[(at[self.axis.data],)] for vector in operands[1:])
-        factor = scale / apply("sqrt", variance + self.epsilon.data)
-        return (operands[0][at] - mean) * factor + bias
+        x, channel = operands[0], (at[self.axis.data],)
+        # A batch is too long to be summed in float32, and a large mean needs the digits too.
+        dtype = F64 if self.measures_input else x.dtype
+
+        def entry(operand: int) -> Scalar:
+            return operands[operand][channel].cast(dtype)
+
+        own_mean, own_variance = self._moments(x, *channel)
+        mean = own_mean if self.mean is None else entry(3)
+        variance = own_variance if self.variance is None else entry(4)
+        factor = entry(1) / apply("sqrt", variance + self.epsilon.data)
+        return ((x[at].cast(dtype) - mean) * factor + entry(2)).cast(x.dtype)
+
+    def _moments(self, x: Source, channel: Index) -> tuple[Scalar, Scalar]:
+        axis = self.axis.data
+        others = replaced(x.shape, axis)
+
+        def average(term: Callable[[Scalar], Scalar]) -> Scalar:
+            def cell(at: Shape) -> Scalar:
+                return term(x[(*at[:axis], channel, *at[axis:])].cast(F64))
+
+            total = reduce("add", [f"k{n}" for n in range(len(others))], others, cell)
+            return total / index_value(index.product(others), F64)
+
+        def squared_deviation(value: Scalar) -> Scalar:
+            deviation = value - mean
+            return deviation * deviation
+
+        mean = average(lambda value: value)
+        return mean, average(squared_deviation)

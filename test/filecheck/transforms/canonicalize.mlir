@@ -185,3 +185,27 @@ func.func @equal_ops_are_shared(%x: !nn.tensor<f32[2, 2]>) -> (!nn.tensor<f32[2,
 // CHECK-NEXT:   %a = nn.softmax %x {axis = 0} : f32[2, 2] loc(fused["a", "b"])
 // CHECK-NEXT:   %other_axis = nn.softmax %x {axis = 1} : f32[2, 2] loc("c")
 // CHECK-NEXT:   func.return %a, %a, %other_axis :
+
+// -----
+
+func.func @run_time_statistics_become_reductions(%x: !nn.tensor<f32[2, 5, 3]>, %v: !nn.tensor<f32[3]>) -> !nn.tensor<f32[2, 5, 3]> {
+  %norm = nn.batch_norm %x, %v, %v {axis = 2, epsilon = 0.5} : f32[2, 5, 3]
+  func.return %norm : !nn.tensor<f32[2, 5, 3]>
+}
+// CHECK-LABEL: @run_time_statistics_become_reductions(
+// CHECK:        {kind = mean, axes = [1]} : f64[2, 1, 3]
+// CHECK-NEXT:   {kind = mean, axes = [0]} : f64[1, 1, 3]
+// CHECK:        {kind = mean, axes = [1]} : f64[2, 1, 3]
+// CHECK-NEXT:   {kind = mean, axes = [0]} : f64[1, 1, 3]
+// CHECK-NOT:    nn.batch_norm
+// CHECK:        func.return
+
+// -----
+
+func.func @given_statistics_are_used(%x: !nn.tensor<f32[2, 3]>, %v: !nn.tensor<f32[3]>) -> !nn.tensor<f32[2, 3]> {
+  %norm = nn.batch_norm %x, %v, %v, %v, %v {axis = 1, epsilon = 0.5} : f32[2, 3]
+  func.return %norm : !nn.tensor<f32[2, 3]>
+}
+// CHECK-LABEL: @given_statistics_are_used(
+// CHECK-NEXT:   %norm = nn.batch_norm %x, %v, %v, %v, %v {
+// CHECK-NEXT:   func.return %norm :

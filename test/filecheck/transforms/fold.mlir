@@ -212,3 +212,20 @@ func.func @only_a_product_is_divided_by_multiplying(%q: !nn.tensor<f32[4, 4]>) -
 // CHECK:        %[[INVERSE:.*]] = nn.constant [0.125] : f32[]
 // CHECK-NEXT:   nn.mul %product, %[[INVERSE]]
 // CHECK-NEXT:   %plain = nn.div %q, %s
+
+// -----
+
+func.func @run_time_statistics_stay(%x: !nn.tensor<f32[1, 1, 4]>) -> !nn.tensor<f32[1, 2, 4]> {
+  %w = nn.constant [1.0, -3.0] : f32[2, 1, 1]
+  %c = nn.constant [4.0, 1.0] : f32[2]
+  %none = nn.constant [] : f32[0]
+  %conv = nn.conv %x, %w {strides = [1], pads = [0, 0], dilations = [1]} : f32[1, 2, 4]
+  %empty = nn.batch_norm %conv, %c, %c, %none, %none {axis = 1, epsilon = 1.0} : f32[1, 2, 4]
+  %absent = nn.batch_norm %empty, %c, %c {axis = 1, epsilon = 1.0} : f32[1, 2, 4]
+  func.return %absent : !nn.tensor<f32[1, 2, 4]>
+}
+// CHECK-LABEL: @run_time_statistics_stay(
+// CHECK:        %conv = nn.conv %x, %w {
+// CHECK-NEXT:   %empty = nn.batch_norm %conv, %c, %c, %none, %none {
+// CHECK-NEXT:   %absent = nn.batch_norm %empty, %c, %c {
+// CHECK-NEXT:   func.return %absent :

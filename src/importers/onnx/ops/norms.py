@@ -10,6 +10,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import BY_NAME, F32, F64
 from nnopt.dialects.nn.builder import Tensor, build, equal, sqrt, where
 from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.dialects.nn.recipes.normalization import channel_moments, local_response
 from nnopt.dialects.nn.recipes.patches import merge_last
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
@@ -67,10 +68,9 @@ def batch_normalization(
         vectors = (p.cast(x.dtype) for p in parameters)
         return [build(nn.BatchNormOp, image, *vectors, axis=1, epsilon=epsilon).reshape(x.shape)]
 
-    wide = image.cast(F64)  # A batch is too long to be summed in float32.
-    batch_mean, batch_variance = _moments(wide, [0, *range(2, image.rank)])
-    standard = ((wide - batch_mean) / sqrt(batch_variance + epsilon)).cast(x.dtype)
-    result = _scale_channels(standard, *(p.cast(x.dtype) for p in parameters[:2]))
+    vectors = (p.cast(x.dtype) for p in parameters[:2])
+    result = build(nn.BatchNormOp, image, *vectors, axis=1, epsilon=epsilon)
+    batch_mean, batch_variance = channel_moments(image, 1)
 
     def running(old: Tensor, new: Tensor) -> Tensor:
         return old * momentum + new.reshape(old.shape).cast(old.dtype) * (1 - momentum)
@@ -177,14 +177,5 @@ def local_response_normalization(
     _require_channels(x)
     if size < 1:
         raise ModelError(f"the size must be positive, not {size}")
-    # A pool along the channels, with the pixels as its batch.
-    pixels = x.move_axis(1, -1)
-    squares = (pixels * pixels).reshape([index.product(pixels.shape[:-1]), 1, x.shape[1]])
-    reach = max(x.shape[1] - 1, 0) if isinstance(x.shape[1], int) else size
-    pads = (min((size - 1) // 2, reach), min(size // 2, reach))  # Further out are only zeros.
-    geometry = {"window": (sum(pads) + 1,), "strides": (1,), "dilations": (1,), "pads": pads}
-    mean_square = build(nn.AveragePoolOp, squares, counted_pads=pads, **geometry)
-    base = mean_square.reshape(pixels.shape) * (alpha * (sum(pads) + 1) / size) + bias
-    # Nearly every model has the default exponent, and roots are far cheaper than a power.
-    divisor = sqrt(base) * sqrt(sqrt(base)) if beta == 0.75 else build(nn.PowOp, base, beta)
-    return (pixels / divisor).move_axis(-1, 1)
+    reach = ((size - 1) // 2, size // 2)
+    return local_response(x.move_axis(1, -1), reach, bias, alpha / size, beta).move_axis(-1, 1)
