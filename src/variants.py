@@ -24,9 +24,9 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.nn.signature import Specialization, describe_tensor
 from nnopt.errors import Error, InputError, UndeterminedError, UnsupportedError
 from nnopt.files import Watch, unwatched
+from nnopt.importers.knowledge import MAX_STRUCTURAL_INPUT
 from nnopt.importers.onnx import Givens, Imported, import_model
 from nnopt.importers.onnx.interface import Declared, Form, declared_inputs, item_name
-from nnopt.importers.onnx.knowledge import MAX_STRUCTURAL_INPUT
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import Array, bind_inputs, check_names, convert
 

@@ -19,8 +19,8 @@ from nnopt.dialects.nn.builder import Tensor, building, constant
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import ModelError, UndeterminedError
 from nnopt.files import Watch, unwatched
+from nnopt.importers.knowledge import Knowledge
 from nnopt.importers.onnx.interface import Declared, Form, declared_inputs, item_name
-from nnopt.importers.onnx.knowledge import Knowledge
 from nnopt.importers.onnx.operators import Operators
 from nnopt.importers.onnx.scope import Scope, Session
 from nnopt.importers.onnx.structure import check_names

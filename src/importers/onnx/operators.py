@@ -17,14 +17,9 @@ from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.onnx.registry import Converter, find_converter
 from nnopt.importers.onnx.structure import check_names, domain_of, name_of, subgraphs
 from nnopt.importers.onnx.values import TensorList, Value
+from nnopt.importers.refusals import check_census, check_depth
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
-
-MAX_NESTING = 32
-"""Of graphs and function calls within each other."""
-
-MAX_NODES = 1_000_000
-"""With every function call expanded."""
 
 Opsets = Mapping[str, int]
 
@@ -131,10 +126,7 @@ class Operators:
         function_sizes: dict[int, int] = {}
 
         def count(nodes: Iterable[NodeProto], opsets: Opsets, depth: int) -> int:
-            if depth > MAX_NESTING:
-                raise UnsupportedError(
-                    f"graphs and functions nest over {MAX_NESTING} deep, or a function calls itself"
-                )
+            check_depth(depth)
             total = 0
             for node in nodes:
                 operator = self.find(node, opsets)
@@ -148,16 +140,4 @@ class Operators:
                     total += function_sizes[id(local)]
             return total
 
-        if count(nodes, self.opsets, 0) > MAX_NODES:
-            raise UnsupportedError(
-                f"the model has over {MAX_NODES:,} nodes, counting function calls"
-            )
-        if missing:
-            listed = "; ".join(f"{op} ({_some_nodes(names)})" for op, names in missing.items())
-            raise UnsupportedError(f"unsupported operator{'s' * (len(missing) > 1)}: {listed}")
-
-
-def _some_nodes(names: Sequence[str]) -> str:
-    shown = ", ".join(f"'{name}'" for name in names[:3])
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return f"node{'s' * (len(names) > 1)} {shown}{more}"
+        check_census(count(nodes, self.opsets, 0), missing)

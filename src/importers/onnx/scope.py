@@ -6,7 +6,6 @@ import copy
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,19 +18,13 @@ from nnopt.dialects import provenance
 from nnopt.dialects.dtypes import WIDER, DType
 from nnopt.dialects.nn.builder import Tensor, building, constant, located
 from nnopt.errors import Error, ModelError, UnsupportedError
-from nnopt.importers.onnx.knowledge import Knowledge
-from nnopt.importers.onnx.operators import (
-    MAX_NESTING,
-    MAX_NODES,
-    Operator,
-    Operators,
-    Opsets,
-    opsets_of,
-)
+from nnopt.importers.knowledge import Knowledge
+from nnopt.importers.onnx.operators import Operator, Operators, Opsets, opsets_of
 from nnopt.importers.onnx.registry import Node, Takes
 from nnopt.importers.onnx.structure import domain_of, in_order, name_of, reads_of, trimmed
 from nnopt.importers.onnx.tensors import TensorReader
-from nnopt.importers.onnx.values import LimitError, Value
+from nnopt.importers.onnx.values import Value
+from nnopt.importers.refusals import MAX_NESTING, MAX_NODES, LimitError, as_refusal
 
 MAX_CONVERSIONS = 5000
 """Of any one graph. Unrolling converts a graph many times, and nesting multiplies that."""
@@ -100,7 +93,7 @@ class Scope:
         for node in nodes:
             name = self.prefix + name_of(node)
             try:
-                with located(provenance.location_of([self.only_source or name])), _as_refusal():
+                with located(provenance.location_of([self.only_source or name])), as_refusal():
                     results = self._convert(node, name, needed)
                 for position, output in enumerate(node.output):
                     if output and position < len(results):
@@ -136,7 +129,7 @@ class Scope:
             raise ModelError("its inputs must be tensors, not sequences or optionals")
         outputs = tuple(trimmed(node.output))
         view = Node(
-            name, node.op_type, self.opsets[""], outputs, self.session.knowledge, self.iterations
+            name, node.op_type, self.session.knowledge, self.iterations, self.opsets[""], outputs
         )
         values = {
             key: self._plain(attribute, (name, *outputs)) for key, attribute in attributes.items()
@@ -254,17 +247,6 @@ class Subgraph:
         scope.add_initializers(self.graph)
         outputs = [x.name for x in self.graph.output]
         return scope.run(scope.needed_nodes(self.graph.node, outputs), outputs)
-
-
-@contextmanager
-def _as_refusal() -> Iterator[None]:
-    """No converter foresees every way to break the specification, and none should crash on one."""
-    try:
-        yield
-    except MemoryError as error:
-        raise LimitError("converting it takes more memory than there is") from error
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise ModelError(f"its inputs or attributes do not suit the operator: {error}") from error
 
 
 def _type_parameters(formals: Sequence[OpSchema.FormalParameter]) -> Iterator[str]:

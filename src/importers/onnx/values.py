@@ -13,7 +13,6 @@ from typing import TypeAlias
 
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.control_builder import ShapeChangeError
-from nnopt.errors import UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,3 @@ def only_tensors(values: Sequence[Value]) -> list[Tensor]:
     if len(tensors) < len(values):
         raise ShapeChangeError("a sequence or an optional cannot pass through a loop or a branch")
     return tensors
-
-
-class LimitError(UnsupportedError):
-    """The import has grown past a limit, so no other way of converting a node is to be tried."""
-
-
-class VariesInLoopError(UnsupportedError):
-    """Something that must be known while importing changes from one iteration to the next."""

@@ -20,7 +20,8 @@ from nnopt.dialects.nn.control_builder import (
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
 from nnopt.importers.onnx.registry import Node, Takes, converts
 from nnopt.importers.onnx.scope import Subgraph
-from nnopt.importers.onnx.values import LimitError, Value, only_tensors
+from nnopt.importers.onnx.values import Value, only_tensors
+from nnopt.importers.refusals import LimitError
 
 
 @converts("If", takes=Takes.NARROW)

@@ -19,10 +19,12 @@ from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant, maximum, where
 from nnopt.dialects.nn.control_builder import Body, ShapeChangeError, as_size, repeat, repeat_while
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.importers.knowledge import VariesInLoopError
 from nnopt.importers.onnx.growing import Packing
 from nnopt.importers.onnx.registry import Node, Takes, converts
 from nnopt.importers.onnx.scope import Subgraph
-from nnopt.importers.onnx.values import LimitError, Value, VariesInLoopError, only_tensors
+from nnopt.importers.onnx.values import Value, only_tensors
+from nnopt.importers.refusals import LimitError
 
 MAX_UNROLLED = 4096
 

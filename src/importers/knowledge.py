@@ -10,10 +10,13 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.nn.graph import symbols_used
 from nnopt.dialects.nn.known_values import KnownValues
 from nnopt.errors import UndeterminedError, UnsupportedError
-from nnopt.importers.onnx.values import VariesInLoopError
 
 MAX_STRUCTURAL_INPUT = 256
 """An input with more elements than this carries data, and is never made a constant."""
+
+
+class VariesInLoopError(UnsupportedError):
+    """Something that must be known while importing changes from one iteration to the next."""
 
 
 class Knowledge:

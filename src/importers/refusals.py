@@ -1,0 +1,51 @@
+"""The limits that every importer keeps to, and its errors for what it cannot convert."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from nnopt.errors import ModelError, UnsupportedError
+
+MAX_NESTING = 32
+"""Of graphs and function calls within each other."""
+
+MAX_NODES = 1_000_000
+"""With every function call expanded."""
+
+
+class LimitError(UnsupportedError):
+    """The import has grown past a limit, so no other way of converting a node is to be tried."""
+
+
+@contextmanager
+def as_refusal() -> Iterator[None]:
+    """No converter foresees every way to break the specification, and none should crash on one."""
+    try:
+        yield
+    except MemoryError as error:
+        raise LimitError("converting it takes more memory than there is") from error
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"its inputs or attributes do not suit the operator: {error}") from error
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise UnsupportedError(
+            f"graphs and functions nest over {MAX_NESTING} deep, or a function calls itself"
+        )
+
+
+def check_census(node_count: int, missing: Mapping[str, Sequence[str]]) -> None:
+    """`missing` has the names of the nodes of each unsupported operator."""
+    if node_count > MAX_NODES:
+        raise UnsupportedError(f"the model has over {MAX_NODES:,} nodes, counting function calls")
+    if missing:
+        listed = "; ".join(f"{op} ({some_nodes(names)})" for op, names in missing.items())
+        raise UnsupportedError(f"unsupported operator{'s' * (len(missing) > 1)}: {listed}")
+
+
+def some_nodes(names: Sequence[str]) -> str:
+    shown = ", ".join(f"'{name}'" for name in names[:3])
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"node{'s' * (len(names) > 1)} {shown}{more}"
