@@ -8,18 +8,23 @@ PIP := "$(BIN)/python" -m pip --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-models test-install conformance fuzz lint format bench clean
+.PHONY: demo test test-models test-tensorflow test-install conformance fuzz lint format
+.PHONY: bench bench-tensorflow clean
 
 demo: $(VENV)/has-core
 	"$(BIN)/python" examples/demo.py
 
-test: $(VENV)/has-test
+test: $(VENV)/has-test $(VENV)/has-tensorflow
 	"$(BIN)/lit" --succinct --verbose test/filecheck
 	"$(BIN)/pytest" -q
 
 # The larger real models. Building them takes PyTorch, and about 3 GB of downloads and exports.
 test-models: $(VENV)/has-test $(VENV)/has-export
-	"$(BIN)/pytest" -q -m slow
+	"$(BIN)/pytest" -q -m slow --ignore test/unit/tensorflow
+
+# A model of every family in keras.applications, with random weights. It prints each one's error.
+test-tensorflow: $(VENV)/has-test $(VENV)/has-tensorflow
+	"$(BIN)/pytest" -q -m slow -rP test/unit/tensorflow
 
 # All of ONNX's node cases. It rewrites docs/operators.md and the list of misses that CI holds to.
 conformance: $(VENV)/has-test
@@ -47,6 +52,9 @@ format: $(VENV)/has-lint
 bench: $(VENV)/has-bench $(VENV)/has-export
 	$(PIP) --quiet uninstall --yes openvino-telemetry
 	"$(BIN)/python" -m bench $(ARGS)
+
+bench-tensorflow: $(VENV)/has-tensorflow
+	"$(BIN)/python" -m bench.keras_models $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

@@ -20,15 +20,17 @@ def load(
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
+    signature: str | None = None,
 ) -> ModuleOp:
     """Read a model into a new module in the `nn` dialect.
 
     `shapes` fixes the shapes of inputs, and `dims` fixes dimensions by name. `outputs` chooses
-    the tensors to compute; in an ONNX model they may be any of its tensors.
+    the tensors to compute; in an ONNX or TensorFlow model they may be any of its tensors.
+    `signature` chooses one function of a SavedModel.
     """
     from nnopt import driver
 
-    return driver.load(source, Fixed.checked(shapes, dims, outputs))
+    return driver.load(source, Fixed.checked(shapes, dims, outputs, signature))
 
 
 def optimize(module: ModuleOp, passes: str | Sequence[str]) -> None:
@@ -38,11 +40,13 @@ def optimize(module: ModuleOp, passes: str | Sequence[str]) -> None:
     driver.optimize(module, passes)
 
 
-def evaluate(module: Source, inputs: Mapping[str, object]) -> dict[str, Any]:
+def evaluate(
+    module: Source, inputs: Mapping[str, object], *, signature: str | None = None
+) -> dict[str, Any]:
     """Run a model with NumPy, op by op, generating no code: the reference for compiled models."""
     from nnopt import driver
 
-    return driver.reference_model(module).run(inputs)
+    return driver.reference_model(module, Fixed.checked(signature=signature)).run(inputs)
 
 
 def compile(
@@ -55,6 +59,7 @@ def compile(
     passes: str | Sequence[str] | None = None,
     *,
     dims: Mapping[str, int] | None = None,
+    signature: str | None = None,
     tune: float = 0,
 ) -> Model:
     """Compile a model to native code, or find it in the cache.
@@ -62,5 +67,5 @@ def compile(
     `passes`, if given, takes the place of `opt_level`. `tune` is a number of seconds to spend
     searching for faster schedules.
     """
-    fixed = Fixed.checked(shapes, dims, outputs)
+    fixed = Fixed.checked(shapes, dims, outputs, signature)
     return compile_model(source, Options.checked(opt_level, passes, target, threads, fixed, tune))

@@ -4,60 +4,39 @@ from __future__ import annotations
 
 import copy
 import gc
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import TensorSpec
 from nnopt.cache.entries import ModelCache, Outline
-from nnopt.dialects import nn, storage
+from nnopt.dialects import nn
 from nnopt.dialects.nn.reference import evaluate_graph
 from nnopt.dialects.nn.signature import Specialization, describe_tensor
 from nnopt.dialects.stages import Stage
-from nnopt.errors import ModelError, UsageError
-from nnopt.files import Watch, unwatched
-from nnopt.importers.sniff import Format, sniff, text_encoding
+from nnopt.errors import UsageError
 from nnopt.lowering.schedules.passes import choose_schedules
 from nnopt.lowering.schedules.preferences import Preferences
+from nnopt.names import Outputs
 from nnopt.options import Fixed, Options, choose_cpu
 from nnopt.progress import progress_display
+from nnopt.readers import read, specialized
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs
 from nnopt.runtime.model import CompiledModel
-from nnopt.sources import STANDARD_INPUT, Serialized, Source, is_proto, path_of
+from nnopt.sources import Source
 from nnopt.targets.jit import input_specs, make_program
 from nnopt.targets.pipeline import Pipeline, Progress, level_passes
 from nnopt.targets.tuning import search
 
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
-# The ONNX importer is slow to load and an .mlir file does not need it, hence the local imports.
-
 
 def load(source: Source, fixed: Fixed) -> ModuleOp:
-    model = _read(source)
-    if isinstance(model, ModuleOp):
-        return _specialized(model, _specialization(fixed))
-
-    from nnopt.importers.onnx import Givens, import_model
-
-    return import_model(model, path_of(source), _specialization(fixed), Givens()).module
-
-
-def read_header(source: Source) -> Mapping[str, Any]:
-    """What an ONNX model says of itself. A module says nothing."""
-    from nnopt.importers.onnx.header import header_of
-
-    path = path_of(source)
-    model = None if path and sniff(path) == Format.MLIR else _read(source)
-    return header_of(model) if is_proto(model) else {}
+    model = read(source, fixed)
+    return model if isinstance(model, ModuleOp) else model.plain_module()
 
 
 def optimize(module: ModuleOp, passes: str | Sequence[str]) -> None:
@@ -68,14 +47,15 @@ def optimize(module: ModuleOp, passes: str | Sequence[str]) -> None:
     pipeline.run(module, goal, choose_cpu("cpu", None).machine)
 
 
-def reference_model(source: Source) -> Model:
-    model = source if isinstance(source, ModuleOp) else _read(source)
-    if isinstance(model, ModuleOp):
-        return _Evaluated(model)
+def reference_model(source: Source, fixed: Fixed) -> Model:
+    if isinstance(source, ModuleOp) and fixed == Fixed.checked():
+        return _Evaluated(source)  # It is only read, so it needs no copy.
+    family = read(source, fixed)
+    if isinstance(family, ModuleOp):
+        return _Evaluated(family)
 
-    from nnopt.variants import Family, VariantModel
+    from nnopt.variants import VariantModel
 
-    family = Family(model, path_of(source), Specialization())
     first = family.usual_case()
     if (module := family.sole_module(first)) is not None and not family.overridable:
         return _Evaluated(module)
@@ -91,7 +71,7 @@ class _Evaluated(Model):
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
         outputs = evaluate_graph(self._graph, *bind_inputs(self.inputs, inputs))
-        return dict(zip(self._graph.outputs, outputs, strict=True))
+        return Outputs(zip(self._graph.outputs, outputs, strict=True))
 
 
 def compile_model(
@@ -111,7 +91,7 @@ def compile_model(
         outline = Outline(input_specs(module), overridable)
         sizes = dict(choose_sizes(outline.inputs))
         if Stage.of(module) == Stage.NN:
-            _specialized(module, Specialization(dims=sizes))
+            specialized(module, Specialization(dims=sizes))
         model = _build(options, cache, module, sizes)
         cache.store_outline(outline)
         del module
@@ -124,9 +104,9 @@ def variant_model(source: Source, options: Options, cache: ModelCache) -> Model:
     """An ONNX model that compiles nothing until it sees a case."""
     from nnopt.variants import Family, VariantModel
 
-    model, path = _read(source), cache.files.main.path if cache.files else None
-    assert is_proto(model)
-    family = Family(model, path, _specialization(options.fixed), cache.watch)
+    family = read(source, options.fixed, cache.watch)
+    assert isinstance(family, Family)
+    family = replace(family, path=cache.files.main.path if cache.files else None)
     return VariantModel(family, partial(_build, options, cache), options.threads, None)
 
 
@@ -134,18 +114,17 @@ def _import(
     source: Source, options: Options, cache: ModelCache
 ) -> tuple[ModuleOp | Model, tuple[str, ...]]:
     """The one module and its overridable initializers, or a model that compiles for each case."""
-    model, fixed = _read(source, cache.watch), _specialization(options.fixed)
-    if isinstance(model, ModuleOp):
-        return _specialized(model, fixed), ()
+    family = read(source, options.fixed, cache.watch)
+    if isinstance(family, ModuleOp):
+        return family, ()
 
-    from nnopt.variants import Family, VariantModel
+    from nnopt.variants import VariantModel
 
-    family = Family(model, path_of(source), fixed, cache.watch)
     first = family.usual_case()
     if (module := family.sole_module(first)) is not None:
         return module, family.overridable
-    if model is source:  # Later cases are imported from it, and the caller may change it.
-        family = Family(copy.deepcopy(model), None, fixed)
+    if family.model is source:  # Later cases are imported from it, and the caller may change it.
+        family = replace(family, model=copy.deepcopy(family.model))
     return VariantModel(family, partial(_build, options, cache), options.threads, first), ()
 
 
@@ -199,45 +178,3 @@ def _collector_paused() -> Iterator[bool]:
     finally:
         if was_running:
             gc.enable()
-
-
-def _read(source: Source, watch: Watch = unwatched) -> ModuleOp | ModelProto:
-    if isinstance(source, ModuleOp):
-        return source.clone()
-    if is_proto(source):
-        return source
-    if isinstance(source, Serialized):
-        from nnopt.importers.onnx import parse_model
-
-        return parse_model(source.data)
-    if isinstance(source, str) and source == STANDARD_INPUT:
-        return _parse(sys.stdin.buffer.read(), "<stdin>", Path(), watch)
-    if (path := path_of(source)) is None:
-        kinds = "a path, an onnx.ModelProto or a module"
-        raise UsageError(f"a model is {kinds}, not {type(source).__name__}")
-    if sniff(path) == Format.MLIR:
-        return _parse(path.read_bytes(), str(path), path.parent, watch)
-
-    from nnopt.importers.onnx import read_model
-
-    return read_model(path)
-
-
-def _parse(data: bytes, name: str, folder: Path, watch: Watch) -> ModuleOp:
-    try:
-        text = data.decode(text_encoding(data))
-    except UnicodeDecodeError as error:
-        raise ModelError(f"{name} is damaged, or is not MLIR: it is not UTF-8 text") from error
-    return storage.parse(text.replace("\r\n", "\n"), name, folder, watch)
-
-
-def _specialization(fixed: Fixed) -> Specialization:
-    return Specialization(fixed.shapes, fixed.dims, fixed.outputs)
-
-
-def _specialized(module: ModuleOp, fixed: Specialization) -> ModuleOp:
-    if fixed != Specialization():
-        if Stage.of(module) != Stage.NN:
-            raise UsageError("shapes and outputs can be chosen only in the nn stage")
-        fixed.apply(nn.Graph.of(module))
-    return module

@@ -12,11 +12,14 @@ from nnopt.errors import OutputError
 
 Writer = Callable[[Path], object]
 
-Watch = Callable[[str], object]
-"""Told the name of each file beside a model, before weights are read from it."""
+Watch = Callable[[str | None], object]
+"""Told the name of each file beside a model, before weights are read from it.
+
+It is told None if the model also rests on something that no file holds, such as the caller's code.
+"""
 
 
-def unwatched(name: str) -> None:
+def unwatched(name: str | None) -> None:
     """The `Watch` of a reader that keeps no track."""
 
 

@@ -20,22 +20,28 @@ class Fixed:
     shapes: Mapping[str, tuple[int, ...]]
     dims: Mapping[str, int]
     outputs: tuple[str, ...] | None
+    signature: str | None = None
+    """Which of a SavedModel's functions to take."""
 
     @staticmethod
     def checked(
         shapes: Mapping[str, Sequence[int]] | None = None,
         dims: Mapping[str, int] | None = None,
         outputs: Sequence[str] | None = None,
+        signature: str | None = None,
     ) -> Fixed:
         if not all(given is None or isinstance(given, Mapping) for given in (shapes, dims)):
             raise UsageError("shapes and dims are dicts, as in shapes={'input': (1, 3, 224, 224)}")
         if outputs is not None and not outputs:
             raise UsageError("outputs must name at least one output")
+        if signature is not None and not isinstance(signature, str):
+            raise UsageError(f"a signature is given by its name, not as {type(signature).__name__}")
         names = [outputs] if isinstance(outputs, str) else outputs
         return Fixed(
             {name: _shape(value, name) for name, value in (shapes or {}).items()},
             {name: _size(value, name) for name, value in (dims or {}).items()},
             None if names is None else tuple(names),
+            signature,
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 import threading
 import time
@@ -26,6 +27,8 @@ def progress_display() -> Iterator[Callable[[str], object]]:
         return
     steps = ["start"]
     token = _steps.set(steps)
+    # A descriptor of its own, since an importer may shut out a framework's logs for a while.
+    stream = open(os.dup(stream.fileno()), "w")  # noqa: SIM115
     started, finished = time.monotonic(), threading.Event()
 
     def show() -> None:
@@ -48,3 +51,4 @@ def progress_display() -> Iterator[Callable[[str], object]]:
         _steps.reset(token)
         finished.set()
         thread.join()
+        stream.close()

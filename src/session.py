@@ -12,6 +12,7 @@ from nnopt.abi import TensorSpec
 from nnopt.cache.entries import ModelCache
 from nnopt.compilation import compile_model
 from nnopt.errors import InputError, UsageError
+from nnopt.names import spelled
 from nnopt.options import HIGHEST_LEVEL, Fixed, Options
 from nnopt.sources import Serialized, Source
 
@@ -116,7 +117,7 @@ class InferenceSession:
     ) -> list[Any]:
         listed = [name for name, *_ in self._header.get("outputs", ())]
         names = listed or [spec.name for spec in self._model.outputs]
-        if unknown := [name for name in output_names or () if name not in names]:
+        if unknown := [name for name in output_names or () if spelled(name, names) not in names]:
             raise InputError(f"the model has no output '{unknown[0]}'; it has {', '.join(names)}")
         results = self._model.run(input_feed)
         return [results[name] for name in output_names or names]
@@ -157,9 +158,9 @@ class InferenceSession:
 
 
 def _read_header(source: Source) -> Mapping[str, Any]:
-    from nnopt import driver
+    from nnopt import readers
 
-    return driver.read_header(source)
+    return readers.read_header(source)
 
 
 def _from_spec(spec: TensorSpec) -> NodeArg:

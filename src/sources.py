@@ -1,4 +1,4 @@
-"""The forms in which a model can be given, told apart without loading onnx or xDSL."""
+"""The forms in which a model can be given, told apart without loading xDSL or any framework."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeGuard
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -20,17 +20,61 @@ class Serialized:
     data: bytes
 
 
-Source: TypeAlias = "str | os.PathLike[str] | ModelProto | ModuleOp | Serialized"
+class Message(Protocol):
+    """A protobuf, such as a GraphDef."""
+
+    def SerializeToString(self, *, deterministic: bool = ...) -> bytes: ...
+
+
+class Traceable(Protocol):
+    """A Keras model or a `tf.function`."""
+
+    @property
+    def name(self) -> object: ...
+
+
+Source: TypeAlias = (
+    "str | os.PathLike[str] | ModelProto | ModuleOp | Serialized | Message | Traceable"
+)
 
 STANDARD_INPUT = "-"
 
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+
 
 def path_of(source: Source) -> Path | None:
-    if isinstance(source, str | os.PathLike) and source != STANDARD_INPUT:
-        return Path(source)
-    return None
+    """The model's own file. For a SavedModel's folder, that is the one with the graph."""
+    if not isinstance(source, str | os.PathLike) or is_standard_input(source):
+        return None
+    path = Path(source)
+    return next((path / name for name in SAVED_MODEL_FILES if os.path.isfile(path / name)), path)
+
+
+def is_standard_input(source: object) -> bool:
+    return isinstance(source, str) and source == STANDARD_INPUT
+
+
+def is_module(source: object) -> TypeGuard[ModuleOp]:
+    return _is_instance(source, "xdsl.dialects.builtin", "ModuleOp")
 
 
 def is_proto(source: object) -> TypeGuard[ModelProto]:
-    onnx = sys.modules.get("onnx")  # Whoever holds a ModelProto has imported it.
-    return onnx is not None and isinstance(source, onnx.ModelProto)
+    return _is_instance(source, "onnx", "ModelProto")
+
+
+def is_graph_def(source: object) -> TypeGuard[Message]:
+    return _is_instance(source, "tensorflow.core.framework.graph_pb2", "GraphDef")
+
+
+def is_keras_model(source: object) -> bool:
+    return _is_instance(source, "keras", "Model")
+
+
+def is_tf_function(source: object) -> bool:
+    """Concrete or not."""
+    return _is_instance(source, "tensorflow.python.types.core", "Callable")
+
+
+def _is_instance(source: object, module: str, name: str) -> bool:
+    home = sys.modules.get(module)  # Whoever holds such an object has imported its class.
+    return isinstance(source, getattr(home, name, ()))

@@ -27,8 +27,9 @@ from nnopt.files import Watch, unwatched
 from nnopt.importers.knowledge import MAX_STRUCTURAL_INPUT
 from nnopt.importers.onnx import Givens, Imported, import_model
 from nnopt.importers.onnx.interface import Declared, Form, declared_inputs, item_name
+from nnopt.names import Outputs
 from nnopt.runtime.callable import Model
-from nnopt.runtime.inputs import Array, bind_inputs, check_names, convert
+from nnopt.runtime.inputs import Array, bind_inputs, checked_names, convert
 
 MAX_VARIANTS = 32
 """How many compiled cases a model keeps. The one unused for longest goes first."""
@@ -52,6 +53,10 @@ class Family:
 
     def case(self, givens: Givens) -> Imported:
         return import_model(self.model, self.path, self.fixed, givens, self.watch)
+
+    def plain_module(self) -> ModuleOp:
+        """That of the case that assumes nothing about a call."""
+        return self.case(Givens()).module
 
     def usual_case(self) -> Imported | UndeterminedError:
         """The case that assumes nothing about a call, or what is lacking for that."""
@@ -96,7 +101,7 @@ class _Variant:
             length = self.lengths[name]
             return None if length is None else [results[item_name(name, n)] for n in range(length)]
 
-        return {name: gather(name) for name in self.outputs}
+        return Outputs((name, gather(name)) for name in self.outputs)
 
 
 class VariantModel(Model):
@@ -139,7 +144,7 @@ class VariantModel(Model):
     def _convert(self, inputs: Mapping[str, object]) -> dict[str, Array | list[Array] | None]:
         declared = self._declared
         required = [name for name, x in declared.items() if not x.has_default and not x.is_optional]
-        check_names(inputs, required, list(declared))
+        inputs = checked_names(inputs, required, list(declared))
         values: dict[str, Array | list[Array] | None] = {}
         for name, x in declared.items():
             given, spec = inputs.get(name), _describe(x)

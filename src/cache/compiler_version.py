@@ -14,6 +14,9 @@ from pathlib import Path
 import nnopt
 
 _PACKAGES = ("nnopt", "llvmlite", "xdsl", "onnx", "numpy", "ml_dtypes")
+_OPTIONAL = ("tensorflow", "tf_", "keras")
+"""How the names begin of packages that may be absent, or be installed as a variant."""
+
 _RECORD = re.compile(r"(\w+)-(.+)\.dist-info")
 _SOURCE = Path(nnopt.__file__).parent
 
@@ -52,7 +55,8 @@ def _package_versions() -> list[str | None]:
             for name in sorted(os.listdir(folder or ".")):
                 if record := _RECORD.fullmatch(name):
                     found.setdefault(record[1], record[2])
-    return [found.get(package) or _ask_metadata(package) for package in _PACKAGES]
+    optional = [f"{name} {found[name]}" for name in sorted(found) if name.startswith(_OPTIONAL)]
+    return [*(found.get(package) or _ask_metadata(package) for package in _PACKAGES), *optional]
 
 
 def _ask_metadata(package: str) -> str | None:

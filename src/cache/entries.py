@@ -21,7 +21,7 @@ from nnopt.cache.folder import CacheFolder
 from nnopt.cache.model_files import ModelFiles, digest_of
 from nnopt.options import Options
 from nnopt.runtime.program import Program
-from nnopt.sources import Serialized, Source, is_proto, path_of
+from nnopt.sources import Serialized, Source, is_graph_def, is_proto, path_of
 from nnopt.targets.cpu import host
 
 
@@ -57,9 +57,11 @@ class ModelCache:
         other._options = options
         return other
 
-    def watch(self, name: str) -> None:
+    def watch(self, name: str | None) -> None:
         """Hear that the model has weights in the file `name`, before they are read."""
-        if self.files:
+        if name is None:  # No key can cover what the model rests on.
+            self._folder = None
+        elif self.files:
             self.files.watch(name)
 
     def outline(self) -> Outline | None:
@@ -128,7 +130,7 @@ class ModelCache:
 def _serialized(source: Source) -> bytes | None:
     if isinstance(source, Serialized):
         return source.data
-    if is_proto(source):
+    if is_proto(source) or is_graph_def(source):
         with contextlib.suppress(Exception):  # Past 2 GiB; the type varies with protobuf's build.
-            return bytes(source.SerializeToString())
+            return bytes(source.SerializeToString(deterministic=True))
     return None

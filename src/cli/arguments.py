@@ -10,6 +10,10 @@ from pathlib import Path
 
 STAGES = ("nn", "loop", "llvm", "llvm-ir", "asm")
 
+_MODEL = (
+    "an .onnx, .mlir, .pb, .pbtxt, .keras or .h5 file, a SavedModel folder, "
+    "or - for MLIR on standard input"
+)
 _OVERVIEW = """\
 other commands (each has its own --help):
   nnopt run MODEL      compile a model and run it once
@@ -51,7 +55,7 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
 
 def _with_model(parser: argparse.ArgumentParser, level: int) -> argparse.ArgumentParser:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="an .onnx or .mlir file, or - for MLIR on standard input")
+    add("model", metavar="MODEL", help=_MODEL)
     choice = parser.add_mutually_exclusive_group().add_argument
     choice("-O", dest="level", type=int, metavar="N", help=f"level 0 to 3 (default {level})")
     choice("-p", "--passes", metavar="PASS,PASS", action="append", help="run these passes instead")
@@ -62,6 +66,7 @@ def _with_model(parser: argparse.ArgumentParser, level: int) -> argparse.Argumen
     add("--shape", type=_shapes, action="extend", metavar="INPUT=1x3x224x224", help="fix a shape")
     add("--dim", type=_dims, action="extend", metavar="NAME=SIZE", help="fix a named dimension")
     add("--outputs", type=lambda text: text.split(","), metavar="A,B", help="compute these tensors")
+    add("--signature", metavar="NAME", help="of a SavedModel (default: serving_default)")
     return parser
 
 
@@ -89,7 +94,8 @@ def _run() -> argparse.ArgumentParser:
 
 def _bench() -> argparse.ArgumentParser:
     parser = _with_inputs(_with_model(_parser("bench", "Compile a model and time it."), 3))
-    parser.add_argument("--against", choices=["onnxruntime"], help="time this runtime beside it")
+    peers = ["onnxruntime", "tensorflow"]
+    parser.add_argument("--against", choices=peers, help="time this runtime beside it")
     return parser
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from nnopt.abi import TensorSpec
 from nnopt.errors import InputError
 from nnopt.files import write_whole
+from nnopt.names import respelled
 from nnopt.runtime.inputs import Array
 
 
@@ -61,6 +62,7 @@ def gather(arrays: Mapping[str, Array], specs: Sequence[TensorSpec]) -> dict[str
         is_raw = array.dtype == np.dtype((np.void, spec.dtype.itemsize))
         return array.view(spec.dtype) if is_raw else array
 
+    arrays = respelled(arrays, [spec.name for spec in specs])
     inputs: dict[str, Any] = dict(arrays)
     for spec in specs:
         if spec.name in arrays:

@@ -21,4 +21,5 @@ def chosen_level(arguments: Namespace) -> int:
 
 
 def chosen_fixed(arguments: Namespace) -> Fixed:
-    return Fixed.checked(dict(arguments.shape or ()), dict(arguments.dim or ()), arguments.outputs)
+    shapes, dims = dict(arguments.shape or ()), dict(arguments.dim or ())
+    return Fixed.checked(shapes, dims, arguments.outputs, arguments.signature)

@@ -6,6 +6,7 @@ import gc
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -26,7 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Imported only now, so that --help, and a run from the cache, need not load the compiler.
         home = "running" if arguments.command in ("run", "bench") else "compiling"
-        getattr(importlib.import_module(f"nnopt.cli.{home}"), arguments.command)(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            getattr(importlib.import_module(f"nnopt.cli.{home}"), arguments.command)(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -38,6 +41,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {_explain(error)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     return 0
+
+
+def _show_warning(message: object, *place: object, **more: object) -> None:
+    over_progress = "\r\x1b[K" if sys.stderr.isatty() else ""
+    print(f"{over_progress}warning: {' '.join(str(message).split())}", file=sys.stderr)
 
 
 def _explain(error: Exception) -> str:

@@ -12,8 +12,9 @@ from nnopt.cli import arrays
 from nnopt.cli.choices import chosen_fixed, chosen_level, note
 from nnopt.compilation import compile_model
 from nnopt.errors import InputError
-from nnopt.options import Options
+from nnopt.options import Options, choose_cpu
 from nnopt.reports.onnxruntime_peer import onnxruntime_runner, relative_error
+from nnopt.reports.tensorflow_peer import prepare_tensorflow, tensorflow_runner
 from nnopt.reports.timing import paired_rounds, speed_ratio
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import SEED, Array, bind_inputs, seeded_inputs
@@ -31,6 +32,8 @@ def run(arguments: Namespace) -> None:
 
 
 def bench(arguments: Namespace) -> None:
+    if arguments.against == "tensorflow":
+        prepare_tensorflow(arguments.model, choose_cpu("cpu", arguments.threads).machine.threads)
     started = time.perf_counter()
     model, inputs, sizes = _compile_for_inputs(arguments)
     if not model.kernels:  # Its structure depends on its inputs, so the first run compiles it.
@@ -43,7 +46,11 @@ def bench(arguments: Namespace) -> None:
         f"kernels: {len(model.kernels)}, threads: {model.threads}",
     ]
     if peer := arguments.against:
-        runner = onnxruntime_runner(arguments.model, model.threads, inputs, sizes, list(outputs))
+        path, names = arguments.model, list(outputs)
+        if peer == "tensorflow":
+            runner = tensorflow_runner(path, arguments.signature, model.threads, inputs, names)
+        else:
+            runner = onnxruntime_runner(path, model.threads, inputs, sizes, names)
         contenders[peer] = runner
         theirs = arrays.flatten(dict(zip(outputs, runner(), strict=True)))
         pairs = arrays.flatten(outputs).values(), theirs.values()

@@ -1,27 +1,35 @@
-"""Telling what a file is from its first bytes, and saying so when it is not a model."""
+"""Telling a model's format from its content, and saying so when a file is not a model."""
 
 from __future__ import annotations
 
 import codecs
+import re
+import zipfile
 from enum import Enum, auto
 from pathlib import Path
 
-from nnopt.errors import ModelError, UnsupportedError
+from nnopt import sources
+from nnopt.errors import ModelError, UnsupportedError, UsageError
 
 
 class Format(Enum):
     ONNX = auto()
     MLIR = auto()
+    GRAPH_DEF = auto()
+    SAVED_MODEL = auto()
+    KERAS = auto()
+    TF_FUNCTION = auto()
 
+
+HDF5_SIGNATURE = b"\x89HDF"
 
 _NOT_MODELS = {
     b"version https://git-lfs": "is a Git LFS pointer, not a model; run 'git lfs pull'",
     b"<!doctype html": "is a web page (HTML), not a model; the download probably failed",
     b"<html": "is a web page (HTML), not a model; the download probably failed",
     b"<?xml": "is an XML document, not a model",
-    b"pk\x03\x04": "is a zip archive, such as a PyTorch or Keras checkpoint; export it to ONNX",
+    b"pk\x03\x04": "is a zip archive, such as a PyTorch checkpoint; unpack it or export it to ONNX",
     b"\x1f\x8b": "is compressed with gzip; unpack it first",
-    b"\x89hdf": "is an HDF5 file, such as a Keras model; export it to ONNX",
     b"\x93numpy": "is a NumPy array, not a model",
     b"gguf": "is a GGUF file; export the model to ONNX",
     b"\x80\x02": "is a Python pickle, such as a PyTorch checkpoint; export it to ONNX",
@@ -29,37 +37,111 @@ _NOT_MODELS = {
 }
 _MLIR_OPENINGS = (b"//", b"builtin.", b'"builtin.', b"module", b"func.", b"loop.", b"llvm.", b"#")
 
+# A protobuf has no magic number, but its first fields are always the same ones.
+_LENGTH = rb"[\x80-\xff]*[\x00-\x7f]"
+_COMMENTS = rb"(?:\s|#[^\n]*\n)*"
+_OPENINGS = {
+    # Schema version 1, a meta graph, and the first field of that.
+    rb"\x08\x01\x12" + _LENGTH + rb"[\x0a\x12]": Format.SAVED_MODEL,
+    # ir_version.
+    rb"\x08": Format.ONNX,
+    # A node, its name, and the tag of its op.
+    rb"\x0a" + _LENGTH + rb"\x0a" + _LENGTH + rb"[!-~]+\x12": Format.GRAPH_DEF,
+    _COMMENTS + rb"(?:saved_model_schema_version\s*:|meta_graphs[\s:]*[{<])": Format.SAVED_MODEL,
+    _COMMENTS + rb"(?:node|library|versions)[\s:]*[{<]": Format.GRAPH_DEF,
+    HDF5_SIGNATURE: Format.KERAS,
+}
+_SUFFIXES = {
+    ".mlir": Format.MLIR,
+    ".pb": Format.GRAPH_DEF,
+    ".pbtxt": Format.GRAPH_DEF,
+    ".keras": Format.KERAS,
+    ".h5": Format.KERAS,
+    ".hdf5": Format.KERAS,
+}
+"""For a file whose content does not tell, so that the right reader says what is wrong with it."""
+
+_CHECKPOINT_FILE = re.compile(r"checkpoint|.*\.(index|meta|data-\d+-of-\d+)")
+
+
+def format_of(source: sources.Source) -> Format:
+    if path := sources.path_of(source):
+        return sniff(path)
+    if sources.is_module(source) or sources.is_standard_input(source):
+        return Format.MLIR
+    if sources.is_proto(source) or isinstance(source, sources.Serialized):
+        return Format.ONNX
+    if sources.is_graph_def(source):
+        return Format.GRAPH_DEF
+    if sources.is_keras_model(source):
+        return Format.KERAS
+    if sources.is_tf_function(source):
+        return Format.TF_FUNCTION
+    kinds = "a path, an onnx.ModelProto, a GraphDef, a Keras model, a tf.function or a module"
+    raise UsageError(f"a model is {kinds}, not {type(source).__name__}")
+
+
+def sniff(path: Path) -> Format:
+    head, suffix = _head_of(path), path.suffix.lower()
+    if head[4:8] == b"TFL3" or suffix == ".tflite":
+        raise UnsupportedError(
+            f"{path} is a TensorFlow Lite model, which is not supported yet; "
+            "give the SavedModel or Keras model that it was made from"
+        )
+    if head.startswith(b"PK") and (suffix == ".keras" or _is_keras_archive(path)):
+        return Format.KERAS
+    if _CHECKPOINT_FILE.fullmatch(path.name) and not head.startswith(b"PK"):
+        raise _checkpoint_error(path)
+    text = head.decode("utf-16", "replace").encode() if text_encoding(head) == "utf-16" else head
+    text = text.removeprefix(codecs.BOM_UTF8)
+    for pattern, found in _OPENINGS.items():
+        if re.match(pattern, text):
+            return found
+    opening = text.lstrip().lower()
+    for signature, explanation in _NOT_MODELS.items():
+        if opening.startswith(signature):
+            raise ModelError(f"{path} {explanation}")
+    if head[8:10] == b'{"':
+        raise ModelError(f"{path} is a safetensors file, which holds weights but no graph")
+    if opening.startswith(_MLIR_OPENINGS) and suffix != ".pbtxt":  # Both have lines with a '#'.
+        return Format.MLIR
+    return _SUFFIXES.get(suffix, Format.ONNX)
+
 
 def text_encoding(data: bytes) -> str:
     """Windows PowerShell writes UTF-16 when it sends output to a file."""
     return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
-def sniff(path: Path) -> Format:
+def _head_of(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             head = file.read(4096)
     except FileNotFoundError:
+        if Path(f"{path}.index").exists():  # A checkpoint goes by the stem of its files.
+            raise _checkpoint_error(path) from None
         raise ModelError(f"{path}: no such file") from None
     except IsADirectoryError:
-        raise ModelError(f"{path} is a folder, not a model file") from None
+        if any(path.glob("*.index")):
+            raise _checkpoint_error(path) from None
+        raise ModelError(f"{path} is a folder with no saved_model.pb, not a model") from None
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     if not head:
         raise ModelError(f"{path} is empty (0 bytes)")
-    text = head.decode("utf-16", "replace").encode() if text_encoding(head) == "utf-16" else head
-    opening = text.removeprefix(codecs.BOM_UTF8).lstrip().lower()
-    for signature, explanation in _NOT_MODELS.items():
-        if opening.startswith(signature):
-            raise ModelError(f"{path} {explanation}")
-    if (
-        head[0] == 0x08 and head[4:8] != b"TFL3"
-    ):  # The tag of ir_version, an ONNX model's first field.
-        return Format.ONNX
-    if head[8:10] == b'{"':
-        raise ModelError(f"{path} is a safetensors file, which holds weights but no graph")
-    if opening.startswith(_MLIR_OPENINGS) or path.suffix.lower() == ".mlir":
-        return Format.MLIR
-    if path.suffix.lower() in (".pb", ".pbtxt", ".tflite") or head[4:8] == b"TFL3":
-        raise UnsupportedError(f"{path} is a TensorFlow model; nnopt reads ONNX and MLIR")
-    return Format.ONNX
+    return head
+
+
+def _is_keras_archive(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {"config.json", "metadata.json"} <= set(archive.namelist())
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
+        return False
+
+
+def _checkpoint_error(path: Path) -> ModelError:
+    return ModelError(
+        f"{path} is a TensorFlow checkpoint, which holds weights but no graph to run; "
+        "restore it into its model, and export that as a SavedModel or a frozen graph"
+    )

@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from nnopt.abi import TensorSpec
 from nnopt.errors import InputError
+from nnopt.names import respelled
 
 Array = npt.NDArray[Any]
 
@@ -21,7 +22,7 @@ def bind_inputs(
 ) -> tuple[list[Array], dict[str, int]]:
     """Dense arrays of the right types, in the model's order, and the value of each symbol."""
     names = [spec.name for spec in specs]
-    check_names(given, names, names)
+    given = checked_names(given, names, names)
     sizes: dict[str, int] = {}
     arrays = [convert(spec, given[spec.name]) for spec in specs]
     for spec, array in zip(specs, arrays, strict=True):
@@ -29,17 +30,23 @@ def bind_inputs(
     return arrays, sizes
 
 
-def check_names(given: Mapping[str, object], required: Sequence[str], known: Sequence[str]) -> None:
+def checked_names(
+    given: Mapping[str, object], required: Sequence[str], known: Sequence[str]
+) -> Mapping[str, object]:
+    """The inputs under the model's own spelling of their names."""
     if not isinstance(given, Mapping):
         raise InputError(
             f"the inputs must be a dict from names to arrays, not {type(given).__name__}"
         )
+    if not given.keys() <= set(known):
+        given = respelled(given, known)
     if not set(required) <= given.keys() <= set(known):
         problems = [f"input '{name}' is missing" for name in required if name not in given]
         problems += [f"the model has no input '{name}'" for name in given if name not in known]
         raise InputError(
             f"{'; '.join(problems)}; the inputs are {', '.join(map(repr, required)) or 'none'}"
         )
+    return given
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

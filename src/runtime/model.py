@@ -11,6 +11,7 @@ import numpy as np
 from nnopt import abi
 from nnopt.abi import Context, KernelCall
 from nnopt.errors import InputError
+from nnopt.names import Outputs
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import Array, bind_inputs
 from nnopt.runtime.library import Library
@@ -69,7 +70,7 @@ class CompiledModel(Model):
             workspace.reserve(*self._measure(workspace))
             workspace.sizes = sizes
         outputs = self._infer(workspace, arrays)
-        return {spec.name: output for spec, output in zip(self.outputs, outputs, strict=True)}
+        return Outputs(zip((spec.name for spec in self.outputs), outputs, strict=True))
 
     def _measure(self, workspace: Workspace) -> tuple[int, int]:
         """Note the outputs' shapes, and give the sizes of the arena and of the scratch memory."""

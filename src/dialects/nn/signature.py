@@ -13,6 +13,7 @@ from nnopt.dialects import index, nn, provenance, syntax
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.parameters import Dim, Dims
 from nnopt.errors import InputError, ModelError
+from nnopt.names import respelled, spelled
 
 
 def describe_tensor(name: str, tensor: syntax.ShapedType) -> TensorSpec:
@@ -51,7 +52,7 @@ class Specialization:
         for name in values:
             if name not in known:
                 raise InputError(f"the model has no dimension '{name}'; it has {_quoted(known)}")
-        for name, given in self.shapes.items():
+        for name, given in respelled(self.shapes, inputs).items():
             if name not in inputs:
                 raise InputError(f"the model has no input '{name}'; it has {_quoted(list(inputs))}")
             declared = syntax.listed(inputs[name])
@@ -71,11 +72,11 @@ class Specialization:
         if self.outputs is not None:
             outputs = graph.outputs
             for name in self.outputs:
-                if name not in outputs:
+                if spelled(name, outputs) not in outputs:
                     raise InputError(
                         f"the model has no output '{name}'; it has {_quoted([*outputs])}"
                     )
-            graph.set_outputs({name: outputs[name] for name in self.outputs})
+            graph.set_outputs({name: outputs[spelled(name, outputs)] for name in self.outputs})
             graph.remove_unused()
         shapes = {name: nn.type_of(value).shape for name, value in graph.inputs.items()}
         if values := self.symbol_values(shapes):

@@ -168,12 +168,12 @@ def test_the_weights_of_an_mlir_file_are_in_the_key(cli, path, layer, compilatio
         nnopt.compile("m.mlir")
 
 
-@pytest.mark.parametrize("step", ["_read", "make_program"])
+@pytest.mark.parametrize("step", ["read", "make_program"])
 def test_files_replaced_while_compiling_leave_no_wrong_entry(tmp_path, layer, monkeypatch, step):
     """The model's own file changes before it is read, or its weights after they are."""
 
     def save(graph):
-        if step == "_read":
+        if step == "read":
             return graph.save(tmp_path / "draft").replace(tmp_path / "m.onnx")
         return save_apart(graph, tmp_path)
 

@@ -1,0 +1,42 @@
+"""Bringing each form of a TensorFlow model to one: a graph whose variables are constants."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nnopt.errors import Error, ModelError
+from nnopt.files import Watch, unwatched
+from nnopt.importers.sniff import Format, format_of
+from nnopt.importers.tensorflow.library import quietly, tensorflow
+from nnopt.importers.tensorflow.sources.frozen import Frozen
+from nnopt.importers.tensorflow.sources.functions import freeze_function
+from nnopt.importers.tensorflow.sources.keras_models import freeze_keras, load_keras
+from nnopt.importers.tensorflow.sources.messages import cause_of, read_message
+from nnopt.importers.tensorflow.sources.saved_models import freeze_saved_model
+from nnopt.sources import Source, path_of
+
+__all__ = ["Frozen", "freeze"]
+
+
+def freeze(
+    source: Source,
+    signature: str | None = None,
+    outputs: Sequence[str] | None = None,
+    watch: Watch = unwatched,
+) -> Frozen:
+    """The graph keeps whatever `outputs` names, even if the model's own outputs do not need it."""
+    found, path, tf = format_of(source), path_of(source), tensorflow()
+    try:
+        with quietly(), tf.device("CPU"):
+            if found == Format.GRAPH_DEF:
+                return Frozen(read_message(path, tf.compat.v1.GraphDef) if path else source)
+            if found == Format.KERAS:
+                return freeze_keras(load_keras(path, watch) if path else source, outputs or ())
+            if path:
+                return freeze_saved_model(path, signature, outputs or (), watch)
+            return freeze_function(source)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # TensorFlow raises every kind, and a live model is anyone's code.
+        subject = source if path else "the model"
+        raise ModelError(f"TensorFlow cannot freeze {subject}: {cause_of(error)}") from error

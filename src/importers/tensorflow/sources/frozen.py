@@ -1,0 +1,54 @@
+"""A frozen graph with the names that its source gave to its inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from nnopt.errors import UnsupportedError
+from nnopt.importers.tensorflow.protos import GraphDef
+
+_ASSIGNMENTS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
+"""How the names of the ops that write to a variable begin."""
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """The mappings go from those names to the graph's tensors. A bare GraphDef has none."""
+
+    graph: GraphDef
+    inputs: Mapping[str, str] | None = None
+    outputs: Mapping[str, str] | None = None
+
+
+def node_of(tensor: str) -> str:
+    return tensor.partition(":")[0]
+
+
+def check_stateless(graph: GraphDef, outputs: Iterable[str]) -> None:
+    """Freezing turns even a variable that is assigned into a constant.
+
+    That is harmless only if the outputs do not read it, as with the moving statistics of a batch
+    norm in training mode.
+    """
+    functions = graph.library.function
+    writers = [x for f in functions for x in f.node_def if x.op.startswith(_ASSIGNMENTS)]
+    operands = {x.name: [node_of(y) for y in x.input if not y.startswith("^")] for x in graph.node}
+
+    def ancestors(names: Iterable[str]) -> set[str]:
+        found, pending = set(), list(names)
+        while pending:
+            if (name := pending.pop()) not in found:
+                found.add(name)
+                pending += operands.get(name, ())
+        return found
+
+    needed = ancestors(map(node_of, outputs))
+    for node in graph.node:
+        if node.op.startswith(_ASSIGNMENTS) and needed & ancestors(operands[node.name][:1]):
+            writers.append(node)
+    if writers:
+        raise UnsupportedError(
+            f"node '{writers[0].name}' ({writers[0].op}) changes a variable as the model runs; "
+            "make that state an input and an output of the model"
+        )

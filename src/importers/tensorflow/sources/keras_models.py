@@ -1,0 +1,171 @@
+"""Loading `.keras` and `.h5` files in safe mode, and tracing Keras models for inference."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.files import Watch
+from nnopt.importers.sniff import HDF5_SIGNATURE
+from nnopt.importers.tensorflow.library import keras, tensorflow
+from nnopt.importers.tensorflow.sources.frozen import Frozen
+from nnopt.importers.tensorflow.sources.functions import distinct, freeze_function, keys_of
+from nnopt.importers.tensorflow.sources.messages import cause_of
+from nnopt.names import spelled
+
+_WAY_OUT = "load it yourself, and pass the model to nnopt.compile or export it as a SavedModel"
+
+
+def load_keras(path: Path, watch: Watch) -> Any:
+    saving = keras().saving
+    with path.open("rb") as file:
+        suffix = ".h5" if file.read(len(HDF5_SIGNATURE)) == HDF5_SIGNATURE else ".keras"
+    entries = list(_entries(_read_config(path, suffix)))
+    for entry in entries:
+        if _holds_code(entry):
+            raise UnsupportedError(
+                f"{path} holds Python code in the Lambda layer '{entry.get('name')}', which "
+                f"safe mode does not run; if you trust the file, {_WAY_OUT}"
+            )
+    if _uses_custom_objects(entries):
+        watch(None)
+    # Keras goes by the suffix, and takes some paths for addresses to download from.
+    with tempfile.TemporaryDirectory(prefix="nnopt-") as folder:
+        link = Path(folder, f"model{suffix}")
+        link.symlink_to(path.resolve())
+        try:
+            return saving.load_model(link, compile=False, safe_mode=True)
+        except MemoryError:
+            raise
+        except Exception as error:  # Its exceptions share no narrower base.
+            raise ModelError(
+                f"Keras cannot load {path}: {cause_of(error)}; unless it is damaged, {_WAY_OUT}"
+            ) from error
+
+
+def freeze_keras(model: Any, wanted: Sequence[str]) -> Frozen:
+    """`wanted` may name layers, whose results then become outputs."""
+    tf = tensorflow()
+    if not isinstance(model, keras().Model):
+        raise ModelError(f"the file holds a Keras {type(model).__name__}, which is not a model")
+    if getattr(model, "inputs", None):
+        model = _with_layer_outputs(model, wanted)
+        arguments, results = _ends(model)
+        inputs, outputs = _names(arguments), _names(results)
+    else:
+        arguments, inputs, outputs = _input_of_subclass(model), ["input"], None
+    specs = [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(arguments)]
+
+    def infer(*tensors: Any) -> Any:
+        return model(tf.nest.pack_sequence_as(arguments, tensors), training=False)
+
+    with _without_cudnn(model):
+        function = tf.function(infer).get_concrete_function(*specs)
+    return freeze_function(function, inputs, outputs)
+
+
+def _read_config(path: Path, suffix: str) -> Any:
+    import h5py
+
+    try:
+        if suffix == ".keras":
+            with zipfile.ZipFile(path) as archive:
+                return json.loads(archive.read("config.json"))
+        with h5py.File(path, "r") as file:
+            if "model_config" in file.attrs:
+                return json.loads(file.attrs["model_config"])
+    except Exception as error:  # From the archive, its compression, HDF5 or JSON.
+        raise ModelError(
+            f"{path} is truncated or damaged, or is not a Keras model; copy or save it again"
+        ) from error
+    raise ModelError(
+        f"{path} holds weights but no model; build the model, call load_weights, "
+        "and save it whole with model.save('model.keras')"
+    )
+
+
+def _entries(config: Any) -> Iterator[Mapping[str, Any]]:
+    """Every dict in a model's configuration."""
+    pending = [config]
+    while pending:
+        if isinstance(item := pending.pop(), dict):
+            yield item
+            pending += item.values()
+        elif isinstance(item, list):
+            pending += item
+
+
+def _holds_code(layer: Mapping[str, Any]) -> bool:
+    """Keras would refuse it too, unless the process has turned safe mode off for everything."""
+    written_by_keras_2 = "lambda" in (layer.get("function_type"), layer.get("output_shape_type"))
+    return written_by_keras_2 or any(
+        isinstance(value, dict) and value.get("class_name") == "__lambda__"
+        for value in layer.values()
+    )
+
+
+def _uses_custom_objects(entries: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether the file names a class or a function that this process has registered."""
+
+    def is_custom(name: str) -> bool:
+        found = keras().saving.get_registered_object(name)
+        return found is not None and not getattr(found, "__module__", "").startswith("keras.")
+
+    names = {value for entry in entries for value in entry.values() if isinstance(value, str)}
+    return any(map(is_custom, names))
+
+
+def _with_layer_outputs(model: Any, wanted: Sequence[str]) -> Any:
+    arguments, results = _ends(model)
+    own = dict(zip(_names(results), tensorflow().nest.flatten(results), strict=True))
+    layers = {layer.name: layer for layer in model.layers if layer.name not in own}
+    names = {spelled(name, layers) for name in wanted} & layers.keys()
+    if not names:
+        return model
+    graph = keras().Function(model.inputs, model.outputs)
+    # A layer that other models share has a result in each. The one here is on our outputs' path.
+    nodes = [node for depth in graph._nodes_by_depth.values() for node in depth]
+    found = {x.operation.name: x.outputs[0] for x in nodes if x.operation.name in names}
+    return keras().Model(arguments, own | found)
+
+
+def _ends(model: Any) -> tuple[Any, Any]:
+    """The symbolic inputs and outputs, nested as the model takes and gives them."""
+    graph = model._functional if isinstance(model, keras().Sequential) else model
+    return graph.input, graph.output
+
+
+def _names(structure: Any) -> list[str]:
+    """Of a model's inputs or outputs: the keys of a dict, or else the names of their layers."""
+    tensors = tensorflow().nest.flatten(structure)
+    return keys_of(structure) or distinct([x._keras_history.operation.name for x in tensors])
+
+
+def _input_of_subclass(model: Any) -> Any:
+    """Such a model declares nothing, but remembers the shape that it was first called on."""
+    shape = (model.get_build_config() or {}).get("input_shape")
+    if not shape or not all(size is None or isinstance(size, int) for size in shape):
+        raise UnsupportedError(
+            f"the Keras model '{model.name}' does not declare its inputs; wrap it as "
+            "keras.Model(inputs, model(inputs)), or pass a concrete tf.function that calls it"
+        )
+    return tensorflow().TensorSpec((None, *shape[1:]), model.input_dtype)
+
+
+@contextmanager
+def _without_cudnn(model: Any) -> Iterator[None]:
+    """On a machine with a GPU, a recurrent layer would be traced as one opaque cuDNN op."""
+    layers = {x: x.use_cudnn for x in model._flatten_layers() if hasattr(x, "use_cudnn")}
+    try:
+        for layer in layers:
+            layer.use_cudnn = False
+        yield
+    finally:
+        for layer, setting in layers.items():
+            layer.use_cudnn = setting

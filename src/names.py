@@ -1,0 +1,37 @@
+"""The names of inputs and outputs. TensorFlow spells a node's first output both `x` and `x:0`."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from typing import Any, TypeVar
+
+from nnopt.errors import InputError
+
+T = TypeVar("T")
+
+
+def spelled(name: str, known: Container[str]) -> str:
+    """`name` as `known` spells it, or unchanged if it is not there in either spelling."""
+    if name in known or not isinstance(name, str):
+        return name
+    other = name.removesuffix(":0") if name.endswith(":0") else f"{name}:0"
+    return other if other in known else name
+
+
+def respelled(given: Mapping[str, T], known: Container[str]) -> dict[str, T]:
+    """Something for each of some inputs, under their `known` names."""
+    result: dict[str, T] = {}
+    for name, value in given.items():
+        if (name := spelled(name, known)) in result:
+            raise InputError(f"input '{name}' was given twice, with and without ':0'")
+        result[name] = value
+    return result
+
+
+class Outputs(dict[str, Any]):
+    """A model's results, which may be looked up in either spelling."""
+
+    def __missing__(self, name: str) -> Any:
+        if (known := spelled(name, self)) == name:
+            raise KeyError(name)
+        return self[known]

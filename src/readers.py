@@ -1,0 +1,107 @@
+"""A reader for each format. Importers are slow to load, so each reader loads only its own."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from nnopt.dialects import nn, storage
+from nnopt.dialects.nn.signature import Specialization
+from nnopt.dialects.stages import Stage
+from nnopt.errors import ModelError, UsageError
+from nnopt.files import Watch, unwatched
+from nnopt.importers.sniff import Format, format_of, text_encoding
+from nnopt.options import Fixed
+from nnopt.sources import Serialized, Source, is_proto, path_of
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from nnopt.variants import Family
+
+
+def read(source: Source, fixed: Fixed, watch: Watch = unwatched) -> ModuleOp | Family:
+    """A new module, or a family of them if the model's structure may depend on its inputs."""
+    found = format_of(source)
+    if fixed.signature is not None and found != Format.SAVED_MODEL:
+        raise UsageError("only a SavedModel has signatures to choose from")
+    return _READERS[found](source, fixed, watch)
+
+
+def read_header(source: Source) -> Mapping[str, Any]:
+    """What an ONNX model says of itself. The other formats say nothing."""
+    if format_of(source) != Format.ONNX:
+        return {}
+
+    from nnopt.importers.onnx.header import header_of
+
+    return header_of(_onnx_model(source))
+
+
+def specialized(module: ModuleOp, fixed: Specialization) -> ModuleOp:
+    if fixed != Specialization():
+        if Stage.of(module) != Stage.NN:
+            raise UsageError("shapes and outputs can be chosen only in the nn stage")
+        fixed.apply(nn.Graph.of(module))
+    return module
+
+
+def _read_mlir(source: Source, fixed: Fixed, watch: Watch) -> ModuleOp:
+    if isinstance(source, ModuleOp):
+        module = source.clone()
+    elif path := path_of(source):
+        module = _parse(path.read_bytes(), str(path), path.parent, watch)
+    else:
+        module = _parse(sys.stdin.buffer.read(), "<stdin>", Path(), watch)
+    return specialized(module, _specialization(fixed))
+
+
+def _read_onnx(source: Source, fixed: Fixed, watch: Watch) -> Family:
+    from nnopt.variants import Family
+
+    return Family(_onnx_model(source), path_of(source), _specialization(fixed), watch)
+
+
+def _read_tensorflow(source: Source, fixed: Fixed, watch: Watch) -> ModuleOp:
+    from nnopt.importers.tensorflow import import_graph
+    from nnopt.importers.tensorflow.sources import freeze
+
+    frozen = freeze(source, fixed.signature, fixed.outputs, watch)
+    return import_graph(frozen.graph, frozen.inputs, frozen.outputs, _specialization(fixed))
+
+
+_READERS: dict[Format, Callable[[Source, Fixed, Watch], ModuleOp | Family]] = {
+    Format.MLIR: _read_mlir,
+    Format.ONNX: _read_onnx,
+    Format.GRAPH_DEF: _read_tensorflow,
+    Format.SAVED_MODEL: _read_tensorflow,
+    Format.KERAS: _read_tensorflow,
+    Format.TF_FUNCTION: _read_tensorflow,
+}
+
+
+def _onnx_model(source: Source) -> ModelProto:
+    from nnopt.importers.onnx import parse_model, read_model
+
+    if isinstance(source, Serialized):
+        return parse_model(source.data)
+    if path := path_of(source):
+        return read_model(path)
+    assert is_proto(source)
+    return source
+
+
+def _parse(data: bytes, name: str, folder: Path, watch: Watch) -> ModuleOp:
+    try:
+        text = data.decode(text_encoding(data))
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{name} is damaged, or is not MLIR: it is not UTF-8 text") from error
+    return storage.parse(text.replace("\r\n", "\n"), name, folder, watch)
+
+
+def _specialization(fixed: Fixed) -> Specialization:
+    return Specialization(fixed.shapes, fixed.dims, fixed.outputs)
