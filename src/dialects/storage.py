@@ -9,13 +9,22 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
-from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, StringAttr, i64
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    Float32Type,
+    Float64Type,
+    IntegerAttr,
+    ModuleOp,
+    StringAttr,
+    i64,
+)
 from xdsl.ir import Attribute, Block, SSAValue
-from xdsl.parser import Parser, ParserState
+from xdsl.parser import AttrParser, Parser, ParserState
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyException
 from xdsl.utils.lexer import Input, Token
@@ -101,6 +110,15 @@ class _Parser(Parser):
     def __init__(self, text: str, name: str) -> None:
         super().__init__(new_context(), "", name)
         self._parser_state = ParserState(_Lexer(Input(text, name)))
+
+    class _TensorLiteralElement(Parser._TensorLiteralElement):
+        """xDSL prints an infinity in a vector as its bits, but reads those back as a number."""
+
+        def to_type(self, parser: AttrParser, type: Any) -> Any:
+            if isinstance(type, Float32Type | Float64Type) and self.span.text.startswith("0x"):
+                bits = self.to_int(parser) % (1 << type.bitwidth)
+                return type.unpack(bits.to_bytes(type.size, "little"), 1)[0]
+            return super().to_type(parser, type)
 
 
 def _check_version(text: str, name: str) -> None:

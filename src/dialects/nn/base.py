@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, reduce
 from typing import Any, Self
 
 from xdsl.ir import Attribute, SSAValue
@@ -110,14 +110,28 @@ class Requirements:
         for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
             wide = [size for size in sizes if size != 1]
             static = [size for size in wide if isinstance(size, int)]
-            largest: Index = wide[0] if wide else 1
-            for size in wide[1:]:
-                largest = index.maximum(largest, size)
-            result.append(static[0] if static else largest)
+            result.append(static[0] if static else _broadcast_size(wide))
         message = f"shapes {' and '.join(map(syntax.listed, shapes))} do not broadcast together"
         for shape in shapes:
             self.broadcasts_to(shape, tuple(result), message)
         return tuple(result)
+
+
+def _broadcast_size(sizes: Sequence[Index]) -> Index:
+    """The largest of some symbolic sizes, unless one is 0: that broadcasts with 1 to give 0."""
+    distinct = list(dict.fromkeys(part for size in sizes for part in _broadcast_parts(size)))
+    return _largest_or_zero(distinct) if len(distinct) > 1 else index.product(distinct)
+
+
+def _largest_or_zero(sizes: Sequence[Index]) -> Index:
+    present: Index = 1
+    return reduce(index.maximum, sizes) * reduce(index.minimum, sizes, present)
+
+
+def _broadcast_parts(size: Index) -> Sequence[Index]:
+    """The sizes that one was broadcast from, so that broadcasting again changes nothing."""
+    lists = ([x for x in atom.args if x != 1] for atom in index.atoms(size) if atom.kind == "max")
+    return next((parts for parts in lists if parts and _largest_or_zero(parts) == size), [size])
 
 
 class TensorOp(IRDLOperation, ABC):

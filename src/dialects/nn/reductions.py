@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, prop_def, var_operand_def
 
 from nnopt.dialects import index
-from nnopt.dialects.dtypes import F64
+from nnopt.dialects.dtypes import F32, F64
 from nnopt.dialects.formula import (
     Scalar,
     Source,
@@ -26,6 +26,19 @@ from nnopt.dialects.parameters import Int, Ints, Real, Word
 from nnopt.dialects.syntax import listed
 
 _COMBINERS = {"sum": "add", "mean": "add", "product": "mul", "max": "max", "min": "min"}
+
+LONG_SUM = 1 << 18
+"""Past this many terms, a float32 total would round away much of each new one."""
+
+
+def _combine(
+    function: str, names: Sequence[str], shape: Shape, term: Callable[[Shape], Scalar]
+) -> Scalar:
+    """A reduction, in float64 if it is a sum that is known to be long."""
+    total = reduce(function, names, shape, term)
+    if function != "add" or total.dtype != F32 or not index.at_most(LONG_SUM, index.product(shape)):
+        return total
+    return reduce(function, names, shape, lambda at: term(at).cast(F64)).cast(F32)
 
 
 @irdl_op_definition
@@ -56,14 +69,14 @@ class ReduceOp(TensorOp):
             reduced = dict(zip(axes, inner, strict=True))
             return x[[reduced.get(axis, position) for axis, position in enumerate(at)]]
 
-        total = reduce(_COMBINERS[self.kind.data], [f"k{axis}" for axis in axes], sizes, term)
+        total = _combine(_COMBINERS[self.kind.data], [f"k{axis}" for axis in axes], sizes, term)
         if self.kind.data == "mean":
             return total / index_value(index.product(sizes), x.dtype)
         return total
 
 
 def _along(function: str, size: Index, element: Callable[[Index], Scalar]) -> Scalar:
-    return reduce(function, ["k"], (size,), lambda at: element(at[0]))
+    return _combine(function, ["k"], (size,), lambda at: element(at[0]))
 
 
 @irdl_op_definition

@@ -87,6 +87,7 @@ def split_to_sequence(
     node: Node, x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> TensorList:
     axis = x.axis(axis)
+    share = None
     if split is not None and split.rank:
         sizes = node.sizes(split, "split")
     else:
@@ -99,9 +100,9 @@ def split_to_sequence(
     nn.Requirements().equal(index.total(sizes), x.shape[axis], message)
     starts = itertools.accumulate(sizes, initial=0)
     parts = [x.narrow(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
-    return TensorList(
-        tuple(p if keepdims or split is not None else p.squeeze([axis]) for p in parts)
-    )
+    # The specification ignores keepdims beside a split, but PyTorch exports unbind with both.
+    squeezes = share == 1 and not keepdims
+    return TensorList(tuple(part.squeeze([axis]) if squeezes else part for part in parts))
 
 
 @converts("Optional", takes=Takes.ANYTHING)
