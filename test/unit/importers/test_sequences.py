@@ -51,7 +51,7 @@ def test_building_and_taking_apart(engine):
 
 @every_engine
 @pytest.mark.parametrize(
-    ("split", "keepdims"), [([], 0), ([], 1), ([i64(2)], 1), ([i64([1, 0, 4])], 1)]
+    ("split", "keepdims"), [([], 0), ([], 1), ([i64(1)], 0), ([i64(2)], 1), ([i64([1, 0, 4])], 1)]
 )
 def test_splitting(engine, split, keepdims):
     g = Graph()
