@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from dataclasses import asdict
 from importlib import metadata
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from bench.arguments import add_timing_options
 from bench.comparison import compare
 from bench.flops import count_flops
 from bench.fma_peak import measure_fma_peak
@@ -63,20 +63,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "names", nargs="*", help=f"any of {', '.join(MODELS)} (default: the usual set)"
     )
-    parser.add_argument(
-        "--threads",
-        type=_counts,
-        default="1,2" if (os.cpu_count() or 1) > 1 else "1",
-        metavar="N,N",
-        help="thread counts (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--rounds",
-        type=_count,
-        default=21,
-        metavar="N",
-        help="paired rounds (default: %(default)s)",
-    )
+    add_timing_options(parser)
     parser.add_argument("--target", default="cpu", help="nnopt's target; the peers stay on the CPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     options = parser.parse_args()
@@ -87,16 +74,6 @@ def _parse_arguments() -> argparse.Namespace:
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"--json needs a file in a folder that exists, not '{options.json}'")
     return options
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a positive whole number")
-    return int(text)
-
-
-def _counts(text: str) -> list[int]:
-    return [_count(part) for part in text.split(",")]
 
 
 if __name__ == "__main__":

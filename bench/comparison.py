@@ -58,9 +58,7 @@ def compare(setup: Setup, rounds: int, flops: int) -> Comparison:
         runners = {runtime: load(setup) for runtime, load in LOADERS.items()}
         runners[CONTROL] = LOADERS[REFERENCE](setup)
         expected = runners[REFERENCE](inputs)
-        errors = {
-            name: _check_outputs(name, run(inputs), expected) for name, run in runners.items()
-        }
+        errors = {name: check_outputs(name, run(inputs), expected) for name, run in runners.items()}
         times = paired_rounds({name: partial(run, inputs) for name, run in runners.items()}, rounds)
 
     speeds = {peer: speed_ratio(times["nnopt"], times[peer]) for peer in PEERS}
@@ -80,24 +78,26 @@ def compare(setup: Setup, rounds: int, flops: int) -> Comparison:
     )
 
 
-def _check_outputs(runtime: str, actual: Arrays, expected: Arrays) -> float:
+def check_outputs(
+    runtime: str, actual: Arrays, expected: Arrays, reference: str = REFERENCE
+) -> float:
     """Returns the largest relative L2 error of any output, or raises if one is wrong."""
     if actual.keys() != expected.keys():
-        raise BenchError(f"{runtime} gives {list(actual)}, but {REFERENCE} gives {list(expected)}")
+        raise BenchError(f"{runtime} gives {list(actual)}, but {reference} gives {list(expected)}")
     errors = []
     for name, wanted in expected.items():
         got = actual[name]
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             raise BenchError(
                 f"{runtime} gives '{name}' as {got.dtype}{list(got.shape)}, "
-                f"but {REFERENCE} as {wanted.dtype}{list(wanted.shape)}"
+                f"but {reference} as {wanted.dtype}{list(wanted.shape)}"
             )
         # Not linalg.norm: it would wake the BLAS's own pool of spinning threads.
         exact = wanted.astype(np.float64)
         error = float(np.sqrt(np.square(got - exact).sum() / np.square(exact).sum()))
         if np.isnan(error) or error > TOLERANCE:
             raise BenchError(
-                f"{runtime}'s '{name}' differs from {REFERENCE}'s by a relative L2 error of "
+                f"{runtime}'s '{name}' differs from {reference}'s by a relative L2 error of "
                 f"{error:.1e}; the limit is {TOLERANCE:.0e}"
             )
         errors.append(error)

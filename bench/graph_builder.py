@@ -41,7 +41,7 @@ class GraphBuilder:
         return self.node(
             "Conv",
             layer,
-            [x, self._parameter(f"{layer}.weight", weight)],
+            [x, self.parameter(f"{layer}.weight", weight)],
             dilations=[1, 1],
             group=groups,
             kernel_shape=[size, size],
@@ -52,7 +52,7 @@ class GraphBuilder:
     def batch_norm(self, layer: str, x: str, parameters: Sequence[Floats]) -> str:
         """`parameters` come in the order of BATCH_NORM_PARAMETERS."""
         names = [
-            self._parameter(f"{layer}.{name}", value)
+            self.parameter(f"{layer}.{name}", value)
             for name, value in zip(BATCH_NORM_PARAMETERS, parameters, strict=True)
         ]
         return self.node(
@@ -61,16 +61,19 @@ class GraphBuilder:
 
     def clip(self, layer: str, x: str, low: float, high: float) -> str:
         bounds = [
-            self._parameter(f"{layer}.{name}", np.array(value, np.float32))
+            self.parameter(f"{layer}.{name}", np.array(value, np.float32))
             for name, value in (("min", low), ("max", high))
         ]
         return self.node("Clip", layer, [x, *bounds])
 
     def classifier(self, layer: str, x: str, weight: Floats, bias: Floats) -> None:
         """Ends the graph: averages over the image, then a linear layer gives the logits."""
-        x = self.node("GlobalAveragePool", "global_pool", [x])
+        self.logits(layer, self.node("GlobalAveragePool", "global_pool", [x]), weight, bias)
+
+    def logits(self, layer: str, x: str, weight: Floats, bias: Floats) -> None:
+        """Ends the graph with a linear layer on an image of one pixel."""
         x = self.node("Flatten", "global_pool", [x], axis=1)
-        names = [self._parameter(f"{layer}.weight", weight), self._parameter(f"{layer}.bias", bias)]
+        names = [self.parameter(f"{layer}.weight", weight), self.parameter(f"{layer}.bias", bias)]
         self.node("Gemm", layer, [x, *names], alpha=1.0, beta=1.0, transB=1)
         self._nodes[-1].output[0] = OUTPUT
 
@@ -87,6 +90,6 @@ class GraphBuilder:
         onnx.checker.check_model(model, full_check=True)
         return model
 
-    def _parameter(self, name: str, value: Floats) -> str:
+    def parameter(self, name: str, value: Floats) -> str:
         self._initializers.append(numpy_helper.from_array(value, name))
         return name

@@ -28,8 +28,8 @@ def format_report(report: Report) -> str:
     paragraphs = [
         f"{versions}; nnopt's target is {report.target}.\n"
         f"CPU {report.cpu}, FMA peak {peaks} GFLOP/s on {threads} threads.",
-        _table([_speed_row(comparison, report) for comparison in report.comparisons]),
-        _table([_footprint_row(comparison) for comparison in report.comparisons]),
+        markdown_table([_speed_row(comparison, report) for comparison in report.comparisons]),
+        markdown_table([_footprint_row(comparison) for comparison in report.comparisons]),
         f"Three figures in a cell are for {' / '.join(LOADERS)}.\n"
         f"Four are for nnopt cold / nnopt warm / {' / '.join(PEERS)}.\n"
         f"Speed is nnopt's over the faster peer's, the median of {report.rounds} paired rounds.\n"
@@ -77,7 +77,7 @@ def _mebibytes(size: int | None) -> str:
     return "-" if size is None else f"{size / 2**20:.0f}"
 
 
-def _table(rows: Sequence[dict[str, str]]) -> str:
+def markdown_table(rows: Sequence[dict[str, str]]) -> str:
     """Each row maps headings to cells. The first column is aligned left and the others right."""
     headings = list(rows[0])
     widths = [max(len(heading), *(len(row[heading]) for row in rows)) for heading in headings]
