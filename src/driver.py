@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -32,6 +31,7 @@ from nnopt.sources import Source
 from nnopt.targets.jit import input_specs, make_program
 from nnopt.targets.pipeline import Pipeline, Progress, level_passes
 from nnopt.targets.tuning import search
+from nnopt.variants import VariantModel
 
 
 def load(source: Source, fixed: Fixed) -> ModuleOp:
@@ -53,9 +53,6 @@ def reference_model(source: Source, fixed: Fixed) -> Model:
     family = read(source, fixed)
     if isinstance(family, ModuleOp):
         return _Evaluated(family)
-
-    from nnopt.variants import VariantModel
-
     first = family.usual_case()
     if (module := family.sole_module(first)) is not None and not family.overridable:
         return _Evaluated(module)
@@ -102,10 +99,10 @@ def compile_model(
 
 def variant_model(source: Source, options: Options, cache: ModelCache) -> Model:
     """An ONNX model that compiles nothing until it sees a case."""
-    from nnopt.variants import Family, VariantModel
+    from nnopt.importers.onnx import OnnxFamily
 
     family = read(source, options.fixed, cache.watch)
-    assert isinstance(family, Family)
+    assert isinstance(family, OnnxFamily)
     family = replace(family, path=cache.files.main.path if cache.files else None)
     return VariantModel(family, partial(_build, options, cache), options.threads, None)
 
@@ -117,14 +114,10 @@ def _import(
     family = read(source, options.fixed, cache.watch)
     if isinstance(family, ModuleOp):
         return family, ()
-
-    from nnopt.variants import VariantModel
-
     first = family.usual_case()
     if (module := family.sole_module(first)) is not None:
         return module, family.overridable
-    if family.model is source:  # Later cases are imported from it, and the caller may change it.
-        family = replace(family, model=copy.deepcopy(family.model))
+    family = family.apart_from(source)  # Later cases are imported from it.
     return VariantModel(family, partial(_build, options, cache), options.threads, first), ()
 
 

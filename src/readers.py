@@ -14,14 +14,13 @@ from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.stages import Stage
 from nnopt.errors import ModelError, UsageError
 from nnopt.files import Watch, unwatched
+from nnopt.importers.cases import Family
 from nnopt.importers.sniff import Format, format_of, text_encoding
 from nnopt.options import Fixed
 from nnopt.sources import Serialized, Source, is_proto, path_of
 
 if TYPE_CHECKING:
     from onnx import ModelProto
-
-    from nnopt.variants import Family
 
 
 def read(source: Source, fixed: Fixed, watch: Watch = unwatched) -> ModuleOp | Family:
@@ -61,9 +60,9 @@ def _read_mlir(source: Source, fixed: Fixed, watch: Watch) -> ModuleOp:
 
 
 def _read_onnx(source: Source, fixed: Fixed, watch: Watch) -> Family:
-    from nnopt.variants import Family
+    from nnopt.importers.onnx import OnnxFamily
 
-    return Family(_onnx_model(source), path_of(source), _specialization(fixed), watch)
+    return OnnxFamily(_onnx_model(source), path_of(source), _specialization(fixed), watch)
 
 
 def _read_tensorflow(source: Source, fixed: Fixed, watch: Watch) -> ModuleOp:

@@ -12,22 +12,18 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import TensorSpec
 from nnopt.dialects import index, nn
 from nnopt.dialects.nn.signature import Specialization, describe_tensor
-from nnopt.errors import Error, InputError, UndeterminedError, UnsupportedError
-from nnopt.files import Watch, unwatched
+from nnopt.errors import InputError, UndeterminedError, UnsupportedError
+from nnopt.importers.cases import Declared, Family, Form, Givens, Imported, item_name
 from nnopt.importers.knowledge import MAX_STRUCTURAL_INPUT
-from nnopt.importers.onnx import Givens, Imported, import_model
-from nnopt.importers.onnx.interface import Declared, Form, declared_inputs, item_name
-from nnopt.names import Outputs
+from nnopt.names import Outputs, respelled
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import Array, bind_inputs, checked_names, convert
 
@@ -36,39 +32,6 @@ MAX_VARIANTS = 32
 
 Build = Callable[[ModuleOp, Hashable], Model]
 """Makes a model from the module for one case. The key tells that case from the others."""
-
-
-@dataclass(frozen=True)
-class Family:
-    """An ONNX model, from which a module can be imported for any case."""
-
-    model: ModelProto
-    path: Path | None
-    fixed: Specialization
-    watch: Watch = unwatched
-
-    @property
-    def overridable(self) -> tuple[str, ...]:
-        return tuple(x.name for x in declared_inputs(self.model) if x.has_default)
-
-    def case(self, givens: Givens) -> Imported:
-        return import_model(self.model, self.path, self.fixed, givens, self.watch)
-
-    def plain_module(self) -> ModuleOp:
-        """That of the case that assumes nothing about a call."""
-        return self.case(Givens()).module
-
-    def usual_case(self) -> Imported | UndeterminedError:
-        """The case that assumes nothing about a call, or what is lacking for that."""
-        try:
-            return self.case(Givens())
-        except UndeterminedError as lack:
-            return lack
-
-    @staticmethod
-    def sole_module(usual: Imported | UndeterminedError) -> ModuleOp | None:
-        """The module, if that one serves every call that overrides no initializer."""
-        return usual.module if isinstance(usual, Imported) and not usual.lengths else None
 
 
 class _Compiling:
@@ -110,16 +73,15 @@ class VariantModel(Model):
     def __init__(
         self, family: Family, build: Build, threads: int, first: Imported | UndeterminedError | None
     ) -> None:
-        model, fixed = family.model, family.fixed
         self._family, self._build = family, build
-        self._declared = _with_fixed_sizes(declared_inputs(model), fixed)
+        self._declared = _with_fixed_sizes(family.inputs(), family.fixed)
         self._variants: dict[Hashable, _Variant] = {}
         self._clock = itertools.count()
         self._constants: frozenset[str] = frozenset()
         self._fixes_shapes = False
         self.threads, self.kernels = threads, ()
         self.inputs = tuple(_describe(x) for x in self._declared.values() if not x.has_default)
-        self.outputs = _declared_outputs(model, fixed)
+        self.outputs = tuple(itertools.starmap(_describe_output, family.outputs().items()))
         if isinstance(first, UndeterminedError):
             self._constants = first.inputs
         elif first is not None:
@@ -217,8 +179,9 @@ def _key(givens: Givens) -> Hashable:
 
 
 def _with_fixed_sizes(inputs: Sequence[Declared], fixed: Specialization) -> dict[str, Declared]:
+    given = respelled(fixed.shapes, [x.name for x in inputs])
     shapes = {x.name: x.shape for x in inputs if x.shape is not None}
-    shapes = {**{name: tuple(shape) for name, shape in fixed.shapes.items()}, **shapes}
+    shapes = {**{name: tuple(shape) for name, shape in given.items()}, **shapes}
     sizes = fixed.symbol_values(shapes)
     bound = {
         name: tuple(index.bind_symbols(n, sizes) for n in shape) for name, shape in shapes.items()
@@ -230,14 +193,6 @@ def _describe(declared: Declared) -> TensorSpec:
     return describe_tensor(declared.name, nn.TensorType.of(declared.dtype, declared.shape or ()))
 
 
-def _declared_outputs(model: ModelProto, fixed: Specialization) -> tuple[TensorSpec, ...]:
-    """What the file says of the outputs. Where it says nothing, the dtype is `object`."""
-    infos = {info.name: info for info in (*model.graph.value_info, *model.graph.output)}
-
-    def describe(name: str) -> TensorSpec:
-        try:
-            return _describe(Declared.of(infos[name]))
-        except (KeyError, Error):
-            return TensorSpec(name, (), np.dtype(object))
-
-    return tuple(map(describe, fixed.outputs or [info.name for info in model.graph.output]))
+def _describe_output(name: str, declared: Declared | None) -> TensorSpec:
+    """Where the model says nothing of an output, its dtype is `object`."""
+    return _describe(declared) if declared else TensorSpec(name, (), np.dtype(object))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -13,14 +12,15 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
 from nnopt.dialects import index, nn
-from nnopt.dialects.dtypes import Array, DType
+from nnopt.dialects.dtypes import DType
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, building, constant
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import ModelError, UndeterminedError
 from nnopt.files import Watch, unwatched
+from nnopt.importers.cases import Declared, Form, Givens, Imported, item_name
 from nnopt.importers.knowledge import Knowledge
-from nnopt.importers.onnx.interface import Declared, Form, declared_inputs, item_name
+from nnopt.importers.onnx.interface import declared_inputs
 from nnopt.importers.onnx.operators import Operators
 from nnopt.importers.onnx.scope import Scope, Session
 from nnopt.importers.onnx.structure import check_names
@@ -46,26 +46,6 @@ def parse_model(data: bytes) -> ModelProto:
     if not model.HasField("graph"):
         raise ModelError("the bytes are incomplete, or are not an ONNX model: they hold no graph")
     return model
-
-
-@dataclass(frozen=True)
-class Givens:
-    """What is known of one call's inputs, for a model whose structure depends on them."""
-
-    forms: Mapping[str, Form] = field(default_factory=dict)
-    """An initializer that is named here becomes an input."""
-    constants: Mapping[str, Array] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Imported:
-    module: ModuleOp
-    lengths: Mapping[str, int | None]
-    """For each output that is not a tensor: the sequence's length, or None if it is absent.
-
-    The module has an output for each tensor of a sequence, named by `item_name`.
-    """
-    outputs: tuple[str, ...]
 
 
 def import_model(

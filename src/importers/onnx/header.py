@@ -8,7 +8,7 @@ import onnx
 
 from nnopt.dialects.dtypes import DType
 from nnopt.errors import Error
-from nnopt.importers.onnx.interface import Declared, declared_inputs
+from nnopt.importers.onnx.interface import declaration_of, declared_inputs
 
 
 def header_of(model: onnx.ModelProto) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def type_name(dtype: DType) -> str:
 
 def _describe(info: onnx.ValueInfoProto) -> list[Any]:
     try:
-        declared = Declared.of(info)
+        declared = declaration_of(info)
     except Error:
         return [_text(info.name), [], None]
     name = type_name(declared.dtype)

@@ -1,0 +1,45 @@
+"""An ONNX model as a family of modules, one for each case."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnx import ModelProto
+
+from nnopt.dialects.nn.signature import Specialization
+from nnopt.errors import Error
+from nnopt.files import Watch
+from nnopt.importers.cases import Declared, Family, Givens, Imported
+from nnopt.importers.onnx.graph import import_model
+from nnopt.importers.onnx.interface import declaration_of, declared_inputs
+
+
+@dataclass(frozen=True)
+class OnnxFamily(Family):
+    model: ModelProto
+    path: Path | None
+    fixed: Specialization
+    watch: Watch
+
+    def inputs(self) -> list[Declared]:
+        return declared_inputs(self.model)
+
+    def outputs(self) -> dict[str, Declared | None]:
+        graph = self.model.graph
+        infos = {info.name: info for info in (*graph.value_info, *graph.output)}
+
+        def declared(name: str) -> Declared | None:
+            try:
+                return declaration_of(infos[name])
+            except (KeyError, Error):
+                return None
+
+        return {x: declared(x) for x in self.fixed.outputs or [x.name for x in graph.output]}
+
+    def case(self, givens: Givens) -> Imported:
+        return import_model(self.model, self.path, self.fixed, givens, self.watch)
+
+    def apart_from(self, source: object) -> OnnxFamily:
+        return replace(self, model=copy.deepcopy(self.model)) if self.model is source else self
