@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from abc import ABC
 from collections.abc import Sequence
+from functools import cache
 from typing import ClassVar
 
+import numpy as np
 from xdsl.irdl import irdl_op_definition, operand_def, prop_def
 
-from nnopt.dialects.dtypes import I64
+from nnopt.dialects.dtypes import F64, I64
 from nnopt.dialects.formula import Checked, Literal, Scalar, Source, apply
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType
@@ -264,6 +266,38 @@ class SigmoidOp(UnaryOp):
     def scalar(self, *args: Scalar) -> Scalar:
         # Where exp overflows to infinity the quotient is zero, which is the right limit.
         return 1 / (1 + apply("exp", -args[0]))
+
+
+@irdl_op_definition
+class ErfcOp(UnaryOp):
+    """1 - erf(x), but accurate where that is tiny."""
+
+    name = "nn.erfc"
+
+    def scalar(self, *args: Scalar) -> Scalar:
+        (x,) = args
+        t = 2 / (2 + abs(x))
+        centred = 2 * t - 1
+        leading, *rest = _erfc_exponent(degree=24 if x.dtype == F64 else 10)
+        exponent: Scalar = Literal(x.dtype, leading)
+        for coefficient in rest:
+            exponent = apply("fma", exponent, centred, coefficient)
+        tail = t * apply("exp", exponent - x * x)
+        return apply("select", x < 0, 2 - tail, tail)
+
+
+@cache
+def _erfc_exponent(degree: int) -> list[float]:
+    """p, highest power first, such that erfc(x) = t exp(p(2t - 1) - x^2) with t = 2 / (2 + x)."""
+
+    def exponent(centred: float) -> float:
+        t = (centred + 1) / 2
+        x = 2 / t - 2
+        return math.log(math.erfc(x) / t) + x * x
+
+    # At the lower end x is 26, where erfc is about to vanish even in float64.
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(exponent), degree, domain=[-6 / 7, 1])
+    return [float(c) for c in fit.convert(kind=np.polynomial.Polynomial).coef[::-1]]
 
 
 @irdl_op_definition

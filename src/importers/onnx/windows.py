@@ -53,11 +53,7 @@ def sliding_window(
     window = stated_window(image, shape, auto_pad, pads, strides, dilations)
     if auto_pad not in SAME:
         return window
-    totals = [
-        index.maximum(window.reach(axis, index.ceil_div(size, window.strides[axis])) - size, 0)
-        for axis, size in enumerate(image[2:])
-    ]
-    return replace(window, pads=split_padding(totals, auto_pad))
+    return replace(window, pads=split_padding(window.padding_to_cover(image[2:]), auto_pad))
 
 
 def split_padding(totals: Sequence[Index], auto_pad: str) -> Shape:

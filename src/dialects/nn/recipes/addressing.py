@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F64, I64, U64
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.nn.builder import Tensor, build, constant, full, iota, size_value, where
+from nnopt.dialects.nn.builder import (
+    Tensor,
+    build,
+    concat,
+    constant,
+    full,
+    iota,
+    size_value,
+    sizes,
+    where,
+)
 from nnopt.dialects.nn.control_builder import as_size
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
@@ -16,6 +26,11 @@ from nnopt.errors import ModelError
 def coordinate(shape: Shape, axis: int) -> Tensor:
     """Each element's position on one axis, shaped to broadcast against `shape`."""
     return iota(shape[axis]).along(axis, len(shape))
+
+
+def diagonal_numbers(shape: Shape) -> Tensor:
+    """How far above the main diagonal each element of a matrix lies."""
+    return coordinate(shape, 1) - coordinate(shape, 0)
 
 
 def checked(positions: Tensor, extent: Index) -> Tensor:
@@ -68,6 +83,38 @@ def take_along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     return x.reshape([x.size]).take(offsets_along(positions, x.shape, x.axis(axis)))
 
 
+def addressed_slices(
+    data: Tensor,
+    indices: Tensor,
+    length: int,
+    batch_dims: int,
+    check: Callable[[Tensor, Index], Tensor],
+) -> tuple[Tensor, Tensor]:
+    """`data` as a list of slices, and the place in it that each tuple of `length` indices names."""
+    depth = batch_dims + length
+    if depth > data.rank:
+        raise ModelError(f"the indices address {depth} axes, but the data has {data.rank}")
+    tuples: Shape = (*data.shape[:batch_dims], *indices.shape[batch_dims:-1])
+    indices = with_shape(indices, (*tuples, length), "indices")
+    coordinates = [coordinate(tuples, axis) for axis in range(batch_dims)] + [
+        check(indices.narrow(len(tuples), n, 1).reshape(tuples), data.shape[batch_dims + n])
+        for n in range(length)
+    ]
+    slices = data.reshape([index.product(data.shape[:depth]), *data.shape[depth:]])
+    return slices, offsets(coordinates, data.shape[:depth]).broadcast(tuples)
+
+
+def reversed_prefixes(x: Tensor, lengths: Tensor, time_axis: int) -> Tensor:
+    """The first two axes are time and batch, in either order. Each sequence has its own length."""
+    plane, batch_axis = x.shape[:2], 1 - time_axis
+    lengths = with_shape(lengths, [plane[batch_axis]], "sequence lengths")
+    lengths = checked_from_start(lengths, plane[time_axis] + 1).along(batch_axis, 2)
+    at = [coordinate(plane, axis) for axis in (0, 1)]
+    time = at[time_axis]
+    at[time_axis] = where(time < lengths, lengths - 1 - time, time)
+    return x.reshape([index.product(plane), *x.shape[2:]]).take(offsets(at, plane))
+
+
 def scatter(x: Tensor, positions: Tensor, updates: Tensor, combine: str = "replace") -> Tensor:
     return build(nn.ScatterOp, x, positions, updates, combine=combine)
 
@@ -92,6 +139,16 @@ def running(x: Tensor, combine: str = "add", axis: int = 0) -> Tensor:
     return build(nn.CumulativeOp, x, combine=combine, axis=x.axis(axis))
 
 
+def accumulated(x: Tensor, combine: str, axis: int, exclusive: bool, reverse: bool) -> Tensor:
+    """Running sums or products, which may leave out the element itself, or run backwards."""
+    terms = x.flip(axis) if reverse else x
+    if exclusive:
+        first = full(nn.replaced(x.shape, axis, 1), 0 if combine == "add" else 1, x.dtype)
+        terms = concat([first, terms], axis).narrow(axis, 0, x.shape[axis])
+    totals = running(terms, combine, axis)
+    return totals.flip(axis) if reverse else totals
+
+
 def true_positions(mask: Tensor, count: Index | None = None) -> Tensor:
     """The row-major offsets at which `mask` is true, in order. Give their `count` if known."""
     flat = mask.reshape([mask.size])
@@ -101,3 +158,14 @@ def true_positions(mask: Tensor, count: Index | None = None) -> Tensor:
     # The false elements all go to one spare place at the end.
     places = where(flat, running(ones) - 1, size_value(count))
     return scatter(full([count + 1], 0, I64), places, iota(mask.size)).narrow(0, 0, count)
+
+
+def true_coordinates(mask: Tensor) -> Tensor:
+    """Where `mask` is true, as [axis, element]."""
+    found = true_positions(mask)
+    if mask.rank == 0:
+        return full([0, found.size], 0, I64)
+    if mask.rank == 1:
+        return found.unsqueeze([0])
+    column = (mask.rank, 1)
+    return found / sizes(index.row_major_strides(mask.shape), column) % sizes(mask.shape, column)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, F64, I64, DType
 from nnopt.dialects.index import Index
-from nnopt.dialects.nn.builder import Tensor, build, iota, maximum, size_value, where
+from nnopt.dialects.nn.builder import Tensor, build, equal, exp, iota, maximum, size_value, where
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,48 @@ class Cubic:
         return where(distance >= 2, 0, where(distance >= 1, far, near))
 
 
-Filter = Linear | Cubic
+@dataclass(frozen=True)
+class Mitchell:
+    """Mitchell and Netravali's cubic, with both parameters at a third."""
+
+    radius = 2
+
+    def weigh(self, distance: Tensor) -> Tensor:
+        near = (7 / 6 * distance - 2) * distance * distance + 8 / 9
+        far = ((-7 / 18 * distance + 2) * distance - 10 / 3) * distance + 16 / 9
+        return where(distance >= 2, 0, where(distance >= 1, far, near))
+
+
+@dataclass(frozen=True)
+class Box:
+    radius = 1
+
+    def weigh(self, distance: Tensor) -> Tensor:
+        return where(equal(distance, 0.5), 0.5, (distance < 0.5).cast(distance.dtype))
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """With a standard deviation of half a cell, and cut off at three of those."""
+
+    radius = 2
+
+    def weigh(self, distance: Tensor) -> Tensor:
+        return where(distance >= 1.5, 0, exp(-2 * distance * distance))
+
+
+@dataclass(frozen=True)
+class Lanczos:
+    radius: int
+
+    def weigh(self, distance: Tensor) -> Tensor:
+        angle = math.pi * distance
+        waves = build(nn.SinOp, angle) * build(nn.SinOp, angle / self.radius)
+        inside = where(distance <= 1e-3, 1, self.radius * waves / (angle * angle))
+        return where(distance > self.radius, 0, inside)
+
+
+Filter = Linear | Cubic | Mitchell | Box | Gaussian | Lanczos
 
 
 def taps_around(

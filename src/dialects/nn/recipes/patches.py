@@ -10,7 +10,7 @@ from typing import Any
 
 from nnopt.dialects import index
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.nn.builder import Tensor, full, iota, size_value, where
+from nnopt.dialects.nn.builder import Tensor, equal, full, iota, size_value, where
 from nnopt.dialects.nn.recipes.addressing import offsets, scatter
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
@@ -46,6 +46,13 @@ class Window:
 
     def padding(self, axis: int) -> Index:
         return self.pads[axis] + self.pads[self.rank + axis]
+
+    def padding_to_cover(self, space: Shape) -> Shape:
+        """On each axis, the padding with which there is a window for every stride of the image."""
+        return tuple(
+            index.maximum(self.reach(axis, index.ceil_div(size, self.strides[axis])) - size, 0)
+            for axis, size in enumerate(space)
+        )
 
     def counts(self, space: Shape) -> Shape:
         """How many windows fit along each axis of an image."""
@@ -103,3 +110,12 @@ def add_patches(patches: Tensor, window: Window, space: Shape) -> Tensor:
     empty = full([area + 1, batch, channels], 0, patches.dtype)
     sums = scatter(empty, window.cells(patches.shape[:rank], space), patches, "add")
     return sums.narrow(0, 0, area).transpose([1, 2, 0]).reshape([batch, channels, *space])
+
+
+def find_peaks(x: Tensor, peaks: Tensor, window: Window) -> Tensor:
+    """The offset in its plane of each window's first peak, or the area if it is all padding."""
+    planes = merge_last(x, window.rank)
+    cells, area = window.cells(peaks.shape[2:], x.shape[2:]), size_value(planes.shape[2])
+    values = planes.take(cells, 2)
+    is_peak = equal(values, peaks.unsqueeze([-1])) | ~equal(values, values)
+    return where(is_peak & (cells >= 0), cells, area).reduce("min", [-1]).squeeze([-1])

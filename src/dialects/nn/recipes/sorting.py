@@ -95,6 +95,14 @@ def first_in_order(keys: Tensor, count: Index) -> Tensor:
     return take_along(chosen, sorted_order(take_along(keys, chosen, 1)), 1)
 
 
+def extremes_of_rows(x: Tensor, count: Index, largest: bool) -> list[Tensor]:
+    """The `count` largest or smallest elements along the last axis, and their positions."""
+    *outer, length = x.shape
+    rows = x.reshape([index.product(outer), length])
+    positions = first_in_order(sort_keys(rows, descending=largest), count)
+    return [found.reshape([*outer, count]) for found in (take_along(rows, positions, 1), positions)]
+
+
 def _smallest_unsorted(keys: Tensor, count: Index) -> Tensor:
     """The positions of each row's `count` smallest keys, from left to right."""
     rows, length = keys.shape
@@ -128,6 +136,15 @@ def distinct_rows(keys: Tensor, ascending: bool) -> tuple[Tensor, Tensor]:
         return firsts, groups
     is_first = scatter(full(position.shape, False, BOOL), order, starts_run)
     return true_positions(is_first, firsts.size), _numbered(is_first).take(firsts).take(groups)
+
+
+def distinct_slices(x: Tensor, axis: int, ascending: bool) -> list[Tensor]:
+    """The distinct slices, the two results of `distinct_rows`, and how often each occurs."""
+    slices = x.move_axis(axis, 0)
+    rows = slices.reshape([slices.shape[0], index.product(slices.shape[1:])])
+    firsts, groups = distinct_rows(sort_keys(rows), ascending)
+    counts = scatter(full(firsts.shape, 0, I64), groups, full(groups.shape, 1, I64), "add")
+    return [x.take(firsts, axis), firsts, groups, counts]
 
 
 def _lexicographic_order(keys: Tensor) -> Tensor:

@@ -32,6 +32,11 @@ class Boxes:
     bottom: Tensor
     right: Tensor
 
+    @staticmethod
+    def between(y1: Tensor, x1: Tensor, y2: Tensor, x2: Tensor) -> Boxes:
+        """From any two opposite corners."""
+        return Boxes(minimum(y1, y2), minimum(x1, x2), maximum(y1, y2), maximum(x1, x2))
+
     @property
     def area(self) -> Tensor:
         return maximum(self.bottom - self.top, 0) * maximum(self.right - self.left, 0)

@@ -12,13 +12,12 @@ from nnopt.dialects.nn.builder import (
     build,
     constant,
     equal,
-    exp,
     full,
     maximum,
     minimum,
     where,
 )
-from nnopt.dialects.nn.control_builder import repeat
+from nnopt.dialects.nn.recipes.arithmetic import floor_remainder, integer_power, sign, softplus
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, Takes, converts
 from nnopt.importers.onnx.values import Value
@@ -134,46 +133,23 @@ def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
     return where(in_range, x << count if direction == "LEFT" else x >> count, 0)
 
 
-@converts("Sign")
-def sign(x: Tensor) -> Tensor:
-    return where(equal(x, x), (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype), x)
+converts("Sign")(sign)
+converts("Softplus")(softplus)
 
 
 @converts("Pow")
 def power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
     if base.dtype.kind in "iu" and exponent.dtype.kind in "iu":
-        return _integer_power(node, base, exponent)
+        return integer_power(base, exponent, node.peek(exponent))
     dtype = base.dtype if base.dtype.kind == "f" else F64
     return build(nn.PowOp, base.cast(dtype), exponent.cast(dtype)).cast(base.dtype)
-
-
-def _integer_power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
-    """By repeated squaring, because float64 is not exact above 2^53. Overflow wraps."""
-
-    def step(_: Tensor, product: Tensor, square: Tensor, bits: Tensor) -> list[Tensor]:
-        return [where(equal(bits & 1, 1), product * square, product), square * square, bits >> 1]
-
-    known = node.peek(exponent)
-    rounds = 8 * exponent.dtype.itemsize
-    if known is not None and known.min(initial=0) == 0:
-        rounds = int(known.max(initial=1)).bit_length()
-    shape = (base + exponent.cast(base.dtype)).shape
-    product, *_ = repeat(rounds, [full(shape, 1, base.dtype), base, exponent], step)
-    # A negative power rounds to zero unless the base is 1 or -1, where only its parity matters.
-    return where((exponent >= 0) | equal(abs(base), 1), product, 0)
 
 
 @converts("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     if fmod not in (0, 1):
         raise ModelError(f"fmod must be 0 or 1, not {fmod}")
-    remainder = a % b
-    if fmod or a.dtype.kind == "u":
-        return remainder
-    # Without fmod the result has the divisor's sign, even if it is zero.
-    wrong_side = where(b < 0, remainder > 0, remainder < 0)
-    remainder = where(wrong_side, remainder + b, remainder)
-    return where(b < 0, -abs(remainder), abs(remainder)) if a.dtype.kind == "f" else remainder
+    return a % b if fmod else floor_remainder(a, b)
 
 
 @converts("IsNaN")
@@ -260,12 +236,6 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 @converts("HardSwish")
 def hard_swish(x: Tensor) -> Tensor:
     return x * hard_sigmoid(x, alpha=1 / 6)
-
-
-@converts("Softplus")
-def softplus(x: Tensor) -> Tensor:
-    # log(1 + exp(x)) overflows for large x; this form does not.
-    return maximum(x, 0) + build(nn.Log1pOp, exp(-abs(x)))
 
 
 @converts("Gelu")

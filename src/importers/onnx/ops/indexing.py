@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import BOOL, F64, I64, Number, widened
-from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import (
     Tensor,
     build,
-    concat,
     constant,
     equal,
-    full,
     iota,
     size_value,
     where,
 )
 from nnopt.dialects.nn.recipes.addressing import (
+    accumulated,
+    addressed_slices,
     checked,
     checked_from_start,
     coordinate,
+    diagonal_numbers,
     offsets,
     offsets_along,
-    running,
+    reversed_prefixes,
     scatter,
     scatter_mean,
     take_along,
@@ -47,17 +47,7 @@ def _addressed_slices(
     if not 0 <= batch_dims < indices.rank:
         raise ModelError(f"the indices must have a rank above batch_dims, which is {batch_dims}")
     (length,) = node.static(indices.shape[-1:], "length of an index tuple")
-    depth = batch_dims + length
-    if depth > data.rank:
-        raise ModelError(f"the indices address {depth} axes, but the data has {data.rank}")
-    tuples: Shape = (*data.shape[:batch_dims], *indices.shape[batch_dims:-1])
-    indices = with_shape(indices, (*tuples, length), "indices")
-    coordinates = [coordinate(tuples, axis) for axis in range(batch_dims)] + [
-        checked(indices.narrow(len(tuples), n, 1).reshape(tuples), data.shape[batch_dims + n])
-        for n in range(length)
-    ]
-    slices = data.reshape([index.product(data.shape[:depth]), *data.shape[depth:]])
-    return slices, offsets(coordinates, data.shape[:depth]).broadcast(tuples)
+    return addressed_slices(data, indices, length, batch_dims, checked)
 
 
 @converts("GatherND", takes=Takes.NARROW)
@@ -134,13 +124,7 @@ def reverse_sequence(
 ) -> Tensor:
     if {batch_axis, time_axis} != {0, 1} or x.rank < 2:
         raise ModelError("the batch and time axes must be the input's first two, in either order")
-    plane = x.shape[:2]
-    lengths = with_shape(sequence_lens, [plane[batch_axis]], "sequence lengths")
-    lengths = checked_from_start(lengths, plane[time_axis] + 1).along(batch_axis, 2)
-    at = [coordinate(plane, axis) for axis in (0, 1)]
-    time = at[time_axis]
-    at[time_axis] = where(time < lengths, lengths - 1 - time, time)
-    return x.reshape([index.product(plane), *x.shape[2:]]).take(offsets(at, plane))
+    return reversed_prefixes(x, sequence_lens, time_axis)
 
 
 @converts("CumSum", "CumProd")
@@ -150,19 +134,8 @@ def accumulate(
     axes = node.ints(axis_input, "axis")
     if len(axes) != 1:
         raise ModelError("the axis must be a single number")
-    axis = x.axis(axes[0])
-    combine, neutral = ("add", 0) if node.op_type == "CumSum" else ("mul", 1)
-    terms = x.flip(axis) if reverse else x
-    if exclusive:
-        first = full(nn.replaced(x.shape, axis, 1), neutral, x.dtype)
-        terms = concat([first, terms], axis).narrow(axis, 0, x.shape[axis])
-    totals = running(terms, combine, axis)
-    return totals.flip(axis) if reverse else totals
-
-
-def _diagonal_numbers(shape: Shape) -> Tensor:
-    """How far above the main diagonal each element of a matrix lies."""
-    return coordinate(shape, 1) - coordinate(shape, 0)
+    combine = "add" if node.op_type == "CumSum" else "mul"
+    return accumulated(x, combine, x.axis(axes[0]), bool(exclusive), bool(reverse))
 
 
 @converts("Trilu", takes=Takes.NARROW)
@@ -170,7 +143,7 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     if x.rank < 2:
         raise ModelError("the input must have a rank of at least 2")
     limit: Tensor | Number = 0 if k is None else k.reshape(()).cast(I64)
-    diagonal = _diagonal_numbers(x.shape[-2:])
+    diagonal = diagonal_numbers(x.shape[-2:])
     return where(diagonal >= limit if upper else diagonal <= limit, x, 0)
 
 
@@ -178,7 +151,7 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     if x.rank != 2:
         raise ModelError("the input must be a matrix")
-    on_diagonal = equal(_diagonal_numbers(x.shape), k)
+    on_diagonal = equal(diagonal_numbers(x.shape), k)
     return on_diagonal.cast(x.dtype if dtype is None else element_type(dtype))
 
 

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.nn.builder import Tensor, build, constant, size_value
-from nnopt.dialects.nn.control_builder import as_size
-from nnopt.dialects.nn.recipes.padding import Border, pad_from_border, pad_with
-from nnopt.dialects.syntax import listed
+from nnopt.dialects.nn.builder import Tensor, build, constant
+from nnopt.dialects.nn.recipes.padding import Border, pad_from_border
 from nnopt.errors import ModelError
+from nnopt.importers.extents import filled_around, with_plain_sizes
 from nnopt.importers.onnx.registry import Node, converts
 
 _BORDERS: dict[str, Border] = {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}
@@ -35,11 +34,7 @@ def _pad(node: Node, x: Tensor, pads: Shape, mode: str, fill: Tensor | None) -> 
         raise ModelError(f"'{mode}' is not a mode of padding")
     if fill is None or fill.size == 0:
         return build(nn.PadOp, x, pads=pads)
-    if index.at_most(2, fill.size):
-        raise ModelError(f"the padding value must be a scalar, not of shape {listed(fill.shape)}")
-    if (known := node.peek(fill)) is None:
-        return pad_with(x, pads, fill.reshape(()))
-    return build(nn.PadOp, x, pads=pads, fill=known.item())
+    return filled_around(node, x, pads, fill)
 
 
 @converts("Pad")
@@ -63,22 +58,8 @@ def pad_by_inputs(
     chosen = range(x.rank) if axes is None else node.ints(axes, "axes")
     widths = _on_every_axis(x, chosen, node.sizes(pads, "pads", signed=True))
     if node.knowledge.values[pads.value] is None:
-        widths = _with_plain_sizes(x, widths)
+        widths = with_plain_sizes(x, widths)
     return _pad(node, x, widths, mode, value)
-
-
-def _with_plain_sizes(x: Tensor, pads: Shape) -> Shape:
-    """The same pads, written so that a size which depends on data is one symbol.
-
-    As sums of many symbols, the sizes would multiply out to hundreds of terms.
-    """
-
-    def after(before: Index, length: Index, stated: Index) -> Index:
-        if not index.symbols(before, stated):
-            return stated
-        return as_size(size_value(before + length + stated), "size") - before - length
-
-    return (*pads[: x.rank], *map(after, pads, x.shape, pads[x.rank :]))
 
 
 @converts("CenterCropPad")

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Shape
-from nnopt.dialects.nn.builder import Tensor, build, equal, full, iota, size_value, sqrt, where
+from nnopt.dialects.nn.builder import Tensor, build, full, iota, size_value, sqrt, where
 from nnopt.dialects.nn.recipes.addressing import checked_from_start, offsets, scatter, with_shape
-from nnopt.dialects.nn.recipes.patches import OUTSIDE, Window, merge_last
+from nnopt.dialects.nn.recipes.patches import OUTSIDE, Window, find_peaks
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, converts
 from nnopt.importers.onnx.windows import Ints, sliding_window, stated_window
@@ -69,19 +69,10 @@ def max_pool(
     if len(node.outputs) < 2:
         return [peaks]
     area = size_value(index.product(space))
-    found = _find_peaks(x, peaks, window)
+    found = find_peaks(x, peaks, window)
     planes = iota(x.shape[0] * x.shape[1]).reshape([*x.shape[:2], *[1] * window.rank])
     indices = planes * area + (_column_major(found, space) if storage_order else found)
     return [peaks, where(found < area, indices, OUTSIDE)]
-
-
-def _find_peaks(x: Tensor, peaks: Tensor, window: Window) -> Tensor:
-    """The offset in its plane of each window's first peak, or the area if it is all padding."""
-    planes = merge_last(x, window.rank)
-    cells, area = window.cells(peaks.shape[2:], x.shape[2:]), size_value(planes.shape[2])
-    values = planes.take(cells, 2)
-    is_peak = equal(values, peaks.unsqueeze([-1])) | ~equal(values, values)
-    return where(is_peak & (cells >= 0), cells, area).reduce("min", [-1]).squeeze([-1])
 
 
 def _column_major(row_major: Tensor, space: Shape) -> Tensor:

@@ -6,17 +6,21 @@ compilation, but is not that of any other ONNX runtime.
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 
-from nnopt.dialects.dtypes import BOOL, F32, F64, I32, I64, DType, widened
+from nnopt.dialects.dtypes import BOOL, F32, I32, I64, DType, widened
 from nnopt.dialects.index import Shape
-from nnopt.dialects.nn.builder import Tensor, constant, exp, full, minimum, where
+from nnopt.dialects.nn.builder import Tensor, constant, full, minimum, where
 from nnopt.dialects.nn.control_builder import choose
-from nnopt.dialects.nn.recipes.addressing import checked, running
-from nnopt.dialects.nn.recipes.random_numbers import normal, random_key, uniform
+from nnopt.dialects.nn.recipes.random_numbers import (
+    categorical,
+    normal,
+    random_key,
+    seed_of,
+    uniform,
+)
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, Takes, converts
 from nnopt.importers.onnx.tensors import element_type
@@ -24,9 +28,7 @@ from nnopt.importers.onnx.tensors import element_type
 
 def _key(node: Node, seed: float | None) -> Tensor:
     # Names of nodes may repeat, but those of their outputs do not.
-    identity = repr((node.name, node.outputs) if seed is None else seed)
-    digest = hashlib.blake2b(identity.encode(), digest_size=8).digest()
-    return random_key(int.from_bytes(digest, "little"), node.iterations)
+    return random_key(seed_of((node.name, node.outputs) if seed is None else seed), node.iterations)
 
 
 def _result_type(
@@ -101,12 +103,7 @@ def multinomial(
     result = I32 if dtype is None else element_type(dtype)
     if logits.rank != 2 or result not in (I32, I64):
         raise ModelError("the input must be a matrix, and the result int32 or int64")
-    batch, classes = logits.shape
-    bounds = running(exp(logits.cast(F64) - logits.reduce("max", [1]).cast(F64)), axis=1)
-    total = bounds.reduce("max", [1])
-    drawn = uniform(_key(node, seed), (batch, sample_size), F64) * total
-    passed = bounds.unsqueeze([1]) <= drawn.unsqueeze([2])
-    return checked(passed.cast(I64).reduce("sum", [2]).squeeze([2]), classes).cast(result)
+    return categorical(_key(node, seed), logits, sample_size).cast(result)
 
 
 @converts("Dropout", takes=Takes.NARROW)

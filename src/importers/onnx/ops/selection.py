@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, I64
-from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import (
     Tensor,
     constant,
@@ -13,23 +12,24 @@ from nnopt.dialects.nn.builder import (
     maximum,
     minimum,
     size_value,
-    sizes,
     stack,
 )
-from nnopt.dialects.nn.control_builder import as_size, repeat
+from nnopt.dialects.nn.control_builder import repeat
 from nnopt.dialects.nn.recipes.addressing import (
     checked,
-    checked_from_start,
     coordinate,
-    scatter,
-    take_along,
+    true_coordinates,
     true_positions,
     with_shape,
 )
 from nnopt.dialects.nn.recipes.extremes import position_of_extreme
-from nnopt.dialects.nn.recipes.sorting import distinct_rows, first_in_order, sort_keys
+from nnopt.dialects.nn.recipes.sorting import (
+    distinct_slices,
+    extremes_of_rows,
+)
 from nnopt.dialects.nn.recipes.suppression import Boxes, suppress
 from nnopt.errors import ModelError
+from nnopt.importers.extents import count_up_to
 from nnopt.importers.onnx.registry import Node, Takes, converts
 
 
@@ -59,13 +59,7 @@ def hardmax_over_trailing_axes(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @converts("NonZero")
 def non_zero(x: Tensor) -> Tensor:
-    found = true_positions(x.cast(BOOL))
-    if x.rank == 0:
-        return full([0, found.size], 0, I64)
-    if x.rank == 1:
-        return found.unsqueeze([0])
-    column = (x.rank, 1)
-    return found / sizes(index.row_major_strides(x.shape), column) % sizes(x.shape, column)
+    return true_coordinates(x.cast(BOOL))
 
 
 @converts("Compress", takes=Takes.NARROW)
@@ -90,34 +84,15 @@ def top_k(
 ) -> list[Tensor]:
     # Without `sorted` any order will do, so the results are always sorted.
     x = x.move_axis(axis, -1)
-    *outer, length = x.shape
-    entries = node.entries(k_input or ([] if k is None else [k]), "k")
-    if len(entries) != 1:
-        raise ModelError("k must be a single number")
-    count = _count_up_to(entries[0], length)
-    rows = x.reshape([index.product(outer), length])
-    positions = first_in_order(sort_keys(rows, descending=bool(largest)), count)
-    results = (take_along(rows, positions, 1), positions)
-    return [result.reshape([*outer, count]).move_axis(-1, axis) for result in results]
-
-
-def _count_up_to(k: Index | Tensor, length: Index) -> Index:
-    if isinstance(k, Tensor):
-        return as_size(checked_from_start(k, length + 1), "k")
-    if index.at_most(k, -1) or index.at_most(length + 1, k):
-        raise ModelError(f"k is {k}, but the axis has {length} elements")
-    return k
+    count = count_up_to(node, k_input or ([] if k is None else [k]), x.shape[-1])
+    return [result.move_axis(-1, axis) for result in extremes_of_rows(x, count, bool(largest))]
 
 
 @converts("Unique", takes=Takes.NARROW)
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
     if axis is None:
         x, axis = x.reshape([x.size]), 0
-    slices = x.move_axis(axis, 0)
-    rows = slices.reshape([slices.shape[0], index.product(slices.shape[1:])])
-    firsts, groups = distinct_rows(sort_keys(rows), ascending=bool(sorted))
-    counts = scatter(full(firsts.shape, 0, I64), groups, full(groups.shape, 1, I64), "add")
-    return [x.take(firsts, axis), firsts, groups, counts]
+    return distinct_slices(x, axis, ascending=bool(sorted))
 
 
 @converts("NonMaxSuppression")
@@ -158,8 +133,7 @@ def non_max_suppression(
 def _read_boxes(boxes: Tensor, center_point_box: int) -> Boxes:
     columns = [boxes.narrow(2, column, 1).squeeze([2]) for column in range(4)]
     if center_point_box == 0:
-        y1, x1, y2, x2 = columns  # Any two opposite corners.
-        return Boxes(minimum(y1, y2), minimum(x1, x2), maximum(y1, y2), maximum(x1, x2))
+        return Boxes.between(*columns)
     if center_point_box == 1:
         x, y, width, height = columns
         return Boxes(y - height / 2, x - width / 2, y + height / 2, x + width / 2)
