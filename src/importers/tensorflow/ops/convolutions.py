@@ -1,0 +1,142 @@
+"""Convolutions: ordinary, depthwise and transposed. Filters are [*window, input, output]."""
+
+from __future__ import annotations
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.index import Index
+from nnopt.dialects.nn.builder import Tensor
+from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.dialects.nn.recipes.patches import merge_last
+from nnopt.dialects.nn.recipes.transposed_convolution import transposed_convolution
+from nnopt.dialects.syntax import listed
+from nnopt.errors import ModelError
+from nnopt.importers.tensorflow.arguments import Ints, require_rank
+from nnopt.importers.tensorflow.registry import Node, converts
+from nnopt.importers.tensorflow.windows import Layout
+
+
+def _filters_first(filters: Tensor) -> Tensor:
+    return filters.transpose([filters.rank - 1, filters.rank - 2, *range(filters.rank - 2)])
+
+
+def _as_groups_of_one(filters: Tensor) -> Tensor:
+    """Depthwise filters end in a channel and a multiplier, which together number the outputs."""
+    require_rank(filters, 4, "filter")
+    return merge_last(filters, 2).unsqueeze([2])
+
+
+def _groups(node: Node, channels: Index, filters: Tensor) -> int:
+    depth = filters.shape[-2]
+    if channels == depth:
+        return 1
+    channels, depth = node.static([channels, depth], "number of channels")
+    if depth == 0 or channels % depth or not channels:
+        raise ModelError(f"the filter expects {depth} input channels, but the input has {channels}")
+    return channels // depth
+
+
+@converts("Conv2D", "Conv3D", ignores=["use_cudnn_on_gpu"])
+def convolution(
+    node: Node,
+    x: Tensor,
+    filters: Tensor,
+    *,
+    strides: Ints,
+    padding: str,
+    data_format: str,
+    dilations: Ints,
+    explicit_paddings: Ints = (),
+) -> Tensor:
+    layout = Layout.of(x, data_format)
+    require_rank(filters, x.rank, "filter")
+    window = layout.window(
+        x.shape, filters.shape[:-2], strides, padding, dilations, explicit_paddings
+    )
+    groups = _groups(node, x.shape[layout.channel_axis], filters)
+    return layout.slide(nn.ConvOp, window, x, _filters_first(filters), groups=groups)
+
+
+@converts("DepthwiseConv2dNative")
+def depthwise_convolution(
+    node: Node,
+    x: Tensor,
+    filters: Tensor,
+    *,
+    strides: Ints,
+    padding: str,
+    data_format: str,
+    dilations: Ints,
+    explicit_paddings: Ints,
+) -> Tensor:
+    layout, grouped = Layout.of(x, data_format), _as_groups_of_one(filters)
+    window = layout.window(
+        x.shape, filters.shape[:2], strides, padding, dilations, explicit_paddings
+    )
+    (groups,) = node.static(filters.shape[2:3], "number of channels")
+    return layout.slide(nn.ConvOp, window, x, _filters_first(grouped), groups=groups)
+
+
+@converts("Conv", ignores=["groups"])
+def convolution_of_any_rank(
+    node: Node,
+    x: Tensor,
+    filters: Tensor,
+    *,
+    strides: Ints,
+    padding: str,
+    data_format: str,
+    dilations: Ints,
+    explicit_paddings: Ints,
+    batch_dims: int,
+) -> Tensor:
+    """The number of groups follows from the shapes."""
+    if batch_dims < 0 or filters.rank < 3 or x.rank != batch_dims + filters.rank - 1:
+        raise ModelError(
+            f"a filter of shape {listed(filters.shape)} does not suit an input of shape {listed(x.shape)}"
+        )
+    batch, layout = x.shape[:batch_dims], Layout(filters.rank, data_format == "CHANNELS_LAST")
+    x = x.reshape([index.product(batch), *x.shape[batch_dims:]])
+    window = layout.window(
+        x.shape, filters.shape[:-2], strides, padding, dilations, explicit_paddings
+    )
+    groups = _groups(node, x.shape[layout.channel_axis], filters)
+    result = layout.slide(nn.ConvOp, window, x, _filters_first(filters), groups=groups)
+    return result.reshape([*batch, *result.shape[1:]])
+
+
+@converts(
+    "Conv2DBackpropInput",
+    "Conv3DBackpropInputV2",
+    "DepthwiseConv2dNativeBackpropInput",
+    ignores=["use_cudnn_on_gpu"],
+)
+def transposed(
+    node: Node,
+    input_sizes: Tensor,
+    filters: Tensor,
+    x: Tensor,
+    *,
+    strides: Ints,
+    padding: str,
+    data_format: str,
+    dilations: Ints,
+    explicit_paddings: Ints = (),
+) -> Tensor:
+    """The attributes are those of the convolution that leads from the result to `x`."""
+    layout = Layout.of(x, data_format)
+    require_rank(filters, x.rank, "filter")
+    shape = tuple(node.sizes(input_sizes, "shape of the result"))
+    if len(shape) == x.rank - 2:  # Only the spatial sizes are given.
+        depth = filters.shape[-2]
+        shape = (x.shape[0], *shape, depth) if layout.channels_last else (x.shape[0], depth, *shape)
+    if len(shape) != x.rank:
+        raise ModelError(f"the result must have rank {x.rank}, not the shape {listed(shape)}")
+    if node.op_type.startswith("Depthwise"):
+        filters = _as_groups_of_one(filters)
+    kernel = tuple(node.static(filters.shape[:-2], "shape of the window"))
+    window = layout.window(shape, kernel, strides, padding, dilations, explicit_paddings)
+    space, groups = shape[layout.space], _groups(node, shape[layout.channel_axis], filters)
+    expected = [shape[0], filters.shape[-1], *window.counts(space)]
+    x = with_shape(x.move_axis(layout.channel_axis, 1), expected, "input, with channels first,")
+    result = transposed_convolution(x, _filters_first(filters), None, window, groups, space)
+    return result.move_axis(1, layout.channel_axis)

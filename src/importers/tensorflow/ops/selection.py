@@ -1,0 +1,152 @@
+"""Ops that pick elements out by their values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from nnopt.dialects import index
+from nnopt.dialects.dtypes import BOOL, F32, F64, I32, I64
+from nnopt.dialects.nn.builder import Tensor, constant, equal, full, maximum
+from nnopt.dialects.nn.control_builder import as_size
+from nnopt.dialects.nn.recipes.addressing import (
+    checked,
+    checked_from_start,
+    take_along,
+    true_coordinates,
+    true_positions,
+    with_shape,
+)
+from nnopt.dialects.nn.recipes.extremes import position_of_extreme
+from nnopt.dialects.nn.recipes.padding import bring_inside, pad_axis
+from nnopt.dialects.nn.recipes.sorting import distinct_slices, extremes_of_rows
+from nnopt.dialects.nn.recipes.suppression import Boxes, suppress
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.extents import count_up_to
+from nnopt.importers.tensorflow.arguments import one_axis, one_size, require_rank
+from nnopt.importers.tensorflow.registry import Node, Takes, converts
+
+
+@converts("ArgMax", "ArgMin")
+def arg_extreme(node: Node, x: Tensor, dimension: Tensor) -> Tensor:
+    axis = one_axis(node, x, dimension)
+    position = position_of_extreme(x, "max" if node.op_type == "ArgMax" else "min", axis)
+    # An empty axis has no position to give.
+    is_filled = index.at_most(1, x.shape[axis])
+    return (position if is_filled else checked(position, x.shape[axis])).squeeze([axis])
+
+
+@converts("TopKV2", takes=Takes.NARROW, ignores=["sorted"])
+def top_k(node: Node, x: Tensor, k: Tensor) -> list[Tensor]:
+    return extremes_of_rows(x, count_up_to(node, k, x.shape[x.axis(-1)]), largest=True)
+
+
+@converts("TopK", takes=Takes.NARROW, ignores=["sorted"])
+def top_k_by_attribute(node: Node, x: Tensor, *, k: int) -> list[Tensor]:
+    return top_k(node, x, constant(k, I64))
+
+
+@converts("InTopKV2")
+def in_top_k(predictions: Tensor, targets: Tensor, k: Tensor) -> Tensor:
+    """A target that is out of range, or in a row that is not finite, is not among the best."""
+    require_rank(predictions, 2, "predictions")
+    rows, classes = predictions.shape
+    targets = with_shape(targets, [rows], "targets").cast(I64).unsqueeze([1])
+    inside = bring_inside(targets, classes, "edge")
+    better = (predictions > take_along(predictions, inside, 1)).cast(I64).reduce("sum", [1])
+    is_finite = (abs(predictions) < math.inf).reduce("min", [1])
+    return ((better < k.reshape(()).cast(I64)) & equal(inside, targets) & is_finite).squeeze([1])
+
+
+@converts("Where")
+def non_zero(condition: Tensor) -> Tensor:
+    return true_coordinates(condition.cast(BOOL)).transpose([1, 0])
+
+
+@converts("DynamicPartition", takes=Takes.NARROW)
+def partition(data: Tensor, partitions: Tensor, *, num_partitions: int) -> list[Tensor]:
+    rest = data.shape[partitions.rank :]
+    rows = with_shape(data, partitions.shape + rest, "data").reshape([partitions.size, *rest])
+    numbers = checked_from_start(partitions, num_partitions)
+    return [rows.take(true_positions(equal(numbers, part))) for part in range(num_partitions)]
+
+
+@converts("Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2", takes=Takes.NARROW)
+def unique(node: Node, x: Tensor, axis: Tensor | None = None) -> list[Tensor]:
+    if axis is None or axis.size == 0:
+        require_rank(x, 1)
+    along = 0 if axis is None or axis.size == 0 else one_axis(node, x, axis)
+    values, _, groups, counts = distinct_slices(x, along, ascending=False)
+    return [values, groups, counts][: node.output_count]
+
+
+@converts("ListDiff")
+def difference(x: Tensor, y: Tensor) -> list[Tensor]:
+    """The elements of `x` that are not in `y`, and their positions."""
+    require_rank(x, 1)
+    require_rank(y, 1)
+    positions = true_positions(~equal(x.unsqueeze([1]), y).reduce("max", [1]))
+    return [x.take(positions), positions]
+
+
+@converts("Bucketize")
+def bucketize(x: Tensor, *, boundaries: Sequence[float]) -> Tensor:
+    if list(boundaries) != sorted(boundaries):
+        raise ModelError("the boundaries must be sorted")
+    real = x if x.dtype == F64 else x.cast(F32)
+    return _count(~(real.unsqueeze([-1]) < constant(boundaries, real.dtype)))
+
+
+@converts("LowerBound", "UpperBound")
+def search_sorted(node: Node, sorted_inputs: Tensor, values: Tensor) -> Tensor:
+    require_rank(sorted_inputs, 2, "sorted rows")
+    require_rank(values, 2, "values")
+    row, value = sorted_inputs.unsqueeze([1]), values.unsqueeze([2])
+    return _count(row < value if node.op_type == "LowerBound" else ~(value < row))
+
+
+def _count(mask: Tensor) -> Tensor:
+    return mask.cast(I32).reduce("sum", [-1]).squeeze([-1])
+
+
+@converts(*(f"NonMaxSuppressionV{version}" for version in (2, 3, 4, 5)))
+def non_max_suppression(
+    node: Node,
+    boxes: Tensor,
+    scores: Tensor,
+    max_output_size: Tensor,
+    iou_threshold: Tensor,
+    score_threshold: Tensor | None = None,
+    soft_nms_sigma: Tensor | None = None,
+    *,
+    pad_to_max_output_size: bool = False,
+) -> list[Tensor]:
+    """The chosen boxes' positions, from V5 on their scores, and from V4 on their number."""
+    if soft_nms_sigma is not None and node.value(soft_nms_sigma, "sigma").any():
+        raise UnsupportedError("soft suppression is not supported; soft_nms_sigma must be 0")
+    require_rank(scores, 1, "scores")
+    corners = with_shape(boxes, [scores.size, 4], "boxes")
+    every_box = Boxes.between(*(corners.narrow(1, n, 1).squeeze([1]) for n in range(4)))
+    overlap, floor = (
+        x.reshape(()).cast(boxes.dtype)
+        for x in (iou_threshold, score_threshold or constant(-math.inf))
+    )
+    wanted = one_size(node, max_output_size, "number of boxes")
+    limit = wanted if pad_to_max_output_size else index.minimum(wanted, scores.size)
+    chosen = (
+        full([limit], -1, I64)
+        if scores.size == 0
+        else suppress(every_box, scores, overlap, floor, limit)
+    )
+    count = _count(chosen >= 0)
+    if not pad_to_max_output_size:
+        chosen = chosen.narrow(0, 0, as_size(count, "boxes"))
+    kept_scores = [] if soft_nms_sigma is None else [pad_axis(scores, 0, 0, 1).take(chosen)]
+    return [maximum(chosen, 0), *kept_scores, count][: node.output_count]
+
+
+@converts("NonMaxSuppression")
+def suppression_by_attribute(
+    node: Node, boxes: Tensor, scores: Tensor, max_output_size: Tensor, *, iou_threshold: float
+) -> list[Tensor]:
+    return non_max_suppression(node, boxes, scores, max_output_size, constant(iou_threshold))
