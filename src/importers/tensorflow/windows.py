@@ -65,7 +65,7 @@ class Layout:
         return window
 
     def slide(
-        self, kind: type[nn.WindowOp], window: Window, *operands: Tensor, **parameters: object
+        self, kind: type[nn.WindowOp], window: Window, /, *operands: Tensor, **parameters: object
     ) -> Tensor:
         return build(
             kind, *operands, channels_last=self.channels_last, **window.parameters, **parameters

@@ -65,9 +65,17 @@ def split_into(x: Tensor, axis: int, sizes: Sequence[Index], count: int) -> list
 
 
 def sliced(
-    x: Tensor, starts: Sequence[Index], ends: Sequence[Index], axes: Ints, steps: Ints
+    x: Tensor,
+    starts: Sequence[Index],
+    ends: Sequence[Index],
+    axes: Ints,
+    steps: Ints,
+    lowest_start: int = 0,
 ) -> Tensor:
-    """Bounds may count from the end, and are brought into range."""
+    """Bounds may count from the end, and are brought into range.
+
+    A backward slice starts no lower than `lowest_start`: 0 in ONNX, and -1 in NumPy.
+    """
     axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise ModelError("a slice needs a start, an end and a step other than 0 for each axis")
@@ -79,7 +87,7 @@ def sliced(
             first = _clamp(start, length, 0, length)
             distance = _clamp(end, length, 0, length) - first
         else:
-            first = _clamp(start, length, 0, length - 1)
+            first = _clamp(start, length, lowest_start, length - 1)
             distance = first - _clamp(end, length, -1, length - 1)
         sizes[axis] = index.maximum(index.ceil_div(distance, min(abs(step), ENDLESS)), 0)
         firsts[axis], strides[axis] = first, step if abs(step) < ENDLESS else 1

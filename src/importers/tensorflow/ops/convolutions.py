@@ -91,9 +91,7 @@ def convolution_of_any_rank(
 ) -> Tensor:
     """The number of groups follows from the shapes."""
     if batch_dims < 0 or filters.rank < 3 or x.rank != batch_dims + filters.rank - 1:
-        raise ModelError(
-            f"a filter of shape {listed(filters.shape)} does not suit an input of shape {listed(x.shape)}"
-        )
+        raise ModelError(f"the filter {listed(filters.shape)} does not suit {listed(x.shape)}")
     batch, layout = x.shape[:batch_dims], Layout(filters.rank, data_format == "CHANNELS_LAST")
     x = x.reshape([index.product(batch), *x.shape[batch_dims:]])
     window = layout.window(

@@ -1,4 +1,4 @@
-"""Resizing, cropping and warping images. As in TensorFlow, coordinates are worked out in float32."""
+"""Resizing, cropping and warping images. As in TensorFlow, coordinates are float32."""
 
 from __future__ import annotations
 

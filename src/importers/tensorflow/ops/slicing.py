@@ -198,9 +198,7 @@ def _range(
         if step > 0
         else (bound(start, -1), bound(stop, -length - 1))
     )
-    if step < 0 and index.at_most(first + length, -1):  # It starts before the first element.
-        return x.narrow(axis, 0, 0)
-    return sliced(x, [first], [last], [axis], [step])
+    return sliced(x, [first], [last], [axis], [step], lowest_start=-1)
 
 
 @converts("ReverseV2", takes=Takes.NARROW)
