@@ -65,12 +65,12 @@ def _read_onnx(source: Source, fixed: Fixed, watch: Watch) -> Family:
     return OnnxFamily(_onnx_model(source), path_of(source), _specialization(fixed), watch)
 
 
-def _read_tensorflow(source: Source, fixed: Fixed, watch: Watch) -> ModuleOp:
-    from nnopt.importers.tensorflow import import_graph
+def _read_tensorflow(source: Source, fixed: Fixed, watch: Watch) -> Family:
+    from nnopt.importers.tensorflow.family import TensorFlowFamily
     from nnopt.importers.tensorflow.sources import freeze
 
     frozen = freeze(source, fixed.signature, fixed.outputs, watch)
-    return import_graph(frozen.graph, frozen.inputs, frozen.outputs, _specialization(fixed))
+    return TensorFlowFamily(frozen, _specialization(fixed))
 
 
 _READERS: dict[Format, Callable[[Source, Fixed, Watch], ModuleOp | Family]] = {

@@ -1,0 +1,196 @@
+"""Every form of a TensorFlow model gives what TensorFlow gives, under the source's own names."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow_sources as forms
+from keras import layers
+from tensorflow_graph import built, tf
+
+import nnopt
+
+RANDOM = np.random.default_rng(0)
+IMAGE = RANDOM.normal(size=(2, 6, 5, 3)).astype(np.float32)
+ROWS = RANDOM.normal(size=(2, 3)).astype(np.float32)
+
+OUTPUT_NAMES = {
+    forms.binary_graph: "Identity",
+    forms.text_graph: "Identity",
+    forms.graph_def: "Identity",
+    forms.saved_model: "output_0",
+    forms.saved_model_file: "output_0",
+    forms.concrete_function: "output_0",
+}
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, np.asarray(expected), rtol=1e-4, atol=1e-5, strict=True)
+
+
+def names_of(specs):
+    return [spec.name for spec in specs]
+
+
+@pytest.fixture(scope="module")
+def model():
+    keras.utils.set_random_seed(0)
+    image = keras.Input(IMAGE.shape[1:], name="image")
+    features = layers.Conv2D(4, 3, activation="relu", name="features")(image)
+    return keras.Model(image, layers.Dense(2, name="scores")(layers.Dropout(0.5)(features)))
+
+
+@pytest.mark.parametrize("form", forms.FORMS)
+def test_every_form(model, form, tmp_path):
+    source, name = form(model, tmp_path), OUTPUT_NAMES.get(form, "scores")
+    compiled = nnopt.compile(source, opt_level=1)
+    assert (names_of(compiled.inputs), names_of(compiled.outputs)) == (["image"], [name])
+    assert_close(compiled(IMAGE), model(IMAGE))
+    assert_close(nnopt.evaluate(source, {"image:0": IMAGE})[f"{name}:0"], model(IMAGE))
+
+
+@pytest.mark.parametrize(
+    "form", [forms.binary_graph, forms.text_graph, forms.keras_file, forms.hdf5_file]
+)
+@pytest.mark.parametrize("name", ["model", "model.onnx"])
+def test_the_content_tells_the_format(model, form, name, tmp_path):
+    path = form(model, tmp_path).rename(tmp_path / name)
+    (result,) = nnopt.evaluate(path, {"image": IMAGE}).values()
+    assert_close(result, model(IMAGE))
+
+
+def test_a_frozen_graph_called_saved_model(model, tmp_path):
+    forms.binary_graph(model, tmp_path).rename(tmp_path / "saved_model.pb")
+    assert_close(nnopt.evaluate(tmp_path, {"image": IMAGE})["Identity"], model(IMAGE))
+
+
+@pytest.mark.parametrize("form", [forms.graph_def, forms.live_model])
+@pytest.mark.parametrize("ending", ["", ":0"])
+def test_names_with_and_without_the_port(model, form, ending):
+    output = OUTPUT_NAMES.get(form, "scores")
+    shapes = {f"image{ending}": IMAGE.shape}
+    compiled = nnopt.compile(form(model), 0, shapes=shapes, outputs=[f"{output}{ending}"])
+    assert compiled.inputs[0].shape == IMAGE.shape
+    results = compiled.run({f"image{ending}": IMAGE})
+    assert_close(results[output], model(IMAGE))
+    assert results[output] is results[f"{output}:0"]
+    with pytest.raises(KeyError):
+        results[f"{output}:1"]
+    with pytest.raises(nnopt.InputError, match="'image' was given twice"):
+        compiled.run({"image": IMAGE, "image:0": IMAGE})
+
+
+def test_a_layer_as_an_output(model):
+    module = nnopt.load(model, outputs=["scores", "features"])
+    results = nnopt.evaluate(module, {"image": IMAGE})
+    assert list(results) == ["scores", "features"]
+    assert_close(results["features"], model.get_layer("features")(IMAGE))
+    assert_close(results["scores"], model(IMAGE))
+
+
+def test_keras_lists_keep_their_order_and_dicts_their_keys():
+    z, a = keras.Input([3], name="Z"), keras.Input([3], name="a")
+    outputs = [layers.Subtract(name="minus")([z, a]), layers.Add(name="both")([z, a])]
+    listed = nnopt.compile(keras.Model([z, a], outputs), 0)
+    assert (names_of(listed.inputs), names_of(listed.outputs)) == (["Z", "a"], ["minus", "both"])
+    assert_close(listed(ROWS, 3 * ROWS)[0], -2 * ROWS)
+
+    keyed = keras.Model({"Z": z, "a": a}, {"y": outputs[0], "x": outputs[1]})
+    results = nnopt.evaluate(keyed, {"Z": ROWS, "a": 3 * ROWS})
+    assert_close(results["y"], -2 * ROWS)
+    assert_close(results["x"], 4 * ROWS)
+
+
+def test_sequential_and_subclassed_models():
+    class Doubled(keras.Model):
+        def call(self, x):
+            return {"twice": 2 * x}
+
+    sequential = keras.Sequential([keras.Input([3], name="rows"), layers.Dense(2, name="last")])
+    assert_close(nnopt.evaluate(sequential, {"rows": ROWS})["last"], sequential(ROWS))
+    doubled = Doubled()
+    with pytest.raises(nnopt.UnsupportedError, match="does not declare its inputs"):
+        nnopt.load(doubled)
+    doubled(ROWS[:1])
+    assert_close(nnopt.evaluate(doubled, {"input": ROWS})["twice"], 2 * ROWS)
+
+
+def test_a_function_must_know_its_inputs():
+    def scale(x, by):
+        return x * by, -x
+
+    spec = tf.TensorSpec([None, 3])
+    results = nnopt.evaluate(tf.function(scale, [spec, spec]), {"x": ROWS, "by": ROWS + 1})
+    assert_close(results["output_0"], ROWS * (ROWS + 1))
+    assert_close(results["output_1"], -ROWS)
+    with pytest.raises(nnopt.UsageError, match="get_concrete_function"):
+        nnopt.load(tf.function(scale))
+
+
+def test_a_graph_of_unknown_rank_compiles_for_each_case():
+    graph = built(tf.reduce_sum, ROWS, np.int32(0), shapes=[None, ()]).definition
+    compiled = nnopt.compile(graph, 0)
+    with pytest.raises(nnopt.UnsupportedError, match="no declared rank; give it with --shape"):
+        nnopt.load(graph)
+    graph.Clear()
+    for data, axis in ((ROWS, 0), (ROWS, 1), (IMAGE, 1)):
+        assert_close(compiled.run({"x0:0": data, "x1": axis})["Sum:0"], data.sum(axis))
+
+
+def test_a_variable_may_be_assigned_only_if_no_output_reads_it():
+    total, spec = tf.Variable(0.0), [tf.TensorSpec([2, 3])]
+
+    def logged(x):
+        total.assign_add(tf.reduce_sum(x))
+        return -x
+
+    assert_close(nnopt.evaluate(tf.function(logged, spec), {"x": ROWS})["output_0"], -ROWS)
+    with pytest.raises(nnopt.UnsupportedError, match="changes a variable"):
+        nnopt.load(tf.function(lambda x: logged(x) + total, spec))
+
+
+@pytest.fixture(scope="module")
+def two_signatures(tmp_path_factory):
+    folder, module, spec = tmp_path_factory.mktemp("saved"), tf.Module(), tf.TensorSpec([None, 3])
+    module.weight = tf.Variable([1.0, 2.0, 3.0])
+    scale = tf.function(lambda x: {"product": x * module.weight}, [spec])
+    shift = tf.function(lambda y, X: {"z": y - X + module.weight, "a": X}, [spec, spec])
+    tf.saved_model.save(module, folder, {"scale": scale, "shift": shift})
+    return folder
+
+
+def test_signatures(two_signatures):
+    results = nnopt.evaluate(two_signatures, {"y": ROWS, "X": 3 * ROWS}, signature="shift")
+    assert_close(results["z"], np.float32([1, 2, 3]) - 2 * ROWS)
+    assert_close(results["a"], 3 * ROWS)
+    for signature, problem in ((None, "several signatures"), ("sift", "no signature 'sift'")):
+        with pytest.raises(nnopt.UsageError, match=f"{problem}; choose one of 'scale', 'shift'"):
+            nnopt.load(two_signatures, signature=signature)
+
+
+def test_only_a_saved_model_has_signatures(model):
+    with pytest.raises(nnopt.UsageError, match="only a SavedModel"):
+        nnopt.load(model, signature="serve")
+
+
+def test_the_commands(cli, two_signatures):
+    chosen = (two_signatures, "--signature", "scale")
+    np.savez("in.npz", **{"x:0": ROWS})
+    assert cli("run", *chosen, "-i", "in.npz", "-o", "out.npz").err == ""
+    assert_close(np.load("out.npz")["product"], ROWS * np.float32([1, 2, 3]))
+    cli(*chosen, "--shape", "x:0=2x3", "-o", "saved.mlir")
+    cli("run", "saved.mlir", "--outputs", "product:0", "-i", "in.npz", "-o", "again.npz")
+    assert_close(np.load("again.npz")["product:0"], ROWS * np.float32([1, 2, 3]))
+
+
+def test_bench_against_tensorflow(cli, two_signatures, monkeypatch):
+    monkeypatch.setattr("nnopt.cli.running.BENCH_ROUNDS", 2)
+    monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "")  # So that it is put back.
+    shown = cli("bench", two_signatures, "--signature", "scale", "--against", "tensorflow").out
+    assert "relative L2 error against tensorflow: 0.0e+00" in shown
+    assert "times tensorflow's speed" in shown
+
+
+def test_a_session_takes_a_tensorflow_file(model, tmp_path):
+    session = nnopt.InferenceSession(forms.keras_file(model, tmp_path))
+    assert names_of(session.get_inputs()) == ["image"]
+    assert_close(session.run(["scores:0"], {"image:0": IMAGE})[0], model(IMAGE))
