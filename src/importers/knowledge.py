@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from typing import NoReturn
 
 from xdsl.ir import Block, SSAValue
 
 from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import DType
+from nnopt.dialects.index import Shape
+from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.graph import symbols_used
 from nnopt.dialects.nn.known_values import KnownValues
 from nnopt.errors import UndeterminedError, UnsupportedError
@@ -24,6 +28,12 @@ class Knowledge:
         self.values = KnownValues()
         self.input_names: dict[SSAValue, str] = {}
         self.late_sizes: dict[str, SSAValue] = {}
+
+    def add_input(self, block: Block, name: str, dtype: DType, shape: Shape) -> Tensor:
+        arg = block.insert_arg(nn.TensorType.of(dtype, shape), len(block.args))
+        arg.name_hint = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_0123456789") or None
+        self.input_names[arg] = name
+        return Tensor(arg)
 
     def note(self, op: object) -> None:
         if isinstance(op, nn.BindOp):

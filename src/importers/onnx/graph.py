@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -131,8 +130,4 @@ class _Inputs:
         return TensorList(tuple(map(self.add_tensor, names, [declared.dtype] * len(form), form)))
 
     def add_tensor(self, name: str, dtype: DType, shape: Shape) -> Tensor:
-        block = self.session.top
-        arg = block.insert_arg(nn.TensorType.of(dtype, shape), len(block.args))
-        arg.name_hint = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_0123456789") or None
-        self.session.knowledge.input_names[arg] = name
-        return Tensor(arg)
+        return self.session.knowledge.add_input(self.session.top, name, dtype, shape)

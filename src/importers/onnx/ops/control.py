@@ -5,23 +5,18 @@ Where the branches differ in rank, or give sequences, one of them is picked whil
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from nnopt.dialects.dtypes import BOOL
-from nnopt.dialects.index import Index
-from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.control_builder import (
-    ShapeChangeError,
-    as_size,
-    choose,
     repeat,
 )
-from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.branches import decide, run_time_branch
 from nnopt.importers.onnx.registry import Node, Takes, converts
 from nnopt.importers.onnx.scope import Subgraph
 from nnopt.importers.onnx.values import Value, only_tensors
-from nnopt.importers.refusals import LimitError
 
 
 @converts("If", takes=Takes.NARROW)
@@ -33,48 +28,13 @@ def branch(
     if condition.dtype != BOOL:
         raise ModelError("the condition must be a boolean")
     condition = condition.reshape(())
-    if (known := node.peek(condition)) is None:
-        try:
-            return _run_time_branch(condition, then_branch, else_branch)
-        except (UndeterminedError, LimitError):
-            raise
-        except ModelError as obstacle:
-            # A branch may make no sense for the inputs with which it is never taken.
-            try:
-                known = node.value(condition, "condition")
-            except UndeterminedError:
-                raise
-            except UnsupportedError:
-                raise obstacle from None
-    return then_branch() if known else else_branch()
 
+    def at_run_time() -> Sequence[Value]:
+        return run_time_branch(
+            condition, lambda: only_tensors(then_branch()), lambda: only_tensors(else_branch())
+        )
 
-def _run_time_branch(condition: Tensor, *arms: Subgraph) -> list[Tensor]:
-    traced: list[list[Tensor]] = []
-
-    def through(finish: Callable[[list[Tensor]], list[Tensor]]) -> list[Tensor]:
-        def run(arm: Subgraph) -> list[Tensor]:
-            traced.append(only_tensors(arm()))
-            return finish(traced[-1])
-
-        return choose(condition, lambda: run(arms[0]), lambda: run(arms[1]))
-
-    try:
-        return through(list)
-    except ShapeChangeError:
-        if len(traced) < 2 or len({tuple((x.dtype, x.rank) for x in arm) for arm in traced}) > 1:
-            raise
-    # The sizes differ. A first branch, of which little is left once unused ops go, finds them.
-    pairs = list(zip(*traced, strict=True))
-    found = through(lambda results: [builder.size_value(n) for x in results for n in x.shape])
-    sizes = iter(found)
-
-    def common(a: Index, b: Index) -> Index:
-        size = next(sizes)
-        return a if a == b else as_size(size, "size")
-
-    shapes = [tuple(map(common, a.shape, b.shape)) for a, b in pairs]
-    return through(lambda results: list(map(Tensor.reshape, results, shapes)))
+    return decide(node, condition, lambda holds: (else_branch, then_branch)[holds](), at_run_time)
 
 
 @converts("Scan", since=9, takes=Takes.NARROW)
