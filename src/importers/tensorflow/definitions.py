@@ -73,6 +73,13 @@ class Definition:
             raise UnsupportedError(f"a node may have up to {MAX_ARGUMENTS:,} inputs or outputs")
         return [code] * count
 
+    def first_output(self, node: NodeDef, name: str) -> int:
+        """The position of a named output, or of the start of a list of outputs."""
+        names = [arg.name for arg in self.op.output_arg]
+        if name not in names:
+            raise ModelError(f"its output '{name}' is read, but it has none of that name")
+        return len(self._all_types(node, self.op.output_arg[: names.index(name)]))
+
     def input_types(self, node: NodeDef) -> list[int]:
         return self._all_types(node, self.op.input_arg)
 

@@ -5,24 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block
 
-from nnopt.dialects import index, nn, provenance
-from nnopt.dialects.dtypes import WIDER
-from nnopt.dialects.nn.builder import Tensor, building, located
+from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import Array
+from nnopt.dialects.index import Shape
+from nnopt.dialects.nn.builder import Tensor, building, constant
 from nnopt.dialects.nn.signature import Specialization
-from nnopt.errors import Error, UnsupportedError
-from nnopt.importers.knowledge import Knowledge
-from nnopt.importers.refusals import check_census
-from nnopt.importers.tensorflow.definitions import definition_of
-from nnopt.importers.tensorflow.protos import GraphDef
-from nnopt.importers.tensorflow.registry import CONVERTERS, Node, Takes
-from nnopt.importers.tensorflow.tensors import (
-    TensorReader,
-    element_type,
-    numeric_type,
-    partial_shape,
+from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.importers.tensorflow.frames import with_loops
+from nnopt.importers.tensorflow.interface import (
+    Declared,
+    choose_outputs,
+    find_inputs,
+    find_outputs,
 )
+from nnopt.importers.tensorflow.operators import Census, Operators
+from nnopt.importers.tensorflow.protos import GraphDef
+from nnopt.importers.tensorflow.scope import Scope, Session
+from nnopt.importers.tensorflow.structure import Body, Port, steps_of
+from nnopt.importers.tensorflow.values import UnavailableError, available
+from nnopt.names import respelled
 
 
 def import_graph(
@@ -30,87 +32,100 @@ def import_graph(
     inputs: Mapping[str, str] | None = None,
     outputs: Mapping[str, str] | None = None,
     fixed: Specialization | None = None,
+    constants: Mapping[str, Array] | None = None,
 ) -> ModuleOp:
-    """`inputs` and `outputs` map the names that users see to the graph's tensors."""
-    fixed = fixed or Specialization()
-    nodes = {node.name: node for node in graph.node}
+    """`inputs` and `outputs` map the names that users see to tensors, and are found if not given.
 
-    def port(text):
-        name, _, number = text.partition(":")
-        return name, int(number or 0)
+    `constants` holds the values of inputs on which the graph's structure depends.
+    """
+    return Importer(graph, inputs, outputs, fixed or Specialization()).build(constants or {})
 
-    def reads(node):
-        return [port(x) for x in node.input if x[0] != "^"]
 
-    if inputs is None:
-        inputs = {x.name: x.name for x in graph.node if x.op == "Placeholder"}
-    if outputs is None:
-        read = {port(x.lstrip("^"))[0] for node in graph.node for x in node.input}
-        outputs = {x.name: x.name for x in graph.node if x.name not in read and x.op != "NoOp"}
-    if fixed.outputs:
-        outputs = {name: outputs.get(name, name) for name in fixed.outputs}
-    used = {port(x) for x in outputs.values()}
-    order, stack = {}, [(name, False) for name, _ in used]
-    while stack:
-        name, done = stack.pop()
-        if done:
-            order[name] = nodes[name]
-        elif name not in order:
-            used.update(reads(nodes[name]))
-            stack += [(name, True), *((x, False) for x, _ in reads(nodes[name]))]
-    missing = {}
-    for node in order.values():
-        if node.op not in (*CONVERTERS, "Const", "Placeholder", "Identity", "IdentityN"):
-            missing.setdefault(node.op, []).append(node.name)
-    check_census(0, missing)
-    block, knowledge, reader, values = Block(), Knowledge(), TensorReader(), {}
-    for name, tensor in inputs.items():
-        node = nodes[port(tensor)[0]]
-        sizes = enumerate(fixed.shapes.get(name) or partial_shape(node.attr["shape"].shape))
-        shape = [
-            index.symbol(f"{name}_{a}" if a else "batch") if n is None else n for a, n in sizes
+class Importer:
+    """A graph with its inputs and outputs settled, and with nothing converted yet."""
+
+    def __init__(
+        self,
+        graph: GraphDef,
+        inputs: Mapping[str, str] | None,
+        outputs: Mapping[str, str] | None,
+        fixed: Specialization,
+    ) -> None:
+        self.operators, self.fixed = Operators(graph), fixed
+        nodes = steps_of(graph.node)
+        steps = with_loops(nodes)
+        given = _ports(inputs or {})
+        if fixed.outputs is not None:
+            self.outputs = choose_outputs(fixed.outputs, given | _ports(outputs or {}))
+        else:
+            self.outputs = (
+                find_outputs(nodes, self.operators) if outputs is None else _ports(outputs)
+            )
+        if not self.outputs:
+            raise ModelError(
+                "the graph has no outputs: each node is read by another, or gives no tensor"
+            )
+        results = tuple(self.outputs.values())
+        if inputs is None:
+            given = find_inputs(steps, results, fixed.shapes, self.operators)
+        self.body = Body(steps, tuple(given.values()), results)
+        self.census = Census(self.operators)
+        self.census.count(self.body)
+        self.inputs = {
+            name: Declared.of(name, port, nodes, self.operators, graph.versions.producer)
+            for name, port in given.items()
+        }
+
+    def build(self, constants: Mapping[str, Array]) -> ModuleOp:
+        session = Session(self.operators)
+        try:
+            with building(session.top.add_op, observe=session.knowledge.note):
+                tensors = self._convert(session, constants)
+        except (UnavailableError, UndeterminedError):
+            self.census.complain()
+            raise
+        names = list(session.knowledge.input_names.values())
+        result = nn.Graph.around(session.top, names, {name: x.value for name, x in tensors.items()})
+        result.remove_unused()
+        return ModuleOp([result.function])
+
+    def _convert(self, session: Session, constants: Mapping[str, Array]) -> dict[str, Tensor]:
+        shapes = self._shapes(constants)
+        args = [
+            constant(constants[name], declared.dtype, name)
+            if name in constants
+            else session.knowledge.add_input(session.top, name, declared.dtype, shapes[name])
+            for name, declared in self.inputs.items()
         ]
-        kind = nn.TensorType.of(element_type(node.attr["dtype"].type), tuple(shape))
-        arg = block.insert_arg(kind, len(block.args))
-        knowledge.input_names[arg], values[node.name] = name, [Tensor(arg)]
+        body = self.operators.structured(self.body)
+        tensors = {}
+        for name, value in zip(
+            self.outputs, Scope(session).run(body, args, body.results), strict=True
+        ):
+            if not isinstance(tensor := available(value), Tensor):
+                raise UnsupportedError(f"the output '{name}' is a list; stack it into a tensor")
+            tensors[name] = tensor
+        return tensors
 
-    def plain(definition, node, name):
-        value, field = definition.attribute(node, name), definition.field(name)
-        readers = {"s": bytes.decode, "type": element_type, "shape": partial_shape}
-        read = (readers | {"tensor": reader.read}).get(field, lambda x: x)
-        if definition.attributes[name].type.startswith("list"):
-            return [read(x) for x in getattr(value.list, field)]
-        return read(getattr(value, field))
+    def _shapes(self, constants: Mapping[str, Array]) -> dict[str, Shape]:
+        given = {name: x.shape for name, x in constants.items()} | respelled(
+            self.fixed.shapes, self.inputs
+        )
+        shapes = {
+            name: tuple(given.get(name, ())) if x.shape is None else x.shape
+            for name, x in self.inputs.items()
+        }
+        sizes = self.fixed.symbol_values(shapes)
+        for name, declared in self.inputs.items():
+            if declared.shape is None and name not in given:
+                raise UndeterminedError(
+                    f"input '{name}' has no declared rank; give it with --shape or shapes="
+                )
+        return {
+            name: tuple(index.bind_symbols(size, sizes) for size in shape)
+            for name, shape in shapes.items()
+        }
 
-    def convert(node, args):
-        if node.op == "Const":
-            return [reader.build(node.attr["value"].tensor, node.name)]
-        if node.op in ("Identity", "IdentityN"):
-            return args
-        converter, definition = CONVERTERS[node.op], definition_of(node.op)
-        for name in definition.attributes.keys() - converter.attributes - definition.implied:
-            if name not in converter.ignores and not definition.is_default(node, name):
-                raise UnsupportedError(f"the attribute '{name}' is not supported")
-        if converter.takes == Takes.WIDE:
-            args = [x.cast(WIDER.get(x.dtype, x.dtype)) for x in args]
-        types = definition.output_types(node)
-        wanted = frozenset(n for n in range(len(types)) if (node.name, n) in used)
-        view = [Node(node.name, node.op, knowledge, (), len(types), wanted)] * converter.takes_node
-        names = converter.attributes & definition.attributes.keys()
-        attributes = {name: plain(definition, node, name) for name in names}
-        results = converter.function(*view, *definition.grouped(node, args), **attributes)
-        results = [results] if isinstance(results, Tensor) else results
-        return [x.cast(numeric_type(code)) for x, code in zip(results, types, strict=False)]
 
-    with building(block.add_op, observe=knowledge.note):
-        for node in (x for x in order.values() if x.name not in values):
-            try:
-                with located(provenance.location_of([node.name])):
-                    values[node.name] = convert(node, [values[x][n] for x, n in reads(node)])
-            except Error as error:
-                error.args = (f"node '{node.name}' ({node.op}): {error}",)
-                raise
-    results = {name: values[port(x)[0]][port(x)[1]].value for name, x in outputs.items()}
-    result = nn.Graph.around(block, list(inputs), results)
-    result.remove_unused()
-    return ModuleOp([result.function])
+def _ports(tensors: Mapping[str, str]) -> dict[str, Port]:
+    return {name: Port.parse(tensor) for name, tensor in tensors.items()}

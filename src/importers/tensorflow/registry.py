@@ -12,7 +12,7 @@ other that it leaves out must have its default value, or else the node is refuse
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -41,6 +41,12 @@ class Converter:
     function: Callable[..., Results]
     takes: Takes
     ignores: Collection[str]
+
+    def __call__(
+        self, node: Node, inputs: Sequence[object], attributes: Mapping[str, object]
+    ) -> Sequence[Value]:
+        results = self.function(*([node, *inputs] if self.takes_node else inputs), **attributes)
+        return results if isinstance(results, Sequence) else [results]
 
     @cached_property
     def takes_node(self) -> bool:

@@ -20,6 +20,9 @@ PartialShape = tuple[int | None, ...] | None
 MAX_PADDING = 1 << 28
 """The elements that all of a model's constants together may leave out, by ending early."""
 
+RESOURCE = 20
+"""The code of the type of a handle to a variable."""
+
 _REFERENCE = 100
 """Added to the code of a type, for a reference to a variable of that type."""
 

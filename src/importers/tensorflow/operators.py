@@ -1,0 +1,109 @@
+"""Finding out what a step means: an op with a converter, or a call to one of the functions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.refusals import check_census, check_depth, some_nodes
+from nnopt.importers.tensorflow.conditionals import with_conditionals
+from nnopt.importers.tensorflow.definitions import Definition, definition_of
+from nnopt.importers.tensorflow.frames import INSIDE_LOOP, with_loops
+from nnopt.importers.tensorflow.protos import GraphDef
+from nnopt.importers.tensorflow.registry import CONVERTERS
+from nnopt.importers.tensorflow.structure import FORWARDING, Body, Step, body_of
+from nnopt.importers.tensorflow.tensors import RESOURCE
+
+PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+
+_BUILT_IN = FORWARDING | {"Const", "HostConst", INSIDE_LOOP, *PLACEHOLDERS}
+
+
+def is_variable(step: Step) -> bool:
+    if step.op in PLACEHOLDERS and step.node is not None and "dtype" in step.node.attr:
+        return bool(step.node.attr["dtype"].type == RESOURCE)
+    return step.op in ("Variable", "VariableV2", "VarHandleOp", "AutoReloadVariable")
+
+
+class Operators:
+    """The ops and functions that one graph can use."""
+
+    def __init__(self, graph: GraphDef) -> None:
+        self._functions = {x.signature.name: x for x in graph.library.function}
+        self._bodies: dict[str, Body] = {}
+        self._structured: dict[Body, Body] = {}
+
+    def is_function(self, name: str) -> bool:
+        return name in self._functions
+
+    def is_supported(self, op: str) -> bool:
+        return op in _BUILT_IN or op in CONVERTERS or op in self._functions
+
+    def definition(self, op: str) -> Definition | None:
+        if op in self._functions:
+            return Definition(self._functions[op].signature)
+        return definition_of(op)
+
+    def function(self, name: str) -> Body:
+        if name not in self._functions:
+            raise ModelError(f"it calls the function '{name}', which the model does not hold")
+        if name not in self._bodies:
+            body = body_of(self._functions[name], self.definition)
+            self._bodies[name] = replace(body, steps=with_loops(body.steps))
+        return self._bodies[name]
+
+    def structured(self, body: Body) -> Body:
+        if body not in self._structured:
+            self._structured[body] = with_conditionals(body)
+        return self._structured[body]
+
+    def bodies_of(self, step: Step) -> Iterator[Body]:
+        for bodies in step.bodies.values():
+            yield from bodies if isinstance(bodies, Sequence) else [bodies]
+        if step.op in self._functions:
+            yield self.function(step.op)
+        elif step.op in CONVERTERS and step.node is not None:
+            for name in CONVERTERS[step.op].attributes.intersection(step.node.attr):
+                value = step.node.attr[name]
+                called = [value.func] if value.HasField("func") else value.list.func
+                yield from (self.function(x.name) for x in called)
+
+
+@dataclass
+class Census:
+    """The size of a graph with all its calls expanded, and what it has that cannot be converted."""
+
+    operators: Operators
+    missing: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    variables: list[str] = field(default_factory=list)
+    _sizes: dict[Body, int] = field(default_factory=dict)
+
+    def count(self, body: Body, depth: int = 0) -> int:
+        check_depth(depth)
+        if body not in self._sizes:
+            structured = self.operators.structured(body)
+            steps = structured.in_order(structured.results)
+            self._sizes[body] = sum(self._count_step(step, depth) for step in steps)
+            check_census(self._sizes[body], {})
+        return self._sizes[body]
+
+    def _count_step(self, step: Step, depth: int) -> int:
+        if is_variable(step):
+            self.variables.append(step.name)
+        elif not self.operators.is_supported(step.op):
+            self.missing[step.op].append(step.name)
+        with step.blamed():
+            bodies = list(self.operators.bodies_of(step))
+        return 1 + sum(self.count(body, depth + 1) for body in bodies)
+
+    def complain(self) -> None:
+        """Raise one error for all that was found, if anything was."""
+        if self.variables:
+            raise UnsupportedError(
+                f"the graph is not frozen, so it lacks the values of its variables "
+                f"({some_nodes(self.variables)}); give the SavedModel instead, or freeze the graph "
+                "with tf.compat.v1.graph_util.convert_variables_to_constants"
+            )
+        check_census(0, self.missing)

@@ -1,0 +1,135 @@
+"""Function calls, If and Case, and the ops that only check or order things."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from nnopt.dialects.dtypes import BOOL
+from nnopt.dialects.nn.builder import Tensor, size_value
+from nnopt.dialects.nn.control_builder import trace_block
+from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.errors import ModelError
+from nnopt.importers.branches import decide, run_time_branch
+from nnopt.importers.tensorflow.lists import TensorList
+from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.scope import Function
+from nnopt.importers.tensorflow.tensors import PartialShape
+from nnopt.importers.tensorflow.values import Unavailable, Value, as_tensor, available
+
+
+@converts(
+    "PartitionedCall",
+    "StatefulPartitionedCall",
+    takes=Takes.ANYTHING,
+    ignores=["config", "config_proto", "executor_type"],
+)
+def call(node: Node, args: list[Value], *, f: Function) -> list[Value]:
+    return f(args, node.used_outputs)
+
+
+@converts("EnsureShape", takes=Takes.NARROW)
+def ensure_shape(x: Tensor, *, shape: PartialShape) -> Tensor:
+    if shape is None:
+        return x
+    if len(shape) != x.rank:
+        raise ModelError(f"the input must have the rank {len(shape)}, not {x.rank}")
+    pairs = zip(shape, x.shape, strict=True)
+    return with_shape(x, [size if wanted is None else wanted for wanted, size in pairs], "input")
+
+
+def truth(value: Value) -> Tensor:
+    """A scalar is true unless it is zero, and any other tensor unless it is empty."""
+    x = as_tensor(value, "condition")
+    if x.rank:
+        return size_value(x.size) > 0
+    return x if x.dtype == BOOL else x.cast(BOOL)
+
+
+@converts("If", "StatelessIf", takes=Takes.ANYTHING, ignores=["output_shapes"])
+def branch(
+    node: Node, cond: Value, inputs: list[Value], *, then_branch: Function, else_branch: Function
+) -> list[Value]:
+    return _one_of(node, truth(cond), [else_branch, then_branch], inputs)
+
+
+@converts("Case", "StatelessCase", takes=Takes.ANYTHING, ignores=["output_shapes"])
+def case(
+    node: Node, branch_index: Value, inputs: list[Value], *, branches: list[Function]
+) -> list[Value]:
+    if not branches:
+        raise ModelError("it has no branches")
+    return _one_of(node, as_tensor(branch_index, "branch index").reshape(()), branches, inputs)
+
+
+@converts("Merge", "RefMerge", takes=Takes.ANYTHING)
+def merge(node: Node, inputs: list[Value], *, branches: list[Function]) -> list[Value]:
+    """As `conditionals` leaves it: the first input is what its Switch decides on."""
+    return case(node, inputs[0], inputs[1:], branches=branches)
+
+
+@converts("Switch", "RefSwitch", "_SwitchN", takes=Takes.ANYTHING)
+@converts("Enter", "RefEnter", "Exit", "RefExit", takes=Takes.ANYTHING, ignores=["frame_name"])
+@converts("NextIteration", "RefNextIteration", "LoopCond", takes=Takes.ANYTHING)
+def stray_control_flow(*_: Value) -> Value:
+    raise ModelError("it is not part of a whole loop or conditional")
+
+
+def _one_of(
+    node: Node, selector: Tensor, branches: Sequence[Function], args: list[Value]
+) -> list[Value]:
+    """A selector that is out of range picks the last branch."""
+    wanted, last = sorted(node.used_outputs), len(branches) - 1
+
+    def pick(number: int) -> list[Value]:
+        return branches[number if 0 <= number < last else last](args, wanted)
+
+    def at_run_time() -> list[Value]:
+        lists = _written_lists(branches, args, wanted)
+
+        def arm(number: int) -> list[Tensor]:
+            results = pick(number)
+            return [_flattened(results[n], n, lists) for n in wanted]
+
+        def among(low: int, high: int) -> list[Tensor]:
+            if low == high:
+                return arm(low)
+            middle = (low + high + 1) // 2
+            is_high = selector if selector.dtype == BOOL else (selector < 0) | (selector >= middle)
+            return run_time_branch(
+                is_high, partial(among, middle, high), partial(among, low, middle - 1)
+            )
+
+        found = dict(zip(wanted, among(0, last), strict=True))
+        return [
+            lists[n].holding(found[n]) if n in lists else found.get(n, Unavailable("it is unused"))
+            for n in range(wanted[-1] + 1)
+        ]
+
+    if selector.dtype == BOOL and last != 1:
+        raise ModelError("a condition needs two branches")
+    return decide(node, selector, pick, at_run_time)
+
+
+def _written_lists(
+    branches: Sequence[Function], args: list[Value], wanted: Sequence[int]
+) -> dict[int, TensorList]:
+    """One branch may leave a list unwritten. Then another must give the shape of its items."""
+    lists: dict[int, TensorList] = {}
+
+    def trial(function: Function) -> list[Tensor]:
+        for position, x in enumerate(function(args, wanted)):
+            if isinstance(x, TensorList) and x.rows is not None:
+                lists[position] = x
+        return []
+
+    if any(isinstance(x, TensorList) and x.rows is None for x in args):
+        for function in branches:
+            trace_block([], partial(trial, function)).erase(safe_erase=False)
+    return lists
+
+
+def _flattened(value: Value, position: int, lists: dict[int, TensorList]) -> Tensor:
+    if isinstance(found := available(value), Tensor):
+        return found
+    return found.stacked(lists.setdefault(position, found).outline)

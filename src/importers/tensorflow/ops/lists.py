@@ -1,0 +1,241 @@
+"""TensorList ops, and the TensorArray ops of TensorFlow 1.
+
+A TensorArray has a handle, and a `flow` that orders the ops on it. Here the flow is the list.
+"""
+
+from __future__ import annotations
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import I32, I64, DType
+from nnopt.dialects.index import Index
+from nnopt.dialects.nn.builder import Tensor, constant, maximum, size_value, sizes
+from nnopt.dialects.nn.recipes.addressing import checked_from_start, with_shape
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.tensorflow.lists import Entry, Journal, Outline, TensorList
+from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.tensors import PartialShape
+from nnopt.importers.tensorflow.values import Unavailable, Value, as_list, as_tensor
+
+
+def _outline(node: Node, element_shape: Value) -> Outline:
+    """A scalar stands for an open rank, and a negative size for an open size."""
+    given = as_tensor(element_shape, "element shape")
+    if not given.rank:
+        return None
+    entries = node.entries(given, "element shape")
+    return tuple(None if isinstance(x, Tensor) or index.at_most(x, -1) else x for x in entries)
+
+
+def _size(node: Node, value: Value, role: str) -> Index:
+    (size,) = node.sizes(as_tensor(value, role).reshape(()), role)
+    if index.at_most(size, -1):
+        raise ModelError(f"the {role} cannot be negative")
+    return size
+
+
+def _behind_casts(x: Tensor) -> Tensor:
+    while isinstance(op := x.value.owner, nn.CastOp) and x.dtype in (I32, I64):
+        x = Tensor(op.operands[0])
+    return x
+
+
+def _picked(node: Node, rows: Tensor, positions: Tensor) -> Tensor:
+    if (number := _behind_casts(positions)) in node.iterations:
+        return rows.take(number)  # It cannot be negative.
+    return rows.take(checked_from_start(positions, rows.shape[0]))
+
+
+def _counts_from_zero(node: Node, positions: Tensor) -> bool:
+    if (known := node.peek(positions)) is not None:
+        return bool(known.tolist() == list(range(known.size)))
+    return isinstance(_behind_casts(positions).value.owner, nn.IotaOp)
+
+
+def _gathered(node: Node, rows: Tensor, indices: Value) -> Tensor:
+    positions = as_tensor(indices, "indices")
+    if _counts_from_zero(node, positions):
+        return rows.narrow(0, 0, positions.size)
+    return _picked(node, rows, positions)
+
+
+def _scattered(node: Node, items: TensorList, indices: Value, value: Value, grows: bool) -> Value:
+    positions, rows = as_tensor(indices, "indices"), as_tensor(value, "value")
+    rows = with_shape(rows, [positions.size, *rows.shape[1:]], "value")
+    if _counts_from_zero(node, positions):
+        return items.covered(rows, grows)
+    return items.written(node, positions, rows, grows)
+
+
+def _concatenated(rows: Tensor) -> list[Value]:
+    """The elements joined on their first axis, and the length of each."""
+    if rows.rank < 2:
+        raise ModelError("scalars cannot be concatenated")
+    count, each, *rest = rows.shape
+    return [rows.reshape([count * each, *rest]), size_value(each).broadcast([count])]
+
+
+def _split(node: Node, value: Value, lengths: Value) -> Tensor:
+    x, parts = as_tensor(value, "value"), node.ints(as_tensor(lengths, "lengths"), "lengths")
+    if len(set(parts)) > 1:
+        raise UnsupportedError("the elements of a list must all have one shape")
+    return x.reshape([len(parts), max(parts, default=0), *x.shape[1:]])
+
+
+@converts("TensorListReserve", takes=Takes.ANYTHING)
+def reserve(
+    node: Node, element_shape: Value, num_elements: Value, *, element_dtype: DType
+) -> Value:
+    length = _size(node, num_elements, "number of elements")
+    return TensorList(element_dtype, length, _outline(node, element_shape))
+
+
+@converts("EmptyTensorList", takes=Takes.ANYTHING)
+def empty(node: Node, element_shape: Value, _max_elements: Value, *, element_dtype: DType) -> Value:
+    return TensorList(element_dtype, 0, _outline(node, element_shape))
+
+
+@converts("TensorListFromTensor", takes=Takes.ANYTHING)
+def from_tensor(tensor: Value, _element_shape: Value) -> Value:
+    return TensorList.of(as_tensor(tensor, "input"))
+
+
+@converts("TensorListStack", takes=Takes.ANYTHING)
+def stack_list(node: Node, handle: Value, element_shape: Value, *, num_elements: int) -> Value:
+    rows = as_list(handle).stacked(_outline(node, element_shape))
+    return rows if num_elements < 0 else with_shape(rows, [num_elements, *rows.shape[1:]], "list")
+
+
+@converts("TensorListGetItem", takes=Takes.ANYTHING)
+def get_item(node: Node, handle: Value, position: Value, element_shape: Value) -> Value:
+    rows = as_list(handle).stacked(_outline(node, element_shape))
+    return _picked(node, rows, as_tensor(position, "index").reshape(()))
+
+
+@converts("TensorListSetItem", takes=Takes.ANYTHING)
+def set_item(
+    node: Node,
+    handle: Value,
+    position: Value,
+    item: Value,
+    *,
+    resize_if_index_out_of_bounds: bool = False,
+) -> Value:
+    at, row = as_tensor(position, "index").reshape(()), as_tensor(item, "item")
+    if isinstance(handle, Journal):
+        return handle.noting(Entry(at, row, resize_if_index_out_of_bounds))
+    return as_list(handle).written(node, at, row, resize_if_index_out_of_bounds)
+
+
+@converts("TensorListPushBack", takes=Takes.ANYTHING)
+def push_back(handle: Value, item: Value) -> Value:
+    row = as_tensor(item, "item")
+    if isinstance(handle, Journal):
+        return handle.noting(Entry(None, row))
+    return as_list(handle).extended(row.unsqueeze([0]))
+
+
+@converts("TensorListPopBack", takes=Takes.ANYTHING)
+def pop_back(node: Node, handle: Value, element_shape: Value) -> list[Value]:
+    items = as_list(handle)
+    last = items.stacked(_outline(node, element_shape)).take(constant(-1, I64))
+    return [items.resized(index.maximum(items.length - 1, 0)), last]
+
+
+@converts("TensorListLength", takes=Takes.ANYTHING)
+def length_of(handle: Value) -> Value:
+    return size_value(as_list(handle).length, I32)
+
+
+@converts("TensorListElementShape", takes=Takes.ANYTHING)
+def element_shape_of(handle: Value, *, shape_type: DType) -> Value:
+    if (outline := as_list(handle).outline) is None:
+        return constant(-1, shape_type)
+    return sizes([-1 if size is None else size for size in outline]).cast(shape_type)
+
+
+@converts("TensorListResize", takes=Takes.ANYTHING)
+def resize_list(node: Node, handle: Value, size: Value) -> Value:
+    return as_list(handle).resized(_size(node, size, "size"))
+
+
+@converts("TensorListGather", takes=Takes.ANYTHING)
+def gather_list(node: Node, handle: Value, indices: Value, element_shape: Value) -> Value:
+    return _gathered(node, as_list(handle).stacked(_outline(node, element_shape)), indices)
+
+
+@converts("TensorListScatter", "TensorListScatterV2", takes=Takes.ANYTHING)
+def scatter_list(
+    node: Node, tensor: Value, indices: Value, _element_shape: Value, count: Value | None = None
+) -> Value:
+    least = 0 if count is None else _size(node, maximum(as_tensor(count, "size"), 0), "size")
+    items = TensorList(as_tensor(tensor, "input").dtype, least)
+    return _scattered(node, items, indices, tensor, grows=True)
+
+
+@converts("TensorListScatterIntoExistingList", takes=Takes.ANYTHING)
+def scatter_into(node: Node, handle: Value, tensor: Value, indices: Value) -> Value:
+    return _scattered(node, as_list(handle), indices, tensor, grows=True)
+
+
+@converts("TensorListConcat", takes=Takes.ANYTHING)
+def concat_list(handle: Value, *, element_shape: PartialShape) -> list[Value]:
+    return _concatenated(as_list(handle).stacked(element_shape))
+
+
+@converts("TensorListConcatV2", takes=Takes.ANYTHING)
+def concat_list_v2(node: Node, handle: Value, element_shape: Value, _leading: Value) -> list[Value]:
+    return _concatenated(as_list(handle).stacked(_outline(node, element_shape)))
+
+
+@converts("TensorListSplit", takes=Takes.ANYTHING)
+def split_list(node: Node, tensor: Value, _element_shape: Value, lengths: Value) -> Value:
+    return TensorList.of(_split(node, tensor, lengths))
+
+
+@converts(
+    "TensorArrayV3",
+    takes=Takes.ANYTHING,
+    ignores=["clear_after_read", "identical_element_shapes", "tensor_array_name"],
+)
+def array(
+    node: Node, size: Value, *, dtype: DType, element_shape: PartialShape, dynamic_size: bool
+) -> list[Value]:
+    flow = TensorList(dtype, _size(node, size, "size"), element_shape, grows=dynamic_size)
+    return [Unavailable(f"the handle of the TensorArray '{node.name}' is not a tensor"), flow]
+
+
+@converts("TensorArrayReadV3", takes=Takes.ANYTHING)
+def read_array(node: Node, _handle: Value, position: Value, flow: Value) -> Value:
+    return _picked(node, as_list(flow).stacked(), as_tensor(position, "index").reshape(()))
+
+
+@converts("TensorArrayWriteV3", takes=Takes.ANYTHING)
+def write_array(node: Node, _handle: Value, position: Value, value: Value, flow: Value) -> Value:
+    return set_item(node, flow, position, value)
+
+
+@converts("TensorArrayGatherV3", takes=Takes.ANYTHING)
+def gather_array(
+    node: Node, _handle: Value, indices: Value, flow: Value, *, element_shape: PartialShape
+) -> Value:
+    return _gathered(node, as_list(flow).stacked(element_shape), indices)
+
+
+@converts("TensorArrayScatterV3", takes=Takes.ANYTHING)
+def scatter_array(node: Node, _handle: Value, indices: Value, value: Value, flow: Value) -> Value:
+    return _scattered(node, as_list(flow), indices, value, grows=False)
+
+
+@converts("TensorArrayConcatV3", takes=Takes.ANYTHING, ignores=["element_shape_except0"])
+def concat_array(_handle: Value, flow: Value) -> list[Value]:
+    return _concatenated(as_list(flow).stacked())
+
+
+@converts("TensorArraySplitV3", takes=Takes.ANYTHING)
+def split_array(node: Node, _handle: Value, value: Value, lengths: Value, flow: Value) -> Value:
+    return as_list(flow).covered(_split(node, value, lengths), grows=False)
+
+
+@converts("TensorArraySizeV3", takes=Takes.ANYTHING)
+def size_of_array(_handle: Value, flow: Value) -> Value:
+    return length_of(flow)

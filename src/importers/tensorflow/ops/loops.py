@@ -1,0 +1,296 @@
+"""While. One trial iteration shows what each variable is, and the loop takes a form to suit:
+
+1. `nn.for`, if the condition only compares counters with limits, or else `nn.while`.
+2. Unrolled, if a shape changes and the number of iterations is a constant.
+3. `nn.while` on buffers with room to spare, if the variables keep at least their ranks.
+
+A list that the loop only writes to is not carried. Its items are stacked, as a `Journal` says.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.index import Index
+from nnopt.dialects.nn.builder import Tensor, constant, size_value, stack
+from nnopt.dialects.nn.control_builder import ShapeChangeError, repeat, trace_block
+from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.importers.knowledge import VariesInLoopError
+from nnopt.importers.loops import MAX_UNROLLED, Header, growing_loop, run_time_loop
+from nnopt.importers.refusals import LimitError
+from nnopt.importers.tensorflow.counting import Bound, Counter, bounds_in, trip_count
+from nnopt.importers.tensorflow.lists import ContentsNeededError, Journal, TensorList
+from nnopt.importers.tensorflow.ops.control import truth
+from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.scope import Function
+from nnopt.importers.tensorflow.values import (
+    UnavailableError,
+    Value,
+    as_list,
+    as_tensor,
+    available,
+)
+
+
+@converts(
+    "While",
+    "StatelessWhile",
+    takes=Takes.ANYTHING,
+    ignores=["output_shapes", "parallel_iterations"],
+)
+def while_loop(node: Node, inputs: list[Value], *, cond: Function, body: Function) -> list[Value]:
+    if cond.result_count != 1 or body.result_count != len(inputs):
+        raise ModelError("its functions must give one condition, and each of the loop's variables")
+    live, added = set[int](), cond.reads([0]) | node.used_outputs
+    cond.check(len(inputs), [0])
+    body.check(len(inputs), added)
+    while added:
+        live |= added
+        added = body.reads(added) - live
+    loop = _Loop(node, cond, body, sorted(live - body.unchanged))
+    flag = loop.goes_on(inputs)
+    if node.peek(flag) == 0:
+        return inputs
+    plan = _Plan(loop, list(inputs))
+    try:
+        plan.settle()
+        return plan.counted() if plan.bounds else plan.open_ended(flag)
+    except (ShapeChangeError, VariesInLoopError):
+        pass
+    try:
+        return loop.unrolled(inputs)
+    except (LimitError, UnavailableError):
+        raise
+    except UnsupportedError as obstacle:
+        try:
+            plan.settle()
+            return plan.growing(flag)
+        except (ShapeChangeError, VariesInLoopError, UndeterminedError):
+            raise obstacle from None
+
+
+@dataclass(frozen=True)
+class _Loop:
+    node: Node
+    cond: Function
+    body: Function
+    varying: Sequence[int]
+    """The positions of the variables that change and are needed."""
+
+    def goes_on(self, values: Sequence[Value], number: Tensor | None = None) -> Tensor:
+        return truth(self.cond(values, [0], number)[0])
+
+    def advanced(self, values: Sequence[Value], number: Tensor) -> list[Value]:
+        results, following = self.body(values, self.varying, number), list(values)
+        for position in self.varying:
+            following[position] = results[position]
+        return following
+
+    def unrolled(self, values: list[Value]) -> list[Value]:
+        role = "number of iterations of a loop that changes a shape"
+        for number in range(MAX_UNROLLED):
+            if not self.node.value(self.goes_on(values), role):
+                return values
+            values = self.advanced(values, constant(number, nn.COUNTER.dtype))
+        raise UnsupportedError(f"the {role} may be at most {MAX_UNROLLED}")
+
+
+@dataclass(frozen=True)
+class _Writes:
+    """How each iteration writes to a list."""
+
+    appends: bool
+    grows: bool
+    at_iteration_number: bool
+
+    def rows(self, journal: Journal) -> list[Tensor]:
+        entries = journal.entries
+        if self.at_iteration_number:
+            return [entries[0].item]
+        items = stack([entry.item for entry in entries])
+        positions = [entry.position for entry in entries if entry.position is not None]
+        return [items] if self.appends else [items, stack(positions)]
+
+    def applied(self, node: Node, before: TensorList, stacks: Iterator[Tensor]) -> TensorList:
+        items = next(stacks)
+        if self.at_iteration_number:
+            return before.covered(items, self.grows)
+        if self.appends:
+            return before.extended(
+                items.reshape([index.product(items.shape[:2]), *items.shape[2:]])
+            )
+        return before.written(node, next(stacks), items, self.grows)
+
+
+@dataclass
+class _Plan:
+    loop: _Loop
+    initial: list[Value]
+    journaled: dict[int, _Writes | None] = field(init=False)
+    counters: dict[int, Counter] = field(default_factory=dict)
+    bounds: list[Bound] = field(default_factory=list)
+    is_settled: bool = False
+
+    def __post_init__(self) -> None:
+        lists = {n: available(self.initial[n]) for n in self.loop.varying}
+        # A list of one item, such as Keras's last output, is cheaper to carry than to stack.
+        self.journaled = {
+            n: None for n, x in lists.items() if isinstance(x, TensorList) and x.length != 1
+        }
+
+    def carried(self) -> dict[int, Tensor]:
+        """A list that is still unwritten has no tensor to carry."""
+        found = {n: _tensor_of(self.initial[n]) for n in self.loop.varying}
+        skipped = self.journaled.keys() | self.counters.keys()
+        return {n: x for n, x in found.items() if x is not None and n not in skipped}
+
+    def values(self, number: Tensor, carried: Sequence[Tensor]) -> list[Value]:
+        values = list(self.initial)
+        for position, tensor in zip(self.carried(), carried, strict=True):
+            before = values[position]
+            values[position] = before.holding(tensor) if isinstance(before, TensorList) else tensor
+        for position in self.journaled:
+            values[position] = Journal((id(self), position))
+        for position, counter in self.counters.items():
+            values[position] = counter.after(number)
+        return values
+
+    # The trial
+
+    def settle(self) -> None:
+        while not self.is_settled:
+            carried = self.carried()
+            first_rows: dict[int, Tensor] = {}
+            try:
+                types = [nn.COUNTER, *(x.value.type for x in carried.values())]
+                trace_block(types, partial(self._trial, first_rows)).erase(safe_erase=False)
+            except ContentsNeededError as error:
+                origins = {(id(self), position): position for position in self.journaled}
+                if error.origin not in origins:
+                    raise
+                del self.journaled[origins[error.origin]]
+            for position, rows in first_rows.items():
+                unwritten = as_list(self.initial[position])
+                self.initial[position] = unwritten.holding(unwritten.ready_for(rows.shape[1:]))
+
+    def _trial(self, first_rows: dict[int, Tensor], number: Tensor, *args: Tensor) -> list[Tensor]:
+        """Either settle the plan, or find a list that must be carried after all."""
+        loop, carried = self.loop, self.carried()
+        before = self.values(number, args)
+        flag, after = loop.goes_on(before), loop.advanced(before, number)
+        for position in set(loop.varying).difference(self.journaled):
+            if (rows := _tensor_of(after[position])) is not None and position not in carried:
+                first_rows[position] = rows
+        if first_rows:
+            return []
+        counters = {
+            position: counter
+            for (position, start), arg in zip(carried.items(), args, strict=True)
+            if isinstance(following := after[position], Tensor)
+            if (counter := Counter.of(loop.node, start, arg, following))
+        }
+        by_tensor = {as_tensor(before[n], "counter"): counter for n, counter in counters.items()}
+        numbers = {x for x, counter in by_tensor.items() if counter.is_iteration_number}
+        self.journaled = {n: _writes(before[n], after[n], numbers) for n in self.journaled}
+        self.bounds = bounds_in(loop.node, flag, by_tensor)
+        self.counters = counters if self.bounds else {}
+        self.is_settled = True
+        return []
+
+    # The forms
+
+    def counted(self) -> list[Value]:
+        def step(number: Tensor, *carried: Tensor) -> list[Tensor]:
+            return self._results(self._advanced(number, carried))
+
+        count = trip_count(self.loop.node, self.bounds)
+        return self._final(repeat(count, list(self.carried().values()), step), size_value(count))
+
+    def open_ended(self, flag: Tensor) -> list[Value]:
+        def step(number: Tensor, *carried: Tensor) -> list[Tensor]:
+            following = self._advanced(number, carried)
+            return [self.loop.goes_on(following, number), *self._results(following)]
+
+        header, initial = Header(self.loop.node, None, flag), list(self.carried().values())
+        return self._final(run_time_loop(header, initial, step, self._has_stacks()), flag)
+
+    def growing(self, flag: Tensor) -> list[Value]:
+        def step(number: Tensor, *carried: Tensor) -> list[Tensor]:
+            following = self.loop.advanced(self.values(number, carried), number)
+            return [self.loop.goes_on(following, number), *self._results(following)]
+
+        self.counters = {}  # The bounds may have held for the first shapes only.
+        header, initial = Header(self.loop.node, None, flag), list(self.carried().values())
+        return self._final(growing_loop(header, initial, step, self._has_stacks()), flag)
+
+    def _has_stacks(self) -> bool:
+        return any(self.journaled.values())
+
+    def _advanced(self, number: Tensor, carried: Sequence[Tensor]) -> list[Value]:
+        following = self.loop.advanced(self.values(number, carried), number)
+        for position, before in zip(self.carried(), carried, strict=True):
+            after = available(following[position])
+            if isinstance(after, Tensor):
+                following[position] = _conformed(after, before)
+            elif after.rows is not None:
+                following[position] = after.holding(_conformed(after.rows, before))
+        return following
+
+    def _results(self, values: Sequence[Value]) -> list[Tensor]:
+        results = [
+            x if isinstance(x := available(values[position]), Tensor) else x.stacked()
+            for position in self.carried()
+        ]
+        for position, writes in self.journaled.items():
+            journal = values[position]
+            if not isinstance(journal, Journal) or bool(journal.entries) != bool(writes):
+                raise ShapeChangeError("the loop does not always write to a list in the same way")
+            results += writes.rows(journal) if writes else []
+        return results
+
+    def _final(self, results: Sequence[Tensor], iterations: Tensor) -> list[Value]:
+        count = len(self.carried())
+        values, stacks = self.values(iterations, results[:count]), iter(results[count:])
+        for position, writes in self.journaled.items():
+            before = as_list(self.initial[position])
+            values[position] = writes.applied(self.loop.node, before, stacks) if writes else before
+        return values
+
+
+def _tensor_of(value: Value) -> Tensor | None:
+    return found if isinstance(found := available(value), Tensor) else found.rows
+
+
+def _writes(before: Value, after: Value, iteration_numbers: set[Tensor]) -> _Writes | None:
+    assert isinstance(before, Journal)
+    if not isinstance(after, Journal) or after.origin != before.origin:
+        before.contents()
+    entries = after.entries
+    if len({(x.position is None, x.grows, x.item.shape) for x in entries}) > 1:
+        before.contents()
+    if not entries:
+        return None
+    in_step = len(entries) == 1 and entries[0].position in iteration_numbers
+    return _Writes(entries[0].position is None, entries[0].grows, in_step)
+
+
+def _conformed(after: Tensor, before: Tensor) -> Tensor:
+    """`after` in the shape of `before`, if they differ only by broadcasting with open sizes.
+
+    A state of `n` rows that is added to an input of `m` rows has `max(n, m)`. The loop keeps `n`,
+    and checks when it runs that this is right.
+    """
+    if after.rank == before.rank and all(map(_is_broadcast, after.shape, before.shape)):
+        return with_shape(after, before.shape, "variable")
+    return after
+
+
+def _is_broadcast(new: Index, old: Index) -> bool:
+    if new == old or isinstance(old, int):
+        return new == old
+    is_largest = index.at_most(old, new) and index.nominal(new) == index.nominal(old)
+    return is_largest and (atom := index.as_atom(new)) is not None and atom.kind == "max"

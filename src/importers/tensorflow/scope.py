@@ -1,0 +1,257 @@
+"""Converting the steps of a graph, a function or a branch, one after another."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from xdsl.ir import Block
+
+from nnopt.dialects import provenance
+from nnopt.dialects.dtypes import widened
+from nnopt.dialects.nn.builder import Tensor, building, located
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.knowledge import Knowledge
+from nnopt.importers.refusals import MAX_NESTING, MAX_NODES, LimitError, as_refusal
+from nnopt.importers.tensorflow.definitions import Definition
+from nnopt.importers.tensorflow.frames import INSIDE_LOOP
+from nnopt.importers.tensorflow.operators import PLACEHOLDERS, Operators, is_variable
+from nnopt.importers.tensorflow.protos import NodeDef
+from nnopt.importers.tensorflow.registry import CONVERTERS, Converter, Node, Takes
+from nnopt.importers.tensorflow.structure import FORWARDING, Body, Port, Step
+from nnopt.importers.tensorflow.tensors import (
+    TensorReader,
+    element_type,
+    numeric_type,
+    partial_shape,
+)
+from nnopt.importers.tensorflow.values import Unavailable, Value, as_tensor
+
+MAX_CONVERSIONS = 5000
+"""Of any one loop's body or branch. Each is converted a few times, and nesting multiplies that."""
+
+_UNWANTED = Unavailable("a result is read that was not asked for")
+
+
+@dataclass(frozen=True)
+class Session:
+    """What all the scopes of one import share."""
+
+    operators: Operators
+    top: Block = field(default_factory=Block)
+    reader: TensorReader = field(default_factory=TensorReader)
+    knowledge: Knowledge = field(default_factory=Knowledge)
+    constants: dict[Step, Value] = field(default_factory=dict)
+    step_count: Iterator[int] = field(default_factory=itertools.count)
+    conversions: Counter[tuple[str, Body]] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Scope:
+    session: Session
+    prefix: str = ""
+    """Leads the names of nodes inside a function call."""
+    iterations: tuple[Tensor, ...] = ()
+    depth: int = 0
+
+    def run(self, body: Body, args: Sequence[Value], results: Sequence[Port]) -> list[Value]:
+        steps = body.in_order(results)
+        values = dict(zip(body.parameters, args, strict=True))
+        used: dict[str, set[int]] = defaultdict(set)
+        for port in itertools.chain(results, *(step.inputs for step in steps)):
+            if port not in values:
+                used[port.step].add(port.number)
+        for step in steps:
+            location = provenance.location_of([self.prefix + step.name])
+            with step.blamed(self.prefix), located(location), as_refusal():
+                outputs = self._convert(step, [values[x] for x in step.inputs], used[step.name])
+                for number in used[step.name]:
+                    values[Port(step.name, number)] = _output(outputs, number)
+        return [values[port] for port in results]
+
+    def _convert(
+        self, step: Step, inputs: list[Value], used: Collection[int]
+    ) -> Sequence[Value] | Unavailable:
+        operators = self.session.operators
+        if next(self.session.step_count) > MAX_NODES:
+            raise LimitError(f"the model grows past {MAX_NODES:,} nodes as it is expanded")
+        if is_variable(step) or not operators.is_supported(step.op):
+            return self._unavailable(step, "it is not supported")
+        if step.op in PLACEHOLDERS:
+            return self._unavailable(step, "it is needed, but is not an input of a numeric type")
+        if step.op == INSIDE_LOOP:
+            raise ModelError("it has no value outside its loop")
+        if step.op in ("Const", "HostConst"):
+            return [self._constant(step)]
+        if step.op in FORWARDING:
+            return inputs if step.op == "IdentityN" else inputs[:1]
+        if operators.is_function(step.op):
+            return self._function(step, operators.function(step.op))(inputs, used)
+        return self._apply(CONVERTERS[step.op], step, inputs, frozenset(used))
+
+    def _unavailable(self, step: Step, reason: object) -> Unavailable:
+        return Unavailable(f"node '{self.prefix}{step.name}' ({step.op}): {reason}")
+
+    def _constant(self, step: Step) -> Value:
+        session = self.session
+        if step not in session.constants:
+            value = None if step.node is None else step.node.attr.get("value")
+            if value is None or not value.HasField("tensor"):
+                raise ModelError("the attribute 'value' must hold a tensor")
+            try:
+                element_type(value.tensor.dtype)
+            except UnsupportedError as error:
+                return self._unavailable(step, error)
+            with building(session.top.add_op):  # There, every region can use it.
+                session.constants[step] = session.reader.build(value.tensor, step.name)
+        return session.constants[step]
+
+    def _function(self, step: Step, body: Body) -> Function:
+        prefix = self.prefix if step.node is None else f"{self.prefix}{step.name}/"
+        inner = replace(self, prefix=prefix, depth=self.depth + 1)
+        return Function(self.session.operators.structured(body), inner)
+
+    def _apply(
+        self, converter: Converter, step: Step, inputs: list[Value], used: frozenset[int]
+    ) -> Sequence[Value] | Unavailable:
+        def view(outputs: int) -> Node:
+            name, knowledge = self.prefix + step.name, self.session.knowledge
+            return Node(name, step.op, knowledge, self.iterations, outputs, used)
+
+        if step.node is None:
+            return converter(view(max(used) + 1), [inputs], self._bodies(step))
+        passes_values_on = converter.takes == Takes.ANYTHING
+        if not passes_values_on and (lost := [x for x in inputs if isinstance(x, Unavailable)]):
+            return lost[0]
+        definition = self.session.operators.definition(step.op)
+        if definition is None:
+            raise UnsupportedError("this version of TensorFlow does not know the op")
+        _check_inputs(inputs, definition.input_types(step.node))
+        types = definition.output_types(step.node)
+        if max(used) >= len(types):
+            raise ModelError(f"its output {max(used)} is read, but it has only {len(types)}")
+        attributes = self._attributes(converter, step, definition)
+        if passes_values_on:
+            return converter(view(len(types)), definition.grouped(step.node, inputs), attributes)
+        tensors = [as_tensor(x, "input") for x in inputs]
+        if converter.takes == Takes.WIDE:
+            tensors = [x.cast(widened(x.dtype)) for x in tensors]
+        results = converter(view(len(types)), definition.grouped(step.node, tensors), attributes)
+        return [
+            as_tensor(x, "output").cast(element_type(code)) if number in used else x
+            for number, (x, code) in enumerate(zip(results, types, strict=False))
+        ]
+
+    def _bodies(self, step: Step) -> dict[str, Any]:
+        return {
+            name: self._function(step, x)
+            if isinstance(x, Body)
+            else [self._function(step, body) for body in x]
+            for name, x in step.bodies.items()
+        }
+
+    def _attributes(
+        self, converter: Converter, step: Step, definition: Definition
+    ) -> dict[str, Any]:
+        node: NodeDef = step.node
+        taken = converter.attributes.intersection(definition.attributes)
+        for name in sorted(set(node.attr).difference(taken, definition.implied, converter.ignores)):
+            if name.startswith("_"):
+                continue  # A note to TensorFlow's own runtime.
+            if name not in definition.attributes:
+                raise ModelError(f"there is no attribute '{name}'")
+            if not definition.is_default(node, name):
+                raise UnsupportedError(f"the attribute '{name}' is not supported")
+        return {name: self._plain(step, definition, name) for name in taken}
+
+    def _plain(self, step: Step, definition: Definition, name: str) -> Any:
+        value, kind = definition.attribute(step.node, name), definition.field(name)
+
+        def read(item: Any) -> Any:
+            match kind:
+                case "s":
+                    return item.decode(errors="replace")
+                case "type":
+                    return element_type(item)
+                case "shape":
+                    return partial_shape(item)
+                case "tensor":
+                    return self.session.reader.read(item)
+                case "func":
+                    return self._function(step, self.session.operators.function(item.name))
+            return item
+
+        if definition.attributes[name].type.startswith("list("):
+            return [read(item) for item in getattr(value.list, kind)]
+        return read(getattr(value, kind))
+
+
+def _output(outputs: Sequence[Value] | Unavailable, number: int) -> Value:
+    if isinstance(outputs, Unavailable):
+        return outputs
+    if number >= len(outputs):
+        raise UnsupportedError(f"its output {number} is read, but it gives no such output")
+    return outputs[number]
+
+
+def _check_inputs(inputs: Sequence[Value], types: Sequence[int]) -> None:
+    if len(inputs) != len(types):
+        raise ModelError(f"it takes {len(types)} input{'s' * (len(types) != 1)}, not {len(inputs)}")
+    for position, (x, dtype) in enumerate(zip(inputs, map(numeric_type, types), strict=True)):
+        if isinstance(x, Tensor) and dtype is not None and x.dtype != dtype:
+            raise ModelError(f"its input {position} is declared as {dtype}, but is {x.dtype}")
+
+
+@dataclass(frozen=True)
+class Function:
+    """A body that a step calls. Each call converts it afresh, where ops are being built."""
+
+    body: Body
+    scope: Scope
+
+    @property
+    def result_count(self) -> int:
+        return len(self.body.results)
+
+    def __call__(
+        self, args: Sequence[Value], wanted: Collection[int], iteration: Tensor | None = None
+    ) -> list[Value]:
+        """All the results, of which only those at the `wanted` positions are computed."""
+        scope, body = self.scope, self.body
+        self.check(len(args), wanted)
+        scope.session.conversions[scope.prefix, body] += 1 + scope.depth // 4
+        if scope.session.conversions[scope.prefix, body] > MAX_CONVERSIONS:
+            raise LimitError("the loops and branches around it expand to too many copies of it")
+        if scope.depth > 2 * MAX_NESTING:
+            raise LimitError("functions, loops and branches nest too deeply")
+        if iteration is not None:
+            scope = replace(scope, iterations=(*scope.iterations, iteration))
+        positions = sorted(wanted)
+        found = scope.run(body, args, [body.results[n] for n in positions])
+        results = dict(zip(positions, found, strict=True))
+        return [results.get(n, _UNWANTED) for n in range(self.result_count)]
+
+    def check(self, arg_count: int, wanted: Collection[int]) -> None:
+        if arg_count != len(self.body.parameters):
+            count = len(self.body.parameters)
+            raise ModelError(f"its function takes {count} inputs, but is given {arg_count}")
+        if max(wanted, default=-1) >= self.result_count:
+            raise ModelError(f"its function gives only {self.result_count} outputs")
+
+    def reads(self, wanted: Collection[int]) -> set[int]:
+        """The positions of the parameters that some results depend on."""
+        results = [self.body.results[n] for n in wanted]
+        ports = {port for step in self.body.in_order(results) for port in step.inputs}
+        ports.update(results)
+        return {n for n, port in enumerate(self.body.parameters) if port in ports}
+
+    @cached_property
+    def unchanged(self) -> frozenset[int]:
+        """The positions at which the result is just the parameter."""
+        body, stops = self.body, frozenset(self.body.parameters)
+        pairs = enumerate(zip(body.parameters, body.results, strict=False))
+        return frozenset(n for n, (given, x) in pairs if body.source_of(x, stops) == given)

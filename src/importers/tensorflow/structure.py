@@ -1,0 +1,145 @@
+"""The structure of a graph or a function: its steps, the edges between them, and their order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nnopt.errors import Error, ModelError
+from nnopt.importers.tensorflow.definitions import Definition
+from nnopt.importers.tensorflow.protos import FunctionDef, NodeDef
+
+FORWARDING = frozenset(
+    {"Identity", "IdentityN", "RefIdentity", "PlaceholderWithDefault", "ReadVariableOp", "Snapshot"}
+    | {"StopGradient", "PreventGradient", "GuaranteeConst", "DeepCopy", "DebugGradientIdentity"}
+    | {"CheckNumerics", "CheckNumericsV2", "Print", "DebugIdentity", "DebugIdentityV2"}
+)
+"""The ops whose outputs are their inputs. What they check or print is left out."""
+
+
+class Port(NamedTuple):
+    """One output of a step."""
+
+    step: str
+    number: int = 0
+
+    @staticmethod
+    def parse(text: str) -> Port:
+        found = re.fullmatch(r"(.*):([0-9]{1,9})", text)
+        return Port(found[1], int(found[2])) if found else Port(text)
+
+    def __str__(self) -> str:
+        return f"{self.step}:{self.number}" if self.number else self.step
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A node, or a whole loop or conditional that was made of several."""
+
+    name: str
+    op: str
+    inputs: tuple[Port, ...]
+    controls: tuple[str, ...] = ()
+    node: NodeDef | None = None
+    bodies: Mapping[str, Body | Sequence[Body]] = field(default_factory=dict)
+    """What a step without a node has in place of attributes that name functions."""
+
+    def forwarding(self, *inputs: Port) -> Step:
+        """A step of the same name whose outputs are `inputs`."""
+        return Step(self.name, "IdentityN", inputs, self.controls)
+
+    @contextmanager
+    def blamed(self, prefix: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            error.args = (f"node '{prefix}{self.name}' ({self.op}): {error}",)
+            raise
+
+
+Steps = Mapping[str, Step]
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """What computes `results` from `parameters`. It may need only some of `steps`."""
+
+    steps: Steps
+    parameters: tuple[Port, ...]
+    results: tuple[Port, ...]
+
+    def in_order(self, results: Iterable[Port], follow_controls: bool = False) -> list[Step]:
+        """The steps that `results` need, each after those that it reads."""
+        given = set(self.parameters)
+
+        def needs(step: Step) -> list[str]:
+            ports = [*step.inputs, *(map(Port, step.controls) if follow_controls else ())]
+            return [port.step for port in ports if port not in given]
+
+        return _sorted(self.steps, [port.step for port in results if port not in given], needs)
+
+    def source_of(self, port: Port, stops: Container[Port]) -> Port:
+        """The tensor that `port` is a mere copy of."""
+        for _ in self.steps:  # A cycle is reported when the steps are put in order.
+            step = self.steps.get(port.step)
+            if port in stops or step is None or step.op not in FORWARDING:
+                break
+            if port.number >= len(step.inputs):
+                break
+            port = step.inputs[port.number]
+        return port
+
+
+def _sorted(steps: Steps, roots: Sequence[str], needs: Callable[[Step], list[str]]) -> list[Step]:
+    finished: dict[str, Step] = {}
+    begun: set[str] = set()
+    stack = [(name, "an output is to be", False) for name in reversed(roots)]
+    while stack:
+        name, user, expanded = stack.pop()
+        if name not in steps:
+            raise ModelError(f"{user} '{name}', but the model has no such node")
+        if expanded:
+            finished[name] = steps[name]
+        elif name not in finished:
+            if name in begun:
+                raise ModelError(f"the graph has a cycle through node '{name}'")
+            begun.add(name)
+            stack.append((name, user, True))
+            stack += [(x, f"node '{name}' reads", False) for x in reversed(needs(steps[name]))]
+    return list(finished.values())
+
+
+def steps_of(nodes: Iterable[NodeDef], parse: Callable[[str], Port] = Port.parse) -> Steps:
+    steps: dict[str, Step] = {}
+    for node in nodes:
+        if node.name in steps:
+            raise ModelError(f"two nodes are called '{node.name}'")
+        inputs = tuple(parse(text) for text in node.input if not text.startswith("^"))
+        controls = tuple(text[1:] for text in node.input if text.startswith("^"))
+        steps[node.name] = Step(node.name, node.op, inputs, controls, node)
+    return steps
+
+
+def body_of(function: FunctionDef, define: Callable[[str], Definition | None]) -> Body:
+    """Within a function a tensor is spelled `parameter` or `node:output:position`."""
+    nodes = {node.name: node for node in function.node_def}
+
+    def parse(text: str) -> Port:
+        name, _, output = text.partition(":")
+        if name not in nodes or (definition := define(nodes[name].op)) is None:
+            return Port(name)
+        output, position = Port.parse(output)
+        with Step(name, nodes[name].op, ()).blamed():
+            return Port(name, definition.first_output(nodes[name], output) + position)
+
+    signature = function.signature
+    if absent := [arg.name for arg in signature.output_arg if arg.name not in function.ret]:
+        raise ModelError(f"the function '{signature.name}' does not compute '{absent[0]}'")
+    return Body(
+        steps_of(function.node_def, parse),
+        tuple(Port(arg.name) for arg in signature.input_arg),
+        tuple(parse(function.ret[arg.name]) for arg in signature.output_arg),
+    )
