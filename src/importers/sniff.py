@@ -90,8 +90,6 @@ def sniff(path: Path) -> Format:
         )
     if head.startswith(b"PK") and (suffix == ".keras" or _is_keras_archive(path)):
         return Format.KERAS
-    if _CHECKPOINT_FILE.fullmatch(path.name) and not head.startswith(b"PK"):
-        raise _checkpoint_error(path)
     text = head.decode("utf-16", "replace").encode() if text_encoding(head) == "utf-16" else head
     text = text.removeprefix(codecs.BOM_UTF8)
     for pattern, found in _OPENINGS.items():
@@ -101,6 +99,8 @@ def sniff(path: Path) -> Format:
     for signature, explanation in _NOT_MODELS.items():
         if opening.startswith(signature):
             raise ModelError(f"{path} {explanation}")
+    if _CHECKPOINT_FILE.fullmatch(path.name):
+        raise _checkpoint_error(path)
     if head[8:10] == b'{"':
         raise ModelError(f"{path} is a safetensors file, which holds weights but no graph")
     if opening.startswith(_MLIR_OPENINGS) and suffix != ".pbtxt":  # Both have lines with a '#'.

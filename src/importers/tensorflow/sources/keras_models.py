@@ -60,7 +60,8 @@ def freeze_keras(model: Any, wanted: Sequence[str]) -> Frozen:
         inputs, outputs = _names(arguments), _names(results)
     else:
         arguments, inputs, outputs = _input_of_subclass(model), ["input"], None
-    specs = [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(arguments)]
+    named = zip(inputs, tf.nest.flatten(arguments), strict=True)
+    specs = [tf.TensorSpec(x.shape, x.dtype, name) for name, x in named]
 
     def infer(*tensors: Any) -> Any:
         return model(tf.nest.pack_sequence_as(arguments, tensors), training=False)
