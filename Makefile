@@ -8,8 +8,8 @@ PIP := "$(BIN)/python" -m pip --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-models test-tensorflow test-install conformance fuzz lint format
-.PHONY: bench bench-tensorflow clean
+.PHONY: demo test test-models test-tensorflow test-install test-conformance conformance
+.PHONY: fuzz lint format bench bench-tensorflow clean
 
 demo: $(VENV)/has-core
 	"$(BIN)/python" examples/demo.py
@@ -29,6 +29,10 @@ test-tensorflow: $(VENV)/has-test $(VENV)/has-tensorflow
 # All of ONNX's node cases. It rewrites docs/operators.md and the list of misses that CI holds to.
 conformance: $(VENV)/has-test
 	"$(BIN)/python" test/conformance/run.py --record
+
+# The same cases, failing if one misses that did not before.
+test-conformance: $(VENV)/has-test
+	"$(BIN)/python" test/conformance/run.py
 
 # Random graphs against an outside reference, then damaged files. ARGS="--seed 2" tries others.
 fuzz: $(VENV)/has-test

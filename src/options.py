@@ -68,6 +68,9 @@ class Options:
         chosen, cpu = choose_level(level), choose_cpu(target, threads)
         if not isinstance(tune, Real) or not 0 <= tune < float("inf"):
             raise UsageError(f"tune is a number of seconds, not {tune!r}")
+        listed = isinstance(passes, Sequence) and all(isinstance(name, str) for name in passes)
+        if passes is not None and not listed:
+            raise UsageError(f"passes is a list of names, not {passes!r}")
         names = passes if passes is None or isinstance(passes, str) else ",".join(passes)
         return Options(chosen if names is None else names, cpu, fixed, float(tune))
 

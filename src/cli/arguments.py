@@ -28,6 +28,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         return commands[argv[0]]().parse_args(argv[1:])
     parser = _transform()
     arguments, extra = parser.parse_known_args(argv)
+    if extra and arguments.model in commands:
+        parser.error(f"the command comes first, as in: nnopt {arguments.model} MODEL -O2")
     if extra and not extra[0].startswith("-") and not os.path.exists(arguments.model):
         parser.error(f"unknown command '{arguments.model}'; the commands are {', '.join(commands)}")
     return parser.parse_args(argv)

@@ -11,7 +11,7 @@ from nnopt.abi import TensorSpec
 from nnopt.cli import arrays
 from nnopt.cli.choices import chosen_fixed, chosen_level, note
 from nnopt.compilation import compile_model
-from nnopt.errors import InputError
+from nnopt.errors import Error, InputError, UsageError
 from nnopt.options import Options, choose_cpu
 from nnopt.reports.onnxruntime_peer import onnxruntime_runner, relative_error
 from nnopt.reports.tensorflow_peer import prepare_tensorflow, tensorflow_runner
@@ -23,6 +23,8 @@ BENCH_ROUNDS = 15
 
 
 def run(arguments: Namespace) -> None:
+    if str(arguments.output) == "-":
+        raise UsageError("the outputs are an .npz file, so -o needs a file's name")
     model, inputs, _ = _compile_for_inputs(arguments)
     outputs = arrays.flatten(model.run(inputs))
     if arguments.output is not None:
@@ -87,7 +89,14 @@ def _compile_for_inputs(arguments: Namespace) -> tuple[Model, dict[str, Array], 
             sizes.update(found)
         return sizes
 
-    model = compile_model(arguments.model, options, choose_sizes)
+    try:
+        model = compile_model(arguments.model, options, choose_sizes)
+    except Error as error:
+        if given is None and sizes:
+            error.args = (
+                f"{error}; with no -i, {', '.join(sizes)} became 1: use --shape or --dim",
+            )
+        raise
     inputs = inputs or _choose_inputs(given, model.inputs, arguments)
     if given is None:
         shown = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())

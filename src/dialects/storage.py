@@ -175,7 +175,8 @@ def _name_blobs(module: ModuleOp) -> list[Blob]:
 
 def _weights_path(path: Path) -> Path:
     """Never a file that nnopt did not write: `model.safetensors` is often a checkpoint."""
-    for candidate in (path.with_suffix(".safetensors"), Path(f"{path}.safetensors")):
+    short = [path.with_suffix(".safetensors")] if path.suffix == ".mlir" else []
+    for candidate in (*short, Path(f"{path}.safetensors")):
         if candidate != path and (not candidate.exists() or _is_ours(candidate)):
             return candidate
     raise OutputError(f"cannot write the weights: {candidate} exists and nnopt did not write it")

@@ -115,6 +115,8 @@ def text_encoding(data: bytes) -> str:
 
 def _head_of(path: Path) -> bytes:
     try:
+        if path.is_fifo():
+            raise ModelError(f"{path} is a pipe, which can be read only once; give a file")
         with path.open("rb") as file:
             head = file.read(4096)
     except FileNotFoundError:

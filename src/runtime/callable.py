@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from nnopt.abi import KernelCall, TensorSpec
-from nnopt.errors import InputError
+from nnopt.errors import InputError, UsageError
 
 
 class Model(ABC):
@@ -22,6 +22,9 @@ class Model(ABC):
     @abstractmethod
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
         """The outputs by name, in the graph's order. They belong to the caller."""
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a compiled model cannot be pickled or copied; compile it in each process")
 
     def __call__(self, /, *inputs: object, **named: object) -> Any:
         """Inputs in order or by name. Gives the one output, or a tuple of them."""

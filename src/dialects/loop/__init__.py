@@ -2,6 +2,7 @@
 
 from xdsl.ir import Dialect
 
+from nnopt.dialects.loop.accesses import *
 from nnopt.dialects.loop.attributes import *
 from nnopt.dialects.loop.body import *
 from nnopt.dialects.loop.control import *

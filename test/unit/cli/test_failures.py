@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from bad_files import BAD_FILES
-from onnx_graph import lookup
+from onnx_graph import Graph, lookup
 from safetensors.numpy import save_file
 
 import nnopt
@@ -167,3 +167,29 @@ def test_the_weights_are_restored_when_the_text_cannot_follow_them(fails, monkey
 def test_debug_lets_the_exception_through(cli):
     with pytest.raises(nnopt.ModelError, match="absent"):
         cli("absent.onnx", "--debug")
+
+
+def test_a_pipe_is_refused_before_it_is_read(fails):
+    os.mkfifo("pipe")
+    fails("run pipe", "is a pipe")
+
+
+def test_outputs_cannot_go_to_standard_output(fails):
+    fails("run net.onnx -o -", "needs a file's name", status=2)
+
+
+def test_an_option_before_the_command_is_explained(cli):
+    assert "the command comes first" in cli("-O2", "run", "net.onnx", status=2).err
+
+
+def test_a_failure_at_made_up_sizes_says_so(fails):
+    g = Graph()
+    g.output("y", "MaxPool", g.input("x", g.normal(1, 1, 4), [1, 1, "width"]), kernel_shape=[3])
+    g.save(Path("open.onnx"))
+    fails("run open.onnx", "width became 1")
+
+
+def test_another_extension_gets_weights_of_its_own(cli):
+    cli("net.onnx", "-o", "a.mlir")
+    cli("net.onnx", "-O2", "-o", "a.txt")
+    assert {path.name for path in Path().glob("a.*s")} == {"a.safetensors", "a.txt.safetensors"}
