@@ -123,13 +123,19 @@ class _Chains:
         return bool(stage and not any(isinstance(op, loop.CheckOp) for op in stage.kernel.walk()))
 
     def _may_run_together(self, calls: Sequence[loop.CallOp]) -> bool:
-        """At the place of the last. Nothing up to and including it may change their operands."""
+        """At the place of the last. Nothing that a call moves past may change its operands."""
         passed = _ops_between(calls[0], calls[-1])
         if passed is None or not all(isinstance(op, _HARMLESS) for op in passed):
             return False
-        others = [op for op in passed if isinstance(op, loop.CallOp) and op not in calls]
-        written = {x for call in (*others, calls[-1]) for x in self._written_by(call)}
-        return written.isdisjoint(loop.underlying(x) for call in calls for x in call.args[:-1])
+        written_later = set(self._written_by(calls[-1]))
+        for op in (calls[-1], *reversed(passed), calls[0]):
+            if not isinstance(op, loop.CallOp):
+                continue
+            if op not in calls:
+                written_later.update(self._written_by(op))
+            elif not written_later.isdisjoint(map(loop.underlying, op.args[:-1])):
+                return False
+        return True
 
     def _written_by(self, call: loop.CallOp) -> Iterator[SSAValue]:
         for buffer, arg in zip(call.args, self.kernels[call.callee.data].args, strict=True):

@@ -51,6 +51,16 @@ def test_attention(sizes):
     assert_close(chained(attention, *inputs, stages=3)(*inputs), expected)
 
 
+def test_an_operand_of_the_last_stage_may_be_computed_in_between():
+    def late_values(q, k, v):
+        shares = build(nn.SoftmaxOp, q @ k, axis=1)
+        return shares @ relu(v)
+
+    q, k, v = normal(131, 9), normal(9, 150), normal(150, 9)
+    model = chained(late_values, q, k, v, stages=3)
+    assert_close(model(q, k, v), numpy_softmax(q @ k) @ np.maximum(v, 0))
+
+
 def test_attention_at_open_lengths():
     types = [tensor(1, n, 4, 9) for n in "qkk"] + [tensor("q", "k")]
     model = chained(attention, *types, stages=3, l2_bytes=128 << 10)
