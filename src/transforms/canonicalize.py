@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, nn, provenance
 from nnopt.dialects.dtypes import F64
+from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, rebuild, sqrt
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.dialects.nn.recipes.normalization import channel_moments
@@ -29,8 +30,9 @@ class CanonicalizePass(GraphPass):
 
     def transform(self, graph: nn.Graph) -> None:
         apply_rewrites(graph, [merge_transposes])  # Before any of them becomes a reshape.
-        arithmetic = [drop_neutral, expand_small_power, pad_in_conv, separate_statistics]
-        apply_rewrites(graph, [*VIEW_REWRITES, *arithmetic])
+        arithmetic = [drop_neutral, expand_small_power, separate_statistics]
+        layers = [unflatten_product, pad_in_conv, pad_in_max_pool]
+        apply_rewrites(graph, [*VIEW_REWRITES, *arithmetic, *layers])
         share_equal_ops(graph)
 
 
@@ -99,17 +101,50 @@ def expand_small_power(op: nn.PowOp) -> Tensor | None:
 
 
 @rewrite
+def unflatten_product(op: nn.ReshapeOp) -> Tensor | None:
+    """reshape(reshape(x) @ w)  ->  x @ w, so that what follows can be the product's epilogue."""
+    product, shape = producer(op.input, nn.MatmulOp), op.type.shape
+    if product is None or not op.input.has_one_use() or not producer(product.input, nn.ReshapeOp):
+        return None
+    rows, *others = map(Tensor, product.operands)
+    if len(product.type.shape) != 2 or len(shape) <= 2 or shape[-1] != product.type.shape[-1]:
+        return None
+    return rebuild(product, rows.reshape([*shape[:-1], rows.shape[-1]]), *others)
+
+
+@rewrite
 def pad_in_conv(conv: nn.ConvOp) -> Tensor | None:
     """Zeros added around the spatial axes become the convolution's own padding."""
-    pad = producer(conv.input, nn.PadOp)
+    if (padded := _with_zeros_around(conv)) is None:
+        return None
+    x, pads = padded
+    return rebuild(conv, x, *map(Tensor, conv.operands[1:]), pads=pads)
+
+
+@rewrite
+def pad_in_max_pool(pool: nn.MaxPoolOp) -> Tensor | None:
+    """Zeros around a ReLU beat none of its cells, so they matter only to a window that has none."""
+    if (padded := _with_zeros_around(pool)) is None or set(pool.dilations.data) != {1}:
+        return None
+    x, pads = padded
+    narrow = (index.at_most(pad + 1, n) for pad, n in zip(pads, pool.window.data * 2, strict=True))
+    filled = (index.at_most(1, size) for size in pool.take_apart(x.shape)[2])
+    if not producer(x.value, nn.ReluOp) or not all(narrow) or not all(filled):
+        return None
+    return rebuild(pool, x, pads=pads)
+
+
+def _with_zeros_around(op: nn.WindowOp) -> tuple[Tensor, Shape] | None:
+    """If the op's input is an image with zeros added: that image, and all the padding of it."""
+    pad = producer(op.input, nn.PadOp)
     if pad is None or pad.fill.data != 0 or not all(index.at_most(0, n) for n in pad.pads.data):
         return None
     rank = len(pad.type.shape)
-    starts, ends = conv.take_apart(pad.pads.data[:rank]), conv.take_apart(pad.pads.data[rank:])
+    starts, ends = op.take_apart(pad.pads.data[:rank]), op.take_apart(pad.pads.data[rank:])
     if (*starts[:2], *ends[:2]) != (0, 0, 0, 0):
         return None
-    pads = tuple(a + b for a, b in zip(conv.pads.data, starts[2] + ends[2], strict=True))
-    return rebuild(conv, Tensor(pad.input), *map(Tensor, conv.operands[1:]), pads=pads)
+    pads = tuple(a + b for a, b in zip(op.pads.data, starts[2] + ends[2], strict=True))
+    return Tensor(pad.input), pads
 
 
 @rewrite

@@ -33,8 +33,9 @@ class FoldPass(GraphPass):
     name = "fold"
 
     def transform(self, graph: nn.Graph) -> None:
-        rewrites = [expand_batch_norm, fold_scale, fold_shift, scale_after_product, divide_product]
-        apply_rewrites(graph, [constant_folding(graph), *rewrites])
+        into_weights = [expand_batch_norm, fold_scale, fold_shift, reshape_last]
+        into_products = [scale_after_product, divide_product]
+        apply_rewrites(graph, [constant_folding(graph), *into_weights, *into_products])
 
 
 def constant_folding(graph: nn.Graph) -> Rewrite:
@@ -127,6 +128,35 @@ def fold_shift(op: nn.AddOp | nn.SubOp) -> Tensor | None:
         total = bias - shift if isinstance(op, nn.SubOp) else bias + shift
         folded = constant(total, op.type.dtype, _name_of(*reversed(op.operands)))
     return rebuild(layer, Tensor(layer.input), Tensor(layer.weights), folded)
+
+
+@rewrite
+def reshape_last(op: nn.AddOp | nn.SubOp | nn.MulOp | nn.DivOp) -> Tensor | None:
+    """reshape(layer) + s  ->  reshape(layer + s), and so on, for the rewrites above to absorb.
+
+    The layer has its channels last, and `s` varies only along the axes that they become.
+    """
+    for result, other in either_order(op):
+        view, values = producer(result, nn.ReshapeOp), constant_value(other)
+        if view is None or values is None or view.type != op.type or not result.has_one_use():
+            continue
+        layer, shape = view.input.owner, op.type.shape
+        if not isinstance(layer, Layer) or not layer.result.has_one_use():
+            continue
+        if layer.channel_axis != len(layer.type.shape) - 1 or not producer(
+            layer.weights, nn.ConstantOp
+        ):
+            continue
+        channels = layer.type.shape[-1]
+        for tail in (shape[start:] for start in range(len(shape))):
+            fits = isinstance(channels, int) and index.product(tail) == channels
+            if fits and values.size == math.prod(values.shape[-len(tail) :]):
+                spread = np.broadcast_to(
+                    values.reshape(values.shape[-len(tail) :]), [*map(index.nominal, tail)]
+                )
+                vector = constant(spread.ravel(), name=_name_of(other))
+                return rebuild(op, Tensor(layer.result), vector).reshape(shape)
+    return None
 
 
 @rewrite

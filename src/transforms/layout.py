@@ -68,21 +68,20 @@ class _Sweep:
         """For each transpose that restores the model's own layout, the tensor before it."""
 
     def convert(self, op: nn.WindowOp) -> Tensor | None:
-        if op.channels_last.data:
-            return None
         x, changes = Tensor(op.input), dict[str, Any](channels_last=True)
+        others, is_last = [*map(Tensor, op.operands[1:])], op.channels_last.data
         if isinstance(op, nn.ConvOp) and _pads_better_in_memory(op):
             spatial = x.rank - 2
-            pads = (0, 0, *op.pads.data[:spatial], 0, 0, *op.pads.data[spatial:])
+            ends = op.pads.data[:spatial], op.pads.data[spatial:]
             changes["pads"] = (0,) * 2 * spatial
-            if op.input in self.channels_last:
-                pads = _to_last(pads[: x.rank]) + _to_last(pads[x.rank :])
-                x = _located(build(nn.PadOp, self.channels_last[op.input], pads=pads), op)
-            else:
-                x = self.enter(_located(build(nn.PadOp, x, pads=pads), op), x.rank)
-        else:
-            x = self.enter(x, x.rank)
-        return self.leave(rebuild(op, x, *map(Tensor, op.operands[1:]), **changes), op)
+            if op.input in self.channels_last and not is_last:
+                x, is_last = self.channels_last[op.input], True
+            pads = tuple(n for end in ends for n in ((0, *end, 0) if is_last else (0, 0, *end)))
+            x = _located(build(nn.PadOp, x, pads=pads), op)
+        elif is_last:
+            return None
+        result = rebuild(op, x if is_last else self.enter(x, x.rank), *others, **changes)
+        return _located(result, op) if op.channels_last.data else self.leave(result, op)
 
     def note(self, op: nn.TransposeOp) -> None:
         """A model may work channels-last itself, and turn its images around for a convolution."""
@@ -132,5 +131,5 @@ def _located(tensor: Tensor, original: nn.TensorOp) -> Tensor:
 
 
 def _pads_better_in_memory(conv: nn.ConvOp) -> bool:
-    few = index.nominal(nn.type_of(conv.input).shape[1]) < FEW_CHANNELS
+    few = index.nominal(nn.type_of(conv.input).shape[conv.channel_axis]) < FEW_CHANNELS
     return few and conv.groups.data == 1 and any(pad != 0 for pad in conv.pads.data)

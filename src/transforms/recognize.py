@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
@@ -23,41 +23,105 @@ class RecognizePass(GraphPass):
     name = "recognize"
 
     def transform(self, graph: nn.Graph) -> None:
-        apply_rewrites(graph, [recognize_layer_norm, recognize_gelu, recognize_log_softmax])
+        layer_norm = [centre_first, recognize_layer_norm]
+        apply_rewrites(graph, [*layer_norm, recognize_gelu, recognize_log_softmax])
 
 
 @rewrite
 def recognize_layer_norm(op: nn.DivOp | nn.MulOp) -> Tensor | None:
-    """d / sqrt(mean(d * d) + epsilon), where d = x - mean(x) over the last axes."""
+    """d / sqrt(mean(d * d) + epsilon), where d = x - mean(x) over the last axes.
+
+    Keras multiplies the reciprocal of the root by the layer's scale first.
+    """
     for numerator, other in either_order(op):
-        deviation = other if isinstance(op, nn.DivOp) else _reciprocal_of(other)
-        root = producer(deviation, nn.SqrtOp) if deviation else None
-        shifted = producer(root.input, nn.AddOp) if root else None
-        centred = _centred(numerator)
-        if shifted is None or centred is None or op.type.dtype.kind != "f":
+        spread = _Spread.of(other) if isinstance(op, nn.DivOp) else _Spread.inverted_in(other)
+        if spread is None or _centred(numerator) != (spread.x, spread.axes):
             continue
-        x, axes = Tensor(centred[0]), centred[1]
-        for variance, offset in either_order(shifted):
-            mean, epsilon = _mean(variance), scalar_constant(offset)
-            if mean is None or epsilon is None or mean.axes.data != axes:
-                continue
-            squares = _Product.of(mean.input)
-            is_square = squares.scale == 1 and [*map(_centred, squares.factors)] == [centred] * 2
-            if is_square and axes and axes == tuple(range(x.rank - len(axes), x.rank)):
-                rows = x.reshape([*x.shape[: axes[0]], index.product(x.shape[axes[0] :])])
-                return build(nn.LayerNormOp, rows, epsilon=epsilon).reshape(x.shape)
+        x, axes = Tensor(spread.x), spread.axes
+        if axes and axes == tuple(range(x.rank - len(axes), x.rank)):
+            rows = x.reshape([*x.shape[: axes[0]], index.product(x.shape[axes[0] :])])
+            result = build(nn.LayerNormOp, rows, epsilon=spread.epsilon).reshape(x.shape)
+            return result if spread.scale is None else result * Tensor(spread.scale)
     return None
 
 
 @rewrite
+def centre_first(op: nn.AddOp) -> Tensor | None:
+    """x * f + (b - mean(x) * f)  ->  (x - mean(x)) * f + b, where f divides by x's deviation.
+
+    TensorFlow normalises so. The two products cancel when the mean is large.
+    """
+    for scaled, shift in either_order(op):
+        product = producer(scaled, nn.MulOp)
+        for x, factor in either_order(product) if product else ():
+            spread = _Spread.inverted_in(factor)
+            if spread is None or spread.x is not x:
+                continue
+            for term, sign, bias in _terms(shift):
+                parts = _Product.of(term, whole=factor)
+                others = [part for part in parts.factors if part is not factor]
+                if parts.scale * sign != -1 or (len(parts.factors), len(others)) != (2, 1):
+                    continue
+                if (mean := _mean(others[0])) and (mean.input, mean.axes.data) == (x, spread.axes):
+                    result = (Tensor(x) - Tensor(mean.result)) * Tensor(factor)
+                    return result if bias is None else result + Tensor(bias)
+    return None
+
+
+def _terms(value: SSAValue) -> list[tuple[SSAValue, int, SSAValue | None]]:
+    """The ways of reading a value as a term with a sign, plus perhaps something else."""
+    if difference := producer(value, nn.SubOp):
+        return [(difference.rhs, -1, difference.lhs)]
+    if total := producer(value, nn.AddOp):
+        return [(term, 1, rest) for term, rest in either_order(total)]
+    return [(value, 1, None)]
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """sqrt(mean(d * d) + epsilon), where d = x - mean(x) and both means are over `axes`."""
+
+    x: SSAValue
+    axes: tuple[int, ...]
+    epsilon: float
+    scale: SSAValue | None = None
+
+    @staticmethod
+    def of(value: SSAValue) -> _Spread | None:
+        root = producer(value, nn.SqrtOp)
+        shifted = producer(root.input, nn.AddOp) if root else None
+        for variance, offset in either_order(shifted) if shifted else ():
+            mean, epsilon = _mean(_uncorrected(variance)), scalar_constant(offset)
+            if mean is None or epsilon is None:
+                continue
+            squares = _Product.of(mean.input)
+            match [*map(_centred, squares.factors)]:
+                case [(x, axes), same] if same == (x, axes) and axes == mean.axes.data:
+                    return _Spread(x, axes, epsilon) if squares.scale == 1 else None
+        return None
+
+    @staticmethod
+    def inverted_in(value: SSAValue) -> _Spread | None:
+        """If the value is 1 / spread, or that times a `scale`."""
+        product = producer(value, nn.MulOp)
+        for inverse, scale in either_order(product) if product else [(value, None)]:
+            root = _reciprocal_of(inverse)
+            if root is not None and (spread := _Spread.of(root)):
+                return replace(spread, scale=scale)
+        return None
+
+
+@rewrite
 def recognize_gelu(op: nn.MulOp | nn.DivOp) -> Tensor | None:
-    """0.5 * x * (1 + erf(x / sqrt 2)), or the form with tanh, with the factors in any order."""
+    """0.5 * x * (1 + erf(x / sqrt 2)), or the form with erfc or tanh, its factors in any order."""
     if op.type.dtype.kind != "f":
         return None
     product = _Product.of(op.result, limit=2)
     if product.scale != 0.5 or len(product.factors) != 2:
         return None
     for x, gate in (product.factors, product.factors[::-1]):
+        if (erfc := producer(gate, nn.ErfcOp)) and _is_term(erfc.input, -math.sqrt(0.5), x, 1):
+            return build(nn.GeluOp, Tensor(x))
         total = producer(gate, nn.AddOp)
         for curve, one in either_order(total) if total else ():
             if scalar_constant(one) != 1:
@@ -120,6 +184,9 @@ class _Product:
         op = value.owner
         if (number := scalar_constant(value)) is not None:
             return _Product(number, ())
+        if limit and value is not whole and isinstance(op, nn.NegOp):
+            inner = _Product.of(op.input, limit - 1 if op.input.has_one_use() else 0, whole)
+            return _Product(-inner.scale, inner.factors)
         # A value that is used twice is one factor: it is the x of the function.
         if limit and value is not whole and isinstance(op, nn.MulOp | nn.DivOp | nn.PowOp):
             left, right = (
@@ -164,6 +231,25 @@ def _centred(value: SSAValue) -> tuple[SSAValue, tuple[int, ...]] | None:
     if difference is None or mean is None or mean.input is not difference.lhs:
         return None
     return mean.input, mean.axes.data
+
+
+def _uncorrected(variance: SSAValue) -> SSAValue:
+    """mean(d * d), from max(mean(d * d) - mean(d)^2, 0). If d is centred, mean(d) is only noise."""
+    floored = producer(variance, nn.MaxOp)
+    if floored is None or scalar_constant(floored.rhs) != 0:
+        return variance
+    difference = producer(floored.lhs, nn.SubOp)
+    mean_square = _mean(difference.lhs) if difference else None
+    if difference is None or mean_square is None:
+        return variance
+    correction = _Product.of(difference.rhs)
+    match [*map(_mean, correction.factors)]:
+        case [nn.ReduceOp() as mean, same] if same is mean and correction.scale == 1:
+            centred, axes = _centred(mean.input), mean_square.axes.data
+            is_squared = mean.input in _Product.of(mean_square.input).factors
+            if is_squared and centred is not None and centred[1] == mean.axes.data == axes:
+                return mean_square.result
+    return variance
 
 
 def _reciprocal_of(value: SSAValue) -> SSAValue | None:

@@ -209,3 +209,32 @@ func.func @given_statistics_are_used(%x: !nn.tensor<f32[2, 3]>, %v: !nn.tensor<f
 // CHECK-LABEL: @given_statistics_are_used(
 // CHECK-NEXT:   %norm = nn.batch_norm %x, %v, %v, %v, %v {
 // CHECK-NEXT:   func.return %norm :
+
+// -----
+
+func.func @zeros_before_a_max_pool(%x: !nn.tensor<f32[1, 2, 5]>) -> (!nn.tensor<f32[1, 2, 6]>, !nn.tensor<f32[1, 2, 6]>) {
+  %relu = nn.relu %x : f32[1, 2, 5]
+  %a = nn.pad %relu {pads = [0, 0, 1, 0, 0, 1]} : f32[1, 2, 7]
+  %merged = nn.max_pool %a {window = [2], strides = [1], pads = [0, 0], dilations = [1]} : f32[1, 2, 6]
+  %b = nn.pad %x {pads = [0, 0, 1, 0, 0, 1]} : f32[1, 2, 7]
+  %kept = nn.max_pool %b {window = [2], strides = [1], pads = [0, 0], dilations = [1]} : f32[1, 2, 6]
+  func.return %merged, %kept : !nn.tensor<f32[1, 2, 6]>, !nn.tensor<f32[1, 2, 6]>
+}
+// CHECK-LABEL: @zeros_before_a_max_pool(
+// CHECK:        %merged = nn.max_pool %relu {window = [2], strides = [1], pads = [1, 1],
+// CHECK-NEXT:   %b = nn.pad %x
+// CHECK-NEXT:   %kept = nn.max_pool %b
+
+// -----
+
+func.func @flattened_products(%x: !nn.tensor<f32[2, 3, 5]>, %w: !nn.tensor<f32[5, 4]>) -> (!nn.tensor<f32[2, 3, 4]>, !nn.tensor<f32[6, 2, 2]>) {
+  %rows = nn.reshape %x {shape = [6, 5]} : f32[6, 5]
+  %a = nn.matmul %rows, %w : f32[6, 4]
+  %restored = nn.reshape %a {shape = [2, 3, 4]} : f32[2, 3, 4]
+  %b = nn.matmul %rows, %w : f32[6, 4]
+  %split = nn.reshape %b {shape = [6, 2, 2]} : f32[6, 2, 2]
+  func.return %restored, %split : !nn.tensor<f32[2, 3, 4]>, !nn.tensor<f32[6, 2, 2]>
+}
+// CHECK-LABEL: @flattened_products(
+// CHECK:        %restored = nn.matmul %x, %w : f32[2, 3, 4]
+// CHECK-NEXT:   %b = nn.matmul %rows, %w : f32[6, 4]

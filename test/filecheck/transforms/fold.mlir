@@ -229,3 +229,31 @@ func.func @run_time_statistics_stay(%x: !nn.tensor<f32[1, 1, 4]>) -> !nn.tensor<
 // CHECK-NEXT:   %empty = nn.batch_norm %conv, %c, %c, %none, %none {
 // CHECK-NEXT:   %absent = nn.batch_norm %empty, %c, %c {
 // CHECK-NEXT:   func.return %absent :
+
+// -----
+
+func.func @bias_through_a_reshape(%x: !nn.tensor<f32[3, 1]>) -> !nn.tensor<f32[3, 2, 2]> {
+  %w = nn.constant [1.0, -3.0, 2.0, 5.0] : f32[1, 4]
+  %s = nn.constant [2.0, -4.0] : f32[2, 1]
+  %product = nn.matmul %x, %w : f32[3, 4]
+  %heads = nn.reshape %product {shape = [3, 2, 2]} : f32[3, 2, 2]
+  %sum = nn.add %heads, %s : f32[3, 2, 2]
+  func.return %sum : !nn.tensor<f32[3, 2, 2]>
+}
+// CHECK-LABEL: @bias_through_a_reshape(
+// CHECK:        nn.constant [2.0, 2.0, -4.0, -4.0] : f32[4]
+// CHECK-NEXT:   nn.matmul %x, %w, %{{.*}} : f32[3, 4]
+// CHECK-NEXT:   %sum = nn.reshape
+
+// -----
+
+func.func @a_reshape_that_mixes_rows_and_channels(%x: !nn.tensor<f32[3, 1]>) -> !nn.tensor<f32[4, 3]> {
+  %w = nn.constant [1.0, -3.0, 2.0, 5.0] : f32[1, 4]
+  %s = nn.constant [2.0, -4.0, 1.0] : f32[3]
+  %product = nn.matmul %x, %w : f32[3, 4]
+  %mixed = nn.reshape %product {shape = [4, 3]} : f32[4, 3]
+  %sum = nn.add %mixed, %s : f32[4, 3]
+  func.return %sum : !nn.tensor<f32[4, 3]>
+}
+// CHECK-LABEL: @a_reshape_that_mixes_rows_and_channels(
+// CHECK:        %sum = nn.add %mixed, %s

@@ -123,3 +123,15 @@ func.func @a_models_own_channels_last_is_followed(%x: !nn.tensor<f32[1, 5, 6, 8]
 // CHECK-LABEL: @a_models_own_channels_last_is_followed(
 // CHECK-NEXT:   nn.relu %x : f32[1, 5, 6, 8]
 // CHECK:        %kept = nn.relu %other
+
+// -----
+
+func.func @few_channels_that_are_last_already(%x: !nn.tensor<f32[1, 5, 3]>, %w: !nn.tensor<f32[8, 3, 3]>, %v: !nn.tensor<f32[8, 8, 3]>) -> !nn.tensor<f32[1, 5, 8]> {
+  %few = nn.conv %x, %w {strides = [1], pads = [2, 0], dilations = [1], channels_last = true} : f32[1, 5, 8]
+  %many = nn.conv %few, %v {strides = [1], pads = [1, 1], dilations = [1], channels_last = true} : f32[1, 5, 8]
+  func.return %many : !nn.tensor<f32[1, 5, 8]>
+}
+// CHECK-LABEL: @few_channels_that_are_last_already(
+// CHECK-NEXT:   %0 = nn.pad %x {pads = [0, 2, 0, 0, 0, 0]}
+// CHECK-NEXT:   %few = nn.conv %0, %w {strides = [1], pads = [0, 0],
+// CHECK-NEXT:   %many = nn.conv %few, %v {strides = [1], pads = [1, 1],

@@ -247,3 +247,49 @@ func.func @log_softmax(%x: !nn.tensor<f32[2, 5]>) -> (!nn.tensor<f32[2, 5]>, !nn
 // CHECK-NOT:    %log =
 // CHECK:        nn.log1p
 // CHECK:        %mismatched = nn.sub %shifted, %other
+
+// -----
+
+func.func @gelu_with_erfc(%x: !nn.tensor<f32[4]>) -> (!nn.tensor<f32[4]>, !nn.tensor<f32[4]>) {
+  %half = nn.constant [0.5] : f32[]
+  %root = nn.constant [0.70710678] : f32[]
+  %a = nn.mul %half, %x : f32[4]
+  %negated = nn.neg %x : f32[4]
+  %b = nn.mul %negated, %root : f32[4]
+  %gate = nn.erfc %b : f32[4]
+  %gelu = nn.mul %a, %gate : f32[4]
+  %c = nn.mul %half, %x : f32[4]
+  %d = nn.mul %x, %root : f32[4]
+  %mirrored = nn.erfc %d : f32[4]
+  %other = nn.mul %c, %mirrored : f32[4]
+  func.return %gelu, %other : !nn.tensor<f32[4]>, !nn.tensor<f32[4]>
+}
+// CHECK-LABEL: @gelu_with_erfc(
+// CHECK:        %gelu = nn.gelu %x : f32[4]
+// CHECK:        %other = nn.mul %c, %mirrored
+
+// -----
+
+func.func @scaled_before_centring(%x: !nn.tensor<f32[4, 4]>, %scale: !nn.tensor<f32[4]>, %bias: !nn.tensor<f32[4]>) -> (!nn.tensor<f32[4, 4]>, !nn.tensor<f32[4, 4]>) {
+  %one = nn.constant [1.0] : f32[]
+  %mean = nn.reduce %x {kind = mean, axes = [1]} : f32[4, 1]
+  %d = nn.sub %x, %mean : f32[4, 4]
+  %square = nn.mul %d, %d : f32[4, 4]
+  %variance = nn.reduce %square {kind = mean, axes = [1]} : f32[4, 1]
+  %shifted = nn.add %variance, %one : f32[4, 1]
+  %root = nn.sqrt %shifted : f32[4, 1]
+  %inverse = nn.div %one, %root : f32[4, 1]
+  %factor = nn.mul %inverse, %scale : f32[4, 4]
+  %scaled = nn.mul %x, %factor : f32[4, 4]
+  %offset = nn.mul %mean, %factor : f32[4, 4]
+  %shift = nn.sub %bias, %offset : f32[4, 4]
+  %norm = nn.add %scaled, %shift : f32[4, 4]
+  %wrong_sign = nn.add %bias, %offset : f32[4, 4]
+  %other = nn.add %scaled, %wrong_sign : f32[4, 4]
+  func.return %norm, %other : !nn.tensor<f32[4, 4]>, !nn.tensor<f32[4, 4]>
+}
+// CHECK-LABEL: @scaled_before_centring(
+// CHECK:        %[[UNIT:.*]] = nn.layer_norm %x {epsilon = 1.0}
+// CHECK-NEXT:   %[[SCALED:.*]] = nn.mul %[[UNIT]], %scale
+// CHECK-NEXT:   %norm = nn.add %[[SCALED]], %bias
+// CHECK:        %other = nn.add %scaled, %wrong_sign

@@ -55,7 +55,9 @@ test_matches_tensorflow = table_test(
     {
         "unary": row(
             each(
-                "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Floor Log Log1p Neg Sigmoid Sin Sinh Sqrt Tan Tanh Square Reciprocal Rsqrt Round Rint Sign IsNan IsInf IsFinite"
+                "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Floor "
+                "Log Log1p Neg Sigmoid Sin Sinh Sqrt Tan Tanh Square Reciprocal Rsqrt Round "
+                "Rint Sign IsNan IsInf IsFinite"
             ),
             SPECIAL,
         ),
@@ -64,7 +66,8 @@ test_matches_tensorflow = table_test(
         ),
         "binary": row(
             each(
-                f"AddV2 Sub Mul RealDiv Maximum Minimum SquaredDifference MulNoNan Atan2 Pow {COMPARISONS}"
+                "AddV2 Sub Mul RealDiv Maximum Minimum SquaredDifference MulNoNan Atan2 Pow "
+                f"{COMPARISONS}"
             ),
             SPECIAL[:-1, None],
             SPECIAL[:-1],
@@ -77,7 +80,8 @@ test_matches_tensorflow = table_test(
         ),
         "integers": row(
             each(
-                "FloorDiv FloorMod Div Mod TruncateDiv BitwiseAnd BitwiseOr BitwiseXor LeftShift RightShift"
+                "FloorDiv FloorMod Div Mod TruncateDiv BitwiseAnd BitwiseOr BitwiseXor "
+                "LeftShift RightShift"
             ),
             INTEGERS[:, None],
             INTEGERS,

@@ -51,6 +51,8 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
         pairs = itertools.combinations(range(len(terms))[-_CANDIDATES:], 2)
         i, j = min(pairs, key=lambda pair: _work(terms[pair[0]], terms[pair[1]], sizes))
         b, a = terms.pop(j), terms.pop(i)
+        if output and output[-1] in a.labels and output[-1] not in b.labels:
+            a, b = b, a  # The product's columns then lie as the output wants them.
         uses.subtract(a.labels + b.labels)
         terms.append(_multiply(a, b, +uses, sizes))
         uses.update(terms[-1].labels)
@@ -136,6 +138,8 @@ def _multiply(a: _Term, b: _Term, needed: Mapping[str, int], sizes: Mapping[str,
     labels = (*batch, *rows, *columns)
     if not summed:
         return _Term(a.arranged(*_singly(labels)) * b.arranged(*_singly(labels)), labels)
+    # With one matrix on the right, the rows keep their axes, and what follows can be an epilogue.
     lead = _singly(batch)
-    product = a.arranged(*lead, rows, summed) @ b.arranged(*lead, summed, columns)
+    left = a.arranged(*lead, *(_singly(rows) if rows and not batch else [rows]), summed)
+    product = left @ b.arranged(*lead, summed, columns)
     return _Term(product.reshape(sizes[label] for label in labels), labels)
