@@ -39,4 +39,6 @@ class Library:
 def _linker() -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    # The older linker maps code and constants apart. In a large process they can then lie more
+    # than 2 GiB from each other, and it aborts. JITLink gives them one block.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
