@@ -84,6 +84,36 @@ def diagonals(x):
     ]
 
 
+def other_versions(x):
+    row, image, ids = x[0, 0], x[None], {"segment_ids": [0, 0, 2], "num_segments": 4}
+    return [
+        ops.Add(x=x, y=ops.Inv(x=x)),
+        ops.Concat(concat_dim=1, values=[x, ops.ZerosLike(x=x)]),
+        ops.Rank(input=x),
+        ops.Reverse(tensor=x, dims=[True, False, True]),
+        ops.BatchMatMul(x=x, y=x, adj_x=True),
+        ops.BatchMatMulV3(x=tf.cast(x, tf.int8), y=tf.cast(x, tf.int8), Tout=tf.int32, adj_y=True),
+        ops.BiasAddV1(value=x, bias=row),
+        ops.BatchToSpace(
+            input=ops.SpaceToBatch(input=image, paddings=[[1, 0], [0, 0]], block_size=2),
+            crops=[[0, 1], [1, 0]],
+            block_size=2,
+        ),
+        ops.MatrixDiag(diagonal=x),
+        ops.MatrixDiagPart(input=x),
+        ops.MatrixSetDiag(input=x, diagonal=x[..., 0]),
+        ops.Unique(x=tf.round(row)),
+        ops.UniqueV2(x=tf.sign(x[0, :, :1]), axis=[0]),
+        ops.SegmentSumV2(data=x, **ids),
+        ops.SegmentProdV2(data=x, **ids),
+        ops.SegmentMaxV2(data=x, **ids),
+        ops.SegmentMinV2(data=x, **ids),
+        ops.Bincount(arr=[1, 1, 7], size=3, weights=row[:3]),
+        ops.Empty(shape=[2, 1], dtype=tf.int32, init=True),
+        ops.NonMaxSuppression(boxes=x[0, :, :4], scores=row[:4], max_output_size=3),
+    ]
+
+
 def suppressions(boxes, scores):
     arguments = {"boxes": boxes, "scores": scores, "max_output_size": 25, "iou_threshold": 0.2}
     return [
@@ -203,6 +233,44 @@ test_matches_tensorflow = table_test(
             ],
             np.round(X),
         ),
+        "combined suppression": row(
+            lambda boxes, scores: [
+                tf.image.combined_non_max_suppression(boxes, scores, 2, 9, 0.1, 0.2),
+                tf.image.combined_non_max_suppression(
+                    boxes[:, :, :1], scores, 4, 20, 0.3, pad_per_class=True, clip_boxes=False
+                ),
+            ],
+            BOXES.reshape(2, 5, 3, 4),
+            normal(2, 5, 3),
+        ),
+        "miscellany": row(
+            lambda x, at: [
+                ops.SparseToDense(
+                    sparse_indices=at[:2],
+                    output_shape=[3, 4],
+                    sparse_values=x[0, 0, :2],
+                    default_value=7.0,
+                    validate_indices=False,
+                ),
+                tf.unravel_index(at[0] * 5, [3, 4]),
+                ops.TensorStridedSliceUpdate(
+                    input=x,
+                    begin=[1, 0],
+                    end=[2, 0],
+                    strides=[1, -2],
+                    value=x[0, :2],
+                    begin_mask=2,
+                    end_mask=2,
+                    shrink_axis_mask=1,
+                ),
+                tf.linalg.cross(x[..., :3], x[..., 2:]),
+                ops.NthElement(input=x, n=1, reverse=True),
+                tf.histogram_fixed_width(x, [-1.0, 1.0], 5),
+            ],
+            X,
+            TUPLES,
+        ),
+        "other versions": row(other_versions, X),
         "suppression": row(suppressions, BOXES, normal(30)),
     }
 )

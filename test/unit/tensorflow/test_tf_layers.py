@@ -107,7 +107,7 @@ def batch_norms(x, mean):
     return [
         training,
         batch_norm(x, mean, exponential_avg_factor=0.25)[:5],
-        batch_norm(x, mean, is_training=False)[:3],
+        batch_norm(x, mean, is_training=False)[:5],
     ]
 
 
@@ -208,6 +208,16 @@ test_matches_tensorflow = table_test(
             crops,
             X,
             np.float32([[0.1, 0.2, 0.8, 0.7], [0.9, 0.95, 0.15, 0], [-0.3, 0.4, 1.2, 1.3]]),
+        ),
+        "colours": row(
+            lambda x: [
+                tf.image.rgb_to_hsv(x),
+                tf.image.hsv_to_rgb(x),
+                tf.image.adjust_hue(x, -0.3),
+                tf.image.adjust_saturation(x, 1.7),
+                tf.image.adjust_contrast(x, 0.4),
+            ],
+            np.minimum(abs(X[..., :3]), 1),
         ),
         "warps": row(warps, X),
     }

@@ -169,6 +169,16 @@ test_matches_tensorflow = table_test(
             ],
             X,
         ),
+        "symmetric quantisation": row(
+            lambda x: [
+                tf.quantization.quantize_and_dequantize_v2(x, -1.0, 0.5, range_given=True),
+                tf.quantization.quantize_and_dequantize_v2(x, 0.0, 1.5, False, 3, True, "HALF_UP"),
+                tf.quantization.quantize_and_dequantize_v2(
+                    x, [0.0] * 4, [0.0] * 4, narrow_range=True, axis=1
+                ),
+            ],
+            X,
+        ),
         "stateless random": row(stateless, np.int32([7, -3]), again=[[np.int32([0, 1])]]),
     }
 )

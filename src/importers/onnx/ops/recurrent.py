@@ -10,6 +10,7 @@ from nnopt.dialects import nn
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, build, concat, full, maximum, minimum, stack, where
 from nnopt.dialects.nn.recipes.addressing import checked_from_start, with_shape
+from nnopt.dialects.nn.recipes.arithmetic import softplus
 from nnopt.dialects.nn.recipes.recurrent import (
     Activation,
     Cell,
@@ -20,7 +21,7 @@ from nnopt.dialects.nn.recipes.recurrent import (
     split_gates,
 )
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.ops.arithmetic import elu, hard_sigmoid, leaky_relu, softplus, softsign
+from nnopt.importers.onnx.ops.arithmetic import elu, hard_sigmoid, leaky_relu, softsign
 from nnopt.importers.onnx.registry import converts
 
 _RUNS_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.dialects.index import Index
-from nnopt.dialects.nn.builder import Tensor, concat, equal, full, iota, maximum, where
+from nnopt.dialects.nn.builder import Tensor, concat, equal, full, iota, maximum, sizes, where
 from nnopt.dialects.nn.recipes.addressing import (
     addressed_slices,
     checked_from_start,
@@ -110,3 +110,22 @@ def one_hot(
     chosen = indices.cast(I64).unsqueeze([axis])
     classes = iota(one_size(node, depth, "depth")).along(chosen.axis(axis), chosen.rank)
     return where(equal(chosen, classes), on_value.reshape(()), off_value.reshape(()))
+
+
+@converts("SparseToDense", ignores=["validate_indices"])
+def sparse_to_dense(
+    node: Node, indices: Tensor, shape: Tensor, values: Tensor, default_value: Tensor
+) -> Tensor:
+    dense = default_value.reshape(()).broadcast(node.sizes(shape, "shape"))
+    tuples = indices if indices.rank == 2 else indices.reshape([indices.size, 1])
+    return _scattered(node, dense, tuples, values.broadcast(tuples.shape[:1]), "replace")
+
+
+@converts("UnravelIndex")
+def unravel_index(node: Node, indices: Tensor, dims: Tensor) -> Tensor:
+    shape = tuple(node.sizes(dims, "shape"))
+    places, column = (
+        checked_from_start(indices, index.product(shape)),
+        (len(shape),) + (1,) * indices.rank,
+    )
+    return places / sizes(index.row_major_strides(shape), column) % sizes(shape, column)

@@ -164,7 +164,7 @@ def fused_batch_norm(
         used = stored = [
             new if old.size == 0 else old for old, new in zip(given, measured, strict=True)
         ]
-    workspace = [constant(0, F32)] if node.op_type == "FusedBatchNormV3" else []
+    workspace = [constant([], F32)] if node.op_type == "FusedBatchNormV3" else []
     return [y, *stored, *used, *workspace]
 
 

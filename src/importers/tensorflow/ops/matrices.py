@@ -103,3 +103,10 @@ def whole_diagonal_of(node: Node, x: Tensor) -> Tensor:
 @converts("MatrixDeterminant")
 def matrix_determinant(x: Tensor) -> Tensor:
     return determinant(with_shape(x, (*x.shape[:-1], _matrix_shape(x)[0]), "square matrices"))
+
+
+@converts("Cross")
+def cross_product(a: Tensor, b: Tensor) -> Tensor:
+    a, b = (with_shape(x, (*a.shape[:-1], 3), "vectors") for x in (a, b))
+    after, before = constant([1, 2, 0], I64), constant([2, 0, 1], I64)
+    return a.take(after, -1) * b.take(before, -1) - a.take(before, -1) * b.take(after, -1)

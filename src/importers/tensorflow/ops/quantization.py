@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, build, constant, equal, maximum, minimum, where
 from nnopt.dialects.nn.recipes.arithmetic import round_half_away
@@ -33,3 +35,38 @@ def fake_quantize(
     steps = (maximum(minimum(x, top), bottom) - bottom) * inverse
     codes = build(nn.FloorOp, steps - (zero_point - first) + 0.5)
     return where(equal(low, 0) & equal(high, 0), 0, codes * scale)
+
+
+@converts("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV4")
+def quantize_and_dequantize(
+    x: Tensor,
+    low: Tensor,
+    high: Tensor,
+    *,
+    signed_input: bool,
+    num_bits: int,
+    range_given: bool,
+    round_mode: str,
+    narrow_range: bool,
+    axis: int,
+) -> Tensor:
+    """Symmetric quantisation, with the largest scale at which both ends of the range fit."""
+    if not 1 <= num_bits <= 61:
+        raise ModelError(f"num_bits must be between 1 and 61, not {num_bits}")
+    if not range_given:
+        others = [other for other in range(x.rank) if axis == -1 or other != x.axis(axis)]
+        low, high = x.reduce("min", others), x.reduce("max", others)
+    elif axis != -1:
+        low, high = (end.along(x.axis(axis), x.rank) for end in (low, high))
+    half = 2.0 ** (num_bits - 1)
+    first, last = (narrow_range - half, half - 1) if signed_input else (0.0, 2 * half - 1)
+    largest = float(np.finfo(x.dtype).max)
+    from_low = where(first * low > 0, first / low, largest)
+    from_high = where(last * high > 0, last / high, largest)
+    scale, step = (
+        minimum(from_low, from_high),
+        where(from_low < from_high, low / first, high / last),
+    )
+    steps = (maximum(minimum(x, last * step), first * step) if range_given else x) * scale
+    is_even = round_mode == "HALF_TO_EVEN"
+    return (build(nn.RoundOp, steps) if is_even else build(nn.FloorOp, steps + 0.5)) * step

@@ -139,10 +139,10 @@ def _bits(node: Node, count: Index, state: Sequence[Tensor], dtype: DType) -> Te
     key, counter, alg = state
     if one_int(node, alg, "algorithm") not in (_PHILOX, _AUTOMATIC):
         raise UnsupportedError("the only random generator that is supported is Philox")
-    start = key.reshape(()), *_pair(counter, "counter")
+    key, (low, high) = key.reshape(()), _pair(counter, "counter")
     if dtype.itemsize < 8:
-        return philox_stream(*start, count)
-    pairs = philox_stream(*start, 2 * count).reshape([count, 2]).cast(U64)
+        return philox_stream(key, low, high, count)
+    pairs = philox_stream(key, low, high, 2 * count).reshape([count, 2]).cast(U64)
     shifts = constant([0, 32] if dtype.kind in "iu" else [32, 0], U64)
     return (pairs << shifts).reduce("sum", [1]).squeeze([1])
 

@@ -23,6 +23,7 @@ from nnopt.dialects.nn.recipes.addressing import (
     checked_from_start,
     coordinate,
     scatter,
+    with_shape,
 )
 from nnopt.dialects.nn.recipes.patches import OUTSIDE
 from nnopt.importers.tensorflow.arguments import one_axis, one_size, require_rank
@@ -146,3 +147,16 @@ def count_values(
     empty = full([index.product(lead) * (bins + 1)], 0, weights.dtype)
     totals = scatter(empty, places, terms, "replace" if binary_output else "add")
     return totals.reshape([*lead, bins + 1]).narrow(len(lead), 0, bins)
+
+
+@converts("HistogramFixedWidth")
+def histogram(node: Node, values: Tensor, value_range: Tensor, nbins: Tensor) -> Tensor:
+    """What is out of range counts for the nearest bin."""
+    bins, ends = (
+        one_size(node, nbins, "number of bins"),
+        with_shape(value_range, [2], "range").cast(F64),
+    )
+    low, high = (ends.narrow(0, position, 1).reshape(()) for position in (0, 1))
+    steps = maximum(values.cast(F64) - low, 0) / ((high - low) / size_value(bins, F64))
+    places = minimum(steps.cast(I64), size_value(bins - 1))
+    return scatter(full([bins], 0, I64), places, full(values.shape, 1, I64), "add")

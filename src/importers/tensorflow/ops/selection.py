@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, F32, F64, I32, I64
-from nnopt.dialects.nn.builder import Tensor, constant, equal, full, maximum
-from nnopt.dialects.nn.control_builder import as_size
+from nnopt.dialects.nn.builder import Tensor, constant, equal
 from nnopt.dialects.nn.recipes.addressing import (
     checked,
     checked_from_start,
@@ -18,12 +17,11 @@ from nnopt.dialects.nn.recipes.addressing import (
     with_shape,
 )
 from nnopt.dialects.nn.recipes.extremes import position_of_extreme
-from nnopt.dialects.nn.recipes.padding import bring_inside, pad_axis
+from nnopt.dialects.nn.recipes.padding import bring_inside
 from nnopt.dialects.nn.recipes.sorting import distinct_slices, extremes_of_rows
-from nnopt.dialects.nn.recipes.suppression import Boxes, suppress
-from nnopt.errors import ModelError, UnsupportedError
+from nnopt.errors import ModelError
 from nnopt.importers.extents import count_up_to
-from nnopt.importers.tensorflow.arguments import one_axis, one_size, require_rank
+from nnopt.importers.tensorflow.arguments import one_axis, require_rank
 from nnopt.importers.tensorflow.registry import Node, Takes, converts
 
 
@@ -44,6 +42,13 @@ def top_k(node: Node, x: Tensor, k: Tensor) -> list[Tensor]:
 @converts("TopK", takes=Takes.NARROW, ignores=["sorted"])
 def top_k_by_attribute(node: Node, x: Tensor, *, k: int) -> list[Tensor]:
     return top_k(node, x, constant(k, I64))
+
+
+@converts("NthElement")
+def nth_element(node: Node, x: Tensor, n: Tensor, *, reverse: bool) -> Tensor:
+    count = count_up_to(node, n + 1, x.shape[x.axis(-1)])
+    values, _ = extremes_of_rows(x, count, largest=reverse)
+    return values.narrow(x.rank - 1, count - 1, 1).squeeze([-1])
 
 
 @converts("InTopKV2")
@@ -107,46 +112,3 @@ def search_sorted(node: Node, sorted_inputs: Tensor, values: Tensor) -> Tensor:
 
 def _count(mask: Tensor) -> Tensor:
     return mask.cast(I32).reduce("sum", [-1]).squeeze([-1])
-
-
-@converts(*(f"NonMaxSuppressionV{version}" for version in (2, 3, 4, 5)))
-def non_max_suppression(
-    node: Node,
-    boxes: Tensor,
-    scores: Tensor,
-    max_output_size: Tensor,
-    iou_threshold: Tensor,
-    score_threshold: Tensor | None = None,
-    soft_nms_sigma: Tensor | None = None,
-    *,
-    pad_to_max_output_size: bool = False,
-) -> list[Tensor]:
-    """The chosen boxes' positions, from V5 on their scores, and from V4 on their number."""
-    if soft_nms_sigma is not None and node.value(soft_nms_sigma, "sigma").any():
-        raise UnsupportedError("soft suppression is not supported; soft_nms_sigma must be 0")
-    require_rank(scores, 1, "scores")
-    corners = with_shape(boxes, [scores.size, 4], "boxes")
-    every_box = Boxes.between(*(corners.narrow(1, n, 1).squeeze([1]) for n in range(4)))
-    overlap, floor = (
-        x.reshape(()).cast(boxes.dtype)
-        for x in (iou_threshold, score_threshold or constant(-math.inf))
-    )
-    wanted = one_size(node, max_output_size, "number of boxes")
-    limit = wanted if pad_to_max_output_size else index.minimum(wanted, scores.size)
-    chosen = (
-        full([limit], -1, I64)
-        if scores.size == 0
-        else suppress(every_box, scores, overlap, floor, limit)
-    )
-    count = _count(chosen >= 0)
-    if not pad_to_max_output_size:
-        chosen = chosen.narrow(0, 0, as_size(count, "boxes"))
-    kept_scores = [] if soft_nms_sigma is None else [pad_axis(scores, 0, 0, 1).take(chosen)]
-    return [maximum(chosen, 0), *kept_scores, count][: node.output_count]
-
-
-@converts("NonMaxSuppression")
-def suppression_by_attribute(
-    node: Node, boxes: Tensor, scores: Tensor, max_output_size: Tensor, *, iou_threshold: float
-) -> list[Tensor]:
-    return non_max_suppression(node, boxes, scores, max_output_size, constant(iou_threshold))

@@ -23,7 +23,7 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import as_size
-from nnopt.dialects.nn.recipes.addressing import reversed_prefixes, with_shape
+from nnopt.dialects.nn.recipes.addressing import reversed_prefixes, scatter, with_shape
 from nnopt.dialects.nn.recipes.padding import bring_inside
 from nnopt.dialects.nn.recipes.slicing import sliced, split_into
 from nnopt.dialects.syntax import listed
@@ -157,6 +157,36 @@ def strided_slice(
             shape.append(x.shape[axis])
             axis += 1
     return x.reshape([*shape, *x.shape[axis:]])
+
+
+@converts("TensorStridedSliceUpdate", takes=Takes.NARROW)
+def update_slice(
+    node: Node,
+    x: Tensor,
+    begin: Tensor,
+    end: Tensor,
+    strides: Tensor,
+    value: Tensor,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Tensor:
+    places = strided_slice(
+        node,
+        iota(x.size).reshape(x.shape),
+        begin,
+        end,
+        strides,
+        begin_mask=begin_mask,
+        end_mask=end_mask,
+        ellipsis_mask=ellipsis_mask,
+        new_axis_mask=new_axis_mask,
+        shrink_axis_mask=shrink_axis_mask,
+    )
+    return scatter(x.reshape([x.size]), places, value.broadcast(places.shape)).reshape(x.shape)
 
 
 def _has(mask: int, item: int) -> bool:
