@@ -85,7 +85,7 @@ def diagonals(x):
 
 
 def other_versions(x):
-    row, image, ids = x[0, 0], x[None], {"segment_ids": [0, 0, 2], "num_segments": 4}
+    row, image = x[0, 0], x[None]
     return [
         ops.Add(x=x, y=ops.Inv(x=x)),
         ops.Concat(concat_dim=1, values=[x, ops.ZerosLike(x=x)]),
@@ -104,10 +104,6 @@ def other_versions(x):
         ops.MatrixSetDiag(input=x, diagonal=x[..., 0]),
         ops.Unique(x=tf.round(row)),
         ops.UniqueV2(x=tf.sign(x[0, :, :1]), axis=[0]),
-        ops.SegmentSumV2(data=x, **ids),
-        ops.SegmentProdV2(data=x, **ids),
-        ops.SegmentMaxV2(data=x, **ids),
-        ops.SegmentMinV2(data=x, **ids),
         ops.Bincount(arr=[1, 1, 7], size=3, weights=row[:3]),
         ops.Empty(shape=[2, 1], dtype=tf.int32, init=True),
         ops.NonMaxSuppression(boxes=x[0, :, :4], scores=row[:4], max_output_size=3),

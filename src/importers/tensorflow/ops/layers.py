@@ -104,6 +104,7 @@ def logarithm_of_softmax(logits: Tensor) -> Tensor:
 @converts("SoftmaxCrossEntropyWithLogits")
 def cross_entropy(features: Tensor, labels: Tensor) -> list[Tensor]:
     """The loss of each row, and its gradient."""
+    features = features.broadcast(nn.Requirements().broadcast(features.shape, labels.shape))
     loss = -(labels * log_softmax(features, [-1])).reduce("sum", [-1]).squeeze([-1])
     return [loss, softmax(features) - labels]
 

@@ -89,15 +89,6 @@ def sorted_segments(node: Node, data: Tensor, ids: Tensor) -> Tensor:
     return _segments(data, ids, _count_of(ids), node.op_type.removeprefix("Segment"))
 
 
-@converts("SegmentSumV2", "SegmentProdV2", "SegmentMaxV2", "SegmentMinV2")
-def counted_segments(node: Node, data: Tensor, ids: Tensor, num_segments: Tensor) -> Tensor:
-    count, name = (
-        one_size(node, num_segments, "number of segments"),
-        node.op_type.removeprefix("Segment").removesuffix("V2"),
-    )
-    return _combined(data, checked_from_start(ids, count), count, name)
-
-
 @converts(
     "SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN", ignores=["sparse_gradient"]
 )
