@@ -18,6 +18,7 @@ from nnopt.dialects.nn.builder import Tensor, rebuild, sqrt
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.dialects.nn.recipes.normalization import channel_moments
 from nnopt.transforms.graph_pass import GraphPass
+from nnopt.transforms.hoisting import hoist_projections
 from nnopt.transforms.matching import either_order, producer, scalar_constant
 from nnopt.transforms.rewriting import apply_rewrites, rewrite
 
@@ -33,6 +34,7 @@ class CanonicalizePass(GraphPass):
         arithmetic = [drop_neutral, expand_small_power, separate_statistics]
         layers = [unflatten_product, pad_in_conv, pad_in_max_pool]
         apply_rewrites(graph, [*VIEW_REWRITES, *arithmetic, *layers])
+        hoist_projections(graph)
         share_equal_ops(graph)
 
 
