@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from nnopt.abi import TensorSpec
 from nnopt.cache.entries import ModelCache
 from nnopt.errors import ModelError
+from nnopt.importers.sniff import Format, format_of
 from nnopt.options import Options
 from nnopt.runtime.callable import Model
 from nnopt.runtime.model import CompiledModel
@@ -52,11 +53,12 @@ def _general_model(source: Source, options: Options, cache: ModelCache) -> Calla
         read = cache.files.main.hold() if cache.files else None
     except OSError as error:
         raise ModelError(f"cannot read {source}: {error.strerror}") from error
-    kept = copy.deepcopy(source)
+    kept, is_graph_def = copy.deepcopy(source), format_of(source) == Format.GRAPH_DEF
 
     def make() -> Model:
         from nnopt import driver
 
-        return driver.variant_model(Serialized(read()) if read else kept, options, cache)
+        held = Serialized(read(), is_graph_def) if read else kept
+        return driver.variant_model(held, options, cache)
 
     return make

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -98,12 +98,10 @@ def compile_model(
 
 
 def variant_model(source: Source, options: Options, cache: ModelCache) -> Model:
-    """An ONNX model that compiles nothing until it sees a case."""
-    from nnopt.importers.onnx import OnnxFamily
-
+    """A model that compiles nothing until it sees a case."""
     family = read(source, options.fixed, cache.watch)
-    assert isinstance(family, OnnxFamily)
-    family = replace(family, path=cache.files.main.path if cache.files else None)
+    assert not isinstance(family, ModuleOp)
+    family = family.read_from(cache.files.main.path if cache.files else None)
     return VariantModel(family, partial(_build, options, cache), options.threads, None)
 
 

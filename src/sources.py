@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Serialized:
-    """The bytes of an ONNX file."""
+    """The bytes of an ONNX file, or of a TensorFlow graph's."""
 
     data: bytes
+    is_graph_def: bool = False
 
 
 class Message(Protocol):

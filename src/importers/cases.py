@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 from xdsl.dialects.builtin import ModuleOp
@@ -78,6 +79,10 @@ class Family(ABC):
     @abstractmethod
     def apart_from(self, source: object) -> Family:
         """The same family, sharing nothing with an object that the caller may change."""
+
+    def read_from(self, path: Path | None) -> Family:
+        """The same family, for a model that was given as the bytes of this file."""
+        return self
 
     @property
     def overridable(self) -> tuple[str, ...]:

@@ -69,7 +69,9 @@ def format_of(source: sources.Source) -> Format:
         return sniff(path)
     if sources.is_module(source) or sources.is_standard_input(source):
         return Format.MLIR
-    if sources.is_proto(source) or isinstance(source, sources.Serialized):
+    if isinstance(source, sources.Serialized):
+        return Format.GRAPH_DEF if source.is_graph_def else Format.ONNX
+    if sources.is_proto(source):
         return Format.ONNX
     if sources.is_graph_def(source):
         return Format.GRAPH_DEF

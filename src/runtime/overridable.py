@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from nnopt.names import spelled
 from nnopt.runtime.callable import Model
 
 
@@ -18,8 +19,8 @@ class OverridableModel(Model):
         self._general: Model | None = None
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
-        model = self._usual
-        if isinstance(inputs, Mapping) and not self._names.isdisjoint(inputs):
+        model, names = self._usual, self._names
+        if isinstance(inputs, Mapping) and any(spelled(x, names) in names for x in inputs):
             # Threads may each make one, which compiles nothing yet. They all use the first.
             made = self._general or self._make_general()
             model = self._general = self._general or made

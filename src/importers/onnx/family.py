@@ -41,5 +41,8 @@ class OnnxFamily(Family):
     def case(self, givens: Givens) -> Imported:
         return import_model(self.model, self.path, self.fixed, givens, self.watch)
 
+    def read_from(self, path: Path | None) -> OnnxFamily:
+        return replace(self, path=path)
+
     def apart_from(self, source: object) -> OnnxFamily:
         return replace(self, model=copy.deepcopy(self.model)) if self.model is source else self

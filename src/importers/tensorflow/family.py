@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from nnopt.dialects import index
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.importers.cases import Declared, Family, Givens, Imported
 from nnopt.importers.tensorflow.graph import Importer
@@ -18,16 +21,16 @@ class TensorFlowFamily(Family):
     fixed: Specialization
 
     def inputs(self) -> list[Declared]:
-        found = self._importer(self.fixed).inputs
-        return [Declared(name, x.dtype, x.shape) for name, x in found.items()]
+        return [*self._usual.inputs.values(), *self._usual.overridable]
 
     def outputs(self) -> dict[str, Declared | None]:
-        return dict.fromkeys(self._importer(self.fixed).outputs)
+        return dict.fromkeys(self._usual.outputs)
 
     def case(self, givens: Givens) -> Imported:
-        exact = {name: form[0] for name, form in givens.forms.items() if isinstance(form, tuple)}
-        shapes = respelled(self.fixed.shapes, exact) | exact
-        importer = self._importer(replace(self.fixed, shapes=shapes))
+        shapes = {name: form[0] for name, form in givens.forms.items() if isinstance(form, tuple)}
+        exact = {name: [index.nominal(size) for size in shape] for name, shape in shapes.items()}
+        fixed = replace(self.fixed, shapes=respelled(self.fixed.shapes, exact) | exact)
+        importer = self._importer(fixed, givens.forms) if givens.forms else self._usual
         return Imported(importer.build(givens.constants), {}, tuple(importer.outputs))
 
     def apart_from(self, source: object) -> TensorFlowFamily:
@@ -37,9 +40,10 @@ class TensorFlowFamily(Family):
             else self
         )
 
-    @property
-    def overridable(self) -> tuple[str, ...]:
-        return ()
+    @cached_property
+    def _usual(self) -> Importer:
+        return self._importer(self.fixed, ())
 
-    def _importer(self, fixed: Specialization) -> Importer:
-        return Importer(self.frozen.graph, self.frozen.inputs, self.frozen.outputs, fixed)
+    def _importer(self, fixed: Specialization, fed: Collection[str]) -> Importer:
+        frozen = self.frozen
+        return Importer(frozen.graph, frozen.inputs, frozen.outputs, fixed, fed)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -12,10 +13,11 @@ from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, building, constant
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.importers.cases import Declared
 from nnopt.importers.tensorflow.frames import with_loops
 from nnopt.importers.tensorflow.interface import (
-    Declared,
     choose_outputs,
+    declare_input,
     find_inputs,
     find_outputs,
 )
@@ -50,31 +52,31 @@ class Importer:
         inputs: Mapping[str, str] | None,
         outputs: Mapping[str, str] | None,
         fixed: Specialization,
+        fed: Collection[str] = (),
     ) -> None:
+        """`fed` names placeholders whose defaults are not to be used."""
         self.operators, self.fixed = Operators(graph), fixed
         nodes = steps_of(graph.node)
-        steps = with_loops(nodes)
-        given = _ports(inputs or {})
+        steps, given, defaults = with_loops(nodes), _ports(inputs or {}), dict[str, Port]()
         if fixed.outputs is not None:
             self.outputs = choose_outputs(fixed.outputs, given | _ports(outputs or {}))
+        elif outputs is not None:
+            self.outputs = _ports(outputs)
         else:
-            self.outputs = (
-                find_outputs(nodes, self.operators) if outputs is None else _ports(outputs)
-            )
-        if not self.outputs:
-            raise ModelError(
-                "the graph has no outputs: each node is read by another, or gives no tensor"
-            )
-        results = tuple(self.outputs.values())
+            self.outputs = find_outputs(nodes, self.operators)
+        if not (results := tuple(self.outputs.values())):
+            raise ModelError("the graph has no outputs: no node ends it with a numeric tensor")
         if inputs is None:
-            given = find_inputs(steps, results, fixed.shapes, self.operators)
+            given, defaults = find_inputs(steps, results, {*fixed.shapes, *fed}, self.operators)
         self.body = Body(steps, tuple(given.values()), results)
         self.census = Census(self.operators)
         self.census.count(self.body)
-        self.inputs = {
-            name: Declared.of(name, port, nodes, self.operators, graph.versions.producer)
-            for name, port in given.items()
-        }
+
+        def declared(name: str, port: Port) -> Declared:
+            return declare_input(name, port, nodes, self.operators, graph.versions.producer)
+
+        self.inputs = {name: declared(name, port) for name, port in given.items()}
+        self.overridable = [replace(declared(*x), has_default=True) for x in defaults.items()]
 
     def build(self, constants: Mapping[str, Array]) -> ModuleOp:
         session = Session(self.operators)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from nnopt.dialects import index
-from nnopt.dialects.dtypes import DType
-from nnopt.dialects.index import Shape
 from nnopt.errors import ModelError
+from nnopt.importers.cases import Declared
+from nnopt.importers.tensorflow.definitions import Definition
 from nnopt.importers.tensorflow.frames import kind_of
 from nnopt.importers.tensorflow.operators import PLACEHOLDERS, Operators
+from nnopt.importers.tensorflow.protos import NodeDef
 from nnopt.importers.tensorflow.structure import FORWARDING, Body, Port, Step, Steps
-from nnopt.importers.tensorflow.tensors import element_type, numeric_type, partial_shape
+from nnopt.importers.tensorflow.tensors import (
+    PartialShape,
+    element_type,
+    numeric_type,
+    partial_shape,
+)
 
 _NEVER_OUTPUTS = frozenset(
     {*PLACEHOLDERS, "PlaceholderWithDefault", "Switch", "_SwitchN", "Enter", "NextIteration"}
@@ -29,9 +34,9 @@ def find_outputs(steps: Steps, operators: Operators) -> dict[str, Port]:
     awaited = {name for step in steps.values() for name in step.controls}
     ends = [x for x in steps.values() if x.name not in read and kind_of(x) not in _NEVER_OUTPUTS]
     likely = [x for x in ends if x.name not in awaited and not _is_scrap(x, steps)]
-    exits = [x for x in steps.values() if kind_of(x) == "Exit"]
-    continued = {_loop_of(x, steps) for x in exits if x.name in read}
-    likely = [x for x in likely if kind_of(x) != "Exit" or _loop_of(x, steps) not in continued]
+    # A loop gives all its variables. If one of them goes further, the others are by-products.
+    continued = {_loop_left_by(x, steps) for x in steps.values() if x.name in read} - {None}
+    likely = [x for x in likely if _loop_left_by(x, steps) not in continued]
     ports = [port for step in likely or ends for port in _numeric_outputs(step, operators)]
     return {str(port): port for port in ports}
 
@@ -44,15 +49,21 @@ def _is_scrap(step: Step, steps: Steps) -> bool:
     return is_weight or kind_of(source) == "Switch" or step.name.endswith("/pred_id")
 
 
-def _loop_of(leave: Step, steps: Steps) -> tuple[Port, ...]:
-    switch = steps.get(leave.inputs[0].step)
-    return () if switch is None else switch.inputs[1:]
+def _loop_left_by(step: Step, steps: Steps) -> str | None:
+    source = steps.get(step.inputs[0].step) if step.inputs else None
+    if source is None:
+        return None
+    if kind_of(step) == "Exit" and source.inputs:
+        return source.inputs[-1].step
+    is_own = step.name.startswith(f"{source.name}/Identity")
+    return source.name if is_own and source.op in ("While", "StatelessWhile") else None
 
 
 def _numeric_outputs(step: Step, operators: Operators) -> Iterator[Port]:
     definition = operators.definition(step.op)
     if definition is None or step.op in ("Identity", "Const") or kind_of(step) == "Merge":
-        yield Port(step.name)
+        if _has_numeric_type(step, "T"):
+            yield Port(step.name)
         return
     with step.blamed():
         args = definition.op.output_arg
@@ -71,10 +82,10 @@ def choose_outputs(names: Sequence[str], known: Mapping[str, Port]) -> dict[str,
 
 def find_inputs(
     steps: Steps, outputs: Collection[Port], named: Collection[str], operators: Operators
-) -> dict[str, Port]:
-    """The placeholders that the outputs depend on.
+) -> tuple[dict[str, Port], dict[str, Port]]:
+    """The placeholders that the outputs depend on: the inputs, and those that keep a default.
 
-    One with a default keeps it, unless it is `named` or the graph would have no input at all.
+    A default is kept unless its placeholder is `named`, or the graph would have no input at all.
     """
     given = {Port.parse(name).step for name in named}
     cuts = tuple(Port(name) for name in given if name in steps)
@@ -83,42 +94,40 @@ def find_inputs(
     typed = [x for x in steps.values() if x.name in needed and _has_numeric_type(x)]
     optional = [x for x in typed if x.op == "PlaceholderWithDefault"]
     inputs = [x for x in typed if x.op in PLACEHOLDERS] + [x for x in optional if x.name in given]
-    return {step.name: Port(step.name) for step in inputs or optional}
+    ports = {step.name: Port(step.name) for step in inputs or optional}
+    return ports, {step.name: Port(step.name) for step in optional if step.name not in ports}
 
 
-def _has_numeric_type(step: Step) -> bool:
-    declared = None if step.node is None else step.node.attr.get("dtype")
+def _has_numeric_type(step: Step, attribute: str = "dtype") -> bool:
+    declared = None if step.node is None else step.node.attr.get(attribute)
     return declared is None or numeric_type(declared.type) is not None
 
 
-@dataclass(frozen=True)
-class Declared:
-    dtype: DType
-    shape: Shape | None
-    """None if not even the rank is given."""
+def declare_input(
+    name: str, port: Port, steps: Steps, operators: Operators, version: int
+) -> Declared:
+    """Each open size is a symbol of its own, since TensorFlow ties none to another."""
+    if port.step not in steps:
+        raise ModelError(f"an input is to be '{port}', but the model has no such node")
+    step = steps[port.step]
+    with step.blamed():
+        definition = operators.definition(step.op)
+        types = [] if definition is None else definition.output_types(step.node)
+        if definition is None or port.number >= len(types):
+            raise ModelError(f"it has no output {port.number} to serve as an input")
+        dtype = element_type(types[port.number])
+        sizes = _stated_shape(step.node, definition, port.number, version)
+    if sizes is None:
+        return Declared(name, dtype, None)
+    stem = Port.parse(name)
+    shape = (index.symbol(f"{stem}_{axis}") if n is None else n for axis, n in enumerate(sizes))
+    return Declared(name, dtype, tuple(shape))
 
-    @staticmethod
-    def of(name: str, port: Port, steps: Steps, operators: Operators, version: int) -> Declared:
-        """Each open size is a symbol of its own, since TensorFlow ties none to another."""
-        if port.step not in steps:
-            raise ModelError(f"an input is to be '{port}', but the model has no such node")
-        step = steps[port.step]
-        with step.blamed():
-            definition = operators.definition(step.op)
-            types = [] if definition is None else definition.output_types(step.node)
-            if definition is None or port.number >= len(types):
-                raise ModelError(f"it has no output {port.number} to serve as an input")
-            if "Placeholder" in step.op:
-                sizes = partial_shape(definition.attribute(step.node, "shape").shape)
-                sizes = None if sizes == () and 0 < version < _FIRST_WITH_SCALARS else sizes
-            else:
-                sizes = None
-            noted = step.node.attr.get("_output_shapes") if step.node is not None else None
-            if sizes is None and noted is not None and port.number < len(noted.list.shape):
-                sizes = partial_shape(noted.list.shape[port.number])
-            dtype = element_type(types[port.number])
-        if sizes is None:
-            return Declared(dtype, None)
-        stem = str(Port.parse(name))
-        shape = (index.symbol(f"{stem}_{axis}") if n is None else n for axis, n in enumerate(sizes))
-        return Declared(dtype, tuple(shape))
+
+def _stated_shape(node: NodeDef, definition: Definition, output: int, version: int) -> PartialShape:
+    if node.op.startswith("Placeholder") and "shape" in definition.attributes:
+        sizes = partial_shape(definition.attribute(node, "shape").shape)
+        if sizes or (sizes == () and not 0 < version < _FIRST_WITH_SCALARS):
+            return sizes
+    noted = node.attr["_output_shapes"].list.shape if "_output_shapes" in node.attr else []
+    return partial_shape(noted[output]) if output < len(noted) else None

@@ -226,7 +226,7 @@ class Function:
         scope.session.conversions[scope.prefix, body] += 1 + scope.depth // 4
         if scope.session.conversions[scope.prefix, body] > MAX_CONVERSIONS:
             raise LimitError("the loops and branches around it expand to too many copies of it")
-        if scope.depth > 2 * MAX_NESTING:
+        if scope.depth > MAX_NESTING:
             raise LimitError("functions, loops and branches nest too deeply")
         if iteration is not None:
             scope = replace(scope, iterations=(*scope.iterations, iteration))

@@ -48,6 +48,14 @@ def _picked(node: Node, rows: Tensor, positions: Tensor) -> Tensor:
 def _counts_from_zero(node: Node, positions: Tensor) -> bool:
     if (known := node.peek(positions)) is not None:
         return bool(known.tolist() == list(range(known.size)))
+    for kind, neutral in ((nn.AddOp, 0), (nn.MulOp, 1)):  # A Range is `iota * delta + start`.
+        op = positions.value.owner
+        if (
+            isinstance(op, kind)
+            and not Tensor(op.rhs).rank
+            and node.peek(Tensor(op.rhs)) == neutral
+        ):
+            positions = Tensor(op.lhs)
     return isinstance(_behind_casts(positions).value.owner, nn.IotaOp)
 
 

@@ -235,9 +235,9 @@ class _Plan:
         for position, before in zip(self.carried(), carried, strict=True):
             after = available(following[position])
             if isinstance(after, Tensor):
-                following[position] = _conformed(after, before)
+                following[position] = _conformed(self.loop.node, after, before)
             elif after.rows is not None:
-                following[position] = after.holding(_conformed(after.rows, before))
+                following[position] = after.holding(_conformed(self.loop.node, after.rows, before))
         return following
 
     def _results(self, values: Sequence[Value]) -> list[Tensor]:
@@ -278,19 +278,20 @@ def _writes(before: Value, after: Value, iteration_numbers: set[Tensor]) -> _Wri
     return _Writes(entries[0].position is None, entries[0].grows, in_step)
 
 
-def _conformed(after: Tensor, before: Tensor) -> Tensor:
+def _conformed(node: Node, after: Tensor, before: Tensor) -> Tensor:
     """`after` in the shape of `before`, if they differ only by broadcasting with open sizes.
 
-    A state of `n` rows that is added to an input of `m` rows has `max(n, m)`. The loop keeps `n`,
-    and checks when it runs that this is right.
+    A state of `n` rows that is added to an input of `m` rows has the larger number of them. The
+    loop keeps `n`, and checks when it runs that this is right.
     """
-    if after.rank == before.rank and all(map(_is_broadcast, after.shape, before.shape)):
+
+    def is_broadcast(new: Index, old: Index) -> bool:
+        symbols, own = index.symbols(new), index.symbols(old)
+        if not own or not own < symbols or (symbols - own) & node.knowledge.late_sizes.keys():
+            return new == old
+        samples = [dict.fromkeys(symbols, size) for size in (1, 1009, 4096)]
+        return all(index.bind_symbols(new, x) == index.bind_symbols(old, x) for x in samples)
+
+    if after.rank == before.rank and all(map(is_broadcast, after.shape, before.shape)):
         return with_shape(after, before.shape, "variable")
     return after
-
-
-def _is_broadcast(new: Index, old: Index) -> bool:
-    if new == old or isinstance(old, int):
-        return new == old
-    is_largest = index.at_most(old, new) and index.nominal(new) == index.nominal(old)
-    return is_largest and (atom := index.as_atom(new)) is not None and atom.kind == "max"

@@ -11,9 +11,9 @@ from nnopt.importers.tensorflow.library import quietly, tensorflow
 from nnopt.importers.tensorflow.sources.frozen import Frozen
 from nnopt.importers.tensorflow.sources.functions import freeze_function
 from nnopt.importers.tensorflow.sources.keras_models import freeze_keras, load_keras
-from nnopt.importers.tensorflow.sources.messages import cause_of, read_message
+from nnopt.importers.tensorflow.sources.messages import cause_of, parse_message, read_message
 from nnopt.importers.tensorflow.sources.saved_models import freeze_saved_model
-from nnopt.sources import Source, path_of
+from nnopt.sources import Serialized, Source, path_of
 
 __all__ = ["Frozen", "freeze"]
 
@@ -28,6 +28,8 @@ def freeze(
     found, path, tf = format_of(source), path_of(source), tensorflow()
     try:
         with quietly(), tf.device("CPU"):
+            if isinstance(source, Serialized):
+                return Frozen(parse_message(source.data, tf.compat.v1.GraphDef, "the model"))
             if found == Format.GRAPH_DEF:
                 return Frozen(read_message(path, tf.compat.v1.GraphDef) if path else source)
             if found == Format.KERAS:

@@ -17,8 +17,11 @@ _CAUSE_WIDTH = 160
 
 
 def read_message(path: Path, kind: Any) -> Any:
+    return parse_message(path.read_bytes(), kind, str(path))
+
+
+def parse_message(data: bytes, kind: Any, name: str) -> Any:
     """A message of the class `kind`, from its binary form or its text."""
-    data = path.read_bytes()
     try:
         head = data[:4096].decode(text_encoding(data), "replace")
         if re.search(r"[\x00-\x08\x0e-\x1f]", head):  # Tags, which text never holds.
@@ -27,7 +30,7 @@ def read_message(path: Path, kind: Any) -> Any:
     except (DecodeError, text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
         place = f" (line {error.GetLine()})" if isinstance(error, text_format.ParseError) else ""
         raise ModelError(
-            f"{path} is truncated or damaged{place}, or is not a TensorFlow {kind.__name__}; "
+            f"{name} is truncated or damaged{place}, or is not a TensorFlow {kind.__name__}; "
             "copy or export it again"
         ) from error
 
