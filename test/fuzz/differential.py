@@ -15,7 +15,6 @@ from sandbox import Failure
 
 import nnopt
 
-FORMATS = (onnx_graphs.random_case,)
 SECONDS_PER_BUILD = 30
 
 
@@ -25,7 +24,7 @@ class GraphTrial:
     builds: tuple[Build, ...]
 
     @staticmethod
-    def random(choose, max_steps, every_level):
+    def random(choose, max_steps, every_level, random_case=onnx_graphs.random_case):
         """One build of any kind, or else all the levels and one build of another kind."""
         kinds = (
             [*LEVELS, choose.one_of(KINDS[len(LEVELS) :])]
@@ -33,7 +32,7 @@ class GraphTrial:
             else [choose.one_of(KINDS)]
         )
         builds = tuple(random_build(choose, kind) for kind in kinds)
-        return GraphTrial(choose.one_of(FORMATS)(choose, max_steps), builds)
+        return GraphTrial(random_case(choose, max_steps), builds)
 
     @property
     def file(self):

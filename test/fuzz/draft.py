@@ -101,6 +101,19 @@ class Draft(ABC):
     @abstractmethod
     def constant(self, array, dtype=None): ...
 
+    @abstractmethod
+    def finish(self):
+        """The `Case`."""
+
+    def grown(self, steps, max_steps):
+        """Add some of `steps`, and finish."""
+        for _ in range(max_steps):
+            self.offer(self.choose.one_of(steps)(self))
+            # Asked after each step, and not once at the start, so that shrinking can drop any step.
+            if self.choose.integer(0, max_steps) == 0:
+                break
+        return self.finish()
+
     def symbol(self, dimension):
         return self.symbols.setdefault(dimension, f"n{len(self.symbols)}")
 

@@ -37,6 +37,7 @@ def parse_arguments():
     )
     add = parser.add_argument
     add("--graphs", type=int, default=0, help="how many random graphs to compare")
+    add("--tensorflow", type=int, default=0, help="how many random TensorFlow graphs to compare")
     add("--mutations", type=int, default=0, help="how many damaged files to try")
     add("--seed", type=int, default=0)
     add("--jobs", type=int, default=1)
@@ -46,14 +47,21 @@ def parse_arguments():
     add("--out", type=Path, default=Path("build/fuzz"), help="where failures are written")
     add("--replay", type=Path, nargs="+", default=[], metavar="FOLDER")
     options = parser.parse_args()
-    if not (options.graphs or options.mutations or options.replay):
-        parser.error("give --graphs, --mutations or --replay")
+    if not (options.graphs or options.tensorflow or options.mutations or options.replay):
+        parser.error("give --graphs, --tensorflow, --mutations or --replay")
     return options
 
 
-def graph_job(options, numbers):
-    make = partial(GraphTrial.random, max_steps=options.steps, every_level=options.every_level)
+def graph_job(options, numbers, **source):
+    settings = {"max_steps": options.steps, "every_level": options.every_level}
+    make = partial(GraphTrial.random, **settings, **source)
     return search.try_and_shrink(make, (f"{options.seed}/{n}" for n in numbers), options.shrink)
+
+
+def tensorflow_job(options, numbers):
+    import tensorflow_graphs  # TensorFlow is optional, and slow to load.
+
+    return graph_job(options, numbers, random_case=tensorflow_graphs.random_case)
 
 
 def mutation_job(options, numbers):
@@ -95,6 +103,8 @@ def main():
         tasks["replays"] = map(search.replay, options.replay)
     if options.graphs:
         tasks["graphs"] = share_out(graph_job, options.graphs, options)
+    if options.tensorflow:
+        tasks["tensorflow"] = share_out(tensorflow_job, options.tensorflow, options)
     if options.mutations:
         tasks["mutations"] = share_out(mutation_job, options.mutations, options)
     verdicts = [report(title, parts, options.out) for title, parts in tasks.items()]

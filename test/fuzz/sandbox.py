@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MEMORY_LIMIT = 4 << 30
+"""Beyond the address space that the worker starts with, of which TensorFlow takes much."""
 PATIENCE = 10
 """The limit is on CPU time. On the clock, a busy machine may take this many times as long."""
 
@@ -84,8 +85,10 @@ class Sandbox:
         faulthandler.enable(self._log)
         faulthandler.register(signal.SIGPROF, self._log, chain=True)
         hard = resource.getrlimit(resource.RLIMIT_AS)[1]
-        if hard == resource.RLIM_INFINITY or hard > MEMORY_LIMIT:
-            resource.setrlimit(resource.RLIMIT_AS, (MEMORY_LIMIT, hard))
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        limit = pages * resource.getpagesize() + MEMORY_LIMIT
+        if hard == resource.RLIM_INFINITY or hard > limit:
+            resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
         while True:
             seconds, function, args = pipe.recv()
             signal.setitimer(signal.ITIMER_PROF, seconds)

@@ -12,10 +12,4 @@ _STEPS = [
 
 
 def random_case(choose, max_steps):
-    g = OnnxDraft(choose)
-    for _ in range(max_steps):
-        g.offer(choose.one_of(_STEPS)(g))
-        # Asked after each step, and not once at the start, so that shrinking can drop any step.
-        if choose.integer(0, max_steps) == 0:
-            break
-    return g.finish()
+    return OnnxDraft(choose).grown(_STEPS, max_steps)
