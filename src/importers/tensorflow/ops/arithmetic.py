@@ -215,7 +215,7 @@ def compare(node: Node, x: Tensor, y: Tensor, *, incompatible_shape_error: bool)
 
 @converts("ApproximateEqual")
 def approximately_equal(x: Tensor, y: Tensor, *, tolerance: float) -> Tensor:
-    return abs(x - y) < tolerance
+    return abs(x - y) <= tolerance
 
 
 @converts("IsNan")
