@@ -68,7 +68,7 @@ def while_loop(node: Node, inputs: list[Value], *, cond: Function, body: Functio
     except UnsupportedError as obstacle:
         try:
             plan.settle()
-            return plan.growing(flag)
+            return plan.open_ended(flag, grows=True)
         except (ShapeChangeError, VariesInLoopError, UndeterminedError):
             raise obstacle from None
 
@@ -128,6 +128,8 @@ class _Writes:
 
 @dataclass
 class _Plan:
+    """What becomes of each variable: it is carried, counted, or kept as a journal."""
+
     loop: _Loop
     initial: list[Value]
     journaled: dict[int, _Writes | None] = field(init=False)
@@ -148,15 +150,12 @@ class _Plan:
         skipped = self.journaled.keys() | self.counters.keys()
         return {n: x for n, x in found.items() if x is not None and n not in skipped}
 
-    def values(self, number: Tensor, carried: Sequence[Tensor]) -> list[Value]:
+    def values(self, carried: Sequence[Tensor]) -> list[Value]:
         values = list(self.initial)
         for position, tensor in zip(self.carried(), carried, strict=True):
-            before = values[position]
-            values[position] = before.holding(tensor) if isinstance(before, TensorList) else tensor
+            values[position] = _holding(values[position], tensor)
         for position in self.journaled:
             values[position] = Journal((id(self), position))
-        for position, counter in self.counters.items():
-            values[position] = counter.after(number)
         return values
 
     # The trial
@@ -180,7 +179,7 @@ class _Plan:
     def _trial(self, first_rows: dict[int, Tensor], number: Tensor, *args: Tensor) -> list[Tensor]:
         """Either settle the plan, or find a list that must be carried after all."""
         loop, carried = self.loop, self.carried()
-        before = self.values(number, args)
+        before = self.values(args)
         flag, after = loop.goes_on(before), loop.advanced(before, number)
         for position in set(loop.varying).difference(self.journaled):
             if (rows := _tensor_of(after[position])) is not None and position not in carried:
@@ -208,36 +207,31 @@ class _Plan:
             return self._results(self._advanced(number, carried))
 
         count = trip_count(self.loop.node, self.bounds)
-        return self._final(repeat(count, list(self.carried().values()), step), size_value(count))
+        values = self._final(repeat(count, list(self.carried().values()), step))
+        return self._with_counters(values, size_value(count))
 
-    def open_ended(self, flag: Tensor) -> list[Value]:
+    def open_ended(self, flag: Tensor, grows: bool = False) -> list[Value]:
         def step(number: Tensor, *carried: Tensor) -> list[Tensor]:
-            following = self._advanced(number, carried)
+            following = self._advanced(number, carried, conforms=not grows)
             return [self.loop.goes_on(following, number), *self._results(following)]
 
+        self.counters = {}  # Any bounds held only for the first iteration's shapes.
         header, initial = Header(self.loop.node, None, flag), list(self.carried().values())
-        return self._final(run_time_loop(header, initial, step, self._has_stacks()), flag)
+        form = growing_loop if grows else run_time_loop
+        return self._final(form(header, initial, step, any(self.journaled.values())))
 
-    def growing(self, flag: Tensor) -> list[Value]:
-        def step(number: Tensor, *carried: Tensor) -> list[Tensor]:
-            following = self.loop.advanced(self.values(number, carried), number)
-            return [self.loop.goes_on(following, number), *self._results(following)]
+    def _with_counters(self, values: list[Value], number: Tensor) -> list[Value]:
+        counters = self.counters
+        return [counters[n].after(number) if n in counters else x for n, x in enumerate(values)]
 
-        self.counters = {}  # The bounds may have held for the first shapes only.
-        header, initial = Header(self.loop.node, None, flag), list(self.carried().values())
-        return self._final(growing_loop(header, initial, step, self._has_stacks()), flag)
-
-    def _has_stacks(self) -> bool:
-        return any(self.journaled.values())
-
-    def _advanced(self, number: Tensor, carried: Sequence[Tensor]) -> list[Value]:
-        following = self.loop.advanced(self.values(number, carried), number)
+    def _advanced(
+        self, number: Tensor, carried: Sequence[Tensor], conforms: bool = True
+    ) -> list[Value]:
+        following = self.loop.advanced(self._with_counters(self.values(carried), number), number)
         for position, before in zip(self.carried(), carried, strict=True):
-            after = available(following[position])
-            if isinstance(after, Tensor):
-                following[position] = _conformed(self.loop.node, after, before)
-            elif after.rows is not None:
-                following[position] = after.holding(_conformed(self.loop.node, after.rows, before))
+            if conforms and (after := _tensor_of(following[position])) is not None:
+                kept = _conformed(self.loop.node, after, before)
+                following[position] = _holding(following[position], kept)
         return following
 
     def _results(self, values: Sequence[Value]) -> list[Tensor]:
@@ -252,9 +246,9 @@ class _Plan:
             results += writes.rows(journal) if writes else []
         return results
 
-    def _final(self, results: Sequence[Tensor], iterations: Tensor) -> list[Value]:
+    def _final(self, results: Sequence[Tensor]) -> list[Value]:
         count = len(self.carried())
-        values, stacks = self.values(iterations, results[:count]), iter(results[count:])
+        values, stacks = self.values(results[:count]), iter(results[count:])
         for position, writes in self.journaled.items():
             before = as_list(self.initial[position])
             values[position] = writes.applied(self.loop.node, before, stacks) if writes else before
@@ -263,6 +257,10 @@ class _Plan:
 
 def _tensor_of(value: Value) -> Tensor | None:
     return found if isinstance(found := available(value), Tensor) else found.rows
+
+
+def _holding(value: Value, tensor: Tensor) -> Value:
+    return value.holding(tensor) if isinstance(value, TensorList) else tensor
 
 
 def _writes(before: Value, after: Value, iteration_numbers: set[Tensor]) -> _Writes | None:
