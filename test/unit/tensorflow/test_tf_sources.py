@@ -105,8 +105,10 @@ def test_sequential_and_subclassed_models():
         def call(self, x):
             return {"twice": 2 * x}
 
-    sequential = keras.Sequential([keras.Input([3], name="rows"), layers.Dense(2, name="last")])
-    assert_close(nnopt.evaluate(sequential, {"rows": ROWS})["last"], sequential(ROWS))
+    sequential = keras.Sequential([keras.Input([3]), layers.Dense(2, name="last")])
+    assert_close(
+        nnopt.evaluate(sequential, {sequential.inputs[0].name: ROWS})["last"], sequential(ROWS)
+    )
     doubled = Doubled()
     with pytest.raises(nnopt.UnsupportedError, match="does not declare its inputs"):
         nnopt.load(doubled)

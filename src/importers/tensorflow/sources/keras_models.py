@@ -57,7 +57,8 @@ def freeze_keras(model: Any, wanted: Sequence[str]) -> Frozen:
     if getattr(model, "inputs", None):
         model = _with_layer_outputs(model, wanted)
         arguments, results = _ends(model)
-        inputs, outputs = _names(arguments), _names(results)
+        inputs = keys_of(arguments) or distinct([x.name for x in tf.nest.flatten(arguments)])
+        outputs = _output_names(results)
     else:
         arguments, inputs, outputs = _input_of_subclass(model), ["input"], None
     named = zip(inputs, tf.nest.flatten(arguments), strict=True)
@@ -124,7 +125,7 @@ def _uses_custom_objects(entries: Sequence[Mapping[str, Any]]) -> bool:
 
 def _with_layer_outputs(model: Any, wanted: Sequence[str]) -> Any:
     arguments, results = _ends(model)
-    own = dict(zip(_names(results), tensorflow().nest.flatten(results), strict=True))
+    own = dict(zip(_output_names(results), tensorflow().nest.flatten(results), strict=True))
     layers = {layer.name: layer for layer in model.layers if layer.name not in own}
     names = {spelled(name, layers) for name in wanted} & layers.keys()
     if not names:
@@ -142,8 +143,8 @@ def _ends(model: Any) -> tuple[Any, Any]:
     return graph.input, graph.output
 
 
-def _names(structure: Any) -> list[str]:
-    """Of a model's inputs or outputs: the keys of a dict, or else the names of their layers."""
+def _output_names(structure: Any) -> list[str]:
+    """The keys of a dict, or else the names of the layers: their tensors are only numbered."""
     tensors = tensorflow().nest.flatten(structure)
     return keys_of(structure) or distinct([x._keras_history.operation.name for x in tensors])
 
