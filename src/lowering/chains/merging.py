@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
@@ -172,7 +173,7 @@ def _bytes(buffer: SSAValue) -> int:
 
 
 def _links(calls: Sequence[loop.CallOp]) -> list[int]:
-    return [later.args.index(call.args[-1]) for call, later in zip(calls, calls[1:], strict=False)]
+    return [later.args.index(call.args[-1]) for call, later in pairwise(calls)]
 
 
 def _key(calls: Sequence[loop.CallOp]) -> Hashable:

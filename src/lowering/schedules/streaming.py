@@ -47,7 +47,7 @@ def schedule_choices(plan: Plan, nest: loop.LoopOp) -> bool:
         name if plan.extent(name) == period else plan.split(name, period, f"t{name}", f"p{name}")[1]
         for name, period in periods.items()
     ]
-    strip, lane = plan.split(column, lanes, "strip", "lane")
+    _, lane = plan.split(column, lanes, "strip", "lane")
     outer = [name for name in nest.names if name not in (*unrolled, lane)]
     plan.reorder([*outer, *unrolled, lane])
     _share_out(plan, nest, outer)
