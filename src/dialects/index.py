@@ -264,7 +264,7 @@ def is_affine(index: Index) -> bool:
     return all(stride_along(index, name) is not None for name in variables(index))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # Freezing would triple the cost of making one.
 class Interval:
     """Inclusive bounds; either may be infinite."""
 

@@ -102,6 +102,7 @@ PRIMITIVES = {
         Primitive("fma", 3, FLOATS, lambda a, b, c: a * b + c),
         Primitive("max", 2, ANY, np.maximum),
         Primitive("min", 2, ANY, np.minimum),
+        Primitive("fmax", 2, FLOATS, np.fmax),
         Primitive("neg", 1, NUMBERS, np.negative),
         Primitive("abs", 1, NUMBERS, np.abs),
         Primitive("copysign", 2, FLOATS, np.copysign),
@@ -146,5 +147,6 @@ REDUCTIONS: dict[str, Callable[[DType], Number]] = {
     "mul": lambda dtype: 1,
     "max": lowest,
     "min": highest,
+    "fmax": lowest,
 }
 """The primitives that a reduction may combine with, and the value that each starts from."""

@@ -95,7 +95,7 @@ class SoftmaxOp(TensorOp):
         axis = self.axis.data
         size = x.shape[axis]
         scores = keep_row(size, lambda j: x[replaced(at, axis, j)])
-        peak = _along("max", size, scores)
+        peak = _along("fmax", size, scores)  # It is faster, and a NaN still reaches the sum.
         powers = keep_row(size, lambda j: apply("exp", scores(j) - peak))
         return powers(at[axis]) * (1 / _along("add", size, powers))
 

@@ -74,8 +74,15 @@ class Arithmetic:
             return self.function.emit(llvm.FNegOp, args, args[0].type)
         if name in ("max", "min"):
             return self._extreme("ogt" if name == "max" else "olt", *args)
+        if name == "fmax":
+            lacks = self.function.compare("uno", args[1], args[1])
+            return self.function.select(lacks, args[0], self.greater(*args))
         # The other primitives are named after their functions in the C library.
         return self._lane_by_lane(name + "f" * (dtype.itemsize == 4), args, dtype)
+
+    def greater(self, a: SSAValue, b: SSAValue) -> SSAValue:
+        """`fmax` in one instruction, for a `b` that is not NaN."""
+        return self.function.select(self.function.compare("ogt", a, b), a, b)
 
     def _extreme(self, predicate: str, a: SSAValue, b: SSAValue) -> SSAValue:
         """`a > b ? a : b` is one instruction and keeps a NaN in `b`. One in `a` costs two more."""

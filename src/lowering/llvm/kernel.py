@@ -16,7 +16,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import i8, i64
@@ -231,7 +231,10 @@ class BodyEmitter:
             name, args = "fma", [*(self.value(x, point) for x in term.operands), total]
         else:
             name, args = op.function.data, [self.value(op.term, point), total]
-        updated = self.arithmetic.apply(name, args, dtype, dtype)
+        if name == "fmax":  # It skips NaN, so the total never is one.
+            updated = self.arithmetic.greater(*args)
+        else:
+            updated = self.arithmetic.apply(name, args, dtype, dtype)
         mask = self.memory.mask(self._vector(point)) if partial else None
         return updated if mask is None else self.function.select(mask, updated, total)
 
@@ -306,7 +309,7 @@ class BodyEmitter:
         strides = {name: index.stride_along(op.offset, name) for name in self._tile}
         if any(x.lanes and strides[name] in (0, 1) for name, x in self._tile.items()):
             return None
-        fitting = (n for n, x in self._tile.items() if MIN_TRANSPOSED <= x.count <= lanes.count)
+        fitting = (n for n, x in self._tile.items() if MIN_TRANSPOSED <= x.count <= lanes.width)
         return next((name for name in fitting if strides[name] == 1), None)
 
     def _load_transposed(
@@ -314,7 +317,7 @@ class BodyEmitter:
     ) -> SSAValue:
         first = self._access(op, {**point, across: 0})
         assert first.lanes is not None
-        lane, width = first.lanes.number, first.lanes.count
+        lane, width = first.lanes.number, first.lanes.width
         (vector,) = (name for name, member in self._tile.items() if member.lanes)
         last = min(index.nominal(first.lanes.active), width) - 1
 
@@ -325,7 +328,7 @@ class BodyEmitter:
             }
             at = (self._resolve(index.substitute(x, turned), point) for x in op.indices)
             lanes = Lanes(width, lane, self._tile[across].count)
-            return self.memory.load(replace(first, at=tuple(at), lanes=lanes))
+            return self.memory.load(first._replace(at=tuple(at), lanes=lanes))
 
         return column_of(self.function, (scope, first, across), row, width, point[across])
 

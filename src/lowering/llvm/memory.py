@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import i1, i8, i32
@@ -27,19 +27,17 @@ MAX_PADDING = 1 << 16
 """The most elements in an array of fill values."""
 
 
-@dataclass(frozen=True)
-class Lanes:
+class Lanes(NamedTuple):
     """The vector that an access is part of."""
 
-    count: int
+    width: int
     number: str
     """The variable that counts the lanes."""
     active: Index
-    """How many of the first lanes are in use; it may exceed `count`."""
+    """How many of the first lanes are in use; it may exceed `width`."""
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """One instance of a load or store, with the unrolled axes replaced by their values."""
 
     base: SSAValue
@@ -50,8 +48,7 @@ class Access:
     lanes: Lanes | None
 
 
-@dataclass(frozen=True)
-class _Link:
+class _Link(NamedTuple):
     depth: int
     offset: Index
     guard: tuple[Index, Index] | None
@@ -60,8 +57,7 @@ class _Link:
     """The values that the offset can have where the guard holds."""
 
 
-@dataclass(frozen=True)
-class _Address:
+class _Address(NamedTuple):
     pointer: SSAValue
     """A vector of pointers if the lanes are scattered."""
     lanes: int | None
@@ -74,7 +70,7 @@ class Memory:
         self.indices, self.function = indices, indices.function
 
     def mask(self, lanes: Lanes | None) -> SSAValue | None:
-        if lanes is None or self.indices.at_most(lanes.count, lanes.active):
+        if lanes is None or self.indices.at_most(lanes.width, lanes.active):
             return None
         return self.indices.is_below(index.variable(lanes.number), index.maximum(lanes.active, 0))
 
@@ -203,15 +199,15 @@ class Memory:
         if across == index.variable(lane) and not scattered:
             if not (may_overrun and self._row_holds_every_lane(access)):
                 mask = function.both(mask, self.mask(access.lanes))
-            return _Address(pointer, access.lanes.count, mask)
+            return _Address(pointer, access.lanes.width, mask)
         offsets = indices.value(across)
         for offset in scattered:
             offsets = function.binary(llvm.AddOp, offsets, offset)
-        kind = vector_type(POINTER, access.lanes.count)
+        kind = vector_type(POINTER, access.lanes.width)
         pointers = function.emit(
             llvmx.LanePointersOp, [pointer, offsets], kind, element_type=element
         )
-        return _Address(pointers, access.lanes.count, function.both(mask, self.mask(access.lanes)))
+        return _Address(pointers, access.lanes.width, function.both(mask, self.mask(access.lanes)))
 
     def _links(self, terms: Sequence[Index], guarded: Sequence[_Link]) -> list[_Link]:
         """Outer loops first, and the constant last, where it folds into the instruction."""

@@ -33,7 +33,8 @@ class Packing:
             steps = (index.stride_along(self.offset, name) or 0 for name in self.axes)
             strides = [index.nominal(step) * flat.itemsize for step in steps]
             start = flat[index.nominal(self.offset) :]
-            packed = np.lib.stride_tricks.as_strided(start, self.shape, strides).copy()
+            # Only a view: the one copy is made when the weights are placed or stored.
+            packed = np.lib.stride_tricks.as_strided(start, self.shape, strides)
         else:
             offsets = np.broadcast_to(index_array(self.offset, extents, {}), self.shape)
             packed = flat.take(offsets, mode="clip")
