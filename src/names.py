@@ -14,8 +14,11 @@ def spelled(name: str, known: Container[str]) -> str:
     """`name` as `known` spells it, or unchanged if it is not there in either spelling."""
     if name in known or not isinstance(name, str):
         return name
-    other = name.removesuffix(":0") if name.endswith(":0") else f"{name}:0"
-    return other if other in known else name
+    return other if (other := _other_spelling(name)) in known else name
+
+
+def _other_spelling(name: str) -> str:
+    return name.removesuffix(":0") if name.endswith(":0") else f"{name}:0"
 
 
 def respelled(given: Mapping[str, T], known: Container[str]) -> dict[str, T]:
@@ -32,6 +35,14 @@ class Outputs(dict[str, Any]):
     """A model's results, which may be looked up in either spelling."""
 
     def __missing__(self, name: str) -> Any:
-        if (known := spelled(name, self)) == name:
+        if (known := spelled(name, set(self))) == name:
             raise KeyError(name)
         return self[known]
+
+    def __contains__(self, name: object) -> bool:
+        if not isinstance(name, str):
+            return False
+        return any(map(super().__contains__, (name, _other_spelling(name))))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401

@@ -61,7 +61,7 @@ _SUFFIXES = {
 }
 """For a file whose content does not tell, so that the right reader says what is wrong with it."""
 
-_CHECKPOINT_FILE = re.compile(r"checkpoint|.*\.(index|meta|data-\d+-of-\d+)")
+_CHECKPOINT_FILE = re.compile(r"checkpoint|.*\.(index|data-\d+-of-\d+)")
 
 
 def format_of(source: sources.Source) -> Format:
@@ -101,6 +101,11 @@ def sniff(path: Path) -> Format:
     for signature, explanation in _NOT_MODELS.items():
         if opening.startswith(signature):
             raise ModelError(f"{path} {explanation}")
+    if suffix == ".meta":
+        raise ModelError(
+            f"{path} is the graph of a TensorFlow checkpoint, without its weights; "
+            "restore both with import_meta_graph, and export a SavedModel or a frozen graph"
+        )
     if _CHECKPOINT_FILE.fullmatch(path.name):
         raise _checkpoint_error(path)
     if head[8:10] == b'{"':

@@ -196,3 +196,21 @@ def test_a_session_takes_a_tensorflow_file(model, tmp_path):
     session = nnopt.InferenceSession(forms.keras_file(model, tmp_path))
     assert names_of(session.get_inputs()) == ["image"]
     assert_close(session.run(["scores:0"], {"image:0": IMAGE})[0], model(IMAGE))
+
+
+def test_a_training_batch_norm_may_update_its_moving_statistics():
+    mean, variance = tf.Variable(tf.zeros(3)), tf.Variable(tf.ones(3))
+
+    @tf.function(input_signature=[tf.TensorSpec([2, 4, 5, 3])])
+    def function(x):
+        y, *moved = tf.compat.v1.nn.fused_batch_norm(
+            x, [1.0, -2, 3], [0.0, 1, 0], mean, variance, exponential_avg_factor=0.1
+        )
+        mean.assign(moved[0])
+        variance.assign(moved[1])
+        return y
+
+    x = np.random.default_rng(0).standard_normal((2, 4, 5, 3), np.float32)
+    results = nnopt.compile(function).run({"x": x})
+    assert "output_0:0" in results and "output_0:1" not in results
+    np.testing.assert_allclose(results.get("output_0:0"), function(x), atol=1e-5)

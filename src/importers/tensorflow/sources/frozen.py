@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from nnopt.errors import UnsupportedError
-from nnopt.importers.tensorflow.protos import GraphDef
+from nnopt.importers.tensorflow.protos import GraphDef, NodeDef
 
 _ASSIGNMENTS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
 """How the names of the ops that write to a variable begin."""
@@ -25,6 +25,15 @@ def node_of(tensor: str) -> str:
     return tensor.partition(":")[0]
 
 
+def _reads(node: NodeDef, tensor: str) -> list[str]:
+    """The inputs that one of a node's results depends on."""
+    inputs = [name for name in node.input if not name.startswith("^")]
+    if node.op.startswith("FusedBatchNorm") and tensor in (node.name, f"{node.name}:0"):
+        trains = "is_training" not in node.attr or node.attr["is_training"].b
+        return inputs[:3] if trains else inputs
+    return inputs
+
+
 def check_stateless(graph: GraphDef, outputs: Iterable[str]) -> None:
     """Freezing turns even a variable that is assigned into a constant.
 
@@ -33,19 +42,19 @@ def check_stateless(graph: GraphDef, outputs: Iterable[str]) -> None:
     """
     functions = graph.library.function
     writers = [x for f in functions for x in f.node_def if x.op.startswith(_ASSIGNMENTS)]
-    operands = {x.name: [node_of(y) for y in x.input if not y.startswith("^")] for x in graph.node}
+    nodes = {node.name: node for node in graph.node}
 
-    def ancestors(names: Iterable[str]) -> set[str]:
-        found, pending = set(), list(names)
+    def ancestors(tensors: Iterable[str]) -> set[str]:
+        found, pending = set(), list(tensors)
         while pending:
-            if (name := pending.pop()) not in found:
-                found.add(name)
-                pending += operands.get(name, ())
-        return found
+            if (tensor := pending.pop()) not in found and node_of(tensor) in nodes:
+                found.add(tensor)
+                pending += _reads(nodes[node_of(tensor)], tensor)
+        return set(map(node_of, found))
 
-    needed = ancestors(map(node_of, outputs))
+    needed = ancestors(outputs)
     for node in graph.node:
-        if node.op.startswith(_ASSIGNMENTS) and needed & ancestors(operands[node.name][:1]):
+        if node.op.startswith(_ASSIGNMENTS) and needed & ancestors(node.input[:1]):
             writers.append(node)
     if writers:
         raise UnsupportedError(
