@@ -16,7 +16,7 @@ demo: $(VENV)/has-core
 
 test: $(VENV)/has-test $(VENV)/has-tensorflow
 	"$(BIN)/lit" --succinct --verbose test/filecheck
-	"$(BIN)/pytest" -q
+	"$(BIN)/pytest" -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # The larger real models. Building them takes PyTorch, and about 3 GB of downloads and exports.
 test-models: $(VENV)/has-test $(VENV)/has-export

@@ -81,6 +81,11 @@ def _cast(x: Array, dtype: DType) -> Array:
     return np.where(x <= float(low), low, np.where(x >= float(high), high, inside))
 
 
+def _power(a: Array, b: Array) -> Array:
+    """NumPy may take a square root for 0.5, which differs from C's pow at -inf and -0."""
+    return np.asarray(np.power(np.where((b == 0.5) & (np.isinf(a) | (a == 0)), np.abs(a), a), b))
+
+
 def _erf(x: Array) -> Array:
     values = np.fromiter(map(math.erf, x.ravel().tolist()), F64, x.size)
     return values.reshape(x.shape).astype(x.dtype)
@@ -127,7 +132,7 @@ PRIMITIVES = {
         Primitive("atanh", 1, FLOATS, np.arctanh),
         Primitive("log1p", 1, FLOATS, np.log1p),
         Primitive("expm1", 1, FLOATS, np.expm1),
-        Primitive("pow", 2, FLOATS, np.power),
+        Primitive("pow", 2, FLOATS, _power),
         Primitive("and", 2, BITS, np.bitwise_and),
         Primitive("or", 2, BITS, np.bitwise_or),
         Primitive("xor", 2, BITS, np.bitwise_xor),

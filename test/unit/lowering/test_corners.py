@@ -1,11 +1,14 @@
 """Values that are easy to get silently wrong."""
 
+import math
+
 import numpy as np
 import pytest
 from ir_text import max_pool, normal, numpy_max_pool, optimized, parse, tensor, traced
 
 import nnopt
-from nnopt.dialects import storage
+from nnopt.dialects import nn, storage
+from nnopt.dialects.nn.builder import build
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -31,3 +34,10 @@ def test_a_very_long_mean_stays_accurate(level):
     x = np.random.default_rng(0).uniform(1, 2, (12_000_000, 1)).astype(np.float32)
     mean = nnopt.compile(traced(lambda x: x.reduce("mean", [0]), x), level)(x)
     np.testing.assert_allclose(mean, x.mean(dtype=np.float64), rtol=1e-6)
+
+
+def test_the_square_root_of_minus_infinity_as_a_power():
+    x = np.float32([-np.inf, -0.0, -4, 4])
+    module = traced(lambda x: build(nn.PowOp, x, 0.5), x)
+    for y in (nnopt.evaluate(module, {"x0": x})["y0"], nnopt.compile(module)(x)):
+        np.testing.assert_array_equal(y, [math.pow(-math.inf, 0.5), 0, np.nan, 2])

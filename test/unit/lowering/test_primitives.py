@@ -86,6 +86,7 @@ ROUNDED |= {"asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh}
 FLOATS = NUMBERS | {name: in_float64(function) for name, function in ROUNDED.items()}
 FLOATS |= {"div": np.divide, "rem": np.fmod, "copysign": np.copysign, "sqrt": np.sqrt}
 FLOATS |= {"floor": np.floor, "ceil": np.ceil, "round": np.rint, "fma": lambda a, b: a * 1 + b}
+FLOATS |= {"fmax": np.fmax}
 REFERENCES = {"b": ORDER | BITS, "i": INTEGERS, "u": INTEGERS, "f": FLOATS}
 OPERANDS = {"select": "%same, %b, %a", "fma": "%a, %one, %b"}
 
@@ -143,7 +144,7 @@ def test_arithmetic(dtype, kind):
         else:
             np.testing.assert_array_equal(y, wanted, name, strict=True)
         # IEEE 754 leaves open which of two zeros is the larger.
-        if dtype.kind == "f" and name not in ("max", "min"):
+        if dtype.kind == "f" and name not in ("max", "min", "fmax"):
             zeros = wanted == 0
             np.testing.assert_array_equal(np.signbit(y[zeros]), np.signbit(wanted[zeros]), name)
 
