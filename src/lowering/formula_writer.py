@@ -121,11 +121,7 @@ class FormulaWriter:
 
     def _declare(self, axes: Axes) -> None:
         for variable, extent in axes.items():
-            name = stem = formula.given_name(variable)
-            copies = 1
-            while name in self._extents:
-                copies += 1
-                name = f"{stem}_{copies}"
+            name = loop.unused_name(formula.given_name(variable), self._extents)
             self._names[variable], self._extents[name] = index.variable(name), extent
 
     def _axes(self, axes: Axes, ordered: frozenset[str] = frozenset()) -> list[loop.Axis]:

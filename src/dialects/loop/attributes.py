@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import astuple, dataclass, fields
 from enum import StrEnum
 from typing import TypeAlias
@@ -77,6 +78,15 @@ class Axis:
         kind = "" if self.kind == AxisKind.PLAIN else f" {self.kind}"
         lanes = f" {self.lanes}" if self.kind == AxisKind.VECTOR else ""
         return f"{self.name} < {self.extent}{kind}{lanes}"
+
+
+def unused_name(stem: str, taken: Container[str]) -> str:
+    """A name for an axis: `stem`, or else `stem_2`, `stem_3` and so on."""
+    name, copies = stem, 1
+    while name in taken:
+        copies += 1
+        name = f"{stem}_{copies}"
+    return name
 
 
 @irdl_attr_definition

@@ -212,8 +212,7 @@ def _merged_kernel(name: str, tiling: Tiling, links: Sequence[int]) -> loop.Kern
 def _fresh_names(names: Sequence[str], used: set[str]) -> dict[str, Index]:
     renamed: dict[str, Index] = {}
     for name in names:
-        copies = (name if copy == 1 else f"{name}_{copy}" for copy in range(1, len(used) + 2))
-        used.add(fresh := next(copy for copy in copies if copy not in used))
+        used.add(fresh := loop.unused_name(name, used))
         renamed[name] = index.variable(fresh)
     return renamed
 

@@ -127,9 +127,7 @@ class Plan:
         self.step("pack", position, *order, innermost)
 
     def _unused(self, stem: str) -> str:
-        axes = self.kernel.axes
-        names = (stem if copy == 1 else f"{stem}_{copy}" for copy in range(1, len(axes) + 2))
-        return next(name for name in names if name not in axes)
+        return loop.unused_name(stem, self.kernel.axes)
 
 
 def accesses(op: Operation) -> list[loop.AccessOp]:
