@@ -5,7 +5,7 @@ A compiled model exports two functions. Both take a context, an array of 64-bit 
 `nnopt_sizes(context, sizes)` writes the arena's size, one thread's scratch size and then every
 dimension of every output. `nnopt_run(context, buffers)` runs the model on a table of pointers:
 the arena, the inputs, the outputs, the weights. Each returns 0, or the 1-based number of the
-kernel that met a bad index, or minus that of a condition that failed, or `NO_MEMORY`.
+kernel that met a bad index, or minus that of a condition that failed, `NO_MEMORY` or `STOPPED`.
 
 Timed code exports `nnopt_run_timed` too, which does what `nnopt_run` does and adds each kernel's
 cost to its row of `Lap` words. So `nnopt_run` itself never holds a timer.
@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from nnopt.entropy import FIXED_ENTROPY
 from nnopt.errors import InputError, UsageError
 
 SIZES_FUNCTION = "nnopt_sizes"
@@ -35,7 +36,7 @@ PARALLEL_FOR = "nnopt_parallel_for"
 """`(pool, task, frame, count)`, imported. It calls `task(frame, begin, end, thread)`."""
 
 CLOCK = "nnopt_nanoseconds"
-"""`()`, imported by timed code only."""
+"""`()`, imported by the timers and the checkpoints."""
 
 OBSERVE = "nnopt_observe"
 """`(context, layer, finished, result)`, which observed code calls around each kernel."""
@@ -50,9 +51,16 @@ MAX_ELEMENTS = 1 << 40
 """In one tensor. It keeps every offset far from overflowing."""
 
 NO_MEMORY = -(1 << 62)
+STOPPED = NO_MEMORY + 1
 
 RUN_NUMBER = "#run"
 """A symbol that counts a model's runs, so that random ops give new numbers each time."""
+
+ENTROPY = "#entropy"
+"""A symbol with an unpredictable value in each run, for the random ops that have no seed."""
+
+FIRST_RUN = {RUN_NUMBER: 0, ENTROPY: FIXED_ENTROPY}
+"""The symbols that the runtime supplies, with their values in a run that is checked."""
 
 
 class Context(IntEnum):
@@ -75,6 +83,12 @@ class Context(IntEnum):
     """Rows of `Lap` words: two that timed code keeps for itself, then one for each kernel call."""
     COUNTER = 10
     """A function `()` that gives timed code the count of cycles."""
+    ENTROPY = 11
+    POLL = 12
+    """Null, or a function `(context)` that a long run calls now and then. Nonzero stops the run."""
+    WORK = 13
+    """The checkpoints keep this word and the next for themselves."""
+    LAST_POLL = 14
     SYMBOLS = 16
 
 
@@ -189,6 +203,8 @@ class Manifest:
     heap_slots: int
     timed: bool = False
     """Whether the code exports `TIMED_FUNCTION`."""
+    needs_entropy: bool = False
+    """Whether the code reads `ENTROPY`."""
     explanation: str = field(default="", repr=False)
     """For the reports, in JSON, which is left unparsed until one is asked for."""
 
@@ -207,6 +223,7 @@ class Manifest:
             "late_outputs": list(self.late_outputs),
             "heap_slots": self.heap_slots,
             **({"timed": True} if self.timed else {}),
+            **({"needs_entropy": True} if self.needs_entropy else {}),
             **({"explanation": self.explanation} if self.explanation else {}),
         }
 
@@ -222,5 +239,6 @@ class Manifest:
             tuple(data["late_outputs"]),
             data["heap_slots"],
             data.get("timed", False),
+            data.get("needs_entropy", False),
             data.get("explanation", ""),
         )

@@ -12,7 +12,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.abi import TensorSpec
+from nnopt.abi import ENTROPY, TensorSpec
 from nnopt.artifacts.artifact import Artifact, Build
 from nnopt.artifacts.kept_ir import Snapshot
 from nnopt.cache.entries import ModelCache, Outline
@@ -21,6 +21,7 @@ from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.nn.reference import evaluate_graph
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.stages import Stage
+from nnopt.entropy import draw_entropy
 from nnopt.errors import UsageError
 from nnopt.lowering.schedules.passes import choose_schedules
 from nnopt.lowering.schedules.preferences import Preferences
@@ -94,7 +95,8 @@ class _Evaluated(Model):
         self.kernels, self.threads = (), 1
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
-        outputs = evaluate_graph(self._graph, *bind_inputs(self.inputs, inputs))
+        arrays, sizes = bind_inputs(self.inputs, inputs)
+        outputs = evaluate_graph(self._graph, arrays, {**sizes, ENTROPY: draw_entropy()})
         return Outputs(zip(self._graph.outputs, outputs, strict=True))
 
 

@@ -38,5 +38,13 @@ class OutputError(Error):
     """A result could not be written."""
 
 
+class TerminatedError(Error):
+    """A run was stopped through `RunOptions.terminate`."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The process could not get the memory that a step needed."""
+
+
 class DeviceError(Error):
     """A GPU or its driver is missing, or has failed."""

@@ -18,6 +18,7 @@ from nnopt.compilation import compile_model
 from nnopt.errors import DeviceError, InputError, UsageError
 from nnopt.names import spelled
 from nnopt.options import HIGHEST_LEVEL, Fixed, Options
+from nnopt.runtime.interruption import stopping_when
 from nnopt.sources import Serialized, Source
 from nnopt.targets.gpu.devices import runs_here
 from nnopt.targets.target import find_target
@@ -39,7 +40,9 @@ class ExecutionMode(IntEnum):
 
 
 class RunOptions:
-    """Any setting may be made, and none takes effect."""
+    """Setting `terminate` stops the runs that were given these options. Others have no effect."""
+
+    terminate: bool = False
 
 
 @dataclass
@@ -130,7 +133,11 @@ class InferenceSession:
         names = listed or [spec.name for spec in self._model.outputs]
         if unknown := [name for name in output_names or () if spelled(name, names) not in names]:
             raise InputError(f"the model has no output '{unknown[0]}'; it has {', '.join(names)}")
-        results = self._model.run(input_feed)
+        if run_options is None:
+            results = self._model.run(input_feed)
+        else:
+            with stopping_when(lambda: getattr(run_options, "terminate", False)):
+                results = self._model.run(input_feed)
         return [_on_host(results[name]) for name in output_names or names]
 
     def get_inputs(self) -> list[NodeArg]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp
 
 from nnopt import abi
-from nnopt.dialects import loop
+from nnopt.dialects import index, loop
 from nnopt.dialects.history import amend_history, history_of
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.nn.signature import input_symbols
@@ -27,6 +27,11 @@ def conditions_of(program: loop.ProgramOp) -> list[loop.RequireOp | loop.BindOp]
     return [op for op in program.walk() if isinstance(op, loop.RequireOp | loop.BindOp)]
 
 
+def reads_symbol(module: ModuleOp, symbol: str) -> bool:
+    indexed = (op for op in module.walk() if isinstance(op, loop.IndexedOp))
+    return symbol in index.symbols(*{x for op in indexed for x in op.indices})
+
+
 def manifest_of(program: loop.ProgramOp) -> abi.Manifest:
     module = program.parent_op()
     assert isinstance(module, ModuleOp)
@@ -44,6 +49,7 @@ def manifest_of(program: loop.ProgramOp) -> abi.Manifest:
         tuple(program.late_symbols),
         tuple(program.args.index(output) - len(inputs) for output in published),
         heap_slots=max(slots, default=-1) + 2,  # The last is for scratch memory.
+        needs_entropy=reads_symbol(module, abi.ENTROPY),
     )
 
 

@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import nn
+from nnopt.entropy import fixed_entropy
 from nnopt.errors import InputError
 from nnopt.options import choose_target
 from nnopt.progress import Progress
@@ -57,7 +58,8 @@ def calibrate(
     elements = KEPT_ELEMENTS * (1 if settings.min_snr is None else BUDGET_FACTOR)
     for runs, sample in enumerate(itertools.chain([first], samples)):
         try:
-            tensors = model.run(dict(zip(graph.inputs, sample.arrays, strict=True))).values()
+            with fixed_entropy():  # The same samples give the same scales.
+                tensors = model.run(dict(zip(graph.inputs, sample.arrays, strict=True))).values()
         except InputError as error:
             raise InputError(f"{sample.place}: {error}") from None
         for (value, observed), tensor in zip(result.observed.items(), tensors, strict=False):

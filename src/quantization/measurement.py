@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from nnopt.abi import RUN_NUMBER
+from nnopt.abi import FIRST_RUN
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, Array
 from nnopt.dialects.nn.encodings import stated_encodings
@@ -57,7 +57,7 @@ class LayerNoise:
         """
         plan, ends = scheme.plan, set(scheme.plan.ends.values())
         runs = exact, alone, accumulated = [
-            Evaluator({**sample.sizes, RUN_NUMBER: 0}) for _ in range(3)
+            Evaluator({**sample.sizes, **FIRST_RUN}) for _ in range(3)
         ]
         for run in runs:
             run.values.update(zip(graph.block.args, sample.arrays, strict=True))

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 
 from nnopt import abi
 from nnopt.abi import Context, Lap
+from nnopt.entropy import draw_entropy
 from nnopt.names import Outputs
 from nnopt.runtime.callable import Model
 from nnopt.runtime.counter import counter_address, host_counter
 from nnopt.runtime.faults import bad_index, empty_output, failed_condition, too_large
 from nnopt.runtime.inputs import Array, bind_inputs
+from nnopt.runtime.interruption import may_be_stopped
 from nnopt.runtime.library import Library
 from nnopt.runtime.measurement import Measurement
 from nnopt.runtime.pool import pool_address, pool_functions
@@ -130,6 +132,9 @@ class CompiledModel(Model):
         context[Context.POOL] = pool_address(self._pool_code, self.threads)
         context[Context.FAULT] = 0
         context[Context.RUN_NUMBER] = next(self._run_numbers)
+        context[Context.POLL] = workspace.poll.address if may_be_stopped() else 0
+        if self.manifest.needs_entropy:
+            context[Context.ENTROPY] = draw_entropy()
         self._check(entry(context, workspace.buffers), workspace)
         if late:
             self._find_sizes(workspace)
@@ -144,11 +149,14 @@ class CompiledModel(Model):
         return empty_output(shape, self.outputs[position].dtype)
 
     def _check(self, status: int, workspace: Workspace) -> None:
+        if status == 0:
+            return
         context = workspace.context
+        if workspace.errors:
+            raise workspace.errors.pop()
         if status == abi.NO_MEMORY:
             raise too_large()
         if status > 0:
             index, extent = context[Context.FAULT_INDEX], context[Context.FAULT_EXTENT]
             raise bad_index(self.kernels[status - 1], index, extent)
-        if status < 0:
-            raise failed_condition(self.manifest.conditions[-status - 1], self._sizes(workspace))
+        raise failed_condition(self.manifest.conditions[-status - 1], self._sizes(workspace))

@@ -8,10 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnopt.abi import FIRST_KERNEL_ROW, Context, Lap, Manifest
-from nnopt.errors import InputError
+from nnopt.runtime.interruption import Callback, check_stop
 from nnopt.runtime.memory import Bytes, aligned_bytes
 
-_Grow = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+class _Growth(ctypes.Structure):
+    """The two arguments of `Context.GROW`. Such a pair is passed in the same two registers."""
+
+    _fields_ = (("slot", ctypes.c_int64), ("size", ctypes.c_int64))
 
 
 class Workspace:
@@ -25,17 +29,16 @@ class Workspace:
         self._arena = aligned_bytes(0)
         heap: dict[int, Bytes] = {}
 
-        def grow(slot: int, size: int) -> int:
-            try:
-                memory = heap[slot] = aligned_bytes(size + size // 2)
-            except InputError:
-                return 1
-            word = manifest.heap_word(slot)
+        def grow(wanted: _Growth) -> None:
+            memory = heap[wanted.slot] = aligned_bytes(wanted.size + wanted.size // 2)
+            word = manifest.heap_word(wanted.slot)
             context[word], context[word + 1] = memory.ctypes.data, memory.size
-            return 0
 
-        self._grow = _Grow(grow)
-        context[Context.GROW] = ctypes.cast(self._grow, ctypes.c_void_p).value or 0
+        self.errors: list[BaseException] = []
+        """What a callback has raised during the current run."""
+        self.poll = Callback(lambda context: check_stop(), ctypes.c_void_p, self.errors)
+        self._grow = Callback(grow, _Growth, self.errors)
+        context[Context.GROW] = self._grow.address
         context[Context.THREADS] = threads
         self.times = np.zeros((FIRST_KERNEL_ROW + len(manifest.kernels), len(Lap)), np.int64)
         context[Context.TIMES] = self.times.ctypes.data

@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import loop
 from nnopt.dialects.stages import new_context
+from nnopt.entropy import fixed_entropy
 from nnopt.errors import InputError, UsageError
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
 from nnopt.lowering.schedules.passes import choose_schedules
@@ -48,6 +49,7 @@ def compile_timed(module: ModuleOp, cpu: Cpu, choices: Choices) -> CompiledModel
     return model
 
 
+@fixed_entropy()
 def search(module: ModuleOp, cpu: Cpu, seconds: float, progress: Progress) -> Choices:
     """Trials stop when the next would end late. The first and the final check always run."""
     cpu.check_runs_here()

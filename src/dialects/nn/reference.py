@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
-from nnopt.abi import MAX_ELEMENTS, RUN_NUMBER
+from nnopt.abi import FIRST_RUN, MAX_ELEMENTS
 from nnopt.dialects import nn, provenance
 from nnopt.dialects.dtypes import I64, Array
 from nnopt.dialects.nn.evaluation import evaluate_op, static_size
@@ -21,14 +21,14 @@ def evaluate_graph(
     graph: nn.Graph, inputs: Sequence[Array], sizes: Mapping[str, int]
 ) -> list[Array]:
     """The outputs for inputs that fit the graph, given the value of each input symbol."""
-    outputs = Evaluator({**sizes, RUN_NUMBER: 0}).block(graph.block, inputs)
+    outputs = Evaluator({**FIRST_RUN, **sizes}).block(graph.block, inputs)
     return [np.array(output, order="C") for output in outputs]
 
 
 def evaluate_steps(graph: nn.Graph, inputs: Sequence[Array]) -> list[Step]:
     """The results of each outermost op, in a graph whose inputs have fixed sizes."""
     steps: list[Step] = []
-    Evaluator({RUN_NUMBER: 0}).block(graph.block, inputs, steps)
+    Evaluator({**FIRST_RUN}).block(graph.block, inputs, steps)
     return steps
 
 
@@ -93,6 +93,6 @@ class Evaluator:
 
     def fault(self, op: Operation, message: str) -> InputError:
         known = ", ".join(
-            f"{name} = {size}" for name, size in self.sizes.items() if name != RUN_NUMBER
+            f"{name} = {size}" for name, size in self.sizes.items() if name not in FIRST_RUN
         )
         return InputError(f"{provenance.describe(op)}: {message}" + f", with {known}" * bool(known))

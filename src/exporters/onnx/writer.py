@@ -13,7 +13,7 @@ import numpy.typing as npt
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 from xdsl.ir import Block, Operation, SSAValue
 
-from nnopt.abi import RUN_NUMBER
+from nnopt.abi import FIRST_RUN, RUN_NUMBER
 from nnopt.dialects import index, nn, provenance
 from nnopt.dialects.dtypes import I64, Array, DType
 from nnopt.dialects.index import Atom, Index
@@ -226,8 +226,11 @@ class GraphWriter:
         return self.node("Div", whole, divisor)
 
     def _symbol(self, name: str) -> str:
-        if name == RUN_NUMBER:  # An ONNX model cannot count its runs, but it can draw a number.
-            drawn = self.node("RandomUniform", shape=[1], high=2.0**53, dtype=TensorProto.DOUBLE)
+        if name in FIRST_RUN:  # An ONNX model cannot count its runs, but it can draw a number.
+            seed = {"seed": 1.0} if name == RUN_NUMBER else {}
+            drawn = self.node(
+                "RandomUniform", shape=[1], high=2.0**53, dtype=TensorProto.DOUBLE, **seed
+            )
             return self.node("Cast", drawn, to=TensorProto.INT64)
         if name not in self.shared.input_symbols:
             raise ModelError(f"nothing gives the size {index.symbol(name)} a value")

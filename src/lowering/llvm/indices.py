@@ -10,7 +10,7 @@ from xdsl.dialects import llvm
 from xdsl.dialects.builtin import IntegerType, i32, i64
 from xdsl.ir import SSAValue
 
-from nnopt.abi import RUN_NUMBER, Context
+from nnopt.abi import ENTROPY, RUN_NUMBER, Context
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Atom, Expr, Index
 from nnopt.errors import ModelError
@@ -108,6 +108,8 @@ class Indices:
     def symbol(self, name: str) -> SSAValue:
         if name == RUN_NUMBER:
             word: int = Context.RUN_NUMBER
+        elif name == ENTROPY:
+            word = Context.ENTROPY
         elif name in self.linkage.symbols:
             word = Context.SYMBOLS + self.linkage.symbols.index(name)
         else:

@@ -26,7 +26,7 @@ from nnopt.lowering.fixed_sizes import require_fixed_sizes
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
 from nnopt.lowering.llvm.function import POINTER, Function
 from nnopt.lowering.llvm.linkage import Linkage
-from nnopt.lowering.manifest import weights_of
+from nnopt.lowering.manifest import reads_symbol, weights_of
 from nnopt.lowering.memory_plan import (
     LIBRARY_WORDS,
     TIGHT_ALIGNMENT,
@@ -49,6 +49,9 @@ In a tiled program, `l1` follows `arena`.
 
 WEIGHTS, POOL, NEXT_RUN = "library.weights", "library.pool", "library.next_run"
 """Imported, and without parameters: the block of weights, the pool, and the run's number."""
+
+ENTROPY = "library.entropy"
+"""Imported likewise, if some random op has no seed."""
 
 OBSERVER_WORD = LIBRARY_WORDS - 1
 """The word of the context that holds the observer. A library has no symbols to put there."""
@@ -160,11 +163,8 @@ class _Entries:
         program, self.options = loop.ProgramOp.within(module), options
         self.linkage = Linkage(())
         self.inputs, self.outputs = len(program.inputs.value), len(program.outputs.value)
-        self.is_random = any(
-            abi.RUN_NUMBER in index.symbols(*op.indices)
-            for op in module.walk()
-            if isinstance(op, loop.IndexedOp)
-        )
+        self.is_random = reads_symbol(module, abi.RUN_NUMBER)
+        self.needs_entropy = reads_symbol(module, abi.ENTROPY)
         sizes = (self._aligned(op.value.data.array.nbytes) for op in weights_of(program))
         *offsets, weight_bytes = itertools.accumulate(sizes, initial=0)
         needs = [
@@ -230,6 +230,8 @@ class _Entries:
         }
         if self.is_random:
             words[Context.RUN_NUMBER] = imported(NEXT_RUN, i64)
+        if self.needs_entropy:
+            words[Context.ENTROPY] = imported(ENTROPY, i64)
         for word, value in words.items():
             function.store_word(value, context, word)
 

@@ -14,6 +14,7 @@ from nnopt import abi
 from nnopt.abi import Context
 from nnopt.dialects import index, llvmx, loop
 from nnopt.dialects.index import Index, Shape
+from nnopt.lowering.llvm import checkpoints
 from nnopt.lowering.llvm.function import POINTER, Function, State
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.linkage import Linkage, kernel_symbol
@@ -64,6 +65,8 @@ class LowerProgram(RewritePattern):
         entry.emit_steps(list(program.body.block.ops), abi.RUN_FUNCTION)
         if self.manifest.timed:
             entry.emit_timed()
+        if entry.has_checkpoints:
+            entry.functions.append(checkpoints.checkpoint_function(self.linkage))
         rewriter.replace(program, entry.functions)
 
 
@@ -80,6 +83,7 @@ class _Program:
         self.kernels, self.observed = kernels, observed
         self.timed = False
         """Whether the steps being emitted are those of the timed entry."""
+        self.has_checkpoints = False
         self.functions: list[llvm.FuncOp] = []
         given = [*program.args, *(constant.result for constant in weights_of(program))]
         self.table = {buffer: position for position, buffer in enumerate(given, start=1)}
@@ -132,6 +136,8 @@ class _Program:
         else:
             for op in ops:
                 steps.emit(op)
+            if name is None:  # A loop may call this function without end.
+                steps.checkpoint()
         steps.finish()
         return steps.function.name
 
@@ -145,6 +151,10 @@ class _Steps:
         self.function = Function(name, [POINTER, POINTER], i64, exported)
         self.context, self.table = self.function.args
         self.indices = Indices(self.function, program.linkage, self.context)
+        self.work: Index = checkpoints.LEAST_WORK
+        """The bytes that the steps since the last checkpoint touch."""
+        if name in (abi.RUN_FUNCTION, abi.TIMED_FUNCTION) and not program.observed:
+            checkpoints.start_counting(self.function)
 
     def finish(self) -> None:
         self.program.functions.append(self.function.finish(self.function.integer(0)))
@@ -157,6 +167,7 @@ class _Steps:
             case loop.CallOp():
                 self.call(op)
                 self.charge(abi.FIRST_KERNEL_ROW + self.program.status[op] - 1)
+                self.count_work(op.args)
             case loop.RequireOp() if not self.program.is_checked_up_front(op):
                 self.require(op)
             case loop.AllocOp() | loop.ViewOp() if self.program.is_late(
@@ -174,6 +185,7 @@ class _Steps:
             case loop.CopyOp():
                 self.copy(op)
                 self.charge(abi.OTHER_ROW)
+                self.count_work([op.source])
             case loop.PublishOp():
                 function.store_word(
                     self.pointer(op.source), self.table, self.program.table[op.output]
@@ -188,6 +200,18 @@ class _Steps:
                 function.loop_while(lambda: self.flag(op.condition), lambda: self.run(body))
             case loop.RepeatOp():
                 self.repeat(op)
+
+    def count_work(self, buffers: Sequence[SSAValue]) -> None:
+        self.work = index.total([self.work, *(loop.buffer_type(x).bytes for x in buffers)])
+        if not isinstance(self.work, int) or self.work >= checkpoints.WORK_PER_READING:
+            self.checkpoint()
+
+    def checkpoint(self) -> None:
+        """A C library, whose code is observed, has no runtime to ask."""
+        if self.work != 0 and not self.program.observed:
+            status = checkpoints.checkpoint(self.function, self.indices.value(self.work))
+            self.fail_unless_zero(status, status)
+            self.work, self.program.has_checkpoints = 0, True
 
     def outline(self, block: Block) -> str:
         return self.program.emit_steps(list(block.ops))

@@ -9,7 +9,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
-from nnopt.abi import RUN_NUMBER
+from nnopt.abi import FIRST_RUN
 from nnopt.dialects import index, nn, provenance
 from nnopt.dialects.dtypes import U8, Array
 from nnopt.dialects.nn.graph import symbols_used
@@ -68,7 +68,7 @@ class Recording(Evaluator):
     @staticmethod
     def of(case: Case) -> Recording:
         arrays, sizes = case.bound()
-        recording = Recording({**sizes, RUN_NUMBER: 0})
+        recording = Recording({**sizes, **FIRST_RUN})
         recording.seen.update(zip(case.graph.block.args, arrays, strict=True))
         recording.block(case.graph.block, arrays)
         return recording
@@ -156,7 +156,7 @@ def _defining_op(value: SSAValue) -> Operation | None:
 
 def _free_symbols(block: Block) -> set[str]:
     """Those that neither an input's shape nor an `nn.bind` gives a value."""
-    given = {RUN_NUMBER, *index.symbols(*(n for x in block.args for n in nn.type_of(x).shape))}
+    given = {*FIRST_RUN, *index.symbols(*(n for x in block.args for n in nn.type_of(x).shape))}
     given |= {op.symbol for op in block.walk() if isinstance(op, nn.BindOp)}
     return {symbol for op in block.walk() for symbol in symbols_used(op)} - given
 

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
-from nnopt.abi import RUN_NUMBER
+from nnopt.abi import FIRST_RUN
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, Array, widened
 from nnopt.dialects.nn.reference import Evaluator
@@ -108,7 +108,7 @@ class Expectation:
 
     def _run(self, noise: Noise | None, most_steps: float) -> tuple[dict[str, Array], int]:
         arrays, sizes = self._case.bound()
-        run = _Run({**sizes, RUN_NUMBER: 0}, {}, self._rounding_of, noise, self._forced)
+        run = _Run({**sizes, **FIRST_RUN}, {}, self._rounding_of, noise, self._forced)
         run.most_steps = most_steps
         results = zip(self._tensors.items(), run.block(self._case.graph.block, arrays), strict=True)
         return {name: np.asarray(run.computed.get(x, y)) for (name, x), y in results}, run.steps

@@ -10,12 +10,14 @@ import signal
 import warnings
 from typing import NoReturn
 
+from nnopt.entropy import fixed_entropy
 from nnopt.errors import InputError
 from nnopt.reports.verification.cases import Arrays
 from nnopt.runtime.callable import Model
 from nnopt.runtime.model import CompiledModel
 
 
+@fixed_entropy()
 def run_isolated(model: Model, inputs: Arrays) -> Arrays:
     """An emulator is another process already, and a GPU's driver does not survive a fork."""
     if not isinstance(model, CompiledModel):

@@ -16,7 +16,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from nnopt.abi import RUN_NUMBER
+from nnopt.abi import FIRST_RUN
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import I64, U8, Array
 from nnopt.dialects.index import Atom, Index
@@ -35,7 +35,7 @@ def evaluate_program(
 ) -> dict[str, Array]:
     program = loop.ProgramOp.within(module)
     kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, loop.KernelOp)}
-    run = _Program(kernels, {**sizes, RUN_NUMBER: 0}, dict(zip(program.args, inputs, strict=False)))
+    run = _Program(kernels, {**sizes, **FIRST_RUN}, dict(zip(program.args, inputs, strict=False)))
     outputs = program.args[len(inputs) :]
     for output in outputs:
         if index.symbols(*loop.buffer_type(output).shape) <= sizes.keys():

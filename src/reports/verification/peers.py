@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
-from nnopt.abi import RUN_NUMBER
+from nnopt.abi import FIRST_RUN
 from nnopt.dialects import nn, provenance
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.graph import symbols_used
@@ -161,7 +161,7 @@ def _flat(names: Sequence[str], values: Sequence[Any]) -> dict[str, Array]:
 def random_outputs(graph: nn.Graph) -> list[str]:
     """Those that depend on random numbers, which no two runtimes draw alike."""
     tainted: set[SSAValue] = set()
-    symbols = {RUN_NUMBER}
+    symbols = set(FIRST_RUN)
 
     def is_random(op: Operation) -> bool:
         return not (tainted.isdisjoint(op.operands) and symbols.isdisjoint(symbols_used(op)))

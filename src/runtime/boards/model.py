@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from nnopt.abi import Manifest
+from nnopt.entropy import draw_entropy
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.names import Outputs
 from nnopt.runtime.boards.toolchains import EMULATED, GUARDS
@@ -87,7 +88,8 @@ class EmulatedModel(Model):
         self, executable: bytes, inputs: Mapping[str, object]
     ) -> tuple[list[int], dict[str, Array]]:
         arrays, _ = bind_inputs(self.inputs, inputs)
-        request = [np.array(next(self._run_numbers), np.int64), *arrays]
+        entropy = [draw_entropy()] if self.manifest.needs_entropy else []
+        request = [np.array([next(self._run_numbers), *entropy], np.int64), *arrays]
         reply = self._emulate(executable, b"".join(array.tobytes() for array in request))
         header = np.frombuffer(reply, np.int64, _LAYERS + 2 * len(self.kernels))
         words: list[int] = header.tolist()

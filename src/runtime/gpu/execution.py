@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnopt.abi import MAX_ELEMENTS, RUN_NUMBER, Manifest
+from nnopt.abi import ENTROPY, FIRST_RUN, MAX_ELEMENTS, RUN_NUMBER, Manifest
+from nnopt.entropy import draw_entropy
 from nnopt.errors import InputError
 from nnopt.gpu_abi import FAULT_WORDS, FIRST_BLOCK, MAX_BLOCKS
 from nnopt.runtime import faults
@@ -18,11 +19,15 @@ from nnopt.runtime.gpu import plan as steps
 from nnopt.runtime.gpu.device import Command, Device, Resident, bytes_of
 from nnopt.runtime.gpu.plan import Launch, Plan, Step
 from nnopt.runtime.gpu.sizes import Sizes
+from nnopt.runtime.interruption import check_stop
 from nnopt.runtime.measurement import Measurement
 from nnopt.runtime.memory import Weights
 
 MAX_RECORDED_COMMANDS = 10_000
 """A longer run, which only a loop can make, is queued step by step."""
+
+QUEUED_ITERATIONS = 256
+"""How far the host runs ahead in a loop. A run that is stopped leaves no more for the device."""
 
 MAX_SHAPES = 64
 """For how many shapes of the inputs the launches are kept. The one unused for longest goes."""
@@ -124,7 +129,7 @@ class Executor:
             clock=device.clock,
             calls=calls,
             total_seconds=device.seconds(marks[0][1], marks[-1][1]) if marks else None,
-            sizes={name: size for name, size in sizes.items() if name != RUN_NUMBER},
+            sizes={name: size for name, size in sizes.items() if name not in FIRST_RUN},
         )
 
     def outputs(self) -> list[Resident[Any]]:
@@ -175,6 +180,8 @@ class Executor:
     def _whole_run(self) -> Iterator[_Work]:
         sizes = self._current.sizes
         sizes.bind(RUN_NUMBER, next(self._run_numbers))
+        if self._manifest.needs_entropy:
+            sizes.bind(ENTROPY, draw_entropy())
         for name in self._manifest.late_symbols:
             sizes.bind(name, 0)
         self._counters.clear()
@@ -186,6 +193,7 @@ class Executor:
     def _work(self, block: Iterable[Step], sizes: Sizes) -> Iterator[_Work]:
         """The caller queues each command before it asks for the next, which may depend on it."""
         device, buffers = self._device, self._buffers
+        check_stop()
         for step in block:
             match step:
                 case Launch():
@@ -211,6 +219,8 @@ class Executor:
                         yield from self._work(body, sizes)
                 case steps.Repeat(counter, repeats, body):
                     for number in range(sizes(repeats)):
+                        if number and number % QUEUED_ITERATIONS == 0:
+                            device.finish()
                         self._counters[counter] = number
                         yield _Work(device.set_word(buffers[counter], number))
                         yield from self._work(body, sizes)

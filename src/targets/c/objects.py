@@ -12,12 +12,15 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt import abi
 from nnopt.dialects.dtypes import Array
 from nnopt.lowering.llvm.library import OBSERVER_WORD, Library
+from nnopt.lowering.manifest import stored_manifest
 from nnopt.runtime.pool import pool_text
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.spelling import template
 from nnopt.targets.cpu import Cpu
 
-_EXPORTS = {f"library.{name}": name for name in ("run", "run_observed", "limit_threads", "runs")}
+_EXPORTS = {
+    f"library.{name}": name for name in ("run", "run_observed", "limit_threads", "runs", "seed")
+}
 
 _HOOKS = {abi.COPY_START: "copy_start", abi.COPY_WAIT: "copy_wait"}
 """Weak, so that a board's own definitions take their place."""
@@ -42,6 +45,8 @@ def model_object(
         support += [pool_text(cpu.triple), template("threads.ll", threads=library.threads)]
     else:
         support.append(template("one_thread.ll"))
+    if stored_manifest(module).needs_entropy:
+        support.append(template("board_entropy.ll" if target.is_bare else "system_entropy.ll"))
     linked = cpu.parse(target.backend().text(module, "llvm-ir"))
     linked.link_in(cpu.parse("\n".join(support)))
     for value in (*linked.functions, *linked.global_variables):

@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import Context
 from nnopt.dialects.dtypes import Array
+from nnopt.entropy import FIXED_ENTROPY
 from nnopt.lowering.llvm.library import Library
 from nnopt.lowering.manifest import stored_manifest
 from nnopt.runtime.boards.toolchains import GUARDS, LINKER_SCRIPT
@@ -92,6 +93,7 @@ class Project:
         source = self._filled(
             "selftest.c",
             tolerance=FLOAT_TOLERANCE,
+            seed=FIXED_ENTROPY,
             golden_inputs=places(golden.inputs),
             golden_outputs=places(golden.outputs),
             golden_layers=places(golden.layers),
@@ -133,6 +135,7 @@ class Project:
         declared = (f"static unsigned char {x}[{upper}_{x.upper()}_BYTES];" for x in memories)
         names = {"prefix": self.prefix, "PREFIX": upper, "buffers": self._buffers()}
         names |= {"memories": ", ".join(memories), "memory_buffers": "\n".join(declared)}
+        names |= {"needs_entropy": str(int(self.manifest.needs_entropy))}
         return {name: template(name, **names, **values).encode()}
 
     def _buffers(self) -> str:

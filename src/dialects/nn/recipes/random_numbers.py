@@ -10,7 +10,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 
-from nnopt.abi import RUN_NUMBER
+from nnopt.abi import ENTROPY, RUN_NUMBER
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F64, I32, I64, U64, DType
 from nnopt.dialects.index import Index, Shape
@@ -33,10 +33,15 @@ def seed_of(identity: object) -> int:
     return int.from_bytes(digest, "little")
 
 
-def random_key(seed: int, counters: Sequence[Tensor] = ()) -> Tensor:
-    """A key that differs with the 64-bit seed, with each counter and from run to run."""
+def random_key(seed: int, counters: Sequence[Tensor], repeatable: bool = True) -> Tensor:
+    """A key that differs with the 64-bit seed, with each counter and from run to run.
+
+    If it is `repeatable`, the sequence of keys is the same in every process. Otherwise it is
+    unpredictable, and the seed only keeps it apart from the keys of the model's other ops.
+    """
     key = constant(seed, U64)
-    for counter in (size_value(index.symbol(RUN_NUMBER)), *counters):
+    symbols = (RUN_NUMBER,) if repeatable else (RUN_NUMBER, ENTROPY)
+    for counter in (*(size_value(index.symbol(x)) for x in symbols), *counters):
         key = _hash(key, counter.reshape(()))
     return key
 

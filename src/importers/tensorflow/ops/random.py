@@ -1,7 +1,7 @@
 """Ops that draw random numbers.
 
 The stateless ones give TensorFlow's values. The others draw new values in each run of a compiled
-model, in a sequence that is the same for every compilation but is not TensorFlow's.
+model. With a seed, the sequence is the same for every compilation, but is not TensorFlow's.
 """
 
 from __future__ import annotations
@@ -47,8 +47,9 @@ _MANTISSA_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
 
 
 def _key(node: Node, seed: int, seed2: int, *counters: Tensor) -> Tensor:
-    identity = (seed, seed2) if seed or seed2 else node.name
-    return random_key(seed_of(identity), [*node.iterations, *counters])
+    is_seeded = bool(seed or seed2)
+    identity = (seed, seed2) if is_seeded else node.name
+    return random_key(seed_of(identity), [*node.iterations, *counters], is_seeded)
 
 
 def _shape(node: Node, shape: Tensor) -> Shape:

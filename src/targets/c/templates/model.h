@@ -44,6 +44,10 @@ void @prefix@_limit_threads(int threads);
 /* A model with random ops counts its runs here, and draws its numbers from the count. */
 extern uint64_t @prefix@_runs;
 
+/* Only a model with unseeded random ops defines this, and they draw from it too. While it is 0,
+   each run asks the operating system. A board has none, so set it from a hardware source there. */
+extern uint64_t @prefix@_seed;
+
 /* Whether this processor has the instructions that the code needs. */
 static inline int @prefix@_is_supported(void) {
 @support_checks@    return 1;

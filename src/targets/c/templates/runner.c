@@ -32,6 +32,9 @@ int main(void) {
     const char *unit = counter_start();
     int file = open("request", O_RDONLY);
     transfer(file, &@prefix@_runs, sizeof @prefix@_runs, 0);
+#if @needs_entropy@
+    transfer(file, &@prefix@_seed, sizeof @prefix@_seed, 0);
+#endif
     for (int i = 0; i < @PREFIX@_INPUTS; i++)
         transfer(file, (void *)inputs[i], @prefix@_input(i)->bytes, 0);
     close(file);

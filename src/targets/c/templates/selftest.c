@@ -119,6 +119,9 @@ int main(void) {
     }
     for (int i = 0; i < @PREFIX@_INPUTS; i++)
         memcpy((void *)inputs[i], @prefix@_golden + golden_inputs[i], @prefix@_input(i)->bytes);
+#if @needs_entropy@ /* Whether some random op has no seed. The golden vectors were drawn with this one. */
+    @prefix@_seed = @seed@;
+#endif
     raise_guards();
     status = @prefix@_run_observed(@memories@, inputs, outputs, check);
     if (status != 0 && !failed) {

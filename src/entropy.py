@@ -1,0 +1,28 @@
+"""The fresh randomness that each run gives to the random ops that have no seed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+FIXED_ENTROPY = 1
+"""What runs get whose results are compared. It is not 0, which a C library takes for "not set"."""
+
+_is_fixed = ContextVar("entropy_is_fixed", default=False)
+
+
+def draw_entropy() -> int:
+    """A positive 63-bit number. The system supplies it, so a fork has no generator to copy."""
+    return FIXED_ENTROPY if _is_fixed.get() else int.from_bytes(os.urandom(8)) >> 1 | 1
+
+
+@contextmanager
+def fixed_entropy() -> Iterator[None]:
+    """Make this thread's runs draw the numbers that the reference evaluator assumes."""
+    token = _is_fixed.set(True)
+    try:
+        yield
+    finally:
+        _is_fixed.reset(token)

@@ -1,0 +1,67 @@
+"""Stopping a run that is under way, by Ctrl-C or at the request of another thread."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from nnopt.errors import TerminatedError
+
+_should_stop: ContextVar[Callable[[], object] | None] = ContextVar("should_stop", default=None)
+
+
+@contextmanager
+def stopping_when(should_stop: Callable[[], object]) -> Iterator[None]:
+    """This thread's runs ask `should_stop` now and then, and raise once it answers yes."""
+    token = _should_stop.set(should_stop)
+    try:
+        check_stop()
+        yield
+    finally:
+        _should_stop.reset(token)
+
+
+def check_stop() -> None:
+    if (should_stop := _should_stop.get()) is not None and should_stop():
+        raise TerminatedError("the run was stopped, because the terminate flag is set")
+
+
+def may_be_stopped() -> bool:
+    """Signals reach only the main thread. A run that nothing can stop need not take the GIL."""
+    return threading.get_ident() == threading.main_thread().ident or _should_stop.get() is not None
+
+
+class Callback:
+    """A function for generated code to call. It gives 0, or 1 after putting an error in `errors`.
+
+    Python runs pending signal handlers as it enters a function, where no `try` could catch their
+    exception: ctypes would drop it and return garbage. A generator resumes inside its `try`.
+    """
+
+    def __init__(
+        self, function: Callable[[Any], object], argument: type, errors: list[BaseException]
+    ) -> None:
+        calls = _guarded_calls(function, errors)
+        next(calls)
+        self._native = ctypes.CFUNCTYPE(ctypes.c_int64, argument)(calls.send)
+        self.address = ctypes.cast(self._native, ctypes.c_void_p).value or 0
+
+
+def _guarded_calls(
+    function: Callable[[Any], object], errors: list[BaseException]
+) -> Generator[int, Any, None]:
+    status = 0
+    while True:
+        try:
+            while True:
+                function((yield status))
+                status = 0
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            errors.append(error)
+            status = 1
