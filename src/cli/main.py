@@ -58,4 +58,5 @@ def _explain(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "out of memory"
     first_line = str(error).partition("\n")[0][:200]
-    return f"internal error, {type(error).__name__}: {first_line}; --debug shows where"
+    notes = "".join(f"; {note}" for note in getattr(error, "__notes__", ()))
+    return f"internal error, {type(error).__name__}: {first_line}{notes}; --debug shows where"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import wraps
 from inspect import Parameter, Signature
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from nnopt.dialects.dtypes import WIDER, widened
 from nnopt.dialects.nn.builder import Tensor, build
 from nnopt.dialects.parameters import Flag, Int, Ints, Real, Word
 from nnopt.dialects.stages import new_context
-from nnopt.errors import ModelError, UsageError
+from nnopt.errors import Error, ModelError, UsageError
 
 Op = TypeVar("Op", bound=type[nn.TensorOp])
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,16 +60,39 @@ def converts_onnx(operator: str, since: int = 1) -> Callable[[Function], Functio
     """Register a function that builds a node: inputs by position, and attributes by keyword."""
     from nnopt.importers.onnx.registry import converts
 
-    plugins.registry().changing()
-    return converts(operator, since=since)
+    return _registering(converts(operator, since=since))
 
 
 def converts_tensorflow(op: str) -> Callable[[Function], Function]:
     """The same for TensorFlow, which must know the op, as it does after `tf.load_op_library`."""
     from nnopt.importers.tensorflow.registry import converts
 
+    return _registering(converts(op))
+
+
+def _registering(register: Callable[[Any], object]) -> Callable[[Function], Function]:
+    """A decorator that registers a converter, and reports a bug in it as the plugin's."""
     plugins.registry().changing()
-    return converts(op)
+
+    def decorate(function: Function) -> Function:
+        @wraps(function)
+        def convert(*inputs: Any, **attributes: Any) -> Any:
+            try:
+                results = function(*inputs, **attributes)
+            except (Error, MemoryError):
+                raise
+            except Exception as error:
+                cause = plugins.explain(error)
+                raise ModelError(f"the plugin's converter failed: {cause}") from error
+            tensors = results if isinstance(results, list | tuple) else [results]
+            if not all(isinstance(x, Tensor) for x in tensors):
+                raise ModelError(f"the plugin's converter must return tensors, not {results!r}")
+            return results
+
+        register(convert)
+        return function
+
+    return decorate
 
 
 def _parameters(kind: type[nn.TensorOp]) -> dict[str, tuple[Any, Any]]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-from nnopt.errors import ModelError, UnsupportedError
+from nnopt.errors import Error, UnsupportedError
 
 MAX_NESTING = 32
 """Of graphs and function calls within each other."""
@@ -26,14 +26,23 @@ class LimitError(UnsupportedError):
 
 
 @contextmanager
-def as_refusal() -> Iterator[None]:
-    """No converter foresees every way to break the specification, and none should crash on one."""
+def diagnosing(subject: str, validate: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Tell a damaged node from a bug in its converter, if converting it raises unexpectedly.
+
+    `validate` checks the node against its specification, and raises `ModelError` if it breaks it.
+    Otherwise the bug is nnopt's, and the exception passes with a note that says so.
+    """
     try:
         yield
     except MemoryError as error:
         raise LimitError("converting it takes more memory than there is") from error
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise ModelError(f"its inputs or attributes do not suit the operator: {error}") from error
+    except Error:
+        raise
+    except Exception as error:
+        if not hasattr(error, "__notes__"):  # Only the innermost node is a suspect.
+            validate()
+            error.add_note(f"this is a bug in nnopt, met while converting {subject}")
+        raise
 
 
 def check_depth(depth: int) -> None:

@@ -108,6 +108,7 @@ def main():
         warnings.simplefilter("ignore")
         cases = collect_testcases(None)
     CASES.update({case.name: case for case in cases if re.search(arguments.pattern, case.name)})
+    warnings.filterwarnings("error", "internal error")
     with ProcessPoolExecutor(arguments.jobs, get_context("fork")) as pool:
         verdicts = dict(zip(CASES, pool.map(judge, CASES, chunksize=4), strict=True))
 

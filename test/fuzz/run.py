@@ -17,6 +17,7 @@ import argparse
 import multiprocessing
 import sys
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -102,6 +103,7 @@ def report(title, parts, out):
 def main():
     options = parse_arguments()
     sys.stdout.reconfigure(line_buffering=True)
+    warnings.filterwarnings("error", "internal error")
     tasks = {}
     if options.replay:
         tasks["replays"] = map(search.replay, options.replay)

@@ -14,8 +14,14 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # TensorFlow turns oneDNN on by the processor's features. Its other kernels refuse dilated
 # transposed convolutions and leave some outputs of batch norm unset, so they are no reference.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+# A schedule rule that goes wrong only warns users, but fails a test, also in a child process.
+os.environ["PYTHONWARNINGS"] = "error:internal error"
 
 pytest.register_assert_rewrite("oracles")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", os.environ["PYTHONWARNINGS"])
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Operator:
             if version in fixed:
                 data = schema.get_function_with_opset_version(version)
             else:
-                types = [_type_proto(value).SerializeToString() for value in inputs]
+                types = [type_proto(value).SerializeToString() for value in inputs]
                 data = schema.get_context_dependent_function_with_opset_version(
                     version, node.SerializeToString(), types
                 )
@@ -84,9 +84,9 @@ class Operator:
         return {name: x.default_value for name, x in declared if x.default_value.type}
 
 
-def _type_proto(value: Value | None) -> TypeProto:
+def type_proto(value: Value | None) -> TypeProto:
     if isinstance(value, TensorList):
-        return onnx.helper.make_sequence_type_proto(_type_proto(next(iter(value.items), None)))
+        return onnx.helper.make_sequence_type_proto(type_proto(next(iter(value.items), None)))
     if not isinstance(value, Tensor):
         return TypeProto()
     shape = [size if isinstance(size, int) else str(size) for size in value.shape]

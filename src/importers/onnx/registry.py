@@ -8,6 +8,7 @@ node's inputs, and its keyword-only parameters are the attributes. A first param
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,10 +56,19 @@ class Converter:
             raise ModelError(f"the inputs or attributes are wrong: {error}") from None
         for name, given in bound.arguments.items():
             absent = any(x is None for x in given) if isinstance(given, tuple) else given is None
-            if absent and "None" not in parameters[name].annotation:
+            if absent and parameters[name].default is not inspect.Parameter.empty:
+                bound.arguments[name] = parameters[name].default
+            elif absent and not _accepts_none(parameters[name]):
                 raise ModelError(f"the input '{name}' is missing")
-        results = self.function(*args, **attributes)
+        results = self.function(*bound.args, **bound.kwargs)
         return results if isinstance(results, Sequence) else [results]
+
+
+def _accepts_none(parameter: inspect.Parameter) -> bool:
+    """A plugin may annotate a parameter with a type, with a string, or not at all."""
+    if parameter.annotation is parameter.empty:
+        return True
+    return re.search(r"\b(None|Optional|Any|object)\b", str(parameter.annotation)) is not None
 
 
 CONVERTERS: dict[str, list[Converter]] = {}

@@ -7,6 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import onnx
@@ -31,8 +32,9 @@ from nnopt.importers.onnx.structure import (
     trimmed,
 )
 from nnopt.importers.onnx.tensors import TensorReader
+from nnopt.importers.onnx.validation import validate
 from nnopt.importers.onnx.values import Value
-from nnopt.importers.refusals import MAX_NESTING, MAX_NODES, LimitError, as_refusal
+from nnopt.importers.refusals import MAX_NESTING, MAX_NODES, LimitError, diagnosing
 
 MAX_CONVERSIONS = 5000
 """Of any one graph. Unrolling converts a graph many times, and nesting multiplies that."""
@@ -120,7 +122,7 @@ class Scope:
                 source = self.only_source or name
                 with (
                     located(provenance.location_of([source])),
-                    as_refusal(),
+                    diagnosing(f"node '{name}' ({node.op_type})", partial(self._validate, node)),
                     log.converting(source),
                 ):
                     results = self._convert(node, name, needed)
@@ -177,6 +179,13 @@ class Scope:
             x.cast(dtype) if dtype is not None and isinstance(x, Tensor) else x
             for x, dtype in pairs
         ]
+
+    def _validate(self, node: NodeProto) -> None:
+        operator = self.session.operators.find(node, self.opsets)
+        if operator.schema is not None:
+            attributes = dict(self._attributes(node, operator.schema))
+            inputs = [self.lookup(name) for name in node.input]
+            validate(operator.schema, node, inputs, attributes, self.session.knowledge)
 
     def _inline(
         self,

@@ -54,6 +54,17 @@ class Definition:
             raise ModelError(f"the attribute '{name}' must be one of {listed}")
         return value
 
+    def check_types(self, node: NodeDef) -> None:
+        """Refuse an element type that the op is not defined for."""
+        for name, declared in self.attributes.items():
+            allowed = declared.allowed_values.list.type
+            if (
+                declared.type == "type"
+                and allowed
+                and self.attribute(node, name).type not in allowed
+            ):
+                raise ModelError(f"the op is not defined for the type in its attribute '{name}'")
+
     def field(self, name: str) -> str:
         kind = self.attributes[name].type.removeprefix("list(").removesuffix(")")
         return _FIELDS.get(kind, str(kind))

@@ -6,7 +6,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from xdsl.ir import Block
@@ -18,7 +18,7 @@ from nnopt.dialects.nn.builder import Tensor, building, located
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.knowledge import Knowledge
 from nnopt.importers.node_log import NodeLog
-from nnopt.importers.refusals import MAX_NODES, LimitError, as_refusal, check_conversions
+from nnopt.importers.refusals import MAX_NODES, LimitError, check_conversions, diagnosing
 from nnopt.importers.tensorflow.definitions import Definition
 from nnopt.importers.tensorflow.frames import INSIDE_LOOP
 from nnopt.importers.tensorflow.operators import PLACEHOLDERS, Operators, is_variable
@@ -79,7 +79,8 @@ class Scope:
         for step in steps:
             name, inputs = self.prefix + step.name, [values[x] for x in step.inputs]
             location = provenance.location_of([name])
-            with step.blamed(self.prefix), located(location), as_refusal(), log.converting(name):
+            diagnosis = diagnosing(f"node '{name}' ({step.op})", partial(self._validate, step))
+            with step.blamed(self.prefix), located(location), diagnosis, log.converting(name):
                 outputs = self._convert(step, inputs, used[step.name])
                 results_used = {Port(step.name, n): _output(outputs, n) for n in used[step.name]}
             values.update(results_used)
@@ -105,6 +106,10 @@ class Scope:
         if operators.is_function(step.op):
             return self._function(step, operators.function(step.op))(inputs, used)
         return self._apply(CONVERTERS[step.op], step, inputs, frozenset(used))
+
+    def _validate(self, step: Step) -> None:
+        if step.node is not None and (definition := self.session.operators.definition(step.op)):
+            definition.check_types(step.node)
 
     def _unavailable(self, step: Step, reason: object) -> Unavailable:
         return Unavailable(f"node '{self.prefix}{step.name}' ({step.op}): {reason}")

@@ -71,7 +71,10 @@ class Node(TensorFlowNode):
 
     def as_in_tensorflow(self, op: str, *inputs: object, **attributes: object) -> list[Tensor]:
         """The results of one of TensorFlow's ops, from which most operators descend."""
-        results = TENSORFLOW_CONVERTERS[op](replace(self, op_type=op), inputs, attributes)
+        converter = TENSORFLOW_CONVERTERS[op]
+        args = [self, *inputs] if converter.takes_node else inputs
+        _check_arguments(inspect.signature(converter.function), args, attributes)
+        results = converter(replace(self, op_type=op), inputs, attributes)
         return [as_tensor(x, "output") for x in results]
 
 
@@ -90,10 +93,7 @@ class Converter:
         inputs = [node, *inputs] if "node" in parameters else inputs
         if not any(x.kind == x.VAR_KEYWORD for x in parameters.values()):
             options = {name: x for name, x in options.items() if name in parameters}
-        try:
-            self._signature.bind(*inputs, **options)
-        except TypeError as error:
-            raise ModelError(f"its inputs or options do not suit the operator: {error}") from error
+        _check_arguments(self._signature, inputs, options)
         results = self.function(*inputs, **options)
         return results if results is None or isinstance(results, Sequence) else [results]
 
@@ -106,6 +106,15 @@ class Converter:
     @cached_property
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
+
+
+def _check_arguments(
+    signature: inspect.Signature, inputs: Sequence[object], options: Mapping[str, object]
+) -> None:
+    try:
+        signature.bind(*inputs, **options)
+    except TypeError as error:
+        raise ModelError(f"its inputs or options do not suit the operator: {error}") from error
 
 
 CONVERTERS: dict[str, Converter] = {}

@@ -10,12 +10,12 @@ from functools import cached_property
 from xdsl.ir import Block
 
 from nnopt.dialects import nn, provenance
-from nnopt.dialects.dtypes import NAMES
+from nnopt.dialects.dtypes import NAMES, lowest
 from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, maximum, minimum
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.knowledge import Knowledge
 from nnopt.importers.node_log import NodeLog
-from nnopt.importers.refusals import as_refusal, check_conversions
+from nnopt.importers.refusals import check_conversions, diagnosing
 from nnopt.importers.tensorflow.values import UNWANTED, Value, as_tensor, available
 from nnopt.importers.tflite.fixed_point import Codes
 from nnopt.importers.tflite.model import ABSENT, Model, Operator, Subgraph
@@ -38,7 +38,8 @@ class Session:
 
     def constant(self, info: TensorInfo) -> Tensor:
         if info not in self.constants:
-            with building(self.top.add_op), as_refusal():  # There, every region can use it.
+            # At the top, every region can use it.
+            with building(self.top.add_op), diagnosing(f"tensor '{info.name}'"):
                 self.constants[info] = constant(info.contents(), name=info.name)
         return self.constants[info]
 
@@ -69,7 +70,8 @@ class Scope:
         for operator in operators:
             name = self.prefix + operator.name
             location = provenance.location_of([name])
-            with operator.blamed(self.prefix), located(location), as_refusal():
+            diagnosis = diagnosing(f"node '{name}' ({operator.op})")
+            with operator.blamed(self.prefix), located(location), diagnosis:
                 inputs = [None if n == ABSENT else value(n) for n in operator.inputs]
                 node = self._view(graph, operator, needed)
                 with log.converting(name):
@@ -171,7 +173,8 @@ def activated(x: Tensor, activation: str) -> Tensor:
         case "TANH":
             return build(nn.TanhOp, x)
         case _ if activation in BOUNDS:
-            return minimum(maximum(x, BOUNDS[activation][0]), BOUNDS[activation][1])
+            low, high = BOUNDS[activation]
+            return minimum(maximum(x, max(low, lowest(x.dtype))), high)
     raise UnsupportedError(f"the activation {activation} is not supported")
 
 

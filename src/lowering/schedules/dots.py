@@ -48,7 +48,8 @@ def multiply_singly(plan: Plan, reduction: loop.ReduceOp) -> None:
     This splits the last axis, so it must come before that axis is given a kind.
     """
     if widened_factors(reduction) and dots.PMADDWD in dots.dots_of(plan.machine.dot):
-        last = reduction.names[-1]
+        if plan.extent(last := reduction.names[-1]) == 0:
+            return
         plan.step("dot", plan.split(last, 1, f"{last}_all", "one")[1])
 
 

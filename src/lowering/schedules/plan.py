@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -22,6 +23,10 @@ OVERLAP_WASTE = 0.0125
 """The share of results worth computing twice. A short tile would run below full speed anyway."""
 
 
+class _DeclinedError(Exception):
+    """The rule that is being tried does not apply to the kernel."""
+
+
 @dataclass
 class Draft:
     """Each step is applied to the kernel at once, so a rule always sees its effect."""
@@ -36,16 +41,26 @@ class Draft:
     def attempt(self, rules: Sequence[Callable[[Self, loop.LoopOp], bool]], axis: str) -> Self:
         """The plan after the first rule that can legally schedule the loop that has this axis.
 
-        A rule works on a copy, so one that goes wrong costs speed and nothing else.
+        A rule declines by returning False, or through `step_or_decline`. Any other illegal step is
+        a bug. The rule works on a copy, so that costs only speed, and gives a warning that the
+        tests turn into an error.
         """
         draft = self._copy()
         for rule in rules:
             try:
-                if rule(draft, draft.subject.loop_of(axis)):
+                if rule(draft, draft.subject.loop_of(axis)) and _has_fixed_tiles(draft.kernel):
                     draft.kernel.verify_()
                     return draft
-            except (ModelError, VerifyException):
+            except _DeclinedError:
                 pass
+            except (ModelError, VerifyException) as error:
+                reason = str(error).partition("\n")[0]
+                warnings.warn(
+                    f"internal error in nnopt's {rule.__name__}, which may slow down kernel "
+                    f"{self.kernel.sym_name.data} but does not change its results: {reason}",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
             if len(draft.steps) > len(self.steps):
                 draft = self._copy()
         return self
@@ -58,6 +73,13 @@ class Draft:
     def step(self, primitive: str, *args: str | int) -> None:
         self.steps.append(loop.Step(primitive, args))
         self.subject.apply(self.steps[-1])
+
+    def step_or_decline(self, primitive: str, *args: str | int) -> None:
+        """Take a step that is illegal for some kernels, which then go to the next rule."""
+        try:
+            self.step(primitive, *args)
+        except ModelError as error:
+            raise _DeclinedError from error
 
     def extent(self, name: str) -> Index:
         return self.kernel.axes[name].extent
@@ -114,7 +136,10 @@ class Plan(Draft):
         """Split an axis of results, letting the last tile overlap if that wastes little."""
         extent, names = self.extent(name), (self.unused(outer), self.unused(inner))
         cheap = isinstance(extent, int) and 0 < -extent % factor <= OVERLAP_WASTE * extent
-        self.step("overlap" if cheap else "split", name, factor, *names)
+        if cheap:
+            self.step_or_decline("overlap", name, factor, *names)
+        else:
+            self.step("split", name, factor, *names)
         return names
 
     def transpose_in_squares(self, row: str, column: str, lanes: int) -> list[str]:
@@ -144,6 +169,13 @@ def accesses(op: Operation) -> list[loop.AccessOp]:
 def is_contiguous(access: loop.AccessOp, name: str) -> bool:
     """Whether one vector instruction serves neighbouring values of an axis."""
     return index.stride_along(access.offset, name) in (0, 1)
+
+
+def _has_fixed_tiles(kernel: loop.KernelOp) -> bool:
+    """In a triangular loop, a rule may have unrolled an axis on which another's extent depends."""
+    axes = kernel.axes
+    bounding = index.variables(*(axis.extent for axis in axes.values()))
+    return not any(axes[name].in_registers for name in bounding & axes.keys())
 
 
 def _work(op: Operation) -> int:

@@ -26,6 +26,7 @@ from nnopt.dialects.nn.recipes.addressing import (
     with_shape,
 )
 from nnopt.dialects.nn.recipes.patches import OUTSIDE
+from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.arguments import one_axis, one_size, require_rank
 from nnopt.importers.tensorflow.registry import Node, converts
 
@@ -117,6 +118,8 @@ def _segments(data: Tensor, ids: Tensor, count: Index, name: str) -> Tensor:
 
 def _combined(data: Tensor, places: Tensor, count: Index, name: str) -> Tensor:
     """An empty maximum or minimum is the furthest finite number, and not an infinity."""
+    if data.dtype.kind == "b":
+        raise ModelError("the data must be numbers, not booleans")
     limits = np.finfo(data.dtype) if data.dtype.kind == "f" else np.iinfo(data.dtype)
     neutral = {"Prod": 1, "Max": limits.min, "Min": limits.max}.get(name, 0)
     start = constant(neutral, data.dtype).broadcast([count, *data.shape[places.rank :]])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Sequence
 
 from nnopt.errors import Error, ModelError
@@ -40,5 +41,13 @@ def freeze(
     except (Error, MemoryError):
         raise
     except Exception as error:  # TensorFlow raises every kind, and a live model is anyone's code.
+        if _is_ours(error):
+            raise
         subject = source if path else "the model"
         raise ModelError(f"TensorFlow cannot freeze {subject}: {cause_of(error)}") from error
+
+
+def _is_ours(error: Exception) -> bool:
+    """Whether nnopt's own code raised it, and not TensorFlow or the model."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return str(frame.f_globals.get("__name__")).startswith("nnopt.")

@@ -135,6 +135,8 @@ def fully_connected(
         raise UnsupportedError("shuffled weights are not supported")
     require_rank(weights.tensor, 2, "weights")
     given, (units, depth) = x.tensor, weights.tensor.shape
+    if depth == 0 and given.shape[-1:] != (0,):
+        raise ModelError("the weights are empty")
     if keep_dims:
         given = with_shape(given, [*given.shape[:-1], depth], "input")
     count = index.product(given.shape[:-1]) if given.shape[-1:] == (depth,) else given.size // depth

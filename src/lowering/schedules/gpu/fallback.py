@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from itertools import takewhile
 
 from xdsl.dialects.builtin import ModuleOp
@@ -50,7 +51,7 @@ def plan_launches(plan: GpuPlan, rules: Sequence[Rule]) -> GpuPlan:
 
 
 def _within_limits(rule: Rule) -> Rule:
-    return lambda plan, nest: rule(plan, nest) and can_run(plan.kernel, plan.machine)
+    return wraps(rule)(lambda plan, nest: rule(plan, nest) and can_run(plan.kernel, plan.machine))
 
 
 def _is_marked(op: Operation) -> bool:

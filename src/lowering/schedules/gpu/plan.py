@@ -59,7 +59,7 @@ class GpuPlan(Draft):
     def whole_tiles(self, name: str, size: int, outer: str, inner: str) -> tuple[str, str]:
         """Split an axis of results into tiles that are all full."""
         if self.extent(name) % size != 0:
-            self.step("pad", name, size)
+            self.step_or_decline("pad", name, size)
         return self.split(name, size, outer, inner)
 
     def lanes(self, ops: Sequence[loop.AccessOp], name: str, most: int = 4) -> int:

@@ -93,7 +93,7 @@ def _share_rows(plan: GpuPlan, nest: loop.LoopOp, keeps: bool) -> bool:
         return False
     if not keeps:
         for op in fillers:
-            plan.step("recompute", op.names[0])
+            plan.step_or_decline("recompute", op.names[0])
         passes, fillers = editing.inner_loops(nest), []
     if any(isinstance(op, loop.AllocOp) for op in nest.walk()) and not fillers:
         return False
