@@ -5,6 +5,7 @@ The narrow types have no arithmetic, and their conversions are in `test_narrow_t
 
 import itertools
 import math
+from fractions import Fraction
 from functools import partial
 
 import numpy as np
@@ -87,10 +88,10 @@ ROUNDED |= {"sinh": np.sinh, "cosh": np.cosh, "log1p": np.log1p, "expm1": np.exp
 ROUNDED |= {"asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh}
 FLOATS = NUMBERS | {name: in_float64(function) for name, function in ROUNDED.items()}
 FLOATS |= {"div": np.divide, "rem": np.fmod, "copysign": np.copysign, "sqrt": np.sqrt}
-FLOATS |= {"floor": np.floor, "ceil": np.ceil, "round": np.rint, "fma": lambda a, b: a * 1 + b}
+FLOATS |= {"floor": np.floor, "ceil": np.ceil, "round": np.rint}
 FLOATS |= {"fmax": np.fmax}
 REFERENCES = {"b": ORDER | BITS, "i": INTEGERS, "u": INTEGERS, "f": FLOATS}
-OPERANDS = {"select": "%same, %b, %a", "fma": "%a, %one, %b"}
+OPERANDS = {"select": "%same, %b, %a"}
 
 WIDE = [dtype for dtype in NAMES if dtype not in WIDER]
 
@@ -139,7 +140,7 @@ def computed(expressions, a, b, form):
 
 
 def test_every_primitive_has_a_reference():
-    assert {*FLOATS, *INTEGERS, "cast", "bitcast"} == {*PRIMITIVES}
+    assert {*FLOATS, *INTEGERS, "fma", "cast", "bitcast"} == {*PRIMITIVES}
 
 
 @every_type_and_form
@@ -162,6 +163,19 @@ def test_arithmetic(dtype, form):
         if dtype.kind == "f" and name not in ("max", "min", "fmax"):
             zeros = wanted == 0
             np.testing.assert_array_equal(np.signbit(y[zeros]), np.signbit(wanted[zeros]), name)
+
+
+@every_form
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_fma(dtype, form):
+    """It may round the product or not, so each result must be one of those two exactly."""
+    a, b = np.random.default_rng(0).normal(0, 3, (2, 67)).astype(dtype)
+    texts = ["fma %a, %b, %a", "fma %a, %a, %b", "fma %b, %a, %one"]
+    results = computed([(text, a.dtype) for text in texts], a, b, form)
+    for y, (p, q, r) in zip(results, [(a, b, a), (a, a, b), (b, a, np.ones_like(a))], strict=True):
+        terms = [map(Fraction, x.tolist()) for x in (p, q, r)]
+        fused = np.array([float(u * v + w) for u, v, w in zip(*terms, strict=True)], dtype)
+        assert np.array_equal(y, fused) or np.array_equal(y, p * q + r)
 
 
 def converted(x, dtype):
