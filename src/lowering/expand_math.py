@@ -2,6 +2,10 @@
 
 The coefficients are minimax fits for relative error, found with Lawson's iteration. Each result
 is within 4e-7 of the true value, relatively, and NaN and the infinities keep their meaning.
+
+exp underflows gradually. Subnormal numbers are up to 100 times slower on some processors, so it
+gives zero in their place in two hot cases: where 1 is added to it, which changes nothing, and in
+the weights of attention, which would slow down a whole matrix product.
 """
 
 from __future__ import annotations
@@ -13,7 +17,7 @@ from typing import ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block
+from xdsl.ir import Block, Operation
 from xdsl.pattern_rewriter import (
     PatternRewriter,
     PatternRewriteWalker,
@@ -28,6 +32,7 @@ from nnopt.dialects.formula import Known, Literal, Scalar, apply
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.formula_writer import FormulaWriter
 from nnopt.lowering.narrow_casts import narrow_cast
+from nnopt.lowering.softmax_kernels import SoftmaxKernels
 
 
 @dataclass(frozen=True)
@@ -38,15 +43,21 @@ class ExpandMathPass(StagePass):
     stage: ClassVar[Stage] = Stage.LOOP
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        PatternRewriteWalker(ExpandMath(), apply_recursively=False).rewrite_module(op)
+        pattern = ExpandMath(SoftmaxKernels.of(op))
+        PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(op)
 
 
+@dataclass
 class ExpandMath(RewritePattern):
+    softmaxes: SoftmaxKernels
+
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: loop.ComputeOp, rewriter: PatternRewriter, /) -> None:
         source, target = loop.dtype_of(op.args[0]), loop.dtype_of(op.result)
         if op.function.data == "cast" and (source in WIDER or target in WIDER):
             value = narrow_cast(Known(source, op.args[0]), target)
+        elif op.function.data == "exp" and target == F32:
+            value = self._choose_exp(op)(Known(F32, op.args[0]))
         elif op.function.data in _EXPANSIONS and target == F32:
             value = _EXPANSIONS[op.function.data](Known(F32, op.args[0]))
         else:
@@ -55,6 +66,29 @@ class ExpandMath(RewritePattern):
         result = FormulaWriter(block, {}).value(value)
         rewriter.inline_block(block, InsertPoint.before(op))
         rewriter.replace(op, [], [result])
+
+    def _choose_exp(self, op: loop.ComputeOp) -> Callable[[Scalar], Scalar]:
+        if all(_adds_one(use.operation) for use in op.result.uses):
+            return _flushing_exp
+        shifted, kernel = op.args[0].owner, _kernel_name(op)
+        if not isinstance(shifted, loop.ComputeOp) or shifted.function.data != "sub":
+            return _exp
+        if kernel in self.softmaxes.attention:
+            return _flushing_exp
+        peak = shifted.args[1].owner
+        is_peak = isinstance(peak, loop.ReduceOp) and peak.function.data == "fmax"
+        return _exp_of_negative if is_peak and kernel in self.softmaxes.every else _exp
+
+
+def _adds_one(op: Operation) -> bool:
+    terms = op.args if isinstance(op, loop.ComputeOp) and op.function.data == "add" else ()
+    return any(isinstance(x.owner, loop.LiteralOp) and x.owner.value.data == 1 for x in terms)
+
+
+def _kernel_name(op: Operation | None) -> str | None:
+    while op is not None and not isinstance(op, loop.KernelOp):
+        op = op.parent_op()
+    return None if op is None else op.sym_name.data
 
 
 def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
@@ -68,20 +102,54 @@ def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 _EXP = (1.0, 1.00000003, 0.499999942, 0.166664307, 0.0416680056, 0.00837420809, 0.00138435924)
 _LN2_HIGH = 0.693359375  # So few bits that a product with n is exact.
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the lowest bits.
+_BIAS = 127
+_OVERFLOWS = 89.0
+
+_HEADROOM = 24
+"""With this shift, the power of two is a normal number for every subnormal result."""
+
+_VANISHES = -(_BIAS + _HEADROOM) * math.log(2)
+"""Here the power of two is exactly zero, so a masked score costs no slow underflow."""
+
+
+def _reduced(x: Scalar, shift: int) -> tuple[Scalar, Scalar]:
+    """Split exp(x) into 2^(n + shift) and 2^-shift exp(r), where x = n ln 2 + r.
+
+    The first comes as a float that has the power's biased exponent in its lowest bits.
+    """
+    offset = _ROUNDER + _BIAS + shift
+    biased = apply("fma", x, math.log2(math.e), offset)
+    n = biased - offset
+    r = apply("fma", n, _LN2_HIGH - math.log(2), apply("fma", n, -_LN2_HIGH, x))
+    return biased, _polynomial(r, [coefficient * 2.0**-shift for coefficient in _EXP])
+
+
+def _exponent_field(biased: Scalar) -> Scalar:
+    return apply("shl", apply("bitcast", biased, dtype=I32), 23)
+
+
+def _float(bits: Scalar) -> Scalar:
+    return apply("bitcast", bits, dtype=F32)
 
 
 def _exp(x: Scalar) -> Scalar:
-    """exp(x) = 2^(n - 1) * 2 exp(r), where x = n ln 2 + r.
+    """Over the whole range, what the power of two cannot hold goes into the other factor."""
+    biased, rest = _reduced(apply("min", apply("max", x, _VANISHES), _OVERFLOWS), _HEADROOM)
+    power = _exponent_field(apply("min", biased, _ROUNDER + 2 * _BIAS))
+    excess = _exponent_field(biased) - power
+    return _float(apply("bitcast", rest, dtype=I32) + excess) * _float(power)
 
-    Building 2^(n - 1) lets n reach 128. At the other end it makes the factor exactly zero, so
-    results under 1.7e-38 become zero instead of subnormal, which would be 100 times slower.
-    """
-    clamped = apply("min", apply("max", x, -87.3), 89.0)
-    biased = apply("fma", clamped, math.log2(math.e), _ROUNDER + 126)
-    n = biased - (_ROUNDER + 126)
-    r = apply("fma", n, _LN2_HIGH - math.log(2), apply("fma", n, -_LN2_HIGH, clamped))
-    power = apply("bitcast", apply("shl", apply("bitcast", biased, dtype=I32), 23), dtype=F32)
-    return _polynomial(r, [2 * coefficient for coefficient in _EXP]) * power
+
+def _exp_of_negative(x: Scalar) -> Scalar:
+    """For x <= 0, the power of two always fits."""
+    biased, rest = _reduced(apply("max", x, _VANISHES), _HEADROOM)
+    return rest * _float(_exponent_field(biased))
+
+
+def _flushing_exp(x: Scalar) -> Scalar:
+    """A shift of -1 lets n reach 128, and makes the results under 1.7e-38 exactly zero."""
+    biased, rest = _reduced(apply("min", apply("max", x, -87.3), _OVERFLOWS), -1)
+    return rest * _float(_exponent_field(biased))
 
 
 def _saturating_odd(
@@ -99,7 +167,6 @@ def _saturating_odd(
 
 
 _EXPANSIONS: dict[str, Callable[[Scalar], Scalar]] = {
-    "exp": _exp,
     "erf": _saturating_odd(
         3.9,
         (1.12837915, 0.189667844, 0.0526682203, 0.00373839071, 0.00028506336, 2.06646741e-06),

@@ -33,6 +33,7 @@ from nnopt.lowering.manifest import record_manifest
 from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.schedules.gpu.fallback import bind_threads
 from nnopt.lowering.schedules.passes import ApplySchedulesPass
+from nnopt.lowering.softmax_kernels import SoftmaxKernels
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class LoopToGpuPass(MachinePass):
         context = new_context()
         ApplySchedulesPass().apply(context, module)
         bind_threads(module, machine)
-        PatternRewriteWalker(ExpandMathForGpu(), apply_recursively=False).rewrite_module(module)
+        expansion = ExpandMathForGpu(SoftmaxKernels.of(module))
+        PatternRewriteWalker(expansion, apply_recursively=False).rewrite_module(module)
         calls: dict[str, list[loop.CallOp]] = defaultdict(list)
         numbers = {call: n for n, call in enumerate(loop.ProgramOp.within(module).calls)}
         for call in numbers:

@@ -50,3 +50,24 @@ loop.kernel @log_f32(%x: f32[]) {
 // CHECK-LABEL: @log_f32(
 // CHECK-NEXT:    loop.load
 // CHECK-NEXT:    %result = loop.compute log %value : f32
+
+// Beside 1, a subnormal number is lost, so exp stops where those begin.
+loop.kernel @exp_plus_one(%x: f32[]) {
+  %one = loop.literal 1.0 : f32
+  %value = loop.load %x[]
+  %power = loop.compute exp %value : f32
+  %result = loop.compute add %one, %power : f32
+  loop.store %result, %x[]
+}
+// CHECK-LABEL: @exp_plus_one(
+// CHECK:         loop.literal -87.3 : f32
+
+loop.kernel @exp_plus_zero(%x: f32[]) {
+  %zero = loop.literal 0.0 : f32
+  %value = loop.load %x[]
+  %power = loop.compute exp %value : f32
+  %result = loop.compute add %zero, %power : f32
+  loop.store %result, %x[]
+}
+// CHECK-LABEL: @exp_plus_zero(
+// CHECK:         loop.literal -104.{{[0-9]+}} : f32

@@ -16,7 +16,7 @@ FUNCTIONS = {
     "tanh": (nn.TanhOp, np.tanh),
 }
 STATED_ERROR = 4e-7
-FLUSHED_BELOW = 1.7e-38
+TINIEST = float(np.finfo(np.float32).smallest_subnormal)
 
 pytestmark = [pytest.mark.parametrize("name", FUNCTIONS), pytest.mark.parametrize("level", [0, 2])]
 
@@ -27,16 +27,14 @@ def compiled(name, level):
 
 def test_accuracy(name, level):
     every_exponent = np.arange(0, 0x7F800000, 8191, np.uint32).view(np.float32)
-    dense = np.concatenate([np.linspace(0, 10, 300_001), np.linspace(86, 90, 50_001)])
+    dense = np.concatenate([np.linspace(0, 10, 300_001), np.linspace(86, 106, 200_001)])
     sizes = np.concatenate([every_exponent, dense], dtype=np.float32)
     x = np.concatenate([sizes, -sizes])
     y = compiled(name, level)(x)
     with np.errstate(over="ignore"):
         expected = FUNCTIONS[name][1](x.astype(float))
     expected[expected > np.finfo(np.float32).max] = np.inf
-    ordinary = np.abs(expected) >= FLUSHED_BELOW
-    np.testing.assert_allclose(y[ordinary], expected[ordinary], rtol=STATED_ERROR)
-    assert np.abs(y[~ordinary]).max() <= FLUSHED_BELOW
+    np.testing.assert_allclose(y, expected, rtol=STATED_ERROR, atol=TINIEST)
     assert y.min() >= 0 if name == "exp" else np.abs(y).max() <= 1
 
 
