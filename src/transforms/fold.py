@@ -24,6 +24,7 @@ from nnopt.transforms.matching import either_order, producer, scalar_constant
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites, rewrite
 
 Layer = nn.ConvOp | nn.MatmulOp
+_View = nn.ReshapeOp | nn.TransposeOp
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class FoldPass(GraphPass):
 
     def transform(self, graph: nn.Graph) -> None:
         into_weights = [expand_batch_norm, fold_scale, fold_shift, reshape_last]
-        into_products = [scale_after_product, divide_product]
+        into_products = [scale_before_view, scale_smaller_factor, divide_product]
         apply_rewrites(graph, [constant_folding(graph), *into_weights, *into_products])
 
 
@@ -149,10 +150,10 @@ def reshape_last(op: nn.AddOp | nn.SubOp | nn.MulOp | nn.DivOp) -> Tensor | None
             continue
         channels = layer.type.shape[-1]
         for tail in (shape[start:] for start in range(len(shape))):
-            fits = isinstance(channels, int) and index.product(tail) == channels
+            fits = not index.symbols(*tail) and index.product(tail) == channels
             if fits and values.size == math.prod(values.shape[-len(tail) :]):
                 spread = np.broadcast_to(
-                    values.reshape(values.shape[-len(tail) :]), [*map(index.nominal, tail)]
+                    values.reshape(values.shape[-len(tail) :]), [*map(index.static, tail)]
                 )
                 vector = constant(spread.ravel(), name=_name_of(other))
                 return rebuild(op, Tensor(layer.result), vector).reshape(shape)
@@ -160,21 +161,43 @@ def reshape_last(op: nn.AddOp | nn.SubOp | nn.MulOp | nn.DivOp) -> Tensor | None
 
 
 @rewrite
-def scale_after_product(op: nn.MatmulOp) -> Tensor | None:
-    """(a * s) @ b  ->  (a @ b) * s, and likewise for b, which then needs no kernel of its own.
+def scale_before_view(op: nn.MulOp) -> Tensor | None:
+    """view(layer) * s  ->  view(layer * s), so that the weights absorb the scale of attention."""
+    for x, other in either_order(op):
+        view, scale = x.owner, scalar_constant(other)
+        if scale is None or not isinstance(view, _View) or not _is_view_of_layer(x):
+            continue
+        if x.type == op.type and op.type.dtype.kind == "f" and view.parent is op.parent:
+            return rebuild(view, Tensor(view.input) * scale)
+    return None
 
-    Attention is exported so. Only one moderate scale moves on each side, or the bare product
-    might overflow.
+
+def _is_view_of_layer(value: SSAValue) -> bool:
+    """Tell whether a value is the only view of a layer that has constant weights."""
+    op = value.owner
+    if not value.has_one_use():
+        return False
+    if isinstance(op, _View):
+        return _is_view_of_layer(op.input)
+    return isinstance(op, Layer) and constant_value(op.weights) is not None
+
+
+@rewrite
+def scale_smaller_factor(op: nn.MatmulOp) -> Tensor | None:
+    """a @ (b * s)  ->  (a * s) @ b, if `a` is no larger, as a query is beside its keys.
+
+    The scale must shrink its factor moderately, so nothing overflows. It cannot move after the
+    product, which might overflow without it.
     """
-    if op.bias is not None or op.type.dtype.kind != "f" or producer(op.weights, nn.ConstantOp):
+    a, b = Tensor(op.input), Tensor(op.weights)
+    scaled = producer(b.value, nn.MulOp) if b.value.has_one_use() else None
+    if scaled is None or a.dtype.kind != "f" or index.nominal(a.size) > index.nominal(b.size):
         return None
-    for side, operand in enumerate(op.operands):
-        scaled = producer(operand, nn.MulOp) if operand.has_one_use() else None
-        for x, other in either_order(scaled) if scaled else ():
-            scale = scalar_constant(other)
-            if _is_moderate(scale) and x.type == operand.type and not producer(x, nn.MulOp):
-                factors = [Tensor(x if n == side else given) for n, given in enumerate(op.operands)]
-                return rebuild(op, *factors) * scale
+    for x, other in either_order(scaled):
+        scale = scalar_constant(other)
+        is_only_scale = x.type == b.value.type and not producer(x, nn.MulOp)
+        if is_only_scale and _is_moderate(scale) and abs(scale) < 1:
+            return rebuild(op, a * scale, Tensor(x), *map(Tensor, op.operands[2:]))
     return None
 
 

@@ -177,26 +177,45 @@ func.func @division_by_zero_stays(%x: !nn.tensor<f32[3, 1]>) -> !nn.tensor<f32[3
 
 // -----
 
-func.func @scale_moves_after_product(%q: !nn.tensor<f32[3, 4]>, %k: !nn.tensor<f32[4, 5]>) -> !nn.tensor<f32[3, 5]> {
+func.func @scale_moves_to_smaller_factor(%q: !nn.tensor<f32[3, 4]>, %k: !nn.tensor<f32[4, 5]>) -> !nn.tensor<f32[3, 5]> {
   %s = nn.constant [0.5] : f32[]
   %scaled = nn.mul %k, %s : f32[4, 5]
   %scores = nn.matmul %q, %scaled : f32[3, 5]
   func.return %scores : !nn.tensor<f32[3, 5]>
 }
-// CHECK-LABEL: @scale_moves_after_product(
-// CHECK-NEXT:   %[[PRODUCT:.*]] = nn.matmul %q, %k : f32[3, 5]
+// CHECK-LABEL: @scale_moves_to_smaller_factor(
 // CHECK-NEXT:   %[[SCALE:.*]] = nn.constant [0.5] : f32[]
-// CHECK-NEXT:   nn.mul %[[PRODUCT]], %[[SCALE]] : f32[3, 5]
+// CHECK-NEXT:   %[[SCALED:.*]] = nn.mul %q, %[[SCALE]] : f32[3, 4]
+// CHECK-NEXT:   nn.matmul %[[SCALED]], %k : f32[3, 5]
 
 // -----
 
-func.func @tiny_scale_stays_before_product(%q: !nn.tensor<f32[3, 4]>, %k: !nn.tensor<f32[4, 5]>) -> !nn.tensor<f32[3, 5]> {
+func.func @scale_passes_a_view(%x: !nn.tensor<f32[3, 1]>) -> (!nn.tensor<f32[2, 3]>, !nn.tensor<f32[1, 3]>) {
+  %w = nn.constant [1.0, -3.0] : f32[1, 2]
+  %s = nn.constant [0.5] : f32[]
+  %product = nn.matmul %x, %w : f32[3, 2]
+  %turned = nn.transpose %product {order = [1, 0]} : f32[2, 3]
+  %scaled = nn.mul %turned, %s : f32[2, 3]
+  %row = nn.transpose %x {order = [1, 0]} : f32[1, 3]
+  %no_layer = nn.mul %row, %s : f32[1, 3]
+  func.return %scaled, %no_layer : !nn.tensor<f32[2, 3]>, !nn.tensor<f32[1, 3]>
+}
+// CHECK-LABEL: @scale_passes_a_view(
+// CHECK:        nn.constant [0.5, -1.5] : f32[1, 2]
+// CHECK-NEXT:   nn.matmul
+// CHECK-NEXT:   nn.transpose
+// CHECK-NEXT:   %row = nn.transpose
+// CHECK-NEXT:   %no_layer = nn.mul %row, %s
+
+// -----
+
+func.func @tiny_scale_stays(%q: !nn.tensor<f32[3, 4]>, %k: !nn.tensor<f32[4, 5]>) -> !nn.tensor<f32[3, 5]> {
   %s = nn.constant [1.0e-20] : f32[]
   %scaled = nn.mul %k, %s : f32[4, 5]
   %scores = nn.matmul %q, %scaled : f32[3, 5]
   func.return %scores : !nn.tensor<f32[3, 5]>
 }
-// CHECK-LABEL: @tiny_scale_stays_before_product(
+// CHECK-LABEL: @tiny_scale_stays(
 // CHECK:        %scores = nn.matmul %q, %scaled
 
 // -----

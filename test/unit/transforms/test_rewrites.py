@@ -62,10 +62,23 @@ class TestFold:
         assert ops == ["matmul"]
         assert_close(y, MATRIX @ (1 - np.exp(WEIGHTS)))
 
-    def test_scales_move_after_a_product(self):
-        ops, y = rewritten("fold", lambda a, b: (a * -0.5) @ (3.0 * b), MATRIX, WEIGHTS)
-        assert ops == ["matmul", "mul", "mul"]
-        assert_close(y, -1.5 * MATRIX @ WEIGHTS)
+    def test_a_scale_moves_to_the_smaller_factor(self):
+        ops, y = rewritten("fold", lambda a, b: a @ (-0.25 * b), MATRIX[:1], WEIGHTS)
+        assert ops == ["mul", "matmul"]
+        assert_close(y, -0.25 * MATRIX[:1] @ WEIGHTS)
+
+    def test_scales_still_keep_a_product_from_overflowing(self):
+        a, b = np.float32([[3e20, -1e20]]), np.float32([[2e20], [1e20]])
+        _, y = rewritten("fold", lambda a, b: (a * 2**-7) @ (b * 2**-7), a, b)
+        np.testing.assert_allclose(y, [[5e40 / 2**14]], rtol=1e-6)
+
+    def test_a_scale_passes_views_into_the_weights(self):
+        def function(x):
+            return (x @ constant(WEIGHTS)).transpose([1, 0]).unsqueeze([0]) * -3.0
+
+        ops, y = rewritten("fold", function, MATRIX)
+        assert ops == ["matmul", "transpose", "reshape"]
+        assert_close(y, -3 * (MATRIX @ WEIGHTS).T[None])
 
     def test_a_product_is_divided_by_multiplying(self):
         ops, y = rewritten("fold", lambda a, b: (a @ b) / -3.0, MATRIX, WEIGHTS)
