@@ -308,7 +308,7 @@ class Entry:
 
     @property
     def threads(self) -> int:
-        return index.nominal(self.ids.axes.data[1].extent)
+        return index.static(self.ids.axes.data[1].extent)
 
     @property
     def symbol_names(self) -> tuple[str, ...]:

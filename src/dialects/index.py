@@ -333,13 +333,20 @@ def bind_symbols(index: Index, sizes: Mapping[str, int]) -> Index:
     return _rebuild(index, leaf, {})
 
 
-def nominal(index: Index) -> int:
-    """A typical value of a size, for heuristics. Variables are zero.
+def static(index: Index) -> int:
+    """Give the value of an index that is known to hold no symbol. Variables are zero."""
+    assert not symbols(index), f"{index} is known only at run time"
+    return _with_symbols_at(index, 0)
 
+
+def nominal(index: Index) -> int:
+    """Guess a typical value of a size. Variables are zero.
+
+    A guess may choose between correct programs. A proof needs `static`, `bounds` or `at_most`.
     Symbols are `NOMINAL_SIZE`, or more where that would leave nothing, as after a long window.
     """
     if not symbols(index):
-        return _with_symbols_at(index, 0)
+        return static(index)
     values = (_with_symbols_at(index, NOMINAL_SIZE * scale) for scale in (1, 16, 256, 4096))
     return next((value for value in values if value > 0), 1)
 

@@ -56,7 +56,7 @@ class NodeView(ABC):
         """Sizes as numbers. If they are symbolic, the model is compiled again for each shape."""
         if symbols := index.symbols(*sizes):
             self.knowledge.demand(role, symbols=symbols)
-        return [index.nominal(size) for size in sizes]
+        return [index.static(size) for size in sizes]
 
     def entries(self, given: Tensor | Sequence[int], role: str) -> list[Index | Tensor]:
         """Each element as an index expression if that is known, and otherwise as a scalar."""

@@ -88,7 +88,7 @@ class TFLiteFamily(Family):
     def _shapes(self, givens: Givens) -> dict[str, Shape]:
         declared = {x.name: x.shape or () for x in self.inputs()}
         exact = {
-            name: [index.nominal(size) for size in form[0]]
+            name: [index.static(size) for size in form[0]]
             for name, form in givens.forms.items()
             if isinstance(form, tuple)
         }

@@ -205,7 +205,7 @@ def pack(subject: Subject, argument: int, *axes: str) -> None:
     require(index.variables(load.offset) <= {*axes}, "list every axis that the load depends on")
     shape = tuple(subject.largest_extent(name) for name in axes)
     require(not index.symbols(load.offset, *shape), "the load depends on a symbol")
-    subject.packings[argument] = Packing(load.offset, axes, tuple(map(index.nominal, shape)))
+    subject.packings[argument] = Packing(load.offset, axes, tuple(map(index.static, shape)))
     packed = loop.BufferType.of(loop.buffer_type(load.buffer).dtype, shape)
     _redirect(load, Rewriter.replace_value_with_new_type(load.buffer, packed), axes)
 

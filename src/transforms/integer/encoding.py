@@ -34,8 +34,6 @@ ROOM = 2**30
 MIN_FRACTION_BITS = 9
 """With these, a rounded factor moves a weighted sum by less than a quarter of a step."""
 
-LONGEST_SOFTMAX = 1 << 14
-
 
 @dataclass(frozen=True)
 class Encoder:
@@ -185,9 +183,16 @@ class Encoder:
         count = index.product(source.tensor.shape[axis] for axis in op.axes.data)
         if op.kind.data == "product" or count == 0 or index.at_most(ROOM // SPAN, count):
             return None
-        if isinstance(count, int) or op.kind.data == "sum":
-            divisor = count if isinstance(count, int) and op.kind.data == "mean" else 1
+        if isinstance(count, int):
+            divisor = count if op.kind.data == "mean" else 1
             return self._requantize(rebuild(op, source.centred(), kind="sum"), scale / divisor)
+        if op.kind.data == "sum":
+            # A dynamic length needs 64 bits. Clamping is exact if the codes saturate before it.
+            if ROOM * scale <= (SPAN + 1) * self.grid.scale:
+                return None
+            total = rebuild(op, source.centred().cast(I64))
+            clamped = builder.minimum(builder.maximum(total, -ROOM), ROOM)
+            return self._requantize(clamped.cast(I32), scale)
         factor = 1 << 16
         mean = rebuild(op, source.centred(factor).cast(I64)).cast(I32)
         return self._requantize(mean, scale / factor)
@@ -195,12 +200,10 @@ class Encoder:
     def _softmax(self, op: nn.SoftmaxOp) -> Tensor | None:
         """Where there are floats, they are both faster and more exact."""
         source, length = Codes.behind(op.input), op.type.shape[op.axis.data]
-        length = length if isinstance(length, int) else LONGEST_SOFTMAX
-        if source is None or self.rounding == Rounding.FLOAT or length > LONGEST_SOFTMAX:
+        is_long = index.at_most(requantization.LONG_SOFTMAX + 1, length)
+        if source is None or self.rounding == Rounding.FLOAT or is_long:
             return None
-        shares = requantization.integer_softmax(
-            source.tensor, source.grid.scale, op.axis.data, length
-        )
+        shares = requantization.integer_softmax(source.tensor, source.grid.scale, op.axis.data)
         return self._requantize(*shares)
 
 

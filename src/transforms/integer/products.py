@@ -12,8 +12,8 @@ from nnopt.dialects.dtypes import F32, F64, I32, Array, highest
 from nnopt.dialects.nn.builder import Tensor, build, constant, located, rebuild
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.dialects.nn.recipes.integer_products import integer_conv, integer_matmul
-from nnopt.transforms.integer.matching import Codes, is_bytes, real_constant
-from nnopt.transforms.matching import either_order, producer
+from nnopt.transforms.integer.matching import Codes, grid_of, is_bytes, real_constant
+from nnopt.transforms.matching import either_order, producer, scalar_constant
 from nnopt.transforms.rewriting import rewrite
 
 Layer = nn.ConvOp | nn.MatmulOp
@@ -26,7 +26,9 @@ SPAN = 255
 def multiply_codes(layer: nn.ConvOp | nn.MatmulOp) -> Tensor | None:
     """layer(dequantize(x), dequantize(w), b)  ->  dequantize(layer(x, w)) + b."""
     x, weights = Codes.behind(layer.input), _Weights.of(layer)
-    if x is None or weights is None or weights.largest_sum > highest(I32):
+    if x is None or weights is None:
+        return None
+    if min(weights.largest_sum, _largest_weighted_mean(layer, x)) > highest(I32):
         return None
     with np.errstate(all="ignore"):
         unit = np.float32(x.grid.scale) * weights.scale
@@ -110,7 +112,7 @@ class _Weights:
     codes: Tensor
     scale: Array
     zero_point: Array
-    largest_sum: int
+    largest_sum: float
 
     @staticmethod
     def of(layer: Layer) -> _Weights | None:
@@ -141,14 +143,40 @@ def _varies_along(parameter: Array, axis: int, rank: int) -> bool:
     return 0 < parameter.size == ((1,) * (rank - parameter.ndim) + parameter.shape)[axis]
 
 
-def _largest_product(layer: Layer, codes: Array | None, zero: Array | int) -> int:
-    """A bound on the sums. A length that is known only at run time counts as a usual one."""
+def _largest_product(layer: Layer, codes: Array | None, zero: Array | int) -> float:
+    """Bound the sums by their length. A dynamic length gives infinity."""
     shape = nn.type_of(layer.weights).shape
     summed = tuple(range(1, len(shape))) if isinstance(layer, nn.ConvOp) else (len(shape) - 2,)
-    bound = SPAN * SPAN * index.nominal(index.product(shape[axis] for axis in summed))
+    bound = SPAN * SPAN * index.bounds(index.product(shape[axis] for axis in summed)).high
     if codes is None or bound < 1 << 29:
         return bound
     return SPAN * int(np.abs(codes.astype(np.int16) - zero).sum(summed, np.int64).max(initial=0))
+
+
+def _largest_weighted_mean(layer: Layer, x: Codes) -> float:
+    """Bound the sums of any length, if the input is a quantized softmax, as in attention.
+
+    The shares of a row add up to 1, and rounding at most doubles each. Another factor of 2 covers
+    the softmax's own error.
+    """
+    quantize = producer(_same_rows(x.tensor.value), nn.QuantizeOp)
+    if not isinstance(layer, nn.MatmulOp) or quantize is None or grid_of(quantize) != x.grid:
+        return np.inf
+    softmax = producer(_same_rows(quantize.input), nn.SoftmaxOp)
+    is_along_sum = softmax is not None and softmax.axis.data == len(softmax.type.shape) - 1
+    return SPAN * 4 / x.grid.scale if is_along_sum else np.inf
+
+
+def _same_rows(value: SSAValue) -> SSAValue:
+    """Look through the ops that leave each row along the last axis whole, or put zeros in it."""
+    op = value.owner
+    if isinstance(op, nn.ReshapeOp) and Tensor(op.input).shape[-1:] == op.type.shape[-1:]:
+        return _same_rows(op.input)
+    if isinstance(op, nn.SelectOp):
+        for kept, other in ((op.if_true, op.if_false), (op.if_false, op.if_true)):
+            if kept.type == value.type and scalar_constant(other) == 0:
+                return _same_rows(kept)
+    return value
 
 
 def _largest(sums: SSAValue) -> float:

@@ -138,3 +138,22 @@ func.func @pixels_and_maximum(%x: !nn.tensor<ui8[4]>, %a: !nn.tensor<i8[4]>, %b:
 // CHECK-LABEL: @pixels_and_maximum(
 // CHECK:         nn.requantize
 // CHECK-NEXT:    nn.max %a, %b : i8[4]
+
+// -----
+
+func.func @dynamic_length(%scores: !nn.tensor<f32[2, @n]>, %a: !nn.tensor<i8[2, @n]>, %v: !nn.tensor<i8[@n, 3]>) -> (!nn.tensor<f32[2, 3]>, !nn.tensor<f32[2, 3]>) {
+  %scale = nn.constant [0.0078125] : f32[]
+  %zero = nn.constant [0] : i8[]
+  %real_v = nn.dequantize %v, %scale, %zero : f32[@n, 3]
+  %shares = nn.softmax %scores {axis = 1} : f32[2, @n]
+  %codes = nn.quantize %shares, %scale, %zero : i8[2, @n]
+  %real_shares = nn.dequantize %codes, %scale, %zero : f32[2, @n]
+  %mix = nn.matmul %real_shares, %real_v : f32[2, 3]
+  %real_a = nn.dequantize %a, %scale, %zero : f32[2, @n]
+  %any = nn.matmul %real_a, %real_v : f32[2, 3]
+  func.return %mix, %any : !nn.tensor<f32[2, 3]>, !nn.tensor<f32[2, 3]>
+}
+// The rows of a softmax bound a sum of any length. Other codes could overflow it.
+// CHECK-LABEL: @dynamic_length(
+// CHECK:         nn.matmul %codes, %v {widening = true} : i32[2, 3]
+// CHECK:         %any = nn.matmul %real_a, %real_v : f32[2, 3]

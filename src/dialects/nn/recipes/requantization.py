@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from nnopt.dialects import nn
-from nnopt.dialects.dtypes import BY_NAME, F32, F64, I32, U8, Array, DType, highest, lowest
-from nnopt.dialects.nn.builder import Tensor, build, constant, maximum
+from nnopt.dialects.dtypes import BY_NAME, F32, F64, I32, I64, U8, Array, DType, highest, lowest
+from nnopt.dialects.nn.builder import Tensor, build, constant, maximum, minimum
 
 I8 = BY_NAME["i8"]
 
@@ -113,18 +113,27 @@ def lookup(codes: Tensor, table: Array, grid: Grid) -> Tensor:
     return build(nn.LookupOp, codes, entries, scale=grid.scale, zero_point=grid.zero_point)
 
 
-def integer_softmax(codes: Tensor, scale: float, axis: int, length: int) -> tuple[Tensor, float]:
-    """Softmax along an axis of at most `length` codes of 8 bits, and the value of its unit.
+LONG_SOFTMAX = 1 << 14
+"""The sum of this many exponentials leaves 16 bits for each in 32."""
 
-    A table gives the exponential of each code's distance from the largest. All stays in 32 bits.
+
+def integer_softmax(codes: Tensor, scale: float, axis: int) -> tuple[Tensor, float]:
+    """Softmax along an axis of codes of 8 bits, and the value of its unit.
+
+    A table gives the exponential of each code's distance from the largest. All stays in 32 bits,
+    except the sum along an axis of dynamic length.
     """
-    bits = 30 - math.ceil(math.log2(max(length, 2)))
+    length = codes.shape[axis]
+    terms, sum_dtype = (length, I32) if isinstance(length, int) else (LONG_SOFTMAX, I64)
+    bits = 30 - math.ceil(math.log2(max(terms, 2)))
     distances = codes.reduce("max", [axis]) - codes  # It wraps to the right bits.
     table = np.rint(np.exp(-scale * np.arange(256)) * 2.0**bits)
     powers = lookup(distances, table, Grid(2.0**-bits, 0, I32))
-    total = powers.reduce("sum", [axis])
+    total = powers.cast(sum_dtype).reduce("sum", [axis])
     # Half of the bits go to the quotient, and half stay in the divisor.
     spare = 30 - bits
     dropped = max(bits - 15, 0)
     divisor = maximum(total >> dropped, 1)
+    if sum_dtype != I32:
+        divisor = minimum(divisor, highest(I32)).cast(I32)
     return (powers << spare) / divisor, 2.0 ** -(spare + dropped)

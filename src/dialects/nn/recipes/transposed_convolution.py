@@ -71,7 +71,7 @@ class _Axis:
     @staticmethod
     def of(window: Window, axis: int, length: Index, size: Index) -> _Axis:
         stride, dilation, skipped = window.strides[axis], window.dilations[axis], window.pads[axis]
-        taps, longer = divmod(index.nominal(window.shape[axis]), stride)
+        taps, longer = divmod(index.static(window.shape[axis]), stride)
         runs = [_Run(0, longer, taps + 1), _Run(longer, stride - longer, taps)]
         runs = [run for run in runs if run.count and run.taps]
         # A convolution's pads cannot be negative, so a few steps may be computed and then cropped.

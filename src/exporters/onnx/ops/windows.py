@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import DType, Number, lowest
 from nnopt.dialects.index import Index
+from nnopt.errors import UnsupportedError
 from nnopt.exporters.onnx.registry import exports
 from nnopt.exporters.onnx.scalars import primitive, roomy
 from nnopt.exporters.onnx.writer import GraphWriter
@@ -49,10 +50,10 @@ def _taps(op: nn.WindowOp, image: str, window: Sequence[int], g: GraphWriter) ->
 def conv(op: nn.ConvOp, g: GraphWriter) -> str:
     if op.type.dtype.kind != "f":
         return own_layout(op, _integer_conv(op, g), g)
-    x, pads = channels_first(op, g[op.input], g), op.pads.data
+    x, *rest = (g.cast(g[value], nn.type_of(value).dtype, op.type.dtype) for value in op.operands)
+    x, pads = channels_first(op, x, g), op.pads.data
     if index.symbols(*pads):
         x, pads = padded(x, pads, 0, op.type.dtype, g), (0,) * len(pads)
-    rest = (g[operand] for operand in op.operands[1:])
     y = g.node("Conv", x, *rest, pads=pads, group=op.groups.data, **_geometry(op))
     return own_layout(op, y, g)
 
@@ -62,7 +63,9 @@ def _integer_conv(op: nn.ConvOp, g: GraphWriter) -> str:
     wide, groups = roomy(op.type.dtype), op.groups.data
     x, weights, *bias = (g.cast(g[value], nn.type_of(value).dtype, wide) for value in op.operands)
     filters, depth, *sizes = nn.type_of(op.weights).shape
-    window = [index.nominal(size) for size in sizes]
+    if index.symbols(*sizes):
+        raise UnsupportedError("an integer convolution needs a window of fixed size; use --shape")
+    window = [index.static(size) for size in sizes]
     batch, _, space = op.take_apart(op.type.shape)
     taps = _taps(
         op, padded(channels_first(op, x, g), op.pads.data, op.fill.data, wide, g), window, g
