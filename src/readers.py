@@ -23,6 +23,7 @@ from nnopt.importers.sniff import Format, format_of, text_encoding
 from nnopt.options import Fixed
 from nnopt.sources import Serialized, Source, is_proto, path_of
 from nnopt.transforms.integer.layers import form_integer_layers
+from nnopt.transforms.keep_float32 import keep_float32
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -76,7 +77,7 @@ def _read_onnx(source: Source, fixed: Fixed, watch: Watch) -> Family:
     from nnopt.importers.onnx import OnnxFamily
 
     model, path = _onnx_model(source), path_of(source)
-    return OnnxFamily(model, path, _specialization(fixed), watch, form_integer_layers)
+    return OnnxFamily(model, path, _specialization(fixed), watch, _finish_import)
 
 
 def _read_tensorflow(source: Source, fixed: Fixed, watch: Watch) -> Family:
@@ -84,15 +85,20 @@ def _read_tensorflow(source: Source, fixed: Fixed, watch: Watch) -> Family:
     from nnopt.importers.tensorflow.sources import freeze
 
     frozen = freeze(source, fixed.signature, fixed.outputs, watch)
-    return TensorFlowFamily(frozen, _specialization(fixed))
+    return TensorFlowFamily(frozen, _specialization(fixed), keep_float32)
 
 
 def _read_tflite(source: Source, fixed: Fixed, watch: Watch) -> Family:
     from nnopt.importers.tflite import TFLiteFamily, read_model
 
     # An int8 model is meant to run on processors without floating point too.
-    finish = partial(form_integer_layers, fixed_point=True)
+    finish = partial(_finish_import, fixed_point=True)
     return TFLiteFamily(read_model(source), fixed.signature, _specialization(fixed), finish)
+
+
+def _finish_import(module: ModuleOp, fixed_point: bool = False) -> None:
+    keep_float32(module)
+    form_integer_layers(module, fixed_point)
 
 
 _READERS: dict[Format, Callable[[Source, Fixed, Watch], ModuleOp | Family]] = {

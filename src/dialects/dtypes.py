@@ -60,6 +60,9 @@ WIDER: dict[DType, DType] = {
 A narrow value can only be stored, moved and converted. It takes at least a byte.
 """
 
+HALVES = (BY_NAME["f16"], BY_NAME["bf16"])
+"""The narrow types that models do arithmetic on."""
+
 
 def widened(dtype: DType) -> DType:
     return WIDER.get(dtype, dtype)

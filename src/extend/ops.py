@@ -110,10 +110,10 @@ def _converter(kind: type[nn.TensorOp]) -> Callable[..., Tensor]:
                 raise ModelError(f"the attribute '{name}' is missing")
             if name in attributes and attribute in (Ints, Flag):
                 attributes[name] = (tuple if attribute is Ints else bool)(attributes[name])
-        # As for a standard operator, narrow types are computed wide, and the result is rounded.
+        # As for a standard operator, narrow types are computed wide.
         narrow = {WIDER[x.dtype]: x.dtype for x in inputs if x.dtype in WIDER}
         result = build(kind, *(x.cast(widened(x.dtype)) for x in inputs), **attributes)
-        return result.cast(narrow.get(result.dtype, result.dtype))
+        return result.declared_as(narrow.get(result.dtype, result.dtype))
 
     convert.__signature__ = Signature(  # type: ignore[attr-defined]
         [

@@ -1,8 +1,9 @@
 """Products of f16 values, with their factors left in f16.
 
-Arithmetic on f16 is a cast to float32, the float32 op and a cast back. The product of two f16
-values is exact in float32, so a product that widens for itself gives the same results from half
-the memory, and it is what tensor cores do.
+Arithmetic on f16 is done in float32. The product of two f16 values is exact in float32, so a
+product that widens for itself gives the same results from half the memory, and it is what tensor
+cores do. A factor that was computed in float32 is never narrowed, since it may not fit. The
+weights that it meets still are.
 """
 
 from __future__ import annotations
@@ -15,10 +16,14 @@ from xdsl.ir import SSAValue
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import BY_NAME, F32
 from nnopt.dialects.nn.builder import Tensor, build, constant
+from nnopt.dialects.nn.known_values import constant_value
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.rewriting import apply_rewrites, rewrite
 
 F16 = BY_NAME["f16"]
+
+MANY_WEIGHTS = 1 << 10
+"""Fewer weights than this save too little memory to be worth a conversion in the kernel."""
 
 _VIEWS = (nn.ReshapeOp, nn.TransposeOp, nn.SliceOp, nn.BroadcastOp)
 
@@ -36,9 +41,15 @@ class HalfProductsPass(GraphPass):
 @rewrite
 def multiply_halves(op: nn.MatmulOp | nn.ConvOp) -> Tensor | None:
     factors = op.operands[:2]
-    if op.type.dtype != F32 or op.widening.data or not any(map(_was_half, factors)):
+    weights = constant_value(op.weights)
+    has_many_weights = weights is not None and weights.size >= MANY_WEIGHTS
+    if op.type.dtype != F32 or op.widening.data:
+        return None
+    if not has_many_weights and not any(map(_was_half, factors)):
         return None
     a, b = map(_as_half, factors)
+    if a is None and has_many_weights:
+        a = Tensor(op.input)
     if a is None or b is None:
         return None
     parameters = {**op.parameters, "widening": True}

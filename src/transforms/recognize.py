@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, nn
-from nnopt.dialects.dtypes import WIDER
 from nnopt.dialects.nn.builder import Tensor, build
 from nnopt.dialects.nn.recipes.logarithms import log_softmax
 from nnopt.transforms.matching import either_order, is_about, producer, scalar_constant
@@ -127,33 +126,17 @@ def recognize_gelu(op: nn.MulOp | nn.DivOp) -> Tensor | None:
 @rewrite
 def recognize_log_softmax(op: nn.SubOp) -> Tensor | None:
     """d - log(sum(exp(d))), where d = x - max(x). As written, it rounds a small result to 0."""
-    shifted, logarithm = (
-        producer(_unrounded(op.lhs), nn.SubOp),
-        producer(_unrounded(op.rhs), nn.LogOp),
-    )
-    total = producer(_unrounded(logarithm.input), nn.ReduceOp) if logarithm else None
-    power = producer(_unrounded(total.input), nn.ExpOp) if total else None
-    peak = producer(_unrounded(shifted.rhs), nn.ReduceOp) if shifted else None
+    shifted, logarithm = producer(op.lhs, nn.SubOp), producer(op.rhs, nn.LogOp)
+    total = producer(logarithm.input, nn.ReduceOp) if logarithm else None
+    power = producer(total.input, nn.ExpOp) if total else None
+    peak = producer(shifted.rhs, nn.ReduceOp) if shifted else None
     if shifted is None or total is None or power is None or peak is None:
         return None
     if (peak.kind.data, total.kind.data) != ("max", "sum") or peak.axes != total.axes:
         return None
-    if _unrounded(power.input) is not shifted.result or not _same(peak.input, shifted.lhs):
+    if power.input is not shifted.result or not _same(peak.input, shifted.lhs):
         return None
     return log_softmax(Tensor(shifted.lhs), total.axes.data)
-
-
-def _unrounded(value: SSAValue) -> SSAValue:
-    """Look through the rounding to a narrow float that follows each op of a 16-bit model."""
-    widened = producer(value, nn.CastOp)
-    narrowed = producer(widened.input, nn.CastOp) if widened else None
-    if narrowed is None or narrowed.input.type != value.type:
-        return value
-    return (
-        narrowed.input
-        if narrowed.type.dtype in WIDER and narrowed.type.dtype.itemsize == 2
-        else value
-    )
 
 
 def _same(a: SSAValue, b: SSAValue) -> bool:

@@ -19,7 +19,7 @@ from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.blob import Blob
-from nnopt.dialects.dtypes import I64, DType, Number
+from nnopt.dialects.dtypes import F32, HALVES, I64, DType, Number
 from nnopt.dialects.index import Index, Shape
 from nnopt.errors import ModelError
 
@@ -172,7 +172,17 @@ class Tensor:
         return product.squeeze([-2] * (self.rank == 1) + [-1] * (other.rank == 1))
 
     def cast(self, dtype: DType) -> Tensor:
-        return self if dtype == self.dtype else build(nn.CastOp, self, to=dtype)
+        if dtype == self.dtype:
+            return self
+        if isinstance(op := self.value.owner, nn.CastOp) and op.implicit.data:
+            return Tensor(op.input).cast(dtype)
+        return build(nn.CastOp, self, to=dtype)
+
+    def declared_as(self, dtype: DType) -> Tensor:
+        """Give an operator's result its type. In 16 bits, later operators read it unrounded."""
+        if dtype not in HALVES or self.dtype != F32:
+            return self.cast(dtype)
+        return build(nn.CastOp, self, to=dtype, implicit=True)
 
     def bitcast(self, dtype: DType) -> Tensor:
         return self if dtype == self.dtype else build(nn.BitcastOp, self, to=dtype)

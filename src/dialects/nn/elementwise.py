@@ -320,10 +320,15 @@ class GeluOp(UnaryOp):
 
 @irdl_op_definition
 class CastOp(UnaryOp):
-    """Floats round towards zero and saturate when they become integers; NaN becomes zero."""
+    """Floats round towards zero and saturate when they become integers; NaN becomes zero.
+
+    An `implicit` cast only gives a result the type that the model declares for it. Later casts
+    may read the value as it was before this one rounded it.
+    """
 
     name = "nn.cast"
     to = prop_def(ElementType)
+    implicit = prop_def(Flag, default_value=Flag(False))
 
     def scalar(self, *args: Scalar) -> Scalar:
         return args[0].cast(self.to.data)

@@ -18,7 +18,7 @@ class ProductOp(TensorOp, ABC):
     """A sum of `input * weights`, plus an optional bias.
 
     With `widening`, the factors are small integers and the products, the bias and the sum are
-    i32, which wraps and never saturates. Or both factors are f16, and the rest is f32.
+    i32, which wraps and never saturates. Or one or both factors are f16, and the rest is f32.
     """
 
     widening = prop_def(Flag, default_value=Flag(False))
@@ -26,7 +26,7 @@ class ProductOp(TensorOp, ABC):
     def sum_dtype(self, require: Requirements, operands: Sequence[TensorType]) -> DType:
         if not self.widening.data:
             return require.same_dtype(*operands, kinds="fiu")
-        if all(factor.dtype == BY_NAME["f16"] for factor in operands[:2]):
+        if {factor.dtype for factor in operands[:2]} - {F32} == {BY_NAME["f16"]}:
             require.that(all(bias.dtype == F32 for bias in operands[2:]), "the bias must be f32")
             return F32
         for dtype in (factor.dtype for factor in operands[:2]):
@@ -37,5 +37,5 @@ class ProductOp(TensorOp, ABC):
         return I32
 
     def term(self, x: Scalar, weight: Scalar) -> Scalar:
-        wide = F32 if x.dtype == BY_NAME["f16"] else I32
+        wide = I32 if x.dtype in FACTOR_TYPES else F32
         return x.cast(wide) * weight.cast(wide) if self.widening.data else x * weight

@@ -176,7 +176,7 @@ class Scope:
         kinds = (narrow.get(parameter) for parameter in _type_parameters(operator.schema.outputs))
         pairs = zip(results, kinds, strict=False)
         return [
-            x.cast(dtype) if dtype is not None and isinstance(x, Tensor) else x
+            x.declared_as(dtype) if dtype is not None and isinstance(x, Tensor) else x
             for x, dtype in pairs
         ]
 

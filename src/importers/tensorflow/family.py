@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+
+from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import index
 from nnopt.dialects.nn.signature import Specialization
@@ -19,6 +21,8 @@ from nnopt.names import respelled
 class TensorFlowFamily(Family):
     frozen: Frozen
     fixed: Specialization
+    finish: Callable[[ModuleOp], None]
+    """The passes that each module needs once it is imported."""
 
     def inputs(self) -> list[Declared]:
         return [*self._usual.inputs.values(), *self._usual.overridable]
@@ -28,10 +32,12 @@ class TensorFlowFamily(Family):
 
     def case(self, givens: Givens) -> Imported:
         shapes = {name: form[0] for name, form in givens.forms.items() if isinstance(form, tuple)}
-        exact = {name: [index.nominal(size) for size in shape] for name, shape in shapes.items()}
+        exact = {name: [index.static(size) for size in shape] for name, shape in shapes.items()}
         fixed = replace(self.fixed, shapes=respelled(self.fixed.shapes, exact) | exact)
         importer = self._importer(fixed, givens.forms) if givens.forms else self._usual
-        return Imported(importer.build(givens.constants), {}, tuple(importer.outputs))
+        module = importer.build(givens.constants)
+        self.finish(module)
+        return Imported(module, {}, tuple(importer.outputs))
 
     def apart_from(self, source: object) -> TensorFlowFamily:
         return (

@@ -156,7 +156,7 @@ def _finished(node: Node, x: Value, info: TensorInfo) -> Value:
     if info.is_resource or not isinstance(x, Tensor):
         return x
     if not info.holds_codes:
-        return activated(x, node.activation).cast(info.dtype)
+        return activated(x, node.activation).declared_as(info.dtype)
     if x.dtype.kind == "f":
         return quantized(activated(x, node.activation), info)
     if x.dtype != info.dtype:

@@ -15,7 +15,7 @@ from nnopt.dialects.dtypes import F64, Array, widened
 from nnopt.dialects.nn.reference import Evaluator
 from nnopt.errors import InputError
 from nnopt.reports.verification.cases import Arrays, Case
-from nnopt.reports.verification.rounding import Inexactness, Leeway, Noise
+from nnopt.reports.verification.rounding import Inexactness, Leeway, Noise, half_epsilon
 
 MARGIN = 8
 """An element may be off by this many times the most that noise has moved it."""
@@ -82,7 +82,7 @@ class Expectation:
 
     def __init__(self, case: Case, leeway: Leeway, actual: Arrays | None = None) -> None:
         self._case, self.leeway, self._rounding_of = case, leeway, cache(Inexactness.of)
-        self._tensors = case.graph.outputs
+        self._tensors, self._half_epsilon = case.graph.outputs, half_epsilon(case.module)
         self._forced = {x: actual[n] for n, x in self._tensors.items() if actual and n in actual}
         self.outputs, self._steps = self._run(None, np.inf)
         self._spreads: dict[str, Array] = {}
@@ -118,7 +118,7 @@ class Expectation:
         mirrored, seed = divmod(place, ROUND // 2)
         self._runs += 1
         try:
-            noise = Noise(self.leeway, rounds * ROUND + seed, bool(mirrored))
+            noise = Noise(self.leeway, self._half_epsilon, rounds * ROUND + seed, bool(mirrored))
             results, _ = self._run(noise, 4 * self._steps + 1000)
         except (InputError, _Runaway):
             return

@@ -17,8 +17,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from nnopt.dialects import formula, index, nn, provenance
-from nnopt.dialects.dtypes import F64, WIDER, Array
+from nnopt.dialects.dtypes import F32, F64, HALVES, WIDER, Array
 from nnopt.dialects.index import Index
+from nnopt.dialects.nn.census import Constness
 from nnopt.dialects.nn.evaluation import evaluate_op, static_size
 from nnopt.dialects.nn.tracing import trace
 
@@ -87,19 +88,31 @@ class Inexactness:
 class Noise:
     """The errors of one run. `mirrored` negates them all, so a tie goes the other way."""
 
-    def __init__(self, leeway: Leeway, seed: int, mirrored: bool) -> None:
+    def __init__(self, leeway: Leeway, half_epsilon: float, seed: int, mirrored: bool) -> None:
         self._leeway, self._random = leeway, np.random.default_rng(seed)
+        self._half_epsilon = half_epsilon if leeway.foreign else 0
         self._sign = -1 if mirrored else 1
 
     @np.errstate(all="ignore")
     def evaluate(
         self, op: nn.TensorOp, rounds: Inexactness | None, args: list[Array], sizes: dict[str, int]
     ) -> Array:
+        """Runtimes differ in which of a 16-bit model's results they round, so any may be."""
+        if self._half_epsilon and isinstance(op, nn.CastOp) and op.type.dtype in HALVES:
+            args = [self._in_16_bits(args[0])]
+        result = self._evaluate(op, rounds, args, sizes)
+        return self._in_16_bits(result) if self._half_epsilon and rounds else result
+
+    def _in_16_bits(self, x: Array) -> Array:
+        is_real = x.dtype in (F32, F64)
+        return (
+            self._relative(x, self._half_epsilon / float(np.finfo(x.dtype).eps)) if is_real else x
+        )
+
+    def _evaluate(
+        self, op: nn.TensorOp, rounds: Inexactness | None, args: list[Array], sizes: dict[str, int]
+    ) -> Array:
         dtype = op.type.dtype
-        if isinstance(op, nn.CastOp) and self._leeway.foreign and _is_half(op):
-            # Runtimes differ in which of a 16-bit model's results they round to 16 bits.
-            step = float(ml_dtypes.finfo(dtype).eps / np.finfo(args[0].dtype).eps)
-            return evaluate_op(op, [self._relative(args[0], step)], sizes)
         if rounds is None or (dtype.kind != "f" and not self._leeway.foreign):
             return evaluate_op(op, args, sizes)
         if dtype.kind != "f":
@@ -140,9 +153,12 @@ class Noise:
         return np.asarray(x + self._error(np.where(abs(x) < limit, x, 0), ulps), x.dtype)
 
 
-def _is_half(op: nn.CastOp) -> bool:
-    source = nn.type_of(op.input).dtype
-    return op.type.dtype.name.endswith("float16") and source.kind == "f" and source not in WIDER
+def half_epsilon(module: ModuleOp) -> float:
+    """Give the precision of a model's 16-bit activations, or 0 if it only stores weights so."""
+    constants = Constness()
+    casts = (op for op in module.walk() if isinstance(op, nn.CastOp) and op.input not in constants)
+    dtypes = {nn.type_of(x).dtype for op in casts for x in (op.input, op.result)}
+    return max((float(ml_dtypes.finfo(x).eps) for x in dtypes.intersection(HALVES)), default=0)
 
 
 def _carries(op: nn.TensorOp, position: int) -> bool:

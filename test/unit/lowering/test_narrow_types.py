@@ -71,11 +71,12 @@ def run_on(engine, g):
 
 @every_engine
 @pytest.mark.parametrize("name", HALVES)
-def test_half_arithmetic_rounds_after_every_node(engine, name):
+def test_half_arithmetic_rounds_once_at_the_output(engine, name):
     g, dtype = Graph(opset=22), BY_NAME[name]
     x, w = (g.normal(5, 37).astype(dtype) for _ in range(2))
     g.output("y", "Sub", g.op("Mul", g.op("Add", g.input("x", x), w), "x"), w)
-    assert_identical(run_on(engine, g)["y"], (x + w) * x - w)
+    x, w = x.astype(np.float32), w.astype(np.float32)
+    assert_identical(run_on(engine, g)["y"], ((x + w) * x - w).astype(dtype))
 
 
 @every_engine

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from ir_text import assert_close, conv, normal, numpy_conv, optimized, tensor_ops, traced
+from oracles import run_onnxruntime
 
 import nnopt
 from nnopt.dialects import nn
@@ -36,6 +37,19 @@ def test_views_move_to_the_halves():
     module, rows = optimized(traced(gram, X), "half-products"), X.reshape(9, 10).astype(np.float64)
     assert reads_halves(module)
     assert_close(nnopt.compile(module, 0)(X), rows @ rows.T)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_many_weights_narrow_beside_a_float32_factor(exact, tmp_path):
+    x = 1e6 * normal(1, 12, 4, 4)
+    weights = normal(12, 12, 3, 3, dtype=np.float16 if exact else np.float32).astype(F32)
+    module = optimized(traced(lambda x: conv(x, weights, pad=1), x), "half-products")
+    stored, _ = tensor_ops(module)
+    assert (stored.type.dtype == np.float16) == exact and not reads_halves(module)
+    assert_close(nnopt.compile(module, 0)(x), numpy_conv(x, weights, pad=1))
+    nnopt.save(module, tmp_path / "m.onnx")
+    exported = run_onnxruntime(tmp_path / "m.onnx", {"x0": x})["y0"]
+    assert_close(exported, numpy_conv(x, weights, pad=1))
 
 
 def test_float32_inputs_stay():

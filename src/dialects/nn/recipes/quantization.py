@@ -21,6 +21,11 @@ def widen(x: Tensor) -> Tensor:
     return x.cast(widened(x.dtype))
 
 
+def widen_rounded(x: Tensor) -> Tensor:
+    """Widen the value that a narrow tensor would hold in memory, where it may have overflowed."""
+    return widen(widen(x).cast(x.dtype))
+
+
 def saturating_cast(x: Tensor, target: DType) -> Tensor:
     """A cast in which what is too large for an 8-bit float becomes its largest number."""
     if target not in _SATURATING:

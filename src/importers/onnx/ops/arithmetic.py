@@ -18,6 +18,7 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.recipes.arithmetic import floor_remainder, integer_power, sign, softplus
+from nnopt.dialects.nn.recipes.quantization import widen_rounded
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, Takes, converts
 from nnopt.importers.onnx.values import Value
@@ -157,8 +158,9 @@ def is_nan(x: Tensor) -> Tensor:
     return logical_not(equal(x, x))
 
 
-@converts("IsInf")
+@converts("IsInf", takes=Takes.NARROW)
 def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    x = widen_rounded(x)
     if x.dtype.kind != "f":
         raise ModelError("the input must be floats")
     if detect_negative and detect_positive:

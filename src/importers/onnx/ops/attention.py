@@ -95,7 +95,7 @@ def attention(
     if joined:
         y = y.move_axis(1, 2).reshape([batch, queries, heads * v.shape[3]])
     shown = (stages.scaled, stages.capped, stages.biased, stages.weights)[qk_matmul_output_mode]
-    return [y.cast(q.dtype), k, v, shown.reshape(scores).cast(q.dtype)]
+    return [y.declared_as(q.dtype), k, v, shown.reshape(scores).declared_as(q.dtype)]
 
 
 def _mask_as_bias(node: Node, mask: Tensor, scores: Shape, dtype: DType) -> Tensor:

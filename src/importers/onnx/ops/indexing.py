@@ -69,8 +69,8 @@ def _update(slices: Tensor, places: Tensor, updates: Tensor, reduction: str) -> 
         reduction = _COMBINERS_OF_BOOLEANS[reduction]
     wide, updates = (x.cast(widened(x.dtype)) for x in (slices, updates))
     if reduction == "mean":
-        return scatter_mean(wide, places, updates).cast(slices.dtype)
-    return scatter(wide, places, updates, reduction).cast(slices.dtype)
+        return scatter_mean(wide, places, updates).declared_as(slices.dtype)
+    return scatter(wide, places, updates, reduction).declared_as(slices.dtype)
 
 
 @converts("ScatterElements", "Scatter", takes=Takes.NARROW)

@@ -211,7 +211,7 @@ def matmul_to_float(
     sums = quantized.matmul_integer(a, b, a_zero_point, b_zero_point)
     unit = _per_column(a_scale, sums).cast(F32) * _per_column(b_scale, sums).cast(F32)
     y = quantization.dequantize(sums, unit, None)
-    return (y if bias is None else y + bias.cast(F32)).cast(a_scale.dtype)
+    return (y if bias is None else y + bias.cast(F32)).declared_as(a_scale.dtype)
 
 
 @converts("com.microsoft.DynamicQuantizeMatMul")
@@ -259,12 +259,12 @@ def matmul_n_bits(
         zeros = zero_points.cast(F32).reshape([N, blocks])
     bias = bias and bias.cast(F32)
     if groups is None:
-        return packed_matmul(x, codes, scales, zeros, bits, bias).cast(a.dtype)
+        return packed_matmul(x, codes, scales, zeros, bits, bias).declared_as(a.dtype)
     owners = groups.reshape([groups.size]).narrow(0, 0, K)
     steps = _unpacked(codes.reshape([N, blocks * block_size * bits // 8]), bits).narrow(1, 0, K)
     offsets = zeros if isinstance(zeros, int) else zeros.cast(F32).take(owners, 1)
     y = x @ ((steps.cast(F32) - offsets) * scales.take(owners, 1)).transpose([1, 0])
-    return (y if bias is None else y + bias).cast(a.dtype)
+    return (y if bias is None else y + bias).declared_as(a.dtype)
 
 
 @converts("com.microsoft.GatherBlockQuantized")
@@ -293,7 +293,8 @@ def gather_blocks(
     owners = iota(codes.shape[axis]) / block_size
     middle = constant(1 << bits - 1 if is_packed else 0, codes.dtype)
     offsets = middle if zeros is None else zeros.take(owners, axis)
-    return quantization.dequantize(codes, steps.take(owners, axis), offsets).cast(scales.dtype)
+    rows = quantization.dequantize(codes, steps.take(owners, axis), offsets)
+    return rows.declared_as(scales.dtype)
 
 
 def _bytes(packed: Tensor, bits: int) -> Tensor:

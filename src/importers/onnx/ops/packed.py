@@ -32,4 +32,4 @@ def dequantize_packed(
         raise ModelError(f"rows of {listed(shape)} are not whole blocks of {layout.elements}")
     count = math.prod(shape) // layout.elements
     rows = with_shape(x, [count * layout.bytes], "input").reshape([count, layout.bytes])
-    return layout.decode(Blocks(rows)).reshape(shape).cast(target)
+    return layout.decode(Blocks(rows)).reshape(shape).declared_as(target)

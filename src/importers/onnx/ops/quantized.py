@@ -91,7 +91,7 @@ def dequantize_linear(
         raise ModelError(f"the output cannot be {NAMES[target]}; set output_dtype to a float type")
     scale = _spread(scale, x, axis, block_size, "scale")
     zero_point = _zero_point(zero_point, x, axis, block_size)
-    return quantization.dequantize(x, scale, zero_point).cast(target)
+    return quantization.dequantize(x, scale, zero_point).declared_as(target)
 
 
 @converts("DynamicQuantizeLinear")

@@ -124,7 +124,7 @@ def dropout(
         dropped = constant(ratio, wide) if rate is None else rate.reshape(()).cast(wide)
         kept = uniform(_key(node, seed), x.shape, wide) >= dropped
         scale = where(kept, 1 / (1 - dropped), 0)
-        return [(x.cast(wide) * scale).cast(x.dtype), kept]
+        return [(x.cast(wide) * scale).declared_as(x.dtype), kept]
 
     if training_mode is None:
         return infer()

@@ -29,6 +29,7 @@ from nnopt.dialects.nn.recipes.arithmetic import (
     integer_power,
     sign,
 )
+from nnopt.dialects.nn.recipes.quantization import widen_rounded
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.registry import Node, Takes, converts
 
@@ -223,14 +224,14 @@ def is_nan(x: Tensor) -> Tensor:
     return ~equal(x, x)
 
 
-@converts("IsInf")
+@converts("IsInf", takes=Takes.NARROW)
 def is_infinite(x: Tensor) -> Tensor:
-    return equal(abs(x), math.inf)
+    return equal(abs(widen_rounded(x)), math.inf)
 
 
-@converts("IsFinite")
+@converts("IsFinite", takes=Takes.NARROW)
 def is_finite(x: Tensor) -> Tensor:
-    return abs(x) < math.inf
+    return abs(widen_rounded(x)) < math.inf
 
 
 @converts("LogicalNot", "Invert")
