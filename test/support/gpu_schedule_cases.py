@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from ir_text import on_machine
+from ir_text import assert_close, on_machine
 from onnx_graph import Graph, Tensors, i64
 
 import nnopt
@@ -31,7 +31,13 @@ class Case:
     steps: tuple[str, ...]
     """Text that the schedules must hold, which shows that the case takes the rule it is for."""
     tolerance: float
-    """As a share of the largest result."""
+
+    def assert_close(self, actual, expected):
+        """A tensor core rounds its factors, which shows most in the sums that cancel."""
+        terms = np.std(expected) if self.tolerance > 1e-5 else None
+        assert_close(actual, expected, self.tolerance, terms)
+
+    """As a share of each result."""
 
     def graph(self):
         """The model, and each set of inputs to run it on."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from tolerances import small_magnitude
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
@@ -91,11 +92,15 @@ def kernels(module):
     return [op for op in module.ops if isinstance(op, loop.KernelOp)]
 
 
-def assert_close(actual, expected, tolerance=1e-5):
-    """Equal shapes, and values within `tolerance` of the largest finite one that is expected."""
+def assert_close(actual, expected, tolerance=1e-5, terms=None):
+    """Equal shapes, and each value within `tolerance` of its own size.
+
+    A sum that cancels keeps the error of its `terms`, whose size is by default that of the smaller
+    results. A subnormal may be flushed to 0.
+    """
     assert actual.shape == np.shape(expected)
-    scale = np.abs(expected).max(initial=0, where=np.isfinite(expected))
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+    floor = tolerance * (small_magnitude(expected) if terms is None else terms)
+    np.testing.assert_allclose(actual, expected, tolerance, max(floor, 2.0**-125))
 
 
 def conv(x, w, b=None, pad=0, stride=1, dilation=1, groups=1):

@@ -6,7 +6,6 @@ Oclgrind must start the process that it watches, which is why there is a script.
 import sys
 from dataclasses import replace
 
-import numpy as np
 from gpu_schedule_cases import CASES
 from oracles import run_onnxruntime
 
@@ -35,8 +34,8 @@ def check(case, program):
     for feeds in runs:
         # A model keeps the buffers of its largest inputs, so each run gets a new one.
         got, want = program.load().run(feeds)["y"], run_onnxruntime(source, feeds)["y"]
-        tolerance = case.tolerance * np.abs(want).max(initial=0)
-        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance, strict=True)
+        assert got.dtype == want.dtype
+        case.assert_close(got, want)
 
 
 def without_barriers(program):

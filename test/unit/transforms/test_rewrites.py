@@ -240,7 +240,7 @@ class TestRecognize:
         else:
             curve = np.vectorize(math.erf)(x / math.sqrt(2))
         assert ops == ["mul", "gelu"]
-        assert_close(y, x * (1 + curve) / 2, 1e-6)
+        assert_close(y, x * (1 + curve) / 2, 1e-6, terms=1)
 
 
 FOLLOWERS = {

@@ -15,7 +15,7 @@ def test_values(rows):
     layer = traced(lambda x: build(nn.MatmulOp, x, constant(w), constant(b)), x)
     module = optimized(layer, "strassen")
     assert op_names(module).count("concat") == 2
-    assert_close(nnopt.compile(module)(x), x.astype(np.float64) @ w + b)
+    assert_close(nnopt.compile(module)(x), x.astype(np.float64) @ w + b, terms=514**0.5)
 
 
 def test_an_open_number_of_rows_stays():

@@ -24,7 +24,7 @@ def check(case, module, backwards=False):
     compiled = on_host(module, backwards=backwards)
     for feeds in inputs:
         expected = run_onnxruntime(model, feeds)["y"]
-        assert_close(compiled.run(feeds)["y"], expected, case.tolerance)
+        case.assert_close(compiled.run(feeds)["y"], expected)
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
