@@ -20,6 +20,7 @@ from nnopt.errors import (
     UnsupportedError,
     UsageError,
 )
+from nnopt.forks import delaying_forks
 
 if TYPE_CHECKING:
     from nnopt.api import build_c, compile, evaluate, load, load_compiled, optimize, save
@@ -85,6 +86,7 @@ _IMPORTED_AT = time.time_ns()
 """The compile cache must know whether the source has been edited since."""
 
 
+@delaying_forks()
 def __getattr__(name: str) -> Any:
     if name in ("backend", "extend", "testing"):
         return importlib.import_module(f"nnopt.{name}")

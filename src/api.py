@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnopt import compilation
+from nnopt.api_calls import api_call
 from nnopt.errors import UsageError
 from nnopt.options import Fixed, Options
 from nnopt.runtime.callable import Model
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from nnopt.c_library import CLibrary
 
 
+@api_call()
 def load(
     source: Source,
     *,
@@ -40,6 +42,7 @@ def load(
     return driver.load(source, Fixed.checked(shapes, dims, outputs, signature))
 
 
+@api_call()
 def save(module: ModuleOp, path: str | os.PathLike[str]) -> None:
     """Write a module as .mlir, with its weights in a file beside it, or as .onnx."""
     from nnopt import driver
@@ -47,6 +50,7 @@ def save(module: ModuleOp, path: str | os.PathLike[str]) -> None:
     driver.save(module, Path(path))
 
 
+@api_call()
 def optimize(
     module: ModuleOp, passes: str | Sequence[object], *, target: str = "cpu", summary: bool = False
 ) -> list[dict[str, Any]] | None:
@@ -62,6 +66,7 @@ def optimize(
     return log.records if summary else None
 
 
+@api_call()
 def evaluate(
     module: Source, inputs: Mapping[str, object], *, signature: str | None = None
 ) -> dict[str, Any]:
@@ -71,6 +76,7 @@ def evaluate(
     return driver.reference_model(module, Fixed.checked(signature=signature)).run(inputs)
 
 
+@api_call()
 def compile(
     source: Source,
     opt_level: int = 3,
@@ -110,16 +116,21 @@ def compile(
     return compilation.compile_model(source, replace(options, timed=bool(profile)))
 
 
-def load_compiled(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+@api_call()
+def load_compiled(
+    path: str | os.PathLike[str], *, threads: int | None = None, mmap: bool = False
+) -> Model:
     """Load an `.nnx` file. It is executable code, so trust it as you would a shared library.
 
     `threads` defaults to the number that it was built for, or to the usable cores if fewer.
+    With `mmap`, processes share one copy of the weights, but the file must not be written to.
     """
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"load_compiled takes a path, not {type(path).__name__}")
-    return compilation.load_compiled(path, threads)
+    return compilation.load_compiled(path, threads, mmap)
 
 
+@api_call()
 def build_c(
     source: Source,
     folder: str | os.PathLike[str],

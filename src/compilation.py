@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnopt.abi import TensorSpec
+from nnopt.api_calls import api_call
 from nnopt.artifacts.artifact import Artifact, read_artifact, read_build
 from nnopt.artifacts.processor import Processor
 from nnopt.artifacts.provenance import Provenance
-from nnopt.errors import ModelError, UnsupportedError, UsageError
+from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.sniff import Format, format_of, is_artifact
 from nnopt.options import Options, choose_target
+from nnopt.overwriting import sparing
 from nnopt.runtime.callable import Model, Origin
 from nnopt.runtime.overridable import OverridableModel
 from nnopt.runtime.trimming import trim_heap, unmap_llvm_pages
@@ -28,6 +30,7 @@ from nnopt.targets.cpu import host, usable_cores
 
 if TYPE_CHECKING:
     from nnopt.cache.entries import ModelCache
+    from nnopt.cache.model_copy import Bundle
     from nnopt.cache.model_files import WatchedFile
 
 ChooseSizes = Callable[[Sequence[TensorSpec]], Mapping[str, int]]
@@ -92,23 +95,24 @@ def build_artifact(source: Source, options: Options) -> Artifact:
     return _Built.of(made, source, options, cache).signed()
 
 
-def load_compiled(source: Source, threads: int | None = None) -> Model:
+def load_compiled(source: Source, threads: int | None = None, mapped: bool = False) -> Model:
     if not is_artifact(source):
         format_of(source)  # It may know better what is wrong.
         raise ModelError(f"{path_of(source)} is not a compiled model; `nnopt build` makes one")
-    if processor := read_build(source).processor:
+    artifact = read_artifact(source, mapped)
+    if processor := artifact.build.processor:
         processor.check_runs_here(str(path_of(source)))
-    artifact = read_artifact(source)
     wanted = min(artifact.build.threads, usable_cores()) if threads is None else threads
     count = choose_target("cpu", wanted).threads
     if processor and count > artifact.build.threads == 1:
         warnings.warn(
             f"{path_of(source)} was built for one thread, and runs on one; "
             f"build it with --threads {count}",
-            stacklevel=3,
+            stacklevel=4,
         )
         count = 1
-    return _Built(artifact.with_threads(count)).load()
+    path = path_of(source)
+    return _Built(artifact.with_threads(count), stored_at=path and path.absolute()).load()
 
 
 def _compile(
@@ -128,6 +132,12 @@ class _Built(Origin):
     artifact: Artifact
     file: WatchedFile | None = None
     """The source. Most models are never saved, so its hash is left until one is."""
+    stored_at: Path | None = None
+    """The `.nnx` file, if it was loaded from one."""
+
+    @property
+    def source_path(self) -> Path | None:
+        return self.file.path if self.file else self.stored_at
 
     @staticmethod
     def of(artifact: Artifact, source: Source, options: Options, cache: ModelCache) -> _Built:
@@ -156,7 +166,8 @@ class _Built(Origin):
         return model
 
     def save(self, path: Path) -> None:
-        self.signed().save(path)
+        with sparing(self.file.path if self.file else None):  # An .nnx may be saved over itself.
+            self.signed().save(path)
 
     def reduce(self) -> tuple[Any, ...]:
         return unpickle_artifact, (self.signed().serialized().data, Processor.of(host()))
@@ -168,6 +179,7 @@ class _Built(Origin):
         return compile_model(self.artifact.serialized(), options)
 
 
+@api_call()
 def unpickle_artifact(data: bytes, sender: Processor) -> Model:
     """Pickles name this function. Code for `cpu` is made again on a new kind of processor."""
     source = Serialized(data)
@@ -184,16 +196,23 @@ def unpickle_artifact(data: bytes, sender: Processor) -> Model:
 class _Recipe(Origin):
     """Of a model that may have to be imported again, for a case that it has not met."""
 
-    source: Callable[[], Source]
+    source: Callable[[], Source | Bundle]
     options: Options
     cache: ModelCache
     usual: _Built | None
     why_cases: str | None = None
 
+    @property
+    def source_path(self) -> Path | None:
+        return self.cache.files.main.path if self.cache.files else None
+
+    @api_call()
     def general_model(self) -> Model:
         from nnopt import driver
+        from nnopt.cache.model_copy import unpacked
 
-        return driver.variant_model(self.source(), self.options, self.cache)
+        with unpacked(self.source()) as source:
+            return driver.variant_model(source, self.options, self.cache)
 
     def save(self, path: Path) -> None:
         if self.usual is None:
@@ -201,52 +220,51 @@ class _Recipe(Origin):
         self.usual.save(path)
 
     def reduce(self) -> tuple[Any, ...]:
-        source, files, content = self.source(), self.cache.files, None
-        if files and (files.companions or not isinstance(source, Serialized)):
-            try:
-                source, content = files.main.path, files.content(with_companions=True)
-            except OSError as error:
-                raise UsageError(f"cannot pickle the model: {error}") from error
-        companions = list(files.companions) if files else []
-        return unpickle_source, (source, self.options, companions, content)
+        return unpickle_source, (self.source(), self.options)
 
     def with_timers(self) -> Model | None:
+        from nnopt.cache.model_copy import unpacked
+
         if self.options.timed:
             return None
-        source = self.cache.files.main.path if self.cache.files else self.source()
-        return compile_model(source, replace(self.options, timed=True))
+        with unpacked(self.source()) as source:
+            return compile_model(source, replace(self.options, timed=True))
 
 
-def unpickle_source(source: Source, options: Options, beside: list[str], content: object) -> Model:
-    """Pickles name this function. With `content`, the source is a path that must still hold it."""
+@api_call()
+def unpickle_source(
+    held: Source | Bundle, options: Options, beside: Sequence[str] = (), content: object = None
+) -> Model:
+    """Pickles name this function. Some give a path, and the `content` that it must still hold."""
+    from nnopt.cache.model_copy import unpacked
+
     target = choose_target(options.target.name, min(options.threads, usable_cores()))
     options = replace(options, target=target)
-    cache = _cache_for(source, options)
-    if content is not None:
-        for name in beside:
-            cache.watch(name)
-        try:
-            same = cache.files is not None and cache.files.content(with_companions=True) == content
-        except OSError:
-            same = False
-        if not same:
+    with unpacked(held) as source:
+        cache = _cache_for(source, options)
+        if content is not None and not _still_holds(cache, beside, content):
             raise ModelError(f"the pickled model needs {source}, which is missing or has changed")
-    return compile_model(source, options, cache=cache)
+        return compile_model(source, options, cache=cache)
 
 
-def _hold(source: Source, cache: ModelCache) -> Callable[[], Source]:
-    """A way to import the model again later, whatever becomes of the source in the meantime."""
-    found = format_of(source)
-    if found not in (Format.ONNX, Format.GRAPH_DEF, Format.TFLITE):
-        return lambda: source
-    if cache.files is None:
-        kept = copy.deepcopy(source)
-        return lambda: kept
+def _still_holds(cache: ModelCache, beside: Sequence[str], content: object) -> bool:
+    for name in beside:
+        cache.watch(name)
     try:
-        read = cache.files.main.hold()
-    except OSError as error:
-        raise ModelError(f"cannot read {source}: {error.strerror}") from error
-    return lambda: Serialized(read(), found == Format.GRAPH_DEF)
+        return cache.files is not None and cache.files.content(with_companions=True) == content
+    except OSError:
+        return False
+
+
+def _hold(source: Source, cache: ModelCache) -> Callable[[], Source | Bundle]:
+    """A way to import the model again later, whatever becomes of the source in the meantime."""
+    from nnopt.cache.model_copy import keep_copy
+
+    if cache.files is not None:
+        return keep_copy(cache.files)
+    is_message = format_of(source) in (Format.ONNX, Format.GRAPH_DEF)
+    kept = copy.deepcopy(source) if is_message else source
+    return lambda: kept
 
 
 def _no_single_program(why: str | None) -> UnsupportedError:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -133,7 +135,7 @@ def variant_model(source: Source, options: Options, cache: ModelCache) -> Model:
     """A model that compiles nothing until it sees a case."""
     family = read(source, options.fixed, cache.watch)
     assert not isinstance(family, ModuleOp)
-    family = family.read_from(cache.files.main.path if cache.files else None)
+    family = family.apart_from(source)
     return VariantModel(family, partial(_build_variant, options, cache), options.threads, None)
 
 
@@ -229,10 +231,23 @@ def collector_paused() -> Iterator[bool]:
 
     They stay in the young generations, which can be collected without a look at the caller's.
     """
-    was_running = gc.isenabled()
+    if was_running := gc.isenabled():
+        _pausing_threads.add(threading.get_ident())
     gc.disable()
     try:
         yield was_running
     finally:
         if was_running:
             gc.enable()
+            _pausing_threads.discard(threading.get_ident())
+
+
+def _resume_collector() -> None:
+    """A thread that paused it does not exist in a forked child."""
+    if _pausing_threads - {threading.get_ident()}:
+        _pausing_threads.clear()
+        gc.enable()
+
+
+_pausing_threads: set[int] = set()
+os.register_at_fork(after_in_child=_resume_collector)

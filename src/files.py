@@ -1,15 +1,18 @@
-"""Writing files so that they appear whole or not at all, and finding those beside a model."""
+"""Writing files so that they appear whole or not at all."""
 
 from __future__ import annotations
 
 import os
+import re
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext, suppress
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from nnopt.errors import OutputError
+from nnopt.overwriting import check_replaceable
 
 Writer = Callable[[Path], object]
 
@@ -24,18 +27,31 @@ def unwatched(name: str | None) -> None:
     """The `Watch` of a reader that keeps no track."""
 
 
-def lies_beside(path: Path, model: Path) -> bool:
-    # A download cache may hold the model and its weights as links into one other folder.
-    homes = (model.parent.resolve(), model.resolve().parent)
-    target = Path(os.path.realpath(path))  # `resolve` may raise on a loop of links.
-    return any(target.is_relative_to(home) for home in homes)
+@contextmanager
+def utf8_folder(folder: Path) -> Iterator[str]:
+    """An absolute name for a library that takes only UTF-8, through a temporary link if need be."""
+    name = str(folder.resolve())
+    if name == as_utf8(name):
+        yield name
+        return
+    with tempfile.TemporaryDirectory(prefix="nnopt-") as parent:
+        os.symlink(name, link := os.path.join(parent, "model"))
+        yield link
 
 
-def write_whole(writers: Mapping[Path, Writer]) -> None:
+def as_utf8(name: str) -> str:
+    """A file's name with an underscore for each byte that is not UTF-8."""
+    return re.sub("[\ud800-\udfff]", "_", name)
+
+
+def write_whole(writers: Mapping[Path, Writer], replaceable: Collection[Path] = ()) -> None:
     """Have each writer fill a draft, then move the drafts into place in order.
 
-    If anything fails, every destination keeps what it held before.
+    If anything fails, every destination keeps what it held before. A file that something needs is
+    refused, unless the caller has found it `replaceable`.
     """
+    for path in writers.keys() - set(replaceable):
+        check_replaceable(path)
     current = next(iter(writers))
     try:
         with ExitStack() as cleanup, ExitStack() as undo:
@@ -47,7 +63,7 @@ def write_whole(writers: Mapping[Path, Writer]) -> None:
                     write(current)  # A pipe or a device must not be replaced by a file.
                     continue
                 target = current.resolve()
-                drafts[target] = _sibling(target, cleanup)
+                drafts[target] = draft_beside(target, cleanup)
                 drafts[target].touch()
                 mode = (target if target.exists() else drafts[target]).stat().st_mode
                 write(drafts[target])
@@ -98,7 +114,8 @@ def stream_whole(path: Path, fill: Callable[[BinaryIO], object]) -> None:
         raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def _sibling(path: Path, cleanup: ExitStack) -> Path:
+def draft_beside(path: Path, cleanup: ExitStack) -> Path:
+    """An unused name in the same folder. `cleanup` removes what is left under it."""
     sibling = path.with_name(f".nnopt-{os.urandom(6).hex()}.tmp")
     cleanup.callback(sibling.unlink, missing_ok=True)
     return sibling
@@ -108,7 +125,7 @@ def _prepare_undo(path: Path, cleanup: ExitStack, undo: ExitStack) -> None:
     if not path.exists():
         undo.callback(path.unlink, missing_ok=True)
         return
-    backup = _sibling(path, cleanup)
+    backup = draft_beside(path, cleanup)
     try:
         os.link(path, backup)
     except OSError:  # Some file systems have no hard links.

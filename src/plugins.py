@@ -18,6 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from nnopt.api_calls import api_call
 from nnopt.errors import Error, UsageError
 
 ENTRY_POINTS = "nnopt.plugins"
@@ -37,6 +38,7 @@ class Insertion:
 class Registry:
     modules: list[ModuleType] = field(default_factory=list)
     digests: list[str] = field(default_factory=list)
+    files: set[str] = field(default_factory=set)
     passes: dict[str, type[Any]] = field(default_factory=dict)
     insertions: dict[str, Insertion] = field(default_factory=dict)
     ops: dict[str, type[Any]] = field(default_factory=dict)
@@ -70,6 +72,12 @@ def fingerprint() -> tuple[str, ...] | None:
     return None if registry().untracked else tuple(_registry.digests)
 
 
+def loaded_files() -> list[str]:
+    """The source files of the plugins that have been loaded."""
+    return sorted(_registry.files)
+
+
+@api_call()
 def load_plugin(path: str | os.PathLike[str]) -> ModuleType:
     """Run a Python file, and register the passes and ops that it defines for this process."""
     file = Path(path).absolute()
@@ -128,6 +136,7 @@ def _load(label: str, run: Callable[[], ModuleType], identity: str) -> ModuleTyp
     imported = [x for name, x in list(sys.modules.items()) if name not in known]
     digest = hashlib.sha256(identity.encode())
     for file in sorted(_own_files(module, imported)):
+        _registry.files.add(file)
         with contextlib.suppress(OSError):
             digest.update(hashlib.sha256(Path(file).read_bytes()).digest())
     _registry.modules.append(module)

@@ -19,9 +19,9 @@ from nnopt.dialects.stages import Stage
 from nnopt.errors import ModelError, UsageError
 from nnopt.files import Watch, unwatched
 from nnopt.importers.cases import Family
-from nnopt.importers.sniff import Format, format_of, text_encoding
+from nnopt.importers.sniff import Format, format_of
 from nnopt.options import Fixed
-from nnopt.sources import Serialized, Source, is_proto, path_of
+from nnopt.sources import Serialized, Source, is_proto, path_of, text_encoding
 from nnopt.transforms.integer.layers import form_integer_layers
 from nnopt.transforms.keep_float32 import keep_float32
 

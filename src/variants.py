@@ -18,9 +18,11 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import TensorSpec
+from nnopt.api_calls import api_call
 from nnopt.dialects import index, nn
 from nnopt.dialects.nn.signature import Specialization, describe_tensor
 from nnopt.errors import InputError, UndeterminedError, UnsupportedError
+from nnopt.forks import allowing_forks
 from nnopt.importers.cases import Declared, Family, Form, Givens, Imported, item_name
 from nnopt.importers.knowledge import MAX_STRUCTURAL_INPUT
 from nnopt.names import Outputs, respelled
@@ -105,7 +107,7 @@ class VariantModel(Model):
         values = self._convert(inputs)
         variant = self._variants.get(_key(self._givens(values)))
         if variant is None:
-            with _compiling.lock:
+            with allowing_forks(), _compiling.lock, api_call():  # Its holder may wait for a fork.
                 variant = self._compile(values)
         variant.last_use = next(self._clock)
         self.kernels, self.manifest = variant.program.kernels, variant.program.manifest

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -131,27 +132,31 @@ class Artifact:
         return Serialized(file.getvalue())
 
 
-def read_artifact(source: Source) -> Artifact:
-    """From a file, whose weights are mapped, or from the bytes of one."""
-    try:
-        return Artifact.read(_container(source))
-    except ModelError as error:
-        raise ModelError(f"{path_of(source) or 'the pickled model'}: {error}") from None
+def read_artifact(source: Source, mapped: bool = False) -> Artifact:
+    """From a file or the bytes of one. Unless it is `mapped`, the file is not needed again."""
+    with _opened(source, mapped) as container:
+        return Artifact.read(container)
 
 
 def read_build(source: Source) -> Build:
+    with _opened(source, mapped=False) as container:
+        return _read_build(container)
+
+
+@contextmanager
+def _opened(source: Source, mapped: bool) -> Iterator[Container]:
+    path, threads = path_of(source), usable_cores()
     try:
-        return _read_build(_container(source))
+        if isinstance(source, Serialized):
+            yield HeldContainer(memoryview(source.data), threads)
+            return
+        assert path is not None
+        with path.open("rb") as file:
+            yield HeldContainer(map_file(file), threads) if mapped else Container(file, threads)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except ModelError as error:
-        raise ModelError(f"{path_of(source) or 'the pickled model'}: {error}") from None
-
-
-def _container(source: Source) -> Container:
-    if isinstance(source, Serialized):
-        return HeldContainer(memoryview(source.data), usable_cores())
-    path = path_of(source)
-    assert path is not None
-    return HeldContainer(map_file(path), usable_cores())
+        raise ModelError(f"{path or 'the pickled model'}: {error}") from None
 
 
 def _read_build(container: Container) -> Build:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-import weakref
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from nnopt.errors import ModelError
-from nnopt.files import lies_beside
+from nnopt.companions import lies_beside
 from nnopt.pieces import map_pieces
 
 _READ_BYTES = 1 << 16
@@ -65,20 +63,6 @@ class WatchedFile:
     def check_unchanged(self) -> None:
         if _stamp(self.path.stat()) != _stamp(self._status):
             raise OSError(f"{self.path} has changed")
-
-    def hold(self) -> Callable[[], bytes]:
-        """A way to read the same bytes later, even if the file is deleted, that takes no memory."""
-        digest, file = self.digest, self.path.open("rb")
-
-        def read() -> bytes:
-            size, descriptor = self._status.st_size, file.fileno()
-            data = b"".join(map_pieces(lambda a, b: os.pread(descriptor, b - a, a), size, 1))
-            if digest_of(data, self._threads) != digest:
-                raise ModelError(f"{self.path} has changed since it was compiled; compile it again")
-            return data
-
-        weakref.finalize(read, file.close)
-        return read
 
 
 class ModelFiles:

@@ -7,8 +7,6 @@ import importlib
 import os
 from collections.abc import Sequence
 
-from nnopt.errors import UsageError
-
 COMMANDS = {
     "run": "compile a model and run it once",
     "bench": "compile a model and time it",
@@ -35,18 +33,6 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     if extra and not extra[0].startswith("-") and not os.path.exists(arguments.model):
         parser.error(f"unknown command '{arguments.model}'; the commands are {', '.join(COMMANDS)}")
     return parser.parse_args(argv)
-
-
-def refuse_overwriting_the_model(arguments: argparse.Namespace) -> None:
-    """Only IR may be rewritten in place. Any other source would be lost."""
-    model = getattr(arguments, "model", "")
-    for option in ("output", "html", "trace"):
-        output = getattr(arguments, option, None)
-        if not (output and os.path.isfile(output) and os.path.isfile(model)):
-            continue
-        is_ir = hasattr(arguments, "emit") and output.suffix == ".mlir"
-        if os.path.samefile(output, model) and not is_ir:
-            raise UsageError(f"{output} is the model itself; write the result to another file")
 
 
 class _Version(argparse.Action):

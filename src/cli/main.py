@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import gc
+import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from nnopt.cli.arguments import parse_arguments, refuse_overwriting_the_model
+from nnopt.cli.arguments import parse_arguments
+from nnopt.cli.protection import protecting_inputs
 from nnopt.cli.watching import watching
 from nnopt.errors import Error, UsageError
 from nnopt.plugins import load_plugin
@@ -26,13 +28,14 @@ def command() -> NoReturn:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     status = 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not be valid text.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            refuse_overwriting_the_model(arguments)
             for path in getattr(arguments, "plugin", ()):
                 load_plugin(path)
-            with watching(arguments):
+            with protecting_inputs(arguments), watching(arguments):
                 status = arguments.main(arguments) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

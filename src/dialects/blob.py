@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from abc import ABC
 from dataclasses import dataclass
@@ -45,6 +46,16 @@ class Blob:
                 "write it with -o FILE.mlir, which stores them beside it"
             )
         return self.contents
+
+
+def read_block(file: io.BufferedIOBase, offset: int, size: int) -> Array:
+    """Bytes of a file as a read-only array, which is short if the file ends sooner."""
+    block = np.empty(max(min(size, file.seek(0, io.SEEK_END) - offset), 0), np.uint8)
+    if block.size:
+        file.seek(offset)
+        block = block[: file.readinto(block.data)]
+    block.flags.writeable = False
+    return block
 
 
 @irdl_attr_definition

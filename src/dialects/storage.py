@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import io
 import json
-import math
 import re
 import zlib
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +32,12 @@ from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind
 
 from nnopt import plugins
 from nnopt.dialects import dtypes
-from nnopt.dialects.blob import Blob, BlobAttr
+from nnopt.dialects.blob import Blob, BlobAttr, read_block
 from nnopt.dialects.dtypes import Array, DType
 from nnopt.dialects.stages import Stage, new_context
-from nnopt.errors import ModelError, OutputError
-from nnopt.files import Watch, Writer, unwatched, write_whole
+from nnopt.errors import ModelError
+from nnopt.files import Watch, unwatched
+from nnopt.weight_files import WeightsFormat, write_with_weights
 
 FORMAT_VERSION = 1
 
@@ -62,15 +63,16 @@ def save(module: ModuleOp, path: Path) -> None:
         blob.name: np.asarray(blob.array, order="C").view(_stored_as(blob))
         for blob in _name_blobs(module)
     }
-    writers: dict[Path, Writer] = {}
-    header: dict[str, Attribute] = {}
-    if arrays and (path.is_file() or not path.exists()):
-        weights = _weights_path(path)
-        header = {_WEIGHTS: StringAttr(weights.name), _CHECKSUM: StringAttr(_checksum(arrays))}
-        writers[weights] = lambda draft: _save_weights(arrays, draft)
-    text = to_text(module, header)
-    writers[path] = lambda draft: draft.write_text(text, encoding="utf-8")
-    write_whole(writers)
+
+    def write_text(draft: Path, weights: str | None) -> None:
+        named = {_WEIGHTS: weights, _CHECKSUM: _checksum(arrays)} if weights else {}
+        header = {key: StringAttr(text) for key, text in named.items()}
+        draft.write_text(to_text(module, header), encoding="utf-8")
+
+    has_weights = arrays and (path.is_file() or not path.exists())
+    write_weights = partial(_save_weights, arrays) if has_weights else None
+    form = WeightsFormat(".safetensors", _is_ours, short_for=".mlir")
+    write_with_weights(path, form, write_weights, write_text)
 
 
 def parse(text: str, name: str, folder: Path, watch: Watch = unwatched) -> ModuleOp:
@@ -186,16 +188,8 @@ def _name_blobs(module: ModuleOp) -> list[Blob]:
     return blobs
 
 
-def _weights_path(path: Path) -> Path:
-    """Never a file that nnopt did not write: `model.safetensors` is often a checkpoint."""
-    short = [path.with_suffix(".safetensors")] if path.suffix == ".mlir" else []
-    for candidate in (*short, Path(f"{path}.safetensors")):
-        if candidate != path and (not candidate.exists() or _is_ours(candidate)):
-            return candidate
-    raise OutputError(f"cannot write the weights: {candidate} exists and nnopt did not write it")
-
-
-def _is_ours(path: Path) -> bool:
+def _is_ours(model: Path, path: Path) -> bool:
+    """`model.safetensors` is often a checkpoint, which nnopt did not write."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             return _OURS in (file.metadata() or {})
@@ -220,7 +214,7 @@ def _checksum(arrays: Mapping[str, Array]) -> str:
 def _attach(module: ModuleOp, path: Path, checksum: Attribute | None, name: str) -> None:
     if not path.is_file():
         raise ModelError(f"{name} keeps its weights in {path}, which is missing; copy both files")
-    arrays = _map_weights(path)
+    arrays = _read_weights(path)
     if isinstance(checksum, StringAttr) and checksum.data != _checksum(arrays):
         raise ModelError(f"{path} is damaged, or was not written together with {name}")
     for blob in stored_blobs(module):
@@ -230,14 +224,11 @@ def _attach(module: ModuleOp, path: Path, checksum: Attribute | None, name: str)
         blob.contents = array.view(blob.dtype)
 
 
-def _map_weights(path: Path) -> dict[str, Array]:
-    """The library checks the file but would copy the arrays, so they are mapped here."""
-    try:
-        with safetensors.safe_open(path, "numpy"):
-            data = np.memmap(path, np.uint8, "r")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ModelError(f"{path} is damaged: {error}") from error
-    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+def _read_weights(path: Path) -> dict[str, Array]:
+    """Into memory, so that the module outlasts the file.
+
+    The library checks the file. It reads through a mapping, where a file that shrinks is a crash.
+    """
     known = {
         "BOOL"
         if dtype.kind == "b"
@@ -245,9 +236,14 @@ def _map_weights(path: Path) -> dict[str, Array]:
         for dtype in dtypes.NAMES.keys() - dtypes.WIDER.keys()
     }
     arrays = {}
-    for name, entry in json.loads(data[8:start].tobytes()).items():
-        if name != "__metadata__" and entry["dtype"] in known:
-            count, offset = math.prod(entry["shape"]), start + entry["data_offsets"][0]
-            flat = np.frombuffer(data, known[entry["dtype"]], count, offset)
-            arrays[name] = flat.reshape(entry["shape"])
+    try:
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            for name, entry in json.loads(file.read(length)).items():
+                if name != "__metadata__" and entry["dtype"] in known:
+                    first, last = entry["data_offsets"]
+                    data = read_block(file, 8 + length + first, last - first)
+                    arrays[name] = data.view(known[entry["dtype"]]).reshape(entry["shape"])
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise ModelError(f"{path} is damaged: {error}") from error
     return arrays

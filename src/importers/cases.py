@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, TypeAlias
 
 from xdsl.dialects.builtin import ModuleOp
@@ -78,11 +77,7 @@ class Family(ABC):
 
     @abstractmethod
     def apart_from(self, source: object) -> Family:
-        """The same family, sharing nothing with an object that the caller may change."""
-
-    def read_from(self, path: Path | None) -> Family:
-        """The same family, for a model that was given as the bytes of this file."""
-        return self
+        """The same family, sharing nothing with an object or a file that the caller may change."""
 
     def with_stated_sizes(self) -> Family:
         """The same family, with its open sizes fixed if the model suggests values for them."""

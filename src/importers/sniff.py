@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nnopt import sources
 from nnopt.errors import Error, ModelError, UsageError
+from nnopt.sources import text_encoding
 
 
 class Format(Enum):
@@ -127,11 +128,6 @@ def sniff(path: Path) -> Format:
     if opening.startswith(_MLIR_OPENINGS) and suffix != ".pbtxt":  # Both have lines with a '#'.
         return Format.MLIR
     return _SUFFIXES.get(suffix, Format.ONNX)
-
-
-def text_encoding(data: bytes) -> str:
-    """Windows PowerShell writes UTF-16 when it sends output to a file."""
-    return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def _head_of(path: Path) -> bytes:

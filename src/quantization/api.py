@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from nnopt.api_calls import api_call
 from nnopt.dialects.quantization_report import Report
 from nnopt.options import Fixed
 from nnopt.progress import Progress, progress_display
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
 
+@api_call()
 def quantize(
     module: Source,
     samples: Samples,
@@ -68,6 +70,7 @@ def quantize(
         return quantizer.quantize(copy, samples, settings, progress or display).module
 
 
+@api_call()
 def quantization_report(module: Source) -> Report | None:
     """The report on a quantized model, also one from another tool. None for a float model."""
     from nnopt import driver

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import zipfile
@@ -17,6 +18,7 @@ from numpy.lib import format as npy
 
 from nnopt.abi import TensorSpec
 from nnopt.errors import InputError, UsageError
+from nnopt.forks import allowing_forks
 from nnopt.names import respelled
 from nnopt.runtime.inputs import Array, bind_inputs, checked_names, convert, is_float
 
@@ -107,10 +109,22 @@ def _unchecked(samples: Samples, specs: Sequence[TensorSpec]) -> Iterator[tuple[
         rows = {spec.name: _Rows.held(convert(spec, given[spec.name])) for spec in specs}
         yield from _placed(_pieces(rows, specs), None)
     elif isinstance(samples, Iterable):
-        yield from ((_Place(number, 1, None), x) for number, x in enumerate(samples, start=1))
+        numbered = enumerate(_allowing_forks(samples), start=1)
+        yield from ((_Place(number, 1, None), x) for number, x in numbered)
     else:
         kind = type(samples).__name__
         raise UsageError(f"samples are an iterable of input dicts, or a path, not {kind}")
+
+
+def _allowing_forks(samples: Iterable[Any]) -> Iterator[Any]:
+    """The next sample may come from a worker that another thread has yet to start."""
+    iterator = iter(samples)
+    while True:
+        with allowing_forks():
+            taken = list(itertools.islice(iterator, 1))
+        if not taken:
+            return
+        yield taken.pop()
 
 
 def _placed(pieces: Iterable[_Piece], file: Path | None) -> Iterator[tuple[_Place, Any]]:

@@ -10,16 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from nnopt.abi import Manifest
+from nnopt.api_calls import api_call
 from nnopt.artifacts.artifact import read_build
 from nnopt.errors import InputError, UnsupportedError
 from nnopt.importers.sniff import is_artifact
 from nnopt.names import spelled
+from nnopt.overwriting import sparing
 from nnopt.reports.description import Plain, describe
 from nnopt.reports.page import write_page
-from nnopt.reports.subjects import Subject, manifest_of, options_of, title_of
+from nnopt.reports.subjects import Subject, file_of, manifest_of, options_of, title_of
 from nnopt.runtime.callable import Model
 
 
+@api_call()
 def inspect(
     model: Subject,
     *,
@@ -33,7 +36,8 @@ def inspect(
     With `node`, the result is about that one source node. `html` names a page to write.
     """
     manifest = manifest_of(model, options_of(model, options), listings=html is not None)
-    report = report_on(manifest, title_of(model), node, None if html is None else Path(html))
+    with sparing(file_of(model)):
+        report = report_on(manifest, title_of(model), node, None if html is None else Path(html))
     return report if options else with_build(report, model)
 
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nnopt.errors import ModelError, UsageError
+from nnopt.files import as_utf8, utf8_folder
 from nnopt.runtime.inputs import Array
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+_PROVIDERS = ["CPUExecutionProvider"]
 
 
 def onnxruntime_runner(
@@ -30,7 +34,10 @@ def onnxruntime_runner(
     for name, size in sizes.items():
         options.add_free_dimension_override_by_name(name, size)
     try:
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        if path == as_utf8(path):
+            session = onnxruntime.InferenceSession(path, options, _PROVIDERS)
+        else:
+            session = _session_of(Path(path).read_bytes(), Path(path).parent, options)
         session.run(outputs, inputs)
     except Exception as error:  # Its exceptions share no narrower base.
         raise ModelError(f"onnxruntime cannot run {path}: {error}") from error
@@ -60,18 +67,22 @@ def onnxruntime_results(
     # Its rewrites change results: for one, products of bytes may saturate.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.x64quantprecision", "1")
-    if folder is not None:
-        key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, str(folder.resolve()))
     more = type(model)()
     for name in set(outputs) - {output.name for output in model.graph.output}:
         more.graph.output.add(name=name)
     try:
         data = model.SerializeToString() + more.SerializeToString()  # Joined messages merge.
-        session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
-        return list(session.run(outputs, dict(inputs)))
+        return list(_session_of(data, folder, options).run(outputs, dict(inputs)))
     except Exception as error:  # Its exceptions share no narrower base.
         raise ModelError(f"onnxruntime cannot run the model: {error}") from error
+
+
+def _session_of(model: bytes, folder: Path | None, options: Any) -> Any:
+    with ExitStack() as stack:
+        if folder is not None:
+            key = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(key, stack.enter_context(utf8_folder(folder)))
+        return _library().InferenceSession(model, options, _PROVIDERS)
 
 
 def _library() -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from nnopt.abi import Manifest
@@ -22,6 +23,13 @@ Subject: TypeAlias = "Source | Model"
 def title_of(subject: Subject) -> str:
     path = None if isinstance(subject, Model) else path_of(subject)
     return "model" if path is None else path.absolute().name
+
+
+def file_of(subject: Subject) -> Path | None:
+    """The file that it is, or that it was compiled from."""
+    if isinstance(subject, Model):
+        return subject.origin.source_path if subject.origin else None
+    return path_of(subject)
 
 
 def options_of(subject: Subject, given: Mapping[str, Any]) -> Options | None:

@@ -9,12 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from nnopt.abi import KernelCall, Manifest, TensorSpec
+from nnopt.api_calls import api_call
 from nnopt.errors import InputError, UsageError
 from nnopt.runtime.measurement import Measurement
 
 
 class Origin(ABC):
     """What a model was made from. The runtime cannot compile, so its maker supplies this."""
+
+    @property
+    @abstractmethod
+    def source_path(self) -> Path | None: ...
 
     @abstractmethod
     def save(self, path: Path) -> None: ...
@@ -49,16 +54,19 @@ class Model(ABC):
         """Run once, and measure each kernel. The model must be one that has timers."""
         raise UsageError("this model has no kernels to measure")
 
+    @api_call()
     def with_timers(self) -> Model:
         """This model if it can `measure`, or else its like, compiled now."""
         return (self.origin and self.origin.with_timers()) or self
 
+    @api_call()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.nnx` file, which `nnopt.load_compiled` runs without the compiler."""
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"save takes a path, not {type(path).__name__}")
         self._known_origin().save(Path(path))
 
+    @api_call()
     def __reduce__(self) -> tuple[Any, ...]:
         return self._known_origin().reduce()
 

@@ -17,7 +17,6 @@ import struct
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -142,10 +141,9 @@ class HeldContainer(Container):
         return bytes(self._data[offset : offset + size])
 
 
-def map_file(path: Path) -> memoryview:
+def map_file(file: BinaryIO) -> memoryview:
     try:
-        with path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot map the file: {error}") from error
     if hasattr(mmap, "MADV_HUGEPAGE"):

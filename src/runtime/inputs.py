@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from nnopt.abi import TensorSpec
-from nnopt.errors import InputError
+from nnopt.errors import InputError, OutOfMemoryError
 from nnopt.names import respelled
 
 Array = npt.NDArray[Any]
@@ -54,6 +54,13 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def convert(spec: TensorSpec, value: Any) -> Array:
+    try:
+        return _converted(spec, value)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"there is no memory to convert input '{spec.name}'") from error
+
+
+def _converted(spec: TensorSpec, value: Any) -> Array:
     try:
         only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
         array = np.from_dlpack(value) if only_dlpack else np.asarray(value)

@@ -9,8 +9,11 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from nnopt.errors import ModelError
+from nnopt.forks import hold_during_forks
 
 _serial_numbers = itertools.count()
+
+hold_during_forks(llvm.ffi.lib._lock)  # It surrounds every call into LLVM, whoever makes it.
 
 
 class Library:

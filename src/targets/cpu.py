@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -14,6 +16,7 @@ import llvmlite.binding as llvm
 
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.machine import Machine
+from nnopt.targets.cgroups import cpu_quota
 from nnopt.targets.target import Target, unknown_target
 
 if TYPE_CHECKING:
@@ -134,19 +137,24 @@ def usable_cores() -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, max(-(-int(quota) // int(period)), 1))
-    except (OSError, ValueError):
-        return cores
+    return min(cores, cpu_quota() or cores)
+
+
+_AT_HWCAP = 16
+_ARM_CAPABILITIES = {"neon": 1 << 1, "dotprod": 1 << 20}
+"""Linux's HWCAP_ASIMD and HWCAP_ASIMDDP. LLVM never reports the second there."""
 
 
 @cache
 def _host_features() -> llvm.FeatureMap:
     try:
-        return llvm.get_host_cpu_features()
+        features = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot tell on some systems; the processor's name then decides.
-        return llvm.FeatureMap()
+        features = llvm.FeatureMap()
+    if (sys.platform, platform.machine()) == ("linux", "aarch64"):
+        capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
+        features.update({x: True for x, bit in _ARM_CAPABILITIES.items() if capabilities & bit})
+    return features
 
 
 @cache

@@ -13,6 +13,7 @@ from xdsl.utils.exceptions import ArgSpecParseError
 from nnopt.dialects import loop
 from nnopt.dialects.stages import Stage, StagePass, new_context
 from nnopt.errors import UsageError
+from nnopt.forks import let_forks_pass
 from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE, MachinePass
 from nnopt.lowering.schedules.overrides import SetSchedulePass
 from nnopt.lowering.schedules.passes import SchedulePass
@@ -152,6 +153,7 @@ class Pipeline:
         """Run just these steps."""
         context = new_context()
         for step in steps:
+            let_forks_pass()
             if isinstance(step, MachinePass):
                 machine = loop.MachineAttr(self.target.machine)
                 module.attributes.setdefault(MACHINE_ATTRIBUTE, machine)

@@ -17,9 +17,9 @@ from nnopt.dialects.nn.signature import input_symbols
 from nnopt.dialects.stages import Stage
 from nnopt.errors import OutputError, UnsupportedError, UsageError
 from nnopt.exporters.onnx.writer import GraphWriter, Names, Shared, all_nodes
-from nnopt.files import write_whole
 from nnopt.transforms.fuse import dissolve_groups
 from nnopt.transforms.integer.pairs import restore_pairs
+from nnopt.weight_files import WeightsFormat, write_with_weights
 
 MAX_MESSAGE = (1 << 31) - (1 << 20)
 """A protobuf holds 2 GiB, less some room for the records around the weights."""
@@ -28,6 +28,7 @@ _SMALL = 1024
 """Bytes. Such constants stay in the model, since shape inference reads no external data."""
 
 _PAGE = 1 << 12
+_PRODUCER = "nnopt"
 
 
 def export_model(module: ModuleOp) -> ModelProto:
@@ -41,16 +42,7 @@ def export_model(module: ModuleOp) -> ModelProto:
 def save_model(module: ModuleOp, path: Path) -> None:
     """Past what one protobuf holds, the weights go to a file named `path` plus `.data`."""
     model, constants = _without_constants(module)
-
-    def write_model(draft: Path) -> None:
-        draft.write_bytes(_with_constants(model, constants).SerializeToString())
-
-    if _fits(model, constants):
-        write_whole({path: write_model})
-        return
-    if path.exists() and not path.is_file():
-        raise OutputError(f"cannot write {path}: a model over 2 GiB needs a plain file")
-    data = path.with_name(f"{path.name}.data")
+    external: list[TensorProto] = []
 
     def write_data(draft: Path) -> None:
         with draft.open("wb") as file:
@@ -61,12 +53,28 @@ def save_model(module: ModuleOp, path: Path) -> None:
                 element = helper.np_dtype_to_tensor_dtype(array.dtype)
                 tensor = model.graph.initializer.add(name=name, dims=array.shape, data_type=element)
                 tensor.data_location = TensorProto.EXTERNAL
-                place = {"location": data.name, "offset": file.tell(), "length": len(raw)}
-                for key, value in place.items():
+                for key, value in {"offset": file.tell(), "length": len(raw)}.items():
                     tensor.external_data.add(key=key, value=str(value))
+                external.append(tensor)
                 file.write(raw)
 
-    write_whole({data: write_data, path: write_model})
+    def write_model(draft: Path, data: str | None) -> None:
+        for tensor in external:
+            tensor.external_data.add(key="location", value=data)
+        draft.write_bytes(_with_constants(model, constants).SerializeToString())
+
+    fits = _fits(model, constants)
+    if not fits and path.exists() and not path.is_file():
+        raise OutputError(f"cannot write {path}: a model over 2 GiB needs a plain file")
+    form = WeightsFormat(".data", _is_ours)
+    write_with_weights(path, form, None if fits else write_data, write_model)
+
+
+def _is_ours(model: Path, data: Path) -> bool:
+    """The producer's name follows the two bytes of the IR version."""
+    producer = ModelProto(producer_name=_PRODUCER).SerializeToString()
+    with model.open("rb") as file:
+        return bool(file.read(2 + len(producer))[2:] == producer)
 
 
 def _packed(array: Array) -> bytes:
@@ -108,7 +116,7 @@ def _without_constants(module: ModuleOp) -> tuple[ModelProto, dict[str, Array]]:
     model = onnx.ModelProto(
         ir_version=helper.find_min_ir_version_for(opsets), opset_import=opsets, graph=proto
     )
-    model.producer_name = "nnopt"
+    model.producer_name = _PRODUCER
     nodes = (node.SerializeToString() for node in proto.node)
     helper.set_model_props(model, report_as_metadata(module, nodes))
     used = {name for node in all_nodes(proto.node) for name in node.input}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnx import ModelProto
 from xdsl.dialects.builtin import ModuleOp
 
+from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.encodings import adopt_report
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import Error
@@ -17,6 +18,7 @@ from nnopt.files import Watch
 from nnopt.importers.cases import Declared, Family, Givens, Imported
 from nnopt.importers.onnx.graph import import_model
 from nnopt.importers.onnx.interface import declaration_of, declared_inputs
+from nnopt.importers.onnx.tensors import ExternalData
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class OnnxFamily(Family):
     watch: Watch
     finish: Callable[[ModuleOp], None]
     """Runs on the module of each case."""
+    held: Mapping[str, Array] = field(default_factory=dict)
+    """The files of external data that have been read whole."""
 
     def inputs(self) -> list[Declared]:
         return declared_inputs(self.model)
@@ -44,15 +48,14 @@ class OnnxFamily(Family):
         return {x: declared(x) for x in self.fixed.outputs or [x.name for x in graph.output]}
 
     def case(self, givens: Givens) -> Imported:
-        imported = import_model(self.model, self.path, self.fixed, givens, self.watch)
+        external = ExternalData(self.path, self.watch, self.held)
+        imported = import_model(self.model, external, self.fixed, givens)
         metadata = {entry.key: entry.value for entry in self.model.metadata_props}
         nodes = (node.SerializeToString() for node in self.model.graph.node)
         adopt_report(imported.module, metadata, nodes)
         self.finish(imported.module)
         return imported
 
-    def read_from(self, path: Path | None) -> OnnxFamily:
-        return replace(self, path=path)
-
     def apart_from(self, source: object) -> OnnxFamily:
-        return replace(self, model=copy.deepcopy(self.model)) if self.model is source else self
+        model = copy.deepcopy(self.model) if self.model is source else self.model
+        return replace(self, model=model, held=ExternalData(self.path, self.watch).read_all())

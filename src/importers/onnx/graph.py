@@ -16,14 +16,13 @@ from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, building, constant
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import ModelError, UndeterminedError
-from nnopt.files import Watch, unwatched
 from nnopt.importers.cases import Declared, Form, Givens, Imported, item_name
 from nnopt.importers.knowledge import Knowledge
 from nnopt.importers.onnx.interface import declared_inputs
 from nnopt.importers.onnx.operators import Operators
 from nnopt.importers.onnx.scope import Scope, Session
 from nnopt.importers.onnx.structure import check_names
-from nnopt.importers.onnx.tensors import TensorReader
+from nnopt.importers.onnx.tensors import ExternalData, TensorReader
 from nnopt.importers.onnx.values import ABSENT, TensorList, Value
 
 
@@ -49,12 +48,10 @@ def parse_model(data: bytes) -> ModelProto:
 
 def import_model(
     model: ModelProto,
-    path: Path | None,
+    external: ExternalData,
     fixed: Specialization,
     givens: Givens,
-    watch: Watch = unwatched,
 ) -> Imported:
-    """`path` is where the model came from, for finding its external data."""
     graph, block = model.graph, Block()
     symbols = (dim.dim_param for x in graph.input for dim in x.type.tensor_type.shape.dim)
     check_names(
@@ -65,7 +62,7 @@ def import_model(
     )
     if not outputs:
         raise ModelError("the model has no outputs")
-    session = Session(Operators(model), TensorReader(path, watch), Knowledge(), block)
+    session = Session(Operators(model), TensorReader(external), Knowledge(), block)
     scope = Scope(session, session.operators.opsets)
     scope.add_initializers(graph)
     scope.values = {x.name: None for x in graph.input if x.name not in scope.stored}

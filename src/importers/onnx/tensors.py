@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import mmap
-import weakref
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
+from nnopt.companions import companions_of, may_be_external_data
 from nnopt.dialects import dtypes
+from nnopt.dialects.blob import read_block
 from nnopt.dialects.dtypes import Array, DType
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.files import Watch, lies_beside, unwatched
+from nnopt.files import Watch, unwatched
 
 MAX_SPARSE_ELEMENTS = 1 << 28
 """In all of a model's sparse tensors together, which are made dense."""
@@ -31,12 +34,52 @@ def element_type(code: int) -> DType:
     return dtype
 
 
-class TensorReader:
-    """External data is memory-mapped, and only from within the model's own folder."""
+@dataclass(frozen=True)
+class ExternalData:
+    """The files with a model's weights, which must lie within its own folder.
 
-    def __init__(self, model: Path | None, watch: Watch = unwatched) -> None:
-        self._model, self._watch = model, watch
-        self._files: dict[str, mmap.mmap | bytes] = {}
+    They are read and not mapped, so that the tensors stay as they are when a file changes.
+    """
+
+    model: Path | None
+    watch: Watch = unwatched
+    held: Mapping[str, Array] = field(default_factory=dict)
+    """The files that have been read whole."""
+
+    def read_all(self) -> dict[str, Array]:
+        held = {}
+        for location in companions_of(self.model) if self.model else ():
+            with suppress(ModelError):  # It is an error only for a case that needs the file.
+                held[location] = self.read(location, 0, sys.maxsize)
+        return held
+
+    def read(self, location: str, offset: int, length: int) -> Array:
+        """Fewer bytes if the file ends sooner."""
+        if location in self.held:
+            return self.held[location][offset : offset + length]
+        if self.model is None:
+            raise ModelError(f"the weights are in '{location}'; give the model's path instead")
+        if not may_be_external_data(location, self.model):
+            raise ModelError(f"the weights file '{location}' lies outside the model's folder")
+        folder = self.model.parent.resolve()
+        path = folder / location
+        self.watch(location)
+        try:
+            if not path.stat().st_size:  # Opening a pipe would wait.
+                return np.empty(0, np.uint8)
+            with path.open("rb") as file:
+                return read_block(file, offset, length)
+        except FileNotFoundError:
+            raise ModelError(
+                f"the model keeps its weights in '{location}', which is missing from {folder}"
+            ) from None
+        except OSError as error:
+            raise ModelError(f"cannot read the weights file {path}: {error.strerror}") from error
+
+
+class TensorReader:
+    def __init__(self, external: ExternalData) -> None:
+        self._external = external
         self._sparse_elements = 0
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
@@ -76,9 +119,7 @@ class TensorReader:
         length = -(-math.prod(tensor.dims) * bits // 8)
         if offset < 0 or int(entries.get("length", length)) != length:
             raise ValueError(f"its place in {location} does not match its shape")
-        if location not in self._files:
-            self._files[location] = self._map(location)
-        data = _window(self._files[location], offset, length)
+        data = self._external.read(location, offset, length)
         if len(data) < length:
             raise ModelError(f"{location} is truncated: it ends inside the tensor '{tensor.name}'")
         if bits < 8:
@@ -87,41 +128,6 @@ class TensorReader:
             )
             return numpy_helper.to_array(packed)
         return data.view(dtype).reshape(tuple(tensor.dims))
-
-    def _map(self, location: str) -> mmap.mmap | bytes:
-        if self._model is None:
-            raise ModelError(f"the weights are in '{location}'; give the model's path instead")
-        folder = self._model.parent.resolve()
-        path = folder / location
-        climbs = Path(location).is_absolute() or ".." in Path(location).parts
-        if climbs or not lies_beside(path, self._model):
-            raise ModelError(f"the weights file '{location}' lies outside the model's folder")
-        self._watch(location)
-        try:
-            if not path.stat().st_size:
-                return b""
-            with path.open("rb") as file:
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except FileNotFoundError:
-            raise ModelError(
-                f"the model keeps its weights in '{location}', which is missing from {folder}"
-            ) from None
-        except OSError as error:
-            raise ModelError(f"cannot read the weights file {path}: {error.strerror}") from error
-
-
-def _window(file: mmap.mmap | bytes, offset: int, length: int) -> Array:
-    """Part of a mapped file. Its pages leave memory once the last view of it has gone."""
-    data = np.frombuffer(memoryview(file)[offset : offset + length], np.uint8)
-    if isinstance(file, mmap.mmap) and data.size >= mmap.PAGESIZE:
-        start = offset - offset % mmap.PAGESIZE
-        weakref.finalize(data, _unmap_pages, file, start, offset + data.size - start)
-    return data
-
-
-def _unmap_pages(file: mmap.mmap, start: int, length: int) -> None:
-    with contextlib.suppress(OSError):  # A process that locks its memory keeps them.
-        file.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 _PACKED_BITS = {"f6E2M3FN": 6, "f6E3M2FN": 6, "i4": 4, "ui4": 4, "f4E2M1FN": 4, "i2": 2, "ui2": 2}

@@ -7,14 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from nnopt.api_calls import api_call
 from nnopt.artifacts.artifact import read_build
 from nnopt.importers.sniff import is_artifact
 from nnopt.options import Fixed, Options
+from nnopt.overwriting import sparing
 from nnopt.reports.verification.procedure import verify_model
 from nnopt.runtime.inputs import seeded_inputs
-from nnopt.sources import Source
+from nnopt.sources import Source, path_of
 
 
+@api_call()
 def verify(
     source: Source,
     inputs: Mapping[str, object] | None = None,
@@ -49,4 +52,5 @@ def verify(
     options = Options.checked(opt_level, passes, target, threads, fixed, 0, schedules or {})
     choose = seeded_inputs if inputs is None else lambda specs: inputs
     folder = None if reproducer is None else Path(reproducer)
-    return verify_model(source, options.within(memory), choose, against, folder)
+    with sparing(path_of(source)):
+        return verify_model(source, options.within(memory), choose, against, folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import tempfile
 from pathlib import Path
@@ -10,16 +11,22 @@ from nnopt import plugins
 from nnopt.dialects import storage
 from nnopt.errors import OutputError
 from nnopt.files import write_whole
+from nnopt.overwriting import role_of
 from nnopt.reports.npz import write_arrays
 from nnopt.reports.verification.blame import Fault
 from nnopt.targets.pipeline import Pipeline
 from nnopt.targets.target import Target
 
+_FILES = ("reproducer.mlir", "inputs.npz", "expected.npz", "command.sh")
+_AGAIN = "again"
+
 
 def write_reproducer(fault: Fault, folder: Path | None, target: Target) -> dict[str, str]:
-    """With no folder, a temporary one is made."""
+    """With no folder, a temporary one is made. One that is not available gets a subfolder."""
     try:
         folder = Path(tempfile.mkdtemp(prefix="nnopt-") if folder is None else folder).resolve()
+        while not _is_available(folder):
+            folder /= _AGAIN
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OutputError(f"cannot write {folder}: {error.strerror}") from error
@@ -42,6 +49,15 @@ def write_reproducer(fault: Fault, folder: Path | None, target: Target) -> dict[
     for module in plugins.registry().modules:
         if module.__name__.startswith("nnopt_plugin_"):  # Installed ones load by themselves.
             words += ["--plugin", str(module.__file__)]
-    command = shlex.join([*words, "--reproducer", str(folder / "again")])
-    write_whole({folder / "command.sh": lambda draft: draft.write_text(f"{command}\n", "utf-8")})
+    command = shlex.join([*words, "--reproducer", str(folder / _AGAIN)])
+    write_whole(
+        {folder / "command.sh": lambda draft: draft.write_bytes(os.fsencode(f"{command}\n"))}
+    )
     return {"folder": str(folder), "model": str(model), "inputs": str(inputs), "command": command}
+
+
+def _is_available(folder: Path) -> bool:
+    """Whether only an earlier reproducer would be replaced, and not the one being checked."""
+    present = [folder / name for name in _FILES if (folder / name).exists()]
+    is_reproducer = {folder / "reproducer.mlir", folder / "command.sh"} <= set(present)
+    return not present or (is_reproducer and not any(map(role_of, present)))

@@ -55,13 +55,15 @@ def test_a_saved_model_runs_at_any_size(net, saved):
     assert any(op.get("strides") for call in model.kernels for op in call.ops)
 
 
-def test_loading_imports_no_compiler_and_maps_the_weights(saved):
+def test_loading_imports_no_compiler_and_maps_the_weights_only_if_asked(saved):
     code = f"""
 import sys, numpy, nnopt
 model = nnopt.load_compiled({str(saved)!r})
 model(*(numpy.zeros([1, *x.shape[1:]], x.dtype) for x in model.inputs))
 assert not {{"xdsl", "onnx", "tensorflow", "google"}} & sys.modules.keys()
 assert not {{"ml_dtypes", "nnopt.cache"}} & sys.modules.keys(), "these only slow the start"
+assert {str(saved)!r} not in open("/proc/self/maps").read()
+shared = nnopt.load_compiled({str(saved)!r}, mmap=True)
 assert {str(saved)!r} in open("/proc/self/maps").read()
 """
     done = run_python("-c", code)

@@ -221,9 +221,9 @@ class TestInitializersThatAreInputs:
         path.unlink()
         np.testing.assert_allclose(model(x=x, w=w)[0], x @ w, atol=1e-5)
 
-    def test_an_override_refuses_a_file_rewritten_in_place(self, graph, tmp_path, layer):
+    def test_an_override_works_after_the_file_is_rewritten(self, graph, tmp_path, layer):
         model = nnopt.compile(graph.save(tmp_path / "m.onnx"))
         layer(2).save(tmp_path / "m.onnx")
         check(model, graph)
-        with pytest.raises(nnopt.ModelError, match="has changed"):
-            model(x=graph.feeds["x"], w=graph.normal(32, 48))
+        x, w = graph.feeds["x"], graph.normal(32, 48)
+        np.testing.assert_allclose(model(x=x, w=w)[0], x @ w, atol=1e-5)

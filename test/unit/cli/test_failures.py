@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from bad_files import BAD_FILES
 from onnx_graph import Graph, lookup
-from safetensors.numpy import save_file
 
 import nnopt
 
@@ -146,12 +145,6 @@ def test_wrong_inputs(fails, net):
     fails("run lookup.onnx -i floats.npz -o out.npz", "'ids' takes int64")
     np.savez("large.npz", ids=[10])
     fails("run lookup.onnx -i large.npz -o out.npz", "'embed'.*out of range")
-
-
-def test_no_name_left_for_the_weights(fails):
-    for name in ("model.safetensors", "model.mlir.safetensors"):
-        save_file({"trained": np.ones(3)}, name)
-    fails("net.onnx -o model.mlir", "nnopt did not write it")
 
 
 def test_the_weights_are_restored_when_the_text_cannot_follow_them(fails, monkeypatch):

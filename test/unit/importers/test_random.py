@@ -1,6 +1,6 @@
 """Random operators. No other runtime draws the same numbers, so these check the distributions.
 
-The draws repeat from one compilation to the next, so the tests cannot fail by chance.
+The entropy is fixed, so the tests cannot fail by chance.
 """
 
 import numpy as np
@@ -10,12 +10,19 @@ from onnx_graph import Graph, f32
 from oracles import assert_same
 
 import nnopt
+from nnopt.entropy import fixed_entropy
 
 COUNT = 20_000
 
 
 def assert_mean(samples, mean, deviation):
     assert samples.mean() == pytest.approx(mean, abs=4 * deviation / np.sqrt(samples.size))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _fixed_entropy():
+    with fixed_entropy():
+        yield
 
 
 @pytest.fixture(scope="module")

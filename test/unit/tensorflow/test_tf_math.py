@@ -10,6 +10,8 @@ from ir_text import normal
 from tensorflow_graph import built, tf
 from tensorflow_tables import row, table_test
 
+from nnopt.entropy import fixed_entropy
+
 ops = tf.raw_ops
 SPECIAL = np.float32([0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -7.25, 30, np.inf, -np.inf, np.nan])
 FINITE = SPECIAL[:-3]
@@ -192,6 +194,7 @@ def test_erfc_is_accurate_in_its_tail(engine, dtype, end, rtol):
     np.testing.assert_allclose(result, [math.erfc(value) for value in x], rtol)
 
 
+@fixed_entropy()
 def test_random_ops_draw_from_their_distributions():
     def draw(logits):
         shape = [20_000]

@@ -1,5 +1,8 @@
 """Every form of a TensorFlow model gives what TensorFlow gives, under the source's own names."""
 
+import pickle
+import shutil
+
 import keras
 import numpy as np
 import pytest
@@ -214,3 +217,31 @@ def test_a_training_batch_norm_may_update_its_moving_statistics():
     results = nnopt.compile(function).run({"x": x})
     assert "output_0:0" in results and "output_0:1" not in results
     np.testing.assert_allclose(results.get("output_0:0"), function(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("form", [forms.saved_model, forms.saved_model_1, forms.hdf5_file])
+def test_a_folder_whose_name_is_not_utf8(model, form, tmp_path):
+    (tmp_path / "plain").mkdir()
+    name = form(model, tmp_path / "plain").name
+    source = (tmp_path / "plain").rename(tmp_path / "caf\udce9") / name
+    assert_close(nnopt.compile(source, 0)(IMAGE), model(IMAGE))
+
+
+def test_a_saved_model_that_compiles_for_each_case_outlives_its_folder(tmp_path):
+    module = tf.Module()
+    module.scale = tf.Variable(3.0)
+    scaled = tf.function(lambda x: x * module.scale, [tf.TensorSpec(None)], autograph=False)
+    tf.saved_model.save(module, tmp_path / "saved", scaled)
+    compiled = nnopt.compile(tmp_path / "saved", 0)
+    shutil.rmtree(tmp_path / "saved")
+    for again in (compiled, compiled.with_timers(), pickle.loads(pickle.dumps(compiled))):
+        assert_close(again(ROWS), 3 * ROWS)
+
+
+def test_only_random_ops_with_a_seed_repeat():
+    draw = tf.raw_ops.RandomUniform
+    function = tf.function(
+        lambda: [draw(shape=[8], dtype=tf.float32, seed=seed) for seed in (0, 7)], autograph=False
+    ).get_concrete_function()
+    first, second = (nnopt.compile(function, 0)() for _ in range(2))
+    assert [np.array_equal(*pair) for pair in zip(first, second, strict=True)] == [False, True]

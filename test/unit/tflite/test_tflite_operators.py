@@ -347,3 +347,10 @@ def test_random_numbers_have_their_distributions():
     data = packed(model_of(Graph(ops, [x.outputs[0] for x in ops])))
     moments = [(x.mean(), x.var()) for x in evaluated(data, [])]
     np.testing.assert_allclose(moments, [(0.5, 1 / 12), (0, 1), (0.75, 3 / 16)], atol=0.08)
+
+
+def test_only_random_numbers_with_a_seed_repeat():
+    ops = [op("RANDOM_UNIFORM", [fixed([8])], "Random", seed=seed) for seed in (0, 7)]
+    data = packed(model_of(Graph(ops, [x.outputs[0] for x in ops])))
+    pairs = zip(evaluated(data, []), evaluated(data, []), strict=True)
+    assert [np.array_equal(*pair) for pair in pairs] == [False, True]

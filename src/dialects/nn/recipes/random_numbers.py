@@ -33,7 +33,7 @@ def seed_of(identity: object) -> int:
     return int.from_bytes(digest, "little")
 
 
-def random_key(seed: int, counters: Sequence[Tensor], repeatable: bool = True) -> Tensor:
+def random_key(seed: int, counters: Sequence[Tensor], repeatable: bool) -> Tensor:
     """A key that differs with the 64-bit seed, with each counter and from run to run.
 
     If it is `repeatable`, the sequence of keys is the same in every process. Otherwise it is

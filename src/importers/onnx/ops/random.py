@@ -1,7 +1,7 @@
 """Operators that draw random numbers.
 
-Each run of a compiled model draws new values. The sequence of runs is the same for every
-compilation, but is not that of any other ONNX runtime.
+Each run of a compiled model draws new values. With a seed, the sequence of runs is the same for
+every compilation, but is not that of any other ONNX runtime.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ from nnopt.importers.onnx.tensors import element_type
 
 def _key(node: Node, seed: float | None) -> Tensor:
     # Names of nodes may repeat, but those of their outputs do not.
-    return random_key(seed_of((node.name, node.outputs) if seed is None else seed), node.iterations)
+    identity = (node.name, node.outputs) if seed is None else seed
+    return random_key(seed_of(identity), node.iterations, repeatable=seed is not None)
 
 
 def _result_type(

@@ -11,7 +11,7 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from nnopt.errors import ModelError
-from nnopt.importers.sniff import text_encoding
+from nnopt.sources import text_encoding
 
 _CAUSE_WIDTH = 160
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nnopt.errors import ModelError, UsageError
-from nnopt.files import Watch
+from nnopt.files import Watch, utf8_folder
 from nnopt.importers.tensorflow.library import tensorflow
 from nnopt.importers.tensorflow.sources.frozen import Frozen, check_stateless, node_of
 from nnopt.importers.tensorflow.sources.functions import freeze_function
@@ -38,9 +38,10 @@ def freeze_saved_model(
             watch(str(file.relative_to(folder)))
     tf = tensorflow()
     try:
-        if not meta_graph.HasField("object_graph_def"):
-            return _freeze_in_session(folder, meta_graph, name, outputs)
-        loaded = tf.saved_model.load(str(folder.absolute()), list(meta_graph.meta_info_def.tags))
+        with utf8_folder(folder) as readable:
+            if not meta_graph.HasField("object_graph_def"):
+                return _freeze_in_session(readable, meta_graph, name, outputs)
+            loaded = tf.saved_model.load(readable, list(meta_graph.meta_info_def.tags))
     except (tf.errors.OpError, OSError, ValueError, RuntimeError, IndexError) as error:
         raise ModelError(
             f"the SavedModel {folder} is incomplete or damaged; copy or export it again "
@@ -91,7 +92,7 @@ def _check_variables(meta_graph: Any, folder: Path) -> None:
         )
 
 
-def _freeze_in_session(folder: Path, meta_graph: Any, name: str, wanted: Sequence[str]) -> Frozen:
+def _freeze_in_session(folder: str, meta_graph: Any, name: str, wanted: Sequence[str]) -> Frozen:
     """TensorFlow 1's own way, which keeps the names of the nodes."""
     v1, signature = tensorflow().compat.v1, meta_graph.signature_def[name]
     inputs, outputs = _tensors(signature.inputs), _tensors(signature.outputs)
@@ -100,7 +101,7 @@ def _freeze_in_session(folder: Path, meta_graph: Any, name: str, wanted: Sequenc
     config = v1.ConfigProto(device_count={"GPU": 0})
     with v1.Graph().as_default(), v1.Session(config=config) as session:
         tags = meta_graph.meta_info_def.tags
-        v1.saved_model.load(session, tags, str(folder.absolute()), clear_devices=True)
+        v1.saved_model.load(session, tags, folder, clear_devices=True)
         graph = v1.graph_util.convert_variables_to_constants(
             session, meta_graph.graph_def, sorted(kept)
         )

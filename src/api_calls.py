@@ -1,0 +1,21 @@
+"""What holds for every call from a user's program into the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nnopt.errors import Error, OutOfMemoryError
+from nnopt.forks import delaying_forks
+
+
+@contextmanager
+def api_call() -> Iterator[None]:
+    """Another thread may fork safely, and running out of memory raises one of our errors."""
+    try:
+        with delaying_forks():
+            yield
+    except Error:
+        raise
+    except MemoryError as error:
+        raise OutOfMemoryError(f"out of memory: {error}".removesuffix(": ")) from error
