@@ -18,14 +18,13 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import formula, index, nn
@@ -64,10 +63,34 @@ class FusePass(StagePass):
 
 
 def form_groups(graph: nn.Graph) -> None:
-    pattern = GrowGroup({op: position for position, op in enumerate(graph.block.walk())})
-    walker = PatternRewriteWalker(pattern, walk_reverse=True, apply_recursively=False)
-    walker.rewrite_region(graph.function.body)
-    amend_history(graph.function, obstacles=pattern.obstacles)
+    obstacles: dict[Hashable, str] = {}
+    for members in fusion_groups(graph, obstacles):
+        last = members[-1]
+        place, uses = last.next_op, list(last.result.uses)
+        assert place is not None and place.parent is not None
+        for member in members:
+            place.parent.detach_op(member)
+        Rewriter.insert_op(group := nn.FusedOp.around(members), InsertPoint.before(place))
+        for use in uses:
+            use.operation.operands[use.index] = group.result
+    amend_history(graph.function, obstacles=obstacles)
+
+
+def fusion_groups(graph: nn.Graph, obstacles: dict[Hashable, str]) -> list[list[nn.TensorOp]]:
+    """Chooses the groups of two or more ops in a flat graph, without changing the graph.
+
+    `obstacles` receives the reason why each producer was turned away, for `nnopt inspect`.
+    """
+    positions = {op: position for position, op in enumerate(graph.block.walk())}
+    groups, taken = [], set[Operation]()
+    for op in reversed(positions):
+        # A reshape on its own costs nothing, so it would only spoil its producer's loops.
+        leads = isinstance(op, nn.TensorOp) and not isinstance(op, nn.ConstantOp | nn.ReshapeOp)
+        if leads and op not in taken:
+            assert isinstance(op, nn.TensorOp)
+            groups.append(_grow_group(op, positions, obstacles))
+            taken.update(groups[-1])
+    return [members for members in groups if len(members) > 1]
 
 
 def dissolve_groups(graph: nn.Graph) -> bool:
@@ -83,52 +106,30 @@ def dissolve_groups(graph: nn.Graph) -> bool:
     return bool(groups)
 
 
-@dataclass
-class GrowGroup(RewritePattern):
-    """Wrap an op, and every producer that may join it, in an `nn.fused`."""
+def _grow_group(
+    last: nn.TensorOp, positions: Mapping[Operation, int], obstacles: dict[Hashable, str]
+) -> list[nn.TensorOp]:
+    """Returns an op and every producer that may join it, in the graph's order."""
+    # Latest first, so that all the readers of a candidate have been decided before it.
+    group = _Group(last)
+    queue: list[tuple[int, nn.TensorOp]] = []
+    queued: set[Operation] = set()
 
-    positions: Mapping[Operation, int]
-    obstacles: dict[Hashable, str] = field(default_factory=dict)
-    """Why each producer that was turned away could not join, for `nnopt inspect`."""
+    def queue_producers(op: nn.TensorOp) -> None:
+        for producer in (operand.owner for operand in op.operands):
+            if isinstance(producer, nn.TensorOp) and producer not in queued:
+                queued.add(producer)
+                heapq.heappush(queue, (-positions[producer], producer))
 
-    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
-        # A reshape on its own costs nothing, so it would only spoil its producer's loops.
-        if not isinstance(op, nn.TensorOp) or isinstance(op, nn.ConstantOp | nn.ReshapeOp):
-            return
-        if isinstance(op.parent_op(), nn.FusedOp):
-            return
-        members = self.choose_members(op)
-        if len(members) == 1:
-            return
-        place, uses = op.next_op, list(op.result.uses)
-        assert place is not None and place.parent is not None
-        for member in members:
-            place.parent.detach_op(member)
-        group = rewriter.insert(nn.FusedOp.around(members), InsertPoint.before(place))
-        for use in uses:
-            use.operation.operands[use.index] = group.result
-
-    def choose_members(self, last: nn.TensorOp) -> list[nn.TensorOp]:
-        # Latest first, so that all the readers of a candidate have been decided before it.
-        group = _Group(last)
-        queue: list[tuple[int, nn.TensorOp]] = []
-        queued: set[Operation] = set()
-
-        def queue_producers(op: nn.TensorOp) -> None:
-            for producer in (operand.owner for operand in op.operands):
-                if isinstance(producer, nn.TensorOp) and producer not in queued:
-                    queued.add(producer)
-                    heapq.heappush(queue, (-self.positions[producer], producer))
-
-        queue_producers(last)
-        while queue:
-            _, candidate = heapq.heappop(queue)
-            if (obstacle := group.obstacle(candidate)) is None:
-                group.add(candidate)
-                queue_producers(candidate)
-            elif not isinstance(candidate, nn.ConstantOp):
-                self.obstacles[edge_key(candidate, last)] = obstacle
-        return group.members[::-1]
+    queue_producers(last)
+    while queue:
+        _, candidate = heapq.heappop(queue)
+        if (obstacle := group.obstacle(candidate)) is None:
+            group.add(candidate)
+            queue_producers(candidate)
+        elif not isinstance(candidate, nn.ConstantOp):
+            obstacles[edge_key(candidate, last)] = obstacle
+    return group.members[::-1]
 
 
 @dataclass(frozen=True, eq=False)
