@@ -67,8 +67,9 @@ class _ProgramBuilder:
             self._buffers[tensor], arg.name_hint = arg, tensor.name_hint
         self._late = {op.symbol for op in graph.block.walk() if isinstance(op, nn.BindOp)}
         self._outputs = list(zip(outputs, self._main.args[len(inputs) :], strict=True))
+        self._homes: dict[SSAValue, SSAValue]
         self._homes = {_behind_reshapes(x): arg for x, arg in self._outputs if not self._is_late(x)}
-        """The tensors that are computed straight into an output's memory."""
+        """The tensors that are computed straight into an output's or a branch result's memory."""
         self._required: set[Index] = set()
 
     def build(self) -> loop.ProgramOp:
@@ -131,10 +132,15 @@ class _ProgramBuilder:
     def _branch(self, op: nn.IfOp) -> None:
         results, arms = [self._allocate(result) for result in op.results], []
         for region in op.regions:
+            yielded = list(zip(nn.yielded(region.block), results, strict=True))
+            for value, result in yielded:
+                if (source := _behind_reshapes(value)).owner.parent is region.block:
+                    self._homes[source] = result
             with self._region() as arm:
                 self._lower_ops(region.block)
-                for value, result in zip(nn.yielded(region.block), results, strict=True):
-                    self._copy(self._buffer(value), result)
+                for value, result in yielded:
+                    if loop.underlying(self._buffer(value)) is not loop.underlying(result):
+                        self._copy(self._buffer(value), result)
             arms.append(arm)
         self._block.add_op(loop.IfOp.on(self._buffer(op.condition), blocks=tuple(arms)))
 
