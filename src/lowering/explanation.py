@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.printer import Printer
 
-from nnopt.dialects import loop
+from nnopt.dialects import index, loop
 from nnopt.dialects.history import history_of
 from nnopt.dialects.records import RecordAttr
 from nnopt.lowering.accounts import plain_type
@@ -35,7 +35,7 @@ def explain(module: ModuleOp, listings: bool) -> str:
         _keep_alive(op, buffers, len(calls))
         if isinstance(op, loop.CallOp):
             shapes = [loop.buffer_type(x).shape for x in op.args]
-            calls.append({"buffers": used, "shapes": shapes, "within": _within(op)})
+            calls.append({"buffers": used, "shapes": shapes, **_surroundings(op)})
     kernels = [op for op in module.ops if isinstance(op, loop.KernelOp)]
     explanation: dict[str, Any] = {
         "nodes": [vars(node) for node in history.nodes],
@@ -114,10 +114,14 @@ def _keep_alive(op: Operation, buffers: dict[SSAValue, dict[str, Any]], call: in
             )
 
 
-def _within(call: loop.CallOp) -> list[str]:
-    """The loops and branches around a call, outermost first."""
-    around, op = [], call.parent_op()
+def _surroundings(call: loop.CallOp) -> dict[str, Any]:
+    """Names the loops and branches around a call, outermost first, and counts its bands."""
+    around, counts, op = [], [], call.parent_op()
     while op is not None and not isinstance(op, loop.ProgramOp):
-        around.append(op.name.removeprefix("loop."))
+        if isinstance(op, loop.RepeatOp) and loop.is_band_number(op.body.block.first_op):
+            around.append("bands")
+            counts.append(op.count.data)
+        else:
+            around.append(op.name.removeprefix("loop."))
         op = op.parent_op()
-    return around[::-1]
+    return {"within": around[::-1]} | ({"bands": index.product(counts)} if counts else {})

@@ -24,7 +24,7 @@ def require_fixed_inputs(inputs: Sequence[TensorSpec]) -> None:
 def require_fixed_sizes(program: loop.ProgramOp) -> None:
     require_fixed_inputs(manifest_of(program).inputs)
     for op in program.walk():
-        if isinstance(op, loop.BindOp):
+        if isinstance(op, loop.BindOp) and not loop.is_band_number(op):
             place = op.message.data.rpartition(": ")[0].removesuffix(" (nn.bind)") or op.sym.data
             raise UnsupportedError(
                 f"{place}: a size comes from data, but a C library, a board or --memory has no "

@@ -39,9 +39,6 @@ MEMORY_ATTRIBUTE = "loop.memory"
 TIGHT_ALIGNMENT = 8
 """Of each buffer in a program with a budget: the size of the widest element."""
 
-LIBRARY_WORDS = abi.Context.SYMBOLS + 1
-"""Of a C library's context."""
-
 
 def budget_of(module: ModuleOp) -> Memory | None:
     """What `tile-memory` has fitted the module into."""
@@ -154,10 +151,16 @@ def _pack_tightly(lives: dict[loop.AllocOp, range], alignment: int) -> None:
         alloc.offset = Dim(offset)
 
 
+def library_context_words(program: loop.ProgramOp) -> int:
+    """The fixed words, one for the observer, and one for each loop over bands."""
+    return abi.Context.SYMBOLS + 1 + len(program.late_symbols)
+
+
 def library_header_bytes(program: loop.ProgramOp, alignment: int) -> int:
     """What precedes the activations in a C library's arena: the context and a table of buffers."""
     weights = sum(isinstance(op, loop.ConstantOp) for op in program.walk())
-    return index.nominal(_aligned(8 * (LIBRARY_WORDS + 1 + len(program.args) + weights), alignment))
+    words = library_context_words(program) + 1 + len(program.args) + weights
+    return index.nominal(_aligned(8 * words, alignment))
 
 
 def allocations(op: Operation) -> list[loop.AllocOp]:
@@ -219,9 +222,13 @@ class _Sharing:
                 self._free[on_heap].append(slot)
 
     def _take(self, alloc: loop.AllocOp, on_heap: bool) -> _Slot:
-        if free := self._free[on_heap]:
+        free = self._free[on_heap]
+        if not on_heap and index.at_most(_bytes(alloc), ALIGNMENT):
+            # A flag that held a large slot would push the next large buffer into a new one.
+            free = [slot for slot in free if slot.nominal_size <= ALIGNMENT]
+        if free:
             slot = free[-1] if on_heap else _best_fit(free, index.nominal(aligned_size(alloc)))
-            free.remove(slot)
+            self._free[on_heap].remove(slot)
         else:
             self.slots[on_heap].append(slot := _Slot())
         if on_heap:

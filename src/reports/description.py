@@ -140,6 +140,7 @@ class _Describer:
             "bytes": plain(total - self._unread(number, call)),
             "after": after,
             "within": site["within"],
+            **({"bands": self._size(site["bands"])} if "bands" in site else {}),
         }
 
     def _unread(self, number: int, call: KernelCall) -> Index:

@@ -102,8 +102,9 @@ def summarize(manifest: Manifest, runs: Sequence[Measurement]) -> Plain:
     kernels = []
     for number, kernel in enumerate(describe(manifest, Sizes(first.sizes))["kernels"]):
         calls = 1 if first.calls is None else first.calls[number]
+        whole_calls = calls // (kernel.get("bands") or 1)  # The figures are for all the bands.
         operations, size = (
-            calls * x if isinstance(x, int) else None
+            whole_calls * x if isinstance(x, int) else None
             for x in (kernel["operations"], kernel["bytes"])
         )
         kernels.append(

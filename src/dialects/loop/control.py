@@ -6,7 +6,7 @@ from abc import ABC
 from typing import Self
 
 from xdsl.dialects.builtin import StringAttr
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -26,6 +26,9 @@ from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop.attributes import BufferType, buffer_type
 from nnopt.dialects.parameters import Dim
+
+BAND_SYMBOLS = ("#band0", "#band1")
+"""The compiler's own loops over bands of a batch and of an image bind their counters to these."""
 
 _FLAG, _COUNTER = BufferType.of(BOOL, ()), BufferType.of(I64, ())
 
@@ -158,3 +161,8 @@ class BindOp(StepOp):
         self.sym = parser.parse_symbol_name()
         parser.parse_punctuation(",")
         self.message = StringAttr(parser.parse_str_literal())
+
+
+def is_band_number(op: Operation | None) -> bool:
+    """Tells whether an op binds the number of a band, on which no buffer's size depends."""
+    return isinstance(op, BindOp) and op.sym.data in BAND_SYMBOLS

@@ -32,18 +32,28 @@ class Calls:
 
         `build` makes it, given a name, unless an equal chain has one already.
         """
-        if (key := key_of(calls)) not in self._merged:
+        name = self.derived_kernel(key_of(calls), calls, build)
+        between = [call.args[-1] for call in calls[:-1]]
+        operands = [x for call in calls for x in call.args[:-1] if x not in between]
+        ops = [op for call in calls for op in call.ops.value]
+        self.replace(calls, [loop.CallOp.of(name, [*operands, calls[-1].args[-1]], ops)])
+
+    def derived_kernel(
+        self, key: Hashable, calls: Sequence[loop.CallOp], build: Callable[[str], loop.KernelOp]
+    ) -> str:
+        """Returns the name of a kernel that does the work of `calls`, built once for each key."""
+        if key not in self._merged:
             name = self._merged[key] = self._name(calls)
             self.kernels[name] = build(name)
             first = self.kernels[calls[0].callee.data]
             Rewriter.insert_op(self.kernels[name], InsertPoint.before(first))
             self._merged_names.update(call.callee.data for call in calls)
-        between = [call.args[-1] for call in calls[:-1]]
-        operands = [x for call in calls for x in call.args[:-1] if x not in between]
-        ops = [op for call in calls for op in call.ops.value]
-        merged = loop.CallOp.of(self._merged[key], [*operands, calls[-1].args[-1]], ops)
-        Rewriter.insert_op(merged, InsertPoint.after(calls[-1]))
-        for op in (*calls, *(buffer.owner for buffer in between)):
+        return self._merged[key]
+
+    def replace(self, calls: Sequence[loop.CallOp], steps: Sequence[Operation]) -> None:
+        """Puts new steps in the place of a chain's last call, and drops its inner buffers."""
+        Rewriter.insert_op(steps, InsertPoint.after(calls[-1]))
+        for op in (*calls, *(call.args[-1].owner for call in calls[:-1])):
             assert isinstance(op, Operation)
             Rewriter.erase_op(op)
 

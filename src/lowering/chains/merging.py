@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.lowering.chains.attention import merge_attention
+from nnopt.lowering.chains.bands import banded_chains
 from nnopt.lowering.chains.calls import Calls, key_of, links_of
-from nnopt.lowering.chains.stages import Region, Tile
+from nnopt.lowering.chains.stages import Region
 from nnopt.lowering.chains.tiling import Chain, Tiling, best_tiling, cycles_alone
 from nnopt.lowering.machine_pass import MachinePass
 
@@ -29,7 +30,12 @@ class ChainPass(MachinePass):
         calls = Calls(module)
         chains = _Chains(calls, machine)
         for run in list(chains.runs(loop.ProgramOp.within(module).calls)):
-            for part in chains.partition(run):
+            parts = chains.partition(run)
+            for chain in list(banded_chains(run, calls, machine)):
+                if list(chain.calls) not in parts:
+                    parts = [part for part in parts if {*part}.isdisjoint(chain.calls)]
+                    chain.apply(calls)
+            for part in parts:
                 chains.merge(part)
         calls.erase_merged_kernels()
 
@@ -114,16 +120,10 @@ def _merged_kernel(name: str, tiling: Tiling, links: Sequence[int]) -> loop.Kern
                 buffers[arg] = outer.insert_arg(arg.type, len(outer.args))
                 buffers[arg].name_hint = arg.name_hint
             else:
-                shape = [span.size for span in tile.result]
-                alloc = loop.AllocOp.of(loop.BufferType.of(loop.buffer_type(arg).dtype, shape))
-                body.add_op(alloc)
+                body.add_op(alloc := loop.AllocOp.of(tile.buffer))
                 buffers[arg], scratch[alloc.result] = alloc.result, tile.result
         earlier = buffers[tile.stage.kernel.args[-1]]
-        names = _fresh_names(list(tile.extents), used)
-        for original in tile.stage.kernel.body.block.ops:
-            op = original.clone(buffers)
-            _restrict(op, tile, scratch, names)
-            body.add_op(op)
+        tile.copy_loops(body, buffers, scratch, _fresh_names(list(tile.extents), used))
     outer.add_op(loop.ForOp.of(tiling.axes, body))
     return loop.KernelOp.of(name, outer)
 
@@ -134,23 +134,3 @@ def _fresh_names(names: Sequence[str], used: set[str]) -> dict[str, Index]:
         used.add(fresh := loop.unused_name(name, used))
         renamed[name] = index.variable(fresh)
     return renamed
-
-
-def _restrict(
-    root: Operation, tile: Tile, scratch: dict[SSAValue, Region], names: dict[str, Index]
-) -> None:
-    """Make a copy of a stage's loops run over its tile, under new names."""
-    for op in root.walk():
-        if not isinstance(op, loop.IndexedOp):
-            continue
-        op.map_indices(tile.shifted)
-        if isinstance(op, loop.AccessOp) and op.buffer in scratch:
-            places = zip(op.at.data, scratch[op.buffer], strict=True)
-            op.at = loop.PositionsAttr(
-                tuple(
-                    p if p.index is None else replace(p, index=p.index - x.start) for p, x in places
-                )
-            )
-        op.map_indices(lambda position: index.substitute(position, names))
-        if isinstance(op, loop.LoopOp):
-            op.set_axes([loop.Axis(str(names[name]), tile.extents[name]) for name in op.names])

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from xdsl.ir import Operation
+from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
@@ -90,6 +90,44 @@ class Tile:
         if index.variables(position).isdisjoint(self.shifts):
             return position
         return index.substitute(position, self.shifts, self.extents)
+
+    @property
+    def buffer(self) -> loop.BufferType:
+        """The type of a buffer that holds just this region of the result."""
+        return loop.BufferType.of(self.stage.buffer(-1).dtype, [x.size for x in self.result])
+
+    def copy_loops(
+        self,
+        block: Block,
+        buffers: dict[SSAValue, SSAValue],
+        parts: Mapping[SSAValue, Region],
+        names: Mapping[str, Index],
+    ) -> None:
+        """Adds the stage's ops to a block, with its loops running over the tile only.
+
+        `buffers` replaces the kernel's arguments, `parts` says which of the new buffers hold only
+        a region, and `names` renames axes.
+        """
+        for original in self.stage.kernel.body.block.ops:
+            block.add_op(root := original.clone(buffers))
+            for op in root.walk():
+                if isinstance(op, loop.IndexedOp):
+                    self._restrict(op, parts, names)
+
+    def _restrict(
+        self, op: loop.IndexedOp, parts: Mapping[SSAValue, Region], names: Mapping[str, Index]
+    ) -> None:
+        op.map_indices(self.shifted)
+        if isinstance(op, loop.AccessOp) and op.buffer in parts:
+            places = zip(op.at.data, parts[op.buffer], strict=True)
+            op.at = loop.PositionsAttr(
+                tuple(
+                    p if p.index is None else replace(p, index=p.index - x.start) for p, x in places
+                )
+            )
+        op.map_indices(lambda position: index.substitute(position, names))
+        if isinstance(op, loop.LoopOp):
+            op.set_axes([loop.Axis(str(names.get(x, x)), self.extents[x]) for x in op.names])
 
     @property
     def keeps_groups(self) -> bool:

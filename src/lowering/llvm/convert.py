@@ -56,7 +56,8 @@ class LoopToLlvmPass(StagePass):
         for owed in (ApplySchedulesPass(), ExpandMathPass(), PlanMemoryPass(self.alignment)):
             owed.apply(ctx, op)
         manifest = record_manifest(op, self.timed)
-        linkage = Linkage(manifest.symbols + manifest.late_symbols, IntegerType(self.index_bits))
+        symbols = ("#observer",) * self.observed + manifest.symbols + manifest.late_symbols
+        linkage = Linkage(symbols, IntegerType(self.index_bits))
         is_tiled = any(isinstance(kernel, loop.KernelOp) and kernel.is_tiled for kernel in op.ops)
         kernels = {
             k.sym_name.data: KernelNeeds.of(k) for k in op.ops if isinstance(k, loop.KernelOp)

@@ -28,11 +28,11 @@ from nnopt.lowering.llvm.function import POINTER, Function
 from nnopt.lowering.llvm.linkage import Linkage
 from nnopt.lowering.manifest import reads_symbol, weights_of
 from nnopt.lowering.memory_plan import (
-    LIBRARY_WORDS,
     TIGHT_ALIGNMENT,
     PlanMemoryPass,
     allocations,
     budget_of,
+    library_context_words,
     library_header_bytes,
     planned_size,
 )
@@ -53,8 +53,8 @@ WEIGHTS, POOL, NEXT_RUN = "library.weights", "library.pool", "library.next_run"
 ENTROPY = "library.entropy"
 """Imported likewise, if some random op has no seed."""
 
-OBSERVER_WORD = LIBRARY_WORDS - 1
-"""The word of the context that holds the observer. A library has no symbols to put there."""
+OBSERVER_WORD = Context.SYMBOLS
+"""The word of the context that holds the observer. Observed code keeps its symbols after it."""
 
 MAX_WEIGHT_BYTES = 2_000_000_000
 """A C program's code and static data must lie within 2 GiB of each other."""
@@ -174,7 +174,7 @@ class _Entries:
         ]
         self.scratch_stride = max(needs, default=0)
         self.is_tiled = budget_of(module) is not None
-        self.table_start = LIBRARY_WORDS * _WORD
+        self.table_start = library_context_words(program) * _WORD
         self.arena_start = library_header_bytes(program, options.alignment)
         self.scratch_start = self.arena_start + _fixed(
             planned_size(allocations(program), options.alignment)

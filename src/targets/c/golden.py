@@ -57,5 +57,9 @@ class Recorder:
 
     def golden(self, module: ModuleOp) -> Golden:
         """For a module at the end of the loop stage."""
-        calls = loop.ProgramOp.within(module).calls
-        return Golden(self._inputs, self._outputs, [self._results.get(x.args[-1]) for x in calls])
+        program = loop.ProgramOp.within(module)
+        layers = [
+            self._results.get(call.args[-1]) if call.parent_op() is program else None
+            for call in program.calls
+        ]
+        return Golden(self._inputs, self._outputs, layers)
