@@ -47,7 +47,7 @@ class RunOptions:
 
 @dataclass
 class SessionOptions:
-    """The thread count and the fixed dimensions take effect. Other settings may be made freely."""
+    """The threads, the level and the fixed dimensions take effect. Other settings are ignored."""
 
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -112,7 +112,7 @@ class InferenceSession:
     def _compile(self, target: str) -> None:
         source, sess_options = self._source, self._options
         threads = getattr(sess_options, "intra_op_num_threads", 0) or None
-        options = Options.checked(HIGHEST_LEVEL, None, target, threads, Fixed.checked())
+        options = Options.checked(_level_of(sess_options), None, target, threads, Fixed.checked())
         cache = ModelCache(source, options)
         self._header: Mapping[str, Any] = cache.remember("header", lambda: _read_header(source))
         self._dims: dict[str, int] = dict(getattr(sess_options, "dims", {}))
@@ -196,6 +196,16 @@ def _chosen_target(providers: Sequence[Any] | None, options: Sequence[Any] | Non
             else:
                 return target
     return "cpu"
+
+
+def _level_of(sess_options: Any) -> int:
+    """Below its highest levels onnxruntime keeps each algorithm, but its kernels stay fast.
+
+    The options may be onnxruntime's own, whose enumeration converts to the same numbers.
+    """
+    level = getattr(sess_options, "graph_optimization_level", GraphOptimizationLevel.ORT_ENABLE_ALL)
+    keeps_algorithms = int(level) < GraphOptimizationLevel.ORT_ENABLE_LAYOUT
+    return HIGHEST_LEVEL - 1 if keeps_algorithms else HIGHEST_LEVEL
 
 
 def _on_host(result: object) -> object:

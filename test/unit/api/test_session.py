@@ -141,3 +141,20 @@ def test_wrong_calls(sessions, names, feeds, cause):
 def test_wrong_sources(source):
     with pytest.raises(nnopt.Error, match=r"not an ONNX model|no such file|path or bytes"):
         nnopt.InferenceSession(source)
+
+
+@pytest.mark.parametrize("library", [nnopt, ort], ids=["our options", "onnxruntime's"])
+def test_the_optimization_level_decides_whether_winograd_may_run(library):
+    g = Graph()
+    g.output("y", "Conv", g.input("x", g.normal(1, 48, 20, 20)), g.normal(64, 48, 3, 3))
+    direct, fastest = (nnopt.compile(g.model(), level).run(g.feeds)["y"] for level in (2, 3))
+    assert not np.array_equal(direct, fastest)
+    for name, expected in [
+        ("DISABLE_ALL", direct),
+        ("ENABLE_BASIC", direct),
+        ("ENABLE_ALL", fastest),
+    ]:
+        options = library.SessionOptions()
+        options.graph_optimization_level = getattr(library.GraphOptimizationLevel, f"ORT_{name}")
+        session = nnopt.InferenceSession(g.model().SerializeToString(), options)
+        np.testing.assert_array_equal(session.run(None, g.feeds)[0], expected)
