@@ -25,6 +25,7 @@ from nnopt.dialects.nn.census import (
     ops_in_loops,
     take_census,
 )
+from nnopt.dialects.nn.winograd_guard import is_fallback
 from nnopt.dialects.syntax import ShapedType
 
 _Layer = nn.ConvOp | nn.MatmulOp | nn.PackedMatmulOp
@@ -56,6 +57,10 @@ class Accounts:
             stated = {name: value for name, value in op.parameters.items() if value is not False}
             record = {"op": kind_of(op), "sources": sources, **stated}
             count = self._own[op] if self._noted.isdisjoint(sources) else 0
+            if is_fallback(op):  # It repeats work that the other arm of its branch is charged with.
+                count = 0
+                record["op"] = "conv_fallback" if isinstance(op, nn.ConvOp) else record["op"]
+                record["fallback"] = True
             replaced += self._stated_layers(sources) if isinstance(op, _Layer) else []
             for source in charged:
                 operations = self._operations(source, op)
@@ -93,7 +98,7 @@ class Accounts:
         for op in self._trips:
             if isinstance(op, nn.ReshapeOp) and not isinstance(op.parent_op(), nn.FusedOp):
                 continue  # It becomes a view, and no call.
-            for node in provenance.sources(op):
+            for node in () if is_fallback(op) else provenance.sources(op):
                 named[node].append(op)
                 named[node, kind_of(op)].append(op)
 

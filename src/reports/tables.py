@@ -18,6 +18,7 @@ _NOT_PARAMETERS = {"op", "sources", "value", "operations", "dtype", "shape", "la
 _REMARKS = {
     "replaced": "computed by the ops that follow",
     "padded_earlier": "an earlier kernel adds the padding",
+    "fallback": "only for an input that is unsafe for Winograd",
     "channels_last": None,
 }
 _FATES = {

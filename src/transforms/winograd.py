@@ -2,33 +2,61 @@
 
 The image is cut into tiles and transformed. Each of a tile's points then needs one matrix product
 over the channels, with weights transformed at compile time, and a last transform gives the image.
+
+In floats, a result's error then depends on its whole tile and not only on its own window. So a
+layer becomes a branch: `nn/winograd_guard.py` checks the input at run time, and the direct
+convolution runs if the check fails. Layers in which any change of rounding shows stay direct.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
-from nnopt.dialects import index, nn
+from nnopt.dialects import index, nn, provenance
 from nnopt.dialects.dtypes import F32, Array
-from nnopt.dialects.nn.builder import Tensor, build, constant
+from nnopt.dialects.nn.builder import Tensor, add, build, building, constant, located
+from nnopt.dialects.nn.control_builder import choose
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.dialects.nn.winograd import WINOGRAD_PAIRS, winograd_filter_matrix
+from nnopt.dialects.nn.winograd_guard import BLOCK, is_fallback
 from nnopt.transforms.canonicalize import VIEW_REWRITES
 from nnopt.transforms.dot_operands import FamilyPass
+from nnopt.transforms.exactness import feeds_sensitive_op, has_exact_sums, keeps_sign, live_filters
+from nnopt.transforms.fuse import fusion_groups
 from nnopt.transforms.integer_winograd import integer_winograd
-from nnopt.transforms.rewriting import apply_rewrites, rewrite
+from nnopt.transforms.rewriting import apply_rewrites
 
 # Costs, in multiply-adds of a matrix product that runs at full speed.
 FETCH = 12
 """Bringing one weight from main memory."""
 TRANSFORM = 16
 """Transforming one value, and its way through the cache."""
-START = 200_000
-"""Running two more kernels."""
+CHECK = 4
+"""Reading one value of the input for the guard."""
+START = 250_000
+"""Running four more kernels."""
+
+MAX_RATIO = 16.0**2
+"""The widest range of energy among the blocks of a tile. On photographs, ResNets reach 12^2."""
+
+TYPICAL_SCALE = 2.0**20
+"""A channel's scale is about this, and at least 1, so that the squares of tiny inputs count too."""
+
+# Together these keep every transformed value, and every sum, far from overflow.
+MAX_ENERGY = 2.0**120
+MAX_WEIGHT = 2.0**24
+
+NEGLIGIBLE = 2.0**-12
+"""A weight this far below the others of its filter and channel counts as zero."""
+MAX_SPARSITY = 0.3
+"""The largest share of such weights in a filter."""
 
 
 @dataclass(frozen=True)
@@ -38,34 +66,127 @@ class WinogradPass(FamilyPass):
     name = "winograd"
 
     def transform(self, graph: nn.Graph) -> None:
-        apply_rewrites(
-            graph, [use_winograd, *integer_winograd(self.instructions()), *VIEW_REWRITES]
+        convs = (op for op in graph.block.walk() if isinstance(op, nn.ConvOp))
+        layers = {conv: layer for conv in convs if (layer := _Layer.of(conv))}
+        # A kernel cannot reach into a branch, so the ops that fuse with a layer go in with it.
+        groups = fusion_groups(graph, {}) if layers else []
+        group_of = {op: group for group in groups for op in group}
+        for conv, layer in layers.items():
+            _replace_by_branch(layer, group_of.get(conv, [conv]))
+        apply_rewrites(graph, [*integer_winograd(self.instructions()), *VIEW_REWRITES])
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A float convolution that is both safe and faster as Winograd's."""
+
+    conv: nn.ConvOp
+    weights: Array
+    tile: int
+    channel_scales: Array
+
+    @staticmethod
+    def of(conv: nn.ConvOp) -> _Layer | None:
+        weights = constant_value(conv.weights)
+        if weights is None or weights.dtype != F32 or weights.shape[2:] not in ((3,), (3, 3)):
+            return None
+        if {*conv.strides.data, *conv.dilations.data, conv.groups.data} != {1} or is_fallback(conv):
+            return None
+        if not _windows_touch_image(conv) or not weights.size:
+            return None
+        if (tile := min([1, *WINOGRAD_PAIRS], key=functools.partial(_cost, conv))) == 1:
+            return None
+        if has_exact_sums(weights) or keeps_sign(weights) or feeds_sensitive_op(conv.result):
+            return None
+        scales = _channel_scales(weights)
+        return None if scales is None else _Layer(conv, weights, tile, scales)
+
+    def guard(self, x: Tensor) -> Tensor:
+        """Builds the flag that says whether every tile of a channels-last input is safe."""
+        conv, step = self.conv, self.tile // BLOCK
+        sizes = conv.take_apart(conv.type.shape)[2]
+        counts = tuple(index.ceil_div(size, self.tile) * step + 1 for size in sizes)
+        scales = self._constant(self.channel_scales, "channel_scales")
+        starts = conv.pads.data[: len(sizes)]
+        energy = build(nn.BlockEnergyOp, x, scales, starts=starts, counts=counts)
+        return build(nn.RangeCheckOp, energy, window=step + 1, ratio=MAX_RATIO, limit=MAX_ENERGY)
+
+    def convolve(self, x: Tensor) -> Tensor:
+        """Builds the convolution's result from a channels-last input."""
+        conv, rank = self.conv, x.rank - 2
+        tiles = build(nn.WinogradInputOp, x, tile=self.tile, pads=conv.pads.data)
+        points_first = [*range(1 + rank, 1 + 2 * rank), *range(1 + rank), 1 + 2 * rank]
+        matrices = self._constant(_transformed(self.weights, self.tile), "winograd")
+        products = tiles.transpose(points_first) @ matrices
+        products = products.transpose(map(points_first.index, range(tiles.rank)))
+        sizes = conv.take_apart(conv.type.shape)[2]
+        image = build(nn.WinogradOutputOp, products, tile=self.tile, sizes=sizes)
+        if conv.bias is not None:
+            image = image + Tensor(conv.bias)
+        return image.move_axis(-1, conv.channel_axis)
+
+    def _constant(self, values: Array, suffix: str) -> Tensor:
+        assert isinstance(self.conv.weights.owner, nn.ConstantOp)
+        return constant(values, name=f"{self.conv.weights.owner.value.data.name}.{suffix}")
+
+
+def _replace_by_branch(layer: _Layer, group: Sequence[nn.TensorOp]) -> None:
+    """Puts a convolution and its epilogue into both arms of an `nn.if` on the guard."""
+    conv, last = layer.conv, group[-1]
+    before: set[Operation] = {conv}
+    for op in reversed(group):
+        if any(use.operation in before for use in op.result.uses):
+            before.add(op)
+    epilogue = [op for op in group if op not in before]
+
+    def copied(ops: Sequence[nn.TensorOp], values: dict[SSAValue, SSAValue]) -> list[Tensor]:
+        for op in ops:
+            with located(op.location):
+                add(op.clone(values))
+        return [Tensor(values[last.result])]
+
+    with (
+        building(lambda op: Rewriter.insert_op(op, InsertPoint.before(last))),
+        located(conv.location),
+    ):
+        x = Tensor(conv.input).move_axis(conv.channel_axis, -1)
+        (result,) = choose(
+            layer.guard(x),
+            lambda: copied(epilogue, {conv.result: layer.convolve(x).value}),
+            lambda: copied([conv, *epilogue], {}),
         )
+    assert isinstance(result.value.owner, nn.IfOp)
+    result.value.owner.location = provenance.merged(conv, *epilogue)
+    last.result.replace_all_uses_with(result.value)
+    for op in reversed([conv, *epilogue]):
+        Rewriter.erase_op(op)
 
 
-@rewrite
-def use_winograd(conv: nn.ConvOp) -> Tensor | None:
-    weights, rank = constant_value(conv.weights), len(conv.strides.data)
-    if weights is None or weights.dtype != F32 or weights.shape[2:] not in ((3,), (3, 3)):
-        return None
-    if {*conv.strides.data, *conv.dilations.data, conv.groups.data} != {1}:
-        return None
-    tile = min([1, *WINOGRAD_PAIRS], key=functools.partial(_cost, conv))
-    if tile == 1 or not np.isfinite(matrices := _transformed(weights, tile)).all():
-        return None
+def _windows_touch_image(conv: nn.ConvOp) -> bool:
+    """The guard does not see a window that holds only padding, whose result must be exactly 0."""
+    pads, space = conv.pads.data, conv.take_apart(nn.type_of(conv.input).shape)[2]
+    ends = zip(pads[: len(space)], pads[len(space) :], space, strict=True)
+    return all(index.at_most(pad, 2) for pad in pads) and all(
+        index.at_most(1, size) or index.at_most(start + end, 2) for start, end, size in ends
+    )
 
-    assert isinstance(conv.weights.owner, nn.ConstantOp)
-    name = f"{conv.weights.owner.value.data.name}.winograd"
-    x = Tensor(conv.input).move_axis(conv.channel_axis, -1)
-    tiles = build(nn.WinogradInputOp, x, tile=tile, pads=conv.pads.data)
-    points_first = [*range(1 + rank, 1 + 2 * rank), *range(1 + rank), 1 + 2 * rank]
-    products = tiles.transpose(points_first) @ constant(matrices, name=name)
-    products = products.transpose(map(points_first.index, range(tiles.rank)))
-    sizes = conv.take_apart(conv.type.shape)[2]
-    image = build(nn.WinogradOutputOp, products, tile=tile, sizes=sizes)
-    if conv.bias is not None:
-        image = image + Tensor(conv.bias)
-    return image.move_axis(-1, conv.channel_axis)
+
+def _channel_scales(weights: Array) -> Array | None:
+    """Returns how much each input channel weighs in a typical filter, so the guard can sum them.
+
+    That stands for every filter only if none ignores much of its window, as a masked or pruned
+    one does. For those, and for weights that are huge or not finite, it returns None.
+    """
+    sizes = np.abs(live_filters(weights))
+    if not sizes.size or not np.abs(weights).max() <= MAX_WEIGHT:
+        return None
+    sizes = sizes.reshape(len(sizes), -1)
+    sizes /= sizes.mean(1, keepdims=True)
+    scales = sizes.mean(0).reshape(weights.shape[1], -1).mean(1)
+    floors = np.repeat(NEGLIGIBLE * scales * (scales > NEGLIGIBLE), sizes.shape[1] // len(scales))
+    if np.count_nonzero(sizes < floors, axis=1).max() > MAX_SPARSITY * np.count_nonzero(floors):
+        return None
+    return np.asarray(np.maximum(TYPICAL_SCALE * scales, 1))
 
 
 def _cost(conv: nn.ConvOp, tile: int) -> float:
@@ -79,6 +200,7 @@ def _cost(conv: nn.ConvOp, tile: int) -> float:
     # Prefetching hides most of the shorter of the two behind the longer.
     shorter, longer = sorted([tiles * weights, FETCH * weights])
     transforms = START + TRANSFORM * tiles * points * (channels + filters)
+    transforms += CHECK * tiles * tile ** len(space) * channels
     return longer + shorter / 4 + (transforms if tile > 1 else 0)
 
 
@@ -87,6 +209,5 @@ def _transformed(weights: Array, tile: int) -> Array:
     filters, channels, *window = weights.shape
     matrix = functools.reduce(np.kron, [winograd_filter_matrix(tile)] * len(window))
     cells = weights.swapaxes(0, 1).reshape(channels * filters, -1)
-    with np.errstate(all="ignore"):
-        values: Array = matrix.astype(F32) @ cells.T
+    values: Array = matrix.astype(F32) @ cells.T
     return values.reshape([tile + 2] * len(window) + [1] * len(window) + [channels, filters])

@@ -38,11 +38,6 @@ class Build:
         on_gpu = self.target.startswith(("cuda", "opencl"))
         return (GpuGuards if on_gpu else Guards)(self.guards_ends)
 
-    @property
-    def allows_winograd(self):
-        """Only the passes that -O3 adds to -O2 may give up accuracy."""
-        return not set(self.passes) <= set(LEVEL_PASSES[2])
-
     def compile(self, path):
         options = {"threads": self.threads, "target": self.target}
         if self.kind in LEVELS:

@@ -71,7 +71,7 @@ class GraphTrial:
                     return Failure("bad index", complaint)
             for number, expected in enumerate(expectations):
                 outputs = guards.run(model, expected.feeds)
-                if complaint := expected.complaint(outputs, build.allows_winograd):
+                if complaint := expected.complaint(outputs):
                     return Failure("mismatch", f"in run {number}, {complaint}")
         return None
 

@@ -19,10 +19,6 @@ SPREADS = 4
 HUGE, TINY = 1e18, 1e-18
 """Beyond these, a square overflows or underflows, and the order of operations decides the rest."""
 
-WINOGRAD_NOISE = 1e-5
-WINOGRAD_REACH = 5
-"""A tile of F(4, 3) mixes inputs that lie this far apart."""
-
 
 class Exact:
     """The hooks that a reference calls around inexact operators. These ones change nothing."""
@@ -38,15 +34,10 @@ class Exact:
         """For any result. Whether a sum or a maximum gives 0 or -0 depends on the order."""
         return x
 
-    def winograd_image(self, x):
-        """For the channels-first input of a convolution that Winograd's method could compute."""
-        return x
-
 
 @dataclass(frozen=True)
 class Noisy(Exact):
     rng: np.random.Generator
-    allows_winograd: bool
 
     def relative(self, x):
         x = x * (1 + NOISE * self.rng.standard_normal(x.shape))
@@ -62,19 +53,6 @@ class Noisy(Exact):
     def zero_sign(self, x):
         return np.where(x == 0, self.rng.choice([0.0, -0.0], x.shape), x)
 
-    def winograd_image(self, x):
-        """The error follows the largest input nearby, and an infinity there may become NaN."""
-        if not self.allows_winograd or self.rng.random() < 0.25:
-            return x
-        nearby = abs(x)
-        for axis in (2, 3):
-            pads = [(WINOGRAD_REACH * (axis == other),) * 2 for other in range(4)]
-            windows = np.lib.stride_tricks.sliding_window_view(
-                np.pad(nearby, pads), 2 * WINOGRAD_REACH + 1, axis
-            )
-            nearby = windows.max(-1)
-        return x + WINOGRAD_NOISE * nearby * self.rng.standard_normal(x.shape)
-
 
 class Expectation:
     """What one run of a case must give."""
@@ -82,13 +60,13 @@ class Expectation:
     def __init__(self, case, feeds):
         self.case, self.feeds = case, feeds
         self.outputs = case.reference(feeds, Exact())
-        self._noisy_runs = {}
+        self._noisy_runs = []
 
     @property
     def needed_noise(self):
         return bool(self._noisy_runs)
 
-    def complaint(self, outputs, allows_winograd=False):
+    def complaint(self, outputs):
         """The first thing that is wrong with the outputs, or None."""
         if list(outputs) != list(self.outputs):
             return f"the outputs are {list(outputs)}, not {list(self.outputs)}"
@@ -98,7 +76,7 @@ class Expectation:
                 return f"'{name}' is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
             wrong = ~_is_close(got, want)
             if wrong.any():
-                wrong &= ~_is_explained(got, want, self._samples(name, allows_winograd))
+                wrong &= ~_is_explained(got, want, self._samples(name))
             if wrong.any():
                 at = tuple(np.argwhere(wrong)[0].tolist())
                 return (
@@ -107,12 +85,11 @@ class Expectation:
                 )
         return None
 
-    def _samples(self, name, allows_winograd):
-        if allows_winograd not in self._noisy_runs:
-            noise = Noisy(np.random.default_rng(0), allows_winograd)
-            runs = [self.case.reference(self.feeds, noise) for _ in range(NOISY_RUNS)]
-            self._noisy_runs[allows_winograd] = runs
-        return np.stack([run[name] for run in self._noisy_runs[allows_winograd]])
+    def _samples(self, name):
+        if not self._noisy_runs:
+            noise = Noisy(np.random.default_rng(0))
+            self._noisy_runs = [self.case.reference(self.feeds, noise) for _ in range(NOISY_RUNS)]
+        return np.stack([run[name] for run in self._noisy_runs])
 
 
 def _is_close(got, want):

@@ -25,6 +25,7 @@ from pathlib import Path
 import mutations
 import search
 from differential import GraphTrial
+from hard_images import ImageTrial
 from quantized_graphs import QuantizedTrial
 
 import nnopt.importers.onnx  # noqa: F401  (Loaded once here, and not by every new worker.)
@@ -41,6 +42,7 @@ def parse_arguments():
     add("--graphs", type=int, default=0, help="how many random graphs to compare")
     add("--tensorflow", type=int, default=0, help="how many random TensorFlow graphs to compare")
     add("--quantized", type=int, default=0, help="how many quantized graphs, with no tolerance")
+    add("--images", type=int, default=0, help="how many large convolutions of hard images")
     add("--mutations", type=int, default=0, help="how many damaged files to try")
     add("--gpu", metavar="TARGET", help="compile the graphs for opencl or cuda")
     add("--seed", type=int, default=0)
@@ -52,8 +54,8 @@ def parse_arguments():
     add("--replay", type=Path, nargs="+", default=[], metavar="FOLDER")
     options = parser.parse_args()
     counts = (options.graphs, options.quantized, options.tensorflow, options.mutations)
-    if not (any(counts) or options.replay):
-        parser.error("give --graphs, --quantized, --tensorflow, --mutations or --replay")
+    if not (any(counts) or options.images or options.replay):
+        parser.error("give --graphs, --quantized, --images, --tensorflow, --mutations or --replay")
     return options
 
 
@@ -112,6 +114,8 @@ def main():
     if options.quantized:
         job = partial(graph_job, trial=QuantizedTrial)
         tasks["quantized"] = share_out(job, options.quantized, options)
+    if options.images:
+        tasks["images"] = share_out(partial(graph_job, trial=ImageTrial), options.images, options)
     if options.tensorflow:
         tasks["tensorflow"] = share_out(tensorflow_job, options.tensorflow, options)
     if options.mutations:

@@ -25,6 +25,24 @@ def test_random_graphs_and_damaged_files(tmp_path):
     assert "mutations: 150 passed" in result.stdout
 
 
+def test_convolutions_on_hard_images(tmp_path):
+    result = run_python(FUZZ / "run.py", "--images", 8, "--shrink", 5, "--out", tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "images: 8 passed" in result.stdout
+    assert "models with Winograd's kernels" in result.stdout
+
+
+def test_hard_images_expose_winograd_without_its_guard(tmp_path):
+    script = """
+        from nnopt.transforms import winograd
+
+        winograd.MAX_RATIO = 1e30
+        raise SystemExit(run.main())
+    """
+    result = in_fuzz_folder(script, "--images", 8, "--shrink", 0, "--out", tmp_path)
+    assert "elements are wrong" in result.stdout, result.stdout + result.stderr
+
+
 @pytest.mark.parametrize(("target", "graphs"), [("cpu", 16), ("gpu", 3)])
 def test_quantized_graphs_equal_their_simulation(tmp_path, target, graphs):
     options = ["--quantized", graphs, "--shrink", 5, "--out", tmp_path]
@@ -99,11 +117,11 @@ def test_only_ill_conditioned_elements_are_excused():
         from onnx_graphs.graph import OnnxDraft
         from rounding import Expectation
 
-        def wrong_elements(g, change, allows_winograd=False):
+        def wrong_elements(g, change):
             case = g.finish()
             expected = Expectation(case, case.runs[0])
             ((name, right),) = expected.outputs.items()
-            complaint = expected.complaint({name: change(right)}, allows_winograd)
+            complaint = expected.complaint({name: change(right)})
             return complaint.split()[4] if complaint else 0
 
         g = OnnxDraft(Choices(min))
@@ -116,8 +134,7 @@ def test_only_ill_conditioned_elements_are_excused():
         image[0, 0, 0, 0] = np.inf
         window = {"strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4}
         g.op("Conv", g.input([image]), g.constant(np.ones((1, 1, 3, 3), "f")), group=1, **window)
-        for allows_winograd in (False, True):
-            print(wrong_elements(g, lambda y: y * np.float32(np.nan), allows_winograd))
+        print(wrong_elements(g, lambda y: y * np.float32(np.nan)))
     """
     result = in_fuzz_folder(script)
-    assert result.stdout.split() == ["1", "18", "12"], result.stderr
+    assert result.stdout.split() == ["1", "18"], result.stderr

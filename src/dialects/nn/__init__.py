@@ -24,6 +24,7 @@ from nnopt.dialects.nn.sources import *
 from nnopt.dialects.nn.updates import *
 from nnopt.dialects.nn.windows import *
 from nnopt.dialects.nn.winograd import *
+from nnopt.dialects.nn.winograd_guard import *
 from nnopt.dialects.parameters import PARAMETERS
 
 _TENSOR_OPS = [

@@ -29,6 +29,9 @@ ULPS = 4
 WINOGRAD_ULPS, WINOGRAD_REACH = 8, 5
 """Its error follows the largest input in a tile, and F(4, 3) mixes inputs this far apart."""
 
+WINOGRAD_RANGE = 32
+"""Its guard lets no input through that is larger than this many times its neighbours."""
+
 CODE_ULPS = 64
 """Of a scale. Another runtime may compute an integer layer in floats, and round its sums."""
 
@@ -126,6 +129,9 @@ class Noise:
         moved = [self._relative(x, ulps) if _carries(op, n) else x for n, x in enumerate(args)]
         for position, axes, reach in mixed:
             nearby = _largest_nearby(args[position], axes, reach)
+            if isinstance(op, nn.ConvOp):
+                own = abs(args[position]).max(op.channel_axis, keepdims=True, initial=0)
+                nearby = np.fmin(nearby, WINOGRAD_RANGE * own)
             moved[position] = moved[position] + self._error(nearby, WINOGRAD_ULPS)
         result = self._relative(evaluate_op(op, moved, sizes), ulps)
         if rounds.is_bounded:

@@ -15,12 +15,18 @@ func.func @main(%large: !nn.tensor<f32[1, 30, 30, 64]>, %small: !nn.tensor<f32[1
   func.return %0, %1, %2, %3, %4 : !nn.tensor<f32[1, 30, 30, 64]>, !nn.tensor<f32[1, 6, 6, 256]>, !nn.tensor<f32[1, 64, 64, 64]>, !nn.tensor<f32[1, 15, 15, 64]>, !nn.tensor<f32[1, 30, 30, 64]>
 }
 
-// Many tiles share each weight, so the larger tile wins.
-// CHECK:      nn.winograd_input %large {pads = [1, 1, 1, 1], tile = 4} : f32[1, 8, 8, 6, 6, 64] loc("first")
+// Many tiles share each weight, so the larger tile wins. A check of the input picks the algorithm.
+// CHECK:      %[[ENERGY:.*]] = nn.block_energy %large, %{{.*}} {starts = [1, 1], counts = [17, 17]}
+// CHECK-NEXT: %[[SAFE:.*]] = nn.range_check %[[ENERGY]] {window = 3, ratio = 256.0,
+// CHECK-NEXT: nn.if (%[[SAFE]]) {
+// CHECK-NEXT: nn.winograd_input %large {pads = [1, 1, 1, 1], tile = 4} : f32[1, 8, 8, 6, 6, 64] loc("first")
 // CHECK:      nn.constant "w.winograd" : f32[6, 6, 1, 1, 64, 64]
-// CHECK-NEXT: nn.matmul {{.*}} : f32[6, 6, 1, 8, 8, 64] loc("first")
+// CHECK:      nn.matmul {{.*}} : f32[6, 6, 1, 8, 8, 64] loc("first")
 // CHECK:      nn.winograd_output %{{.*}} {sizes = [30, 30], tile = 4} : f32[1, 30, 30, 64] loc("first")
 // CHECK-NEXT: nn.add %{{.*}}, %b
+// CHECK-NEXT: nn.yield
+// CHECK-NEXT: } {
+// CHECK-NEXT: nn.conv %large, %w, %b
 
 // With few tiles, fetching the weights decides.
 // CHECK:      nn.winograd_input %small {{.*}}tile = 2}

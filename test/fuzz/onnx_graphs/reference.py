@@ -52,8 +52,6 @@ def run_node(node, values, rounding):
     inputs = [disturbed(x.astype(np.float64)) if _is_float(x) else x for x in inputs]
     if node.op_type == "Pow":
         inputs[1] = values[node.input[1]].astype(np.float64)  # Whole exponents must stay whole.
-    if node.op_type == "Conv" and inputs[1].shape[2:] == (3, 3):
-        inputs[0] = rounding.winograd_image(inputs[0])
     results = _compute(node, inputs, attributes)
     if node.op_type in _CANCELLING:
         results = map(rounding.absolute, results)

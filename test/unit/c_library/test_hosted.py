@@ -51,6 +51,18 @@ def test_the_example_computes_the_model(tmp_path, level, threads):
     assert_same(*run_example(tmp_path, g), atol=1e-4)
 
 
+def test_winograd_keeps_its_guard_and_its_bands(tmp_path):
+    g = Graph("large")
+    x = g.input("x", g.normal(2, 32, 150, 203))
+    g.output("y", "Conv", x, g.normal(32, 32, 3, 3) / 17, pads=[1] * 4)
+    kernels = nnopt.inspect(g.model(), threads=1)["kernels"]
+    assert any(kernel["within"].count("bands") == 2 for kernel in kernels)
+    nnopt.build_c(g.model(), tmp_path, threads=1)
+    assert_same(*run_example(tmp_path, g), atol=1e-4)
+    g.feeds["x"][1, 5, 70, 70] = np.nan
+    assert_same(*run_example(tmp_path, g), atol=1e-4)
+
+
 @pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
 def test_x86_code_runs_where_it_can_and_says_so_elsewhere(tmp_path, target):
     if not find_target("cpu").triple.startswith("x86_64"):

@@ -86,6 +86,10 @@ def test_winograd_at_open_sizes():
     model = exported(g.model())
     for feeds in (g.feeds, {"x": g.normal(1, 32, 7, 13)}):
         assert_near_in_norm(run_onnxruntime(model, feeds), run_onnxruntime(g.model(), feeds), 1e-5)
+    for outlier in (np.nan, np.inf, 1e7):
+        g.feeds["x"][0, 3, 29, 28] = outlier
+        got, want = (run_onnxruntime(x, g.feeds)["y"] for x in (model, g.model()))
+        np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
 
 
 def test_pads_that_depend_on_the_input_size():

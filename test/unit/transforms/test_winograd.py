@@ -1,4 +1,4 @@
-"""Winograd convolutions give the values of direct ones."""
+"""Winograd convolutions give the values of direct ones, also on inputs that are hard for them."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from oracles import assert_near_in_norm
 
 import nnopt
 from nnopt.dialects import nn
+from nnopt.dialects.nn.builder import exp, sqrt, where
 
 
 def tiles_of(module):
@@ -22,7 +23,7 @@ def assert_near(got, expected):
     [
         ((1, 48, 20, 20), 64, 1, 4),
         ((2, 67, 15, 18), 45, 0, 4),
-        ((1, 64, 17, 30), 50, (2, 0, 1, 3), 4),
+        ((1, 64, 17, 30), 50, (2, 0, 1, 2), 4),
         ((3, 80, 3, 61), 80, 1, 4),
         ((1, 200, 5, 7), 150, 1, 2),
         ((2, 130, 203), 140, 1, 4),
@@ -52,14 +53,131 @@ def test_one_compilation_serves_every_image_size():
         assert_near(model(normal(*shape)), numpy_conv(normal(*shape), w, pad=1))
 
 
-def test_an_infinity_spoils_only_the_tiles_that_read_it():
+def assert_within_own_field(got, x, w, pad=1):
+    """Each element is judged by the size of its own terms, and NaN and infinity must match."""
+    with np.errstate(all="ignore"):
+        expected = numpy_conv(x, w, pad=pad)
+        tolerance = 2e-5 * numpy_conv(np.nan_to_num(abs(x), posinf=0), abs(w), pad=pad)
+        finite = np.isfinite(expected)
+        np.testing.assert_array_equal(got[~finite], expected[~finite])
+        assert (abs(got - expected) <= tolerance)[finite].all()
+
+
+def runs_directly(model, x):
+    calls = model.measure({"x0": x}).calls
+    return any(n and k.ops[0].get("fallback") for k, n in zip(model.kernels, calls, strict=True))
+
+
+@pytest.fixture(scope="module", params=[(2, 64, 23, 26), ("n", 64, "h", "w")], ids=str)
+def layer(request):
+    w = normal(64, 64, 3, 3) / 24
+    return w, nnopt.compile(
+        traced(lambda x: conv(x, w, pad=1), tensor(*request.param)), profile=True
+    )
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, -9999, 65535, 1e6, -3.4e38])
+@pytest.mark.parametrize("place", [(0, 5, 9, 9), (1, 63, 22, 25), (1, slice(None), 0, 0)], ids=str)
+def test_an_outlier_changes_nothing_outside_its_receptive_field(layer, place, value):
+    (w, model), x = layer, normal(2, 64, 23, 26)
+    x[place] = value / 16 if isinstance(place[1], slice) else value
+    assert_within_own_field(model(x), x, w)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-24, 1e30])
+def test_a_hole_gives_exact_zeros(layer, scale):
+    (w, model), x = layer, normal(2, 64, 23, 26) * np.float32(scale)
+    x[1, :, 6:9, 13:16] = 0
+    y = model(x)
+    assert not y[1, :, 7, 14].any()
+    assert_within_own_field(y, x, w)
+
+
+def test_ordinary_images_take_the_fast_path(layer):
+    (w, model), x = layer, normal(2, 64, 23, 26)
+    dark = x * np.float32([[[[1]]], [[[0]]]])
+    for image in (x, np.maximum(x, 0), dark, x * 1e9, x * 1e-20):
+        assert not runs_directly(model, image)
+        assert_within_own_field(model(image), image, w)
+    x[0, 0, 0, 0] = 1e4
+    assert runs_directly(model, x)
+
+
+def test_a_large_channel_with_small_weights_hides_no_outlier():
     x, w = normal(1, 64, 24, 24), normal(64, 64, 3, 3)
-    clean = numpy_conv(x, w, pad=1)
-    x[0, 5, 9, 9] = np.inf
-    y = nnopt.compile(traced(lambda x: conv(x, w, pad=1), x))(x)
-    assert not np.isfinite(y[..., 8:11, 8:11]).any()
-    y[..., 8:12, 8:12] = clean[..., 8:12, 8:12]
-    assert_near(y, clean)
+    x[:, 7], w[:, 7] = 1e7, w[:, 7] * 1e-7
+    x[0, 3, 9, 9] = 1e5
+    assert_within_own_field(nnopt.compile(traced(lambda x: conv(x, w, pad=1), x))(x), x, w)
+
+
+@pytest.mark.parametrize("pad", [0, 2, (2, 0), (0, 2)], ids=str)
+def test_the_guard_sees_the_windows_at_both_ends(pad):
+    x, w = normal(1, 130, 203), normal(140, 130, 3)
+    module = optimized(traced(lambda x: conv(x, w, pad=pad), x), "winograd")
+    assert tiles_of(module) == [4]
+    for length in (1, 2, 3):
+        for silent in (slice(length), slice(-length, None)):
+            quiet = x.copy()
+            quiet[..., silent] = 0
+            assert_within_own_field(nnopt.evaluate(module, {"x0": quiet})["y0"], quiet, w, pad)
+
+
+def with_filter(w, values):
+    w[5] = values
+    return w
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: with_filter(w, 1),
+        lambda w: np.sign(w),
+        lambda w: np.rint(w * 8) / 64,
+        lambda w: np.rint(w * 1e5),
+        lambda w: with_filter(w, -abs(w[5])),
+        lambda w: w * np.float32([[1, 1, 1], [1, 1, 0], [0, 0, 0]]),
+        lambda w: w * np.kron(np.eye(2, dtype="f"), np.ones((32, 32), "f"))[..., None, None],
+    ],
+    ids=["a count", "binary", "fixed point", "whole", "one sign", "masked", "block diagonal"],
+)
+def test_weights_whose_sums_are_special_stay_direct(change):
+    w = change(normal(64, 64, 3, 3))
+    module = traced(lambda x: conv(x, w), tensor(1, 64, 24, 24))
+    assert op_names(optimized(module, "winograd")) == ["conv"]
+
+
+def test_dead_filters_and_channels_and_half_precision_weights_are_no_obstacle():
+    w = normal(64, 64, 3, 3).astype(np.float16).astype(np.float32)
+    w[:30], w[30], w[:, :30] = 0, 1e-44, 0
+    assert tiles_of(optimized(traced(lambda x: conv(x, w), tensor(1, 64, 24, 24)), "winograd"))
+
+
+@pytest.mark.parametrize(
+    ("after", "is_direct"),
+    [
+        (lambda y: y > 0, True),
+        (lambda y: sqrt(relu(y * 2).transpose([0, 2, 3, 1])), True),
+        (lambda y: 1 / (y + 1), True),
+        (lambda y: y.cast(np.dtype("int32")), True),
+        (lambda y: where(y < 0, -1, y), True),
+        (lambda y: where(y < 0, y * 0.1, y), False),
+        (lambda y: y / (1 + exp(-y)), False),
+        (lambda y: y / sqrt((y * y).reduce("mean", [1])), False),
+    ],
+)
+def test_readers_that_magnify_rounding_keep_a_layer_direct(after, is_direct):
+    module = traced(lambda x: after(conv(x, normal(64, 64, 3, 3))), tensor(1, 64, 24, 24))
+    assert tiles_of(optimized(module, "winograd")) == ([] if is_direct else [4])
+
+
+def test_a_window_of_padding_alone_stays_direct():
+    module = traced(lambda x: conv(x, normal(64, 64, 3, 3), pad=3), tensor(1, 64, 24, 24))
+    assert op_names(optimized(module, "winograd")) == ["conv"]
+
+
+def test_the_fallback_is_left_alone_by_a_second_run():
+    module = traced(lambda x: relu(conv(x, normal(64, 64, 3, 3))), tensor(1, 64, 24, 24))
+    assert tiles_of(optimized(module, "winograd,fuse,winograd,winograd")) == [4]
 
 
 def test_infinite_weights_stay_direct():

@@ -1,11 +1,13 @@
-"""Winograd's transforms, as a product with a small matrix along each axis of a tile."""
+"""Winograd's transforms, as a product with a small matrix along each axis, and their guard."""
 
 from __future__ import annotations
+
+import itertools
 
 import numpy as np
 
 from nnopt.dialects import nn
-from nnopt.dialects.dtypes import I32, Array, DType
+from nnopt.dialects.dtypes import BOOL, I32, Array, DType
 from nnopt.dialects.index import Index
 from nnopt.exporters.onnx.registry import exports
 from nnopt.exporters.onnx.writer import GraphWriter
@@ -79,3 +81,34 @@ def winograd_output(op: nn.WinogradOutputOp, g: GraphWriter) -> str:
         return y
     axes = range(1, 1 + len(sizes))
     return g.node("Slice", y, g.sizes([0] * len(sizes)), g.sizes(sizes), g.sizes(axes))
+
+
+@exports(nn.BlockEnergyOp)
+def block_energy(op: nn.BlockEnergyOp, g: GraphWriter) -> str:
+    batch, *space, _ = nn.type_of(op.input).shape
+    scaled = g.node("Mul", g[op.input], g[op.scales])
+    energy = g.node("ReduceSumSquare", scaled, g.sizes([-1]), keepdims=0)
+    blocks = zip(space, op.starts.data, op.counts.data, strict=True)
+    for axis, (size, start, count) in enumerate(blocks, start=1):
+        cells = g.node("Clip", g.range(nn.BLOCK * count, -start), g.size(0), g.size(size - 1))
+        energy = g.node("Gather", energy, cells, axis=axis)
+    split = [batch, *(size for count in op.counts.data for size in (count, nn.BLOCK))]
+    within_blocks = g.sizes(range(2, len(split), 2))
+    return g.node("ReduceSum", g.reshape(energy, split), within_blocks, keepdims=0)
+
+
+@exports(nn.RangeCheckOp)
+def range_check(op: nn.RangeCheckOp, g: GraphWriter) -> str:
+    """ONNX's Max may skip NaN, so each cell of the window is compared by itself."""
+    x, window = nn.type_of(op.input), op.window.data
+    space, cells = x.shape[1:], []
+    for starts in itertools.product(range(window), repeat=len(space)):
+        ends = [start + size - window + 1 for start, size in zip(starts, space, strict=True)]
+        bounds = map(g.sizes, (starts, ends, range(1, len(x.shape))))
+        cells.append(g.node("Unsqueeze", g.node("Slice", g[op.input], *bounds), g.sizes([0])))
+    stacked = g.node("Concat", *cells, axis=0)
+    lowest = g.node("ReduceMin", stacked, g.sizes([0]))
+    highest = g.node("Mul", lowest, g.constant(op.ratio.data, x.dtype))
+    highest = g.node("Min", highest, g.constant(op.limit.data, x.dtype))
+    failures = g.cast(g.node("Not", g.node("LessOrEqual", stacked, highest)), BOOL, x.dtype)
+    return g.node("Equal", g.node("ReduceSum", failures, keepdims=0), g.constant(0, x.dtype))

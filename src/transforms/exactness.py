@@ -1,0 +1,85 @@
+"""Finding the layers in which a change of rounding would show.
+
+Most layers round anyway, and their readers tolerate it. The exceptions must be computed in the
+way that the model states, not by a faster algorithm that is equal only in real numbers.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from xdsl.ir import Operation, SSAValue
+
+from nnopt.dialects import nn
+from nnopt.dialects.dtypes import Array
+from nnopt.transforms.matching import scalar_constant
+
+GRID_BITS = 12
+"""Weights that are whole multiples of a power of two, in so few bits, can give exact sums."""
+
+_SMOOTH = nn.ExpOp | nn.Expm1Op | nn.SigmoidOp | nn.TanhOp | nn.ErfOp | nn.GeluOp
+_STEEP = nn.SqrtOp | nn.LogOp | nn.FloorOp | nn.CeilOp | nn.RoundOp | nn.RemOp | nn.BitcastOp
+_COMPARISONS = nn.EqualOp | nn.LessOp | nn.LessEqualOp
+_MOVES = nn.TransposeOp | nn.ReshapeOp | nn.SliceOp | nn.ConcatOp | nn.PadOp | nn.MaxPoolOp
+
+MAX_FOLLOWED = 32
+"""How many values the search follows from one layer, since a residual stream has no end."""
+
+
+def live_filters(weights: Array) -> Array:
+    """Returns the filters that training has not switched off. They lie along the first axis."""
+    rows = weights.reshape(len(weights), -1)
+    largest = np.maximum(rows.max(1, initial=0), -rows.min(1, initial=0))
+    return weights if (live := largest > 2.0**-100).all() else weights[live]
+
+
+def has_exact_sums(weights: Array) -> bool:
+    """Tells whether some filter holds whole numbers, perhaps over a power of two.
+
+    Counts, masks and binary networks rely on the sums of such a filter being exact.
+    """
+    filters = live_filters(weights)
+    rows = filters.reshape(len(filters), -1) if filters.size else np.empty((0, 1))
+    # Trained filters fail within their first few weights, which spares a pass over all of them.
+    for width in (16, None):
+        part = rows[:, :width]
+        _, exponents = np.frexp(np.abs(part).max(1, keepdims=True))
+        scaled = np.ldexp(part, np.maximum(GRID_BITS - exponents, 0))
+        rows = rows[(scaled == np.rint(scaled)).all(1)]
+    return len(rows) > 0
+
+
+def keeps_sign(weights: Array) -> bool:
+    """Tells whether some filter has one sign, so that it sums one-signed inputs accurately."""
+    filters = live_filters(weights)
+    within = tuple(range(1, filters.ndim))
+    lowest, highest = filters.min(within, initial=0), filters.max(within, initial=0)
+    return bool(((lowest == 0) | (highest == 0)).any())
+
+
+def feeds_sensitive_op(value: SSAValue) -> bool:
+    """Tells whether a value's elements reach an op that can turn one ulp into a large error."""
+    followed = [value]
+    for current in followed:
+        for use in current.uses:
+            op = use.operation
+            if _is_sensitive(op, use.index):
+                return True
+            passes_on = isinstance(op, nn.ElementwiseOp | _MOVES) and not isinstance(op, _SMOOTH)
+            if passes_on and op.results[0] not in followed and len(followed) < MAX_FOLLOWED:
+                followed.append(op.results[0])
+    return False
+
+
+def _is_sensitive(op: Operation, operand: int) -> bool:
+    if isinstance(op, _COMPARISONS):
+        return not all(_is_activation(use.operation) for use in op.result.uses)
+    if isinstance(op, nn.CastOp):
+        return op.type.dtype.kind in "iub"
+    if isinstance(op, nn.PowOp):
+        return operand == 0 and (scalar_constant(op.rhs) or 0) < 1
+    return isinstance(op, _STEEP) or (isinstance(op, nn.DivOp) and operand == 1)
+
+
+def _is_activation(op: Operation) -> bool:
+    """Leaky ReLU and its relatives select between two curves that meet, so they do not jump."""
+    return isinstance(op, nn.SelectOp) and not any(map(scalar_constant, op.operands[1:]))
