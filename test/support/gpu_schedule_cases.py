@@ -153,6 +153,13 @@ def matmul_f16_large_tile(g):
     g.output("y", "MatMul", g.input("a", _halves(g, 125, 67)), g.input("b", _halves(g, 67, 128)))
 
 
+@case("distribute", tolerance=1e-3)
+def matmul_f32_by_f16(g):
+    x = g.input("x", _halves(g, 37, 72) * 200)
+    product = g.op("MatMul", g.op("Mul", x, x), _halves(g, 72, 28))
+    g.output("y", "Mul", g.op("Abs", product), np.float16(1e-3))
+
+
 @case("fragments", tolerance=1e-3)
 def conv_f16(g):
     x = g.input("x", _halves(g, 1, 8, 5, 5))

@@ -179,7 +179,7 @@ def test_a_wrong_coefficient_in_a_math_function(plant, caught):
                 op.value = Real(op.value.data * 1.01)
 
     g = Graph()
-    g.output("y", "Exp", g.input("x", g.normal(100)))
+    g.output("y", "Tanh", g.input("x", g.normal(100)))
     plant(ExpandMathPass, nudge)
     caught(g, "expand-math")
 
