@@ -27,9 +27,14 @@ MAX_FOLLOWED = 32
 
 def live_filters(weights: Array) -> Array:
     """Returns the filters that training has not switched off. They lie along the first axis."""
-    rows = weights.reshape(len(weights), -1)
-    largest = np.maximum(rows.max(1, initial=0), -rows.min(1, initial=0))
-    return weights if (live := largest > 2.0**-100).all() else weights[live]
+    lowest, highest = _extremes(weights)
+    return weights if (live := np.maximum(-lowest, highest) > 2.0**-100).all() else weights[live]
+
+
+def _extremes(weights: Array) -> tuple[Array, Array]:
+    """Returns each filter's least and greatest weight, with 0 counted among them."""
+    within = tuple(range(1, weights.ndim))
+    return weights.min(within, initial=0), weights.max(within, initial=0)
 
 
 def has_exact_sums(weights: Array) -> bool:
@@ -50,9 +55,7 @@ def has_exact_sums(weights: Array) -> bool:
 
 def keeps_sign(weights: Array) -> bool:
     """Tells whether some filter has one sign, so that it sums one-signed inputs accurately."""
-    filters = live_filters(weights)
-    within = tuple(range(1, filters.ndim))
-    lowest, highest = filters.min(within, initial=0), filters.max(within, initial=0)
+    lowest, highest = _extremes(live_filters(weights))
     return bool(((lowest == 0) | (highest == 0)).any())
 
 

@@ -19,6 +19,7 @@ from nnopt.dialects.nn.known_values import (
     constant_value,
     stated_value,
 )
+from nnopt.transforms.exactness import feeds_sensitive_op, has_exact_sums
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.matching import either_order, producer, scalar_constant
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites, rewrite
@@ -105,6 +106,9 @@ def fold_scale(op: nn.MulOp | nn.DivOp) -> Tensor | None:
     weights = constant_value(layer.weights)
     if weights is None:
         return None
+    filters = weights if isinstance(layer, nn.ConvOp) else np.moveaxis(weights, -1, 0)
+    if feeds_sensitive_op(op.result) and has_exact_sums(filters):
+        return None  # Nine ninths of a mask must still make exactly 1.
     with np.errstate(all="ignore"):
         scale = (1 / scale if isinstance(op, nn.DivOp) else scale).astype(weights.dtype)
         trailing = weights.ndim - 1 if isinstance(layer, nn.ConvOp) else 0

@@ -323,3 +323,12 @@ def test_layout_follows_a_models_own_transpose():
     ops, y = rewritten("layout", function, IMAGE)
     assert ops == ["mul", "relu", "max_pool", "transpose"]
     assert_close(y, numpy_max_pool(np.maximum(IMAGE * SCALE, 0).transpose(0, 3, 1, 2), 2))
+
+
+@pytest.mark.parametrize("level", [1, 3])
+def test_an_exact_count_is_scaled_after_its_sum_if_it_is_then_compared(level):
+    mask, ones = np.float32(normal(1, 7, 9, 9) > -2.5), np.ones((2, 7, 3, 3), np.float32)
+    module = traced(lambda x: conv(x, ones) / 63 >= 1, mask)
+    assert op_names(optimized(module, "fold")) == ["conv", "div", "less_equal"]
+    np.testing.assert_array_equal(nnopt.compile(module, level)(mask), numpy_conv(mask, ones) == 63)
+    assert op_names(optimized(traced(lambda x: conv(x, ones) / 63, mask), "fold")) == ["conv"]
