@@ -17,7 +17,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.index import Index
-from nnopt.lowering.chains.calls import Calls, key_of, links_of
+from nnopt.lowering.chains.calls import Calls, links_of
 from nnopt.lowering.chains.stages import Region, Span, Stage, Tile
 
 CACHES_PER_BAND = 4
@@ -61,7 +61,8 @@ class BandedChain:
                 args[-1] = band = alloc.result
                 regions[len(args) - 1] = tile.result
             build = partial(_band_kernel, tile, args, regions)
-            name = program.derived_kernel((key_of(self.calls), number), [call], build)
+            key = call.callee.data, tile.result, *regions.items()
+            name = program.derived_kernel(key, [call], build)
             steps.append(loop.CallOp.of(name, args, call.ops.value))
         for cut in reversed(self.cuts):
             counter = loop.AllocOp.of(loop.BufferType.of(I64, ()))
