@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from nnopt.api_calls import reporting_memory
 from nnopt.entropy import FIXED_ENTROPY
 from nnopt.errors import InputError, UsageError
 
@@ -133,6 +134,7 @@ class TensorSpec:
     dtype: np.dtype[Any]
     encoding: Encoding | None = None
 
+    @reporting_memory()
     def quantize(self, values: npt.ArrayLike) -> npt.NDArray[Any]:
         """The codes for real numbers, rounded and saturated as the model itself would."""
         encoding, limits = self._stated_encoding(), np.iinfo(self.dtype)
@@ -142,6 +144,7 @@ class TensorSpec:
             raise InputError(f"the values for '{self.name}' hold NaN, for which there is no code")
         return np.asarray(np.clip(steps + encoding.zero_point, limits.min, limits.max), self.dtype)
 
+    @reporting_memory()
     def dequantize(self, codes: npt.ArrayLike) -> npt.NDArray[np.float32]:
         """The real numbers that codes stand for."""
         encoding, given = self._stated_encoding(), np.asarray(codes)

@@ -12,9 +12,14 @@ from nnopt.forks import delaying_forks
 @contextmanager
 def api_call() -> Iterator[None]:
     """Another thread may fork safely, and running out of memory raises one of our errors."""
+    with delaying_forks(), reporting_memory():
+        yield
+
+
+@contextmanager
+def reporting_memory() -> Iterator[None]:
     try:
-        with delaying_forks():
-            yield
+        yield
     except Error:
         raise
     except MemoryError as error:

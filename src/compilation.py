@@ -21,7 +21,6 @@ from nnopt.artifacts.provenance import Provenance
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.sniff import Format, format_of, is_artifact
 from nnopt.options import Options, choose_target
-from nnopt.overwriting import sparing
 from nnopt.runtime.callable import Model, Origin
 from nnopt.runtime.overridable import OverridableModel
 from nnopt.runtime.trimming import trim_heap, unmap_llvm_pages
@@ -166,6 +165,8 @@ class _Built(Origin):
         return model
 
     def save(self, path: Path) -> None:
+        from nnopt.overwriting import sparing
+
         with sparing(self.file.path if self.file else None):  # An .nnx may be saved over itself.
             self.signed().save(path)
 

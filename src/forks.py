@@ -4,6 +4,9 @@ A child gets only the thread that forked, so a lock that another thread held sta
 The compiler takes many that are not ours to renew: those of modules that are being imported, of
 `cached_property`, and inside LLVM. So a fork waits until every other thread has left the compiler,
 or has paused at a point where it holds none, as between two passes. Running a model delays no fork.
+
+A thread may also be waiting, in a plugin's code for example, for the very thread that forks. So one
+that stands still for a while, outside the code that takes those locks, counts as paused too.
 """
 
 from __future__ import annotations
@@ -13,9 +16,14 @@ from __future__ import annotations
 import concurrent.futures.thread  # noqa: F401
 import logging  # noqa: F401
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+_PATIENCE_SECONDS = 1.0
+_LOCKING_PACKAGES = ("importlib", "functools", "tensorflow", "keras")
 
 _changed = threading.Condition()
 _busy: set[int] = set()
@@ -70,9 +78,28 @@ def _before_fork() -> None:
     held = ExitStack()
     held.enter_context(_changed)
     _forking[threading.get_ident()] = held
-    _changed.wait_for(lambda: _busy <= _forking.keys())
-    for lock in _locks:
-        held.enter_context(lock)
+    earlier = None
+    while True:
+        with ExitStack() as locks:
+            for lock in _locks:
+                locks.enter_context(lock)
+            places = _places_of(_busy - _forking.keys())
+            if not places or (places == earlier and all(places.values())):
+                held.push(locks.pop_all())
+                return
+        earlier = places
+        _changed.wait_for(lambda: _busy <= _forking.keys(), _PATIENCE_SECONDS)
+
+
+def _places_of(threads: set[int]) -> dict[int, object]:
+    """The frame and the instruction that each is at, or None if it may hold a lock there."""
+    places: dict[int, object] = {}
+    for thread, top in sys._current_frames().items():
+        if thread in threads:
+            modules = (str(x.f_globals.get("__name__")) for x, _ in traceback.walk_stack(top))
+            is_locking = any(name.startswith(_LOCKING_PACKAGES) for name in modules)
+            places[thread] = None if is_locking else (top, top.f_lasti)
+    return places
 
 
 def _after_fork() -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from nnopt.abi import TensorSpec
+from nnopt.api_calls import api_call
 from nnopt.cache.entries import ModelCache
 from nnopt.compilation import compile_model
 from nnopt.errors import DeviceError, InputError, UsageError
@@ -80,10 +81,12 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
+@api_call()
 def get_available_providers() -> list[str]:
     return [CUDA_PROVIDER, CPU_PROVIDER] if runs_here("cuda") else [CPU_PROVIDER]
 
 
+@api_call()
 def get_device() -> str:
     return "GPU" if runs_here("cuda") else "CPU"
 
@@ -95,6 +98,7 @@ def set_default_logger_severity(severity: int) -> None:
 class InferenceSession:
     """The first of `providers` that can work here runs the model, or else the CPU does."""
 
+    @api_call()
     def __init__(
         self,
         path_or_bytes: str | bytes | os.PathLike[str],
@@ -165,6 +169,7 @@ class InferenceSession:
     def get_providers(self) -> list[str]:
         return [CPU_PROVIDER] if self._target == "cpu" else [CUDA_PROVIDER, CPU_PROVIDER]
 
+    @api_call()
     def set_providers(
         self, providers: Sequence[Any] | None = None, provider_options: Sequence[Any] | None = None
     ) -> None:
@@ -218,6 +223,7 @@ def _read_header(source: Source) -> Mapping[str, Any]:
     return readers.read_header(source)
 
 
+@api_call()
 def _from_spec(spec: TensorSpec) -> NodeArg:
     from nnopt.importers.onnx.header import type_name
 

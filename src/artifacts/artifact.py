@@ -13,7 +13,6 @@ from typing import Any
 from nnopt.artifacts.processor import Processor
 from nnopt.artifacts.provenance import Provenance
 from nnopt.errors import ModelError, UsageError
-from nnopt.files import stream_whole
 from nnopt.options import Fixed, Options, choose_target
 from nnopt.runtime.container import Container, HeldContainer, Sections, map_file, write_container
 from nnopt.runtime.memory import Weights
@@ -122,6 +121,8 @@ class Artifact:
         return Artifact(Program.read(container), _read_build(container), ir)
 
     def save(self, path: Path) -> None:
+        from nnopt.files import stream_whole  # Loading starts sooner without it.
+
         if str(path) == STANDARD_INPUT or path.suffix.lower() in _SOURCE_SUFFIXES:
             raise UsageError(f"a compiled model is saved as an .nnx file, not as {path.name}")
         stream_whole(path, lambda file: write_container(file, self.sections(), usable_cores()))

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from nnopt.abi import Manifest
+from nnopt.api_calls import api_call
 from nnopt.files import write_whole
 from nnopt.options import Options
+from nnopt.overwriting import sparing
 from nnopt.reports.description import Plain, describe
 from nnopt.reports.page import write_page
 from nnopt.reports.sizes import Sizes
-from nnopt.reports.subjects import Subject, options_of, runnable, title_of
+from nnopt.reports.subjects import Subject, file_of, options_of, runnable, title_of
 from nnopt.reports.trace import trace_events
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import seeded_inputs
@@ -26,6 +28,7 @@ SECONDS = 0.5
 FEWEST_RUNS, MOST_RUNS = 5, 2000
 
 
+@api_call()
 def profile(
     model: Subject,
     inputs: Mapping[str, object] | None = None,
@@ -39,11 +42,12 @@ def profile(
     `model` is a compiled model, or a source to compile with the `options` of `nnopt.compile`.
     Without `inputs` it runs on seeded data. `trace` and `html` name files to write.
     """
-    title, chosen = title_of(model), options_of(model, options)
+    title, file, chosen = title_of(model), file_of(model), options_of(model, options)
     model = runnable(model, chosen)
     given = seeded_inputs(model.inputs) if inputs is None else inputs
     paths = (None if path is None else Path(path) for path in (trace, html))
-    return report_on(model, given, title, chosen, *paths)
+    with sparing(file):
+        return report_on(model, given, title, chosen, *paths)
 
 
 def report_on(

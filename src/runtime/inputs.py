@@ -54,6 +54,8 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def convert(spec: TensorSpec, value: Any) -> Array:
+    if type(value) is np.ndarray and value.dtype == spec.dtype and value.flags.carray:
+        return value  # The general way takes a tenth of a small model's call.
     try:
         return _converted(spec, value)
     except MemoryError as error:

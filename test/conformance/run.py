@@ -22,6 +22,7 @@ from onnx.backend.test.runner import Runner
 
 import nnopt
 import nnopt.backend
+from nnopt.entropy import fixed_entropy
 
 MISSES = Path(__file__).with_name("misses.txt")
 TABLE = Path(__file__).parents[2] / "docs" / "operators.md"
@@ -41,6 +42,7 @@ def flattened(values):
     return [as_value(value) for items in lists for value in items]
 
 
+@fixed_entropy()  # A few random draws might otherwise match the expected ones by chance.
 def judge(name):
     """One of passed, refused, random and wrong, and the reason."""
     case = CASES[name]

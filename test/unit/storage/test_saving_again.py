@@ -122,6 +122,7 @@ def test_python_refuses_to_replace_a_part_of_a_model():
         lambda: save(2, "link.mlir"),
         lambda: nnopt.inspect(model, html="data/w"),
         lambda: nnopt.inspect(path, html=path, opt_level=0),
+        lambda: nnopt.profile(path, trace="data/w", opt_level=0),
     ):
         with pytest.raises(nnopt.UsageError, match="the model"):
             write()
