@@ -6,6 +6,8 @@ from engines import ENGINES
 from ir_text import normal
 from tensorflow_graph import check, tf, traced
 
+import nnopt
+
 L = tf.keras.layers
 ROWS, IMAGE, VOLUME = normal(2, 6, 4), normal(2, 6, 8, 4), normal(2, 4, 4, 6, 2)
 TOKENS = np.int32([[1, 4, 2, 0], [3, 0, 0, 0]])
@@ -163,3 +165,44 @@ def test_matches_tensorflow(family, engine):
         weight.assign(normal(*weight.shape, seed=seed) / 2)
     graph = traced(lambda x: model(x, training=False), x, shapes=[(None, *x.shape[1:])])
     check(ENGINES[engine], graph, [x], [x[:1]])
+
+
+class Centred(L.Layer):
+    """Mixes the examples of a batch, so time cannot be merged into that."""
+
+    def call(self, x):
+        return x - tf.reduce_mean(x, 0)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def nested(x):
+    step = tf.keras.Input((3, 4))
+    inner = tf.keras.Model(step, L.TimeDistributed(L.Dense(2, "tanh"))(step))
+    return tf.keras.Sequential([L.TimeDistributed(inner), L.Softmax()])(x)
+
+
+OVER_TIME = {
+    "dense": lambda x: L.TimeDistributed(L.Dense(5))(x),
+    "twice": lambda x: L.TimeDistributed(L.TimeDistributed(L.Dense(5)))(x),
+    "nested models": nested,
+    "mask": lambda x: L.TimeDistributed(L.GlobalAveragePooling1D())(L.Masking()(x)),
+    "custom layer": lambda x: L.TimeDistributed(Centred())(x),
+    "across the batch": lambda x: L.TimeDistributed(L.Softmax(0))(x),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix"), [*((x, None) for x in OVER_TIME), ("twice", "keras"), ("dense", "h5")]
+)
+def test_time_distributed_over_a_dynamic_axis(name, suffix, tmp_path):
+    given = tf.keras.Input((None, 3, 4))
+    source = model = tf.keras.Model(given, OVER_TIME[name](given))
+    if suffix:
+        model.save(source := tmp_path / f"model.{suffix}")
+    compiled = nnopt.compile(source)
+    for batch, steps in [(2, 5), (3, 1)]:
+        x = normal(batch, steps, 3, 4)
+        x[0, :, 2] = 0
+        np.testing.assert_allclose(compiled(x), model(x).numpy(), 1e-4, 1e-5, strict=True)

@@ -17,6 +17,7 @@ from nnopt.importers.tensorflow.library import keras, tensorflow
 from nnopt.importers.tensorflow.sources.frozen import Frozen
 from nnopt.importers.tensorflow.sources.functions import distinct, freeze_function, keys_of
 from nnopt.importers.tensorflow.sources.messages import cause_of
+from nnopt.importers.tensorflow.sources.time_distributed import tracing_every_time_step
 from nnopt.names import spelled
 
 _WAY_OUT = "load it yourself, and pass the model to nnopt.compile or export it as a SavedModel"
@@ -67,7 +68,7 @@ def freeze_keras(model: Any, wanted: Sequence[str]) -> Frozen:
     def infer(*tensors: Any) -> Any:
         return model(tf.nest.pack_sequence_as(arguments, tensors), training=False)
 
-    with _without_cudnn(model):
+    with _without_cudnn(model), tracing_every_time_step():
         function = tf.function(infer).get_concrete_function(*specs)
     return freeze_function(function, inputs, outputs)
 
