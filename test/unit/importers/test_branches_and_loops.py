@@ -221,6 +221,31 @@ class TestLoop:
         g.output("y", "Loop", i64(3), "", "x", body=graph)
         assert_same(engine(g.model())(g.feeds), {"y": 4 * g.feeds["x"]})
 
+    @every_engine
+    def test_with_no_header_the_body_ends_it(self, engine):
+        g = Graph()
+        body = g.inner("body", **HEADER, state=FLOATS)
+        doubled = body.op("Add", "state", "state")
+        graph = body.giving(body.op("Less", total(body, doubled), f32(20)), doubled)
+        g.output("y", "Loop", "", "", g.input("x", f32([1, 2])), body=graph)
+        check(one_program(engine), g, {"x": f32([30, 1])})
+
+    @every_engine
+    @pytest.mark.parametrize("grows", [False, True])
+    @pytest.mark.parametrize(("counter", "flag"), [([1], []), ([], [1]), ([1], [1])], ids=str)
+    def test_the_counter_and_the_condition_have_their_declared_ranks(
+        self, engine, counter, flag, grows
+    ):
+        g = Graph()
+        body = g.inner("body", i=(np.int64, counter), go=(bool, flag), state=FLOATS)
+        state = body.op("Concat", "state", "x", axis=0) if grows else "state"
+        graph = body.giving("go", state, body.op("Gather", "x", "i"), "go", "i")
+        x = g.input("x", g.normal(4, 3))
+        g.outputs = g.ops(
+            "y rows flags numbers", "Loop", i64([3]), YES.reshape(flag), x, body=graph
+        )
+        check(engine, g)
+
     def test_a_fault_ends_the_loop_and_leaves_the_model_usable(self):
         g = with_rows()
         body = g.inner("body", **HEADER)

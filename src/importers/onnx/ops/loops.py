@@ -32,15 +32,19 @@ def loop(
     *initial: Value,
     body: Subgraph,
 ) -> Sequence[Value]:
-    if trips is None and condition is None:
-        raise ModelError("with no trip count and no condition, the loop would never end")
+    is_bare = trips is None and condition is None
+    if is_bare:  # Then only the body's condition can end it, as in onnxruntime.
+        condition = constant(True)
     if len(body.graph.output) < 1 + max(len(initial), len(node.outputs)):
         raise ModelError("its graph must give a condition and each of the loop's outputs")
     header = Header(node, _scalar(trips, "trip count", "iu"), _scalar(condition, "condition", "b"))
     stacks = len(node.outputs) > len(initial)
 
     def step(number: Tensor, *carried: Tensor) -> list[Tensor]:
-        return only_tensors(body(number, constant(True), *carried, iteration=number))
+        results = only_tensors(_iteration(body, number, carried))
+        if is_bare and header.always_true(results[0]):
+            raise ModelError("with no trip count and no condition, the loop would never end")
+        return results
 
     try:
         return run_time_loop(header, only_tensors(initial), step, stacks)
@@ -55,6 +59,14 @@ def loop(
             return growing_loop(header, only_tensors(initial), step, stacks)
         except (ShapeChangeError, VariesInLoopError, UndeterminedError):
             raise obstacle from None
+
+
+def _iteration(body: Subgraph, number: Tensor, carried: Sequence[Value]) -> list[Value]:
+    """The body gets its counter and its condition as vectors if it declares them so."""
+    declared = (len(x.type.tensor_type.shape.dim) for x in body.graph.input)
+    scalars = (number, constant(True))
+    header = (x.reshape([1]) if next(declared, 0) else x for x in scalars)
+    return body(*header, *carried, iteration=number)
 
 
 def _scalar(value: Value | None, role: str, kinds: str) -> Tensor | None:
@@ -75,7 +87,7 @@ def _unrolled_loop(
 
     def step() -> tuple[Value, list[Value], list[Tensor]]:
         number = constant(len(rows), I64)
-        again, *results = body(number, constant(True), *carried, iteration=number)
+        again, *results = _iteration(body, number, carried)
         return again, results[: len(initial)], only_tensors(results[len(initial) :])
 
     while len(rows) < limit and (condition is None or node.value(condition, role).all()):
