@@ -326,7 +326,7 @@ def substitute(index: Index, values: Mapping[str, Index], extents: Extents | Non
     return _rebuild(index, leaf, extents or {})
 
 
-def bind_symbols(index: Index, sizes: Mapping[str, int]) -> Index:
+def bind_symbols(index: Index, sizes: Mapping[str, Index]) -> Index:
     def leaf(atom: Atom) -> Index:
         return sizes.get(atom.name, _of(atom)) if atom.kind == "symbol" else _of(atom)
 

@@ -83,7 +83,7 @@ class Accounts:
             "views": provenance.sources(*views),
             "empty": provenance.sources(*(op for op in self._trips if op.type.size == 0)),
             "control": provenance.sources(
-                *(op for op in ops if isinstance(op, nn.ControlOp | nn.BindOp))
+                *(op for op in ops if isinstance(op, nn.ControlOp | nn.BindOp | nn.Check))
             ),
         }
 

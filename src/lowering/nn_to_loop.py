@@ -98,6 +98,13 @@ class _ProgramBuilder:
                 case nn.BindOp():
                     message = f"{provenance.describe(op)}: {op.symbol} cannot be a size"
                     self._block.add_op(loop.BindOp.of(self._buffer(op.value), op.symbol, message))
+                case nn.RequireOp():
+                    self._require_zero(op.zero.data, op, op.message.data)
+                case nn.AssertOp():
+                    with self._region() as failure:
+                        self._require_zero(1, op, op.message.data)
+                    condition = self._buffer(op.condition)
+                    self._block.add_op(loop.IfOp.on(condition, blocks=(Block(), failure)))
                 case nn.IfOp():
                     self._branch(op)
                 case nn.ForOp() | nn.WhileOp():
@@ -115,10 +122,12 @@ class _ProgramBuilder:
 
     def _require(self, ops: Sequence[nn.TensorOp]) -> None:
         for op, condition in [(x, condition) for x in ops for condition in x.conditions()]:
-            if condition.zero not in self._required:
-                self._required.add(condition.zero)
-                message = f"{provenance.describe(op)}: {condition.message}"
-                self._block.add_op(loop.RequireOp.of(condition.zero, message))
+            self._require_zero(condition.zero, op, condition.message)
+
+    def _require_zero(self, zero: Index, op: Operation, message: str) -> None:
+        if zero not in self._required:
+            self._required.add(zero)
+            self._block.add_op(loop.RequireOp.of(zero, f"{provenance.describe(op)}: {message}"))
 
     # Control flow
 

@@ -35,6 +35,6 @@ _TENSOR_OPS = [
 
 NN = Dialect(
     "nn",
-    [*_TENSOR_OPS, FusedOp, IfOp, ForOp, WhileOp, BindOp, YieldOp],
+    [*_TENSOR_OPS, FusedOp, IfOp, ForOp, WhileOp, BindOp, AssertOp, RequireOp, YieldOp],
     [TensorType, BlobAttr, *PARAMETERS],
 )

@@ -1,4 +1,4 @@
-"""Control flow, and sizes that come from data.
+"""Control flow, run-time checks, and sizes that come from data.
 
 Regions use the values around them directly. Loops carry tensors of fixed types, and the branches
 of an `nn.if` yield equal types.
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from xdsl.dialects.builtin import StringAttr
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -24,7 +24,7 @@ from xdsl.irdl import (
 )
 from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.traits import Pure
+from xdsl.traits import RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import index, syntax
@@ -51,7 +51,7 @@ class ControlOp(IRDLOperation, ABC):
     """Written `nn.name [count] %a, %b { ... } { ... }`. The regions give the results' types."""
 
     outputs = var_result_def(TensorType)
-    traits = traits_def(Pure())
+    traits = traits_def(RecursiveMemoryEffect())
 
     @classmethod
     def of(cls, operands: Sequence[SSAValue], *blocks: Block, count: Index | None = None) -> Self:
@@ -190,3 +190,72 @@ class BindOp(IRDLOperation):
         symbol = parser.parse_symbol_name().data
         parser.parse_punctuation("=")
         return cls.of(symbol, syntax.parse_value(parser))
+
+
+@irdl_op_definition
+class AssertOp(IRDLOperation):
+    """`nn.assert %holds, "message"` stops the run with that error if the condition is false."""
+
+    name = "nn.assert"
+    condition = operand_def(FLAG)
+    message = prop_def(StringAttr)
+
+    @classmethod
+    def of(cls, condition: SSAValue, message: str) -> Self:
+        return cls.create(operands=[condition], properties={"message": StringAttr(message)})
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_ssa_value(self.condition)
+        _print_message(printer, self)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return cls.of(syntax.parse_value(parser), _parse_message(parser))
+
+
+@irdl_op_definition
+class RequireOp(IRDLOperation):
+    """`nn.require [@a - @b] == 0, "message"` is an assertion on sizes, which needs no kernel."""
+
+    name = "nn.require"
+    zero = prop_def(Dim)
+    message = prop_def(StringAttr)
+
+    @classmethod
+    def of(cls, zero: Index, message: str) -> Self:
+        return cls.create(properties={"zero": Dim(zero), "message": StringAttr(message)})
+
+    def verify_(self) -> None:
+        if index.variables(self.zero.data):
+            raise VerifyException("a size cannot hold a loop variable")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" [{self.zero.text}] == 0")
+        _print_message(printer, self)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        with parser.in_square_brackets():
+            zero = syntax.parse_index(parser)
+        for text in "==0":
+            parser.parse_characters(text)
+        return cls.of(zero, _parse_message(parser))
+
+
+Check = AssertOp | RequireOp
+
+
+def _print_message(printer: Printer, op: Check) -> None:
+    printer.print_string(", ")
+    printer.print_string_literal(op.message.data)
+    syntax.print_location(printer, op)
+
+
+def _parse_message(parser: Parser) -> str:
+    parser.parse_punctuation(",")
+    return parser.parse_str_literal()
+
+
+def has_checks(within: Block | Operation) -> bool:
+    return any(isinstance(op, Check) for op in within.walk())

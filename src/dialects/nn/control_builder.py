@@ -26,6 +26,12 @@ def as_size(value: Tensor, stem: str = "count") -> Index:
     return index.symbol(symbol)
 
 
+def require_zero(size: Index, message: str) -> None:
+    """Stop the run with `message` unless an expression of sizes is 0."""
+    if size != 0:
+        add(nn.RequireOp.of(size, message))
+
+
 def trace_block(types: Sequence[Attribute], body: Body) -> Block:
     block = Block(arg_types=types)
     try:

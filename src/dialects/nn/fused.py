@@ -36,7 +36,10 @@ class YieldOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return cls.create(operands=syntax.parse_values(parser))
+        values = parser.parse_optional_undelimited_comma_separated_list(
+            lambda: syntax.parse_optional_value(parser), lambda: syntax.parse_value(parser)
+        )
+        return cls.create(operands=values or ())
 
 
 @irdl_op_definition

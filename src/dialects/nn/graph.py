@@ -11,12 +11,14 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from nnopt.dialects import index
 from nnopt.dialects.nn.base import TensorOp, type_of
-from nnopt.dialects.nn.control import BindOp, ControlOp
+from nnopt.dialects.nn.control import AssertOp, BindOp, Check, ControlOp
 from nnopt.dialects.nn.fused import FusedOp
+from nnopt.dialects.nn.sources import ConstantOp
 from nnopt.dialects.parameters import Dim, Dims
 from nnopt.errors import ModelError
 
 _NAME = "nn.name"
+_PLAIN_OPS = TensorOp | FusedOp | BindOp | Check
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Graph:
             for op in block.ops:
                 if isinstance(op, ControlOp):
                     pending += [region.block for region in op.regions]
-                elif not isinstance(op, TensorOp | FusedOp | BindOp) and op is not block.last_op:
+                elif not isinstance(op, _PLAIN_OPS) and op is not block.last_op:
                     raise ModelError(f"{op.name} cannot be part of a model")
 
     def remove_unused(self) -> None:
@@ -94,15 +96,28 @@ def _remove_unused(block: Block, needed_symbols: set[str]) -> None:
     for op in reversed(list(block.ops)):
         if isinstance(op, BindOp):
             unused = op.symbol not in needed_symbols
+        elif isinstance(op, AssertOp):
+            unused = _always_holds(op)
         else:
-            removable = isinstance(op, TensorOp | FusedOp | ControlOp)
-            unused = removable and all(result.first_use is None for result in op.results)
+            is_control = isinstance(op, ControlOp)
+            unused = is_control or isinstance(op, TensorOp | FusedOp)
+            unused = unused and all(result.first_use is None for result in op.results)
+            unused = unused and not (is_control and _may_fail(op))
         if unused:
             block.erase_op(op)
             continue
         needed_symbols |= symbols_used(op)
         for region in op.regions:
             _remove_unused(region.block, needed_symbols)
+
+
+def _always_holds(op: Operation) -> bool:
+    condition = op.condition.owner if isinstance(op, AssertOp) else None
+    return isinstance(condition, ConstantOp) and bool(condition.value.data.array)
+
+
+def _may_fail(op: Operation) -> bool:
+    return any(isinstance(inner, Check) and not _always_holds(inner) for inner in op.walk())
 
 
 def _name_attributes(names: Sequence[str]) -> ArrayAttr[DictionaryAttr]:

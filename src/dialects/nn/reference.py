@@ -74,6 +74,14 @@ class Evaluator:
                 return operands
             case nn.ForOp():
                 return self.counted_loop(op, operands)
+            case nn.AssertOp():
+                if not operands[0]:
+                    raise self.fault(op, op.message.data)
+                return []
+            case nn.RequireOp():
+                if static_size(op.zero.data, self.sizes):
+                    raise self.fault(op, op.message.data)
+                return []
             case nn.BindOp():
                 if not 0 <= operands[0] <= MAX_ELEMENTS:
                     raise self.fault(op, f"{operands[0]} cannot be a size")

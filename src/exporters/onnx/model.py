@@ -106,7 +106,7 @@ def _without_constants(module: ModuleOp) -> tuple[ModelProto, dict[str, Array]]:
     shared = Shared(Names([*graph.inputs, *graph.outputs]), symbols, _leaders(graph))
     shared.values.update({value: name for name, value in graph.inputs.items()})
     writer = GraphWriter(shared)
-    _name_outputs(writer, graph, writer.write(graph.block))
+    _name_outputs(writer, graph, list(map(writer.after_checks, writer.write(graph.block))))
     proto = writer.graph(
         graph.function.sym_name.data,
         [writer.describe(*item) for item in types.items()],

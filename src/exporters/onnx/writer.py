@@ -69,6 +69,8 @@ class GraphWriter:
     def __init__(self, shared: Shared, sizes: Mapping[Index, str] | None = None) -> None:
         self.shared = shared
         self.nodes: list[NodeProto] = []
+        self.checks: list[str] = []
+        """Scalars that are 0 if they can be computed. An output must be made to depend on them."""
         self._infos: dict[str, ValueInfoProto] = {}
         self._sizes = dict(sizes or {})
         self._stem = "value"
@@ -112,6 +114,17 @@ class GraphWriter:
             name = stem if leads and node is working[-1] else f"{stem}/{node.op_type}"
             node.name = self.shared.node_names.fresh(name)
             node.doc_string = f"{op.name} from {', '.join(sources)}" if sources else op.name
+
+    def all_checks(self) -> str:
+        """A 0 that depends on every check so far."""
+        return self._chain("Add", self.checks or [self.constant(0, I64)])
+
+    def after_checks(self, x: str) -> str:
+        """The same tensor, which cannot be had without running the checks."""
+        if not self.checks:
+            return x
+        shape = self.node("Add", self.node("Shape", x), self.all_checks())
+        return self.node("Reshape", x, shape, allowzero=1)
 
     # Nodes
 

@@ -8,7 +8,7 @@ guards disagree, and its branches are the steps before it whose guards go beyond
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,17 +32,31 @@ class _Choice(NamedTuple):
 _Guard = frozenset[_Choice]
 
 
-def with_conditionals(body: Body) -> Body:
-    """Those that are nested in others are left for when their branch is a body in its turn."""
-    if not any(_is_merge(x) or _is_switch(x) for x in body.in_order(body.results)):
+def with_conditionals(body: Body, checks: Sequence[Step]) -> Body:
+    """Those that are nested in others are left for when their branch is a body in its turn.
+
+    A control dependency counts only if it leads to one of `checks`.
+    """
+    awaited = _waiting_for(checks, body)
+    needed = body.in_order([*body.results, *map(Port, awaited)])
+    if not any(_is_merge(x) or _is_switch(x) for x in needed):
         return body
-    guards = _Guards(body)
+    guards = _Guards(body, awaited)
     joint = guards.structured(guards.merges_by_shared_steps())
     try:
         joint.in_order(joint.results)
     except ModelError:  # One Merge waits for another with which it shares a step.
         return guards.structured([[merge] for merge in guards.outermost_merges()])
     return joint
+
+
+def _waiting_for(checks: Sequence[Step], body: Body) -> set[str]:
+    """The names of the checks, and of the steps that run after one."""
+    found = {step.name for step in checks}
+    for step in body.executed() if checks else ():
+        if not found.isdisjoint([*step.controls, *(port.step for port in step.inputs)]):
+            found.add(step.name)
+    return found
 
 
 def _is_merge(step: Step) -> bool:
@@ -63,9 +77,10 @@ def _is_possible(guard: _Guard) -> bool:
 
 
 class _Guards:
-    def __init__(self, body: Body) -> None:
-        self.body, self.given = body, frozenset(body.parameters)
-        self.steps = {x.name: x for x in body.in_order(body.results, follow_controls=True)}
+    def __init__(self, body: Body, awaited: set[str]) -> None:
+        self.body, self.given, self.awaited = body, frozenset(body.parameters), awaited
+        self.roots = [*body.results, *(Port(x) for x in body.controls if x in awaited)]
+        self.steps = {x.name: x for x in body.in_order(self.roots, follow_controls=True)}
         self.guards: dict[str, _Guard] = {}
         self.selectors: dict[str, Port] = {}
         self.output_counts: dict[Port, int] = {}
@@ -104,15 +119,17 @@ class _Guards:
 
     def outermost_merges(self) -> list[Step]:
         """The Merges that the results need, other than by way of another's branch."""
-        needed = {port.step for port in self.body.results if port not in self.given}
+        needed = {port.step for port in self.roots if port not in self.given}
         merges = []
         for step in reversed(self.steps.values()):
             if step.name in needed:
-                reads = step.inputs
+                reads, waits = step.inputs, step.controls
                 if _is_merge(step):
                     merges.append(step)
                     if (selector := self.decider(step)) is not None:
-                        reads = (selector, *self.before(step, reads)[1])
+                        inside, outside = self.before(step, reads)
+                        reads, waits = (selector, *outside), (*waits, *self.waits(step, inside))
+                needed |= self.awaited.intersection(waits)
                 needed.update(port.step for port in reads if port not in self.given)
         return merges[::-1]
 
@@ -132,6 +149,14 @@ class _Guards:
                 waits = [x for x in step.controls if not self.guards.get(x, guard) <= guard]
                 pending += [*step.inputs, *map(Port, waits)]
         return inside, list(outside)
+
+    def waits(self, merge: Step, inside: Mapping[str, Step]) -> list[str]:
+        """The steps before a conditional that lead to a check, and that its branches wait for."""
+        names = [name for step in inside.values() for name in step.controls]
+        selectors = (step.inputs[1] for step in inside.values() if _is_switch(step))
+        names += [port.step for port in selectors if port not in self.given]
+        guard = self.guards[merge.name]
+        return [x for x in dict.fromkeys(names) if x in self.awaited and self.guards[x] <= guard]
 
     def merges_by_shared_steps(self) -> list[list[Step]]:
         """The results of one conditional, which are computed together."""
@@ -176,7 +201,10 @@ class _Guards:
         taken = tuple(dict.fromkeys(port for arm in arms for port in arm.parameters))
         branches = [replace(arm, parameters=taken) for arm in arms]
         name = f"{first.name}/branches"
-        yield Step(name, "Merge", (selector, *taken), bodies={"branches": branches})
+        waits = [
+            x for merge in merges for x in self.waits(merge, self.before(merge, merge.inputs)[0])
+        ]
+        yield Step(name, "Merge", (selector, *taken), tuple(waits), bodies={"branches": branches})
         for position, merge in enumerate(merges):
             yield merge.forwarding(Port(name, 2 * position), Port(name, 2 * position + 1))
 

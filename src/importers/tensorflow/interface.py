@@ -90,7 +90,7 @@ def find_inputs(
     given = {Port.parse(name).step for name in named}
     cuts = tuple(Port(name) for name in given if name in steps)
     body = operators.structured(Body(steps, cuts, tuple(outputs)))
-    needed = given.union(step.name for step in body.in_order(body.results))
+    needed = given.union(step.name for step in operators.needed(body, body.results))
     typed = [x for x in steps.values() if x.name in needed and _has_numeric_type(x)]
     optional = [x for x in typed if x.op == "PlaceholderWithDefault"]
     inputs = [x for x in typed if x.op in PLACEHOLDERS] + [x for x in optional if x.name in given]

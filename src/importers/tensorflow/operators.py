@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.refusals import check_census, check_depth, some_nodes
@@ -13,7 +14,7 @@ from nnopt.importers.tensorflow.definitions import Definition, definition_of
 from nnopt.importers.tensorflow.frames import INSIDE_LOOP, with_loops
 from nnopt.importers.tensorflow.protos import GraphDef
 from nnopt.importers.tensorflow.registry import CONVERTERS
-from nnopt.importers.tensorflow.structure import FORWARDING, Body, Step, body_of
+from nnopt.importers.tensorflow.structure import CHECKS, FORWARDING, Body, Port, Step, body_of
 from nnopt.importers.tensorflow.tensors import RESOURCE
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
@@ -34,6 +35,10 @@ class Operators:
         self._functions = {x.signature.name: x for x in graph.library.function}
         self._bodies: dict[str, Body] = {}
         self._structured: dict[Body, Body] = {}
+        self._checks: dict[Body, list[Step]] = {}
+        self._depth = 0
+        nodes = chain(graph.node, *(x.node_def for x in graph.library.function))
+        self._has_checks = any(node.op in CHECKS for node in nodes)
 
     def is_function(self, name: str) -> bool:
         return name in self._functions
@@ -56,8 +61,32 @@ class Operators:
 
     def structured(self, body: Body) -> Body:
         if body not in self._structured:
-            self._structured[body] = with_conditionals(body)
+            self._structured[body] = with_conditionals(body, self._checking_steps(body))
         return self._structured[body]
+
+    def checks(self, body: Body) -> list[Step]:
+        """The steps of a structured body that are checks or hold some, in the order they run."""
+        if body not in self._checks:
+            self._checks[body] = self._checking_steps(body)
+        return self._checks[body]
+
+    def needed(self, body: Body, results: Iterable[Port]) -> list[Step]:
+        """The steps for a structured body's checks, and then those for some of its results."""
+        return body.in_order([*(Port(step.name) for step in self.checks(body)), *results])
+
+    def _checking_steps(self, body: Body) -> list[Step]:
+        def is_checking(step: Step) -> bool:
+            inner = (self.checks(self.structured(x)) for x in self.bodies_of(step))
+            return step.op in CHECKS or any(inner)
+
+        if not self._has_checks:
+            return []
+        check_depth(self._depth)
+        self._depth += 1
+        try:
+            return list(filter(is_checking, body.executed()))
+        finally:
+            self._depth -= 1
 
     def bodies_of(self, step: Step) -> Iterator[Body]:
         for bodies in step.bodies.values():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,8 +16,8 @@ from nnopt.dialects import provenance
 from nnopt.dialects.dtypes import widened
 from nnopt.dialects.history import Role
 from nnopt.dialects.nn.builder import Tensor, building, located
-from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.knowledge import Knowledge
+from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.importers.knowledge import Knowledge, VariesInLoopError
 from nnopt.importers.node_log import NodeLog
 from nnopt.importers.refusals import MAX_NODES, LimitError, check_conversions, diagnosing
 from nnopt.importers.tensorflow.definitions import Definition
@@ -31,7 +32,14 @@ from nnopt.importers.tensorflow.tensors import (
     numeric_type,
     partial_shape,
 )
-from nnopt.importers.tensorflow.values import UNWANTED, Function, Unavailable, Value, as_tensor
+from nnopt.importers.tensorflow.values import (
+    UNWANTED,
+    Function,
+    Unavailable,
+    UnavailableError,
+    Value,
+    as_tensor,
+)
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(PLACEHOLDERS, "input"),
@@ -68,7 +76,9 @@ class Scope:
     depth: int = 0
 
     def run(self, body: Body, args: Sequence[Value], results: Sequence[Port]) -> list[Value]:
-        steps = body.in_order(results)
+        operators = self.session.operators
+        steps, checks = operators.needed(body, results), set(operators.checks(body))
+        for_results = set(body.in_order(results) if checks else steps)
         values = dict(zip(body.parameters, args, strict=True))
         used: dict[str, set[int]] = defaultdict(set)
         for port in itertools.chain(results, *(step.inputs for step in steps)):
@@ -81,11 +91,27 @@ class Scope:
             location = provenance.location_of([name])
             diagnosis = diagnosing(f"node '{name}' ({step.op})", partial(self._validate, step))
             with step.blamed(self.prefix), located(location), diagnosis, log.converting(name):
-                outputs = self._convert(step, inputs, used[step.name])
+                convert = self._convert if step in for_results else self._convert_for_check
+                outputs = convert(step, inputs, used[step.name])
+                if step in checks and isinstance(outputs, Unavailable):
+                    warnings.warn(f"node '{name}' is not checked: {outputs.reason}", stacklevel=1)
                 results_used = {Port(step.name, n): _output(outputs, n) for n in used[step.name]}
             values.update(results_used)
             log.converted(name, inputs, results_used.values())
         return [values[port] for port in results]
+
+    def _convert_for_check(
+        self, step: Step, inputs: list[Value], used: Collection[int]
+    ) -> Sequence[Value] | Unavailable:
+        """No result needs this step, so the model is not refused if nnopt cannot compute it."""
+        try:
+            return self._convert(step, inputs, used)
+        except (LimitError, UndeterminedError, VariesInLoopError):
+            raise
+        except UnavailableError as error:
+            return Unavailable(str(error))
+        except UnsupportedError as error:
+            return self._unavailable(step, error)
 
     def _convert(
         self, step: Step, inputs: list[Value], used: Collection[int]
@@ -123,7 +149,8 @@ class Scope:
             try:
                 element_type(value.tensor.dtype)
             except UnsupportedError as error:
-                return self._unavailable(step, error)
+                text = b" ".join(value.tensor.string_val).decode(errors="replace")
+                return replace(self._unavailable(step, error), text=text)
             with building(session.top.add_op):  # There, every region can use it.
                 session.constants[step] = session.reader.build(value.tensor, step.name)
         return session.constants[step]
@@ -141,7 +168,7 @@ class Scope:
             return Node(name, step.op, knowledge, self.iterations, outputs, used)
 
         if step.node is None:
-            return converter(view(max(used) + 1), [inputs], self._bodies(step))
+            return converter(view(max(used, default=-1) + 1), [inputs], self._bodies(step))
         passes_values_on = converter.takes == Takes.ANYTHING
         if not passes_values_on and (lost := [x for x in inputs if isinstance(x, Unavailable)]):
             return lost[0]
@@ -150,7 +177,7 @@ class Scope:
             raise UnsupportedError("this version of TensorFlow does not know the op")
         _check_inputs(inputs, definition.input_types(step.node))
         types = definition.output_types(step.node)
-        if max(used) >= len(types):
+        if max(used, default=-1) >= len(types):
             raise ModelError(f"its output {max(used)} is read, but it has only {len(types)}")
         attributes = self._attributes(converter, step, definition)
         if passes_values_on:
@@ -255,7 +282,8 @@ class _BodyFunction:
 
     def reads(self, wanted: Collection[int]) -> set[int]:
         results = [self.body.results[n] for n in wanted]
-        ports = {port for step in self.body.in_order(results) for port in step.inputs}
+        steps = self.scope.session.operators.needed(self.body, results)
+        ports = {port for step in steps for port in step.inputs}
         ports.update(results)
         return {n for n, port in enumerate(self.body.parameters) if port in ports}
 

@@ -15,9 +15,13 @@ from nnopt.importers.tensorflow.protos import FunctionDef, NodeDef
 FORWARDING = frozenset(
     {"Identity", "IdentityN", "RefIdentity", "PlaceholderWithDefault", "ReadVariableOp", "Snapshot"}
     | {"StopGradient", "PreventGradient", "GuaranteeConst", "DeepCopy", "DebugGradientIdentity"}
-    | {"CheckNumerics", "CheckNumericsV2", "Print", "DebugIdentity", "DebugIdentityV2"}
+    | {"Print", "DebugIdentity", "DebugIdentityV2"}
 )
-"""The ops whose outputs are their inputs. What they check or print is left out."""
+"""The ops whose outputs are their inputs. What they print is left out."""
+
+_STATEFUL_CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
+CHECKS = _STATEFUL_CHECKS | {"EnsureShape"}
+"""The ops that are run for the errors that they raise, even if nothing reads their results."""
 
 
 class Port(NamedTuple):
@@ -70,6 +74,8 @@ class Body:
     steps: Steps
     parameters: tuple[Port, ...]
     results: tuple[Port, ...]
+    controls: tuple[str, ...] = ()
+    """The steps that run whenever it does, although no result waits for them."""
 
     def in_order(self, results: Iterable[Port], follow_controls: bool = False) -> list[Step]:
         """The steps that `results` need, each after those that it reads."""
@@ -80,6 +86,21 @@ class Body:
             return [port.step for port in ports if port not in given]
 
         return _sorted(self.steps, [port.step for port in results if port not in given], needs)
+
+    def executed(self) -> list[Step]:
+        """The steps that TensorFlow would run, control dependencies included, in its order."""
+        given, seen, ordered = set(self.parameters), set[str](), list[Step]()
+        stack = [(x, False) for x in reversed([*map(Port, self.controls), *self.results])]
+        while stack:
+            port, expanded = stack.pop()
+            if expanded:
+                ordered.append(self.steps[port.step])
+            elif port not in given and port.step not in seen and port.step in self.steps:
+                seen.add(port.step)
+                step = self.steps[port.step]
+                stack.append((port, True))
+                stack += [(x, False) for x in reversed([*map(Port, step.controls), *step.inputs])]
+        return ordered
 
     def source_of(self, port: Port, stops: Container[Port]) -> Port:
         """The tensor that `port` is a mere copy of."""
@@ -138,8 +159,12 @@ def body_of(function: FunctionDef, define: Callable[[str], Definition | None]) -
     signature = function.signature
     if absent := [arg.name for arg in signature.output_arg if arg.name not in function.ret]:
         raise ModelError(f"the function '{signature.name}' does not compute '{absent[0]}'")
+    controls = sorted(function.control_ret.values())
+    if not any(node.op == "Switch" for node in nodes.values()):  # Else some may be dead.
+        controls += [name for name, node in nodes.items() if node.op in _STATEFUL_CHECKS]
     return Body(
         steps_of(function.node_def, parse),
         tuple(Port(arg.name) for arg in signature.input_arg),
         tuple(parse(function.ret[arg.name]) for arg in signature.output_arg),
+        tuple(name for name in controls if name in nodes),
     )

@@ -19,10 +19,12 @@ class UnavailableError(UnsupportedError):
 class Unavailable:
     """A string, a variable or the result of an unsupported op, and whatever is made from one.
 
-    It is an error only if an output needs it. Often just an assertion or a dead branch does.
+    It is an error only if an output needs it. Often just a message or a dead branch does.
     """
 
     reason: str
+    text: str | None = None
+    """The value of a string constant, which an assertion shows in its message."""
 
 
 Value: TypeAlias = Tensor | TensorList | Journal | Unavailable
@@ -48,7 +50,7 @@ class Function(Protocol):
     def check(self, arg_count: int, wanted: Collection[int]) -> None: ...
 
     def reads(self, wanted: Collection[int]) -> set[int]:
-        """The positions of the parameters that some results depend on."""
+        """The positions of the parameters that some results, or any check, depend on."""
 
 
 def available(value: Value) -> Tensor | TensorList:

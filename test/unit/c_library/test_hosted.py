@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from ir_text import parse
 from onnx_graph import Graph, f32, lookup, small_cnn
 from oracles import assert_same, run_onnxruntime
 from toolchains import call, make, require_tools, run_c
@@ -236,6 +237,28 @@ def test_tensors_of_every_shape_and_type(tmp_path):
     nnopt.build_c(g.model(), tmp_path, profile=True, self_test=True)
     assert_same(*run_example(tmp_path, g))
     assert "self-test passed" in make(tmp_path, "run")
+
+
+def test_a_failed_assertion_is_a_status_with_its_message(tmp_path):
+    module = parse("""
+        func.func @main(%x: !nn.tensor<f32[]>) -> !nn.tensor<f32[]> {
+          %y = nn.neg %x : f32[]
+          %positive = nn.less %y, %x : i1[]
+          nn.assert %positive, "too \\"low\\" */" loc("guard")
+          func.return %y : !nn.tensor<f32[]>
+        }""")
+    nnopt.build_c(module, tmp_path, name="m")
+    source = """
+        #include <stdio.h>
+        #include "m.h"
+        int main(void) {
+            static unsigned char arena[M_ARENA_BYTES];
+            float x = -1, y;
+            printf("%s", m_error(m_run(arena, &x, &y)));
+            x = 2;
+            return m_run(arena, &x, &y) || y != -2;
+        }"""
+    assert run_c(tmp_path, source, "m.o") == """node 'guard' (nn.assert): too "low" */"""
 
 
 def test_a_bad_index_is_a_status_that_names_its_layer(tmp_path):

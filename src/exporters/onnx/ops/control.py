@@ -1,4 +1,4 @@
-"""Branches, loops, and sizes that come from data."""
+"""Branches, loops, checks, and sizes that come from data."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from onnx import GraphProto
 from xdsl.ir import Block, SSAValue
 
 from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.exporters.onnx.registry import exports
 from nnopt.exporters.onnx.writer import GraphWriter
 
@@ -29,29 +30,58 @@ def bind(op: nn.BindOp, g: GraphWriter) -> list[str]:
     return []
 
 
+@exports(nn.AssertOp)
+def assert_(op: nn.AssertOp, g: GraphWriter) -> list[str]:
+    return _fail_if(g.node("Not", g[op.condition]), g)
+
+
+@exports(nn.RequireOp)
+def require(op: nn.RequireOp, g: GraphWriter) -> list[str]:
+    return _fail_if(g.cast(g.size(op.zero.data), I64, BOOL), g)
+
+
+def _fail_if(condition: str, g: GraphWriter) -> list[str]:
+    """ONNX has no assertion, but a position out of range is an error."""
+    g.checks.append(g.node("Gather", g.constant([0], I64), g.cast(condition, BOOL, I64)))
+    return []
+
+
+def _checks_inside(op: nn.ControlOp, inner: GraphWriter) -> list[Typed]:
+    """A region gives its checks as one more output."""
+    return [(inner.all_checks(), nn.COUNTER)] if nn.has_checks(op) else []
+
+
+def _control_node(
+    op: nn.ControlOp, g: GraphWriter, kind: str, *inputs: str, **graphs: GraphProto
+) -> list[str]:
+    count = len(op.results)
+    results = g.node_with(count + nn.has_checks(op), kind, *inputs, **graphs)
+    g.checks += [g.node("ReduceSum", x, keepdims=0) for x in results[count:]]
+    return results[:count]
+
+
 @exports(nn.IfOp)
 def if_(op: nn.IfOp, g: GraphWriter) -> list[str]:
     def branch(name: str, block: Block) -> GraphProto:
         inner = g.inner()
-        return inner.subgraph(name, [], _results(block, inner))
+        return inner.subgraph(name, [], _results(block, inner) + _checks_inside(op, inner))
 
-    if not op.results:
+    if not op.results and not nn.has_checks(op):
         return []
     then, otherwise = branch("then", op.if_true.block), branch("else", op.if_false.block)
-    count = len(op.results)
-    return g.node_with(count, "If", g[op.condition], then_branch=then, else_branch=otherwise)
+    return _control_node(op, g, "If", g[op.condition], then_branch=then, else_branch=otherwise)
 
 
 @exports(nn.ForOp)
 def for_(op: nn.ForOp, g: GraphWriter) -> list[str]:
-    if not op.results:
+    if not op.results and not nn.has_checks(op):
         return []
     inner, going = g.inner(), (g.fresh("going"), nn.FLAG)
     counter, *carried = _arguments(op.body.block.args, inner)
-    outputs = [going, *_results(op.body.block, inner)]
+    outputs = [going, *_results(op.body.block, inner), *_checks_inside(op, inner)]
     body = inner.subgraph("body", [counter, going, *carried], outputs)
     operands = g.size(op.count.data), g.constant(True), *(g[value] for value in op.initial)
-    results = g.node_with(len(op.results), "Loop", *operands, body=body)
+    results = _control_node(op, g, "Loop", *operands, body=body)
     if not index.at_most(1, op.count.data):  # With no iterations, a runtime cannot know a row.
         for position in range(len(carried), len(results)):
             results[position] = g.reshape(results[position], nn.type_of(op.results[position]).shape)
@@ -64,6 +94,6 @@ def while_(op: nn.WhileOp, g: GraphWriter) -> list[str]:
     inputs = [(g.fresh("iteration"), nn.COUNTER), (g.fresh("going"), nn.FLAG)]
     inputs += _arguments(op.body.block.args, inner)
     outputs = _results(op.body.block, inner)
-    body = inner.subgraph("body", inputs, [outputs[0], *outputs])
+    body = inner.subgraph("body", inputs, [outputs[0], *outputs, *_checks_inside(op, inner)])
     initial = [g[value] for value in op.initial]
-    return g.node_with(len(initial), "Loop", "", initial[0], *initial, body=body)
+    return _control_node(op, g, "Loop", "", initial[0], *initial, body=body)

@@ -18,10 +18,12 @@ from nnopt.dialects.nn.builder import (
     equal,
     maximum,
     minimum,
+    size_value,
     sizes,
     sqrt,
     where,
 )
+from nnopt.dialects.nn.control_builder import require_zero
 from nnopt.dialects.nn.recipes.addressing import with_shape
 from nnopt.dialects.nn.recipes.arithmetic import (
     floor_quotient,
@@ -31,6 +33,7 @@ from nnopt.dialects.nn.recipes.arithmetic import (
 )
 from nnopt.dialects.nn.recipes.quantization import widen_rounded
 from nnopt.errors import ModelError
+from nnopt.importers.checks import assert_all
 from nnopt.importers.tensorflow.registry import Node, Takes, converts
 
 _UNARY: dict[str, type[nn.UnaryOp]] = {
@@ -92,7 +95,22 @@ def unary(node: Node, x: Tensor) -> Tensor:
 
 @converts(*_BINARY)
 def binary(node: Node, x: Tensor, y: Tensor) -> Tensor:
+    if node.op_type in ("Div", "Mod", "RealDiv", "TruncateMod"):
+        _check_divisor(node, x, y)
     return _BINARY[node.op_type](x, y)
+
+
+def _check_divisor(node: Node, x: Tensor, y: Tensor) -> None:
+    """TensorFlow stops at an integer division by zero, unless there is nothing to divide."""
+    if y.dtype.kind not in "iu":
+        return
+    message, known = "integer division by zero", node.knowledge.values[y.value]
+    if known is None:
+        assert_all(node, ~equal(y, 0) | equal(size_value(x.size), 0), message)
+    elif known.dtype == object or not known.all():
+        for divisor in dict.fromkeys(known.ravel().tolist()):
+            is_zero = 1 - index.minimum(index.maximum(divisor, -divisor), 1)
+            require_zero(is_zero * index.minimum(x.size, 1), message)
 
 
 @converts("AddN", "AccumulateNV2", ignores=["shape"])
@@ -134,11 +152,13 @@ def power(node: Node, x: Tensor, y: Tensor) -> Tensor:
 
 @converts("FloorDiv")
 def floor_divide(node: Node, x: Tensor, y: Tensor) -> Tensor:
+    _check_divisor(node, x, y)
     return _divided_sizes(node, operator.floordiv, x, y) or floor_quotient(x, y)
 
 
 @converts("FloorMod")
 def floor_modulo(node: Node, x: Tensor, y: Tensor) -> Tensor:
+    _check_divisor(node, x, y)
     return _divided_sizes(node, operator.mod, x, y) or floor_remainder(x, y)
 
 
@@ -159,7 +179,8 @@ def _divided_sizes(
 
 
 @converts("TruncateDiv")
-def truncate_divide(x: Tensor, y: Tensor) -> Tensor:
+def truncate_divide(node: Node, x: Tensor, y: Tensor) -> Tensor:
+    _check_divisor(node, x, y)
     quotient = x / y
     if x.dtype.kind != "f":
         return quotient
@@ -236,6 +257,8 @@ def is_finite(x: Tensor) -> Tensor:
 
 @converts("LogicalNot", "Invert")
 def invert(x: Tensor) -> Tensor:
+    if x.dtype.kind not in "biu":
+        raise ModelError(f"the input must be booleans or integers, not {x.dtype}")
     return ~x
 
 

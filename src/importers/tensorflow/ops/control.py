@@ -1,4 +1,4 @@
-"""Function calls, If and Case, and the ops that only check or order things."""
+"""Function calls, If and Case."""
 
 from __future__ import annotations
 
@@ -8,12 +8,10 @@ from functools import partial
 from nnopt.dialects.dtypes import BOOL
 from nnopt.dialects.nn.builder import Tensor, size_value
 from nnopt.dialects.nn.control_builder import trace_block
-from nnopt.dialects.nn.recipes.addressing import with_shape
 from nnopt.errors import ModelError
 from nnopt.importers.branches import decide, run_time_branch
 from nnopt.importers.tensorflow.lists import TensorList
 from nnopt.importers.tensorflow.registry import Node, Takes, converts
-from nnopt.importers.tensorflow.tensors import PartialShape
 from nnopt.importers.tensorflow.values import Function, Unavailable, Value, as_tensor, available
 
 
@@ -25,16 +23,6 @@ from nnopt.importers.tensorflow.values import Function, Unavailable, Value, as_t
 )
 def call(node: Node, args: list[Value], *, f: Function) -> list[Value]:
     return f(args, node.used_outputs)
-
-
-@converts("EnsureShape", takes=Takes.NARROW)
-def ensure_shape(x: Tensor, *, shape: PartialShape) -> Tensor:
-    if shape is None:
-        return x
-    if len(shape) != x.rank:
-        raise ModelError(f"the input must have the rank {len(shape)}, not {x.rank}")
-    pairs = zip(shape, x.shape, strict=True)
-    return with_shape(x, [size if wanted is None else wanted for wanted, size in pairs], "input")
 
 
 def truth(value: Value) -> Tensor:
@@ -102,7 +90,7 @@ def _one_of(
         found = dict(zip(wanted, among(0, last), strict=True))
         return [
             lists[n].holding(found[n]) if n in lists else found.get(n, Unavailable("it is unused"))
-            for n in range(wanted[-1] + 1)
+            for n in range(max(wanted, default=-1) + 1)
         ]
 
     if selector.dtype == BOOL and last != 1:

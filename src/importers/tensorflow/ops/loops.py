@@ -48,6 +48,7 @@ def while_loop(node: Node, inputs: list[Value], *, cond: Function, body: Functio
     live, added = set[int](), cond.reads([0]) | node.used_outputs
     cond.check(len(inputs), [0])
     body.check(len(inputs), added)
+    added |= body.reads([])
     while added:
         live |= added
         added = body.reads(added) - live
@@ -180,7 +181,9 @@ class _Plan:
         """Either settle the plan, or find a list that must be carried after all."""
         loop, carried = self.loop, self.carried()
         before = self.values(args)
-        flag, after = loop.goes_on(before), loop.advanced(before, number)
+        flag = loop.goes_on(before)
+        can_count = not nn.has_checks(number.value.owner)  # A counted loop drops its condition.
+        after = loop.advanced(before, number)
         for position in set(loop.varying).difference(self.journaled):
             if (rows := _tensor_of(after[position])) is not None and position not in carried:
                 first_rows[position] = rows
@@ -195,7 +198,7 @@ class _Plan:
         by_tensor = {as_tensor(before[n], "counter"): counter for n, counter in counters.items()}
         numbers = {x for x, counter in by_tensor.items() if counter.is_iteration_number}
         self.journaled = {n: _writes(before[n], after[n], numbers) for n in self.journaled}
-        self.bounds = bounds_in(loop.node, flag, by_tensor)
+        self.bounds = bounds_in(loop.node, flag, by_tensor) if can_count else []
         self.counters = counters if self.bounds else {}
         self.is_settled = True
         return []
