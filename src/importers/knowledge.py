@@ -28,6 +28,8 @@ class Knowledge:
         self.values = KnownValues()
         self.input_names: dict[SSAValue, str] = {}
         self.late_sizes: dict[str, SSAValue] = {}
+        self.image_symbols: set[str] = set()
+        """The symbols in the sizes of the axes along which some window slides."""
 
     def add_input(self, block: Block, name: str, dtype: DType, shape: Shape) -> Tensor:
         arg = block.insert_arg(nn.TensorType.of(dtype, shape), len(block.args))
@@ -38,6 +40,8 @@ class Knowledge:
     def note(self, op: object) -> None:
         if isinstance(op, nn.BindOp):
             self.late_sizes[op.symbol] = op.value
+        elif isinstance(op, nn.WindowOp):
+            self.image_symbols |= index.symbols(*op.type.shape[2:])
 
     def demand(
         self, role: str, *values: SSAValue, symbols: frozenset[str] = frozenset()

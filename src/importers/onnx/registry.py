@@ -27,6 +27,8 @@ Function = TypeVar("Function", bound=Callable[..., Results])
 class Node(NodeView):
     opset: int
     outputs: tuple[str, ...]
+    precedes_layer: bool
+    """Whether a convolution or a matrix product may depend on its results."""
 
     @property
     def output_count(self) -> int:

@@ -25,6 +25,7 @@ from nnopt.importers.onnx.operators import Operator, Operators, Opsets, opsets_o
 from nnopt.importers.onnx.registry import Node, Takes
 from nnopt.importers.onnx.structure import (
     NodeNames,
+    before_layers,
     domain_of,
     in_order,
     reads_of,
@@ -70,6 +71,8 @@ class Scope:
     """Inside the body of a standard operator: the one node that all ops are traced to."""
     iterations: tuple[Tensor, ...] = ()
     depth: int = 0
+    precedes_layer: bool = False
+    """Whether a convolution or a matrix product may depend on the node being converted."""
 
     def __contains__(self, name: object) -> bool:
         return (
@@ -115,8 +118,9 @@ class Scope:
         if self.depth > 2 * MAX_NESTING:
             raise LimitError("graphs and functions nest too deeply")
         needed = {name for node in nodes for name in reads_of(node)}.union(outputs)
-        log = self.session.log
+        log, inherited, early = self.session.log, self.precedes_layer, before_layers(nodes)
         for node in nodes:
+            self.precedes_layer = inherited or not early.isdisjoint(node.output)
             name = self.session.names.of(node, self.prefix)
             try:
                 source = self.only_source or name
@@ -161,7 +165,15 @@ class Scope:
             raise ModelError("its inputs must be tensors, not sequences or optionals")
         outputs = tuple(trimmed(node.output))
         version = self.opsets.get(domain_of(node), 1)
-        view = Node(name, node.op_type, self.session.knowledge, self.iterations, version, outputs)
+        view = Node(
+            name,
+            node.op_type,
+            self.session.knowledge,
+            self.iterations,
+            version,
+            outputs,
+            self.precedes_layer,
+        )
         values = {
             key: self._plain(attribute, (name, *outputs)) for key, attribute in attributes.items()
         }
@@ -212,6 +224,7 @@ class Scope:
             only_source=self.only_source or (name if operator.local is None else None),
             iterations=self.iterations,
             depth=self.depth + 1,
+            precedes_layer=self.precedes_layer,
         )
         pairs = list(zip(node.output, body.output, strict=False))
         wanted = [inner for outer, inner in pairs if outer in needed]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
 from nnopt.errors import ModelError
+
+_LAYERS = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|RNN")
 
 
 def domain_of(holder: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
@@ -113,3 +116,13 @@ def check_names(nodes: Iterable[NodeProto], *others: object) -> None:
             )
     if not all(isinstance(name, str) for name in names):
         raise ModelError("the model is damaged: a name in it is not valid text")
+
+
+def before_layers(nodes: Sequence[NodeProto]) -> set[str]:
+    """The tensors on which a convolution or a matrix product may depend. `nodes` are in order."""
+    found: set[str] = set()
+    for node in reversed(nodes):
+        may_hold_layer = domain_of(node) or any(subgraphs(node))
+        if may_hold_layer or _LAYERS.search(node.op_type) or not found.isdisjoint(node.output):
+            found.update(reads_of(node))
+    return found

@@ -8,7 +8,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, F64, I64, Array
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, build, constant
-from nnopt.dialects.nn.recipes.slicing import reshape_error, reshaped, sliced, split_into, tiled
+from nnopt.dialects.nn.recipes.slicing import sliced, split_into, tiled
 from nnopt.errors import ModelError
 from nnopt.importers.extents import counted
 from nnopt.importers.onnx.registry import Node, Takes, converts
@@ -62,21 +62,6 @@ def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 @converts("Size", takes=Takes.NARROW)
 def size_of(x: Tensor) -> Tensor:
     return builder.sizes([x.size], ())
-
-
-@converts("Reshape", takes=Takes.NARROW)
-def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    sizes = node.entries(shape, "shape")
-    if not allowzero and 0 in sizes[x.rank :]:
-        raise reshape_error(x, sizes)
-    for axis, size in enumerate([] if allowzero else sizes[: x.rank]):
-        if isinstance(size, Tensor):
-            sizes[axis] = builder.where(
-                builder.equal(size, 0), builder.size_value(x.shape[axis]), size
-            )
-        elif size == 0:
-            sizes[axis] = x.shape[axis]
-    return reshaped(x, sizes)
 
 
 @converts("Flatten", takes=Takes.NARROW)

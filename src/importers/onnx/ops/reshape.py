@@ -1,0 +1,88 @@
+"""Reshape, in whose shape a 0 copies the input's size on that axis.
+
+A dynamic size may turn out to be 0 too. Its exact value is then `size + old * is_zero(size)`, but
+no later op can tell that this equals `size`, and the -1 beside it is no longer a constant. So where
+that would cost speed for the sake of an empty tensor, the size stays as it is, and a check at run
+time refuses the inputs for which ONNX would give another shape.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from nnopt.dialects import index
+from nnopt.dialects.index import Index
+from nnopt.dialects.nn.builder import Tensor, equal, size_value, where
+from nnopt.dialects.nn.control_builder import require_zero
+from nnopt.dialects.nn.recipes.slicing import reshape_error, reshaped
+from nnopt.importers.onnx.registry import Node, Takes, converts
+
+_MAX_SYMBOLS = 4
+"""A proof by cases takes two for each symbol."""
+
+
+@converts("Reshape", takes=Takes.NARROW)
+def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    stated = node.entries(shape, "shape")
+    if allowzero:
+        return reshaped(x, stated)
+    if 0 in stated[x.rank :]:
+        raise reshape_error(x, stated)
+    exact = [*map(_copying, stated, x.shape), *stated[x.rank :]]
+    sizes = list(exact)
+    for axis, (size, old) in enumerate(zip(stated, x.shape, strict=False)):
+        if isinstance(size, Tensor | int) or size == exact[axis]:
+            continue
+        others = [*exact[:axis], *exact[axis + 1 :]]
+        if not _is_worth_copying(node, x, size, others):
+            sizes[axis] = size
+            differs = _is_zero(size) * (1 - _is_zero(old))
+            message = f"size {axis} of the shape is 0, and nnopt cannot copy the input's size here"
+            require_zero(differs * _allows_copy(x, size, others), message)
+    return reshaped(x, sizes)
+
+
+def _copying(size: Index | Tensor, old: Index) -> Index | Tensor:
+    if isinstance(size, Tensor):
+        return where(equal(size, 0), size_value(old), size)
+    if isinstance(size, int):
+        return size or old
+    return size if _zero_implies(size, old) else size + old * _is_zero(size)
+
+
+def _is_worth_copying(node: Node, x: Tensor, size: Index, others: Sequence[Index | Tensor]) -> bool:
+    if index.symbols(size) <= node.knowledge.image_symbols:
+        return False  # A convolution has refused an image without pixels already.
+    if not _zero_implies(size, x.size):
+        return True
+    if node.precedes_layer:
+        return False
+    return -1 in others or any(isinstance(n, Tensor) or _zero_implies(size, n) for n in others)
+
+
+def _allows_copy(x: Tensor, size: Index, others: Sequence[Index | Tensor]) -> Index:
+    """Gives 0 where the copy makes the shape invalid: the empty tensor then keeps its 0."""
+    known = [n for n in others if not isinstance(n, Tensor)]
+    if -1 in others or len(known) < len(others) or not _zero_implies(size, x.size):
+        return 1
+    return 1 - index.product(1 - _is_zero(n) for n in known)
+
+
+def _is_zero(size: Index) -> Index:
+    magnitude = size if index.at_most(0, size) else index.maximum(size, -size)
+    return 1 - index.minimum(magnitude, 1)
+
+
+def _zero_implies(size: Index, other: Index) -> bool:
+    """Whether `other` is provably 0 whenever `size` is."""
+    if size == other or index.at_most(1, size) or other % size == 0:
+        return True
+    names = sorted(index.symbols(size))
+    if len(names) > _MAX_SYMBOLS:
+        return False
+    for values in itertools.product(*((0, index.symbol(name) + 1) for name in names)):
+        a, b = (index.bind_symbols(x, dict(zip(names, values, strict=True))) for x in (size, other))
+        if b != 0 and not index.at_most(1, a):
+            return False
+    return True
