@@ -36,6 +36,9 @@ MIN_GAIN = 0.02
 TOLERANCE = 1e-4
 """The relative L2 distance allowed between the outputs of two schedules."""
 
+ELEMENT_TOLERANCE = 1e-3
+"""The relative error allowed in any one element of them."""
+
 _ROUNDS, _SECONDS_OF_ROUNDS = 7, 0.5
 
 
@@ -113,5 +116,8 @@ def _agree(got: Array, expected: Array) -> bool:
     got, expected = got.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(expected)
     distance, size = np.square(got[finite] - expected[finite]), np.square(expected[finite])
-    same_rest = np.array_equal(got[~finite], expected[~finite], equal_nan=True)
-    return same_rest and bool(distance.sum() <= TOLERANCE**2 * size.sum())
+    # A sum that cancels keeps the error of its terms. The smaller results give that a scale, which
+    # no large one can raise.
+    floor = np.sqrt(np.quantile(size[size > 0], 0.25, method="lower")) if size.any() else 0
+    each = np.allclose(got, expected, ELEMENT_TOLERANCE, ELEMENT_TOLERANCE * floor, equal_nan=True)
+    return each and bool(distance.sum() <= TOLERANCE**2 * size.sum())

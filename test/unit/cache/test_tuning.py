@@ -85,3 +85,7 @@ def test_a_search_for_the_ir_reaches_the_cached_program(cli, path, compilations)
         cli(path, "-O3", "--dim", "batch=2", "--emit", "loop", "--tune", 1)
     nnopt.compile(path, dims={"batch": 2})
     assert compilations.call_count == 2
+
+
+def test_a_large_output_hides_no_wrong_small_one():
+    assert not tuning._agree(np.float32([1e6, 0.002]), np.float32([1e6, 0.001]))
