@@ -14,6 +14,7 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -125,6 +126,7 @@ def _entry_point_files() -> Iterator[bytes]:
 
 def _load(label: str, run: Callable[[], ModuleType], identity: str) -> ModuleType:
     known = set(sys.modules)
+    _watch_opened_files()
     _registry.loading += 1
     try:
         module = run()
@@ -146,7 +148,6 @@ def _load(label: str, run: Callable[[], ModuleType], identity: str) -> ModuleTyp
 
 def _own_files(plugin: ModuleType, imported: list[ModuleType]) -> set[str]:
     """Those of the plugin's package, and of what it uses that is not an installed library."""
-    libraries = (*(sysconfig.get_path(x) for x in ("stdlib", "purelib", "platlib")),)
     package = plugin.__name__.partition(".")[0]
     files: set[str] = set()
     pending = [plugin, *imported]
@@ -156,7 +157,7 @@ def _own_files(plugin: ModuleType, imported: list[ModuleType]) -> set[str]:
         file, top = members.get("__file__"), str(members.get("__name__")).partition(".")[0]
         if not isinstance(file, str) or file in files or top == "nnopt":
             continue
-        if top == package or not (file.startswith(libraries) or "site-packages" in file):
+        if top == package or not _is_installed(file):
             files.add(file)
             for value in list(members.values()):
                 home = getattr(value, "__module__", None) if callable(value) else None
@@ -164,6 +165,45 @@ def _own_files(plugin: ModuleType, imported: list[ModuleType]) -> set[str]:
                 if isinstance(used, ModuleType):
                     pending.append(used)
     return files
+
+
+def _is_installed(file: str) -> bool:
+    return file.startswith(_library_folders()) or "site-packages" in file
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    return tuple(sysconfig.get_path(x) for x in ("stdlib", "purelib", "platlib"))
+
+
+@cache
+def _watch_opened_files() -> None:
+    """A plugin that reads a data file, or imports a module late, turns the cache off."""
+    ours = (str(Path(__file__).parent), *_library_folders())
+
+    def watch(event: str, args: tuple[Any, ...]) -> None:
+        if event != "open" or isinstance(args[0], int) or args[2] & os.O_WRONLY:
+            return
+        path = os.fsdecode(args[0])
+        if not (path.startswith(ours) or _is_installed(path)):
+            _registry.untracked |= _is_read_by_plugin(path)
+
+    sys.addaudithook(watch)
+
+
+def _is_read_by_plugin(path: str) -> bool:
+    """Looks up the stack, past libraries such as NumPy, for the code that asked for the file."""
+    is_late_import = path.endswith((".py", ".pyc")) and not _registry.loading
+    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+        file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+        if module.partition(".")[0] == "nnopt":
+            return False
+        if file.startswith("<frozen importlib") and not is_late_import:
+            return False
+        is_library = _is_installed(file) or file.startswith("<")
+        if file in _registry.files or (_registry.loading and not is_library):
+            return True
+    return False
 
 
 def explain(error: Exception) -> str:

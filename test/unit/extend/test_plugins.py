@@ -77,6 +77,18 @@ def test_a_file_that_the_plugin_imports_counts_too(run, tmp_path):
         assert run("--plugin", plugin, "-p", "swap") == expected
 
 
+@pytest.mark.parametrize(
+    ("top", "kind"),
+    [("KIND = open('kind.txt').read()", "KIND"), ("", "open('kind.txt').read()")],
+    ids=["as it loads", "as it runs"],
+)
+def test_a_data_file_that_the_plugin_reads_is_never_stale(run, tmp_path, top, kind):
+    (plugin := tmp_path / "p.py").write_text(PLAIN.format(imports=top, kind=f"getattr(nn, {kind})"))
+    for name, expected in (("NegOp", [2, -3]), ("AbsOp", [2, 3])):
+        (tmp_path / "kind.txt").write_text(name)
+        assert run("--plugin", plugin, "-p", "swap") == expected
+
+
 def test_an_installed_package_registers_through_its_entry_point(run, tmp_path):
     assert run() == [0, 3]
     (record := tmp_path / "site" / "swapper-1.0.dist-info").mkdir(parents=True)
