@@ -34,7 +34,7 @@ class Case:
 
     def assert_close(self, actual, expected):
         """A tensor core rounds its factors, which shows most in the sums that cancel."""
-        terms = np.std(expected) if self.tolerance > 1e-5 else None
+        terms = np.std(expected, dtype=float) if self.tolerance > 1e-5 else None
         assert_close(actual, expected, self.tolerance, terms)
 
     """As a share of each result."""

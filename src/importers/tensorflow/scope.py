@@ -187,7 +187,7 @@ class Scope:
             tensors = [x.cast(widened(x.dtype)) for x in tensors]
         results = converter(view(len(types)), definition.grouped(step.node, tensors), attributes)
         return [
-            as_tensor(x, "output").cast(element_type(code)) if number in used else x
+            as_tensor(x, "output").declared_as(element_type(code)) if number in used else x
             for number, (x, code) in enumerate(zip(results, types, strict=False))
         ]
 

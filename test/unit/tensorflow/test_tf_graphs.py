@@ -135,9 +135,21 @@ def test_a_constant_repeats_its_last_element(dtype):
 
 
 @pytest.mark.parametrize("dtype", [tf.half, tf.bfloat16])
-def test_narrow_types_round_after_each_op(dtype):
-    x = (X / 7).astype(dtype.as_numpy_dtype)
-    check_function(ENGINES["O0"], lambda x: x * x + x, x, rtol=0, atol=0)
+def test_narrow_types_keep_float32_between_ops(dtype):
+    def norm(x):
+        squares = tf.while_loop(lambda n, _: n < 2, lambda n, v: (n + 1, v * x), (0, x / x))[1]
+        return x * tf.math.rsqrt(tf.reduce_mean(tf.transpose(squares), 0)[:, None])
+
+    x = (X * 100).astype(dtype.as_numpy_dtype)
+    function = tf.function(norm).get_concrete_function(tf.TensorSpec(x.shape, dtype))
+    (got,) = ENGINES["O0"](function)({"x": x}).values()
+    np.testing.assert_array_equal(got, tf.cast(norm(tf.cast(x, tf.float32)), dtype), strict=True)
+
+
+def test_verify_allows_for_tensorflow_rounding_each_op():
+    x = np.random.default_rng(0).standard_normal(500).astype(np.float16)
+    function = tf.function(lambda x: (x + 8) * x - 8 * x).get_concrete_function(tf.constant(x))
+    assert nnopt.verify(function, {"x": x}, "tensorflow")["ok"]
 
 
 def test_a_long_chain_needs_no_recursion():

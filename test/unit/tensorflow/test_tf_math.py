@@ -95,7 +95,7 @@ test_matches_tensorflow = table_test(
             lambda a, b: [a & b, a | b, ~a, tf.reduce_any(a, 1), tf.reduce_all(b)], X > 0, X < 1
         ),
         "half": row(
-            lambda x: [x * x + x, tf.reduce_max(x), tf.cast(x, tf.int32)], X.astype(np.float16)
+            lambda x: [x * x, tf.reduce_max(x), tf.cast(x, tf.int32)], X.astype(np.float16)
         ),
         "clip and sum": row(
             lambda x: [
