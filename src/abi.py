@@ -18,7 +18,9 @@ after the run.
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -47,6 +49,9 @@ COPY_START, COPY_WAIT = "nnopt_copy_start", "nnopt_copy_wait"
 
 ALIGNMENT = 64
 """Of the arena, the scratch memory and each weight: one cache line."""
+
+STATE_ALIGNMENT = 8
+"""A C library keeps its state from the first such address in the block that it is given."""
 
 MAX_ELEMENTS = 1 << 40
 """In one tensor. It keeps every offset far from overflowing."""
@@ -171,6 +176,20 @@ class TensorSpec:
         return TensorSpec(data["name"], tuple(data["shape"]), dtype_named(data["dtype"]), encoding)
 
 
+StateRequest = str | Mapping[str, str]
+"""What `state=` takes: "auto", or the input that each output feeds."""
+
+
+@dataclass(frozen=True)
+class State:
+    """An input that holds what an output gave in the call before."""
+
+    input: str
+    output: str
+    fill: int = 0
+    """Each element's value before the first call: 0, or the zero point of quantized bytes."""
+
+
 @dataclass(frozen=True)
 class KernelCall:
     """One step of a compiled model."""
@@ -210,6 +229,20 @@ class Manifest:
     """Whether the code reads `ENTROPY`."""
     explanation: str = field(default="", repr=False)
     """For the reports, in JSON, which is left unparsed until one is asked for."""
+    states: tuple[State, ...] = ()
+    """Their tensors are among the inputs and the outputs. The widest element types come first."""
+
+    def without_state(self) -> Manifest:
+        """With only the inputs and the outputs that a caller sees."""
+        inputs = [x for x in self.inputs if all(x.name != state.input for state in self.states)]
+        outputs = [x for x in self.outputs if all(x.name != state.output for state in self.states)]
+        return replace(self, inputs=tuple(inputs), outputs=tuple(outputs), states=())
+
+    def state_sizes(self) -> list[int]:
+        """The bytes of each state of fixed size. In a C library they lie end to end."""
+        specs = {spec.name: spec for spec in self.inputs}
+        found = (specs[state.input] for state in self.states)
+        return [math.prod(map(int, spec.shape)) * spec.dtype.itemsize for spec in found]
 
     def heap_word(self, slot: int) -> int:
         """Where a heap slot stands in the context."""
@@ -225,6 +258,7 @@ class Manifest:
             "late_symbols": list(self.late_symbols),
             "late_outputs": list(self.late_outputs),
             "heap_slots": self.heap_slots,
+            **({"states": list(map(asdict, self.states))} if self.states else {}),
             **({"timed": True} if self.timed else {}),
             **({"needs_entropy": True} if self.needs_entropy else {}),
             **({"explanation": self.explanation} if self.explanation else {}),
@@ -244,4 +278,5 @@ class Manifest:
             data.get("timed", False),
             data.get("needs_entropy", False),
             data.get("explanation", ""),
+            states=tuple(State(**state) for state in data.get("states", ())),
         )

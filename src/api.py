@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnopt import compilation
+from nnopt.abi import StateRequest
 from nnopt.api_calls import api_call
 from nnopt.errors import UsageError
 from nnopt.options import Fixed, Options
@@ -30,16 +31,17 @@ def load(
     dims: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
+    state: StateRequest | None = None,
 ) -> ModuleOp:
     """Read a model into a new module in the `nn` dialect.
 
     `shapes` fixes the shapes of inputs, and `dims` fixes dimensions by name. `outputs` chooses
     the tensors to compute; in an ONNX or TensorFlow model they may be any of its tensors.
-    `signature` chooses one function of a SavedModel.
+    `signature` chooses one function of a SavedModel. `state` is as for `compile`.
     """
     from nnopt import driver
 
-    return driver.load(source, Fixed.checked(shapes, dims, outputs, signature))
+    return driver.load(source, Fixed.checked(shapes, dims, outputs, signature, state))
 
 
 @api_call()
@@ -68,12 +70,21 @@ def optimize(
 
 @api_call()
 def evaluate(
-    module: Source, inputs: Mapping[str, object], *, signature: str | None = None
+    module: Source,
+    inputs: Mapping[str, object],
+    *,
+    signature: str | None = None,
+    state: StateRequest | None = None,
 ) -> dict[str, Any]:
-    """Run a model with NumPy, op by op, generating no code: the reference for compiled models."""
+    """Run a model with NumPy, op by op, generating no code: the reference for compiled models.
+
+    Of a model with state, this is the first call.
+    """
     from nnopt import driver
 
-    return driver.reference_model(module, Fixed.checked(signature=signature)).run(inputs)
+    return driver.reference_model(module, Fixed.checked(signature=signature, state=state)).run(
+        inputs
+    )
 
 
 @api_call()
@@ -92,13 +103,15 @@ def compile(
     schedules: Mapping[str, str] | None = None,
     profile: bool = False,
     memory: str | Mapping[str, int | str] | None = None,
+    state: StateRequest | None = None,
 ) -> Model:
     """Compile a model to native code, or find it in the cache.
 
     `passes`, if given, takes the place of `opt_level`. `tune` is a number of seconds to spend
     searching for faster schedules. `schedules` overrides those of single kernels, each given
     by its name or by a source node's. With `profile`, the model has timers for `nnopt.profile`.
-    `memory` is as for `build_c`.
+    `memory` is as for `build_c`. `state` maps outputs to the inputs that they feed in the next
+    call, and "auto" pairs them by their names.
     """
     options = Options.from_keywords(
         opt_level,
@@ -112,6 +125,7 @@ def compile(
         tune,
         schedules,
         memory,
+        state,
     )
     return compilation.compile_model(source, replace(options, timed=bool(profile)))
 
@@ -149,6 +163,7 @@ def build_c(
     self_test: bool = False,
     inputs: Mapping[str, object] | None = None,
     memory: str | Mapping[str, int | str] | None = None,
+    state: StateRequest | None = None,
 ) -> CLibrary:
     """Write a library for C programs, with its header, an example and a Makefile.
 
@@ -157,7 +172,7 @@ def build_c(
     """
     from nnopt import c_library
 
-    fixed = Fixed.checked(shapes, dims, outputs, signature)
+    fixed = Fixed.checked(shapes, dims, outputs, signature, state)
     return c_library.build_c(
         source,
         Path(folder),

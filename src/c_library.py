@@ -11,20 +11,21 @@ from nnopt.abi import TensorSpec
 from nnopt.cache.entries import ModelCache
 from nnopt.dialects import nn
 from nnopt.dialects.nn.layouts import image_layouts
+from nnopt.dialects.nn.state import states_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
 from nnopt.folders import write_folder
 from nnopt.lowering.fixed_sizes import require_fixed_inputs
 from nnopt.options import Options
 from nnopt.progress import progress_display
-from nnopt.runtime.inputs import bind_inputs, seeded_inputs
+from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import SAVED_MODEL_FILES, Source, path_of
 from nnopt.targets.boards.target import as_library
-from nnopt.targets.c.golden import Recorder
+from nnopt.targets.c.golden import Golden, Recorder
 from nnopt.targets.c.project import EDITABLE_FILES, OPTIONAL_FILES, Project
 from nnopt.targets.c.spelling import checked_prefix, default_prefix
 from nnopt.targets.pipeline import announcing
-from nnopt.targets.signatures import input_specs
+from nnopt.targets.signatures import feedback_of, input_specs
 
 ChooseInputs = Callable[[Sequence[TensorSpec]], Mapping[str, object]]
 
@@ -44,7 +45,9 @@ class CLibrary:
     l1_bytes: int | None
     """None unless it was built for a memory budget."""
     l2_bytes: int | None
-    """The arena, the inputs and the outputs."""
+    """The arena, the inputs and the outputs, and the state."""
+    state_bytes: int | None = None
+    """None unless the model has state."""
 
 
 def build_c(
@@ -63,21 +66,21 @@ def build_c(
     with progress_display() as progress, driver.collector_paused():
         progress("load")
         module = driver.load_with_stated_sizes(source, options.fixed)
-        require_fixed_inputs(specs := input_specs(module))
+        require_fixed_inputs(input_specs(module), states_of(module))
         is_graph = Stage.of(module) == Stage.NN
         layouts = image_layouts(nn.Graph.of(module)) if is_graph else {}
         if self_test and not is_graph:
             raise UsageError("a self-test needs the model at the nn stage, which can be simulated")
-        recorder = golden = None
+        recorder, golden = None, list[Golden]()
         if self_test:
             progress("simulate")
-            recorder = Recorder(module, bind_inputs(specs, golden_inputs(specs))[0])
+            recorder = Recorder(module, golden_inputs(feedback_of(module).inputs))
         if Stage.of(module) <= Stage.LOOP:
             observers = [recorder.watch] if recorder else []
             cache = ModelCache(source, options)
             # Up to here the JIT's target serves, so schedules tuned for it are found and used.
             driver.lower(module, Stage.LOOP, options, progress, cache, {}, observers)
-            golden = recorder.golden(module) if recorder else None
+            golden = recorder.golden(module) if recorder else []
             steps = pipeline.steps(Stage.LOOP, Stage.LLVM)
             last = [step for step in steps if pipeline.stage_after(step) == Stage.LLVM]
             pipeline.apply(last, module, [announcing(progress)])
@@ -89,7 +92,7 @@ def build_c(
         files |= project.self_test_files(golden) if golden else {}
     kept = write_folder(folder, files, EDITABLE_FILES, OPTIONAL_FILES)
     library = project.library
-    used = library.l1_bytes or None, library.l2_bytes or None
+    used = library.l1_bytes or None, library.l2_bytes or None, library.state_bytes or None
     return CLibrary(
         folder, prefix, tuple(files), tuple(kept), library.arena_bytes, library.weight_bytes, *used
     )

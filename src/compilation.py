@@ -23,6 +23,7 @@ from nnopt.importers.sniff import Format, format_of, is_artifact
 from nnopt.options import Options, choose_target
 from nnopt.runtime.callable import Model, Origin
 from nnopt.runtime.overridable import OverridableModel
+from nnopt.runtime.state import carrying_state
 from nnopt.runtime.trimming import trim_heap, unmap_llvm_pages
 from nnopt.sources import SAVED_MODEL_FILES, Serialized, Source, path_of
 from nnopt.targets.cpu import host, usable_cores
@@ -160,7 +161,8 @@ class _Built(Origin):
         return self.artifact.with_provenance(replace(provenance, sha256=self.file.sha256))
 
     def load(self) -> Model:
-        model = self.artifact.program.load()
+        program = self.artifact.program
+        model = carrying_state(program.load(), program.manifest.states)
         model.origin = self
         return model
 

@@ -22,6 +22,7 @@ from nnopt.dialects import nn, storage
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.nn.reference import evaluate_graph
 from nnopt.dialects.nn.signature import Specialization
+from nnopt.dialects.nn.state import states_of
 from nnopt.dialects.stages import Stage
 from nnopt.entropy import draw_entropy
 from nnopt.errors import UsageError
@@ -34,13 +35,14 @@ from nnopt.readers import read, specialized
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs
 from nnopt.runtime.program import Program
+from nnopt.runtime.state import carrying_state
 from nnopt.sources import Source
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.pipeline import Observer, Pipeline, announcing
-from nnopt.targets.signatures import input_specs
+from nnopt.targets.signatures import feedback_of, input_specs
 from nnopt.targets.target import Target
 from nnopt.targets.tuning import search
-from nnopt.variants import VariantModel
+from nnopt.variants import VariantModel, model_for_cases
 
 
 def load(source: Source, fixed: Fixed) -> ModuleOp:
@@ -79,14 +81,18 @@ def optimize(
 
 def reference_model(source: Source, fixed: Fixed) -> Model:
     if isinstance(source, ModuleOp) and fixed == Fixed.checked():
-        return _Evaluated(source)  # It is only read, so it needs no copy.
+        return _evaluated(source)  # It is only read, so it needs no copy.
     family = read(source, fixed)
     if isinstance(family, ModuleOp):
-        return _Evaluated(family)
+        return _evaluated(family)
     first = family.usual_case()
     if (module := family.sole_module(first)) is not None and not family.overridable:
-        return _Evaluated(module)
-    return VariantModel(family, lambda module, case: _Evaluated(module), 1, first)
+        return _evaluated(module)
+    return model_for_cases(family, lambda module, case: _Evaluated(module), 1, first)
+
+
+def _evaluated(module: ModuleOp) -> Model:
+    return carrying_state(_Evaluated(module), states_of(module))
 
 
 class _Evaluated(Model):
@@ -119,7 +125,7 @@ def compile_model(
         if isinstance(module, Model):
             return module, ()
         gc.collect(0)  # The importer's cycles hold the file's own copy of the weights.
-        outline = Outline(input_specs(module), overridable)
+        outline = Outline(feedback_of(module).inputs, overridable)
         sizes = dict(choose_sizes(outline.inputs))
         if Stage.of(module) == Stage.NN:
             specialized(module, Specialization(dims=sizes))
@@ -150,7 +156,8 @@ def _import(
     if (module := family.sole_module(first)) is not None:
         return module, family.overridable
     family = family.apart_from(source)  # Later cases are imported from it.
-    return VariantModel(family, partial(_build_variant, options, cache), options.threads, first), ()
+    build = partial(_build_variant, options, cache)
+    return model_for_cases(family, build, options.threads, first), ()
 
 
 def _build_variant(options: Options, cache: ModelCache, module: ModuleOp, case: object) -> Model:

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from types import MappingProxyType
 from typing import Any
 
+from nnopt.abi import StateRequest
 from nnopt.errors import InputError, UsageError
 from nnopt.machine import Machine, Memory
 from nnopt.targets.cpu import usable_cores
@@ -26,6 +27,8 @@ class Fixed:
     outputs: tuple[str, ...] | None
     signature: str | None = None
     """Which of a SavedModel's functions to take."""
+    state: StateRequest | None = None
+    """The input that each output feeds in the next call, or "auto" to go by their names."""
 
     @staticmethod
     def checked(
@@ -33,6 +36,7 @@ class Fixed:
         dims: Mapping[str, int] | None = None,
         outputs: Sequence[str] | None = None,
         signature: str | None = None,
+        state: StateRequest | None = None,
     ) -> Fixed:
         if not all(given is None or isinstance(given, Mapping) for given in (shapes, dims)):
             raise UsageError("shapes and dims are dicts, as in shapes={'input': (1, 3, 224, 224)}")
@@ -46,6 +50,7 @@ class Fixed:
             {name: _size(value, name) for name, value in (dims or {}).items()},
             None if names is None else tuple(names),
             signature,
+            _state(state),
         )
 
 
@@ -102,9 +107,10 @@ class Options:
         tune: float = 0,
         schedules: Mapping[str, str] | None = None,
         memory: object = None,
+        state: StateRequest | None = None,
     ) -> Options:
         """Those of `nnopt.compile`, which the reports take too."""
-        fixed = Fixed.checked(shapes, dims, outputs, signature)
+        fixed = Fixed.checked(shapes, dims, outputs, signature, state)
         options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
         return options.within(memory)
 
@@ -146,6 +152,17 @@ def choose_target(target: str, threads: int | None) -> Target:
     if not 1 <= count <= MAX_THREADS:
         raise UsageError(f"the number of threads is 1 to {MAX_THREADS}, not {count}")
     return find_target(target).with_threads(count)
+
+
+def _state(state: object) -> StateRequest | None:
+    if state is None or (isinstance(state, str) and state == "auto"):
+        return state
+    names = [*state.keys(), *state.values()] if isinstance(state, Mapping) else [0]
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in names):
+        raise UsageError(
+            f"state is 'auto', or a dict from outputs to the inputs that they feed, not {state!r}"
+        )
+    return dict(state) or None
 
 
 def _shape(value: object, name: str) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,11 +16,13 @@ from nnopt.artifacts.artifact import read_artifact, read_build
 from nnopt.artifacts.kept_ir import restore
 from nnopt.dialects import nn, storage
 from nnopt.dialects.nn.signature import Specialization
+from nnopt.dialects.nn.state import check_module_states, states_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import ModelError, UsageError
 from nnopt.files import Watch, unwatched
 from nnopt.importers.cases import Family
 from nnopt.importers.sniff import Format, format_of
+from nnopt.importers.state_pairs import PairedFamily, chosen_pairs, pair_states
 from nnopt.options import Fixed
 from nnopt.sources import Serialized, Source, is_proto, path_of, text_encoding
 from nnopt.transforms.integer.layers import form_integer_layers
@@ -37,7 +40,26 @@ def read(source: Source, fixed: Fixed, watch: Watch = unwatched) -> ModuleOp | F
         fixed = read_build(source).still_to_fix(fixed)
     if fixed.signature is not None and found not in (Format.SAVED_MODEL, Format.TFLITE):
         raise UsageError("only a SavedModel or a TFLite model has signatures to choose from")
-    return _READERS[found](source, fixed, watch)
+    reader = _READERS[found]
+    if (state := fixed.state) is None:
+        return reader(source, fixed, watch)
+    if fixed.outputs is not None:  # The state's own outputs are needed too.
+        whole = reader(source, replace(fixed, outputs=None), watch)
+        fed = (x for x in chosen_pairs(state, *_names(whole)) if x not in fixed.outputs)
+        fixed = replace(fixed, outputs=(*fixed.outputs, *fed))
+    model = reader(source, fixed, watch)
+    if isinstance(model, Family):
+        return PairedFamily(model, state)
+    pair_states(model, state)
+    return model
+
+
+def _names(model: ModuleOp | Family) -> tuple[list[str], list[str]]:
+    """The names of the inputs, and those of the outputs."""
+    if isinstance(model, Family):
+        return [x.name for x in model.inputs()], list(model.outputs())
+    graph = nn.Graph.of(model)
+    return list(graph.inputs), list(graph.outputs)
 
 
 def read_header(source: Source) -> Mapping[str, Any]:
@@ -54,6 +76,9 @@ def specialized(module: ModuleOp, fixed: Specialization) -> ModuleOp:
     if fixed != Specialization():
         if Stage.of(module) != Stage.NN:
             raise UsageError("shapes and outputs can be chosen only in the nn stage")
+        if fixed.outputs is not None:
+            fed = (state.output for state in states_of(module))
+            fixed = replace(fixed, outputs=[*fixed.outputs, *fed])
         fixed.apply(nn.Graph.of(module))
     return module
 
@@ -65,6 +90,8 @@ def _read_mlir(source: Source, fixed: Fixed, watch: Watch) -> ModuleOp:
         module = _parse(path.read_bytes(), str(path), path.parent, watch)
     else:
         module = _parse(sys.stdin.buffer.read(), "<stdin>", Path(), watch)
+    if Stage.of(module) == Stage.NN:
+        check_module_states(module)
     return specialized(module, _specialization(fixed))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import nn, provenance, storage
+from nnopt.dialects.nn.state import declare_states
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError
 from nnopt.options import Fixed, choose_target
@@ -45,7 +46,8 @@ def assert_preserves(
     """
     __tracebackhide__ = True
     choose = seeded_inputs if inputs is None else lambda specs: inputs
-    case = read_subject(source, Fixed.checked(shapes, dims), choose).case
+    subject = read_subject(source, Fixed.checked(shapes, dims), choose)
+    case = subject.case
     listed = passes if isinstance(passes, list | tuple) else [passes]
     pipeline = Pipeline.of(listed, choose_target("cpu", None))
     compiler, done = Compiler(pipeline), list[StagePass]()
@@ -62,6 +64,7 @@ def assert_preserves(
         else:
             done.append(step)
             _assert_same(step, case, compiler, done)
+    declare_states(module, subject.frames.feedback.states)
     if must_change and _is_same(module, original):
         names = ", ".join(f"'{step.name}'" for step in pipeline.passes)
         raise AssertionError(f"{names} changed nothing in this model")

@@ -25,10 +25,12 @@ from nnopt.errors import InputError, UndeterminedError, UnsupportedError
 from nnopt.forks import allowing_forks
 from nnopt.importers.cases import Declared, Family, Form, Givens, Imported, item_name
 from nnopt.importers.knowledge import MAX_STRUCTURAL_INPUT
+from nnopt.importers.state_pairs import PairedFamily
 from nnopt.names import Outputs, respelled
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import Array, bind_inputs, checked_names, convert
 from nnopt.runtime.measurement import Measurement
+from nnopt.runtime.state import StatefulModel
 
 MAX_VARIANTS = 32
 """How many compiled cases a model keeps. The one unused for longest goes first."""
@@ -115,6 +117,11 @@ class VariantModel(Model):
         for name, value in values.items():
             if isinstance(value, list):
                 tensors.update({item_name(name, n): item for n, item in enumerate(value)})
+        if missing := [x.name for x in variant.program.inputs if x.name not in tensors]:
+            raise UnsupportedError(
+                f"a model that keeps state, as this one does in '{missing[0]}', must have one "
+                f"structure for all its inputs: {self.why_cases}"
+            )
         return variant, {spec.name: tensors[spec.name] for spec in variant.program.inputs}
 
     def _convert(self, inputs: Mapping[str, object]) -> dict[str, Array | list[Array] | None]:
@@ -186,6 +193,23 @@ class VariantModel(Model):
         self._variants[key], self.kernels = variant, program.kernels
         self.manifest = program.manifest
         return variant
+
+
+def model_for_cases(
+    family: Family, build: Build, threads: int, first: Imported | UndeterminedError
+) -> Model:
+    """A model that compiles for each case, and keeps the state that was asked for."""
+    if not isinstance(family, PairedFamily):
+        return VariantModel(family, build, threads, first)
+    step = VariantModel(family.step, build, threads, family.step.usual_case())
+    states, tied = family.declared_states()
+
+    def retied(spec: TensorSpec) -> TensorSpec:
+        sizes = (tied.get(n, index.symbol(n)) if isinstance(n, str) else n for n in spec.shape)
+        return describe_tensor(spec.name, nn.TensorType.of(spec.dtype, sizes))
+
+    step.inputs = tuple(map(retied, step.inputs))
+    return StatefulModel(step, states)
 
 
 def _key(givens: Givens) -> Hashable:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from nnopt.artifacts.processor import Processor
 from nnopt.artifacts.provenance import Provenance
@@ -105,8 +105,11 @@ class Artifact:
 
     def sections(self) -> Sections:
         layout = {"places": self.ir.places, "spare_offsets": self.ir.spare_weights.offsets}
+        build = asdict(self.build)
+        if self.build.provenance and self.build.provenance.fixed.state is None:
+            del build["provenance"]["fixed"]["state"]  # Format 1 has no such field.
         return {
-            "build": json.dumps(asdict(self.build)).encode(),
+            "build": json.dumps(build).encode(),
             "ir": self.ir.text,
             "ir_layout": json.dumps(layout).encode(),
             "ir_weights": self.ir.spare_weights.block.data,
@@ -125,12 +128,16 @@ class Artifact:
 
         if str(path) == STANDARD_INPUT or path.suffix.lower() in _SOURCE_SUFFIXES:
             raise UsageError(f"a compiled model is saved as an .nnx file, not as {path.name}")
-        stream_whole(path, lambda file: write_container(file, self.sections(), usable_cores()))
+        stream_whole(path, self._write)
 
     def serialized(self) -> Serialized:
         file = io.BytesIO()
-        write_container(file, self.sections(), usable_cores())
+        self._write(file)
         return Serialized(file.getvalue())
+
+    def _write(self, file: BinaryIO) -> None:
+        version = 2 if self.program.manifest.states else 1
+        write_container(file, self.sections(), usable_cores(), version)
 
 
 def read_artifact(source: Source, mapped: bool = False) -> Artifact:

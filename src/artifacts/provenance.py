@@ -35,6 +35,7 @@ class Provenance:
             {**was.dims, **now.dims},
             now.outputs or was.outputs,
             was.signature,
+            now.state or was.state,
         )
         return replace(self, fixed=fixed, source=earlier.source, sha256=earlier.sha256)
 
@@ -52,4 +53,5 @@ class Provenance:
             {name: x for name, x in wanted.dims.items() if name not in built.dims},
             None if wanted.outputs == built.outputs else wanted.outputs,
             None if wanted.signature == built.signature else wanted.signature,
+            None if wanted.state == built.state else wanted.state,
         )

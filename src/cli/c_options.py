@@ -44,5 +44,7 @@ def write_c_library(arguments: Namespace) -> None:
         note(f"{library.folder / name} has your changes and was kept; remove it to get a new one")
     print(f"{library.folder}: {', '.join(library.files)}")
     print(f"weights: {library.weight_bytes:,} bytes; arena: {library.arena_bytes:,} bytes")
+    if library.state_bytes is not None:
+        print(f"state: {library.state_bytes:,} bytes")
     if library.l1_bytes is not None:
         print(f"L1: {library.l1_bytes:,} bytes; L2, with the tensors: {library.l2_bytes:,} bytes")

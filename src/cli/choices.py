@@ -9,8 +9,10 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from nnopt.abi import StateRequest
 from nnopt.artifacts.artifact import read_build
 from nnopt.cli.watching import add_watching
+from nnopt.errors import UsageError
 from nnopt.importers.sniff import is_artifact
 from nnopt.options import HIGHEST_LEVEL, Fixed, Options, choose_level
 from nnopt.targets.target import TARGET_NAMES
@@ -41,6 +43,13 @@ def add_model(parser: ArgumentParser, level: int = 3) -> None:
     add("--dim", type=_dims, action="extend", metavar="NAME=SIZE", help="fix a named dimension")
     add("--outputs", type=lambda text: text.split(","), metavar="A,B", help="compute these tensors")
     add("--signature", metavar="NAME", help="of a SavedModel or .tflite (default: serving_default)")
+    add(
+        "--state",
+        type=_state,
+        action="append",
+        metavar="auto|OUTPUT=INPUT",
+        help="feed outputs back as inputs in the next call",
+    )
     add(
         "--schedule",
         type=_schedule,
@@ -73,7 +82,12 @@ def chosen_level(arguments: Namespace) -> int:
 
 def chosen_fixed(arguments: Namespace) -> Fixed:
     shapes, dims = dict(arguments.shape or ()), dict(arguments.dim or ())
-    return Fixed.checked(shapes, dims, arguments.outputs, arguments.signature)
+    requests = arguments.state or []
+    pairs = {new: old for given in requests if given != "auto" for new, old in given.items()}
+    if pairs and "auto" in requests:
+        raise UsageError("--state takes either auto or pairs of names, not both")
+    state = "auto" if "auto" in requests else pairs
+    return Fixed.checked(shapes, dims, arguments.outputs, arguments.signature, state)
 
 
 def chosen_options(arguments: Namespace) -> Options:
@@ -124,6 +138,10 @@ def _schedule(text: str) -> tuple[str, str]:
     if not name:
         raise argparse.ArgumentTypeError(f"expected the form 'conv1=parallel(h)', not '{text}'")
     return name, steps
+
+
+def _state(text: str) -> StateRequest:
+    return text if text == "auto" else dict(_assignments(text, "[^,=]+", "auto or h_out=h_in"))
 
 
 def _dims(text: str) -> list[tuple[str, int]]:

@@ -34,12 +34,14 @@ from nnopt import plugins
 from nnopt.dialects import dtypes
 from nnopt.dialects.blob import Blob, BlobAttr, read_block
 from nnopt.dialects.dtypes import Array, DType
+from nnopt.dialects.nn.state import STATE_ATTRIBUTE
 from nnopt.dialects.stages import Stage, new_context
 from nnopt.errors import ModelError
 from nnopt.files import Watch, unwatched
 from nnopt.weight_files import WeightsFormat, write_with_weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds state. A module without any is written as 1, which older releases read too."""
 
 _VERSION, _WEIGHTS, _CHECKSUM = "nn.format", "nn.weights", "nn.weights_crc32"
 _OURS = "nnopt.format"
@@ -49,7 +51,11 @@ _SAFETENSORS_KINDS = {"f": "F", "i": "I", "u": "U"}
 def to_text(module: ModuleOp, header: Mapping[str, Attribute] | None = None) -> str:
     _name_blobs(module)
     own = module.attributes
-    module.attributes = {_VERSION: IntegerAttr(FORMAT_VERSION, i64), **(header or {}), **own}
+    module.attributes = {
+        _VERSION: IntegerAttr(2 if STATE_ATTRIBUTE in own else 1, i64),
+        **(header or {}),
+        **own,
+    }
     try:
         stream = io.StringIO()
         Printer(stream).print_op(module)

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nnopt.abi import TensorSpec
+from nnopt.abi import State, TensorSpec
 from nnopt.dialects import loop
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.lowering.manifest import manifest_of
 
 
-def require_fixed_inputs(inputs: Sequence[TensorSpec]) -> None:
-    for spec in inputs:
+def require_fixed_inputs(inputs: Sequence[TensorSpec], states: Sequence[State]) -> None:
+    fed = {state.input for state in states}
+    for spec in sorted(inputs, key=lambda spec: spec.name in fed):
         for size in spec.shape:
+            if isinstance(size, str) and spec.name in fed:
+                raise UnsupportedError(
+                    f"the state '{spec.name}' grows along '{size}', but a C library, a board or "
+                    "--memory plans all memory ahead; export the model with a cache of fixed size"
+                )
             if isinstance(size, str):
                 raise UnsupportedError(
                     f"input '{spec.name}' has the open dimension '{size}', but a C library, a "
@@ -22,7 +28,8 @@ def require_fixed_inputs(inputs: Sequence[TensorSpec]) -> None:
 
 
 def require_fixed_sizes(program: loop.ProgramOp) -> None:
-    require_fixed_inputs(manifest_of(program).inputs)
+    manifest = manifest_of(program)
+    require_fixed_inputs(manifest.inputs, manifest.states)
     for op in program.walk():
         if isinstance(op, loop.BindOp) and not loop.is_band_number(op):
             place = op.message.data.rpartition(": ")[0].removesuffix(" (nn.bind)") or op.sym.data

@@ -11,6 +11,7 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.history import amend_history, history_of
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.nn.signature import input_symbols
+from nnopt.dialects.nn.state import check_states, states_of
 from nnopt.dialects.records import RecordAttr
 from nnopt.errors import ModelError
 from nnopt.lowering.explanation import explain
@@ -40,7 +41,7 @@ def manifest_of(program: loop.ProgramOp) -> abi.Manifest:
     outputs = dict(zip(program.outputs.value, buffers[len(inputs) :], strict=True))
     published = [op.output for op in program.walk() if isinstance(op, loop.PublishOp)]
     slots = [alloc.slot.data for alloc in allocations(program) if alloc.slot is not None]
-    return abi.Manifest(
+    manifest = abi.Manifest(
         describe_tensors(module, "input", inputs),
         describe_tensors(module, "output", outputs),
         tuple(input_symbols(inputs)),
@@ -51,6 +52,9 @@ def manifest_of(program: loop.ProgramOp) -> abi.Manifest:
         heap_slots=max(slots, default=-1) + 2,  # The last is for scratch memory.
         needs_entropy=reads_symbol(module, abi.ENTROPY),
     )
+    check_states(states := states_of(module), manifest.inputs, manifest.outputs)
+    widest_first = sorted(states, key=lambda state: -inputs[state.input].dtype.itemsize)
+    return replace(manifest, states=tuple(widest_first))
 
 
 def record_manifest(module: ModuleOp, timed: bool | None = None) -> abi.Manifest:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from nnopt.abi import StateRequest
 from nnopt.api_calls import api_call
 from nnopt.dialects.quantization_report import Report
 from nnopt.options import Fixed
@@ -33,6 +34,7 @@ def quantize(
     integer_only: bool = False,
     io: str = "float",
     shapes: Mapping[str, Sequence[int]] | None = None,
+    state: StateRequest | None = None,
     progress: Progress | None = None,
 ) -> ModuleOp:
     """A new module that computes the model in int8. The one that is given stays as it is.
@@ -48,6 +50,8 @@ def quantize(
     `keep_float` names layers to leave in float. With `min_snr`, in decibels, the noisiest layers
     stay in float until every output is that exact. `integer_only` uses fixed-point multipliers.
     With `io="int8"` the model takes and gives codes. `progress` is told of each step.
+
+    `state` is as for `compile`. The samples of a model with state are frames, in their order.
     """
     from nnopt import driver
     from nnopt.quantization import quantizer
@@ -66,7 +70,7 @@ def quantize(
         io=io,
     )
     with progress_display("quantizing") as display:
-        copy = driver.load(module, Fixed.checked(shapes))
+        copy = driver.load(module, Fixed.checked(shapes, state=state))
         return quantizer.quantize(copy, samples, settings, progress or display).module
 
 

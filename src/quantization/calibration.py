@@ -11,6 +11,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import nn
+from nnopt.dialects.dtypes import Array
+from nnopt.dialects.nn.state import states_of
 from nnopt.entropy import fixed_entropy
 from nnopt.errors import InputError
 from nnopt.options import choose_target
@@ -22,7 +24,9 @@ from nnopt.quantization.samples import Sample
 from nnopt.quantization.settings import Settings
 from nnopt.quantization.weights import input_channel_axis
 from nnopt.runtime.callable import Model
+from nnopt.runtime.inputs import bind_inputs
 from nnopt.targets.pipeline import Pipeline
+from nnopt.targets.signatures import feedback_of
 
 MAX_KEPT = 32
 KEPT_ELEMENTS = 16_000_000
@@ -56,12 +60,9 @@ def calibrate(
     model = _probing(module, list(result.observed))
     random, room = np.random.default_rng(0), MAX_KEPT
     elements = KEPT_ELEMENTS * (1 if settings.min_snr is None else BUDGET_FACTOR)
-    for runs, sample in enumerate(itertools.chain([first], samples)):
-        try:
-            with fixed_entropy():  # The same samples give the same scales.
-                tensors = model.run(dict(zip(graph.inputs, sample.arrays, strict=True))).values()
-        except InputError as error:
-            raise InputError(f"{sample.place}: {error}") from None
+    for runs, (sample, tensors) in enumerate(
+        _runs(module, model, itertools.chain([first], samples))
+    ):
         for (value, observed), tensor in zip(result.observed.items(), tensors, strict=False):
             if not observed.add(tensor):
                 raise InputError(
@@ -82,6 +83,24 @@ def calibrate(
     return result
 
 
+def _runs(
+    module: ModuleOp, model: Model, samples: Iterator[Sample]
+) -> Iterator[tuple[Sample, list[Array]]]:
+    """Each sample, with the state that the ones before it left, and the tensors that it gives."""
+    feedback, state = feedback_of(module), dict[str, Array]()
+    for sample in samples:
+        frame = {x.name: array for x, array in zip(feedback.inputs, sample.arrays, strict=True)}
+        try:
+            inputs = feedback.step_inputs(frame, state)
+            with fixed_entropy():  # The same samples give the same scales.
+                outputs = model.run(inputs)
+        except InputError as error:
+            raise InputError(f"{sample.place}: {error}") from None
+        state = feedback.next_state(inputs, outputs)
+        arrays, sizes = bind_inputs(model.inputs, inputs)
+        yield replace(sample, arrays=arrays, sizes=sizes), list(feedback.outputs(outputs).values())
+
+
 def _observer(value: SSAValue, plan: Plan, settings: Settings, balanced: int | None) -> Observed:
     layers = (x for x in plan.products if x.input is value and has_own_weights(x))
     axes = {input_channel_axis(layer) for layer in layers if settings.correct_bias}
@@ -95,7 +114,8 @@ def _probing(module: ModuleOp, values: list[SSAValue]) -> Model:
     copy = module.clone(twins)
     graph = nn.Graph.of(copy)
     if values:
-        graph.set_outputs({f"#{n}": twins[value] for n, value in enumerate(values)})
+        fed = {state.output: graph.outputs[state.output] for state in states_of(module)}
+        graph.set_outputs({f"#{n}": twins[value] for n, value in enumerate(values)} | fed)
     target = choose_target("cpu", None)
     Pipeline.of(2, target).run(copy, target.backend().last_stage)
     return target.backend().program(copy).load()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,8 +14,9 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.abi import Encoding
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, rebuild
-from nnopt.dialects.nn.encodings import Side, state_encodings
+from nnopt.dialects.nn.encodings import ENCODINGS_ATTRIBUTE, Side, state_encodings, stated_encodings
 from nnopt.dialects.nn.recipes.requantization import Grid
+from nnopt.dialects.nn.state import declare_states, states_of
 from nnopt.quantization.calibration import Calibration
 from nnopt.quantization.plan import Plan, has_own_weights
 from nnopt.quantization.saturation import Bounds, narrow_grids
@@ -73,9 +74,10 @@ def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
         for name, output in source.outputs.items():
             if output is value and (integer_io or value.owner in scheme.plan.on_codes):
                 outputs[name] = codes.value if integer_io else decoded
-    graph.set_outputs(outputs)
     if integer_io:
         _state_interface(copy, source, scheme)
+        outputs |= _fed_back(copy, source, scheme, outputs)
+    graph.set_outputs(outputs)
     for layer, weights in scheme.weights.items():
         twin_layer = ops[layer]
         if isinstance(twin_layer, nn.GatherOp):
@@ -94,6 +96,29 @@ def _state_interface(module: ModuleOp, source: nn.Graph, scheme: Scheme) -> None
         state_encodings(
             module, {(cast(Side, side), name): Encoding(x.scale, x.zero_point) for name, x in grids}
         )
+
+
+def _fed_back(
+    module: ModuleOp, source: nn.Graph, scheme: Scheme, outputs: Mapping[str, SSAValue]
+) -> dict[str, SSAValue]:
+    """The outputs of the state, each in the form of the input that it feeds."""
+    graph, states, fed, encodings = nn.Graph.of(module), [], {}, stated_encodings(module)
+    for state in states_of(module):
+        old = scheme.grids.get(source.inputs[state.input])
+        new, x = scheme.grids.get(source.outputs[state.output]), Tensor(outputs[state.output])
+        if new != old:
+            with building(lambda op: graph.block.insert_op_before(op, graph.terminator)):
+                x = new.dequantize(x) if new else x
+                x = old.quantize(x) if old else x
+        encodings.pop(("output", state.output), None)
+        if old:
+            encodings["output", state.output] = encodings["input", state.input]
+        fed[state.output] = x.value
+        states.append(replace(state, fill=old.zero_point) if old else state)
+    module.attributes.pop(ENCODINGS_ATTRIBUTE, None)
+    state_encodings(module, encodings)
+    declare_states(module, states)
+    return fed
 
 
 def _replace_weights(layer: Layer, weights: Weights) -> None:

@@ -34,7 +34,7 @@ from nnopt.quantization.preparation import prepare
 from nnopt.quantization.samples import Samples, stream
 from nnopt.quantization.settings import Settings
 from nnopt.quantization.weights import Weights, stored_weights
-from nnopt.targets.signatures import input_specs
+from nnopt.targets.signatures import feedback_of
 from nnopt.transforms.fuse import dissolve_groups
 from nnopt.transforms.integer.layers import IntegerLayersPass
 from nnopt.transforms.integer.survey import kind, layer_names, survey
@@ -65,7 +65,9 @@ def quantize(
     plan = make_plan(graph, settings, kept)
     if settings.integer_only:
         _refuse_floats(plan.reasons)
-    calibration = calibrate(module, plan, stream(samples, input_specs(module)), settings, progress)
+    feedback = feedback_of(module)
+    given = stream(samples, feedback.inputs, are_frames=bool(feedback.states))
+    calibration = calibrate(module, plan, given, settings, progress)
     job = _Job(module, settings, calibration, progress)
     attempt = job.attempt(plan)
     if settings.min_snr is not None and attempt.worst < settings.min_snr:

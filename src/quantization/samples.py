@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -60,9 +60,17 @@ _Piece: TypeAlias = tuple[int, dict[str, Array]]
 """The inputs of one run, and how many rows of the stack they are."""
 
 
-def stream(samples: Samples, specs: Sequence[TensorSpec]) -> Iterator[Sample]:
+def stream(
+    samples: Samples, specs: Sequence[TensorSpec], are_frames: bool = False
+) -> Iterator[Sample]:
+    """If the samples `are_frames` of one stream, stacked rows are not joined into batches."""
+
+    def one_row(spec: TensorSpec) -> TensorSpec:
+        is_open = are_frames and spec.shape and isinstance(spec.shape[0], str)
+        return replace(spec, shape=(1, *spec.shape[1:])) if is_open else spec
+
     count = 0
-    for place, given in _unchecked(samples, specs):
+    for place, given in _unchecked(samples, list(map(one_row, specs))):
         try:
             arrays, sizes = bind_inputs(specs, _named(given, specs))
         except InputError as error:

@@ -10,6 +10,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, TypeAlias
 
 from nnopt.abi import KernelCall, Manifest
@@ -61,6 +62,7 @@ class _Describer:
         return {
             "inputs": [spec.plain() for spec in manifest.inputs],
             "outputs": [spec.plain() for spec in manifest.outputs],
+            "states": list(map(asdict, manifest.states)),
             "symbols": [*manifest.symbols, *manifest.late_symbols],
             "kernels": kernels,
             "nodes": [node.plain() for node in nodes],

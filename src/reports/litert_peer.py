@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from nnopt.errors import UnsupportedError, UsageError
@@ -32,11 +33,14 @@ def litert_runner(
     inputs: Mapping[str, Array],
     outputs: Sequence[str],
     threads: int | None = None,
-) -> Callable[[], list[Array]]:
-    """With `threads` it is LiteRT at its fastest. Otherwise it is the reference kernels."""
+) -> Callable[..., list[Array]]:
+    """With `threads` it is LiteRT at its fastest. Otherwise it is the reference kernels.
+
+    The calls share one interpreter, and so its variables. Each may be given other inputs.
+    """
     library, interface = _library(), _interface(source, signature, outputs)
+    _check_runnable(interface)
     subgraph, shown = interface.subgraph, list(interface.outputs.values())
-    feeds = {number: inputs[name] for name, number in interface.inputs.items()}
     kernels = library.OpResolverType.AUTO if threads else library.OpResolverType.BUILTIN_REF
     with _blamed():
         interpreter = library.Interpreter(
@@ -47,16 +51,19 @@ def litert_runner(
         )
         if subgraph:
             call = interpreter.get_signature_runner(interface.signature)
-        else:
-            for number, x in feeds.items():
-                interpreter.resize_tensor_input(number, x.shape)
-            interpreter.allocate_tensors()
+    shapes: dict[int, tuple[int, ...]] = {}
 
-    def run() -> list[Array]:
+    def run(inputs: Mapping[str, Array] = inputs) -> list[Array]:
+        feeds = {number: inputs[name] for name, number in interface.inputs.items()}
         with _blamed():
             if subgraph:
                 call(**{name: inputs[name] for name in interface.inputs})
             else:
+                if not feeds or any(shapes.get(n) != x.shape for n, x in feeds.items()):
+                    for number, x in feeds.items():
+                        interpreter.resize_tensor_input(number, x.shape)
+                        shapes[number] = x.shape
+                    interpreter.allocate_tensors()
                 for number, x in feeds.items():
                     interpreter.set_tensor(number, x)
                 interpreter.invoke()
@@ -65,15 +72,40 @@ def litert_runner(
     return run
 
 
-def computed_tensors(source: Source, signature: str | None) -> frozenset[str]:
-    graph = _interface(source, signature, None).graph
-    return frozenset(graph.tensors[number].name for number in graph.makers)
+@dataclass(frozen=True)
+class Summary:
+    """What a file says of itself, before anything is converted."""
+
+    inputs: frozenset[str]
+    computed: frozenset[str]
+    """The tensors that the main subgraph computes."""
+    has_variables: bool
+
+
+def summary_of(source: Source, signature: str | None) -> Summary:
+    interface = _interface(source, signature, None)
+    graph = interface.graph
+    return Summary(
+        frozenset(interface.inputs),
+        frozenset(graph.tensors[number].name for number in graph.makers),
+        any(x.is_state or x.is_resource for x in graph.tensors),
+    )
 
 
 def _interface(source: Source, signature: str | None, outputs: Sequence[str] | None) -> Interface:
     from nnopt.importers.tflite import Interface, read_model
 
     return Interface.of(read_model(source), signature, outputs)
+
+
+def _check_runnable(interface: Interface) -> None:
+    """LiteRT takes the memory of an integer SVDF for int16, and writes past the end of bytes."""
+    graph = interface.graph
+    memories = (graph.tensors[x.inputs[-1]] for x in graph.operators if x.op == "SVDF")
+    if any(memory.type_name == "i8" for memory in memories):
+        raise UnsupportedError(
+            "LiteRT cannot run an SVDF with an int8 memory; only TFLite Micro can"
+        )
 
 
 def _library() -> Any:

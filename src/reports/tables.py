@@ -42,6 +42,11 @@ def inspection_text(report: Plain) -> str:
     for fate in (fate for fate in _FATES if fate in by_fate):
         lines += [f"Nodes with no code of their own ({_FATES[fate]}):"]
         lines += [*_field("", by_fate[fate], indent=2), ""]
+    if report["states"]:
+        specs = {spec["name"]: spec for spec in report["inputs"]}
+        kept = (specs[state["input"]] for state in report["states"])
+        shown = [f"{x['name']} {x['dtype']}[{', '.join(map(str, x['shape']))}]" for x in kept]
+        lines += ["State between calls:", *_field("", shown, indent=2), ""]
     if report["quantization"] is not None:
         from nnopt.dialects.quantization_report import Report
 

@@ -6,12 +6,15 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnopt.abi import KernelCall, Manifest, TensorSpec
 from nnopt.api_calls import api_call
 from nnopt.errors import InputError, UsageError
 from nnopt.runtime.measurement import Measurement
+
+if TYPE_CHECKING:
+    from nnopt.runtime.state import Stream
 
 
 class Origin(ABC):
@@ -33,11 +36,30 @@ class Origin(ABC):
         """None if the model has them already."""
 
 
-class Model(ABC):
-    """What `nnopt.compile` returns. Any number of threads may run it at once."""
+class Runnable(ABC):
+    """A model, or one of its streams."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+
+    @abstractmethod
+    def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
+        """The outputs by name, in the graph's order. They belong to the caller."""
+
+    def __call__(self, /, *inputs: object, **named: object) -> Any:
+        """Inputs in order or by name. Gives the one output, or a tuple of them."""
+        names = [spec.name for spec in self.inputs]
+        if len(inputs) > len(names):
+            raise InputError(f"the model takes {len(names)} inputs, but was given {len(inputs)}")
+        if twice := named.keys() & names[: len(inputs)]:
+            raise InputError(f"input '{min(twice)}' was given twice")
+        results = tuple(self.run(dict(zip(names, inputs, strict=False)) | named).values())
+        return results[0] if len(results) == 1 else results
+
+
+class Model(Runnable):
+    """What `nnopt.compile` returns. Any number of threads may run it at once."""
+
     kernels: tuple[KernelCall, ...]
     """The steps of one inference, in order."""
     threads: int
@@ -46,9 +68,12 @@ class Model(ABC):
     why_cases: str | None = None
     """For a model that compiles for each case: what keeps one program from serving them all."""
 
-    @abstractmethod
-    def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
-        """The outputs by name, in the graph's order. They belong to the caller."""
+    def stream(self) -> Stream | Model:
+        """A way to call the model with a state of its own. A model without state needs none."""
+        return self
+
+    def reset(self) -> None:
+        """Clear the state that calls of the model itself have built up, if it has any."""
 
     def measure(self, inputs: Mapping[str, object]) -> Measurement:
         """Run once, and measure each kernel. The model must be one that has timers."""
@@ -74,13 +99,3 @@ class Model(ABC):
         if self.origin is None:
             raise UsageError("only a model from nnopt.compile can be saved or pickled")
         return self.origin
-
-    def __call__(self, /, *inputs: object, **named: object) -> Any:
-        """Inputs in order or by name. Gives the one output, or a tuple of them."""
-        names = [spec.name for spec in self.inputs]
-        if len(inputs) > len(names):
-            raise InputError(f"the model takes {len(names)} inputs, but was given {len(inputs)}")
-        if twice := named.keys() & names[: len(inputs)]:
-            raise InputError(f"input '{min(twice)}' was given twice")
-        results = tuple(self.run(dict(zip(names, inputs, strict=False)) | named).values())
-        return results[0] if len(results) == 1 else results

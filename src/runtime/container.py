@@ -28,20 +28,21 @@ from nnopt.runtime.memory import Bytes, aligned_bytes, round_up
 from nnopt.sources import ARTIFACT_MAGIC
 
 MAGIC = ARTIFACT_MAGIC
-VERSION = 1
+VERSION = 2
+"""The latest. It adds state, and a model without any is written as 1 for older releases."""
 
 _HEADER = struct.Struct("<8sIII")
 
 Sections = Mapping[str, bytes | memoryview]
 
 
-def write_container(file: BinaryIO, sections: Sections, threads: int = 1) -> None:
+def write_container(file: BinaryIO, sections: Sections, threads: int = 1, version: int = 1) -> None:
     rows = {
         name: {"size": len(data), "checksums": _checksums(memoryview(data), threads)}
         for name, data in sections.items()
     }
     table = json.dumps(rows).encode()
-    file.write(_HEADER.pack(MAGIC, VERSION, len(table), zlib.crc32(table)) + table)
+    file.write(_HEADER.pack(MAGIC, version, len(table), zlib.crc32(table)) + table)
     for data in sections.values():
         file.write(bytes(-file.tell() % ALIGNMENT))
         file.write(data)
@@ -96,9 +97,9 @@ class Container:
         if len(header) < _HEADER.size:
             raise ModelError("the file is damaged: it ends within its header")
         _, version, length, checksum = _HEADER.unpack(header)
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise ModelError(
-                f"the file is in format {version}, and this nnopt reads {VERSION}; "
+                f"the file is in format {version}, and this nnopt reads up to {VERSION}; "
                 "it is damaged, or needs a newer nnopt"
             )
         table = self._bytes_at(_HEADER.size, min(length, file_size))

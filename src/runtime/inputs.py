@@ -117,6 +117,14 @@ def _mismatch(spec: TensorSpec, shape: tuple[int, ...]) -> str:
     return f"input '{spec.name}' takes the shape [{wanted}], but was given {list(shape)}"
 
 
+def varied_inputs(
+    specs: Sequence[TensorSpec], inputs: Mapping[str, Array], number: int
+) -> dict[str, Array]:
+    """Another frame like a given one. Real numbers change places, and indices and sizes stay."""
+    real = {spec.name for spec in specs if is_float(spec.dtype) or spec.encoding}
+    return {name: np.roll(x, number) if name in real else x for name, x in inputs.items()}
+
+
 def seeded_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
     """Normal floats, and integers of 0 or 1, which suit masks and indices. Open sizes are 1."""
     random = np.random.default_rng(SEED)

@@ -8,13 +8,21 @@ from nnopt.abi import TensorSpec
 from nnopt.dialects import loop, nn
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.nn.signature import input_symbols
+from nnopt.dialects.nn.state import states_of
 from nnopt.dialects.stages import Stage
 from nnopt.lowering.manifest import manifest_of, stored_manifest
+from nnopt.runtime.state import Feedback
 
-__all__ = ["input_specs", "stored_manifest"]
+__all__ = ["feedback_of", "input_specs", "stored_manifest"]
+
+
+def feedback_of(module: ModuleOp) -> Feedback:
+    """The module's state, and the inputs that are left for a caller to give."""
+    return Feedback(states_of(module), input_specs(module))
 
 
 def input_specs(module: ModuleOp) -> tuple[TensorSpec, ...]:
+    """All of them, with those that hold state."""
     if Stage.of(module) == Stage.NN:
         types = {name: nn.type_of(x) for name, x in nn.Graph.of(module).inputs.items()}
         input_symbols(types)

@@ -18,6 +18,7 @@ from nnopt.reports.onnxruntime_peer import onnxruntime_runner, relative_error
 from nnopt.reports.tensorflow_peer import prepare_tensorflow, tensorflow_runner
 from nnopt.reports.timing import paired_rounds, speed_ratio
 from nnopt.runtime.boards.model import EmulatedModel
+from nnopt.runtime.state import StatefulModel
 
 BENCH_ROUNDS = 15
 
@@ -40,6 +41,9 @@ def main(arguments: Namespace) -> None:
         prepare_tensorflow(arguments.model, choose_target("cpu", arguments.threads).threads)
     started = time.perf_counter()
     model, inputs, sizes = compile_for_inputs(arguments, chosen_options(arguments))
+    shown = [spec.name for spec in model.outputs]
+    if isinstance(model, StatefulModel):  # Each run is a first call, so a cache does not grow.
+        inputs, model = model.feedback.step_inputs(inputs, {}), model.step
     if isinstance(model, EmulatedModel):
         raise UsageError(
             "this target runs under QEMU, whose time says nothing of the real processor; "
@@ -48,7 +52,7 @@ def main(arguments: Namespace) -> None:
     if not model.kernels:  # Its structure depends on its inputs, so the first run compiles it.
         model.run(inputs)
     compile_seconds = time.perf_counter() - started
-    outputs = model.run(inputs)
+    outputs = {name: x for name, x in model.run(inputs).items() if name in shown}
     contenders: dict[str, Callable[[], object]] = {"nnopt": lambda: model.run(inputs)}
     lines = [
         f"{'loaded' if is_as_built(arguments) else 'compiled'} in {compile_seconds:.1f} s",

@@ -80,10 +80,12 @@ class Specialization:
             graph.remove_unused()
         shapes = {name: nn.type_of(value).shape for name, value in graph.inputs.items()}
         if values := self.symbol_values(shapes):
-            _bind_symbols(graph, values)
+            bind_symbols(graph, values)
 
 
-def _bind_symbols(graph: nn.Graph, values: Mapping[str, int]) -> None:
+def bind_symbols(graph: nn.Graph, values: Mapping[str, Index]) -> None:
+    """Replace some of the inputs' symbols throughout a graph."""
+
     def bound(sizes: Shape) -> Shape:
         return tuple(index.bind_symbols(size, values) for size in sizes)
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import onnx
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, nn, provenance
 from nnopt.dialects.dtypes import Array
+from nnopt.dialects.nn.builder import Tensor, building
 from nnopt.dialects.nn.encodings import report_as_metadata
 from nnopt.dialects.nn.signature import input_symbols
+from nnopt.dialects.nn.state import states_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import OutputError, UnsupportedError, UsageError
 from nnopt.exporters.onnx.writer import GraphWriter, Names, Shared, all_nodes
@@ -96,7 +100,7 @@ def _with_constants(model: ModelProto, constants: Mapping[str, Array]) -> ModelP
 def _without_constants(module: ModuleOp) -> tuple[ModelProto, dict[str, Array]]:
     if (stage := Stage.of(module)) != Stage.NN:
         raise UsageError(f"ONNX is written from the nn stage, and the module is at {stage}")
-    graph = nn.Graph.of(_with_pairs(module))
+    graph = nn.Graph.of(_starting_from_zeros(_with_pairs(module)))
     types = {name: nn.type_of(value) for name, value in graph.inputs.items()}
     symbols = {
         symbol: (name, tensor.shape.index(index.symbol(symbol)))
@@ -130,6 +134,29 @@ def _with_pairs(module: ModuleOp) -> ModuleOp:
     graph = nn.Graph.of(copy := module.clone())
     dissolve_groups(graph)
     restore_pairs(graph)
+    return copy
+
+
+def _starting_from_zeros(module: ModuleOp) -> ModuleOp:
+    """ONNX cannot say what a state starts as, so quantized bytes travel less their zero point."""
+    if not (shifted := [state for state in states_of(module) if state.fill]):
+        return module
+    graph = nn.Graph.of(copy := module.clone())
+    outputs, before = graph.outputs, list[Operation]()
+    for state in shifted:
+        with building(
+            partial(Rewriter.insert_op, insertion_point=InsertPoint.before(graph.terminator))
+        ):
+            outputs[state.output] = (Tensor(outputs[state.output]) - state.fill).value
+    graph.set_outputs(outputs)
+    for state in shifted:
+        given = graph.inputs[state.input]
+        uses = list(given.uses)
+        with building(before.append):
+            codes = Tensor(given) + state.fill
+        for use in uses:
+            use.operation.operands[use.index] = codes.value
+    Rewriter.insert_op(before, InsertPoint.at_start(graph.block))
     return copy
 
 

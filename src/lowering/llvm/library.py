@@ -3,17 +3,21 @@
 What `runtime/model.py` does before each run, an entry function does here, in the caller's one
 block of memory. That block holds the context, the table of buffers, the planned arena and each
 thread's scratch memory, in this order. The scratch memory of a tiled program is the caller's L1.
+
+A run writes its next state to the end of that block, and copies it over the caller's state only
+once it has succeeded.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import ClassVar
 
 from xdsl.context import Context as DialectContext
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import IntegerType, ModuleOp, i8, i32, i64
+from xdsl.dialects.builtin import IntegerType, ModuleOp, i1, i8, i32, i64
 from xdsl.ir import SSAValue
 
 from nnopt import abi
@@ -26,7 +30,7 @@ from nnopt.lowering.fixed_sizes import require_fixed_sizes
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
 from nnopt.lowering.llvm.function import POINTER, Function
 from nnopt.lowering.llvm.linkage import Linkage
-from nnopt.lowering.manifest import reads_symbol, weights_of
+from nnopt.lowering.manifest import manifest_of, reads_symbol, weights_of
 from nnopt.lowering.memory_plan import (
     TIGHT_ALIGNMENT,
     PlanMemoryPass,
@@ -44,8 +48,12 @@ LIBRARY_ATTRIBUTE = "nnopt.library"
 RUN, RUN_OBSERVED = "library.run", "library.run_observed"
 """Exported: `(arena, inputs..., outputs...)` and `(arena, inputs[], outputs[], observer)`.
 
-In a tiled program, `l1` follows `arena`.
+In a tiled program, `l1` follows `arena`. In one with state, `state` comes next, and its tensors are
+not among the inputs and the outputs.
 """
+
+RESET = "library.reset"
+"""Exported by a program with state: `(state)`."""
 
 WEIGHTS, POOL, NEXT_RUN = "library.weights", "library.pool", "library.next_run"
 """Imported, and without parameters: the block of weights, the pool, and the run's number."""
@@ -86,6 +94,8 @@ class Library:
     l2_bytes: int = 0
     """The arena, the inputs and the outputs."""
     channels: int = 0
+    state_bytes: int = 0
+    """With room to align the state. It is 0 for a model without any."""
 
     @staticmethod
     def of(module: ModuleOp) -> Library:
@@ -133,6 +143,7 @@ class LoopToLibraryPass(StagePass):
             if isinstance(function, llvm.FuncOp) and function.sym_name.data == abi.SIZES_FUNCTION:
                 op.body.block.erase_op(function)
         op.body.block.add_ops([entries.run_observed(), entries.run()])
+        op.body.block.add_ops([entries.reset()] if entries.states else [])
         op.body.block.add_ops(entries.linkage.declarations)
         op.attributes[LIBRARY_ATTRIBUTE] = RecordAttr.of(asdict(entries.library))
 
@@ -162,7 +173,11 @@ class _Entries:
     def __init__(self, module: ModuleOp, options: LoopToLibraryPass) -> None:
         program, self.options = loop.ProgramOp.within(module), options
         self.linkage = Linkage(())
-        self.inputs, self.outputs = len(program.inputs.value), len(program.outputs.value)
+        self.manifest = manifest = manifest_of(program)
+        self.states, self.state_sizes = manifest.states, manifest.state_sizes()
+        self.inputs, self.outputs = (
+            len(specs) - len(self.states) for specs in (manifest.inputs, manifest.outputs)
+        )
         self.is_random = reads_symbol(module, abi.RUN_NUMBER)
         self.needs_entropy = reads_symbol(module, abi.ENTROPY)
         sizes = (self._aligned(op.value.data.array.nbytes) for op in weights_of(program))
@@ -180,6 +195,7 @@ class _Entries:
             planned_size(allocations(program), options.alignment)
         )
         end = self.scratch_start + (0 if self.is_tiled else options.threads * self.scratch_stride)
+        self.next_state_start, end = end, end + sum(self.state_sizes)
         buffers = (loop.buffer_type(call.args[-1]) for call in program.calls)
         results = tuple(Result(buffer.dtype.name, _fixed(buffer.size)) for buffer in buffers)
         self.library = Library(
@@ -189,6 +205,7 @@ class _Entries:
             tuple(offsets),
             weight_bytes,
             results,
+            state_bytes=sum(self.state_sizes) + abi.STATE_ALIGNMENT - 1 if self.states else 0,
         )
         if self.is_tiled:
             used = budget.used_memory(module)
@@ -203,24 +220,63 @@ class _Entries:
     def _aligned(self, size: int) -> int:
         return size + -size % self.options.alignment
 
+    @property
+    def _memories(self) -> int:
+        """How many blocks of memory a run takes before its tensors."""
+        return 1 + self.is_tiled + bool(self.states)
+
+    def _align(self, function: Function, memory: SSAValue, alignment: int) -> SSAValue:
+        size_type = IntegerType(self.options.pointer_bits)
+        unaligned = function.advance(memory, alignment - 1, i8)
+        mask = function.constant(-alignment, size_type)
+        return function.intrinsic("ptrmask", [unaligned, mask], POINTER, POINTER, size_type)
+
+    def _state_tensors(self, function: Function, block: SSAValue) -> dict[abi.State, SSAValue]:
+        offsets = itertools.accumulate(self.state_sizes, initial=0)
+        return {
+            x: function.advance(block, n, i8) for x, n in zip(self.states, offsets, strict=False)
+        }
+
+    def reset(self) -> llvm.FuncOp:
+        function = Function(RESET, [POINTER], None, exported=True)
+        block = self._align(function, function.args[0], abi.STATE_ALIGNMENT)
+        tensors = self._state_tensors(function, block)
+        for state, size in zip(self.states, self.state_sizes, strict=True):
+            byte = function.constant((state.fill + 128) % 256 - 128, i8)
+            args = [
+                tensors[state],
+                byte,
+                function.constant(size, i64),
+                function.constant(False, i1),
+            ]
+            function.intrinsic("memset", args, None, POINTER, i64)
+        return function.finish()
+
     def run_observed(self) -> llvm.FuncOp:
         size_type = IntegerType(self.options.pointer_bits)
-        function = Function(RUN_OBSERVED, [POINTER] * (4 + self.is_tiled), i32, exported=True)
+        function = Function(RUN_OBSERVED, [POINTER] * (self._memories + 3), i32, exported=True)
         *memories, inputs, outputs, observer = function.args
 
         def imported(name: str, result: IntegerType | llvm.LLVMPointerType) -> SSAValue:
             return function.call(self.linkage.imported(name, [], result), [], result).results[0]
 
-        def listed(array: SSAValue, count: int) -> list[SSAValue]:
-            places = (function.advance(array, n, POINTER) for n in range(count))
-            return [function.load(x, POINTER, size_type.bitwidth // 8) for x in places]
+        def listed(
+            specs: Sequence[abi.TensorSpec], array: SSAValue, own: Mapping[str, SSAValue]
+        ) -> list[SSAValue]:
+            """The caller's array holds the tensors that are not the state's own."""
+            places = (function.advance(array, n, POINTER) for n in itertools.count())
+            given = (function.load(x, POINTER, size_type.bitwidth // 8) for x in places)
+            return [own[spec.name] if spec.name in own else next(given) for spec in specs]
 
-        def aligned(memory: SSAValue) -> SSAValue:
-            unaligned = function.advance(memory, self.options.alignment - 1, i8)
-            mask = function.constant(-self.options.alignment, size_type)
-            return function.intrinsic("ptrmask", [unaligned, mask], POINTER, POINTER, size_type)
-
-        context, *l1 = map(aligned, memories)
+        state = self._align(function, memories.pop(), abi.STATE_ALIGNMENT) if self.states else None
+        context, *l1 = (self._align(function, x, self.options.alignment) for x in memories)
+        old, new = dict[str, SSAValue](), dict[str, SSAValue]()
+        if state is not None:
+            next_state = function.advance(context, self.next_state_start, i8)
+            old = {x.input: place for x, place in self._state_tensors(function, state).items()}
+            new = {
+                x.output: place for x, place in self._state_tensors(function, next_state).items()
+            }
         words: dict[int, SSAValue] = {
             Context.POOL: imported(POOL, POINTER),
             Context.SCRATCH: l1[0] if l1 else function.advance(context, self.scratch_start, i8),
@@ -237,15 +293,24 @@ class _Entries:
 
         table, weights = function.advance(context, self.table_start, i8), imported(WEIGHTS, POINTER)
         buffers = [function.advance(context, self.arena_start, i8)]
-        buffers += listed(inputs, self.inputs) + listed(outputs, self.outputs)
+        buffers += listed(self.manifest.inputs, inputs, old)
+        buffers += listed(self.manifest.outputs, outputs, new)
         buffers += (function.advance(weights, offset, i8) for offset in self.library.weight_offsets)
         for position, buffer in enumerate(buffers):
             function.store_word(buffer, table, position)
         status = function.call(abi.RUN_FUNCTION, [context, table], i64).results[0]
+        if state is not None:
+            failed, nothing = (
+                function.compare("ne", status, function.integer(0)),
+                function.integer(0),
+            )
+            size = function.select(failed, nothing, function.integer(sum(self.state_sizes)))
+            args = [state, next_state, size, function.constant(False, i1)]
+            function.intrinsic("memcpy", args, None, POINTER, POINTER, i64)
         return function.finish(function.convert(llvm.TruncOp, status, i32))
 
     def run(self) -> llvm.FuncOp:
-        count = 1 + self.is_tiled
+        count = self._memories
         function = Function(RUN, [POINTER] * (count + self.inputs + self.outputs), i32, True)
         memories, tensors = function.args[:count], function.args[count:]
         array = function.stack_words(len(tensors) + 1)

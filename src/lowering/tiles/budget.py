@@ -6,6 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt import abi
 from nnopt.dialects import index, loop
+from nnopt.dialects.nn.state import states_of
 from nnopt.errors import UnsupportedError
 from nnopt.lowering.memory_plan import (
     TIGHT_ALIGNMENT,
@@ -27,6 +28,7 @@ def used_memory(module: ModuleOp) -> Memory:
         allocations(program), TIGHT_ALIGNMENT
     )
     given = index.total(loop.buffer_type(arg).bytes for arg in program.args)
+    given += abi.STATE_ALIGNMENT - 1 if states_of(module) else 0
     kernels = (op for op in module.ops if isinstance(op, loop.KernelOp))
     return Memory(max(map(l1_bytes, kernels), default=SLACK), index.static(arena + given) + SLACK)
 

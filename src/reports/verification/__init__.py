@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from nnopt.abi import StateRequest
 from nnopt.api_calls import api_call
 from nnopt.artifacts.artifact import read_build
 from nnopt.importers.sniff import is_artifact
@@ -33,6 +34,7 @@ def verify(
     signature: str | None = None,
     schedules: Mapping[str, str] | None = None,
     memory: str | Mapping[str, int | str] | None = None,
+    state: StateRequest | None = None,
     reproducer: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Compile a model as `compile` does, run it, and compare every element of its results.
@@ -41,8 +43,9 @@ def verify(
     With no `inputs`, they are seeded random data. The result's "ok" says whether all matched. If
     not, "kernel" is the first that goes wrong, "pass" and "stage" tell what made it so, and
     "reproducer" describes the files written to that folder, or else to a temporary one.
+    A model with state runs for several frames, of which `inputs` are the first.
     """
-    fixed = Fixed.checked(shapes, dims, outputs, signature)
+    fixed = Fixed.checked(shapes, dims, outputs, signature, state)
     build = read_build(source) if is_artifact(source) else None
     if target is None:
         target = build.target if build else "cpu"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -15,6 +15,7 @@ from nnopt.dialects.dtypes import F64, Array, widened
 from nnopt.dialects.nn.reference import Evaluator
 from nnopt.errors import InputError
 from nnopt.reports.verification.cases import Arrays, Case
+from nnopt.reports.verification.frames import Frames
 from nnopt.reports.verification.rounding import Inexactness, Leeway, Noise, half_epsilon
 
 MARGIN = 8
@@ -78,9 +79,15 @@ class _Run(Evaluator):
 
 
 class Expectation:
-    """What a case must give. A stepwise case needs the `actual` results that are to be judged."""
+    """What a case must give. A stepwise case needs the `actual` results that are to be judged.
 
-    def __init__(self, case: Case, leeway: Leeway, actual: Arrays | None = None) -> None:
+    With `frames`, the case is the first of them, and noise is carried along in the state.
+    """
+
+    def __init__(
+        self, case: Case, leeway: Leeway, actual: Arrays | None = None, frames: Frames | None = None
+    ) -> None:
+        self._frames = frames
         self._case, self.leeway, self._rounding_of = case, leeway, cache(Inexactness.of)
         self._tensors, self._half_epsilon = case.graph.outputs, half_epsilon(case.module)
         self._forced = {x: actual[n] for n, x in self._tensors.items() if actual and n in actual}
@@ -107,11 +114,17 @@ class Expectation:
             self._sample()
 
     def _run(self, noise: Noise | None, most_steps: float) -> tuple[dict[str, Array], int]:
-        arrays, sizes = self._case.bound()
-        run = _Run({**sizes, **FIRST_RUN}, {}, self._rounding_of, noise, self._forced)
+        run = _Run({}, {}, self._rounding_of, noise, self._forced)
         run.most_steps = most_steps
-        results = zip(self._tensors.items(), run.block(self._case.graph.block, arrays), strict=True)
-        return {name: np.asarray(run.computed.get(x, y)) for (name, x), y in results}, run.steps
+
+        def step(inputs: Arrays) -> dict[str, Array]:
+            arrays, sizes = replace(self._case, inputs=inputs).bound()
+            run.sizes = {**sizes, **FIRST_RUN}
+            values = run.block(self._case.graph.block, arrays)
+            results = zip(self._tensors.items(), values, strict=True)
+            return {name: np.asarray(run.computed.get(x, y)) for (name, x), y in results}
+
+        return self._frames.run(step) if self._frames else step(self._case.inputs), run.steps
 
     def _sample(self) -> None:
         rounds, place = divmod(self._runs, ROUND)

@@ -20,15 +20,18 @@ from nnopt.errors import Error, UsageError
 from nnopt.importers.cases import item_name
 from nnopt.importers.sniff import Format, format_of
 from nnopt.options import Fixed
-from nnopt.reports.litert_peer import computed_tensors, is_for_litert, litert_runner
+from nnopt.reports.litert_peer import Summary, is_for_litert, litert_runner, summary_of
 from nnopt.reports.onnxruntime_peer import onnxruntime_results
 from nnopt.reports.verification.blame import Fault
-from nnopt.reports.verification.cases import Recording
+from nnopt.reports.verification.cases import Arrays, Recording
 from nnopt.reports.verification.expectation import Difference, Expectation, first_of
+from nnopt.reports.verification.frames import Frames
 from nnopt.reports.verification.reading import Subject, read_subject
 from nnopt.reports.verification.rounding import Leeway
 from nnopt.reports.verification.shrinking import Finding
+from nnopt.runtime.state import Feedback
 from nnopt.sources import Source, path_of
+from nnopt.targets.signatures import input_specs
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -45,6 +48,20 @@ class Peer(ABC):
     def run(self, subject: Subject) -> dict[str, Array]:
         """Its values for the subject's outputs, or for some of them."""
 
+    def run_frames(self, subject: Subject, frames: Frames) -> dict[str, Array]:
+        """Its values in each frame. It is fed the state that it gave itself."""
+
+        def step(inputs: Arrays) -> Arrays:
+            case, given = replace(subject.case, inputs=inputs), {**subject.given, **inputs}
+            return self.run(replace(subject, case=case, given=given))
+
+        return frames.run(step) if len(frames.inputs) > 1 else self.run(subject)
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether it finds state in the model, whatever our importer made of that."""
+        return False
+
     def tensors_of(self, nodes: Sequence[str]) -> dict[str, str]:
         """The tensors of these nodes that it can show, in order, each with its node."""
         return {}
@@ -59,6 +76,9 @@ class _Given(Peer):
         if not self.outputs or not self.outputs.keys() <= set(known):
             raise UsageError(f"the expected arrays are {[*self.outputs]}, but the outputs {known}")
         return {name: np.asarray(value) for name, value in self.outputs.items()}
+
+    def run_frames(self, subject: Subject, frames: Frames) -> dict[str, Array]:
+        return self.run(subject)
 
 
 @dataclass(frozen=True)
@@ -110,17 +130,29 @@ class _TensorFlow(Peer):
 
 @dataclass(frozen=True)
 class _LiteRT(Peer):
-    made: frozenset[str]
-    """The tensors that the main subgraph computes."""
+    file: Summary
 
     def run(self, subject: Subject) -> dict[str, Array]:
-        signature = subject.fixed.signature
-        runner = litert_runner(subject.source, signature, subject.given, subject.outputs)
-        return _flat(subject.outputs, runner())
+        return self.run_frames(subject, subject.frames)
+
+    def run_frames(self, subject: Subject, frames: Frames) -> dict[str, Array]:
+        """LiteRT holds the file's own variables itself, and shows none of them."""
+        inside = [x for x in frames.feedback.states if x.input not in self.file.inputs]
+        hidden = {name for x in inside for name in (x.input, x.output)}
+        names = [name for name in subject.outputs if name not in hidden]
+        runner = litert_runner(subject.source, subject.fixed.signature, subject.given, names)
+        specs = [x for x in input_specs(subject.case.module) if x.name not in hidden]
+        feedback = Feedback([x for x in frames.feedback.states if x not in inside], specs)
+        steps = replace(frames, feedback=feedback)
+        return steps.run(lambda inputs: _flat(names, runner({**subject.given, **inputs})))
+
+    @property
+    def keeps_state(self) -> bool:
+        return self.file.has_variables
 
     def tensors_of(self, nodes: Sequence[str]) -> dict[str, str]:
         """A node has the name of its first output."""
-        return {name: name for name in nodes if name in self.made}
+        return {name: name for name in nodes if name in self.file.computed}
 
 
 def find_peer(against: str | Mapping[str, Any], source: Source, fixed: Fixed) -> Peer | None:
@@ -130,7 +162,7 @@ def find_peer(against: str | Mapping[str, Any], source: Source, fixed: Fixed) ->
     if against not in PEERS:
         raise UsageError(f"cannot verify against {against!r}; choose from {', '.join(PEERS)}")
     if is_for_litert(against, source):
-        return _LiteRT(computed_tensors(source, fixed.signature))
+        return _LiteRT(summary_of(source, fixed.signature))
     if against == "tensorflow":
         if format_of(source) not in _TENSORFLOW:
             raise UsageError("--against tensorflow needs a TensorFlow or Keras model")
@@ -188,7 +220,9 @@ def _first_wrong_node(subject: Subject, peer: Peer) -> Fault | None:
     if not tensors:
         return None
     fixed = replace(subject.fixed, outputs=tuple(tensors))
-    opened = read_subject(subject.source, fixed, lambda specs: subject.given)
+    fed = {state.input for state in subject.frames.feedback.states}
+    given = {name: x for name, x in subject.given.items() if name not in fed}
+    opened = read_subject(subject.source, fixed, lambda specs: given)
     case, theirs = replace(opened.case, stepwise=True), peer.run(opened)
     for name in random_outputs(case.graph):
         theirs.pop(name, None)

@@ -18,6 +18,7 @@ from nnopt.compilation import load_compiled
 from nnopt.dialects import nn
 from nnopt.dialects.nn.products import ProductOp
 from nnopt.dialects.nn.signature import Specialization
+from nnopt.dialects.nn.state import declare_states
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UnsupportedError, UsageError
 from nnopt.importers.sniff import is_artifact
@@ -29,6 +30,7 @@ from nnopt.reports.verification.blame import Fault, blame, blame_lowering
 from nnopt.reports.verification.cases import Arrays, Case, exposed
 from nnopt.reports.verification.compiler import Compiler
 from nnopt.reports.verification.expectation import Difference, Expectation, attempt, unchecked
+from nnopt.reports.verification.frames import FRAMES, in_frame
 from nnopt.reports.verification.isolation import run_isolated
 from nnopt.reports.verification.peers import Peer, blame_importer, find_peer, random_outputs
 from nnopt.reports.verification.reading import ChooseInputs, Subject, read_subject
@@ -36,6 +38,8 @@ from nnopt.reports.verification.reproducer import write_reproducer
 from nnopt.reports.verification.rounding import Leeway
 from nnopt.reports.verification.verdict import describe_fault, describe_outputs
 from nnopt.runtime.callable import Model
+from nnopt.runtime.inputs import bind_inputs
+from nnopt.runtime.state import StatefulModel
 from nnopt.sources import Source
 from nnopt.targets.boards.target import runnable
 
@@ -43,6 +47,7 @@ _FLIPPED_CODES = (
     "rounding flips codes in this model, so its outputs can be compared only loosely; "
     "every kernel is right on the inputs that it really got"
 )
+_FEW_FRAMES = "only {} of {} frames ran: inputs like the first do not suit the state after that"
 _NOT_THE_STORED_CODE = (
     "the file's own code is not for this machine or these options, "
     "so what was checked is code compiled again from its IR"
@@ -54,6 +59,7 @@ class _Build:
     case: Case
     optimized: ModuleOp
     model: Model
+    """One step, which takes and gives the state."""
 
 
 def verify_model(
@@ -95,6 +101,11 @@ class _Verification:
         self._subject, self._options, self._peer, self._progress = subject, options, peer, progress
         self._compiler = Compiler(replace(driver.pipeline_of(options), observers=()))
         self.notes: list[str] = []
+        self._frames = subject.frames
+        if subject.frames.feedback.states or (peer and peer.keeps_state):
+            self._frames = subject.frames.extended(subject.case)
+            if (count := len(self._frames.inputs)) < FRAMES:
+                self.notes.append(_FEW_FRAMES.format(count, FRAMES))
 
     def run(self) -> Fault | None:
         expectation = None
@@ -104,9 +115,9 @@ class _Verification:
             leeway = Leeway.of(optimized, self._compiler.graph_steps, self._peer is not None)
             self._progress("compare")
             if expectation is None or leeway != expectation.leeway:
-                expectation = Expectation(case, leeway)
+                expectation = Expectation(case, leeway, frames=self._frames)
                 self.wanted = self._wanted(expectation)
-            got = attempt(partial(run_isolated, build.model, case.inputs))
+            got = attempt(partial(self._frames.run, partial(run_isolated, build.model)))
             if isinstance(got, Difference):
                 self.got, self.wrong = {}, [got]
             else:
@@ -121,10 +132,16 @@ class _Verification:
         case, source = self._subject.case, self._subject.source
         if is_artifact(source):
             if read_build(source).serves(self._options):
-                yield _Build(case, case.module, load_compiled(source))
+                model = load_compiled(source)
+                step = model.step if isinstance(model, StatefulModel) else model
+                yield _Build(case, case.module, step)
                 return
             self.notes.append(_NOT_THE_STORED_CODE)
-        _, sizes = case.bound()
+        _, sizes = bind_inputs(self._frames.feedback.inputs, self._frames.inputs[0])
+        for frame in self._frames.inputs[1:]:
+            sizes = dict(
+                sizes.items() & bind_inputs(self._frames.feedback.inputs, frame)[1].items()
+            )
         if not sizes:
             yield self._build(case, {})
             return
@@ -147,6 +164,7 @@ class _Verification:
             if step.converts and step.stage == Stage.NN:
                 graphs.append(before.clone())
                 nn.Graph.of(graphs[0]).remove_unused()
+                declare_states(before, self._frames.feedback.states)
             yield
 
         cache, last = ModelCache(self._subject.source, options), options.target.backend().last_stage
@@ -157,8 +175,9 @@ class _Verification:
     def _wanted(self, expectation: Expectation) -> Arrays:
         if self._peer is None:
             return expectation.outputs
-        theirs = self._peer.run(self._subject)
-        for name in theirs.keys() & set(random_outputs(self._subject.case.graph)):
+        theirs = self._peer.run_frames(self._subject, self._frames)
+        random = random_outputs(self._subject.case.graph)
+        for name in theirs.keys() & {in_frame(x, n) for x in random for n in range(FRAMES)}:
             theirs[name] = expectation.outputs[name]
             note = f"'{name}' depends on random numbers, so it is compared with the reference"
             self.notes += [note] * (note not in self.notes)
@@ -167,7 +186,14 @@ class _Verification:
     def _blame(self, expectation: Expectation) -> Fault | None:
         if self._peer and (apart := expectation.differences(expectation.outputs, self.wanted)):
             return blame_importer(self._subject, self._peer, apart[0])
-        return blame(self.build.case, self.build.optimized, expectation, self._compiler)
+        if len(self._frames.inputs) == 1:
+            return blame(self.build.case, self.build.optimized, expectation, self._compiler)
+        for case in self._frames.cases(self.build.case):
+            alone = Expectation(case, expectation.leeway)
+            got = attempt(partial(run_isolated, self.build.model, case.inputs))
+            if isinstance(got, Difference) or alone.differences(got):
+                return blame(case, self.build.optimized, alone, self._compiler)
+        return None
 
     def _check_integer_layers(self) -> Fault | None:
         """From end to end, a float's rounding may flip a code. Layer by layer, nothing may."""

@@ -12,17 +12,20 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.abi import TensorSpec
 from nnopt.dialects import nn
 from nnopt.dialects.nn.signature import describe_tensor
+from nnopt.dialects.nn.state import declare_states, states_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
 from nnopt.importers.cases import Family
 from nnopt.options import Fixed
 from nnopt.readers import read
 from nnopt.reports.verification.cases import Case, name_ops
+from nnopt.reports.verification.frames import Frames
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs, convert
+from nnopt.runtime.state import Feedback, StatefulModel
 from nnopt.sources import Source
-from nnopt.targets.signatures import input_specs
-from nnopt.variants import VariantModel
+from nnopt.targets.signatures import feedback_of, input_specs
+from nnopt.variants import model_for_cases
 
 ChooseInputs = Callable[[Sequence[TensorSpec]], Mapping[str, Any]]
 
@@ -36,6 +39,8 @@ class Subject:
     """The inputs as the source model takes them. The case has one for each item of a sequence."""
     outputs: Sequence[str]
     """Likewise."""
+    frames: Frames
+    """The first frame. The case and `given` hold its state as ordinary inputs."""
 
 
 def read_subject(source: Source, fixed: Fixed, choose: ChooseInputs) -> Subject:
@@ -43,22 +48,43 @@ def read_subject(source: Source, fixed: Fixed, choose: ChooseInputs) -> Subject:
     if isinstance(family, ModuleOp):
         if (stage := Stage.of(family)) != Stage.NN:
             raise UsageError(f"verifying starts from the nn stage, and this model is at {stage}")
-        stand_in = _StandIn(family)
-        outputs = list(stand_in.run(choose(stand_in.inputs)))
-        return Subject(source, fixed, stand_in.case, stand_in.case.inputs, outputs)
+        return _subject_of(source, fixed, family, choose)
+    first = family.usual_case()
+    if (module := family.sole_module(first)) is not None and states_of(module):
+        return _subject_of(source, fixed, module, choose)
     made: list[_StandIn] = []
 
     def build(module: ModuleOp, key: object) -> Model:
         made.append(_StandIn(module))
         return made[-1]
 
-    model = VariantModel(family, build, 1, family.usual_case())
-    given = dict(choose(model.inputs))
+    model = model_for_cases(family, build, 1, first)
+    given, feedback = dict(choose(model.inputs)), None
+    if isinstance(model, StatefulModel):
+        given, feedback, model = model.feedback.step_inputs(given, {}), model.feedback, model.step
     outputs = list(model.run(given))
     for spec in (spec for spec in model.inputs if spec.name in given):
         if (value := given[spec.name]) is not None and spec.name not in _sequences(family):
             given[spec.name] = convert(spec, value)
-    return Subject(source, fixed, made[-1].case, given, outputs)
+    return Subject(
+        source, fixed, made[-1].case, given, outputs, _first_frame(made[-1].case, feedback)
+    )
+
+
+def _subject_of(source: Source, fixed: Fixed, module: ModuleOp, choose: ChooseInputs) -> Subject:
+    feedback, stand_in = feedback_of(module), _StandIn(module)
+    declare_states(module, ())  # A case is one step, so that any part of it can be cut out.
+    outputs = list(stand_in.run(feedback.step_inputs(choose(feedback.inputs), {})))
+    case = stand_in.case
+    return Subject(source, fixed, case, case.inputs, outputs, _first_frame(case, feedback))
+
+
+def _first_frame(case: Case, feedback: Feedback | None) -> Frames:
+    """An input that decides the model's structure is a constant of the case, and in no frame."""
+    known = {spec.name: spec for spec in feedback.step_specs} if feedback else {}
+    specs = [known.get(spec.name, spec) for spec in input_specs(case.module)]
+    feedback = Feedback(feedback.states if feedback else (), specs)
+    return Frames(feedback, [{x.name: case.inputs[x.name] for x in feedback.inputs}])
 
 
 def _sequences(family: Family) -> list[str]:

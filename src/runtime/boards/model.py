@@ -1,7 +1,7 @@
 """A model that runs under QEMU. It is linked once, and the emulator starts anew for each run.
 
 `runner.c` reads a request from a file and writes a reply to another. Both are little-endian: some
-64-bit words, and then the tensors end to end.
+64-bit words, and then the tensors end to end, with those of the state last.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nnopt.abi import Manifest
+from nnopt.abi import Manifest, TensorSpec
 from nnopt.entropy import draw_entropy
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.names import Outputs
@@ -29,6 +29,11 @@ from nnopt.runtime.measurement import Counter, Measurement
 
 _STATUS, _FAULT_INDEX, _FAULT_EXTENT, _COUNTS_INSTRUCTIONS, _TOTAL, _LAYERS = range(6)
 """The words of a reply. Each layer has two: its count, and how often it ran."""
+
+
+def _last(specs: Sequence[TensorSpec], names: Sequence[str]) -> list[TensorSpec]:
+    """The specs with the named ones at the end, in that order."""
+    return sorted(specs, key=lambda spec: names.index(spec.name) if spec.name in names else -1)
 
 
 class EmulatedModel(Model):
@@ -87,7 +92,8 @@ class EmulatedModel(Model):
     def _run(
         self, executable: bytes, inputs: Mapping[str, object]
     ) -> tuple[list[int], dict[str, Array]]:
-        arrays, _ = bind_inputs(self.inputs, inputs)
+        states = self.manifest.states
+        arrays, _ = bind_inputs(_last(self.inputs, [x.input for x in states]), inputs)
         entropy = [draw_entropy()] if self.manifest.needs_entropy else []
         request = [np.array([next(self._run_numbers), *entropy], np.int64), *arrays]
         reply = self._emulate(executable, b"".join(array.tobytes() for array in request))
@@ -98,12 +104,12 @@ class EmulatedModel(Model):
         if status < 0:
             raise failed_condition(self.manifest.conditions[-status - 1], {})
         outputs, start = Outputs(), header.nbytes
-        for spec in self.outputs:
+        for spec in _last(self.outputs, [x.output for x in states]):
             shape = [int(size) for size in spec.shape]
             end = start + math.prod(shape) * spec.dtype.itemsize
             outputs[spec.name] = np.frombuffer(reply[start:end], spec.dtype).reshape(shape).copy()
             start = end
-        return words, outputs
+        return words, Outputs((spec.name, outputs[spec.name]) for spec in self.outputs)
 
     def _emulate(self, executable: bytes, request: bytes) -> bytes:
         assert self._toolchain.emulator is not None

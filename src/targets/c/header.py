@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from nnopt.abi import Manifest, TensorSpec
+from nnopt.abi import STATE_ALIGNMENT, Manifest, TensorSpec
 from nnopt.lowering.llvm.library import Library
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.spelling import (
@@ -115,6 +115,7 @@ def header(
     parameters = [*memories, *(f"const {x.element} *{x.variable}" for x in inputs)]
     parameters += (f"{x.element} *{x.variable}" for x in outputs)
     names = {"prefix": prefix, "PREFIX": prefix.upper()}
+    state = template("state.h", **names, state_bytes=library.state_bytes, alignment=STATE_ALIGNMENT)
     return template(
         "model.h",
         **names,
@@ -131,6 +132,7 @@ def header(
         parameters=",".join(f"\n    {parameter}" for parameter in parameters),
         memories=", ".join(memories),
         tiles=template("tiles.h", **names, **asdict(library)) if library.l1_bytes else "",
+        state=state if library.state_bytes else "",
         support_checks=_support_checks(target),
         most_axes=max([1, *(len(x.spec.shape) for x in (*inputs, *outputs))]),
         input_rows="".join(x.row() for x in inputs),
@@ -142,7 +144,7 @@ def header(
 
 def memory_names(library: Library) -> list[str]:
     """Of the first parameters of a run."""
-    return ["arena", "l1"] if library.l1_bytes else ["arena"]
+    return ["arena", *["l1"] * bool(library.l1_bytes), *["state"] * bool(library.state_bytes)]
 
 
 def _target_name(target: LibraryTarget) -> str:

@@ -19,7 +19,8 @@ from nnopt.targets.c.spelling import template
 from nnopt.targets.cpu import Cpu
 
 _EXPORTS = {
-    f"library.{name}": name for name in ("run", "run_observed", "limit_threads", "runs", "seed")
+    f"library.{name}": name
+    for name in ("run", "run_observed", "reset", "limit_threads", "runs", "seed")
 }
 
 _HOOKS = {abi.COPY_START: "copy_start", abi.COPY_WAIT: "copy_wait"}

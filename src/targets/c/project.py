@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.abi import Context
+from nnopt.abi import STATE_ALIGNMENT, Context
 from nnopt.dialects.dtypes import Array
 from nnopt.entropy import FIXED_ENTROPY
 from nnopt.lowering.llvm.library import Library
@@ -44,8 +44,9 @@ class Project:
     ) -> None:
         self.module, self.target, self.prefix = module, target, prefix
         self.library, self.manifest = Library.of(module), stored_manifest(module)
-        self.inputs = tensors(self.manifest.inputs, prefix, "input", layouts or {})
-        self.outputs = tensors(self.manifest.outputs, prefix, "output", layouts or {})
+        shown = self.manifest.without_state()
+        self.inputs = tensors(shown.inputs, prefix, "input", layouts or {})
+        self.outputs = tensors(shown.outputs, prefix, "output", layouts or {})
 
     def library_files(self) -> Files:
         prefix, target = self.prefix, self.target
@@ -77,26 +78,35 @@ class Project:
         return self._filled("profile.c", runs=1 if is_repeatable else 20) | self._counter_files()
 
     def runner_files(self) -> Files:
-        words = {"fault_index": Context.FAULT_INDEX, "fault_extent": Context.FAULT_EXTENT}
+        words: dict[str, int] = {
+            "fault_index": Context.FAULT_INDEX,
+            "fault_extent": Context.FAULT_EXTENT,
+        }
+        words |= {"state_alignment": STATE_ALIGNMENT}
         return self._filled("runner.c", **words) | self._counter_files() | self._guard_files()
 
-    def self_test_files(self, golden: Golden) -> Files:
-        everything = (*golden.inputs, *golden.outputs, *golden.layers)
+    def self_test_files(self, frames: Sequence[Golden]) -> Files:
+        groups = [x.inputs for x in frames], [x.outputs for x in frames], [x.layers for x in frames]
+        everything = (array for group in groups for row in group for array in row)
         arrays = [array for array in everything if array is not None]
         *offsets, size = itertools.accumulate((x.nbytes for x in arrays), initial=0)
         remaining = iter(offsets)
 
-        def places(group: Sequence[Array | None]) -> str:
-            return _list([*("NONE" if x is None else next(remaining) for x in group), "NONE"])
+        def row(arrays: Sequence[Array | None]) -> str:
+            found = ("NONE" if x is None else next(remaining) for x in arrays)
+            return f"{{{_list([*found, 'NONE'])}}}"
+
+        inputs, outputs, layers = (", ".join(map(row, group)) for group in groups)
 
         dtypes = dict.fromkeys([np.dtype(np.float32), *(x.dtype for x in arrays)])
         source = self._filled(
             "selftest.c",
             tolerance=FLOAT_TOLERANCE,
             seed=FIXED_ENTROPY,
-            golden_inputs=places(golden.inputs),
-            golden_outputs=places(golden.outputs),
-            golden_layers=places(golden.layers),
+            frames=len(frames),
+            golden_inputs=inputs,
+            golden_outputs=outputs,
+            golden_layers=layers,
             types=", ".join(f'{{"{dtype.name}", {dtype.itemsize}}}' for dtype in dtypes),
         )
         symbol = f"{self.prefix}_golden"
@@ -136,6 +146,7 @@ class Project:
         names = {"prefix": self.prefix, "PREFIX": upper, "buffers": self._buffers()}
         names |= {"memories": ", ".join(memories), "memory_buffers": "\n".join(declared)}
         names |= {"needs_entropy": str(int(self.manifest.needs_entropy))}
+        names["reset"] = f"    {self.prefix}_reset(state);\n" if self.library.state_bytes else ""
         return {name: template(name, **names, **values).encode()}
 
     def _buffers(self) -> str:

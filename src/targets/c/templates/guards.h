@@ -17,6 +17,9 @@ static uint64_t fenced_arena[(@PREFIX@_ARENA_BYTES + 2 * FENCE) / 8 + 1];
 static uint64_t fenced_l1[(@PREFIX@_L1_BYTES + 2 * FENCE) / 8 + 1];
 static unsigned char *const arena = (unsigned char *)fenced_arena + FENCE;
 static unsigned char *const l1 = (unsigned char *)fenced_l1 + FENCE;
+#ifdef @PREFIX@_STATE_BYTES
+static unsigned char state[@PREFIX@_STATE_BYTES];
+#endif
 
 typedef struct {
     unsigned char *to;
@@ -52,6 +55,9 @@ static int is_readable(const void *start, size_t size) {
     int found = is_writable_l2(start, size);
     for (int i = 0; i < @PREFIX@_INPUTS; i++)
         found |= lies_in(start, size, inputs[i], @prefix@_input(i)->bytes);
+#ifdef @PREFIX@_STATE_BYTES
+    found |= lies_in(start, size, state, sizeof state);
+#endif
     if (found) return 1;
     if ((uintptr_t)start < low) low = (uintptr_t)start;
     if ((uintptr_t)start + size > high) high = (uintptr_t)start + size;

@@ -58,7 +58,7 @@ int main(int argc, char **argv) {
     (void)argc, (void)argv, (void)inputs, (void)outputs;
 #endif
 
-    status = @prefix@_run(@arguments@);
+@reset@    status = @prefix@_run(@arguments@);
     if (status != 0) {
         printf("error: %s\n", @prefix@_error(status));
         return 1;

@@ -25,7 +25,7 @@ extern "C" {
 /* Tensors are dense, with the last axis varying fastest. A LAYOUT names the axes where the model
  * shows what they are. An element stands for (element - ZERO_POINT) * SCALE. */
 
-@tensors@@tiles@
+@tensors@@tiles@@state@
 /* Runs the model. The arena has @PREFIX@_ARENA_BYTES bytes at any address. It keeps nothing between
  * runs, so models may take turns in one; runs at the same time need one each. No output may overlap
  * another buffer. Returns 0, or a status that @prefix@_error explains. */

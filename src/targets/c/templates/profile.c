@@ -40,7 +40,7 @@ int main(void) {
         printf("this processor cannot run code for %s\n", @PREFIX@_TARGET);
         return 1;
     }
-    for (int run = 0; run <= RUNS; run++) {
+@reset@    for (int run = 0; run <= RUNS; run++) {
         int status = @prefix@_run_observed(@memories@, inputs, outputs, run ? lap : NULL);
         if (status != 0) {
             printf("error: %s\n", @prefix@_error(status));

@@ -26,6 +26,15 @@ static void transfer(int file, void *data, size_t size, int writes) {
     }
 }
 
+static void transfer_state(int file, int writes) {
+#ifdef @PREFIX@_STATE_BYTES
+    const uintptr_t slack = @state_alignment@ - 1;
+    transfer(file, (void *)(((uintptr_t)state + slack) & ~slack), sizeof state - slack, writes);
+#else
+    (void)file, (void)writes;
+#endif
+}
+
 int main(void) {
     const uintptr_t slack = @PREFIX@_ALIGNMENT - 1;
     const int64_t *context = (const int64_t *)(((uintptr_t)arena + slack) & ~slack);
@@ -37,6 +46,7 @@ int main(void) {
 #endif
     for (int i = 0; i < @PREFIX@_INPUTS; i++)
         transfer(file, (void *)inputs[i], @prefix@_input(i)->bytes, 0);
+    transfer_state(file, 0);
     close(file);
 
     raise_guards();
@@ -52,5 +62,6 @@ int main(void) {
     transfer(file, laps, @PREFIX@_LAYERS * sizeof *laps, 1);
     for (int i = 0; i < @PREFIX@_OUTPUTS; i++)
         transfer(file, outputs[i], @prefix@_output(i)->bytes, 1);
+    transfer_state(file, 1);
     return close(file) ? 3 : 0;
 }

@@ -25,16 +25,17 @@
 /* Where each tensor starts in golden.o. A layer in a loop or a branch has no vector of its own. */
 #define NONE ((size_t)-1)
 extern const unsigned char @prefix@_golden[];
-static const size_t golden_inputs[] = {@golden_inputs@};
-static const size_t golden_outputs[] = {@golden_outputs@};
-static const size_t golden_layers[] = {@golden_layers@};
+#define FRAMES @frames@ /* A model with state runs several in a row. */
+static const size_t golden_inputs[FRAMES][@PREFIX@_INPUTS + 1] = {@golden_inputs@};
+static const size_t golden_outputs[FRAMES][@PREFIX@_OUTPUTS + 1] = {@golden_outputs@};
+static const size_t golden_layers[FRAMES][@PREFIX@_LAYERS + 1] = {@golden_layers@};
 
 static const struct {
     const char *name;
     size_t size;
 } types[] = {@types@};
 
-static int failed, checked;
+static int failed, checked, frame;
 
 static size_t size_of(const char *type) {
     size_t i = 0;
@@ -105,20 +106,18 @@ static void compare(const char *kind, int number, const char *name, const char *
 static void check(int i, int finished, const void *result) {
     const @prefix@_layer_info *layer = @prefix@_layer(i);
     guard(i, finished, result);
-    if (!finished || golden_layers[i] == NONE) return;
-    compare("layer", i, layer->name, layer->sources, result, golden_layers[i], layer->type,
-            layer->count);
-    checked++;
+    if (!finished || golden_layers[frame][i] == NONE) return;
+    compare("layer", i, layer->name, layer->sources, result, golden_layers[frame][i],
+            layer->type, layer->count);
+    checked += frame == 0;
 }
 
-int main(void) {
+static void run_frame(void) {
     int status;
-    if (!@prefix@_is_supported()) {
-        printf("this processor cannot run code for %s\n", @PREFIX@_TARGET);
-        return 1;
-    }
     for (int i = 0; i < @PREFIX@_INPUTS; i++)
-        memcpy((void *)inputs[i], @prefix@_golden + golden_inputs[i], @prefix@_input(i)->bytes);
+        memcpy((void *)inputs[i], @prefix@_golden + golden_inputs[frame][i],
+               @prefix@_input(i)->bytes);
+    @prefix@_runs = 0;
 #if @needs_entropy@ /* Whether some random op has no seed. The golden vectors were drawn with this one. */
     @prefix@_seed = @seed@;
 #endif
@@ -126,13 +125,22 @@ int main(void) {
     status = @prefix@_run_observed(@memories@, inputs, outputs, check);
     if (status != 0 && !failed) {
         printf("self-test FAILED: %s\n", @prefix@_error(status));
-        return 1;
+        failed = 1;
     }
     for (int i = 0; i < @PREFIX@_OUTPUTS; i++) {
         const @prefix@_tensor_info *output = @prefix@_output(i);
-        compare("output", i, output->name, output->type, outputs[i], golden_outputs[i],
+        compare("output", i, output->name, output->type, outputs[i], golden_outputs[frame][i],
                 output->type, output->count);
     }
+}
+
+int main(void) {
+    if (!@prefix@_is_supported()) {
+        printf("this processor cannot run code for %s\n", @PREFIX@_TARGET);
+        return 1;
+    }
+@reset@    for (frame = 0; frame < FRAMES && !failed; frame++) run_frame();
+    if (FRAMES > 1) printf("%s frame %d of %d\n", failed ? "stopped in" : "ran to", frame, FRAMES);
     if (!failed)
         printf("self-test passed: %d of %d layers and all outputs agree with the simulation\n",
                checked, @PREFIX@_LAYERS);

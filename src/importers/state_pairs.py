@@ -1,0 +1,204 @@
+"""What `state=` asks for: pairing outputs with inputs, and finding the shapes they start in."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from xdsl.dialects.builtin import ModuleOp
+
+from nnopt.abi import Encoding, State, StateRequest
+from nnopt.dialects import index, nn
+from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.nn.encodings import stated_encodings
+from nnopt.dialects.nn.signature import Specialization, bind_symbols
+from nnopt.dialects.nn.state import check_module_states, declare_states, states_of
+from nnopt.dialects.stages import Stage
+from nnopt.errors import InputError, UnsupportedError, UsageError
+from nnopt.importers.cases import Declared, Family, Givens, Imported
+from nnopt.names import spelled
+
+_SURE = ("{}.next", "{}_next", "next_{}", "new_{}")
+"""An output with such a name feeds the input that it names. Our own exports use the first."""
+
+_OLD = {"past", "in", "input", "init", "initial", "prev", "previous", "old", "0"}
+_NEW = {"present", "out", "output", "new", "next", "final", "last", "updated", "n"}
+"""Words that tell a state's two ends apart. The rest of their names is the same."""
+
+_MEMORY = re.compile(r"state|cache|hidden|cell|mem|past|present|kv|key|^[hc]\d*$")
+"""With no such word, `input` and `output`, or `x_in` and `x_out`, are not a state."""
+
+_GROWING = re.compile(r"past|cache|seq|len|time", re.IGNORECASE)
+
+
+def chosen_pairs(
+    request: StateRequest, inputs: Collection[str], outputs: Collection[str]
+) -> dict[str, str]:
+    """The input that each output feeds, as the model spells their names."""
+    if isinstance(request, str):
+        return _usual_pairs(inputs, outputs)
+    for side, names, known in (("output", request, outputs), ("input", request.values(), inputs)):
+        if absent := [name for name in names if spelled(name, known) not in known]:
+            raise InputError(
+                f"state maps outputs to inputs, but the model has no {side} '{absent[0]}'; "
+                f"its {side}s are {', '.join(map(repr, known))}"
+            )
+    return {spelled(new, outputs): spelled(old, inputs) for new, old in request.items()}
+
+
+def _no_pairs(inputs: Collection[str], outputs: Collection[str]) -> InputError:
+    return InputError(
+        f"no output ({', '.join(outputs)}) is named as the next value of an input "
+        f"({', '.join(inputs)}); pair them with state={{'OUTPUT': 'INPUT'}} or --state OUTPUT=INPUT"
+    )
+
+
+def _usual_pairs(inputs: Collection[str], outputs: Collection[str]) -> dict[str, str]:
+    """A stem that several inputs or outputs have pairs none of them."""
+    pairs = {new: old for old in inputs for x in _SURE if (new := x.format(old)) in outputs}
+    outputs = [name for name in outputs if name != "last_hidden_state"]  # A transformer's result.
+    by_stem: dict[tuple[str, ...], tuple[list[str], list[str]]] = {}
+    for side, names, marks in ((0, inputs, _OLD), (1, outputs, _NEW)):
+        for name in names:
+            words = _words(name)
+            if name not in (*pairs, *pairs.values()) and any(map(_MEMORY.search, words)):
+                for stem in _stems(words, marks):
+                    by_stem.setdefault(stem, ([], []))[side].append(name)
+    for _, (olds, news) in sorted(by_stem.items(), key=lambda item: -len(item[0])):
+        if len(olds) == len(news) == 1 and news[0] not in pairs and olds[0] not in pairs.values():
+            pairs[news[0]] = olds[0]
+    return pairs
+
+
+def _words(name: str) -> list[str]:
+    """`past_key_values.0.key` gives past, 0 and key, and `stateN` gives state and n."""
+    name = re.sub(r"^serving_default_|:0$|(?<=past)_key_values?|(?<=present)_key_values?", "", name)
+    name = re.sub(r"^Y_(?=[hc]$)", "last_", re.sub(r"^([hc])n(?=$|[\W\d_])", r"\1_n", name))
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
+
+
+def _stems(words: list[str], marks: Collection[str]) -> set[tuple[str, ...]]:
+    """The name itself, and the name without one mark."""
+    shorter = ((*words[:n], *words[n + 1 :]) for n, word in enumerate(words) if word in marks)
+    return {tuple(words), *shorter}
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """A step's inputs and outputs. An output whose shape is unknown is left out."""
+
+    inputs: Mapping[str, Shape]
+    outputs: Mapping[str, Shape]
+
+    def tied_sizes(self, pairs: Mapping[str, str]) -> dict[str, Index]:
+        """The size that each dynamic axis of the state really has, unless it grows.
+
+        Exporters often leave the state's batch axis unnamed, so that nothing says it is the
+        batch of the other inputs.
+        """
+        others = [shape for name, shape in self.inputs.items() if name not in pairs.values()]
+        given = index.symbols(*(size for shape in others for size in shape))
+        batch = next((shape[0] for shape in others if shape), 1)
+        tied = {}
+        for new, old in pairs.items():
+            for axis, symbol in self._free_axes(old, given):
+                after = self.outputs[new][axis] if len(self.outputs.get(new, ())) > axis else None
+                if (size := self._steady_size(symbol, axis, after, given, batch)) is not None:
+                    tied[symbol] = size
+        return tied
+
+    def _free_axes(self, name: str, given: frozenset[str]) -> Iterator[tuple[int, str]]:
+        for axis, size in enumerate(self.inputs[name]):
+            yield from ((axis, symbol) for symbol in index.symbols(size) - given)
+
+    def _steady_size(
+        self, symbol: str, axis: int, after: Index | None, given: frozenset[str], batch: Index
+    ) -> Index | None:
+        """`after` is the axis's size after a step."""
+        known = index.symbols(*(size for shape in self.inputs.values() for size in shape))
+        if after is None or not index.symbols(after) <= known:  # Only its name can tell.
+            return None if axis and _GROWING.search(symbol) and "batch" not in symbol else batch
+        if isinstance(after, int):
+            return after
+        symbols = index.symbols(after)
+        if any(index.bind_symbols(after, dict.fromkeys(symbols, n)) != n for n in (1, 2, 1009)):
+            return None
+        return index.symbol(min(symbols & given)) if symbols & given else batch
+
+
+def pair_states(module: ModuleOp, request: StateRequest) -> None:
+    """Add to the states of a module. Past the `nn` stage, it must have them already."""
+    states = states_of(module)
+    pairs = {x.output: x.input for x in states}
+    if Stage.of(module) != Stage.NN:
+        if not states or not (isinstance(request, str) or request.items() <= pairs.items()):
+            raise UsageError("state can be chosen only in the nn stage")
+        return
+    graph = nn.Graph.of(module)
+    added = chosen_pairs(request, graph.inputs, graph.outputs).items()
+    encodings = stated_encodings(module)
+    for new, old in (pair for pair in added if pair not in pairs.items()):
+        encoding = encodings.get(("input", old))
+        _check_encodings(old, encoding, new, encodings.get(("output", new)))
+        is_byte = nn.type_of(graph.inputs[old]).dtype.itemsize == 1
+        states += (State(old, new, encoding.zero_point if encoding and is_byte else 0),)
+    if not states:
+        raise _no_pairs(graph.inputs, graph.outputs)
+    declare_states(module, states)
+    check_module_states(module)
+    sides = graph.inputs, graph.outputs
+    shapes = Shapes(*({name: nn.type_of(x).shape for name, x in side.items()} for side in sides))
+    if tied := shapes.tied_sizes({x.output: x.input for x in states}):
+        bind_symbols(graph, tied)
+
+
+@dataclass(frozen=True)
+class PairedFamily(Family):
+    """A family whose modules have the state that was asked for. Its initializers are constants."""
+
+    step: Family
+    request: StateRequest
+
+    @property
+    def fixed(self) -> Specialization:  # type: ignore[override]
+        return self.step.fixed
+
+    def inputs(self) -> list[Declared]:
+        return [x for x in self.step.inputs() if not x.has_default]
+
+    def outputs(self) -> dict[str, Declared | None]:
+        return self.step.outputs()
+
+    def case(self, givens: Givens) -> Imported:
+        imported = self.step.case(givens)
+        pair_states(imported.module, self.request)
+        return imported
+
+    def apart_from(self, source: object) -> Family:
+        return replace(self, step=self.step.apart_from(source))
+
+    def with_stated_sizes(self) -> Family:
+        return replace(self, step=self.step.with_stated_sizes())
+
+    def declared_states(self) -> tuple[list[State], dict[str, Index]]:
+        """The states and their tied sizes, for a model that no one module serves."""
+        inputs, outputs = {x.name: x for x in self.inputs()}, self.outputs()
+        if not (pairs := chosen_pairs(self.request, inputs, outputs)):
+            raise _no_pairs(inputs, outputs)
+        for x in (inputs[name] for name in pairs.values()):
+            if x.shape is None or x.is_sequence or x.is_optional:
+                raise UnsupportedError(f"the state '{x.name}' must be a tensor of a stated rank")
+        declared = {name: x.shape or () for name, x in inputs.items()}
+        sizes = self.fixed.symbol_values({k: x for k, x in declared.items() if x})
+        shapes = {k: tuple(index.bind_symbols(n, sizes) for n in x) for k, x in declared.items()}
+        states = [State(old, new) for new, old in pairs.items()]
+        return states, Shapes(shapes, {}).tied_sizes(pairs)
+
+
+def _check_encodings(old: str, before: Encoding | None, new: str, after: Encoding | None) -> None:
+    if before and after and (before.scale, before.zero_point) != (after.scale, after.zero_point):
+        raise UnsupportedError(
+            f"output '{new}' ({after}) cannot feed input '{old}' ({before}) as it is; "
+            "convert the model with float inputs and outputs"
+        )
