@@ -153,6 +153,26 @@ def test_a_variable_may_be_assigned_only_if_no_output_reads_it():
         nnopt.load(tf.function(lambda x: logged(x) + total, spec))
 
 
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda v, x: v[0].assign(x[0]),
+        lambda v, x: v.scatter_nd_add([[0]], x[:1]),
+        lambda v, x: tf.raw_ops.ResourceApplyGradientDescent(var=v.handle, alpha=1.0, delta=x),
+    ],
+)
+def test_no_kind_of_update_to_a_variable_is_dropped(update):
+    v = tf.Variable([1.0, 2.0])
+    with pytest.raises(nnopt.UnsupportedError, match="changes a variable"):
+        nnopt.load(tf.function(lambda x: (v + x, update(v, x))[0], [tf.TensorSpec([2])]))
+
+
+def test_a_stateful_keras_layer_is_refused_with_a_way_out():
+    layers = [keras.Input((2, 3), batch_size=1), keras.layers.SimpleRNN(4, stateful=True)]
+    with pytest.raises(nnopt.UnsupportedError, match="pair them with state="):
+        nnopt.load(keras.Sequential(layers))
+
+
 @pytest.fixture(scope="module")
 def two_signatures(tmp_path_factory):
     folder, module, spec = tmp_path_factory.mktemp("saved"), tf.Module(), tf.TensorSpec([None, 3])

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from nnopt.errors import UnsupportedError
 from nnopt.importers.tensorflow.protos import GraphDef, NodeDef
 
-_ASSIGNMENTS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
+_ASSIGNMENT = re.compile(
+    r"(Resource)?((StridedSlice)?Assign|(Sparse)?Apply|CountUpTo|Scatter(?!Nd$|NdNonAliasing))"
+)
 """How the names of the ops that write to a variable begin."""
 
 
@@ -41,7 +44,7 @@ def check_stateless(graph: GraphDef, outputs: Iterable[str]) -> None:
     norm in training mode.
     """
     functions = graph.library.function
-    writers = [x for f in functions for x in f.node_def if x.op.startswith(_ASSIGNMENTS)]
+    writers = [x for f in functions for x in f.node_def if _ASSIGNMENT.match(x.op)]
     nodes = {node.name: node for node in graph.node}
 
     def ancestors(tensors: Iterable[str]) -> set[str]:
@@ -54,10 +57,11 @@ def check_stateless(graph: GraphDef, outputs: Iterable[str]) -> None:
 
     needed = ancestors(outputs)
     for node in graph.node:
-        if node.op.startswith(_ASSIGNMENTS) and needed & ancestors(node.input[:1]):
+        if _ASSIGNMENT.match(node.op) and needed & ancestors(node.input[:1]):
             writers.append(node)
     if writers:
         raise UnsupportedError(
             f"node '{writers[0].name}' ({writers[0].op}) changes a variable as the model runs; "
-            "make that state an input and an output of the model"
+            "make that state an input and an output of the model and pair them with state=, "
+            "or convert the model to TFLite, whose variables are kept"
         )
