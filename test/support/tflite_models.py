@@ -9,8 +9,8 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import nnopt
-from nnopt.dialects import nn
 from nnopt.sources import Serialized
+from nnopt.targets.signatures import feedback_of
 
 OPTIMIZED = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
 OP_NAMES = {n: name for name, n in vars(schema.BuiltinOperator).items() if name.isupper()}
@@ -172,9 +172,22 @@ def litert(data, inputs, kernels=OpResolverType.BUILTIN_REF):
     return [interpreter.get_tensor(x["index"]) for x in interpreter.get_output_details()]
 
 
+def litert_frames(data, frames):
+    """The outputs of each of several runs in one interpreter, which keeps the variables."""
+    interpreter, results = invoked(data, frames[0]), []
+    for frame in frames:
+        if results:
+            for details, x in zip(interpreter.get_input_details(), frame, strict=True):
+                interpreter.set_tensor(details["index"], x)
+            interpreter.invoke()
+        shown = interpreter.get_output_details()
+        results.append([interpreter.get_tensor(x["index"]) for x in shown])
+    return results
+
+
 def evaluated(data, inputs):
     module = nnopt.load(Serialized(data))
-    names = nn.Graph.of(module).inputs
+    names = [spec.name for spec in feedback_of(module).inputs]
     return list(nnopt.evaluate(module, dict(zip(names, inputs, strict=True))).values())
 
 

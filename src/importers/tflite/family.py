@@ -15,12 +15,14 @@ from nnopt.dialects.nn.builder import building, constant
 from nnopt.dialects.nn.encodings import Side, state_encodings
 from nnopt.dialects.nn.layouts import image_layouts
 from nnopt.dialects.nn.signature import Specialization
+from nnopt.dialects.nn.state import declare_states
 from nnopt.importers.cases import Declared, Family, Givens, Imported
 from nnopt.importers.tensorflow.values import as_tensor
 from nnopt.importers.tflite.census import check_operators
 from nnopt.importers.tflite.interface import Interface
 from nnopt.importers.tflite.model import Model
 from nnopt.importers.tflite.scope import Scope, Session
+from nnopt.importers.tflite.variables import PureModel, without_variables
 from nnopt.names import respelled
 
 
@@ -34,9 +36,13 @@ class TFLiteFamily(Family):
 
     @cached_property
     def interface(self) -> Interface:
-        found = Interface.of(self.model, self.signature, self.fixed.outputs)
-        check_operators(self.model, found.graph, found.outputs.values())
-        return found
+        return Interface.of(self.model, self.signature, self.fixed.outputs)
+
+    @cached_property
+    def pure(self) -> PureModel:
+        pure = without_variables(self.model, self.interface.graph, self.interface.outputs.values())
+        check_operators(pure.model, pure.entry, [*pure.outputs, *pure.updates.values()])
+        return pure
 
     def inputs(self) -> list[Declared]:
         return [self.interface.declared(name) for name in self.interface.inputs]
@@ -61,8 +67,8 @@ class TFLiteFamily(Family):
         return replace(self, fixed=replace(self.fixed, dims=dims))
 
     def case(self, givens: Givens) -> Imported:
-        interface, shapes = self.interface, self._shapes(givens)
-        session, tensors = Session(self.model, interface.graph), interface.graph.tensors
+        interface, pure, shapes = self.interface, self.pure, self._shapes(givens)
+        session = Session(pure.model, [*interface.inputs, *interface.outputs])
         with building(session.top.add_op, observe=session.knowledge.note):
             given = {
                 interface.inputs[x.name]: constant(givens.constants[x.name], x.dtype, x.name)
@@ -70,15 +76,19 @@ class TFLiteFamily(Family):
                 else session.knowledge.add_input(session.top, x.name, x.dtype, shapes[x.name])
                 for x in self.inputs()
             }
-            results = Scope(session).run(interface.graph, given, [*interface.outputs.values()])
-        outputs = {
-            name: as_tensor(x, "output").value
-            for name, x in zip(interface.outputs, results, strict=True)
-        }
+            values = Scope(session).run(pure.entry, given, [*pure.outputs, *pure.updates.values()])
+            results = (as_tensor(x, "output") for x in values)
+            outputs = {name: next(results).value for name in interface.outputs}
+            states = session.states.outputs(dict(zip(pure.updates, results, strict=True)))
+        outputs |= {state.output: value for state, value in states.items()}
         graph = nn.Graph.around(session.top, [*session.knowledge.input_names.values()], outputs)
         graph.remove_unused()
-        made = {name: tensors[number].name for name, number in interface.outputs.items()}
+        made = {
+            name: pure.entry.tensors[n].name
+            for name, n in zip(interface.outputs, pure.outputs, strict=True)
+        }
         module = session.log.attach(ModuleOp([graph.function]), made)
+        declare_states(module, states)
         encodings = self._encodings(graph)
         state_encodings(module, encodings)
         self.finish(module)
@@ -102,7 +112,7 @@ class TFLiteFamily(Family):
     def _encodings(self, graph: nn.Graph) -> dict[tuple[Side, str], Encoding]:
         interface, layouts = self.interface, image_layouts(graph)
         sides: dict[Side, Mapping[str, int]] = {
-            "input": {name: interface.inputs[name] for name in graph.inputs},
+            "input": {name: n for name, n in interface.inputs.items() if name in graph.inputs},
             "output": interface.outputs,
         }
         return {

@@ -39,7 +39,7 @@ class Operator:
     @property
     def subgraphs(self) -> list[int]:
         """Those that it runs each time."""
-        options = self.options if self.op in schema.OPTIONS else {}
+        options = {} if self.op.startswith(CUSTOM) else self.options
         return [number for name, number in options.items() if name.endswith("_subgraph")]
 
     @contextmanager
@@ -146,7 +146,7 @@ def _read_subgraph(table: Table, codes: Sequence[str], buffers: Sequence[Array])
     names = _distinct(x.text(3) or f"tensor_{n}" for n, x in enumerate(tensor_tables))
     tensors = [read_tensor(x, name, buffers) for x, name in zip(tensor_tables, names, strict=True)]
     inputs, outputs = table.ints(1), table.ints(2)
-    operators = [_read_operator(x, n, codes, names) for n, x in enumerate(table.children(3))]
+    operators = [_read_operator(x, n, codes, tensors) for n, x in enumerate(table.children(3))]
     written = [*inputs, *(tensor for operator in operators for tensor in operator.outputs)]
     read = [n for x in operators for n in x.inputs if n != ABSENT]
     for tensor in (*written, *outputs, *read):
@@ -167,11 +167,13 @@ def _distinct(names: Iterable[str]) -> list[str]:
 
 
 def _read_operator(
-    table: Table, position: int, codes: Sequence[str], tensor_names: Sequence[str]
+    table: Table, position: int, codes: Sequence[str], tensors: Sequence[TensorInfo]
 ) -> Operator:
     op, outputs = codes[table.scalar(0, "I")], table.ints(2)
-    name = tensor_names[outputs[0]] if outputs else f"{op}#{position}"
+    name = tensors[outputs[0]].name if outputs else f"{op}#{position}"
     options = _custom_options(table) if op.startswith(CUSTOM) else _builtin_options(table, op)
+    if op in ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"):  # They hold the scales inside the cell.
+        options = {**options, "intermediates": [tensors[n] for n in table.ints(8)]}
     return Operator(name, op, table.ints(1), outputs, options)
 
 

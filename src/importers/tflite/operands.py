@@ -9,7 +9,7 @@ import numpy as np
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, Array, widened
 from nnopt.dialects.nn.builder import Tensor, build, constant
-from nnopt.dialects.nn.recipes.quantization import dequantize
+from nnopt.dialects.nn.recipes.quantization import dequantize, encode
 from nnopt.dialects.nn.recipes.requantization import Grid
 from nnopt.errors import UnsupportedError
 from nnopt.importers.tflite.tensors import Quantization, TensorInfo
@@ -37,7 +37,7 @@ class Operand:
             return x.cast(widened(x.dtype))
         if self.grid is not None:
             return self.grid.dequantize(x)
-        scale, zero_point = _parameters(found, x.rank)
+        scale, zero_point = parameters(found, x.rank)
         return dequantize(x, scale, zero_point if found.zero_point.any() else None)
 
     def transposed(self, *order: int) -> Operand:
@@ -54,12 +54,17 @@ class Operand:
 
 def quantized(x: Tensor, info: TensorInfo) -> Tensor:
     """Real numbers as the codes of a tensor."""
-    if info.quantization is None or not info.holds_codes:
-        raise UnsupportedError(f"the tensor '{info.name}' must be quantized to 8 or 16 bits")
-    return build(nn.QuantizeOp, x.cast(F32), *_parameters(info.quantization, x.rank))
+    if info.quantization is None:
+        raise UnsupportedError(f"the tensor '{info.name}' must be quantized")
+    scale, zero_point = parameters(info.quantization, x.rank)
+    if info.holds_codes:
+        return build(nn.QuantizeOp, x.cast(F32), scale, zero_point)
+    return encode(x.cast(F32) / scale, zero_point, info.dtype)
 
 
-def _parameters(found: Quantization, rank: int) -> tuple[Tensor, Tensor]:
+def parameters(found: Quantization, rank: int) -> tuple[Tensor, Tensor]:
+    """The scale and the zero point, shaped to broadcast against a tensor of that rank."""
+
     def shaped(vector: Array) -> Array:
         trailing = [1] * (rank - found.axis - 1)
         return np.reshape(vector, [-1, *trailing] if vector.size > 1 else [])

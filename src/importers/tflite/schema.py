@@ -113,6 +113,8 @@ _TABLES = {
     "AVERAGE_POOL_2D MAX_POOL_2D L2_POOL_2D": _options(
         5, _PADDING, *_STRIDES, "width", "height", _ACTIVATION
     ),
+    "SVDF": _options(6, "rank", _SQUASH, _ASYMMETRIC),
+    "RNN": _options(7, _SQUASH, _ASYMMETRIC),
     "FULLY_CONNECTED": _options(
         8, _ACTIVATION, Field("weights_format", "B"), *_flags("keep_dims"), _ASYMMETRIC
     ),
@@ -121,6 +123,7 @@ _TABLES = {
     "ADD": _options(11, _ACTIVATION),
     "L2_NORMALIZATION": _options(12, _ACTIVATION),
     "LOCAL_RESPONSE_NORMALIZATION": _options(13, "depth_radius", *_reals("bias", "alpha", "beta")),
+    "LSTM": _options(14, _SQUASH, *_CLIPS, None, _ASYMMETRIC),
     "RESIZE_BILINEAR": _options(15, None, None, *_CORNERS),
     "RESHAPE": _options(17, Field("new_shape", "[i")),
     "SPACE_TO_DEPTH": _options(19, "block_size"),

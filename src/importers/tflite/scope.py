@@ -21,6 +21,7 @@ from nnopt.importers.tflite.fixed_point import Codes
 from nnopt.importers.tflite.model import ABSENT, Model, Operator, Subgraph
 from nnopt.importers.tflite.operands import Operand, quantized
 from nnopt.importers.tflite.registry import BOUNDS, CONVERTERS, INTEGER_FORMS, Converter, Node, Sees
+from nnopt.importers.tflite.states import States
 from nnopt.importers.tflite.tensors import TensorInfo
 
 
@@ -29,12 +30,17 @@ class Session:
     """What all the scopes of one import share."""
 
     model: Model
-    entry: Subgraph
+    names: Sequence[str]
+    """Those of the model's inputs and outputs."""
     top: Block = field(default_factory=Block)
     knowledge: Knowledge = field(default_factory=Knowledge)
     constants: dict[TensorInfo, Tensor] = field(default_factory=dict)
     conversions: Counter[str] = field(default_factory=Counter)
     log: NodeLog = field(default_factory=NodeLog)
+
+    @cached_property
+    def states(self) -> States:
+        return States(self.top, self.knowledge, self.names)
 
     def constant(self, info: TensorInfo) -> Tensor:
         if info not in self.constants:
@@ -155,10 +161,10 @@ def _finished(node: Node, x: Value, info: TensorInfo) -> Value:
     """A converter that gives codes has applied the activation itself."""
     if info.is_resource or not isinstance(x, Tensor):
         return x
+    if info.quantization and x.dtype.kind == "f":
+        return quantized(activated(x, node.activation), info)
     if not info.holds_codes:
         return activated(x, node.activation).declared_as(info.dtype)
-    if x.dtype.kind == "f":
-        return quantized(activated(x, node.activation), info)
     if x.dtype != info.dtype:
         raise ModelError(f"its output is declared as {NAMES[info.dtype]}, but is {NAMES[x.dtype]}")
     return x

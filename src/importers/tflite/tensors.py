@@ -94,11 +94,15 @@ class TensorInfo:
             return None
         return Grid(found.scale.item(), found.zero_point.item(), self.dtype)
 
+    @property
+    def fixed_shape(self) -> tuple[int, ...]:
+        if min(self.shape, default=0) < 0 or math.prod(self.shape) > MAX_ELEMENTS:
+            raise ModelError(f"the tensor '{self.name}' cannot have the shape {listed(self.shape)}")
+        return self.shape
+
     def contents(self) -> Array:
         """Those of a constant, or what a state holds before the first run."""
-        count = math.prod(self.shape)
-        if min(self.shape, default=0) < 0 or count > MAX_ELEMENTS:
-            raise ModelError(f"the tensor '{self.name}' cannot have the shape {listed(self.shape)}")
+        count = math.prod(self.fixed_shape)
         if self.is_state or count == 0:
             return np.full(self.shape, self.grid.zero_point if self.grid else 0, self.dtype)
         elements = self._elements()

@@ -139,7 +139,7 @@ def test_a_subgraph_that_calls_itself_is_refused():
         evaluated(packed(model_of(main)), [X])
 
 
-def with_variable(is_updated):
+def with_variable():
     def handle():
         return Op("VAR_HANDLE", [], [result(type=RESOURCE)], options("VarHandle", sharedName="v"))
 
@@ -150,15 +150,10 @@ def with_variable(is_updated):
         own,
         Op("READ_VARIABLE", own.outputs, [value]),
         Op("ADD", [value, given(X)], [total], options("Add")),
-        *[Op("ASSIGN_VARIABLE", [*own.outputs, total], [])] * is_updated,
     ]
     return packed(model_of(Graph(ops, [total]), start))
 
 
 def test_a_variable_that_is_only_read_is_a_constant():
-    check(with_variable(is_updated=False), [X])
-
-
-def test_state_between_runs_is_refused():
-    with pytest.raises(nnopt.Error, match="the variable 'v' keeps state from one run to the next"):
-        evaluated(with_variable(is_updated=True), [X])
+    check(with_variable(), [X])
+    assert nnopt.compile(Serialized(with_variable())).manifest.states == ()

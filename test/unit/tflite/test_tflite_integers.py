@@ -243,8 +243,9 @@ FOR_SIGNED_BYTES = [
 ]
 L2 = unary("L2_NORMALIZATION", "L2Norm", lambda m: m.fraction(128))
 EXACT = [(x, np.uint8) for x in FOR_BYTES] + [(x, np.int8) for x in FOR_BYTES + FOR_SIGNED_BYTES]
+EXACT += [(lstm, np.int8)]
 WITHIN_A_STEP = [
-    *((x, np.int8) for x in (log_softmax, L2, unary("ABS"), division, lstm)),
+    *((x, np.int8) for x in (log_softmax, L2, unary("ABS"), division)),
     *((x, np.uint8) for x in (concatenation, resize(), log_softmax, L2, division)),
     *((x, np.int16) for x in (conv, depthwise, transposed, dense, batch_matmul, *SUMS, *MOVES)),
 ]
@@ -266,6 +267,26 @@ def steps_apart(make, dtype, seed, run=evaluated):
 @pytest.mark.parametrize(("make", "dtype"), EXACT, ids=name_of)
 def test_codes_are_those_of_litert(make, dtype):
     assert [steps_apart(make, dtype, seed) for seed in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(old, new) for old in ("int8", "uint8") for new in ("int8", "uint8", "int16")]
+    + [
+        ("int16", "int8"),
+        ("int16", "int16"),
+        ("int16", "int32"),
+        ("int32", "int8"),
+        ("int32", "int16"),
+    ],
+)
+def test_quantize_rescales_between_any_integer_types(old, new):
+    x = np.random.default_rng(0).integers(-(1 << 15), 1 << 15, 3000).astype(old)
+    zero_points = (0, 0) if old == new == "int16" else (3, 7)
+    for scale in (0.01 / 256, 0.023, 0.04, 2.7):
+        y = result(new, scale, zero_points[1], x.shape)
+        data = packed(model_of(Graph([Op("QUANTIZE", [given(x, 0.01, zero_points[0])], [y])])))
+        np.testing.assert_array_equal(evaluated(data, [x]), litert(data, [x]), strict=True)
 
 
 @pytest.mark.parametrize(("make", "dtype"), WITHIN_A_STEP, ids=name_of)

@@ -19,6 +19,7 @@ from tflite_models import (
 
 from nnopt.importers.tflite.list_writes import LIST_WRITE
 from nnopt.importers.tflite.registry import CONVERTERS
+from nnopt.importers.tflite.variables import LOAD_VARIABLE
 
 RNG = np.random.default_rng(0)
 I32, I64 = np.int32, np.int64
@@ -318,6 +319,7 @@ CASES = [
 TESTED_ELSEWHERE = {
     *("IF", "WHILE", "STABLEHLO_COMPOSITE", "VAR_HANDLE", "READ_VARIABLE", "DENSIFY", "QUANTIZE"),
     *("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL", LIST_WRITE),
+    *("LSTM", "RNN", "SVDF", LOAD_VARIABLE),
 }
 
 

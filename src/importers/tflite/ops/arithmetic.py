@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from nnopt.dialects import nn
-from nnopt.dialects.dtypes import F32
+from nnopt.dialects.dtypes import F32, I32
 from nnopt.dialects.nn.builder import Tensor, build, equal, maximum, minimum, sqrt, where
 from nnopt.dialects.nn.recipes.arithmetic import round_half_away
-from nnopt.importers.tflite.operands import Operand
+from nnopt.dialects.nn.recipes.requantization import Grid, Rounding, requantize
+from nnopt.errors import ModelError
+from nnopt.importers.tflite.operands import Operand, parameters
 from nnopt.importers.tflite.registry import BOUNDS, Node, Sees, converts
 from nnopt.importers.tflite.scope import activated
 
@@ -71,9 +73,18 @@ def dequantize(x: Operand) -> Tensor:
 
 @converts("QUANTIZE", sees=Sees.OPERANDS)
 def quantize(node: Node, x: Operand) -> Tensor:
-    """Halves go away from zero here, so the number is on the grid before `nn.quantize` sees it."""
-    real, grid = x.real().cast(F32), node.result.grid
-    return real if grid is None else round_half_away(real / grid.scale) * grid.scale
+    """From floats, or from integers of up to 32 bits that have another scale."""
+    old, new = x.quantization, node.result.quantization
+    if new is None:
+        raise ModelError("its output needs a scale")
+    if old and old.scale.size == new.scale.size == 1:
+        grid = Grid(new.scale.item(), new.zero_point.item(), node.result.dtype)
+        steps = x.tensor.cast(I32) - old.zero_point.item()
+        return requantize(steps, old.scale.item() / grid.scale, grid, Rounding.LITERT)
+    # Halves go away from zero here, so the number is on the grid before `nn.quantize` sees it.
+    real = x.real().cast(F32)
+    scale, _ = parameters(new, real.rank)
+    return round_half_away(real / scale) * scale
 
 
 @converts("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")

@@ -1,4 +1,4 @@
-"""Recurrent layers that run over a whole sequence. Each run starts from a state of zeros."""
+"""Recurrent layers, over a sequence or for one step. Each gives its result, then its next state."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnopt.dialects import nn
-from nnopt.dialects.dtypes import F32
-from nnopt.dialects.nn.builder import Tensor, build, concat, full, maximum, minimum, sqrt
-from nnopt.dialects.nn.recipes.recurrent import run_cell, split_gates
-from nnopt.errors import ModelError
+from nnopt.dialects.nn.builder import Tensor, build, concat, maximum, minimum, sqrt
+from nnopt.dialects.nn.recipes.recurrent import Cell, run_cell
 from nnopt.importers.tensorflow.arguments import require_rank
+from nnopt.importers.tflite.lstm import CANDIDATE, FORGET, INPUT, OUTPUT, IntegerLstm, Lstm
 from nnopt.importers.tflite.operands import Operand, quantized
 from nnopt.importers.tflite.products import Matmul, times_weights
 from nnopt.importers.tflite.registry import Node, Sees, converts
 from nnopt.importers.tflite.scope import activated
+from nnopt.importers.tflite.tensors import TensorInfo
 
 _NORM_EPSILON = 1e-8
 
-_LSTM_INPUTS = 24
+_ONE_STEP = ("RNN", "LSTM")
 
 
 @dataclass(frozen=True)
@@ -39,44 +39,55 @@ class _Products:
         return concat([times_weights(Matmul(), x, w, None, self.asymmetric) for w in turned], -1)
 
 
-def _time_first(x: Tensor, time_major: bool) -> Tensor:
+def _time_first(node: Node, x: Tensor, time_major: bool) -> Tensor:
+    """As [steps, batch, features]."""
+    if node.op_type in _ONE_STEP:
+        require_rank(x, 2)
+        return x.unsqueeze([0])
     require_rank(x, 3)
     return x if time_major else x.transpose([1, 0, 2])
+
+
+def _unrolled(
+    node: Node, cell: Cell, projected: Tensor, state: Sequence[Tensor], time_major: bool
+) -> list[Tensor]:
+    """The results of all steps, laid out as the input is, and the last state."""
+    if projected.shape[0] == 1:  # A streaming model needs no loop.
+        last = cell(projected.squeeze([0]), *state)
+        outputs = last[0].unsqueeze([0])
+    else:
+        outputs, *last = run_cell(cell, projected, state)
+    is_step = node.op_type in _ONE_STEP
+    return [outputs.squeeze([0]) if is_step else _time_first(node, outputs, time_major), *last]
 
 
 def _clipped(x: Tensor, limit: float) -> Tensor:
     return minimum(maximum(x, -limit), limit) if limit > 0 else x
 
 
-def _present(operands: Sequence[Operand | None], role: str) -> list[Operand]:
-    if None in operands:
-        raise ModelError(f"some of its {role} are absent")
-    return [x for x in operands if x]
-
-
-@converts("UNIDIRECTIONAL_SEQUENCE_RNN", sees=Sees.OPERANDS)
+@converts("UNIDIRECTIONAL_SEQUENCE_RNN", "RNN", sees=Sees.OPERANDS)
 def simple(
+    node: Node,
     x: Operand,
     weights: Operand,
     recurrent: Operand,
     bias: Operand,
-    _state: Operand,
+    state: Operand,
     *,
-    time_major: bool,
     squash: str,
     asymmetric: bool,
-) -> Tensor:
+    time_major: bool = False,
+) -> list[Tensor]:
     times = _Products(x.quantization is not None, asymmetric)
-    projected = times(_time_first(x.real(), time_major), weights) + bias.real()
+    projected = times(_time_first(node, x.real(), time_major), weights) + bias.real()
 
     def step(given: Tensor, hidden: Tensor) -> list[Tensor]:
         return [activated(given + times(hidden, recurrent), squash)]
 
-    outputs = run_cell(step, projected, [full(projected.shape[1:], 0, F32)])[0]
-    return _time_first(outputs, time_major)
+    return _unrolled(node, step, projected, [state.real().reshape(projected.shape[1:])], time_major)
 
 
-@converts("UNIDIRECTIONAL_SEQUENCE_LSTM", sees=Sees.OPERANDS)
+@converts("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM", sees=Sees.OPERANDS)
 def lstm(
     node: Node,
     x: Operand,
@@ -84,48 +95,51 @@ def lstm(
     squash: str,
     cell_clip: float,
     projection_clip: float,
-    time_major: bool,
     asymmetric: bool,
-    diagonal: bool,
-) -> Tensor:
-    """Parameters come in the order input gate, forget gate, candidate, output gate.
+    intermediates: Sequence[TensorInfo],
+    time_major: bool = False,
+    diagonal: bool = False,
+) -> list[Tensor]:
+    layer = Lstm.of([x, *others], cell_clip, projection_clip)
+    if integer := IntegerLstm.of(layer, intermediates):
+        projected = integer.projected(_time_first(node, x.tensor, time_major))
+        step, state = integer.step, [layer.hidden.tensor, layer.memory.tensor]
+    else:
+        times = _Products(x.quantization is not None, asymmetric)
+        projected = times(_time_first(node, x.real(), time_major), *layer.weights)
+        step = _float_cell(node, layer, times, squash, diagonal)
+        state = [layer.hidden.real(), layer.memory.real()]
+    start = [x.reshape([projected.shape[1], n]) for x, n in zip(state, layer.sizes, strict=True)]
+    return _unrolled(node, step, projected, start, time_major)
 
-    A layer without an input gate admits as much as it forgets.
-    """
-    given = [x, *others, *[None] * (_LSTM_INPUTS - 1 - len(others))]
-    first = int(given[1] is None)
-    weights, recurrent, biases = (_present(given[n + first : n + 4], "weights") for n in (1, 5, 12))
-    peepholes, (projection, offset) = [*given[9:11], None, given[11]], given[16:18]
-    norms, times = given[20:24], _Products(x.quantization is not None, asymmetric)
 
+def _float_cell(node: Node, layer: Lstm, times: _Products, squash: str, diagonal: bool) -> Cell:
     def gate(number: int, total: Tensor, memory: Tensor) -> Tensor:
-        if peephole := peepholes[number]:
+        if peephole := layer.peepholes[number]:
             total += peephole.real() * memory
-        if norm := norms[number]:
+        if norm := layer.norms[number]:
             total -= total.reduce("mean", [-1])
             total *= norm.real() / sqrt((total * total).reduce("mean", [-1]) + _NORM_EPSILON)
-        total += biases[number - first].real()
-        return activated(total, squash) if number == 2 else build(nn.SigmoidOp, total)
+        total += layer.biases[number - layer.first_gate].real()
+        return activated(total, squash) if number == CANDIDATE else build(nn.SigmoidOp, total)
 
     def step(projected: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
         if diagonal:
-            recalled = concat([hidden * vector.real() for vector in recurrent], -1)
+            recalled = concat([hidden * vector.real() for vector in layer.recurrent], -1)
         else:
-            recalled = times(hidden, *recurrent)
-        totals = dict(enumerate(split_gates(projected + recalled, len(weights)), first))
-        keep = gate(1, totals[1], memory)
-        admit = 1 - keep if first else gate(0, totals[0], memory)
-        memory = _clipped(keep * memory + admit * gate(2, totals[2], memory), cell_clip)
-        hidden = gate(3, totals[3], memory) * activated(memory, squash)
-        if projection:
-            hidden = times(hidden, projection)
-            hidden = _clipped(hidden + offset.real() if offset else hidden, projection_clip)
+            recalled = times(hidden, *layer.recurrent)
+        totals = layer.by_gate(projected + recalled)
+        keep = gate(FORGET, totals[FORGET], memory)
+        admit = gate(INPUT, totals[INPUT], memory) if INPUT in totals else 1 - keep
+        memory = keep * memory + admit * gate(CANDIDATE, totals[CANDIDATE], memory)
+        memory = _clipped(memory, layer.cell_clip)
+        hidden = gate(OUTPUT, totals[OUTPUT], memory) * activated(memory, squash)
+        if layer.projection:
+            hidden = times(hidden, layer.projection)
+            hidden = hidden + layer.offset.real() if layer.offset else hidden
+            hidden = _clipped(hidden, layer.projection_clip)
         if node.result.holds_codes:
             hidden = node.grid.dequantize(quantized(hidden, node.result))
         return [hidden, memory]
 
-    projected = times(_time_first(x.real(), time_major), *weights)
-    batch, cells = projected.shape[1], weights[0].tensor.shape[0]
-    units = projection.tensor.shape[0] if projection else cells
-    start = [full([batch, size], 0, F32) for size in (units, cells)]
-    return _time_first(run_cell(step, projected, start)[0], time_major)
+    return step

@@ -1,0 +1,62 @@
+"""SVDF: a dense layer whose last few results are kept, and filtered over time."""
+
+from __future__ import annotations
+
+from nnopt.dialects.dtypes import I32
+from nnopt.dialects.nn.builder import Tensor, concat
+from nnopt.dialects.nn.recipes.integer_products import integer_matmul
+from nnopt.dialects.nn.recipes.requantization import Rounding, requantize
+from nnopt.errors import ModelError
+from nnopt.importers.tensorflow.arguments import require_rank
+from nnopt.importers.tflite.fixed_point import single
+from nnopt.importers.tflite.operands import Operand
+from nnopt.importers.tflite.products import Matmul, times_weights
+from nnopt.importers.tflite.registry import Node, Sees, converts
+from nnopt.importers.tflite.scope import activated
+
+
+@converts("SVDF", sees=Sees.OPERANDS)
+def svdf(
+    node: Node,
+    x: Operand,
+    features: Operand,
+    taps: Operand,
+    bias: Operand | None,
+    state: Operand,
+    *,
+    rank: int,
+    squash: str,
+    asymmetric: bool,
+) -> list[Tensor]:
+    """`features` is [filters, inputs] and `taps` [filters, memory]. A unit adds `rank` filters."""
+    for operand, role in ((x, "input"), (features, "feature weights"), (taps, "time weights")):
+        require_rank(operand.tensor, 2, role)
+    batch, (filters, memory) = x.tensor.shape[0], node.static(taps.tensor.shape, "memory")
+    if rank < 1 or filters % rank or not memory:
+        raise ModelError(f"{filters} filters with a memory of {memory} do not suit rank {rank}")
+
+    def shifted(old: Tensor, newest: Tensor) -> Tensor:
+        kept = old.reshape([batch, filters, memory]).narrow(2, 1, memory - 1)
+        return concat([kept, newest.unsqueeze([2])], 2)
+
+    def by_unit(terms: Tensor) -> Tensor:
+        return (
+            terms.reshape([batch, filters // rank, rank * memory]).reduce("sum", [2]).squeeze([2])
+        )
+
+    features = features.transposed(1, 0)
+    if not (x.grid and features.grid and taps.grid and state.grid):
+        history = shifted(
+            state.real(), times_weights(Matmul(), x.real(), features, None, asymmetric)
+        )
+        total = by_unit(history * taps.real())
+        return [activated(total + bias.real() if bias else total, squash), history]
+
+    sums = integer_matmul(x.tensor, x.grid.zero_point, features.tensor, 0)
+    to_state = single(single(x.grid.scale * features.grid.scale) / state.grid.scale)
+    history = shifted(state.tensor, requantize(sums, to_state, state.grid, Rounding.LITERT))
+    total = by_unit(state.grid.centre(history) * taps.tensor.cast(I32))
+    total = total + bias.tensor.cast(I32) if bias else total
+    to_result = single(single(state.grid.scale * taps.grid.scale) / node.grid.scale)
+    # The integer kernel applies no activation: the result's range stands in for a ReLU.
+    return [requantize(total, to_result, node.grid, Rounding.LITERT), history]
