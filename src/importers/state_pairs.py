@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
@@ -100,31 +100,39 @@ class Shapes:
         others = [shape for name, shape in self.inputs.items() if name not in pairs.values()]
         given = index.symbols(*(size for shape in others for size in shape))
         batch = next((shape[0] for shape in others if shape), 1)
-        tied = {}
+        known = index.symbols(*(size for shape in self.inputs.values() for size in shape))
+        tied: dict[str, Index] = {}
         for new, old in pairs.items():
-            for axis, symbol in self._free_axes(old, given):
-                after = self.outputs[new][axis] if len(self.outputs.get(new, ())) > axis else None
-                if (size := self._steady_size(symbol, axis, after, given, batch)) is not None:
-                    tied[symbol] = size
+            before, after = self.inputs[old], self.outputs.get(new, ())
+            for axis, size in enumerate(before):
+                for symbol in index.symbols(size) - given:
+                    if axis < len(after) and index.symbols(after[axis]) <= known:
+                        steady = _steady_size(after[axis], given, batch)
+                    else:
+                        steady = batch if _seems_batch(old, before, axis, given) else None
+                    tied |= {} if steady is None else {symbol: steady}
         return tied
 
-    def _free_axes(self, name: str, given: frozenset[str]) -> Iterator[tuple[int, str]]:
-        for axis, size in enumerate(self.inputs[name]):
-            yield from ((axis, symbol) for symbol in index.symbols(size) - given)
 
-    def _steady_size(
-        self, symbol: str, axis: int, after: Index | None, given: frozenset[str], batch: Index
-    ) -> Index | None:
-        """`after` is the axis's size after a step."""
-        known = index.symbols(*(size for shape in self.inputs.values() for size in shape))
-        if after is None or not index.symbols(after) <= known:  # Only its name can tell.
-            return None if axis and _GROWING.search(symbol) and "batch" not in symbol else batch
-        if isinstance(after, int):
-            return after
-        symbols = index.symbols(after)
-        if any(index.bind_symbols(after, dict.fromkeys(symbols, n)) != n for n in (1, 2, 1009)):
-            return None
-        return index.symbol(min(symbols & given)) if symbols & given else batch
+def _steady_size(after: Index, given: frozenset[str], batch: Index) -> Index | None:
+    """The size of an axis that a step turns into `after`, or None if it grows."""
+    if isinstance(after, int):
+        return after
+    symbols = index.symbols(after)
+    if any(index.bind_symbols(after, dict.fromkeys(symbols, n)) != n for n in (1, 2, 1009)):
+        return None
+    return index.symbol(min(symbols & given)) if symbols & given else batch
+
+
+def _seems_batch(name: str, shape: Shape, axis: int, given: frozenset[str]) -> bool:
+    """For an axis whose size after a step comes from data. A tensor has at most one batch axis."""
+    label = str(shape[axis])
+    if "batch" in label.lower():
+        return True
+    is_taken = index.symbols(*shape[:axis]) or index.symbols(*shape) & given
+    # An unnamed axis is called after its tensor, and even a cache begins with its batch.
+    names = f"{name} {label}" if axis else label.replace(name, "")
+    return not is_taken and not _GROWING.search(names)
 
 
 def pair_states(module: ModuleOp, request: StateRequest) -> None:

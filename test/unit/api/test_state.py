@@ -125,6 +125,20 @@ def test_a_cache_starts_empty_and_grows(dims):
         np.testing.assert_allclose(stream(x, np.ones((3, end))), wanted, atol=1e-5)
 
 
+@pytest.mark.parametrize("shape", ["[batch, p]", "[?, ?]"])
+def test_a_cache_whose_length_a_branch_hides_starts_empty(shape):
+    text = f"""merged (float[batch, n] x, bool cached, float{shape} kv_in)
+        => (float[?, 1] y, float[?, ?] kv_out) <int64[1] one = {{1}}> {{
+        kv_out = If(cached) <
+            then_branch = a () => (float[?, ?] all) {{ all = Concat <axis = 1> (kv_in, x) }},
+            else_branch = b () => (float[?, ?] new) {{ new = Identity(x) }}>
+        y = ReduceMean(kv_out, one)
+    }}"""
+    model = nnopt.compile(parsed(text), state="auto")
+    got = [model(x, True)[:, 0] for x in FRAMES]
+    np.testing.assert_allclose(got, [FRAMES[:n].mean((0, 2)) for n in range(1, 6)], atol=1e-6)
+
+
 def test_a_placeholder_for_a_cache_leaves_it_alone():
     text = """merged (float[batch, 2] x, bool fresh, float[batch, 2] past)
         => (float[batch, 2] y, float[?, 2] present) {

@@ -260,7 +260,7 @@ def test_a_build_that_is_killed_while_writing_leaves_nothing(saved, tmp_path):
     code = f"""
 import sys, time, pathlib, nnopt.artifacts.artifact as artifact
 from nnopt.cli.main import main
-def write_half(file, sections, threads):
+def write_half(file, sections, threads, version):
     file.write(bytes(100000)); file.flush()
     pathlib.Path({str(tmp_path / "writing")!r}).touch()
     time.sleep(60)
