@@ -209,11 +209,20 @@ def rejoin_within(index: Index, extents: Extents) -> Index:
                 continue
             whole, divisor = atom.args
             scale = _polynomial([(monomial[:position] + monomial[position + 1 :], coefficient)])
-            quotient = _floordiv(whole, divisor, extents)
-            joined = index + scale * (whole - divisor * quotient - _of(atom))
-            if _count_divisions(joined) < _count_divisions(index):
-                return rejoin_within(joined, extents)
+            for quotient in _spellings_of_quotient(whole, divisor, extents):
+                joined = index + scale * (whole - divisor * quotient - _of(atom))
+                if _count_divisions(joined) < _count_divisions(index):
+                    return rejoin_within(joined, extents)
     return index
+
+
+def _spellings_of_quotient(a: Index, b: Index, extents: Extents) -> Iterator[Index]:
+    """Yields `a floordiv b` and, if `a` is `k + x floordiv m`, also `(k m + x) floordiv (m b)`."""
+    yield _floordiv(a, b, extents)
+    for term in addends(a):
+        if (atom := as_atom(term)) is not None and atom.kind == "floordiv":
+            x, m = atom.args
+            yield _floordiv((a - term) * m + x, m * b, extents)
 
 
 # Looking inside

@@ -150,3 +150,11 @@ def test_delinearize_agrees_with_numpy_and_linearize_undoes_it(shape):
 def test_simplifications_that_schedules_rely_on(source, simple):
     simplified = index.substitute(eval(source, dict(IN_ALGEBRA)), {}, {"j": 8})
     assert simplified == syntax.parse_index(Parser(Context(), simple))
+
+
+def test_merged_axes_join_up_again_after_a_split_that_simplified_one_quotient():
+    extents = {"i": 5, "j": 132}
+    flat = 132 * index.variable("i") + index.variable("j")
+    parts = index.delinearize(index.variable("k"), (50, 4, 4))
+    a, b, c = (index.substitute(part, {"k": flat}, extents) for part in parts)
+    assert index.rejoin_within(16 * a + 4 * b + c, extents) == flat
