@@ -197,7 +197,7 @@ def unpickle_artifact(data: bytes, sender: Processor) -> Model:
 
 @dataclass(frozen=True)
 class _Recipe(Origin):
-    """Of a model that may have to be imported again, for a case that it has not met."""
+    """Keeps the source and options, to compile the model again for a case that it has not met."""
 
     source: Callable[[], Source | Bundle]
     options: Options
@@ -264,7 +264,7 @@ def _hold(source: Source, cache: ModelCache) -> Callable[[], Source | Bundle]:
     from nnopt.cache.model_copy import keep_copy
 
     if cache.files is not None:
-        return keep_copy(cache.files)
+        return keep_copy(cache.files, cache)
     is_message = format_of(source) in (Format.ONNX, Format.GRAPH_DEF)
     kept = copy.deepcopy(source) if is_message else source
     return lambda: kept

@@ -11,7 +11,7 @@ import contextlib
 import copy
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +22,12 @@ from nnopt.cache.compiler_version import compiler_version, source_is_as_imported
 from nnopt.cache.folder import CacheFolder
 from nnopt.cache.model_files import ModelFiles, digest_of
 from nnopt.options import Options
+from nnopt.runtime.container import Container
 from nnopt.sources import Serialized, Source, is_graph_def, is_proto, path_of
 from nnopt.targets.cpu import host
+
+_WORTH_SHARING = 16 << 20
+"""Bytes of a source. Each process copies a smaller one for itself in a few milliseconds."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,26 @@ class ModelCache:
         if (plain := self._load_plain(topic)) is None:
             self._store_plain(topic, plain := work_out())
         return plain
+
+    def source_copy(self, names: Sequence[str]) -> Container | None:
+        """A copy of the model's files that processes share, in sections numbered from 0.
+
+        There is none if the source is small, or so large that it would crowd programs out.
+        """
+        if not (self._folder and self.files and set(names[1:]) <= self.files.companions.keys()):
+            return None
+        paths = {str(n): self.files.main.path.parent / name for n, name in enumerate(names)}
+        size = sum(path.stat().st_size for path in paths.values())
+        if not _WORTH_SHARING <= size <= self._folder.max_bytes // 4:
+            return None
+        content = ("source", names, self.files.content(with_companions=True))
+        key = hashlib.sha256(ascii(content).encode()).hexdigest()
+        if found := self._folder.load(key, Container.kept_open):
+            return found
+        sections = {name: path.read_bytes() for name, path in paths.items()}
+        self.files.check_unchanged()
+        self._folder.store(key, sections)
+        return self._folder.load(key, Container.kept_open)
 
     def _program_key(self, case: object) -> str | None:
         """There is none while a search is due."""

@@ -1,4 +1,4 @@
-"""A private copy of a model's files, for a compiled model that may have to import them again."""
+"""A copy of a model's files, for a compiled model that may have to import them again."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from nnopt.cache.entries import ModelCache
 from nnopt.cache.model_files import ModelFiles
 from nnopt.companions import companions_of
 from nnopt.errors import ModelError, OutputError
@@ -44,7 +45,7 @@ def unpacked(source: Source | Bundle) -> Iterator[Source]:
         yield Path(folder, next(iter(source.files)))
 
 
-def keep_copy(files: ModelFiles) -> Callable[[], Serialized | Bundle]:
+def keep_copy(files: ModelFiles, cache: ModelCache) -> Callable[[], Serialized | Bundle]:
     """A way to get the model as it is now, whatever becomes of its files."""
     model = files.main.path
 
@@ -54,9 +55,8 @@ def keep_copy(files: ModelFiles) -> Callable[[], Serialized | Bundle]:
     beside = (name for name in companions_of(model) if (model.parent / name).is_file())
     names = [model.name, *beside]
     try:
-        found, read = sniff(model), _copy(model.parent, names)
-        for file in filter(None, [files.main, *files.companions.values()]):
-            file.check_unchanged()
+        found, read = sniff(model), _cached_copy(cache, names) or _private_copy(model.parent, names)
+        files.check_unchanged()
     except (OSError, ModelError):
         return changed
     if len(names) == 1 and found in _SERIALIZABLE:
@@ -64,7 +64,14 @@ def keep_copy(files: ModelFiles) -> Callable[[], Serialized | Bundle]:
     return lambda: Bundle(dict(zip(names, read(), strict=True)))
 
 
-def _copy(folder: Path, names: list[str]) -> Callable[[], list[bytes]]:
+def _cached_copy(cache: ModelCache, names: list[str]) -> Callable[[], list[bytes]] | None:
+    """A cache entry never changes, and stays readable after it is evicted."""
+    if (entry := cache.source_copy(names)) is None:
+        return None
+    return lambda: [entry.read_aligned(str(n)).tobytes() for n in range(len(names))]
+
+
+def _private_copy(folder: Path, names: list[str]) -> Callable[[], list[bytes]]:
     """The copy is a temporary file with no name. It takes memory only if no such file fits."""
     with suppress(OSError), tempfile.TemporaryFile() as copy:
         spans = []

@@ -80,6 +80,10 @@ class ModelFiles:
             except (OSError, ValueError):
                 self.companions[name] = None
 
+    def check_unchanged(self) -> None:
+        for file in filter(None, [self.main, *self.companions.values()]):
+            file.check_unchanged()
+
     def content(self, with_companions: bool) -> object:
         """What the files hold. Raises OSError if that may not be what the compiler read."""
         # The suffix can decide the format, and the importer refuses links that lead elsewhere.

@@ -10,10 +10,12 @@ A reader asks for the sections that it knows, so a new one needs no new version.
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import mmap
 import os
 import struct
+import weakref
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -86,6 +88,22 @@ class Container:
 
         map_pieces(read_piece, section.size, self._threads)
         return block
+
+    def kept_open(self) -> Container:
+        """Check every section now, and give a container that outlasts the caller's file."""
+        for name, section in self._sections.items():
+            if self._stored_checksums(section) != section.checksums:
+                raise _damaged(name)
+        kept = copy.copy(self)
+        kept._descriptor = os.dup(self._descriptor)
+        weakref.finalize(kept, os.close, kept._descriptor)
+        return kept
+
+    def _stored_checksums(self, section: _Section) -> list[int]:
+        def checksum(start: int, end: int) -> int:
+            return zlib.crc32(self._bytes_at(section.offset + start, end - start))
+
+        return map_pieces(checksum, section.size, self._threads)
 
     def _bytes_at(self, offset: int, size: int) -> bytes:
         return os.pread(self._descriptor, size, offset)

@@ -1,6 +1,7 @@
 """What has been loaded keeps its results, whatever then happens to its files."""
 
 import pickle
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from scaling_models import ONES, contents, factor_of, save_with_external_data, scaling
 
 import nnopt
+from nnopt.cache import entries, model_copy
 
 
 def write(name, factor, kind, folder):
@@ -59,6 +61,28 @@ def test_a_model_that_is_imported_again(tmp_path, spoil, name, kind):
     spoil(path, kind)
     again = [model.with_timers(), pickle.loads(pickle.dumps(model))]
     assert [factor_of(x, kind) for x in (model, *again)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "external.onnx"])
+def test_a_large_source_is_copied_once_into_the_cache(tmp_path, monkeypatch, spoil, name):
+    monkeypatch.setenv("NNOPT_CACHE_DIR", str(cache := tmp_path / "cache"))
+    monkeypatch.delenv("NNOPT_CACHE_SIZE", raising=False)
+    monkeypatch.setattr(entries, "_WORTH_SHARING", 0)
+    path = write(name, 1, "overridable", tmp_path / "live")
+    with monkeypatch.context() as patch:
+        patch.delattr(model_copy, "_private_copy")
+        nnopt.compile(path, 0)
+        stored = {x: x.stat().st_ino for x in cache.rglob("*.entry")}
+        warm = nnopt.compile(path, 0)
+        assert {x: x.stat().st_ino for x in cache.rglob("*.entry")} == stored
+        (entry,) = (x for x in stored if path.read_bytes() in x.read_bytes())
+        damaged = entry.read_bytes()[:-8] + b"damaged!"
+        entry.unlink()
+        entry.write_bytes(damaged)
+        repaired = nnopt.compile(path, 0)
+    spoil(path, "overridable")
+    shutil.rmtree(cache)
+    assert [factor_of(x, "overridable") for x in (warm, repaired)] == [1, 1]
 
 
 def test_the_copy_needs_no_temporary_folder(tmp_path, monkeypatch):
