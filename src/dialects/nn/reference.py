@@ -13,6 +13,7 @@ from nnopt.dialects import nn, provenance
 from nnopt.dialects.dtypes import I64, Array
 from nnopt.dialects.nn.evaluation import evaluate_op, static_size
 from nnopt.errors import InputError, ModelError
+from nnopt.forks import let_forks_pass
 
 Step = tuple[Operation, list[Array]]
 
@@ -42,6 +43,7 @@ class Evaluator:
     def block(
         self, block: Block, args: Sequence[Array] = (), steps: list[Step] | None = None
     ) -> list[Array]:
+        let_forks_pass()  # A loop may run for ever.
         self.values.update(zip(block.args, args, strict=True))
         *ops, terminator = block.ops
         last_reader = {x: op for op in block.ops for inner in op.walk() for x in inner.operands}

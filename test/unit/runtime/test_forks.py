@@ -55,3 +55,28 @@ def test_forks_at_any_moment(tmp_path):
     nnopt.compile(scaling(3).model(), threads=2).save(tmp_path / "m.nnx")
     done = run_python("-c", SCRIPT, tmp_path / "m.nnx")
     assert (done.returncode, done.stderr) == (0, "")
+
+
+ENDLESS_EVALUATION = """
+import faulthandler, os, threading, warnings
+import onnx.parser
+import nnopt
+from nnopt.dialects.nn.reference import Evaluator
+
+warnings.simplefilter("ignore")
+faulthandler.dump_traceback_later(60, exit=True)
+module = nnopt.load(onnx.parser.parse_model('''<ir_version: 9, opset_import: ["" : 18]>
+endless (float x, bool go) => (float y) {
+    y = Loop("", go, x) <body = body (int64 n, bool a, float old) => (bool b, float new) {
+        new = Neg(old)  b = Equal(new, new) }> }'''))
+running, evaluate_op = threading.Event(), Evaluator.op
+Evaluator.op = lambda *args: running.set() or evaluate_op(*args)
+threading.Thread(target=nnopt.evaluate, args=(module, {"x": 1, "go": True}), daemon=True).start()
+running.wait()
+os._exit(os.fork() and os.wait()[1])
+"""
+
+
+def test_an_endless_evaluation_lets_a_fork_pass():
+    done = run_python("-c", ENDLESS_EVALUATION)
+    assert (done.returncode, done.stderr) == (0, "")
