@@ -14,6 +14,7 @@ from nnopt.dialects.nn.signature import Specialization
 from nnopt.importers.cases import Declared, Family, Givens, Imported
 from nnopt.importers.tensorflow.graph import Importer
 from nnopt.importers.tensorflow.sources import Frozen
+from nnopt.importers.tensorflow.sources.frozen import check_frozen_stateless
 from nnopt.names import respelled
 
 
@@ -48,7 +49,11 @@ class TensorFlowFamily(Family):
 
     @cached_property
     def _usual(self) -> Importer:
-        return self._importer(self.fixed, ())
+        importer = self._importer(self.fixed, ())
+        if self.frozen.outputs is None:  # Any other graph was checked when nnopt froze it.
+            outputs = [str(port) for port in importer.outputs.values()]
+            check_frozen_stateless(self.frozen.graph, importer.inputs, outputs)
+        return importer
 
     def _importer(self, fixed: Specialization, fed: Collection[str]) -> Importer:
         frozen = self.frozen

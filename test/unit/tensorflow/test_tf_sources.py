@@ -167,6 +167,39 @@ def test_no_kind_of_update_to_a_variable_is_dropped(update):
         nnopt.load(tf.function(lambda x: (v + x, update(v, x))[0], [tf.TensorSpec([2])]))
 
 
+def frozen_with(update, use_resource, kept=()):
+    """`y = x + v` after `update(v, x)`, frozen as TensorFlow 1 does it."""
+    v1 = tf.compat.v1
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        x = v1.placeholder(tf.float32, [2], name="x")
+        v = v1.Variable([1.0, 2.0], name="v", use_resource=use_resource)
+        with tf.control_dependencies(update(v, x)):
+            tf.add(x, v, name="y")
+        session.run(v.initializer)
+        return v1.graph_util.convert_variables_to_constants(
+            session, graph.as_graph_def(), ["y", *kept]
+        )
+
+
+@pytest.mark.parametrize("use_resource", [False, True])
+@pytest.mark.parametrize(
+    "update", [lambda v, x: [v.assign(x * 2)], lambda v, x: [v.assign_add([1.0, 1.0])]]
+)
+def test_a_frozen_graph_that_still_updates_a_variable_is_refused(update, use_resource):
+    with pytest.raises(nnopt.UnsupportedError, match="changes a variable"):
+        nnopt.load(frozen_with(update, use_resource))
+
+
+@pytest.mark.parametrize("use_resource", [False, True])
+def test_a_frozen_graph_may_hold_its_initializers_and_training_steps(use_resource):
+    def train(v, x):
+        tf.group(v.assign_sub(x), name="train")
+        return []
+
+    graph = frozen_with(train, use_resource, kept=["train", "v/Assign"])
+    assert nnopt.evaluate(nnopt.load(graph, outputs=["y"]), {"x": [1, 1]})["y"].tolist() == [2, 3]
+
+
 def test_a_stateful_keras_layer_is_refused_with_a_way_out():
     layers = [keras.Input((2, 3), batch_size=1), keras.layers.SimpleRNN(4, stateful=True)]
     with pytest.raises(nnopt.UnsupportedError, match="pair them with state="):
