@@ -93,6 +93,8 @@ def way_to_codes(spec: TensorSpec) -> str:
 
 
 def match_shape(spec: TensorSpec, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
+    if shape == spec.shape:
+        return
     if not _fits(spec, shape):
         hint = ""
         if len(shape) >= 3 and _fits(spec, (shape[0], shape[-1], *shape[1:-1])):
