@@ -17,6 +17,7 @@ from xdsl.ir import Operation
 
 from nnopt.abi import KernelCall
 from nnopt.dialects import nn, provenance
+from nnopt.dialects.nn.rounding import Leeway
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UnsupportedError
 from nnopt.lowering.accounts import numbered_ops
@@ -26,7 +27,6 @@ from nnopt.lowering.schedules.passes import ApplySchedulesPass
 from nnopt.reports.verification.cases import Arrays, Case
 from nnopt.reports.verification.compiler import Compiler
 from nnopt.reports.verification.expectation import Difference, Expectation, attempt, check
-from nnopt.reports.verification.rounding import Leeway
 from nnopt.reports.verification.shrinking import Finding, shrink
 from nnopt.targets.passes import fits_any_stage
 

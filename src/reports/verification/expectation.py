@@ -13,10 +13,10 @@ from nnopt.abi import FIRST_RUN
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, Array, widened
 from nnopt.dialects.nn.reference import Evaluator
+from nnopt.dialects.nn.rounding import Inexactness, Leeway, Noise, half_epsilon
 from nnopt.errors import InputError
 from nnopt.reports.verification.cases import Arrays, Case
 from nnopt.reports.verification.frames import Frames
-from nnopt.reports.verification.rounding import Inexactness, Leeway, Noise, half_epsilon
 
 MARGIN = 8
 """An element may be off by this many times the most that noise has moved it."""
@@ -215,8 +215,12 @@ def unchecked(got: Array, wanted: Array) -> int:
     """Of results that passed: how many differ grossly, since they hang on a tie or on rounding."""
     if got.shape != wanted.shape:
         return int(wanted.size)
-    largest = np.nan_to_num(abs(wanted.astype(F64)), posinf=0).max(initial=0)
-    return int((distance(got, wanted) > (largest / 100 if _is_real(wanted) else 0)).sum())
+    if not _is_real(wanted):
+        return int((distance(got, wanted) > 0).sum())
+    sizes = np.nan_to_num(abs(wanted.astype(F64)), posinf=0)
+    # A sum that cancels is judged by the typical result, which no large one can raise.
+    typical = np.quantile(sizes[sizes > 0], 0.5, method="lower") if sizes.any() else 0
+    return int((distance(got, wanted) > np.maximum(sizes, typical) / 100).sum())
 
 
 def _is_real(x: Array) -> bool:

@@ -16,6 +16,7 @@ from nnopt.abi import FIRST_RUN
 from nnopt.dialects import nn, provenance
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.graph import symbols_used
+from nnopt.dialects.nn.rounding import Leeway
 from nnopt.errors import Error, UsageError
 from nnopt.importers.cases import item_name
 from nnopt.importers.sniff import Format, format_of
@@ -27,7 +28,6 @@ from nnopt.reports.verification.cases import Arrays, Recording
 from nnopt.reports.verification.expectation import Difference, Expectation, first_of
 from nnopt.reports.verification.frames import Frames
 from nnopt.reports.verification.reading import Subject, read_subject
-from nnopt.reports.verification.rounding import Leeway
 from nnopt.reports.verification.shrinking import Finding
 from nnopt.runtime.state import Feedback
 from nnopt.sources import Source, path_of

@@ -17,6 +17,7 @@ from nnopt.cache.entries import ModelCache
 from nnopt.compilation import load_compiled
 from nnopt.dialects import nn
 from nnopt.dialects.nn.products import ProductOp
+from nnopt.dialects.nn.rounding import Leeway
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import declare_states
 from nnopt.dialects.stages import Stage, StagePass
@@ -35,7 +36,6 @@ from nnopt.reports.verification.isolation import run_isolated
 from nnopt.reports.verification.peers import Peer, blame_importer, find_peer, random_outputs
 from nnopt.reports.verification.reading import ChooseInputs, Subject, read_subject
 from nnopt.reports.verification.reproducer import write_reproducer
-from nnopt.reports.verification.rounding import Leeway
 from nnopt.reports.verification.verdict import describe_fault, describe_outputs
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs

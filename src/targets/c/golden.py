@@ -6,15 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import loop, nn
-from nnopt.dialects.dtypes import Array
+from nnopt.dialects.dtypes import F32, F64, U8, Array
 from nnopt.dialects.nn.reference import evaluate_graph, evaluate_steps
 from nnopt.dialects.stages import StagePass
 from nnopt.lowering.nn_to_loop import NnToLoopPass
 from nnopt.runtime.inputs import bind_inputs, varied_inputs
+from nnopt.targets.c.error_scales import Spreads, scale_exponents, spreads_of
 from nnopt.targets.signatures import feedback_of
 
 FRAMES = 3
@@ -22,12 +24,27 @@ FRAMES = 3
 
 
 @dataclass(frozen=True)
+class Vector:
+    """A tensor of the simulation, and how far rounding can move each element, if that is known."""
+
+    values: Array
+    spread: Array | None = None
+
+    def stored(self) -> Array:
+        """The values as bytes. Those of floats are followed by a byte for each one's tolerance."""
+        parts = [self.values]
+        if self.values.dtype in (F32, F64):
+            parts.append(scale_exponents(self.values, self.spread))
+        return np.frombuffer(b"".join(part.tobytes() for part in parts), U8)
+
+
+@dataclass(frozen=True)
 class Golden:
     """One run of the simulation. A layer inside control flow has no single result."""
 
-    inputs: Sequence[Array]
-    outputs: Sequence[Array]
-    layers: Sequence[Array | None] = ()
+    inputs: Sequence[Vector]
+    outputs: Sequence[Vector]
+    layers: Sequence[Vector | None] = ()
 
 
 class Recorder:
@@ -52,8 +69,12 @@ class Recorder:
         self._step_inputs, self._frames = list[list[Array]](), list[Golden]()
         for frame, (given, results) in zip(frames, feedback.steps(step, frames), strict=True):
             self._step_inputs.append([given[name] for name in graph.inputs])
-            self._frames.append(Golden([*frame.values()], [*feedback.outputs(results).values()]))
-        self._results: list[dict[SSAValue, Array]] = [{} for _ in frames]
+            spreads = _layers(graph, self._step_inputs[-1])[1]
+            shown = feedback.outputs(results).items()
+            outputs = [Vector(x, spreads.get(graph.outputs[name])) for name, x in shown]
+            self._frames.append(Golden([*map(Vector, frame.values())], outputs))
+        self._output_names = list(feedback.outputs(results))
+        self._results: list[dict[SSAValue, Vector]] = [{} for _ in frames]
 
     @contextmanager
     def watch(self, step: StagePass, module: ModuleOp) -> Iterator[None]:
@@ -62,7 +83,14 @@ class Recorder:
             return
         graph = nn.Graph.of(module)
         graph.remove_unused()
-        results = [_layer_results(graph, inputs) for inputs in self._step_inputs]
+        results = []
+        for number, inputs in enumerate(self._step_inputs):
+            layers, spreads = _layers(graph, inputs)
+            results.append(layers)
+            # An output has the rounding of the simulation before the passes, and of the code after.
+            later = (spreads.get(graph.outputs[name]) for name in self._output_names)
+            outputs = list(map(_widened, self._frames[number].outputs, later))
+            self._frames[number] = replace(self._frames[number], outputs=outputs)
         yield
         calls = (op for op in loop.ProgramOp.within(module).body.ops if isinstance(op, loop.CallOp))
         buffers = [call.args[-1] for call in calls]
@@ -78,11 +106,20 @@ class Recorder:
         ]
 
 
-def _layer_results(graph: nn.Graph, inputs: Sequence[Array]) -> list[Array]:
-    return [
-        arrays[0]
-        for op, arrays in evaluate_steps(graph, inputs)
+def _widened(vector: Vector, spread: Array | None) -> Vector:
+    if vector.spread is None or spread is None or spread.shape != vector.spread.shape:
+        return Vector(vector.values)
+    return Vector(vector.values, np.maximum(vector.spread, spread))
+
+
+def _layers(graph: nn.Graph, inputs: Sequence[Array]) -> tuple[list[Vector], Spreads]:
+    steps = evaluate_steps(graph, inputs)
+    spreads = spreads_of(graph, inputs, steps)
+    layers = [
+        Vector(arrays[0], spreads.get(op.result))
+        for op, arrays in steps
         if isinstance(op, nn.TensorOp | nn.FusedOp)
         and not isinstance(op, nn.ConstantOp | nn.ReshapeOp)
-        and arrays[0].size
+        and nn.type_of(op.result).size != 0
     ]
+    return layers, spreads

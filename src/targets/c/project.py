@@ -10,13 +10,12 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import STATE_ALIGNMENT, Context
-from nnopt.dialects.dtypes import Array
 from nnopt.entropy import FIXED_ENTROPY
 from nnopt.lowering.llvm.library import Library
 from nnopt.lowering.manifest import stored_manifest
 from nnopt.runtime.boards.toolchains import GUARDS, LINKER_SCRIPT
 from nnopt.targets.boards.target import LibraryTarget
-from nnopt.targets.c.golden import Golden
+from nnopt.targets.c.golden import Golden, Vector
 from nnopt.targets.c.header import Tensor, header, memory_names, tensors
 from nnopt.targets.c.objects import data_object, model_object
 from nnopt.targets.c.spelling import template
@@ -87,18 +86,18 @@ class Project:
 
     def self_test_files(self, frames: Sequence[Golden]) -> Files:
         groups = [x.inputs for x in frames], [x.outputs for x in frames], [x.layers for x in frames]
-        everything = (array for group in groups for row in group for array in row)
-        arrays = [array for array in everything if array is not None]
+        vectors = [x for group in groups for row in group for x in row if x is not None]
+        arrays = [vector.stored() for vector in vectors]
         *offsets, size = itertools.accumulate((x.nbytes for x in arrays), initial=0)
         remaining = iter(offsets)
 
-        def row(arrays: Sequence[Array | None]) -> str:
-            found = ("NONE" if x is None else next(remaining) for x in arrays)
+        def row(vectors: Sequence[Vector | None]) -> str:
+            found = ("NONE" if x is None else next(remaining) for x in vectors)
             return f"{{{_list([*found, 'NONE'])}}}"
 
         inputs, outputs, layers = (", ".join(map(row, group)) for group in groups)
 
-        dtypes = dict.fromkeys([np.dtype(np.float32), *(x.dtype for x in arrays)])
+        dtypes = dict.fromkeys([np.dtype(np.float32), *(x.values.dtype for x in vectors)])
         source = self._filled(
             "selftest.c",
             tolerance=FLOAT_TOLERANCE,
@@ -110,8 +109,8 @@ class Project:
             types=", ".join(f'{{"{dtype.name}", {dtype.itemsize}}}' for dtype in dtypes),
         )
         symbol = f"{self.prefix}_golden"
-        vectors = data_object(self.target.cpu, symbol, arrays, offsets, size)
-        return source | {"golden.o": vectors} | self._guard_files()
+        data = data_object(self.target.cpu, symbol, arrays, offsets, size)
+        return source | {"golden.o": data} | self._guard_files()
 
     def _guard_files(self) -> Files:
         return self._filled(GUARDS) if self.library.l1_bytes else {}

@@ -111,3 +111,15 @@ def test_the_self_test_allows_a_half_its_rounding_and_no_more(tmp_path, element,
 
     assert "passed" in run_with_first_off_by(1, fails=False)
     assert "element 0 of 4 is -3.140625 and should be -3." in run_with_first_off_by(8, fails=True)
+
+
+def test_the_self_test_sees_a_wrong_small_element_beside_a_large_one(tmp_path):
+    g = Graph("wide")
+    values = np.array([1e6, 3e5, 0.001, 7e5], np.float32)
+    g.output("y", "Mul", g.input("x", values), np.float32(3))
+    build(tmp_path, "cpu", g, self_test=True, inputs=g.feeds)
+    assert "passed" in make(tmp_path, "run", "PROGRAMS=selftest")
+    right, wrong = (3 * values).tobytes(), (values * np.float32([3, 3, 3.1, 3])).tobytes()
+    vectors = (tmp_path / "golden.o").read_bytes()
+    (tmp_path / "golden.o").write_bytes(vectors.replace(right, wrong))
+    assert "element 2 of 4" in make(tmp_path, "-B", "run", "PROGRAMS=selftest", fails=True)

@@ -1,7 +1,8 @@
 /* Runs the model on stored inputs and compares each layer with nnopt's simulation of it.
  *
- * Integers must be equal. A float may be off by TOLERANCE times the largest of its tensor, as sums
- * are taken in another order. Exits with 0 if all agree. Written by nnopt.
+ * Integers must be equal. Sums are taken in another order, so a float may be off by TOLERANCE times
+ * a scale: that of its own size and its terms, and at most the largest of its tensor. The exponents
+ * of those scales follow a float32 or float64 vector. Exits with 0 if all agree. Written by nnopt.
  */
 #include <stdio.h>
 #include <string.h>
@@ -82,11 +83,13 @@ static size_t first_difference(
         if (isfinite(magnitude) && magnitude > largest) largest = magnitude;
     }
     for (i = 0; i < count; i++) {
-        double a, b;
+        double a, b, scale;
         if (!memcmp(got + i * size, want + i * size, size)) continue;
         if (!is_float) break;
         a = element(got, type, i), b = element(want, type, i);
-        if (!(isnan(a) && isnan(b)) && !(fabs(a - b) <= tolerance * largest + 1e-30)) break;
+        scale = size < 4 ? largest : ldexp(1, want[count * size + i] - 127);
+        if (scale > largest) scale = largest;
+        if (!(isnan(a) && isnan(b)) && !(fabs(a - b) <= tolerance * scale + 1e-30)) break;
     }
     return i;
 }
