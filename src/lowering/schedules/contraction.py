@@ -114,6 +114,8 @@ def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
     in_b = index.variables(*match.b.indices)
     batch = [name for name in nest.names if name in in_b and name != match.column]
     rows = [name for name in nest.names if name not in in_b]
+    if len(rows) > 1 and index.variables(*map(plan.extent, rows)):
+        return False  # Rows of a short last tile cannot be merged.
     plan.reorder([*batch, *rows, match.column])
 
     vectors = index.nominal(ceil_div(plan.size(match.column), lanes))

@@ -184,6 +184,8 @@ def _merge_contiguous(plan: Plan, op: loop.LoopOp, names: Sequence[str]) -> str:
     count = 1
     while count < len(names):
         outer, inner = names[-count - 1], names[-count]
+        if index.variables(plan.extent(outer), plan.extent(inner)):
+            break  # As in the short last tile of an outer loop.
         if not all(_runs_on(plan, access, outer, inner) for access in accesses(op)):
             break
         count += 1
