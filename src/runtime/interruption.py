@@ -38,6 +38,8 @@ def may_be_stopped() -> bool:
 class Callback:
     """A function for generated code to call. It gives 0, or 1 after putting an error in `errors`.
 
+    Once it has given 1, it must not be called again.
+
     Python runs pending signal handlers as it enters a function, where no `try` could catch their
     exception: ctypes would drop it and return garbage. A generator resumes inside its `try`.
     """
@@ -54,14 +56,11 @@ class Callback:
 def _guarded_calls(
     function: Callable[[Any], object], errors: list[BaseException]
 ) -> Generator[int, Any, None]:
-    status = 0
-    while True:
-        try:
-            while True:
-                function((yield status))
-                status = 0
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            errors.append(error)
-            status = 1
+    try:
+        while True:
+            function((yield 0))
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        errors += (error,)  # A call or a loop here would let a second signal's handler raise.
+    yield 1

@@ -51,7 +51,7 @@ class CompiledModel(Model):
         try:
             return self._run_in(workspace, inputs, self._run)
         finally:
-            self._idle.append(workspace)
+            self._release(workspace)
 
     def measure(self, inputs: Mapping[str, object]) -> Measurement:
         total = 0.0
@@ -70,7 +70,7 @@ class CompiledModel(Model):
             self._run_in(workspace, inputs, run_timed)
             laps, sizes = workspace.times[abi.FIRST_KERNEL_ROW :].copy(), self._sizes(workspace)
         finally:
-            self._idle.append(workspace)
+            self._release(workspace)
         if not self.manifest.timed:
             return Measurement(total_seconds=total, sizes=sizes)
         counter = host_counter()
@@ -96,6 +96,12 @@ class CompiledModel(Model):
             return self._idle.pop()
         except IndexError:
             return Workspace(self.manifest, self._weights.addresses, self.threads)
+
+    def _release(self, workspace: Workspace) -> None:
+        if workspace.errors:  # Its callback is spent, so it is dropped.
+            workspace.errors.clear()  # An error's traceback would keep it alive in a cycle.
+        else:
+            self._idle.append(workspace)
 
     def _run_in(
         self, workspace: Workspace, inputs: Mapping[str, object], entry: Callable[..., int]
@@ -153,7 +159,7 @@ class CompiledModel(Model):
             return
         context = workspace.context
         if workspace.errors:
-            raise workspace.errors.pop()
+            raise workspace.errors[0]
         if status == abi.NO_MEMORY:
             raise too_large()
         if status > 0:

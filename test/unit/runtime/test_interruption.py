@@ -129,3 +129,19 @@ def test_ctrl_c_is_not_lost_where_a_buffer_grows():
         while True:
             model(np.ones((500, 500), np.float32))
     np.testing.assert_array_equal(model(np.eye(2, dtype=np.float32)), [[0, 1], [0, 1]])
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_two_signals_at_once_leave_the_model_usable():
+    """The second handler runs while the first one's exception is being dealt with."""
+    g, endless, expected = halving()
+    model = nnopt.compile(g.model())
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        for _ in range(2):
+            send_both = soon(lambda: (press_ctrl_c(), os.kill(os.getpid(), signal.SIGUSR1)))
+            with send_both, pytest.raises(KeyboardInterrupt):
+                model.run(endless)
+            assert model.run(g.feeds)["y"] == expected
+    finally:
+        signal.signal(signal.SIGUSR1, before)
