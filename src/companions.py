@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from nnopt.sources import SAVED_MODEL_FILES, text_encoding
+from nnopt.sources import MLIR_OPENINGS, SAVED_MODEL_FILES, text_encoding
 
 _SAVED_MODEL_PARTS = (
     "variables/*",
@@ -72,7 +72,8 @@ def _named_files(model: Path) -> Iterator[str]:
                 names = dict.fromkeys(_external_data(file, "model", 0, file.seek(0, os.SEEK_END)))
                 yield from (name for name in names if may_be_external_data(name, model))
         encoding = text_encoding(head)
-        if re.search(r"builtin\.module|\A\s*(//|module\b)", head.decode(encoding, "replace")):
+        opening = head.decode(encoding, "replace").lstrip().encode()
+        if opening.startswith(MLIR_OPENINGS) or model.suffix.lower() == ".mlir":
             file.seek(0)
             if found := _MLIR_WEIGHTS.search(file.read().decode(encoding, "replace")):
                 # MLIR escapes a byte as Python does, but with no x.

@@ -43,6 +43,8 @@ Source: TypeAlias = (
 
 STANDARD_INPUT = "-"
 
+MLIR_OPENINGS = (b"//", b"builtin.", b'"builtin.', b"module", b"func.", b"loop.", b"llvm.", b"#")
+
 ARTIFACT_MAGIC = b"\x89nnopt\r\n"
 """How a compiled model begins."""
 

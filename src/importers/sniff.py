@@ -38,7 +38,6 @@ _NOT_MODELS = {
     b"\x80\x02": "is a Python pickle, such as a PyTorch checkpoint; export it to ONNX",
     b"\x80\x04": "is a Python pickle, such as a PyTorch checkpoint; export it to ONNX",
 }
-_MLIR_OPENINGS = (b"//", b"builtin.", b'"builtin.', b"module", b"func.", b"loop.", b"llvm.", b"#")
 
 # A protobuf has no magic number, but its first fields are always the same ones.
 _LENGTH = rb"[\x80-\xff]*[\x00-\x7f]"
@@ -125,7 +124,7 @@ def sniff(path: Path) -> Format:
         raise _checkpoint_error(path)
     if head[8:10] == b'{"':
         raise ModelError(f"{path} is a safetensors file, which holds weights but no graph")
-    if opening.startswith(_MLIR_OPENINGS) and suffix != ".pbtxt":  # Both have lines with a '#'.
+    if opening.startswith(sources.MLIR_OPENINGS) and suffix != ".pbtxt":  # Both may start with '#'.
         return Format.MLIR
     return _SUFFIXES.get(suffix, Format.ONNX)
 

@@ -54,6 +54,14 @@ def test_a_copy_keeps_its_weights(out, keep, name):
     assert set(os.listdir()) == {out, copy, WEIGHTS[out]}
 
 
+@pytest.mark.parametrize("first", ["#one = 1 : i64", "!word = i32"])
+def test_an_edited_copy_keeps_its_weights(first):
+    save(1, "out.mlir")
+    Path("copy.mlir").write_text(first + "\n// A note." * 500 + "\n" + Path("out.mlir").read_text())
+    save(2, "out.mlir")
+    assert factor_in("copy.mlir") == 1
+
+
 def test_a_model_that_was_moved_away_can_come_back(out):
     save(1, out)
     os.renames(out, f"away/{out}")
