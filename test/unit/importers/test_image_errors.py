@@ -28,6 +28,7 @@ refused("limit", "ConvTranspose", ones(4, 2, 2, 2), strides=[2, 2], dilations=[I
 refused("offsets", "DeformConv", ones(2, 4, 2, 2), ones(1, 8, 5, 5))
 refused("p must be", "LpPool", kernel_shape=[2, 2], p=0)
 refused("indices", "MaxUnpool", i64([1]), kernel_shape=[2, 2])
+refused("too large", "MaxUnpool", np.zeros((1, 4, 5, 6), np.int64), kernel_shape=[2**62, 2])
 refused("exactly one", "Resize")
 refused("4 entries", "Resize", "", f32([2, 2]))
 refused("positive", "Resize", "", f32([1, 1, np.nan, 2]))

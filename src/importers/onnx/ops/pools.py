@@ -97,7 +97,7 @@ def max_unpool(
     shape = [*x.shape[:2], *space] if output_shape is None else node.sizes(output_shape, "shape")
     if len(shape) != x.rank:
         raise ModelError(f"the output shape must have {x.rank} entries, not {len(shape)}")
-    size = index.product(shape)
+    nn.Requirements().computable(size := index.product(shape))
     places = checked_from_start(with_shape(indices, x.shape, "indices"), size)
     return scatter(full([size], 0, x.dtype), places, x).reshape(shape)
 
