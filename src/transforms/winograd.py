@@ -57,6 +57,8 @@ NEGLIGIBLE = 2.0**-12
 """A weight this far below the others of its filter and channel counts as zero."""
 MAX_SPARSITY = 0.3
 """The largest share of such weights in a filter."""
+MIN_SHARE = 1 / 16
+"""A filter ignores a channel, or a cell of its window, whose weights are this small on average."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class _Layer:
     conv: nn.ConvOp
     weights: Array
     tile: int
-    channel_scales: Array
+    channel_scales: tuple[Array, Array]
 
     @staticmethod
     def of(conv: nn.ConvOp) -> _Layer | None:
@@ -106,10 +108,17 @@ class _Layer:
         conv, step = self.conv, self.tile // BLOCK
         sizes = conv.take_apart(conv.type.shape)[2]
         counts = tuple(index.ceil_div(size, self.tile) * step + 1 for size in sizes)
-        scales = self._constant(self.channel_scales, "channel_scales")
         starts = conv.pads.data[: len(sizes)]
-        energy = build(nn.BlockEnergyOp, x, scales, starts=starts, counts=counts)
-        return build(nn.RangeCheckOp, energy, window=step + 1, ratio=MAX_RATIO, limit=MAX_ENERGY)
+
+        def energy(scales: Array) -> Tensor:
+            stored = self._constant(scales, "channel_scales")
+            return build(nn.BlockEnergyOp, x, stored, starts=starts, counts=counts)
+
+        upper = energy(self.channel_scales[0])
+        lower = upper if np.array_equal(*self.channel_scales) else energy(self.channel_scales[1])
+        return build(
+            nn.RangeCheckOp, upper, lower, window=step + 1, ratio=MAX_RATIO, limit=MAX_ENERGY
+        )
 
     def convolve(self, x: Tensor) -> Tensor:
         """Builds the convolution's result from a channels-last input."""
@@ -171,22 +180,30 @@ def _windows_touch_image(conv: nn.ConvOp) -> bool:
     )
 
 
-def _channel_scales(weights: Array) -> Array | None:
-    """Returns how much each input channel weighs in a typical filter, so the guard can sum them.
+def _channel_scales(weights: Array) -> tuple[Array, Array] | None:
+    """Returns how much each input channel counts towards a filter's error, and towards its sum.
 
-    That stands for every filter only if none ignores much of its window, as a masked or pruned
-    one does. For those, and for weights that are huge or not finite, it returns None.
+    The guard pools the channels for all filters at once. For a channel that some filter ignores
+    the two scales differ: it can cause an error, but cannot be relied on to dwarf one. There are
+    no scales for masked or pruned filters, or for weights that are huge or not finite.
     """
-    sizes = np.abs(live_filters(weights))
-    if not sizes.size or not np.abs(weights).max() <= MAX_WEIGHT:
+    filters = live_filters(weights)
+    if not filters.size or not max(weights.max(), -weights.min()) <= MAX_WEIGHT:
         return None
-    sizes = sizes.reshape(len(sizes), -1)
-    sizes /= sizes.mean(1, keepdims=True)
-    scales = sizes.mean(0).reshape(weights.shape[1], -1).mean(1)
-    floors = np.repeat(NEGLIGIBLE * scales * (scales > NEGLIGIBLE), sizes.shape[1] // len(scales))
-    if np.count_nonzero(sizes < floors, axis=1).max() > MAX_SPARSITY * np.count_nonzero(floors):
+    sizes = np.abs(filters).reshape(*filters.shape[:2], -1)
+    sizes /= sizes.mean((1, 2), keepdims=True)
+    kernels = np.einsum("fkt->fk", sizes) / sizes.shape[-1]
+    typical = kernels.mean(0)
+    is_shared = (kernels.min(0) >= MIN_SHARE * typical) & (TYPICAL_SCALE * typical >= 1)
+
+    is_live = typical > NEGLIGIBLE
+    zeros = np.count_nonzero(sizes < (NEGLIGIBLE * typical * is_live)[:, None], axis=(1, 2))
+    is_pruned = zeros.max() > MAX_SPARSITY * is_live.sum() * sizes.shape[-1]
+    is_masked = np.einsum("fkt->ft", sizes).min() < MIN_SHARE * len(typical)
+    if is_pruned or is_masked or typical[is_shared].sum() < typical.sum() / 2:
         return None
-    return np.asarray(np.maximum(TYPICAL_SCALE * scales, 1))
+    upper = np.maximum(TYPICAL_SCALE * np.where(is_shared, typical, kernels.max(0)), 1)
+    return upper, upper * is_shared
 
 
 def _cost(conv: nn.ConvOp, tile: int) -> float:

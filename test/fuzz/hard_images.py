@@ -38,6 +38,13 @@ def _uneven(rng, shape):
     return (_trained(rng, shape).T * scales[0] * scales[1][:, None]).T
 
 
+def _choosy(rng, shape):
+    """Some filters ignore the first channel."""
+    weights = _trained(rng, shape)
+    weights[rng.random(shape[0]) < rng.random(), 0] = 0
+    return weights
+
+
 _WEIGHTS = {
     "trained": _trained,
     "uneven": _uneven,
@@ -45,9 +52,10 @@ _WEIGHTS = {
     "binary": lambda rng, shape: rng.choice([-1, 1], shape),
     "positive": lambda rng, shape: rng.random(shape),
     "masked": lambda rng, shape: _trained(rng, shape) * (rng.random(shape[2:]) < 0.6),
+    "choosy": _choosy,
     "pruned": lambda rng, shape: _trained(rng, shape) * (rng.random(shape) < 0.1),
 }
-_WEIGHT_KINDS = ("trained",) * 12 + ("uneven",) * 4 + tuple(_WEIGHTS)
+_WEIGHT_KINDS = ("trained",) * 12 + ("uneven", "choosy") * 4 + tuple(_WEIGHTS)
 
 
 def _region(rng, shape, longest):
@@ -79,6 +87,8 @@ def _image(rng, shape):
                 x[_region(rng, shape, 12)] *= 10 ** rng.uniform(-2, 2)
             case 5:
                 x *= rng.choice([1e-24, 1e-10, 1e10, 1e30])
+    if rng.random() < 0.15:  # A mask or a depth map beside the features.
+        x[:, 0] = rng.choice([1, 1e4])
     with np.errstate(over="ignore"):
         return x.astype(np.float32)
 

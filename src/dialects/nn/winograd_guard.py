@@ -77,20 +77,22 @@ class BlockEnergyOp(TensorOp):
 
 @irdl_op_definition
 class RangeCheckOp(TensorOp):
-    """Tells whether each window's maximum is at most `limit`, and `ratio` times its minimum.
+    """Tells whether max(upper) is at most `limit`, and `ratio` * min(lower), in every window.
 
     The window slides over every axis but the first. The answer is false if any element is NaN.
     """
 
     name = "nn.range_check"
-    input = operand_def(TensorType)
+    upper = operand_def(TensorType)
+    lower = operand_def(TensorType)
     window = prop_def(Int)
     ratio = prop_def(Real)
     limit = prop_def(Real)
 
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
-        (x,), window = operands, self.window.data
+        (x, lower), window = operands, self.window.data
         require.same_dtype(x, kinds="f")
+        require.that(x == lower, "the two operands must have one type")
         require.that(len(x.shape) in (2, 3), "it takes a batch and one or two spatial axes")
         require.that(1 <= window <= 3, "the window is 1, 2 or 3")
         for size in x.shape[1:]:
@@ -98,14 +100,14 @@ class RangeCheckOp(TensorOp):
         return TensorType.of(BOOL, ())
 
     def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
-        (x,), window = operands, self.window.data
-        batch, *space = x.shape
+        (batch, *space), window = operands[0].shape, self.window.data
 
         def is_narrow(corner: Shape) -> Scalar:
             axes = ([start + step for step in range(window)] for start in corner[1:])
-            values = [x[(corner[0], *cell)] for cell in itertools.product(*axes)]
+            cells = [(corner[0], *cell) for cell in itertools.product(*axes)]
             high, low = (
-                functools.reduce(functools.partial(apply, name), values) for name in ("max", "min")
+                functools.reduce(functools.partial(apply, extreme), (x[cell] for cell in cells))
+                for extreme, x in zip(("max", "min"), operands, strict=True)
             )
             return high <= apply("min", low * self.ratio.data, self.limit.data)
 

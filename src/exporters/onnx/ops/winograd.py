@@ -100,14 +100,19 @@ def block_energy(op: nn.BlockEnergyOp, g: GraphWriter) -> str:
 @exports(nn.RangeCheckOp)
 def range_check(op: nn.RangeCheckOp, g: GraphWriter) -> str:
     """ONNX's Max may skip NaN, so each cell of the window is compared by itself."""
-    x, window = nn.type_of(op.input), op.window.data
-    space, cells = x.shape[1:], []
-    for starts in itertools.product(range(window), repeat=len(space)):
-        ends = [start + size - window + 1 for start, size in zip(starts, space, strict=True)]
-        bounds = map(g.sizes, (starts, ends, range(1, len(x.shape))))
-        cells.append(g.node("Unsqueeze", g.node("Slice", g[op.input], *bounds), g.sizes([0])))
-    stacked = g.node("Concat", *cells, axis=0)
-    lowest = g.node("ReduceMin", stacked, g.sizes([0]))
+    x, window = nn.type_of(op.upper), op.window.data
+
+    def windows(name: str) -> str:
+        space, cells = x.shape[1:], []
+        for starts in itertools.product(range(window), repeat=len(space)):
+            ends = [start + size - window + 1 for start, size in zip(starts, space, strict=True)]
+            bounds = map(g.sizes, (starts, ends, range(1, len(x.shape))))
+            cells.append(g.node("Unsqueeze", g.node("Slice", name, *bounds), g.sizes([0])))
+        return g.node("Concat", *cells, axis=0)
+
+    stacked = windows(g[op.upper])
+    lowest = stacked if op.lower is op.upper else windows(g[op.lower])
+    lowest = g.node("ReduceMin", lowest, g.sizes([0]))
     highest = g.node("Mul", lowest, g.constant(op.ratio.data, x.dtype))
     highest = g.node("Min", highest, g.constant(op.limit.data, x.dtype))
     failures = g.cast(g.node("Not", g.node("LessOrEqual", stacked, highest)), BOOL, x.dtype)
