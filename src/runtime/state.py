@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnopt.abi import State, TensorSpec
-from nnopt.errors import InputError
+from nnopt.errors import InputError, UsageError
 from nnopt.names import Outputs
 from nnopt.runtime.callable import Model, Runnable
 from nnopt.runtime.inputs import checked_names, convert, match_shape
@@ -117,6 +117,12 @@ class Stream(Runnable):
     def __copy__(self) -> Stream:
         """A stream that goes on from the same state, apart from this one."""
         return Stream(self._step, self._feedback, self._state)
+
+    def __deepcopy__(self, memo: object) -> Stream:
+        return self.__copy__()  # No call changes a state's tensors, or the code and the weights.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise UsageError("a stream cannot be pickled; pickle its model, and call stream() there")
 
 
 _streams: weakref.WeakSet[Stream] = weakref.WeakSet()

@@ -93,7 +93,7 @@ def test_a_failed_call_changes_nothing(cell, expected):
 def test_a_copy_of_a_stream_goes_its_own_way(cell, expected):
     stream = cell.stream()
     stream(FRAMES[0], 1)
-    for branch in (copy.copy(stream), stream):
+    for branch in (copy.copy(stream), copy.deepcopy(stream), stream):
         np.testing.assert_allclose(branch(FRAMES[1], 1), expected[1], atol=1e-5)
 
 
