@@ -24,7 +24,7 @@ from nnopt.options import Options, choose_target
 from nnopt.runtime.callable import Model, Origin
 from nnopt.runtime.overridable import OverridableModel
 from nnopt.runtime.state import carrying_state
-from nnopt.runtime.trimming import trim_heap, unmap_llvm_pages
+from nnopt.runtime.trimming import trim_heap
 from nnopt.sources import SAVED_MODEL_FILES, Serialized, Source, path_of
 from nnopt.targets.cpu import host, usable_cores
 
@@ -37,7 +37,7 @@ ChooseSizes = Callable[[Sequence[TensorSpec]], Mapping[str, int]]
 """Shown the inputs before any code is made, it may fix the dimensions that are still open."""
 
 _WORTH_TRIMMING = 1 << 20
-"""Bytes of weights. Tiny models come by the thousand, and each would fault LLVM back in."""
+"""Bytes of weights. Tiny models come by the thousand, and leave too little to be worth the time."""
 
 
 def _leave_open(inputs: Sequence[TensorSpec]) -> Mapping[str, int]:
@@ -78,7 +78,6 @@ def _compile_and_load(
     model = built.load()
     if made.program.weights.block.size >= _WORTH_TRIMMING:
         trim_heap()
-        unmap_llvm_pages()
     if overridable:
         recipe = _Recipe(_hold(source, cache), options, cache, built)
         model = OverridableModel(model, overridable, recipe.general_model)
