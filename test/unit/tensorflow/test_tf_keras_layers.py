@@ -190,6 +190,10 @@ OVER_TIME = {
     "mask": lambda x: L.TimeDistributed(L.GlobalAveragePooling1D())(L.Masking()(x)),
     "custom layer": lambda x: L.TimeDistributed(Centred())(x),
     "across the batch": lambda x: L.TimeDistributed(L.Softmax(0))(x),
+    "across the batch, from the end": lambda x: L.TimeDistributed(L.Softmax(-3))(x),
+    "custom activation": lambda x: L.TimeDistributed(L.Dense(2, lambda y: y - tf.reduce_mean(y)))(
+        x
+    ),
 }
 
 

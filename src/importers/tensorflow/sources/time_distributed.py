@@ -54,12 +54,17 @@ def _one_by_one(apply: Any, tensors: list[Any]) -> Any:
 
 
 def _keeps_examples_apart(layer: Any) -> bool:
-    """Whether no example's result can depend on the rest of its batch, as in a standard layer."""
+    """Tells whether each example's result is independent of the rest of its batch."""
     if isinstance(layer, keras().Function):  # A functional model may hold bare ops too.
         return all(map(_keeps_examples_apart, layer.operations))
-    is_standard = isinstance(layer, keras().Layer) and type(layer).__module__.startswith("keras.")
-    if not is_standard or isinstance(layer, keras().layers.Lambda):
+    if not isinstance(layer, keras().Layer) or isinstance(layer, keras().layers.Lambda):
+        return False
+    activations = (getattr(layer, name, None) for name in ("activation", "recurrent_activation"))
+    code = [type(layer), *filter(callable, activations)]
+    if not all(getattr(x, "__module__", "").startswith("keras.") for x in code):
         return False
     axes = tensorflow().nest.flatten(getattr(layer, "axis", ()))
     inner = layer._flatten_layers(include_self=False, recursive=False)
-    return 0 not in axes and all(map(_keeps_examples_apart, inner))
+    # Counted from the end, any axis but the last may be the batch.
+    spares_batch = all(axis is not None and (axis > 0 or axis == -1) for axis in axes)
+    return spares_batch and all(map(_keeps_examples_apart, inner))
