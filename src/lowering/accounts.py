@@ -25,6 +25,7 @@ from nnopt.dialects.nn.census import (
     ops_in_loops,
     take_census,
 )
+from nnopt.dialects.nn.exactness import only_weights_products
 from nnopt.dialects.nn.winograd_guard import is_fallback
 from nnopt.dialects.syntax import ShapedType
 
@@ -61,6 +62,8 @@ class Accounts:
                 count = 0
                 record["op"] = "conv_fallback" if isinstance(op, nn.ConvOp) else record["op"]
                 record["fallback"] = True
+            if isinstance(op, nn.SoftmaxOp) and only_weights_products(op.result):
+                record["attention"] = True
             replaced += self._stated_layers(sources) if isinstance(op, _Layer) else []
             for source in charged:
                 operations = self._operations(source, op)

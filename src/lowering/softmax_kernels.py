@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import loop
 
@@ -20,32 +19,22 @@ class SoftmaxKernels:
 
     @staticmethod
     def of(module: ModuleOp) -> SoftmaxKernels:
-        steps = [x for op in module.ops if isinstance(op, loop.ProgramOp) for x in op.walk()]
-        calls = [op for op in steps if isinstance(op, loop.CallOp)]
-        users: dict[SSAValue, list[Operation]] = defaultdict(list)
-        for step in steps:
-            for buffer in () if isinstance(step, loop.ViewOp) else step.operands:
-                users[loop.underlying(buffer)].append(step)
+        programs = (op for op in module.ops if isinstance(op, loop.ProgramOp))
+        calls = [call for program in programs for call in program.calls]
 
-        def is_softmax(call: loop.CallOp) -> bool:
-            return "softmax" in _op_names(call) and "exp" not in _op_names(call)
+        def kernels_where(holds: Callable[[loop.CallOp], bool]) -> frozenset[str]:
+            """Equal layers share a kernel, so every call of it must qualify."""
+            others = {call.callee.data for call in calls if not holds(call)}
+            return frozenset(call.callee.data for call in calls) - others
 
-        def is_attention(call: loop.CallOp) -> bool:
-            names, result = _op_names(call), loop.underlying(call.args[-1])
-            if "matmul" in names[names.index("softmax") :]:
-                return True
-            is_private = isinstance(result.owner, loop.AllocOp)
-            readers = (user for user in users[result] if user is not call)
-            return is_private and all("matmul" in _op_names(reader) for reader in readers)
-
-        # Equal layers share a kernel, so every call of it must qualify.
-        others = {call.callee.data for call in calls if not is_softmax(call)}
-        softmaxes = [call for call in calls if call.callee.data not in others]
-        every = frozenset(call.callee.data for call in softmaxes)
-        return SoftmaxKernels(
-            every, every - {x.callee.data for x in softmaxes if not is_attention(x)}
-        )
+        every = kernels_where(_is_softmax)
+        return SoftmaxKernels(every, every & kernels_where(_is_attention))
 
 
-def _op_names(step: Operation) -> list[str]:
-    return [op.get("op") for op in step.ops.value] if isinstance(step, loop.CallOp) else []
+def _is_softmax(call: loop.CallOp) -> bool:
+    names = {op.get("op") for op in call.ops.value}
+    return "softmax" in names and "exp" not in names
+
+
+def _is_attention(call: loop.CallOp) -> bool:
+    return all(op.get("attention") for op in call.ops.value if op.get("op") == "softmax")

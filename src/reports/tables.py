@@ -19,6 +19,7 @@ _REMARKS = {
     "replaced": "computed by the ops that follow",
     "padded_earlier": "an earlier kernel adds the padding",
     "fallback": "only for an input that is unsafe for Winograd",
+    "attention": "shares below 1.7e-38 count as 0",
     "channels_last": None,
 }
 _FATES = {

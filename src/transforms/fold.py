@@ -13,15 +13,16 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F64, Array
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant, rebuild
+from nnopt.dialects.nn.exactness import feeds_sensitive_op, has_exact_sums
 from nnopt.dialects.nn.known_values import (
     GROWTH_BUDGET,
     compute_ahead,
     constant_value,
+    scalar_constant,
     stated_value,
 )
-from nnopt.transforms.exactness import feeds_sensitive_op, has_exact_sums
 from nnopt.transforms.graph_pass import GraphPass
-from nnopt.transforms.matching import either_order, producer, scalar_constant
+from nnopt.transforms.matching import either_order, producer
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites, rewrite
 
 Layer = nn.ConvOp | nn.MatmulOp

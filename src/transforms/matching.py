@@ -27,13 +27,6 @@ def either_order(op: nn.BinaryOp) -> Iterator[tuple[SSAValue, SSAValue]]:
         yield op.rhs, op.lhs
 
 
-def scalar_constant(value: SSAValue) -> float | None:
-    """The value of a constant with a single element."""
-    if nn.type_of(value).size != 1 or (array := constant_value(value)) is None:
-        return None
-    return float(array.item())
-
-
 def value_of(tensor: Tensor) -> Array | None:
     """The tensor's elements, if they are known at compile time."""
     return constant_value(tensor.value)

@@ -11,8 +11,9 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor
+from nnopt.dialects.nn.known_values import scalar_constant
 from nnopt.errors import UsageError
-from nnopt.transforms.matching import either_order, is_about, scalar_constant
+from nnopt.transforms.matching import either_order, is_about
 
 Part: TypeAlias = "Pattern | float"
 """A number stands for a constant of one element that has that value."""

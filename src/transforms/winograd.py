@@ -23,12 +23,12 @@ from nnopt.dialects import index, nn, provenance
 from nnopt.dialects.dtypes import F32, Array
 from nnopt.dialects.nn.builder import Tensor, add, build, building, constant, located
 from nnopt.dialects.nn.control_builder import choose
+from nnopt.dialects.nn.exactness import feeds_sensitive_op, has_exact_sums, keeps_sign, live_filters
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.dialects.nn.winograd import WINOGRAD_PAIRS, winograd_filter_matrix
 from nnopt.dialects.nn.winograd_guard import BLOCK, is_fallback
 from nnopt.transforms.canonicalize import VIEW_REWRITES
 from nnopt.transforms.dot_operands import FamilyPass
-from nnopt.transforms.exactness import feeds_sensitive_op, has_exact_sums, keeps_sign, live_filters
 from nnopt.transforms.fuse import fusion_groups
 from nnopt.transforms.integer_winograd import integer_winograd
 from nnopt.transforms.rewriting import apply_rewrites

@@ -34,6 +34,13 @@ def constant_value(value: SSAValue | None) -> Array | None:
     return None
 
 
+def scalar_constant(value: SSAValue) -> float | None:
+    """The value of a constant with a single element."""
+    if nn.type_of(value).size != 1 or (array := constant_value(value)) is None:
+        return None
+    return float(array.item())
+
+
 def stated_value(value: SSAValue) -> Array | None:
     """A constant's array, or an object array of `Index` for sizes that hold symbols."""
     if isinstance(sizes := value.owner, nn.SizesOp):

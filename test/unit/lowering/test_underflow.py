@@ -46,3 +46,19 @@ def test_only_the_weights_of_attention_are_flushed(level, is_output):
     expected = exact if is_output else np.where(exact < 1.7e-38, 0, exact)
     got = nnopt.compile(g.model(), level).run(g.feeds)["y"]
     np.testing.assert_allclose(got, expected, rtol=1e-6, atol=2e-45)
+
+
+@pytest.mark.parametrize("level", [0, 1, 3])
+def test_a_logarithm_near_a_product_sees_tiny_shares(level):
+    g, x = Graph(), X[:, :6]
+    given, v = g.input("x", x), g.input("v", np.eye(6, dtype=np.float32))
+
+    def shares(shift):
+        return g.op("Softmax", g.op("Add", given, f32(shift)))
+
+    g.output("before", "MatMul", g.op("Log", shares(1)), v)
+    g.output("after", "Log", g.op("MatMul", shares(2), v))
+    g.output("beside", "Add", g.op("MatMul", given, v), g.op("Log", shares(3)))
+    logs = np.log(f32(numpy_softmax(x)))
+    expected = {"before": logs, "after": logs, "beside": x + logs}
+    assert_same(nnopt.compile(g.model(), level).run(g.feeds), expected)

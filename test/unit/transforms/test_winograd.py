@@ -8,6 +8,7 @@ from oracles import assert_near_in_norm
 import nnopt
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import exp, sqrt, where
+from nnopt.dialects.nn.control_builder import choose
 
 
 def tiles_of(module):
@@ -156,6 +157,7 @@ def test_dead_filters_and_channels_and_half_precision_weights_are_no_obstacle():
     ("after", "is_direct"),
     [
         (lambda y: y > 0, True),
+        (lambda y: y.reduce("max", [1]) > 0, True),
         (lambda y: sqrt(relu(y * 2).transpose([0, 2, 3, 1])), True),
         (lambda y: 1 / (y + 1), True),
         (lambda y: y.cast(np.dtype("int32")), True),
@@ -168,6 +170,15 @@ def test_dead_filters_and_channels_and_half_precision_weights_are_no_obstacle():
 def test_readers_that_magnify_rounding_keep_a_layer_direct(after, is_direct):
     module = traced(lambda x: after(conv(x, normal(64, 64, 3, 3))), tensor(1, 64, 24, 24))
     assert tiles_of(optimized(module, "winograd")) == ([] if is_direct else [4])
+
+
+def test_a_reader_outside_a_branch_keeps_a_layer_direct():
+    def model(x, flag):
+        (y,) = choose(flag, lambda: [conv(x, normal(64, 64, 3, 3), pad=1)], lambda: [x])
+        return y > 0
+
+    module = traced(model, tensor(1, 64, 24, 24), np.array(True))
+    assert tiles_of(optimized(module, "winograd")) == []
 
 
 def test_a_window_of_padding_alone_stays_direct():

@@ -7,11 +7,11 @@ way that the model states, not by a faster algorithm that is equal only in real 
 from __future__ import annotations
 
 import numpy as np
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, SSAValue, Use
 
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import Array
-from nnopt.transforms.matching import scalar_constant
+from nnopt.dialects.nn.known_values import scalar_constant
 
 GRID_BITS = 12
 """Weights that are whole multiples of a power of two, in so few bits, can give exact sums."""
@@ -19,7 +19,16 @@ GRID_BITS = 12
 _SMOOTH = nn.ExpOp | nn.Expm1Op | nn.SigmoidOp | nn.TanhOp | nn.ErfOp | nn.GeluOp
 _STEEP = nn.SqrtOp | nn.LogOp | nn.FloorOp | nn.CeilOp | nn.RoundOp | nn.RemOp | nn.BitcastOp
 _COMPARISONS = nn.EqualOp | nn.LessOp | nn.LessEqualOp
-_MOVES = nn.TransposeOp | nn.ReshapeOp | nn.SliceOp | nn.ConcatOp | nn.PadOp | nn.MaxPoolOp
+_MOVES = (
+    nn.TransposeOp
+    | nn.ReshapeOp
+    | nn.BroadcastOp
+    | nn.SliceOp
+    | nn.GatherOp
+    | nn.ConcatOp
+    | nn.PadOp
+    | nn.MaxPoolOp
+)
 
 MAX_FOLLOWED = 32
 """How many values the search follows from one layer, since a residual stream has no end."""
@@ -67,10 +76,42 @@ def feeds_sensitive_op(value: SSAValue) -> bool:
             op = use.operation
             if _is_sensitive(op, use.index):
                 return True
-            passes_on = isinstance(op, nn.ElementwiseOp | _MOVES) and not isinstance(op, _SMOOTH)
-            if passes_on and op.results[0] not in followed and len(followed) < MAX_FOLLOWED:
-                followed.append(op.results[0])
+            result = _passed_to(use)
+            if result is not None and result not in followed and len(followed) < MAX_FOLLOWED:
+                followed.append(result)
     return False
+
+
+def only_weights_products(value: SSAValue) -> bool:
+    """Tells whether a value is only a factor of matrix products, as the weights of attention are.
+
+    Its tiniest elements then do not matter, unless a sensitive op reads one of the products.
+    """
+    followed = [value]
+    for current in followed:
+        for use in current.uses:
+            op, result = use.operation, _passed_to(use)
+            if isinstance(op, nn.MatmulOp) and use.index < 2:
+                if feeds_sensitive_op(op.result):
+                    return False
+            elif isinstance(op, nn.EqualOp) and op.lhs is op.rhs:
+                continue  # It only looks for NaN.
+            elif result is None or _is_sensitive(op, use.index):
+                return False
+            elif result not in followed:
+                followed.append(result)
+    return True
+
+
+def _passed_to(use: Use) -> SSAValue | None:
+    """Returns the value that a use moves or maps its elements into, with their errors."""
+    op = use.operation
+    if isinstance(op, nn.YieldOp) and (parent := op.parent_op()) is not None:
+        return parent.results[use.index]
+    if isinstance(op, nn.ReduceOp) and op.kind.data in ("max", "min"):
+        return op.result
+    passes_on = isinstance(op, nn.ElementwiseOp | _MOVES) and not isinstance(op, _SMOOTH)
+    return op.results[0] if passes_on else None
 
 
 def _is_sensitive(op: Operation, operand: int) -> bool:
