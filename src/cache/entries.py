@@ -22,7 +22,7 @@ from nnopt.cache.compiler_version import compiler_version, source_is_as_imported
 from nnopt.cache.folder import CacheFolder
 from nnopt.cache.model_files import ModelFiles, digest_of
 from nnopt.options import Options
-from nnopt.runtime.container import Container
+from nnopt.runtime.container import Container, FileContents
 from nnopt.sources import Serialized, Source, is_graph_def, is_proto, path_of
 from nnopt.targets.cpu import host
 
@@ -122,9 +122,8 @@ class ModelCache:
         key = hashlib.sha256(ascii(content).encode()).hexdigest()
         if found := self._folder.load(key, Container.kept_open):
             return found
-        sections = {name: path.read_bytes() for name, path in paths.items()}
-        self.files.check_unchanged()
-        self._folder.store(key, sections)
+        sections = {name: FileContents(path) for name, path in paths.items()}
+        self._folder.store(key, sections, before_keeping=self.files.check_unchanged)
         return self._folder.load(key, Container.kept_open)
 
     def _program_key(self, case: object) -> str | None:

@@ -67,7 +67,10 @@ class CacheFolder:
             return found
         return None
 
-    def store(self, key: str, sections: Sections) -> None:
+    def store(
+        self, key: str, sections: Sections, before_keeping: Callable[[], object] = lambda: None
+    ) -> None:
+        """`before_keeping` is called once the sections have been read, and may raise."""
         if sum(map(len, sections.values())) > self.max_bytes:
             return
         draft = self.path / f"{key}-{os.urandom(8).hex()}.draft"
@@ -76,6 +79,7 @@ class CacheFolder:
             try:
                 with open(draft, "xb", opener=_open) as file:
                     write_container(file, {"key": key.encode(), **sections}, self.threads)
+                before_keeping()
                 if draft.stat().st_size <= self.max_bytes:
                     _mark_used(draft)
                     os.replace(draft, self._entry(key))

@@ -19,6 +19,7 @@ import weakref
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -35,22 +36,38 @@ VERSION = 2
 
 _HEADER = struct.Struct("<8sIII")
 
-Sections = Mapping[str, bytes | memoryview]
+
+@dataclass(frozen=True)
+class FileContents:
+    """A section that is copied from a file piece by piece, and so is never whole in memory."""
+
+    path: Path
+
+    def __len__(self) -> int:
+        return self.path.stat().st_size
+
+    def __getitem__(self, span: slice) -> bytes:
+        with self.path.open("rb") as file:
+            return os.pread(file.fileno(), span.stop - span.start, span.start)
+
+
+Sections = Mapping[str, bytes | memoryview | FileContents]
 
 
 def write_container(file: BinaryIO, sections: Sections, threads: int = 1, version: int = 1) -> None:
     rows = {
-        name: {"size": len(data), "checksums": _checksums(memoryview(data), threads)}
+        name: {"size": len(data), "checksums": _checksums(data, threads)}
         for name, data in sections.items()
     }
     table = json.dumps(rows).encode()
     file.write(_HEADER.pack(MAGIC, version, len(table), zlib.crc32(table)) + table)
     for data in sections.values():
         file.write(bytes(-file.tell() % ALIGNMENT))
-        file.write(data)
+        for start in range(0, len(data), PIECE_BYTES):
+            file.write(data[start : start + PIECE_BYTES])
 
 
-def _checksums(data: memoryview, threads: int) -> list[int]:
+def _checksums(data: bytes | memoryview | FileContents, threads: int) -> list[int]:
     return map_pieces(lambda start, end: zlib.crc32(data[start:end]), len(data), threads)
 
 
