@@ -111,6 +111,22 @@ def test_a_large_channel_with_small_weights_hides_no_outlier():
     assert_within_own_field(nnopt.compile(traced(lambda x: conv(x, w, pad=1), x))(x), x, w)
 
 
+@pytest.mark.parametrize("users", [slice(4, None), slice(1)], ids=["most filters", "one filter"])
+def test_a_channel_that_some_filters_ignore_hides_no_hole_or_outlier(users):
+    x, w = normal(1, 64, 24, 24), normal(64, 64, 3, 3)
+    w[:, 0] = 0
+    w[users, 0] = normal(64, 3, 3)[users]
+    model = nnopt.compile(traced(lambda x: conv(x, w, pad=1), x), profile=True)
+    assert any("winograd" in kernel.name for kernel in model.kernels)
+    assert not runs_directly(model, x)
+    hole, hot, own = x.copy(), x.copy(), x.copy()
+    hole[:, 1:, 5:11, 5:11] = 0
+    hot[:, 0] = hot[0, 3, 9, 9] = 1e7
+    own[0, 0, 9, 9] = 2e4
+    for image in (hole, hot, own):
+        assert_within_own_field(model(image), image, w)
+
+
 @pytest.mark.parametrize("pad", [0, 2, (2, 0), (0, 2)], ids=str)
 def test_the_guard_sees_the_windows_at_both_ends(pad):
     x, w = normal(1, 130, 203), normal(140, 130, 3)
@@ -137,9 +153,10 @@ def with_filter(w, values):
         lambda w: np.rint(w * 1e5),
         lambda w: with_filter(w, -abs(w[5])),
         lambda w: w * np.float32([[1, 1, 1], [1, 1, 0], [0, 0, 0]]),
+        lambda w: w * np.float32([[1, 1, 1], [1, 0, 1], [1, 1, 1]]),
         lambda w: w * np.kron(np.eye(2, dtype="f"), np.ones((32, 32), "f"))[..., None, None],
     ],
-    ids=["a count", "binary", "fixed point", "whole", "one sign", "masked", "block diagonal"],
+    ids=["a count", "binary", "fixed point", "whole", "one sign", "masked", "blind", "blocks"],
 )
 def test_weights_whose_sums_are_special_stay_direct(change):
     w = change(normal(64, 64, 3, 3))
