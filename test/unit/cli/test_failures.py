@@ -72,7 +72,7 @@ def test_bad_files(fails, name):
         (". -o out.mlir", "folder", 1),
         ("out.safetensors -o out.mlir", "safetensors file", 1),
         ("run net.onnx -i absent.npz -o out.npz", "absent.npz: no such file", 1),
-        ("run net.onnx -i out.npz -o out.npz", "'x' is missing", 1),
+        ("run net.onnx -i out.npz -o other.npz", "'x' is missing", 1),
         ("run net.onnx -i in.npz --dim batch=3 -o out.npz", r"'x'.*\[3, 3, 6, 5\]", 1),
         ("net.onnx --shape z=1x2 -o out.mlir", "no input 'z'", 1),
         ("net.onnx --outputs z -o out.mlir", "'z'", 1),
