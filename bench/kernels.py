@@ -15,11 +15,11 @@ from xdsl.ir import Operation
 import nnopt
 from bench.fma_peak import measure_fma_peak
 from bench.models import MODELS
+from nnopt.compilation.tuning import compile_timed
 from nnopt.dialects import index, loop
 from nnopt.dialects.stages import Stage
 from nnopt.options import choose_target
-from nnopt.targets.pipeline import Pipeline
-from nnopt.targets.tuning import compile_timed
+from nnopt.passes.manager import Pipeline
 
 _SECONDS = 2
 _FAR_BYTES = 256 << 20

@@ -20,16 +20,11 @@ from nnopt.errors import (
     UnsupportedError,
     UsageError,
 )
-from nnopt.forks import delaying_forks
+from nnopt.support.forks import delaying_forks
 
 if TYPE_CHECKING:
     from nnopt.api import build_c, compile, evaluate, load, load_compiled, optimize, save
-    from nnopt.plugins import load_plugin
-    from nnopt.quantization.api import quantization_report, quantize
-    from nnopt.reports.inspection import inspect
-    from nnopt.reports.profiling import profile
-    from nnopt.reports.verification import verify
-    from nnopt.session import (
+    from nnopt.compat.session import (
         ExecutionMode,
         GraphOptimizationLevel,
         InferenceSession,
@@ -39,6 +34,11 @@ if TYPE_CHECKING:
         get_device,
         set_default_logger_severity,
     )
+    from nnopt.quantization.api import quantization_report, quantize
+    from nnopt.reports.inspection import inspect
+    from nnopt.reports.profiling import profile
+    from nnopt.reports.verification import verify
+    from nnopt.support.plugins import load_plugin
 
 __all__ = [
     "DeviceError",
@@ -75,7 +75,7 @@ __all__ = [
 
 _HOMES = {
     "api": ("build_c", "compile", "evaluate", "load", "load_compiled", "optimize", "save"),
-    "plugins": ("load_plugin",),
+    "support.plugins": ("load_plugin",),
     "quantization.api": ("quantization_report", "quantize"),
     "reports.inspection": ("inspect",),
     "reports.profiling": ("profile",),
@@ -92,7 +92,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"nnopt.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'nnopt' has no attribute '{name}'")
-    home = next((home for home, names in _HOMES.items() if name in names), "session")
+    home = next((home for home, names in _HOMES.items() if name in names), "compat.session")
     return getattr(importlib.import_module(f"nnopt.{home}"), name)
 
 

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from nnopt import compilation
 from nnopt.abi import StateRequest
-from nnopt.api_calls import api_call
 from nnopt.errors import UsageError
 from nnopt.options import Fixed, Options
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import Source
+from nnopt.support.api_calls import api_call
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
-    from nnopt.c_library import CLibrary
+    from nnopt.compilation.c_library import CLibrary
 
 
 @api_call()
@@ -39,7 +39,7 @@ def load(
     the tensors to compute; in an ONNX or TensorFlow model they may be any of its tensors.
     `signature` chooses one function of a SavedModel. `state` is as for `compile`.
     """
-    from nnopt import driver
+    from nnopt.compilation import driver
 
     return driver.load(source, Fixed.checked(shapes, dims, outputs, signature, state))
 
@@ -47,7 +47,7 @@ def load(
 @api_call()
 def save(module: ModuleOp, path: str | os.PathLike[str]) -> None:
     """Write a module as .mlir, with its weights in a file beside it, or as .onnx."""
-    from nnopt import driver
+    from nnopt.compilation import driver
 
     driver.save(module, Path(path))
 
@@ -60,8 +60,8 @@ def optimize(
 
     They are names with commas between, or a list of names, passes and rewrites.
     """
-    from nnopt import driver
-    from nnopt.pass_log import PassLog
+    from nnopt.compilation import driver
+    from nnopt.passes.instrumentation import PassLog
 
     log = PassLog()
     driver.optimize(module, passes, target, [log] if summary else [])
@@ -80,7 +80,7 @@ def evaluate(
 
     Of a model with state, this is the first call.
     """
-    from nnopt import driver
+    from nnopt.compilation import driver
 
     return driver.reference_model(module, Fixed.checked(signature=signature, state=state)).run(
         inputs
@@ -170,7 +170,7 @@ def build_c(
     `name` begins each of its symbols. `inputs` are those of the self-test. With `memory`, such as
     `"l1=64K,l2=512K"`, kernels work on tiles in L1 and the activations must fit in L2.
     """
-    from nnopt import c_library
+    from nnopt.compilation import c_library
 
     fixed = Fixed.checked(shapes, dims, outputs, signature, state)
     return c_library.build_c(

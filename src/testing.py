@@ -14,6 +14,7 @@ from nnopt.dialects.nn.state import declare_states
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError
 from nnopt.options import Fixed, choose_target
+from nnopt.passes.manager import Pipeline
 from nnopt.reports.verification.blame import members
 from nnopt.reports.verification.cases import Case
 from nnopt.reports.verification.compiler import Compiler
@@ -22,7 +23,6 @@ from nnopt.reports.verification.reading import read_subject
 from nnopt.reports.verification.shrinking import shrink
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import Source
-from nnopt.targets.pipeline import Pipeline
 
 __all__ = ["assert_preserves"]
 

@@ -124,7 +124,7 @@ class Artifact:
         return Artifact(Program.read(container), _read_build(container), ir)
 
     def save(self, path: Path) -> None:
-        from nnopt.files import stream_whole  # Loading starts sooner without it.
+        from nnopt.support.files import stream_whole  # Loading starts sooner without it.
 
         if str(path) == STANDARD_INPUT or path.suffix.lower() in _SOURCE_SUFFIXES:
             raise UsageError(f"a compiled model is saved as an .nnx file, not as {path.name}")

@@ -15,7 +15,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nnopt import plugins
 from nnopt.abi import TensorSpec
 from nnopt.artifacts.artifact import Artifact
 from nnopt.cache.compiler_version import compiler_version, source_is_as_imported
@@ -24,6 +23,7 @@ from nnopt.cache.model_files import ModelFiles, digest_of
 from nnopt.options import Options
 from nnopt.runtime.container import Container, FileContents
 from nnopt.sources import Serialized, Source, is_graph_def, is_proto, path_of
+from nnopt.support import plugins
 from nnopt.targets.cpu import host
 
 _WORTH_SHARING = 16 << 20

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from nnopt.cache.entries import ModelCache
 from nnopt.cache.model_files import ModelFiles
-from nnopt.companions import companions_of
 from nnopt.errors import ModelError, OutputError
-from nnopt.importers.sniff import Format, sniff
-from nnopt.pieces import map_pieces
 from nnopt.sources import Serialized, Source
+from nnopt.sources.companions import companions_of
+from nnopt.sources.sniff import Format, sniff
+from nnopt.support.pieces import map_pieces
 
 _SERIALIZABLE = (Format.ONNX, Format.GRAPH_DEF, Format.TFLITE)
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from nnopt.companions import lies_beside
-from nnopt.pieces import map_pieces
+from nnopt.sources.companions import lies_beside
+from nnopt.support.pieces import map_pieces
 
 _READ_BYTES = 1 << 16
 """Small enough to stay in cache, and for the allocator to use the same block each time."""

@@ -26,7 +26,7 @@ def refuse_c_options(arguments: Namespace) -> None:
 
 
 def write_c_library(arguments: Namespace) -> None:
-    from nnopt.c_library import build_c
+    from nnopt.compilation.c_library import build_c
 
     if arguments.inputs is not None and not arguments.self_test:
         raise UsageError("-i gives the inputs of the self-test, so it needs --self-test")

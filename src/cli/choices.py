@@ -13,8 +13,8 @@ from nnopt.abi import StateRequest
 from nnopt.artifacts.artifact import read_build
 from nnopt.cli.watching import add_watching
 from nnopt.errors import UsageError
-from nnopt.importers.sniff import is_artifact
 from nnopt.options import HIGHEST_LEVEL, Fixed, Options, choose_level
+from nnopt.sources.sniff import is_artifact
 from nnopt.targets.target import TARGET_NAMES
 
 _MODEL = (

@@ -14,7 +14,7 @@ from nnopt.cli.arguments import parse_arguments
 from nnopt.cli.protection import protecting_inputs
 from nnopt.cli.watching import watching
 from nnopt.errors import Error, UsageError
-from nnopt.plugins import load_plugin
+from nnopt.support.plugins import load_plugin
 
 
 def command() -> NoReturn:

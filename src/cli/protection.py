@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nnopt.errors import Error, UsageError
-from nnopt.importers.sniff import Format, sniff
-from nnopt.overwriting import check_replaceable, is_same, sparing
 from nnopt.sources import path_of
+from nnopt.sources.sniff import Format, sniff
+from nnopt.support.overwriting import check_replaceable, is_same, sparing
 
 _INPUTS = {
     "inputs": "the file of inputs",

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nnopt.pass_log import IrPrinter, PassLog
+from nnopt.passes.instrumentation import IrPrinter, PassLog
 
 
 def add_watching(parser: ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def watching(arguments: Namespace) -> Iterator[None]:
         return
     names = [name for text in arguments.print_ir_after or () for name in text.split(",")]
     if names:
-        from nnopt.targets.passes import find_pass
+        from nnopt.passes.registry import find_pass
 
         names = [find_pass(name).name for name in names]
     printer, log = IrPrinter(sys.stderr, None if arguments.print_ir_after_all else names), PassLog()

@@ -30,15 +30,15 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyExcepti
 from xdsl.utils.lexer import Input, Token
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind
 
-from nnopt import plugins
 from nnopt.dialects import dtypes
 from nnopt.dialects.blob import Blob, BlobAttr, read_block
 from nnopt.dialects.dtypes import Array, DType
 from nnopt.dialects.nn.state import STATE_ATTRIBUTE
 from nnopt.dialects.stages import Stage, new_context
 from nnopt.errors import ModelError
-from nnopt.files import Watch, unwatched
-from nnopt.weight_files import WeightsFormat, write_with_weights
+from nnopt.support import plugins
+from nnopt.support.files import Watch, unwatched
+from nnopt.support.weight_files import WeightsFormat, write_with_weights
 
 FORMAT_VERSION = 2
 """Version 2 adds state. A module without any is written as 1, which older releases read too."""

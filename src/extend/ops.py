@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from xdsl.irdl import irdl_op_definition
 
-from nnopt import plugins
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import WIDER, widened
 from nnopt.dialects.nn.builder import Tensor, build
 from nnopt.dialects.parameters import Flag, Int, Ints, Real, Word
 from nnopt.dialects.stages import new_context
 from nnopt.errors import Error, ModelError, UsageError
+from nnopt.support import plugins
 
 Op = TypeVar("Op", bound=type[nn.TensorOp])
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from xdsl.passes import ModulePass
 
-from nnopt import plugins
 from nnopt.errors import UsageError
 from nnopt.options import HIGHEST_LEVEL
+from nnopt.passes.registry import built_in_passes, find_pass
+from nnopt.support import plugins
 from nnopt.targets.backend import LEVELS
-from nnopt.targets.passes import built_in_passes, find_pass
 
 Pass = TypeVar("Pass", bound=type[ModulePass])
 

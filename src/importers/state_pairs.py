@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import Encoding, State, StateRequest
+from nnopt.abi.names import spelled
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.encodings import stated_encodings
@@ -17,7 +18,6 @@ from nnopt.dialects.nn.state import check_module_states, declare_states, states_
 from nnopt.dialects.stages import Stage
 from nnopt.errors import InputError, UnsupportedError, UsageError
 from nnopt.importers.cases import Declared, Family, Givens, Imported
-from nnopt.names import spelled
 
 _SURE = ("{}.next", "{}_next", "next_{}", "new_{}")
 """An output with such a name feeds the input that it names. Our own exports use the first."""

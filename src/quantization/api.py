@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from nnopt.abi import StateRequest
-from nnopt.api_calls import api_call
 from nnopt.dialects.quantization_report import Report
 from nnopt.options import Fixed
-from nnopt.progress import Progress, progress_display
 from nnopt.quantization.samples import Samples
 from nnopt.quantization.settings import PERCENTILE, Settings
 from nnopt.sources import Source
+from nnopt.support.api_calls import api_call
+from nnopt.support.progress import Progress, progress_display
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -53,7 +53,7 @@ def quantize(
 
     `state` is as for `compile`. The samples of a model with state are frames, in their order.
     """
-    from nnopt import driver
+    from nnopt.compilation import driver
     from nnopt.quantization import quantizer
 
     is_list = isinstance(keep_float, Iterable) and not isinstance(keep_float, str)
@@ -77,6 +77,6 @@ def quantize(
 @api_call()
 def quantization_report(module: Source) -> Report | None:
     """The report on a quantized model, also one from another tool. None for a float model."""
-    from nnopt import driver
+    from nnopt.compilation import driver
 
     return Report.of(driver.load(module, Fixed.checked()))

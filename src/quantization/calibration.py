@@ -10,13 +10,13 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from nnopt.abi.entropy import fixed_entropy
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.state import states_of
-from nnopt.entropy import fixed_entropy
 from nnopt.errors import InputError
 from nnopt.options import choose_target
-from nnopt.progress import Progress
+from nnopt.passes.manager import Pipeline
 from nnopt.quantization.balance import find_streams
 from nnopt.quantization.plan import Plan, has_own_weights, name_of
 from nnopt.quantization.ranges import Histogram, Observed
@@ -25,7 +25,7 @@ from nnopt.quantization.settings import Settings
 from nnopt.quantization.weights import input_channel_axis
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs
-from nnopt.targets.pipeline import Pipeline
+from nnopt.support.progress import Progress
 from nnopt.targets.signatures import feedback_of
 
 MAX_KEPT = 32

@@ -25,7 +25,6 @@ from nnopt.dialects.quantization_report import (
 )
 from nnopt.dialects.stages import Stage, new_context
 from nnopt.errors import ModelError, UnsupportedError, UsageError
-from nnopt.progress import Progress
 from nnopt.quantization.calibration import Calibration, calibrate
 from nnopt.quantization.measurement import LayerNoise, output_ratios
 from nnopt.quantization.pairs import Scheme, with_pairs
@@ -34,6 +33,7 @@ from nnopt.quantization.preparation import prepare
 from nnopt.quantization.samples import Samples, stream
 from nnopt.quantization.settings import Settings
 from nnopt.quantization.weights import Weights, stored_weights
+from nnopt.support.progress import Progress
 from nnopt.targets.signatures import feedback_of
 from nnopt.transforms.fuse import dissolve_groups
 from nnopt.transforms.integer.layers import IntegerLayersPass

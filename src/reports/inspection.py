@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from nnopt.abi import Manifest
-from nnopt.api_calls import api_call
+from nnopt.abi.names import spelled
 from nnopt.artifacts.artifact import read_build
 from nnopt.errors import InputError, UnsupportedError
-from nnopt.importers.sniff import is_artifact
-from nnopt.names import spelled
-from nnopt.overwriting import sparing
 from nnopt.reports.description import Plain, describe
 from nnopt.reports.page import write_page
 from nnopt.reports.subjects import Subject, file_of, manifest_of, options_of, title_of
 from nnopt.runtime.callable import Model
+from nnopt.sources.sniff import is_artifact
+from nnopt.support.api_calls import api_call
+from nnopt.support.overwriting import sparing
 
 
 @api_call()

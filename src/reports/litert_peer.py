@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from nnopt.errors import UnsupportedError, UsageError
-from nnopt.importers.sniff import Format, format_of
 from nnopt.runtime.inputs import Array
 from nnopt.sources import Source, contents_of
+from nnopt.sources.sniff import Format, format_of
 
 if TYPE_CHECKING:
     from nnopt.importers.tflite import Interface

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nnopt.files import write_whole
 from nnopt.runtime.inputs import Array
+from nnopt.support.files import write_whole
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

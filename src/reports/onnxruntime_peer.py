@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nnopt.errors import ModelError, UsageError
-from nnopt.files import as_utf8, utf8_folder
 from nnopt.runtime.inputs import Array
+from nnopt.support.files import as_utf8, utf8_folder
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -11,10 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nnopt.abi import Manifest
-from nnopt.api_calls import api_call
-from nnopt.files import write_whole
 from nnopt.options import Options
-from nnopt.overwriting import sparing
 from nnopt.reports.description import Plain, describe
 from nnopt.reports.page import write_page
 from nnopt.reports.sizes import Sizes
@@ -23,6 +20,9 @@ from nnopt.reports.trace import trace_events
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.runtime.measurement import Measurement
+from nnopt.support.api_calls import api_call
+from nnopt.support.files import write_whole
+from nnopt.support.overwriting import sparing
 
 SECONDS = 0.5
 FEWEST_RUNS, MOST_RUNS = 5, 2000

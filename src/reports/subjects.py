@@ -11,10 +11,10 @@ from nnopt.abi import Manifest
 from nnopt.artifacts.artifact import read_artifact, read_build
 from nnopt.compilation import build_artifact, compile_model
 from nnopt.errors import UsageError
-from nnopt.importers.sniff import is_artifact
 from nnopt.options import Options
 from nnopt.runtime.callable import Model
 from nnopt.sources import Source, path_of
+from nnopt.sources.sniff import is_artifact
 from nnopt.targets.cpu import Cpu
 
 Subject: TypeAlias = "Source | Model"

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from nnopt.errors import UsageError
-from nnopt.importers.sniff import Format, format_of
 from nnopt.runtime.inputs import Array
+from nnopt.sources.sniff import Format, format_of
 
 
 def prepare_tensorflow(path: str, threads: int) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnopt.abi import KernelCall, Manifest, TensorSpec
-from nnopt.api_calls import api_call
 from nnopt.errors import InputError, UsageError
 from nnopt.runtime.measurement import Measurement
+from nnopt.support.api_calls import api_call
 
 if TYPE_CHECKING:
     from nnopt.runtime.state import Stream

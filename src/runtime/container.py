@@ -26,9 +26,9 @@ import numpy as np
 
 from nnopt.abi import ALIGNMENT
 from nnopt.errors import ModelError
-from nnopt.pieces import PIECE_BYTES, map_pieces
 from nnopt.runtime.memory import Bytes, aligned_bytes, round_up
 from nnopt.sources import ARTIFACT_MAGIC
+from nnopt.support.pieces import PIECE_BYTES, map_pieces
 
 MAGIC = ARTIFACT_MAGIC
 VERSION = 2

@@ -9,7 +9,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from nnopt.errors import ModelError
-from nnopt.forks import hold_during_forks
+from nnopt.support.forks import hold_during_forks
 
 _serial_numbers = itertools.count()
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from nnopt import abi
 from nnopt.abi import Context, Lap
-from nnopt.entropy import draw_entropy
-from nnopt.names import Outputs
+from nnopt.abi.entropy import draw_entropy
+from nnopt.abi.names import Outputs
 from nnopt.runtime.callable import Model
 from nnopt.runtime.counter import counter_address, host_counter
 from nnopt.runtime.faults import bad_index, empty_output, failed_condition, too_large

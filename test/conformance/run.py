@@ -22,7 +22,7 @@ from onnx.backend.test.runner import Runner
 
 import nnopt
 import nnopt.backend
-from nnopt.entropy import fixed_entropy
+from nnopt.abi.entropy import fixed_entropy
 
 MISSES = Path(__file__).with_name("misses.txt")
 TABLE = Path(__file__).parents[2] / "docs" / "operators.md"

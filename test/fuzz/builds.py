@@ -11,10 +11,10 @@ from schedules import chaining_randomly, schedule_randomly
 import nnopt
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UndeterminedError, UnsupportedError
+from nnopt.passes.registry import built_in_passes
 from nnopt.targets.backend import LEVELS as LEVEL_PASSES
 from nnopt.targets.cpu import find_cpu
 from nnopt.targets.gpu.backends import GpuBackend
-from nnopt.targets.passes import built_in_passes
 
 LEVELS = ("O0", "O1", "O2", "O3")
 KINDS = (*LEVELS, "passes", "schedules", "chains")

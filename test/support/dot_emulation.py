@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass, replace
 
 from nnopt.dialects.stages import Stage
+from nnopt.passes.manager import Pipeline
 from nnopt.targets.cpu import Cpu, host
-from nnopt.targets.pipeline import Pipeline
 
 _DECLARATION = re.compile(
     r'declare <(\d+) x (i\d+)> @"?llvm\.((?:x86|aarch64)\.[\w.]+)"?'

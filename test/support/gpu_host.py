@@ -21,6 +21,7 @@ import numpy as np
 import pytest
 
 from nnopt.dialects.stages import Stage
+from nnopt.passes.manager import Pipeline
 from nnopt.runtime.gpu import cuda
 from nnopt.runtime.gpu.device import Device
 from nnopt.runtime.gpu.model import GpuModel
@@ -28,7 +29,6 @@ from nnopt.runtime.library import Library
 from nnopt.targets import cpu
 from nnopt.targets.gpu.backends import CudaBackend
 from nnopt.targets.gpu.devices import Cuda, find_gpu
-from nnopt.targets.pipeline import Pipeline
 
 MARGIN = 1024
 """Bytes on each side of a buffer. As floats they are NaN, and they must stay as they are."""

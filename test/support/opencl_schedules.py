@@ -13,7 +13,7 @@ from nnopt.dialects import loop
 from nnopt.dialects.parameters import Dim
 from nnopt.dialects.stages import Stage
 from nnopt.lowering.memory_plan import allocations
-from nnopt.targets.pipeline import Pipeline
+from nnopt.passes.manager import Pipeline
 from nnopt.targets.target import find_target
 
 

@@ -15,7 +15,7 @@ def grammar(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    from nnopt.targets.passes import find_pass, known_passes, level_passes, summary
+    from nnopt.passes.registry import find_pass, known_passes, level_passes, summary
 
     backend = choose_target(arguments.target, None).backend()
     if arguments.level is None:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from nnopt.cli.choices import add_model, chosen_options, note
 from nnopt.errors import UsageError
-from nnopt.progress import Progress, progress_display
 from nnopt.quantization.settings import IO_TYPES, METHODS, PERCENTILE, Settings
+from nnopt.support.progress import Progress, progress_display
 
 _SECONDS_PER_LINE = 5
 
@@ -57,7 +57,7 @@ def grammar(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    from nnopt import driver
+    from nnopt.compilation import driver
     from nnopt.quantization.quantizer import quantize
 
     output: Path = arguments.output

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from nnopt.cli.choices import add_model, chosen_options, note
 from nnopt.errors import UsageError
-from nnopt.files import write_whole
-from nnopt.progress import progress_display
+from nnopt.support.files import write_whole
+from nnopt.support.progress import progress_display
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -28,8 +28,8 @@ def grammar(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    from nnopt import driver
     from nnopt.cache.entries import ModelCache
+    from nnopt.compilation import driver
     from nnopt.dialects import storage
     from nnopt.dialects.stages import Stage
 

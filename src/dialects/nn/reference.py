@@ -13,7 +13,7 @@ from nnopt.dialects import nn, provenance
 from nnopt.dialects.dtypes import I64, Array
 from nnopt.dialects.nn.evaluation import evaluate_op, static_size
 from nnopt.errors import InputError, ModelError
-from nnopt.forks import let_forks_pass
+from nnopt.support.forks import let_forks_pass
 
 Step = tuple[Operation, list[Array]]
 

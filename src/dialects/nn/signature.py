@@ -9,11 +9,11 @@ from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import Rewriter
 
 from nnopt.abi import TensorSpec
+from nnopt.abi.names import respelled, spelled
 from nnopt.dialects import index, nn, provenance, syntax
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.parameters import Dim, Dims
 from nnopt.errors import InputError, ModelError
-from nnopt.names import respelled, spelled
 
 
 def describe_tensor(name: str, tensor: syntax.ShapedType) -> TensorSpec:

@@ -21,9 +21,9 @@ from nnopt.dialects.nn.state import states_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import OutputError, UnsupportedError, UsageError
 from nnopt.exporters.onnx.writer import GraphWriter, Names, Shared, all_nodes
+from nnopt.support.weight_files import WeightsFormat, write_with_weights
 from nnopt.transforms.fuse import dissolve_groups
 from nnopt.transforms.integer.pairs import restore_pairs
-from nnopt.weight_files import WeightsFormat, write_with_weights
 
 MAX_MESSAGE = (1 << 31) - (1 << 20)
 """A protobuf holds 2 GiB, less some room for the records around the weights."""

@@ -14,11 +14,11 @@ from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.encodings import adopt_report
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import Error
-from nnopt.files import Watch
 from nnopt.importers.cases import Declared, Family, Givens, Imported
 from nnopt.importers.onnx.graph import import_model
 from nnopt.importers.onnx.interface import declaration_of, declared_inputs
 from nnopt.importers.onnx.tensors import ExternalData
+from nnopt.support.files import Watch
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ import numpy as np
 import onnx
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
-from nnopt.companions import companions_of, may_be_external_data
 from nnopt.dialects import dtypes
 from nnopt.dialects.blob import read_block
 from nnopt.dialects.dtypes import Array, DType
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.files import Watch, unwatched
+from nnopt.sources.companions import companions_of, may_be_external_data
+from nnopt.support.files import Watch, unwatched
 
 MAX_SPARSE_ELEMENTS = 1 << 28
 """In all of a model's sparse tensors together, which are made dense."""

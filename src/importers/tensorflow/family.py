@@ -9,13 +9,13 @@ from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
 
+from nnopt.abi.names import respelled
 from nnopt.dialects import index
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.importers.cases import Declared, Family, Givens, Imported
 from nnopt.importers.tensorflow.graph import Importer
 from nnopt.importers.tensorflow.sources import Frozen
 from nnopt.importers.tensorflow.sources.frozen import check_frozen_stateless
-from nnopt.names import respelled
 
 
 @dataclass(frozen=True)

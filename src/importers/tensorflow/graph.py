@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
 
+from nnopt.abi.names import respelled
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.index import Shape
@@ -26,7 +27,6 @@ from nnopt.importers.tensorflow.protos import GraphDef
 from nnopt.importers.tensorflow.scope import Scope, Session
 from nnopt.importers.tensorflow.structure import Body, Port, steps_of
 from nnopt.importers.tensorflow.values import UnavailableError, available
-from nnopt.names import respelled
 
 
 def import_graph(

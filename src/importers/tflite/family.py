@@ -9,6 +9,7 @@ from functools import cached_property
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import Encoding
+from nnopt.abi.names import respelled
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import building, constant
@@ -23,7 +24,6 @@ from nnopt.importers.tflite.interface import Interface
 from nnopt.importers.tflite.model import Model
 from nnopt.importers.tflite.scope import Scope, Session
 from nnopt.importers.tflite.variables import PureModel, without_variables
-from nnopt.names import respelled
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from xdsl.ir import SSAValue
 
+from nnopt.abi.gpu import VECTOR_BYTES
 from nnopt.dialects import dtypes, gpux, index, loop
 from nnopt.dialects.dtypes import DType, Number
 from nnopt.dialects.index import Extents, Index
-from nnopt.gpu_abi import VECTOR_BYTES
 from nnopt.lowering.factors import Factors, widened_factors
 from nnopt.lowering.schedules.gpu.editing import product_in
 

@@ -15,12 +15,12 @@ from xdsl.dialects import gpu
 from xdsl.ir import Block, Operation, Region
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from nnopt.abi.gpu import FIRST_BLOCK, MAX_BLOCKS, VECTOR_BYTES
 from nnopt.dialects import gpux, index, loop
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.parameters import Word
 from nnopt.errors import UnsupportedError
-from nnopt.gpu_abi import FIRST_BLOCK, MAX_BLOCKS, VECTOR_BYTES
 from nnopt.lowering.gpu.barriers import place_barriers
 from nnopt.lowering.gpu.exchange import Exchange, Group
 

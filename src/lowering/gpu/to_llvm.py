@@ -26,10 +26,10 @@ from xdsl.pattern_rewriter import (
     op_type_rewrite_pattern,
 )
 
+from nnopt.abi.gpu import VECTOR_BYTES
 from nnopt.dialects import gpux, index, loop, nvvmx
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
-from nnopt.gpu_abi import VECTOR_BYTES
 from nnopt.lowering.gpu.arithmetic import GpuArithmetic
 from nnopt.lowering.gpu.kernel import ThreadEmitter
 from nnopt.lowering.gpu.memory import stored_type

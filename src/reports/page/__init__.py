@@ -15,9 +15,9 @@ from string import Template
 
 from nnopt.abi import Manifest
 from nnopt.dialects.index import NOMINAL_SIZE
-from nnopt.files import write_whole
 from nnopt.reports.description import Plain, describe
 from nnopt.reports.sizes import Sizes
+from nnopt.support.files import write_whole
 
 _SCRIPTS = ("elements.js", "graph.js", "charts.js", "details.js", "main.js")
 _INERT = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}

@@ -10,7 +10,7 @@ import signal
 import warnings
 from typing import NoReturn
 
-from nnopt.entropy import fixed_entropy
+from nnopt.abi.entropy import fixed_entropy
 from nnopt.errors import InputError
 from nnopt.reports.verification.cases import Arrays
 from nnopt.runtime.callable import Model

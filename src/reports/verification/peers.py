@@ -19,7 +19,6 @@ from nnopt.dialects.nn.graph import symbols_used
 from nnopt.dialects.nn.rounding import Leeway
 from nnopt.errors import Error, UsageError
 from nnopt.importers.cases import item_name
-from nnopt.importers.sniff import Format, format_of
 from nnopt.options import Fixed
 from nnopt.reports.litert_peer import Summary, is_for_litert, litert_runner, summary_of
 from nnopt.reports.onnxruntime_peer import onnxruntime_results
@@ -31,6 +30,7 @@ from nnopt.reports.verification.reading import Subject, read_subject
 from nnopt.reports.verification.shrinking import Finding
 from nnopt.runtime.state import Feedback
 from nnopt.sources import Source, path_of
+from nnopt.sources.sniff import Format, format_of
 from nnopt.targets.signatures import input_specs
 
 if TYPE_CHECKING:

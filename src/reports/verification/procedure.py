@@ -11,10 +11,10 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt import driver
 from nnopt.artifacts.artifact import read_build
 from nnopt.cache.entries import ModelCache
-from nnopt.compilation import load_compiled
+from nnopt.compilation import driver, load_compiled
+from nnopt.compilation.readers import specialized
 from nnopt.dialects import nn
 from nnopt.dialects.nn.products import ProductOp
 from nnopt.dialects.nn.rounding import Leeway
@@ -22,10 +22,7 @@ from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import declare_states
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UnsupportedError, UsageError
-from nnopt.importers.sniff import is_artifact
 from nnopt.options import Options
-from nnopt.progress import Progress, progress_display
-from nnopt.readers import specialized
 from nnopt.reports.description import Plain
 from nnopt.reports.verification.blame import Fault, blame, blame_lowering
 from nnopt.reports.verification.cases import Arrays, Case, exposed
@@ -41,6 +38,8 @@ from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs
 from nnopt.runtime.state import StatefulModel
 from nnopt.sources import Source
+from nnopt.sources.sniff import is_artifact
+from nnopt.support.progress import Progress, progress_display
 from nnopt.targets.boards.target import runnable
 
 _FLIPPED_CODES = (

@@ -10,6 +10,8 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import TensorSpec
+from nnopt.compilation.readers import read
+from nnopt.compilation.variants import model_for_cases
 from nnopt.dialects import nn
 from nnopt.dialects.nn.signature import describe_tensor
 from nnopt.dialects.nn.state import declare_states, states_of
@@ -17,7 +19,6 @@ from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
 from nnopt.importers.cases import Family
 from nnopt.options import Fixed
-from nnopt.readers import read
 from nnopt.reports.verification.cases import Case, name_ops
 from nnopt.reports.verification.frames import Frames
 from nnopt.runtime.callable import Model
@@ -25,7 +26,6 @@ from nnopt.runtime.inputs import bind_inputs, convert
 from nnopt.runtime.state import Feedback, StatefulModel
 from nnopt.sources import Source
 from nnopt.targets.signatures import feedback_of, input_specs
-from nnopt.variants import model_for_cases
 
 ChooseInputs = Callable[[Sequence[TensorSpec]], Mapping[str, Any]]
 

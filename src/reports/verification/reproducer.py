@@ -7,14 +7,14 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from nnopt import plugins
 from nnopt.dialects import storage
 from nnopt.errors import OutputError
-from nnopt.files import write_whole
-from nnopt.overwriting import role_of
+from nnopt.passes.manager import Pipeline
 from nnopt.reports.npz import write_arrays
 from nnopt.reports.verification.blame import Fault
-from nnopt.targets.pipeline import Pipeline
+from nnopt.support import plugins
+from nnopt.support.files import write_whole
+from nnopt.support.overwriting import role_of
 from nnopt.targets.target import Target
 
 _FILES = ("reproducer.mlir", "inputs.npz", "expected.npz", "command.sh")

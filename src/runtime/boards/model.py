@@ -18,9 +18,9 @@ from pathlib import Path
 import numpy as np
 
 from nnopt.abi import Manifest, TensorSpec
-from nnopt.entropy import draw_entropy
+from nnopt.abi.entropy import draw_entropy
+from nnopt.abi.names import Outputs
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.names import Outputs
 from nnopt.runtime.boards.toolchains import EMULATED, GUARDS
 from nnopt.runtime.callable import Model
 from nnopt.runtime.faults import bad_index, failed_condition

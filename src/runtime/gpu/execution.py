@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnopt.abi import ENTROPY, FIRST_RUN, MAX_ELEMENTS, RUN_NUMBER, Manifest
-from nnopt.entropy import draw_entropy
+from nnopt.abi.entropy import draw_entropy
+from nnopt.abi.gpu import FAULT_WORDS, FIRST_BLOCK, MAX_BLOCKS
 from nnopt.errors import InputError
-from nnopt.gpu_abi import FAULT_WORDS, FIRST_BLOCK, MAX_BLOCKS
 from nnopt.runtime import faults
 from nnopt.runtime.gpu import plan as steps
 from nnopt.runtime.gpu.device import Command, Device, Resident, bytes_of

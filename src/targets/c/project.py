@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import STATE_ALIGNMENT, Context
-from nnopt.entropy import FIXED_ENTROPY
+from nnopt.abi.entropy import FIXED_ENTROPY
 from nnopt.lowering.llvm.library import Library
 from nnopt.lowering.manifest import stored_manifest
 from nnopt.runtime.boards.toolchains import GUARDS, LINKER_SCRIPT

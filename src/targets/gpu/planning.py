@@ -8,10 +8,10 @@ from functools import lru_cache
 from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.abi import Manifest
+from nnopt.abi.gpu import FAULT_WORDS
 from nnopt.dialects import gpux, index, loop
 from nnopt.dialects.index import Atom, Index
 from nnopt.errors import ModelError
-from nnopt.gpu_abi import FAULT_WORDS
 from nnopt.lowering.manifest import weights_of
 from nnopt.lowering.memory_plan import allocations
 from nnopt.runtime.gpu import plan

@@ -10,13 +10,13 @@ from typing import Any
 from xdsl.dialects import gpu
 from xdsl.ir import Block, Operation, SSAValue
 
+from nnopt.abi.gpu import VECTOR_BYTES
 from nnopt.dialects import gpux, index, loop
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.loop.nesting import MAX_TILE
 from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
 from nnopt.errors import UnsupportedError
-from nnopt.gpu_abi import VECTOR_BYTES
 from nnopt.lowering.gpu import accesses
 from nnopt.targets.opencl_c.expressions import (
     IndexPrinter,

@@ -11,7 +11,7 @@ from oracles import assert_same, read_npz, run_onnxruntime
 from processes import run_python
 
 import nnopt
-from nnopt import driver, variants
+from nnopt.compilation import driver, variants
 
 SIZES_FROM_DATA = {
     "Reshape": ("x", [[3, -1]], [[0, 6]], [[-1, 1]]),
@@ -139,7 +139,7 @@ FORK_WHILE_COMPILING = """
 import os, signal, sys, threading
 import numpy as np
 import nnopt
-from nnopt import driver
+from nnopt.compilation import driver
 
 model, x = nnopt.compile(sys.argv[1]), np.ones((2, 3, 4))
 parent, load = os.getpid(), driver.make_program

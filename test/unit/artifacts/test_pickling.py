@@ -14,8 +14,8 @@ from oracles import assert_same, run_onnxruntime
 from processes import run_python
 
 import nnopt
-from nnopt import driver
 from nnopt.artifacts.artifact import read_artifact
+from nnopt.compilation import driver
 from nnopt.targets import cpu
 
 
@@ -31,7 +31,7 @@ def net():
 
 @pytest.fixture
 def compilations():
-    with mock.patch("nnopt.driver.make_program", wraps=driver.make_program) as counter:
+    with mock.patch("nnopt.compilation.driver.make_program", wraps=driver.make_program) as counter:
         yield counter
 
 

@@ -8,7 +8,7 @@ from onnx_graph import Graph, small_cnn
 from processes import run_python
 
 import nnopt
-from nnopt.folders import CHECKSUMS, write_folder
+from nnopt.support.folders import CHECKSUMS, write_folder
 
 OLD = {"m.o": b"old code", "m.h": b"old header", "main.c": b"old main", "profile.c": b"profile"}
 NEW = {"m.o": b"new code", "m.h": b"new header", "main.c": b"new main"}
@@ -58,7 +58,7 @@ def test_something_else_in_the_place_of_the_header_stops_the_build(tmp_path, kin
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from nnopt.folders import write_folder
+from nnopt.support.folders import write_folder
 
 steps = iter(range(int(sys.argv[2]), -1, -1))
 def count(event, arguments):

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from onnx_graph import Graph
 
-import nnopt.driver
+import nnopt.compilation.driver
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,9 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compilations():
     """Its `call_count` is the number of times that code was made in this process."""
-    with mock.patch("nnopt.driver.make_program", wraps=nnopt.driver.make_program) as counter:
+    with mock.patch(
+        "nnopt.compilation.driver.make_program", wraps=nnopt.compilation.driver.make_program
+    ) as counter:
         yield counter
 
 

@@ -7,15 +7,15 @@ import pytest
 from oracles import assert_same, run_onnxruntime
 
 import nnopt
+from nnopt.compilation import tuning
 from nnopt.lowering.schedules.preferences import Preferences
-from nnopt.targets import tuning
 
 SHAPES = {"x": (2, 32)}
 
 
 @pytest.fixture
 def searches():
-    with mock.patch("nnopt.driver.search", wraps=tuning.search) as counter:
+    with mock.patch("nnopt.compilation.driver.search", wraps=tuning.search) as counter:
         yield counter
 
 
@@ -31,7 +31,7 @@ def test_the_ir_shows_the_schedule_that_was_found(cli, path):
     command = [path, "-O3", "--dim", "batch=2", "--emit", "loop"]
     assert "unroll(step)" in cli(*command).out
     found = {"matmul_0": Preferences(unrolled_fmas=1)}
-    with mock.patch("nnopt.driver.search", return_value=found):
+    with mock.patch("nnopt.compilation.driver.search", return_value=found):
         assert "unroll(step)" not in cli(*command, "--tune", 1).out
     assert "unroll(step)" not in cli(*command).out
 
@@ -81,7 +81,9 @@ def test_what_cannot_be_tuned_is_refused(path, options, cause):
 
 def test_a_search_for_the_ir_reaches_the_cached_program(cli, path, compilations):
     nnopt.compile(path, dims={"batch": 2})
-    with mock.patch("nnopt.driver.search", return_value={"matmul_0": Preferences(tile_rank=1)}):
+    with mock.patch(
+        "nnopt.compilation.driver.search", return_value={"matmul_0": Preferences(tile_rank=1)}
+    ):
         cli(path, "-O3", "--dim", "batch=2", "--emit", "loop", "--tune", 1)
     nnopt.compile(path, dims={"batch": 2})
     assert compilations.call_count == 2

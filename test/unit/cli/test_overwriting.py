@@ -55,7 +55,7 @@ def test_it_is_refused(cli, command, role):
 
 
 def test_a_plugin_is_not_replaced(cli, monkeypatch):
-    monkeypatch.setattr("nnopt.plugins._registry", nnopt.plugins.Registry())
+    monkeypatch.setattr("nnopt.support.plugins._registry", nnopt.support.plugins.Registry())
     monkeypatch.syspath_prepend(".")
     Path("plugin.py").write_text("# It adds nothing.\n")
     assert "a plugin" in cli("m.onnx", "--plugin", "plugin.py", "-o", "plugin.py", status=2).err

@@ -11,10 +11,10 @@ from processes import run_python
 
 # A small model then counts as a long compilation.
 IMPATIENT = """
-import nnopt.progress
+import nnopt.support.progress
 from nnopt.cli.main import command
 
-nnopt.progress.QUIET_SECONDS = 0
+nnopt.support.progress.QUIET_SECONDS = 0
 command()
 """
 RUN = ["run", "net.onnx", "-i", "in.npz"]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from nnopt import plugins
 from nnopt.importers.onnx import registry
+from nnopt.support import plugins
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "plugin" / "swish.py"
 

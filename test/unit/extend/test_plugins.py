@@ -8,8 +8,8 @@ from onnx_graph import Graph
 from oracles import assert_same, run_onnxruntime
 
 import nnopt
-from nnopt import plugins
 from nnopt.extend import GraphPass, insert_pass
+from nnopt.support import plugins
 
 PLAIN = '''
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ from onnx_graph import Graph, f32
 from oracles import assert_same
 
 import nnopt
-from nnopt.entropy import fixed_entropy
+from nnopt.abi.entropy import fixed_entropy
 
 COUNT = 20_000
 

@@ -13,8 +13,8 @@ from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import build, constant
 from nnopt.dialects.nn.recipes.integer_products import integer_conv, integer_matmul
 from nnopt.dialects.stages import Stage
+from nnopt.passes.manager import Pipeline
 from nnopt.targets.cpu import AVX2, AVX512, NAMED_CPUS, NEON, SSE, dot_family
-from nnopt.targets.pipeline import Pipeline
 
 USUAL = {"host": None}
 OTHERS = {

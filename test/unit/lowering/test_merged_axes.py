@@ -6,8 +6,8 @@ from ir_text import traced
 
 import nnopt
 from nnopt.dialects.stages import Stage
+from nnopt.passes.manager import Pipeline
 from nnopt.targets.cpu import NAMED_CPUS
-from nnopt.targets.pipeline import Pipeline
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])

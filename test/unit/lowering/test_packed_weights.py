@@ -12,8 +12,8 @@ import nnopt
 from nnopt.dialects.nn.builder import constant
 from nnopt.dialects.nn.recipes.packed_products import packed_matmul
 from nnopt.dialects.stages import Stage
+from nnopt.passes.manager import Pipeline
 from nnopt.targets.cpu import AVX512, host
-from nnopt.targets.pipeline import Pipeline
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from oracles import assert_near_in_norm, ort, run_onnxruntime
 
 import nnopt
-import nnopt.driver
+import nnopt.compilation.driver
 from bench.models import MODELS
 from examples.generate import generate
 
@@ -21,7 +21,9 @@ def test_matches_onnxruntime(name):
 
 
 def counting_compilations():
-    return mock.patch("nnopt.driver.make_program", wraps=nnopt.driver.make_program)
+    return mock.patch(
+        "nnopt.compilation.driver.make_program", wraps=nnopt.compilation.driver.make_program
+    )
 
 
 def test_piper_speaks_sentences_of_several_lengths_from_one_compilation():

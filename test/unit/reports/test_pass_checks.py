@@ -10,10 +10,10 @@ from onnx_graph import Graph, small_cnn
 from xdsl.passes import ModulePass
 
 import nnopt
-from nnopt import plugins
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, maximum
 from nnopt.dialects.stages import Stage
+from nnopt.support import plugins
 from nnopt.testing import assert_preserves
 from nnopt.transforms.rewriting import rewrite
 

@@ -7,8 +7,8 @@ import pytest
 
 from nnopt.abi import ALIGNMENT
 from nnopt.errors import ModelError
-from nnopt.pieces import PIECE_BYTES
 from nnopt.runtime.container import MAGIC, VERSION, Container, write_container
+from nnopt.support.pieces import PIECE_BYTES
 
 SECTIONS = {"code": b"some code", "empty": b"", "weights": bytes(range(1, 200))}
 

@@ -10,7 +10,7 @@ from ir_text import normal
 from tensorflow_graph import built, tf
 from tensorflow_tables import row, table_test
 
-from nnopt.entropy import fixed_entropy
+from nnopt.abi.entropy import fixed_entropy
 
 ops = tf.raw_ops
 SPECIAL = np.float32([0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -7.25, 30, np.inf, -np.inf, np.nan])

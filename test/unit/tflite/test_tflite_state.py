@@ -20,9 +20,9 @@ from tflite_models import (
 
 import nnopt
 from nnopt.abi import State
+from nnopt.compilation.driver import reference_model
 from nnopt.dialects import nn
 from nnopt.dialects.nn.state import states_of
-from nnopt.driver import reference_model
 from nnopt.importers.tflite import family
 from nnopt.importers.tflite.variables import LOAD_VARIABLE, without_variables
 from nnopt.options import Fixed

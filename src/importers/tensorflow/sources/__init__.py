@@ -6,8 +6,6 @@ import traceback
 from collections.abc import Sequence
 
 from nnopt.errors import Error, ModelError
-from nnopt.files import Watch, unwatched
-from nnopt.importers.sniff import Format, format_of
 from nnopt.importers.tensorflow.library import quietly, tensorflow
 from nnopt.importers.tensorflow.sources.frozen import Frozen
 from nnopt.importers.tensorflow.sources.functions import freeze_function
@@ -15,6 +13,8 @@ from nnopt.importers.tensorflow.sources.keras_models import freeze_keras, load_k
 from nnopt.importers.tensorflow.sources.messages import cause_of, parse_message, read_message
 from nnopt.importers.tensorflow.sources.saved_models import freeze_saved_model
 from nnopt.sources import Serialized, Source, path_of
+from nnopt.sources.sniff import Format, format_of
+from nnopt.support.files import Watch, unwatched
 
 __all__ = ["Frozen", "freeze"]
 

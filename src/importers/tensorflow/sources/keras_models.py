@@ -10,15 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from nnopt.abi.names import spelled
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.files import Watch
-from nnopt.importers.sniff import HDF5_SIGNATURE
 from nnopt.importers.tensorflow.library import keras, tensorflow
 from nnopt.importers.tensorflow.sources.frozen import Frozen
 from nnopt.importers.tensorflow.sources.functions import distinct, freeze_function, keys_of
 from nnopt.importers.tensorflow.sources.messages import cause_of
 from nnopt.importers.tensorflow.sources.time_distributed import tracing_every_time_step
-from nnopt.names import spelled
+from nnopt.sources.sniff import HDF5_SIGNATURE
+from nnopt.support.files import Watch
 
 _WAY_OUT = "load it yourself, and pass the model to nnopt.compile or export it as a SavedModel"
 

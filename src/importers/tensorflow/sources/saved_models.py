@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from nnopt.errors import ModelError, UsageError
-from nnopt.files import Watch, utf8_folder
 from nnopt.importers.tensorflow.library import tensorflow
 from nnopt.importers.tensorflow.sources.frozen import Frozen, check_stateless, node_of
 from nnopt.importers.tensorflow.sources.functions import freeze_function
 from nnopt.importers.tensorflow.sources.messages import cause_of, read_message
 from nnopt.sources import SAVED_MODEL_FILES, path_of
+from nnopt.support.files import Watch, utf8_folder
 
 _DEFAULT_SIGNATURE = "serving_default"
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")

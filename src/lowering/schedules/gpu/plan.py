@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation
 
+from nnopt.abi.gpu import VECTOR_BYTES
 from nnopt.dialects import index, loop
-from nnopt.gpu_abi import VECTOR_BYTES
 from nnopt.lowering.schedules.gpu import editing
 from nnopt.lowering.schedules.plan import Draft
 

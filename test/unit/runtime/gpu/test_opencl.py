@@ -13,8 +13,8 @@ from processes import run_python
 import nnopt
 from nnopt.dialects.stages import Stage
 from nnopt.errors import DeviceError
+from nnopt.passes.manager import Pipeline
 from nnopt.runtime.gpu import opencl
-from nnopt.targets.pipeline import Pipeline
 from nnopt.targets.target import find_target
 
 cl = pytest.importorskip("pyopencl", reason="pip install 'pyopencl[pocl]'")

@@ -14,16 +14,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from nnopt.abi.entropy import fixed_entropy
 from nnopt.dialects import loop
 from nnopt.dialects.stages import new_context
-from nnopt.entropy import fixed_entropy
 from nnopt.errors import InputError, UsageError
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
 from nnopt.lowering.schedules.passes import choose_schedules
 from nnopt.lowering.schedules.preferences import VARIATIONS, Preferences
-from nnopt.progress import Progress
 from nnopt.runtime.inputs import Array, is_float, seeded_inputs
 from nnopt.runtime.model import CompiledModel
+from nnopt.support.progress import Progress
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.signatures import input_specs
 

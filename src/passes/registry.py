@@ -18,11 +18,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpec
 
-from nnopt import lowering, plugins, transforms
+from nnopt import lowering, transforms
 from nnopt.dialects import storage
 from nnopt.dialects.nn.census import noting_removals
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import Error, ModelError, UsageError
+from nnopt.support import plugins
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.rewrite_pass import RewritePass
 from nnopt.transforms.rewriting import Rewrite

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt import plugins
 from nnopt.artifacts.artifact import read_artifact, read_build
 from nnopt.artifacts.kept_ir import restore
 from nnopt.dialects import nn, storage
@@ -19,12 +18,13 @@ from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import check_module_states, states_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import ModelError, UsageError
-from nnopt.files import Watch, unwatched
 from nnopt.importers.cases import Family
-from nnopt.importers.sniff import Format, format_of
 from nnopt.importers.state_pairs import PairedFamily, chosen_pairs, pair_states
 from nnopt.options import Fixed
 from nnopt.sources import Serialized, Source, is_proto, path_of, text_encoding
+from nnopt.sources.sniff import Format, format_of
+from nnopt.support import plugins
+from nnopt.support.files import Watch, unwatched
 from nnopt.transforms.integer.layers import form_integer_layers
 from nnopt.transforms.keep_float32 import keep_float32
 

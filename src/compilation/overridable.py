@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from nnopt.names import spelled
+from nnopt.abi.names import spelled
 from nnopt.runtime.callable import Model
 from nnopt.runtime.measurement import Measurement
 

@@ -18,19 +18,19 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import TensorSpec
-from nnopt.api_calls import api_call
+from nnopt.abi.names import Outputs, respelled
 from nnopt.dialects import index, nn
 from nnopt.dialects.nn.signature import Specialization, describe_tensor
 from nnopt.errors import InputError, UndeterminedError, UnsupportedError
-from nnopt.forks import allowing_forks
 from nnopt.importers.cases import Declared, Family, Form, Givens, Imported, item_name
 from nnopt.importers.knowledge import MAX_STRUCTURAL_INPUT
 from nnopt.importers.state_pairs import PairedFamily
-from nnopt.names import Outputs, respelled
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import Array, bind_inputs, checked_names, convert
 from nnopt.runtime.measurement import Measurement
 from nnopt.runtime.state import StatefulModel
+from nnopt.support.api_calls import api_call
+from nnopt.support.forks import allowing_forks
 
 MAX_VARIANTS = 32
 """How many compiled cases a model keeps. The one unused for longest goes first."""

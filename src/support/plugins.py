@@ -19,8 +19,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nnopt.api_calls import api_call
 from nnopt.errors import Error, UsageError
+from nnopt.support.api_calls import api_call
 
 ENTRY_POINTS = "nnopt.plugins"
 
@@ -179,7 +179,7 @@ def _library_folders() -> tuple[str, ...]:
 @cache
 def _watch_opened_files() -> None:
     """A plugin that reads a data file, or imports a module late, turns the cache off."""
-    ours = (str(Path(__file__).parent), *_library_folders())
+    ours = (str(Path(__file__).parents[1]), *_library_folders())
 
     def watch(event: str, args: tuple[Any, ...]) -> None:
         if event != "open" or isinstance(args[0], int) or args[2] & os.O_WRONLY:
@@ -208,7 +208,7 @@ def _is_read_by_plugin(path: str) -> bool:
 
 def explain(error: Exception) -> str:
     """An error in outside code, with the last line of that code that ran."""
-    ours = (str(Path(__file__).parent), "<")
+    ours = (str(Path(__file__).parents[1]), "<")
     frames = traceback.extract_tb(error.__traceback__)
     outside = [x for x in frames if not x.filename.startswith(ours) and "xdsl" not in x.filename]
     place = f" ({Path(outside[-1].filename).name}:{outside[-1].lineno})" if outside else ""

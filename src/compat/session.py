@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from nnopt.abi import TensorSpec
-from nnopt.api_calls import api_call
+from nnopt.abi.names import spelled
 from nnopt.cache.entries import ModelCache
 from nnopt.compilation import compile_model
 from nnopt.errors import DeviceError, InputError, UsageError
-from nnopt.names import spelled
 from nnopt.options import HIGHEST_LEVEL, Fixed, Options
 from nnopt.runtime.interruption import stopping_when
 from nnopt.sources import Serialized, Source
+from nnopt.support.api_calls import api_call
 from nnopt.targets.gpu.devices import runs_here
 from nnopt.targets.target import find_target
 
@@ -218,7 +218,7 @@ def _on_host(result: object) -> object:
 
 
 def _read_header(source: Source) -> Mapping[str, Any]:
-    from nnopt import readers
+    from nnopt.compilation import readers
 
     return readers.read_header(source)
 

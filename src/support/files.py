@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nnopt.errors import OutputError
-from nnopt.overwriting import check_replaceable
+from nnopt.support.overwriting import check_replaceable
 
 Writer = Callable[[Path], object]
 

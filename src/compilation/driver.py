@@ -15,34 +15,34 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import ENTROPY, TensorSpec
+from nnopt.abi.entropy import draw_entropy
+from nnopt.abi.names import Outputs
 from nnopt.artifacts.artifact import Artifact, Build
 from nnopt.artifacts.kept_ir import Snapshot
 from nnopt.cache.entries import ModelCache, Outline
+from nnopt.compilation.readers import read, specialized
+from nnopt.compilation.tuning import search
+from nnopt.compilation.variants import VariantModel, model_for_cases
 from nnopt.dialects import nn, storage
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.nn.reference import evaluate_graph
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import states_of
 from nnopt.dialects.stages import Stage
-from nnopt.entropy import draw_entropy
 from nnopt.errors import UsageError
 from nnopt.lowering.schedules.passes import choose_schedules
 from nnopt.lowering.schedules.preferences import Preferences
-from nnopt.names import Outputs
 from nnopt.options import Fixed, Options, choose_passes, choose_target
-from nnopt.progress import Progress, progress_display
-from nnopt.readers import read, specialized
+from nnopt.passes.manager import Observer, Pipeline, announcing
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs
 from nnopt.runtime.program import Program
 from nnopt.runtime.state import carrying_state
 from nnopt.sources import Source
+from nnopt.support.progress import Progress, progress_display
 from nnopt.targets.cpu import Cpu
-from nnopt.targets.pipeline import Observer, Pipeline, announcing
 from nnopt.targets.signatures import feedback_of, input_specs
 from nnopt.targets.target import Target
-from nnopt.targets.tuning import search
-from nnopt.variants import VariantModel, model_for_cases
 
 
 def load(source: Source, fixed: Fixed) -> ModuleOp:

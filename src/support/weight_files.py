@@ -14,10 +14,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnopt.companions import companions_of
 from nnopt.errors import OutputError
-from nnopt.files import Writer, as_utf8, draft_beside, write_whole
-from nnopt.overwriting import check_replaceable, role_of
+from nnopt.sources.companions import companions_of
+from nnopt.support.files import Writer, as_utf8, draft_beside, write_whole
+from nnopt.support.overwriting import check_replaceable, role_of
 
 
 @dataclass(frozen=True)

@@ -6,25 +6,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nnopt import driver
 from nnopt.abi import TensorSpec
 from nnopt.cache.entries import ModelCache
+from nnopt.compilation import driver
 from nnopt.dialects import nn
 from nnopt.dialects.nn.layouts import image_layouts
 from nnopt.dialects.nn.state import states_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
-from nnopt.folders import write_folder
 from nnopt.lowering.fixed_sizes import require_fixed_inputs
 from nnopt.options import Options
-from nnopt.progress import progress_display
+from nnopt.passes.manager import announcing
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import SAVED_MODEL_FILES, Source, path_of
+from nnopt.support.folders import write_folder
+from nnopt.support.progress import progress_display
 from nnopt.targets.boards.target import as_library
 from nnopt.targets.c.golden import Golden, Recorder
 from nnopt.targets.c.project import EDITABLE_FILES, OPTIONAL_FILES, Project
 from nnopt.targets.c.spelling import checked_prefix, default_prefix
-from nnopt.targets.pipeline import announcing
 from nnopt.targets.signatures import feedback_of, input_specs
 
 ChooseInputs = Callable[[Sequence[TensorSpec]], Mapping[str, object]]

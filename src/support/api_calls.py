@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nnopt.errors import Error, OutOfMemoryError
-from nnopt.forks import delaying_forks
+from nnopt.support.forks import delaying_forks
 
 
 @contextmanager

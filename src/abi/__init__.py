@@ -27,9 +27,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from nnopt.api_calls import reporting_memory
-from nnopt.entropy import FIXED_ENTROPY
+from nnopt.abi.entropy import FIXED_ENTROPY
 from nnopt.errors import InputError, UsageError
+from nnopt.support.api_calls import reporting_memory
 
 SIZES_FUNCTION = "nnopt_sizes"
 RUN_FUNCTION = "nnopt_run"

@@ -9,10 +9,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnopt import plugins
-from nnopt.companions import companions_of
 from nnopt.errors import UsageError
 from nnopt.sources import SAVED_MODEL_FILES
+from nnopt.sources.companions import companions_of
+from nnopt.support import plugins
 
 _RESULT_SUFFIXES = (".nnx", ".mlir", ".onnx", ".npz", ".html", ".json", ".ll", ".s", ".ptx", ".cl")
 """No tool keeps weights under such a name, so replacing one need not read every model beside it."""

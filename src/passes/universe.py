@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 from xdsl.universe import Universe
 
 from nnopt.dialects.stages import OUR_DIALECTS
-from nnopt.targets.passes import built_in_passes
+from nnopt.passes.registry import built_in_passes
 
 T = TypeVar("T")
 

@@ -13,15 +13,15 @@ from xdsl.utils.exceptions import ArgSpecParseError
 from nnopt.dialects import loop
 from nnopt.dialects.stages import Stage, StagePass, new_context
 from nnopt.errors import UsageError
-from nnopt.forks import let_forks_pass
 from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE, MachinePass
 from nnopt.lowering.schedules.overrides import SetSchedulePass
 from nnopt.lowering.schedules.passes import SchedulePass
 from nnopt.lowering.tiles.tile_memory import TileMemoryPass
 from nnopt.machine import Memory
-from nnopt.progress import Progress
+from nnopt.passes.registry import as_step, find_pass, fits_any_stage, level_passes
+from nnopt.support.forks import let_forks_pass
+from nnopt.support.progress import Progress
 from nnopt.targets.backend import FOR_CACHES
-from nnopt.targets.passes import as_step, find_pass, fits_any_stage, level_passes
 from nnopt.targets.target import Target
 from nnopt.transforms.dot_operands import FamilyPass
 

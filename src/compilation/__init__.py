@@ -14,18 +14,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnopt.abi import TensorSpec
-from nnopt.api_calls import api_call
 from nnopt.artifacts.artifact import Artifact, read_artifact, read_build
 from nnopt.artifacts.processor import Processor
 from nnopt.artifacts.provenance import Provenance
+from nnopt.compilation.overridable import OverridableModel
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.sniff import Format, format_of, is_artifact
 from nnopt.options import Options, choose_target
 from nnopt.runtime.callable import Model, Origin
-from nnopt.runtime.overridable import OverridableModel
 from nnopt.runtime.state import carrying_state
 from nnopt.runtime.trimming import trim_heap
 from nnopt.sources import SAVED_MODEL_FILES, Serialized, Source, path_of
+from nnopt.sources.sniff import Format, format_of, is_artifact
+from nnopt.support.api_calls import api_call
 from nnopt.targets.cpu import host, usable_cores
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ def _compile(
     if outline and (artifact := cache.artifact(dict(choose_sizes(outline.inputs)))):
         return artifact, outline.overridable
 
-    from nnopt import driver
+    from nnopt.compilation import driver
 
     return driver.compile_model(source, options, cache, choose_sizes)
 
@@ -166,7 +166,7 @@ class _Built(Origin):
         return model
 
     def save(self, path: Path) -> None:
-        from nnopt.overwriting import sparing
+        from nnopt.support.overwriting import sparing
 
         with sparing(self.file.path if self.file else None):  # An .nnx may be saved over itself.
             self.signed().save(path)
@@ -210,8 +210,8 @@ class _Recipe(Origin):
 
     @api_call()
     def general_model(self) -> Model:
-        from nnopt import driver
         from nnopt.cache.model_copy import unpacked
+        from nnopt.compilation import driver
 
         with unpacked(self.source()) as source:
             return driver.variant_model(source, self.options, self.cache)

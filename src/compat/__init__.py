@@ -1,0 +1,1 @@
+"""Interfaces that let code written for other runtimes run on nnopt."""
