@@ -9,7 +9,8 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.dialects import nn, provenance, storage
+from nnopt.dialects import nn, storage
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.nn.state import declare_states
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError

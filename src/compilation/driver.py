@@ -25,7 +25,7 @@ from nnopt.compilation.tuning import search
 from nnopt.compilation.variants import VariantModel, model_for_cases
 from nnopt.dialects import nn, storage
 from nnopt.dialects.nn.encodings import describe_tensors
-from nnopt.dialects.nn.reference import evaluate_graph
+from nnopt.dialects.nn.interpreter.reference import evaluate_graph
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import states_of
 from nnopt.dialects.stages import Stage

@@ -9,8 +9,8 @@ from nnopt.dialects.dtypes import I64, DType
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build, iota, maximum, size_value
 from nnopt.dialects.nn.control_builder import as_size
-from nnopt.dialects.nn.recipes.addressing import checked_from_start
-from nnopt.dialects.nn.recipes.padding import pad_with
+from nnopt.dialects.nn.decompositions.addressing import checked_from_start
+from nnopt.dialects.nn.decompositions.padding import pad_with
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.nodes import NodeView

@@ -14,10 +14,9 @@ from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
-from nnopt.dialects import index, nn, provenance
-from nnopt.dialects.history import SourceOp, history_of
-from nnopt.dialects.index import Index
-from nnopt.dialects.nn.census import (
+from nnopt.dialects import index, nn
+from nnopt.dialects.debug_info import provenance
+from nnopt.dialects.debug_info.census import (
     Constness,
     Operations,
     edge_key,
@@ -25,6 +24,8 @@ from nnopt.dialects.nn.census import (
     ops_in_loops,
     take_census,
 )
+from nnopt.dialects.debug_info.history import SourceOp, history_of
+from nnopt.dialects.index import Index
 from nnopt.dialects.nn.exactness import only_weights_products
 from nnopt.dialects.nn.winograd_guard import is_fallback
 from nnopt.dialects.syntax import ShapedType

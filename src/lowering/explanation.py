@@ -15,7 +15,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.printer import Printer
 
 from nnopt.dialects import index, loop
-from nnopt.dialects.history import history_of
+from nnopt.dialects.debug_info.history import history_of
 from nnopt.dialects.records import RecordAttr
 from nnopt.lowering.accounts import plain_type
 from nnopt.lowering.memory_plan import TIGHT_ALIGNMENT, allocations, budget_of, planned_size

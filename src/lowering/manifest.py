@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ArrayAttr, ModuleOp
 
 from nnopt import abi
 from nnopt.dialects import index, loop
-from nnopt.dialects.history import amend_history, history_of
+from nnopt.dialects.debug_info.history import amend_history, history_of
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.nn.signature import input_symbols
 from nnopt.dialects.nn.state import check_states, states_of

@@ -18,8 +18,9 @@ from xdsl.pattern_rewriter import (
     op_type_rewrite_pattern,
 )
 
-from nnopt.dialects import index, loop, nn, provenance
-from nnopt.dialects.history import amend_history
+from nnopt.dialects import index, loop, nn
+from nnopt.dialects.debug_info import provenance
+from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.index import Index
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError

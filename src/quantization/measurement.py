@@ -13,9 +13,9 @@ from xdsl.ir import Operation, SSAValue
 from nnopt.abi import FIRST_RUN
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, Array
+from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.dialects.nn.encodings import stated_encodings
-from nnopt.dialects.nn.recipes.requantization import Grid
-from nnopt.dialects.nn.reference import Evaluator, evaluate_graph
+from nnopt.dialects.nn.interpreter.reference import Evaluator, evaluate_graph
 from nnopt.dialects.quantization_report import decibels
 from nnopt.quantization.pairs import Scheme
 from nnopt.quantization.samples import Sample

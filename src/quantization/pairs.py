@@ -14,8 +14,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.abi import Encoding
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, rebuild
+from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.dialects.nn.encodings import ENCODINGS_ATTRIBUTE, Side, state_encodings, stated_encodings
-from nnopt.dialects.nn.recipes.requantization import Grid
 from nnopt.dialects.nn.state import declare_states, states_of
 from nnopt.quantization.calibration import Calibration
 from nnopt.quantization.plan import Plan, has_own_weights

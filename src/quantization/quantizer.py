@@ -12,7 +12,8 @@ from functools import cache
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from nnopt.dialects import nn, provenance
+from nnopt.dialects import nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.encodings import attach_report
 from nnopt.dialects.nn.known_values import constant_value

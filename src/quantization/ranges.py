@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nnopt.dialects.dtypes import F64, I64, Array
-from nnopt.dialects.nn.recipes.requantization import Grid
+from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.quantization.settings import Settings
 
 BINS = 1 << 13

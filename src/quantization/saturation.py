@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32
-from nnopt.dialects.nn.recipes.requantization import Grid
+from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.quantization.plan import Form, Plan
 from nnopt.quantization.ranges import grid_spanning
 from nnopt.transforms.integer.matching import Function

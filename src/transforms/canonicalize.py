@@ -11,12 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 from xdsl.ir import SSAValue
 
-from nnopt.dialects import index, nn, provenance
+from nnopt.dialects import index, nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F64
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, rebuild, sqrt
+from nnopt.dialects.nn.decompositions.normalization import channel_moments
 from nnopt.dialects.nn.known_values import constant_value, scalar_constant
-from nnopt.dialects.nn.recipes.normalization import channel_moments
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.hoisting import hoist_projections
 from nnopt.transforms.matching import either_order, producer

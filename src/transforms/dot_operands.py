@@ -19,13 +19,13 @@ from nnopt.dialects import dots, index, nn
 from nnopt.dialects.dots import I16, Dot
 from nnopt.dialects.dtypes import I32, U8, DType
 from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, rebuild
-from nnopt.dialects.nn.known_values import constant_value
-from nnopt.dialects.nn.recipes.integer_products import (
+from nnopt.dialects.nn.decompositions.integer_products import (
     SIGN_BIT,
     corrected_bias,
     integer_matmul,
     other_signedness,
 )
+from nnopt.dialects.nn.known_values import constant_value
 from nnopt.errors import UsageError
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.matching import producer

@@ -28,11 +28,11 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import formula, index, nn
+from nnopt.dialects.debug_info.census import edge_key
+from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.dots import FACTOR_TYPES, I16
 from nnopt.dialects.formula import Axes, Binder, Checked, Padding, Read, Scalar
-from nnopt.dialects.history import amend_history
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.nn.census import edge_key
 from nnopt.dialects.stages import Stage, StagePass
 
 MAX_GROUP = 32

@@ -9,7 +9,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import nn
-from nnopt.dialects.nn.census import noting_removals
+from nnopt.dialects.debug_info.census import noting_removals
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.transforms.fuse import dissolve_groups, form_groups
 

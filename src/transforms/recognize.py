@@ -9,8 +9,8 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.nn.builder import Tensor, build
+from nnopt.dialects.nn.decompositions.logarithms import log_softmax
 from nnopt.dialects.nn.known_values import scalar_constant
-from nnopt.dialects.nn.recipes.logarithms import log_softmax
 from nnopt.transforms.matching import either_order, is_about, producer
 from nnopt.transforms.patterns import capture, match
 from nnopt.transforms.rewrite_pass import RewritePass

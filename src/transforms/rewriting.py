@@ -18,7 +18,8 @@ from xdsl.dialects.builtin import UnknownLoc
 from xdsl.ir import Operation
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
-from nnopt.dialects import nn, provenance
+from nnopt.dialects import nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.nn.builder import Tensor, building
 from nnopt.errors import UsageError
 from nnopt.transforms.patterns import Match, OpPattern

@@ -19,7 +19,8 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from nnopt.dialects import index, nn, provenance
+from nnopt.dialects import index, nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F32, Array
 from nnopt.dialects.nn.builder import Tensor, add, build, building, constant, located
 from nnopt.dialects.nn.control_builder import choose

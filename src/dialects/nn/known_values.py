@@ -11,8 +11,8 @@ from nnopt.dialects import formula, index, nn
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import BOOL, I32, I64, Array, highest, lowest
 from nnopt.dialects.index import Index
-from nnopt.dialects.nn.evaluation import evaluate_op
 from nnopt.dialects.nn.graph import symbols_used
+from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.dialects.nn.tracing import trace
 from nnopt.errors import InputError
 

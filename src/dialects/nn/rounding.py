@@ -16,11 +16,12 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from nnopt.dialects import formula, index, nn, provenance
+from nnopt.dialects import formula, index, nn
+from nnopt.dialects.debug_info import provenance
+from nnopt.dialects.debug_info.census import Constness
 from nnopt.dialects.dtypes import F32, F64, HALVES, WIDER, Array
 from nnopt.dialects.index import Index
-from nnopt.dialects.nn.census import Constness
-from nnopt.dialects.nn.evaluation import evaluate_op, static_size
+from nnopt.dialects.nn.interpreter.evaluation import evaluate_op, static_size
 from nnopt.dialects.nn.tracing import trace
 
 ULPS = 4

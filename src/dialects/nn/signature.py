@@ -10,7 +10,8 @@ from xdsl.rewriter import Rewriter
 
 from nnopt.abi import TensorSpec
 from nnopt.abi.names import respelled, spelled
-from nnopt.dialects import index, nn, provenance, syntax
+from nnopt.dialects import index, nn, syntax
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.parameters import Dim, Dims
 from nnopt.errors import InputError, ModelError

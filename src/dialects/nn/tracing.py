@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
 
+from nnopt.dialects.debug_info.provenance import describe
 from nnopt.dialects.dtypes import WIDER
 from nnopt.dialects.formula import Checked, Literal, Padding, Read, Scalar, Source, Write
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.base import TensorOp, type_of
 from nnopt.dialects.nn.sources import ConstantOp
-from nnopt.dialects.provenance import describe
 from nnopt.errors import ModelError
 
 Positions = tuple[Index | Checked, ...]

@@ -14,7 +14,8 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.abi import FIRST_RUN, RUN_NUMBER
-from nnopt.dialects import index, nn, provenance
+from nnopt.dialects import index, nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import I64, Array, DType
 from nnopt.dialects.index import Atom, Index
 from nnopt.errors import ModelError, UnsupportedError

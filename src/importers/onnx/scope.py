@@ -15,7 +15,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, Tenso
 from onnx.defs import OpSchema
 from xdsl.ir import Block
 
-from nnopt.dialects import provenance
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import WIDER, DType
 from nnopt.dialects.nn.builder import Tensor, building, constant, located
 from nnopt.errors import Error, ModelError, UnsupportedError

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nnopt.dialects import index
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.nn.recipes.patches import Window
+from nnopt.dialects.nn.decompositions.patches import Window
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 

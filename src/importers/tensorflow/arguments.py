@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.registry import Node

@@ -10,7 +10,7 @@ from nnopt.dialects.dtypes import I64, DType
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.recipes.addressing import checked_from_start, scatter, with_shape
+from nnopt.dialects.nn.decompositions.addressing import checked_from_start, scatter, with_shape
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.nodes import NodeView
 

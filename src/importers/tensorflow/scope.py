@@ -12,9 +12,9 @@ from typing import Any
 
 from xdsl.ir import Block
 
-from nnopt.dialects import provenance
+from nnopt.dialects.debug_info import provenance
+from nnopt.dialects.debug_info.history import Role
 from nnopt.dialects.dtypes import widened
-from nnopt.dialects.history import Role
 from nnopt.dialects.nn.builder import Tensor, building, located
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
 from nnopt.importers.knowledge import Knowledge, VariesInLoopError

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build
-from nnopt.dialects.nn.recipes.patches import Window
+from nnopt.dialects.nn.decompositions.patches import Window
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.nodes import NodeView
 from nnopt.importers.tensorflow.arguments import Ints, require_rank

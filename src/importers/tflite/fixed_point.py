@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from nnopt.dialects.dtypes import I32
 from nnopt.dialects.nn.builder import Tensor, maximum, minimum
-from nnopt.dialects.nn.recipes.requantization import Grid, Rounding, requantize
+from nnopt.dialects.nn.decompositions.requantization import Grid, Rounding, requantize
 from nnopt.errors import UnsupportedError
 from nnopt.importers.tflite.registry import BOUNDS, Node
 

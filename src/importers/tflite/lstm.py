@@ -10,10 +10,10 @@ from nnopt.dialects.dots import I8, I16
 from nnopt.dialects.dtypes import I32
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, concat, maximum, minimum
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.integer_products import integer_matmul
-from nnopt.dialects.nn.recipes.recurrent import split_gates
-from nnopt.dialects.nn.recipes.requantization import Grid, Rounding, requantize
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.integer_products import integer_matmul
+from nnopt.dialects.nn.decompositions.recurrent import split_gates
+from nnopt.dialects.nn.decompositions.requantization import Grid, Rounding, requantize
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tflite.fixed_point import scaled, single

@@ -9,8 +9,8 @@ import numpy as np
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, Array, widened
 from nnopt.dialects.nn.builder import Tensor, build, constant
-from nnopt.dialects.nn.recipes.quantization import dequantize, encode
-from nnopt.dialects.nn.recipes.requantization import Grid
+from nnopt.dialects.nn.decompositions.quantization import dequantize, encode
+from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.errors import UnsupportedError
 from nnopt.importers.tflite.tensors import Quantization, TensorInfo
 

@@ -17,10 +17,14 @@ from nnopt.dialects.dots import I8, I16
 from nnopt.dialects.dtypes import F32, F64, I32, Array
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, build, constant, equal, maximum, minimum, where
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.arithmetic import round_half_away
-from nnopt.dialects.nn.recipes.integer_products import ZeroPoint, integer_conv, integer_matmul
-from nnopt.dialects.nn.recipes.requantization import Rounding
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.arithmetic import round_half_away
+from nnopt.dialects.nn.decompositions.integer_products import (
+    ZeroPoint,
+    integer_conv,
+    integer_matmul,
+)
+from nnopt.dialects.nn.decompositions.requantization import Rounding
 from nnopt.importers.tflite.fixed_point import result_codes
 from nnopt.importers.tflite.operands import Operand
 from nnopt.importers.tflite.registry import Node

@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.recipes.requantization import Grid
+from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.registry import CONVERTERS as TENSORFLOW_CONVERTERS
 from nnopt.importers.tensorflow.registry import Node as TensorFlowNode

@@ -9,7 +9,8 @@ from functools import cached_property
 
 from xdsl.ir import Block
 
-from nnopt.dialects import nn, provenance
+from nnopt.dialects import nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import NAMES, lowest
 from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, maximum, minimum
 from nnopt.errors import ModelError, UnsupportedError

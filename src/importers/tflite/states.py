@@ -10,7 +10,7 @@ from nnopt.abi import State
 from nnopt.dialects.dtypes import BOOL, NAMES, DType
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, constant
-from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.knowledge import Knowledge
 from nnopt.importers.tflite.variables import Variable

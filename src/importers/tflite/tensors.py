@@ -11,8 +11,8 @@ import numpy as np
 
 from nnopt.abi import MAX_ELEMENTS
 from nnopt.dialects.dtypes import BOOL, BY_NAME, Array, DType, highest, lowest
-from nnopt.dialects.nn.recipes.quantization import is_code_type
-from nnopt.dialects.nn.recipes.requantization import Grid
+from nnopt.dialects.nn.decompositions.quantization import is_code_type
+from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.tflite import schema

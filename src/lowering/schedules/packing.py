@@ -11,7 +11,7 @@ from nnopt.dialects import index
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import Array, unsigned_like
 from nnopt.dialects.index import Index
-from nnopt.dialects.nn.evaluation import index_array
+from nnopt.dialects.nn.interpreter.evaluation import index_array
 
 
 @dataclass(frozen=True)

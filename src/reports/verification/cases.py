@@ -10,10 +10,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from nnopt.abi import FIRST_RUN
-from nnopt.dialects import index, nn, provenance
+from nnopt.dialects import index, nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import U8, Array
 from nnopt.dialects.nn.graph import symbols_used
-from nnopt.dialects.nn.reference import Evaluator, evaluate_graph
+from nnopt.dialects.nn.interpreter.reference import Evaluator, evaluate_graph
 from nnopt.runtime.inputs import bind_inputs
 from nnopt.targets.signatures import input_specs
 

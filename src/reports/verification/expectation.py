@@ -12,7 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from nnopt.abi import FIRST_RUN
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, Array, widened
-from nnopt.dialects.nn.reference import Evaluator
+from nnopt.dialects.nn.interpreter.reference import Evaluator
 from nnopt.dialects.nn.rounding import Inexactness, Leeway, Noise, half_epsilon
 from nnopt.errors import InputError
 from nnopt.reports.verification.cases import Arrays, Case

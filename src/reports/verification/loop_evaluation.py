@@ -20,7 +20,7 @@ from nnopt.abi import FIRST_RUN
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import I64, U8, Array
 from nnopt.dialects.index import Atom, Index
-from nnopt.dialects.nn.evaluation import static_size
+from nnopt.dialects.nn.interpreter.evaluation import static_size
 from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
 from nnopt.errors import InputError, UnsupportedError
 

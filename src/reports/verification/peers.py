@@ -13,7 +13,8 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from nnopt.abi import FIRST_RUN
-from nnopt.dialects import nn, provenance
+from nnopt.dialects import nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.graph import symbols_used
 from nnopt.dialects.nn.rounding import Leeway

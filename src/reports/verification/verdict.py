@@ -9,7 +9,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import KernelCall
-from nnopt.dialects import provenance
+from nnopt.dialects.debug_info import provenance
 from nnopt.reports.description import Plain
 from nnopt.reports.verification.blame import Fault, kernel_of, members
 from nnopt.reports.verification.cases import Arrays

@@ -17,7 +17,7 @@ from xdsl.ir import Operation, SSAValue
 from nnopt.abi import FIRST_RUN
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, U8, Array
-from nnopt.dialects.nn.reference import Evaluator, Step
+from nnopt.dialects.nn.interpreter.reference import Evaluator, Step
 from nnopt.dialects.nn.rounding import Inexactness, Leeway, Noise
 from nnopt.errors import InputError
 

@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import loop, nn
 from nnopt.dialects.dtypes import F32, F64, U8, Array
-from nnopt.dialects.nn.reference import evaluate_graph, evaluate_steps
+from nnopt.dialects.nn.interpreter.reference import evaluate_graph, evaluate_steps
 from nnopt.dialects.stages import StagePass
 from nnopt.lowering.nn_to_loop import NnToLoopPass
 from nnopt.runtime.inputs import bind_inputs, varied_inputs

@@ -13,9 +13,9 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, F64, I32, I64, Array
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant, rebuild
+from nnopt.dialects.nn.decompositions import requantization
+from nnopt.dialects.nn.decompositions.requantization import Grid, Rounding
 from nnopt.dialects.nn.known_values import constant_value
-from nnopt.dialects.nn.recipes import requantization
-from nnopt.dialects.nn.recipes.requantization import Grid, Rounding
 from nnopt.transforms.integer.matching import (
     MAX_REGION,
     Clamp,

@@ -8,9 +8,9 @@ from xdsl.ir import SSAValue
 
 from nnopt.abi import Encoding
 from nnopt.dialects import nn
+from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.dialects.nn.encodings import Side
 from nnopt.dialects.nn.layouts import image_layouts
-from nnopt.dialects.nn.recipes.requantization import Grid
 from nnopt.transforms.integer.matching import grid_of, is_bytes, is_move
 
 _KEEP = (nn.PadOp, nn.ConcatOp, nn.MaxOp, nn.MinOp)

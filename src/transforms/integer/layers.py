@@ -18,10 +18,10 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.builder import Tensor, constant, rebuild
+from nnopt.dialects.nn.decompositions.requantization import Rounding
 from nnopt.dialects.nn.encodings import attach_report, state_encodings
-from nnopt.dialects.nn.evaluation import evaluate_op
+from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.dialects.nn.known_values import KnownValues, compute_ahead, constant_value
-from nnopt.dialects.nn.recipes.requantization import Rounding
 from nnopt.dialects.quantization_report import Report
 from nnopt.dialects.stages import new_context
 from nnopt.transforms.graph_pass import GraphPass

@@ -13,9 +13,9 @@ from nnopt.dialects import nn
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import F32, Array
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.evaluation import evaluate_op
+from nnopt.dialects.nn.decompositions.requantization import Grid
+from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.dialects.nn.known_values import SMALL, constant_value
-from nnopt.dialects.nn.recipes.requantization import Grid
 from nnopt.transforms.matching import producer
 
 MOVES = (nn.ReshapeOp, nn.TransposeOp, nn.BroadcastOp, nn.SliceOp, nn.GatherOp, nn.MaxPoolOp)

@@ -11,8 +11,8 @@ from xdsl.ir import SSAValue
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, I32, U8, Array, widened
 from nnopt.dialects.nn.builder import Tensor, constant
+from nnopt.dialects.nn.decompositions.packed_products import packed_matmul
 from nnopt.dialects.nn.known_values import constant_value
-from nnopt.dialects.nn.recipes.packed_products import packed_matmul
 from nnopt.transforms.matching import producer
 from nnopt.transforms.rewriting import rewrite
 

@@ -16,9 +16,9 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, F64, I32, Array
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, build, constant, located, rebuild
+from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.dialects.nn.encodings import stated_encodings
 from nnopt.dialects.nn.known_values import constant_value
-from nnopt.dialects.nn.recipes.requantization import Grid
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.integer.interface import grid_made
 from nnopt.transforms.integer.matching import is_bytes

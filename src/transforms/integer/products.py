@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from xdsl.ir import SSAValue
 
-from nnopt.dialects import index, nn, provenance
+from nnopt.dialects import index, nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F32, F64, I32, Array, highest
 from nnopt.dialects.nn.builder import Tensor, build, constant, located, rebuild
+from nnopt.dialects.nn.decompositions.integer_products import integer_conv, integer_matmul
 from nnopt.dialects.nn.known_values import constant_value, scalar_constant
-from nnopt.dialects.nn.recipes.integer_products import integer_conv, integer_matmul
 from nnopt.transforms.integer.matching import Codes, grid_of, is_bytes, real_constant
 from nnopt.transforms.matching import either_order, producer
 from nnopt.transforms.rewriting import rewrite

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from nnopt.dialects import nn, provenance
+from nnopt.dialects import nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import NAMES
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.quantization_report import FloatEntry, InterfaceEntry, Report, TensorEntry

@@ -4,7 +4,8 @@ import pytest
 from ir_text import optimized, parse, tensor, tensor_ops, traced
 
 import nnopt
-from nnopt.dialects import loop, nn, provenance, storage
+from nnopt.dialects import loop, nn, storage
+from nnopt.dialects.debug_info import provenance
 
 NAMES = ["input:0", "/a.b/c", 'say "hi"', "back\\slash", "two\nlines", "größe", "入力", "0", "mod"]
 

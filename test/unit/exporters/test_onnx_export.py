@@ -15,7 +15,8 @@ from xdsl.irdl import irdl_op_definition, operand_def
 
 import nnopt
 from bench.models import MODELS
-from nnopt.dialects import nn, provenance
+from nnopt.dialects import nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F32
 from nnopt.dialects.formula import apply
 from nnopt.exporters.onnx import export_model, save_model

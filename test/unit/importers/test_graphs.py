@@ -6,7 +6,7 @@ from onnx_graph import small_cnn
 from oracles import assert_same, run_onnxruntime
 
 import nnopt
-from nnopt.dialects import provenance
+from nnopt.dialects.debug_info import provenance
 
 
 def save_external(g, path, one_file=True):

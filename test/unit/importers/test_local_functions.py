@@ -7,7 +7,7 @@ from onnx import AttributeProto, helper
 from onnx_graph import Graph, f32, i64
 
 import nnopt
-from nnopt.dialects import provenance
+from nnopt.dialects.debug_info import provenance
 
 LOCAL = {"domain": "local"}
 OPSETS = [helper.make_opsetid("", 17), helper.make_opsetid("local", 1)]

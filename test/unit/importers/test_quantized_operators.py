@@ -9,7 +9,7 @@ from onnx_graph import Graph, f32
 from oracles import assert_same, run_reference
 
 import nnopt
-from nnopt.dialects.nn.recipes.gguf_blocks import FORMATS
+from nnopt.dialects.nn.decompositions.gguf_blocks import FORMATS
 
 
 @every_engine

@@ -11,7 +11,7 @@ from ir_text import numpy_conv, one_kernel, optimized, tensor, traced
 import nnopt
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import build, constant
-from nnopt.dialects.nn.recipes.integer_products import integer_conv, integer_matmul
+from nnopt.dialects.nn.decompositions.integer_products import integer_conv, integer_matmul
 from nnopt.dialects.stages import Stage
 from nnopt.passes.manager import Pipeline
 from nnopt.targets.cpu import AVX2, AVX512, NAMED_CPUS, NEON, SSE, dot_family

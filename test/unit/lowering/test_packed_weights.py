@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import nnopt
 from nnopt.dialects.nn.builder import constant
-from nnopt.dialects.nn.recipes.packed_products import packed_matmul
+from nnopt.dialects.nn.decompositions.packed_products import packed_matmul
 from nnopt.dialects.stages import Stage
 from nnopt.passes.manager import Pipeline
 from nnopt.targets.cpu import AVX512, host

@@ -13,7 +13,7 @@ from quantized import float_ops, products, residual_cnn
 
 import nnopt
 from nnopt.dialects import nn
-from nnopt.dialects.nn.recipes.requantization import Grid, Rounding, fixed_point, requantize
+from nnopt.dialects.nn.decompositions.requantization import Grid, Rounding, fixed_point, requantize
 
 GRID = Grid(0.5, -7)
 SUMS = np.int32([*range(-300, 300), *(n * 7919**2 // 9 for n in range(-300, 300)), 2**31 - 1])

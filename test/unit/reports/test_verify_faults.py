@@ -10,8 +10,9 @@ import pytest
 from onnx_graph import Graph, f32, i64, small_cnn
 
 import nnopt
-from nnopt.dialects import index, loop, nn, provenance
+from nnopt.dialects import index, loop, nn
 from nnopt.dialects.blob import Blob, BlobAttr
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.nn.builder import Tensor, build
 from nnopt.dialects.parameters import Dim, Real, Word
 from nnopt.lowering.chains.merging import ChainPass

@@ -61,7 +61,7 @@ ENDLESS_EVALUATION = """
 import faulthandler, os, threading, warnings
 import onnx.parser
 import nnopt
-from nnopt.dialects.nn.reference import Evaluator
+from nnopt.dialects.nn.interpreter.reference import Evaluator
 
 warnings.simplefilter("ignore")
 faulthandler.dump_traceback_later(60, exit=True)

@@ -9,7 +9,7 @@ from ir_text import numpy_conv, op_names, optimized, tensor, traced
 import nnopt
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import constant
-from nnopt.dialects.nn.recipes.integer_products import integer_conv
+from nnopt.dialects.nn.decompositions.integer_products import integer_conv
 from nnopt.exporters.onnx import export_model
 from nnopt.targets.cpu import AVX2, AVX512, NEON
 from nnopt.transforms import integer_winograd

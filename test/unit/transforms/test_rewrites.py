@@ -23,7 +23,8 @@ from ir_text import (
 )
 
 import nnopt
-from nnopt.dialects import nn, provenance
+from nnopt.dialects import nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.nn.builder import build, constant, exp, sizes, sqrt
 
 IMAGE, FILTERS = normal(2, 4, 5, 6), normal(6, 4, 3, 3)

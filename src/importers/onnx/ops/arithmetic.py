@@ -17,8 +17,13 @@ from nnopt.dialects.nn.builder import (
     minimum,
     where,
 )
-from nnopt.dialects.nn.recipes.arithmetic import floor_remainder, integer_power, sign, softplus
-from nnopt.dialects.nn.recipes.quantization import widen_rounded
+from nnopt.dialects.nn.decompositions.arithmetic import (
+    floor_remainder,
+    integer_power,
+    sign,
+    softplus,
+)
+from nnopt.dialects.nn.decompositions.quantization import widen_rounded
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, Takes, converts
 from nnopt.importers.onnx.values import Value

@@ -11,9 +11,9 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import BOOL, I64, DType, widened
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build, concat, constant, iota, size_value, where
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.attention import attend, rotate_pairs
-from nnopt.dialects.nn.recipes.quantization import widen
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.attention import attend, rotate_pairs
+from nnopt.dialects.nn.decompositions.quantization import widen
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, Takes, converts

@@ -5,7 +5,7 @@ from __future__ import annotations
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, I32
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.recipes.patches import add_patches
+from nnopt.dialects.nn.decompositions.patches import add_patches
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, Takes, converts

@@ -6,7 +6,7 @@ import ml_dtypes
 
 from nnopt.dialects.dtypes import BOOL, BY_NAME, F64, I64, NAMES, U8, WIDER, DType
 from nnopt.dialects.nn.builder import Tensor, equal, maximum, minimum, where
-from nnopt.dialects.nn.recipes.quantization import saturating_cast
+from nnopt.dialects.nn.decompositions.quantization import saturating_cast
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Takes, converts
 from nnopt.importers.onnx.tensors import element_type

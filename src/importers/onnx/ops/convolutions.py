@@ -8,12 +8,12 @@ from typing import Any
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, build, concat
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.interpolation import Linear
-from nnopt.dialects.nn.recipes.padding import pad_axis
-from nnopt.dialects.nn.recipes.patches import merge_last
-from nnopt.dialects.nn.recipes.sampling import sample
-from nnopt.dialects.nn.recipes.transposed_convolution import transposed_convolution
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.interpolation import Linear
+from nnopt.dialects.nn.decompositions.padding import pad_axis
+from nnopt.dialects.nn.decompositions.patches import merge_last
+from nnopt.dialects.nn.decompositions.sampling import sample
+from nnopt.dialects.nn.decompositions.transposed_convolution import transposed_convolution
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.node_log import state_layer

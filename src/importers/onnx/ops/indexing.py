@@ -13,7 +13,7 @@ from nnopt.dialects.nn.builder import (
     size_value,
     where,
 )
-from nnopt.dialects.nn.recipes.addressing import (
+from nnopt.dialects.nn.decompositions.addressing import (
     accumulated,
     addressed_slices,
     checked,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.determinant import determinant
-from nnopt.dialects.nn.recipes.einsum import einsum
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.determinant import determinant
+from nnopt.dialects.nn.decompositions.einsum import einsum
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import converts
 

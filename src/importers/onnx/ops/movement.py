@@ -8,7 +8,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, F64, I64, Array
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, build, constant
-from nnopt.dialects.nn.recipes.slicing import sliced, split_into, tiled
+from nnopt.dialects.nn.decompositions.slicing import sliced, split_into, tiled
 from nnopt.errors import ModelError
 from nnopt.importers.extents import counted
 from nnopt.importers.onnx.registry import Node, Takes, converts

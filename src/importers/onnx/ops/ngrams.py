@@ -22,7 +22,7 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import repeat
-from nnopt.dialects.nn.recipes.addressing import scatter
+from nnopt.dialects.nn.decompositions.addressing import scatter
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.onnx.registry import converts
 

@@ -9,9 +9,9 @@ from onnx import TensorProto
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import BY_NAME, F32, F64
 from nnopt.dialects.nn.builder import Tensor, build, equal, sqrt, where
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.normalization import channel_moments, local_response
-from nnopt.dialects.nn.recipes.patches import merge_last
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.normalization import channel_moments, local_response
+from nnopt.dialects.nn.decompositions.patches import merge_last
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, converts

@@ -9,9 +9,9 @@ from __future__ import annotations
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, I32, NAMES, U8, widened
 from nnopt.dialects.nn.builder import Tensor, build, concat, constant, iota, stack, where
-from nnopt.dialects.nn.recipes import quantization
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.packed_products import packed_matmul
+from nnopt.dialects.nn.decompositions import quantization
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.packed_products import packed_matmul
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.onnx.ops import quantized
 from nnopt.importers.onnx.ops.arithmetic import leaky_relu

@@ -9,8 +9,8 @@ from onnx import TensorProto
 
 from nnopt.dialects.dtypes import NAMES, U8, widened
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.gguf_blocks import FORMATS, Blocks
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.gguf_blocks import FORMATS, Blocks
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.onnx.registry import converts

@@ -8,8 +8,13 @@ from dataclasses import replace
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, build, full, iota, size_value, sqrt, where
-from nnopt.dialects.nn.recipes.addressing import checked_from_start, offsets, scatter, with_shape
-from nnopt.dialects.nn.recipes.patches import OUTSIDE, Window, find_peaks
+from nnopt.dialects.nn.decompositions.addressing import (
+    checked_from_start,
+    offsets,
+    scatter,
+    with_shape,
+)
+from nnopt.dialects.nn.decompositions.patches import OUTSIDE, Window, find_peaks
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, converts
 from nnopt.importers.onnx.windows import Ints, sliding_window, stated_window

@@ -9,11 +9,11 @@ from typing import Any
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import BY_NAME, F32, F64, I32, NAMES, U8, DType, widened
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.recipes import quantization, requantization
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.integer_products import integer_conv, integer_matmul
-from nnopt.dialects.nn.recipes.quantization import centred, encode, widen
-from nnopt.dialects.nn.recipes.requantization import Grid
+from nnopt.dialects.nn.decompositions import quantization, requantization
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.integer_products import integer_conv, integer_matmul
+from nnopt.dialects.nn.decompositions.quantization import centred, encode, widen
+from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.ops.convolutions import conv_parameters

@@ -14,7 +14,7 @@ from nnopt.dialects.dtypes import BOOL, F32, I32, I64, DType, widened
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, constant, full, minimum, where
 from nnopt.dialects.nn.control_builder import choose
-from nnopt.dialects.nn.recipes.random_numbers import (
+from nnopt.dialects.nn.decompositions.random_numbers import (
     categorical,
     normal,
     random_key,

@@ -9,9 +9,9 @@ from functools import partial
 from nnopt.dialects import nn
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, build, concat, full, maximum, minimum, stack, where
-from nnopt.dialects.nn.recipes.addressing import checked_from_start, with_shape
-from nnopt.dialects.nn.recipes.arithmetic import softplus
-from nnopt.dialects.nn.recipes.recurrent import (
+from nnopt.dialects.nn.decompositions.addressing import checked_from_start, with_shape
+from nnopt.dialects.nn.decompositions.arithmetic import softplus
+from nnopt.dialects.nn.decompositions.recurrent import (
     Activation,
     Cell,
     gru_cell,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F64, I64
 from nnopt.dialects.nn.builder import Tensor, build, exp, log, sqrt, where
-from nnopt.dialects.nn.recipes.logarithms import log_softmax
+from nnopt.dialects.nn.decompositions.logarithms import log_softmax
 from nnopt.importers.onnx.registry import Node, converts
 
 

@@ -15,7 +15,7 @@ from nnopt.dialects import index
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, equal, size_value, where
 from nnopt.dialects.nn.control_builder import require_zero
-from nnopt.dialects.nn.recipes.slicing import reshape_error, reshaped
+from nnopt.dialects.nn.decompositions.slicing import reshape_error, reshaped
 from nnopt.importers.onnx.registry import Node, Takes, converts
 
 _MAX_SYMBOLS = 4

@@ -20,7 +20,7 @@ from nnopt.dialects.nn.builder import (
     size_value,
     where,
 )
-from nnopt.dialects.nn.recipes.interpolation import (
+from nnopt.dialects.nn.decompositions.interpolation import (
     Cubic,
     Filter,
     Linear,
@@ -28,7 +28,7 @@ from nnopt.dialects.nn.recipes.interpolation import (
     blending_type,
     taps_around,
 )
-from nnopt.dialects.nn.recipes.resize import blend_along, normalized, only_inside, pick_along
+from nnopt.dialects.nn.decompositions.resize import blend_along, normalized, only_inside, pick_along
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, converts
 

@@ -15,19 +15,19 @@ from nnopt.dialects.nn.builder import (
     stack,
 )
 from nnopt.dialects.nn.control_builder import repeat
-from nnopt.dialects.nn.recipes.addressing import (
+from nnopt.dialects.nn.decompositions.addressing import (
     checked,
     coordinate,
     true_coordinates,
     true_positions,
     with_shape,
 )
-from nnopt.dialects.nn.recipes.extremes import position_of_extreme
-from nnopt.dialects.nn.recipes.sorting import (
+from nnopt.dialects.nn.decompositions.extremes import position_of_extreme
+from nnopt.dialects.nn.decompositions.sorting import (
     distinct_slices,
     extremes_of_rows,
 )
-from nnopt.dialects.nn.recipes.suppression import Boxes, suppress
+from nnopt.dialects.nn.decompositions.suppression import Boxes, suppress
 from nnopt.errors import ModelError
 from nnopt.importers.extents import count_up_to
 from nnopt.importers.onnx.registry import Node, Takes, converts

@@ -10,8 +10,8 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F64
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, build, equal, iota, size_value, where
-from nnopt.dialects.nn.recipes import fourier
-from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.dialects.nn.decompositions import fourier
+from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import Node, converts

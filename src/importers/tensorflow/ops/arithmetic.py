@@ -24,14 +24,14 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import require_zero
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.arithmetic import (
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.arithmetic import (
     floor_quotient,
     floor_remainder,
     integer_power,
     sign,
 )
-from nnopt.dialects.nn.recipes.quantization import widen_rounded
+from nnopt.dialects.nn.decompositions.quantization import widen_rounded
 from nnopt.errors import ModelError
 from nnopt.importers.checks import assert_all
 from nnopt.importers.tensorflow.registry import Node, Takes, converts

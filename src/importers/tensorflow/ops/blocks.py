@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
-from nnopt.dialects import nn, provenance
+from nnopt.dialects import nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, build, constant, rebuild
-from nnopt.dialects.nn.recipes.patches import merge_last
+from nnopt.dialects.nn.decompositions.patches import merge_last
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.arguments import Ints, paired_sizes

@@ -7,7 +7,7 @@ import numpy as np
 from nnopt.dialects import index
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.control_builder import require_zero
-from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.checks import assert_all

@@ -12,7 +12,7 @@ from nnopt.dialects.nn.builder import (
     minimum,
     where,
 )
-from nnopt.dialects.nn.recipes.addressing import (
+from nnopt.dialects.nn.decompositions.addressing import (
     with_shape,
 )
 from nnopt.importers.tensorflow.registry import converts

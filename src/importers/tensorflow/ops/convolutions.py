@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.patches import merge_last
-from nnopt.dialects.nn.recipes.transposed_convolution import transposed_convolution
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.patches import merge_last
+from nnopt.dialects.nn.decompositions.transposed_convolution import transposed_convolution
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.node_log import state_layer

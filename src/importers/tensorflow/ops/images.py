@@ -19,9 +19,9 @@ from nnopt.dialects.nn.builder import (
     size_value,
     where,
 )
-from nnopt.dialects.nn.recipes.addressing import checked_from_start, with_shape
-from nnopt.dialects.nn.recipes.arithmetic import round_half_away
-from nnopt.dialects.nn.recipes.interpolation import (
+from nnopt.dialects.nn.decompositions.addressing import checked_from_start, with_shape
+from nnopt.dialects.nn.decompositions.arithmetic import round_half_away
+from nnopt.dialects.nn.decompositions.interpolation import (
     Box,
     Cubic,
     Filter,
@@ -32,9 +32,9 @@ from nnopt.dialects.nn.recipes.interpolation import (
     Taps,
     taps_around,
 )
-from nnopt.dialects.nn.recipes.padding import Border
-from nnopt.dialects.nn.recipes.resize import blend_along, normalized, only_inside, pick_along
-from nnopt.dialects.nn.recipes.sampling import Cells, sample
+from nnopt.dialects.nn.decompositions.padding import Border
+from nnopt.dialects.nn.decompositions.resize import blend_along, normalized, only_inside, pick_along
+from nnopt.dialects.nn.decompositions.sampling import Cells, sample
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.arguments import one_size, require_rank

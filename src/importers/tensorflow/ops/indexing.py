@@ -8,7 +8,7 @@ from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, concat, equal, full, iota, maximum, sizes, where
-from nnopt.dialects.nn.recipes.addressing import (
+from nnopt.dialects.nn.decompositions.addressing import (
     addressed_slices,
     checked_from_start,
     coordinate,

@@ -19,11 +19,11 @@ from nnopt.dialects.nn.builder import (
     size_value,
     where,
 )
-from nnopt.dialects.nn.recipes.addressing import checked_from_start, take_along, with_shape
-from nnopt.dialects.nn.recipes.arithmetic import softplus
-from nnopt.dialects.nn.recipes.einsum import einsum
-from nnopt.dialects.nn.recipes.logarithms import log_softmax
-from nnopt.dialects.nn.recipes.normalization import channel_moments, local_response
+from nnopt.dialects.nn.decompositions.addressing import checked_from_start, take_along, with_shape
+from nnopt.dialects.nn.decompositions.arithmetic import softplus
+from nnopt.dialects.nn.decompositions.einsum import einsum
+from nnopt.dialects.nn.decompositions.logarithms import log_softmax
+from nnopt.dialects.nn.decompositions.normalization import channel_moments, local_response
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tensorflow.registry import Node, converts

@@ -9,7 +9,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I32, I64, DType
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, constant, maximum, size_value, sizes
-from nnopt.dialects.nn.recipes.addressing import checked_from_start, with_shape
+from nnopt.dialects.nn.decompositions.addressing import checked_from_start, with_shape
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.tensorflow.lists import Entry, Journal, Outline, TensorList
 from nnopt.importers.tensorflow.registry import Node, Takes, converts

@@ -17,7 +17,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, constant, size_value, stack
 from nnopt.dialects.nn.control_builder import ShapeChangeError, repeat, trace_block
-from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
 from nnopt.importers.knowledge import VariesInLoopError
 from nnopt.importers.loops import MAX_UNROLLED, Header, growing_loop, run_time_loop

@@ -6,10 +6,10 @@ from nnopt.dialects import index
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, constant, equal, iota, where
-from nnopt.dialects.nn.recipes.addressing import diagonal_numbers, offsets, with_shape
-from nnopt.dialects.nn.recipes.determinant import determinant
-from nnopt.dialects.nn.recipes.padding import pad_axis
-from nnopt.dialects.nn.recipes.patches import merge_last
+from nnopt.dialects.nn.decompositions.addressing import diagonal_numbers, offsets, with_shape
+from nnopt.dialects.nn.decompositions.determinant import determinant
+from nnopt.dialects.nn.decompositions.padding import pad_axis
+from nnopt.dialects.nn.decompositions.patches import merge_last
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.tensorflow.arguments import one_size

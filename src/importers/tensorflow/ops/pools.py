@@ -7,8 +7,8 @@ import math
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import Number
 from nnopt.dialects.nn.builder import Tensor, build, iota, size_value
-from nnopt.dialects.nn.recipes.addressing import coordinate
-from nnopt.dialects.nn.recipes.patches import Window, find_peaks, merge_last
+from nnopt.dialects.nn.decompositions.addressing import coordinate
+from nnopt.dialects.nn.decompositions.patches import Window, find_peaks, merge_last
 from nnopt.errors import UnsupportedError
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
 from nnopt.importers.tensorflow.registry import Node, converts

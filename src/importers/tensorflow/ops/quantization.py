@@ -6,7 +6,7 @@ import numpy as np
 
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, build, constant, equal, maximum, minimum, where
-from nnopt.dialects.nn.recipes.arithmetic import round_half_away
+from nnopt.dialects.nn.decompositions.arithmetic import round_half_away
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.registry import converts
 

@@ -24,17 +24,17 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import repeat_while
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.padding import pad_axis
-from nnopt.dialects.nn.recipes.philox import philox, philox_stream
-from nnopt.dialects.nn.recipes.random_numbers import (
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.padding import pad_axis
+from nnopt.dialects.nn.decompositions.philox import philox, philox_stream
+from nnopt.dialects.nn.decompositions.random_numbers import (
     categorical,
     normal,
     random_key,
     seed_of,
     uniform,
 )
-from nnopt.dialects.nn.recipes.sorting import extremes_of_rows
+from nnopt.dialects.nn.decompositions.sorting import extremes_of_rows
 from nnopt.errors import UnsupportedError
 from nnopt.importers.tensorflow.arguments import one_int, one_size, require_rank
 from nnopt.importers.tensorflow.registry import Node, Takes, converts

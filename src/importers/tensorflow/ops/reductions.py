@@ -18,14 +18,14 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import as_size
-from nnopt.dialects.nn.recipes.addressing import (
+from nnopt.dialects.nn.decompositions.addressing import (
     accumulated,
     checked_from_start,
     coordinate,
     scatter,
     with_shape,
 )
-from nnopt.dialects.nn.recipes.patches import OUTSIDE
+from nnopt.dialects.nn.decompositions.patches import OUTSIDE
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.arguments import one_axis, one_size, require_rank
 from nnopt.importers.tensorflow.registry import Node, converts

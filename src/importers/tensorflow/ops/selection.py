@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, F32, F64, I32, I64
 from nnopt.dialects.nn.builder import Tensor, constant, equal
-from nnopt.dialects.nn.recipes.addressing import (
+from nnopt.dialects.nn.decompositions.addressing import (
     checked,
     checked_from_start,
     take_along,
@@ -16,9 +16,9 @@ from nnopt.dialects.nn.recipes.addressing import (
     true_positions,
     with_shape,
 )
-from nnopt.dialects.nn.recipes.extremes import position_of_extreme
-from nnopt.dialects.nn.recipes.padding import bring_inside
-from nnopt.dialects.nn.recipes.sorting import distinct_slices, extremes_of_rows
+from nnopt.dialects.nn.decompositions.extremes import position_of_extreme
+from nnopt.dialects.nn.decompositions.padding import bring_inside
+from nnopt.dialects.nn.decompositions.sorting import distinct_slices, extremes_of_rows
 from nnopt.errors import ModelError
 from nnopt.importers.extents import count_up_to
 from nnopt.importers.tensorflow.arguments import one_axis, require_rank

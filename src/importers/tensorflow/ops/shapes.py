@@ -8,8 +8,8 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F64, DType
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, constant, equal, full, iota, size_value, sizes, where
-from nnopt.dialects.nn.recipes.padding import pad_from_border
-from nnopt.dialects.nn.recipes.slicing import reshaped, tiled
+from nnopt.dialects.nn.decompositions.padding import pad_from_border
+from nnopt.dialects.nn.decompositions.slicing import reshaped, tiled
 from nnopt.errors import ModelError
 from nnopt.importers.extents import counted, filled_around, with_plain_sizes
 from nnopt.importers.tensorflow.arguments import Ints, one_int, one_size, paired_sizes

@@ -23,9 +23,9 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import as_size
-from nnopt.dialects.nn.recipes.addressing import reversed_prefixes, scatter, with_shape
-from nnopt.dialects.nn.recipes.padding import bring_inside
-from nnopt.dialects.nn.recipes.slicing import sliced, split_into
+from nnopt.dialects.nn.decompositions.addressing import reversed_prefixes, scatter, with_shape
+from nnopt.dialects.nn.decompositions.padding import bring_inside
+from nnopt.dialects.nn.decompositions.slicing import sliced, split_into
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.arguments import one_axis, one_int

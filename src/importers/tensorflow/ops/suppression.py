@@ -17,13 +17,13 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import as_size, repeat
-from nnopt.dialects.nn.recipes.addressing import (
+from nnopt.dialects.nn.decompositions.addressing import (
     coordinate,
     with_shape,
 )
-from nnopt.dialects.nn.recipes.padding import pad_axis
-from nnopt.dialects.nn.recipes.sorting import extremes_of_rows
-from nnopt.dialects.nn.recipes.suppression import Boxes, suppress
+from nnopt.dialects.nn.decompositions.padding import pad_axis
+from nnopt.dialects.nn.decompositions.sorting import extremes_of_rows
+from nnopt.dialects.nn.decompositions.suppression import Boxes, suppress
 from nnopt.errors import UnsupportedError
 from nnopt.importers.tensorflow.arguments import one_size, require_rank
 from nnopt.importers.tensorflow.registry import Node, converts

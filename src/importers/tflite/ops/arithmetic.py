@@ -5,8 +5,8 @@ from __future__ import annotations
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, I32
 from nnopt.dialects.nn.builder import Tensor, build, equal, maximum, minimum, sqrt, where
-from nnopt.dialects.nn.recipes.arithmetic import round_half_away
-from nnopt.dialects.nn.recipes.requantization import Grid, Rounding, requantize
+from nnopt.dialects.nn.decompositions.arithmetic import round_half_away
+from nnopt.dialects.nn.decompositions.requantization import Grid, Rounding, requantize
 from nnopt.errors import ModelError
 from nnopt.importers.tflite.operands import Operand, parameters
 from nnopt.importers.tflite.registry import BOUNDS, Node, Sees, converts

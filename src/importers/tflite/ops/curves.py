@@ -11,7 +11,7 @@ import numpy as np
 
 from nnopt.dialects.dtypes import I32, I64, Array
 from nnopt.dialects.nn.builder import Tensor, where
-from nnopt.dialects.nn.recipes.requantization import Grid, every_code, fixed_point, lookup
+from nnopt.dialects.nn.decompositions.requantization import Grid, every_code, fixed_point, lookup
 from nnopt.importers.tflite.fixed_point import Codes, result_codes, single
 from nnopt.importers.tflite.registry import Node, in_integers
 

@@ -13,7 +13,7 @@ import numpy as np
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I32, I64
 from nnopt.dialects.nn.builder import Tensor, build, constant, equal, maximum, minimum, where
-from nnopt.dialects.nn.recipes.requantization import Grid, Rounding, fixed_point, lookup
+from nnopt.dialects.nn.decompositions.requantization import Grid, Rounding, fixed_point, lookup
 from nnopt.importers.tflite.fixed_point import (
     Codes,
     halved,

@@ -8,11 +8,11 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I32
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, sqrt
-from nnopt.dialects.nn.recipes.addressing import with_shape
-from nnopt.dialects.nn.recipes.integer_products import ZeroPoint
-from nnopt.dialects.nn.recipes.patches import Window
-from nnopt.dialects.nn.recipes.requantization import Rounding
-from nnopt.dialects.nn.recipes.transposed_convolution import transposed_convolution
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.integer_products import ZeroPoint
+from nnopt.dialects.nn.decompositions.patches import Window
+from nnopt.dialects.nn.decompositions.requantization import Rounding
+from nnopt.dialects.nn.decompositions.transposed_convolution import transposed_convolution
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.node_log import state_layer

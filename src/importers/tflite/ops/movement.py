@@ -17,7 +17,7 @@ from nnopt.dialects.nn.builder import (
     size_value,
     stack,
 )
-from nnopt.dialects.nn.recipes.addressing import scatter, with_shape
+from nnopt.dialects.nn.decompositions.addressing import scatter, with_shape
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.ops.blocks import padded_to_batch
 from nnopt.importers.tflite.fixed_point import Codes, rescaled

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, build, concat, maximum, minimum, sqrt
-from nnopt.dialects.nn.recipes.recurrent import Cell, run_cell
+from nnopt.dialects.nn.decompositions.recurrent import Cell, run_cell
 from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tflite.lstm import CANDIDATE, FORGET, INPUT, OUTPUT, IntegerLstm, Lstm
 from nnopt.importers.tflite.operands import Operand, quantized

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from nnopt.dialects.dtypes import I32
 from nnopt.dialects.nn.builder import Tensor, concat
-from nnopt.dialects.nn.recipes.integer_products import integer_matmul
-from nnopt.dialects.nn.recipes.requantization import Rounding, requantize
+from nnopt.dialects.nn.decompositions.integer_products import integer_matmul
+from nnopt.dialects.nn.decompositions.requantization import Rounding, requantize
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tflite.fixed_point import single

@@ -12,11 +12,11 @@ from nnopt.dialects.dtypes import I64
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, build, iota, maximum, minimum, size_value, where
 from nnopt.dialects.nn.control_builder import as_size, repeat
-from nnopt.dialects.nn.recipes.addressing import checked_from_start
-from nnopt.dialects.nn.recipes.interpolation import Linear, Taps, taps_around
-from nnopt.dialects.nn.recipes.padding import bring_inside
-from nnopt.dialects.nn.recipes.patches import OUTSIDE, merge_last
-from nnopt.dialects.nn.recipes.sampling import Cells
+from nnopt.dialects.nn.decompositions.addressing import checked_from_start
+from nnopt.dialects.nn.decompositions.interpolation import Linear, Taps, taps_around
+from nnopt.dialects.nn.decompositions.padding import bring_inside
+from nnopt.dialects.nn.decompositions.patches import OUTSIDE, merge_last
+from nnopt.dialects.nn.decompositions.sampling import Cells
 
 
 def align_regions(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nnopt.dialects.nn.builder import Tensor, equal, size_value, where
-from nnopt.dialects.nn.recipes.addressing import coordinate
+from nnopt.dialects.nn.decompositions.addressing import coordinate
 
 
 def position_of_extreme(x: Tensor, kind: str, axis: int, last: bool = False) -> Tensor:

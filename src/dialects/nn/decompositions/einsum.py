@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, iota, size_value
-from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 

@@ -18,9 +18,9 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import repeat_while
-from nnopt.dialects.nn.recipes.addressing import scatter, true_positions
-from nnopt.dialects.nn.recipes.extremes import position_of_extreme
-from nnopt.dialects.nn.recipes.sorting import sort_keys
+from nnopt.dialects.nn.decompositions.addressing import scatter, true_positions
+from nnopt.dialects.nn.decompositions.extremes import position_of_extreme
+from nnopt.dialects.nn.decompositions.sorting import sort_keys
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from functools import partial
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build, concat, iota
-from nnopt.dialects.nn.recipes.padding import pad_axis
-from nnopt.dialects.nn.recipes.patches import Window, add_patches
+from nnopt.dialects.nn.decompositions.padding import pad_axis
+from nnopt.dialects.nn.decompositions.patches import Window, add_patches
 
 _MAX_PHASED_RANK = 3
 """Each axis may double the number of convolutions."""

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from nnopt.dialects import formula, index, nn, provenance
-from nnopt.dialects.history import SourceNode, SourceOp, amend_history, history_of
+from nnopt.dialects import formula, index, nn
+from nnopt.dialects.debug_info import provenance
+from nnopt.dialects.debug_info.history import SourceNode, SourceOp, amend_history, history_of
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.tracing import trace
 

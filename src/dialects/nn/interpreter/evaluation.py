@@ -13,7 +13,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from xdsl.ir import SSAValue
 
-from nnopt.dialects import formula, index, nn, provenance
+from nnopt.dialects import formula, index, nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F64, I32, I64, Array, unsigned_like
 from nnopt.dialects.formula import Scalar
 from nnopt.dialects.index import Atom, Index

@@ -14,9 +14,9 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build, iota, maximum, minimum, size_value, where
-from nnopt.dialects.nn.recipes.interpolation import Filter, Taps, blending_type, taps_around
-from nnopt.dialects.nn.recipes.padding import Border, bring_inside, pad_axis
-from nnopt.dialects.nn.recipes.patches import OUTSIDE, cell_offsets, crossed, merge_last
+from nnopt.dialects.nn.decompositions.interpolation import Filter, Taps, blending_type, taps_around
+from nnopt.dialects.nn.decompositions.padding import Border, bring_inside, pad_axis
+from nnopt.dialects.nn.decompositions.patches import OUTSIDE, cell_offsets, crossed, merge_last
 
 _FAR = 2.0**48
 """Beyond any image, and yet safe to do integer arithmetic on."""

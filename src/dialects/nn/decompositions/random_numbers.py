@@ -15,7 +15,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F64, I32, I64, U64, DType
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build, constant, exp, iota, log, size_value, sqrt
-from nnopt.dialects.nn.recipes.addressing import checked, running
+from nnopt.dialects.nn.decompositions.addressing import checked, running
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 

@@ -11,7 +11,7 @@ from typing import Any
 from nnopt.dialects import index
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, equal, full, iota, size_value, where
-from nnopt.dialects.nn.recipes.addressing import offsets, scatter
+from nnopt.dialects.nn.decompositions.addressing import offsets, scatter
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import DType, widened
 from nnopt.dialects.nn.builder import Tensor, build, constant, equal, size_value, sqrt, where
-from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.dialects.nn.decompositions.addressing import with_shape
 
 
 @dataclass(frozen=True)

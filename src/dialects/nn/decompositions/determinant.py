@@ -5,7 +5,7 @@ from __future__ import annotations
 from nnopt.dialects.dtypes import F64
 from nnopt.dialects.nn.builder import Tensor, equal, full, iota, where
 from nnopt.dialects.nn.control_builder import repeat
-from nnopt.dialects.nn.recipes.extremes import position_of_extreme
+from nnopt.dialects.nn.decompositions.extremes import position_of_extreme
 
 
 def determinant(matrices: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import BY_NAME, F32, F64, I32, U8, WIDER, DType, highest, lowest, widened
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, build, constant, equal, maximum, minimum, where
-from nnopt.dialects.nn.recipes.addressing import with_shape
+from nnopt.dialects.nn.decompositions.addressing import with_shape
 
 _SATURATING = {BY_NAME[name] for name in ("f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ")}
 """The types in which overflow can give either the largest number, or infinity or NaN."""

@@ -12,8 +12,8 @@ from nnopt.dialects import nn
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, equal, size_value, where
-from nnopt.dialects.nn.recipes.interpolation import Taps
-from nnopt.dialects.nn.recipes.padding import bring_inside
+from nnopt.dialects.nn.decompositions.interpolation import Taps
+from nnopt.dialects.nn.decompositions.padding import bring_inside
 
 _FEW_TAPS = 4
 """Up to this many are written out as a sum, which keeps the image's rank and so its layout."""

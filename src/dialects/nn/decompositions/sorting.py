@@ -21,7 +21,7 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import as_size, repeat
-from nnopt.dialects.nn.recipes.addressing import (
+from nnopt.dialects.nn.decompositions.addressing import (
     checked_from_start,
     coordinate,
     running,
@@ -29,7 +29,7 @@ from nnopt.dialects.nn.recipes.addressing import (
     take_along,
     true_positions,
 )
-from nnopt.dialects.nn.recipes.extremes import position_of_extreme
+from nnopt.dialects.nn.decompositions.extremes import position_of_extreme
 
 SHORT_ROW = 256
 """Up to this length, comparing all pairs in vectors is faster than a pass for each bit."""

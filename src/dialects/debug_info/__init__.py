@@ -1,0 +1,1 @@
+"""What the IR remembers of the source model: node names, history and FLOP counts."""

@@ -1,0 +1,1 @@
+"""The reference interpreter, which evaluates `nn` ops with NumPy."""
