@@ -19,7 +19,7 @@ from nnopt.artifacts.artifact import Artifact, KeptIr
 from nnopt.dialects import storage, syntax
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import Array, DType
-from nnopt.lowering.schedules.packing import PackedBlob, Packing
+from nnopt.lowering.schedules.primitives.packing import PackedBlob, Packing
 from nnopt.runtime.memory import Weights
 
 

@@ -19,7 +19,7 @@ from nnopt.dialects.debug_info.history import history_of
 from nnopt.dialects.records import RecordAttr
 from nnopt.lowering.accounts import plain_type
 from nnopt.lowering.memory_plan import TIGHT_ALIGNMENT, allocations, budget_of, planned_size
-from nnopt.lowering.tiles.budget import l1_bytes, used_memory
+from nnopt.lowering.scratchpad.budget import l1_bytes, used_memory
 
 QUANTIZATION_ATTRIBUTE = "nn.quantization"
 

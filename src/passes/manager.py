@@ -16,7 +16,7 @@ from nnopt.errors import UsageError
 from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE, MachinePass
 from nnopt.lowering.schedules.overrides import SetSchedulePass
 from nnopt.lowering.schedules.passes import SchedulePass
-from nnopt.lowering.tiles.tile_memory import TileMemoryPass
+from nnopt.lowering.scratchpad.tile_memory import TileMemoryPass
 from nnopt.machine import Memory
 from nnopt.passes.registry import as_step, find_pass, fits_any_stage, level_passes
 from nnopt.support.forks import let_forks_pass

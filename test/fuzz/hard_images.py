@@ -20,7 +20,7 @@ from onnx_graphs.reference import OPSET, run_node
 from rounding import Exact
 from sandbox import Failure
 
-from nnopt.lowering.chains import bands
+from nnopt.lowering.tile_and_fuse import bands
 
 TOLERANCE = 2e-5
 """Relative to the sum of the magnitudes of an output's own terms."""

@@ -9,8 +9,8 @@ from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import index, loop
 from nnopt.errors import ModelError
-from nnopt.lowering.chains import merging, tiling
-from nnopt.lowering.schedules.primitives import Subject
+from nnopt.lowering.schedules.primitives.core import Subject
+from nnopt.lowering.tile_and_fuse import merging, tiling
 
 PROPOSALS = 10
 LARGEST_TILE = 24

@@ -63,7 +63,7 @@ def test_random_graphs_on_a_gpu(tmp_path, graphs):
 def test_a_small_error_is_found_shrunk_and_replayed(tmp_path):
     script = """
         import onnx_graphs
-        from nnopt.lowering.expand_math import _EXPANSIONS
+        from nnopt.lowering.math.expand_math import _EXPANSIONS
         from onnx_graphs import views
 
         def tanh(g):

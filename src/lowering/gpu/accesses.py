@@ -9,8 +9,8 @@ from nnopt.abi.gpu import VECTOR_BYTES
 from nnopt.dialects import dtypes, gpux, index, loop
 from nnopt.dialects.dtypes import DType, Number
 from nnopt.dialects.index import Extents, Index
-from nnopt.lowering.factors import Factors, widened_factors
-from nnopt.lowering.schedules.gpu.editing import product_in
+from nnopt.lowering.analysis.factors import Factors, widened_factors
+from nnopt.lowering.schedules.primitives.editing import product_in
 
 
 def guards_of(access: loop.AccessOp, extents: Extents) -> list[tuple[Index, Index]]:

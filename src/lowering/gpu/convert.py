@@ -23,17 +23,17 @@ from nnopt.dialects import gpux, index, loop
 from nnopt.dialects.parameters import Int
 from nnopt.dialects.stages import new_context
 from nnopt.errors import UnsupportedError, UsageError
-from nnopt.lowering.expand_math import ExpandMath
+from nnopt.lowering.analysis.softmax_kernels import SoftmaxKernels
 from nnopt.lowering.gpu.accesses import converts_half
 from nnopt.lowering.gpu.launches import cut_into_parts, pass_scratch
 from nnopt.lowering.gpu.threads import ThreadProgram
 from nnopt.lowering.llvm.indices import index_type
 from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.manifest import record_manifest
+from nnopt.lowering.math.expand_math import ExpandMath
 from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.schedules.gpu.fallback import bind_threads
 from nnopt.lowering.schedules.passes import ApplySchedulesPass
-from nnopt.lowering.softmax_kernels import SoftmaxKernels
 
 
 @dataclass(frozen=True)

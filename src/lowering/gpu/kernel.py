@@ -20,11 +20,11 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.loop.nesting import MAX_TILE
 from nnopt.dialects.primitives import REDUCTIONS
+from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.gpu import accesses
 from nnopt.lowering.gpu.arithmetic import GpuArithmetic
 from nnopt.lowering.gpu.memory import DeviceMemory, Place
 from nnopt.lowering.gpu.tensor_cores import INTRINSICS, WarpProduct, warp_product
-from nnopt.lowering.llvm.dataflow import Dataflow
 from nnopt.lowering.llvm.function import State
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.kernel import Body, BodyEmitter, Point

@@ -22,8 +22,7 @@ from nnopt import abi
 from nnopt.abi import Context
 from nnopt.dialects import index, loop
 from nnopt.dialects.stages import Stage, StagePass
-from nnopt.lowering.expand_math import ExpandMathPass
-from nnopt.lowering.llvm.dataflow import Dataflow
+from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.llvm.function import POINTER, Function, State
 from nnopt.lowering.llvm.indices import Indices, index_type
 from nnopt.lowering.llvm.kernel import BodyEmitter
@@ -31,6 +30,7 @@ from nnopt.lowering.llvm.linkage import Linkage, kernel_symbol
 from nnopt.lowering.llvm.program import KernelNeeds, LowerProgram
 from nnopt.lowering.llvm.transfers import default_hooks
 from nnopt.lowering.manifest import MANIFEST_ATTRIBUTE, WEIGHTS_ATTRIBUTE, record_manifest
+from nnopt.lowering.math.expand_math import ExpandMathPass
 from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.schedules.passes import ApplySchedulesPass
 

@@ -41,7 +41,7 @@ from nnopt.lowering.memory_plan import (
     planned_size,
 )
 from nnopt.lowering.schedules.passes import ApplySchedulesPass
-from nnopt.lowering.tiles import budget
+from nnopt.lowering.scratchpad import budget
 
 LIBRARY_ATTRIBUTE = "nnopt.library"
 

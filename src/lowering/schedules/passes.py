@@ -24,21 +24,21 @@ from nnopt.dialects.blob import Blob
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError
 from nnopt.lowering.machine_pass import MachinePass
-from nnopt.lowering.schedules.contraction import schedule_contraction
-from nnopt.lowering.schedules.gpu.fallback import plan_launches
-from nnopt.lowering.schedules.gpu.plan import GpuPlan
-from nnopt.lowering.schedules.gpu.rules import GPU_RULES
-from nnopt.lowering.schedules.packing import Packing
-from nnopt.lowering.schedules.plan import Plan
-from nnopt.lowering.schedules.preferences import Preferences
-from nnopt.lowering.schedules.primitives import Subject
-from nnopt.lowering.schedules.streaming import (
+from nnopt.lowering.schedules.cpu.contraction import schedule_contraction
+from nnopt.lowering.schedules.cpu.streaming import (
     schedule_choices,
     schedule_lanes_across,
     schedule_lanes_within,
     schedule_ordered,
     schedule_transpose,
 )
+from nnopt.lowering.schedules.gpu.fallback import plan_launches
+from nnopt.lowering.schedules.gpu.plan import GpuPlan
+from nnopt.lowering.schedules.gpu.rules import GPU_RULES
+from nnopt.lowering.schedules.plan import Plan
+from nnopt.lowering.schedules.preferences import Preferences
+from nnopt.lowering.schedules.primitives.core import Subject
+from nnopt.lowering.schedules.primitives.packing import Packing
 
 CPU_RULES = (
     schedule_ordered,

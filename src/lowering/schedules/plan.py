@@ -14,7 +14,7 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.errors import ModelError
 from nnopt.lowering.schedules.preferences import Preferences
-from nnopt.lowering.schedules.primitives import Subject
+from nnopt.lowering.schedules.primitives.core import Subject
 
 PARALLEL_WORK = 20_000
 """Fewer scalar operations than this take less time than handing them to another thread."""

@@ -23,7 +23,7 @@ from nnopt.artifacts.artifact import read_artifact
 from nnopt.artifacts.processor import Processor
 from nnopt.dialects import index
 from nnopt.dialects.blob import Blob
-from nnopt.lowering.schedules.packing import Packing
+from nnopt.lowering.schedules.primitives.packing import Packing
 from nnopt.targets.cpu import NAMED_CPUS, host
 
 

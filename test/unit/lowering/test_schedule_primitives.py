@@ -7,7 +7,7 @@ import pytest
 from ir_text import assert_close, kernels, normal, one_kernel, optimized
 
 import nnopt
-from nnopt.lowering.schedules.primitives import PRIMITIVES
+from nnopt.lowering.schedules.primitives.core import PRIMITIVES
 
 M, K, N = 7, 10, 13
 WEIGHTS = normal(K, N)

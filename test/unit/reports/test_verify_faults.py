@@ -15,12 +15,12 @@ from nnopt.dialects.blob import Blob, BlobAttr
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.nn.builder import Tensor, build
 from nnopt.dialects.parameters import Dim, Real, Word
-from nnopt.lowering.chains.merging import ChainPass
-from nnopt.lowering.expand_math import ExpandMathPass
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
+from nnopt.lowering.math.expand_math import ExpandMathPass
 from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.nn_to_loop import NnToLoopPass
 from nnopt.lowering.schedules.passes import ApplySchedulesPass
+from nnopt.lowering.tile_and_fuse.merging import ChainPass
 from nnopt.reports.verification import verify
 from nnopt.transforms.canonicalize import CanonicalizePass
 from nnopt.transforms.rewriting import apply_rewrites, rewrite

@@ -9,10 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nnopt.dialects import loop
-from nnopt.lowering.schedules.gpu import editing
 from nnopt.lowering.schedules.gpu.contraction import share_tile, stage_factors
 from nnopt.lowering.schedules.gpu.plan import BLOCK_THREADS, GpuPlan
 from nnopt.lowering.schedules.gpu.tiles import Tile
+from nnopt.lowering.schedules.primitives import editing
 
 SHARES = ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8))
 """The rows and columns that one thread may have of a tile."""

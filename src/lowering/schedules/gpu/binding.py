@@ -10,8 +10,8 @@ from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.loop import Axis, AxisKind
-from nnopt.lowering.schedules.gpu import editing
-from nnopt.lowering.schedules.primitives import Subject, primitive, require
+from nnopt.lowering.schedules.primitives import editing
+from nnopt.lowering.schedules.primitives.core import Subject, primitive, require
 
 MAX_INLINE_PASSES = 16
 """A thread's passes over an axis are written out up to this many, and are a loop beyond."""

@@ -16,11 +16,11 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32, DType
-from nnopt.lowering.schedules.gpu import editing
 from nnopt.lowering.schedules.gpu.plan import GpuPlan, runs_along
 from nnopt.lowering.schedules.gpu.staging import narrow_factors
 from nnopt.lowering.schedules.gpu.streaming import schedule_elementwise
 from nnopt.lowering.schedules.gpu.tiles import Choice, Problem, Tile, Unit, best_choice
+from nnopt.lowering.schedules.primitives import editing
 
 MIN_SIDE = 4
 """With fewer rows or columns, a factor is hardly reused, and the product is a set of sums."""

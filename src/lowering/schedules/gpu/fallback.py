@@ -11,11 +11,11 @@ from xdsl.ir import Operation
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.loop import AxisKind
-from nnopt.lowering.schedules.gpu import editing
 from nnopt.lowering.schedules.gpu.binding import can_hoist
 from nnopt.lowering.schedules.gpu.limits import can_run
 from nnopt.lowering.schedules.gpu.plan import GpuPlan
-from nnopt.lowering.schedules.primitives import Subject
+from nnopt.lowering.schedules.primitives import editing
+from nnopt.lowering.schedules.primitives.core import Subject
 
 Rule = Callable[[GpuPlan, loop.LoopOp], bool]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.loop import AxisKind
-from nnopt.lowering.schedules.gpu import editing
+from nnopt.lowering.schedules.primitives import editing
 
 EXCHANGE_BYTES = 8
 """The shared memory, for each thread, through which a block combines its threads' totals."""

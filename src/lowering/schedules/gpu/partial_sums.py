@@ -6,8 +6,8 @@ from xdsl.ir import Block
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, loop
-from nnopt.lowering.schedules.gpu import editing
-from nnopt.lowering.schedules.primitives import Subject, primitive, require
+from nnopt.lowering.schedules.primitives import editing
+from nnopt.lowering.schedules.primitives.core import Subject, primitive, require
 
 
 @primitive

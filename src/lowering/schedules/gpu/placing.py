@@ -14,8 +14,8 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.parameters import Word
-from nnopt.lowering.schedules.gpu import editing
-from nnopt.lowering.schedules.primitives import Subject, primitive, require
+from nnopt.lowering.schedules.primitives import editing
+from nnopt.lowering.schedules.primitives.core import Subject, primitive, require
 
 
 def scratch_stored_by(nest: Operation) -> list[loop.AllocOp]:

@@ -9,8 +9,8 @@ from xdsl.ir import Operation
 
 from nnopt.abi.gpu import VECTOR_BYTES
 from nnopt.dialects import index, loop
-from nnopt.lowering.schedules.gpu import editing
 from nnopt.lowering.schedules.plan import Draft
+from nnopt.lowering.schedules.primitives import editing
 
 BLOCK_THREADS = 128
 """Four warps, one for each scheduler of a multiprocessor. Larger blocks spread less evenly."""

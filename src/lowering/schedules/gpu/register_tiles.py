@@ -8,9 +8,9 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.gpux import WARP
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
-from nnopt.lowering.schedules.gpu import editing
 from nnopt.lowering.schedules.gpu.binding import require_whole_block
-from nnopt.lowering.schedules.primitives import Subject, primitive, require
+from nnopt.lowering.schedules.primitives import editing
+from nnopt.lowering.schedules.primitives.core import Subject, primitive, require
 
 
 @primitive

@@ -11,9 +11,9 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import widened
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
-from nnopt.lowering.schedules.gpu import editing
 from nnopt.lowering.schedules.gpu.placing import allocate, scratch_stored_by
-from nnopt.lowering.schedules.primitives import Subject, cut_after, primitive, require
+from nnopt.lowering.schedules.primitives import editing
+from nnopt.lowering.schedules.primitives.core import Subject, cut_after, primitive, require
 
 
 def narrow_factors(factors: list[SSAValue]) -> list[SSAValue]:

@@ -7,9 +7,9 @@ vectors of 16 bytes where it can.
 from __future__ import annotations
 
 from nnopt.dialects import index, loop
-from nnopt.lowering.schedules.gpu import editing
 from nnopt.lowering.schedules.gpu.plan import BLOCK_THREADS, GpuPlan, runs_along
 from nnopt.lowering.schedules.plan import accesses
+from nnopt.lowering.schedules.primitives import editing
 
 SQUARE = 32
 """The side of a transposed tile: a warp then loads, and stores, one whole cache line."""

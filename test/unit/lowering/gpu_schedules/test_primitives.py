@@ -10,7 +10,7 @@ import pytest
 from ir_text import assert_close, normal, numpy_softmax, one_kernel, optimized
 
 import nnopt
-from nnopt.lowering.schedules.primitives import PRIMITIVES
+from nnopt.lowering.schedules.primitives.core import PRIMITIVES
 
 X, Y = normal(18, 20), normal(20, 12)
 

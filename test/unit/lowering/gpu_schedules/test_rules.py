@@ -14,7 +14,8 @@ from oracles import run_onnxruntime
 import nnopt
 from nnopt.dialects import index, loop
 from nnopt.lowering.gpu.accesses import vector_width
-from nnopt.lowering.schedules.gpu import editing, limits
+from nnopt.lowering.schedules.gpu import limits
+from nnopt.lowering.schedules.primitives import editing
 from nnopt.machine import GpuMachine
 
 TINY = GpuMachine(1, 3, 40, registers=16)

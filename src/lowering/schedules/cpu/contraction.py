@@ -18,16 +18,16 @@ from dataclasses import dataclass
 from nnopt.dialects import index, loop
 from nnopt.dialects.dots import Dot
 from nnopt.dialects.index import ceil_div
-from nnopt.lowering.factors import (
+from nnopt.lowering.analysis.factors import (
     Factors,
     decoded_factors,
     factors_of,
     reads_words,
     widened_factors,
 )
-from nnopt.lowering.schedules.decoding import decode, decode_if_full
 from nnopt.lowering.schedules.dots import best_dot, multiply_singly
 from nnopt.lowering.schedules.plan import Plan, accesses, is_contiguous
+from nnopt.lowering.schedules.primitives.decoding import decode, decode_if_full
 
 MAX_ROWS = 8
 """Each row may need an address register, and rows a power of two apart share an L1 set."""

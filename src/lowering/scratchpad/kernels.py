@@ -16,12 +16,12 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.dialects import index, loop
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.primitives import REDUCTIONS
-from nnopt.lowering.schedules.gpu import editing
-from nnopt.lowering.schedules.packing import Packing
-from nnopt.lowering.schedules.primitives import cut_after
-from nnopt.lowering.tiles.nest import Nest, Tiling
-from nnopt.lowering.tiles.search import SMALL_TILE, Search
-from nnopt.lowering.tiles.writer import write_tiles
+from nnopt.lowering.schedules.primitives import editing
+from nnopt.lowering.schedules.primitives.core import cut_after
+from nnopt.lowering.schedules.primitives.packing import Packing
+from nnopt.lowering.scratchpad.nest import Nest, Tiling
+from nnopt.lowering.scratchpad.search import SMALL_TILE, Search
+from nnopt.lowering.scratchpad.writer import write_tiles
 
 
 class TiledKernel:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from nnopt.dialects import index
-from nnopt.lowering.tiles.nest import Nest, Tiling
+from nnopt.lowering.scratchpad.nest import Nest, Tiling
 
 # Rough counts of instructions on a small core.
 PER_TILE = 100

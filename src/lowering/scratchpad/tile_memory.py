@@ -22,8 +22,8 @@ from nnopt.errors import UsageError
 from nnopt.lowering.fixed_sizes import require_fixed_sizes
 from nnopt.lowering.memory_plan import MEMORY_ATTRIBUTE, PlanMemoryPass, budget_of
 from nnopt.lowering.schedules.passes import Calls, calls_by_kernel, constant_arguments, repack
-from nnopt.lowering.tiles.budget import SLACK, require_fit
-from nnopt.lowering.tiles.kernels import TiledKernel
+from nnopt.lowering.scratchpad.budget import SLACK, require_fit
+from nnopt.lowering.scratchpad.kernels import TiledKernel
 from nnopt.machine import Memory
 
 

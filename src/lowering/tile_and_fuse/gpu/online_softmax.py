@@ -19,11 +19,11 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
-from nnopt.lowering.chains.kernel_writer import KernelWriter, root_of
-from nnopt.lowering.schedules.gpu import editing
 from nnopt.lowering.schedules.gpu.attention import TILES, AttentionTile
-from nnopt.lowering.schedules.gpu.editing import multiplicands
 from nnopt.lowering.schedules.gpu.plan import SYMBOLIC_SIZE
+from nnopt.lowering.schedules.primitives import editing
+from nnopt.lowering.schedules.primitives.editing import multiplicands
+from nnopt.lowering.tile_and_fuse.gpu.kernel_writer import KernelWriter, root_of
 
 MIN_QUERIES = 8
 """With fewer, as in decoding, most of a tile is idle, and there are few scores to keep anyway."""

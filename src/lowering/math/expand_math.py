@@ -30,9 +30,9 @@ from nnopt.dialects import loop
 from nnopt.dialects.dtypes import F32, I32, WIDER
 from nnopt.dialects.formula import Known, Literal, Scalar, apply
 from nnopt.dialects.stages import Stage, StagePass
+from nnopt.lowering.analysis.softmax_kernels import SoftmaxKernels
 from nnopt.lowering.formula_writer import FormulaWriter
-from nnopt.lowering.narrow_casts import narrow_cast
-from nnopt.lowering.softmax_kernels import SoftmaxKernels
+from nnopt.lowering.math.narrow_casts import narrow_cast
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
-from nnopt.lowering.schedules.primitives import Subject, map_indices, require
+from nnopt.lowering.schedules.primitives.core import Subject, map_indices, require
 
 
 def inner_loops(op: Operation) -> list[loop.LoopOp]:

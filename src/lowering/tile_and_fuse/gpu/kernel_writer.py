@@ -11,7 +11,7 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import BOOL, F32
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
-from nnopt.lowering.schedules.gpu import editing
+from nnopt.lowering.schedules.primitives import editing
 
 
 def root_of(value: SSAValue) -> Operation:

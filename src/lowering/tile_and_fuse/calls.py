@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import loop
-from nnopt.lowering.chains.stages import Stage
+from nnopt.lowering.tile_and_fuse.stages import Stage
 
 MAX_DISTANCE = 64
 """In ops of the program, from the first call of a chain to the last."""

@@ -8,8 +8,8 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, loop
-from nnopt.lowering.factors import decoded_factors
-from nnopt.lowering.schedules.primitives import (
+from nnopt.lowering.analysis.factors import decoded_factors
+from nnopt.lowering.schedules.primitives.core import (
     Subject,
     cut_after,
     map_indices,

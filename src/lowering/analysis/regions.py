@@ -16,7 +16,7 @@ from xdsl.ir import SSAValue
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import Number
 from nnopt.dialects.index import Index
-from nnopt.lowering.chains.stages import Region, Span
+from nnopt.lowering.tile_and_fuse.stages import Region, Span
 
 
 def span_of(position: Index, inner: frozenset[str], extents: index.Extents) -> Span:

@@ -21,7 +21,7 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.primitives import REDUCTIONS
 from nnopt.errors import ModelError
-from nnopt.lowering.schedules.packing import Packing
+from nnopt.lowering.schedules.primitives.packing import Packing
 
 Function = TypeVar("Function", bound=Callable[..., None])
 

@@ -16,13 +16,13 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32
 from nnopt.dialects.index import Index
 from nnopt.errors import ModelError
-from nnopt.lowering.chains.calls import Calls, links_of
-from nnopt.lowering.chains.running_softmax import Attention, choose_tile, write_attention
-from nnopt.lowering.chains.stages import Stage
-from nnopt.lowering.schedules.gpu import editing
-from nnopt.lowering.schedules.gpu.editing import multiplicands
 from nnopt.lowering.schedules.gpu.placing import recompute, scratch_stored_by
-from nnopt.lowering.schedules.primitives import Subject
+from nnopt.lowering.schedules.primitives import editing
+from nnopt.lowering.schedules.primitives.core import Subject
+from nnopt.lowering.schedules.primitives.editing import multiplicands
+from nnopt.lowering.tile_and_fuse.calls import Calls, links_of
+from nnopt.lowering.tile_and_fuse.gpu.online_softmax import Attention, choose_tile, write_attention
+from nnopt.lowering.tile_and_fuse.stages import Stage
 
 MAX_CALLS = 5
 

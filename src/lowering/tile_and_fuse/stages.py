@@ -10,7 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
-from nnopt.lowering.llvm.dataflow import Dataflow
+from nnopt.lowering.analysis.dataflow import Dataflow
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Questions about kernels that every target asks: dataflow, contractions and regions."""

@@ -1,0 +1,1 @@
+"""Expanding math functions and narrow casts into basic arithmetic."""

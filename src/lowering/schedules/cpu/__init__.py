@@ -1,0 +1,1 @@
+"""The rules that choose a CPU kernel's schedule."""

@@ -1,0 +1,1 @@
+"""The scheduling primitives that every target shares."""
