@@ -8,8 +8,8 @@ import onnxruntime
 
 import nnopt
 from bench.models import MODELS
-from nnopt.reports.onnxruntime_peer import relative_error
 from nnopt.reports.timing import paired_rounds, speed_ratio
+from nnopt.verification.onnxruntime_peer import relative_error
 
 LENGTHS = (7, 11, 19, 33, 64, 101, 160)
 ROUNDS = 9

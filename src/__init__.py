@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from nnopt.quantization.api import quantization_report, quantize
     from nnopt.reports.inspection import inspect
     from nnopt.reports.profiling import profile
-    from nnopt.reports.verification import verify
     from nnopt.support.plugins import load_plugin
+    from nnopt.verification.api import verify
 
 __all__ = [
     "DeviceError",
@@ -79,7 +79,7 @@ _HOMES = {
     "quantization.api": ("quantization_report", "quantize"),
     "reports.inspection": ("inspect",),
     "reports.profiling": ("profile",),
-    "reports.verification": ("verify",),
+    "verification.api": ("verify",),
 }
 
 _IMPORTED_AT = time.time_ns()

@@ -16,14 +16,14 @@ from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError
 from nnopt.options import Fixed, choose_target
 from nnopt.passes.manager import Pipeline
-from nnopt.reports.verification.blame import members
-from nnopt.reports.verification.cases import Case
-from nnopt.reports.verification.compiler import Compiler
-from nnopt.reports.verification.expectation import Difference
-from nnopt.reports.verification.reading import read_subject
-from nnopt.reports.verification.shrinking import shrink
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import Source
+from nnopt.verification.blame import members
+from nnopt.verification.cases import Case
+from nnopt.verification.compiler import Compiler
+from nnopt.verification.expectation import Difference
+from nnopt.verification.reading import read_subject
+from nnopt.verification.shrinking import shrink
 
 __all__ = ["assert_preserves"]
 

@@ -21,8 +21,8 @@ from nnopt.errors import InputError, UsageError
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
 from nnopt.lowering.schedules.passes import choose_schedules
 from nnopt.lowering.schedules.preferences import VARIATIONS, Preferences
+from nnopt.runtime.cpu.model import CompiledModel
 from nnopt.runtime.inputs import Array, is_float, seeded_inputs
-from nnopt.runtime.model import CompiledModel
 from nnopt.support.progress import Progress
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.signatures import input_specs

@@ -15,7 +15,7 @@ from nnopt.runtime.container import Container, Sections
 from nnopt.runtime.memory import Weights
 
 _KINDS = {
-    "native": "nnopt.runtime.native:NativeProgram",
+    "native": "nnopt.runtime.cpu.native:NativeProgram",
     "gpu": "nnopt.runtime.gpu.program:GpuProgram",
     "board": "nnopt.runtime.boards.program:BoardProgram",
 }

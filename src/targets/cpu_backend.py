@@ -12,9 +12,9 @@ from nnopt.dialects.stages import StagePass
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
 from nnopt.lowering.llvm.select_dots import select_dots
 from nnopt.lowering.nn_to_loop import NnToLoopPass
+from nnopt.runtime.cpu.native import NativeProgram
+from nnopt.runtime.cpu.pool import pool_code
 from nnopt.runtime.memory import Weights
-from nnopt.runtime.native import NativeProgram
-from nnopt.runtime.pool import pool_code
 from nnopt.runtime.program import Program
 from nnopt.targets.backend import Backend
 from nnopt.targets.cpu import Cpu

@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 
 from nnopt.errors import InputError
-from nnopt.runtime import model, workspace
+from nnopt.runtime.cpu import model, workspace
 from nnopt.runtime.gpu.opencl import OpenClDevice
 from nnopt.runtime.memory import Weights
 

@@ -22,10 +22,10 @@ import pytest
 
 from nnopt.dialects.stages import Stage
 from nnopt.passes.manager import Pipeline
+from nnopt.runtime.cpu.library import Library
 from nnopt.runtime.gpu import cuda
 from nnopt.runtime.gpu.device import Device
 from nnopt.runtime.gpu.model import GpuModel
-from nnopt.runtime.library import Library
 from nnopt.targets import cpu
 from nnopt.targets.gpu.backends import CudaBackend
 from nnopt.targets.gpu.devices import Cuda, find_gpu

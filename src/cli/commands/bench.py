@@ -12,13 +12,13 @@ from nnopt.cli.choices import add_inputs, add_model, chosen_options, is_as_built
 from nnopt.cli.preparing import compile_for_inputs
 from nnopt.errors import UsageError
 from nnopt.options import choose_target
-from nnopt.reports.litert_peer import is_for_litert, litert_runner
-from nnopt.reports.onnxruntime_peer import onnxruntime_runner, relative_error
-from nnopt.reports.tensorflow_peer import prepare_tensorflow, tensorflow_runner
 from nnopt.reports.timing import paired_rounds, speed_ratio
 from nnopt.runtime.boards.model import EmulatedModel
 from nnopt.runtime.state import StatefulModel
 from nnopt.sources.sniff import is_artifact
+from nnopt.verification.litert_peer import is_for_litert, litert_runner
+from nnopt.verification.onnxruntime_peer import onnxruntime_runner, relative_error
+from nnopt.verification.tensorflow_peer import prepare_tensorflow, tensorflow_runner
 
 BENCH_ROUNDS = 15
 

@@ -36,8 +36,8 @@ def grammar(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from nnopt.reports.verification.procedure import verify_model
-    from nnopt.reports.verification.verdict import as_text
+    from nnopt.verification.procedure import verify_model
+    from nnopt.verification.verdict import as_text
 
     options, against = chosen_options(arguments), arguments.against
     given = None if arguments.inputs is None else arrays.read_arrays(arguments.inputs)

@@ -1,6 +1,6 @@
 """The conversion of a program of fixed sizes to a library that needs no runtime.
 
-What `runtime/model.py` does before each run, an entry function does here, in the caller's one
+What `runtime/cpu/model.py` does before each run, an entry function does here, in the caller's one
 block of memory. That block holds the context, the table of buffers, the planned arena and each
 thread's scratch memory, in this order. The scratch memory of a tiled program is the caller's L1.
 

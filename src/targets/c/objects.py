@@ -13,7 +13,7 @@ from nnopt import abi
 from nnopt.dialects.dtypes import Array
 from nnopt.lowering.llvm.library import OBSERVER_WORD, Library
 from nnopt.lowering.manifest import stored_manifest
-from nnopt.runtime.pool import pool_text
+from nnopt.runtime.cpu.pool import pool_text
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.spelling import template
 from nnopt.targets.cpu import Cpu

@@ -17,7 +17,7 @@ import nnopt
 from bench.small_memories import image, int8_mobilenet
 from nnopt.dialects import index, loop, storage
 from nnopt.machine import Memory
-from nnopt.reports.verification.loop_evaluation import evaluate_program
+from nnopt.verification.loop_evaluation import evaluate_program
 
 SMALL = "l1=2K,l2=64K"
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}

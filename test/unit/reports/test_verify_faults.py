@@ -21,9 +21,9 @@ from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.nn_to_loop import NnToLoopPass
 from nnopt.lowering.schedules.passes import ApplySchedulesPass
 from nnopt.lowering.tile_and_fuse.merging import ChainPass
-from nnopt.reports.verification import verify
 from nnopt.transforms.canonicalize import CanonicalizePass
 from nnopt.transforms.rewriting import apply_rewrites, rewrite
+from nnopt.verification.api import verify
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from bench.models import BENCHMARKED, MODELS
 from nnopt.dialects.stages import Stage
 from nnopt.options import choose_target
 from nnopt.passes.manager import Pipeline
-from nnopt.reports.verification import verify
-from nnopt.reports.verification.loop_evaluation import evaluate_program
 from nnopt.runtime.inputs import bind_inputs
 from nnopt.targets.signatures import input_specs
+from nnopt.verification.api import verify
+from nnopt.verification.loop_evaluation import evaluate_program
 
 against_both = pytest.mark.parametrize("against", ["reference", "onnxruntime"])
 

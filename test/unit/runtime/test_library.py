@@ -4,12 +4,12 @@ import pytest
 from processes import run_python
 
 from nnopt.errors import ModelError
-from nnopt.runtime.library import Library
+from nnopt.runtime.cpu.library import Library
 from nnopt.targets.cpu import find_cpu
 
 FRAGMENTED = '''
 import ctypes, mmap
-from nnopt.runtime.library import Library
+from nnopt.runtime.cpu.library import Library
 from nnopt.targets.cpu import find_cpu
 
 def reserve(size):

@@ -10,7 +10,7 @@ from keras import layers
 
 import nnopt
 from bench.keras_weights import classifier, random_images, randomize
-from nnopt.reports.onnxruntime_peer import relative_error
+from nnopt.verification.onnxruntime_peer import relative_error
 
 pytestmark = pytest.mark.slow
 

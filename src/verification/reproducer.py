@@ -11,11 +11,11 @@ from nnopt.dialects import storage
 from nnopt.errors import OutputError
 from nnopt.passes.manager import Pipeline
 from nnopt.reports.npz import write_arrays
-from nnopt.reports.verification.blame import Fault
 from nnopt.support import plugins
 from nnopt.support.files import write_whole
 from nnopt.support.overwriting import role_of
 from nnopt.targets.target import Target
+from nnopt.verification.blame import Fault
 
 _FILES = ("reproducer.mlir", "inputs.npz", "expected.npz", "command.sh")
 _AGAIN = "again"

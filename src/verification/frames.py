@@ -10,9 +10,9 @@ import numpy as np
 
 from nnopt.abi import TensorSpec
 from nnopt.errors import InputError
-from nnopt.reports.verification.cases import Arrays, Case
 from nnopt.runtime.inputs import Array, varied_inputs
 from nnopt.runtime.state import Feedback
+from nnopt.verification.cases import Arrays, Case
 
 FRAMES = 5
 

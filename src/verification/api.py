@@ -10,12 +10,12 @@ from typing import Any
 from nnopt.abi import StateRequest
 from nnopt.artifacts.artifact import read_build
 from nnopt.options import Fixed, Options
-from nnopt.reports.verification.procedure import verify_model
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import Source, path_of
 from nnopt.sources.sniff import is_artifact
 from nnopt.support.api_calls import api_call
 from nnopt.support.overwriting import sparing
+from nnopt.verification.procedure import verify_model
 
 
 @api_call()

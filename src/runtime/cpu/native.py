@@ -8,8 +8,8 @@ from typing import Self
 from nnopt.abi import Manifest
 from nnopt.runtime.callable import Model
 from nnopt.runtime.container import Container, Sections
+from nnopt.runtime.cpu.model import CompiledModel
 from nnopt.runtime.memory import Weights
-from nnopt.runtime.model import CompiledModel
 from nnopt.runtime.program import Program
 
 

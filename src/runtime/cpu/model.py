@@ -13,17 +13,17 @@ from nnopt.abi import Context, Lap
 from nnopt.abi.entropy import draw_entropy
 from nnopt.abi.names import Outputs
 from nnopt.runtime.callable import Model
-from nnopt.runtime.counter import counter_address, host_counter
+from nnopt.runtime.cpu.counter import counter_address, host_counter
+from nnopt.runtime.cpu.library import Library
+from nnopt.runtime.cpu.pool import pool_address, pool_functions
+from nnopt.runtime.cpu.workspace import Workspace
 from nnopt.runtime.faults import bad_index, empty_output, failed_condition, too_large
 from nnopt.runtime.inputs import Array, bind_inputs
 from nnopt.runtime.interruption import may_be_stopped
-from nnopt.runtime.library import Library
 from nnopt.runtime.measurement import Measurement
-from nnopt.runtime.pool import pool_address, pool_functions
-from nnopt.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
-    from nnopt.runtime.native import NativeProgram
+    from nnopt.runtime.cpu.native import NativeProgram
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 """ctypes releases the GIL for the length of such a call."""

@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 from xdsl.ir import Block, Operation
 
 from nnopt.dialects import nn
-from nnopt.reports.verification.cases import Case, Cut, Recording, exposed
-from nnopt.reports.verification.expectation import Difference, first_of
+from nnopt.verification.cases import Case, Cut, Recording, exposed
+from nnopt.verification.expectation import Difference, first_of
 
 Check = Callable[[Case], list[Difference]]
 

@@ -24,16 +24,6 @@ from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UnsupportedError, UsageError
 from nnopt.options import Options
 from nnopt.reports.description import Plain
-from nnopt.reports.verification.blame import Fault, blame, blame_lowering
-from nnopt.reports.verification.cases import Arrays, Case, exposed
-from nnopt.reports.verification.compiler import Compiler
-from nnopt.reports.verification.expectation import Difference, Expectation, attempt, unchecked
-from nnopt.reports.verification.frames import FRAMES, in_frame
-from nnopt.reports.verification.isolation import run_isolated
-from nnopt.reports.verification.peers import Peer, blame_importer, find_peer, random_outputs
-from nnopt.reports.verification.reading import ChooseInputs, Subject, read_subject
-from nnopt.reports.verification.reproducer import write_reproducer
-from nnopt.reports.verification.verdict import describe_fault, describe_outputs
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs
 from nnopt.runtime.state import StatefulModel
@@ -41,6 +31,16 @@ from nnopt.sources import Source
 from nnopt.sources.sniff import is_artifact
 from nnopt.support.progress import Progress, progress_display
 from nnopt.targets.boards.target import runnable
+from nnopt.verification.blame import Fault, blame, blame_lowering
+from nnopt.verification.cases import Arrays, Case, exposed
+from nnopt.verification.compiler import Compiler
+from nnopt.verification.expectation import Difference, Expectation, attempt, unchecked
+from nnopt.verification.frames import FRAMES, in_frame
+from nnopt.verification.isolation import run_isolated
+from nnopt.verification.peers import Peer, blame_importer, find_peer, random_outputs
+from nnopt.verification.reading import ChooseInputs, Subject, read_subject
+from nnopt.verification.reproducer import write_reproducer
+from nnopt.verification.verdict import describe_fault, describe_outputs
 
 _FLIPPED_CODES = (
     "rounding flips codes in this model, so its outputs can be compared only loosely; "

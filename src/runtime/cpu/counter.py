@@ -6,7 +6,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from nnopt.runtime.library import Library
+from nnopt.runtime.cpu.library import Library
 from nnopt.runtime.measurement import Counter
 
 

@@ -26,10 +26,10 @@ from nnopt.lowering.math.expand_math import ExpandMathPass
 from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.schedules.passes import ApplySchedulesPass
 from nnopt.passes.registry import fits_any_stage
-from nnopt.reports.verification.cases import Arrays, Case
-from nnopt.reports.verification.compiler import Compiler
-from nnopt.reports.verification.expectation import Difference, Expectation, attempt, check
-from nnopt.reports.verification.shrinking import Finding, shrink
+from nnopt.verification.cases import Arrays, Case
+from nnopt.verification.compiler import Compiler
+from nnopt.verification.expectation import Difference, Expectation, attempt, check
+from nnopt.verification.shrinking import Finding, shrink
 
 _OWED = (ApplySchedulesPass(), ExpandMathPass(), PlanMemoryPass())
 """The conversion out of `loop` runs these itself, so they are tried even if no list names them."""

@@ -11,9 +11,9 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.abi import KernelCall
 from nnopt.dialects.debug_info import provenance
 from nnopt.reports.description import Plain
-from nnopt.reports.verification.blame import Fault, kernel_of, members
-from nnopt.reports.verification.cases import Arrays
-from nnopt.reports.verification.expectation import Difference, distance, unchecked
+from nnopt.verification.blame import Fault, kernel_of, members
+from nnopt.verification.cases import Arrays
+from nnopt.verification.expectation import Difference, distance, unchecked
 
 _PLACES = {
     "importer": "the importer: the reference evaluator differs from {against} before any pass",

@@ -12,7 +12,7 @@ from typing import TypeVar
 import llvmlite.binding as llvm
 
 from nnopt.abi import CLOCK, PARALLEL_FOR
-from nnopt.runtime.library import Library
+from nnopt.runtime.cpu.library import Library
 from nnopt.runtime.memory import aligned_bytes
 
 T = TypeVar("T")

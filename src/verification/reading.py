@@ -19,13 +19,13 @@ from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
 from nnopt.importers.cases import Family
 from nnopt.options import Fixed
-from nnopt.reports.verification.cases import Case, name_ops
-from nnopt.reports.verification.frames import Frames
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs, convert
 from nnopt.runtime.state import Feedback, StatefulModel
 from nnopt.sources import Source
 from nnopt.targets.signatures import feedback_of, input_specs
+from nnopt.verification.cases import Case, name_ops
+from nnopt.verification.frames import Frames
 
 ChooseInputs = Callable[[Sequence[TensorSpec]], Mapping[str, Any]]
 

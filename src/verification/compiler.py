@@ -11,11 +11,11 @@ from nnopt.compilation.driver import collector_paused, make_program
 from nnopt.dialects.nn.rounding import Leeway
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.passes.manager import Pipeline
-from nnopt.reports.verification.cases import Arrays, Case
-from nnopt.reports.verification.expectation import Difference, check
-from nnopt.reports.verification.isolation import run_isolated
-from nnopt.reports.verification.loop_evaluation import evaluate_program
 from nnopt.runtime.callable import Model
+from nnopt.verification.cases import Arrays, Case
+from nnopt.verification.expectation import Difference, check
+from nnopt.verification.isolation import run_isolated
+from nnopt.verification.loop_evaluation import evaluate_program
 
 
 @dataclass(frozen=True)

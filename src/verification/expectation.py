@@ -15,8 +15,8 @@ from nnopt.dialects.dtypes import F64, Array, widened
 from nnopt.dialects.nn.interpreter.reference import Evaluator
 from nnopt.dialects.nn.rounding import Inexactness, Leeway, Noise, half_epsilon
 from nnopt.errors import InputError
-from nnopt.reports.verification.cases import Arrays, Case
-from nnopt.reports.verification.frames import Frames
+from nnopt.verification.cases import Arrays, Case
+from nnopt.verification.frames import Frames
 
 MARGIN = 8
 """An element may be off by this many times the most that noise has moved it."""

@@ -21,18 +21,18 @@ from nnopt.dialects.nn.rounding import Leeway
 from nnopt.errors import Error, UsageError
 from nnopt.importers.cases import item_name
 from nnopt.options import Fixed
-from nnopt.reports.litert_peer import Summary, is_for_litert, litert_runner, summary_of
-from nnopt.reports.onnxruntime_peer import onnxruntime_results
-from nnopt.reports.verification.blame import Fault
-from nnopt.reports.verification.cases import Arrays, Recording
-from nnopt.reports.verification.expectation import Difference, Expectation, first_of
-from nnopt.reports.verification.frames import Frames
-from nnopt.reports.verification.reading import Subject, read_subject
-from nnopt.reports.verification.shrinking import Finding
 from nnopt.runtime.state import Feedback
 from nnopt.sources import Source, path_of
 from nnopt.sources.sniff import Format, format_of
 from nnopt.targets.signatures import input_specs
+from nnopt.verification.blame import Fault
+from nnopt.verification.cases import Arrays, Recording
+from nnopt.verification.expectation import Difference, Expectation, first_of
+from nnopt.verification.frames import Frames
+from nnopt.verification.litert_peer import Summary, is_for_litert, litert_runner, summary_of
+from nnopt.verification.onnxruntime_peer import onnxruntime_results
+from nnopt.verification.reading import Subject, read_subject
+from nnopt.verification.shrinking import Finding
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -12,9 +12,9 @@ from typing import NoReturn
 
 from nnopt.abi.entropy import fixed_entropy
 from nnopt.errors import InputError
-from nnopt.reports.verification.cases import Arrays
 from nnopt.runtime.callable import Model
-from nnopt.runtime.model import CompiledModel
+from nnopt.runtime.cpu.model import CompiledModel
+from nnopt.verification.cases import Arrays
 
 
 @fixed_entropy()

@@ -1,0 +1,1 @@
+"""Running object code in this process, on the thread pool."""

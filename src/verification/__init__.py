@@ -1,0 +1,1 @@
+"""Checking a compiled model against a reference, and finding the cause of a difference."""
