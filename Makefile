@@ -34,11 +34,11 @@ test: $(VENV)/has-test $(VENV)/has-tensorflow $(VENV)/has-ptxas
 # The larger real models. Building them takes PyTorch, and about 3 GB of downloads and exports.
 test-models: $(VENV)/has-test $(VENV)/has-export
 	"$(BIN)/pytest" -q -m slow --deselect $(GPU_FUZZ) \
-		$(addprefix --ignore ,test/unit/tensorflow $(ON_A_DEVICE) $(NVPTX_TESTS))
+		$(addprefix --ignore ,test/unit/importers/tensorflow $(ON_A_DEVICE) $(NVPTX_TESTS))
 
 # A model of every family in keras.applications, with random weights. It prints each one's error.
 test-tensorflow: $(VENV)/has-test $(VENV)/has-tensorflow
-	"$(BIN)/pytest" -q -m slow -rP test/unit/tensorflow
+	"$(BIN)/pytest" -q -m slow -rP test/unit/importers/tensorflow
 
 # The hard cases, real models and random graphs on OpenCL, and every schedule under Oclgrind.
 test-opencl: $(VENV)/has-test

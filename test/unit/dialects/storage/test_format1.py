@@ -9,7 +9,7 @@ from oracles import assert_same, read_npz
 import nnopt
 from nnopt.dialects.storage import FORMAT_VERSION
 
-FIXTURES = Path(__file__).parents[2] / "fixtures" / "format1"
+FIXTURES = Path(__file__).parents[3] / "fixtures" / "format1"
 STAGES = ["nn", "loop", "llvm", "winograd", "choices"]
 
 

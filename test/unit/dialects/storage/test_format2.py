@@ -10,7 +10,7 @@ import pytest
 import nnopt
 from nnopt.artifacts.artifact import read_build
 
-FIXTURES = Path(__file__).parents[2] / "fixtures" / "format2"
+FIXTURES = Path(__file__).parents[3] / "fixtures" / "format2"
 
 
 def check(model):

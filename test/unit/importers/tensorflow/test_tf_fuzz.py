@@ -4,7 +4,7 @@ from pathlib import Path
 
 from processes import run_python
 
-FUZZ = Path(__file__).parents[2] / "fuzz"
+FUZZ = Path(__file__).parents[3] / "fuzz"
 
 
 def test_random_graphs_agree_with_tensorflow(tmp_path):

@@ -13,7 +13,7 @@ from toolchains import make, require_tools
 import nnopt
 
 BOARDS = ["riscv32", "cortex-m4", "cortex-m4f"]
-EXAMPLES = Path(__file__).parents[3] / "examples"
+EXAMPLES = Path(__file__).parents[4] / "examples"
 OFTEN = list(CASES)[::9]
 
 

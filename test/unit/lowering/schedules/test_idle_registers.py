@@ -44,7 +44,7 @@ def check_all():
 
 
 def test_idle_registers_touch_no_memory():
-    fuzz = Path(__file__).parents[2] / "fuzz"
+    fuzz = Path(__file__).parents[3] / "fuzz"
     script = f"import runpy; runpy.run_path({__file__!r})['check_all']()"
     result = run_python("-c", script, cwd=fuzz)
     assert result.returncode == 0, result.stderr
