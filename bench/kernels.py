@@ -52,7 +52,7 @@ def main() -> None:
     kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, loop.KernelOp)}
     for name, times in sorted(calls.items(), key=lambda item: -sum(item[1])):
         seconds, operations = max(np.mean(times), 1e-9), _operations(kernels[name].body.block.ops)
-        size = sum(index.nominal(loop.buffer_type(x).bytes) for x in kernels[name].args)
+        size = sum(index.size_hint(loop.buffer_type(x).bytes) for x in kernels[name].args)
         share, bound = max((operations / peak, "FMA"), (size / bandwidth, "mem"))
         print(
             f"{1e3 * sum(times):7.3f} {len(times):6} {operations / seconds / 1e9:8.0f} "
@@ -68,7 +68,7 @@ def _operations(ops: Iterable[Operation]) -> int:
         if isinstance(op, loop.LoopOp):
             term = op.term.owner if isinstance(op, loop.ReduceOp) else None
             multiplies = isinstance(term, loop.ComputeOp) and term.function.data == "mul"
-            trips = index.nominal(index.product(axis.extent for axis in op.axes.data))
+            trips = index.size_hint(index.product(axis.extent for axis in op.axes.data))
             total += trips * (2 * multiplies + _operations(op.body.block.ops))
     return total
 

@@ -220,8 +220,8 @@ class Manifest:
     symbols: tuple[str, ...]
     conditions: tuple[str, ...]
     kernels: tuple[KernelCall, ...]
-    late_symbols: tuple[str, ...]
-    late_outputs: tuple[int, ...]
+    data_dependent_symbols: tuple[str, ...]
+    data_dependent_outputs: tuple[int, ...]
     heap_slots: int
     timed: bool = False
     """Whether the code exports `TIMED_FUNCTION`."""
@@ -246,7 +246,7 @@ class Manifest:
 
     def heap_word(self, slot: int) -> int:
         """Where a heap slot stands in the context."""
-        return Context.SYMBOLS + len(self.symbols) + len(self.late_symbols) + 2 * slot
+        return Context.SYMBOLS + len(self.symbols) + len(self.data_dependent_symbols) + 2 * slot
 
     def plain(self) -> dict[str, Any]:
         return {
@@ -255,8 +255,8 @@ class Manifest:
             "symbols": list(self.symbols),
             "conditions": list(self.conditions),
             "kernels": [{"name": call.name, "ops": list(call.ops)} for call in self.kernels],
-            "late_symbols": list(self.late_symbols),
-            "late_outputs": list(self.late_outputs),
+            "late_symbols": list(self.data_dependent_symbols),
+            "late_outputs": list(self.data_dependent_outputs),
             "heap_slots": self.heap_slots,
             **({"states": list(map(asdict, self.states))} if self.states else {}),
             **({"timed": True} if self.timed else {}),

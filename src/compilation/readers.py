@@ -18,8 +18,8 @@ from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import check_module_states, states_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import ModelError, UsageError
-from nnopt.importers.cases import Family
-from nnopt.importers.state_pairs import PairedFamily, chosen_pairs, pair_states
+from nnopt.importers.frontend import Frontend
+from nnopt.importers.state_pairs import PairedFrontend, chosen_pairs, pair_states
 from nnopt.options import Fixed
 from nnopt.sources import Serialized, Source, is_proto, path_of, text_encoding
 from nnopt.sources.sniff import Format, format_of
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 
-def read(source: Source, fixed: Fixed, watch: Watch = unwatched) -> ModuleOp | Family:
+def read(source: Source, fixed: Fixed, watch: Watch = unwatched) -> ModuleOp | Frontend:
     """A new module, or a family of them if the model's structure may depend on its inputs."""
     plugins.registry()  # Installed ones may bind operators.
     found = format_of(source)
@@ -48,15 +48,15 @@ def read(source: Source, fixed: Fixed, watch: Watch = unwatched) -> ModuleOp | F
         fed = (x for x in chosen_pairs(state, *_names(whole)) if x not in fixed.outputs)
         fixed = replace(fixed, outputs=(*fixed.outputs, *fed))
     model = reader(source, fixed, watch)
-    if isinstance(model, Family):
-        return PairedFamily(model, state)
+    if isinstance(model, Frontend):
+        return PairedFrontend(model, state)
     pair_states(model, state)
     return model
 
 
-def _names(model: ModuleOp | Family) -> tuple[list[str], list[str]]:
+def _names(model: ModuleOp | Frontend) -> tuple[list[str], list[str]]:
     """The names of the inputs, and those of the outputs."""
-    if isinstance(model, Family):
+    if isinstance(model, Frontend):
         return [x.name for x in model.inputs()], list(model.outputs())
     graph = nn.Graph.of(model)
     return list(graph.inputs), list(graph.outputs)
@@ -100,27 +100,27 @@ def _read_artifact(source: Source, fixed: Fixed, watch: Watch) -> ModuleOp:
     return specialized(module, _specialization(fixed))
 
 
-def _read_onnx(source: Source, fixed: Fixed, watch: Watch) -> Family:
-    from nnopt.importers.onnx import OnnxFamily
+def _read_onnx(source: Source, fixed: Fixed, watch: Watch) -> Frontend:
+    from nnopt.importers.onnx import OnnxFrontend
 
     model, path = _onnx_model(source), path_of(source)
-    return OnnxFamily(model, path, _specialization(fixed), watch, _finish_import)
+    return OnnxFrontend(model, path, _specialization(fixed), watch, _finish_import)
 
 
-def _read_tensorflow(source: Source, fixed: Fixed, watch: Watch) -> Family:
-    from nnopt.importers.tensorflow.family import TensorFlowFamily
+def _read_tensorflow(source: Source, fixed: Fixed, watch: Watch) -> Frontend:
+    from nnopt.importers.tensorflow.frontend import TensorFlowFrontend
     from nnopt.importers.tensorflow.sources import freeze
 
     frozen = freeze(source, fixed.signature, fixed.outputs, watch)
-    return TensorFlowFamily(frozen, _specialization(fixed), keep_float32)
+    return TensorFlowFrontend(frozen, _specialization(fixed), keep_float32)
 
 
-def _read_tflite(source: Source, fixed: Fixed, watch: Watch) -> Family:
-    from nnopt.importers.tflite import TFLiteFamily, read_model
+def _read_tflite(source: Source, fixed: Fixed, watch: Watch) -> Frontend:
+    from nnopt.importers.tflite import TFLiteFrontend, read_model
 
     # An int8 model is meant to run on processors without floating point too.
     finish = partial(_finish_import, fixed_point=True)
-    return TFLiteFamily(read_model(source), fixed.signature, _specialization(fixed), finish)
+    return TFLiteFrontend(read_model(source), fixed.signature, _specialization(fixed), finish)
 
 
 def _finish_import(module: ModuleOp, fixed_point: bool = False) -> None:
@@ -128,7 +128,7 @@ def _finish_import(module: ModuleOp, fixed_point: bool = False) -> None:
     form_integer_layers(module, fixed_point)
 
 
-_READERS: dict[Format, Callable[[Source, Fixed, Watch], ModuleOp | Family]] = {
+_READERS: dict[Format, Callable[[Source, Fixed, Watch], ModuleOp | Frontend]] = {
     Format.MLIR: _read_mlir,
     Format.ARTIFACT: _read_artifact,
     Format.ONNX: _read_onnx,

@@ -22,9 +22,9 @@ from nnopt.abi.names import Outputs, respelled
 from nnopt.dialects import index, nn
 from nnopt.dialects.nn.signature import Specialization, describe_tensor
 from nnopt.errors import InputError, UndeterminedError, UnsupportedError
-from nnopt.importers.cases import Declared, Family, Form, Givens, Imported, item_name
-from nnopt.importers.knowledge import MAX_STRUCTURAL_INPUT
-from nnopt.importers.state_pairs import PairedFamily
+from nnopt.importers.context import MAX_STRUCTURAL_INPUT
+from nnopt.importers.frontend import Declared, Form, Frontend, Imported, InputBindings, item_name
+from nnopt.importers.state_pairs import PairedFrontend
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import Array, bind_inputs, checked_names, convert
 from nnopt.runtime.measurement import Measurement
@@ -76,7 +76,11 @@ class VariantModel(Model):
     """`kernels` are those of the case that ran last."""
 
     def __init__(
-        self, family: Family, build: Build, threads: int, first: Imported | UndeterminedError | None
+        self,
+        family: Frontend,
+        build: Build,
+        threads: int,
+        first: Imported | UndeterminedError | None,
     ) -> None:
         self._family, self._build = family, build
         self._declared = _with_fixed_sizes(family.inputs(), family.fixed)
@@ -93,7 +97,7 @@ class VariantModel(Model):
             if first.lengths:
                 self.why_cases = f"output '{min(first.lengths)}' is a sequence or an optional"
             usual: dict[str, Form] = {spec.name: "declared" for spec in self.inputs}
-            program = self._add(_key(Givens(usual)), first).program
+            program = self._add(_key(InputBindings(usual)), first).program
             self.outputs = self.outputs if first.lengths else program.outputs
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
@@ -162,7 +166,7 @@ class VariantModel(Model):
                 else:
                     raise UnsupportedError(str(lack)) from None
 
-    def _givens(self, values: Mapping[str, Array | list[Array] | None]) -> Givens:
+    def _givens(self, values: Mapping[str, Array | list[Array] | None]) -> InputBindings:
         forms: dict[str, Form] = {}
         constants: dict[str, Array] = {}
         for name, value in values.items():
@@ -183,7 +187,7 @@ class VariantModel(Model):
                             f"which has over {MAX_STRUCTURAL_INPUT} elements"
                         )
                     constants[name] = value.copy()
-        return Givens(forms, constants)
+        return InputBindings(forms, constants)
 
     def _add(self, key: Hashable, imported: Imported) -> _Variant:
         program = self._build(imported.module, key)
@@ -196,10 +200,10 @@ class VariantModel(Model):
 
 
 def model_for_cases(
-    family: Family, build: Build, threads: int, first: Imported | UndeterminedError
+    family: Frontend, build: Build, threads: int, first: Imported | UndeterminedError
 ) -> Model:
     """A model that compiles for each case, and keeps the state that was asked for."""
-    if not isinstance(family, PairedFamily):
+    if not isinstance(family, PairedFrontend):
         return VariantModel(family, build, threads, first)
     step = VariantModel(family.step, build, threads, family.step.usual_case())
     states, tied = family.declared_states()
@@ -212,7 +216,7 @@ def model_for_cases(
     return StatefulModel(step, states)
 
 
-def _key(givens: Givens) -> Hashable:
+def _key(givens: InputBindings) -> Hashable:
     constants = ((name, value.shape, value.tobytes()) for name, value in givens.constants.items())
     return (*givens.forms.items(), *constants)
 

@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeAlias
 
 AtomKind = Literal["variable", "symbol", "floordiv", "mod", "min", "max"]
 
-NOMINAL_SIZE = 64
+DEFAULT_SIZE_HINT = 64
 """The size that heuristics assume for a symbol. Correctness never rests on it."""
 
 _remembered = lru_cache(maxsize=1 << 14)
@@ -348,15 +348,15 @@ def static(index: Index) -> int:
     return _with_symbols_at(index, 0)
 
 
-def nominal(index: Index) -> int:
+def size_hint(index: Index) -> int:
     """Guess a typical value of a size. Variables are zero.
 
     A guess may choose between correct programs. A proof needs `static`, `bounds` or `at_most`.
-    Symbols are `NOMINAL_SIZE`, or more where that would leave nothing, as after a long window.
+    Symbols are `DEFAULT_SIZE_HINT`, or more where that would leave nothing, as after a long window.
     """
     if not symbols(index):
         return static(index)
-    values = (_with_symbols_at(index, NOMINAL_SIZE * scale) for scale in (1, 16, 256, 4096))
+    values = (_with_symbols_at(index, DEFAULT_SIZE_HINT * scale) for scale in (1, 16, 256, 4096))
     return next((value for value in values if value > 0), 1)
 
 

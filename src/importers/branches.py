@@ -10,8 +10,8 @@ from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.control_builder import Body, ShapeChangeError, as_size, choose
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.importers.diagnostics import LimitError
 from nnopt.importers.nodes import NodeView
-from nnopt.importers.refusals import LimitError
 
 Results = TypeVar("Results")
 

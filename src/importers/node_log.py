@@ -10,7 +10,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.dialects.debug_info.census import Constness
+from nnopt.dialects.debug_info.flop_count import Constness
 from nnopt.dialects.debug_info.history import Role, SourceNode, amend_history
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.decompositions.patches import Window

@@ -14,14 +14,14 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, constant, maximum, minimum
 from nnopt.dialects.nn.control_builder import as_size
 from nnopt.errors import ModelError
-from nnopt.importers.knowledge import Knowledge
+from nnopt.importers.context import ImportContext
 
 
 @dataclass(frozen=True)
 class NodeView(ABC):
     name: str
     op_type: str
-    knowledge: Knowledge
+    knowledge: ImportContext
     iterations: tuple[Tensor, ...]
     """The counters of the loops around the node."""
 

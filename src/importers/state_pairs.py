@@ -17,7 +17,7 @@ from nnopt.dialects.nn.signature import Specialization, bind_symbols
 from nnopt.dialects.nn.state import check_module_states, declare_states, states_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import InputError, UnsupportedError, UsageError
-from nnopt.importers.cases import Declared, Family, Givens, Imported
+from nnopt.importers.frontend import Declared, Frontend, Imported, InputBindings
 
 _SURE = ("{}.next", "{}_next", "next_{}", "new_{}")
 """An output with such a name feeds the input that it names. Our own exports use the first."""
@@ -162,10 +162,10 @@ def pair_states(module: ModuleOp, request: StateRequest) -> None:
 
 
 @dataclass(frozen=True)
-class PairedFamily(Family):
+class PairedFrontend(Frontend):
     """A family whose modules have the state that was asked for. Its initializers are constants."""
 
-    step: Family
+    step: Frontend
     request: StateRequest
 
     @property
@@ -178,15 +178,15 @@ class PairedFamily(Family):
     def outputs(self) -> dict[str, Declared | None]:
         return self.step.outputs()
 
-    def case(self, givens: Givens) -> Imported:
+    def case(self, givens: InputBindings) -> Imported:
         imported = self.step.case(givens)
         pair_states(imported.module, self.request)
         return imported
 
-    def apart_from(self, source: object) -> Family:
+    def apart_from(self, source: object) -> Frontend:
         return replace(self, step=self.step.apart_from(source))
 
-    def with_stated_sizes(self) -> Family:
+    def with_stated_sizes(self) -> Frontend:
         return replace(self, step=self.step.with_stated_sizes())
 
     def declared_states(self) -> tuple[list[State], dict[str, Index]]:

@@ -17,7 +17,7 @@ from xdsl.printer import Printer
 from nnopt.dialects import index, loop
 from nnopt.dialects.debug_info.history import history_of
 from nnopt.dialects.records import RecordAttr
-from nnopt.lowering.accounts import plain_type
+from nnopt.lowering.flop_attribution import plain_type
 from nnopt.lowering.memory_plan import TIGHT_ALIGNMENT, allocations, budget_of, planned_size
 from nnopt.lowering.scratchpad.budget import l1_bytes, used_memory
 

@@ -47,7 +47,7 @@ def manifest_of(program: loop.ProgramOp) -> abi.Manifest:
         tuple(input_symbols(inputs)),
         tuple(condition.message.data for condition in conditions_of(program)),
         tuple(abi.KernelCall(call.callee.data, tuple(call.ops.value)) for call in program.calls),
-        tuple(program.late_symbols),
+        tuple(program.data_dependent_symbols),
         tuple(program.args.index(output) - len(inputs) for output in published),
         heap_slots=max(slots, default=-1) + 2,  # The last is for scratch memory.
         needs_entropy=reads_symbol(module, abi.ENTROPY),

@@ -66,12 +66,12 @@ class PlanMemoryPass(StagePass):
 class _Slot:
     size: Index = 0
     """Not yet aligned: rounded sizes with symbols could not be compared, and would pile up."""
-    nominal_size: int = 0
+    hinted_size: int = 0
     tenants: list[loop.AllocOp] = field(default_factory=list)
 
     def admit(self, alloc: loop.AllocOp) -> _Slot:
         self.size = index.maximum(self.size, _bytes(alloc))
-        self.nominal_size = index.nominal(_aligned(self.size))
+        self.hinted_size = index.size_hint(_aligned(self.size))
         self.tenants.append(alloc)
         return self
 
@@ -127,7 +127,7 @@ def _pack_tightly(lives: dict[loop.AllocOp, range], alignment: int) -> None:
     With the largest first, small buffers fill the gaps. In the program's order, the layers of a
     plain sequence take turns at the two ends of the arena, which wastes nothing.
     """
-    sizes = {alloc: index.nominal(_aligned(_bytes(alloc), alignment)) for alloc in lives}
+    sizes = {alloc: index.size_hint(_aligned(_bytes(alloc), alignment)) for alloc in lives}
     rivals = {
         alloc: [x for x, other in lives.items() if life.start in other or other.start in life]
         for alloc, life in lives.items()
@@ -153,14 +153,14 @@ def _pack_tightly(lives: dict[loop.AllocOp, range], alignment: int) -> None:
 
 def library_context_words(program: loop.ProgramOp) -> int:
     """The fixed words, one for the observer, and one for each loop over bands."""
-    return abi.Context.SYMBOLS + 1 + len(program.late_symbols)
+    return abi.Context.SYMBOLS + 1 + len(program.data_dependent_symbols)
 
 
 def library_header_bytes(program: loop.ProgramOp, alignment: int) -> int:
     """What precedes the activations in a C library's arena: the context and a table of buffers."""
     weights = sum(isinstance(op, loop.ConstantOp) for op in program.walk())
     words = library_context_words(program) + 1 + len(program.args) + weights
-    return index.nominal(_aligned(8 * words, alignment))
+    return index.size_hint(_aligned(8 * words, alignment))
 
 
 def allocations(op: Operation) -> list[loop.AllocOp]:
@@ -187,7 +187,7 @@ def planned_size(allocs: Iterable[loop.AllocOp], alignment: int = ALIGNMENT) -> 
         largest[offset] = index.maximum(largest[offset], size)
     ends = [offset + _aligned(size, alignment) for offset, size in largest.items()]
     if not index.symbols(*ends):  # They may then overlap in any way.
-        return max(map(index.nominal, ends), default=0)
+        return max(map(index.size_hint, ends), default=0)
     return index.total(_aligned(size, alignment) for size in largest.values())
 
 
@@ -198,7 +198,7 @@ class _Sharing:
         self.slots: tuple[list[_Slot], list[_Slot]] = ([], [])
         """Those of the arena and those of the heap."""
         self._free: tuple[list[_Slot], list[_Slot]] = ([], [])
-        self._late = set(program.late_symbols)
+        self._late = set(program.data_dependent_symbols)
         self._visit(program.body.block)
 
     def _visit(self, block: Block) -> None:
@@ -225,9 +225,9 @@ class _Sharing:
         free = self._free[on_heap]
         if not on_heap and index.at_most(_bytes(alloc), ALIGNMENT):
             # A flag that held a large slot would push the next large buffer into a new one.
-            free = [slot for slot in free if slot.nominal_size <= ALIGNMENT]
+            free = [slot for slot in free if slot.hinted_size <= ALIGNMENT]
         if free:
-            slot = free[-1] if on_heap else _best_fit(free, index.nominal(aligned_size(alloc)))
+            slot = free[-1] if on_heap else _best_fit(free, index.size_hint(aligned_size(alloc)))
             self._free[on_heap].remove(slot)
         else:
             self.slots[on_heap].append(slot := _Slot())
@@ -239,5 +239,5 @@ class _Sharing:
 
 def _best_fit(free: list[_Slot], size: int) -> _Slot:
     """The slot freed last that is large enough, as it is likeliest to be in cache."""
-    large_enough = (slot for slot in reversed(free) if slot.nominal_size >= size)
-    return next(large_enough, None) or max(free, key=lambda slot: slot.nominal_size)
+    large_enough = (slot for slot in reversed(free) if slot.hinted_size >= size)
+    return next(large_enough, None) or max(free, key=lambda slot: slot.hinted_size)

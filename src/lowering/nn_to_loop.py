@@ -24,7 +24,7 @@ from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.index import Index
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError
-from nnopt.lowering.accounts import Accounts
+from nnopt.lowering.flop_attribution import FlopAttribution
 from nnopt.lowering.kernels import KernelLibrary, buffer_for
 
 
@@ -38,7 +38,7 @@ class NnToLoopPass(StagePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         graph = nn.Graph.of(op)
-        graph.remove_unused()
+        graph.dce()
         PatternRewriteWalker(LowerGraph(), apply_recursively=False).rewrite_module(op)
 
 
@@ -60,7 +60,7 @@ def _behind_reshapes(value: SSAValue) -> SSAValue:
 class _ProgramBuilder:
     def __init__(self, graph: nn.Graph) -> None:
         self.graph, self.library = graph, KernelLibrary()
-        self.accounts = Accounts(graph)
+        self.accounts = FlopAttribution(graph)
         inputs, outputs = list(graph.inputs.values()), list(graph.outputs.values())
         self._main = self._block = Block(arg_types=map(buffer_for, inputs + outputs))
         self._buffers: dict[SSAValue, SSAValue] = {}
@@ -69,14 +69,16 @@ class _ProgramBuilder:
         self._late = {op.symbol for op in graph.block.walk() if isinstance(op, nn.BindOp)}
         self._outputs = list(zip(outputs, self._main.args[len(inputs) :], strict=True))
         self._homes: dict[SSAValue, SSAValue]
-        self._homes = {_behind_reshapes(x): arg for x, arg in self._outputs if not self._is_late(x)}
+        self._homes = {
+            _behind_reshapes(x): arg for x, arg in self._outputs if not self._is_data_dependent(x)
+        }
         """The tensors that are computed straight into an output's or a branch result's memory."""
         self._required: set[Index] = set()
 
     def build(self) -> loop.ProgramOp:
         self._lower_ops(self.graph.block)
         for tensor, output in self._outputs:
-            if self._is_late(tensor):
+            if self._is_data_dependent(tensor):
                 self._block.add_op(loop.PublishOp.on(self._buffer(tensor), output))
             elif loop.underlying(self._buffer(tensor)) is not output:
                 self._copy(self._buffer(tensor), output)
@@ -190,7 +192,7 @@ class _ProgramBuilder:
 
     # Buffers
 
-    def _is_late(self, tensor: SSAValue) -> bool:
+    def _is_data_dependent(self, tensor: SSAValue) -> bool:
         return not self._late.isdisjoint(index.symbols(*nn.type_of(tensor).shape))
 
     def _add(self, op: Operation) -> SSAValue:

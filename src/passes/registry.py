@@ -20,7 +20,7 @@ from xdsl.utils.arg_spec import ArgSpec
 
 from nnopt import lowering, transforms
 from nnopt.dialects import storage
-from nnopt.dialects.debug_info.census import noting_removals
+from nnopt.dialects.debug_info.flop_count import noting_removals
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import Error, ModelError, UsageError
 from nnopt.support import plugins

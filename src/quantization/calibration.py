@@ -79,7 +79,7 @@ def calibrate(
         del result.kept[room:]
     for stream in streams:
         stream.balance(result.observed)
-    graph.remove_unused()
+    graph.dce()
     return result
 
 

@@ -85,7 +85,7 @@ def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
         else:
             assert isinstance(twin_layer, Layer)
             _replace_weights(twin_layer, weights)
-    graph.remove_unused()
+    graph.dce()
     return copy
 
 

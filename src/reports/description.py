@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 from nnopt.abi import KernelCall, Manifest
 from nnopt.dialects import index
 from nnopt.dialects.index import Index
-from nnopt.reports.fates import trace_nodes
+from nnopt.reports.node_mapping import trace_nodes
 from nnopt.reports.sizes import Size, Sizes, plain
 
 Plain: TypeAlias = dict[str, Any]
@@ -63,7 +63,7 @@ class _Describer:
             "inputs": [spec.plain() for spec in manifest.inputs],
             "outputs": [spec.plain() for spec in manifest.outputs],
             "states": list(map(asdict, manifest.states)),
-            "symbols": [*manifest.symbols, *manifest.late_symbols],
+            "symbols": [*manifest.symbols, *manifest.data_dependent_symbols],
             "kernels": kernels,
             "nodes": [node.plain() for node in nodes],
             "operations": self._total([kernel["operations"] for kernel in kernels]),

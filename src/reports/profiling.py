@@ -67,9 +67,9 @@ def report_on(
         text = json.dumps(trace_events(title, report))
         write_whole({trace: lambda draft: draft.write_text(text, encoding="utf-8")})
     if html is not None:
-        from nnopt.reports.roofs import measure_roofs
+        from nnopt.reports.roofline import measure_roofline
 
-        roofs = measure_roofs(options) if options and runs[0].seconds else None
+        roofs = measure_roofline(options) if options and runs[0].seconds else None
         write_page(html, title, manifest, report, roofs)
     return report
 

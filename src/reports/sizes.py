@@ -33,7 +33,7 @@ class Sizes:
             return size
         if size not in self._known:
             value = index.bind_symbols(_Reader(size).sum(), self._values)
-            self._known[size] = index.nominal(value) if self._guess else value
+            self._known[size] = index.size_hint(value) if self._guess else value
         return self._known[size]
 
     def shape(self, sizes: Iterable[Size]) -> list[Size]:

@@ -232,9 +232,9 @@ def _symbolic(size: str, number: Callable[[int], str], unit: str = "") -> str:
     if len(size) <= LONGEST_EXPRESSION:
         return size + unit
     value = Sizes()[size]
-    example = dict.fromkeys(sorted(index.symbols(value)), index.NOMINAL_SIZE)
+    example = dict.fromkeys(sorted(index.symbols(value)), index.DEFAULT_SIZE_HINT)
     given = ", ".join(f"{name} = {n}" for name, n in example.items())
-    return f"(at {given}) {number(index.nominal(Sizes(example)[size]))}"
+    return f"(at {given}) {number(index.size_hint(Sizes(example)[size]))}"
 
 
 def _bytes(size: Size | None) -> str:

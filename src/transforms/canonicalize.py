@@ -36,7 +36,7 @@ class CanonicalizePass(GraphPass):
         layers = [unflatten_product, pad_in_conv, pad_in_max_pool]
         apply_rewrites(graph, [*VIEW_REWRITES, *arithmetic, *layers])
         hoist_projections(graph)
-        share_equal_ops(graph)
+        cse(graph)
 
 
 @rewrite
@@ -170,7 +170,7 @@ def separate_statistics(op: nn.BatchNormOp) -> Tensor | None:
     return (x - centre) * factor.cast(x.dtype) + shift.cast(x.dtype)
 
 
-def share_equal_ops(graph: nn.Graph) -> None:
+def cse(graph: nn.Graph) -> None:
     """Common subexpression elimination that keeps the source nodes of both ops."""
     for block in graph.blocks():
         earlier: dict[Hashable, nn.TensorOp] = {}

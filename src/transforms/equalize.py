@@ -57,7 +57,7 @@ class EqualizePass(GraphPass):
             )
         for link, factor in factors.items():
             link.divide_channels(factor)
-        graph.remove_unused()
+        graph.dce()
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from nnopt.dialects.nn.builder import Tensor, constant, rebuild
 from nnopt.dialects.nn.exactness import feeds_sensitive_op, has_exact_sums
 from nnopt.dialects.nn.known_values import (
     GROWTH_BUDGET,
-    compute_ahead,
+    constant_fold,
     constant_value,
     scalar_constant,
     stated_value,
@@ -56,7 +56,7 @@ def constant_folding(graph: nn.Graph) -> Rewrite:
         if not all(isinstance(x.owner, nn.ConstantOp | nn.SizesOp) for x in op.operands):
             return None
         freed = (nn.type_of(x).size for x in op.operands if x.has_one_use())
-        growth = index.nominal(op.type.size) - index.nominal(index.total(freed))
+        growth = index.size_hint(op.type.size) - index.size_hint(index.total(freed))
         if growth > budget or (result := _fold_constants(op, limit)) is None:
             return None
         budget -= growth
@@ -72,7 +72,7 @@ def _fold_constants(op: nn.TensorOp, limit: int) -> Tensor | None:
         value = stated_value(op.result)
         return None if value is None or value.dtype == object else constant(value)
     known = [x for x in map(stated_value, op.operands) if x is not None]
-    value = compute_ahead(op, known, min(limit, sum(x.size for x in known)))
+    value = constant_fold(op, known, min(limit, sum(x.size for x in known)))
     if value is None:
         return None
     if value.dtype == object:
@@ -196,7 +196,7 @@ def scale_smaller_factor(op: nn.MatmulOp) -> Tensor | None:
     """
     a, b = Tensor(op.input), Tensor(op.weights)
     scaled = producer(b.value, nn.MulOp) if b.value.has_one_use() else None
-    if scaled is None or a.dtype.kind != "f" or index.nominal(a.size) > index.nominal(b.size):
+    if scaled is None or a.dtype.kind != "f" or index.size_hint(a.size) > index.size_hint(b.size):
         return None
     for x, other in either_order(scaled):
         scale = scalar_constant(other)

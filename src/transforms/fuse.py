@@ -28,7 +28,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import formula, index, nn
-from nnopt.dialects.debug_info.census import edge_key
+from nnopt.dialects.debug_info.flop_count import edge_key
 from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.dots import FACTOR_TYPES, I16
 from nnopt.dialects.formula import Axes, Binder, Checked, Padding, Read, Scalar
@@ -58,7 +58,7 @@ class FusePass(StagePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         graph = nn.Graph.of(op)
         dissolve_groups(graph)
-        graph.remove_unused()
+        graph.dce()
         form_groups(graph)
 
 
@@ -249,8 +249,8 @@ class _Group:
         if not all(map(self._steps_evenly, reads)):
             return "its operands would be read at uneven steps"
         is_view = isinstance(first, _Probe) and first.read.plain_indices is not None
-        work = sum(index.nominal(index.product(loops.values())) for _, loops in places)
-        if not is_view and work > index.nominal(op.type.size):
+        work = sum(index.size_hint(index.product(loops.values())) for _, loops in places)
+        if not is_view and work > index.size_hint(op.type.size):
             return "its elements would be computed more than once"
         return self._spoils_vectors(op, reads[0], work) if is_view else None
 
@@ -267,7 +267,7 @@ class _Group:
 
     def _spoils_vectors(self, view: nn.TensorOp, source: Read, work: int) -> str | None:
         """A view is free to follow, but its operand may lie badly for a kernel that cares."""
-        size = index.nominal(view.type.size)
+        size = index.size_hint(view.type.size)
         seen = _offset(next(iter(self.demands[view.result].values())).read)
         along = [name for name in index.variables(seen) if index.stride_along(seen, name) == 1]
         moves = index.variables(seen - _offset(source))

@@ -9,7 +9,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import nn
-from nnopt.dialects.debug_info.census import noting_removals
+from nnopt.dialects.debug_info.flop_count import noting_removals
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.transforms.fuse import dissolve_groups, form_groups
 
@@ -29,7 +29,7 @@ class GraphPass(StagePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         graph = nn.Graph.of(op)
         was_fused = dissolve_groups(graph)
-        graph.remove_unused()
+        graph.dce()
         with noting_removals(op, self.name):
             self.transform(graph)
         if was_fused:

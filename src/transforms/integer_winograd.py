@@ -95,8 +95,8 @@ def _largest_sum(weights: Array, low: int, high: int) -> int:
 def _cost(conv: nn.ConvOp, tile: int) -> float:
     """A tile of 1 is the direct convolution. An open batch size counts as 1."""
     batch, _, space = conv.take_apart(conv.type.shape)
-    filters, channels = map(index.nominal, nn.type_of(conv.weights).shape[:2])
-    tiles = math.prod(-(-index.nominal(size) // tile) for size in space)
+    filters, channels = map(index.size_hint, nn.type_of(conv.weights).shape[:2])
+    tiles = math.prod(-(-index.size_hint(size) // tile) for size in space)
     tiles *= batch if isinstance(batch, int) else 1
     points = (tile + 2) ** 2
     if tile == 1:

@@ -16,7 +16,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.nn.builder import Tensor, build, rebuild
-from nnopt.transforms.canonicalize import VIEW_REWRITES, share_equal_ops
+from nnopt.transforms.canonicalize import VIEW_REWRITES, cse
 from nnopt.transforms.fold import constant_folding
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites
@@ -55,7 +55,7 @@ class LayoutPass(GraphPass):
         apply_rewrites(graph, [replace(r, keeps_sources=True) for r in rewrites], repeat=False)
         tidy_constants = replace(constant_folding(graph), matches=(nn.ReshapeOp, nn.TransposeOp))
         apply_rewrites(graph, [*VIEW_REWRITES, tidy_constants])
-        share_equal_ops(graph)
+        cse(graph)
 
 
 def _to_last(items: Sequence[T]) -> tuple[T, ...]:
@@ -133,5 +133,5 @@ def _located(tensor: Tensor, original: nn.TensorOp) -> Tensor:
 
 
 def _pads_better_in_memory(conv: nn.ConvOp) -> bool:
-    few = index.nominal(nn.type_of(conv.input).shape[conv.channel_axis]) < FEW_CHANNELS
+    few = index.size_hint(nn.type_of(conv.input).shape[conv.channel_axis]) < FEW_CHANNELS
     return few and conv.groups.data == 1 and any(pad != 0 for pad in conv.pads.data)

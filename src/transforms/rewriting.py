@@ -115,7 +115,7 @@ def apply_rewrites(graph: nn.Graph, rewrites: Sequence[Rewrite], repeat: bool = 
     # Moving each op past every other is the most that rewrites which do end could take.
     pattern = _ByOpType(rewrites, budget=1000 + size * size)
     PatternRewriteWalker(pattern, apply_recursively=repeat).rewrite_region(graph.function.body)
-    graph.remove_unused()
+    graph.dce()
 
 
 class _ByOpType(RewritePattern):

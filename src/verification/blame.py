@@ -21,7 +21,7 @@ from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.nn.rounding import Leeway
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UnsupportedError
-from nnopt.lowering.accounts import numbered_ops
+from nnopt.lowering.flop_attribution import numbered_ops
 from nnopt.lowering.math.expand_math import ExpandMathPass
 from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.schedules.passes import ApplySchedulesPass

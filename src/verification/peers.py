@@ -19,7 +19,7 @@ from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.graph import symbols_used
 from nnopt.dialects.nn.rounding import Leeway
 from nnopt.errors import Error, UsageError
-from nnopt.importers.cases import item_name
+from nnopt.importers.frontend import item_name
 from nnopt.options import Fixed
 from nnopt.runtime.state import Feedback
 from nnopt.sources import Source, path_of

@@ -162,7 +162,7 @@ class _Verification:
         def keep_graph(step: StagePass, before: ModuleOp) -> Iterator[None]:
             if step.converts and step.stage == Stage.NN:
                 graphs.append(before.clone())
-                nn.Graph.of(graphs[0]).remove_unused()
+                nn.Graph.of(graphs[0]).dce()
                 declare_states(before, self._frames.feedback.states)
             yield
 

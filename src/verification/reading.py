@@ -17,7 +17,7 @@ from nnopt.dialects.nn.signature import describe_tensor
 from nnopt.dialects.nn.state import declare_states, states_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
-from nnopt.importers.cases import Family
+from nnopt.importers.frontend import Frontend
 from nnopt.options import Fixed
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs, convert
@@ -87,7 +87,7 @@ def _first_frame(case: Case, feedback: Feedback | None) -> Frames:
     return Frames(feedback, [{x.name: case.inputs[x.name] for x in feedback.inputs}])
 
 
-def _sequences(family: Family) -> list[str]:
+def _sequences(family: Frontend) -> list[str]:
     return [declared.name for declared in family.inputs() if declared.is_sequence]
 
 

@@ -78,7 +78,7 @@ class MutationTrial:
 def _iterations(op):
     if not isinstance(op, loop.LoopOp):
         return 1
-    own = index.nominal(index.product(axis.extent for axis in op.axes.data))
+    own = index.size_hint(index.product(axis.extent for axis in op.axes.data))
     return max(own, 1) * _iterations(op.parent_op())
 
 

@@ -50,7 +50,7 @@ def _attempt(subject, steps):
             trial.apply(step)
         trial.kernel.verify()
         tiled = [axis for axis in trial.kernel.axes.values() if axis.in_registers]
-        sizes = (index.nominal(trial.largest_extent(axis.name)) / axis.lanes for axis in tiled)
+        sizes = (index.size_hint(trial.largest_extent(axis.name)) / axis.lanes for axis in tiled)
         return trial if math.prod(max(math.ceil(n), 1) for n in sizes) <= LARGEST_TILE else None
     except (ModelError, VerifyException):
         return None

@@ -165,7 +165,7 @@ class ProgramOp(_Function):
         return [op for op in self.walk() if isinstance(op, CallOp)]
 
     @property
-    def late_symbols(self) -> list[str]:
+    def data_dependent_symbols(self) -> list[str]:
         """The symbols that get their values from data."""
         return list(dict.fromkeys(op.sym.data for op in self.walk() if isinstance(op, BindOp)))
 

@@ -79,8 +79,8 @@ class Graph:
                 elif not isinstance(op, _PLAIN_OPS) and op is not block.last_op:
                     raise ModelError(f"{op.name} cannot be part of a model")
 
-    def remove_unused(self) -> None:
-        _remove_unused(self.block, set())
+    def dce(self) -> None:
+        _dce(self.block, set())
 
 
 def symbols_used(op: Operation) -> frozenset[str]:
@@ -92,7 +92,7 @@ def symbols_used(op: Operation) -> frozenset[str]:
     return index.symbols(*sizes)
 
 
-def _remove_unused(block: Block, needed_symbols: set[str]) -> None:
+def _dce(block: Block, needed_symbols: set[str]) -> None:
     for op in reversed(list(block.ops)):
         if isinstance(op, BindOp):
             unused = op.symbol not in needed_symbols
@@ -108,7 +108,7 @@ def _remove_unused(block: Block, needed_symbols: set[str]) -> None:
             continue
         needed_symbols |= symbols_used(op)
         for region in op.regions:
-            _remove_unused(region.block, needed_symbols)
+            _dce(region.block, needed_symbols)
 
 
 def _always_holds(op: Operation) -> bool:

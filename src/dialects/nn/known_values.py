@@ -48,7 +48,7 @@ def stated_value(value: SSAValue) -> Array | None:
     return constant_value(value)
 
 
-def compute_ahead(op: nn.TensorOp, operands: Sequence[Array], limit: int = 0) -> Array | None:
+def constant_fold(op: nn.TensorOp, operands: Sequence[Array], limit: int = 0) -> Array | None:
     """The op's result from known operands, unless it is too large or beyond the index algebra.
 
     `limit` allows more elements than `SMALL`. An op that would fault is left to do so at run
@@ -70,14 +70,14 @@ def _is_affordable(op: nn.TensorOp, limit: int) -> bool:
         return True
     for write in trace([op]):
         extents = dict(write.axes)
-        work = index.nominal(index.product(extents.values()))
+        work = index.size_hint(index.product(extents.values()))
         for node in formula.nodes(*write.roots):
             if isinstance(node, formula.Binder):
                 extents |= node.axes
             if isinstance(node, formula.Reduce):
                 names = node.variables.union(node.axes)
-                work = max(work, index.nominal(index.product(extents.get(n, 1) for n in names)))
-        steps = index.nominal(index.product(extents[name] for name in write.ordered))
+                work = max(work, index.size_hint(index.product(extents.get(n, 1) for n in names)))
+        steps = index.size_hint(index.product(extents[name] for name in write.ordered))
         if work > 64 * limit or steps > _STEPS_LIMIT:
             return False
     return True
@@ -109,10 +109,10 @@ class KnownValues:
 
     def _compute(self, op: nn.TensorOp) -> Array | None:
         known = [array for x in op.operands if (array := self._values[x]) is not None]
-        size = index.nominal(op.type.size)
+        size = index.size_hint(op.type.size)
         if len(known) < len(op.operands) or size > max(self._budget, _SIZES_LIMIT):
             return None
-        result = compute_ahead(op, known)
+        result = constant_fold(op, known)
         self._budget -= 0 if result is None else size
         return result
 

@@ -18,7 +18,7 @@ from xdsl.passes import ModulePass
 
 from nnopt.dialects import formula, index, nn
 from nnopt.dialects.debug_info import provenance
-from nnopt.dialects.debug_info.census import Constness
+from nnopt.dialects.debug_info.flop_count import Constness
 from nnopt.dialects.dtypes import F32, F64, HALVES, WIDER, Array
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op, static_size

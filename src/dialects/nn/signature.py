@@ -78,7 +78,7 @@ class Specialization:
                         f"the model has no output '{name}'; it has {_quoted([*outputs])}"
                     )
             graph.set_outputs({name: outputs[spelled(name, outputs)] for name in self.outputs})
-            graph.remove_unused()
+            graph.dce()
         shapes = {name: nn.type_of(value).shape for name, value in graph.inputs.items()}
         if values := self.symbol_values(shapes):
             bind_symbols(graph, values)

@@ -4,10 +4,10 @@ import importlib
 import pkgutil
 
 from nnopt.importers.onnx import ops
-from nnopt.importers.onnx.family import OnnxFamily
+from nnopt.importers.onnx.frontend import OnnxFrontend
 from nnopt.importers.onnx.graph import parse_model, read_model
 
 for _module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):
     importlib.import_module(_module.name)
 
-__all__ = ["OnnxFamily", "parse_model", "read_model"]
+__all__ = ["OnnxFrontend", "parse_model", "read_model"]

@@ -16,8 +16,8 @@ from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, building, constant
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import ModelError, UndeterminedError
-from nnopt.importers.cases import Declared, Form, Givens, Imported, item_name
-from nnopt.importers.knowledge import Knowledge
+from nnopt.importers.context import ImportContext
+from nnopt.importers.frontend import Declared, Form, Imported, InputBindings, item_name
 from nnopt.importers.onnx.interface import declared_inputs
 from nnopt.importers.onnx.operators import Operators
 from nnopt.importers.onnx.scope import Scope, Session
@@ -50,7 +50,7 @@ def import_model(
     model: ModelProto,
     external: ExternalData,
     fixed: Specialization,
-    givens: Givens,
+    givens: InputBindings,
 ) -> Imported:
     graph, block = model.graph, Block()
     symbols = (dim.dim_param for x in graph.input for dim in x.type.tensor_type.shape.dim)
@@ -62,7 +62,7 @@ def import_model(
     )
     if not outputs:
         raise ModelError("the model has no outputs")
-    session = Session(Operators(model), TensorReader(external), Knowledge(), block)
+    session = Session(Operators(model), TensorReader(external), ImportContext(), block)
     scope = Scope(session, session.operators.opsets)
     scope.add_initializers(graph)
     scope.values = {x.name: None for x in graph.input if x.name not in scope.stored}
@@ -84,7 +84,7 @@ def import_model(
         else:
             lengths[name] = None
     result = nn.Graph.around(block, list(session.knowledge.input_names.values()), tensors)
-    result.remove_unused()
+    result.dce()
     made = {name: name.rpartition("[")[0] if name not in outputs else name for name in tensors}
     return Imported(session.log.attach(ModuleOp([result.function]), made), lengths, outputs)
 
@@ -92,7 +92,7 @@ def import_model(
 @dataclass
 class _Inputs:
     session: Session
-    givens: Givens
+    givens: InputBindings
 
     def add_all(self, inputs: list[Declared], fixed: Specialization) -> dict[str, Value]:
         shapes = {

@@ -7,7 +7,7 @@ from onnx import ModelProto, ValueInfoProto
 from nnopt.dialects import index
 from nnopt.dialects.index import Index
 from nnopt.errors import Error, ModelError, UnsupportedError
-from nnopt.importers.cases import Declared
+from nnopt.importers.frontend import Declared
 from nnopt.importers.onnx.tensors import element_type
 
 _PLACEHOLDER_NAMES = ("", "?", "None", "-1")

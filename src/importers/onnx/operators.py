@@ -14,10 +14,10 @@ from onnx.defs import OpSchema
 
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.diagnostics import check_census, check_depth
 from nnopt.importers.onnx.registry import Converter, find_converter
 from nnopt.importers.onnx.structure import check_names, domain_of, name_of, subgraphs
 from nnopt.importers.onnx.values import TensorList, Value
-from nnopt.importers.refusals import check_census, check_depth
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 

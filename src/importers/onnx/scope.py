@@ -19,7 +19,8 @@ from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import WIDER, DType
 from nnopt.dialects.nn.builder import Tensor, building, constant, located
 from nnopt.errors import Error, ModelError, UnsupportedError
-from nnopt.importers.knowledge import Knowledge
+from nnopt.importers.context import ImportContext
+from nnopt.importers.diagnostics import MAX_NESTING, MAX_NODES, LimitError, diagnosing
 from nnopt.importers.node_log import NodeLog
 from nnopt.importers.onnx.operators import Operator, Operators, Opsets, opsets_of
 from nnopt.importers.onnx.registry import Node, Takes
@@ -35,7 +36,6 @@ from nnopt.importers.onnx.structure import (
 from nnopt.importers.onnx.tensors import TensorReader
 from nnopt.importers.onnx.validation import validate
 from nnopt.importers.onnx.values import Value
-from nnopt.importers.refusals import MAX_NESTING, MAX_NODES, LimitError, diagnosing
 
 MAX_CONVERSIONS = 5000
 """Of any one graph. Unrolling converts a graph many times, and nesting multiplies that."""
@@ -47,7 +47,7 @@ class Session:
 
     operators: Operators
     reader: TensorReader
-    knowledge: Knowledge
+    knowledge: ImportContext
     top: Block
     node_count: Iterator[int] = field(default_factory=itertools.count)
     conversions: Counter[tuple[str, ...]] = field(default_factory=Counter)

@@ -9,7 +9,7 @@ from onnx.defs import OpSchema, SchemaError
 
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError
-from nnopt.importers.knowledge import Knowledge
+from nnopt.importers.context import ImportContext
 from nnopt.importers.onnx.operators import type_proto
 from nnopt.importers.onnx.values import Value
 
@@ -21,7 +21,7 @@ def validate(
     node: NodeProto,
     inputs: Sequence[Value | None],
     attributes: Mapping[str, AttributeProto],
-    knowledge: Knowledge,
+    knowledge: ImportContext,
 ) -> None:
     """Raise `ModelError` if ONNX rejects the node's inputs or attributes."""
     if any(x.type == AttributeProto.GRAPH for x in attributes.values()):

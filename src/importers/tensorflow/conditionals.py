@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.refusals import check_depth
+from nnopt.importers.diagnostics import check_depth
 from nnopt.importers.tensorflow.frames import kind_of
 from nnopt.importers.tensorflow.structure import Body, Port, Step
 

@@ -14,7 +14,7 @@ from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, building, constant
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
-from nnopt.importers.cases import Declared
+from nnopt.importers.frontend import Declared
 from nnopt.importers.tensorflow.frames import with_loops
 from nnopt.importers.tensorflow.interface import (
     choose_outputs,
@@ -89,7 +89,7 @@ class Importer:
             raise
         names = list(session.knowledge.input_names.values())
         result = nn.Graph.around(session.top, names, {name: x.value for name, x in tensors.items()})
-        result.remove_unused()
+        result.dce()
         makers = {name: port.step for name, port in self.outputs.items()}
         return session.log.attach(ModuleOp([result.function]), makers)
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from nnopt.dialects import index
 from nnopt.errors import ModelError
-from nnopt.importers.cases import Declared
+from nnopt.importers.frontend import Declared
 from nnopt.importers.tensorflow.definitions import Definition
 from nnopt.importers.tensorflow.frames import kind_of
 from nnopt.importers.tensorflow.operators import PLACEHOLDERS, Operators

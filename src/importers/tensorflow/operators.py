@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.refusals import check_census, check_depth, some_nodes
+from nnopt.importers.diagnostics import check_census, check_depth, some_nodes
 from nnopt.importers.tensorflow.conditionals import with_conditionals
 from nnopt.importers.tensorflow.definitions import Definition, definition_of
 from nnopt.importers.tensorflow.frames import INSIDE_LOOP, with_loops

@@ -17,9 +17,9 @@ from nnopt.dialects.debug_info.history import Role
 from nnopt.dialects.dtypes import widened
 from nnopt.dialects.nn.builder import Tensor, building, located
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
-from nnopt.importers.knowledge import Knowledge, VariesInLoopError
+from nnopt.importers.context import ImportContext, VariesInLoopError
+from nnopt.importers.diagnostics import MAX_NODES, LimitError, check_conversions, diagnosing
 from nnopt.importers.node_log import NodeLog
-from nnopt.importers.refusals import MAX_NODES, LimitError, check_conversions, diagnosing
 from nnopt.importers.tensorflow.definitions import Definition
 from nnopt.importers.tensorflow.frames import INSIDE_LOOP
 from nnopt.importers.tensorflow.operators import PLACEHOLDERS, Operators, is_variable
@@ -55,7 +55,7 @@ class Session:
     operators: Operators
     top: Block = field(default_factory=Block)
     reader: TensorReader = field(default_factory=TensorReader)
-    knowledge: Knowledge = field(default_factory=Knowledge)
+    knowledge: ImportContext = field(default_factory=ImportContext)
     constants: dict[Step, Value] = field(default_factory=dict)
     step_count: Iterator[int] = field(default_factory=itertools.count)
     conversions: Counter[tuple[str, Body]] = field(default_factory=Counter)

@@ -7,11 +7,11 @@ import importlib
 import pkgutil
 
 from nnopt.importers.tflite import ops
-from nnopt.importers.tflite.family import TFLiteFamily
+from nnopt.importers.tflite.frontend import TFLiteFrontend
 from nnopt.importers.tflite.interface import Interface
 from nnopt.importers.tflite.model import read_model
 
 for _module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):
     importlib.import_module(_module.name)
 
-__all__ = ["Interface", "TFLiteFamily", "read_model"]
+__all__ = ["Interface", "TFLiteFrontend", "read_model"]

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from nnopt.errors import UnsupportedError
-from nnopt.importers.refusals import check_census, check_depth
+from nnopt.importers.diagnostics import check_census, check_depth
 from nnopt.importers.tflite.model import CUSTOM, Model, Subgraph
 from nnopt.importers.tflite.registry import CONVERTERS
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nnopt.abi.names import spelled
 from nnopt.dialects import index
 from nnopt.errors import InputError, ModelError
-from nnopt.importers.cases import Declared
+from nnopt.importers.frontend import Declared
 from nnopt.importers.tflite.model import Model, Signature, Subgraph
 from nnopt.importers.tflite.tensors import TensorInfo
 

@@ -14,9 +14,9 @@ from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import NAMES, lowest
 from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, maximum, minimum
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.knowledge import Knowledge
+from nnopt.importers.context import ImportContext
+from nnopt.importers.diagnostics import check_conversions, diagnosing
 from nnopt.importers.node_log import NodeLog
-from nnopt.importers.refusals import check_conversions, diagnosing
 from nnopt.importers.tensorflow.values import UNWANTED, Value, as_tensor, available
 from nnopt.importers.tflite.fixed_point import Codes
 from nnopt.importers.tflite.model import ABSENT, Model, Operator, Subgraph
@@ -34,7 +34,7 @@ class Session:
     names: Sequence[str]
     """Those of the model's inputs and outputs."""
     top: Block = field(default_factory=Block)
-    knowledge: Knowledge = field(default_factory=Knowledge)
+    knowledge: ImportContext = field(default_factory=ImportContext)
     constants: dict[TensorInfo, Tensor] = field(default_factory=dict)
     conversions: Counter[str] = field(default_factory=Counter)
     log: NodeLog = field(default_factory=NodeLog)

@@ -12,14 +12,14 @@ from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, constant
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.knowledge import Knowledge
+from nnopt.importers.context import ImportContext
 from nnopt.importers.tflite.variables import Variable
 
 _STARTED = Variable("started", container="nnopt")
 
 
 class States:
-    def __init__(self, top: Block, knowledge: Knowledge, taken: Iterable[str]) -> None:
+    def __init__(self, top: Block, knowledge: ImportContext, taken: Iterable[str]) -> None:
         """`taken` are the names of the model's own inputs and outputs."""
         self._top, self._knowledge, self._taken = top, knowledge, set(taken)
         self._added: dict[Variable, tuple[State, Tensor]] = {}

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.refusals import check_depth
+from nnopt.importers.diagnostics import check_depth
 from nnopt.importers.tflite.model import ABSENT, Model, Operator, Subgraph
 from nnopt.importers.tflite.tensors import TensorInfo
 

@@ -9,7 +9,7 @@ from nnopt.abi.gpu import VECTOR_BYTES
 from nnopt.dialects import dtypes, gpux, index, loop
 from nnopt.dialects.dtypes import DType, Number
 from nnopt.dialects.index import Extents, Index
-from nnopt.lowering.analysis.factors import Factors, widened_factors
+from nnopt.lowering.analysis.contractions import Factors, widened_factors
 from nnopt.lowering.schedules.primitives.editing import product_in
 
 

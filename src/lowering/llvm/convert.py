@@ -56,7 +56,9 @@ class LoopToLlvmPass(StagePass):
         for owed in (ApplySchedulesPass(), ExpandMathPass(), PlanMemoryPass(self.alignment)):
             owed.apply(ctx, op)
         manifest = record_manifest(op, self.timed)
-        symbols = ("#observer",) * self.observed + manifest.symbols + manifest.late_symbols
+        symbols = (
+            ("#observer",) * self.observed + manifest.symbols + manifest.data_dependent_symbols
+        )
         linkage = Linkage(symbols, IntegerType(self.index_bits))
         is_tiled = any(isinstance(kernel, loop.KernelOp) and kernel.is_tiled for kernel in op.ops)
         kernels = {

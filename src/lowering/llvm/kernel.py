@@ -28,8 +28,8 @@ from nnopt.dialects.dtypes import NAMES
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.primitives import REDUCTIONS
+from nnopt.lowering.analysis.contractions import Factors, dot_factors, fills_word
 from nnopt.lowering.analysis.dataflow import Dataflow
-from nnopt.lowering.analysis.factors import Factors, dot_factors, fills_word
 from nnopt.lowering.llvm.arithmetic import Arithmetic
 from nnopt.lowering.llvm.checks import checked_position
 from nnopt.lowering.llvm.function import (

@@ -91,11 +91,11 @@ class _Program:
         self.status |= {op: -n for n, op in enumerate(conditions_of(program), start=1)}
         self._names = 0
 
-    def is_late(self, *sizes: Index) -> bool:
-        return not index.symbols(*sizes).isdisjoint(self.manifest.late_symbols)
+    def is_data_dependent(self, *sizes: Index) -> bool:
+        return not index.symbols(*sizes).isdisjoint(self.manifest.data_dependent_symbols)
 
     def is_checked_up_front(self, op: loop.RequireOp) -> bool:
-        return op.parent_op() is self.program and not self.is_late(op.zero.data)
+        return op.parent_op() is self.program and not self.is_data_dependent(op.zero.data)
 
     def emit_sizes(self) -> None:
         steps = _Steps(self, abi.SIZES_FUNCTION)
@@ -104,11 +104,11 @@ class _Program:
                 steps.require(op)
         shapes = (loop.buffer_type(x).shape for op in self.program.walk() for x in op.results)
         for shape in dict.fromkeys(shapes):
-            if not self.is_late(*shape):
+            if not self.is_data_dependent(*shape):
                 steps.limit(shape)
         scratch: Index = 0
         for needs in self.kernels.values():
-            if not self.is_late(needs.scratch_size):
+            if not self.is_data_dependent(needs.scratch_size):
                 scratch = index.maximum(scratch, needs.scratch_size)
         outputs = self.program.args[len(self.manifest.inputs) :]
         dimensions = (size for output in outputs for size in loop.buffer_type(output).shape)
@@ -170,7 +170,7 @@ class _Steps:
                 self.count_work(op.args)
             case loop.RequireOp() if not self.program.is_checked_up_front(op):
                 self.require(op)
-            case loop.AllocOp() | loop.ViewOp() if self.program.is_late(
+            case loop.AllocOp() | loop.ViewOp() if self.program.is_data_dependent(
                 *loop.buffer_type(op.result).shape
             ):
                 self.limit(loop.buffer_type(op.result).shape)
@@ -276,7 +276,7 @@ class _Steps:
     def call(self, op: loop.CallOp) -> None:
         function, needs = self.function, self.program.kernels[op.callee.data]
         saved = {}
-        if self.program.is_late(needs.scratch_size):
+        if self.program.is_data_dependent(needs.scratch_size):
             words = (Context.SCRATCH, Context.SCRATCH_STRIDE)
             saved = {word: function.load_word(self.context, word) for word in words}
             self.lend_scratch(self.indices.value(needs.scratch_size))

@@ -8,7 +8,7 @@ from nnopt.dialects import dots, loop
 from nnopt.dialects.dots import I8, Dot
 from nnopt.dialects.dtypes import U8, Array
 from nnopt.errors import ModelError
-from nnopt.lowering.analysis.factors import Factors, dot_factors, widened_factors
+from nnopt.lowering.analysis.contractions import Factors, dot_factors, widened_factors
 from nnopt.lowering.schedules.plan import Plan
 from nnopt.lowering.schedules.primitives.core import Subject, primitive
 

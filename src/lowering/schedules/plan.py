@@ -87,7 +87,7 @@ class Draft:
     def size(self, *names: str) -> int:
         """The typical number of iterations of the axes together."""
         axes = self.kernel.axes
-        return index.nominal(index.product(axes[name].extent for name in names))
+        return index.size_hint(index.product(axes[name].extent for name in names))
 
     def split(self, name: str, factor: int, outer: str, inner: str) -> tuple[str, str]:
         names = self.unused(outer), self.unused(inner)
@@ -181,5 +181,5 @@ def _has_fixed_tiles(kernel: loop.KernelOp) -> bool:
 def _work(op: Operation) -> int:
     if not isinstance(op, loop.LoopOp):
         return 1
-    trips = index.nominal(index.product(axis.extent for axis in op.axes.data))
+    trips = index.size_hint(index.product(axis.extent for axis in op.axes.data))
     return trips * sum(map(_work, op.body.block.ops))

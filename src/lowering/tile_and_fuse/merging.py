@@ -102,7 +102,7 @@ class _Chains:
 
 
 def _bytes(buffer: SSAValue) -> int:
-    return index.nominal(loop.buffer_type(buffer).bytes)
+    return index.size_hint(loop.buffer_type(buffer).bytes)
 
 
 def _merged_kernel(name: str, tiling: Tiling, links: Sequence[int]) -> loop.KernelOp:

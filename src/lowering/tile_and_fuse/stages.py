@@ -25,7 +25,7 @@ Region = tuple[Span, ...]
 
 
 def elements(region: Region) -> int:
-    return math.prod(index.nominal(span.size) for span in region)
+    return math.prod(index.size_hint(span.size) for span in region)
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Tile:
         return all(x.start == 0 or x.start % n == x.size % n == 0 for x, n in spans if n > 1)
 
     def operations(self) -> int:
-        trips = {name: index.nominal(extent) for name, extent in self.extents.items()}
+        trips = {name: index.size_hint(extent) for name, extent in self.extents.items()}
         return sum(math.prod(trips[name] for name in axes) for axes in self.stage.arithmetic)
 
     def needs(self, argument: int) -> Region:

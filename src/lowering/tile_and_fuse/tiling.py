@@ -55,7 +55,7 @@ class Tiling:
 
 
 def cycles_alone(stage: Stage, machine: loop.Machine) -> float:
-    *operands, result = (index.nominal(loop.buffer_type(x).bytes) for x in stage.kernel.args)
+    *operands, result = (index.size_hint(loop.buffer_type(x).bytes) for x in stage.kernel.args)
     moving = sum(_reading(size, machine) for size in (*operands, result, result))
     return _computing(_whole(stage), machine) + moving
 
@@ -63,7 +63,7 @@ def cycles_alone(stage: Stage, machine: loop.Machine) -> float:
 def best_tiling(chain: Chain, machine: loop.Machine) -> Tiling | None:
     wholes = [_whole(stage) for stage in chain.stages]
     loss = (SMALL_LOOPS - 1) * sum(_computing(tile, machine) for tile in wholes)
-    between = (index.nominal(stage.buffer(-1).bytes) for stage in chain.stages[:-1])
+    between = (index.size_hint(stage.buffer(-1).bytes) for stage in chain.stages[:-1])
     if loss >= sum(3 * (_reading(size, machine) - FROM_L2 * size) for size in between):
         return None  # No tiling could gain, so the search is spared.
     best = None
@@ -138,7 +138,7 @@ def _cut(last: Stage, counts: dict[int, index.Index]) -> tuple[tuple[loop.Axis, 
 def _estimate(chain: Chain, counts: dict[int, index.Index], machine: loop.Machine) -> Tiling | None:
     """None if the tiles are too large for the cache, or too few for the threads."""
     axes, region = _cut(chain.stages[-1], counts)
-    fewest = index.nominal(index.product(x.extent for x in axes if isinstance(x.extent, int)))
+    fewest = index.size_hint(index.product(x.extent for x in axes if isinstance(x.extent, int)))
     if fewest < machine.threads or any(a.name in s.extents for a in axes for s in chain.stages):
         return None
     tiles = chain.tiles(region)
@@ -146,7 +146,7 @@ def _estimate(chain: Chain, counts: dict[int, index.Index], machine: loop.Machin
     if sum(between) > machine.l2_bytes or not all(x.keeps_groups for x in tiles):
         return None
 
-    count = index.nominal(index.product(axis.extent for axis in axes))
+    count = index.size_hint(index.product(axis.extent for axis in axes))
     operands = [
         (tile.needs(argument), tile.stage.buffer(argument))
         for tile, link in zip(tiles, [None, *chain.links], strict=True)
@@ -159,9 +159,9 @@ def _estimate(chain: Chain, counts: dict[int, index.Index], machine: loop.Machin
     computing *= 1 if counts == _groups(chain.stages[-1]) else SMALL_LOOPS
     within = FROM_L2 if sum(between) <= machine.l2_bytes // 2 else STREAMED
     cycles = count * (computing + 3 * within * sum(between))
-    cycles += 2 * _reading(index.nominal(chain.stages[-1].buffer(-1).bytes), machine)
+    cycles += 2 * _reading(index.size_hint(chain.stages[-1].buffer(-1).bytes), machine)
     for size, (part, buffer) in zip(sizes, operands, strict=True):
-        whole = index.nominal(buffer.bytes)
+        whole = index.size_hint(buffer.bytes)
         stays = axes[-1].name not in index.variables(*(span.start for span in part))
         rate = FROM_MEMORY if size > L3_SHARE else again if stays else STREAMED
         cycles += _reading(whole, machine) + max(count * size - whole, 0) * rate

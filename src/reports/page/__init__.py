@@ -14,7 +14,7 @@ from pathlib import Path
 from string import Template
 
 from nnopt.abi import Manifest
-from nnopt.dialects.index import NOMINAL_SIZE
+from nnopt.dialects.index import DEFAULT_SIZE_HINT
 from nnopt.reports.description import Plain, describe
 from nnopt.reports.sizes import Sizes
 from nnopt.support.files import write_whole
@@ -24,7 +24,7 @@ _INERT = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
 
 
 @dataclass(frozen=True)
-class Roofs:
+class Roofline:
     operations_per_second: float
     bytes_per_second: float
 
@@ -34,13 +34,13 @@ def write_page(
     title: str,
     manifest: Manifest,
     profile: Plain | None = None,
-    roofs: Roofs | None = None,
+    roofs: Roofline | None = None,
 ) -> None:
     sizes = profile["sizes"] if profile else {}
     data = {
         "title": title,
         "model": describe(manifest, Sizes(sizes, guess=True)),
-        "sizes": {name: sizes.get(name, NOMINAL_SIZE) for name in manifest.symbols},
+        "sizes": {name: sizes.get(name, DEFAULT_SIZE_HINT) for name in manifest.symbols},
         "profile": profile,
         "roofs": roofs and asdict(roofs),
     }

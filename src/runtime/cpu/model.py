@@ -88,7 +88,9 @@ class CompiledModel(Model):
         return list(self.measure(inputs).seconds or ())
 
     def _sizes(self, workspace: Workspace) -> dict[str, int]:
-        names = enumerate(self.manifest.symbols + self.manifest.late_symbols, Context.SYMBOLS)
+        names = enumerate(
+            self.manifest.symbols + self.manifest.data_dependent_symbols, Context.SYMBOLS
+        )
         return {name: workspace.context[word] for word, name in names}
 
     def _take_workspace(self) -> Workspace:
@@ -128,7 +130,7 @@ class CompiledModel(Model):
     def _infer(
         self, workspace: Workspace, inputs: Sequence[Array], entry: Callable[..., int]
     ) -> list[Array]:
-        context, late = workspace.context, self.manifest.late_outputs
+        context, late = workspace.context, self.manifest.data_dependent_outputs
         outputs = [
             self._allocate(position, (0,) if position in late else shape)
             for position, shape in enumerate(workspace.output_shapes)

@@ -81,7 +81,7 @@ class Executor:
         key = tuple(symbols[name] for name in self._manifest.symbols)
         if (prepared := self._prepared.pop(key, None)) is None:
             prepared = _Prepared(
-                Sizes({**symbols, **dict.fromkeys(self._manifest.late_symbols, 0)})
+                Sizes({**symbols, **dict.fromkeys(self._manifest.data_dependent_symbols, 0)})
             )
             for condition in self._plan.conditions:
                 _require(condition, prepared.sizes)
@@ -182,7 +182,7 @@ class Executor:
         sizes.bind(RUN_NUMBER, next(self._run_numbers))
         if self._manifest.needs_entropy:
             sizes.bind(ENTROPY, draw_entropy())
-        for name in self._manifest.late_symbols:
+        for name in self._manifest.data_dependent_symbols:
             sizes.bind(name, 0)
         self._counters.clear()
         self._published.clear()

@@ -82,7 +82,7 @@ class Recorder:
             yield
             return
         graph = nn.Graph.of(module)
-        graph.remove_unused()
+        graph.dce()
         results = []
         for number, inputs in enumerate(self._step_inputs):
             layers, spreads = _layers(graph, inputs)

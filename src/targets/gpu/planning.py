@@ -81,16 +81,20 @@ class _Planner:
         for number, tenants in enumerate(slots.values()):
             self._numbers.update(dict.fromkeys(tenants, number))
             # An output whose size comes from data is published from the heap.
-            known = (size for size in map(_bytes, tenants) if not self._is_late(size))
+            known = (size for size in map(_bytes, tenants) if not self._is_data_dependent(size))
             sizes.append(_joined("max", list(dict.fromkeys(map(size_of, known))) or [0]))
         return [*sizes, 8 * FAULT_WORDS]
 
-    def _is_late(self, size: Index) -> bool:
-        return not index.symbols(size).isdisjoint(self._manifest.late_symbols)
+    def _is_data_dependent(self, size: Index) -> bool:
+        return not index.symbols(size).isdisjoint(self._manifest.data_dependent_symbols)
 
     def _is_checked_first(self, op: Operation) -> bool:
         outermost = op.parent_op() is self._program
-        return isinstance(op, loop.RequireOp) and outermost and not self._is_late(op.zero.data)
+        return (
+            isinstance(op, loop.RequireOp)
+            and outermost
+            and not self._is_data_dependent(op.zero.data)
+        )
 
     def _number(self, buffer: SSAValue) -> int:
         return self._numbers[loop.underlying(buffer)]

@@ -21,7 +21,7 @@ from nnopt.dialects.nn.builder import Tensor, constant, rebuild
 from nnopt.dialects.nn.decompositions.requantization import Rounding
 from nnopt.dialects.nn.encodings import attach_report, state_encodings
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
-from nnopt.dialects.nn.known_values import KnownValues, compute_ahead, constant_value
+from nnopt.dialects.nn.known_values import KnownValues, constant_fold, constant_value
 from nnopt.dialects.quantization_report import Report
 from nnopt.dialects.stages import new_context
 from nnopt.transforms.graph_pass import GraphPass
@@ -155,7 +155,7 @@ def move_channels(op: nn.ReshapeOp | nn.GatherOp) -> Tensor | None:
     moved = []
     for array in stored:
         whole = np.broadcast_to(array, stored[0].shape).astype(op.type.dtype)
-        if (result := compute_ahead(op, [whole, *others], whole.size)) is None:
+        if (result := constant_fold(op, [whole, *others], whole.size)) is None:
             return None
         moved.append(result.astype(array.dtype))
     codes, *parameters = moved[0], *map(_without_repeats, moved[1:])

@@ -269,7 +269,7 @@ def test_an_integer_layer_whose_sums_are_off_by_one(plant, caught):
 
 
 def test_a_wrong_importer(monkeypatch, caught):
-    from nnopt.importers.onnx import family
+    from nnopt.importers.onnx import frontend
 
     def swap(op: nn.SigmoidOp):
         return build(nn.TanhOp, Tensor(op.input))
@@ -279,8 +279,8 @@ def test_a_wrong_importer(monkeypatch, caught):
         rewriting(swap)(imported.module)
         return imported
 
-    right = family.import_model
-    monkeypatch.setattr(family, "import_model", wrong)
+    right = frontend.import_model
+    monkeypatch.setattr(frontend, "import_model", wrong)
     g = layers()
     assert verify(g.model(), g.feeds)["ok"]
     result = caught(g, "import", "--against", "onnxruntime", most_ops=1)

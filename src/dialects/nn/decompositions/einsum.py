@@ -125,7 +125,7 @@ def _broadcast(terms: Sequence[_Term]) -> tuple[list[_Term], dict[str, Index]]:
 def _work(a: _Term, b: _Term, sizes: Mapping[str, Index]) -> tuple[bool, int]:
     """What orders the products: outer products come last, and the others by their cost."""
     unrelated = set(a.labels).isdisjoint(b.labels)
-    return unrelated, index.nominal(index.product(sizes[x] for x in {*a.labels, *b.labels}))
+    return unrelated, index.size_hint(index.product(sizes[x] for x in {*a.labels, *b.labels}))
 
 
 def _multiply(a: _Term, b: _Term, needed: Mapping[str, int], sizes: Mapping[str, Index]) -> _Term:

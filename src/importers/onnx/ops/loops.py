@@ -16,12 +16,12 @@ from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant
 from nnopt.dialects.nn.control_builder import ShapeChangeError
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
-from nnopt.importers.knowledge import VariesInLoopError
+from nnopt.importers.context import VariesInLoopError
+from nnopt.importers.diagnostics import LimitError
 from nnopt.importers.loops import MAX_UNROLLED, Header, growing_loop, run_time_loop
 from nnopt.importers.onnx.registry import Node, Takes, converts
 from nnopt.importers.onnx.scope import Subgraph
 from nnopt.importers.onnx.values import Value, only_tensors
-from nnopt.importers.refusals import LimitError
 
 
 @converts("Loop", takes=Takes.ANYTHING)

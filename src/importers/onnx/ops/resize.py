@@ -138,7 +138,7 @@ def _cheapest_order(stretches: Sequence[_Stretch]) -> list[_Stretch]:
     """Shrink outer axes first and grow them last: an inner axis is gathered cell by cell."""
 
     def turn(stretch: _Stretch) -> tuple[bool, int]:
-        grows = index.nominal(stretch.new) >= index.nominal(stretch.old)
+        grows = index.size_hint(stretch.new) >= index.size_hint(stretch.old)
         return grows, -stretch.axis if grows else stretch.axis
 
     return sorted(stretches, key=turn)

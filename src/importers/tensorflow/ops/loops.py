@@ -19,9 +19,9 @@ from nnopt.dialects.nn.builder import Tensor, constant, size_value, stack
 from nnopt.dialects.nn.control_builder import ShapeChangeError, repeat, trace_block
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
-from nnopt.importers.knowledge import VariesInLoopError
+from nnopt.importers.context import VariesInLoopError
+from nnopt.importers.diagnostics import LimitError
 from nnopt.importers.loops import MAX_UNROLLED, Header, growing_loop, run_time_loop
-from nnopt.importers.refusals import LimitError
 from nnopt.importers.tensorflow.counting import Bound, Counter, bounds_in, trip_count
 from nnopt.importers.tensorflow.lists import ContentsNeededError, Journal, TensorList
 from nnopt.importers.tensorflow.ops.control import truth

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from nnopt.dialects import index, loop
 from nnopt.dialects.dots import Dot
 from nnopt.dialects.index import ceil_div
-from nnopt.lowering.analysis.factors import (
+from nnopt.lowering.analysis.contractions import (
     Factors,
     decoded_factors,
     factors_of,
@@ -118,7 +118,7 @@ def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
         return False  # Rows of a short last tile cannot be merged.
     plan.reorder([*batch, *rows, match.column])
 
-    vectors = index.nominal(ceil_div(plan.size(match.column), lanes))
+    vectors = index.size_hint(ceil_div(plan.size(match.column), lanes))
     in_words = _lies_in_words(match, best_dot(plan, (match.a, match.b)))
     dot = _split_for_dot(plan, match, has_rows=bool(rows))
     word = match.reduction.names[-1:] if dot else []
@@ -294,7 +294,7 @@ def _tile_rows(
     tiles, row = plan.tile(plan.merge(rows, "rows"), tile.rows, "tiles", "row")
     machine = plan.machine
     tile_count, panels, batches = plan.size(tiles), plan.size(panel), plan.size(*batch)
-    a_bytes = index.nominal(loop.buffer_type(match.a.buffer).bytes) // batches
+    a_bytes = index.size_hint(loop.buffer_type(match.a.buffer).bytes) // batches
     a_bytes = min(a_bytes, plan.size(tiles, row, *match.reduction.names) * _itemsize(match.a))
     b_bytes = plan.size(*match.reduction.names, panel, lane) * _itemsize(match.b)
 
@@ -304,12 +304,12 @@ def _tile_rows(
         # All of `b` stays in L2, so small blocks cost nothing and keep `a` in L1.
         blocks = ceil_div(a_bytes, machine.l1_bytes // 3)
     blocks = index.minimum(blocks, ceil_div(tile_count, MIN_TILES_PER_BLOCK))
-    blocks = math.ceil(index.nominal(blocks) * plan.preferences.block_scale)
+    blocks = math.ceil(index.size_hint(blocks) * plan.preferences.block_scale)
     if machine.threads > 1:
         blocks = index.maximum(
             blocks, ceil_div(TASKS_PER_THREAD * machine.threads, batches * panels)
         )
-    per_block = index.nominal(ceil_div(tile_count, index.maximum(blocks, 1)))
+    per_block = index.size_hint(ceil_div(tile_count, index.maximum(blocks, 1)))
     block, within = plan.split(tiles, per_block, "block", "tile")
     return [block], [within], [row]
 

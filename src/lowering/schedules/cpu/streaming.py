@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from nnopt.dialects import index, loop
 from nnopt.dialects.dots import FACTOR_TYPES
 from nnopt.dialects.dtypes import I32, widened
-from nnopt.lowering.analysis.factors import fills_word
+from nnopt.lowering.analysis.contractions import fills_word
 from nnopt.lowering.schedules.dots import multiply_singly
 from nnopt.lowering.schedules.plan import Plan, accesses, is_contiguous
 

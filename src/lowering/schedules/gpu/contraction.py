@@ -96,7 +96,7 @@ def _choose_tile(plan: GpuPlan, reduction: loop.ReduceOp, product: _Product) -> 
         batch=plan.likely(*product.batch),
         rows=plan.likely(*product.rows),
         columns=plan.likely(*product.columns),
-        depth=index.nominal(depth),
+        depth=index.size_hint(depth),
         itemsize=loop.dtype_of(narrow[0]).itemsize if narrow else dtype.itemsize,
         total_itemsize=dtype.itemsize,
         # A size that is a symbol may turn out large, and the partial results with it.

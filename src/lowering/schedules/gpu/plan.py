@@ -40,7 +40,7 @@ class GpuPlan(Draft):
 
     def moved(self, load: loop.LoadOp) -> int:
         """The likely number of different elements that a load reads."""
-        size = index.nominal(loop.buffer_type(load.buffer).size)
+        size = index.size_hint(loop.buffer_type(load.buffer).size)
         return min(self.size(*editing.axes_used(load.result, self.kernel)), size)
 
     def launch(self, name: str) -> None:
@@ -103,7 +103,7 @@ def runs_along(access: loop.AccessOp, name: str) -> bool:
     """Whether neighbouring values of an axis mostly touch neighbouring elements."""
     start = dict.fromkeys(index.variables(access.offset), 0)
     here, there = (index.substitute(access.offset, start | {name: n}) for n in (0, 1))
-    return index.nominal(there) - index.nominal(here) == 1
+    return index.size_hint(there) - index.size_hint(here) == 1
 
 
 def power_of_two(at_least: int) -> int:

@@ -306,12 +306,12 @@ def prefetch(subject: Subject, argument: int, panel: str, *passes: str) -> None:
     names = [*passes, *(axis.name for axis in reduction.axes.data if not axis.in_registers)]
     extents = tuple(subject.largest_extent(name) for name in names)
     step = index.linearize(map(index.variable, names), extents)
-    share = index.ceil_div(panel_size, max(index.nominal(index.product(extents)), 1))
+    share = index.ceil_div(panel_size, max(index.size_hint(index.product(extents)), 1))
     inside = dict.fromkeys(subject.kernel.axes.keys() - _outer_names(subject, panel), 0)
     start = index.substitute(load.offset, inside) + panel_size + share * step
     line = CACHE_LINE // loop.buffer_type(load.buffer).dtype.itemsize
     hints = [
-        loop.PrefetchOp.of(load.buffer, start + at) for at in range(0, index.nominal(share), line)
+        loop.PrefetchOp.of(load.buffer, start + at) for at in range(0, index.size_hint(share), line)
     ]
     Rewriter.insert_op(hints, InsertPoint.before(load))
 

@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, loop
-from nnopt.lowering.analysis.factors import decoded_factors
+from nnopt.lowering.analysis.contractions import decoded_factors
 from nnopt.lowering.schedules.primitives.core import (
     Subject,
     cut_after,

@@ -71,7 +71,7 @@ class Attention:
         channels = [x for x in nest.axes.data if x.name in in_values - in_scores]
         if not queries or len(channels) != 1 or key in in_queries or key not in in_keys & in_values:
             return None
-        query = max(reversed(queries), key=lambda axis: index.nominal(axis.extent))
+        query = max(reversed(queries), key=lambda axis: index.size_hint(axis.extent))
         if not isinstance(depth, int) or not isinstance(channels[0].extent, int) or depth == 0:
             return None
         batch = tuple(x for x in nest.axes.data if x not in (query, *channels))
@@ -80,15 +80,18 @@ class Attention:
 
 def choose_tile(attention: Attention, machine: loop.GpuMachine) -> AttentionTile | None:
     """The largest tile that fits and leaves a block for each processor, or else the smallest."""
-    queries, width = index.nominal(attention.query.extent), index.nominal(attention.channel.extent)
+    queries, width = (
+        index.size_hint(attention.query.extent),
+        index.size_hint(attention.channel.extent),
+    )
     batch = index.product(axis.extent for axis in attention.batch)
     rows = batch * attention.query.extent
     # As elsewhere, sizes with symbols lean to the short inputs of a server.
-    likely = min(index.nominal(rows), 4 * SYMBOLIC_SIZE) if index.symbols(rows) else rows
+    likely = min(index.size_hint(rows), 4 * SYMBOLIC_SIZE) if index.symbols(rows) else rows
     fitting = [tile for tile in TILES if tile.fits(attention.depth, width, machine)]
     if queries < MIN_QUERIES or not fitting:
         return None
-    full = (x for x in fitting if index.nominal(likely) >= x.queries * machine.processors)
+    full = (x for x in fitting if index.size_hint(likely) >= x.queries * machine.processors)
     return next((x for x in full if x.queries <= queries), min(fitting, key=lambda x: x.queries))
 
 
@@ -104,7 +107,7 @@ class _AttentionWriter:
     def __init__(self, attention: Attention, tile: AttentionTile, writer: KernelWriter) -> None:
         self.attention, self.tile, self.w = attention, tile, writer
         (self.key,) = attention.mix.axes.data
-        self.width = tile.padded(index.nominal(attention.channel.extent))
+        self.width = tile.padded(index.size_hint(attention.channel.extent))
         self.band = writer.axis("queries", index.ceil_div(attention.query.extent, tile.queries))
         count = index.ceil_div(self.key.extent, tile.keys)
         self.steps = writer.axis("keys", count, AxisKind.ORDERED)

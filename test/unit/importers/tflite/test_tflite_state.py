@@ -23,7 +23,7 @@ from nnopt.abi import State
 from nnopt.compilation.driver import reference_model
 from nnopt.dialects import nn
 from nnopt.dialects.nn.state import states_of
-from nnopt.importers.tflite import family
+from nnopt.importers.tflite import frontend
 from nnopt.importers.tflite.variables import LOAD_VARIABLE, without_variables
 from nnopt.options import Fixed
 from nnopt.sources import Serialized
@@ -332,7 +332,7 @@ def test_verify_finds_state_that_the_importer_dropped(monkeypatch, tmp_path):
             operator.options["is_assigned"] = False
         return replace(pure, updates={})
 
-    monkeypatch.setattr(family, "without_variables", forgetful)
+    monkeypatch.setattr(frontend, "without_variables", forgetful)
     verdict = nnopt.verify(
         Serialized(accumulator(np.zeros_like(X))), against="litert", reproducer=tmp_path
     )

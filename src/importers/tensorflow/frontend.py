@@ -12,14 +12,14 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.abi.names import respelled
 from nnopt.dialects import index
 from nnopt.dialects.nn.signature import Specialization
-from nnopt.importers.cases import Declared, Family, Givens, Imported
+from nnopt.importers.frontend import Declared, Frontend, Imported, InputBindings
 from nnopt.importers.tensorflow.graph import Importer
 from nnopt.importers.tensorflow.sources import Frozen
 from nnopt.importers.tensorflow.sources.frozen import check_frozen_stateless
 
 
 @dataclass(frozen=True)
-class TensorFlowFamily(Family):
+class TensorFlowFrontend(Frontend):
     frozen: Frozen
     fixed: Specialization
     finish: Callable[[ModuleOp], None]
@@ -31,7 +31,7 @@ class TensorFlowFamily(Family):
     def outputs(self) -> dict[str, Declared | None]:
         return dict.fromkeys(self._usual.outputs)
 
-    def case(self, givens: Givens) -> Imported:
+    def case(self, givens: InputBindings) -> Imported:
         shapes = {name: form[0] for name, form in givens.forms.items() if isinstance(form, tuple)}
         exact = {name: [index.static(size) for size in shape] for name, shape in shapes.items()}
         fixed = replace(self.fixed, shapes=respelled(self.fixed.shapes, exact) | exact)
@@ -40,7 +40,7 @@ class TensorFlowFamily(Family):
         self.finish(module)
         return Imported(module, {}, tuple(importer.outputs))
 
-    def apart_from(self, source: object) -> TensorFlowFamily:
+    def apart_from(self, source: object) -> TensorFlowFrontend:
         return (
             replace(self, frozen=copy.deepcopy(self.frozen))
             if self.frozen.graph is source

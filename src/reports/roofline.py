@@ -13,7 +13,7 @@ from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32
 from nnopt.dialects.nn.builder import Tensor, build, building
 from nnopt.options import HIGHEST_LEVEL, Fixed, Options
-from nnopt.reports.page import Roofs
+from nnopt.reports.page import Roofline
 
 _SIDE = 768
 _FAR = (8192, 4096)
@@ -21,13 +21,13 @@ _FAR = (8192, 4096)
 _RUNS = 7
 
 
-def measure_roofs(options: Options) -> Roofs | None:
+def measure_roofline(options: Options) -> Roofline | None:
     plain = Options(HIGHEST_LEVEL, options.target, Fixed.checked(), timed=True)
     product = _seconds(lambda x: x @ x, (_SIDE, _SIDE), plain)
     read = _seconds(lambda x: build(nn.ReduceOp, x, kind="sum", axes=(1,)), _FAR, plain)
     if not product or not read:
         return None
-    return Roofs(2 * _SIDE**3 / product, F32.itemsize * _FAR[0] * _FAR[1] / read)
+    return Roofline(2 * _SIDE**3 / product, F32.itemsize * _FAR[0] * _FAR[1] / read)
 
 
 def _seconds(

@@ -16,13 +16,13 @@ from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info import provenance
-from nnopt.dialects.debug_info.census import (
+from nnopt.dialects.debug_info.flop_count import (
     Constness,
     Operations,
+    count_source_flops,
     edge_key,
     kind_of,
     ops_in_loops,
-    take_census,
 )
 from nnopt.dialects.debug_info.history import SourceOp, history_of
 from nnopt.dialects.index import Index
@@ -38,9 +38,9 @@ def numbered_ops(graph: nn.Graph) -> list[nn.TensorOp]:
     return [op for op, _ in ops_in_loops(graph.block)]
 
 
-class Accounts:
+class FlopAttribution:
     def __init__(self, graph: nn.Graph) -> None:
-        take_census(graph)
+        count_source_flops(graph)
         self._graph, self._history = graph, history_of(graph.function)
         self._trips = dict(ops_in_loops(graph.block))
         self._numbers = {op: number for number, op in enumerate(self._trips)}
@@ -109,7 +109,7 @@ class Accounts:
         @cache
         def busiest(node: str) -> nn.TensorOp:
             layers = [op for op in named[node] if isinstance(op, _Layer)]
-            return max(layers or named[node], key=lambda op: index.nominal(self._own[op]))
+            return max(layers or named[node], key=lambda op: index.size_hint(self._own[op]))
 
         charged: dict[nn.TensorOp, list[SourceOp]] = defaultdict(list)
         turns: Counter[Hashable] = Counter()

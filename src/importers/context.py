@@ -23,7 +23,7 @@ class VariesInLoopError(UnsupportedError):
     """Something that must be known while importing changes from one iteration to the next."""
 
 
-class Knowledge:
+class ImportContext:
     def __init__(self) -> None:
         self.values = KnownValues()
         self.input_names: dict[SSAValue, str] = {}

@@ -17,7 +17,7 @@ from nnopt.dialects.nn.encodings import Side, state_encodings
 from nnopt.dialects.nn.layouts import image_layouts
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import declare_states
-from nnopt.importers.cases import Declared, Family, Givens, Imported
+from nnopt.importers.frontend import Declared, Frontend, Imported, InputBindings
 from nnopt.importers.tensorflow.values import as_tensor
 from nnopt.importers.tflite.census import check_operators
 from nnopt.importers.tflite.interface import Interface
@@ -27,7 +27,7 @@ from nnopt.importers.tflite.variables import PureModel, without_variables
 
 
 @dataclass(frozen=True)
-class TFLiteFamily(Family):
+class TFLiteFrontend(Frontend):
     model: Model
     signature: str | None
     fixed: Specialization
@@ -50,10 +50,10 @@ class TFLiteFamily(Family):
     def outputs(self) -> dict[str, Declared | None]:
         return dict.fromkeys(self.interface.outputs)
 
-    def apart_from(self, source: object) -> TFLiteFamily:
+    def apart_from(self, source: object) -> TFLiteFrontend:
         return self
 
-    def with_stated_sizes(self) -> TFLiteFamily:
+    def with_stated_sizes(self) -> TFLiteFrontend:
         """Those that LiteRT uses unless it is told to resize. What the user fixed comes first."""
         declared, interface = {x.name: x.shape or () for x in self.inputs()}, self.interface
         stated = {
@@ -66,7 +66,7 @@ class TFLiteFamily(Family):
         dims = stated | self.fixed.symbol_values(declared)
         return replace(self, fixed=replace(self.fixed, dims=dims))
 
-    def case(self, givens: Givens) -> Imported:
+    def case(self, givens: InputBindings) -> Imported:
         interface, pure, shapes = self.interface, self.pure, self._shapes(givens)
         session = Session(pure.model, [*interface.inputs, *interface.outputs])
         with building(session.top.add_op, observe=session.knowledge.note):
@@ -82,7 +82,7 @@ class TFLiteFamily(Family):
             states = session.states.outputs(dict(zip(pure.updates, results, strict=True)))
         outputs |= {state.output: value for state, value in states.items()}
         graph = nn.Graph.around(session.top, [*session.knowledge.input_names.values()], outputs)
-        graph.remove_unused()
+        graph.dce()
         made = {
             name: pure.entry.tensors[n].name
             for name, n in zip(interface.outputs, pure.outputs, strict=True)
@@ -95,7 +95,7 @@ class TFLiteFamily(Family):
         state_encodings(module, encodings)  # The file knows better than what a pass infers.
         return Imported(module, {}, tuple(outputs))
 
-    def _shapes(self, givens: Givens) -> dict[str, Shape]:
+    def _shapes(self, givens: InputBindings) -> dict[str, Shape]:
         declared = {x.name: x.shape or () for x in self.inputs()}
         exact = {
             name: [index.static(size) for size in form[0]]

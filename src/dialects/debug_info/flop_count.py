@@ -91,7 +91,7 @@ def ops_in_loops(block: Block, trips: Shape = ()) -> Iterator[tuple[nn.TensorOp,
             yield from ops_in_loops(region.block, inside)
 
 
-def take_census(graph: nn.Graph) -> None:
+def count_source_flops(graph: nn.Graph) -> None:
     """Note the graph's ops in its history, unless an earlier pass has."""
     history = history_of(graph.function)
     if history.ops is not None:
@@ -113,7 +113,7 @@ def take_census(graph: nn.Graph) -> None:
 @contextmanager
 def noting_removals(module: ModuleOp, remover: str) -> Iterator[None]:
     """Around a pass: put down to it the source nodes that it leaves without an op."""
-    take_census(nn.Graph.of(module))
+    count_source_flops(nn.Graph.of(module))
     before = provenance.sources(*module.walk())
     yield
     provenance.flatten(ops := list(module.walk()))

@@ -14,7 +14,7 @@ from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.encodings import adopt_report
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import Error
-from nnopt.importers.cases import Declared, Family, Givens, Imported
+from nnopt.importers.frontend import Declared, Frontend, Imported, InputBindings
 from nnopt.importers.onnx.graph import import_model
 from nnopt.importers.onnx.interface import declaration_of, declared_inputs
 from nnopt.importers.onnx.tensors import ExternalData
@@ -22,7 +22,7 @@ from nnopt.support.files import Watch
 
 
 @dataclass(frozen=True)
-class OnnxFamily(Family):
+class OnnxFrontend(Frontend):
     model: ModelProto
     path: Path | None
     fixed: Specialization
@@ -47,7 +47,7 @@ class OnnxFamily(Family):
 
         return {x: declared(x) for x in self.fixed.outputs or [x.name for x in graph.output]}
 
-    def case(self, givens: Givens) -> Imported:
+    def case(self, givens: InputBindings) -> Imported:
         external = ExternalData(self.path, self.watch, self.held)
         imported = import_model(self.model, external, self.fixed, givens)
         metadata = {entry.key: entry.value for entry in self.model.metadata_props}
@@ -56,6 +56,6 @@ class OnnxFamily(Family):
         self.finish(imported.module)
         return imported
 
-    def apart_from(self, source: object) -> OnnxFamily:
+    def apart_from(self, source: object) -> OnnxFrontend:
         model = copy.deepcopy(self.model) if self.model is source else self.model
         return replace(self, model=model, held=ExternalData(self.path, self.watch).read_all())

@@ -41,7 +41,7 @@ class Declared:
 
 
 @dataclass(frozen=True)
-class Givens:
+class InputBindings:
     """What is known of one call's inputs, for a model whose structure depends on them."""
 
     forms: Mapping[str, Form] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class Imported:
     outputs: tuple[str, ...]
 
 
-class Family(ABC):
+class Frontend(ABC):
     """A model that has been read, from which a module can be imported for any case."""
 
     fixed: Specialization
@@ -73,13 +73,13 @@ class Family(ABC):
         """Those that are to be computed, with what the model says of each, if anything."""
 
     @abstractmethod
-    def case(self, givens: Givens) -> Imported: ...
+    def case(self, givens: InputBindings) -> Imported: ...
 
     @abstractmethod
-    def apart_from(self, source: object) -> Family:
+    def apart_from(self, source: object) -> Frontend:
         """The same family, sharing nothing with an object or a file that the caller may change."""
 
-    def with_stated_sizes(self) -> Family:
+    def with_stated_sizes(self) -> Frontend:
         """The same family, with its open sizes fixed if the model suggests values for them."""
         return self
 
@@ -89,12 +89,12 @@ class Family(ABC):
 
     def plain_module(self) -> ModuleOp:
         """That of the case that assumes nothing about a call."""
-        return self.case(Givens()).module
+        return self.case(InputBindings()).module
 
     def usual_case(self) -> Imported | UndeterminedError:
         """The case that assumes nothing about a call, or what is lacking for that."""
         try:
-            return self.case(Givens())
+            return self.case(InputBindings())
         except UndeterminedError as lack:
             return lack
 
