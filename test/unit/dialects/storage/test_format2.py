@@ -23,6 +23,7 @@ def test_compiles_and_keeps_its_state(name):
     check(nnopt.compile(FIXTURES / name))
 
 
+@pytest.mark.needs_hardware
 def test_the_stored_code_keeps_its_state():
     if obstacle := read_build(FIXTURES / "sums.nnx").processor.obstacle():
         pytest.skip(obstacle)

@@ -115,6 +115,7 @@ def test_a_session_and_the_backend_reach_the_gpu(on_gpu):
     np.testing.assert_array_equal(prepared.run([X, [1]])[0], X - 1)
 
 
+@pytest.mark.needs_hardware
 def test_beside_pytorch(model):
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():

@@ -64,6 +64,7 @@ def test_winograd_keeps_its_guard_and_its_bands(tmp_path):
     assert_same(*run_example(tmp_path, g), atol=1e-4)
 
 
+@pytest.mark.needs_hardware
 @pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
 def test_x86_code_runs_where_it_can_and_says_so_elsewhere(tmp_path, target):
     if not find_target("cpu").triple.startswith("x86_64"):
@@ -134,8 +135,9 @@ def test_two_models_share_a_program_and_an_arena_at_any_address(tmp_path):
         x = f32(np.arange(np.prod(shape)) % 5 - 2).reshape(shape)
         return run_onnxruntime(g.model(), {"x": x})["y"].flat[position]
 
-    compilers = [("cc", "-std=c99")] + [("c++", "-x", "c++")] * bool(shutil.which("c++"))
-    for compiler in compilers:
+    for compiler in ("cc", "-std=c99"), ("c++", "-x", "c++"):
+        if not shutil.which(compiler[0]):
+            pytest.skip(f"needs {compiler[0]}: apt install gcc g++")
         rows = run_c(tmp_path, source, "a.o", "libb.a", compiler=compiler).splitlines()
         expected = [[element(first, 77), element(second, 5)]] * 10
         np.testing.assert_allclose(np.loadtxt(rows), expected, 1e-4, 1e-4)
