@@ -1,11 +1,12 @@
-"""Compile time and memory grow about linearly with the number of nodes.
+"""The compiler's work and memory grow about linearly with the number of nodes.
 
-Each compilation has a process of its own, which runs this file. Add `-s` to see the figures.
+Work is counted in function calls, which a busy machine does not change. Each compilation has a
+process of its own, which runs this file. Add `-s` to see the figures.
 """
 
+import cProfile
 import resource
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -68,7 +69,7 @@ def peak_megabytes():
 
 
 def measure(family, nodes):
-    """The CPU seconds and megabytes that compiling takes, after a first one has loaded it all."""
+    """The calls and megabytes that compiling takes, after a first one has loaded it all."""
 
     def graph(nodes):
         g = Graph()
@@ -78,9 +79,10 @@ def measure(family, nodes):
 
     nnopt.compile(graph(10).model(), threads=2)
     before, g = peak_megabytes(), graph(nodes)
-    model, started = g.model(), time.process_time()
-    compiled = nnopt.compile(model, threads=2)
-    cost = time.process_time() - started, peak_megabytes() - before
+    model = g.model()
+    with cProfile.Profile() as profiler:
+        compiled = nnopt.compile(model, threads=2)
+    cost = sum(entry.callcount for entry in profiler.getstats()), peak_megabytes() - before
     assert_near_in_norm(compiled.run(g.feeds), run_onnxruntime(model, g.feeds))
     return cost
 
@@ -93,7 +95,7 @@ def test_cost_grows_about_linearly(family):
         done = run_python(__file__, family, nodes, timeout=1800)
         assert done.returncode == 0, done.stderr
         costs.append(np.array(done.stdout.split(), float))
-        print("\n{} of {:,} nodes: {:.1f} s, {:.0f} MB".format(family, nodes, *costs[-1]))
+        print("\n{} of {:,} nodes: {:,.0f} calls, {:.0f} MB".format(family, nodes, *costs[-1]))
     # The allocator's spare memory hides the first few megabytes.
     assert all(costs[1] <= SLACK * LARGE / SMALL * (costs[0] + [0, 8]))
 

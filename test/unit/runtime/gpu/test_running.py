@@ -162,7 +162,8 @@ def test_any_thread_may_run_and_drop_a_model(compiled):
 def test_each_kernel_is_timed(embedding):
     measured = embedding.measure({"ids": i64([1, 2])})
     assert len(measured.seconds) == len(embedding.kernels)
-    assert 0 < min(measured.seconds) <= sum(measured.seconds) <= measured.total_seconds * 1.01
+    assert min(measured.seconds) > 0
+    assert sum(measured.seconds) <= measured.total_seconds + 1e-5  # Each event's time is rounded.
     assert (measured.calls, measured.sizes) == ([1] * len(embedding.kernels), {"n": 2})
 
 
