@@ -24,7 +24,10 @@ from nnopt.support.forks import delaying_forks
 
 if TYPE_CHECKING:
     from nnopt.api import build_c, compile, evaluate, load, load_compiled, optimize, save
-    from nnopt.compat.session import (
+    from nnopt.quantization.api import quantization_report, quantize
+    from nnopt.reports.inspection import inspect
+    from nnopt.reports.profiling import profile
+    from nnopt.session import (
         ExecutionMode,
         GraphOptimizationLevel,
         InferenceSession,
@@ -34,9 +37,6 @@ if TYPE_CHECKING:
         get_device,
         set_default_logger_severity,
     )
-    from nnopt.quantization.api import quantization_report, quantize
-    from nnopt.reports.inspection import inspect
-    from nnopt.reports.profiling import profile
     from nnopt.support.plugins import load_plugin
     from nnopt.verification.api import verify
 
@@ -92,7 +92,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"nnopt.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'nnopt' has no attribute '{name}'")
-    home = next((home for home, names in _HOMES.items() if name in names), "compat.session")
+    home = next((home for home, names in _HOMES.items() if name in names), "session")
     return getattr(importlib.import_module(f"nnopt.{home}"), name)
 
 

@@ -1,1 +1,0 @@
-"""Interfaces that let code written for other runtimes run on nnopt."""
