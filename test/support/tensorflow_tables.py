@@ -26,9 +26,9 @@ def row(function, *arrays, shapes=None, again=(), **tolerances):
 
 
 def table_test(rows):
-    """A test of every row. The reference evaluator always runs; compiling them all is slow."""
+    """A test of every row, evaluated and compiled at -O3. The slow tests add -O0."""
     engines = [
-        pytest.param(engine, id=name, marks=[] if name == "evaluate" else pytest.mark.slow)
+        pytest.param(engine, id=name, marks=pytest.mark.slow if name == "O0" else [])
         for name, engine in ENGINES.items()
     ]
 
