@@ -1,7 +1,8 @@
-"""Working backwards from one tile of a loop nest to the box of each buffer that it touches.
+"""Bounds inference: working back from one tile of a loop nest to the region that it touches.
 
-A chain's regions may fall back on a whole axis, which only costs it speed. Here that would break
-the budget, so boxes follow divisions and clamps as well, and may stick out into the padding.
+`span_of` bounds one index, and `hull` joins such bounds. Tile and fuse wants regions that lie
+inside their buffers, and may fall back on a whole axis, which only costs it speed. That would
+break a scratchpad's budget, so a `Box` is always tight, and may stick out into the padding.
 """
 
 from __future__ import annotations
@@ -9,14 +10,28 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import Number
 from nnopt.dialects.index import Index
-from nnopt.lowering.tile_and_fuse.stages import Region, Span
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of positions on one axis. Only its start varies from tile to tile."""
+
+    start: Index
+    size: Index
+
+
+Region = tuple[Span, ...]
+
+
+def elements(region: Region) -> int:
+    return math.prod(index.size_hint(span.size) for span in region)
 
 
 def span_of(position: Index, inner: frozenset[str], extents: index.Extents) -> Span:
@@ -52,6 +67,40 @@ def _reach(addend: Index, inner: frozenset[str], extents: index.Extents) -> tupl
     else:
         return anywhere
     return factor * (low if factor > 0 else low + width), abs(factor) * width
+
+
+def hull(a: Span, b: Span, extents: index.Extents) -> Span:
+    """Returns the shortest span that holds both."""
+    base = a.start if isinstance(b.start - a.start, int) else 0
+    low = min(index.bounds(x.start - base, extents).low for x in (a, b))
+    high = max(index.bounds(x.start + x.size - base, extents).high for x in (a, b))
+    return Span(base + int(low), int(high - low))
+
+
+def span_inside(positions: Sequence[loop.Position], length: Index, extents: index.Extents) -> Span:
+    """Bounds the positions on an axis, or gives all of it unless they move together with the tile.
+
+    The span is kept inside the axis. It then holds every position that is inside, and so a
+    padded index is outside the span exactly when it is outside the axis.
+    """
+    whole, indices = Span(0, length), [position.index or 0 for position in positions]
+    if len(shifts := {_tile_shift(x, extents) for x in indices}) != 1 or 0 in shifts:
+        return whole
+    spans = (span_of(x, frozenset(extents), extents) for x in indices)
+    span = reduce(lambda a, b: hull(a, b, extents), spans)
+    if all(not p.padded and index.is_affine((p.index or 0) - span.start) for p in positions):
+        return span  # Both ends are really read, so they are inside.
+    if not index.at_most(span.size + 1, length):
+        return whole
+    return Span(index.minimum(index.maximum(span.start, 0), length - span.size), span.size)
+
+
+def _tile_shift(position: Index, extents: index.Extents) -> Index:
+    """Returns the part of an index that only the tile moves, or 0 unless the rest is bounded."""
+    shift = index.total(x for x in index.addends(position) if index.variables(x) - extents.keys())
+    rest = position - shift
+    is_dynamic = index.symbols(rest, *(extents[name] for name in index.variables(rest)))
+    return 0 if is_dynamic or index.variables(shift) & extents.keys() else shift
 
 
 @dataclass(frozen=True)
@@ -99,17 +148,10 @@ class Box:
         for axis, spans in enumerate(zip(self.region, other.region, strict=True)):
             if axis not in lookups and (axis in self.lookups or axis in other.lookups):
                 spans = (Span(0, lengths[axis]), spans[axis in self.lookups])
-            region.append(_hull(*spans, extents))
+            region.append(hull(*spans, extents))
         accesses = {**self.accesses, **other.accesses}
         padded, fills = self.padded_axes | other.padded_axes, {**self.fills, **other.fills}
         return Box(self.buffer, tuple(region), lookups, accesses, padded, fills)
-
-
-def _hull(a: Span, b: Span, extents: index.Extents) -> Span:
-    base = a.start if isinstance(b.start - a.start, int) else 0
-    low = min(index.bounds(x.start - base, extents).low for x in (a, b))
-    high = max(index.bounds(x.start + x.size - base, extents).high for x in (a, b))
-    return Span(base + int(low), int(high - low))
 
 
 def merged(boxes: Sequence[Box], extents: index.Extents) -> list[Box]:

@@ -11,11 +11,10 @@ from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
-from nnopt.lowering.analysis.regions import Box, merged, span_of
+from nnopt.lowering.analysis.regions import Box, Span, merged, span_of
 from nnopt.lowering.memory_plan import TIGHT_ALIGNMENT
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.schedules.primitives.packing import Packing
-from nnopt.lowering.tile_and_fuse.stages import Span
 
 
 def aligned(size: int) -> int:

@@ -25,12 +25,11 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.parameters import Dim, Word
 from nnopt.dialects.primitives import REDUCTIONS
-from nnopt.lowering.analysis.regions import Box
+from nnopt.lowering.analysis.regions import Box, Span
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.schedules.primitives.core import renamed
 from nnopt.lowering.schedules.primitives.packing import Packing
 from nnopt.lowering.scratchpad.nest import Cut, Stream, Tiling, aligned
-from nnopt.lowering.tile_and_fuse.stages import Span
 
 
 def write_tiles(tiling: Tiling) -> dict[int, Packing]:

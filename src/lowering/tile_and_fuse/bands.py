@@ -17,8 +17,9 @@ from xdsl.ir import Block, Operation, SSAValue
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.index import Index
+from nnopt.lowering.analysis.regions import Region, Span
 from nnopt.lowering.tile_and_fuse.calls import Calls, links_of
-from nnopt.lowering.tile_and_fuse.stages import Region, Span, Stage, Tile
+from nnopt.lowering.tile_and_fuse.stages import Stage, Tile
 
 CACHES_PER_BAND = 4
 """A band may be this many times the size of the threads' L2 caches, and so lies in L3."""

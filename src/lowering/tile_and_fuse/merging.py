@@ -10,11 +10,11 @@ from xdsl.ir import Block, SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
+from nnopt.lowering.analysis.regions import Region
 from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.tile_and_fuse.bands import banded_chains
 from nnopt.lowering.tile_and_fuse.calls import Calls, key_of, links_of
 from nnopt.lowering.tile_and_fuse.gpu.attention import merge_attention
-from nnopt.lowering.tile_and_fuse.stages import Region
 from nnopt.lowering.tile_and_fuse.tiling import Chain, Tiling, best_tiling, cycles_alone
 
 MAX_STAGES = 3

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -11,21 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.dataflow import Dataflow
-
-
-@dataclass(frozen=True)
-class Span:
-    """A run of positions on one axis. Only its start varies from tile to tile."""
-
-    start: Index
-    size: Index
-
-
-Region = tuple[Span, ...]
-
-
-def elements(region: Region) -> int:
-    return math.prod(index.size_hint(span.size) for span in region)
+from nnopt.lowering.analysis.regions import Region, span_inside
 
 
 @dataclass(frozen=True)
@@ -139,39 +125,10 @@ class Tile:
         return sum(math.prod(trips[name] for name in axes) for axes in self.stage.arithmetic)
 
     def needs(self, argument: int) -> Region:
-        shape = self.stage.buffer(argument).shape
-        return tuple(map(self._span, self.stage.reads[argument], shape))
-
-    def _span(self, positions: Iterable[loop.Position], length: Index) -> Span:
-        """The whole axis, unless all the positions move together from tile to tile.
-
-        A span is kept inside the axis. It then holds every position that is inside, and so a
-        padded index is outside the span exactly when it is outside the axis.
-        """
-        whole, positions = Span(0, length), list(positions)
-        reaches = [reach for p in positions if (reach := self._reach(p)) is not None]
-        if len(reaches) < len(positions) or len({base for base, _ in reaches}) != 1:
-            return whole
-        low, high = min(x.low for _, x in reaches), max(x.high for _, x in reaches)
-        start, size = reaches[0][0] + int(low), int(high - low) + 1
-        if all(
-            not p.padded and index.is_affine(self.shifted(p.index or 0) - start) for p in positions
-        ):
-            return Span(start, size)  # Both ends are really read, so they are inside.
-        if not index.at_most(size + 1, length):
-            return whole
-        return Span(index.minimum(index.maximum(start, 0), length - size), size)
-
-    def _reach(self, position: loop.Position) -> tuple[Index, index.Interval] | None:
-        """An index as a base that only the tile moves, plus an offset with fixed bounds."""
-        shifted = 0 if position.index is None else self.shifted(position.index)
-        own = self.extents.keys()
-        base = index.total(x for x in index.addends(shifted) if index.variables(x) - own)
-        offset = shifted - base
-        extents = (self.extents[name] for name in index.variables(offset))
-        if base == 0 or index.variables(base) & own or index.symbols(offset, *extents):
-            return None
-        return base, index.bounds(offset, self.extents)
+        """Returns the region of an operand that the tile reads."""
+        reads, shape = self.stage.reads[argument], self.stage.buffer(argument).shape
+        shifted = ([replace(p, index=self.shifted(p.index or 0)) for p in axis] for axis in reads)
+        return tuple(span_inside(at, n, self.extents) for at, n in zip(shifted, shape, strict=True))
 
 
 def _arithmetic(kernel: loop.KernelOp) -> list[tuple[str, ...]]:

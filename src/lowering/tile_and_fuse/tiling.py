@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32
-from nnopt.lowering.tile_and_fuse.stages import Region, Span, Stage, Tile, elements
+from nnopt.lowering.analysis.regions import Region, Span, elements
+from nnopt.lowering.tile_and_fuse.stages import Stage, Tile
 
 # The cycles that reading one byte adds to a kernel, by where it comes from. Prefetching hides a
 # good part of the true time. Writing costs twice as much.
