@@ -1,6 +1,12 @@
-"""Finding the two loads that a sum of products multiplies, and seeing them as words."""
+"""Recognising a contraction: a sum of products, such as a convolution or a matrix product.
+
+`product_in` is the one matcher. The rest asks what the operands of its product are, and so which
+instructions can take them. Schedule rules, primitives and emitters all ask here, so they agree.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
 
@@ -8,32 +14,49 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dots import FACTOR_TYPES
 from nnopt.dialects.dtypes import I32
 
-Factors = tuple[loop.LoadOp, loop.LoadOp]
+OperandLoads = tuple[loop.LoadOp, loop.LoadOp]
 
 
-def factors_of(reduction: loop.ReduceOp) -> Factors | None:
-    """The loads, if the reduction sums their products, as they are or widened to i32."""
-    product = reduction.term.owner
-    if reduction.function.data != "add" or not isinstance(product, loop.ComputeOp):
+def product_in(reduction: loop.ReduceOp) -> loop.ComputeOp | None:
+    """Returns the multiplication whose results a reduction sums, if it is a contraction."""
+    term = reduction.term.owner
+    if not isinstance(term, loop.ComputeOp) or term.parent_op() is not reduction:
         return None
-    if product.function.data != "mul":
-        return None
-    a, b = (_narrow(x).owner for x in product.args)
-    if not isinstance(a, loop.LoadOp) or not isinstance(b, loop.LoadOp):
-        return None
-    plain = all(load.parent_op() is reduction and not load.lookups for load in (a, b))
-    return (a, b) if plain else None
+    return term if (reduction.function.data, term.function.data) == ("add", "mul") else None
 
 
-def decoded_factors(reduction: loop.ReduceOp) -> Factors | None:
-    """Of a sum of `a` times a weight that is worked out from other loads: `a`, and the codes.
+def operands_of(reduction: loop.ReduceOp) -> list[SSAValue]:
+    """Returns the two operands of a contraction, or nothing for another reduction."""
+    return [] if (product := product_in(reduction)) is None else list(product.args)
 
-    The codes are the load that moves with every axis that the others do, such as their scales.
+
+def sole_contraction(nest: loop.LoopOp) -> loop.ReduceOp | None:
+    """Returns the contraction in a loop nest that holds no other loop and no scratch memory."""
+    match [op for op in nest.body.walk() if isinstance(op, loop.LoopOp | loop.AllocOp)]:
+        case [loop.ReduceOp() as reduction] if product_in(reduction):
+            return reduction
+    return None
+
+
+def fused_product(reduction: loop.ReduceOp) -> loop.ComputeOp | None:
+    """Returns the product of a float contraction, which every target computes with an FMA."""
+    return product_in(reduction) if loop.dtype_of(reduction.result).kind == "f" else None
+
+
+def operand_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
+    """Matches operands that are loads, or loads of small integers that are widened to i32."""
+    sources = (x.owner for x in map(_unwidened, operands_of(reduction)))
+    loads = [op for op in sources if isinstance(op, loop.LoadOp) and not op.lookups]
+    inside = [load for load in loads if load.parent_op() is reduction]
+    return (inside[0], inside[1]) if len(inside) == 2 else None
+
+
+def decoded_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
+    """Matches a load times a weight that is decoded from quantized values, and returns both loads.
+
+    Of the weight's loads, the quantized one moves with every axis that any does; scales do not.
     """
-    product = reduction.term.owner
-    if not isinstance(product, loop.ComputeOp) or product.function.data != "mul":
-        return None
-    if reduction.function.data != "add" or loop.dtype_of(reduction.result).kind != "f":
+    if (product := fused_product(reduction)) is None:
         return None
     loads = [op for op in reduction.body.block.ops if isinstance(op, loop.LoadOp)]
     a, weight = (x.owner for x in product.args)
@@ -43,25 +66,41 @@ def decoded_factors(reduction: loop.ReduceOp) -> Factors | None:
         return None
     others = [load for load in loads if load is not a]
     moving = index.variables(*(load.offset for load in others))
-    codes = (x for x in others if loop.dtype_of(x.result) in FACTOR_TYPES)
-    return next(((a, x) for x in codes if index.variables(x.offset) == moving), None)
+    quantized = (x for x in others if loop.dtype_of(x.result) in FACTOR_TYPES)
+    return next(((a, x) for x in quantized if index.variables(x.offset) == moving), None)
 
 
-def widened_factors(reduction: loop.ReduceOp) -> Factors | None:
-    """The factors, if they are small integers and their sum is an i32."""
-    factors = factors_of(reduction) if loop.dtype_of(reduction.result) == I32 else None
-    small = factors and all(loop.dtype_of(load.result) in FACTOR_TYPES for load in factors)
-    return factors if small else None
+def integer_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
+    """Matches operands that are loads of small integers, summed in i32."""
+    loads = operand_loads(reduction) if loop.dtype_of(reduction.result) == I32 else None
+    small = loads and all(loop.dtype_of(load.result) in FACTOR_TYPES for load in loads)
+    return loads if small else None
 
 
-def dot_factors(reduction: loop.ReduceOp) -> Factors | None:
-    """The factors, if a dot-product instruction can do the reduction's last axis."""
-    factors, axes = widened_factors(reduction), reduction.axes.data
-    if factors is None or not axes or (depth := axes[-1].extent) not in (1, 2, 4):
+def dot_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
+    """Matches a contraction whose last axis a CPU's dot-product instruction can sum."""
+    loads, axes = integer_loads(reduction), reduction.axes.data
+    if loads is None or not axes or (depth := axes[-1].extent) not in (1, 2, 4):
         return None
     assert isinstance(depth, int)
-    whole = depth == 1 or all(reads_words(load, axes[-1].name, depth) for load in factors)
-    return factors if whole else None
+    whole = depth == 1 or all(reads_words(load, axes[-1].name, depth) for load in loads)
+    return loads if whole else None
+
+
+def byte_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
+    """Matches a contraction of bytes whose last axis is a `dot` of four, as a GPU's `dp4a` is."""
+    loads, axes = integer_loads(reduction), reduction.axes.data
+    if loads is None or not axes or not axes[-1].is_dot or axes[-1].extent != 4:
+        return None
+    return loads if all(loop.dtype_of(x.result).itemsize == 1 for x in loads) else None
+
+
+def narrow_operands(operands: Sequence[SSAValue]) -> list[SSAValue]:
+    """Returns what the operands were widened from, if both are f16 or both are bytes."""
+    narrow = [_uncast(x) for x in operands]
+    kinds = {(loop.dtype_of(x).name, loop.dtype_of(operands[0]).name) for x in narrow}
+    widens = kinds == {("float16", "float32")} or kinds <= {("int8", "int32"), ("uint8", "int32")}
+    return narrow if widens else []
 
 
 def reads_words(access: loop.AccessOp, name: str, depth: int) -> bool:
@@ -81,9 +120,12 @@ def fills_word(store: loop.StoreOp, name: str, count: int) -> bool:
     return dtype in FACTOR_TYPES and count in (2, 4) and reads_words(store, name, count)
 
 
-def _narrow(value: SSAValue) -> SSAValue:
-    cast = value.owner
-    if not isinstance(cast, loop.ComputeOp) or cast.function.data != "cast":
-        return value
-    widens = loop.dtype_of(value) == I32 and loop.dtype_of(cast.args[0]) in FACTOR_TYPES
-    return cast.args[0] if widens else value
+def _unwidened(value: SSAValue) -> SSAValue:
+    source = _uncast(value)
+    widens = loop.dtype_of(value) == I32 and loop.dtype_of(source) in FACTOR_TYPES
+    return source if widens else value
+
+
+def _uncast(value: SSAValue) -> SSAValue:
+    op = value.owner
+    return op.args[0] if isinstance(op, loop.ComputeOp) and op.function.data == "cast" else value

@@ -9,8 +9,6 @@ from nnopt.abi.gpu import VECTOR_BYTES
 from nnopt.dialects import dtypes, gpux, index, loop
 from nnopt.dialects.dtypes import DType, Number
 from nnopt.dialects.index import Extents, Index
-from nnopt.lowering.analysis.contractions import Factors, widened_factors
-from nnopt.lowering.schedules.primitives.editing import product_in
 
 
 def guards_of(access: loop.AccessOp, extents: Extents) -> list[tuple[Index, Index]]:
@@ -59,19 +57,6 @@ def vector_width(access: loop.AccessOp, axis: loop.Axis) -> int:
     while any(x % width != 0 for x in multiples):
         width //= 2
     return width
-
-
-def fused_product(reduce: loop.ReduceOp) -> loop.ComputeOp | None:
-    """The multiplication in a sum of float products, which joins the addition, as on a CPU."""
-    return product_in(reduce) if loop.dtype_of(reduce.result).kind == "f" else None
-
-
-def byte_factors(reduce: loop.ReduceOp) -> Factors | None:
-    """The two loads of a sum of widened bytes' products, whose last axis is a `dot` of four."""
-    factors, axes = widened_factors(reduce), reduce.axes.data
-    if factors is None or not axes or not axes[-1].is_dot or axes[-1].extent != 4:
-        return None
-    return factors if all(loop.dtype_of(x.result).itemsize == 1 for x in factors) else None
 
 
 def running_total(reduce: loop.ReduceOp) -> tuple[SSAValue, SSAValue] | None:

@@ -20,6 +20,7 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.loop.nesting import MAX_TILE
 from nnopt.dialects.primitives import REDUCTIONS
+from nnopt.lowering.analysis.contractions import byte_loads
 from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.gpu import accesses
 from nnopt.lowering.gpu.arithmetic import GpuArithmetic
@@ -128,13 +129,13 @@ class ThreadEmitter(BodyEmitter):
                 for inner in op.body.block.ops:
                     self.statement(inner)
                 pairs = zip(state, points, strict=True)
-                return [self._accumulate(op, total, at, partial=False) for total, at in pairs]
+                return [self._accumulate(op, total, at, masked=False) for total, at in pairs]
 
         axes = op.axes.data
         if product := warp_product(op, self._ids, self._machine):
             totals = self.loops(op, axes[:-1], start, partial(self._mma, product, points))
-        elif self._machine.dot == "dp4a" and (factors := accesses.byte_factors(op)):
-            totals = self.loops(op, axes[:-1], start, partial(self._dot, factors, axes[-1], points))
+        elif self._machine.dot == "dp4a" and (loads := byte_loads(op)):
+            totals = self.loops(op, axes[:-1], start, partial(self._dot, loads, axes[-1], points))
         else:
             totals = self.loops(op, axes, start, step)
         for point, total in zip(points, totals, strict=True):
@@ -145,7 +146,7 @@ class ThreadEmitter(BodyEmitter):
         function, name = self.function, INTRINSICS[index.static(product.depth.extent)]
         four_sums, totals = llvm.LLVMStructType.from_type_list([f32] * 4), []
         for first in range(0, len(points), 4):
-            factors = [
+            operands = [
                 self._fragment(product, load, points[first], at)
                 for load, registers in (
                     (product.rows, product.row_registers()),
@@ -153,7 +154,7 @@ class ThreadEmitter(BodyEmitter):
                 )
                 for at in registers
             ]
-            sums = function.intrinsic(name, [*factors, *state[first : first + 4]], four_sums)
+            sums = function.intrinsic(name, [*operands, *state[first : first + 4]], four_sums)
             totals += [self._member(sums, position) for position in range(4)]
         return totals
 
@@ -169,17 +170,17 @@ class ThreadEmitter(BodyEmitter):
         )
 
     def _dot(
-        self, factors: Sequence[loop.LoadOp], axis: Axis, points: Sequence[Point], state: State
+        self, loads: Sequence[loop.LoadOp], axis: Axis, points: Sequence[Point], state: State
     ) -> State:
         function = self.function
-        signs = ".".join("s" if loop.dtype_of(x.result).kind == "i" else "u" for x in factors)
+        signs = ".".join("s" if loop.dtype_of(x.result).kind == "i" else "u" for x in loads)
 
         def word(load: loop.LoadOp, point: Point) -> SSAValue:
             four = self._register(load, point, {axis.name: 0}, axis)
             return function.once(("word", four), lambda: function.emit(llvm.BitcastOp, [four], i32))
 
         return [
-            function.intrinsic(f"nvvm.idp4a.{signs}", [*(word(x, at) for x in factors), total], i32)
+            function.intrinsic(f"nvvm.idp4a.{signs}", [*(word(x, at) for x in loads), total], i32)
             for at, total in zip(points, state, strict=True)
         ]
 

@@ -28,7 +28,7 @@ from nnopt.dialects.dtypes import NAMES
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.primitives import REDUCTIONS
-from nnopt.lowering.analysis.contractions import Factors, dot_factors, fills_word
+from nnopt.lowering.analysis.contractions import OperandLoads, dot_loads, fills_word, fused_product
 from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.llvm.arithmetic import Arithmetic
 from nnopt.lowering.llvm.checks import checked_position
@@ -208,7 +208,7 @@ class BodyEmitter:
             return self.arithmetic.apply(op.function.data, [a, b], dtype, dtype)
 
         dot = op.axes.data[-1] if op.axes.data and op.axes.data[-1].is_dot and not own else None
-        factors = dot_factors(op) if dot else None
+        loads = dot_loads(op) if dot else None
 
         def step(state: State) -> State:
             state = list(state)
@@ -216,20 +216,20 @@ class BodyEmitter:
                 for inner in op.body.block.ops:
                     self.statement(inner)
                 for number, point in enumerate(points):
-                    if dot and factors:
-                        state[number] = self._add_dot(dot, factors, state[number], point)
+                    if dot and loads:
+                        state[number] = self._add_dot(dot, loads, state[number], point)
                         continue
                     for part in range(self._tile[own.name].count if own else 1):
                         at = {**point, own.name: part} if own else point
                         slot = number * parts + part
-                        state[slot] = self._accumulate(op, state[slot], at, partial=own is not None)
+                        state[slot] = self._accumulate(op, state[slot], at, masked=own is not None)
             return state
 
         start = function.splat(
             self.arithmetic.literal(REDUCTIONS[op.function.data](dtype), dtype), lanes
         )
-        with self.fixed(dot.name, 0) if dot and factors else nullcontext():
-            looped = op.axes.data[:-1] if factors else op.axes.data
+        with self.fixed(dot.name, 0) if dot and loads else nullcontext():
+            looped = op.axes.data[:-1] if loads else op.axes.data
             totals = self.loops(op, looped, [start] * len(points) * parts, step)
         for number, point in enumerate(points):
             total = functools.reduce(combine, totals[number * parts : (number + 1) * parts])
@@ -238,27 +238,21 @@ class BodyEmitter:
             )
 
     def _accumulate(
-        self, op: loop.ReduceOp, total: SSAValue, point: Point, partial: bool
+        self, op: loop.ReduceOp, total: SSAValue, point: Point, masked: bool
     ) -> SSAValue:
-        dtype, term = loop.dtype_of(op.result), op.term.owner
-        is_product = isinstance(term, loop.ComputeOp) and term.function.data == "mul"
-        if (
-            op.function.data == "add"
-            and dtype.kind == "f"
-            and is_product
-            and term.parent is op.body.block
-        ):
-            name, args = "fma", [*(self.value(x, point) for x in term.operands), total]
+        dtype = loop.dtype_of(op.result)
+        if product := fused_product(op):
+            name, args = "fma", [*(self.value(x, point) for x in product.args), total]
         else:
             name, args = op.function.data, [self.value(op.term, point), total]
         if name == "fmax":  # It skips NaN, so the total never is one.
             updated = self.arithmetic.greater(*args)
         else:
             updated = self.arithmetic.apply(name, args, dtype, dtype)
-        mask = self.memory.mask(self._vector(point)) if partial else None
+        mask = self.memory.mask(self._vector(point)) if masked else None
         return updated if mask is None else self.function.select(mask, updated, total)
 
-    def _add_dot(self, axis: Axis, factors: Factors, total: SSAValue, point: Point) -> SSAValue:
+    def _add_dot(self, axis: Axis, loads: OperandLoads, total: SSAValue, point: Point) -> SSAValue:
         function, depth, lanes = self.function, index.static(axis.extent), lanes_of(total)
 
         def elements(load: loop.LoadOp) -> SSAValue:
@@ -274,9 +268,9 @@ class BodyEmitter:
 
             return function.once((self.dataflow.settled_within(load), access, kind), unpack)
 
-        names = " ".join(NAMES[loop.dtype_of(load.result)] for load in factors)
+        names = " ".join(NAMES[loop.dtype_of(load.result)] for load in loads)
         promise = {"short_pairs": UnitAttr()} if axis.kind == AxisKind.DOT16 else {}
-        operands = [total, *map(elements, factors)]
+        operands = [total, *map(elements, loads)]
         return function.emit(
             llvmx.DotOp, operands, total.type, factors=StringAttr(names), **promise
         )

@@ -8,7 +8,7 @@ from nnopt.dialects import dots, loop
 from nnopt.dialects.dots import I8, Dot
 from nnopt.dialects.dtypes import U8, Array
 from nnopt.errors import ModelError
-from nnopt.lowering.analysis.contractions import Factors, dot_factors, widened_factors
+from nnopt.lowering.analysis.contractions import OperandLoads, dot_loads, integer_loads
 from nnopt.lowering.schedules.plan import Plan
 from nnopt.lowering.schedules.primitives.core import Subject, primitive
 
@@ -17,26 +17,26 @@ from nnopt.lowering.schedules.primitives.core import Subject, primitive
 def dot(subject: Subject, axis: str) -> None:
     """Sum the products along the last axis of a reduction in one instruction.
 
-    The axis becomes `dot16` where the signed factor is a constant small enough for that.
+    The axis becomes `dot16` where the signed operand is a constant small enough for that.
     """
     reduction = subject.loop_of(axis)
     is_last = isinstance(reduction, loop.ReduceOp) and reduction.names[-1] == axis
-    factors = dot_factors(reduction) if is_last and isinstance(reduction, loop.ReduceOp) else None
-    if factors is None:
+    operands = dot_loads(reduction) if is_last and isinstance(reduction, loop.ReduceOp) else None
+    if operands is None:
         raise ModelError(
             f"{axis} must end an i32 sum of products of small integers, "
             "and go through 1, 2 or 4 neighbouring elements of each"
         )
-    small = subject.axis(axis).extent == 4 and dots.are_small(_signed_values(subject, factors))
+    small = subject.axis(axis).extent == 4 and dots.are_small(_signed_values(subject, operands))
     kind = loop.AxisKind.DOT16 if small else loop.AxisKind.DOT
     subject.replace_axes([axis], [replace(subject.axis(axis), kind=kind)])
 
 
-def best_dot(plan: Plan, factors: Factors) -> Dot | None:
-    """The machine's fastest instruction that is exact for these factors."""
+def best_dot(plan: Plan, operands: OperandLoads) -> Dot | None:
+    """The machine's fastest instruction that is exact for these operands."""
     dtypes, weights = (
-        [loop.dtype_of(x.result) for x in factors],
-        _signed_values(plan.subject, factors),
+        [loop.dtype_of(x.result) for x in operands],
+        _signed_values(plan.subject, operands),
     )
     options = (x for x in dots.dots_of(plan.machine.dot) if x.takes(*dtypes))
     return next((option for option in options if option.is_exact_for(weights)), None)
@@ -47,15 +47,15 @@ def multiply_singly(plan: Plan, reduction: loop.ReduceOp) -> None:
 
     This splits the last axis, so it must come before that axis is given a kind.
     """
-    if widened_factors(reduction) and dots.PMADDWD in dots.dots_of(plan.machine.dot):
+    if integer_loads(reduction) and dots.PMADDWD in dots.dots_of(plan.machine.dot):
         if plan.extent(last := reduction.names[-1]) == 0:
             return
         plan.step("dot", plan.split(last, 1, f"{last}_all", "one")[1])
 
 
-def _signed_values(subject: Subject, factors: Factors) -> list[Array]:
+def _signed_values(subject: Subject, operands: OperandLoads) -> list[Array]:
     """Of a product of unsigned and signed bytes: what the signed ones are, if they are constant."""
-    by_type = {loop.dtype_of(load.result): load.buffer for load in factors}
+    by_type = {loop.dtype_of(load.result): load.buffer for load in operands}
     if by_type.keys() != {U8, I8} or by_type[I8] not in subject.kernel.args:
         return []
     return [

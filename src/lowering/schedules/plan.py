@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -93,6 +93,15 @@ class Draft:
         names = self.unused(outer), self.unused(inner)
         self.step("split", name, factor, *names)
         return names
+
+    def separate_groups(self, loads: Iterable[loop.LoadOp], axes: Container[str]) -> None:
+        """Splits `c` where a grouped convolution reads `c floordiv n`, so groups are a batch."""
+        for atom in (atom for load in loads for atom in index.atoms(load.offset)):
+            if atom.kind == "floordiv" and isinstance(size := atom.args[1], int) and size >= 4:
+                name = str(atom.args[0])
+                if name in axes and self.extent(name) % size == 0:
+                    self.split(name, size, "group", "member")
+                    return
 
     def merge(self, names: Sequence[str], merged: str) -> str:
         current = names[0]

@@ -17,6 +17,7 @@ from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.loop.nesting import MAX_TILE
 from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
 from nnopt.errors import UnsupportedError
+from nnopt.lowering.analysis.contractions import fused_product
 from nnopt.lowering.gpu import accesses
 from nnopt.targets.opencl_c.expressions import (
     IndexPrinter,
@@ -180,7 +181,7 @@ class KernelPrinter:
         if (running := accesses.running_total(op)) is not None:
             start, self._values[running[1]] = self._values[running[0]], total
         self._write(f"{type_name(dtype)} {total} = {start};")
-        product = accesses.fused_product(op)
+        product = fused_product(op)
         with self._loops(op):
             self._block(op.body.block, skipped=(op.body.block.last_op, product))
             terms = [self._values[x] for x in ([op.term] if product is None else product.args)]

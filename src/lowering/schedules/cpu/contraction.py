@@ -19,11 +19,12 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dots import Dot
 from nnopt.dialects.index import ceil_div
 from nnopt.lowering.analysis.contractions import (
-    Factors,
-    decoded_factors,
-    factors_of,
+    OperandLoads,
+    decoded_loads,
+    integer_loads,
+    operand_loads,
     reads_words,
-    widened_factors,
+    sole_contraction,
 )
 from nnopt.lowering.schedules.dots import best_dot, multiply_singly
 from nnopt.lowering.schedules.plan import Plan, accesses, is_contiguous
@@ -103,11 +104,15 @@ class _Contraction:
 
 
 def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
-    factors = _factors(plan, nest)
-    if factors is None or 0 in (plan.size(*nest.names), plan.size(*factors[0].names)):
+    reduction = sole_contraction(nest) if isinstance(nest, loop.ForOp) else None
+    if reduction is None or 0 in (plan.size(*nest.names), plan.size(*reduction.names)):
         return False
-    _separate_groups(plan, nest, factors[1])
-    match = _choose_columns(plan, nest, *factors)
+    decoded = decoded_loads(reduction)
+    loads = decoded if decoded and plan.can_pack(decoded[1]) else operand_loads(reduction)
+    if loads is None:
+        return False
+    plan.separate_groups(loads, nest.names)
+    match = _choose_columns(plan, nest, reduction, loads)
     if match is None:
         return False
     lanes = plan.machine.lanes(loop.dtype_of(match.reduction.result))
@@ -122,7 +127,7 @@ def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
     in_words = _lies_in_words(match, best_dot(plan, (match.a, match.b)))
     dot = _split_for_dot(plan, match, has_rows=bool(rows))
     word = match.reduction.names[-1:] if dot else []
-    is_coded = factors_of(match.reduction) is None
+    is_coded = operand_loads(match.reduction) is None
     decodes = is_coded and plan.size(*rows) >= MANY_ROWS
     spare = dot.spare_registers if dot else DECODING_REGISTERS * is_coded
     registers = plan.machine.vector_registers - spare
@@ -167,7 +172,7 @@ def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
 def _split_for_dot(plan: Plan, match: _Contraction, has_rows: bool) -> Dot | None:
     """The instruction for the sum, if it has one. Its neighbours become the sum's last axis."""
     dot, last = best_dot(plan, (match.a, match.b)), match.reduction.names[-1]
-    if dot is None or not widened_factors(match.reduction):
+    if dot is None or not integer_loads(match.reduction):
         return None
     arranged = plan.can_pack(match.b) or (has_rows and plan.argument_of(match.b) is not None)
     used = last in index.variables(match.b.offset)
@@ -231,35 +236,12 @@ def _cut_long_sum(plan: Plan, match: _Contraction, tiles: list[str], lane: str) 
     return plan.split(first, -(-plan.size(first) // count), "chunk", "part")[0]
 
 
-def _factors(plan: Plan, nest: loop.LoopOp) -> tuple[loop.ReduceOp, Factors] | None:
-    inner = [op for op in nest.body.walk() if isinstance(op, loop.LoopOp | loop.AllocOp)]
-    if not isinstance(nest, loop.ForOp) or len(inner) != 1:
-        return None
-    (reduction,) = inner
-    if not isinstance(reduction, loop.ReduceOp):
-        return None
-    if loads := factors_of(reduction):
-        return reduction, loads
-    loads = decoded_factors(reduction)
-    return (reduction, loads) if loads and plan.can_pack(loads[1]) else None
-
-
-def _separate_groups(plan: Plan, nest: loop.LoopOp, loads: Factors) -> None:
-    """A grouped convolution reads `c floordiv n`. Split `c` there, and the groups are a batch."""
-    for atom in (atom for load in loads for atom in index.atoms(load.offset)):
-        if atom.kind == "floordiv" and isinstance(size := atom.args[1], int):
-            name = str(atom.args[0])
-            if name in nest.names and plan.extent(name) % size == 0 and size >= 4:
-                plan.split(name, size, "group", "member")
-                return
-
-
 def _choose_columns(
-    plan: Plan, nest: loop.LoopOp, reduction: loop.ReduceOp, loads: Factors
+    plan: Plan, nest: loop.LoopOp, reduction: loop.ReduceOp, loads: OperandLoads
 ) -> _Contraction | None:
     candidates = [
         _Contraction(reduction, a, b, name)
-        for a, b in ([loads, loads[::-1]] if factors_of(reduction) else [loads])
+        for a, b in ([loads, loads[::-1]] if operand_loads(reduction) else [loads])
         for name in nest.names
         if name in index.variables(*b.indices) - index.variables(*a.indices) and not b.is_padded
     ]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nnopt.dialects import loop
-from nnopt.lowering.schedules.gpu.contraction import share_tile, stage_factors
+from nnopt.lowering.schedules.gpu.contraction import share_tile, stage_operands
 from nnopt.lowering.schedules.gpu.plan import BLOCK_THREADS, GpuPlan
 from nnopt.lowering.schedules.gpu.tiles import Tile
 from nnopt.lowering.schedules.primitives import editing
@@ -69,7 +69,7 @@ def schedule_attention(plan: GpuPlan, nest: loop.LoopOp) -> bool:
         if tile is None:
             return False
         for reduction in sums:
-            stage_factors(plan, steps.names[0], row, column, reduction.names[0], tile)
+            stage_operands(plan, steps.names[0], row, column, reduction.names[0], tile)
         share_tile(plan, row, column, tile)
     plan.step("in_registers", clear.names[0])
     (row,) = rows.names

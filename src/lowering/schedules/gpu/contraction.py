@@ -1,8 +1,8 @@
 """The GPU schedule for matrix products and, as implicit products, for convolutions.
 
-The axes that only one factor has are merged into rows, those of the other into columns, and the
+The axes that only one operand has are merged into rows, those of the other into columns, and the
 sum's into a depth. A block takes a tile of rows by columns and goes down the depth in steps. Each
-step copies a slab of both factors to shared memory, one step ahead of its use, and adds their
+step copies a slab of both operands to shared memory, one step ahead of its use, and adds their
 product to totals in registers, on which the epilogue then runs. A convolution's padding and
 strides are only the indices of that copy. If there are too few tiles to fill the device, the
 depth is cut into slices as well, and a second launch adds them up.
@@ -16,14 +16,14 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32, DType
+from nnopt.lowering.analysis.contractions import narrow_operands, operands_of, sole_contraction
 from nnopt.lowering.schedules.gpu.plan import GpuPlan, runs_along
-from nnopt.lowering.schedules.gpu.staging import narrow_factors
 from nnopt.lowering.schedules.gpu.streaming import schedule_elementwise
 from nnopt.lowering.schedules.gpu.tiles import Choice, Problem, Tile, Unit, best_choice
 from nnopt.lowering.schedules.primitives import editing
 
 MIN_SIDE = 4
-"""With fewer rows or columns, a factor is hardly reused, and the product is a set of sums."""
+"""With fewer rows or columns, an operand is hardly reused, and the product is a set of sums."""
 
 UNROLLED_DEPTH = 32
 """With more terms written out, the code of a step would crowd the instruction cache."""
@@ -36,30 +36,31 @@ SECTOR = 8
 
 
 @dataclass(frozen=True)
-class _Product:
+class _Contraction:
     batch: list[str]
     rows: list[str]
     columns: list[str]
-    factors: list[SSAValue]
+    operands: list[SSAValue]
     """That of the rows, then that of the columns."""
 
 
 def schedule_contraction(plan: GpuPlan, nest: loop.LoopOp) -> bool:
-    reduction = _sum_of_products(plan, nest)
-    if reduction is None:
+    reduction = sole_contraction(nest)
+    if reduction is None or not reduction.names or not plan.is_independent(nest):
         return False
-    _separate_groups(plan, nest, reduction)
-    product = _take_apart(nest, reduction)
-    if product is None or min(plan.size(*product.rows), plan.size(*product.columns)) < MIN_SIDE:
+    in_a, in_b = (editing.axes_used(operand, nest) for operand in operands_of(reduction))
+    plan.separate_groups(editing.loads_in(reduction), in_a & in_b & {*nest.names})
+    match = _take_apart(nest, reduction)
+    if match is None or min(plan.size(*match.rows), plan.size(*match.columns)) < MIN_SIDE:
         return False
-    choice = _choose_tile(plan, reduction, product)
+    choice = _choose_tile(plan, reduction, match)
     if choice is None:
         return False
 
-    along_depth = choice.tile.unit != Unit.FMA and bool(narrow_factors(product.factors))
-    _pack_constants(plan, reduction, product, along_depth)
-    plan.reorder([*product.batch, *product.rows, *product.columns])
-    rows, columns = plan.merge(product.rows, "rows"), plan.merge(product.columns, "columns")
+    along_depth = choice.tile.unit != Unit.FMA and bool(narrow_operands(match.operands))
+    _pack_constants(plan, reduction, match, along_depth)
+    plan.reorder([*match.batch, *match.rows, *match.columns])
+    rows, columns = plan.merge(match.rows, "rows"), plan.merge(match.columns, "columns")
     tile = choice.tile
     step, k = plan.split(plan.merge_sum(reduction, "depth"), tile.depth, "step", "term")
     finish = None
@@ -75,7 +76,7 @@ def schedule_contraction(plan: GpuPlan, nest: loop.LoopOp) -> bool:
     plan.step("block", *grid)
     plan.step("chunk", step, panel)
 
-    stage_factors(plan, step, row, column, k, tile)
+    stage_operands(plan, step, row, column, k, tile)
     # With no loop around them, LLVM moves each row's products under the test for its store, and
     # all their operands then wait in registers.
     keeps_loop = ragged and plan.extent(step) == 1
@@ -87,15 +88,15 @@ def schedule_contraction(plan: GpuPlan, nest: loop.LoopOp) -> bool:
     return finish is None or schedule_elementwise(plan, finish)
 
 
-def _choose_tile(plan: GpuPlan, reduction: loop.ReduceOp, product: _Product) -> Choice | None:
-    dtype, narrow = loop.dtype_of(reduction.result), narrow_factors(product.factors)
+def _choose_tile(plan: GpuPlan, reduction: loop.ReduceOp, match: _Contraction) -> Choice | None:
+    dtype, narrow = loop.dtype_of(reduction.result), narrow_operands(match.operands)
     depth = index.product(axis.extent for axis in reduction.axes.data)
     if index.variables(depth) or depth == 0:
         return None
     problem = Problem(
-        batch=plan.likely(*product.batch),
-        rows=plan.likely(*product.rows),
-        columns=plan.likely(*product.columns),
+        batch=plan.likely(*match.batch),
+        rows=plan.likely(*match.rows),
+        columns=plan.likely(*match.columns),
         depth=index.size_hint(depth),
         itemsize=loop.dtype_of(narrow[0]).itemsize if narrow else dtype.itemsize,
         total_itemsize=dtype.itemsize,
@@ -111,49 +112,31 @@ def _unit(machine: loop.GpuMachine, dtype: DType, narrow: bool) -> Unit:
     return Unit.DOT if dtype != F32 and narrow and machine.dot else Unit.FMA
 
 
-def _sum_of_products(plan: GpuPlan, nest: loop.LoopOp) -> loop.ReduceOp | None:
-    inner = [op for op in nest.body.walk() if isinstance(op, loop.LoopOp | loop.AllocOp)]
-    if len(inner) != 1 or not isinstance(reduction := inner[0], loop.ReduceOp):
-        return None
-    suits = editing.multiplicands(reduction) and reduction.names and plan.is_independent(nest)
-    return reduction if suits else None
-
-
-def _separate_groups(plan: GpuPlan, nest: loop.LoopOp, reduction: loop.ReduceOp) -> None:
-    """A grouped convolution reads `c floordiv n`. Split `c` there, and the groups are a batch."""
-    used = [editing.axes_used(factor, nest) for factor in editing.multiplicands(reduction)]
-    for atom in (x for load in editing.loads_in(reduction) for x in index.atoms(load.offset)):
-        if atom.kind == "floordiv" and isinstance(size := atom.args[1], int) and size >= MIN_SIDE:
-            name = str(atom.args[0])
-            if name in used[0] & used[1] & {*nest.names} and plan.extent(name) % size == 0:
-                plan.split(name, size, "group", "member")
-                return
-
-
-def _take_apart(nest: loop.LoopOp, reduction: loop.ReduceOp) -> _Product | None:
+def _take_apart(nest: loop.LoopOp, reduction: loop.ReduceOp) -> _Contraction | None:
     """The columns are the side along which the result lies in memory."""
-    factors = editing.multiplicands(reduction)
-    in_a, in_b = (editing.axes_used(factor, nest) for factor in factors)
+    operands = operands_of(reduction)
+    in_a, in_b = (editing.axes_used(operand, nest) for operand in operands)
     rows = [name for name in nest.names if name in in_a - in_b]
     columns = [name for name in nest.names if name in in_b - in_a]
     if not rows or not columns:
         return None
     if any(runs_along(store, rows[-1]) for store in editing.stores_in(nest)):
-        rows, columns, factors = columns, rows, factors[::-1]
-    return _Product([n for n in nest.names if n not in (*rows, *columns)], rows, columns, factors)
+        rows, columns, operands = columns, rows, operands[::-1]
+    batch = [name for name in nest.names if name not in (*rows, *columns)]
+    return _Contraction(batch, rows, columns, operands)
 
 
 def _pack_constants(
-    plan: GpuPlan, reduction: loop.ReduceOp, product: _Product, along_depth: bool
+    plan: GpuPlan, reduction: loop.ReduceOp, match: _Contraction, along_depth: bool
 ) -> None:
     """Lay weights out as shared memory wants them, so that the copy is of whole vectors."""
-    for factor, side in zip(product.factors, (product.rows, product.columns), strict=True):
+    for operand, side in zip(match.operands, (match.rows, match.columns), strict=True):
         inner = [*side, *reduction.names] if along_depth else [*reduction.names, *side]
-        for load in editing.sources(factor, reduction):
+        for load in editing.sources(operand, reduction):
             if not isinstance(load, loop.LoadOp) or not plan.can_pack(load):
                 continue
             used, position = index.variables(load.offset), plan.argument_of(load)
-            names = [name for name in (*product.batch, *inner) if name in used]
+            names = [name for name in (*match.batch, *inner) if name in used]
             extents = tuple(map(plan.extent, names))
             if position is not None and load.offset != index.linearize(
                 map(index.variable, names), extents
@@ -161,8 +144,8 @@ def _pack_constants(
                 plan.step("pack", position, *names)
 
 
-def stage_factors(plan: GpuPlan, within: str, row: str, column: str, k: str, tile: Tile) -> None:
-    """Bring both factors through shared memory, with all the block's threads copying.
+def stage_operands(plan: GpuPlan, within: str, row: str, column: str, k: str, tile: Tile) -> None:
+    """Bring both operands through shared memory, with all the block's threads copying.
 
     For FMAs a tile has the depth first, so that a thread reads its rows or columns as vectors.
     Tensor cores read single words, and take a tile whichever way it lies in memory. A dot
@@ -172,10 +155,8 @@ def stage_factors(plan: GpuPlan, within: str, row: str, column: str, k: str, til
     around = plan.subject.loop_of(within)
     layouts, deep = [], []
     for side in (row, column):
-        (factor,) = (
-            x for x in editing.multiplicands(reduction) if side in editing.axes_used(x, around)
-        )
-        loads = [op for op in editing.sources(factor, around) if isinstance(op, loop.LoadOp)]
+        (operand,) = (x for x in operands_of(reduction) if side in editing.axes_used(x, around))
+        loads = [op for op in editing.sources(operand, around) if isinstance(op, loop.LoadOp)]
         main = max(loads, key=plan.moved, default=None)
         deep.append(main is not None and runs_along(main, k) and not runs_along(main, side))
         rowwise = tile.unit == Unit.DOT or (tile.unit == Unit.MMA and deep[-1])

@@ -1,4 +1,4 @@
-"""The primitives that bring the factors of a sum of products through shared memory."""
+"""The primitives that bring the operands of a sum of products through shared memory."""
 
 from __future__ import annotations
 
@@ -11,40 +11,32 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import widened
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
+from nnopt.lowering.analysis.contractions import narrow_operands, operands_of
 from nnopt.lowering.schedules.gpu.placing import allocate, scratch_stored_by
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.schedules.primitives.core import Subject, cut_after, primitive, require
 
 
-def narrow_factors(factors: list[SSAValue]) -> list[SSAValue]:
-    """What the factors were widened from, if both are f16 or both are bytes. Otherwise nothing."""
-    casts = [x.owner for x in factors if isinstance(x.owner, loop.ComputeOp)]
-    narrow = [op.args[0] for op in casts if op.function.data == "cast"]
-    kinds = {(loop.dtype_of(x).name, loop.dtype_of(factors[0]).name) for x in narrow}
-    widens = kinds == {("float16", "float32")} or kinds <= {("int8", "int32"), ("uint8", "int32")}
-    return narrow if widens and len(narrow) == 2 else []
-
-
 @primitive
 def stage(subject: Subject, within: str, a0: str, a1: str, b0: str, b1: str, multiple: int) -> None:
-    """In each iteration of `within`, compute the factors of a sum into `a[a0, a1]` and `b[b0, b1]`.
+    """In each iteration of `within`, compute a sum's operands into `a[a0, a1]` and `b[b0, b1]`.
 
     The axis that both name is the sum's. Zeros fill it up to its full extent and to a `multiple`.
-    The loops that fill them have axes ending in `_a` and `_b`. Narrow factors stay narrow.
+    The loops that fill them have axes ending in `_a` and `_b`. Narrow operands stay narrow.
     """
     common = {a0, a1} & {b0, b1}
     require(len(common) == 1 and a0 != a1 and b0 != b1, "the tiles must share one axis")
     (depth,) = common
     reduction, owner = editing.reduction_of(subject, depth), editing.for_of(subject, within)
-    factors = editing.multiplicands(reduction)
-    require(bool(factors) and reduction.names == [depth], f"{depth} must be a sum of products")
+    operands = operands_of(reduction)
+    require(bool(operands) and reduction.names == [depth], f"{depth} must be a sum of products")
     require(owner.is_ancestor(reduction), f"the sum must lie inside {within}")
     place = cut_after(owner, within)
     owner = editing.for_of(subject, within)
     outer = {axis.name for axis in editing.axes_around(owner)} | {*owner.names}
-    if not editing.axes_used(factors[0], owner) <= outer | {a0, a1}:
-        factors.reverse()
-    values = narrow_factors(factors) or factors
+    if not editing.axes_used(operands[0], owner) <= outer | {a0, a1}:
+        operands.reverse()
+    values = narrow_operands(operands) or operands
 
     longest = subject.largest_extent(depth)
     require(multiple > 0 and isinstance(longest, int), f"{depth} must have a fixed largest extent")
@@ -52,12 +44,12 @@ def stage(subject: Subject, within: str, a0: str, a1: str, b0: str, b1: str, mul
     body, full = Block(), Axis(depth, index.ceil_div(longest, multiple) * multiple)
     for value, axes, suffix in zip(values, ((a0, a1), (b0, b1)), "ab", strict=True):
         require(
-            editing.axes_used(value, owner) <= outer | {*axes}, "list every axis of each factor"
+            editing.axes_used(value, owner) <= outer | {*axes}, "list every axis of each operand"
         )
         tile = _fill_tile(subject, value, owner, axes, full, suffix, place)
         body.add_op(load := loop.LoadOp.of(tile, [*map(index.variable, axes)]))
         staged.append(load.result)
-    if values is not factors:
+    if values is not operands:
         staged = [_compute(body, "cast", [x], reduction.result) for x in staged]
     product = _compute(body, "mul", staged, reduction.result)
     Rewriter.replace_op(reduction, loop.ReduceOp.of("add", [full], body, product))
@@ -83,11 +75,11 @@ def _fill_tile(
     depth, length, full = terms.name, subject.axis(terms.name).extent, terms.extent
     at: list[Index] = [*map(index.variable, names)]
     if ops == loads and loads and editing.is_inside(loads[0].buffer, owner):
-        require(loads[0].indices == at and length == full, "the factor is in scratch already")
+        require(loads[0].indices == at and length == full, "the operand is in scratch already")
         return loads[0].buffer
     simple = not any(isinstance(op, loop.LoopOp | loop.CheckOp) for op in ops)
     steady = not any(editing.is_written(op.buffer) for op in loads)
-    require(simple and steady, "a factor cannot be computed ahead")
+    require(simple and steady, "an operand cannot be computed ahead")
     axes = [Axis(n, full if n == depth else editing.static_extent(subject, n)) for n in names]
 
     body, dtype = Block(), loop.dtype_of(value)

@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, loop
-from nnopt.lowering.analysis.contractions import decoded_factors
+from nnopt.lowering.analysis.contractions import decoded_loads, product_in
 from nnopt.lowering.schedules.primitives.core import (
     Subject,
     cut_after,
@@ -60,8 +60,8 @@ def decode_if_full(subject: Subject, argument: int, within: str, row: str, *axes
 def _decoding_sum(subject: Subject, argument: int) -> loop.ReduceOp:
     loads = subject.loads_of(argument)
     reduction = loads[0].parent_op() if len(loads) == 1 else None
-    factors = decoded_factors(reduction) if isinstance(reduction, loop.ReduceOp) else None
-    require(factors is not None and factors[1] is loads[0], "no sum decodes the argument")
+    operands = decoded_loads(reduction) if isinstance(reduction, loop.ReduceOp) else None
+    require(operands is not None and operands[1] is loads[0], "no sum decodes the argument")
     assert isinstance(reduction, loop.ReduceOp)
     return reduction
 
@@ -72,8 +72,8 @@ def _decode(
     owner = subject.loop_of(within)
     require(isinstance(owner, loop.ForOp), "a copy cannot be made inside a reduction")
     require(owner.is_ancestor(reduction), f"the load must lie inside {within}")
-    assert isinstance(reduction.term.owner, Operation)
-    product = reduction.term.owner
+    product = product_in(reduction)
+    assert product is not None
     steps = _steps_to(product.operands[1], owner)
     stored = {op.buffer for op in owner.walk() if isinstance(op, loop.StoreOp)}
     is_plain = not any(op.regions or stored.intersection(op.operands) for op in steps)

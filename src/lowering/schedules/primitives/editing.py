@@ -49,19 +49,6 @@ def axes_around(op: Operation) -> list[Axis]:
     return [*axes_around(parent), *parent.axes.data] if isinstance(parent, loop.LoopOp) else []
 
 
-def product_in(reduction: loop.ReduceOp) -> loop.ComputeOp | None:
-    """The multiplication of a sum of products."""
-    term = reduction.term.owner
-    if not isinstance(term, loop.ComputeOp) or term.parent_op() is not reduction:
-        return None
-    return term if (reduction.function.data, term.function.data) == ("add", "mul") else None
-
-
-def multiplicands(reduction: loop.ReduceOp) -> list[SSAValue]:
-    """The two factors of a sum of products, or nothing if it is another reduction."""
-    return [] if (product := product_in(reduction)) is None else list(product.args)
-
-
 def variables_of(axes: Sequence[Axis]) -> list[Index]:
     return [index.variable(axis.name) for axis in axes]
 

@@ -16,10 +16,10 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32
 from nnopt.dialects.index import Index
 from nnopt.errors import ModelError
+from nnopt.lowering.analysis.contractions import operands_of
 from nnopt.lowering.schedules.gpu.placing import recompute, scratch_stored_by
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.schedules.primitives.core import Subject
-from nnopt.lowering.schedules.primitives.editing import multiplicands
 from nnopt.lowering.tile_and_fuse.calls import Calls, links_of
 from nnopt.lowering.tile_and_fuse.gpu.online_softmax import Attention, choose_tile, write_attention
 from nnopt.lowering.tile_and_fuse.stages import Stage
@@ -59,7 +59,7 @@ def _back_to_product(calls: Calls, chain: list[loop.CallOp]) -> list[loop.CallOp
 def _product_in(kernel: loop.KernelOp) -> loop.ReduceOp | None:
     match list(kernel.loops()):
         case [loop.ForOp(), loop.ReduceOp() as total] if len(total.names) == 1:
-            return total if multiplicands(total) and loop.dtype_of(total.result) == F32 else None
+            return total if operands_of(total) and loop.dtype_of(total.result) == F32 else None
     return None
 
 
@@ -72,7 +72,7 @@ def _recognize(stages: Sequence[Stage], links: Sequence[int]) -> Attention | Non
     if found is None or len(uses := editing.accesses_to(last.args[links[-1]])) != 1:
         return None
     (score, softmax_key, zeroes_nan), (weight,), (key,) = found, uses, mix.axes.data
-    others = [factor for factor in multiplicands(mix) if factor.owner is not weight]
+    others = [factor for factor in operands_of(mix) if factor.owner is not weight]
     if len(others) != 1 or not weight.results[0].has_one_use() or not _is_direct(weight):
         return None
     at = dict(zip(stages[-2].result_axes, weight.indices, strict=True))

@@ -19,10 +19,10 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
+from nnopt.lowering.analysis.contractions import operands_of
 from nnopt.lowering.schedules.gpu.attention import TILES, AttentionTile
 from nnopt.lowering.schedules.gpu.plan import SYMBOLIC_SIZE
 from nnopt.lowering.schedules.primitives import editing
-from nnopt.lowering.schedules.primitives.editing import multiplicands
 from nnopt.lowering.tile_and_fuse.gpu.kernel_writer import KernelWriter, root_of
 
 MIN_QUERIES = 8
@@ -61,7 +61,7 @@ class Attention:
         if any(isinstance(op, loop.CheckOp) for op in nest.walk()):
             return None
         (key,), depth = mix.names, product.axes.data[0].extent
-        used = (editing.axes_used(factor, scores) for factor in multiplicands(product))
+        used = (editing.axes_used(factor, scores) for factor in operands_of(product))
         in_queries, in_keys = sorted(used, key=lambda names: key in names)
         in_values, in_scores = (
             editing.axes_used(value, root_of(value)),
