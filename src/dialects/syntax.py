@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import NoReturn, Self, TypeVar
 
 import numpy as np
 from xdsl.dialects.builtin import UnknownLoc
@@ -16,6 +16,7 @@ from xdsl.printer import Printer
 from nnopt.dialects import dtypes, index
 from nnopt.dialects.dtypes import DType, Number
 from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.index_parser import IndexParser
 
 T = TypeVar("T")
 
@@ -103,51 +104,26 @@ def parse_shaped(parser: AttrParser) -> Shaped:
 
 
 def parse_index(parser: AttrParser) -> Index:
-    value = _parse_product(parser)
-    while True:
-        if parser.parse_optional_punctuation("+"):
-            value += _parse_product(parser)
-        elif parser.parse_optional_punctuation("-"):
-            value -= _parse_product(parser)
-        else:
-            return value
+    return _MlirIndexParser(parser).sum()
 
 
-def _parse_product(parser: AttrParser) -> Index:
-    value = _parse_factor(parser)
-    while True:
-        if parser.parse_optional_punctuation("*"):
-            value *= _parse_factor(parser)
-        elif operator := parser.parse_optional_keyword_in(("floordiv", "mod")):
-            divisor = _parse_factor(parser)
-            if index.bounds(divisor).high <= 0:
-                parser.raise_error("a divisor must be positive")
-            value = value // divisor if operator == "floordiv" else value % divisor
-        else:
-            return value
+@dataclass
+class _MlirIndexParser(IndexParser):
+    parser: AttrParser
 
+    def take(self, *spellings: str) -> str | None:
+        return next(filter(self.parser.parse_optional_characters, spellings), None)
 
-def _parse_factor(parser: AttrParser) -> Index:
-    if parser.parse_optional_punctuation("-"):
-        return -_parse_factor(parser)
-    if parser.parse_optional_punctuation("("):
-        value = parse_index(parser)
-        parser.parse_punctuation(")")
-        return value
-    if (number := parser.parse_optional_integer(allow_boolean=False)) is not None:
-        return number
-    if (symbol := parser.parse_optional_symbol_name()) is not None:
-        return index.symbol(symbol.data)
-    name = parser.parse_identifier(context_msg=" or a number in an index expression")
-    if name not in ("min", "max"):
+    def leaf(self) -> Index:
+        if (number := self.parser.parse_optional_integer(allow_boolean=False)) is not None:
+            return number
+        if (symbol := self.parser.parse_optional_symbol_name()) is not None:
+            return index.symbol(symbol.data)
+        name = self.parser.parse_identifier(context_msg=" or a number in an index expression")
         return index.variable(name)
-    args = parser.parse_comma_separated_list(parser.Delimiter.PAREN, lambda: parse_index(parser))
-    if not args:
-        parser.raise_error(f"{name} needs arguments")
-    value = args[0]
-    for arg in args[1:]:
-        value = index.minimum(value, arg) if name == "min" else index.maximum(value, arg)
-    return value
+
+    def fail(self, message: str) -> NoReturn:
+        self.parser.raise_error(message)
 
 
 def rounded(value: Number, dtype: DType) -> Number:

@@ -18,16 +18,13 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.abi import FIRST_RUN
 from nnopt.dialects import index, loop
-from nnopt.dialects.dtypes import I64, U8, Array
-from nnopt.dialects.index import Atom, Index
-from nnopt.dialects.nn.interpreter.evaluation import static_size
+from nnopt.dialects.dtypes import U8, Array
+from nnopt.dialects.index import Index, static_size
 from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
 from nnopt.errors import InputError, UnsupportedError
 
 MAX_POINTS = 1 << 27
 """In one array."""
-
-_FUNCTIONS = {"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
 
 
 def evaluate_program(
@@ -175,15 +172,8 @@ class _Kernel:
                     self.values[op.results[0]] = result
 
     def index(self, value: Index, points: _Points) -> Array:
-        def atom_value(atom: Atom) -> Array | int:
-            if atom.kind in ("symbol", "variable"):
-                return (self.sizes if atom.kind == "symbol" else points.variables)[atom.name]
-            return functools.reduce(
-                _FUNCTIONS[atom.kind], (self.index(x, points) for x in atom.args)
-            )
-
         _check_size([points.variables[name].size for name in index.variables(value)])
-        return np.asarray(index.interpret(value, atom_value), I64)
+        return index.evaluate(value, points.variables, self.sizes)
 
     def op(self, op: Operation, points: _Points) -> Array | None:
         args = [self.values[x] for x in op.operands]

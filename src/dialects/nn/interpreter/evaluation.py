@@ -6,7 +6,6 @@ size 1 along every variable that it does not depend on.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -17,20 +16,13 @@ from nnopt.dialects import formula, index, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F64, I32, I64, Array, unsigned_like
 from nnopt.dialects.formula import Scalar
-from nnopt.dialects.index import Atom, Index
+from nnopt.dialects.index import Index, static_size
 from nnopt.dialects.nn.tracing import trace
 from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
-from nnopt.errors import InputError, ModelError
+from nnopt.errors import InputError
 
 _EXACT_TERMS = 1 << 21
 """So many products of 32 bits fit the 53 bits of a float64."""
-
-_INDEX_FUNCTIONS = {
-    "floordiv": np.floor_divide,
-    "mod": np.mod,
-    "min": np.minimum,
-    "max": np.maximum,
-}
 
 
 def evaluate_op(op: nn.TensorOp, operands: Sequence[Array], sizes: Mapping[str, int]) -> Array:
@@ -48,28 +40,6 @@ def evaluate_op(op: nn.TensorOp, operands: Sequence[Array], sizes: Mapping[str, 
     except InputError as error:
         raise InputError(f"{provenance.describe(op)}: {error}") from None
     return result
-
-
-def index_array(value: Index, extents: Mapping[str, int], sizes: Mapping[str, int]) -> Array:
-    """The index at every point of the loops, with one array axis for each of `extents`."""
-
-    def atom_array(atom: Atom) -> Array:
-        if atom.kind == "symbol":
-            return np.asarray(sizes[atom.name])
-        if atom.kind == "variable":
-            shape = [extent if name == atom.name else 1 for name, extent in extents.items()]
-            return np.arange(extents[atom.name]).reshape(shape)
-        args = (index_array(arg, extents, sizes) for arg in atom.args)
-        return functools.reduce(_INDEX_FUNCTIONS[atom.kind], args)
-
-    return np.array(index.interpret(value, atom_array), I64, ndmin=len(extents))
-
-
-def static_size(size: Index, sizes: Mapping[str, int]) -> int:
-    value = index.bind_symbols(size, sizes)
-    if not isinstance(value, int):
-        raise ModelError(f"nothing gives the size {value} a value")
-    return value
 
 
 def _small_factors(factors: Sequence[Scalar]) -> list[Scalar] | None:
@@ -153,7 +123,7 @@ class _Interpreter:
         raise AssertionError(f"{type(node).__name__} has no value of its own")
 
     def at(self, value: Index) -> Array:
-        return index_array(index.substitute(value, self.fixed), self.extents, self.sizes)
+        return index.on_grid(index.substitute(value, self.fixed), self.extents, self.sizes)
 
     @staticmethod
     def checked(positions: Array, extent: int) -> Array:
@@ -197,7 +167,7 @@ class _Interpreter:
         bits = np.lib.stride_tricks.as_strided(  # It does not know the narrow types.
             tensor.ravel()[index.static(offset) :].view(unsigned_like(tensor.dtype)),
             self.shape_over(index.variables(*at)),
-            [static_size(step, {}) * tensor.itemsize for step in steps],
+            [static_size(step) * tensor.itemsize for step in steps],
             writeable=writeable,
         )
         return bits.view(tensor.dtype)

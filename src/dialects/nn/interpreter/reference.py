@@ -12,7 +12,8 @@ from nnopt.abi import FIRST_RUN, MAX_ELEMENTS
 from nnopt.dialects import nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import I64, Array
-from nnopt.dialects.nn.interpreter.evaluation import evaluate_op, static_size
+from nnopt.dialects.index import static_size
+from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.errors import InputError, ModelError
 from nnopt.support.forks import let_forks_pass
 
