@@ -11,9 +11,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from nnopt.abi import FIRST_RUN
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, Array
-from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.dialects.nn.encodings import stated_encodings
 from nnopt.dialects.nn.interpreter.reference import Evaluator, evaluate_graph
 from nnopt.dialects.quantization_report import decibels
@@ -63,7 +63,7 @@ class LayerNoise:
             run.values.update(zip(graph.block.args, sample.arrays, strict=True))
 
         def rounded(value: SSAValue, array: Array) -> Array:
-            return scheme.grids[value].decode(scheme.grids[value].encode(array))
+            return scheme.qparams_of[value].decode(scheme.qparams_of[value].encode(array))
 
         def operands(op: Operation, run: Evaluator, paired_from: Evaluator) -> list[Array]:
             arrays = [
@@ -85,7 +85,7 @@ class LayerNoise:
             else:
                 alone.values.update({x: exact.values[x] for x in op.results})
             for result in ends.intersection(op.results):
-                bounds = scheme.cut.get(plan.grid_source(result), (-np.inf, np.inf))
+                bounds = scheme.cut.get(plan.qparams_source(result), (-np.inf, np.inf))
                 wanted = np.clip(exact.values[result], *bounds)
                 for run, noises in ((alone, self.alone), (accumulated, self.accumulated)):
                     array = run.values[result]
@@ -112,16 +112,19 @@ def output_ratios(
 ) -> dict[str, float]:
     """Of the finished model, with its integer arithmetic, against the float model's outputs."""
     graph = nn.Graph.of(quantized)
-    grids = {key: Grid(x.scale, x.zero_point) for key, x in stated_encodings(quantized).items()}
+    qparams_of = {
+        key: QuantParams(x.scale, x.zero_point) for key, x in stated_encodings(quantized).items()
+    }
     noises = {name: Noise() for name in graph.outputs}
     for sample, exact in zip(samples, expected, strict=True):
         given = zip(graph.inputs, sample.arrays, strict=True)
         inputs = [
-            grid.encode(x) if (grid := grids.get(("input", name))) else x for name, x in given
+            qparams.encode(x) if (qparams := qparams_of.get(("input", name))) else x
+            for name, x in given
         ]
         for name, wanted, got in zip(
             noises, exact, evaluate_graph(graph, inputs, sample.sizes), strict=True
         ):
-            grid = grids.get(("output", name))
-            noises[name].add(wanted, grid.decode(got) if grid else got)
+            qparams = qparams_of.get(("output", name))
+            noises[name].add(wanted, qparams.decode(got) if qparams else got)
     return {name: noise.snr for name, noise in noises.items()}

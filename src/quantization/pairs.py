@@ -12,14 +12,15 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.abi import Encoding
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, rebuild
-from nnopt.dialects.nn.decompositions.requantization import Grid
+from nnopt.dialects.nn.decompositions.requantization import dequantize, quantize
 from nnopt.dialects.nn.encodings import ENCODINGS_ATTRIBUTE, Side, state_encodings, stated_encodings
 from nnopt.dialects.nn.state import declare_states, states_of
 from nnopt.quantization.calibration import Calibration
 from nnopt.quantization.plan import Plan, has_own_weights
-from nnopt.quantization.saturation import Bounds, narrow_grids
+from nnopt.quantization.saturation import Bounds, narrow_ranges
 from nnopt.quantization.settings import Settings
 from nnopt.quantization.weights import Weights, input_channel_axis, quantize_table, quantize_weights
 from nnopt.transforms.integer.products import Layer
@@ -30,7 +31,7 @@ class Scheme:
     """A plan with its numbers."""
 
     plan: Plan
-    grids: Mapping[SSAValue, Grid]
+    qparams_of: Mapping[SSAValue, QuantParams]
     weights: Mapping[Operation, Weights]
     cut: Mapping[SSAValue, Bounds]
     """For a grid's source: where clipping does no harm, and so is not noise."""
@@ -38,18 +39,18 @@ class Scheme:
     @staticmethod
     def of(plan: Plan, calibration: Calibration, settings: Settings) -> Scheme:
         observed = calibration.observed
-        sources = {plan.grid_source(x) for x in plan.paired}
-        own = {source: observed[source].grid(settings) for source in sources}
-        cut = narrow_grids(plan, own)
-        grids = {x: own[plan.grid_source(x)] for x in plan.paired}
+        sources = {plan.qparams_source(x) for x in plan.paired}
+        own = {source: observed[source].qparams(settings) for source in sources}
+        cut = narrow_ranges(plan, own)
+        qparams_of = {x: own[plan.qparams_source(x)] for x in plan.paired}
         weights: dict[Operation, Weights] = {
             op: quantize_table(op, settings) for op in plan.embeddings
         }
         for layer in filter(has_own_weights, plan.products):
             axis = input_channel_axis(layer)
             means = None if axis is None else observed[layer.input].means(axis)
-            weights[layer] = quantize_weights(layer, grids[layer.input].scale, means, settings)
-        return Scheme(plan, grids, weights, cut)
+            weights[layer] = quantize_weights(layer, qparams_of[layer.input].scale, means, settings)
+        return Scheme(plan, qparams_of, weights, cut)
 
 
 def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
@@ -59,15 +60,15 @@ def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
     graph, source = nn.Graph.of(copy), nn.Graph.of(module)
     ops = dict(zip(module.walk(), copy.walk(), strict=True))
     outputs = graph.outputs
-    for value, grid in scheme.grids.items():
+    for value, qparams in scheme.qparams_of.items():
         twin, is_given = twins[value], integer_io and value in source.block.args
         if is_given:
             twin = Rewriter.replace_value_with_new_type(
-                twin, nn.TensorType.of(grid.dtype, Tensor(twin).shape)
+                twin, nn.TensorType.of(qparams.dtype, Tensor(twin).shape)
             )
         with _building_after(twin):
-            codes = Tensor(twin) if is_given else grid.quantize(Tensor(twin))
-            decoded = grid.dequantize(codes).value
+            codes = Tensor(twin) if is_given else quantize(Tensor(twin), qparams)
+            decoded = dequantize(codes, qparams).value
         for use in value.uses:
             if is_given or scheme.plan.reads_codes(use.operation, value):
                 ops[use.operation].operands[use.index] = decoded
@@ -92,9 +93,12 @@ def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
 def _state_interface(module: ModuleOp, source: nn.Graph, scheme: Scheme) -> None:
     """The pairs do not tell the grid of an input that no layer reads."""
     for side, values in (("input", source.inputs), ("output", source.outputs)):
-        grids = ((name, scheme.grids[x]) for name, x in values.items() if x in scheme.grids)
+        qparams_of = (
+            (name, scheme.qparams_of[x]) for name, x in values.items() if x in scheme.qparams_of
+        )
         state_encodings(
-            module, {(cast(Side, side), name): Encoding(x.scale, x.zero_point) for name, x in grids}
+            module,
+            {(cast(Side, side), name): Encoding(x.scale, x.zero_point) for name, x in qparams_of},
         )
 
 
@@ -104,12 +108,12 @@ def _fed_back(
     """The outputs of the state, each in the form of the input that it feeds."""
     graph, states, fed, encodings = nn.Graph.of(module), [], {}, stated_encodings(module)
     for state in states_of(module):
-        old = scheme.grids.get(source.inputs[state.input])
-        new, x = scheme.grids.get(source.outputs[state.output]), Tensor(outputs[state.output])
+        old = scheme.qparams_of.get(source.inputs[state.input])
+        new, x = scheme.qparams_of.get(source.outputs[state.output]), Tensor(outputs[state.output])
         if new != old:
             with building(lambda op: graph.block.insert_op_before(op, graph.terminator)):
-                x = new.dequantize(x) if new else x
-                x = old.quantize(x) if old else x
+                x = dequantize(x, new) if new else x
+                x = quantize(x, old) if old else x
         encodings.pop(("output", state.output), None)
         if old:
             encodings["output", state.output] = encodings["input", state.input]

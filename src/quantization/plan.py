@@ -57,12 +57,12 @@ class Plan:
     """For the main op of each integer layer, the layer's result."""
     reasons: dict[Operation, str] = field(default_factory=dict)
     """Why each op that computes in float does so."""
-    _same_grid: dict[SSAValue, SSAValue] = field(default_factory=dict)
+    _same_qparams: dict[SSAValue, SSAValue] = field(default_factory=dict)
 
-    def grid_source(self, value: SSAValue) -> SSAValue:
+    def qparams_source(self, value: SSAValue) -> SSAValue:
         """The value whose range decides the grid of `value`."""
-        while value in self._same_grid:
-            value = self._same_grid[value]
+        while value in self._same_qparams:
+            value = self._same_qparams[value]
         return value
 
     def reads_codes(self, reader: Operation, value: SSAValue) -> bool:
@@ -252,9 +252,9 @@ class _Planner:
             self.pair(value)
             if is_move(op) and not self.is_made_for_moves(value):
                 if op.result in plan.paired:
-                    plan._same_grid.setdefault(op.result, value)
+                    plan._same_qparams.setdefault(op.result, value)
             elif is_private:
-                plan._same_grid[value] = self.past_clamps(op.result)
+                plan._same_qparams[value] = self.past_clamps(op.result)
 
     def past_clamps(self, value: SSAValue) -> SSAValue:
         """The value that the clamps after a layer make of its result."""

@@ -182,10 +182,10 @@ class _Job:
         for value in values:
             if isinstance(op := value.owner, Operation) and op in scheme.weights:
                 yield _weights_entry(stored_weights(op), scheme.weights[op], self.graph)
-            if grid := scheme.grids.get(value):
+            if qparams := scheme.qparams_of.get(value):
                 low, high = self.calibration.observed[value].extremes
                 name = name_of(value, self.graph)
-                yield TensorEntry(name, "activation", low, high, grid.scale, grid.zero_point)
+                yield TensorEntry(name, "activation", low, high, qparams.scale, qparams.zero_point)
 
 
 def _weights_entry(stored: SSAValue, weights: Weights, graph: nn.Graph) -> TensorEntry:

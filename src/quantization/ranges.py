@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects.dtypes import F64, I64, Array
-from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.quantization.settings import Settings
 
 BINS = 1 << 13
@@ -130,18 +130,20 @@ class Observed:
         sums = self._sums.get(axis)
         return None if sums is None else sums * (sums.size / self._elements)
 
-    def grid(self, settings: Settings) -> Grid:
+    def qparams(self, settings: Settings) -> QuantParams:
         low, high = min(self.low, 0), max(self.high, 0)
         if self.histogram is None or low == high:
-            return grid_spanning(low * self.headroom, high * self.headroom)
+            return qparams_spanning(low * self.headroom, high * self.headroom)
         if settings.method == "mse":
-            return grid_spanning(*self.histogram.least_error(low, high))
+            return qparams_spanning(*self.histogram.least_error(low, high))
         first, last = self.histogram.percentiles(settings.percentile)
         # Of a tensor that is nearly all zeros, the percentiles would leave nothing.
-        return grid_spanning(*((max(first, low), min(last, high)) if first < last else (low, high)))
+        return qparams_spanning(
+            *((max(first, low), min(last, high)) if first < last else (low, high))
+        )
 
 
-def grid_spanning(low: float, high: float) -> Grid:
+def qparams_spanning(low: float, high: float) -> QuantParams:
     """For a range that holds zero, which gets a code of its own. Zero alone gets steps of 1/255."""
     scale = float(np.float32(max((high - low or 1) / STEPS, SMALLEST_SCALE)))
-    return Grid(scale, min(round(-low / scale), STEPS) - 128)
+    return QuantParams(scale, min(round(-low / scale), STEPS) - 128)

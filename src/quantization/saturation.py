@@ -12,11 +12,11 @@ from typing import TypeAlias
 import numpy as np
 from xdsl.ir import SSAValue
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32
-from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.quantization.plan import Form, Plan
-from nnopt.quantization.ranges import grid_spanning
+from nnopt.quantization.ranges import qparams_spanning
 from nnopt.transforms.integer.matching import Function
 
 Bounds: TypeAlias = tuple[float, float]
@@ -28,41 +28,48 @@ _MARGIN = 2 / 255
 """Of the range. Making the zero point a whole number moves the ends of a grid by half a step."""
 
 
-def narrow_grids(plan: Plan, grids: dict[SSAValue, Grid]) -> dict[SSAValue, Bounds]:
+def narrow_ranges(plan: Plan, qparams_of: dict[SSAValue, QuantParams]) -> dict[SSAValue, Bounds]:
     """`grids` holds those of the grid sources, and is changed. Give what has been cut off."""
     cut = {}
     for form in plan.arithmetic:
-        result = grids.get(plan.grid_source(plan.ends[form.ops[0]]))
+        result = qparams_of.get(plan.qparams_source(plan.ends[form.ops[0]]))
         for value in form.inputs:
             is_private = all(use.operation in form.ops for use in value.uses)
-            if result is None or not is_private or value not in grids:
+            if result is None or not is_private or value not in qparams_of:
                 continue
             if value.owner not in plan.on_codes:  # An input's codes should say what it holds.
                 continue
-            low, high = _ends(grids[value])
-            floor, ceiling = _bounds(form, value, result, plan, grids)
+            low, high = _ends(qparams_of[value])
+            floor, ceiling = _bounds(form, value, result, plan, qparams_of)
             floor, ceiling = min(floor, 0), max(ceiling, 0)
             margin = _MARGIN * (min(high, ceiling) - max(low, floor))
             first, last = max(low, floor - margin), min(high, ceiling + margin)
             if first < last and (first, last) != (low, high):
-                grids[value] = grid_spanning(first, last)
+                qparams_of[value] = qparams_spanning(first, last)
                 cut[value] = first if first > low else -math.inf, last if last < high else math.inf
     return cut
 
 
 def _bounds(
-    form: Form, value: SSAValue, result: Grid, plan: Plan, grids: dict[SSAValue, Grid]
+    form: Form,
+    value: SSAValue,
+    result: QuantParams,
+    plan: Plan,
+    qparams_of: dict[SSAValue, QuantParams],
 ) -> Bounds:
     if form.function is not None:
-        return _of_function(form.function, grids[value], result)
+        return _of_function(form.function, qparams_of[value], result)
     others = [x for x in form.inputs if x is not value]
     if len(form.ops) == 1 and isinstance(form.ops[0], nn.AddOp) and len(others) == 1:
-        (low, high), (least, most) = _ends(result), _ends(grids[plan.grid_source(others[0])])
+        (low, high), (least, most) = (
+            _ends(result),
+            _ends(qparams_of[plan.qparams_source(others[0])]),
+        )
         return low - most, high - least
     return -math.inf, math.inf
 
 
-def _of_function(function: Function, argument: Grid, result: Grid) -> Bounds:
+def _of_function(function: Function, argument: QuantParams, result: QuantParams) -> Bounds:
     points = np.linspace(*_ends(argument), _POINTS, dtype=F32)
     changes = np.flatnonzero(np.diff(result.encode(function.apply(points))))
     if not changes.size:
@@ -70,6 +77,6 @@ def _of_function(function: Function, argument: Grid, result: Grid) -> Bounds:
     return float(points[changes[0]]), float(points[changes[-1] + 1])
 
 
-def _ends(grid: Grid) -> Bounds:
-    low, high = grid.decode(grid.limits).tolist()
+def _ends(qparams: QuantParams) -> Bounds:
+    low, high = qparams.decode(qparams.limits).tolist()
     return low, high

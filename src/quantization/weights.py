@@ -8,8 +8,8 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import nn
+from nnopt.dialects.dots import I8
 from nnopt.dialects.dtypes import F32, F64, I32, Array
-from nnopt.dialects.nn.decompositions.requantization import I8
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.quantization.ranges import SMALLEST_SCALE
 from nnopt.quantization.settings import Settings

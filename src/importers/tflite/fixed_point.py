@@ -3,40 +3,31 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects.dtypes import I32
 from nnopt.dialects.nn.builder import Tensor, maximum, minimum
-from nnopt.dialects.nn.decompositions.requantization import Grid, Rounding, requantize
+from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor, Rounding, requantize
 from nnopt.errors import UnsupportedError
 from nnopt.importers.tflite.registry import BOUNDS, Node
 
-_SUMS = Grid(1.0, 0, I32)
+_SUMS = QuantParams(1.0, 0, I32)
 
 
-@dataclass(frozen=True)
-class Codes:
-    tensor: Tensor
-    grid: Grid
-
-    def centred(self, factor: int = 1) -> Tensor:
-        return self.grid.centre(self.tensor, factor)
-
-
-def limits(grid: Grid, activation: str) -> tuple[int, int]:
+def limits(qparams: QuantParams, activation: str) -> tuple[int, int]:
     """The codes between which an activation keeps its result."""
-    low, high = grid.limits
+    low, high = qparams.limits
     if activation == "NONE":
         return low, high
     if activation not in BOUNDS:
         raise UnsupportedError(f"the activation {activation} cannot be fused with codes")
 
     def code(bound: float) -> int:
-        steps = min(abs(single(bound / grid.scale)), high - low)
-        return min(max(grid.zero_point + int(math.copysign(steps + 0.5, bound)), low), high)
+        steps = min(abs(single(bound / qparams.scale)), high - low)
+        return min(max(qparams.zero_point + int(math.copysign(steps + 0.5, bound)), low), high)
 
     return code(BOUNDS[activation][0]), code(BOUNDS[activation][1])
 
@@ -55,21 +46,23 @@ def result_codes(
     node: Node, sums: Tensor, multiplier: npt.ArrayLike, rounding: Rounding = Rounding.LITERT
 ) -> Tensor:
     """The node's result, from sums of which each unit is `multiplier` steps."""
-    return requantize(sums, multiplier, node.grid, rounding, limits(node.grid, node.activation))
+    return requantize(
+        sums, multiplier, node.qparams, rounding, limits(node.qparams, node.activation)
+    )
 
 
 def clamped(node: Node, codes: Tensor) -> Tensor:
     """The node's activation, on what are already its result's codes."""
-    (low, high), (least, most) = limits(node.grid, node.activation), node.grid.limits
+    (low, high), (least, most) = limits(node.qparams, node.activation), node.qparams.limits
     codes = maximum(codes, low) if low > least else codes
     return minimum(codes, high) if high < most else codes
 
 
-def rescaled(node: Node, x: Codes) -> Tensor:
+def rescaled(node: Node, x: QuantizedTensor) -> Tensor:
     """The same numbers as the node's result."""
-    if x.grid == node.grid:
+    if x.qparams == node.qparams:
         return clamped(node, x.tensor)
-    return result_codes(node, x.centred(), x.grid.scale / node.grid.scale)
+    return result_codes(node, x.centred(), x.qparams.scale / node.qparams.scale)
 
 
 def halved(doubled: Tensor) -> Tensor:

@@ -116,8 +116,8 @@ class TFLiteFrontend(Frontend):
             "output": interface.outputs,
         }
         return {
-            (side, name): Encoding(grid.scale, grid.zero_point, layouts.get(name))
+            (side, name): Encoding(qparams.scale, qparams.zero_point, layouts.get(name))
             for side, tensors in sides.items()
             for name, number in tensors.items()
-            if (grid := interface.graph.tensors[number].grid)
+            if (qparams := interface.graph.tensors[number].qparams)
         }

@@ -37,9 +37,9 @@ class _Matcher:
         if not head or not tail or not head[0] == tail[0] == before:
             return None
         tensors = self.graph.tensors
-        item, grids = tensors[parts[1]], {tensors[n].grid for n in (*parts, before, after)}
+        item, qparams = tensors[parts[1]], {tensors[n].qparams for n in (*parts, before, after)}
         is_row = item.shape[:1] == (1,) and 0 not in item.open_axes
-        if not is_row or len(grids) > 1 or self.graph.makers[after].options["axis"] != 0:
+        if not is_row or len(qparams) > 1 or self.graph.makers[after].options["axis"] != 0:
             return None
         position, following = self._leading(head[2], -1), self._leading(tail[1], 0)
         if position is None or following is None:

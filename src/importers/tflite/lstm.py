@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects.dots import I8, I16
 from nnopt.dialects.dtypes import I32
 from nnopt.dialects.index import Index
@@ -13,7 +14,7 @@ from nnopt.dialects.nn.builder import Tensor, concat, maximum, minimum
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.nn.decompositions.integer_products import integer_matmul
 from nnopt.dialects.nn.decompositions.recurrent import split_gates
-from nnopt.dialects.nn.decompositions.requantization import Grid, Rounding, requantize
+from nnopt.dialects.nn.decompositions.requantization import Rounding, requantize
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tflite.fixed_point import scaled, single
@@ -97,8 +98,8 @@ class IntegerLstm:
     """An int8 layer with an int16 memory, whose scale is a power of two."""
 
     layer: Lstm
-    inner: Grid
-    """The grid of the hidden state before its projection."""
+    inner: QuantParams
+    """These quantize the hidden state before its projection."""
     memory_bits: int
     """The whole bits of the memory."""
 
@@ -106,23 +107,30 @@ class IntegerLstm:
     def of(layer: Lstm, intermediates: Sequence[TensorInfo]) -> IntegerLstm | None:
         """None for any other form, such as one with layer normalization."""
         matrices = (*layer.weights, *layer.recurrent, *filter(None, [layer.projection]))
-        is_int8 = all(x.grid and x.grid.dtype == I8 for x in (layer.x, layer.hidden, *matrices))
-        memory = layer.memory.grid
+        is_int8 = all(
+            x.qparams and x.qparams.dtype == I8 for x in (layer.x, layer.hidden, *matrices)
+        )
+        memory = layer.memory.qparams
         if not (is_int8 and memory and memory.dtype == I16) or any(layer.norms):
             return None
         if len(intermediates) != 5 or any(x.tensor.rank != 2 for x in matrices):
             return None
-        inner, bits = intermediates[4].grid, 15 + round(math.log2(memory.scale))
+        inner, bits = intermediates[4].qparams, 15 + round(math.log2(memory.scale))
         return IntegerLstm(layer, inner, bits) if inner and 0 <= bits <= 6 else None
 
     def projected(self, x: Tensor) -> Tensor:
         """The input's share of each gate, side by side."""
-        grid, pairs = _grid(self.layer.x), zip(self.layer.weights, self.layer.biases, strict=True)
-        return saturated(concat([_to_gate(x, grid, w, bias.tensor) for w, bias in pairs], -1))
+        qparams, pairs = (
+            _qparams(self.layer.x),
+            zip(self.layer.weights, self.layer.biases, strict=True),
+        )
+        return saturated(concat([_to_gate(x, qparams, w, bias.tensor) for w, bias in pairs], -1))
 
     def step(self, projected: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
         layer, memory = self.layer, memory.cast(I32)
-        recalled = concat([_to_gate(hidden, _grid(layer.hidden), w) for w in layer.recurrent], -1)
+        recalled = concat(
+            [_to_gate(hidden, _qparams(layer.hidden), w) for w in layer.recurrent], -1
+        )
         totals = saturated(projected + recalled)
         sums = layer.by_gate(totals)
         # Without peepholes, one loop serves all the gates.
@@ -131,7 +139,7 @@ class IntegerLstm:
         def gate(number: int, memory: Tensor) -> Tensor:
             if (peephole := layer.peepholes[number]) is None:
                 return plain[number]
-            unit = single(2.0 ** (self.memory_bits - _GATE_BITS) * _grid(peephole).scale)
+            unit = single(2.0 ** (self.memory_bits - _GATE_BITS) * _qparams(peephole).scale)
             seen = scaled(peephole.tensor.cast(I32) * memory, unit)
             return sigmoid(saturated(sums[number] + seen), _GATE_BITS)
 
@@ -148,35 +156,39 @@ class IntegerLstm:
         return [self._projection(hidden), memory.cast(I16)]
 
     def _projection(self, hidden: Tensor) -> Tensor:
-        layer, grid = self.layer, _grid(self.layer.hidden)
+        layer, qparams = self.layer, _qparams(self.layer.hidden)
         if layer.projection is None:
             return hidden
         bias = layer.offset.tensor if layer.offset else None
         sums, unit = _product(hidden, self.inner, layer.projection, bias)
         limit = self._steps(layer.projection_clip, layer.hidden)
         limits = (-limit, limit) if limit else None  # LiteRT clips around code 0.
-        return requantize(sums, single(unit / grid.scale), grid, Rounding.LITERT, limits)
+        return requantize(sums, single(unit / qparams.scale), qparams, Rounding.LITERT, limits)
 
     @staticmethod
     def _steps(clip: float, state: Operand) -> int:
         """A clip in steps of a state. 0 stands for none."""
-        grid = _grid(state)
-        return int(min(single(clip / grid.scale), grid.limits[1])) if clip > 0 else 0
+        qparams = _qparams(state)
+        return int(min(single(clip / qparams.scale), qparams.limits[1])) if clip > 0 else 0
 
 
-def _grid(x: Operand) -> Grid:
-    if x.grid is None:
+def _qparams(x: Operand) -> QuantParams:
+    if x.qparams is None:
         raise ModelError("each operand of an integer layer needs one scale")
-    return x.grid
+    return x.qparams
 
 
-def _product(x: Tensor, grid: Grid, weights: Operand, bias: Tensor | None) -> tuple[Tensor, float]:
+def _product(
+    x: Tensor, qparams: QuantParams, weights: Operand, bias: Tensor | None
+) -> tuple[Tensor, float]:
     """The sums, and the value of their unit."""
     bias = None if bias is None else with_shape(bias, weights.tensor.shape[:1], "bias")
-    sums = integer_matmul(x, grid.zero_point, weights.transposed(1, 0).tensor, 0, bias)
-    return sums, single(_grid(weights).scale * grid.scale)
+    sums = integer_matmul(x, qparams.zero_point, weights.transposed(1, 0).tensor, 0, bias)
+    return sums, single(_qparams(weights).scale * qparams.scale)
 
 
-def _to_gate(x: Tensor, grid: Grid, weights: Operand, bias: Tensor | None = None) -> Tensor:
-    sums, unit = _product(x, grid, weights, bias)
+def _to_gate(
+    x: Tensor, qparams: QuantParams, weights: Operand, bias: Tensor | None = None
+) -> Tensor:
+    sums, unit = _product(x, qparams, weights, bias)
     return scaled(sums, unit * 2.0 ** (15 - _GATE_BITS))

@@ -6,25 +6,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nnopt.abi.quantization import PerAxisQuantParams, QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, Array, widened
 from nnopt.dialects.nn.builder import Tensor, build, constant
+from nnopt.dialects.nn.decompositions import requantization
 from nnopt.dialects.nn.decompositions.quantization import dequantize, encode
-from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.errors import UnsupportedError
-from nnopt.importers.tflite.tensors import Quantization, TensorInfo
+from nnopt.importers.tflite.tensors import TensorInfo
 
 
 @dataclass(frozen=True)
 class Operand:
     tensor: Tensor
-    quantization: Quantization | None
-    grid: Grid | None
+    quantization: PerAxisQuantParams | None
+    qparams: QuantParams | None
     """If it holds codes that all have one scale."""
 
     @staticmethod
     def of(tensor: Tensor, info: TensorInfo) -> Operand:
-        return Operand(tensor, info.quantization, info.grid)
+        return Operand(tensor, info.quantization, info.qparams)
 
     @property
     def is_bytes(self) -> bool:
@@ -35,8 +36,8 @@ class Operand:
         x, found = self.tensor, self.quantization
         if found is None:
             return x.cast(widened(x.dtype))
-        if self.grid is not None:
-            return self.grid.dequantize(x)
+        if self.qparams is not None:
+            return requantization.dequantize(x, self.qparams)
         scale, zero_point = parameters(found, x.rank)
         return dequantize(x, scale, zero_point if found.zero_point.any() else None)
 
@@ -48,8 +49,8 @@ class Operand:
         if isinstance(x.value.owner, nn.ConstantOp) and self.is_bytes:
             blob = x.value.owner.value.data
             x = constant(blob.array.transpose(order).copy(), name=blob.name)
-            return Operand(x, found, self.grid)
-        return Operand(x.transpose(order), found, self.grid)
+            return Operand(x, found, self.qparams)
+        return Operand(x.transpose(order), found, self.qparams)
 
 
 def quantized(x: Tensor, info: TensorInfo) -> Tensor:
@@ -62,7 +63,7 @@ def quantized(x: Tensor, info: TensorInfo) -> Tensor:
     return encode(x.cast(F32) / scale, zero_point, info.dtype)
 
 
-def parameters(found: Quantization, rank: int) -> tuple[Tensor, Tensor]:
+def parameters(found: PerAxisQuantParams, rank: int) -> tuple[Tensor, Tensor]:
     """The scale and the zero point, shaped to broadcast against a tensor of that rank."""
 
     def shaped(vector: Array) -> Array:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from nnopt.abi.quantization import PerAxisQuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.dots import I8, I16
 from nnopt.dialects.dtypes import F32, F64, I32, Array
@@ -28,7 +29,6 @@ from nnopt.dialects.nn.decompositions.requantization import Rounding
 from nnopt.importers.tflite.fixed_point import result_codes
 from nnopt.importers.tflite.operands import Operand
 from nnopt.importers.tflite.registry import Node
-from nnopt.importers.tflite.tensors import Quantization
 
 
 class Product(Protocol):
@@ -97,13 +97,13 @@ def layer(
     """`asymmetric` is whether a dynamic range has a zero point."""
     filters, weights = w.tensor.shape[product.filter_axis(w.tensor)], _byte_weights(product, w)
     is_integer = x.is_bytes and node.result.holds_codes and node.result.dtype.itemsize == 1
-    if is_integer and x.grid and weights and (bias is None or bias.tensor.dtype == I32):
+    if is_integer and x.qparams and weights and (bias is None or bias.tensor.dtype == I32):
         offsets = _vector(bias.tensor, filters) if bias else None
-        sums = product.of_codes(x.tensor, x.grid.zero_point, w.tensor, _zero(weights), offsets)
-        unit = x.grid.scale * weights.scale.astype(F64)
+        sums = product.of_codes(x.tensor, x.qparams.zero_point, w.tensor, _zero(weights), offsets)
+        unit = x.qparams.scale * weights.scale.astype(F64)
         if w.tensor.dtype != I8:  # The older kernels have this product in float32.
             unit = unit.astype(F32).astype(F64)
-        multiplier = unit / node.grid.scale
+        multiplier = unit / node.qparams.scale
         if rounding == Rounding.FIXED_POINT:
             # Only a short multiplier gives exact halves. One more bit sends them away from zero.
             multiplier *= np.where(multiplier == multiplier.astype(F32), 1 + 2.0**-30, 1)
@@ -132,14 +132,14 @@ def _vector(bias: Tensor, filters: Index) -> Tensor:
     return with_shape(bias.reshape([bias.size]), [filters], "bias")
 
 
-def _byte_weights(product: Product, w: Operand) -> Quantization | None:
+def _byte_weights(product: Product, w: Operand) -> PerAxisQuantParams | None:
     found = w.quantization
     if found is None or not w.is_bytes:
         return None
     return found if found.scale.size == 1 or found.axis == product.filter_axis(w.tensor) else None
 
 
-def _zero(weights: Quantization) -> ZeroPoint:
+def _zero(weights: PerAxisQuantParams) -> ZeroPoint:
     zero_point = weights.zero_point
     return zero_point.item(0) if np.unique(zero_point).size == 1 else constant(zero_point)
 
@@ -154,7 +154,7 @@ def _by_own_range(
     """Signed bytes that span the range over `axes`, their scales and their zero points."""
 
     def codes(inverse: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-        """Rounded as LiteRT rounds, and so on the grid before `nn.quantize` sees them."""
+        """Rounded as LiteRT rounds, and so whole steps before `nn.quantize` sees them."""
         return build(nn.QuantizeOp, round_half_away(x * inverse) * scale, scale, zero_point)
 
     if asymmetric:

@@ -15,8 +15,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.registry import CONVERTERS as TENSORFLOW_CONVERTERS
 from nnopt.importers.tensorflow.registry import Node as TensorFlowNode
@@ -63,11 +63,11 @@ class Node(TensorFlowNode):
         return self.results[0]
 
     @property
-    def grid(self) -> Grid:
+    def qparams(self) -> QuantParams:
         """That of the first result."""
-        if (grid := self.result.grid) is None:
+        if (qparams := self.result.qparams) is None:
             raise ModelError("its input is quantized, so its output needs a scale too")
-        return grid
+        return qparams
 
     def as_in_tensorflow(self, op: str, *inputs: object, **attributes: object) -> list[Tensor]:
         """The results of one of TensorFlow's ops, from which most operators descend."""
@@ -133,7 +133,7 @@ def converts(*ops: str, sees: Sees = Sees.REALS) -> Callable[[Function], Functio
 def in_integers(*ops: str) -> Callable[[Function], Function]:
     """Register LiteRT's own arithmetic for an operator whose inputs are codes of 8 bits.
 
-    It serves if every input that it annotates as `Codes` is such.
+    It serves if every input that it annotates as `QuantizedTensor` is such.
     Where it gives None, the ordinary converter is used.
     """
 

@@ -13,12 +13,12 @@ from nnopt.dialects import nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import NAMES, lowest
 from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, maximum, minimum
+from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.context import ImportContext
 from nnopt.importers.diagnostics import check_conversions, diagnosing
 from nnopt.importers.node_log import NodeLog
 from nnopt.importers.tensorflow.values import UNWANTED, Value, as_tensor, available
-from nnopt.importers.tflite.fixed_point import Codes
 from nnopt.importers.tflite.model import ABSENT, Model, Operator, Subgraph
 from nnopt.importers.tflite.operands import Operand, quantized
 from nnopt.importers.tflite.registry import BOUNDS, CONVERTERS, INTEGER_FORMS, Converter, Node, Sees
@@ -137,18 +137,18 @@ def stacked(value: Value) -> Tensor:
 
 def _as_codes(
     node: Node, form: Converter, operands: Sequence[Operand | None]
-) -> list[Codes | Tensor] | None:
+) -> list[QuantizedTensor | Tensor] | None:
     """If all that is real, in the inputs and the result, is bytes with one scale to a tensor."""
-    found: list[Codes | Tensor] = []
+    found: list[QuantizedTensor | Tensor] = []
     for position, x in enumerate(operands):
-        if x and form.annotation(position) != Codes.__name__:
+        if x and form.annotation(position) != QuantizedTensor.__name__:
             found.append(x.tensor)
-        elif x and x.grid and x.is_bytes:
-            found.append(Codes(x.tensor, x.grid))
+        elif x and x.qparams and x.is_bytes:
+            found.append(QuantizedTensor(x.tensor, x.qparams))
         else:
             return None
     is_byte = node.result.dtype.itemsize == 1
-    return found if is_byte and (node.result.grid or node.result.dtype.kind == "b") else None
+    return found if is_byte and (node.result.qparams or node.result.dtype.kind == "b") else None
 
 
 def _seen(x: Operand, sees: Sees) -> Operand | Tensor:

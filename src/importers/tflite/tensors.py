@@ -10,23 +10,14 @@ from functools import cached_property
 import numpy as np
 
 from nnopt.abi import MAX_ELEMENTS
+from nnopt.abi.quantization import PerAxisQuantParams, QuantParams
 from nnopt.dialects.dtypes import BOOL, BY_NAME, Array, DType, highest, lowest
 from nnopt.dialects.nn.decompositions.quantization import is_code_type
-from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.tflite import schema
 from nnopt.importers.tflite.sparsity import Sparsity
 from nnopt.importers.tflite.tables import Table
-
-
-@dataclass(frozen=True, eq=False)
-class Quantization:
-    """Vectors with one entry, or with one for each position on `axis`."""
-
-    scale: Array
-    zero_point: Array
-    axis: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +30,7 @@ class TensorInfo:
     stored: Array
     """The bytes of a constant. Other tensors have none."""
     is_state: bool
-    stated_quantization: Quantization | None
+    stated_quantization: PerAxisQuantParams | None
     sparsity: Sparsity | None
     obstacle: str | None
     """What it has that cannot be read. That is an error only if the tensor is needed."""
@@ -61,7 +52,7 @@ class TensorInfo:
         return self.type_name == "resource"
 
     @cached_property
-    def quantization(self) -> Quantization | None:
+    def quantization(self) -> PerAxisQuantParams | None:
         """Converters leave scales on floats, and scales of 0 on plain integers."""
         found = self.stated_quantization
         if found is None or self.is_resource or self.dtype.kind not in "iu":
@@ -79,7 +70,7 @@ class TensorInfo:
         if not fits or zero_point.size not in (0, 1, scale.size):
             raise ModelError(f"the scales or zero points of '{self.name}' do not suit its shape")
         zero_point = np.broadcast_to(zero_point if zero_point.size else 0, scale.shape)
-        return Quantization(scale.copy(), zero_point.astype(self.dtype), axis)
+        return PerAxisQuantParams(scale.copy(), zero_point.astype(self.dtype), axis)
 
     @property
     def holds_codes(self) -> bool:
@@ -87,12 +78,12 @@ class TensorInfo:
         return self.quantization is not None and is_code_type(self.dtype)
 
     @property
-    def grid(self) -> Grid | None:
+    def qparams(self) -> QuantParams | None:
         """If it holds codes that all have one scale."""
         found = self.quantization
         if found is None or found.scale.size > 1 or not self.holds_codes:
             return None
-        return Grid(found.scale.item(), found.zero_point.item(), self.dtype)
+        return QuantParams(found.scale.item(), found.zero_point.item(), self.dtype)
 
     @property
     def fixed_shape(self) -> tuple[int, ...]:
@@ -104,7 +95,7 @@ class TensorInfo:
         """Those of a constant, or what a state holds before the first run."""
         count = math.prod(self.fixed_shape)
         if self.is_state or count == 0:
-            return np.full(self.shape, self.grid.zero_point if self.grid else 0, self.dtype)
+            return np.full(self.shape, self.qparams.zero_point if self.qparams else 0, self.dtype)
         elements = self._elements()
         if self.sparsity is not None:
             return self.sparsity.dense(elements, self.shape)
@@ -135,7 +126,7 @@ def read_tensor(table: Table, name: str, buffers: Sequence[Array]) -> TensorInfo
     quantization = obstacle = None
     if parameters is not None:
         scale, zero_point = parameters.vector(2, "f"), parameters.vector(3, "q")
-        quantization = Quantization(scale, zero_point, parameters.scalar(6, "I"))
+        quantization = PerAxisQuantParams(scale, zero_point, parameters.scalar(6, "I"))
         if parameters.scalar(4, "B"):
             obstacle = "is quantized in blocks or in a custom way, which is not supported"
     if table.scalar(10, "I"):

@@ -9,20 +9,21 @@ import numpy as np
 import numpy.typing as npt
 from xdsl.ir import SSAValue
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, F64, I32, I64, Array
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant, rebuild
 from nnopt.dialects.nn.decompositions import requantization
-from nnopt.dialects.nn.decompositions.requantization import Grid, Rounding
+from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor, Rounding
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.transforms.integer.matching import (
     MAX_REGION,
     Clamp,
-    Codes,
     Function,
     is_bytes,
     is_move,
+    quantized_source,
     real_constant,
 )
 from nnopt.transforms.integer.products import SPAN, BiasedSums
@@ -39,7 +40,7 @@ MIN_FRACTION_BITS = 9
 class Encoder:
     """Builds the codes of float values on one grid, within `limits`, with no float tensor."""
 
-    grid: Grid
+    qparams: QuantParams
     rounding: Rounding
     limits: tuple[int, int]
     depth: int = 0
@@ -50,7 +51,7 @@ class Encoder:
         inner, op = replace(self, depth=self.depth + 1), value.owner
         if (known := real_constant(value)) is not None:
             return constant(self._encode(known))
-        if source := Codes.behind(value):
+        if source := quantized_source(value):
             return self._rescaled(source)
         if clamp := Clamp.of(value):
             return inner._clamped(clamp)
@@ -72,7 +73,7 @@ class Encoder:
                 return self._softmax(op)
             case nn.CastOp() if is_bytes(op.input):
                 pixels = Tensor(op.input)
-                return self._rescaled(Codes(pixels, Grid(1.0, 0, pixels.dtype)))
+                return self._rescaled(QuantizedTensor(pixels, QuantParams(1.0, 0, pixels.dtype)))
         return (
             self._biased(value)
             or self._tabulated(value)
@@ -82,15 +83,15 @@ class Encoder:
         )
 
     def _encode(self, values: npt.ArrayLike) -> Array:
-        return np.clip(self.grid.encode(values), *self.limits)
+        return np.asarray(np.clip(self.qparams.encode(values), *self.limits))
 
     def _requantize(self, sums: Tensor, unit: npt.ArrayLike) -> Tensor | None:
         """The multiplier is a quotient in float32, as in onnxruntime."""
         with np.errstate(all="ignore"):
-            multiplier = np.asarray(unit, F32) / np.float32(self.grid.scale)
+            multiplier = np.asarray(unit, F32) / np.float32(self.qparams.scale)
         if not np.isfinite(multiplier).all():
             return None
-        return requantization.requantize(sums, multiplier, self.grid, self.rounding, self.limits)
+        return requantization.requantize(sums, multiplier, self.qparams, self.rounding, self.limits)
 
     def _clamped(self, clamp: Clamp) -> Tensor | None:
         """Rounding keeps the order of numbers, so a bound may be applied after it."""
@@ -102,12 +103,12 @@ class Encoder:
         extreme = builder.maximum if clamp.is_floor else builder.minimum
         return codes and extreme(codes, constant(bound, name="bound"))
 
-    def _rescaled(self, source: Codes) -> Tensor | None:
-        if source.grid != self.grid:
-            return self._requantize(source.centred(), source.grid.scale)
+    def _rescaled(self, source: QuantizedTensor) -> Tensor | None:
+        if source.qparams != self.qparams:
+            return self._requantize(source.centred(), source.qparams.scale)
         (low, high), codes = self.limits, source.tensor
-        codes = builder.maximum(codes, low) if low > self.grid.limits[0] else codes
-        return builder.minimum(codes, high) if high < self.grid.limits[1] else codes
+        codes = builder.maximum(codes, low) if low > self.qparams.limits[0] else codes
+        return builder.minimum(codes, high) if high < self.qparams.limits[1] else codes
 
     def _from_sums(self, op: nn.DequantizeOp) -> Tensor | None:
         unit, sums = constant_value(op.scale), Tensor(op.input)
@@ -118,37 +119,37 @@ class Encoder:
     def _biased(self, value: SSAValue) -> Tensor | None:
         """A float bias is rounded to units of the sums, if those are finer than the result."""
         biased = BiasedSums.of(value)
-        if biased is None or np.abs(biased.unit).max(initial=0) > self.grid.scale:
+        if biased is None or np.abs(biased.unit).max(initial=0) > self.qparams.scale:
             return None
         return self._requantize(biased.add(), biased.unit)
 
     def _tabulated(self, value: SSAValue) -> Tensor | None:
         function = Function.giving(value, is_opaque=lambda _: False)
-        source = Codes.behind(function.argument) if function else None
+        source = quantized_source(function.argument) if function else None
         if function is None or source is None:
             return None
-        arguments = source.grid.decode(requantization.every_code(source.grid.dtype))
+        arguments = source.qparams.decode(requantization.every_code(source.qparams.dtype))
         table = self._encode(function.apply(arguments))
-        return requantization.lookup(source.tensor, table, self.grid)
+        return requantization.lookup(source.tensor, table, self.qparams)
 
     def _product(self, value: SSAValue) -> Tensor | None:
         op = producer(value, nn.MulOp)
-        if op is None or not (a := Codes.behind(op.lhs)) or not (b := Codes.behind(op.rhs)):
+        if op is None or not (a := quantized_source(op.lhs)) or not (b := quantized_source(op.rhs)):
             return None
-        return self._requantize(a.centred() * b.centred(), a.grid.scale * b.grid.scale)
+        return self._requantize(a.centred() * b.centred(), a.qparams.scale * b.qparams.scale)
 
     def _extreme(self, value: SSAValue) -> Tensor | None:
         op = value.owner
         if not isinstance(op, nn.MaxOp | nn.MinOp):
             return None
-        sources = (source for x in op.operands if (source := Codes.behind(x)))
+        sources = (source for x in op.operands if (source := quantized_source(x)))
         parts = [part for source in sources if (part := self._rescaled(source)) is not None]
         return rebuild(op, *parts) if len(parts) == len(op.operands) else None
 
     def _weighted_sum(self, value: SSAValue) -> Tensor | None:
         """The weights become integers with as many bits as the sum has room for."""
         with np.errstate(all="ignore"):
-            affine = _Affine.of(value, np.asarray(1 / self.grid.scale))
+            affine = _Affine.of(value, np.asarray(1 / self.qparams.scale))
         if affine is None or not affine.terms or not 0 < affine.largest < math.inf:
             return None
         bits = min(math.floor(math.log2(ROOM / affine.largest)), 30)
@@ -168,12 +169,12 @@ class Encoder:
         if affine.offset.any():
             sums += constant(whole(affine.offset), name="offset")
         sums = sums.broadcast(Tensor(value).shape)
-        return requantization.requantize(sums, 2.0**-bits, self.grid, self.rounding, self.limits)
+        return requantization.requantize(sums, 2.0**-bits, self.qparams, self.rounding, self.limits)
 
     def _summed(self, op: nn.ReduceOp | nn.AveragePoolOp) -> Tensor | None:
-        if (source := Codes.behind(op.input)) is None:
+        if (source := quantized_source(op.input)) is None:
             return None
-        scale = source.grid.scale
+        scale = source.qparams.scale
         if isinstance(op, nn.AveragePoolOp):
             # The pool divides, so the codes get bits for the fraction first.
             factor = ROOM // 256 >> math.prod(op.window.data).bit_length()
@@ -188,7 +189,7 @@ class Encoder:
             return self._requantize(rebuild(op, source.centred(), kind="sum"), scale / divisor)
         if op.kind.data == "sum":
             # A dynamic length needs 64 bits. Clamping is exact if the codes saturate before it.
-            if ROOM * scale <= (SPAN + 1) * self.grid.scale:
+            if ROOM * scale <= (SPAN + 1) * self.qparams.scale:
                 return None
             total = rebuild(op, source.centred().cast(I64))
             clamped = builder.minimum(builder.maximum(total, -ROOM), ROOM)
@@ -199,11 +200,11 @@ class Encoder:
 
     def _softmax(self, op: nn.SoftmaxOp) -> Tensor | None:
         """Where there are floats, they are both faster and more exact."""
-        source, length = Codes.behind(op.input), op.type.shape[op.axis.data]
+        source, length = quantized_source(op.input), op.type.shape[op.axis.data]
         is_long = index.at_most(requantization.LONG_SOFTMAX + 1, length)
         if source is None or self.rounding == Rounding.FLOAT or is_long:
             return None
-        shares = requantization.integer_softmax(source.tensor, source.grid.scale, op.axis.data)
+        shares = requantization.integer_softmax(source.tensor, source.qparams.scale, op.axis.data)
         return self._requantize(*shares)
 
 
@@ -211,7 +212,7 @@ class Encoder:
 class _Affine:
     """A sum of centred codes with constant weights, plus a constant."""
 
-    terms: tuple[tuple[Codes, Array], ...]
+    terms: tuple[tuple[QuantizedTensor, Array], ...]
     offset: Array
 
     @staticmethod
@@ -220,8 +221,8 @@ class _Affine:
         op = value.owner
         if (known := real_constant(value)) is not None:
             return _Affine((), weight * known.astype(F64))
-        if source := Codes.behind(value):
-            return _Affine(((source, np.asarray(weight * source.grid.scale)),), np.zeros(()))
+        if source := quantized_source(value):
+            return _Affine(((source, np.asarray(weight * source.qparams.scale)),), np.zeros(()))
         if depth and isinstance(op, nn.AddOp | nn.SubOp):
             a = _Affine.of(op.lhs, weight, depth - 1)
             b = _Affine.of(op.rhs, weight if isinstance(op, nn.AddOp) else -weight, depth - 1)

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from xdsl.ir import SSAValue
 
 from nnopt.abi import Encoding
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
-from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.dialects.nn.encodings import Side
 from nnopt.dialects.nn.layouts import image_layouts
-from nnopt.transforms.integer.matching import grid_of, is_bytes, is_move
+from nnopt.transforms.integer.matching import is_bytes, is_move, op_qparams
 
 _KEEP = (nn.PadOp, nn.ConcatOp, nn.MaxOp, nn.MinOp)
 """Beside the moves, these give codes on the grid of their first operand."""
@@ -21,33 +21,33 @@ def interface_encodings(graph: nn.Graph) -> dict[tuple[Side, str], Encoding]:
     """For the inputs that the graph dequantizes, and the outputs that it has just quantized."""
     found: dict[tuple[Side, str], Encoding] = {}
     layouts = image_layouts(graph)
-    given: dict[SSAValue, Grid] = {}
+    given: dict[SSAValue, QuantParams] = {}
     for name, value in graph.inputs.items():
-        grids = set(_grids_read(value))
-        if len(grids) == 1 and (grid := grids.pop()):
-            given[value] = grid
-            found["input", name] = Encoding(grid.scale, grid.zero_point, layouts.get(name))
+        read = set(_consumer_qparams(value))
+        if len(read) == 1 and (qparams := read.pop()):
+            given[value] = qparams
+            found["input", name] = Encoding(qparams.scale, qparams.zero_point, layouts.get(name))
     for name, value in graph.outputs.items():
-        if grid := grid_made(value, given):
-            found["output", name] = Encoding(grid.scale, grid.zero_point, layouts.get(name))
+        if qparams := producer_qparams(value, given):
+            found["output", name] = Encoding(qparams.scale, qparams.zero_point, layouts.get(name))
     return found
 
 
-def _grids_read(codes: SSAValue) -> Iterator[Grid | None]:
+def _consumer_qparams(codes: SSAValue) -> Iterator[QuantParams | None]:
     """Those of the ops that dequantize some codes, which may be moved about first."""
     pending = [codes]
     while pending:
         for op in (use.operation for use in pending.pop().uses if use.index == 0):
             if isinstance(op, nn.DequantizeOp):
-                yield grid_of(op)
+                yield op_qparams(op)
             elif is_move(op) or isinstance(op, nn.PadOp):
                 pending.append(op.results[0])
 
 
-def grid_made(codes: SSAValue, known: Mapping[SSAValue, Grid]) -> Grid | None:
+def producer_qparams(codes: SSAValue, known: Mapping[SSAValue, QuantParams]) -> QuantParams | None:
     """The grid of the op that made some codes, which may have been moved about since."""
     while isinstance(op := codes.owner, nn.TensorOp) and (is_move(op) or isinstance(op, _KEEP)):
         codes = op.operands[0]
     if isinstance(op, nn.RequantizeOp | nn.LookupOp) and is_bytes(codes):
-        return Grid(float(op.scale.data), op.zero_point.data, op.type.dtype)
-    return grid_of(op) if isinstance(op, nn.QuantizeOp) else known.get(codes)
+        return QuantParams(float(op.scale.data), op.zero_point.data, op.type.dtype)
+    return op_qparams(op) if isinstance(op, nn.QuantizeOp) else known.get(codes)

@@ -18,7 +18,7 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.builder import Tensor, constant, rebuild
-from nnopt.dialects.nn.decompositions.requantization import Rounding
+from nnopt.dialects.nn.decompositions.requantization import Rounding, dequantize
 from nnopt.dialects.nn.encodings import attach_report, state_encodings
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.dialects.nn.known_values import KnownValues, constant_fold, constant_value
@@ -27,7 +27,7 @@ from nnopt.dialects.stages import new_context
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.integer.encoding import Encoder
 from nnopt.transforms.integer.interface import interface_encodings
-from nnopt.transforms.integer.matching import Codes, grid_of, is_bytes, is_move
+from nnopt.transforms.integer.matching import is_bytes, is_move, op_qparams, quantized_source
 from nnopt.transforms.integer.packed import keep_weights_packed
 from nnopt.transforms.integer.products import SPAN, add_whole_bias, multiply_codes
 from nnopt.transforms.integer.survey import survey
@@ -48,8 +48,8 @@ class IntegerLayersPass(GraphPass):
         rounding = Rounding.FIXED_POINT if self.fixed_point else Rounding.FLOAT
 
         def encode(op: nn.QuantizeOp) -> Tensor | None:
-            grid = grid_of(op)
-            return Encoder(grid, rounding, grid.limits).codes(op.input) if grid else None
+            qparams = op_qparams(op)
+            return Encoder(qparams, rounding, qparams.limits).codes(op.input) if qparams else None
 
         apply_rewrites(graph, [_settling_constants(), quantize_constant])
         apply_rewrites(graph, [move_codes, pad_codes, transpose_channels, move_channels])
@@ -103,28 +103,28 @@ def quantize_constant(op: nn.QuantizeOp) -> Tensor | None:
 @rewrite
 def move_codes(op: nn.TensorOp) -> Tensor | None:
     """move(dequantize(x))  ->  dequantize(move(x))."""
-    source = Codes.behind(op.operands[0]) if is_move(op) else None
+    source = quantized_source(op.operands[0]) if is_move(op) else None
     if source is None:
         return None
     if isinstance(op, nn.TransposeOp) and constant_value(source.tensor.value) is not None:
-        return source.grid.dequantize(_transposed(source.tensor, op.order.data))
-    return source.grid.dequantize(rebuild(op, source.tensor, *map(Tensor, op.operands[1:])))
+        return dequantize(_transposed(source.tensor, op.order.data), source.qparams)
+    return dequantize(rebuild(op, source.tensor, *map(Tensor, op.operands[1:])), source.qparams)
 
 
 @rewrite
 def pad_codes(op: nn.PadOp) -> Tensor | None:
     """Padding with zeros is padding with the zero point."""
-    source = Codes.behind(op.input)
+    source = quantized_source(op.input)
     if source is None or op.fill.data != 0:
         return None
-    return source.grid.dequantize(rebuild(op, source.tensor, fill=source.grid.zero_point))
+    return dequantize(rebuild(op, source.tensor, fill=source.qparams.zero_point), source.qparams)
 
 
 @rewrite
 def compare_codes(op: nn.EqualOp) -> Tensor | None:
     """dequantize(a) == dequantize(b)  ->  a == b, on one grid that has no infinities."""
-    a, b = map(Codes.behind, op.operands)
-    if a is None or b is None or a.grid != b.grid or a.grid.scale * SPAN >= 2.0**127:
+    a, b = map(quantized_source, op.operands)
+    if a is None or b is None or a.qparams != b.qparams or a.qparams.scale * SPAN >= 2.0**127:
         return None
     return rebuild(op, a.tensor, b.tensor)
 
@@ -144,7 +144,7 @@ def transpose_channels(op: nn.TransposeOp) -> Tensor | None:
 def move_channels(op: nn.ReshapeOp | nn.GatherOp) -> Tensor | None:
     """The same for the other moves by which a transposed convolution sorts its weights."""
     source, values = producer(op.input, nn.DequantizeOp), KnownValues()
-    if source is None or not is_bytes(source.input) or grid_of(source) is not None:
+    if source is None or not is_bytes(source.input) or op_qparams(source) is not None:
         return None
     stored = [array for x in source.operands if (array := constant_value(x)) is not None]
     if len(stored) < len(source.operands) or stored[0].shape != source.type.shape:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 from xdsl.ir import SSAValue
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import F32, Array
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.decompositions.requantization import Grid
+from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.dialects.nn.known_values import SMALL, constant_value
 from nnopt.transforms.matching import producer
@@ -35,7 +36,7 @@ def is_bytes(value: SSAValue) -> bool:
     return dtype.kind in "iu" and dtype.itemsize == 1
 
 
-def grid_of(op: nn.QuantizeOp | nn.DequantizeOp) -> Grid | None:
+def op_qparams(op: nn.QuantizeOp | nn.DequantizeOp) -> QuantParams | None:
     """If the op has codes of 8 bits, and one constant scale and zero point for all of them."""
     codes = op.result if isinstance(op, nn.QuantizeOp) else op.input
     encoding = op.encoding()
@@ -44,23 +45,15 @@ def grid_of(op: nn.QuantizeOp | nn.DequantizeOp) -> Grid | None:
         return None
     if not 0 < scale < math.inf or op.type.shape != nn.type_of(op.input).shape:
         return None
-    return Grid(scale, zero_point, nn.type_of(codes).dtype)
+    return QuantParams(scale, zero_point, nn.type_of(codes).dtype)
 
 
-@dataclass(frozen=True)
-class Codes:
-    """A float value that is known to lie on a grid."""
-
-    tensor: Tensor
-    grid: Grid
-
-    @staticmethod
-    def behind(value: SSAValue) -> Codes | None:
-        op = producer(value, nn.DequantizeOp)
-        return Codes(Tensor(op.input), grid) if op and (grid := grid_of(op)) else None
-
-    def centred(self, factor: int = 1) -> Tensor:
-        return self.grid.centre(self.tensor, factor)
+def quantized_source(value: SSAValue) -> QuantizedTensor | None:
+    """Return the quantized tensor that `value` dequantizes, if there is one."""
+    op = producer(value, nn.DequantizeOp)
+    return (
+        QuantizedTensor(Tensor(op.input), qparams) if op and (qparams := op_qparams(op)) else None
+    )
 
 
 def real_constant(value: SSAValue) -> Array | None:

@@ -12,15 +12,16 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, F64, I32, Array
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, build, constant, located, rebuild
-from nnopt.dialects.nn.decompositions.requantization import Grid
+from nnopt.dialects.nn.decompositions.requantization import dequantize, quantize
 from nnopt.dialects.nn.encodings import stated_encodings
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.transforms.graph_pass import GraphPass
-from nnopt.transforms.integer.interface import grid_made
+from nnopt.transforms.integer.interface import producer_qparams
 from nnopt.transforms.integer.matching import is_bytes
 from nnopt.transforms.integer.products import Layer
 from nnopt.transforms.matching import producer
@@ -42,7 +43,7 @@ def restore_pairs(graph: nn.Graph) -> None:
     module = graph.function.parent_op()
     stated = stated_encodings(module) if isinstance(module, ModuleOp) else {}
     given = {
-        value: Grid(known.scale, known.zero_point, nn.type_of(value).dtype)
+        value: QuantParams(known.scale, known.zero_point, nn.type_of(value).dtype)
         for name, value in graph.inputs.items()
         if (known := stated.get(("input", name)))
     }
@@ -56,28 +57,34 @@ def restore_pairs(graph: nn.Graph) -> None:
 
 @dataclass(frozen=True)
 class _Decoder:
-    inputs: dict[SSAValue, Grid]
+    inputs: dict[SSAValue, QuantParams]
 
     def requantize(self, op: nn.RequantizeOp) -> Tensor | None:
         multiplier = constant_value(op.multiplier)
         if op.shift is not None or multiplier is None:
             return None
-        grid = Grid(float(F32.type(op.scale.data)), op.zero_point.data, op.type.dtype)
-        if (x := self.product(op.input, multiplier, grid.scale)) is None:
-            x = self.real(op.input, multiplier.astype(F64) * grid.scale)
-        low, high = grid.decode([op.low.data, op.high.data]).tolist()
-        if op.low.data > grid.limits[0]:
+        qparams = QuantParams(float(F32.type(op.scale.data)), op.zero_point.data, op.type.dtype)
+        if (x := self.product(op.input, multiplier, qparams.scale)) is None:
+            x = self.real(op.input, multiplier.astype(F64) * qparams.scale)
+        low, high = qparams.decode([op.low.data, op.high.data]).tolist()
+        if op.low.data > qparams.limits[0]:
             x = builder.maximum(x, low) if low else build(nn.ReluOp, x)
-        return grid.quantize(builder.minimum(x, high) if op.high.data < grid.limits[1] else x)
+        return quantize(
+            builder.minimum(x, high) if op.high.data < qparams.limits[1] else x, qparams
+        )
 
     def dequantize(self, op: nn.DequantizeOp) -> Tensor | None:
         unit = constant_value(op.scale)
         return None if unit is None or op.zero_point else self.product(op.input, unit, 1.0)
 
-    def grid(self, codes: SSAValue, zero_point: int | None) -> Grid:
+    def qparams(self, codes: SSAValue, zero_point: int | None) -> QuantParams:
         """Any grid gives the same numbers, but runtimes look for the one that made the codes."""
-        grid = grid_made(codes, self.inputs) or Grid(1.0, 0, nn.type_of(codes).dtype)
-        return grid if zero_point is None else Grid(grid.scale, zero_point, grid.dtype)
+        qparams = producer_qparams(codes, self.inputs) or QuantParams(
+            1.0, 0, nn.type_of(codes).dtype
+        )
+        return (
+            qparams if zero_point is None else QuantParams(qparams.scale, zero_point, qparams.dtype)
+        )
 
     def product(self, sums: SSAValue, multiplier: Array, scale: float) -> Tensor | None:
         """`sums * multiplier * scale` as a float layer."""
@@ -92,14 +99,16 @@ class _Decoder:
         aligned = (1,) * (rank - multiplier.ndim) + multiplier.shape
         if multiplier.size != aligned[layer.channel_axis] or not (is_conv or weights.ndim == 2):
             return None
-        grid = self.grid(layer.input, layer.fill.data if isinstance(layer, nn.ConvOp) else None)
-        steps = _weight_scales(multiplier.ravel(), grid.scale, scale)
+        qparams = self.qparams(
+            layer.input, layer.fill.data if isinstance(layer, nn.ConvOp) else None
+        )
+        steps = _weight_scales(multiplier.ravel(), qparams.scale, scale)
         summed = tuple(range(1, weights.ndim)) if is_conv else (0,)
-        bias = bias + weights.sum(summed, I32) * np.int32(grid.zero_point)
+        bias = bias + weights.sum(summed, I32) * np.int32(qparams.zero_point)
         shape = [-1] + [1] * (weights.ndim - 1) * is_conv if steps.size > 1 else []
-        unit = (np.float32(grid.scale) * steps).reshape(shape[:1])
+        unit = (np.float32(qparams.scale) * steps).reshape(shape[:1])
         operands = [
-            grid.dequantize(Tensor(layer.input)),
+            dequantize(Tensor(layer.input), qparams),
             build(nn.DequantizeOp, Tensor(layer.weights), constant(steps.reshape(shape))),
         ]
         if bias.any():
@@ -114,16 +123,17 @@ class _Decoder:
             return constant(known * unit, F32)
         match op:
             case nn.CentreOp():
-                grid, factor = self.grid(op.input, op.zero_point.data), op.factor.data
+                qparams, factor = self.qparams(op.input, op.zero_point.data), op.factor.data
                 # A large factor was rounded, and stands for a little more or less than it says.
                 slack = 1 / factor if factor > 256 else 0
-                return _times(grid.dequantize(Tensor(op.input)), unit * factor / grid.scale, slack)
+                real = dequantize(Tensor(op.input), qparams)
+                return _times(real, unit * factor / qparams.scale, slack)
             case nn.AddOp() | nn.SubOp():
                 return rebuild(op, *(self.real(x, unit) for x in op.operands))
             case nn.MulOp() if (factor_values := constant_value(op.rhs)) is not None:
                 return self.real(op.lhs, unit * factor_values).broadcast(op.type.shape)
             case nn.MulOp() if centre := producer(op.lhs, nn.CentreOp):
-                own = np.asarray(self.grid(centre.input, None).scale)
+                own = np.asarray(self.qparams(centre.input, None).scale)
                 return self.real(op.lhs, own) * self.real(op.rhs, unit / own)
             case nn.AveragePoolOp() if unit.size == 1:
                 return rebuild(op, self.real(op.input, unit))
@@ -131,7 +141,7 @@ class _Decoder:
                 count = index.product(Tensor(op.input).shape[axis] for axis in op.axes.data)
                 centre = producer(op.input, nn.CentreOp)
                 if centre and isinstance(count, int) and count:
-                    if unit.item() < 0.75 * self.grid(centre.input, None).scale:
+                    if unit.item() < 0.75 * self.qparams(centre.input, None).scale:
                         return rebuild(op, self.real(op.input, unit * count), kind="mean")
                     return rebuild(op, self.real(op.input, unit))
         return build(nn.DequantizeOp, Tensor(sums), constant(unit, F32))

@@ -12,8 +12,9 @@ from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F32, F64, I32, Array, highest
 from nnopt.dialects.nn.builder import Tensor, build, constant, located, rebuild
 from nnopt.dialects.nn.decompositions.integer_products import integer_conv, integer_matmul
+from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor
 from nnopt.dialects.nn.known_values import constant_value, scalar_constant
-from nnopt.transforms.integer.matching import Codes, grid_of, is_bytes, real_constant
+from nnopt.transforms.integer.matching import is_bytes, op_qparams, quantized_source, real_constant
 from nnopt.transforms.matching import either_order, producer
 from nnopt.transforms.rewriting import rewrite
 
@@ -26,16 +27,16 @@ SPAN = 255
 @rewrite
 def multiply_codes(layer: nn.ConvOp | nn.MatmulOp) -> Tensor | None:
     """layer(dequantize(x), dequantize(w), b)  ->  dequantize(layer(x, w)) + b."""
-    x, weights = Codes.behind(layer.input), _Weights.of(layer)
+    x, weights = quantized_source(layer.input), _Weights.of(layer)
     if x is None or weights is None:
         return None
     if min(weights.largest_sum, _largest_weighted_mean(layer, x)) > highest(I32):
         return None
     with np.errstate(all="ignore"):
-        unit = np.float32(x.grid.scale) * weights.scale
+        unit = np.float32(x.qparams.scale) * weights.scale
     if not np.isfinite(unit).all() or not unit.all():
         return None
-    zero = x.grid.zero_point
+    zero = x.qparams.zero_point
     pairs = [op for x in layer.operands if (op := producer(x, nn.DequantizeOp))]
     with located(provenance.location_of(provenance.sources(layer, *pairs))):
         if isinstance(layer, nn.ConvOp):
@@ -154,18 +155,18 @@ def _largest_product(layer: Layer, codes: Array | None, zero: Array | int) -> fl
     return SPAN * int(np.abs(codes.astype(np.int16) - zero).sum(summed, np.int64).max(initial=0))
 
 
-def _largest_weighted_mean(layer: Layer, x: Codes) -> float:
+def _largest_weighted_mean(layer: Layer, x: QuantizedTensor) -> float:
     """Bound the sums of any length, if the input is a quantized softmax, as in attention.
 
     The shares of a row add up to 1, and rounding at most doubles each. Another factor of 2 covers
     the softmax's own error.
     """
     quantize = producer(_same_rows(x.tensor.value), nn.QuantizeOp)
-    if not isinstance(layer, nn.MatmulOp) or quantize is None or grid_of(quantize) != x.grid:
+    if not isinstance(layer, nn.MatmulOp) or quantize is None or op_qparams(quantize) != x.qparams:
         return np.inf
     softmax = producer(_same_rows(quantize.input), nn.SoftmaxOp)
     is_along_sum = softmax is not None and softmax.axis.data == len(softmax.type.shape) - 1
-    return SPAN * 4 / x.grid.scale if is_along_sum else np.inf
+    return SPAN * 4 / x.qparams.scale if is_along_sum else np.inf
 
 
 def _same_rows(value: SSAValue) -> SSAValue:

@@ -15,7 +15,7 @@ from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import NAMES
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.quantization_report import FloatEntry, InterfaceEntry, Report, TensorEntry
-from nnopt.transforms.integer.interface import grid_made
+from nnopt.transforms.integer.interface import producer_qparams
 from nnopt.transforms.integer.matching import is_bytes, is_move
 from nnopt.transforms.integer.products import Layer
 
@@ -55,11 +55,13 @@ def _interface(module: ModuleOp) -> Iterator[InterfaceEntry]:
 
 def _tensors(ops: list[nn.TensorOp]) -> Iterator[TensorEntry]:
     for op in ops:
-        if isinstance(op, nn.QuantizedOp) and (grid := grid_made(op.result, {})):
-            limits = (op.low.data, op.high.data) if isinstance(op, nn.RequantizeOp) else grid.limits
-            low, high = grid.decode(limits).tolist()
+        if isinstance(op, nn.QuantizedOp) and (qparams := producer_qparams(op.result, {})):
+            limits = (
+                (op.low.data, op.high.data) if isinstance(op, nn.RequantizeOp) else qparams.limits
+            )
+            low, high = qparams.decode(limits).tolist()
             name = layer_names(op)[-1]
-            yield TensorEntry(name, "activation", low, high, grid.scale, grid.zero_point)
+            yield TensorEntry(name, "activation", low, high, qparams.scale, qparams.zero_point)
 
 
 def _why_in_float(op: nn.TensorOp) -> str | None:

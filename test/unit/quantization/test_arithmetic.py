@@ -12,10 +12,16 @@ from oracles import assert_same, run_onnxruntime, run_reference
 from quantized import float_ops, products, residual_cnn
 
 import nnopt
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
-from nnopt.dialects.nn.decompositions.requantization import Grid, Rounding, fixed_point, requantize
+from nnopt.dialects.nn.decompositions.requantization import (
+    Rounding,
+    fixed_point,
+    quantize,
+    requantize,
+)
 
-GRID = Grid(0.5, -7)
+QPARAMS = QuantParams(0.5, -7)
 SUMS = np.int32([*range(-300, 300), *(n * 7919**2 // 9 for n in range(-300, 300)), 2**31 - 1])
 
 
@@ -38,7 +44,7 @@ def exact_steps(total, multiplier, rounding):
 @pytest.mark.parametrize("rounding", Rounding)
 def test_requantize_rounds_as_documented(engine, rounding):
     multipliers = 0.5, 0.125, 0.3, 1e-7
-    module = traced(lambda x: [requantize(x, m, GRID, rounding) for m in multipliers], SUMS)
+    module = traced(lambda x: [requantize(x, m, QPARAMS, rounding) for m in multipliers], SUMS)
     for multiplier, got in zip(multipliers, engine(module)({"x0": SUMS}).values(), strict=True):
         steps = np.array([exact_steps(int(total), multiplier, rounding) for total in SUMS])
         np.testing.assert_array_equal(got, np.clip(steps - 7, -128, 127))
@@ -47,7 +53,7 @@ def test_requantize_rounds_as_documented(engine, rounding):
 @every_engine
 def test_quantize_rounds_halves_to_even_and_saturates(engine):
     x = f32([-0.75, -0.25, 0.25, 0.75, 1.25, 67, 67.5, 1e30, -np.inf, np.nan])
-    (got,) = engine(traced(GRID.quantize, x))({"x0": x}).values()
+    (got,) = engine(traced(lambda x: quantize(x, QPARAMS), x))({"x0": x}).values()
     assert got.tolist() == [-9, -7, -7, -5, -5, 127, 127, 127, -128, -128]
 
 
@@ -92,8 +98,8 @@ def test_a_model_from_another_tool_says_what_stays_in_float():
     g = Graph("partly", opset=21)
 
     def paired(x, dtype=np.int8):
-        grid = f32(0.05), np.zeros((), dtype)
-        return g.op("DequantizeLinear", g.op("QuantizeLinear", x, *grid), *grid)
+        qparams = f32(0.05), np.zeros((), dtype)
+        return g.op("DequantizeLinear", g.op("QuantizeLinear", x, *qparams), *qparams)
 
     codes, x = g.integers(-127, 127, np.int8, 4, 4), g.input("x", g.normal(3, 4))
     weights = g.op("DequantizeLinear", codes, f32(0.01))

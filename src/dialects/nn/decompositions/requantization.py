@@ -9,11 +9,10 @@ from enum import Enum, auto
 import numpy as np
 import numpy.typing as npt
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
-from nnopt.dialects.dtypes import BY_NAME, F32, F64, I32, I64, U8, Array, DType, highest, lowest
+from nnopt.dialects.dtypes import F32, F64, I32, I64, U8, Array, DType, highest
 from nnopt.dialects.nn.builder import Tensor, build, constant, maximum, minimum
-
-I8 = BY_NAME["i8"]
 
 
 class Rounding(Enum):
@@ -25,41 +24,26 @@ class Rounding(Enum):
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The real numbers that codes of one type stand for: `(code - zero_point) * scale`."""
+class QuantizedTensor:
+    """A tensor of quantized values that all have one scale and zero point."""
 
-    scale: float
-    zero_point: int
-    dtype: DType = I8
+    tensor: Tensor
+    qparams: QuantParams
 
-    @property
-    def limits(self) -> tuple[int, int]:
-        return int(lowest(self.dtype)), int(highest(self.dtype))
+    def centred(self, factor: int = 1) -> Tensor:
+        return build(nn.CentreOp, self.tensor, zero_point=self.qparams.zero_point, factor=factor)
 
-    def encode(self, values: npt.ArrayLike) -> Array:
-        """What `nn.quantize` gives."""
-        low, high = self.limits
-        with np.errstate(all="ignore"):
-            steps = np.rint(np.asarray(values, F32) / np.float32(self.scale)) + self.zero_point
-        return np.asarray(np.minimum(np.fmax(steps, low), high), self.dtype)
 
-    def decode(self, codes: npt.ArrayLike) -> Array:
-        """What `nn.dequantize` gives."""
-        return np.asarray(
-            (np.asarray(codes, I32) - self.zero_point).astype(F32) * F32.type(self.scale)
-        )
+def quantize(x: Tensor, qparams: QuantParams) -> Tensor:
+    return build(nn.QuantizeOp, x, *_operands(qparams))
 
-    def quantize(self, x: Tensor) -> Tensor:
-        return build(nn.QuantizeOp, x, *self._operands())
 
-    def dequantize(self, codes: Tensor) -> Tensor:
-        return build(nn.DequantizeOp, codes, *self._operands())
+def dequantize(x: Tensor, qparams: QuantParams) -> Tensor:
+    return build(nn.DequantizeOp, x, *_operands(qparams))
 
-    def centre(self, codes: Tensor, factor: int = 1) -> Tensor:
-        return build(nn.CentreOp, codes, zero_point=self.zero_point, factor=factor)
 
-    def _operands(self) -> tuple[Tensor, Tensor]:
-        return constant(self.scale, F32), constant(self.zero_point, self.dtype)
+def _operands(qparams: QuantParams) -> tuple[Tensor, Tensor]:
+    return constant(qparams.scale, F32), constant(qparams.zero_point, qparams.dtype)
 
 
 def fixed_point(multiplier: npt.ArrayLike) -> tuple[Array, Array]:
@@ -74,12 +58,12 @@ def fixed_point(multiplier: npt.ArrayLike) -> tuple[Array, Array]:
 def requantize(
     sums: Tensor,
     multiplier: npt.ArrayLike,
-    grid: Grid,
+    qparams: QuantParams,
     rounding: Rounding = Rounding.FLOAT,
     limits: tuple[int, int] | None = None,
 ) -> Tensor:
-    """The codes on `grid` of `sums * multiplier` steps. The multiplier broadcasts."""
-    low, high = limits or grid.limits
+    """Round `sums * multiplier` steps to quantized values. The multiplier broadcasts."""
+    low, high = limits or qparams.limits
     least_shift = 1
     if rounding == Rounding.FLOAT:
         operands = [constant(multiplier, F32, "multiplier")]
@@ -92,9 +76,9 @@ def requantize(
         nn.RequantizeOp,
         sums,
         *operands,
-        to=grid.dtype,
-        scale=grid.scale,
-        zero_point=grid.zero_point,
+        to=qparams.dtype,
+        scale=qparams.scale,
+        zero_point=qparams.zero_point,
         low=low,
         high=high,
         least_shift=least_shift,
@@ -107,10 +91,10 @@ def every_code(dtype: DType) -> Array:
     return np.arange(256, dtype=U8).view(dtype)
 
 
-def lookup(codes: Tensor, table: Array, grid: Grid) -> Tensor:
-    """`table` holds the result, on `grid`, for `every_code`."""
-    entries = constant(table, grid.dtype, "table")
-    return build(nn.LookupOp, codes, entries, scale=grid.scale, zero_point=grid.zero_point)
+def lookup(codes: Tensor, table: Array, qparams: QuantParams) -> Tensor:
+    """`table` holds the quantized result for `every_code`."""
+    entries = constant(table, qparams.dtype, "table")
+    return build(nn.LookupOp, codes, entries, scale=qparams.scale, zero_point=qparams.zero_point)
 
 
 LONG_SOFTMAX = 1 << 14
@@ -128,7 +112,7 @@ def integer_softmax(codes: Tensor, scale: float, axis: int) -> tuple[Tensor, flo
     bits = 30 - math.ceil(math.log2(max(terms, 2)))
     distances = codes.reduce("max", [axis]) - codes  # It wraps to the right bits.
     table = np.rint(np.exp(-scale * np.arange(256)) * 2.0**bits)
-    powers = lookup(distances, table, Grid(2.0**-bits, 0, I32))
+    powers = lookup(distances, table, QuantParams(2.0**-bits, 0, I32))
     total = powers.cast(sum_dtype).reduce("sum", [axis])
     # Half of the bits go to the quotient, and half stay in the divisor.
     spare = 30 - bits

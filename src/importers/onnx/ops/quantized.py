@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import BY_NAME, F32, F64, I32, NAMES, U8, DType, widened
 from nnopt.dialects.nn.builder import Tensor
@@ -13,7 +14,6 @@ from nnopt.dialects.nn.decompositions import quantization, requantization
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.nn.decompositions.integer_products import integer_conv, integer_matmul
 from nnopt.dialects.nn.decompositions.quantization import centred, encode, widen
-from nnopt.dialects.nn.decompositions.requantization import Grid
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.ops.convolutions import conv_parameters
@@ -168,7 +168,9 @@ def requantize(
         or not 0 < scale < math.inf
     ):
         return encode(sums.cast(F32) * ratio, zero_point, zero_point.dtype)
-    return requantization.requantize(sums, multiplier, Grid(float(scale), int(zero), zero.dtype))
+    return requantization.requantize(
+        sums, multiplier, QuantParams(float(scale), int(zero), zero.dtype)
+    )
 
 
 def _conv_sums(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, I32
 from nnopt.dialects.nn.builder import Tensor, build, equal, maximum, minimum, sqrt, where
 from nnopt.dialects.nn.decompositions.arithmetic import round_half_away
-from nnopt.dialects.nn.decompositions.requantization import Grid, Rounding, requantize
+from nnopt.dialects.nn.decompositions.requantization import Rounding, requantize
 from nnopt.errors import ModelError
 from nnopt.importers.tflite.operands import Operand, parameters
 from nnopt.importers.tflite.registry import BOUNDS, Node, Sees, converts
@@ -78,10 +79,10 @@ def quantize(node: Node, x: Operand) -> Tensor:
     if new is None:
         raise ModelError("its output needs a scale")
     if old and old.scale.size == new.scale.size == 1:
-        grid = Grid(new.scale.item(), new.zero_point.item(), node.result.dtype)
+        qparams = QuantParams(new.scale.item(), new.zero_point.item(), node.result.dtype)
         steps = x.tensor.cast(I32) - old.zero_point.item()
-        return requantize(steps, old.scale.item() / grid.scale, grid, Rounding.LITERT)
-    # Halves go away from zero here, so the number is on the grid before `nn.quantize` sees it.
+        return requantize(steps, old.scale.item() / qparams.scale, qparams, Rounding.LITERT)
+    # Halves go away from zero here, so the number is a whole step before `nn.quantize` sees it.
     real = x.real().cast(F32)
     scale, _ = parameters(new, real.rank)
     return round_half_away(real / scale) * scale

@@ -9,10 +9,16 @@ import math
 
 import numpy as np
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects.dtypes import I32, I64, Array
 from nnopt.dialects.nn.builder import Tensor, where
-from nnopt.dialects.nn.decompositions.requantization import Grid, every_code, fixed_point, lookup
-from nnopt.importers.tflite.fixed_point import Codes, result_codes, single
+from nnopt.dialects.nn.decompositions.requantization import (
+    QuantizedTensor,
+    every_code,
+    fixed_point,
+    lookup,
+)
+from nnopt.importers.tflite.fixed_point import result_codes, single
 from nnopt.importers.tflite.registry import Node, in_integers
 
 _ONE = 1 << 15
@@ -24,12 +30,12 @@ _NEWTON_STEPS = 5
 
 
 @in_integers("HARD_SWISH")
-def hard_swish(node: Node, x: Codes) -> Tensor | None:
+def hard_swish(node: Node, x: QuantizedTensor) -> Tensor | None:
     """`x` times a gate, which goes from 0 at -3 to 1 at 3."""
-    fine = (every_code(x.grid.dtype).astype(I64) - x.grid.zero_point) * _FINER
-    unit, grid = x.grid.scale / _FINER, node.grid
+    fine = (every_code(x.qparams.dtype).astype(I64) - x.qparams.zero_point) * _FINER
+    unit, qparams = x.qparams.scale / _FINER, node.qparams
     to_gate, gate_exponent = _factor(unit / (3 / _ONE))
-    to_result, result_exponent = _factor(unit / grid.scale)
+    to_result, result_exponent = _factor(unit / qparams.scale)
     if result_exponent > 0:
         return None
     if gate_exponent > 0:
@@ -38,16 +44,16 @@ def hard_swish(node: Node, x: Codes) -> Tensor | None:
         gate = _shifted_down(_times(fine, to_gate), -gate_exponent)
     product = (gate + _ONE >> 1) * _times(fine, to_result)
     steps = _shifted_down(np.sign(product) * (np.abs(product) // _ONE), -result_exponent)
-    return lookup(x.tensor, np.clip(steps + grid.zero_point, *grid.limits), grid)
+    return lookup(x.tensor, np.clip(steps + qparams.zero_point, *qparams.limits), qparams)
 
 
 @in_integers("RSQRT")
-def reciprocal_root(node: Node, x: Codes) -> Tensor:
-    steps = np.maximum(every_code(x.grid.dtype).astype(I64) - x.grid.zero_point, 1)
-    roots = lookup(x.tensor, _reciprocal_roots(steps), Grid(2.0**-_ROOT_BITS, 0, I32))
-    multiplier = 1 / single(single(math.sqrt(x.grid.scale)) * node.grid.scale)
+def reciprocal_root(node: Node, x: QuantizedTensor) -> Tensor:
+    steps = np.maximum(every_code(x.qparams.dtype).astype(I64) - x.qparams.zero_point, 1)
+    roots = lookup(x.tensor, _reciprocal_roots(steps), QuantParams(2.0**-_ROOT_BITS, 0, I32))
+    multiplier = 1 / single(single(math.sqrt(x.qparams.scale)) * node.qparams.scale)
     codes = result_codes(node, roots, multiplier * 2.0**-_ROOT_BITS)
-    return where(x.tensor > x.grid.zero_point, codes, node.grid.limits[1])
+    return where(x.tensor > x.qparams.zero_point, codes, node.qparams.limits[1])
 
 
 def _reciprocal_roots(numbers: Array) -> Array:

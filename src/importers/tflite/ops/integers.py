@@ -10,12 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I32, I64
 from nnopt.dialects.nn.builder import Tensor, build, constant, equal, maximum, minimum, where
-from nnopt.dialects.nn.decompositions.requantization import Grid, Rounding, fixed_point, lookup
+from nnopt.dialects.nn.decompositions.requantization import (
+    QuantizedTensor,
+    Rounding,
+    fixed_point,
+    lookup,
+)
 from nnopt.importers.tflite.fixed_point import (
-    Codes,
     halved,
     rescaled,
     result_codes,
@@ -39,124 +44,126 @@ _POWER_BITS, _TOTAL_BITS = 28, 19
 _RESIZE_BITS = 10
 
 
-def _on_one_scale(a: Codes, b: Codes, bits: int) -> tuple[Tensor, Tensor, float]:
+def _on_one_scale(
+    a: QuantizedTensor, b: QuantizedTensor, bits: int
+) -> tuple[Tensor, Tensor, float]:
     """Both as multiples of one unit, and that unit."""
-    common = 2 * max(a.grid.scale, b.grid.scale)
+    common = 2 * max(a.qparams.scale, b.qparams.scale)
 
-    def term(x: Codes) -> Tensor:
-        if 2 * x.grid.scale == common:
+    def term(x: QuantizedTensor) -> Tensor:
+        if 2 * x.qparams.scale == common:
             return x.centred(1 << (bits - 1))
-        return scaled(x.centred(1 << bits), x.grid.scale / common)
+        return scaled(x.centred(1 << bits), x.qparams.scale / common)
 
     return term(a), term(b), common / (1 << bits)
 
 
 @in_integers("ADD", "SUB")
-def add(node: Node, a: Codes, b: Codes) -> Tensor:
+def add(node: Node, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
     first, second, unit = _on_one_scale(a, b, _SUM_BITS)
     total = first + second if node.op_type == "ADD" else first - second
-    return result_codes(node, total, unit / node.grid.scale)
+    return result_codes(node, total, unit / node.qparams.scale)
 
 
 @in_integers("SQUARED_DIFFERENCE")
-def squared_difference(node: Node, a: Codes, b: Codes) -> Tensor:
+def squared_difference(node: Node, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
     first, second, unit = _on_one_scale(a, b, _DIFFERENCE_BITS)
     difference = first - second
-    return result_codes(node, difference * difference, unit * unit / node.grid.scale)
+    return result_codes(node, difference * difference, unit * unit / node.qparams.scale)
 
 
 @in_integers("MUL")
-def multiply(node: Node, a: Codes, b: Codes) -> Tensor:
-    multiplier = single(single(a.grid.scale * b.grid.scale) / node.grid.scale)
+def multiply(node: Node, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
+    multiplier = single(single(a.qparams.scale * b.qparams.scale) / node.qparams.scale)
     return result_codes(node, a.centred() * b.centred(), multiplier)
 
 
 @in_integers("MAXIMUM", "MINIMUM")
-def extreme(node: Node, a: Codes, b: Codes) -> Tensor | None:
+def extreme(node: Node, a: QuantizedTensor, b: QuantizedTensor) -> Tensor | None:
     pick = maximum if node.op_type == "MAXIMUM" else minimum
-    return pick(a.tensor, b.tensor) if a.grid == b.grid == node.grid else None
+    return pick(a.tensor, b.tensor) if a.qparams == b.qparams == node.qparams else None
 
 
 @in_integers("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
-def compare(node: Node, a: Codes, b: Codes) -> Tensor:
-    x, y = (scaled(x.centred(1 << _COMPARISON_BITS), x.grid.scale) for x in (a, b))
+def compare(node: Node, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
+    x, y = (scaled(x.centred(1 << _COMPARISON_BITS), x.qparams.scale) for x in (a, b))
     if node.op_type in ANCESTORS:
         return node.as_in_tensorflow(ANCESTORS[node.op_type], x, y)[0]
     return equal(x, y) if node.op_type == "EQUAL" else ~equal(x, y)
 
 
 @in_integers("QUANTIZE")
-def requantize(node: Node, x: Codes) -> Tensor:
+def requantize(node: Node, x: QuantizedTensor) -> Tensor:
     return rescaled(node, x)
 
 
 @in_integers(*BOUNDS)
-def clamp(node: Node, x: Codes) -> Tensor:
-    multiplier = single(x.grid.scale / node.grid.scale)
+def clamp(node: Node, x: QuantizedTensor) -> Tensor:
+    multiplier = single(x.qparams.scale / node.qparams.scale)
     return result_codes(replace(node, activation=node.op_type), x.centred(), multiplier)
 
 
 @in_integers("LEAKY_RELU")
-def leaky_relu(node: Node, x: Codes, *, alpha: float) -> Tensor:
-    return _by_sign(node, x, x.centred(), single(x.grid.scale * alpha))
+def leaky_relu(node: Node, x: QuantizedTensor, *, alpha: float) -> Tensor:
+    return _by_sign(node, x, x.centred(), single(x.qparams.scale * alpha))
 
 
 @in_integers("PRELU")
-def parametric_relu(node: Node, x: Codes, alpha: Codes) -> Tensor:
-    unit = single(x.grid.scale * alpha.grid.scale)
+def parametric_relu(node: Node, x: QuantizedTensor, alpha: QuantizedTensor) -> Tensor:
+    unit = single(x.qparams.scale * alpha.qparams.scale)
     return _by_sign(node, x, x.centred() * alpha.centred(), unit)
 
 
-def _by_sign(node: Node, x: Codes, negative: Tensor, unit: float) -> Tensor:
+def _by_sign(node: Node, x: QuantizedTensor, negative: Tensor, unit: float) -> Tensor:
     """`x` where it is positive, and elsewhere `negative` times `unit`."""
-    below = result_codes(node, negative, single(unit / node.grid.scale))
-    above = result_codes(node, x.centred(), single(x.grid.scale / node.grid.scale))
-    return where(x.tensor < x.grid.zero_point, below, above)
+    below = result_codes(node, negative, single(unit / node.qparams.scale))
+    above = result_codes(node, x.centred(), single(x.qparams.scale / node.qparams.scale))
+    return where(x.tensor < x.qparams.zero_point, below, above)
 
 
 @in_integers("MEAN", "SUM")
-def total(node: Node, x: Codes, axes: Tensor, *, keep_dims: bool) -> Tensor | None:
+def total(node: Node, x: QuantizedTensor, axes: Tensor, *, keep_dims: bool) -> Tensor | None:
     summed = {x.tensor.axis(axis) for axis in node.ints(axes, "axes")}
     count = index.product(x.tensor.shape[axis] for axis in summed) if node.op_type == "MEAN" else 1
     if not isinstance(count, int) or count == 0:
         return None
-    sums, grid = x.centred().reduce("sum", summed), node.grid
+    sums, qparams = x.centred().reduce("sum", summed), node.qparams
     # The division goes into the multiplier, which is truncated and not normalised again.
-    integer, shift = map(int, fixed_point(x.grid.scale / grid.scale))
+    integer, shift = map(int, fixed_point(x.qparams.scale / qparams.scale))
     extra = min(count.bit_length() - 1, nn.MAX_SHIFT - shift)
     codes = build(
         nn.RequantizeOp,
         sums,
         constant((integer << extra) // count, I32, "multiplier"),
         constant(shift + extra, I32, "shift"),
-        to=grid.dtype,
-        scale=grid.scale,
-        zero_point=grid.zero_point,
-        low=grid.limits[0],
-        high=grid.limits[1],
+        to=qparams.dtype,
+        scale=qparams.scale,
+        zero_point=qparams.zero_point,
+        low=qparams.limits[0],
+        high=qparams.limits[1],
         double_rounding=True,
     )
     return codes if keep_dims else codes.squeeze(summed)
 
 
 @in_integers("SOFTMAX")
-def softmax(node: Node, x: Codes, *, beta: float) -> Tensor | None:
+def softmax(node: Node, x: QuantizedTensor, *, beta: float) -> Tensor | None:
     """A table gives the exponential of each code's distance from the largest."""
     if not 0 <= beta < math.inf:
         return None
     distances = x.tensor.reduce("max", [-1]) - x.tensor  # It wraps to the right bits.
-    table = np.rint(np.exp(-beta * x.grid.scale * np.arange(256)) * 2.0**_POWER_BITS)
-    powers = lookup(distances, table, Grid(2.0**-_POWER_BITS, 0, I32))
+    table = np.rint(np.exp(-beta * x.qparams.scale * np.arange(256)) * 2.0**_POWER_BITS)
+    powers = lookup(distances, table, QuantParams(2.0**-_POWER_BITS, 0, I32))
     dropped = _POWER_BITS - _TOTAL_BITS
     wide = I32 if index.at_most(x.tensor.shape[-1], (1 << 31 - _TOTAL_BITS) - 1) else I64
     divisor = ((powers + (1 << dropped - 1)) >> dropped).cast(wide).reduce("sum", [-1])
     shares = (powers.cast(wide) / divisor).cast(I32)
-    return result_codes(node, shares, 2.0**-dropped / node.grid.scale, Rounding.FIXED_POINT)
+    return result_codes(node, shares, 2.0**-dropped / node.qparams.scale, Rounding.FIXED_POINT)
 
 
 @in_integers("RESIZE_BILINEAR")
 def resize_bilinear(
-    node: Node, x: Codes, size: Tensor, *, align_corners: bool, half_pixel_centers: bool
+    node: Node, x: QuantizedTensor, size: Tensor, *, align_corners: bool, half_pixel_centers: bool
 ) -> Tensor | None:
     """Signed codes have coordinates in fixed point, which drift visibly in a large image."""
     sizes, one = node.sizes(size, "size"), 1 << _RESIZE_BITS

@@ -11,14 +11,14 @@ from nnopt.dialects.nn.builder import Tensor, sqrt
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.nn.decompositions.integer_products import ZeroPoint
 from nnopt.dialects.nn.decompositions.patches import Window
-from nnopt.dialects.nn.decompositions.requantization import Rounding
+from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor, Rounding
 from nnopt.dialects.nn.decompositions.transposed_convolution import transposed_convolution
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.node_log import state_layer
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
 from nnopt.importers.tensorflow.windows import Layout, group_count
-from nnopt.importers.tflite.fixed_point import Codes, clamped, halved
+from nnopt.importers.tflite.fixed_point import clamped, halved
 from nnopt.importers.tflite.operands import Operand
 from nnopt.importers.tflite.products import Convolution, Matmul, layer
 from nnopt.importers.tflite.registry import Node, Sees, converts, in_integers
@@ -53,7 +53,7 @@ def convolution(
     window = _window(image, tuple(shape), padding, (stride_h, stride_w), (dilation_h, dilation_w))
     groups = group_count(node, image[-1], depth)
     product = Convolution({**window.parameters, "channels_last": True, "groups": groups})
-    return layer(node, product, x, w, bias, asymmetric=is_depthwise or w.grid is None)
+    return layer(node, product, x, w, bias, asymmetric=is_depthwise or w.qparams is None)
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def fully_connected(
         given = with_shape(given, [*given.shape[:-1], depth], "input")
     count = index.product(given.shape[:-1]) if given.shape[-1:] == (depth,) else given.size // depth
     rows = given if keep_dims and given.rank > 1 else given.reshape([count, depth])
-    x, w = Operand(rows, x.quantization, x.grid), weights.transposed(1, 0)
+    x, w = Operand(rows, x.quantization, x.qparams), weights.transposed(1, 0)
     # Alone among the reference kernels, this one rounds only once.
     result = layer(node, Matmul(), x, w, bias, asymmetric, Rounding.FIXED_POINT)
     return result.reshape([*given.shape[:-1], units]) if keep_dims else result
@@ -157,7 +157,7 @@ def batch_matmul(
 
     x, y = turned(x) if adj_x else x, turned(y) if adj_y else y
     if x.tensor.dtype.itemsize == y.tensor.dtype.itemsize == 1 and node.result.dtype == I32:
-        zeros = [m.grid.zero_point if m.grid else 0 for m in (x, y)]
+        zeros = [m.qparams.zero_point if m.qparams else 0 for m in (x, y)]
         return Matmul().of_codes(x.tensor, zeros[0], y.tensor, zeros[1], None)
     return layer(node, Matmul(), x, y, None, asymmetric)
 
@@ -188,7 +188,7 @@ def average_pool(x: Tensor, *, padding: str, **window: int) -> Tensor:
 
 
 @in_integers("AVERAGE_POOL_2D")
-def average_of_codes(node: Node, x: Codes, *, padding: str, **window: int) -> Tensor:
+def average_of_codes(node: Node, x: QuantizedTensor, *, padding: str, **window: int) -> Tensor:
     """The pool's division truncates, so it gets one more bit to round by."""
     doubled = _pooled(nn.AveragePoolOp, x.tensor.cast(I32) * 2, padding, **window)
     return clamped(node, halved(doubled).cast(x.tensor.dtype))

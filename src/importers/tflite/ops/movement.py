@@ -18,16 +18,17 @@ from nnopt.dialects.nn.builder import (
     stack,
 )
 from nnopt.dialects.nn.decompositions.addressing import scatter, with_shape
+from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.ops.blocks import padded_to_batch
-from nnopt.importers.tflite.fixed_point import Codes, rescaled
+from nnopt.importers.tflite.fixed_point import rescaled
 from nnopt.importers.tflite.operands import Operand
 from nnopt.importers.tflite.registry import Node, Sees, converts, in_integers
 
 
 def _zero(node: Node) -> int:
     """What stands for 0 in the result."""
-    return node.result.grid.zero_point if node.result.grid else 0
+    return node.result.qparams.zero_point if node.result.qparams else 0
 
 
 @converts("RESHAPE", sees=Sees.CODES)
@@ -52,7 +53,7 @@ def concatenate(*parts: Tensor, axis: int) -> Tensor:
 
 
 @in_integers("CONCATENATION")
-def concatenate_codes(node: Node, *parts: Codes, axis: int) -> Tensor:
+def concatenate_codes(node: Node, *parts: QuantizedTensor, axis: int) -> Tensor:
     return concat([rescaled(node, part) for part in parts], axis)
 
 

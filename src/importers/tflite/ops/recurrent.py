@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, build, concat, maximum, minimum, sqrt
 from nnopt.dialects.nn.decompositions.recurrent import Cell, run_cell
+from nnopt.dialects.nn.decompositions.requantization import dequantize
 from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tflite.lstm import CANDIDATE, FORGET, INPUT, OUTPUT, IntegerLstm, Lstm
 from nnopt.importers.tflite.operands import Operand, quantized
@@ -139,7 +140,7 @@ def _float_cell(node: Node, layer: Lstm, times: _Products, squash: str, diagonal
             hidden = hidden + layer.offset.real() if layer.offset else hidden
             hidden = _clipped(hidden, layer.projection_clip)
         if node.result.holds_codes:
-            hidden = node.grid.dequantize(quantized(hidden, node.result))
+            hidden = dequantize(quantized(hidden, node.result), node.qparams)
         return [hidden, memory]
 
     return step

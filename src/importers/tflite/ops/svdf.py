@@ -5,7 +5,7 @@ from __future__ import annotations
 from nnopt.dialects.dtypes import I32
 from nnopt.dialects.nn.builder import Tensor, concat
 from nnopt.dialects.nn.decompositions.integer_products import integer_matmul
-from nnopt.dialects.nn.decompositions.requantization import Rounding, requantize
+from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor, Rounding, requantize
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tflite.fixed_point import single
@@ -45,18 +45,18 @@ def svdf(
         )
 
     features = features.transposed(1, 0)
-    if not (x.grid and features.grid and taps.grid and state.grid):
+    if not (x.qparams and features.qparams and taps.qparams and state.qparams):
         history = shifted(
             state.real(), times_weights(Matmul(), x.real(), features, None, asymmetric)
         )
         total = by_unit(history * taps.real())
         return [activated(total + bias.real() if bias else total, squash), history]
 
-    sums = integer_matmul(x.tensor, x.grid.zero_point, features.tensor, 0)
-    to_state = single(single(x.grid.scale * features.grid.scale) / state.grid.scale)
-    history = shifted(state.tensor, requantize(sums, to_state, state.grid, Rounding.LITERT))
-    total = by_unit(state.grid.centre(history) * taps.tensor.cast(I32))
+    sums = integer_matmul(x.tensor, x.qparams.zero_point, features.tensor, 0)
+    to_state = single(single(x.qparams.scale * features.qparams.scale) / state.qparams.scale)
+    history = shifted(state.tensor, requantize(sums, to_state, state.qparams, Rounding.LITERT))
+    total = by_unit(QuantizedTensor(history, state.qparams).centred() * taps.tensor.cast(I32))
     total = total + bias.tensor.cast(I32) if bias else total
-    to_result = single(single(state.grid.scale * taps.grid.scale) / node.grid.scale)
+    to_result = single(single(state.qparams.scale * taps.qparams.scale) / node.qparams.scale)
     # The integer kernel applies no activation: the result's range stands in for a ReLU.
-    return [requantize(total, to_result, node.grid, Rounding.LITERT), history]
+    return [requantize(total, to_result, node.qparams, Rounding.LITERT), history]

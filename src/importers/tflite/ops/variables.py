@@ -45,7 +45,7 @@ def load(
         shape: Shape = like.fixed_shape
         if layer_input is not None and layer_input.rank > batch_axis:
             shape = _for_batch(node, like.fixed_shape, layer_input.shape[batch_axis])
-        fill = like.grid.zero_point if like.grid and like.dtype.itemsize == 1 else 0
+        fill = like.qparams.zero_point if like.qparams and like.dtype.itemsize == 1 else 0
         return states.add(variable, like.dtype, shape, fill)
     if variable.tensor is None:
         raise ModelError(f"nothing gives the variable '{variable.name}' a value")

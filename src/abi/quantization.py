@@ -1,0 +1,46 @@
+"""Quantization parameters: the scale and zero point that give integers their real values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+_INT8 = np.dtype(np.int8)
+
+
+@dataclass(frozen=True)
+class QuantParams:
+    """A quantized value `q` of type `dtype` stands for `(q - zero_point) * scale`."""
+
+    scale: float
+    zero_point: int
+    dtype: np.dtype[Any] = _INT8
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        info = np.iinfo(self.dtype)
+        return info.min, info.max
+
+    def encode(self, values: npt.ArrayLike) -> npt.NDArray[Any]:
+        """Quantize an array as `nn.quantize` does."""
+        low, high = self.limits
+        with np.errstate(all="ignore"):
+            steps = np.rint(np.asarray(values, np.float32) / np.float32(self.scale))
+        return np.asarray(np.minimum(np.fmax(steps + self.zero_point, low), high), self.dtype)
+
+    def decode(self, quantized: npt.ArrayLike) -> npt.NDArray[np.float32]:
+        """Dequantize an array as `nn.dequantize` does."""
+        steps = (np.asarray(quantized, np.int64) - self.zero_point).astype(np.float32)
+        return np.asarray(steps * np.float32(self.scale))
+
+
+@dataclass(frozen=True, eq=False)
+class PerAxisQuantParams:
+    """Vectors of scales and zero points: one entry, or one for each position on `axis`."""
+
+    scale: npt.NDArray[Any]
+    zero_point: npt.NDArray[Any]
+    axis: int
