@@ -69,10 +69,21 @@ def operator_of(name):
     return next((kind for kind in kinds if kind in ("If", "Loop", "Scan")), kinds[-1])
 
 
+def cause_of_refusal(error):
+    """A refusal may be for the case's opset or types, although the operator is supported."""
+    if opset := re.search(r"uses opset (\d+)", error):
+        return f"The operator is supported, but its cases use opset {opset[1]}"
+    if "type string" in error:
+        return "Strings"
+    return "Unsupported operator" if "unsupported operator" in error else error
+
+
 def write_table(verdicts):
-    rows = collections.defaultdict(collections.Counter)
-    for name, (verdict, _) in verdicts.items():
+    rows, causes = collections.defaultdict(collections.Counter), collections.defaultdict(set)
+    for name, (verdict, reason) in verdicts.items():
         rows[operator_of(name)][verdict] += 1
+        if verdict == "refused":
+            causes[operator_of(name)].add(cause_of_refusal(reason))
     totals = sum(rows.values(), collections.Counter())
     complete = [f"{op} ({n['passed']})" for op, n in sorted(rows.items()) if set(n) == {"passed"}]
     head = TABLE.read_text().partition("<!-- generated -->")[0]
@@ -82,10 +93,11 @@ def write_table(verdicts):
         f"{len(verdicts):,}** cases pass. {totals['refused']} are refused with an error, "
         f"{totals['random']} expect one particular random generator, and {totals['wrong']} differ.",
         "",
-        "| Operator | Passed | Refused | Random | Differ |",
-        "|---|--:|--:|--:|--:|",
+        "| Operator | Passed | Refused | Random | Differ | Why refused |",
+        "|---|--:|--:|--:|--:|---|",
         *(
-            f"| {op} | {n['passed']} | {n['refused']} | {n['random']} | {n['wrong']} |"
+            f"| {op} | {n['passed']} | {n['refused']} | {n['random']} | {n['wrong']} | "
+            f"{'; '.join(sorted(causes[op]))} |"
             for op, n in sorted(rows.items())
             if set(n) != {"passed"}
         ),
