@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import io
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from nnopt.abi import Manifest
 from nnopt.artifacts.processor import Processor
 from nnopt.artifacts.provenance import Provenance
 from nnopt.errors import ModelError, UsageError
@@ -173,4 +175,9 @@ def _read_build(container: Container) -> Build:
         found = Processor(found["system"], found["name"], tuple(found["features"]))
     if provenance := plain.pop("provenance", None):
         provenance = Provenance.from_plain(provenance)
+    # The stored code has these schedules, but a new compilation gives no kernel such a name.
+    if numbered := {name for name in plain["schedules"] if re.search(r"_\d+$", name)}:
+        calls = Manifest.from_plain(json.loads(container.read("manifest"))).kernels
+        for name in numbered.difference(*(call.sources for call in calls)):
+            del plain["schedules"][name]
     return Build(processor=found, provenance=provenance, **plain)

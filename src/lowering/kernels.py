@@ -5,7 +5,6 @@ Layers that differ only in their weights share a kernel, which is found before a
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +14,7 @@ from nnopt.dialects import formula, loop, nn
 from nnopt.dialects.nn.fused import inputs_of
 from nnopt.dialects.nn.tracing import immediate, trace
 from nnopt.lowering.formula_writer import FormulaWriter
+from nnopt.lowering.kernel_names import group_stem, unique_name
 
 
 def buffer_for(tensor: SSAValue) -> loop.BufferType:
@@ -31,26 +31,21 @@ class _SharedKernel:
 class KernelLibrary:
     def __init__(self) -> None:
         self._shared: dict[Hashable, _SharedKernel] = {}
-        self._names: Counter[str] = Counter()
+        self._names: set[str] = set()
 
     @property
     def kernels(self) -> list[loop.KernelOp]:
         return [shared.kernel for shared in self._shared.values()]
 
     def find(self, members: Sequence[nn.TensorOp]) -> tuple[str, list[SSAValue]]:
-        """The name of the kernel that computes a group, and the tensors that it reads."""
-        inputs = inputs_of(members)
-        key = _structure(members, inputs)
+        """Returns the name of the kernel that computes a group, and the tensors that it reads."""
+        stem, inputs = group_stem(members), inputs_of(members)
+        key = stem, _structure(members, inputs)
         if key not in self._shared:
-            self._shared[key] = _build_kernel(self._name(members), members, inputs)
+            self._names.add(name := unique_name(stem, self._names))
+            self._shared[key] = _build_kernel(name, members, inputs)
         shared = self._shared[key]
         return shared.kernel.sym_name.data, [inputs[position] for position in shared.reads]
-
-    def _name(self, members: Sequence[nn.TensorOp]) -> str:
-        kinds = list(dict.fromkeys(op.name.removeprefix("nn.") for op in members))
-        stem = "_".join(kinds[:5])
-        self._names[stem] += 1
-        return f"{stem}_{self._names[stem] - 1}"
 
 
 def _structure(members: Sequence[nn.TensorOp], inputs: Sequence[SSAValue]) -> Hashable:

@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import loop
+from nnopt.lowering.kernel_names import merged_stem, unique_name
 from nnopt.lowering.tile_and_fuse.stages import Stage
 
 MAX_DISTANCE = 64
@@ -43,7 +44,7 @@ class Calls:
     ) -> str:
         """Returns the name of a kernel that does the work of `calls`, built once for each key."""
         if key not in self._merged:
-            name = self._merged[key] = self._name(calls)
+            name = self._merged[key] = unique_name(merged_stem(calls), self.kernels)
             self.kernels[name] = build(name)
             first = self.kernels[calls[0].callee.data]
             Rewriter.insert_op(self.kernels[name], InsertPoint.before(first))
@@ -61,11 +62,6 @@ class Calls:
         """Those that nothing calls any more."""
         for name in self._merged_names - {call.callee.data for call in self._program.calls}:
             Rewriter.erase_op(self.kernels[name])
-
-    def _name(self, calls: Sequence[loop.CallOp]) -> str:
-        stem = "_then_".join(call.callee.data.rstrip("0123456789").rstrip("_") for call in calls)
-        names = (f"{stem}_{number}" for number in range(len(self.kernels) + 1))
-        return next(name for name in names if name not in self.kernels)
 
     def stage(self, call: loop.CallOp) -> Stage | None:
         name = call.callee.data

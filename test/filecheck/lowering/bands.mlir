@@ -12,9 +12,9 @@ func.func @main(%x: !nn.tensor<f32[1, @h, 64, 64]>) -> !nn.tensor<f32[1, @h, 64,
 // CHECK:      loop.repeat %[[BAND:[0-9]+]] <
 // CHECK-NEXT:   loop.bind %[[BAND]] as @"#band1"
 // CHECK-NEXT:   loop.alloc
-// CHECK-NEXT:   loop.call @winograd_input
-// CHECK:        loop.call @transpose_matmul
-// CHECK:        loop.call @winograd_output
+// CHECK-NEXT:   loop.call @conv3x3_winograd_input
+// CHECK:        loop.call @conv3x3_winograd_matmul
+// CHECK:        loop.call @conv3x3_winograd_output
 
 // An image that fits in one band needs no loop.
 // SMALL-NOT: loop.repeat

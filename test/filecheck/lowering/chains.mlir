@@ -19,30 +19,30 @@ func.func @main(%q: !nn.tensor<f32[4, 1024, 32]>, %k: !nn.tensor<f32[4, 32, 1024
 }
 
 // Attention runs for a few queries of one head at a time, so its scores never reach memory.
-// CHECK-LABEL: loop.kernel @matmul_then_softmax_then_matmul_0(
+// CHECK-LABEL: loop.kernel @attention(
 // CHECK-NEXT:    loop.for [i0_tile < 4, m_tile < {{[0-9]+}}] {
 // CHECK-NEXT:      loop.alloc : f32[1, [[ROWS:[0-9]+]], 1024]
 // CHECK:           loop.alloc : f32[1, [[ROWS]], 1024]
 
 // A window needs a halo of rows, which is kept inside the image.
-// CHECK-LABEL: loop.kernel @conv_then_max_pool_0(
+// CHECK-LABEL: loop.kernel @conv1x1_max_pool(
 // CHECK-NEXT:    loop.for [h_tile < {{[0-9]+}}] {
 // CHECK-NEXT:      loop.alloc : f32[1, {{[0-9]+}}, 128, 96]
 // CHECK:           loop.load %x[0, {{.*}}max({{.*}}
 
 // CHECK-LABEL: loop.program
-// CHECK-NEXT:    loop.call @matmul_then_softmax_then_matmul_0(%q, %k, %v,
+// CHECK-NEXT:    loop.call @attention(%q, %k, %v,
 // CHECK-NEXT:      "scores"{{.*}}"shares"{{.*}}"mixed"
-// CHECK:         loop.call @conv_then_max_pool_0(
+// CHECK:         loop.call @conv1x1_max_pool(
 
 // A value that is also an output must be stored, and a small one is in cache already.
-// CHECK:         loop.call @matmul_{{[0-9]}}(%v, %k,
-// CHECK:         loop.call @softmax_{{[0-9]}}(
-// CHECK:         loop.call @matmul_{{[0-9]}}(%small,
-// CHECK:         loop.call @softmax_{{[0-9]}}(
+// CHECK:         loop.call @matmul{{(_v[0-9])?}}(%v, %k,
+// CHECK:         loop.call @softmax_v{{[0-9]}}(
+// CHECK:         loop.call @matmul{{(_v[0-9])?}}(%small,
+// CHECK:         loop.call @softmax_v{{[0-9]}}(
 
 // The tiles are shared among the threads, and each stage gets its usual schedule.
-// SCHEDULE-LABEL: loop.kernel @matmul_then_softmax_then_matmul_0(
+// SCHEDULE-LABEL: loop.kernel @attention(
 // SCHEDULE-NEXT:    schedule [parallel(i0_tile, m_tile),
 // SCHEDULE-NOT:     parallel(
 // SCHEDULE:         unroll(row), vectorize(lane, 16)

@@ -12,7 +12,7 @@ func.func @main(%c: !nn.tensor<i1[]>, %x: !nn.tensor<f32[4]>) -> !nn.tensor<f32[
 }
 // CHECK:      loop.program @main(%c: i1[], %x: f32[4], [[OUT:%\w+]]: f32[4])
 // CHECK-NEXT:   loop.if %c {
-// CHECK:          loop.call @neg_0(%x,
+// CHECK:          loop.call @neg(%x,
 // CHECK:        } {
 // CHECK-NEXT:     loop.copy %x, [[OUT]]
 // CHECK-NEXT:   }
@@ -33,7 +33,7 @@ func.func @main(%x: !nn.tensor<f32[4]>) -> (!nn.tensor<f32[4]>, !nn.tensor<f32[3
 // CHECK-NEXT:   [[STEP:%\w+]] = loop.alloc : i64[]
 // CHECK-NEXT:   loop.repeat [[STEP]] < 3 {
 // CHECK-NEXT:     [[NEXT:%\w+]] = loop.alloc : f32[4]
-// CHECK-NEXT:     loop.call @add_0([[LAST]], %x, [[NEXT]])
+// CHECK-NEXT:     loop.call @add([[LAST]], %x, [[NEXT]])
 // CHECK:          loop.copy [[LAST]], [[ROWS]], [[STEP]]
 // CHECK-NEXT:     loop.copy [[NEXT]], [[LAST]]
 // CHECK-NEXT:   }
@@ -53,7 +53,7 @@ func.func @main(%c: !nn.tensor<i1[]>) -> !nn.tensor<i1[]> {
 // CHECK-NEXT:   loop.copy %c, [[GO]]
 // CHECK-NEXT:   loop.while [[GO]] {
 // CHECK-NEXT:     [[AGAIN:%\w+]] = loop.alloc : i1[]
-// CHECK-NEXT:     loop.call @xor_0([[GO]], %c, [[AGAIN]])
+// CHECK-NEXT:     loop.call @xor([[GO]], %c, [[AGAIN]])
 // CHECK:          loop.copy [[AGAIN]], [[GO]]
 // CHECK-NEXT:   }
 
@@ -68,7 +68,7 @@ func.func @main(%k: !nn.tensor<i64[]>) -> !nn.tensor<i64[@m]> {
 // CHECK:      loop.program @main(%k: i64[], [[OUT:%\w+]]: i64[@m])
 // CHECK-NEXT:   loop.bind %k as @m, "node 'count'{{.*}}"
 // CHECK-NEXT:   [[NUMBERS:%\w+]] = loop.alloc : i64[@m]
-// CHECK-NEXT:   loop.call @iota_0([[NUMBERS]])
+// CHECK-NEXT:   loop.call @iota([[NUMBERS]])
 // CHECK:        loop.publish [[NUMBERS]], [[OUT]]
 
 // -----
@@ -80,7 +80,7 @@ func.func @main(%x: !nn.tensor<f32[4]>, %i: !nn.tensor<i64[@n]>, %u: !nn.tensor<
   %checked = nn.check_index %i {extent = 4} : i64[@n]
   func.return %scattered, %sums, %checked : !nn.tensor<f32[4]>, !nn.tensor<f32[4]>, !nn.tensor<i64[@n]>
 }
-// CHECK:      loop.kernel @scatter_0(
+// CHECK:      loop.kernel @scatter(
 // CHECK-NEXT:   loop.for [i0 < 4] {
 // CHECK:        loop.for [u0 < @n ordered] {
 // CHECK-NEXT:     %1 = loop.load %x_1[u0]
@@ -89,7 +89,7 @@ func.func @main(%x: !nn.tensor<f32[4]>, %i: !nn.tensor<i64[@n]>, %u: !nn.tensor<
 // CHECK-NEXT:     %4 = loop.load %x_2[u0]
 // CHECK-NEXT:     %5 = loop.compute add %3, %4 : f32
 // CHECK-NEXT:     loop.store %5, %out[%2]
-// CHECK:      loop.kernel @cumulative_0(
+// CHECK:      loop.kernel @cumulative(
 // CHECK-NEXT:   %0 = loop.load %x[0]
 // CHECK-NEXT:   loop.store %0, %out[0]
 // CHECK-NEXT:   loop.for [i0 < 3 ordered] {
@@ -97,6 +97,6 @@ func.func @main(%x: !nn.tensor<f32[4]>, %i: !nn.tensor<i64[@n]>, %u: !nn.tensor<
 // CHECK-NEXT:     %2 = loop.load %x[i0 + 1]
 // CHECK-NEXT:     %3 = loop.compute add %1, %2 : f32
 // CHECK-NEXT:     loop.store %3, %out[i0 + 1]
-// CHECK:      loop.kernel @check_index_0(
+// CHECK:      loop.kernel @check_index(
 // CHECK:          %1 = loop.check %0 < 4
 // CHECK-NEXT:     loop.store %1, %out[i0]

@@ -12,7 +12,7 @@ func.func @main(%a: !nn.tensor<i32[2]>, %b: !nn.tensor<i32[3]>, %c: !nn.tensor<i
 }
 
 // Only the multiplier's bits are used.
-// CHECK-LABEL: loop.kernel @requantize_0(
+// CHECK-LABEL: loop.kernel @requantize(
 // CHECK:         loop.for
 // CHECK-NOT:     : f32
 // CHECK:         loop.compute mul {{.*}} : ui64
@@ -20,9 +20,9 @@ func.func @main(%a: !nn.tensor<i32[2]>, %b: !nn.tensor<i32[3]>, %c: !nn.tensor<i
 // CHECK:         loop.store
 
 // A multiplier of a half or more is left alone, and so is one that is not a constant.
-// CHECK-LABEL: loop.kernel @requantize_1(
+// CHECK-LABEL: loop.kernel @requantize_v2(
 // CHECK:         loop.compute mul {{.*}} : f32
-// CHECK-LABEL: loop.kernel @requantize_2(
+// CHECK-LABEL: loop.kernel @requantize_v3(
 // CHECK:         loop.compute mul {{.*}} : f32
 
 // SOFT: ui64

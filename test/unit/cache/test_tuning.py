@@ -30,7 +30,7 @@ def test_a_tuned_model_is_right_and_is_remembered(path, layer, searches):
 def test_the_ir_shows_the_schedule_that_was_found(cli, path):
     command = [path, "-O3", "--dim", "batch=2", "--emit", "loop"]
     assert "unroll(step)" in cli(*command).out
-    found = {"matmul_0": Preferences(unrolled_fmas=1)}
+    found = {"matmul": Preferences(unrolled_fmas=1)}
     with mock.patch("nnopt.compilation.driver.search", return_value=found):
         assert "unroll(step)" not in cli(*command, "--tune", 1).out
     assert "unroll(step)" not in cli(*command).out
@@ -50,7 +50,7 @@ def faster_matmul(judge, model):
 
 
 def test_only_the_kernels_that_gain_are_changed(path):
-    assert search_with(path, faster_matmul) == {"matmul_0": Preferences(tile_rank=1)}
+    assert search_with(path, faster_matmul) == {"matmul": Preferences(tile_rank=1)}
 
 
 def test_a_faster_trial_with_other_outputs_is_rejected(path):
@@ -82,7 +82,7 @@ def test_what_cannot_be_tuned_is_refused(path, options, cause):
 def test_a_search_for_the_ir_reaches_the_cached_program(cli, path, compilations):
     nnopt.compile(path, dims={"batch": 2})
     with mock.patch(
-        "nnopt.compilation.driver.search", return_value={"matmul_0": Preferences(tile_rank=1)}
+        "nnopt.compilation.driver.search", return_value={"matmul": Preferences(tile_rank=1)}
     ):
         cli(path, "-O3", "--dim", "batch=2", "--emit", "loop", "--tune", 1)
     nnopt.compile(path, dims={"batch": 2})

@@ -26,6 +26,6 @@ func.func @main(%x: !nn.tensor<f32[@n, 8]>, %table: !nn.tensor<i8[256]>, %packed
 // CHECK:      %product = nn.packed_matmul %real, %packed, %scale, %middle {bits = 4} : f32[@n, 2]
 
 // A fixed-point multiplier needs no float.
-// LOOP-LABEL: loop.kernel @requantize_1(
+// LOOP-LABEL: loop.kernel @requantize_v2(
 // LOOP-NOT:     f32
 // LOOP:         loop.store

@@ -16,8 +16,8 @@ func.func @main(%x: !nn.tensor<f32[@n, 7, 9, 5]>) -> !nn.tensor<f32[@n, 7, 7, 5]
 // CHECK-NEXT: %safe = nn.range_check %energy, %energy {window = 2, ratio = 256.0, limit = 1024.0} : i1[]
 
 // Each line of a tile is transformed whole, and an index chooses among the results.
-// LOOP-LABEL: loop.kernel @winograd_input_0(
+// LOOP-LABEL: loop.kernel @conv3x3_winograd_input(
 // LOOP:         loop.choose [ph] %{{[0-9]+}}, %{{[0-9]+}}, %{{[0-9]+}}, %{{[0-9]+}}{{$}}
 // LOOP:         loop.choose [pw]
-// LOOP-LABEL: loop.kernel @winograd_output_0(
+// LOOP-LABEL: loop.kernel @conv3x3_winograd_output(
 // LOOP:         loop.choose [h mod 2] %{{[0-9]+}}, %{{[0-9]+}}{{$}}

@@ -21,7 +21,7 @@ func.func @main(%x: !nn.tensor<f32[@n]>) -> !nn.tensor<f32[@n]> {
   func.return %y : !nn.tensor<f32[@n]>
 }
 // CHECK-LABEL: llvm.func @nnopt_run(
-// CHECK:         llvm.call @kernel.neg_0(
+// CHECK:         llvm.call @kernel.neg(
 // CHECK:         llvm.call @run.checkpoint(
 // CHECK-LABEL: llvm.func internal @run.checkpoint(
 

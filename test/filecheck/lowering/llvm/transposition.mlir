@@ -7,9 +7,9 @@ func.func @main(%x: !nn.tensor<f32[24, 40]>, %narrow: !nn.tensor<f32[24, 3]>) ->
 }
 
 // Squares are loaded by rows and turned with shuffles. Three columns are not worth that.
-// CHECK:     llvm.func {{.*}}transpose_0
+// CHECK:     llvm.func {{.*}}transpose(
 // CHECK-NOT:   gather
 // CHECK:       llvm.shufflevector {{.*}} [1, 3, 5, 7, 9, 11, 13, 15]
 // CHECK-NOT:   gather
-// CHECK:     llvm.func {{.*}}transpose_1
+// CHECK:     llvm.func {{.*}}transpose_v2
 // CHECK:       masked.gather

@@ -17,31 +17,31 @@ func.func @main(%x: !nn.tensor<f32[@n, 256]>, %y: !nn.tensor<f32[96, 256]>, %lon
 }
 
 // Constant weights are packed in panels, and a tile of rows by lanes stays in registers.
-// CHECK-LABEL: loop.kernel @matmul_0(
+// CHECK-LABEL: loop.kernel @matmul(
 // CHECK-NEXT:    schedule [split(n, {{[0-9]+}}, panel, lane),
 // CHECK-SAME:    parallel(block, panel)
 // CHECK-SAME:    pack(1, panel, {{[a-z_, ]+}}, lane)
 // CHECK-SAME:    unroll(row), vectorize(lane, 8)
 
 // An operand that is neither constant nor contiguous is copied, a panel at a time.
-// CHECK-LABEL: loop.kernel @transpose_matmul_0(
+// CHECK-LABEL: loop.kernel @matmul_v2(
 // CHECK-NOT:     pack(
 // CHECK:         cache({{[01]}}, panel,
 // CHECK-NOT:     pack(
 
 // A sum too long for the cache is cut into chunks.
-// CHECK-LABEL: loop.kernel @matmul_1(
+// CHECK-LABEL: loop.kernel @matmul_v3(
 // CHECK:         chunk(chunk, panel)
 // CHECK-SAME:    prefetch(1,
 
 // The groups of a convolution become a batch of products.
-// CHECK-LABEL: loop.kernel @conv_0(
+// CHECK-LABEL: loop.kernel @conv3x3(
 // CHECK-NEXT:    schedule [split(c, 32, group, member),
 // CHECK-SAME:    split(member, {{[0-9]+}}, panel, lane),
 // CHECK-SAME:    pack(1, group, panel,
 
 // This is too little work for a second thread.
-// CHECK-LABEL: loop.kernel @matmul_2(
+// CHECK-LABEL: loop.kernel @matmul_v4(
 // CHECK-NOT:     parallel(
 // CHECK:         vectorize(
 // CHECK-NOT:     parallel(

@@ -12,13 +12,13 @@ func.func @main(%x: !nn.tensor<ui8[2, 4]>) -> (!nn.tensor<i32[2, 4]>, !nn.tensor
 }
 
 // The four neighbours along the sum lie side by side in each lane of the packed weights.
-// CHECK-LABEL: loop.kernel @matmul_0
+// CHECK-LABEL: loop.kernel @matmul(
 // CHECK: split(k, 4, words, word)
 // CHECK-SAME: pack(1, panel, words, lane, word), dot(word)
 // CHECK: loop.reduce add [words < 1, word < 4 dot] : i32
 
 // Only weights of at most 64 get the promise that pairs of products fit in 16 bits.
-// CHECK-LABEL: loop.kernel @matmul_1
+// CHECK-LABEL: loop.kernel @matmul_v2(
 // CHECK: loop.reduce add [words < 1, word < 4 dot16] : i32
 
 // LLVM: llvmx.dot "ui8 i8" %{{.*}} : (vector<4xi32>, vector<16xi8>, vector<16xi8>) -> vector<4xi32>

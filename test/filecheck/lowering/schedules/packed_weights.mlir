@@ -11,14 +11,14 @@ func.func @main(%token: !nn.tensor<f32[1, 8]>, %text: !nn.tensor<f32[24, 8]>, %a
 }
 
 // One row decodes the weights in registers.
-// CHECK-LABEL: loop.kernel @packed_matmul_0
+// CHECK-LABEL: loop.kernel @packed_matmul(
 // CHECK: pack(1, panel, group, byte, lane)
 // CHECK-NOT: loop.alloc
 // CHECK: loop.reduce add
 // CHECK: loop.compute shr
 
 // Many rows share one decoded panel.
-// CHECK-LABEL: loop.kernel @packed_matmul_1
+// CHECK-LABEL: loop.kernel @packed_matmul_v2(
 // CHECK: decode(1, panel, group, byte, field, lane)
 // CHECK: loop.alloc : f32[2, 2, 2, 4]
 // CHECK: loop.compute shr
@@ -26,7 +26,7 @@ func.func @main(%token: !nn.tensor<f32[1, 8]>, %text: !nn.tensor<f32[24, 8]>, %a
 // CHECK-NOT: loop.compute shr
 
 // An open number of rows gets both, and chooses when it runs.
-// CHECK-LABEL: loop.kernel @packed_matmul_2
+// CHECK-LABEL: loop.kernel @packed_matmul_v3(
 // CHECK: decode_if_full(1, panel, row, group, byte, field, lane)
 // CHECK: loop.for [panel_full <
 // CHECK: loop.alloc : f32[2, 2, 2, 4]

@@ -15,32 +15,32 @@ func.func @main(%x: !nn.tensor<f32[512, 384]>, %row: !nn.tensor<f32[384]>, %imag
 }
 
 // Axes that run on in memory are merged.
-// CHECK-LABEL: loop.kernel @relu_0(
+// CHECK-LABEL: loop.kernel @relu(
 // CHECK-NEXT:    schedule [merge(i0, i1, flat), split(flat, {{[0-9]+}}, strip, lane), parallel(strip), vectorize(lane, 8)]
 
 // A broadcast keeps them apart.
-// CHECK-LABEL: loop.kernel @add_0(
+// CHECK-LABEL: loop.kernel @add(
 // CHECK-NEXT:    schedule [split(i1, {{[0-9]+}}, strip, lane), parallel(i0), vectorize(lane, 8)]
 
 // The lanes of a depthwise convolution are channels, and neighbouring results share loads.
-// CHECK-LABEL: loop.kernel @conv_0(
+// CHECK-LABEL: loop.kernel @depthwise3x3(
 // CHECK-NEXT:    schedule [split(c, {{[0-9]+}}, strip, lane), split(w, {{[0-9]+}}, tile, row),
 // CHECK-SAME:    unroll(row), unroll(kw), pack(1,
 // CHECK-SAME:    vectorize(lane, 8)]
 
 // A sum down the columns has its lanes across the results, and a sum along rows within each.
-// CHECK-LABEL: loop.kernel @reduce_0(
+// CHECK-LABEL: loop.kernel @reduce_sum(
 // CHECK-NEXT:    schedule [split(i1, {{[0-9]+}}, strip, lane),
-// CHECK-LABEL: loop.kernel @reduce_1(
+// CHECK-LABEL: loop.kernel @reduce_sum_v2(
 // CHECK-NEXT:    schedule [split(k1, {{[0-9]+}}, strip, lane), vectorize(lane, 8), parallel(i0)]
 
 // Each pass over the row of a softmax gets lanes of its own.
-// CHECK-LABEL: loop.kernel @softmax_0(
+// CHECK-LABEL: loop.kernel @softmax(
 // CHECK-NEXT:    vectorize(lane, 8)
 // CHECK-SAME:    vectorize(lane_2, 8)
 // CHECK-SAME:    vectorize(lane_3, 8)
 // CHECK-SAME:    parallel(i0)]
 
 // Doubles take half as many lanes, and a hundred of them are not worth a second thread.
-// CHECK-LABEL: loop.kernel @neg_0(
+// CHECK-LABEL: loop.kernel @neg(
 // CHECK-NEXT:    schedule [split(i0, {{[0-9]+}}, strip, lane), vectorize(lane, 4)]

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from ir_text import assert_close, normal, on_machine, op_names, optimized
 from tensorflow_graph import tf, traced
@@ -25,7 +24,7 @@ def graph_of(network, x, shape=None):
 def kernel_names(graph, x, module=None):
     model = nnopt.compile(module or graph.module(), 2, threads=2)
     assert_close(model.run({"x0": x})["y0"], graph.expected({"x0": x})["y0"])
-    return [kernel.name.rpartition("_")[0] for kernel in model.kernels]
+    return [kernel.name.partition("_v")[0] for kernel in model.kernels]
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 16), (None, None, 16)])
@@ -36,7 +35,7 @@ def test_layer_norm_and_activations(shape):
     dense = [layers.Dense(8, activation) for activation in ("gelu", tanh_gelu, "swish")]
     x = normal(2, 5, 16)
     graph = graph_of(tf.keras.Sequential([layers.LayerNormalization(), *dense]), x, shape)
-    expected = ["layer_norm_mul_add", "matmul_gelu", "matmul_gelu", "matmul_sigmoid_mul"]
+    expected = ["layer_norm", "matmul_gelu", "matmul_gelu", "matmul_sigmoid_mul"]
     assert kernel_names(graph, x) == expected
 
 
@@ -70,7 +69,7 @@ def test_a_convolutional_network_has_no_transposes_and_no_batch_norms():
         ]
     )
     x = normal(1, 20, 20, 3)
-    expected = ["pad", "conv_relu", "max_pool", "conv_max_min", "conv_sigmoid_mul"]
+    expected = ["pad", "conv3x3_relu", "max_pool", "depthwise3x3_clip", "conv2x2_sigmoid_mul"]
     assert kernel_names(graph_of(network, x), x) == expected
 
 
@@ -80,6 +79,5 @@ def test_attention_becomes_a_chain_of_three(dropout):
     attended = layers.MultiHeadAttention(2, 8, dropout=dropout)(tokens, tokens)
     graph = graph_of(tf.keras.Model(tokens, attended), x)
     module = on_machine(graph.module(), replace(AVX2, l1_bytes=2048, l2_bytes=32 << 10, threads=2))
-    (chain,) = (name for name in kernel_names(graph, x, module) if "softmax" in name)
-    assert np.array_equal(["matmul" in stage for stage in chain.split("_then_")], [1, 0, 1])
+    assert kernel_names(graph, x, module).count("attention") == 1
     assert "add" not in op_names(optimized(graph.module(), "fold"))

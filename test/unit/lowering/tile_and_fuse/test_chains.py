@@ -28,7 +28,8 @@ from nnopt.targets.cpu import AVX2
 def chained(function, *inputs, stages, l2_bytes=32 << 10):
     machine = replace(AVX2, l1_bytes=2048, l2_bytes=l2_bytes, threads=2)
     model = nnopt.compile(on_machine(traced(function, *inputs), machine), 2, threads=2)
-    assert max(kernel.name.count("_then_") for kernel in model.kernels) == stages - 1
+    layers = ("matmul", "softmax", "conv", "max_pool")
+    assert max(sum(op["op"] in layers for op in x.ops) for x in model.kernels) == stages
     return model
 
 

@@ -129,7 +129,7 @@ def test_the_error_names_the_layer_for_each_memory():
     x = g.op("Relu", g.op("MatMul", x, g.normal(64, 4000), name="wide"), name="peak")
     g.output("y", "ReduceMax", x)
     least, message = advice(g.model(), "l1=64K,l2=16K", opt_level=0)
-    assert "layer 'peak' (relu_0)" in message and "L1" not in message
+    assert "layer 'peak' (relu)" in message and "L1" not in message
     assert least.l1 == 64 << 10 and 0 < least.l2 - 2 * 4 * 4000 < 512
     least, message = advice(g.model(), "l1=100,l2=1M", opt_level=0)
     assert re.search(rf"layer '\w+' \(\w+\) needs {least.l1} bytes of L1", message)

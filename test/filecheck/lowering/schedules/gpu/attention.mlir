@@ -12,17 +12,17 @@ func.func @main(%q: !nn.tensor<f32[4, 128, 32]>, %k: !nn.tensor<f32[4, 32, @keys
   func.return %mixed, %apart : !nn.tensor<f32[4, 128, 32]>, !nn.tensor<f32[4, 128, 32]>
 }
 
-// CHECK:      loop.kernel @matmul_then_softmax_then_matmul_0(
+// CHECK:      loop.kernel @attention(
 // CHECK:        loop.for [i0 < 4, queries < 8] {
 // CHECK:          loop.for [keys < (@keys + 63) floordiv 64 ordered] {
 // CHECK-NEXT:       %weights = loop.alloc : f32[64, 16]
 // CHECK:      loop.program
-// CHECK-NEXT:   loop.call @matmul_then_softmax_then_matmul_0(%q, %k, %v,
+// CHECK-NEXT:   loop.call @attention(%q, %k, %v,
 
 // Only a softmax can be put right afterwards.
-// CHECK:        loop.call @matmul_0(
-// CHECK:        loop.call @layer_norm_0(
-// CHECK:        loop.call @matmul_1(
+// CHECK:        loop.call @matmul(
+// CHECK:        loop.call @layer_norm(
+// CHECK:        loop.call @matmul_v2(
 
 // The queries are staged once, before the loop over the keys.
 // SCHEDULED:      loop.for [i0 < 4 block, queries < 8 block] {

@@ -8,7 +8,7 @@ func.func @main(%x: !nn.tensor<f32[16, 56, 56, 64]>, %w: !nn.tensor<f32[64, 64, 
 }
 
 // A convolution is a product whose copy to shared memory has the padding. The ReLU reads registers.
-// CHECK-LABEL: @conv_relu_0(
+// CHECK-LABEL: @conv3x3_relu(
 // CHECK:      %[[SUMS:.*]] = loop.alloc in registers
 // CHECK:      %a_tile = loop.alloc in shared
 // CHECK:      loop.for [step < 36 ordered] {
@@ -21,7 +21,7 @@ func.func @main(%x: !nn.tensor<f32[16, 56, 56, 64]>, %w: !nn.tensor<f32[64, 64, 
 // CHECK-NEXT:   loop.store %{{.*}}, %out[
 
 // A depthwise one has no product to tile. A thread takes four windows that overlap.
-// CHECK-LABEL: @conv_0(
+// CHECK-LABEL: @depthwise3x3(
 // CHECK-NOT:  in shared
 // CHECK:      loop.for [group < 1568 block, t < 128 thread, row < 4 unroll, lane < 4 vector 4] {
 // CHECK-NEXT:   loop.reduce add [kh < 3 unroll, kw < 3 unroll]

@@ -8,7 +8,7 @@ func.func @main(%a: !nn.tensor<f32[4096, 4096]>, %b: !nn.tensor<f32[4096, 4096]>
 }
 
 // Each step fetches the next slabs, multiplies the present ones, and fills the other buffer.
-// CHECK-LABEL: @matmul_0(
+// CHECK-LABEL: @matmul(
 // CHECK:      loop.for [band < 32 block, panel < 32 block] {
 // CHECK-NEXT:   %[[SUMS:.*]] = loop.alloc in registers : f32[256, 2, 2, 4, 4]
 // CHECK:        %a_tile = loop.alloc in shared : f32[2, 8, 132]
@@ -27,7 +27,7 @@ func.func @main(%a: !nn.tensor<f32[4096, 4096]>, %b: !nn.tensor<f32[4096, 4096]>
 // CHECK:              loop.store %{{.*}}, %a_tile[(step + 1) mod 2,
 
 // Few tiles would leave the device idle, so the sum is sliced. Only real rows are stored.
-// CHECK-LABEL: @matmul_1(
+// CHECK-LABEL: @matmul_v2(
 // CHECK:      %[[PARTS:.*]] = loop.alloc : f32[[[SLICES:[0-9]+]], 49, 64]
 // CHECK-NEXT: loop.for [slice < [[SLICES]] block,
 // CHECK:        loop.for [m_in < min(1,
@@ -36,6 +36,6 @@ func.func @main(%a: !nn.tensor<f32[4096, 4096]>, %b: !nn.tensor<f32[4096, 4096]>
 // CHECK:        loop.load %[[PARTS]][
 
 // With one row, nothing would be used twice.
-// CHECK-LABEL: @matmul_2(
+// CHECK-LABEL: @matmul_v3(
 // CHECK-NOT:  in shared
 // CHECK:      loop.program

@@ -70,4 +70,4 @@ def test_no_keys_give_zeros():
 )
 def test_other_chains_stay_apart(settings):
     names = [kernel.sym_name.data for kernel in kernels(scheduled(attention(**settings)))]
-    assert len(names) >= 3 and not any("_then_" in name for name in names)
+    assert len(names) >= 3 and "attention" not in names
