@@ -12,7 +12,7 @@ from nnopt.dialects.dtypes import BY_NAME, U8, Array, DType
 
 I8, I16 = BY_NAME["i8"], BY_NAME["i16"]
 
-FACTOR_TYPES = (I8, U8, I16)
+DOT_TYPES = (I8, U8, I16)
 """What a widening product multiplies, in any combination."""
 
 SMALL_WEIGHT = 64
@@ -34,7 +34,7 @@ class Dot:
     def takes(self, a: DType, b: DType) -> bool:
         """In either order. Bytes serve as i16 too, widened in registers."""
         wanted = (self.input, self.weights)
-        return wanted in ((a, b), (b, a)) or (wanted == (I16, I16) and {a, b} <= {*FACTOR_TYPES})
+        return wanted in ((a, b), (b, a)) or (wanted == (I16, I16) and {a, b} <= {*DOT_TYPES})
 
     def is_exact_for(self, weights: Sequence[Array]) -> bool:
         """`weights` are all the values that the operand has, or none if it is not a constant."""

@@ -281,15 +281,15 @@ def _parse_symbols(parser: Parser) -> tuple[Index, ...]:
 
 
 @dataclass(frozen=True)
-class Entry:
+class KernelEntry:
     """A `gpu.func`, and what its launches and its code must agree on."""
 
     function: gpu.FuncOp
 
     @staticmethod
-    def all_in(module: ModuleOp) -> list[Entry]:
+    def all_in(module: ModuleOp) -> list[KernelEntry]:
         functions = (f for op in module.ops if isinstance(op, gpu.ModuleOp) for f in op.body.ops)
-        return [Entry(function) for function in functions if isinstance(function, gpu.FuncOp)]
+        return [KernelEntry(function) for function in functions if isinstance(function, gpu.FuncOp)]
 
     @property
     def name(self) -> str:

@@ -87,7 +87,7 @@ class PlaceBuffers(RewritePattern):
     ) -> None:
         offset: Index = 0
         if isinstance(op, loop.ProgramOp) and self.is_tight:
-            _pack_tightly(lifetimes(op), self.alignment)
+            _pack_tightly(live_ranges(op), self.alignment)
             return
         if isinstance(op, loop.ProgramOp):
             slots, heap = _Sharing(op).slots
@@ -109,7 +109,7 @@ def _is_placed_tile(alloc: loop.AllocOp) -> bool:
     return alloc.offset is not None and alloc.space is not None and alloc.space.data == loop.L1
 
 
-def lifetimes(program: loop.ProgramOp) -> dict[loop.AllocOp, range]:
+def live_ranges(program: loop.ProgramOp) -> dict[loop.AllocOp, range]:
     """In the numbers that a walk gives the ops. A use in a loop is a use by the whole loop."""
     numbers = {op: number for number, op in enumerate(program.walk())}
     last = {alloc: numbers[alloc] for alloc in allocations(program)}

@@ -30,7 +30,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.dialects import formula, index, nn
 from nnopt.dialects.debug_info.flop_count import edge_key
 from nnopt.dialects.debug_info.history import amend_history
-from nnopt.dialects.dots import FACTOR_TYPES, I16
+from nnopt.dialects.dots import DOT_TYPES, I16
 from nnopt.dialects.formula import Axes, Binder, Checked, Padding, Read, Scalar
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.stages import Stage, StagePass
@@ -275,7 +275,7 @@ class _Group:
             return "it is read so often that it is better rearranged in memory once"
         scatters = any(index.stride_along(_offset(source), name) not in (0, 1) for name in along)
         is_summed = self._summed(seen).issuperset(along)
-        if scatters and is_summed and view.type.dtype in FACTOR_TYPES and work >= WORD_READS * size:
+        if scatters and is_summed and view.type.dtype in DOT_TYPES and work >= WORD_READS * size:
             return "a dot instruction needs the neighbours along the sum side by side"
         if self.keeps_rows and scatters and size >= LARGE:
             return "its rows would have to be gathered, which is slower than transposing it"

@@ -13,7 +13,7 @@ from nnopt.abi import FIRST_RUN
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, Array, widened
 from nnopt.dialects.nn.interpreter.reference import Evaluator
-from nnopt.dialects.nn.rounding import Inexactness, Leeway, Noise, half_epsilon
+from nnopt.dialects.nn.rounding import Inexactness, Jitter, Leeway, half_epsilon
 from nnopt.errors import InputError
 from nnopt.verification.cases import Arrays, Case
 from nnopt.verification.frames import Frames
@@ -55,7 +55,7 @@ class _Runaway(Exception):
 @dataclass
 class _Run(Evaluator):
     rounding_of: Callable[[nn.TensorOp], Inexactness | None] = Inexactness.of
-    noise: Noise | None = None
+    noise: Jitter | None = None
     forced: Mapping[SSAValue, Array] = field(default_factory=dict)
     """Later ops read these in place of what was computed."""
     computed: dict[SSAValue, Array] = field(default_factory=dict)
@@ -113,7 +113,7 @@ class Expectation:
                 return found
             self._sample()
 
-    def _run(self, noise: Noise | None, most_steps: float) -> tuple[dict[str, Array], int]:
+    def _run(self, noise: Jitter | None, most_steps: float) -> tuple[dict[str, Array], int]:
         run = _Run({}, {}, self._rounding_of, noise, self._forced)
         run.most_steps = most_steps
 
@@ -131,7 +131,7 @@ class Expectation:
         mirrored, seed = divmod(place, ROUND // 2)
         self._runs += 1
         try:
-            noise = Noise(self.leeway, self._half_epsilon, rounds * ROUND + seed, bool(mirrored))
+            noise = Jitter(self.leeway, self._half_epsilon, rounds * ROUND + seed, bool(mirrored))
             results, _ = self._run(noise, 4 * self._steps + 1000)
         except (InputError, _Runaway):
             return

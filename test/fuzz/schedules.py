@@ -9,7 +9,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import index, loop
 from nnopt.errors import ModelError
-from nnopt.lowering.schedules.primitives.core import Subject
+from nnopt.lowering.schedules.primitives.core import ScheduleState
 from nnopt.lowering.tile_and_fuse import merging, tiling
 
 PROPOSALS = 10
@@ -27,24 +27,24 @@ def schedule_randomly(module, choose):
             for position, buffers in enumerate(zip(*arguments, strict=True))
             if all(isinstance(buffer.owner, loop.ConstantOp) for buffer in buffers)
         )
-        kernel.schedule = loop.ScheduleAttr(_schedule(Subject(kernel, constants), choose))
+        kernel.schedule = loop.ScheduleAttr(_schedule(ScheduleState(kernel, constants), choose))
 
 
-def _schedule(subject, choose):
+def _schedule(state, choose):
     names = (f"s{number}" for number in itertools.count())
     schedule = ()
     for _ in range(PROPOSALS):
-        if not (loops := [nest for nest in subject.kernel.loops() if nest.names]):
+        if not (loops := [nest for nest in state.kernel.loops() if nest.names]):
             break
-        proposal = choose.one_of(_PROPOSALS)(choose, subject, choose.one_of(loops), names)
+        proposal = choose.one_of(_PROPOSALS)(choose, state, choose.one_of(loops), names)
         steps = tuple(loop.Step(primitive, tuple(args)) for primitive, *args in proposal)
-        if (changed := _attempt(subject, steps)) is not None:
-            subject, schedule = changed, schedule + steps
+        if (changed := _attempt(state, steps)) is not None:
+            state, schedule = changed, schedule + steps
     return schedule
 
 
-def _attempt(subject, steps):
-    trial = replace(subject, kernel=subject.kernel.clone(), packings=dict(subject.packings))
+def _attempt(state, steps):
+    trial = replace(state, kernel=state.kernel.clone(), packings=dict(state.packings))
     try:
         for step in steps:
             trial.apply(step)
@@ -61,18 +61,18 @@ def _cut(choose, nest, names, factors):
     return primitive, choose.one_of(nest.names), choose.one_of(factors), next(names), next(names)
 
 
-def _split(choose, subject, nest, names):
+def _split(choose, state, nest, names):
     return [_cut(choose, nest, names, (2, 1, 3, 4, 5, 8, 16))]
 
 
-def _unroll(choose, subject, nest, names):
+def _unroll(choose, state, nest, names):
     if choose.one_in(3):
         return [("unroll", choose.one_of(nest.names))]
     cut = _cut(choose, nest, names, (2, 3, 4))
     return [cut, ("unroll", cut[-1])]
 
 
-def _vectorize(choose, subject, nest, names):
+def _vectorize(choose, state, nest, names):
     lanes = choose.one_of((4, 8, 16, 2, 1))
     if choose.one_in(3):
         return [("vectorize", choose.one_of(nest.names), lanes)]
@@ -80,46 +80,46 @@ def _vectorize(choose, subject, nest, names):
     return [cut, ("vectorize", cut[-1], lanes)]
 
 
-def _merge(choose, subject, nest, names):
+def _merge(choose, state, nest, names):
     pairs = list(itertools.pairwise(nest.names))
     return [("merge", *choose.one_of(pairs), next(names))] if pairs else []
 
 
-def _reorder(choose, subject, nest, names):
+def _reorder(choose, state, nest, names):
     return [("reorder", *choose.some_of(nest.names, least=min(len(nest.names), 2)))]
 
 
-def _parallel(choose, subject, nest, names):
+def _parallel(choose, state, nest, names):
     return [("parallel", *nest.names[: choose.integer(1, 2)])]
 
 
-def _argument_read(choose, subject, nest):
+def _argument_read(choose, state, nest):
     """The position of an argument that the loop reads, and the axes that the load depends on."""
-    arguments = subject.kernel.args
+    arguments = state.kernel.args
     loads = [op for op in nest.walk() if isinstance(op, loop.LoadOp) and op.buffer in arguments]
     if not loads:
         return 0, []
     load = choose.one_of(loads)
     used = index.variables(*load.indices)
-    return load.buffer.index, [name for name in subject.kernel.axes if name in used]
+    return load.buffer.index, [name for name in state.kernel.axes if name in used]
 
 
-def _pack(choose, subject, nest, names):
-    argument, axes = _argument_read(choose, subject, nest)
+def _pack(choose, state, nest, names):
+    argument, axes = _argument_read(choose, state, nest)
     if axes and choose.one_in(3):
         return [("pack", argument, *axes), ("prefetch", argument, axes[0])]
     return [("pack", argument, *choose.shuffled(axes))]
 
 
-def _cache(choose, subject, nest, names):
-    argument, axes = _argument_read(choose, subject, nest)
-    order = list(subject.kernel.axes)
+def _cache(choose, state, nest, names):
+    argument, axes = _argument_read(choose, state, nest)
+    order = list(state.kernel.axes)
     within = choose.one_of(nest.names)
     inside = [name for name in axes if order.index(name) > order.index(within)]
     return [("cache", argument, within, *choose.shuffled(inside))]
 
 
-def _chunk(choose, subject, nest, names):
+def _chunk(choose, state, nest, names):
     around = nest.parent_op()
     if not isinstance(around, loop.LoopOp) or not around.names:
         return []

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from xdsl.irdl import prop_def
 
-from nnopt.dialects.dots import FACTOR_TYPES
+from nnopt.dialects.dots import DOT_TYPES
 from nnopt.dialects.dtypes import BY_NAME, F32, I32, NAMES, DType
 from nnopt.dialects.formula import Scalar
 from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType
@@ -31,11 +31,11 @@ class ProductOp(TensorOp, ABC):
             return F32
         for dtype in (factor.dtype for factor in operands[:2]):
             message = f"a widening product multiplies i8, ui8 or i16, not {NAMES[dtype]}"
-            require.that(dtype in FACTOR_TYPES, message)
+            require.that(dtype in DOT_TYPES, message)
         for dtype in (bias.dtype for bias in operands[2:]):
             require.that(dtype == I32, f"the bias must be i32, not {NAMES[dtype]}")
         return I32
 
     def term(self, x: Scalar, weight: Scalar) -> Scalar:
-        wide = I32 if x.dtype in FACTOR_TYPES else F32
+        wide = I32 if x.dtype in DOT_TYPES else F32
         return x.cast(wide) * weight.cast(wide) if self.widening.data else x * weight

@@ -33,7 +33,7 @@ WINOGRAD_ULPS, WINOGRAD_REACH = 8, 5
 WINOGRAD_RANGE = 32
 """Its guard lets no input through that is larger than this many times its neighbours."""
 
-CODE_ULPS = 64
+QUANTIZED_ULPS = 64
 """Of a scale. Another runtime may compute an integer layer in floats, and round its sums."""
 
 _EXACT = frozenset(
@@ -89,7 +89,7 @@ class Inexactness:
         return Inexactness(terms, is_bounded) if rounded - _EXACT else None
 
 
-class Noise:
+class Jitter:
     """The errors of one run. `mirrored` negates them all, so a tie goes the other way."""
 
     def __init__(self, leeway: Leeway, half_epsilon: float, seed: int, mirrored: bool) -> None:
@@ -120,7 +120,7 @@ class Noise:
         if rounds is None or (dtype.kind != "f" and not self._leeway.foreign):
             return evaluate_op(op, args, sizes)
         if dtype.kind != "f":
-            return evaluate_op(op, [self._relative(x, CODE_ULPS) for x in args], sizes)
+            return evaluate_op(op, [self._relative(x, QUANTIZED_ULPS) for x in args], sizes)
         mixed = self._mixed_axes(op)
         on_whole_numbers = not mixed and all(map(_is_whole, args))  # As in `1 - mask`.
         if on_whole_numbers and _is_whole(result := evaluate_op(op, args, sizes)):

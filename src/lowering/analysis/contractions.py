@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, loop
-from nnopt.dialects.dots import FACTOR_TYPES
+from nnopt.dialects.dots import DOT_TYPES
 from nnopt.dialects.dtypes import I32
 
 OperandLoads = tuple[loop.LoadOp, loop.LoadOp]
@@ -66,14 +66,14 @@ def decoded_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
         return None
     others = [load for load in loads if load is not a]
     moving = index.variables(*(load.offset for load in others))
-    quantized = (x for x in others if loop.dtype_of(x.result) in FACTOR_TYPES)
+    quantized = (x for x in others if loop.dtype_of(x.result) in DOT_TYPES)
     return next(((a, x) for x in quantized if index.variables(x.offset) == moving), None)
 
 
 def integer_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
     """Matches operands that are loads of small integers, summed in i32."""
     loads = operand_loads(reduction) if loop.dtype_of(reduction.result) == I32 else None
-    small = loads and all(loop.dtype_of(load.result) in FACTOR_TYPES for load in loads)
+    small = loads and all(loop.dtype_of(load.result) in DOT_TYPES for load in loads)
     return loads if small else None
 
 
@@ -117,12 +117,12 @@ def reads_words(access: loop.AccessOp, name: str, depth: int) -> bool:
 def fills_word(store: loop.StoreOp, name: str, count: int) -> bool:
     """Whether the small integers that an axis of `count` steps stores make up one word."""
     dtype = loop.dtype_of(store.value)
-    return dtype in FACTOR_TYPES and count in (2, 4) and reads_words(store, name, count)
+    return dtype in DOT_TYPES and count in (2, 4) and reads_words(store, name, count)
 
 
 def _unwidened(value: SSAValue) -> SSAValue:
     source = _uncast(value)
-    widens = loop.dtype_of(value) == I32 and loop.dtype_of(source) in FACTOR_TYPES
+    widens = loop.dtype_of(value) == I32 and loop.dtype_of(source) in DOT_TYPES
     return source if widens else value
 
 

@@ -2,7 +2,7 @@
 
 `span_of` bounds one index, and `hull` joins such bounds. Tile and fuse wants regions that lie
 inside their buffers, and may fall back on a whole axis, which only costs it speed. That would
-break a scratchpad's budget, so a `Box` is always tight, and may stick out into the padding.
+break a scratchpad's budget, so a `BufferBox` is always tight, and may stick out into the padding.
 """
 
 from __future__ import annotations
@@ -104,7 +104,7 @@ def _tile_shift(position: Index, extents: index.Extents) -> Index:
 
 
 @dataclass(frozen=True)
-class Box:
+class BufferBox:
     """The part of a buffer that some loads and stores touch in one tile."""
 
     buffer: SSAValue
@@ -141,7 +141,7 @@ class Box:
             for axis, (at, span) in places
         ]
 
-    def joined(self, other: Box, extents: index.Extents) -> Box:
+    def joined(self, other: BufferBox, extents: index.Extents) -> BufferBox:
         """A box that holds both. Where they do not move together, it holds all that they reach."""
         lookups = {n: x for n, x in self.lookups.items() if other.lookups.get(n) is x}
         lengths, region = loop.buffer_type(self.buffer).shape, []
@@ -151,13 +151,13 @@ class Box:
             region.append(hull(*spans, extents))
         accesses = {**self.accesses, **other.accesses}
         padded, fills = self.padded_axes | other.padded_axes, {**self.fills, **other.fills}
-        return Box(self.buffer, tuple(region), lookups, accesses, padded, fills)
+        return BufferBox(self.buffer, tuple(region), lookups, accesses, padded, fills)
 
 
-def merged(boxes: Sequence[Box], extents: index.Extents) -> list[Box]:
+def merged(boxes: Sequence[BufferBox], extents: index.Extents) -> list[BufferBox]:
     """Boxes of one buffer become one if that is no larger, or if the buffer is written."""
     written = {x.buffer for x in boxes if any(isinstance(a, loop.StoreOp) for a in x.accesses)}
-    kept: list[Box] = []
+    kept: list[BufferBox] = []
     for box in boxes:
         for number, other in enumerate(kept):
             if other.buffer is box.buffer:

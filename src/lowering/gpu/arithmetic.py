@@ -14,7 +14,7 @@ from nnopt.dialects.dtypes import F64, NAMES, WIDER, DType
 from nnopt.dialects.formula import Known, Scalar
 from nnopt.lowering.gpu import math_library
 from nnopt.lowering.llvm.arithmetic import Arithmetic
-from nnopt.lowering.llvm.function import Function, State, scalar_type, vector_type
+from nnopt.lowering.llvm.function import IrBuilder, State, scalar_type, vector_type
 
 _EVERY_LANE, _LAST_LANE = -1, 31
 
@@ -62,7 +62,7 @@ class GpuArithmetic(Arithmetic):
     def _library_function(self, name: str, arity: int, dtype: DType) -> str:
         symbol, kind = f"nnopt_{name}_{NAMES[dtype]}", scalar_type(dtype)
         if symbol not in self.library:
-            function = Function(symbol, [kind] * arity, kind, index=i64)
+            function = IrBuilder(symbol, [kind] * arity, kind, index=i64)
             inner = GpuArithmetic(function, self.linkage, self.library)
             args = [Known(dtype, arg) for arg in function.args]
             if name == "rem":

@@ -63,7 +63,7 @@ class LoopToGpuPass(MachinePass):
                 pass_scratch(kernel, calls[kernel.sym_name.data])
         PlanMemoryPass().apply(context, module)
         record_manifest(module)
-        pattern = LowerKernel(machine, calls, numbers)
+        pattern = LowerGpuKernel(machine, calls, numbers)
         PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(module)
         kernels = gpu.ModuleOp.create(
             properties={"sym_name": StringAttr("kernels")},
@@ -79,7 +79,7 @@ class ExpandMathForGpu(ExpandMath):
 
 
 @dataclass
-class LowerKernel(RewritePattern):
+class LowerGpuKernel(RewritePattern):
     machine: loop.GpuMachine
     calls: dict[str, list[loop.CallOp]]
     numbers: dict[loop.CallOp, int]
@@ -95,7 +95,7 @@ class LowerKernel(RewritePattern):
                 raise UnsupportedError(f"kernel {name}: {error}") from None
             callee = self.unused_name(name if len(parts) == 1 else f"{name}_{number}")
             self.functions[callee] = _function(callee, part.body, (program.block, program.thread))
-            entry = gpux.Entry(self.functions[callee])
+            entry = gpux.KernelEntry(self.functions[callee])
             for call in self.calls[name]:
                 buffers = [call.args[position] for position in part.buffers]
                 launch = entry.launch(buffers, program.blocks, self.numbers[call])

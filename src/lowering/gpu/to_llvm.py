@@ -33,7 +33,7 @@ from nnopt.errors import UsageError
 from nnopt.lowering.gpu.arithmetic import GpuArithmetic
 from nnopt.lowering.gpu.kernel import ThreadEmitter
 from nnopt.lowering.gpu.memory import stored_type
-from nnopt.lowering.llvm.function import POINTER, Function
+from nnopt.lowering.llvm.function import POINTER, IrBuilder
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.linkage import Linkage
 from nnopt.lowering.machine_pass import MachinePass
@@ -57,7 +57,7 @@ class GpuToLlvmPass(MachinePass):
 class _Arguments(Indices):
     """Symbols are arguments of the kernel, which has no context."""
 
-    def __init__(self, function: Function, symbols: Mapping[str, SSAValue]) -> None:
+    def __init__(self, function: IrBuilder, symbols: Mapping[str, SSAValue]) -> None:
         super().__init__(function, Linkage(()), function.undefined(POINTER))
         self._symbols = symbols
 
@@ -72,16 +72,18 @@ class LowerEntries(RewritePattern):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: gpu.ModuleOp, rewriter: PatternRewriter, /) -> None:
-        kernels = [self.kernel(gpux.Entry(f)) for f in op.body.ops if isinstance(f, gpu.FuncOp)]
+        kernels = [
+            self.kernel(gpux.KernelEntry(f)) for f in op.body.ops if isinstance(f, gpu.FuncOp)
+        ]
         if kernels:  # Otherwise the empty module is all that tells the stage.
             rewriter.replace(op, [*self.library.values(), *kernels])
 
-    def kernel(self, entry: gpux.Entry) -> llvm.FuncOp:
+    def kernel(self, entry: gpux.KernelEntry) -> llvm.FuncOp:
         ids, buffers, symbols = entry.ids, entry.buffers, entry.symbol_names
         parameters: list[Attribute] = [*(POINTER for _ in buffers), *(i64 for _ in symbols)]
         parameters += [POINTER, i32] if entry.is_checked else []
         word = i32 if ids.bits.data == 32 else i64
-        function = Function(entry.name, parameters, exported=True, index=word)
+        function = IrBuilder(entry.name, parameters, exported=True, index=word)
         _mark_as_entry(function.op, entry)
         scalars = function.args[len(buffers) :]
         indices = _Arguments(function, dict(zip(symbols, scalars, strict=False)))
@@ -101,7 +103,7 @@ class LowerEntries(RewritePattern):
         return function.finish()
 
 
-def _mark_as_entry(function: llvm.FuncOp, entry: gpux.Entry) -> None:
+def _mark_as_entry(function: llvm.FuncOp, entry: gpux.KernelEntry) -> None:
     """Buffers that are known to stay as they are can be read through the faster cache."""
     described: list[dict[str, Attribute]] = [{} for _ in function.function_type.inputs]
     for buffer, attributes in zip(entry.buffers, described, strict=False):
@@ -116,7 +118,7 @@ def _mark_as_entry(function: llvm.FuncOp, entry: gpux.Entry) -> None:
         function.attributes[nvvmx.RESIDENT_BLOCKS] = IntegerAttr(blocks, i32)
 
 
-def _resident_blocks(entry: gpux.Entry) -> int | None:
+def _resident_blocks(entry: gpux.KernelEntry) -> int | None:
     """How many blocks must fit a multiprocessor's registers, where ptxas would guess badly."""
     ops = list(entry.function.walk())
     axes = [axis for op in ops if isinstance(op, loop.ReduceOp) for axis in op.axes.data]
@@ -131,12 +133,12 @@ def _resident_blocks(entry: gpux.Entry) -> int | None:
     return 2 if entry.threads == 256 and 64 <= words <= 72 else None
 
 
-def _special_register(function: Function, name: str) -> SSAValue:
+def _special_register(function: IrBuilder, name: str) -> SSAValue:
     value = function.intrinsic(f"nvvm.read.ptx.sreg.{name}", [], i32)
     return value if function.index is i32 else function.convert(llvm.ZExtOp, value, i64)
 
 
-def _allocate(function: Function, alloc: loop.AllocOp, number: int) -> SSAValue:
+def _allocate(function: IrBuilder, alloc: loop.AllocOp, number: int) -> SSAValue:
     """NVPTX turns an array into registers if all its indices are constants."""
     buffer = loop.buffer_type(alloc.result)
     size = IntAttr(max(index.static(buffer.size), 1))

@@ -12,7 +12,7 @@ from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import llvmx
 from nnopt.dialects.dtypes import DType, Number
-from nnopt.lowering.llvm.function import Function, lanes_of, scalar_type, vector_type
+from nnopt.lowering.llvm.function import IrBuilder, lanes_of, scalar_type, vector_type
 from nnopt.lowering.llvm.linkage import Linkage
 
 _FLOAT_INSTRUCTIONS: dict[str, type[Operation]] = {
@@ -43,7 +43,7 @@ _FLOAT_INTRINSICS = {
 
 @dataclass(frozen=True)
 class Arithmetic:
-    function: Function
+    function: IrBuilder
     linkage: Linkage
 
     def literal(self, value: Number, dtype: DType) -> SSAValue:

@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 from nnopt import abi
 from nnopt.abi import Context
 from nnopt.dialects import llvmx
-from nnopt.lowering.llvm.function import POINTER, Function
+from nnopt.lowering.llvm.function import POINTER, IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
 
 WORK_PER_READING = 1 << 20
@@ -29,18 +29,18 @@ _NANOSECONDS_PER_POLL = 100_000_000
 _CHECKPOINT = "run.checkpoint"
 
 
-def checkpoint(function: Function, work: SSAValue) -> SSAValue:
+def checkpoint(function: IrBuilder, work: SSAValue) -> SSAValue:
     """The status, which is `abi.STOPPED` or 0."""
     return function.call(_CHECKPOINT, [function.args[0], work], i64).results[0]
 
 
-def start_counting(function: Function) -> None:
+def start_counting(function: IrBuilder) -> None:
     function.store_word(function.integer(0), function.args[0], Context.LAST_POLL)
 
 
 def checkpoint_function(linkage: Linkage) -> llvm.FuncOp:
     """`(context, work) -> status`."""
-    function = Function(_CHECKPOINT, [POINTER, i64], i64)
+    function = IrBuilder(_CHECKPOINT, [POINTER, i64], i64)
     context, zero = function.args[0], function.integer(0)
 
     def return_if_below(value: SSAValue, limit: int) -> None:

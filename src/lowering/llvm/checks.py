@@ -9,11 +9,11 @@ from xdsl.ir import SSAValue
 from nnopt.abi import Context
 from nnopt.dialects import index, loop
 from nnopt.lowering.llvm.function import State, element_of, lanes_of
-from nnopt.lowering.llvm.memory import Lanes, Memory
+from nnopt.lowering.llvm.memory import Lanes, MemoryEmitter
 
 
 def checked_position(
-    op: loop.CheckOp, given: SSAValue, memory: Memory, lanes: Lanes | None
+    op: loop.CheckOp, given: SSAValue, memory: MemoryEmitter, lanes: Lanes | None
 ) -> SSAValue:
     """A negative position counts from the end. One that lies outside the axis becomes 0."""
     function, context = memory.function, memory.indices.context

@@ -23,7 +23,7 @@ from nnopt.abi import Context
 from nnopt.dialects import index, loop
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.analysis.dataflow import Dataflow
-from nnopt.lowering.llvm.function import POINTER, Function, State
+from nnopt.lowering.llvm.function import POINTER, IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices, index_type
 from nnopt.lowering.llvm.kernel import BodyEmitter
 from nnopt.lowering.llvm.linkage import Linkage, kernel_symbol
@@ -84,7 +84,7 @@ class LowerKernel(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, kernel: loop.KernelOp, rewriter: PatternRewriter, /) -> None:
         name, parameters = kernel_symbol(kernel.sym_name.data), [POINTER] * (1 + len(kernel.args))
-        function = Function(name, parameters, index=index_type(kernel, self.index_bits))
+        function = IrBuilder(name, parameters, index=index_type(kernel, self.index_bits))
         indices = Indices(function, self.linkage, function.args[0])
         emitter = BodyEmitter(indices, Dataflow(kernel), thread=function.integer(0))
         for buffer, pointer in zip(kernel.args, function.args[1:], strict=True):
@@ -114,7 +114,7 @@ class LowerKernel(RewritePattern):
     def task(
         self, nest: loop.ForOp, name: str, captured: dict[SSAValue, SSAValue], dataflow: Dataflow
     ) -> llvm.FuncOp:
-        function = Function(name, [POINTER, i64, i64, i64])
+        function = IrBuilder(name, [POINTER, i64, i64, i64])
         frame, begin, end, thread = function.args
         indices = Indices(function, self.linkage, function.load_word(frame, 0, POINTER))
         emitter = BodyEmitter(indices, dataflow, thread)

@@ -110,7 +110,7 @@ class _Scope:
     known: dict[Hashable, SSAValue] = field(default_factory=dict)
 
 
-class Function:
+class IrBuilder:
     def __init__(
         self,
         name: str,

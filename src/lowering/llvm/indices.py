@@ -14,7 +14,7 @@ from nnopt.abi import ENTROPY, RUN_NUMBER, Context
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Atom, Expr, Index
 from nnopt.errors import ModelError
-from nnopt.lowering.llvm.function import Function
+from nnopt.lowering.llvm.function import IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
 
 
@@ -35,7 +35,7 @@ def index_type(kernel: loop.KernelOp, bits: int) -> IntegerType:
 class Indices:
     """The variables here are those of real loops, and the lane number of a vector axis."""
 
-    def __init__(self, function: Function, linkage: Linkage, context: SSAValue) -> None:
+    def __init__(self, function: IrBuilder, linkage: Linkage, context: SSAValue) -> None:
         self.function, self.linkage, self.context = function, linkage, context
         self.extents: dict[str, Index] = {}
         self._variables: dict[str, tuple[SSAValue, int]] = {}

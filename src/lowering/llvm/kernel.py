@@ -40,7 +40,7 @@ from nnopt.lowering.llvm.function import (
     vector_type,
 )
 from nnopt.lowering.llvm.indices import Indices
-from nnopt.lowering.llvm.memory import Access, Lanes, Memory
+from nnopt.lowering.llvm.memory import Access, Lanes, MemoryEmitter
 from nnopt.lowering.llvm.transfers import emit_transfer
 from nnopt.lowering.llvm.transposition import column_of
 
@@ -66,7 +66,7 @@ class BodyEmitter:
 
     def __init__(self, indices: Indices, dataflow: Dataflow, thread: SSAValue) -> None:
         self.indices, self.function, self.dataflow = indices, indices.function, dataflow
-        self.memory = Memory(indices)
+        self.memory = MemoryEmitter(indices)
         self.arithmetic = Arithmetic(indices.function, indices.linkage)
         self._thread = thread
         self._tile: dict[str, _TileAxis] = {}

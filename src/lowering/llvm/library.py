@@ -28,7 +28,7 @@ from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError, UnsupportedError, UsageError
 from nnopt.lowering.fixed_sizes import require_fixed_sizes
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
-from nnopt.lowering.llvm.function import POINTER, Function
+from nnopt.lowering.llvm.function import POINTER, IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
 from nnopt.lowering.manifest import manifest_of, reads_symbol, weights_of
 from nnopt.lowering.memory_plan import (
@@ -79,7 +79,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Library:
+class LibraryLayout:
     """What a C program must know beside the manifest."""
 
     arena_bytes: int
@@ -98,13 +98,13 @@ class Library:
     """With room to align the state. It is 0 for a model without any."""
 
     @staticmethod
-    def of(module: ModuleOp) -> Library:
+    def of(module: ModuleOp) -> LibraryLayout:
         record = module.attributes.get(LIBRARY_ATTRIBUTE)
         try:
             plain = record.value if isinstance(record, RecordAttr) else {}
             results = tuple(Result(**result) for result in plain["results"])
             offsets = tuple(plain["weight_offsets"])
-            return Library(**plain | {"results": results, "weight_offsets": offsets})
+            return LibraryLayout(**plain | {"results": results, "weight_offsets": offsets})
         except (KeyError, TypeError) as error:
             raise ModelError(
                 "the module was lowered for the JIT and not for a C library; "
@@ -198,7 +198,7 @@ class _Entries:
         self.next_state_start, end = end, end + sum(self.state_sizes)
         buffers = (loop.buffer_type(call.args[-1]) for call in program.calls)
         results = tuple(Result(buffer.dtype.name, _fixed(buffer.size)) for buffer in buffers)
-        self.library = Library(
+        self.library = LibraryLayout(
             end + options.alignment - 1,
             options.alignment,
             options.threads,
@@ -225,20 +225,20 @@ class _Entries:
         """How many blocks of memory a run takes before its tensors."""
         return 1 + self.is_tiled + bool(self.states)
 
-    def _align(self, function: Function, memory: SSAValue, alignment: int) -> SSAValue:
+    def _align(self, function: IrBuilder, memory: SSAValue, alignment: int) -> SSAValue:
         size_type = IntegerType(self.options.pointer_bits)
         unaligned = function.advance(memory, alignment - 1, i8)
         mask = function.constant(-alignment, size_type)
         return function.intrinsic("ptrmask", [unaligned, mask], POINTER, POINTER, size_type)
 
-    def _state_tensors(self, function: Function, block: SSAValue) -> dict[abi.State, SSAValue]:
+    def _state_tensors(self, function: IrBuilder, block: SSAValue) -> dict[abi.State, SSAValue]:
         offsets = itertools.accumulate(self.state_sizes, initial=0)
         return {
             x: function.advance(block, n, i8) for x, n in zip(self.states, offsets, strict=False)
         }
 
     def reset(self) -> llvm.FuncOp:
-        function = Function(RESET, [POINTER], None, exported=True)
+        function = IrBuilder(RESET, [POINTER], None, exported=True)
         block = self._align(function, function.args[0], abi.STATE_ALIGNMENT)
         tensors = self._state_tensors(function, block)
         for state, size in zip(self.states, self.state_sizes, strict=True):
@@ -254,7 +254,7 @@ class _Entries:
 
     def run_observed(self) -> llvm.FuncOp:
         size_type = IntegerType(self.options.pointer_bits)
-        function = Function(RUN_OBSERVED, [POINTER] * (self._memories + 3), i32, exported=True)
+        function = IrBuilder(RUN_OBSERVED, [POINTER] * (self._memories + 3), i32, exported=True)
         *memories, inputs, outputs, observer = function.args
 
         def imported(name: str, result: IntegerType | llvm.LLVMPointerType) -> SSAValue:
@@ -311,7 +311,7 @@ class _Entries:
 
     def run(self) -> llvm.FuncOp:
         count = self._memories
-        function = Function(RUN, [POINTER] * (count + self.inputs + self.outputs), i32, True)
+        function = IrBuilder(RUN, [POINTER] * (count + self.inputs + self.outputs), i32, True)
         memories, tensors = function.args[:count], function.args[count:]
         array = function.stack_words(len(tensors) + 1)
         for position, tensor in enumerate(tensors):

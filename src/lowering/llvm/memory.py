@@ -58,7 +58,7 @@ class Access(NamedTuple):
         return self._replace(buffer=buffer, at=at, fill=fill)
 
 
-class _Link(NamedTuple):
+class _AddressLink(NamedTuple):
     depth: int
     offset: Index
     guard: tuple[Index, Index] | None
@@ -75,7 +75,7 @@ class _Address(NamedTuple):
     """If `lanes` is None, one flag for the whole access."""
 
 
-class Memory:
+class MemoryEmitter:
     def __init__(self, indices: Indices) -> None:
         self.indices, self.function = indices, indices.function
 
@@ -198,7 +198,7 @@ class Memory:
         function, indices, element = self.function, self.indices, _stored_type(access)
         lane = access.lanes.number if access.lanes else ""
         strides = index.row_major_strides(access.buffer.shape)
-        guarded: list[_Link] = []
+        guarded: list[_AddressLink] = []
         lookups: list[SSAValue] = []
         plain: list[Index] = []
         mask = None
@@ -214,7 +214,7 @@ class Memory:
             else:
                 reach = index.Interval(0, index.bounds((size - 1) * strides[axis]).high)
                 step = position * strides[axis]
-                guarded.append(_Link(indices.depth(position), step, (position, size), reach))
+                guarded.append(_AddressLink(indices.depth(position), step, (position, size), reach))
 
         addends = index.addends(index.rejoin(index.total(plain)))
         across = index.total(term for term in addends if lane in index.variables(term))
@@ -248,7 +248,7 @@ class Memory:
         )
         return _Address(pointers, access.lanes.width, function.both(mask, self.mask(access.lanes)))
 
-    def _links(self, terms: Sequence[Index], guarded: Sequence[_Link]) -> list[_Link]:
+    def _links(self, terms: Sequence[Index], guarded: Sequence[_AddressLink]) -> list[_AddressLink]:
         """Outer loops first, and the constant last, where it folds into the instruction."""
         by_depth: dict[int, Index] = defaultdict(int)
         for term in terms:
@@ -256,19 +256,19 @@ class Memory:
                 self.function.depth + 1 if isinstance(term, int) else self.indices.depth(term)
             ] += term
         links = [
-            _Link(depth, offset, None, self.indices.bounds(offset))
+            _AddressLink(depth, offset, None, self.indices.bounds(offset))
             for depth, offset in by_depth.items()
         ]
         return sorted([*links, *guarded], key=lambda link: link.depth)
 
     def _follow(
-        self, access: Access, links: Sequence[_Link], tail: index.Interval
+        self, access: Access, links: Sequence[_AddressLink], tail: index.Interval
     ) -> tuple[SSAValue, SSAValue | None]:
         """The pointer after all the links, and a guard that no fill array could take care of."""
         function, indices, element = self.function, self.indices, _stored_type(access)
         pointer, pending = access.base, None
 
-        def step(link: _Link) -> SSAValue:
+        def step(link: _AddressLink) -> SSAValue:
             return function.advance(pointer, indices.value(link.offset), element)
 
         for position, link in enumerate(links):

@@ -15,7 +15,7 @@ from nnopt.abi import Context
 from nnopt.dialects import index, llvmx, loop
 from nnopt.dialects.index import Index, Shape
 from nnopt.lowering.llvm import checkpoints
-from nnopt.lowering.llvm.function import POINTER, Function, State
+from nnopt.lowering.llvm.function import POINTER, IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.linkage import Linkage, kernel_symbol
 from nnopt.lowering.llvm.timing import lap, lap_function
@@ -60,7 +60,7 @@ class LowerProgram(RewritePattern):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, program: loop.ProgramOp, rewriter: PatternRewriter, /) -> None:
-        entry = _Program(program, self.linkage, self.manifest, self.kernels, self.observed)
+        entry = _ProgramEmitter(program, self.linkage, self.manifest, self.kernels, self.observed)
         entry.emit_sizes()
         entry.emit_steps(list(program.body.block.ops), abi.RUN_FUNCTION)
         if self.manifest.timed:
@@ -70,7 +70,7 @@ class LowerProgram(RewritePattern):
         rewriter.replace(program, entry.functions)
 
 
-class _Program:
+class _ProgramEmitter:
     def __init__(
         self,
         program: loop.ProgramOp,
@@ -145,10 +145,10 @@ class _Program:
 class _Steps:
     """One function of the form `(context, table) -> status`."""
 
-    def __init__(self, program: _Program, name: str) -> None:
+    def __init__(self, program: _ProgramEmitter, name: str) -> None:
         self.program = program
         exported = name in (abi.SIZES_FUNCTION, abi.RUN_FUNCTION, abi.TIMED_FUNCTION)
-        self.function = Function(name, [POINTER, POINTER], i64, exported)
+        self.function = IrBuilder(name, [POINTER, POINTER], i64, exported)
         self.context, self.table = self.function.args
         self.indices = Indices(self.function, program.linkage, self.context)
         self.work: Index = checkpoints.LEAST_WORK

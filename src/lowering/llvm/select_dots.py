@@ -15,7 +15,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from nnopt.dialects import dots, llvmx, loop
 from nnopt.dialects.dtypes import BY_NAME, DType
-from nnopt.lowering.llvm.function import Function, element_of, lanes_of, vector_type
+from nnopt.lowering.llvm.function import IrBuilder, element_of, lanes_of, vector_type
 
 _PMADDWD = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
@@ -37,7 +37,7 @@ class _Factor:
     dtype: DType
 
 
-class _Before(Function):
+class _Before(IrBuilder):
     """Builds instructions in front of an op of a finished function."""
 
     def __init__(self) -> None:

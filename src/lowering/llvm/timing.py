@@ -13,20 +13,20 @@ from xdsl.ir import SSAValue
 from nnopt import abi
 from nnopt.abi import Context, Lap
 from nnopt.dialects import llvmx
-from nnopt.lowering.llvm.function import POINTER, Function
+from nnopt.lowering.llvm.function import POINTER, IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
 
 _LAP = "timer.lap"
 
 
-def lap(function: Function, row: int) -> None:
+def lap(function: IrBuilder, row: int) -> None:
     """Charge a row of the timings with all that has passed since the last lap."""
     function.call(_LAP, [function.args[0], function.constant(row * len(Lap), i64)])
 
 
 def lap_function(linkage: Linkage) -> llvm.FuncOp:
     """`(context, the row's first word)`."""
-    function = Function(_LAP, [POINTER, i64])
+    function = IrBuilder(_LAP, [POINTER, i64])
     readings = function.load_word(function.args[0], Context.TIMES, POINTER)
     row = function.advance(readings, function.args[1], i64)
 

@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 from nnopt import abi
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
-from nnopt.lowering.llvm.function import POINTER, Function, State
+from nnopt.lowering.llvm.function import POINTER, IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices
 
 
@@ -102,13 +102,13 @@ def _joined(axes: Sequence[_Axis]) -> list[_Axis]:
     return joined
 
 
-def _as_size(function: Function, value: SSAValue, size_type: IntegerType) -> SSAValue:
+def _as_size(function: IrBuilder, value: SSAValue, size_type: IntegerType) -> SSAValue:
     return value if value.type == size_type else function.convert(llvm.TruncOp, value, size_type)
 
 
 def default_hooks(size_type: IntegerType) -> list[llvm.FuncOp]:
     """Each copy is made at once, so there is nothing to wait for."""
-    start = Function(abi.COPY_START, [i32, POINTER, POINTER, *[size_type] * 4], index=size_type)
+    start = IrBuilder(abi.COPY_START, [i32, POINTER, POINTER, *[size_type] * 4], index=size_type)
     _, to, source, size, rows, *strides = start.args
 
     def row(_: SSAValue, places: State) -> State:
@@ -117,4 +117,4 @@ def default_hooks(size_type: IntegerType) -> list[llvm.FuncOp]:
         return [start.advance(x, stride, i8) for x, stride in zip(places, strides, strict=True)]
 
     start.loop(start.integer(0), rows, [to, source], row)
-    return [start.finish(), Function(abi.COPY_WAIT, [i32]).finish()]
+    return [start.finish(), IrBuilder(abi.COPY_WAIT, [i32]).finish()]

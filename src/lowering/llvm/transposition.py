@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable
 
 from xdsl.ir import SSAValue
 
-from nnopt.lowering.llvm.function import Function
+from nnopt.lowering.llvm.function import IrBuilder
 
 
 def column_of(
-    function: Function, square: Hashable, row: Callable[[int], SSAValue], lanes: int, column: int
+    function: IrBuilder, square: Hashable, row: Callable[[int], SSAValue], lanes: int, column: int
 ) -> SSAValue:
     """One column of a square with the given rows. Its columns share their shuffles.
 

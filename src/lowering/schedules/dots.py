@@ -9,17 +9,17 @@ from nnopt.dialects.dots import I8, Dot
 from nnopt.dialects.dtypes import U8, Array
 from nnopt.errors import ModelError
 from nnopt.lowering.analysis.contractions import OperandLoads, dot_loads, integer_loads
-from nnopt.lowering.schedules.plan import Plan
-from nnopt.lowering.schedules.primitives.core import Subject, primitive
+from nnopt.lowering.schedules.plan import CpuPlan
+from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive
 
 
 @primitive
-def dot(subject: Subject, axis: str) -> None:
+def dot(state: ScheduleState, axis: str) -> None:
     """Sum the products along the last axis of a reduction in one instruction.
 
     The axis becomes `dot16` where the signed operand is a constant small enough for that.
     """
-    reduction = subject.loop_of(axis)
+    reduction = state.loop_of(axis)
     is_last = isinstance(reduction, loop.ReduceOp) and reduction.names[-1] == axis
     operands = dot_loads(reduction) if is_last and isinstance(reduction, loop.ReduceOp) else None
     if operands is None:
@@ -27,22 +27,22 @@ def dot(subject: Subject, axis: str) -> None:
             f"{axis} must end an i32 sum of products of small integers, "
             "and go through 1, 2 or 4 neighbouring elements of each"
         )
-    small = subject.axis(axis).extent == 4 and dots.are_small(_signed_values(subject, operands))
+    small = state.axis(axis).extent == 4 and dots.are_small(_signed_values(state, operands))
     kind = loop.AxisKind.DOT16 if small else loop.AxisKind.DOT
-    subject.replace_axes([axis], [replace(subject.axis(axis), kind=kind)])
+    state.replace_axes([axis], [replace(state.axis(axis), kind=kind)])
 
 
-def best_dot(plan: Plan, operands: OperandLoads) -> Dot | None:
+def best_dot(plan: CpuPlan, operands: OperandLoads) -> Dot | None:
     """The machine's fastest instruction that is exact for these operands."""
     dtypes, weights = (
         [loop.dtype_of(x.result) for x in operands],
-        _signed_values(plan.subject, operands),
+        _signed_values(plan.state, operands),
     )
     options = (x for x in dots.dots_of(plan.machine.dot) if x.takes(*dtypes))
     return next((option for option in options if option.is_exact_for(weights)), None)
 
 
-def multiply_singly(plan: Plan, reduction: loop.ReduceOp) -> None:
+def multiply_singly(plan: CpuPlan, reduction: loop.ReduceOp) -> None:
     """Where no neighbours can be summed at once, a dot of one product still beats an i32 multiply.
 
     This splits the last axis, so it must come before that axis is given a kind.
@@ -53,11 +53,9 @@ def multiply_singly(plan: Plan, reduction: loop.ReduceOp) -> None:
         plan.step("dot", plan.split(last, 1, f"{last}_all", "one")[1])
 
 
-def _signed_values(subject: Subject, operands: OperandLoads) -> list[Array]:
+def _signed_values(state: ScheduleState, operands: OperandLoads) -> list[Array]:
     """Of a product of unsigned and signed bytes: what the signed ones are, if they are constant."""
     by_type = {loop.dtype_of(load.result): load.buffer for load in operands}
-    if by_type.keys() != {U8, I8} or by_type[I8] not in subject.kernel.args:
+    if by_type.keys() != {U8, I8} or by_type[I8] not in state.kernel.args:
         return []
-    return [
-        blob.array for blob in subject.constants.get(subject.kernel.args.index(by_type[I8]), ())
-    ]
+    return [blob.array for blob in state.constants.get(state.kernel.args.index(by_type[I8]), ())]

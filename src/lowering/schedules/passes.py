@@ -27,17 +27,17 @@ from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.schedules.cpu.contraction import schedule_contraction
 from nnopt.lowering.schedules.cpu.streaming import (
     schedule_choices,
-    schedule_lanes_across,
-    schedule_lanes_within,
     schedule_ordered,
     schedule_transpose,
+    vectorize_inner,
+    vectorize_outer,
 )
 from nnopt.lowering.schedules.gpu.fallback import plan_launches
 from nnopt.lowering.schedules.gpu.plan import GpuPlan
 from nnopt.lowering.schedules.gpu.rules import GPU_RULES
-from nnopt.lowering.schedules.plan import Plan
+from nnopt.lowering.schedules.plan import CpuPlan
 from nnopt.lowering.schedules.preferences import Preferences
-from nnopt.lowering.schedules.primitives.core import Subject
+from nnopt.lowering.schedules.primitives.core import ScheduleState
 from nnopt.lowering.schedules.primitives.packing import Packing
 
 CPU_RULES = (
@@ -45,8 +45,8 @@ CPU_RULES = (
     schedule_contraction,
     schedule_choices,
     schedule_transpose,
-    schedule_lanes_across,
-    schedule_lanes_within,
+    vectorize_outer,
+    vectorize_inner,
 )
 """Tried in order on each outermost loop. A loop that no rule can take runs as written."""
 
@@ -103,11 +103,11 @@ class ChooseSchedule(RewritePattern):
             return
         constants = constant_arguments(self.calls[kernel.sym_name.data])
         if isinstance(self.machine, loop.GpuMachine):
-            draft = GpuPlan(Subject(kernel.clone(), constants), self.machine)
+            draft = GpuPlan(ScheduleState(kernel.clone(), constants), self.machine)
             steps = plan_launches(draft, GPU_RULES).steps
         else:
             preferences = self.preferences.get(kernel.sym_name.data, Preferences())
-            plan = Plan(Subject(kernel, constants), self.machine, preferences)
+            plan = CpuPlan(ScheduleState(kernel, constants), self.machine, preferences)
             if kernel.is_tiled:  # L1 is full, so no schedule may take scratch memory.
                 plan.machine = replace(self.machine, threads=1)
                 plan.preferences = replace(preferences, chunk_scale=0)
@@ -116,7 +116,7 @@ class ChooseSchedule(RewritePattern):
         rewriter.notify_op_modified(kernel)
 
 
-def _schedule_nests(plan: Plan, block: Block) -> Plan:
+def _schedule_nests(plan: CpuPlan, block: Block) -> CpuPlan:
     for nest in block.ops:
         if not isinstance(nest, loop.LoopOp) or not nest.names:
             continue
@@ -140,7 +140,7 @@ def _is_chain(nest: loop.LoopOp) -> bool:
     return len(stages) > 1 and independent and apart
 
 
-def _share_tiles(plan: Plan, nest: loop.LoopOp) -> bool:
+def _share_tiles(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     plan.run_in_parallel(nest, nest.names)
     return True
 
@@ -154,10 +154,10 @@ class ApplySchedule(RewritePattern):
         if kernel.schedule is None:
             return
         calls = self.calls[kernel.sym_name.data]
-        subject = Subject(kernel.clone(), constant_arguments(calls))
+        state = ScheduleState(kernel.clone(), constant_arguments(calls))
         for step in kernel.schedule.data:
-            subject.apply(step)
-        scheduled = subject.kernel
+            state.apply(step)
+        scheduled = state.kernel
         try:
             scheduled.verify()
         except VerifyException as error:
@@ -169,7 +169,7 @@ class ApplySchedule(RewritePattern):
         scheduled.scheduled = loop.ScheduleAttr(earlier + kernel.schedule.data)
         scheduled.schedule = None
         rewriter.replace(kernel, scheduled)
-        repack(calls, subject.packings, rewriter)
+        repack(calls, state.packings, rewriter)
 
 
 def repack(

@@ -14,7 +14,7 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.errors import ModelError
 from nnopt.lowering.schedules.preferences import Preferences
-from nnopt.lowering.schedules.primitives.core import Subject
+from nnopt.lowering.schedules.primitives.core import ScheduleState
 
 PARALLEL_WORK = 20_000
 """Fewer scalar operations than this take less time than handing them to another thread."""
@@ -31,12 +31,12 @@ class _DeclinedError(Exception):
 class Draft:
     """Each step is applied to the kernel at once, so a rule always sees its effect."""
 
-    subject: Subject
+    state: ScheduleState
     steps: list[loop.Step] = field(default_factory=list, kw_only=True)
 
     @property
     def kernel(self) -> loop.KernelOp:
-        return self.subject.kernel
+        return self.state.kernel
 
     def attempt(self, rules: Sequence[Callable[[Self, loop.LoopOp], bool]], axis: str) -> Self:
         """The plan after the first rule that can legally schedule the loop that has this axis.
@@ -48,7 +48,7 @@ class Draft:
         draft = self._copy()
         for rule in rules:
             try:
-                if rule(draft, draft.subject.loop_of(axis)) and _has_fixed_tiles(draft.kernel):
+                if rule(draft, draft.state.loop_of(axis)) and _has_fixed_tiles(draft.kernel):
                     draft.kernel.verify_()
                     return draft
             except _DeclinedError:
@@ -66,13 +66,13 @@ class Draft:
         return self
 
     def _copy(self) -> Self:
-        packings = {**self.subject.packings}
-        subject = replace(self.subject, kernel=self.kernel.clone(), packings=packings)
-        return replace(self, subject=subject, steps=[*self.steps])
+        packings = {**self.state.packings}
+        state = replace(self.state, kernel=self.kernel.clone(), packings=packings)
+        return replace(self, state=state, steps=[*self.steps])
 
     def step(self, primitive: str, *args: str | int) -> None:
         self.steps.append(loop.Step(primitive, args))
-        self.subject.apply(self.steps[-1])
+        self.state.apply(self.steps[-1])
 
     def step_or_decline(self, primitive: str, *args: str | int) -> None:
         """Take a step that is illegal for some kernels, which then go to the next rule."""
@@ -110,14 +110,14 @@ class Draft:
         return current
 
     def reorder(self, names: Sequence[str]) -> None:
-        if names and [n for n in self.subject.loop_of(names[0]).names if n in names] != [*names]:
+        if names and [n for n in self.state.loop_of(names[0]).names if n in names] != [*names]:
             self.step("reorder", *names)
 
     def argument_of(self, load: loop.LoadOp) -> int | None:
         return load.buffer.index if isinstance(load.buffer, BlockArgument) else None
 
     def can_pack(self, load: loop.LoadOp) -> bool:
-        if self.argument_of(load) not in self.subject.constants or not load.buffer.has_one_use():
+        if self.argument_of(load) not in self.state.constants or not load.buffer.has_one_use():
             return False
         extents = [self.extent(name) for name in index.variables(load.offset)]
         return not (load.lookups or load.is_padded or index.symbols(load.offset, *extents))
@@ -135,7 +135,7 @@ class Draft:
 
 
 @dataclass
-class Plan(Draft):
+class CpuPlan(Draft):
     """A draft for a CPU."""
 
     machine: loop.Machine
@@ -153,7 +153,7 @@ class Plan(Draft):
 
     def transpose_in_squares(self, row: str, column: str, lanes: int) -> list[str]:
         """Tile a loop that loads along `row` and stores along `column`. Gives its outer axes."""
-        nest = self.subject.loop_of(row)
+        nest = self.state.loop_of(row)
         inner = [
             self.split(row, lanes, "band", "row")[1],
             self.split(column, lanes, "strip", "lane")[1],

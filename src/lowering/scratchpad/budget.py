@@ -12,7 +12,7 @@ from nnopt.lowering.memory_plan import (
     TIGHT_ALIGNMENT,
     allocations,
     library_header_bytes,
-    lifetimes,
+    live_ranges,
     planned_size,
 )
 from nnopt.machine import Memory
@@ -62,7 +62,7 @@ def require_fit(module: ModuleOp, budget: Memory, l1_need: tuple[int, str] | Non
 
 def _fullest_call(program: loop.ProgramOp) -> loop.CallOp | None:
     """The first at which the most activations are alive, or else the one with the most data."""
-    lives, numbers = lifetimes(program), {op: n for n, op in enumerate(program.walk())}
+    lives, numbers = live_ranges(program), {op: n for n, op in enumerate(program.walk())}
 
     def load(call: loop.CallOp) -> list[int]:
         alive = [alloc.result for alloc, life in lives.items() if numbers[call] in life]

@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
-from nnopt.lowering.analysis.regions import Box, Span, merged, span_of
+from nnopt.lowering.analysis.regions import BufferBox, Span, merged, span_of
 from nnopt.lowering.memory_plan import TIGHT_ALIGNMENT
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.schedules.primitives.packing import Packing
@@ -22,7 +22,7 @@ def aligned(size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Cut:
+class AxisCut:
     """One axis, cut into tiles."""
 
     axis: str
@@ -80,7 +80,7 @@ class Nest:
         for name in (*self.axes, *self.sum_axes):
             self._counters[name] = loop.unused_name(f"{name}_tile", taken)
             taken.add(self._counters[name])
-        self._spans: dict[tuple[Index, tuple[Cut, ...]], tuple[Index, Span]] = {}
+        self._spans: dict[tuple[Index, tuple[AxisCut, ...]], tuple[Index, Span]] = {}
 
     def _is_packable(
         self, load: loop.AccessOp, args: Sequence[SSAValue], constants: Container[int]
@@ -92,11 +92,13 @@ class Nest:
         own = self.fixed.intersection(self.inner, names)
         return load.buffer.has_one_use() and len(own) == len(names) > 1
 
-    def cut(self, name: str, size: int) -> Cut:
+    def cut(self, name: str, size: int) -> AxisCut:
         overlaps = self.may_repeat and name in self.axes
-        return Cut(name, self.extents[name], size, self._counters[name], overlaps)
+        return AxisCut(name, self.extents[name], size, self._counters[name], overlaps)
 
-    def box(self, access: loop.AccessOp, cuts: Sequence[Cut], extents: index.Extents) -> Box:
+    def box(
+        self, access: loop.AccessOp, cuts: Sequence[AxisCut], extents: index.Extents
+    ) -> BufferBox:
         data, lookups = iter(access.lookups), {}
         positions: list[Index | None] = []
         region = []
@@ -115,10 +117,10 @@ class Nest:
         padded = frozenset(axis for axis, x in enumerate(access.at.data) if x.padded)
         fill = access.fill if isinstance(access, loop.LoadOp) else None
         fills = {} if fill is None else {fill.text: fill.data}
-        return Box(access.buffer, tuple(region), lookups, {access: positions}, padded, fills)
+        return BufferBox(access.buffer, tuple(region), lookups, {access: positions}, padded, fills)
 
     def _span(
-        self, position: Index, cuts: Sequence[Cut], extents: index.Extents
+        self, position: Index, cuts: Sequence[AxisCut], extents: index.Extents
     ) -> tuple[Index, Span]:
         moving = tuple(cut for cut in cuts if cut.axis in index.variables(position))
         if (position, moving) not in self._spans:
@@ -143,10 +145,10 @@ def _separable_sum(op: Operation) -> loop.ReduceOp | None:
 
 
 @dataclass(frozen=True)
-class Stream:
+class TileStream:
     """The tiles of one box, as they pass through L1."""
 
-    box: Box
+    box: BufferBox
     depth: int
     """How many of the loops over tiles lie outside its copies. It stays put in the others."""
     count: int
@@ -162,7 +164,7 @@ class Stream:
 @dataclass(frozen=True)
 class Tiling:
     nest: Nest
-    cuts: tuple[Cut, ...]
+    cuts: tuple[AxisCut, ...]
     """In the order of their loops. Those of the sum come last."""
 
     @cached_property
@@ -171,7 +173,7 @@ class Tiling:
         return self.nest.extents | cut
 
     @property
-    def sum_cuts(self) -> list[Cut]:
+    def sum_cuts(self) -> list[AxisCut]:
         return [cut for cut in self.cuts if cut.axis in self.nest.sum_axes]
 
     @property
@@ -182,18 +184,18 @@ class Tiling:
         return loop.BufferType.of(loop.dtype_of(self.nest.sum.result), shape)
 
     @cached_property
-    def streams(self) -> list[Stream]:
+    def streams(self) -> list[TileStream]:
         boxes = [self.nest.box(x, self.cuts, self.extents) for x in self.nest.accesses]
         return [self.stream(box) for box in merged(boxes, self.extents)]
 
-    def stream(self, box: Box) -> Stream:
+    def stream(self, box: BufferBox) -> TileStream:
         moving = index.variables(*(span.start for span in box.region))
         depth = max((n + 1 for n, x in enumerate(self.cuts) if x.counter in moving), default=0)
         count = math.prod(cut.count for cut in self.cuts[:depth])
         puts = any(isinstance(access, loop.StoreOp) for access in box.accesses)
-        return Stream(box, depth, count, not (puts and self._overwrites(box)), puts)
+        return TileStream(box, depth, count, not (puts and self._overwrites(box)), puts)
 
-    def _overwrites(self, box: Box) -> bool:
+    def _overwrites(self, box: BufferBox) -> bool:
         """Whether one store writes all of a box, so that what it held need not be fetched."""
         store, *others = box.accesses
         at = [position for position in box.inside(store) if position is not None]

@@ -25,11 +25,11 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.parameters import Dim, Word
 from nnopt.dialects.primitives import REDUCTIONS
-from nnopt.lowering.analysis.regions import Box, Span
+from nnopt.lowering.analysis.regions import BufferBox, Span
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.schedules.primitives.core import renamed
 from nnopt.lowering.schedules.primitives.packing import Packing
-from nnopt.lowering.scratchpad.nest import Cut, Stream, Tiling, aligned
+from nnopt.lowering.scratchpad.nest import AxisCut, TileStream, Tiling, aligned
 
 
 def write_tiles(tiling: Tiling) -> dict[int, Packing]:
@@ -44,9 +44,9 @@ class _Channel:
     """A stream with its memory."""
 
     number: int
-    stream: Stream
+    stream: TileStream
     tile: SSAValue
-    cuts: Sequence[Cut]
+    cuts: Sequence[AxisCut]
     """The loops around its copies."""
     extents: index.Extents
 
@@ -113,7 +113,7 @@ class _Writer:
 
     # Memory
 
-    def _channel(self, number: int, stream: Stream) -> _Channel:
+    def _channel(self, number: int, stream: TileStream) -> _Channel:
         box = stream.box
         shape = [2] * (stream.slots - 1) + list(box.shape)
         tile = self._allocate(loop.BufferType.of(loop.buffer_type(box.buffer).dtype, shape))
@@ -129,7 +129,7 @@ class _Writer:
         alloc.space, alloc.offset = Word(loop.L1), Dim(self._offset)
         self._offset += aligned(index.static(loop.buffer_type(alloc.result).bytes))
 
-    def _packed(self, stream: Stream) -> Stream:
+    def _packed(self, stream: TileStream) -> TileStream:
         """A constant is stored tile by tile, so one copy brings each, with the columns last."""
         box, extents = stream.box, self.tiling.extents
         (load, at), *_ = box.accesses.items()
@@ -150,7 +150,7 @@ class _Writer:
         packed = Rewriter.replace_value_with_new_type(box.buffer, buffer.of(buffer.dtype, shape))
         region = [Span(index.variable(name), 1) for name in counters]
         region += (Span(0, extents[name]) for name in inner)
-        return replace(stream, box=Box(packed, tuple(region), {}, {load: variables}))
+        return replace(stream, box=BufferBox(packed, tuple(region), {}, {load: variables}))
 
     # Loops
 

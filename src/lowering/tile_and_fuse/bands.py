@@ -19,7 +19,7 @@ from nnopt.dialects.dtypes import I64
 from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.regions import Region, Span
 from nnopt.lowering.tile_and_fuse.calls import Calls, links_of
-from nnopt.lowering.tile_and_fuse.stages import Stage, Tile
+from nnopt.lowering.tile_and_fuse.stages import Stage, StageTile
 
 CACHES_PER_BAND = 4
 """A band may be this many times the size of the threads' L2 caches, and so lies in L3."""
@@ -45,7 +45,7 @@ class _Cut:
 class BandedChain:
     calls: Sequence[loop.CallOp]
     cuts: Sequence[_Cut]
-    tiles: Sequence[Tile]
+    tiles: Sequence[StageTile]
 
     def apply(self, program: Calls) -> None:
         """Replaces the calls by loops over the bands, which call kernels for one band each."""
@@ -126,9 +126,9 @@ def _cuts(stages: Sequence[Stage], links: Sequence[int], machine: loop.Machine) 
 
 def _tiles(
     stages: Sequence[Stage], links: Sequence[int], cuts: Sequence[_Cut]
-) -> list[Tile] | None:
+) -> list[StageTile] | None:
     """Returns what each stage computes for one band, unless some stage reads outside its band."""
-    tiles: list[Tile] = []
+    tiles: list[StageTile] = []
     for number, stage in enumerate(stages):
         counts_pixels = number >= TRANSFORM_STAGES - 1
         region = [Span(0, size) for size in stage.buffer(-1).shape]
@@ -153,7 +153,7 @@ def _tiles(
 
 
 def _band_kernel(
-    tile: Tile, args: Sequence[SSAValue], bands: Mapping[int, Region], name: str
+    tile: StageTile, args: Sequence[SSAValue], bands: Mapping[int, Region], name: str
 ) -> loop.KernelOp:
     """Builds a stage's kernel for one band. `bands` are the arguments that hold only that."""
     originals = tile.stage.kernel.args

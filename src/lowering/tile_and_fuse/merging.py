@@ -15,7 +15,7 @@ from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.tile_and_fuse.bands import banded_chains
 from nnopt.lowering.tile_and_fuse.calls import Calls, key_of, links_of
 from nnopt.lowering.tile_and_fuse.gpu.attention import merge_attention
-from nnopt.lowering.tile_and_fuse.tiling import Chain, Tiling, best_tiling, cycles_alone
+from nnopt.lowering.tile_and_fuse.tiling import Chain, ChainTiling, best_tiling, cycles_alone
 
 MAX_STAGES = 3
 
@@ -50,7 +50,7 @@ class ChainPass(MachinePass):
 class _Chains:
     def __init__(self, calls: Calls, machine: loop.Machine) -> None:
         self.calls, self.machine = calls, machine
-        self._tilings: dict[Hashable, Tiling | None] = {}
+        self._tilings: dict[Hashable, ChainTiling | None] = {}
 
     def runs(self, calls: Sequence[loop.CallOp]) -> Iterator[list[loop.CallOp]]:
         """Sequences of calls in which only the next one reads each result."""
@@ -94,7 +94,7 @@ class _Chains:
         tiling = self._tiling(calls) if self.calls.may_run_together(calls) else None
         return float("inf") if tiling is None else tiling.cycles
 
-    def _tiling(self, calls: Sequence[loop.CallOp]) -> Tiling | None:
+    def _tiling(self, calls: Sequence[loop.CallOp]) -> ChainTiling | None:
         if (key := key_of(calls)) not in self._tilings:
             stages = [stage for call in calls if (stage := self.calls.stage(call))]
             self._tilings[key] = best_tiling(Chain(stages, links_of(calls)), self.machine)
@@ -105,7 +105,7 @@ def _bytes(buffer: SSAValue) -> int:
     return index.size_hint(loop.buffer_type(buffer).bytes)
 
 
-def _merged_kernel(name: str, tiling: Tiling, links: Sequence[int]) -> loop.KernelOp:
+def _merged_kernel(name: str, tiling: ChainTiling, links: Sequence[int]) -> loop.KernelOp:
     """One loop over the tiles, holding each stage's loops and the scratch memory between them."""
     outer, body = Block(), Block()
     used = {axis.name for axis in tiling.axes}

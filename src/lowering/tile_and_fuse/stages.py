@@ -56,14 +56,16 @@ class Stage:
     def buffer(self, argument: int) -> loop.BufferType:
         return loop.buffer_type(self.kernel.args[argument])
 
-    def restricted(self, result: Region) -> Tile:
+    def restricted(self, result: Region) -> StageTile:
         spans = {name: span for name, span in zip(self.result_axes, result, strict=True) if name}
         shifts = {name: x.start + index.variable(name) for name, x in spans.items() if x.start != 0}
-        return Tile(self, result, {**self.extents, **{n: x.size for n, x in spans.items()}}, shifts)
+        return StageTile(
+            self, result, {**self.extents, **{n: x.size for n, x in spans.items()}}, shifts
+        )
 
 
 @dataclass(frozen=True)
-class Tile:
+class StageTile:
     """A stage that computes only one region of its result."""
 
     stage: Stage

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32
 from nnopt.lowering.analysis.regions import Region, Span, elements
-from nnopt.lowering.tile_and_fuse.stages import Stage, Tile
+from nnopt.lowering.tile_and_fuse.stages import Stage, StageTile
 
 # The cycles that reading one byte adds to a kernel, by where it comes from. Prefetching hides a
 # good part of the true time. Writing costs twice as much.
@@ -40,7 +40,7 @@ class Chain:
     links: Sequence[int]
     """For each stage but the first, which of its operands the stage before it computes."""
 
-    def tiles(self, result: Region) -> list[Tile]:
+    def tiles(self, result: Region) -> list[StageTile]:
         """What each stage must compute for a region of the last one's result."""
         tiles = [self.stages[-1].restricted(result)]
         for stage, link in zip(self.stages[-2::-1], self.links[::-1], strict=True):
@@ -49,9 +49,9 @@ class Chain:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class ChainTiling:
     axes: tuple[loop.Axis, ...]
-    tiles: Sequence[Tile]
+    tiles: Sequence[StageTile]
     cycles: float
 
 
@@ -61,7 +61,7 @@ def cycles_alone(stage: Stage, machine: loop.Machine) -> float:
     return _computing(_whole(stage), machine) + moving
 
 
-def best_tiling(chain: Chain, machine: loop.Machine) -> Tiling | None:
+def best_tiling(chain: Chain, machine: loop.Machine) -> ChainTiling | None:
     wholes = [_whole(stage) for stage in chain.stages]
     loss = (SMALL_LOOPS - 1) * sum(_computing(tile, machine) for tile in wholes)
     between = (index.size_hint(stage.buffer(-1).bytes) for stage in chain.stages[:-1])
@@ -136,7 +136,9 @@ def _cut(last: Stage, counts: dict[int, index.Index]) -> tuple[tuple[loop.Axis, 
     return tuple(axes), tuple(region)
 
 
-def _estimate(chain: Chain, counts: dict[int, index.Index], machine: loop.Machine) -> Tiling | None:
+def _estimate(
+    chain: Chain, counts: dict[int, index.Index], machine: loop.Machine
+) -> ChainTiling | None:
     """None if the tiles are too large for the cache, or too few for the threads."""
     axes, region = _cut(chain.stages[-1], counts)
     fewest = index.size_hint(index.product(x.extent for x in axes if isinstance(x.extent, int)))
@@ -168,14 +170,14 @@ def _estimate(chain: Chain, counts: dict[int, index.Index], machine: loop.Machin
         cycles += _reading(whole, machine) + max(count * size - whole, 0) * rate
     # The threads take equal numbers of tiles, and on average the last ends half a tile late.
     turns = -(-fewest // machine.threads) + (0.25 if machine.threads > 1 else 0)
-    return Tiling(axes, tiles, cycles * turns * machine.threads / fewest)
+    return ChainTiling(axes, tiles, cycles * turns * machine.threads / fewest)
 
 
-def _whole(stage: Stage) -> Tile:
+def _whole(stage: Stage) -> StageTile:
     return stage.restricted(tuple(Span(0, size) for size in stage.buffer(-1).shape))
 
 
-def _computing(tile: Tile, machine: loop.Machine) -> float:
+def _computing(tile: StageTile, machine: loop.Machine) -> float:
     return tile.operations() / (2 * machine.lanes(F32))
 
 

@@ -18,7 +18,7 @@ from nnopt.abi import FIRST_RUN
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, U8, Array
 from nnopt.dialects.nn.interpreter.reference import Evaluator, Step
-from nnopt.dialects.nn.rounding import Inexactness, Leeway, Noise
+from nnopt.dialects.nn.rounding import Inexactness, Jitter, Leeway
 from nnopt.errors import InputError
 
 _SEEDS = 3
@@ -33,7 +33,7 @@ Spreads = dict[SSAValue, Array]
 
 @dataclass
 class _NoisyRun(Evaluator):
-    noise: Noise = field(kw_only=True)
+    noise: Jitter = field(kw_only=True)
     rounding_of: Callable[[nn.TensorOp], Inexactness | None] = field(kw_only=True)
 
     def op(self, op: Operation, operands: list[Array]) -> list[Array]:
@@ -58,7 +58,7 @@ def spreads_of(graph: nn.Graph, inputs: Sequence[Array], exact: Sequence[Step]) 
         return {}
     spreads, rounding_of = Spreads(), cache(Inexactness.of)
     for run in range(2 * _SEEDS):
-        noise, steps = Noise(Leeway(), 0, run // 2, mirrored=run % 2 == 1), list[Step]()
+        noise, steps = Jitter(Leeway(), 0, run // 2, mirrored=run % 2 == 1), list[Step]()
         with suppress(InputError):  # Noise may fail one of the model's own checks.
             evaluator = _NoisyRun({**FIRST_RUN}, noise=noise, rounding_of=rounding_of)
             evaluator.block(graph.block, inputs, steps)

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from nnopt.abi import STATE_ALIGNMENT, Manifest, TensorSpec
-from nnopt.lowering.llvm.library import Library
+from nnopt.lowering.llvm.library import LibraryLayout
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.spelling import (
     c_type,
@@ -107,7 +107,7 @@ def header(
     prefix: str,
     target: LibraryTarget,
     manifest: Manifest,
-    library: Library,
+    library: LibraryLayout,
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> str:
@@ -142,7 +142,7 @@ def header(
     )
 
 
-def memory_names(library: Library) -> list[str]:
+def memory_names(library: LibraryLayout) -> list[str]:
     """Of the first parameters of a run."""
     return ["arena", *["l1"] * bool(library.l1_bytes), *["state"] * bool(library.state_bytes)]
 
@@ -162,7 +162,7 @@ def _support_checks(target: LibraryTarget) -> str:
     return checks and f"#if defined(__GNUC__) && defined(__x86_64__)\n{checks}#endif\n"
 
 
-def _layer_rows(manifest: Manifest, library: Library) -> str:
+def _layer_rows(manifest: Manifest, library: LibraryLayout) -> str:
     return "".join(
         f"        {{{string_literal(call.name)}, {string_literal(', '.join(call.sources))}, "
         f'{call.operations or 0}u, "{np.dtype(result.dtype).name}", {result.count}}},\n'

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt import abi
 from nnopt.dialects.dtypes import Array
-from nnopt.lowering.llvm.library import OBSERVER_WORD, Library
+from nnopt.lowering.llvm.library import OBSERVER_WORD, LibraryLayout
 from nnopt.lowering.manifest import stored_manifest
 from nnopt.runtime.cpu.pool import pool_text
 from nnopt.targets.boards.target import LibraryTarget
@@ -35,7 +35,7 @@ def model_object(
     module: ModuleOp, weights: Sequence[Array], target: LibraryTarget, prefix: str
 ) -> bytes:
     """Only the symbols that start with `prefix` are global, so models link side by side."""
-    library, cpu = Library.of(module), target.cpu
+    library, cpu = LibraryLayout.of(module), target.cpu
     visibility = "hidden" if target.is_bare else "default"
     support = [
         template("support.ll", observer_word=int(OBSERVER_WORD), visibility=visibility),

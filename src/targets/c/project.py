@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import STATE_ALIGNMENT, Context
 from nnopt.abi.entropy import FIXED_ENTROPY
-from nnopt.lowering.llvm.library import Library
+from nnopt.lowering.llvm.library import LibraryLayout
 from nnopt.lowering.manifest import stored_manifest
 from nnopt.runtime.boards.toolchains import GUARDS, LINKER_SCRIPT
 from nnopt.targets.boards.target import LibraryTarget
@@ -42,7 +42,7 @@ class Project:
         layouts: Mapping[str, str] | None = None,
     ) -> None:
         self.module, self.target, self.prefix = module, target, prefix
-        self.library, self.manifest = Library.of(module), stored_manifest(module)
+        self.library, self.manifest = LibraryLayout.of(module), stored_manifest(module)
         shown = self.manifest.without_state()
         self.inputs = tensors(shown.inputs, prefix, "input", layouts or {})
         self.outputs = tensors(shown.outputs, prefix, "output", layouts or {})

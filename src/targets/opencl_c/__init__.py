@@ -12,15 +12,15 @@ from nnopt.targets.opencl_c.statements import KernelPrinter
 
 
 def kernels_using_f64(module: ModuleOp) -> list[str]:
-    return [entry.name for entry in gpux.Entry.all_in(module) if _uses_f64(entry)]
+    return [entry.name for entry in gpux.KernelEntry.all_in(module) if _uses_f64(entry)]
 
 
-def _uses_f64(entry: gpux.Entry) -> bool:
+def _uses_f64(entry: gpux.KernelEntry) -> bool:
     return any(f64 in op.result_types for op in entry.function.walk())
 
 
 def opencl_text(module: ModuleOp) -> str:
-    entries = gpux.Entry.all_in(module)
+    entries = gpux.KernelEntry.all_in(module)
     # Contraction would round a product and a sum once, where the model rounds twice.
     pragmas = ["#pragma OPENCL FP_CONTRACT OFF"]
     if any(map(_uses_f64, entries)):

@@ -30,7 +30,7 @@ from nnopt.targets.opencl_c.expressions import (
 
 
 class KernelPrinter:
-    def __init__(self, entry: gpux.Entry) -> None:
+    def __init__(self, entry: gpux.KernelEntry) -> None:
         self._entry = entry
         self._lines: list[str] = []
         self._depth = 1

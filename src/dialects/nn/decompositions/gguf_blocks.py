@@ -129,32 +129,32 @@ def _nvfp4(b: Blocks) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Format:
+class BlockFormat:
     elements: int
     bytes: int
     decode: Callable[[Blocks], Tensor]
 
 
 FORMATS = {
-    "q1_0": Format(128, 18, lambda b: _scaled(b.codes(2, 16, 1, 1) * 2 - 1, b.real(0))),
-    "q2_0": Format(64, 18, lambda b: _scaled(b.codes(2, 16, 2, 1) - 1, b.real(0))),
-    "q4_0": Format(32, 18, lambda b: _scaled(b.codes(2, 16, 4, 16) - 8, b.real(0))),
-    "q4_1": Format(32, 20, lambda b: _scaled(b.codes(4, 16, 4, 16), b.real(0), b.real(2))),
-    "q5_0": Format(32, 22, lambda b: _scaled(_five_bit_codes(b, 2) - 16, b.real(0))),
-    "q5_1": Format(32, 24, lambda b: _scaled(_five_bit_codes(b, 4), b.real(0), b.real(2))),
-    "q8_0": Format(32, 34, lambda b: _scaled(b.signed(2, 32), b.real(0))),
-    "q8_1": Format(32, 36, lambda b: _scaled(b.signed(4, 32), b.real(0))),
-    "q2_k": Format(256, 84, _q2_k),
-    "q3_k": Format(256, 110, _q3_k),
-    "q4_k": Format(256, 144, lambda b: _with_six_bit_scales(b, b.codes(16, 128, 4, 32))),
-    "q5_k": Format(256, 176, _q5_k),
-    "q6_k": Format(256, 210, _q6_k),
-    "q8_k": Format(256, 292, lambda b: _scaled(b.signed(4, 256), b.real(0, F32))),
-    "iq4_nl": Format(32, 18, _iq4_nl),
-    "iq4_xs": Format(256, 136, _iq4_xs),
-    "tq1_0": Format(256, 54, _tq1_0),
-    "tq2_0": Format(256, 66, lambda b: _scaled(b.codes(0, 64, 2, 32) - 1, b.real(64))),
-    "mxfp4": Format(32, 17, _mxfp4),
-    "nvfp4": Format(64, 36, _nvfp4),
+    "q1_0": BlockFormat(128, 18, lambda b: _scaled(b.codes(2, 16, 1, 1) * 2 - 1, b.real(0))),
+    "q2_0": BlockFormat(64, 18, lambda b: _scaled(b.codes(2, 16, 2, 1) - 1, b.real(0))),
+    "q4_0": BlockFormat(32, 18, lambda b: _scaled(b.codes(2, 16, 4, 16) - 8, b.real(0))),
+    "q4_1": BlockFormat(32, 20, lambda b: _scaled(b.codes(4, 16, 4, 16), b.real(0), b.real(2))),
+    "q5_0": BlockFormat(32, 22, lambda b: _scaled(_five_bit_codes(b, 2) - 16, b.real(0))),
+    "q5_1": BlockFormat(32, 24, lambda b: _scaled(_five_bit_codes(b, 4), b.real(0), b.real(2))),
+    "q8_0": BlockFormat(32, 34, lambda b: _scaled(b.signed(2, 32), b.real(0))),
+    "q8_1": BlockFormat(32, 36, lambda b: _scaled(b.signed(4, 32), b.real(0))),
+    "q2_k": BlockFormat(256, 84, _q2_k),
+    "q3_k": BlockFormat(256, 110, _q3_k),
+    "q4_k": BlockFormat(256, 144, lambda b: _with_six_bit_scales(b, b.codes(16, 128, 4, 32))),
+    "q5_k": BlockFormat(256, 176, _q5_k),
+    "q6_k": BlockFormat(256, 210, _q6_k),
+    "q8_k": BlockFormat(256, 292, lambda b: _scaled(b.signed(4, 256), b.real(0, F32))),
+    "iq4_nl": BlockFormat(32, 18, _iq4_nl),
+    "iq4_xs": BlockFormat(256, 136, _iq4_xs),
+    "tq1_0": BlockFormat(256, 54, _tq1_0),
+    "tq2_0": BlockFormat(256, 66, lambda b: _scaled(b.codes(0, 64, 2, 32) - 1, b.real(64))),
+    "mxfp4": BlockFormat(32, 17, _mxfp4),
+    "nvfp4": BlockFormat(64, 36, _nvfp4),
 }
 """All but the formats that look their codes up in large trained tables."""

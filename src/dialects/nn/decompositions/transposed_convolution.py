@@ -49,7 +49,7 @@ def transposed_convolution(
 
 
 @dataclass(frozen=True)
-class _Run:
+class _PhaseRun:
     """Neighbouring phases of one axis that have the same number of taps."""
 
     first: int
@@ -58,26 +58,26 @@ class _Run:
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _Phases:
     """On one axis, every phase is computed for the steps `m` from `start` up to `stop`."""
 
     length: Index
     stride: int
     dilation: int
-    runs: list[_Run]
+    runs: list[_PhaseRun]
     start: Index
     stop: Index
 
     @staticmethod
-    def of(window: Window, axis: int, length: Index, size: Index) -> _Axis:
+    def of(window: Window, axis: int, length: Index, size: Index) -> _Phases:
         stride, dilation, skipped = window.strides[axis], window.dilations[axis], window.pads[axis]
         taps, longer = divmod(index.static(window.shape[axis]), stride)
-        runs = [_Run(0, longer, taps + 1), _Run(longer, stride - longer, taps)]
+        runs = [_PhaseRun(0, longer, taps + 1), _PhaseRun(longer, stride - longer, taps)]
         runs = [run for run in runs if run.count and run.taps]
         # A convolution's pads cannot be negative, so a few steps may be computed and then cropped.
         start = index.minimum(skipped // stride, (runs[-1].taps - 1) * dilation)
         stop = index.maximum(index.ceil_div(skipped + size, stride), length)
-        return _Axis(length, stride, dilation, runs, start, index.maximum(stop, start + 1))
+        return _Phases(length, stride, dilation, runs, start, index.maximum(stop, start + 1))
 
 
 def _by_phases(
@@ -90,9 +90,9 @@ def _by_phases(
 ) -> Tensor:
     # All this is done channels-last, where interleaving moves whole rows of channels.
     rank, (groups, _, filters) = window.rank, weights.shape[:3]
-    axes = [_Axis.of(window, axis, x.shape[2 + axis], size) for axis, size in enumerate(space)]
+    axes = [_Phases.of(window, axis, x.shape[2 + axis], size) for axis, size in enumerate(space)]
 
-    def phases(chosen: Sequence[_Run]) -> Tensor:
+    def phases(chosen: Sequence[_PhaseRun]) -> Tensor:
         if len(chosen) == rank:
             return _convolve(x, weights, axes, chosen, convolve)
         axis, place = axes[len(chosen)], rank + 2 + len(chosen)
@@ -112,7 +112,11 @@ def _by_phases(
 
 
 def _convolve(
-    x: Tensor, weights: Tensor, axes: Sequence[_Axis], runs: Sequence[_Run], convolve: Convolve
+    x: Tensor,
+    weights: Tensor,
+    axes: Sequence[_Phases],
+    runs: Sequence[_PhaseRun],
+    convolve: Convolve,
 ) -> Tensor:
     """One run of phases on each axis, as [batch, *steps, group, *phases, filter]."""
     rank, (groups, depth, filters) = len(axes), weights.shape[:3]

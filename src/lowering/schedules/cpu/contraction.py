@@ -27,7 +27,7 @@ from nnopt.lowering.analysis.contractions import (
     sole_contraction,
 )
 from nnopt.lowering.schedules.dots import best_dot, multiply_singly
-from nnopt.lowering.schedules.plan import Plan, accesses, is_contiguous
+from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives.decoding import decode, decode_if_full
 
 MAX_ROWS = 8
@@ -53,7 +53,7 @@ MIN_TILES_PER_BLOCK = 4
 
 
 @dataclass(frozen=True)
-class Tile:
+class RegisterTile:
     rows: int
     vectors: int
 
@@ -73,14 +73,14 @@ class Tile:
     def cycles_to_cover(self, rows: int, vectors: int) -> float:
         row_parts = ((rows // self.rows, self.rows), (1, rows % self.rows))
         vector_parts = ((vectors // self.vectors, self.vectors), (1, vectors % self.vectors))
-        return sum(m * n * Tile(r, v).cycles for m, r in row_parts for n, v in vector_parts)
+        return sum(m * n * RegisterTile(r, v).cycles for m, r in row_parts for n, v in vector_parts)
 
 
-def register_tile(registers: int, rows: int, vectors: int, rank: int = 0) -> Tile:
+def register_tile(registers: int, rows: int, vectors: int, rank: int = 0) -> RegisterTile:
     """The tile that covers a result of this size, remainders included, in the fewest cycles."""
     widest = MAX_VECTORS * (2 if rows == 1 else 1)  # One row needs more vectors to hide latency.
     tiles = [
-        Tile(r, v)
+        RegisterTile(r, v)
         for r in range(1, min(rows, MAX_ROWS) + 1)
         for v in range(1, min(vectors, widest) + 1)
     ]
@@ -103,7 +103,7 @@ class _Contraction:
         return [load for load in loads if load not in (self.a, self.b)]
 
 
-def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
+def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     reduction = sole_contraction(nest) if isinstance(nest, loop.ForOp) else None
     if reduction is None or 0 in (plan.size(*nest.names), plan.size(*reduction.names)):
         return False
@@ -169,7 +169,7 @@ def schedule_contraction(plan: Plan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def _split_for_dot(plan: Plan, match: _Contraction, has_rows: bool) -> Dot | None:
+def _split_for_dot(plan: CpuPlan, match: _Contraction, has_rows: bool) -> Dot | None:
     """The instruction for the sum, if it has one. Its neighbours become the sum's last axis."""
     dot, last = best_dot(plan, (match.a, match.b)), match.reduction.names[-1]
     if dot is None or not integer_loads(match.reduction):
@@ -200,7 +200,7 @@ def _lies_in_words(match: _Contraction, dot: Dot | None) -> bool:
 
 
 def _decode_panels(
-    plan: Plan, match: _Contraction, position: int, panel: str, row: str, lane: str
+    plan: CpuPlan, match: _Contraction, position: int, panel: str, row: str, lane: str
 ) -> None:
     lanes = plan.machine.lanes(loop.dtype_of(match.reduction.result))
     *_, last = names = match.reduction.names
@@ -215,7 +215,7 @@ def _decode_panels(
     plan.step("vectorize", f"{lane}_copy{position}", lanes)
 
 
-def _pack_panels(plan: Plan, b: loop.LoadOp, innermost: list[str]) -> None:
+def _pack_panels(plan: CpuPlan, b: loop.LoadOp, innermost: list[str]) -> None:
     used = index.variables(b.offset).difference(innermost)
     position = plan.argument_of(b)
     assert position is not None
@@ -226,7 +226,7 @@ def _itemsize(load: loop.LoadOp) -> int:
     return loop.buffer_type(load.buffer).dtype.itemsize
 
 
-def _cut_long_sum(plan: Plan, match: _Contraction, tiles: list[str], lane: str) -> str | None:
+def _cut_long_sum(plan: CpuPlan, match: _Contraction, tiles: list[str], lane: str) -> str | None:
     """If a panel would not stay in L2 between tiles, cut the sum into chunks that do."""
     first, *rest = match.reduction.names
     panel_bytes = plan.size(first, *rest, lane) * _itemsize(match.b)
@@ -237,7 +237,7 @@ def _cut_long_sum(plan: Plan, match: _Contraction, tiles: list[str], lane: str) 
 
 
 def _choose_columns(
-    plan: Plan, nest: loop.LoopOp, reduction: loop.ReduceOp, loads: OperandLoads
+    plan: CpuPlan, nest: loop.LoopOp, reduction: loop.ReduceOp, loads: OperandLoads
 ) -> _Contraction | None:
     candidates = [
         _Contraction(reduction, a, b, name)
@@ -262,10 +262,10 @@ def _choose_columns(
 
 
 def _tile_rows(
-    plan: Plan,
+    plan: CpuPlan,
     match: _Contraction,
     rows: list[str],
-    tile: Tile,
+    tile: RegisterTile,
     batch: list[str],
     panel: str,
     lane: str,
@@ -296,7 +296,9 @@ def _tile_rows(
     return [block], [within], [row]
 
 
-def _unroll_sum(plan: Plan, reduction: loop.ReduceOp, tile: Tile, word: list[str]) -> None:
+def _unroll_sum(
+    plan: CpuPlan, reduction: loop.ReduceOp, tile: RegisterTile, word: list[str]
+) -> None:
     most = max(plan.preferences.unrolled_fmas // (tile.rows * tile.vectors), 1)
     looped = [axis for axis in reduction.axes.data if axis.name not in word and axis.extent != 1]
     if not looped:
@@ -311,7 +313,7 @@ def _unroll_sum(plan: Plan, reduction: loop.ReduceOp, tile: Tile, word: list[str
 
 
 def _copy_panels(
-    plan: Plan, match: _Contraction, panel: str, lane: str, word: list[str], lanes: int
+    plan: CpuPlan, match: _Contraction, panel: str, lane: str, word: list[str], lanes: int
 ) -> None:
     """Make the rows of each panel contiguous at run time, in scratch memory."""
     position, offset = plan.argument_of(match.b), match.b.offset

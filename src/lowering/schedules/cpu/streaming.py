@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nnopt.dialects import index, loop
-from nnopt.dialects.dots import FACTOR_TYPES
+from nnopt.dialects.dots import DOT_TYPES
 from nnopt.dialects.dtypes import I32, widened
 from nnopt.lowering.analysis.contractions import fills_word
 from nnopt.lowering.schedules.dots import multiply_singly
-from nnopt.lowering.schedules.plan import Plan, accesses, is_contiguous
+from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 
 SMALL_WINDOW = 7
 """A window's last axis is unrolled up to this size, so that neighbouring results share loads."""
@@ -26,7 +26,7 @@ SMALL_BODY = 12
 """A body of more ops is not worth a copy for each row of a square; it hides the gathers anyway."""
 
 
-def schedule_ordered(plan: Plan, nest: loop.LoopOp) -> bool:
+def schedule_ordered(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     """A loop with an ordered axis keeps its order, but an independent last axis can be vectors."""
     loops = [op for op in nest.walk() if isinstance(op, loop.LoopOp)]
     if all(axis.kind == loop.AxisKind.PLAIN for op in loops for axis in op.axes.data):
@@ -42,7 +42,7 @@ def schedule_ordered(plan: Plan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def schedule_choices(plan: Plan, nest: loop.LoopOp) -> bool:
+def schedule_choices(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     """Unroll the axes that `loop.choose` goes by, so that a small transform is straight code."""
     choices = [op for op in nest.walk() if isinstance(op, loop.ChooseOp)]
     periods = {name: len(op.options) for op in choices for name in index.variables(*op.indices)}
@@ -62,7 +62,7 @@ def schedule_choices(plan: Plan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def schedule_transpose(plan: Plan, nest: loop.LoopOp) -> bool:
+def schedule_transpose(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     """A load that is contiguous along an axis other than the last is turned in registers."""
     if any(op.regions for op in nest.body.block.ops) or not isinstance(nest, loop.ForOp):
         return False
@@ -84,7 +84,7 @@ def schedule_transpose(plan: Plan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def _interleave(plan: Plan, nest: loop.LoopOp) -> bool:
+def _interleave(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     """A last axis of just one word, as the channels of a photograph, is joined in registers."""
     *others, last = nest.names
     count, lanes = plan.extent(last), plan.machine.lanes(I32)
@@ -103,7 +103,7 @@ def _interleave(plan: Plan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def schedule_lanes_across(plan: Plan, nest: loop.LoopOp) -> bool:
+def vectorize_outer(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     inner = [op for op in nest.body.walk() if isinstance(op, loop.LoopOp | loop.AllocOp)]
     reductions = [op for op in inner if isinstance(op, loop.ReduceOp)]
     if not isinstance(nest, loop.ForOp) or len(reductions) < len(inner):
@@ -142,7 +142,7 @@ def schedule_lanes_across(plan: Plan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def schedule_lanes_within(plan: Plan, nest: loop.LoopOp) -> bool:
+def vectorize_inner(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     for op in list(nest.walk()):
         if isinstance(op, loop.LoopOp) and not any(
             isinstance(x, loop.LoopOp) for x in op.body.walk()
@@ -155,18 +155,18 @@ def schedule_lanes_within(plan: Plan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def _narrows(plan: Plan, nest: loop.LoopOp, lanes: int) -> bool:
+def _narrows(plan: CpuPlan, nest: loop.LoopOp, lanes: int) -> bool:
     """Whether a loop works in 32 bits and stores codes, with nothing to gather."""
     stored = (loop.dtype_of(x.value) for x in accesses(nest) if isinstance(x, loop.StoreOp))
     plain = all(is_contiguous(x, nest.names[-1]) and not x.lookups for x in accesses(nest))
-    return plain and 1 < lanes == plan.machine.lanes(I32) and {*stored} <= {*FACTOR_TYPES}
+    return plain and 1 < lanes == plan.machine.lanes(I32) and {*stored} <= {*DOT_TYPES}
 
 
-def _packable(plan: Plan, access: loop.AccessOp) -> bool:
+def _packable(plan: CpuPlan, access: loop.AccessOp) -> bool:
     return isinstance(access, loop.LoadOp) and plan.can_pack(access)
 
 
-def _lanes(plan: Plan, op: loop.LoopOp) -> int:
+def _lanes(plan: CpuPlan, op: loop.LoopOp) -> int:
     dtypes = [loop.buffer_type(access.buffer).dtype for access in accesses(op)]
     floats = [dtype for dtype in dtypes if widened(dtype).kind == "f"]
     values = [
@@ -179,7 +179,7 @@ def _lanes(plan: Plan, op: loop.LoopOp) -> int:
     return min(map(plan.machine.lanes, floats or dtypes), default=1)
 
 
-def _merge_contiguous(plan: Plan, op: loop.LoopOp, names: Sequence[str]) -> str:
+def _merge_contiguous(plan: CpuPlan, op: loop.LoopOp, names: Sequence[str]) -> str:
     """Merge the last axes as far as every access runs straight on from one into the next."""
     count = 1
     while count < len(names):
@@ -192,7 +192,7 @@ def _merge_contiguous(plan: Plan, op: loop.LoopOp, names: Sequence[str]) -> str:
     return plan.merge(names[-count:], "flat")
 
 
-def _runs_on(plan: Plan, access: loop.AccessOp, outer: str, inner: str) -> bool:
+def _runs_on(plan: CpuPlan, access: loop.AccessOp, outer: str, inner: str) -> bool:
     padded = index.variables(*(p.index or 0 for p in access.at.data if p.padded))
     steps = [index.stride_along(access.offset, name) for name in (outer, inner)]
     if steps[1] is None or {outer, inner} & padded:
@@ -200,17 +200,17 @@ def _runs_on(plan: Plan, access: loop.AccessOp, outer: str, inner: str) -> bool:
     return steps[0] == steps[1] * plan.extent(inner)
 
 
-def _window_vectors(plan: Plan, column: str, lanes: int) -> int:
+def _window_vectors(plan: CpuPlan, column: str, lanes: int) -> int:
     return 2 if plan.machine.vector_registers >= 32 and plan.size(column) % (2 * lanes) == 0 else 1
 
 
-def _window_rows(plan: Plan, axis: str, vectors: int) -> int:
+def _window_rows(plan: CpuPlan, axis: str, vectors: int) -> int:
     """Results side by side: their sums and the inputs that they share must all fit in registers."""
     most = max(min((plan.machine.vector_registers - 2 * vectors) // (2 * vectors), 8), 1)
     return min(range(most, most // 2, -1), key=lambda rows: plan.size(axis) % rows != 0)
 
 
-def _share_out(plan: Plan, nest: loop.LoopOp, names: Sequence[str]) -> None:
+def _share_out(plan: CpuPlan, nest: loop.LoopOp, names: Sequence[str]) -> None:
     """Take only as many leading axes as give every thread plenty of pieces."""
     enough = 8 * plan.machine.threads
     count = next((n for n in range(1, len(names)) if plan.size(*names[:n]) >= enough), len(names))

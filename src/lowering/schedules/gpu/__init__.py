@@ -3,7 +3,7 @@
 # Importing a module of primitives registers them.
 from nnopt.lowering.schedules import dots as dots
 from nnopt.lowering.schedules.gpu import binding as binding
-from nnopt.lowering.schedules.gpu import partial_sums as partial_sums
 from nnopt.lowering.schedules.gpu import placing as placing
 from nnopt.lowering.schedules.gpu import register_tiles as register_tiles
+from nnopt.lowering.schedules.gpu import rfactor as rfactor
 from nnopt.lowering.schedules.gpu import staging as staging

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from nnopt.dialects import loop
 from nnopt.lowering.schedules.gpu.contraction import share_tile, stage_operands
 from nnopt.lowering.schedules.gpu.plan import BLOCK_THREADS, GpuPlan
-from nnopt.lowering.schedules.gpu.tiles import Tile
+from nnopt.lowering.schedules.gpu.tiles import BlockTile
 from nnopt.lowering.schedules.primitives import editing
 
 SHARES = ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8))
@@ -80,9 +80,11 @@ def schedule_attention(plan: GpuPlan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def _tile(rows: int, columns: int, threads: int) -> Tile | None:
+def _tile(rows: int, columns: int, threads: int) -> BlockTile | None:
     """The smallest share for each thread with which the block has threads enough."""
     tiles = (
-        Tile(rows, columns, 0, *own) for own in SHARES if rows % own[0] == columns % own[1] == 0
+        BlockTile(rows, columns, 0, *own)
+        for own in SHARES
+        if rows % own[0] == columns % own[1] == 0
     )
     return next((tile for tile in tiles if tile.threads <= threads), None)

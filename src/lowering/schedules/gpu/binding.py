@@ -11,63 +11,63 @@ from xdsl.rewriter import Rewriter
 from nnopt.dialects import index, loop
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.lowering.schedules.primitives import editing
-from nnopt.lowering.schedules.primitives.core import Subject, primitive, require
+from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive, require
 
 MAX_INLINE_PASSES = 16
 """A thread's passes over an axis are written out up to this many, and are a loop beyond."""
 
 
-def _mark(subject: Subject, name: str, kind: AxisKind) -> None:
-    subject.replace_axes([name], [replace(subject.axis(name), kind=kind)])
+def _mark(state: ScheduleState, name: str, kind: AxisKind) -> None:
+    state.replace_axes([name], [replace(state.axis(name), kind=kind)])
 
 
-def _before(subject: Subject, name: str) -> list[Axis]:
-    owner = subject.loop_of(name)
+def _before(state: ScheduleState, name: str) -> list[Axis]:
+    owner = state.loop_of(name)
     return [*editing.axes_around(owner), *owner.axes.data[: owner.names.index(name)]]
 
 
-def require_whole_block(subject: Subject, name: str) -> None:
+def require_whole_block(state: ScheduleState, name: str) -> None:
     """Threads can only be forked where all those of a block or a team are in step."""
     in_step = (AxisKind.BLOCK, AxisKind.TEAM, AxisKind.PLAIN, AxisKind.ORDERED)
-    outside = all(axis.kind in in_step for axis in _before(subject, name))
-    inside = editing.has_kind(subject.loop_of(name), AxisKind.THREAD)
+    outside = all(axis.kind in in_step for axis in _before(state, name))
+    inside = editing.has_kind(state.loop_of(name), AxisKind.THREAD)
     require(outside and not inside, f"{name} must lie outside thread and register axes")
 
 
 @primitive
-def block(subject: Subject, *axes: str) -> None:
+def block(state: ScheduleState, *axes: str) -> None:
     """Make the leading axes of an outermost loop the grid of a launch."""
     for name in axes:
-        leads = all(axis.kind == AxisKind.BLOCK for axis in _before(subject, name))
-        outermost = editing.for_of(subject, name).parent_op() is subject.kernel
-        fixed = not index.variables(subject.axis(name).extent)
+        leads = all(axis.kind == AxisKind.BLOCK for axis in _before(state, name))
+        outermost = editing.for_of(state, name).parent_op() is state.kernel
+        fixed = not index.variables(state.axis(name).extent)
         require(leads and outermost and fixed, f"{name} must lead an outermost loop")
-        _mark(subject, name, AxisKind.BLOCK)
+        _mark(state, name, AxisKind.BLOCK)
 
 
 @primitive
-def thread(subject: Subject, axis: str) -> None:
+def thread(state: ScheduleState, axis: str) -> None:
     """Give each iteration to one thread of the block."""
-    editing.for_of(subject, axis)
-    require_whole_block(subject, axis)
-    require(isinstance(subject.largest_extent(axis), int), f"the extent of {axis} has no bound")
-    _mark(subject, axis, AxisKind.THREAD)
+    editing.for_of(state, axis)
+    require_whole_block(state, axis)
+    require(isinstance(state.largest_extent(axis), int), f"the extent of {axis} has no bound")
+    _mark(state, axis, AxisKind.THREAD)
 
 
 @primitive
-def team(subject: Subject, axis: str) -> None:
+def team(state: ScheduleState, axis: str) -> None:
     """Give each iteration to an equal share of the block's threads, such as a warp."""
-    editing.static_extent(subject, axis)
-    require(editing.for_of(subject, axis).names[-1] == axis, f"{axis} must end its loop")
-    _mark(subject, axis, AxisKind.TEAM)
+    editing.static_extent(state, axis)
+    require(editing.for_of(state, axis).names[-1] == axis, f"{axis} must end its loop")
+    _mark(state, axis, AxisKind.TEAM)
 
 
 @primitive
-def lead(subject: Subject, within: str) -> None:
+def lead(state: ScheduleState, within: str) -> None:
     """Leave to the first thread the stores in `within` that no thread loop holds."""
-    for alone, ops in groupby(list(editing.for_of(subject, within).body.block.ops), needs_lead):
+    for alone, ops in groupby(list(editing.for_of(state, within).body.block.ops), needs_lead):
         if alone:
-            name = loop.unused_name("first", subject.kernel.axes)
+            name = loop.unused_name("first", state.kernel.axes)
             editing.wrap(list(ops), Axis(name, 1, AxisKind.THREAD))
 
 
@@ -76,18 +76,18 @@ def needs_lead(op: Operation) -> bool:
 
 
 @primitive
-def spread(subject: Subject, axis: str, threads: int, lanes: int) -> None:
+def spread(state: ScheduleState, axis: str, threads: int, lanes: int) -> None:
     """Deal an axis out to threads, `lanes` iterations at a time, so that accesses coalesce.
 
     It becomes `AXIS_t`, `AXIS_pass` and `AXIS_lane`. In a reduction, the threads' totals are
     then combined.
     """
-    extent = subject.axis(axis).extent
+    extent = state.axis(axis).extent
     require(threads > 0 and threads & (threads - 1) == 0, "the threads must be a power of two")
     require(
         lanes > 0 and editing.divides(lanes, extent), f"the lanes must divide the extent of {axis}"
     )
-    require_whole_block(subject, axis)
+    require_whole_block(state, axis)
     own = Axis(f"{axis}_t", threads, AxisKind.THREAD)
     left = index.ceil_div(editing.quotient(extent, lanes) - index.variable(own.name), threads)
     few = index.at_most(extent, MAX_INLINE_PASSES * threads * lanes)
@@ -101,16 +101,16 @@ def spread(subject: Subject, axis: str, threads: int, lanes: int) -> None:
     if lanes > 1:
         axes.append(Axis(f"{axis}_lane", lanes, AxisKind.VECTOR, lanes))
         value = lanes * value + index.variable(axes[-1].name)
-    subject.replace_axes([axis], axes, {axis: value})
+    state.replace_axes([axis], axes, {axis: value})
 
 
 @primitive
-def pad(subject: Subject, axis: str, multiple: int) -> None:
+def pad(state: ScheduleState, axis: str, multiple: int) -> None:
     """Round an extent up. The extra iterations repeat the last ones, and store nothing.
 
     All tiles are then full and no load needs a test, so a block's threads stay in step.
     """
-    owner, extent = editing.for_of(subject, axis), subject.axis(axis).extent
+    owner, extent = editing.for_of(state, axis), state.axis(axis).extent
     require(multiple > 0, "the multiple must be positive")
     stores = [op for op in editing.stores_in(owner) if not editing.is_inside(op.buffer, owner)]
     results = {op.buffer for op in stores}
@@ -122,19 +122,19 @@ def pad(subject: Subject, axis: str, multiple: int) -> None:
     longer = Axis(axis, index.ceil_div(extent, multiple) * multiple)
     inside = editing.clamped(position, extent, grain)
     kept = [store.at for store in stores]
-    subject.replace_axes([axis], [longer], {axis: inside})
+    state.replace_axes([axis], [longer], {axis: inside})
     for store, at in zip(stores, kept, strict=True):
         store.at = at
-        name = loop.unused_name(f"{axis}_in", subject.kernel.axes)
+        name = loop.unused_name(f"{axis}_in", state.kernel.axes)
         editing.wrap(
             [store], editing.guard(name, editing.quotient(extent, grain) - position // grain)
         )
 
 
 @primitive
-def hoist(subject: Subject, axis: str) -> None:
+def hoist(state: ScheduleState, axis: str) -> None:
     """Move an axis ahead of the ordered ones of its loop, if each iteration has its own memory."""
-    owner, moved = editing.for_of(subject, axis), subject.axis(axis)
+    owner, moved = editing.for_of(state, axis), state.axis(axis)
     require(can_hoist(owner, moved), f"the iterations of {axis} may share memory")
     others = [other for other in owner.axes.data if other.name != axis]
     ordered = (n for n, x in enumerate(owner.axes.data) if x.kind == AxisKind.ORDERED)
@@ -154,19 +154,19 @@ def can_hoist(nest: loop.LoopOp, axis: Axis) -> bool:
 
 
 @primitive
-def enclose(subject: Subject, axis: str) -> None:
+def enclose(state: ScheduleState, axis: str) -> None:
     """Put the whole kernel in a loop of one iteration, so that it can be one launch."""
-    require(axis not in subject.kernel.axes, "an axis of that name exists already")
-    ops = [op for op in subject.kernel.body.block.ops if not isinstance(op, loop.LiteralOp)]
+    require(axis not in state.kernel.axes, "an axis of that name exists already")
+    ops = [op for op in state.kernel.body.block.ops if not isinstance(op, loop.LiteralOp)]
     require(bool(ops), "the kernel is empty")
     nest = editing.wrap(ops, Axis(axis, 1))
-    subject.kernel.body.block.add_op(editing.detached(nest))
+    state.kernel.body.block.add_op(editing.detached(nest))
 
 
 @primitive
-def unmark(subject: Subject) -> None:
+def unmark(state: ScheduleState) -> None:
     """Undo what was marked for another machine: kinds of axis, memory spaces and prefetches."""
-    for op in list(subject.kernel.walk()):
+    for op in list(state.kernel.walk()):
         if isinstance(op, loop.LoopOp):
             axes = (
                 x if x.kind == AxisKind.ORDERED else Axis(x.name, x.extent) for x in op.axes.data

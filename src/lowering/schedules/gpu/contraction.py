@@ -19,7 +19,7 @@ from nnopt.dialects.dtypes import F32, DType
 from nnopt.lowering.analysis.contractions import narrow_operands, operands_of, sole_contraction
 from nnopt.lowering.schedules.gpu.plan import GpuPlan, runs_along
 from nnopt.lowering.schedules.gpu.streaming import schedule_elementwise
-from nnopt.lowering.schedules.gpu.tiles import Choice, Problem, Tile, Unit, best_choice
+from nnopt.lowering.schedules.gpu.tiles import BlockTile, Problem, TileChoice, Unit, best_choice
 from nnopt.lowering.schedules.primitives import editing
 
 MIN_SIDE = 4
@@ -36,7 +36,7 @@ SECTOR = 8
 
 
 @dataclass(frozen=True)
-class _Contraction:
+class _Matmul:
     batch: list[str]
     rows: list[str]
     columns: list[str]
@@ -67,7 +67,7 @@ def schedule_contraction(plan: GpuPlan, nest: loop.LoopOp) -> bool:
     if choice.slices > 1:
         part, step = plan.split(step, -(-plan.size(step) // choice.slices), "slice", "turn")
         plan.step("partial", part)
-        finish, nest = nest, plan.subject.loop_of(part)
+        finish, nest = nest, plan.state.loop_of(part)
     ragged = plan.extent(rows) % tile.rows != 0 or plan.extent(columns) % tile.columns != 0
     _, row = plan.whole_tiles(rows, tile.rows, "band", "row")
     panel, column = plan.whole_tiles(columns, tile.columns, "panel", "column")
@@ -88,7 +88,7 @@ def schedule_contraction(plan: GpuPlan, nest: loop.LoopOp) -> bool:
     return finish is None or schedule_elementwise(plan, finish)
 
 
-def _choose_tile(plan: GpuPlan, reduction: loop.ReduceOp, match: _Contraction) -> Choice | None:
+def _choose_tile(plan: GpuPlan, reduction: loop.ReduceOp, match: _Matmul) -> TileChoice | None:
     dtype, narrow = loop.dtype_of(reduction.result), narrow_operands(match.operands)
     depth = index.product(axis.extent for axis in reduction.axes.data)
     if index.variables(depth) or depth == 0:
@@ -112,7 +112,7 @@ def _unit(machine: loop.GpuMachine, dtype: DType, narrow: bool) -> Unit:
     return Unit.DOT if dtype != F32 and narrow and machine.dot else Unit.FMA
 
 
-def _take_apart(nest: loop.LoopOp, reduction: loop.ReduceOp) -> _Contraction | None:
+def _take_apart(nest: loop.LoopOp, reduction: loop.ReduceOp) -> _Matmul | None:
     """The columns are the side along which the result lies in memory."""
     operands = operands_of(reduction)
     in_a, in_b = (editing.axes_used(operand, nest) for operand in operands)
@@ -123,11 +123,11 @@ def _take_apart(nest: loop.LoopOp, reduction: loop.ReduceOp) -> _Contraction | N
     if any(runs_along(store, rows[-1]) for store in editing.stores_in(nest)):
         rows, columns, operands = columns, rows, operands[::-1]
     batch = [name for name in nest.names if name not in (*rows, *columns)]
-    return _Contraction(batch, rows, columns, operands)
+    return _Matmul(batch, rows, columns, operands)
 
 
 def _pack_constants(
-    plan: GpuPlan, reduction: loop.ReduceOp, match: _Contraction, along_depth: bool
+    plan: GpuPlan, reduction: loop.ReduceOp, match: _Matmul, along_depth: bool
 ) -> None:
     """Lay weights out as shared memory wants them, so that the copy is of whole vectors."""
     for operand, side in zip(match.operands, (match.rows, match.columns), strict=True):
@@ -144,15 +144,17 @@ def _pack_constants(
                 plan.step("pack", position, *names)
 
 
-def stage_operands(plan: GpuPlan, within: str, row: str, column: str, k: str, tile: Tile) -> None:
+def stage_operands(
+    plan: GpuPlan, within: str, row: str, column: str, k: str, tile: BlockTile
+) -> None:
     """Bring both operands through shared memory, with all the block's threads copying.
 
     For FMAs a tile has the depth first, so that a thread reads its rows or columns as vectors.
     Tensor cores read single words, and take a tile whichever way it lies in memory. A dot
     product reads words of four terms, so there the depth is last.
     """
-    reduction = editing.reduction_of(plan.subject, k)
-    around = plan.subject.loop_of(within)
+    reduction = editing.reduction_of(plan.state, k)
+    around = plan.state.loop_of(within)
     layouts, deep = [], []
     for side in (row, column):
         (operand,) = (x for x in operands_of(reduction) if side in editing.axes_used(x, around))
@@ -168,8 +170,8 @@ def stage_operands(plan: GpuPlan, within: str, row: str, column: str, k: str, ti
             _share_copy(plan, f"{side}_{suffix}", f"{k}_{suffix}", along_depth, tile)
 
 
-def _share_copy(plan: GpuPlan, side: str, k: str, along_depth: bool, tile: Tile) -> None:
-    copy = plan.subject.loop_of(side)
+def _share_copy(plan: GpuPlan, side: str, k: str, along_depth: bool, tile: BlockTile) -> None:
+    copy = plan.state.loop_of(side)
     (store,) = editing.stores_in(copy)
     itemsize, fastest = loop.buffer_type(store.buffer).dtype.itemsize, k if along_depth else side
     moving = [op for op in editing.loads_in(copy) if fastest in index.variables(op.offset)]
@@ -197,14 +199,14 @@ def _share_copy(plan: GpuPlan, side: str, k: str, along_depth: bool, tile: Tile)
     plan.step("spread", plan.merge(order, f"{side}_cell"), tile.threads, lanes)
 
 
-def share_tile(plan: GpuPlan, row: str, column: str, tile: Tile, keeps_loop: bool = False) -> None:
+def share_tile(
+    plan: GpuPlan, row: str, column: str, tile: BlockTile, keeps_loop: bool = False
+) -> None:
     if tile.unit == Unit.MMA:
         warps = tile.rows // tile.own_rows, tile.columns // tile.own_columns
         plan.step("fragments", row, column, *warps)
         return
-    sums = [
-        x for x in editing.inner_loops(plan.subject.loop_of(row)) if isinstance(x, loop.ReduceOp)
-    ]
+    sums = [x for x in editing.inner_loops(plan.state.loop_of(row)) if isinstance(x, loop.ReduceOp)]
     plan.step("distribute", row, column, tile.own_rows, tile.own_columns)
     for reduction in sums:
         name = reduction.names[0]

@@ -15,7 +15,7 @@ from nnopt.lowering.schedules.gpu.binding import can_hoist
 from nnopt.lowering.schedules.gpu.limits import can_run
 from nnopt.lowering.schedules.gpu.plan import GpuPlan
 from nnopt.lowering.schedules.primitives import editing
-from nnopt.lowering.schedules.primitives.core import Subject
+from nnopt.lowering.schedules.primitives.core import ScheduleState
 
 Rule = Callable[[GpuPlan, loop.LoopOp], bool]
 
@@ -27,7 +27,7 @@ def bind_threads(module: ModuleOp, machine: loop.GpuMachine) -> None:
     """Apply the fallback to each kernel that has no blocks or threads yet."""
     for kernel in [op for op in module.ops if isinstance(op, loop.KernelOp)]:
         if not is_bound(kernel):
-            plan = plan_launches(GpuPlan(Subject(kernel, {}), machine), [])
+            plan = plan_launches(GpuPlan(ScheduleState(kernel, {}), machine), [])
             earlier = kernel.scheduled.data if kernel.scheduled else ()
             plan.kernel.scheduled = loop.ScheduleAttr((*earlier, *plan.steps))
             if plan.kernel is not kernel:

@@ -15,7 +15,7 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.parameters import Word
 from nnopt.lowering.schedules.primitives import editing
-from nnopt.lowering.schedules.primitives.core import Subject, primitive, require
+from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive, require
 
 
 def scratch_stored_by(nest: Operation) -> list[loop.AllocOp]:
@@ -30,18 +30,18 @@ def allocate(like: SSAValue, shape: Sequence[Index], space: str | None) -> loop.
     return alloc
 
 
-def _unplaced(subject: Subject, axis: str) -> list[loop.AllocOp]:
-    nest = subject.loop_of(axis)
+def _unplaced(state: ScheduleState, axis: str) -> list[loop.AllocOp]:
+    nest = state.loop_of(axis)
     allocs = [op for op in scratch_stored_by(nest) if op.space is None]
-    allocs = [op for op in allocs if op.parent_op() is not subject.kernel]
+    allocs = [op for op in allocs if op.parent_op() is not state.kernel]
     require(bool(allocs), f"the loop of {axis} stores to no scratch of its block")
     return allocs
 
 
 @primitive
-def in_shared(subject: Subject, axis: str, padding: int) -> None:
+def in_shared(state: ScheduleState, axis: str, padding: int) -> None:
     """Keep scratch in shared memory, with rows longer by `padding` to spread them over banks."""
-    for alloc in _unplaced(subject, axis):
+    for alloc in _unplaced(state, axis):
         shape, accesses = loop.buffer_type(alloc.result).shape, editing.accesses_to(alloc.result)
         require(not index.symbols(*shape), "shared memory must have a fixed size")
         if padding:
@@ -53,10 +53,10 @@ def in_shared(subject: Subject, axis: str, padding: int) -> None:
 
 
 @primitive
-def in_registers(subject: Subject, axis: str) -> None:
+def in_registers(state: ScheduleState, axis: str) -> None:
     """Keep scratch in registers. Every loop must give each element to the same thread."""
-    extents = subject.kernel.extents
-    for alloc in _unplaced(subject, axis):
+    extents = state.kernel.extents
+    for alloc in _unplaced(state, axis):
         accesses = editing.accesses_to(alloc.result)
         owners = [_owning_axes(access) for access in accesses]
         layouts = {_layout(access, axes) for access, axes in zip(accesses, owners, strict=True)}
@@ -96,13 +96,13 @@ def _load_before_sum(access: loop.AccessOp) -> None:
 
 
 @primitive
-def expand(subject: Subject, axis: str) -> None:
+def expand(state: ScheduleState, axis: str) -> None:
     """Move the scratch inside the first axis of a launch to device memory, a part for each value.
 
     That axis indexes it last, so that neighbouring threads touch neighbouring elements.
     """
-    nest, extent = editing.for_of(subject, axis), subject.axis(axis).extent
-    leads = nest.parent_op() is subject.kernel and nest.names[0] == axis
+    nest, extent = editing.for_of(state, axis), state.axis(axis).extent
+    leads = nest.parent_op() is state.kernel and nest.names[0] == axis
     require(leads, f"{axis} must lead an outermost loop")
     for alloc in [op for op in nest.walk() if isinstance(op, loop.AllocOp)]:
         wide = allocate(alloc.result, [*loop.buffer_type(alloc.result).shape, extent], None)
@@ -113,9 +113,9 @@ def expand(subject: Subject, axis: str) -> None:
 
 
 @primitive
-def recompute(subject: Subject, axis: str) -> None:
+def recompute(state: ScheduleState, axis: str) -> None:
     """Keep no scratch for what a loop stores, and compute each element where it is loaded."""
-    nest = editing.for_of(subject, axis)
+    nest = editing.for_of(state, axis)
     stores, allocs = editing.stores_in(nest), scratch_stored_by(nest)
     require(len(stores) == len(allocs) == 1, "the loop must have one store, to scratch")
     (store,), (alloc,) = stores, allocs

@@ -49,7 +49,7 @@ def schedule_long_sum(plan: GpuPlan, nest: loop.LoopOp) -> bool:
         length = max(length, LONG_SUM)
     part, _ = plan.split(plan.merge_sum(reduction, "term"), length, "slice", "part")
     plan.step("partial", part)
-    first = plan.subject.loop_of(part)
+    first = plan.state.loop_of(part)
     if not (sharers > 1 and schedule_rows(plan, first)) and not schedule_elementwise(plan, first):
         return False
     return schedule_rows(plan, nest) or schedule_elementwise(plan, nest)

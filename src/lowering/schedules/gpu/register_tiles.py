@@ -10,18 +10,18 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.lowering.schedules.gpu.binding import require_whole_block
 from nnopt.lowering.schedules.primitives import editing
-from nnopt.lowering.schedules.primitives.core import Subject, primitive, require
+from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive, require
 
 
 @primitive
-def distribute(subject: Subject, row: str, column: str, rows: int, columns: int) -> None:
+def distribute(state: ScheduleState, row: str, column: str, rows: int, columns: int) -> None:
     """Give each thread `rows` by `columns` of a tile, in squares of at most 4 by 4.
 
     A thread's squares lie half a tile apart, so that neighbouring threads read neighbouring
     vectors. A warp is 4 threads down by 8 across: a load from shared memory then asks for at most
     128 distinct bytes, which the banks serve at once, and a store to memory fills a cache line.
     """
-    height, width = (editing.static_extent(subject, name) for name in (row, column))
+    height, width = (editing.static_extent(state, name) for name in (row, column))
     sizes = (1, 2, 4, 8)
     require(rows in sizes and columns in sizes, "a thread has 1, 2, 4 or 8 rows and columns")
     require(height % rows == width % columns == 0, "a thread's tile must divide the block's")
@@ -35,22 +35,22 @@ def distribute(subject: Subject, row: str, column: str, rows: int, columns: int)
     own |= {f"{row}_line": tall, f"{column}_lane": wide}
     i, j, line, lane = map(index.variable, own)
     values = {row: tall * (down * i + y) + line, column: wide * (across * j + x) + lane}
-    _lay_out(subject, row, column, down * across, own, values, vector=True)
+    _lay_out(state, row, column, down * across, own, values, vector=True)
 
 
 @primitive
-def fragments(subject: Subject, row: str, column: str, down: int, across: int) -> None:
+def fragments(state: ScheduleState, row: str, column: str, down: int, across: int) -> None:
     """Give a tile to `down` by `across` warps, as the 16 by 8 accumulators of `mma.sync`.
 
     Lane `4 g + q` of a warp holds rows `g` and `g + 8` of columns `2 q` and `2 q + 1`. If the loop
     holds a staged sum of products, that goes to the tensor cores.
     """
-    height, width = (editing.static_extent(subject, name) for name in (row, column))
+    height, width = (editing.static_extent(state, name) for name in (row, column))
     whole = min(down, across) > 0 and height % (16 * down) == width % (8 * across) == 0
     require(whole, "each warp must get whole fragments of 16 by 8")
-    sums = [op for op in editing.inner_loops(subject.loop_of(row)) if isinstance(op, loop.ReduceOp)]
+    sums = [op for op in editing.inner_loops(state.loop_of(row)) if isinstance(op, loop.ReduceOp)]
     for reduction in sums:
-        _use_tensor_cores(subject, reduction, row, column)
+        _use_tensor_cores(state, reduction, row, column)
     own = {f"{row}_i": height // down // 16, f"{column}_j": width // across // 8}
     own |= {f"{row}_half": 2, f"{column}_lane": 2}
     i, j, half, lane = map(index.variable, own)
@@ -59,10 +59,12 @@ def fragments(subject: Subject, row: str, column: str, down: int, across: int) -
         row: height // down * (t // (WARP * across)) + 16 * i + 8 * half + t % WARP // 4,
         column: width // across * (t // WARP % across) + 8 * j + 2 * (t % 4) + lane,
     }
-    _lay_out(subject, row, column, WARP * down * across, own, values, vector=not sums)
+    _lay_out(state, row, column, WARP * down * across, own, values, vector=not sums)
 
 
-def _use_tensor_cores(subject: Subject, reduction: loop.ReduceOp, row: str, column: str) -> None:
+def _use_tensor_cores(
+    state: ScheduleState, reduction: loop.ReduceOp, row: str, column: str
+) -> None:
     functions = [op.function.data for op in reduction.walk() if isinstance(op, loop.ComputeOp)]
     loads, depth = editing.loads_in(reduction), reduction.names[-1]
     uses = [index.variables(*load.indices) & {row, column} for load in loads]
@@ -73,18 +75,18 @@ def _use_tensor_cores(subject: Subject, reduction: loop.ReduceOp, row: str, colu
     )
     is_staged = reduction.function.data == "add" and uses == [{row}, {column}] and is_product
     require(is_staged, "the sum must be of staged f32 or f16 products")
-    size, extent = 8 if "float32" in dtypes else 16, editing.static_extent(subject, depth)
+    size, extent = 8 if "float32" in dtypes else 16, editing.static_extent(state, depth)
     require(extent % size == 0, f"the extent of {depth} must be a multiple of {size}")
     axes = [
         Axis(f"{depth}_part", extent // size, AxisKind.UNROLL),
         Axis(f"{depth}_mma", size, AxisKind.MMA),
     ]
     part, within = editing.variables_of(axes)
-    subject.replace_axes([depth], axes, {depth: size * part + within})
+    state.replace_axes([depth], axes, {depth: size * part + within})
 
 
 def _lay_out(
-    subject: Subject,
+    state: ScheduleState,
     row: str,
     column: str,
     threads: int,
@@ -93,8 +95,8 @@ def _lay_out(
     vector: bool,
 ) -> None:
     """Replace a tile's two axes with the threads, and the axes of what each of them holds."""
-    nest = editing.for_of(subject, row)
-    require_whole_block(subject, row)
+    nest = editing.for_of(state, row)
+    require_whole_block(state, row)
     *names, lane = own
     t = Axis(f"{row}_t", threads, AxisKind.THREAD)
     # Iterations cannot run side by side if a guard tells them apart.
@@ -104,4 +106,4 @@ def _lay_out(
     last = Axis(lane, own[lane], kind)
     if vector and lane not in guarded and own[lane] > 1:
         last = replace(last, kind=AxisKind.VECTOR, lanes=own[lane])
-    subject.replace_axes([row, column], [t, *(Axis(n, own[n], kind) for n in names), last], values)
+    state.replace_axes([row, column], [t, *(Axis(n, own[n], kind) for n in names), last], values)

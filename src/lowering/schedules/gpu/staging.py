@@ -14,11 +14,13 @@ from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.lowering.analysis.contractions import narrow_operands, operands_of
 from nnopt.lowering.schedules.gpu.placing import allocate, scratch_stored_by
 from nnopt.lowering.schedules.primitives import editing
-from nnopt.lowering.schedules.primitives.core import Subject, cut_after, primitive, require
+from nnopt.lowering.schedules.primitives.core import ScheduleState, cut_after, primitive, require
 
 
 @primitive
-def stage(subject: Subject, within: str, a0: str, a1: str, b0: str, b1: str, multiple: int) -> None:
+def stage(
+    state: ScheduleState, within: str, a0: str, a1: str, b0: str, b1: str, multiple: int
+) -> None:
     """In each iteration of `within`, compute a sum's operands into `a[a0, a1]` and `b[b0, b1]`.
 
     The axis that both name is the sum's. Zeros fill it up to its full extent and to a `multiple`.
@@ -27,18 +29,18 @@ def stage(subject: Subject, within: str, a0: str, a1: str, b0: str, b1: str, mul
     common = {a0, a1} & {b0, b1}
     require(len(common) == 1 and a0 != a1 and b0 != b1, "the tiles must share one axis")
     (depth,) = common
-    reduction, owner = editing.reduction_of(subject, depth), editing.for_of(subject, within)
+    reduction, owner = editing.reduction_of(state, depth), editing.for_of(state, within)
     operands = operands_of(reduction)
     require(bool(operands) and reduction.names == [depth], f"{depth} must be a sum of products")
     require(owner.is_ancestor(reduction), f"the sum must lie inside {within}")
     place = cut_after(owner, within)
-    owner = editing.for_of(subject, within)
+    owner = editing.for_of(state, within)
     outer = {axis.name for axis in editing.axes_around(owner)} | {*owner.names}
     if not editing.axes_used(operands[0], owner) <= outer | {a0, a1}:
         operands.reverse()
     values = narrow_operands(operands) or operands
 
-    longest = subject.largest_extent(depth)
+    longest = state.largest_extent(depth)
     require(multiple > 0 and isinstance(longest, int), f"{depth} must have a fixed largest extent")
     staged: list[SSAValue] = []
     body, full = Block(), Axis(depth, index.ceil_div(longest, multiple) * multiple)
@@ -46,7 +48,7 @@ def stage(subject: Subject, within: str, a0: str, a1: str, b0: str, b1: str, mul
         require(
             editing.axes_used(value, owner) <= outer | {*axes}, "list every axis of each operand"
         )
-        tile = _fill_tile(subject, value, owner, axes, full, suffix, place)
+        tile = _fill_tile(state, value, owner, axes, full, suffix, place)
         body.add_op(load := loop.LoadOp.of(tile, [*map(index.variable, axes)]))
         staged.append(load.result)
     if values is not operands:
@@ -62,7 +64,7 @@ def _compute(body: Block, function: str, args: list[SSAValue], like: SSAValue) -
 
 
 def _fill_tile(
-    subject: Subject,
+    state: ScheduleState,
     value: SSAValue,
     owner: loop.ForOp,
     names: tuple[str, str],
@@ -72,7 +74,7 @@ def _fill_tile(
 ) -> SSAValue:
     ops = editing.sources(value, owner)
     loads = [op for op in ops if isinstance(op, loop.LoadOp)]
-    depth, length, full = terms.name, subject.axis(terms.name).extent, terms.extent
+    depth, length, full = terms.name, state.axis(terms.name).extent, terms.extent
     at: list[Index] = [*map(index.variable, names)]
     if ops == loads and loads and editing.is_inside(loads[0].buffer, owner):
         require(loads[0].indices == at and length == full, "the operand is in scratch already")
@@ -80,7 +82,7 @@ def _fill_tile(
     simple = not any(isinstance(op, loop.LoopOp | loop.CheckOp) for op in ops)
     steady = not any(editing.is_written(op.buffer) for op in loads)
     require(simple and steady, "an operand cannot be computed ahead")
-    axes = [Axis(n, full if n == depth else editing.static_extent(subject, n)) for n in names]
+    axes = [Axis(n, full if n == depth else editing.static_extent(state, n)) for n in names]
 
     body, dtype = Block(), loop.dtype_of(value)
     element = editing.copy_value(value, owner, body)
@@ -88,7 +90,7 @@ def _fill_tile(
         k = index.variable(depth)
         inside = editing.clamped(k, length, editing.grain_of(length))
         for op in body.ops:
-            editing.substitute(op, {depth: inside}, subject.kernel.extents | {depth: full})
+            editing.substitute(op, {depth: inside}, state.kernel.extents | {depth: full})
         body.add_op(zero := loop.LiteralOp.of(0, widened(dtype)))
         nothing = (
             zero.result if widened(dtype) == dtype else _compute(body, "cast", [zero.result], value)
@@ -104,19 +106,19 @@ def _fill_tile(
     editing.rename_axes(filling, suffix)
     used = editing.free_axes(filling)
     serial = all(axis.kind == AxisKind.ORDERED for axis in owner.axes.data)
-    once = serial and used.isdisjoint(owner.names) and owner.parent_op() is not subject.kernel
+    once = serial and used.isdisjoint(owner.names) and owner.parent_op() is not state.kernel
     Rewriter.insert_op([tile, filling], InsertPoint.before(owner) if once else place)
     return tile.result
 
 
 @primitive
-def pipeline(subject: Subject, axis: str) -> None:
+def pipeline(state: ScheduleState, axis: str) -> None:
     """Double buffering, for a loop that fills shared tiles and then has one thread loop use them.
 
     Each step loads the next tiles into registers, computes on the present ones while the loads
     are under way, and stores into the other half of shared memory. It needs only one barrier.
     """
-    steps = editing.for_of(subject, axis)
+    steps = editing.for_of(state, axis)
     ops = list(steps.body.block.ops)
     tiles = [op for op in ops if isinstance(op, loop.AllocOp)]
     nests = [op for op in ops if isinstance(op, loop.ForOp) and op.names]
@@ -130,7 +132,7 @@ def pipeline(subject: Subject, axis: str) -> None:
     ahead = all(_can_run_ahead(filling) for filling in fillings) and filled == tiles
     require(ahead and {*tiles}.isdisjoint(scratch_stored_by(work)), "a tile cannot be filled ahead")
 
-    step, count, extents = index.variable(axis), steps.axes.data[0].extent, subject.kernel.extents
+    step, count, extents = index.variable(axis), steps.axes.data[0].extent, state.kernel.extents
     for tile in tiles:
         both = allocate(tile.result, [2, *loop.buffer_type(tile.result).shape], "shared")
         Rewriter.insert_op(both, InsertPoint.before(steps))

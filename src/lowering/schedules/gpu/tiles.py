@@ -39,7 +39,7 @@ class Unit(Enum):
 
 
 @dataclass(frozen=True)
-class Tile:
+class BlockTile:
     rows: int
     columns: int
     depth: int
@@ -96,19 +96,19 @@ class Tile:
 FMA_TILES = (
     # 64 FMAs for 4 loads, in 128 registers, so that two blocks share a multiprocessor and one
     # computes while the other waits at its barrier. A depth of 8 is one vector for each thread.
-    Tile(128, 128, 8, 8, 8),
-    Tile(128, 64, 16, 8, 4),
-    Tile(64, 128, 16, 4, 8),
+    BlockTile(128, 128, 8, 8, 8),
+    BlockTile(128, 64, 16, 8, 4),
+    BlockTile(64, 128, 16, 4, 8),
     # Smaller tiles give more blocks. They go deeper, so that a step still outlasts a load.
-    Tile(64, 64, 16, 4, 4),
-    Tile(64, 32, 32, 4, 4),
-    Tile(32, 64, 32, 4, 4),
-    Tile(32, 32, 32, 2, 4),
+    BlockTile(64, 64, 16, 4, 4),
+    BlockTile(64, 32, 32, 4, 4),
+    BlockTile(32, 64, 32, 4, 4),
+    BlockTile(32, 32, 32, 2, 4),
     # For narrow results and short sums.
-    Tile(128, 32, 8, 4, 4),
-    Tile(128, 16, 8, 4, 4),
-    Tile(16, 64, 32, 2, 4),
-    Tile(16, 16, 16, 2, 2),
+    BlockTile(128, 32, 8, 4, 4),
+    BlockTile(128, 16, 8, 4, 4),
+    BlockTile(16, 64, 32, 2, 4),
+    BlockTile(16, 16, 16, 2, 2),
 )
 
 MMA_SHAPES = (
@@ -121,12 +121,12 @@ MMA_SHAPES = (
 """A block's rows and columns, then a warp's. The first has 64 totals in each thread."""
 
 
-def tiles_for(unit: Unit, itemsize: int) -> Iterator[Tile]:
+def tiles_for(unit: Unit, itemsize: int) -> Iterator[BlockTile]:
     if unit == Unit.MMA:
         for rows, columns, own_rows, own_columns in MMA_SHAPES:
             # Two steps of 64 bytes are what fits in 48 KB. Small tiles have room for more.
             depth = (64 if rows + columns > 128 else 128) // itemsize
-            yield Tile(rows, columns, depth, own_rows, own_columns, unit)
+            yield BlockTile(rows, columns, depth, own_rows, own_columns, unit)
     elif unit == Unit.DOT:
         yield from (replace(tile, depth=min(4 * tile.depth, 64), unit=unit) for tile in FMA_TILES)
     else:
@@ -146,17 +146,17 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Choice:
-    tile: Tile
+class TileChoice:
+    tile: BlockTile
     slices: int
     """Of the sum, each of which has blocks of its own."""
 
 
-def best_choice(problem: Problem, unit: Unit, machine: loop.GpuMachine) -> Choice | None:
+def best_choice(problem: Problem, unit: Unit, machine: loop.GpuMachine) -> TileChoice | None:
     words = -(-problem.total_itemsize // 4)
     result = problem.batch * problem.rows * problem.columns * problem.total_itemsize
     choices = [
-        Choice(tile, slices)
+        TileChoice(tile, slices)
         for tile in tiles_for(unit, problem.itemsize)
         if tile.threads <= machine.max_threads
         and tile.shared_bytes(problem.itemsize) <= machine.shared_bytes
@@ -168,7 +168,7 @@ def best_choice(problem: Problem, unit: Unit, machine: loop.GpuMachine) -> Choic
     return min(choices, key=lambda choice: _cycles(problem, choice, machine), default=None)
 
 
-def _cycles(problem: Problem, choice: Choice, machine: loop.GpuMachine) -> float:
+def _cycles(problem: Problem, choice: TileChoice, machine: loop.GpuMachine) -> float:
     tile, slices = choice.tile, choice.slices
     tiles = problem.batch * -(-problem.rows // tile.rows) * -(-problem.columns // tile.columns)
     each = -(-tiles * slices // machine.processors)

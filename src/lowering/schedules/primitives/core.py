@@ -29,7 +29,7 @@ CACHE_LINE = 64
 
 
 @dataclass
-class Subject:
+class ScheduleState:
     """A kernel that is being scheduled."""
 
     kernel: loop.KernelOp
@@ -124,10 +124,10 @@ def require(condition: bool, message: str) -> None:
 
 
 @primitive
-def split(subject: Subject, axis: str, factor: int, outer: str, inner: str) -> None:
+def split(state: ScheduleState, axis: str, factor: int, outer: str, inner: str) -> None:
     """Cut an axis into tiles of `factor`. The last tile is shorter if need be."""
     require(factor > 0, "the factor must be positive")
-    extent = subject.axis(axis).extent
+    extent = state.axis(axis).extent
     start = factor * index.variable(outer)
     count = index.ceil_div(extent, factor)
     if isinstance(extent, int) and extent <= factor:
@@ -135,95 +135,95 @@ def split(subject: Subject, axis: str, factor: int, outer: str, inner: str) -> N
     else:
         length = factor if extent % factor == 0 else index.minimum(factor, extent - start)
     tiles = [Axis(outer, count), Axis(inner, length)]
-    subject.replace_axes([axis], tiles, {axis: start + index.variable(inner)})
+    state.replace_axes([axis], tiles, {axis: start + index.variable(inner)})
 
 
 @primitive
-def overlap(subject: Subject, axis: str, factor: int, outer: str, inner: str) -> None:
+def overlap(state: ScheduleState, axis: str, factor: int, outer: str, inner: str) -> None:
     """Like `split`, but the last tile moves back to be full, and computes some results again.
 
     That halves the code, as no short tile needs a version of its own.
     """
-    owner, extent = subject.loop_of(axis), subject.axis(axis).extent
+    owner, extent = state.loop_of(axis), state.axis(axis).extent
     require(factor > 0 and index.at_most(factor, extent), "the axis must hold one full tile")
     stored = {op.buffer for op in owner.walk() if isinstance(op, loop.StoreOp)}
     rereads = any(isinstance(op, loop.LoadOp) and op.buffer in stored for op in owner.walk())
     require(isinstance(owner, loop.ForOp) and not rereads, "an iteration cannot safely run twice")
     start = index.minimum(factor * index.variable(outer), extent - factor)
     tiles = [Axis(outer, index.ceil_div(extent, factor)), Axis(inner, factor)]
-    subject.replace_axes([axis], tiles, {axis: start + index.variable(inner)})
+    state.replace_axes([axis], tiles, {axis: start + index.variable(inner)})
 
 
 @primitive
-def merge(subject: Subject, outer: str, inner: str, merged: str) -> None:
+def merge(state: ScheduleState, outer: str, inner: str, merged: str) -> None:
     """Make one axis of two neighbours."""
-    extents = (subject.axis(outer).extent, subject.axis(inner).extent)
+    extents = (state.axis(outer).extent, state.axis(inner).extent)
     require(not index.variables(*extents), "the extents must not depend on other axes")
     parts = index.delinearize(index.variable(merged), extents)
     values = dict(zip((outer, inner), parts, strict=True))
-    subject.replace_axes([outer, inner], [Axis(merged, index.product(extents))], values)
+    state.replace_axes([outer, inner], [Axis(merged, index.product(extents))], values)
 
 
 @primitive
-def reorder(subject: Subject, first: str, *others: str) -> None:
+def reorder(state: ScheduleState, first: str, *others: str) -> None:
     """Put axes of one loop into the given order, in the places that they occupy now."""
-    owner, wanted = subject.loop_of(first), [first, *others]
+    owner, wanted = state.loop_of(first), [first, *others]
     require(sorted(wanted) == sorted({*wanted} & {*owner.names}), "name axes of one loop, once")
-    moved = iter([subject.axis(name) for name in wanted])
+    moved = iter([state.axis(name) for name in wanted])
     owner.set_axes([next(moved) if axis.name in wanted else axis for axis in owner.axes.data])
 
 
 @primitive
-def parallel(subject: Subject, *axes: str) -> None:
+def parallel(state: ScheduleState, *axes: str) -> None:
     """Share the leading axes of an outermost loop among the threads."""
     for name in axes:
-        subject.replace_axes([name], [replace(subject.axis(name), kind=AxisKind.PARALLEL)])
+        state.replace_axes([name], [replace(state.axis(name), kind=AxisKind.PARALLEL)])
 
 
 @primitive
-def unroll(subject: Subject, *axes: str) -> None:
+def unroll(state: ScheduleState, *axes: str) -> None:
     """Run a loop's iterations side by side, or a reduction's one after another with no branch."""
     for name in axes:
-        subject.replace_axes([name], [replace(subject.axis(name), kind=AxisKind.UNROLL)])
+        state.replace_axes([name], [replace(state.axis(name), kind=AxisKind.UNROLL)])
 
 
 @primitive
-def vectorize(subject: Subject, axis: str, lanes: int) -> None:
+def vectorize(state: ScheduleState, axis: str, lanes: int) -> None:
     """Hold all the iterations in as many vector registers of `lanes` as they need."""
     kind = AxisKind.UNROLL if lanes == 1 else AxisKind.VECTOR
-    subject.replace_axes([axis], [replace(subject.axis(axis), kind=kind, lanes=lanes)])
+    state.replace_axes([axis], [replace(state.axis(axis), kind=kind, lanes=lanes)])
 
 
 @primitive
-def pack(subject: Subject, argument: int, *axes: str) -> None:
+def pack(state: ScheduleState, argument: int, *axes: str) -> None:
     """Rearrange a constant argument at compile time, so that `axes` index it directly."""
-    loads = subject.loads_of(argument)
-    require(argument in subject.constants, "the argument is not a constant")
-    require(argument not in subject.packings, "the argument is packed already")
+    loads = state.loads_of(argument)
+    require(argument in state.constants, "the argument is not a constant")
+    require(argument not in state.packings, "the argument is packed already")
     require(len(loads) == 1 and _is_plain(loads[0]), "the argument must have one plain load")
     (load,) = loads
     require(index.variables(load.offset) <= {*axes}, "list every axis that the load depends on")
-    shape = tuple(subject.largest_extent(name) for name in axes)
+    shape = tuple(state.largest_extent(name) for name in axes)
     require(not index.symbols(load.offset, *shape), "the load depends on a symbol")
-    subject.packings[argument] = Packing(load.offset, axes, tuple(map(index.static, shape)))
+    state.packings[argument] = Packing(load.offset, axes, tuple(map(index.static, shape)))
     packed = loop.BufferType.of(loop.buffer_type(load.buffer).dtype, shape)
     _redirect(load, Rewriter.replace_value_with_new_type(load.buffer, packed), axes)
 
 
 @primitive
-def cache(subject: Subject, argument: int, within: str, *axes: str) -> None:
+def cache(state: ScheduleState, argument: int, within: str, *axes: str) -> None:
     """In each iteration of `within`, copy what `axes` will read of an argument into scratch."""
-    loads = [op for op in subject.loads_of(argument) if {*axes} <= index.variables(*op.indices)]
+    loads = [op for op in state.loads_of(argument) if {*axes} <= index.variables(*op.indices)]
     require(len(loads) == 1 and not loads[0].lookups, "exactly one load must use these axes")
     (load,) = loads
-    shape = [subject.largest_extent(name) for name in axes]
-    owner = subject.loop_of(within)
+    shape = [state.largest_extent(name) for name in axes]
+    owner = state.loop_of(within)
     require(isinstance(owner, loop.ForOp), "a copy cannot be made inside a reduction")
     require(owner.is_ancestor(load), f"the load must lie inside {within}")
     inner = cut_after(owner, within)
 
     copies = {name: index.variable(f"{name}_copy{argument}") for name in axes}
-    extents = subject.kernel.extents
+    extents = state.kernel.extents
     scratch = loop.AllocOp.of(loop.BufferType.of(loop.buffer_type(load.buffer).dtype, shape))
     source = load.clone()
     source.map_indices(lambda i: index.substitute(i, copies))
@@ -234,13 +234,13 @@ def cache(subject: Subject, argument: int, within: str, *axes: str) -> None:
 
 
 @primitive
-def chunk(subject: Subject, axis: str, within: str) -> None:
+def chunk(state: ScheduleState, axis: str, within: str) -> None:
     """Move the first axis of a reduction out to just inside `within`, for cache blocking.
 
     The axes after `within` then go over one chunk of the sum at a time, keeping partial results
     in scratch, and once more at the end for whatever follows the reduction.
     """
-    reduction, owner = subject.loop_of(axis), subject.loop_of(within)
+    reduction, owner = state.loop_of(axis), state.loop_of(within)
     leads = reduction.names[0] == axis and len(reduction.names) > 1
     require(isinstance(reduction, loop.ReduceOp) and leads, f"{axis} must lead a deeper reduction")
     require(
@@ -250,11 +250,11 @@ def chunk(subject: Subject, axis: str, within: str) -> None:
     assert isinstance(reduction, loop.ReduceOp)
     computed = (x.owner.parent_op() for op in reduction.walk() for x in op.operands)
     require(owner not in computed, "the reduction uses a value from the loop around it")
-    chunks = replace(subject.axis(axis), kind=AxisKind.ORDERED)
+    chunks = replace(state.axis(axis), kind=AxisKind.ORDERED)
     start, finish = cut_after(owner, within), reduction.parent_op()
     assert isinstance(finish, loop.ForOp)
     dtype, combine = loop.dtype_of(reduction.result), reduction.function.data
-    shape = [subject.largest_extent(name) for name in finish.names]
+    shape = [state.largest_extent(name) for name in finish.names]
     partial, at = (
         loop.AllocOp.of(loop.BufferType.of(dtype, shape)),
         [*map(index.variable, finish.names)],
@@ -287,13 +287,13 @@ def map_indices(root: Operation, change: Callable[[Index], Index]) -> None:
 
 
 @primitive
-def prefetch(subject: Subject, argument: int, panel: str, *passes: str) -> None:
+def prefetch(state: ScheduleState, argument: int, panel: str, *passes: str) -> None:
     """While the axes `passes` go over one panel of a packed argument, fetch the next panel.
 
     Each pass fetches its share, a little at every step of the reduction, so that the memory
     bus is busy all the time and never in a burst.
     """
-    loads = subject.loads_of(argument)
+    loads = state.loads_of(argument)
     require(len(loads) == 1, "the argument must have one load")
     (load,) = loads
     reduction = load.parent_op()
@@ -304,10 +304,10 @@ def prefetch(subject: Subject, argument: int, panel: str, *passes: str) -> None:
     assert isinstance(panel_size, int)
 
     names = [*passes, *(axis.name for axis in reduction.axes.data if not axis.in_registers)]
-    extents = tuple(subject.largest_extent(name) for name in names)
+    extents = tuple(state.largest_extent(name) for name in names)
     step = index.linearize(map(index.variable, names), extents)
     share = index.ceil_div(panel_size, max(index.size_hint(index.product(extents)), 1))
-    inside = dict.fromkeys(subject.kernel.axes.keys() - _outer_names(subject, panel), 0)
+    inside = dict.fromkeys(state.kernel.axes.keys() - _outer_names(state, panel), 0)
     start = index.substitute(load.offset, inside) + panel_size + share * step
     line = CACHE_LINE // loop.buffer_type(load.buffer).dtype.itemsize
     hints = [
@@ -316,9 +316,9 @@ def prefetch(subject: Subject, argument: int, panel: str, *passes: str) -> None:
     Rewriter.insert_op(hints, InsertPoint.before(load))
 
 
-def _outer_names(subject: Subject, name: str) -> list[str]:
+def _outer_names(state: ScheduleState, name: str) -> list[str]:
     """The axis and those before it in the kernel."""
-    names = list(subject.kernel.axes)
+    names = list(state.kernel.axes)
     return names[: names.index(name) + 1]
 
 

@@ -10,7 +10,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.dialects import index, loop
 from nnopt.lowering.analysis.contractions import decoded_loads, product_in
 from nnopt.lowering.schedules.primitives.core import (
-    Subject,
+    ScheduleState,
     cut_after,
     map_indices,
     primitive,
@@ -20,29 +20,29 @@ from nnopt.lowering.schedules.primitives.core import (
 
 
 @primitive
-def decode(subject: Subject, argument: int, within: str, *axes: str) -> None:
+def decode(state: ScheduleState, argument: int, within: str, *axes: str) -> None:
     """Like `cache`, but scratch gets the weights that a sum works out from the argument's codes."""
-    _decode(subject, argument, _decoding_sum(subject, argument), within, axes)
+    _decode(state, argument, _decoding_sum(state, argument), within, axes)
 
 
 @primitive
-def decode_if_full(subject: Subject, argument: int, within: str, row: str, *axes: str) -> None:
+def decode_if_full(state: ScheduleState, argument: int, within: str, row: str, *axes: str) -> None:
     """`decode`, unless the first tile after `within` has fewer rows than `row` can hold.
 
     Those few rows then run one after another, and each decodes for itself in registers.
     """
-    owner, reduction = subject.loop_of(within), _decoding_sum(subject, argument)
+    owner, reduction = state.loop_of(within), _decoding_sum(state, argument)
     require(isinstance(owner, loop.ForOp), "a copy cannot be made inside a reduction")
     later = owner.names[owner.names.index(within) + 1 :]
     require(row in later, f"{row} must follow {within} in its loop")
     tiles = dict.fromkeys(later[: later.index(row)], 0)
-    extent = subject.kernel.extents[row]
+    extent = state.kernel.extents[row]
     require(
         len(tiles) == 1 and {*tiles} <= index.variables(extent),
         f"{row} must be split off the axis after {within}",
     )
     first = index.substitute(extent, tiles)
-    is_full, place = first // subject.largest_extent(row), cut_after(owner, within)
+    is_full, place = first // state.largest_extent(row), cut_after(owner, within)
 
     many = place.block.first_op
     assert isinstance(many, loop.ForOp)
@@ -53,12 +53,12 @@ def decode_if_full(subject: Subject, argument: int, within: str, row: str, *axes
         if isinstance(op, loop.LoopOp):
             renamed(op, "few")
     many.set_axes([loop.Axis(f"{within}_full", is_full), *many.axes.data])
-    _decode(subject, argument, reduction, f"{within}_full", axes)
+    _decode(state, argument, reduction, f"{within}_full", axes)
     Rewriter.insert_op(few, InsertPoint.after(many))
 
 
-def _decoding_sum(subject: Subject, argument: int) -> loop.ReduceOp:
-    loads = subject.loads_of(argument)
+def _decoding_sum(state: ScheduleState, argument: int) -> loop.ReduceOp:
+    loads = state.loads_of(argument)
     reduction = loads[0].parent_op() if len(loads) == 1 else None
     operands = decoded_loads(reduction) if isinstance(reduction, loop.ReduceOp) else None
     require(operands is not None and operands[1] is loads[0], "no sum decodes the argument")
@@ -67,9 +67,9 @@ def _decoding_sum(subject: Subject, argument: int) -> loop.ReduceOp:
 
 
 def _decode(
-    subject: Subject, argument: int, reduction: loop.ReduceOp, within: str, axes: Sequence[str]
+    state: ScheduleState, argument: int, reduction: loop.ReduceOp, within: str, axes: Sequence[str]
 ) -> None:
-    owner = subject.loop_of(within)
+    owner = state.loop_of(within)
     require(isinstance(owner, loop.ForOp), "a copy cannot be made inside a reduction")
     require(owner.is_ancestor(reduction), f"the load must lie inside {within}")
     product = product_in(reduction)
@@ -80,7 +80,7 @@ def _decode(
     require(is_plain, "the weights must follow from arguments, with no loop of their own")
 
     copies = {name: index.variable(f"{name}_copy{argument}") for name in axes}
-    shape, extents = [subject.largest_extent(name) for name in axes], subject.kernel.extents
+    shape, extents = [state.largest_extent(name) for name in axes], state.kernel.extents
     scratch = loop.AllocOp.of(loop.BufferType.of(loop.dtype_of(product.operands[1]), shape))
     values: dict[SSAValue, SSAValue] = {}
     body = Block([op.clone(values) for op in steps])

@@ -11,7 +11,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
-from nnopt.lowering.schedules.primitives.core import Subject, map_indices, require
+from nnopt.lowering.schedules.primitives.core import ScheduleState, map_indices, require
 
 
 def inner_loops(op: Operation) -> list[loop.LoopOp]:
@@ -53,22 +53,22 @@ def variables_of(axes: Sequence[Axis]) -> list[Index]:
     return [index.variable(axis.name) for axis in axes]
 
 
-def for_of(subject: Subject, axis: str) -> loop.ForOp:
-    owner = subject.loop_of(axis)
+def for_of(state: ScheduleState, axis: str) -> loop.ForOp:
+    owner = state.loop_of(axis)
     require(isinstance(owner, loop.ForOp), f"{axis} is an axis of a reduction")
     assert isinstance(owner, loop.ForOp)
     return owner
 
 
-def reduction_of(subject: Subject, axis: str) -> loop.ReduceOp:
-    owner = subject.loop_of(axis)
+def reduction_of(state: ScheduleState, axis: str) -> loop.ReduceOp:
+    owner = state.loop_of(axis)
     require(isinstance(owner, loop.ReduceOp), f"{axis} is not an axis of a reduction")
     assert isinstance(owner, loop.ReduceOp)
     return owner
 
 
-def static_extent(subject: Subject, axis: str) -> int:
-    extent = subject.axis(axis).extent
+def static_extent(state: ScheduleState, axis: str) -> int:
+    extent = state.axis(axis).extent
     require(isinstance(extent, int), f"the extent of {axis} must be a number")
     assert isinstance(extent, int)
     return extent

@@ -19,9 +19,13 @@ from nnopt.errors import ModelError
 from nnopt.lowering.analysis.contractions import operands_of
 from nnopt.lowering.schedules.gpu.placing import recompute, scratch_stored_by
 from nnopt.lowering.schedules.primitives import editing
-from nnopt.lowering.schedules.primitives.core import Subject
+from nnopt.lowering.schedules.primitives.core import ScheduleState
 from nnopt.lowering.tile_and_fuse.calls import Calls, links_of
-from nnopt.lowering.tile_and_fuse.gpu.online_softmax import Attention, choose_tile, write_attention
+from nnopt.lowering.tile_and_fuse.gpu.online_softmax import (
+    GpuAttention,
+    choose_tile,
+    write_attention,
+)
 from nnopt.lowering.tile_and_fuse.stages import Stage
 
 MAX_CALLS = 5
@@ -63,7 +67,7 @@ def _product_in(kernel: loop.KernelOp) -> loop.ReduceOp | None:
     return None
 
 
-def _recognize(stages: Sequence[Stage], links: Sequence[int]) -> Attention | None:
+def _recognize(stages: Sequence[Stage], links: Sequence[int]) -> GpuAttention | None:
     """It works on copies of the kernels, which the new one then takes its ops from."""
     kernels = [stage.kernel.clone() for stage in stages]
     *earlier, softmax, last = kernels
@@ -99,7 +103,7 @@ def _recognize(stages: Sequence[Stage], links: Sequence[int]) -> Attention | Non
         for position, arg in enumerate(kernel.args[:-1])
         if position != link
     ]
-    return Attention.of([*inputs, last.args[-1]], end.value, others[0], mix, zeroes_nan)
+    return GpuAttention.of([*inputs, last.args[-1]], end.value, others[0], mix, zeroes_nan)
 
 
 def _is_direct(access: loop.AccessOp) -> bool:
@@ -136,7 +140,7 @@ def _softmax_input(kernel: loop.KernelOp) -> tuple[SSAValue, loop.Axis, bool] | 
     try:
         for op in [op for op in kernel.loops() if not editing.inner_loops(op)]:
             if scratch_stored_by(op):
-                recompute(Subject(kernel, {}), op.names[0])
+                recompute(ScheduleState(kernel, {}), op.names[0])
     except ModelError:
         return None
     (store,) = editing.stores_in(kernel)

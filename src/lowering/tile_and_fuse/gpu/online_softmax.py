@@ -30,7 +30,7 @@ MIN_QUERIES = 8
 
 
 @dataclass(frozen=True)
-class Attention:
+class GpuAttention:
     """Its values are in terms of the axes of the last product."""
 
     buffers: Sequence[SSAValue]
@@ -53,7 +53,7 @@ class Attention:
         value: SSAValue,
         mix: loop.ReduceOp,
         zeroes_nan: bool,
-    ) -> Attention | None:
+    ) -> GpuAttention | None:
         """None unless both sums are products of matrices with a fixed, short side."""
         nest, scores = mix.parent_op(), root_of(score)
         (product,) = editing.inner_loops(scores)
@@ -75,10 +75,12 @@ class Attention:
         if not isinstance(depth, int) or not isinstance(channels[0].extent, int) or depth == 0:
             return None
         batch = tuple(x for x in nest.axes.data if x not in (query, *channels))
-        return Attention(buffers, score, value, mix, batch, query, channels[0], depth, zeroes_nan)
+        return GpuAttention(
+            buffers, score, value, mix, batch, query, channels[0], depth, zeroes_nan
+        )
 
 
-def choose_tile(attention: Attention, machine: loop.GpuMachine) -> AttentionTile | None:
+def choose_tile(attention: GpuAttention, machine: loop.GpuMachine) -> AttentionTile | None:
     """The largest tile that fits and leaves a block for each processor, or else the smallest."""
     queries, width = (
         index.size_hint(attention.query.extent),
@@ -95,7 +97,7 @@ def choose_tile(attention: Attention, machine: loop.GpuMachine) -> AttentionTile
     return next((x for x in full if x.queries <= queries), min(fitting, key=lambda x: x.queries))
 
 
-def write_attention(attention: Attention, tile: AttentionTile, name: str) -> loop.KernelOp:
+def write_attention(attention: GpuAttention, tile: AttentionTile, name: str) -> loop.KernelOp:
     taken = [*attention.mix.names, *(axis.name for axis in editing.axes_around(attention.mix))]
     writer = _AttentionWriter(attention, tile, KernelWriter(attention.buffers, taken))
     kernel = loop.KernelOp.of(name, writer.write())
@@ -104,7 +106,7 @@ def write_attention(attention: Attention, tile: AttentionTile, name: str) -> loo
 
 
 class _AttentionWriter:
-    def __init__(self, attention: Attention, tile: AttentionTile, writer: KernelWriter) -> None:
+    def __init__(self, attention: GpuAttention, tile: AttentionTile, writer: KernelWriter) -> None:
         self.attention, self.tile, self.w = attention, tile, writer
         (self.key,) = attention.mix.axes.data
         self.width = tile.padded(index.size_hint(attention.channel.extent))

@@ -1,4 +1,4 @@
-"""The primitives that cut a reduction into parts for different blocks."""
+"""The primitives that cut a reduction into parts for different blocks: rfactor, or split-K."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, loop
 from nnopt.lowering.schedules.primitives import editing
-from nnopt.lowering.schedules.primitives.core import Subject, primitive, require
+from nnopt.lowering.schedules.primitives.core import PRIMITIVES, ScheduleState, primitive, require
 
 
 @primitive
-def sink(subject: Subject, axis: str) -> None:
+def sink(state: ScheduleState, axis: str) -> None:
     """Make a reduction compute for itself the values that it takes from the loop around it."""
-    reduction = editing.reduction_of(subject, axis)
+    reduction = editing.reduction_of(state, axis)
     around = reduction.parent_op()
     assert around is not None
     needed = [op for op in editing.sources(reduction.result, around) if op is not reduction]
@@ -29,19 +29,18 @@ def sink(subject: Subject, axis: str) -> None:
     editing.erase_unused(around)
 
 
-@primitive
-def partial(subject: Subject, axis: str) -> None:
+def rfactor(state: ScheduleState, axis: str) -> None:
     """Make the first axis of a reduction an axis of results, as in split-K.
 
     Its loop then only stores partial results. A second one, whose axes end in `_sum`, combines
     them and does the rest.
     """
-    reduction, slices = editing.reduction_of(subject, axis), subject.axis(axis)
+    reduction, slices = editing.reduction_of(state, axis), state.axis(axis)
     nest = reduction.parent_op()
-    outermost = isinstance(nest, loop.ForOp) and nest.parent_op() is subject.kernel
+    outermost = isinstance(nest, loop.ForOp) and nest.parent_op() is state.kernel
     require(outermost and reduction.names[0] == axis, f"{axis} must lead an outermost reduction")
     assert isinstance(nest, loop.ForOp)
-    axes = [slices, *map(subject.axis, nest.names)]
+    axes = [slices, *map(state.axis, nest.names)]
     require(not index.variables(*(x.extent for x in axes)), "the extents must be fixed")
     alone = editing.sources(reduction.result, nest) == [reduction]
     steady = not any(editing.is_written(op.buffer) for op in editing.loads_in(reduction))
@@ -57,3 +56,6 @@ def partial(subject: Subject, axis: str) -> None:
     total = loop.ReduceOp.of(reduction.function.data, [slices], Block([term]), term.result)
     Rewriter.replace_op(reduction, total)
     editing.rename_axes(nest, "sum")
+
+
+PRIMITIVES["partial"] = rfactor  # Stored schedules know it by this name.
