@@ -18,8 +18,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from nnopt.errors import ModelError, UsageError
+from nnopt.errors import ModelError, OutputError, UsageError
 from nnopt.runtime.container import Container, Sections, write_container
+from nnopt.support.atomic import DRAFT_PATTERN, replace_files
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ MAX_ENTRIES = 4096
 _ABANDONED_SECONDS = 3600
 """A draft that has not grown for this long has lost its writer."""
 
-_OWN_FILE = re.compile(r"[0-9a-f]{64}(\.entry|-[0-9a-f]{16}\.draft)")
+_OWN_FILE = re.compile(r"[0-9a-f]{64}\.entry|" + DRAFT_PATTERN)
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
@@ -73,19 +74,20 @@ class CacheFolder:
         """`before_keeping` is called once the sections have been read, and may raise."""
         if sum(map(len, sections.values())) > self.max_bytes:
             return
-        draft = self.path / f"{key}-{os.urandom(8).hex()}.draft"
+
+        def write(draft: Path) -> None:
+            with open(draft, "xb", opener=_open) as file:
+                write_container(file, {"key": key.encode(), **sections}, self.threads)
+            before_keeping()
+            if draft.stat().st_size > self.max_bytes:
+                raise OSError("the entry is larger than the cache")
+            _mark_used(draft)
+
         with contextlib.suppress(OSError):
             self._make_private()
-            try:
-                with open(draft, "xb", opener=_open) as file:
-                    write_container(file, {"key": key.encode(), **sections}, self.threads)
-                before_keeping()
-                if draft.stat().st_size <= self.max_bytes:
-                    _mark_used(draft)
-                    os.replace(draft, self._entry(key))
-            finally:
-                draft.unlink(missing_ok=True)
-                self._evict()
+            with contextlib.suppress(OutputError):
+                replace_files([(self._entry(key), write)])
+            self._evict()
 
     def _entry(self, key: str) -> Path:
         return self.path / f"{key}.entry"

@@ -13,11 +13,12 @@ from pathlib import Path
 
 from nnopt.cache.entries import ModelCache
 from nnopt.cache.model_files import ModelFiles
-from nnopt.errors import ModelError, OutputError
+from nnopt.errors import ModelError
 from nnopt.sources import Serialized, Source
 from nnopt.sources.companions import companions_of
 from nnopt.sources.sniff import Format, sniff
-from nnopt.support.pieces import map_pieces
+from nnopt.support.atomic import writing
+from nnopt.support.chunks import map_chunks
 
 _SERIALIZABLE = (Format.ONNX, Format.GRAPH_DEF, Format.TFLITE)
 
@@ -36,12 +37,10 @@ def unpacked(source: Source | Bundle) -> Iterator[Source]:
         yield source
         return
     with tempfile.TemporaryDirectory(prefix="nnopt-") as folder:
-        try:
+        with writing(folder):
             for name, contents in source.files.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(contents)
-        except OSError as error:
-            raise OutputError(f"cannot write {folder}: {error.strerror}") from error
         yield Path(folder, next(iter(source.files)))
 
 
@@ -84,8 +83,8 @@ def _private_copy(folder: Path, names: list[str]) -> Callable[[], list[bytes]]:
         descriptor = os.dup(copy.fileno())
 
         def read_span(start: int, size: int) -> bytes:
-            pieces = map_pieces(lambda a, b: os.pread(descriptor, b - a, start + a), size, 1)
-            return b"".join(pieces)
+            chunks = map_chunks(lambda a, b: os.pread(descriptor, b - a, start + a), size, 1)
+            return b"".join(chunks)
 
         weakref.finalize(read_span, os.close, descriptor)
         return lambda: [read_span(*span) for span in spans]

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from nnopt.sources.companions import lies_beside
-from nnopt.support.pieces import map_pieces
+from nnopt.support.chunks import map_chunks
 
 _READ_BYTES = 1 << 16
 """Small enough to stay in cache, and for the allocator to use the same block each time."""
@@ -22,13 +22,13 @@ def digest_of(data: bytes, threads: int) -> str:
 
 
 def _digest(read: Callable[[int, int], bytes | memoryview], size: int, threads: int) -> str:
-    def digest_piece(start: int, end: int) -> bytes:
+    def digest_chunk(start: int, end: int) -> bytes:
         digest = hashlib.sha256()
         for offset in range(start, end, _READ_BYTES):
             digest.update(read(offset, min(offset + _READ_BYTES, end)))
         return digest.digest()
 
-    return hashlib.sha256(b"".join(map_pieces(digest_piece, size, threads))).hexdigest()
+    return hashlib.sha256(b"".join(map_chunks(digest_chunk, size, threads))).hexdigest()
 
 
 class WatchedFile:

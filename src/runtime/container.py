@@ -1,4 +1,4 @@
-"""The file that holds a compiled model: named sections, with a checksum for each piece of each.
+"""The file that holds a compiled model: named sections, with a checksum for each chunk of each.
 
     magic (8 bytes), version, the table's length, the table's CRC-32 (4 bytes each, little-endian)
     the table, in JSON: {"code": {"size": 1234, "checksums": [...]}, ...}
@@ -28,7 +28,7 @@ from nnopt.abi import ALIGNMENT
 from nnopt.errors import ModelError
 from nnopt.runtime.memory import Bytes, aligned_bytes, round_up
 from nnopt.sources import ARTIFACT_MAGIC
-from nnopt.support.pieces import PIECE_BYTES, map_pieces
+from nnopt.support.chunks import CHUNK_BYTES, map_chunks
 
 MAGIC = ARTIFACT_MAGIC
 VERSION = 2
@@ -39,7 +39,7 @@ _HEADER = struct.Struct("<8sIII")
 
 @dataclass(frozen=True)
 class FileContents:
-    """A section that is copied from a file piece by piece, and so is never whole in memory."""
+    """A section that is copied from a file chunk by chunk, and so is never whole in memory."""
 
     path: Path
 
@@ -60,15 +60,16 @@ def write_container(file: BinaryIO, sections: Sections, threads: int = 1, versio
         for name, data in sections.items()
     }
     table = json.dumps(rows).encode()
-    file.write(_HEADER.pack(MAGIC, version, len(table), zlib.crc32(table)) + table)
+    # The bytes are counted here, since a pipe cannot tell its position.
+    end = file.write(_HEADER.pack(MAGIC, version, len(table), zlib.crc32(table)) + table)
     for data in sections.values():
-        file.write(bytes(-file.tell() % ALIGNMENT))
-        for start in range(0, len(data), PIECE_BYTES):
-            file.write(data[start : start + PIECE_BYTES])
+        end += file.write(bytes(-end % ALIGNMENT))
+        for start in range(0, len(data), CHUNK_BYTES):
+            end += file.write(data[start : start + CHUNK_BYTES])
 
 
 def _checksums(data: bytes | memoryview | FileContents, threads: int) -> list[int]:
-    return map_pieces(lambda start, end: zlib.crc32(data[start:end]), len(data), threads)
+    return map_chunks(lambda start, end: zlib.crc32(data[start:end]), len(data), threads)
 
 
 @dataclass(frozen=True)
@@ -97,13 +98,13 @@ class Container:
         section = self._section(name)
         block = aligned_bytes(section.size)
 
-        def read_piece(start: int, end: int) -> None:
-            piece = block.data[start:end]
-            count = os.preadv(self._descriptor, [piece], section.offset + start)
-            if count < len(piece) or zlib.crc32(piece) != section.checksums[start // PIECE_BYTES]:
+        def read_chunk(start: int, end: int) -> None:
+            chunk = block.data[start:end]
+            count = os.preadv(self._descriptor, [chunk], section.offset + start)
+            if count < len(chunk) or zlib.crc32(chunk) != section.checksums[start // CHUNK_BYTES]:
                 raise _damaged(name)
 
-        map_pieces(read_piece, section.size, self._threads)
+        map_chunks(read_chunk, section.size, self._threads)
         return block
 
     def kept_open(self) -> Container:
@@ -120,7 +121,7 @@ class Container:
         def checksum(start: int, end: int) -> int:
             return zlib.crc32(self._bytes_at(section.offset + start, end - start))
 
-        return map_pieces(checksum, section.size, self._threads)
+        return map_chunks(checksum, section.size, self._threads)
 
     def _bytes_at(self, offset: int, size: int) -> bytes:
         return os.pread(self._descriptor, size, offset)

@@ -1,35 +1,34 @@
-"""Writing files so that they appear whole or not at all."""
+"""Writing the files that a user asks for, and naming those that a model is read from."""
 
 from __future__ import annotations
 
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from nnopt.errors import OutputError
+from nnopt.support.atomic import Writer, replace_files, writing
 from nnopt.support.overwriting import check_replaceable
 
-Writer = Callable[[Path], object]
-
 Watch = Callable[[str | None], object]
-"""Told the name of each file beside a model, before weights are read from it.
+"""A callback that gets the name of each file beside a model, before weights are read from it.
 
-It is told None if the model also rests on something that no file holds, such as the caller's code.
+It gets None if the model also depends on something that no file holds, such as the caller's code.
 """
 
 
 def unwatched(name: str | None) -> None:
-    """The `Watch` of a reader that keeps no track."""
+    """Ignore the name. This is the `Watch` of a reader that tracks no files."""
 
 
 @contextmanager
 def utf8_folder(folder: Path) -> Iterator[str]:
-    """An absolute name for a library that takes only UTF-8, through a temporary link if need be."""
+    """Yield an absolute name for a library that takes only UTF-8, through a link if need be."""
     name = str(folder.resolve())
     if name == as_utf8(name):
         yield name
@@ -40,94 +39,40 @@ def utf8_folder(folder: Path) -> Iterator[str]:
 
 
 def as_utf8(name: str) -> str:
-    """A file's name with an underscore for each byte that is not UTF-8."""
+    """Replace each byte of a file's name that is not UTF-8 with an underscore."""
     return re.sub("[\ud800-\udfff]", "_", name)
 
 
 def write_whole(writers: Mapping[Path, Writer], replaceable: Collection[Path] = ()) -> None:
-    """Have each writer fill a draft, then move the drafts into place in order.
+    """Write a user's files atomically and in order, following links and keeping permissions.
 
-    If anything fails, every destination keeps what it held before. A file that something needs is
-    refused, unless the caller has found it `replaceable`.
+    A file that something needs is refused, unless the caller has found it `replaceable`.
     """
     for path in writers.keys() - set(replaceable):
         check_replaceable(path)
-    current = next(iter(writers))
-    try:
-        with ExitStack() as cleanup, ExitStack() as undo:
-            drafts: dict[Path, Path] = {}
-            for current, write in writers.items():
-                if current.is_dir():
-                    raise OutputError(f"cannot write {current}: it is a folder")
-                if current.exists() and not current.is_file():
-                    write(current)  # A pipe or a device must not be replaced by a file.
-                    continue
-                target = current.resolve()
-                drafts[target] = draft_beside(target, cleanup)
-                drafts[target].touch()
-                mode = (target if target.exists() else drafts[target]).stat().st_mode
-                write(drafts[target])
-                drafts[target].chmod(mode)
-            for number, (current, draft) in enumerate(drafts.items(), start=1):
-                if number < len(drafts):
-                    _prepare_undo(current, cleanup, undo)
-                os.replace(draft, current)
-            undo.pop_all()
-    except OSError as error:
-        raise OutputError(f"cannot write {current}: {error.strerror or error}") from error
+    steps = []
+    for path, write in writers.items():
+        with writing(path):
+            if path.is_dir():
+                raise OutputError(f"cannot write {path}: it is a folder")
+            if path.exists() and not path.is_file():
+                write(path)  # A pipe or a device must not be replaced by a file.
+            else:
+                target = path.resolve() if path.is_symlink() else path
+                steps.append((target, partial(_fill, target, write)))
+    replace_files(steps)
+
+
+def _fill(target: Path, write: Writer, draft: Path) -> None:
+    draft.touch()
+    mode = (target if target.exists() else draft).stat().st_mode
+    write(draft)
+    draft.chmod(mode)
 
 
 def stream_whole(path: Path, fill: Callable[[BinaryIO], object]) -> None:
-    """Like `write_whole`, but the draft has no name until it is full, where the system allows.
-
-    So not even a process that is killed leaves part of the file behind.
-    """
-    try:
-        descriptor = os.open(path.resolve().parent, os.O_TMPFILE | os.O_RDWR, 0o666)
-        unnamed = open(descriptor, "w+b")  # noqa: SIM115
-    except (OSError, AttributeError):
-        unnamed = None
-
-    def fill_draft(draft: Path) -> None:
+    def write(draft: Path) -> None:
         with draft.open("wb") as file:
-            if unnamed is None:
-                fill(file)
-            else:
-                unnamed.seek(0)
-                shutil.copyfileobj(unnamed, file)
+            fill(file)
 
-    def name_draft(draft: Path) -> None:
-        if unnamed is not None and draft.is_file():
-            draft.unlink()
-            with suppress(OSError):
-                # Only with a folder's descriptor does Python follow the link in /proc.
-                return os.link(f"/proc/self/fd/{descriptor}", draft, src_dir_fd=descriptor)
-        return fill_draft(draft)
-
-    try:
-        with unnamed or nullcontext():
-            if unnamed is not None:
-                fill(unnamed)
-                unnamed.flush()
-            write_whole({path: name_draft})
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-def draft_beside(path: Path, cleanup: ExitStack) -> Path:
-    """An unused name in the same folder. `cleanup` removes what is left under it."""
-    sibling = path.with_name(f".nnopt-{os.urandom(6).hex()}.tmp")
-    cleanup.callback(sibling.unlink, missing_ok=True)
-    return sibling
-
-
-def _prepare_undo(path: Path, cleanup: ExitStack, undo: ExitStack) -> None:
-    if not path.exists():
-        undo.callback(path.unlink, missing_ok=True)
-        return
-    backup = draft_beside(path, cleanup)
-    try:
-        os.link(path, backup)
-    except OSError:  # Some file systems have no hard links.
-        shutil.copy2(path, backup)
-    undo.callback(os.replace, backup, path)
+    write_whole({path: write})

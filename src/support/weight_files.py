@@ -10,13 +10,13 @@ import filecmp
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnopt.errors import OutputError
 from nnopt.sources.companions import companions_of
-from nnopt.support.files import Writer, as_utf8, draft_beside, write_whole
+from nnopt.support.atomic import Writer, draft_beside, writing
+from nnopt.support.files import as_utf8, write_whole
 from nnopt.support.overwriting import check_replaceable, role_of
 
 
@@ -51,13 +51,11 @@ def write_with_weights(
     ]
     writers: dict[Path, Writer] = {}
     weights = None
-    with ExitStack() as cleanup:
+    with draft_beside(path) as written:
         if write_weights is not None:
-            try:
-                write_weights(written := draft_beside(path, cleanup))
+            with writing(path):
+                write_weights(written)
                 weights, is_there = _place_for(written, form.paths_for(path), released)
-            except OSError as error:
-                raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
             if not is_there:
                 writers[weights] = written.replace
         writers[path] = lambda draft: write_model(draft, weights.name if weights else None)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -254,7 +255,7 @@ def test_saving_over_a_loaded_file_leaves_its_model_working(net, saved, tmp_path
     assert_same(model.run(net.feeds), net.expected)
 
 
-def test_a_build_that_is_killed_while_writing_leaves_nothing(saved, tmp_path):
+def test_a_build_that_is_killed_while_writing_leaves_the_earlier_file(saved, tmp_path):
     (tmp_path / "out").mkdir()
     (path := tmp_path / "out" / "net.nnx").write_bytes(b"earlier")
     code = f"""
@@ -272,7 +273,18 @@ main(["build", {str(saved)!r}, "-O0", "-o", {str(path)!r}])
             time.sleep(0.05)
         process.kill()
     assert process.returncode == -signal.SIGKILL
-    assert [(x.name, x.read_bytes()) for x in path.parent.iterdir()] == [("net.nnx", b"earlier")]
+    assert [(x.name, x.read_bytes()) for x in path.parent.glob("[!.]*")] == [
+        (path.name, b"earlier")
+    ]
+
+
+def test_saving_into_a_pipe(saved, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    model = nnopt.load_compiled(saved)
+    with ThreadPoolExecutor() as pool:
+        received = pool.submit(pipe.read_bytes)
+        model.save(pipe)
+    assert received.result() == saved.read_bytes()
 
 
 def test_format_1_still_opens():

@@ -92,7 +92,7 @@ def test_eviction_takes_only_the_cache_s_own_files(folder):
     folder.mkdir(parents=True)
     (folder / f"{C}.entry").mkdir()
     foreign = [folder / "notes.txt", folder / "model.entry", folder.parent / f"{D}.entry"]
-    abandoned, in_progress = (folder / f"{B}-{digit * 16}.draft" for digit in "01")
+    abandoned, in_progress = (folder / f".nnopt-{digit * 12}.tmp" for digit in "01")
     for file in (*foreign, abandoned):
         file.write_bytes(bytes(10_000))
         os.utime(file, (0, 0))

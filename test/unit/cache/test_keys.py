@@ -16,7 +16,7 @@ import nnopt
 import nnopt.backend
 import nnopt.compilation.driver
 from nnopt.cache import compiler_version, entries
-from nnopt.support.pieces import PIECE_BYTES
+from nnopt.support.chunks import CHUNK_BYTES
 from nnopt.targets.cpu import host
 
 
@@ -125,7 +125,7 @@ def test_versions_are_in_the_key(path, compilations, monkeypatch, tmp_path, pack
     assert compilations.call_count == 2
 
 
-@pytest.mark.parametrize("width", [48, PIECE_BYTES // 50], ids=["small", "several pieces"])
+@pytest.mark.parametrize("width", [48, CHUNK_BYTES // 50], ids=["small", "several chunks"])
 def test_one_changed_weight_is_a_miss_whatever_the_date(tmp_path, layer, width):
     g = layer(width=width)
     path = g.save(tmp_path / "m.onnx")

@@ -4,11 +4,12 @@ import struct
 
 import numpy as np
 import pytest
+from processes import run_python
 
 from nnopt.abi import ALIGNMENT
 from nnopt.errors import ModelError
 from nnopt.runtime.container import MAGIC, VERSION, Container, write_container
-from nnopt.support.pieces import PIECE_BYTES
+from nnopt.support.chunks import CHUNK_BYTES
 
 SECTIONS = {"code": b"some code", "empty": b"", "weights": bytes(range(1, 200))}
 
@@ -60,14 +61,23 @@ def test_another_version_is_refused(path):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_large_sections_are_read_and_checked_in_pieces(path, threads):
-    data = np.random.default_rng(0).bytes(3 * PIECE_BYTES + 5)
+def test_large_sections_are_read_and_checked_in_chunks(path, threads):
+    data = np.random.default_rng(0).bytes(3 * CHUNK_BYTES + 5)
     with path.open("w+b", buffering=0) as file:
         write_container(file, {"weights": data}, threads)
         block = Container(file, threads).read_aligned("weights")
         assert block.tobytes() == data
         assert block.ctypes.data % ALIGNMENT == 0
-        file.seek(-PIECE_BYTES, 2)
+        file.seek(-CHUNK_BYTES, 2)
         file.write(b"damage")
         with pytest.raises(ModelError, match="damaged"):
             Container(file, threads).read_aligned("weights")
+
+
+def test_chunks_are_still_read_once_the_main_thread_has_ended():
+    code = """
+import atexit
+from nnopt.support.chunks import CHUNK_BYTES, map_chunks
+atexit.register(lambda: print(map_chunks(lambda a, b: b - a, CHUNK_BYTES + 5, 2)))
+"""
+    assert run_python("-c", code).stdout.strip() == str([CHUNK_BYTES, 5])

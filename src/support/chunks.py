@@ -1,0 +1,27 @@
+"""Reading, hashing and checksumming a large block in chunks, on several threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 1 << 21
+"""A chunk is one huge page, so that no two threads wait for the same page to be cleared."""
+
+_MAX_THREADS = 8
+"""More threads would only queue for memory."""
+
+
+def map_chunks(work: Callable[[int, int], T], size: int, threads: int) -> list[T]:
+    """Return `work(start, end)` for each chunk of `size` bytes, in order."""
+    starts = range(0, size, CHUNK_BYTES)
+    ends = [*starts[1:], size]
+    if (workers := min(threads, len(starts), _MAX_THREADS)) > 1:
+        # The pool refuses work at the limit on threads, and once the main thread has ended.
+        with suppress(RuntimeError), ThreadPoolExecutor(workers) as pool:
+            return list(pool.map(work, starts, ends))
+    return list(map(work, starts, ends))
