@@ -278,11 +278,15 @@ class BodyEmitter:
     def _across(
         self, vector: SSAValue, combine: Callable[[SSAValue, SSAValue], SSAValue]
     ) -> SSAValue:
-        """Combine the lanes of a vector, by halves."""
-        while (lanes := lanes_of(vector) or 1) > 1:
+        """Combine the lanes of a vector, by halves, and the last two as scalars.
+
+        If a sum of byte products ends in a vector of one lane, LLVM 22 selects `vpdpbusd` for it
+        and drops all lanes of the result but the first.
+        """
+        while (lanes := lanes_of(vector) or 1) > 2:
             halves = range(lanes // 2), range(lanes // 2, lanes)
             vector = combine(*(self.function.shuffle(vector, half) for half in halves))
-        return self.function.extract(vector, 0)
+        return functools.reduce(combine, (self.function.extract(vector, n) for n in range(lanes)))
 
     # Values
 
