@@ -16,8 +16,8 @@ from nnopt.dialects.stages import Stage
 from nnopt.passes.manager import Pipeline
 from nnopt.targets.cpu import AVX2, AVX512, NAMED_CPUS, NEON, SSE, dot_family
 
-USUAL = {"host": None}
-OTHERS = {
+MACHINES = {
+    "host": None,
     "avx512-vnni": replace(AVX512, dot="vnni", threads=2),
     "sse": SSE,
     "avx2, tiny caches": replace(AVX2, l1_bytes=256, l2_bytes=1024, threads=3),
@@ -27,11 +27,12 @@ OTHERS = {
     "neon-dotprod": replace(NEON, dot="sdot"),
     "scalar": replace(NEON, vector_bytes=4, vector_registers=10, dot=""),
 }
+"""The host runs its own instructions, and those of the others are emulated."""
 
 
-@pytest.fixture(params=[*USUAL, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
+@pytest.fixture(params=MACHINES)
 def compiled(request):
-    machine = (USUAL | OTHERS)[request.param]
+    machine = MACHINES[request.param]
     return lambda function, *inputs: compiled_as(traced(function, *inputs), machine)
 
 
@@ -87,7 +88,7 @@ def test_instructions_that_take_one_signedness_serve_both(machine, dtype):
     x, w = codes(dtype, 1, 10, 4, 3), codes(np.int8, 20, 10, 3, 3)
     module = traced(lambda x: integer_conv(x, 9, constant(w), None, **window(x, pad=1)), x)
     expected = numpy_conv(wide(x) - 9, wide(w), pad=1)
-    np.testing.assert_array_equal(compiled_as(module, OTHERS[machine])(x), expected)
+    np.testing.assert_array_equal(compiled_as(module, MACHINES[machine])(x), expected)
 
 
 @pytest.mark.parametrize("groups", [1, 8])
@@ -143,6 +144,19 @@ def test_batched_matmul_of_two_inputs(compiled):
     a, b = codes(np.int8, 2, 1, 9, 20), codes(np.int8, 3, 20, 35)
     model = compiled(lambda a, b: integer_matmul(a, -128, b, 5), a, b)
     np.testing.assert_array_equal(model(a, b), (wide(a) + 128) @ (wide(b) - 5))
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3-vnni", "x86-64-v4-vnni"])
+@pytest.mark.parametrize("length", [8, 16])
+def test_a_row_sum_of_byte_products_keeps_all_its_lanes(target, length):
+    """LLVM makes `vpdpbusd` of such a sum by itself, and can then drop all lanes but the first."""
+    a, b, int32 = codes(np.uint8, 5, length), codes(np.int8, 5, length), np.dtype(np.int32)
+
+    def row_sums(a, b):
+        return build(nn.ReduceOp, a.cast(int32) * b.cast(int32), kind="sum", axes=(1,))
+
+    model = compiled_as(traced(row_sums, a, b), NAMED_CPUS[target].machine)
+    np.testing.assert_array_equal(model(a, b)[:, 0], (wide(a) * b).sum(1))
 
 
 def test_sums_wrap_and_do_not_saturate(compiled):

@@ -51,8 +51,8 @@ def prefer(monkeypatch):
     [
         (4, np.uint8, 131, AVX2),
         (2, np.int8, -7, AVX2),
-        pytest.param(4, np.int8, -128, NEON, marks=slow),
-        pytest.param(4, np.uint8, 255, AVX512, marks=slow),
+        (4, np.int8, -128, NEON),
+        (4, np.uint8, 255, AVX512),
     ],
 )
 def test_extreme_codes(prefer, tile, dtype, zero, machine):
@@ -79,7 +79,7 @@ def test_open_sizes():
 def test_a_wide_layer_keeps_its_transformed_weights_in_scratch_memory():
     x, w = extremes(np.uint8, 1, 256, 14, 14), extremes(np.int8, 256, 256, 3, 3) // 2
     model = compiled_as(layer(w, x), AVX2, level=3)
-    assert any(kernel.name.startswith("winograd_filter_then") for kernel in model.kernels)
+    assert any(kernel.name.startswith("conv3x3_winograd_filter_matmul") for kernel in model.kernels)
     np.testing.assert_array_equal(model(x), direct(x, w))
 
 
