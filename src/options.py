@@ -11,6 +11,7 @@ from typing import Any
 from nnopt.abi import StateRequest
 from nnopt.errors import InputError, UsageError
 from nnopt.machine import Machine, Memory
+from nnopt.support.serialization import OPTIONAL
 from nnopt.targets.cpu import usable_cores
 from nnopt.targets.target import Target, find_target
 
@@ -27,7 +28,7 @@ class Fixed:
     outputs: tuple[str, ...] | None
     signature: str | None = None
     """Which of a SavedModel's functions to take."""
-    state: StateRequest | None = None
+    state: StateRequest | None = field(default=None, metadata=OPTIONAL)
     """The input that each output feeds in the next call, or "auto" to go by their names."""
 
     @staticmethod

@@ -20,7 +20,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -30,6 +30,7 @@ import numpy.typing as npt
 from nnopt.abi.entropy import FIXED_ENTROPY
 from nnopt.errors import InputError, UsageError
 from nnopt.support.api_calls import reporting_memory
+from nnopt.support.serialization import OPTIONAL, stored_as
 
 SIZES_FUNCTION = "nnopt_sizes"
 RUN_FUNCTION = "nnopt_run"
@@ -116,18 +117,12 @@ class Encoding:
 
     scale: float
     zero_point: int
-    layout: str | None = None
+    layout: str | None = field(default=None, metadata=OPTIONAL)
     """Of an image: "NCHW" or "NHWC"."""
 
     def __str__(self) -> str:
         layout = f", layout {self.layout}" if self.layout else ""
         return f"scale {np.float32(self.scale)!s}, zero point {self.zero_point}{layout}"
-
-
-def dtype_named(name: str) -> np.dtype[Any]:
-    if name not in np.sctypeDict:
-        import ml_dtypes  # noqa: F401  (It teaches NumPy the narrow types, and is slow to load.)
-    return np.dtype(name)
 
 
 @dataclass(frozen=True)
@@ -137,7 +132,7 @@ class TensorSpec:
     name: str
     shape: tuple[int | str, ...]
     dtype: np.dtype[Any]
-    encoding: Encoding | None = None
+    encoding: Encoding | None = field(default=None, metadata=OPTIONAL)
 
     @reporting_memory()
     def quantize(self, values: npt.ArrayLike) -> npt.NDArray[Any]:
@@ -162,18 +157,6 @@ class TensorSpec:
         if self.encoding is None:
             raise UsageError(f"'{self.name}' is plain {self.dtype}, with no scale or zero point")
         return self.encoding
-
-    def plain(self) -> dict[str, Any]:
-        plain = {"name": self.name, "shape": list(self.shape), "dtype": self.dtype.name}
-        if self.encoding is None:
-            return plain
-        stated = {key: x for key, x in asdict(self.encoding).items() if x is not None}
-        return {**plain, "encoding": stated}
-
-    @staticmethod
-    def from_plain(data: dict[str, Any]) -> TensorSpec:
-        encoding = Encoding(**data["encoding"]) if "encoding" in data else None
-        return TensorSpec(data["name"], tuple(data["shape"]), dtype_named(data["dtype"]), encoding)
 
 
 StateRequest = str | Mapping[str, str]
@@ -220,17 +203,17 @@ class Manifest:
     symbols: tuple[str, ...]
     conditions: tuple[str, ...]
     kernels: tuple[KernelCall, ...]
-    data_dependent_symbols: tuple[str, ...]
-    data_dependent_outputs: tuple[int, ...]
+    data_dependent_symbols: tuple[str, ...] = field(metadata=stored_as("late_symbols"))
+    data_dependent_outputs: tuple[int, ...] = field(metadata=stored_as("late_outputs"))
     heap_slots: int
-    timed: bool = False
-    """Whether the code exports `TIMED_FUNCTION`."""
-    needs_entropy: bool = False
-    """Whether the code reads `ENTROPY`."""
-    explanation: str = field(default="", repr=False)
-    """For the reports, in JSON, which is left unparsed until one is asked for."""
-    states: tuple[State, ...] = ()
+    states: tuple[State, ...] = field(default=(), metadata=OPTIONAL)
     """Their tensors are among the inputs and the outputs. The widest element types come first."""
+    timed: bool = field(default=False, metadata=OPTIONAL)
+    """Whether the code exports `TIMED_FUNCTION`."""
+    needs_entropy: bool = field(default=False, metadata=OPTIONAL)
+    """Whether the code reads `ENTROPY`."""
+    explanation: str = field(default="", repr=False, metadata=OPTIONAL)
+    """For the reports, in JSON, which is left unparsed until one is asked for."""
 
     def without_state(self) -> Manifest:
         """With only the inputs and the outputs that a caller sees."""
@@ -247,36 +230,3 @@ class Manifest:
     def heap_word(self, slot: int) -> int:
         """Where a heap slot stands in the context."""
         return Context.SYMBOLS + len(self.symbols) + len(self.data_dependent_symbols) + 2 * slot
-
-    def plain(self) -> dict[str, Any]:
-        return {
-            "inputs": [spec.plain() for spec in self.inputs],
-            "outputs": [spec.plain() for spec in self.outputs],
-            "symbols": list(self.symbols),
-            "conditions": list(self.conditions),
-            "kernels": [{"name": call.name, "ops": list(call.ops)} for call in self.kernels],
-            "late_symbols": list(self.data_dependent_symbols),
-            "late_outputs": list(self.data_dependent_outputs),
-            "heap_slots": self.heap_slots,
-            **({"states": list(map(asdict, self.states))} if self.states else {}),
-            **({"timed": True} if self.timed else {}),
-            **({"needs_entropy": True} if self.needs_entropy else {}),
-            **({"explanation": self.explanation} if self.explanation else {}),
-        }
-
-    @staticmethod
-    def from_plain(data: dict[str, Any]) -> Manifest:
-        return Manifest(
-            tuple(map(TensorSpec.from_plain, data["inputs"])),
-            tuple(map(TensorSpec.from_plain, data["outputs"])),
-            tuple(data["symbols"]),
-            tuple(data["conditions"]),
-            tuple(KernelCall(call["name"], tuple(call["ops"])) for call in data["kernels"]),
-            tuple(data["late_symbols"]),
-            tuple(data["late_outputs"]),
-            data["heap_slots"],
-            data.get("timed", False),
-            data.get("needs_entropy", False),
-            data.get("explanation", ""),
-            states=tuple(State(**state) for state in data.get("states", ())),
-        )

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,6 +20,7 @@ from nnopt.runtime.container import Container, HeldContainer, Sections, map_file
 from nnopt.runtime.memory import Weights
 from nnopt.runtime.program import Program
 from nnopt.sources import STANDARD_INPUT, Serialized, Source, path_of
+from nnopt.support.serialization import from_json, to_json
 from nnopt.targets.cpu import Cpu, usable_cores
 
 _SOURCE_SUFFIXES = (".onnx", ".mlir", ".tflite", ".pb", ".pbtxt", ".keras", ".h5")
@@ -107,11 +108,8 @@ class Artifact:
 
     def sections(self) -> Sections:
         layout = {"places": self.ir.places, "spare_offsets": self.ir.spare_weights.offsets}
-        build = asdict(self.build)
-        if self.build.provenance and self.build.provenance.fixed.state is None:
-            del build["provenance"]["fixed"]["state"]  # Format 1 has no such field.
         return {
-            "build": json.dumps(build).encode(),
+            "build": json.dumps(to_json(self.build)).encode(),
             "ir": self.ir.text,
             "ir_layout": json.dumps(layout).encode(),
             "ir_weights": self.ir.spare_weights.block.data,
@@ -126,16 +124,20 @@ class Artifact:
         return Artifact(Program.read(container), _read_build(container), ir)
 
     def save(self, path: Path) -> None:
-        from nnopt.support.files import stream_whole  # Loading starts sooner without it.
+        from nnopt.support.files import write_whole  # Loading starts sooner without it.
 
         if str(path) == STANDARD_INPUT or path.suffix.lower() in _SOURCE_SUFFIXES:
             raise UsageError(f"a compiled model is saved as an .nnx file, not as {path.name}")
-        stream_whole(path, self._write)
+        write_whole({path: self._write_file})
 
     def serialized(self) -> Serialized:
         file = io.BytesIO()
         self._write(file)
         return Serialized(file.getvalue())
+
+    def _write_file(self, path: Path) -> None:
+        with path.open("wb") as file:
+            self._write(file)
 
     def _write(self, file: BinaryIO) -> None:
         version = 2 if self.program.manifest.states else 1
@@ -171,13 +173,9 @@ def _opened(source: Source, mapped: bool) -> Iterator[Container]:
 
 def _read_build(container: Container) -> Build:
     plain = json.loads(container.read("build"))
-    if found := plain.pop("processor"):
-        found = Processor(found["system"], found["name"], tuple(found["features"]))
-    if provenance := plain.pop("provenance", None):
-        provenance = Provenance.from_plain(provenance)
     # The stored code has these schedules, but a new compilation gives no kernel such a name.
     if numbered := {name for name in plain["schedules"] if re.search(r"_\d+$", name)}:
-        calls = Manifest.from_plain(json.loads(container.read("manifest"))).kernels
+        calls = from_json(Manifest, json.loads(container.read("manifest"))).kernels
         for name in numbered.difference(*(call.sources for call in calls)):
             del plain["schedules"][name]
-    return Build(processor=found, provenance=provenance, **plain)
+    return from_json(Build, plain)

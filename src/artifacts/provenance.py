@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from nnopt.errors import InputError
 from nnopt.options import Fixed
@@ -22,10 +20,6 @@ class Provenance:
     """The name of the model's own file, if it had one."""
     sha256: str | None = None
     """Of that file, as `sha256sum` prints it."""
-
-    @staticmethod
-    def from_plain(plain: Mapping[str, Any]) -> Provenance:
-        return Provenance(**{**plain, "fixed": Fixed.checked(**plain["fixed"])})
 
     def following(self, earlier: Provenance) -> Provenance:
         """For a model that is compiled again from an artifact with the `earlier` provenance."""

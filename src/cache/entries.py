@@ -24,6 +24,7 @@ from nnopt.options import Options
 from nnopt.runtime.container import Container, FileContents
 from nnopt.sources import Serialized, Source, is_graph_def, is_proto, path_of
 from nnopt.support import plugins
+from nnopt.support.serialization import from_json, to_json
 from nnopt.targets.cpu import host
 
 _WORTH_SHARING = 16 << 20
@@ -74,16 +75,11 @@ class ModelCache:
             return None
         for name in plain["companions"]:
             self.watch(name)
-        inputs = tuple(map(TensorSpec.from_plain, plain["inputs"]))
-        return Outline(inputs, tuple(plain["overridable"]))
+        return from_json(Outline, plain)
 
     def store_outline(self, outline: Outline) -> None:
-        plain = {
-            "companions": list(self.files.companions) if self.files else [],
-            "inputs": [spec.plain() for spec in outline.inputs],
-            "overridable": outline.overridable,
-        }
-        self._store_plain("outline", plain)
+        companions = list(self.files.companions) if self.files else []
+        self._store_plain("outline", {"companions": companions, **to_json(outline)})
 
     def tuning(self, case: object) -> Mapping[str, Any] | None:
         """What the last search found, unless the options ask for a longer one."""

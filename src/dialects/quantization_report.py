@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from nnopt.errors import ModelError
+from nnopt.support.serialization import from_json, to_json
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -99,20 +100,19 @@ class Report:
     @staticmethod
     def of(module: ModuleOp) -> Report | None:
         record = getattr(module.attributes.get(REPORT_ATTRIBUTE), "value", None)
-        return None if record is None else Report.from_plain(record)
+        return None if record is None else Report.parse(record)
 
     @staticmethod
-    def from_plain(data: Mapping[str, Any]) -> Report:
+    def parse(data: Mapping[str, Any]) -> Report:
         try:
-            lists = {key: tuple(kind(**x) for x in data[key]) for key, kind in _LISTS.items()}
-            report = Report(**{**data, **lists})
+            report = from_json(Report, data)
             report.text()  # This tries the type of each field.
             return report
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ModelError("the model's report of its quantization is damaged") from error
 
     def plain(self) -> dict[str, Any]:
-        return {key: list(x) if key in _LISTS else x for key, x in asdict(self).items()}
+        return dict(to_json(self))
 
     def text(self) -> str:
         tensors = (
@@ -149,15 +149,6 @@ class Report:
             f"weights: {self.weight_bytes_after:,} bytes, from {self.weight_bytes_before:,}",
             *(f"output {_printable(x.name)}: SNR {x.snr:.1f} dB" for x in self.outputs),
         ]
-
-
-_LISTS: dict[str, type] = {
-    "interface": InterfaceEntry,
-    "tensors": TensorEntry,
-    "layers": LayerEntry,
-    "float_layers": FloatEntry,
-    "outputs": OutputEntry,
-}
 
 
 def _counted(count: int, noun: str) -> str:

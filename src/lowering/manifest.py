@@ -16,6 +16,7 @@ from nnopt.dialects.records import RecordAttr
 from nnopt.errors import ModelError
 from nnopt.lowering.explanation import explain
 from nnopt.lowering.memory_plan import allocations
+from nnopt.support.serialization import from_json, to_json
 
 MANIFEST_ATTRIBUTE, WEIGHTS_ATTRIBUTE = "nnopt.manifest", "nnopt.weights"
 
@@ -65,7 +66,7 @@ def record_manifest(module: ModuleOp, timed: bool | None = None) -> abi.Manifest
     """
     program = loop.ProgramOp.within(module)
     manifest = replace(manifest_of(program), timed=bool(timed))
-    module.attributes[MANIFEST_ATTRIBUTE] = RecordAttr.of(manifest.plain())
+    module.attributes[MANIFEST_ATTRIBUTE] = RecordAttr.of(to_json(manifest))
     module.attributes[WEIGHTS_ATTRIBUTE] = ArrayAttr(op.value for op in weights_of(program))
     amend_history(module, explanation=explain(module, listings=timed is not False))
     return manifest
@@ -75,7 +76,7 @@ def stored_manifest(module: ModuleOp) -> abi.Manifest:
     """What `record_manifest` kept."""
     record = module.attributes.get(MANIFEST_ATTRIBUTE)
     try:
-        manifest = abi.Manifest.from_plain(record.value if isinstance(record, RecordAttr) else {})
+        manifest = from_json(abi.Manifest, record.value if isinstance(record, RecordAttr) else {})
     except (KeyError, TypeError) as error:
         raise ModelError("the module has no valid manifest, so nnopt did not lower it") from error
     return replace(manifest, explanation=history_of(module).explanation)

@@ -10,7 +10,6 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any, TypeAlias
 
 from nnopt.abi import KernelCall, Manifest
@@ -18,6 +17,7 @@ from nnopt.dialects import index
 from nnopt.dialects.index import Index
 from nnopt.reports.node_mapping import trace_nodes
 from nnopt.reports.sizes import Size, Sizes, plain
+from nnopt.support.serialization import to_json
 
 Plain: TypeAlias = dict[str, Any]
 
@@ -60,9 +60,9 @@ class _Describer:
         for kernel in explanation.get("kernels", {}).values():
             scratch = index.maximum(scratch, self._sizes[kernel["scratch"]])
         return {
-            "inputs": [spec.plain() for spec in manifest.inputs],
-            "outputs": [spec.plain() for spec in manifest.outputs],
-            "states": list(map(asdict, manifest.states)),
+            "inputs": to_json(manifest.inputs),
+            "outputs": to_json(manifest.outputs),
+            "states": to_json(manifest.states),
             "symbols": [*manifest.symbols, *manifest.data_dependent_symbols],
             "kernels": kernels,
             "nodes": [node.plain() for node in nodes],

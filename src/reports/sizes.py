@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from nnopt.abi import dtype_named
 from nnopt.dialects import index
 from nnopt.dialects.index import Index
 from nnopt.dialects.index_parser import SizeParser
+from nnopt.support.serialization import dtype_named
 
 Size: TypeAlias = int | str
 """As reports give it: text if it depends on a symbol whose value is not given."""

@@ -51,7 +51,7 @@ def inspection_text(report: Plain) -> str:
     if report["quantization"] is not None:
         from nnopt.dialects.quantization_report import Report
 
-        lines += [*Report.from_plain(report["quantization"]).text().splitlines(), ""]
+        lines += [*Report.parse(report["quantization"]).text().splitlines(), ""]
     computed = len(by_fate["computed"])
     totals = {
         "kernels": f"{len(kernels)}, for {computed} of {len(nodes)} source nodes",

@@ -13,6 +13,7 @@ from nnopt.errors import ModelError
 from nnopt.runtime.callable import Model
 from nnopt.runtime.container import Container, Sections
 from nnopt.runtime.memory import Weights
+from nnopt.support.serialization import from_json, to_json
 
 _KINDS = {
     "native": "nnopt.runtime.cpu.native:NativeProgram",
@@ -45,7 +46,7 @@ class Program(ABC):
     def sections(self) -> Sections:
         layout = {"kind": self.kind, "weight_offsets": self.weights.offsets}
         return {
-            "manifest": json.dumps(self.manifest.plain() | layout).encode(),
+            "manifest": json.dumps(to_json(self.manifest) | layout).encode(),
             **self.own_sections(),
             "weights": self.weights.block.data,
         }
@@ -58,4 +59,4 @@ class Program(ABC):
         module, _, name = _KINDS[plain["kind"]].partition(":")
         kind: type[Program] = getattr(importlib.import_module(module), name)
         weights = Weights(container.read_aligned("weights"), tuple(plain["weight_offsets"]))
-        return kind.from_sections(Manifest.from_plain(plain), weights, container)
+        return kind.from_sections(from_json(Manifest, plain), weights, container)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 
 from nnopt.errors import OutputError
 from nnopt.support.atomic import Writer, replace_files, writing
@@ -68,11 +67,3 @@ def _fill(target: Path, write: Writer, draft: Path) -> None:
     mode = (target if target.exists() else draft).stat().st_mode
     write(draft)
     draft.chmod(mode)
-
-
-def stream_whole(path: Path, fill: Callable[[BinaryIO], object]) -> None:
-    def write(draft: Path) -> None:
-        with draft.open("wb") as file:
-            fill(file)
-
-    write_whole({path: write})

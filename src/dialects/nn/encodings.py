@@ -10,7 +10,7 @@ import math
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Literal
 
 from xdsl.dialects.builtin import ModuleOp
@@ -21,6 +21,7 @@ from nnopt.dialects.nn.signature import describe_tensor
 from nnopt.dialects.quantization_report import REPORT_ATTRIBUTE, Report
 from nnopt.dialects.records import RecordAttr
 from nnopt.errors import ModelError
+from nnopt.support.serialization import to_json
 
 ENCODINGS_ATTRIBUTE = "nn.encodings"
 
@@ -29,7 +30,7 @@ Side = Literal["input", "output"]
 
 def state_encodings(module: ModuleOp, encodings: Mapping[tuple[Side, str], Encoding]) -> None:
     entries = [
-        {"side": side, "name": name, **{k: x for k, x in asdict(encoding).items() if x is not None}}
+        {"side": side, "name": name, **to_json(encoding)}
         for (side, name), encoding in {**stated_encodings(module), **encodings}.items()
     ]
     if entries:
@@ -63,7 +64,7 @@ def describe_tensors(
 
 
 def attach_report(module: ModuleOp, report: Report) -> None:
-    module.attributes[REPORT_ATTRIBUTE] = RecordAttr.of(report.plain())
+    module.attributes[REPORT_ATTRIBUTE] = RecordAttr.of(to_json(report))
 
 
 def report_as_metadata(module: ModuleOp, nodes: Iterable[bytes]) -> dict[str, str]:
@@ -71,14 +72,14 @@ def report_as_metadata(module: ModuleOp, nodes: Iterable[bytes]) -> dict[str, st
     report = Report.of(module)
     if report is None or not report.method:
         return {}
-    return {REPORT_ATTRIBUTE: json.dumps({_checksum(nodes): report.plain()})}
+    return {REPORT_ATTRIBUTE: json.dumps({_checksum(nodes): to_json(report)})}
 
 
 def adopt_report(module: ModuleOp, metadata: Mapping[str, str], nodes: Iterable[bytes]) -> None:
     """A report that is damaged, or is about other nodes, is no reason to refuse the model."""
     with suppress(KeyError, TypeError, ValueError, RecursionError, ModelError):
         plain = json.loads(metadata[REPORT_ATTRIBUTE])[_checksum(nodes)]
-        attach_report(module, Report.from_plain(plain))
+        attach_report(module, Report.parse(plain))
 
 
 def _checksum(nodes: Iterable[bytes]) -> str:

@@ -7,7 +7,6 @@ of the module ties the two, so it lasts through every stage, and a pass may give
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -18,6 +17,7 @@ from nnopt.dialects.nn.signature import describe_tensor
 from nnopt.dialects.records import RecordAttr
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
+from nnopt.support.serialization import to_json
 
 STATE_ATTRIBUTE = "nn.state"
 
@@ -25,7 +25,7 @@ STATE_ATTRIBUTE = "nn.state"
 def declare_states(module: ModuleOp, states: Iterable[State]) -> None:
     """These take the place of any that the module had."""
     module.attributes.pop(STATE_ATTRIBUTE, None)
-    if entries := [asdict(state) for state in states]:
+    if entries := to_json(tuple(states)):
         module.attributes[STATE_ATTRIBUTE] = RecordAttr.of(entries)
 
 

@@ -114,14 +114,6 @@ class Plan:
         steered = any(isinstance(step, If | While | Bind) for step in _walk(self.steps))
         return not steered and all(RUN_NUMBER not in launch.symbols for launch in self.launches)
 
-    def plain(self) -> Any:
-        return _plain(self)
-
-    @staticmethod
-    def from_plain(data: Any) -> Plan:
-        plan: Plan = _from_plain(data)
-        return plan
-
 
 def _walk(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
@@ -135,14 +127,15 @@ def _walk(steps: Iterable[Step]) -> Iterator[Step]:
 _KINDS = {kind.__name__: kind for kind in (Plan, *Step.__args__)}
 
 
-def _plain(value: Any) -> Any:
+def encode_plan(value: Any) -> Any:
+    """Steps are of several kinds, so each is stored as `{kind: [its fields in order]}`."""
     if is_dataclass(value):
-        return {type(value).__name__: [_plain(getattr(value, x.name)) for x in fields(value)]}
-    return list(map(_plain, value)) if isinstance(value, tuple) else value
+        return {type(value).__name__: [encode_plan(getattr(value, x.name)) for x in fields(value)]}
+    return list(map(encode_plan, value)) if isinstance(value, tuple) else value
 
 
-def _from_plain(data: Any) -> Any:
+def decode_plan(data: Any) -> Any:
     if isinstance(data, dict):
         ((kind, values),) = data.items()
-        return _KINDS[kind](*_from_plain(values))
-    return tuple(map(_from_plain, data)) if isinstance(data, list) else data
+        return _KINDS[kind](*decode_plan(values))
+    return tuple(map(decode_plan, data)) if isinstance(data, list) else data

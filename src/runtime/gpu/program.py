@@ -12,7 +12,7 @@ from nnopt.runtime.container import Container, Sections
 from nnopt.runtime.gpu import cuda, opencl
 from nnopt.runtime.gpu.device import Device
 from nnopt.runtime.gpu.model import GpuModel
-from nnopt.runtime.gpu.plan import Plan
+from nnopt.runtime.gpu.plan import Plan, decode_plan, encode_plan
 from nnopt.runtime.memory import Weights
 from nnopt.runtime.program import Program
 
@@ -39,13 +39,13 @@ class GpuProgram(Program):
 
     def own_sections(self) -> Sections:
         return {
-            "plan": json.dumps(self.plan.plain()).encode(),
+            "plan": json.dumps(encode_plan(self.plan)).encode(),
             "code": self.code,
             "device": json.dumps([self.driver, self.device]).encode(),
         }
 
     @classmethod
     def from_sections(cls, manifest: Manifest, weights: Weights, container: Container) -> Self:
-        plan = Plan.from_plain(json.loads(container.read("plan")))
+        plan = decode_plan(json.loads(container.read("plan")))
         driver, device = json.loads(container.read("device"))
         return cls(manifest, weights, plan, container.read("code"), driver, device)

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from nnopt.dialects import index
-from nnopt.runtime.gpu.plan import Plan
+from nnopt.runtime.gpu.plan import Plan, decode_plan, encode_plan
 from nnopt.runtime.gpu.sizes import Sizes
 from nnopt.targets.gpu.planning import size_of
 
@@ -21,8 +21,8 @@ FORMULAS = [
 @pytest.mark.parametrize("formula", FORMULAS)
 def test_a_stored_size_has_its_formulas_value(formula):
     size = size_of(formula(index.symbol("n"), index.symbol("max"), index.minimum, index.maximum))
-    text = json.dumps(Plan((), (size,), (), 0, (), ()).plain())
-    (stored,) = Plan.from_plain(json.loads(text)).arena
+    text = json.dumps(encode_plan(Plan((), (size,), (), 0, (), ())))
+    (stored,) = decode_plan(json.loads(text)).arena
     for n, m in itertools.product(range(7), repeat=2):
         assert Sizes({"n": n, "max": m})(stored) == formula(n, m, min, max)
 
