@@ -296,6 +296,14 @@ def apply(function: str, *operands: Operand, dtype: DType | None = None) -> Scal
     return Apply(result, function, args)
 
 
+def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    """Evaluates a polynomial by Horner's rule. The constant term comes first."""
+    value: Scalar = Literal(x.dtype, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        value = apply("fma", value, x, coefficient)
+    return value
+
+
 def index_value(value: Index, dtype: DType = I64) -> Scalar:
     return Literal(dtype, value) if isinstance(value, int) else IndexValue(I64, value).cast(dtype)
 

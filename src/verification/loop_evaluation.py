@@ -110,8 +110,8 @@ class _Program:
         if op.offset is None:
             return _unwritten(op.result, self.sizes)
         if self.arena is None:
-            everything = op.get_toplevel_object().walk()
-            planned = (x for x in everything if isinstance(x, loop.AllocOp) and _in_program(x))
+            *_, program = loop.ancestors(op)
+            planned = (x for x in program.walk() if isinstance(x, loop.AllocOp))
             self.arena = np.zeros(max(self.span(alloc).stop for alloc in planned), U8)
         memory = self.arena[self.span(op)].view(loop.buffer_type(op.result).dtype)
         return memory.reshape(_shape(op.result, self.sizes))
@@ -121,11 +121,6 @@ class _Program:
             return slice(0, 0)
         start = static_size(op.offset.data, self.sizes)
         return slice(start, start + static_size(loop.buffer_type(op.result).bytes, self.sizes))
-
-
-def _in_program(op: Operation) -> bool:
-    parent = op.parent_op()
-    return parent is not None and (isinstance(parent, loop.ProgramOp) or _in_program(parent))
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ is a scalar; unrolled and vector axes multiply the ops only in the conversion to
 from __future__ import annotations
 
 from abc import ABC
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -24,7 +24,7 @@ from xdsl.irdl import (
 )
 from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.traits import IsTerminator, NoTerminator, Pure
+from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import syntax
@@ -348,3 +348,9 @@ class CheckOp(IndexedOp):
         position = syntax.parse_value(parser)
         parser.parse_punctuation("<")
         return cls.of(position, syntax.parse_index(parser))
+
+
+def ancestors(op: Operation) -> Iterator[Operation]:
+    """Yields the ops around an op, innermost first, up to its kernel or its program."""
+    while not op.has_trait(IsolatedFromAbove) and (parent := op.parent_op()) is not None:
+        yield (op := parent)

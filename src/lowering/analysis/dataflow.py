@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.dialects import index, loop
@@ -18,7 +16,7 @@ class Dataflow:
             (around, op.tile if isinstance(op, loop.FetchOp) else op.buffer)
             for op in kernel.walk()
             if isinstance(op, loop.StoreOp | loop.FetchOp)
-            for around in _ancestors(op)
+            for around in loop.ancestors(op)
         }
         self._settled: dict[loop.LoadOp, Operation | None] = {}
         self._places: dict[loop.AccessOp, Place] = {}
@@ -53,7 +51,7 @@ class Dataflow:
         In there the load can wait, and be shared. If there is none, it must keep its place.
         """
         if load not in self._settled:
-            quiet = [op for op in _ancestors(load) if (op, load.buffer) not in self._written]
+            quiet = [op for op in loop.ancestors(load) if (op, load.buffer) not in self._written]
             self._settled[load] = quiet[-1] if quiet else None
         return self._settled[load]
 
@@ -68,9 +66,3 @@ class Dataflow:
 def _divides(*indices: index.Index) -> bool:
     atoms = (atom for expression in indices for atom in index.atoms(expression))
     return any(atom.kind in ("floordiv", "mod") and atom.variables for atom in atoms)
-
-
-def _ancestors(op: Operation) -> Iterator[Operation]:
-    """From the inside out, up to the kernel."""
-    while not isinstance(op, loop.KernelOp) and (parent := op.parent_op()) is not None:
-        yield (op := parent)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from nnopt.dialects.dtypes import F64, I64
-from nnopt.dialects.formula import Literal, Operand, Scalar, apply
+from nnopt.dialects.formula import Literal, Operand, Scalar, apply, polynomial
 
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 """The first has so few bits that its product with any exponent is exact."""
@@ -32,13 +32,6 @@ def _select(condition: Scalar, a: Operand, b: Operand) -> Scalar:
 
 def _equal(a: Scalar, b: Operand) -> Scalar:
     return apply("eq", a, b)
-
-
-def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    value: Scalar = Literal(F64, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        value = apply("fma", value, x, coefficient)
-    return value
 
 
 def _exact_sum(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
@@ -76,7 +69,7 @@ def _exp_parts(x: Scalar, low: Operand = 0.0) -> tuple[Scalar, Scalar, Scalar]:
     x = apply("min", apply("max", x, -800.0), 800.0)
     n = apply("round", x * math.log2(math.e))
     r, lost = _exact_sum(apply("fma", n, -_LN2_HIGH, x), apply("fma", n, -_LN2_LOW, low))
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, 15)])
+    series = polynomial(r, [1 / math.factorial(k) for k in range(2, 15)])
     return n.cast(I64), r, apply("fma", r * r, series, apply("fma", r, lost, lost))
 
 
@@ -103,7 +96,7 @@ def _log_parts(x: Scalar) -> tuple[Scalar, Scalar]:
     s = (m - 1) / below
     s_low = (apply("fma", -s, below, m - 1) - s * lost) / below
     square = s * s
-    series = s * square * _polynomial(square, [2 / k for k in range(3, 27, 2)])
+    series = s * square * polynomial(square, [2 / k for k in range(3, 27, 2)])
     total, lost = _exact_sum(e * _LN2_HIGH, 2 * s)
     return _exact_sum(total, series + (lost + apply("fma", e, _LN2_LOW, 2 * s_low * (1 + square))))
 
@@ -179,7 +172,7 @@ def _erf(x: Scalar) -> Scalar:
     """The series in exp(-x^2) has no negative term, so nothing cancels."""
     square = x * x
     terms = [2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(100)]
-    size = 2 / math.sqrt(math.pi) * abs(x) * _exp(-square) * _polynomial(square, terms)
+    size = 2 / math.sqrt(math.pi) * abs(x) * _exp(-square) * polynomial(square, terms)
     return apply("copysign", _select(abs(x) > 5.9, 1, apply("min", size, 1)), x)
 
 
@@ -226,8 +219,8 @@ def _sine(n: Scalar, r: Scalar) -> Scalar:
     """sin(n pi / 2 + r)"""
     square = r * r
     terms = [(-1) ** (k // 2) / math.factorial(k) for k in range(20)]
-    sine = apply("copysign", apply("fma", r * square, _polynomial(square, terms[3::2]), r), r)
-    value = _select(apply("and", n, 1) > 0, _polynomial(square, terms[::2]), sine)
+    sine = apply("copysign", apply("fma", r * square, polynomial(square, terms[3::2]), r), r)
+    value = _select(apply("and", n, 1) > 0, polynomial(square, terms[::2]), sine)
     return _select(apply("and", n, 2) > 0, -value, value)
 
 
@@ -243,7 +236,7 @@ def _atan(x: Scalar) -> Scalar:
     first, second = size > math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
     t = _select(second, -1 / size, _select(first, (size - 1) / (size + 1), size))
     square, eighths = t * t, first.cast(F64) + second.cast(F64)
-    series = _polynomial(square, [(-1) ** (k // 2) / k for k in range(3, 47, 2)])
+    series = polynomial(square, [(-1) ** (k // 2) / k for k in range(3, 47, 2)])
     rest = t + apply("fma", t * square, series, eighths * (_HALF_PI_LOW / 2))
     return apply("copysign", apply("fma", eighths, math.pi / 4, rest), x)
 

@@ -275,7 +275,4 @@ def _is_row(access: loop.AccessOp, rank: int, lane: Index) -> bool:
 
 
 def _is_guarded(op: Operation) -> bool:
-    parent = op.parent_op()
-    return parent is not None and (
-        isinstance(parent, gpux.GuardOp | loop.ReduceOp) or _is_guarded(parent)
-    )
+    return any(isinstance(x, gpux.GuardOp | loop.ReduceOp) for x in loop.ancestors(op))

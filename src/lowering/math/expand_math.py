@@ -28,7 +28,7 @@ from xdsl.rewriter import InsertPoint
 
 from nnopt.dialects import loop
 from nnopt.dialects.dtypes import F32, I32, WIDER
-from nnopt.dialects.formula import Known, Literal, Scalar, apply
+from nnopt.dialects.formula import Known, Scalar, apply, polynomial
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.analysis.softmax_kernels import SoftmaxKernels
 from nnopt.lowering.formula_writer import FormulaWriter
@@ -85,18 +85,8 @@ def _adds_one(op: Operation) -> bool:
     return any(isinstance(x.owner, loop.LiteralOp) and x.owner.value.data == 1 for x in terms)
 
 
-def _kernel_name(op: Operation | None) -> str | None:
-    while op is not None and not isinstance(op, loop.KernelOp):
-        op = op.parent_op()
-    return None if op is None else op.sym_name.data
-
-
-def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    """Horner's rule; the constant term comes first."""
-    value: Scalar = Literal(F32, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        value = apply("fma", value, x, coefficient)
-    return value
+def _kernel_name(op: Operation) -> str | None:
+    return next((x.sym_name.data for x in loop.ancestors(op) if isinstance(x, loop.KernelOp)), None)
 
 
 _EXP = (1.0, 1.00000003, 0.499999942, 0.166664307, 0.0416680056, 0.00837420809, 0.00138435924)
@@ -121,7 +111,7 @@ def _reduced(x: Scalar, shift: int) -> tuple[Scalar, Scalar]:
     biased = apply("fma", x, math.log2(math.e), offset)
     n = biased - offset
     r = apply("fma", n, _LN2_HIGH - math.log(2), apply("fma", n, -_LN2_HIGH, x))
-    return biased, _polynomial(r, [coefficient * 2.0**-shift for coefficient in _EXP])
+    return biased, polynomial(r, [coefficient * 2.0**-shift for coefficient in _EXP])
 
 
 def _exponent_field(biased: Scalar) -> Scalar:
@@ -160,7 +150,7 @@ def _saturating_odd(
     def expansion(x: Scalar) -> Scalar:
         size = abs(x)
         square = size * size
-        ratio = size * _polynomial(square, numerator) / _polynomial(square, denominator)
+        ratio = size * polynomial(square, numerator) / polynomial(square, denominator)
         return apply("copysign", apply("select", size > limit, 1, apply("min", ratio, 1)), x)
 
     return expansion

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.analysis.regions import Region, span_inside
+from nnopt.lowering.schedules.primitives.editing import axes_around
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Stage:
         visited = [extents.get(name, 1 if name == "0" else None) for name in names]
         axes = tuple(name if name in extents else None for name in names)
         complete = tuple(visited) == loop.buffer_type(store.buffer).shape
-        if not complete or sorted(filter(None, axes)) != sorted(_axes_around(store)):
+        if not complete or sorted(filter(None, axes)) != sorted(x.name for x in axes_around(store)):
             return None
         if index.variables(*extents.values()):
             return None
@@ -139,7 +140,7 @@ def _arithmetic(kernel: loop.KernelOp) -> list[tuple[str, ...]]:
     for op in kernel.walk():
         if isinstance(op, loop.ComputeOp):
             is_float, moving = loop.dtype_of(op.result).kind == "f", dataflow.axes_of(op)
-            counted.append(tuple(name for name in _axes_around(op) if is_float or name in moving))
+            counted.append(tuple(x.name for x in axes_around(op) if is_float or x.name in moving))
     return counted
 
 
@@ -149,9 +150,3 @@ def _periods(kernel: loop.KernelOp, axes: Sequence[str | None]) -> tuple[int, ..
         if isinstance(op, loop.ChooseOp):
             periods |= dict.fromkeys(index.variables(*op.indices), len(op.options))
     return tuple(periods[name] for name in axes)
-
-
-def _axes_around(op: Operation) -> Iterator[str]:
-    while isinstance(parent := op.parent_op(), loop.LoopOp):
-        yield from parent.names
-        op = parent

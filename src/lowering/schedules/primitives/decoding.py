@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, loop
@@ -14,9 +14,9 @@ from nnopt.lowering.schedules.primitives.core import (
     cut_after,
     map_indices,
     primitive,
-    renamed,
     require,
 )
+from nnopt.lowering.schedules.primitives.editing import rename_axes, sources
 
 
 @primitive
@@ -49,9 +49,7 @@ def decode_if_full(state: ScheduleState, argument: int, within: str, row: str, *
     few = many.clone()
     few.set_axes([loop.Axis(row, (1 - is_full) * first), *few.axes.data[len(tiles) + 1 :]])
     map_indices(few, lambda i: index.substitute(i, tiles))
-    for op in few.walk():
-        if isinstance(op, loop.LoopOp):
-            renamed(op, "few")
+    rename_axes(few, "few")
     many.set_axes([loop.Axis(f"{within}_full", is_full), *many.axes.data])
     _decode(state, argument, reduction, f"{within}_full", axes)
     Rewriter.insert_op(few, InsertPoint.after(many))
@@ -74,7 +72,7 @@ def _decode(
     require(owner.is_ancestor(reduction), f"the load must lie inside {within}")
     product = product_in(reduction)
     assert product is not None
-    steps = _steps_to(product.operands[1], owner)
+    steps = sources(product.operands[1], owner)
     stored = {op.buffer for op in owner.walk() if isinstance(op, loop.StoreOp)}
     is_plain = not any(op.regions or stored.intersection(op.operands) for op in steps)
     require(is_plain, "the weights must follow from arguments, with no loop of their own")
@@ -96,13 +94,3 @@ def _decode(
     for op in reversed(steps):
         if op.results[0].first_use is None:
             Rewriter.erase_op(op)
-
-
-def _steps_to(value: SSAValue, owner: loop.LoopOp) -> list[Operation]:
-    """The ops inside a loop that a value is computed by, in order."""
-    needed, steps = {value}, []
-    for op in reversed(list(owner.body.walk())):
-        if needed.intersection(op.results):
-            steps.append(op)
-            needed.update(op.operands)
-    return steps[::-1]
