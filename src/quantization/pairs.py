@@ -17,6 +17,7 @@ from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, rebuild
 from nnopt.dialects.nn.decompositions.requantization import dequantize, quantize
 from nnopt.dialects.nn.encodings import ENCODINGS_ATTRIBUTE, Side, state_encodings, stated_encodings
+from nnopt.dialects.nn.known_values import constant_name
 from nnopt.dialects.nn.state import declare_states, states_of
 from nnopt.quantization.calibration import Calibration
 from nnopt.quantization.plan import Plan, has_own_weights
@@ -126,8 +127,7 @@ def _fed_back(
 
 
 def _replace_weights(layer: Layer, weights: Weights) -> None:
-    assert isinstance(layer.weights.owner, nn.ConstantOp)
-    name = layer.weights.owner.value.data.name
+    name = constant_name(layer.weights)
     with _building_after(layer.result):
         codes, scale = (
             constant(weights.codes, name=name),
@@ -145,8 +145,7 @@ def _replace_weights(layer: Layer, weights: Weights) -> None:
 
 def _replace_table(embedding: nn.GatherOp, table: Weights) -> None:
     """The rows are picked first, so that no runtime makes floats of the whole table."""
-    assert isinstance(embedding.input.owner, nn.ConstantOp)
-    name = embedding.input.owner.value.data.name
+    name = constant_name(embedding.input)
     with _building_after(embedding.result):
         codes, scale = constant(table.codes, name=name), constant(table.scale, name=f"{name}.scale")
         with located(embedding.location):

@@ -17,7 +17,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.dialects import nn
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import F32, F64, Array
-from nnopt.dialects.nn.known_values import constant_value
+from nnopt.dialects.nn.known_values import constant_name, constant_value
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.integer.matching import Clamp
 
@@ -152,8 +152,7 @@ def _array(value: SSAValue) -> Array:
 
 def _set(op: Operation, position: int, values: Array) -> None:
     """Other ops may share the old constant."""
-    old = op.operands[position].owner
-    name = old.value.data.name if isinstance(old, nn.ConstantOp) else "bound"
+    name = constant_name(op.operands[position], "bound")
     new = nn.ConstantOp.holding(Blob.of(values.astype(F32, order="C"), name))
     Rewriter.insert_op(new, InsertPoint.before(op))
     op.operands[position] = new.result

@@ -17,7 +17,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dots import I8, I16, Dot
 from nnopt.dialects.dtypes import U8, Array, highest, lowest
 from nnopt.dialects.nn.builder import Tensor, build, constant
-from nnopt.dialects.nn.known_values import constant_value
+from nnopt.dialects.nn.known_values import constant_name, constant_value
 from nnopt.transforms.rewriting import Rewrite
 
 GROUP = 16
@@ -59,8 +59,7 @@ def use_integer_winograd(conv: nn.ConvOp, depth: int) -> Tensor | None:
     if (tile := min([1, *exact], key=lambda tile: _cost(conv, tile))) == 1:
         return None
 
-    assert isinstance(conv.weights.owner, nn.ConstantOp)
-    matrices = _matrices(weights, conv.weights.owner.value.data.name, tile, depth)
+    matrices = _matrices(weights, constant_name(conv.weights), tile, depth)
     x = x.move_axis(conv.channel_axis, -1)
     tiles = build(nn.WinogradInputOp, x, tile=tile, pads=conv.pads.data, fill=int(conv.fill.data))
     products = build(nn.MatmulOp, tiles.transpose((3, 4, 0, 1, 2, 5)), matrices, widening=True)

@@ -25,7 +25,7 @@ from nnopt.dialects.dtypes import F32, Array
 from nnopt.dialects.nn.builder import Tensor, add, build, building, constant, located
 from nnopt.dialects.nn.control_builder import choose
 from nnopt.dialects.nn.exactness import feeds_sensitive_op, has_exact_sums, keeps_sign, live_filters
-from nnopt.dialects.nn.known_values import constant_value
+from nnopt.dialects.nn.known_values import constant_name, constant_value
 from nnopt.dialects.nn.winograd import WINOGRAD_PAIRS, winograd_filter_matrix
 from nnopt.dialects.nn.winograd_guard import BLOCK, is_fallback
 from nnopt.transforms.canonicalize import VIEW_REWRITES
@@ -136,8 +136,7 @@ class _Layer:
         return image.move_axis(-1, conv.channel_axis)
 
     def _constant(self, values: Array, suffix: str) -> Tensor:
-        assert isinstance(self.conv.weights.owner, nn.ConstantOp)
-        return constant(values, name=f"{self.conv.weights.owner.value.data.name}.{suffix}")
+        return constant(values, name=f"{constant_name(self.conv.weights)}.{suffix}")
 
 
 def _replace_by_branch(layer: _Layer, group: Sequence[nn.TensorOp]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 from xdsl.dialects.builtin import ModuleOp
@@ -12,6 +12,7 @@ from nnopt.dialects import formula, index, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.debug_info.history import SourceNode, SourceOp, amend_history, history_of
 from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.nn.known_values import Propagation
 from nnopt.dialects.nn.tracing import trace
 
 _CONVERSIONS = ("cast", "bitcast")
@@ -60,25 +61,14 @@ def _count(op: nn.TensorOp) -> Index:
     return total
 
 
-class Constness:
-    """Tells which values follow from constants and sizes alone, looking at each op once."""
+class Constness(Propagation[bool]):
+    """Tells which values follow from constants and sizes alone, and computes none of them."""
 
-    def __init__(self) -> None:
-        self._known: dict[SSAValue, bool] = {}
+    def _derive(self, op: nn.TensorOp, operands: Sequence[bool]) -> bool:
+        return True
 
-    def __contains__(self, wanted: SSAValue) -> bool:
-        known, pending = self._known, [wanted]
-        while pending:
-            op = (value := pending[-1]).owner
-            if value not in known and not isinstance(op, nn.TensorOp):
-                known[value] = False
-            elif value not in known and isinstance(op, nn.TensorOp):
-                if missing := [x for x in op.operands if x not in known]:
-                    pending += missing
-                    continue
-                known[value] = all(known[x] for x in op.operands)
-            pending.pop()
-        return known[wanted]
+    def __contains__(self, value: SSAValue) -> bool:
+        return bool(self[value])
 
 
 def ops_in_loops(block: Block, trips: Shape = ()) -> Iterator[tuple[nn.TensorOp, Shape]]:

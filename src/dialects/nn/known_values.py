@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -15,6 +17,8 @@ from nnopt.dialects.nn.graph import symbols_used
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.dialects.nn.tracing import trace
 from nnopt.errors import InputError
+
+Fact = TypeVar("Fact")
 
 SMALL = 1 << 16
 """A result of up to this many elements is always worth computing ahead of time."""
@@ -29,9 +33,29 @@ GROWTH_BUDGET = 1 << 24
 
 
 def constant_value(value: SSAValue | None) -> Array | None:
-    if value is not None and isinstance(value.owner, nn.ConstantOp):
-        return value.owner.value.data.array
-    return None
+    return blob.array if value and (blob := nn.constant_blob(value)) else None
+
+
+def constant_name(value: SSAValue, default: str = "constant") -> str:
+    return blob.name if (blob := nn.constant_blob(value)) else default
+
+
+def viewed_constant(value: SSAValue) -> Array | None:
+    """Finds a constant behind reshapes, broadcasts and slices. A uniform one comes as a scalar."""
+    op = value.owner
+    if not isinstance(op, nn.ReshapeOp | nn.BroadcastOp | nn.SliceOp):
+        if (array := constant_value(value)) is None or not array.size:
+            return array
+        return np.asarray(array.flat[0]) if (array == array.flat[0]).all() else array
+    source, shape = viewed_constant(op.input), [n for n in op.type.shape if isinstance(n, int)]
+    if source is None or source.ndim == 0:
+        return source
+    if len(shape) < len(op.type.shape):
+        return None
+    if isinstance(op, nn.SliceOp):
+        leads = {*op.starts.data} == {0} and {*op.steps.data} == {1}
+        return source[tuple(map(slice, shape))] if leads else None
+    return source.reshape(shape) if isinstance(op, nn.ReshapeOp) else np.broadcast_to(source, shape)
 
 
 def scalar_constant(value: SSAValue) -> float | None:
@@ -83,36 +107,40 @@ def _is_affordable(op: nn.TensorOp, limit: int) -> bool:
     return True
 
 
-class KnownValues:
-    """Looks through chains of ops on demand, for an importer that needs a shape or an axis."""
+class Propagation(ABC, Generic[Fact]):
+    """Constant propagation on demand, which looks at each op once. None stands for unknown."""
 
     def __init__(self) -> None:
-        self._values: dict[SSAValue, Array | None] = {}
-        self._budget = GROWTH_BUDGET
+        self._facts: dict[SSAValue, Fact | None] = {}
 
-    def __getitem__(self, wanted: SSAValue) -> Array | None:
-        pending = [wanted]
+    @abstractmethod
+    def _derive(self, op: nn.TensorOp, operands: Sequence[Fact]) -> Fact | None: ...
+
+    def __getitem__(self, wanted: SSAValue) -> Fact | None:
+        facts, pending = self._facts, [wanted]
         while pending:
-            value = pending[-1]
-            op = value.owner
-            if not isinstance(op, nn.TensorOp):
-                self._values[value] = None
-            elif isinstance(op, nn.ConstantOp | nn.SizesOp):
-                self._values[value] = stated_value(value)
-            elif missing := [x for x in op.operands if x not in self._values]:
+            op = (value := pending[-1]).owner
+            if value in facts or not isinstance(op, nn.TensorOp):
+                facts.setdefault(pending.pop(), None)
+            elif missing := [x for x in op.operands if x not in facts]:
                 pending += missing
-                continue
-            elif value not in self._values:
-                self._values[value] = self._compute(op)
-            pending.pop()
-        return self._values[wanted]
+            else:
+                known = [fact for x in op.operands if (fact := facts[x]) is not None]
+                facts[value] = self._derive(op, known) if len(known) == len(op.operands) else None
+        return facts[wanted]
 
-    def _compute(self, op: nn.TensorOp) -> Array | None:
-        known = [array for x in op.operands if (array := self._values[x]) is not None]
-        size = index.size_hint(op.type.size)
-        if len(known) < len(op.operands) or size > max(self._budget, _SIZES_LIMIT):
+
+class KnownValues(Propagation[Array]):
+    """Computes values through chains of ops, for an importer that needs a shape or an axis."""
+
+    _budget = GROWTH_BUDGET
+
+    def _derive(self, op: nn.TensorOp, operands: Sequence[Array]) -> Array | None:
+        if isinstance(op, nn.ConstantOp | nn.SizesOp):
+            return stated_value(op.result)
+        if (size := index.size_hint(op.type.size)) > max(self._budget, _SIZES_LIMIT):
             return None
-        result = constant_fold(op, known)
+        result = constant_fold(op, operands)
         self._budget -= 0 if result is None else size
         return result
 

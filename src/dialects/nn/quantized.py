@@ -12,15 +12,14 @@ from abc import ABC
 from collections.abc import Sequence
 from typing import Any
 
-from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, prop_def
 
-from nnopt.dialects.dtypes import F32, I32, I64, NAMES, U8, Array, DType, highest, lowest, widened
+from nnopt.dialects.dtypes import F32, I32, I64, NAMES, U8, DType, highest, lowest, widened
 from nnopt.dialects.formula import Checked, Literal, Scalar, Source, apply
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType
 from nnopt.dialects.nn.elementwise import ElementwiseOp
-from nnopt.dialects.nn.sources import ConstantOp
+from nnopt.dialects.nn.sources import constant_blob
 from nnopt.dialects.parameters import ElementType, Flag, Int, Real
 
 MAX_SHIFT = 62
@@ -44,7 +43,7 @@ class QuantizedOp(TensorOp, ABC):
             given = getattr(self, name, None)
             if isinstance(given, Real | Int):
                 encoding[name] = given.data
-            elif given is not None and (values := _constant(given)) is not None:
+            elif given and (blob := constant_blob(given)) and (values := blob.contents) is not None:
                 values = values.astype(widened(values.dtype))
                 encoding[name] = values.item() if values.size == 1 else values.ravel().tolist()
         return encoding
@@ -152,9 +151,9 @@ class RequantizeOp(ElementwiseOp, QuantizedOp):
         _require_inside(require, self.to.data, self.zero_point.data, self.low.data, self.high.data)
         require.that(self.low.data <= self.high.data, "low cannot be above high")
         _require_scale(require, self.scale.data)
-        if self.shift is not None and (shifts := _constant(self.shift)) is not None:
+        if self.shift and (blob := constant_blob(self.shift)) and blob.contents is not None:
             least = max(self.least_shift.data, 1)
-            inside = ((least <= shifts) & (shifts <= MAX_SHIFT)).all()
+            inside = ((least <= blob.contents) & (blob.contents <= MAX_SHIFT)).all()
             require.that(bool(inside), f"the shifts must be from {least} to {MAX_SHIFT}")
         return super().infer(require, operands)
 
@@ -223,10 +222,6 @@ def _rounded_twice(*args: Scalar, least_shift: int) -> Scalar:
     mask = apply("shl", 1, right) - 1
     threshold = apply("shr", mask, 1) - apply("shr", high, 31)
     return apply("shr", high, right) + (apply("and", high, mask) > threshold).cast(I32)
-
-
-def _constant(value: SSAValue) -> Array | None:
-    return value.owner.value.data.contents if isinstance(value.owner, ConstantOp) else None
 
 
 def _require_codes(require: Requirements, dtype: DType, bits: int) -> DType:

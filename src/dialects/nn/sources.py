@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
+from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, prop_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -40,6 +41,11 @@ class ConstantOp(TensorOp, BlobOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         return cls.holding(parse_blob(parser))
+
+
+def constant_blob(value: SSAValue) -> Blob | None:
+    """Returns the data of an `nn.constant`. `known_values` looks further, through other ops."""
+    return value.owner.value.data if isinstance(value.owner, ConstantOp) else None
 
 
 @irdl_op_definition

@@ -6,13 +6,12 @@ import math
 
 import ml_dtypes
 import numpy as np
-from xdsl.ir import SSAValue
 
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, I32, U8, Array, widened
 from nnopt.dialects.nn.builder import Tensor, constant
 from nnopt.dialects.nn.decompositions.packed_products import packed_matmul
-from nnopt.dialects.nn.known_values import constant_value
+from nnopt.dialects.nn.known_values import viewed_constant
 from nnopt.transforms.matching import producer
 from nnopt.transforms.rewriting import rewrite
 
@@ -32,8 +31,8 @@ def keep_weights_packed(op: nn.MatmulOp) -> Tensor | None:
     info = ml_dtypes.iinfo(codes.dtype)
     if info.bits >= 8 or codes.ndim != 2 or weights.type.shape != codes.shape:
         return None
-    scale = _spread_constant(weights.scale)
-    zero = np.zeros((), I32) if weights.zero_point is None else _spread_constant(weights.zero_point)
+    scale = viewed_constant(weights.scale)
+    zero = np.zeros((), I32) if weights.zero_point is None else viewed_constant(weights.zero_point)
     if scale is None or zero is None:
         return None
     turned = turn is not None and turn.order.data == (1, 0)
@@ -58,20 +57,6 @@ def keep_weights_packed(op: nn.MatmulOp) -> Tensor | None:
         info.bits,
         None if op.bias is None else Tensor(op.bias),
     )
-
-
-def _spread_constant(value: SSAValue) -> Array | None:
-    """A constant, also behind the views that repeat it over its block."""
-    op = value.owner
-    if not isinstance(op, nn.ReshapeOp | nn.BroadcastOp | nn.SliceOp):
-        return constant_value(value)
-    source, shape = _spread_constant(op.input), [n for n in op.type.shape if isinstance(n, int)]
-    if source is None or len(shape) < len(op.type.shape):
-        return None
-    if isinstance(op, nn.SliceOp):
-        leads = {*op.starts.data} == {0} and {*op.steps.data} == {1}
-        return source[tuple(map(slice, shape))] if leads else None
-    return source.reshape(shape) if isinstance(op, nn.ReshapeOp) else np.broadcast_to(source, shape)
 
 
 def _block_length(*parameters: Array) -> int:

@@ -13,7 +13,7 @@ from nnopt.dialects.dtypes import F32, F64, I32, Array, highest
 from nnopt.dialects.nn.builder import Tensor, build, constant, located, rebuild
 from nnopt.dialects.nn.decompositions.integer_products import integer_conv, integer_matmul
 from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor
-from nnopt.dialects.nn.known_values import constant_value, scalar_constant
+from nnopt.dialects.nn.known_values import constant_name, constant_value, scalar_constant
 from nnopt.transforms.integer.matching import is_bytes, op_qparams, quantized_source, real_constant
 from nnopt.transforms.matching import either_order, producer
 from nnopt.transforms.rewriting import rewrite
@@ -197,4 +197,4 @@ def _largest(sums: SSAValue) -> float:
 
 def _name(value: SSAValue) -> str:
     source = value.owner.input if isinstance(value.owner, nn.DequantizeOp) else value
-    return source.owner.value.data.name if isinstance(source.owner, nn.ConstantOp) else "product"
+    return constant_name(source, "product")

@@ -20,7 +20,7 @@ from nnopt.dialects import nn
 from nnopt.dialects.dots import I8, I16
 from nnopt.dialects.dtypes import I32, U8
 from nnopt.dialects.nn.builder import Tensor, build, constant, full
-from nnopt.dialects.nn.known_values import constant_value
+from nnopt.dialects.nn.known_values import constant_name, constant_value, viewed_constant
 
 ZeroPoint: TypeAlias = "Tensor | int | None"
 
@@ -90,7 +90,7 @@ def corrected_bias(
     codes = constant_value(w.value)
     given = np.zeros((), I32) if bias is None else constant_value(bias.value)
     if codes is not None and given is not None:
-        name = f"{_name(w)}.bias" if bias is None else _name(bias)
+        name = f"{constant_name(w.value)}.bias" if bias is None else constant_name(bias.value)
         return [constant(given - codes.sum(tuple(summed), I32) * np.int32(zero), name=name)]
     excess = _sum_over(w, summed).squeeze(summed) * zero
     return [-excess if bias is None else bias - excess]
@@ -100,14 +100,15 @@ def _sum_over(codes: Tensor, axes: Sequence[int]) -> Tensor:
     """In i32. Constants are summed at once, which spares a wide copy of them."""
     if (known := constant_value(codes.value)) is None:
         return codes.cast(I32).reduce("sum", axes)
-    return constant(known.sum(tuple(axes), I32, keepdims=True), name=f"{_name(codes)}.sums")
+    sums = known.sum(tuple(axes), I32, keepdims=True)
+    return constant(sums, name=f"{constant_name(codes.value)}.sums")
 
 
 def other_signedness(codes: Tensor) -> Tensor:
     """Unsigned bytes less 128 as signed ones, or signed bytes plus 128 as unsigned ones."""
     target = I8 if codes.dtype == U8 else U8
     if (known := constant_value(codes.value)) is not None:
-        return constant((known.view(U8) ^ SIGN_BIT).view(target), name=_name(codes))
+        return constant((known.view(U8) ^ SIGN_BIT).view(target), name=constant_name(codes.value))
     return (codes.bitcast(U8) ^ SIGN_BIT).bitcast(target)
 
 
@@ -115,13 +116,8 @@ def _simplified(zero: ZeroPoint) -> Tensor | int:
     """A number if the zero point is the same constant everywhere, or else an i32 tensor."""
     if not isinstance(zero, Tensor):
         return zero or 0
-    source = zero.value
-    while isinstance(source.owner, nn.ReshapeOp | nn.BroadcastOp):
-        source = source.owner.input
-    known = constant_value(source)
-    if known is not None and np.unique(known).size == 1:
-        return int(known.flat[0])
-    return zero.cast(I32)
+    known = viewed_constant(zero.value)
+    return int(known) if known is not None and known.ndim == 0 else zero.cast(I32)
 
 
 def _signed(w: Tensor, zero: Tensor | int) -> tuple[Tensor, Tensor | int]:
@@ -152,8 +148,3 @@ def _padded_in_memory(
 
 def _listed(bias: Tensor | None) -> list[Tensor]:
     return [] if bias is None else [bias]
-
-
-def _name(codes: Tensor) -> str:
-    assert isinstance(codes.value.owner, nn.ConstantOp)
-    return codes.value.owner.value.data.name
