@@ -10,7 +10,7 @@ kernel that met a bad index, or minus that of a condition that failed, `NO_MEMOR
 Timed code exports `nnopt_run_timed` too, which does what `nnopt_run` does and adds each kernel's
 cost to its row of `Lap` words. So `nnopt_run` itself never holds a timer.
 
-A late symbol gets its value from data, during the run. Buffers whose size depends on one lie
+A data-dependent symbol gets its value during the run. Buffers whose size depends on one lie
 outside the arena, in heap slots that the program asks the runtime to enlarge. For an output of
 such a size the program itself puts a pointer in the table, and `nnopt_sizes` tells the shape
 after the run.
@@ -49,13 +49,13 @@ COPY_START, COPY_WAIT = "nnopt_copy_start", "nnopt_copy_wait"
 """`(channel, to, from, bytes, rows, to_stride, from_stride)` and `(channel)`: they move tiles."""
 
 ALIGNMENT = 64
-"""Of the arena, the scratch memory and each weight: one cache line."""
+"""The arena, the scratch memory and each weight are aligned to one cache line."""
 
 STATE_ALIGNMENT = 8
 """A C library keeps its state from the first such address in the block that it is given."""
 
 MAX_ELEMENTS = 1 << 40
-"""In one tensor. It keeps every offset far from overflowing."""
+"""A tensor has at most this many elements, which keeps every offset far from overflowing."""
 
 NO_MEMORY = -(1 << 62)
 STOPPED = NO_MEMORY + 1
@@ -71,7 +71,7 @@ FIRST_RUN = {RUN_NUMBER: 0, ENTROPY: FIXED_ENTROPY}
 
 
 class Context(IntEnum):
-    """The words of the context. The input symbols follow, the late ones, and the heap slots.
+    """These index the context's words. Input symbols, data-dependent ones and heap slots follow.
 
     A heap slot is two words: a pointer, and the number of bytes there.
     """
@@ -127,7 +127,7 @@ class Encoding:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or output. A dimension that is not fixed is a string that names it."""
+    """An input or output. A dynamic dimension is a string that names it."""
 
     name: str
     shape: tuple[int | str, ...]
@@ -141,7 +141,7 @@ class TensorSpec:
         with np.errstate(all="ignore"):
             steps = np.rint(np.asarray(values, np.float32) / np.float32(encoding.scale))
         if np.isnan(steps).any():
-            raise InputError(f"the values for '{self.name}' hold NaN, for which there is no code")
+            raise InputError(f"the values for '{self.name}' hold NaN, which cannot be quantized")
         return np.asarray(np.clip(steps + encoding.zero_point, limits.min, limits.max), self.dtype)
 
     @reporting_memory()
@@ -149,7 +149,7 @@ class TensorSpec:
         """The real numbers that codes stand for."""
         encoding, given = self._stated_encoding(), np.asarray(codes)
         if given.dtype.kind not in "iu":
-            raise InputError(f"the codes of '{self.name}' are {self.dtype}, not {given.dtype}")
+            raise InputError(f"'{self.name}' is quantized as {self.dtype}, not {given.dtype}")
         steps = (given.astype(np.int64) - encoding.zero_point).astype(np.float32)
         return np.asarray(steps * np.float32(encoding.scale))
 
@@ -160,7 +160,7 @@ class TensorSpec:
 
 
 StateRequest = str | Mapping[str, str]
-"""What `state=` takes: "auto", or the input that each output feeds."""
+"""`state=` takes "auto", or the input that each output feeds."""
 
 
 @dataclass(frozen=True)
@@ -179,11 +179,11 @@ class KernelCall:
 
     name: str
     ops: tuple[dict[str, Any], ...]
-    """For each `nn` op: `"op"`, `"sources"`, the op's own parameters and its `"operations"`."""
+    """Each `nn` op has `"op"`, `"sources"`, its own parameters, and FLOPs in `"operations"`."""
 
     @property
     def operations(self) -> int | None:
-        """The source model's arithmetic in one call, unless it depends on a symbol."""
+        """Return the source model's FLOP count for one call, unless it depends on a symbol."""
         counts = [op.get("operations") for op in self.ops]
         numbers = [count for count in counts if isinstance(count, int)]
         return sum(numbers) if counts and len(numbers) == len(counts) else None
@@ -196,7 +196,7 @@ class KernelCall:
 
 @dataclass(frozen=True)
 class Manifest:
-    """All that the runtime must know beside the code and the weights."""
+    """A manifest holds all that the runtime must know beside the code and the weights."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -213,20 +213,20 @@ class Manifest:
     needs_entropy: bool = field(default=False, metadata=OPTIONAL)
     """Whether the code reads `ENTROPY`."""
     explanation: str = field(default="", repr=False, metadata=OPTIONAL)
-    """For the reports, in JSON, which is left unparsed until one is asked for."""
+    """The reports read this JSON, which is left unparsed until one is asked for."""
 
     def without_state(self) -> Manifest:
-        """With only the inputs and the outputs that a caller sees."""
+        """Return a manifest with only the inputs and the outputs that a caller sees."""
         inputs = [x for x in self.inputs if all(x.name != state.input for state in self.states)]
         outputs = [x for x in self.outputs if all(x.name != state.output for state in self.states)]
         return replace(self, inputs=tuple(inputs), outputs=tuple(outputs), states=())
 
     def state_sizes(self) -> list[int]:
-        """The bytes of each state of fixed size. In a C library they lie end to end."""
+        """Return the bytes of each state of fixed size. In a C library they lie end to end."""
         specs = {spec.name: spec for spec in self.inputs}
         found = (specs[state.input] for state in self.states)
         return [math.prod(map(int, spec.shape)) * spec.dtype.itemsize for spec in found]
 
     def heap_word(self, slot: int) -> int:
-        """Where a heap slot stands in the context."""
+        """Return the index of a heap slot's first word in the context."""
         return Context.SYMBOLS + len(self.symbols) + len(self.data_dependent_symbols) + 2 * slot

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 FIXED_ENTROPY = 1
-"""What runs get whose results are compared. It is not 0, which a C library takes for "not set"."""
+"""Runs whose results are compared get this. A C library would take 0 for "not set"."""
 
 _is_fixed = ContextVar("entropy_is_fixed", default=False)
 
 
 def draw_entropy() -> int:
-    """A positive 63-bit number. The system supplies it, so a fork has no generator to copy."""
+    """Draw a positive 63-bit number from the system, so that a fork has no generator to copy."""
     return FIXED_ENTROPY if _is_fixed.get() else int.from_bytes(os.urandom(8)) >> 1 | 1
 
 

@@ -5,13 +5,13 @@ checks indices also takes the fault record, and as an i32 the 1-based number of 
 """
 
 VECTOR_BYTES = 16
-"""The widest load, and the alignment of every buffer in global or shared memory."""
+"""This is the widest load, and the alignment of every buffer in global or shared memory."""
 
 MAX_BLOCKS = 1 << 21
-"""In one launch, so that any device can number the threads. A larger grid takes several."""
+"""A launch has at most this many blocks, which any device can number. More take several."""
 
 FIRST_BLOCK = "#first_block"
-"""A symbol of kernels whose grid may be larger: where in it this launch starts."""
+"""In a grid that takes several launches, this symbol says where the current one starts."""
 
 FAULT_WORDS = 3
-"""64 bits each: the number of the first call that met a bad index, the index, the extent."""
+"""The 64-bit words are the number of the first faulting call, the index and the extent."""

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def spelled(name: str, known: Container[str]) -> str:
-    """`name` as `known` spells it, or unchanged if it is not there in either spelling."""
+    """Return `name` as `known` spells it, or unchanged if it has neither spelling."""
     if name in known or not isinstance(name, str):
         return name
     return other if (other := _other_spelling(name)) in known else name
@@ -22,7 +22,7 @@ def _other_spelling(name: str) -> str:
 
 
 def respelled(given: Mapping[str, T], known: Container[str]) -> dict[str, T]:
-    """Something for each of some inputs, under their `known` names."""
+    """Return the mapping with its keys spelled as in `known`."""
     result: dict[str, T] = {}
     for name, value in given.items():
         if (name := spelled(name, known)) in result:

@@ -31,12 +31,12 @@ _SOURCE_SUFFIXES = (".onnx", ".mlir", ".tflite", ".pb", ".pbtxt", ".keras", ".h5
 class Build:
     target: str
     processor: Processor | None
-    """None unless the code runs on the host's own processor."""
+    """This is None unless the code runs on the host's own processor."""
     threads: int
     timed: bool
     passes: int | str
     later_passes: str
-    """Those that came after the IR was kept."""
+    """These passes ran after the IR was kept."""
     tuned: Mapping[str, Any]
     schedules: Mapping[str, str]
     provenance: Provenance | None = None
@@ -57,7 +57,7 @@ class Build:
         )
 
     def options(self, target: str | None = None) -> Options:
-        """Those that make the same program of the IR, or its like for another processor."""
+        """Return the options that rebuild this program from the IR, or port it to `target`."""
         found = choose_target(target or self.target, min(self.threads, usable_cores()))
         options = Options(self.later_passes, found, Fixed.checked(), timed=self.timed)
         if isinstance(found, Cpu) and Processor.of(found) != self.processor:
@@ -68,7 +68,7 @@ class Build:
         return self.provenance.still_to_fix(wanted) if self.provenance else wanted
 
     def serves(self, options: Options) -> bool:
-        """Whether the stored program is what these options ask for, and runs here."""
+        """Tell whether the stored program is what these options ask for, and runs here."""
         return (
             options.target.name == self.target
             and options.passes in (self.passes, self.later_passes)
@@ -88,9 +88,9 @@ class KeptIr:
 
     text: bytes
     places: Mapping[str, Any]
-    """For each constant that the text names, where its elements are."""
+    """This maps each constant that the text names to where its elements are."""
     spare_weights: Weights
-    """The constants that cannot be had back from the program's weights."""
+    """These constants cannot be recovered from the program's weights."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class Artifact:
 
 
 def read_artifact(source: Source, mapped: bool = False) -> Artifact:
-    """From a file or the bytes of one. Unless it is `mapped`, the file is not needed again."""
+    """Read an artifact from a file or its bytes. The file is needed again only if `mapped`."""
     with _opened(source, mapped) as container:
         return Artifact.read(container)
 

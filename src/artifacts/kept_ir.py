@@ -31,7 +31,7 @@ class Snapshot:
         self._constants = {blob: blob.name for blob in storage.stored_blobs(module)}
 
     def kept_beside(self, weights: Sequence[Blob]) -> KeptIr:
-        """Given the program's weights. It lets go of the constants, so it works only once."""
+        """Locate the constants in the program's weights. This releases them, so call it once."""
         places: dict[str, Any] = {}
         for position, weight in enumerate(weights):
             if weight in self._constants:

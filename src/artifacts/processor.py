@@ -1,4 +1,4 @@
-"""What stored machine code asks of the processor that is to run it."""
+"""The processor features that stored machine code requires."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _NEVER_GENERATED = frozenset(
     rdrnd rdseed rtm serialize sgx sha sha2 sha512 shstk sm3 sm4 tsxldtrk uintr vaes waitpkg
     wbnoinvd widekl xsavec xsaveopt xsaves rand avx512vp2intersect""".split()  # noqa: SIM905
 )
-"""Features that only an intrinsic reaches, and none of ours. Virtual machines differ in these."""
+"""Only intrinsics that we never emit use these features, and virtual machines differ in them."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Processor:
         )
 
     def obstacle(self) -> str | None:
-        """Why this machine cannot run the code, if it cannot."""
+        """Return why this machine cannot run the code, if it cannot."""
         here = Processor.of(host())
         if here.system != self.system:
             return f"its code is for {self.system}, and this machine is {here.system}"

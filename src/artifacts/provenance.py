@@ -1,4 +1,4 @@
-"""What an artifact was made from, by which nnopt, and what the user chose."""
+"""The record of an artifact's source, of the nnopt that built it, and of the user's options."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ class Provenance:
     source: str | None = None
     """The name of the model's own file, if it had one."""
     sha256: str | None = None
-    """Of that file, as `sha256sum` prints it."""
+    """This is that file's checksum, as `sha256sum` prints it."""
 
     def following(self, earlier: Provenance) -> Provenance:
-        """For a model that is compiled again from an artifact with the `earlier` provenance."""
+        """Merge in the `earlier` provenance of the artifact that this model is rebuilt from."""
         was, now = earlier.fixed, self.fixed
         fixed = Fixed(
             {**was.shapes, **now.shapes},

@@ -15,7 +15,7 @@ import nnopt
 
 _PACKAGES = ("nnopt", "llvmlite", "xdsl", "onnx", "numpy", "ml_dtypes")
 _OPTIONAL = ("tensorflow", "tf_", "keras")
-"""How the names begin of packages that may be absent, or be installed as a variant."""
+"""These prefixes match packages that may be absent, or be installed as a variant."""
 
 _RECORD = re.compile(r"(\w+)-(.+)\.dist-info")
 _SOURCE = Path(nnopt.__file__).parent
@@ -53,7 +53,7 @@ def _source_files() -> list[str]:
 
 
 def _package_versions() -> list[str | None]:
-    """From the names of the installers' records: importlib.metadata would take a fifth of a hit."""
+    """Read the versions off the dist-info names: importlib.metadata would take a fifth of a hit."""
     found: dict[str, str] = {}
     for folder in sys.path:
         with contextlib.suppress(OSError, TypeError):

@@ -1,4 +1,4 @@
-"""What the cache holds for one model under one set of options, and the keys that it goes by.
+"""The cache's entries for one model under one set of options, and their keys.
 
 A program's key covers the files that hold the weights, but only an importer can tell which those
 are. So each model also has a small entry, its outline, whose key covers the model's own file alone
@@ -28,16 +28,16 @@ from nnopt.support.serialization import from_json, to_json
 from nnopt.targets.cpu import host
 
 _WORTH_SHARING = 16 << 20
-"""Bytes of a source. Each process copies a smaller one for itself in a few milliseconds."""
+"""A source of this many bytes is shared. Each process copies a smaller one in milliseconds."""
 
 
 @dataclass(frozen=True)
 class Outline:
-    """What importing tells of a model that one program serves."""
+    """Holds what importing reveals about a model that needs only one program."""
 
     inputs: tuple[TensorSpec, ...]
     overridable: tuple[str, ...]
-    """The initializers that are inputs too."""
+    """These initializers are inputs too."""
 
 
 class ModelCache:
@@ -58,7 +58,7 @@ class ModelCache:
             self._digest = digest_of(data, options.threads)
 
     def under(self, options: Options) -> ModelCache:
-        """The same model's entries for other options, without reading the model again."""
+        """Return the same model's entries for other options, without reading the model again."""
         other = copy.copy(self)
         other._options = options
         return other
@@ -82,7 +82,7 @@ class ModelCache:
         self._store_plain("outline", {"companions": companions, **to_json(outline)})
 
     def tuning(self, case: object) -> Mapping[str, Any] | None:
-        """What the last search found, unless the options ask for a longer one."""
+        """Return what the last search found, unless the options ask for a longer one."""
         plain = self._load_plain(f"tuning {case!a}") or {"seconds": 0, "found": self._options.tuned}
         return plain["found"] if plain["seconds"] >= self._options.tune else None
 
@@ -98,13 +98,13 @@ class ModelCache:
             self._folder.store(key, artifact.sections())
 
     def remember(self, topic: str, work_out: Callable[[], Any]) -> Any:
-        """Any other fact that follows from the model's own file, as data that JSON can hold."""
+        """Cache any other fact that follows from the model's own file, as JSON data."""
         if (plain := self._load_plain(topic)) is None:
             self._store_plain(topic, plain := work_out())
         return plain
 
     def source_copy(self, names: Sequence[str]) -> Container | None:
-        """A copy of the model's files that processes share, in sections numbered from 0.
+        """Return a copy of the model's files that processes share, in sections numbered from 0.
 
         There is none if the source is small, or so large that it would crowd programs out.
         """
@@ -123,7 +123,7 @@ class ModelCache:
         return self._folder.load(key, Container.kept_open)
 
     def _program_key(self, case: object) -> str | None:
-        """There is none while a search is due."""
+        """Return the program's key, or None while a search is due."""
         found = self.tuning(case)
         return None if found is None else self._key(("program", case, found), with_weights=True)
 
@@ -137,7 +137,7 @@ class ModelCache:
             self._folder.store(key, {"json": json.dumps(plain).encode()})
 
     def _key(self, subject: object, with_weights: bool) -> str | None:
-        """None unless the key is sure to describe what this process reads and runs."""
+        """Return a key only if it is sure to describe what this process reads and runs."""
         if self._folder is None:
             return None
         try:

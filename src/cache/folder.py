@@ -46,7 +46,7 @@ class CacheFolder:
 
     @staticmethod
     def from_environment(threads: int = 1) -> CacheFolder | None:
-        """None if the cache is turned off, or the user has no home."""
+        """Return None if the cache is turned off, or the user has no home."""
         max_bytes = _parse_size(os.environ.get("NNOPT_CACHE_SIZE") or DEFAULT_SIZE)
         try:
             return CacheFolder(_root() / "compiled", max_bytes, threads) if max_bytes else None

@@ -45,7 +45,7 @@ def unpacked(source: Source | Bundle) -> Iterator[Source]:
 
 
 def keep_copy(files: ModelFiles, cache: ModelCache) -> Callable[[], Serialized | Bundle]:
-    """A way to get the model as it is now, whatever becomes of its files."""
+    """Return a function that gives the model as it is now, whatever becomes of its files."""
     model = files.main.path
 
     def changed() -> Bundle:

@@ -13,7 +13,7 @@ from nnopt.sources.companions import lies_beside
 from nnopt.support.chunks import map_chunks
 
 _READ_BYTES = 1 << 16
-"""Small enough to stay in cache, and for the allocator to use the same block each time."""
+"""A read is small enough to stay in cache, and for the allocator to reuse one block."""
 
 
 def digest_of(data: bytes, threads: int) -> str:
@@ -51,7 +51,7 @@ class WatchedFile:
 
     @cached_property
     def sha256(self) -> str | None:
-        """The usual one, which threads cannot share. None if the file has changed by now."""
+        """Compute the standard SHA-256 on one thread, or return None if the file has changed."""
         try:
             with self.path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256")
@@ -73,7 +73,7 @@ class ModelFiles:
         self.companions: dict[str, WatchedFile | None] = {}
 
     def watch(self, name: str) -> None:
-        """To be called before the companion is read."""
+        """Start watching a companion. Call this before it is read."""
         if name not in self.companions:
             try:
                 self.companions[name] = WatchedFile(self.main.path.parent / name, self._threads)
@@ -85,7 +85,7 @@ class ModelFiles:
             file.check_unchanged()
 
     def content(self, with_companions: bool) -> object:
-        """What the files hold. Raises OSError if that may not be what the compiler read."""
+        """Describe the files' content. Raise OSError if it may not be what the compiler read."""
         # The suffix can decide the format, and the importer refuses links that lead elsewhere.
         content: list[object] = [self.main.path.suffix.lower(), self.main.digest]
         self.main.check_unchanged()

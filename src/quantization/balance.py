@@ -1,6 +1,6 @@
-"""Giving the quiet channels of a tensor more of its codes.
+"""Channel balancing: amplifying a tensor's quiet channels so that they span more steps.
 
-A tensor has one grid, which its loudest channel decides. On a smooth picture a quiet channel then
+A tensor has one scale, which its loudest channel decides. On a smooth picture a quiet channel then
 rounds the same way everywhere, and no later sum averages that out. So the convolutions that make
 such a channel amplify it, and those that read it make up for that. The model computes the same.
 """
@@ -22,16 +22,16 @@ from nnopt.transforms.equalize import scale_inputs, scale_outputs
 MAX_GAIN = 4
 
 MIN_SEEN = 1 << 12
-"""Values of each channel. With fewer, it may be quiet only because no sample has set it off."""
+"""A channel needs this many values. With fewer, it may be quiet only for lack of samples."""
 
 MANY_CHANNELS = 128
 HEADROOM = 1.25
-"""Among so many rarely seen channels, new inputs set off some beyond the range of all the rest."""
+"""The range is widened by this factor, since new inputs excite some rarely seen channels."""
 
 
 @dataclass(frozen=True)
 class Stream:
-    """Tensors whose channels can only be scaled together, as those of a residual stage."""
+    """These tensors' channels can only be scaled together, as in a residual stage."""
 
     values: tuple[SSAValue, ...]
     makers: tuple[nn.ConvOp, ...]
@@ -82,7 +82,7 @@ def find_streams(plan: Plan) -> Iterator[Stream]:
 
 
 def _passes_gains(op: nn.TensorOp, axis: int) -> bool:
-    """Whether positive factors on the operands' channels come out as the same on the result's."""
+    """Tell whether scaling the operands' channels scales the result's by the same factors."""
     if isinstance(op, nn.MaxPoolOp | nn.AveragePoolOp):
         return op.channel_axis == axis
     is_homogeneous = isinstance(op, nn.ReluOp | nn.AddOp | nn.SubOp)

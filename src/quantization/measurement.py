@@ -44,13 +44,13 @@ class Noise:
 
 @dataclass
 class LayerNoise:
-    """For the result of each integer layer."""
+    """Holds the noise in the result of each integer layer."""
 
     alone: dict[SSAValue, Noise] = field(default_factory=lambda: defaultdict(Noise))
     accumulated: dict[SSAValue, Noise] = field(default_factory=lambda: defaultdict(Noise))
 
     def measure(self, graph: nn.Graph, scheme: Scheme, sample: Sample) -> list[Array]:
-        """Give the float model's outputs.
+        """Measure each layer's noise, and return the float model's outputs.
 
         Three runs go side by side: the float model, the model with pairs, and one in which every
         layer starts afresh from the float model's values.
@@ -99,7 +99,7 @@ class LayerNoise:
 
 
 def _step(run: Evaluator, op: Operation, operands: list[Array]) -> None:
-    """An operand more than the op has is a bias that correction has given it."""
+    """Evaluate one op. An extra operand is a bias that bias correction has added."""
     results = run.op(op, operands[: len(op.operands)])
     if isinstance(op, Layer) and len(operands) > len(op.operands):
         trailing = results[0].ndim - op.channel_axis - 1
@@ -110,7 +110,7 @@ def _step(run: Evaluator, op: Operation, operands: list[Array]) -> None:
 def output_ratios(
     quantized: ModuleOp, samples: Sequence[Sample], expected: Sequence[Sequence[Array]]
 ) -> dict[str, float]:
-    """Of the finished model, with its integer arithmetic, against the float model's outputs."""
+    """Return each output's signal-to-noise ratio, for the integer model against the float one."""
     graph = nn.Graph.of(quantized)
     qparams_of = {
         key: QuantParams(x.scale, x.zero_point) for key, x in stated_encodings(quantized).items()

@@ -29,13 +29,13 @@ from nnopt.transforms.integer.products import Layer
 
 @dataclass(frozen=True)
 class Scheme:
-    """A plan with its numbers."""
+    """A scheme is a plan together with its scales, zero points and quantized weights."""
 
     plan: Plan
     qparams_of: Mapping[SSAValue, QuantParams]
     weights: Mapping[Operation, Weights]
     cut: Mapping[SSAValue, Bounds]
-    """For a grid's source: where clipping does no harm, and so is not noise."""
+    """Clipping each value at these bounds does no harm, so it does not count as noise."""
 
     @staticmethod
     def of(plan: Plan, calibration: Calibration, settings: Settings) -> Scheme:
@@ -55,7 +55,7 @@ class Scheme:
 
 
 def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
-    """A copy of the float module, quantized."""
+    """Return a copy of the float module with quantize and dequantize pairs in it."""
     twins: dict[SSAValue, SSAValue] = {}
     copy = module.clone(twins)
     graph, source = nn.Graph.of(copy), nn.Graph.of(module)
@@ -92,7 +92,7 @@ def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
 
 
 def _state_interface(module: ModuleOp, source: nn.Graph, scheme: Scheme) -> None:
-    """The pairs do not tell the grid of an input that no layer reads."""
+    """Record the interface's scales, which the pairs omit for an input that no layer reads."""
     for side, values in (("input", source.inputs), ("output", source.outputs)):
         qparams_of = (
             (name, scheme.qparams_of[x]) for name, x in values.items() if x in scheme.qparams_of
@@ -106,7 +106,7 @@ def _state_interface(module: ModuleOp, source: nn.Graph, scheme: Scheme) -> None
 def _fed_back(
     module: ModuleOp, source: nn.Graph, scheme: Scheme, outputs: Mapping[str, SSAValue]
 ) -> dict[str, SSAValue]:
-    """The outputs of the state, each in the form of the input that it feeds."""
+    """Convert each state output to the form of the input that it feeds."""
     graph, states, fed, encodings = nn.Graph.of(module), [], {}, stated_encodings(module)
     for state in states_of(module):
         old = scheme.qparams_of.get(source.inputs[state.input])

@@ -1,8 +1,8 @@
-"""Choosing what runs on codes.
+"""Choosing which ops run in integer arithmetic.
 
-Products do, since that is where the time and the weights are. Another op does if its operands
-can be had as codes, and a product or an output wants its result so. The ops between two products
-of a convolutional network thus all do, and a transformer's residual stream stays in float.
+Contractions do, since they hold the time and the weights. Another op does if its operands can be
+quantized, and a contraction or an output wants its result quantized. So all the ops between two
+convolutions do, while a transformer's residual stream stays in float.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import NAMES
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.quantization.settings import Settings
-from nnopt.transforms.integer.matching import Clamp, Function, is_bytes, is_move, is_real
+from nnopt.transforms.integer.matching import Clamp, UnaryFunction, is_bytes, is_move, is_real
 from nnopt.transforms.integer.products import SPAN, Layer
 from nnopt.transforms.integer.survey import layer_names
 from nnopt.transforms.matching import producer
 
 LONGEST_SUM = (1 << 31) // (SPAN * 127) - 256
-"""Products in a sum that cannot overflow, with room for the bias."""
+"""A sum of this many products cannot overflow, and has room for the bias."""
 
 _FLOAT_READERS = "only float layers use its result"
 _FLOAT_INPUT = "its input comes from a float layer or a float input"
@@ -34,33 +34,33 @@ _ARITHMETIC = (nn.AddOp, nn.SubOp, nn.MulOp, nn.DivOp)
 
 @dataclass(frozen=True)
 class Form:
-    """How a value can be computed from codes: by `ops`, the last of which gives it."""
+    """A value is computed from quantized `inputs` by `ops`, the last of which produces it."""
 
     ops: tuple[nn.TensorOp, ...]
     inputs: tuple[SSAValue, ...]
-    function: Function | None = None
-    """If it is a table."""
+    function: UnaryFunction | None = None
+    """It is set if the ops become a lookup table."""
 
 
 @dataclass
 class Plan:
     products: dict[Layer, None] = field(default_factory=dict)
     embeddings: dict[nn.GatherOp, None] = field(default_factory=dict)
-    """Those whose tables are stored as codes."""
+    """These gathers read tables that are stored quantized."""
     on_codes: set[Operation] = field(default_factory=set)
-    """The products, the embeddings, and all the other ops that become integer arithmetic."""
+    """These ops become integer arithmetic: the contractions, the embeddings and the rest."""
     arithmetic: list[Form] = field(default_factory=list)
-    """The integer layers that are not products and do more than pick, from last to first."""
+    """These integer layers are neither contractions nor data movement. The last comes first."""
     paired: dict[SSAValue, None] = field(default_factory=dict)
-    """The float values that get a quantize and a dequantize."""
+    """These float values get a quantize and a dequantize."""
     ends: dict[nn.TensorOp, SSAValue] = field(default_factory=dict)
-    """For the main op of each integer layer, the layer's result."""
+    """This maps the main op of each integer layer to the layer's result."""
     reasons: dict[Operation, str] = field(default_factory=dict)
-    """Why each op that computes in float does so."""
+    """This says why each op that computes in float does so."""
     _same_qparams: dict[SSAValue, SSAValue] = field(default_factory=dict)
 
     def qparams_source(self, value: SSAValue) -> SSAValue:
-        """The value whose range decides the grid of `value`."""
+        """Return the value whose range decides the scale and zero point of `value`."""
         while value in self._same_qparams:
             value = self._same_qparams[value]
         return value
@@ -71,7 +71,7 @@ class Plan:
 
 
 def make_plan(graph: nn.Graph, settings: Settings, kept: Mapping[Operation, str]) -> Plan:
-    """`kept` gives the ops that must stay in float, each with the reason."""
+    """Plan the quantization. `kept` maps the ops that must stay in float to the reasons."""
     return _Planner(graph, settings, kept).plan
 
 
@@ -131,7 +131,7 @@ class _Planner:
                 self.pair(value)
 
     def choose_embeddings(self) -> None:
-        """Only those that lead to a product. Other tables may hold anything, such as boxes."""
+        """Choose the tables that lead to a contraction. Others may hold anything, such as boxes."""
         leading: set[SSAValue] = set()
         for op in reversed(self.ops):
             if isinstance(op, Layer) or op.result in leading:
@@ -147,7 +147,7 @@ class _Planner:
                 self.plan.ends[op] = op.result
 
     def choose_pixels(self) -> None:
-        """Bytes that the model turns into floats are codes already, with a scale of one."""
+        """Treat bytes that the model casts to floats as quantized already, with a scale of 1."""
         for op in self.ops:
             if isinstance(op, nn.CastOp) and is_bytes(op.input) and is_real(op.result):
                 self.plan.on_codes.add(op)
@@ -174,7 +174,7 @@ class _Planner:
                 self.forms[op.result] = form
 
     def choose_comparisons(self) -> None:
-        """Those with which an argmax finds its extreme, which is on the grid of its input."""
+        """Choose the comparisons of an argmax, whose extreme has the scale of its input."""
         for op in self.ops:
             if not isinstance(op, nn.EqualOp) or not all(map(self.is_available, op.operands)):
                 continue
@@ -201,7 +201,7 @@ class _Planner:
             return Form((op,), (op.operands[0],))
         if isinstance(op, nn.ConcatOp):
             return Form((op,), _variables(op))
-        function = Function.giving(
+        function = UnaryFunction.giving(
             op.result,
             lambda x: x.owner in self.kept or (x in self.plan.paired and x is not op.result),
         )
@@ -257,7 +257,7 @@ class _Planner:
                 plan._same_qparams[value] = self.past_clamps(op.result)
 
     def past_clamps(self, value: SSAValue) -> SSAValue:
-        """The value that the clamps after a layer make of its result."""
+        """Return a layer's result after the clamps that follow it."""
         while value not in self.plan.paired and value.has_one_use():
             reader = next(iter(value.uses)).operation
             if reader not in self.plan.on_codes or not Clamp.of(reader.results[0]):
@@ -266,7 +266,7 @@ class _Planner:
         return value
 
     def is_made_for_moves(self, value: SSAValue) -> bool:
-        """Whether a layer's result reaches one op only, so that what that drops needs no codes."""
+        """Tell whether a result reaches only one op, so its range can omit what that op drops."""
         while value.has_one_use() and value in self.forms and is_move(value.owner):
             (value,) = self.forms[value].inputs
         return value.has_one_use() and self.is_computed_as_codes(value)

@@ -1,4 +1,4 @@
-"""The float model in the form that the plan expects."""
+"""Bringing the float model into the form that the plan expects."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from nnopt.transforms.rewriting import apply_rewrites, rewrite
 
 
 def prepare(module: ModuleOp, settings: Settings) -> None:
-    """Give each product its final weights, and each activation its plainest spelling."""
+    """Give each contraction its final weights, and each activation its canonical form."""
     steps = FoldPass(), CanonicalizePass(), RecognizePass(), FoldPass()
     for step in (*steps, *[EqualizePass()] * settings.equalize):
         step.apply(new_context(), module)

@@ -44,16 +44,16 @@ from nnopt.transforms.integer.survey import kind, layer_names, survey
 @dataclass(frozen=True)
 class Quantized:
     module: ModuleOp
-    """With integer layers."""
+    """This form of the model has integer layers."""
     pairs: ModuleOp
-    """The same model as float layers between pairs, which is how ONNX describes it."""
+    """This form has float layers between pairs, which is how ONNX describes it."""
     report: Report
 
 
 def quantize(
     module: ModuleOp, samples: Samples, settings: Settings, progress: Progress
 ) -> Quantized:
-    """`module` is used up."""
+    """Quantize `module`, which is changed and cannot be used afterwards."""
     graph = _float_graph(module)
     named = _matching_names(graph, settings.keep_float)
     size = _weight_bytes(module)
@@ -244,7 +244,7 @@ def _float_arithmetic(module: ModuleOp) -> Iterator[Operation]:
 
 
 def _locate_conversions(module: ModuleOp) -> None:
-    """Those that remain belong to the layer whose codes they give or take."""
+    """Attribute each remaining conversion to the layer whose input or result it converts."""
     for op in module.walk():
         if isinstance(op, nn.QuantizeOp | nn.DequantizeOp) and not provenance.sources(op):
             near = (op.input.owner, *(use.operation for use in op.result.uses))

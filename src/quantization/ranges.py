@@ -1,4 +1,4 @@
-"""What calibration learns of one tensor, and the grid that it chooses from that."""
+"""Calibration's statistics of one tensor, and the scale and zero point chosen from them."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ SMALLEST_SCALE = 2.0**-60
 """The product of two scales is then still an ordinary float32."""
 
 _CANDIDATES = np.linspace(1, 0, 128, endpoint=False)
-"""The fractions of each extreme among which the search for the least error chooses."""
+"""The search for the least error tries these fractions of each extreme."""
 
 
 @dataclass
 class Histogram:
-    """Counts from `-reach` to `reach`, which doubles as needed, so that one pass is enough.
+    """The bins span `-reach` to `reach`, which doubles as needed, so one pass is enough.
 
-    Zero is exact on every grid, and after a ReLU it is half of the data, so it has its own count.
+    Zero is exact at any scale, and after a ReLU it is half of the data, so it has its own count.
     """
 
     reach: float = 0.0
@@ -50,7 +50,7 @@ class Histogram:
         return np.linspace(-self.reach, self.reach, BINS + 1)
 
     def percentiles(self, percent: float) -> tuple[float, float]:
-        """The ends beyond each of which `100 - percent` per cent of the values lie."""
+        """Return the two ends beyond each of which `100 - percent` per cent of the values lie."""
         spare = (self.counts.sum() + self.zeros) * (1 - percent / 100)
         below, above = (
             np.searchsorted(x.cumsum(), spare, "right") for x in (self.counts, self.counts[::-1])
@@ -60,7 +60,7 @@ class Histogram:
         )
 
     def least_error(self, low: float, high: float) -> tuple[float, float]:
-        """The range in which rounding and clipping together have the least squared error."""
+        """Return the range in which rounding and clipping have the least squared error."""
         present = np.flatnonzero(self.counts)
         centres, counts = self.edges[present] + self.reach / BINS, self.counts[present]
         lows, highs = low * _CANDIDATES[:, None], high * _CANDIDATES[:, None]
@@ -76,11 +76,11 @@ class Histogram:
 class Observed:
     histogram: Histogram | None
     channel_axes: frozenset[int]
-    """Those along which layers need the tensor's means."""
+    """Layers need the tensor's means along these axes."""
     balanced_axis: int | None = None
-    """That of the channels, if they may be amplified. Each one's extremes are then kept."""
+    """This is the channel axis, if channels may be amplified. Their extremes are then kept."""
     headroom: float = 1
-    """How many times wider than the extremes a min-max grid is."""
+    """A min-max range is this many times wider than the extremes."""
     low: float = math.inf
     high: float = -math.inf
     _sums: dict[int, Array] = field(default_factory=dict)
@@ -89,7 +89,7 @@ class Observed:
     _highs: Array = field(default_factory=lambda: np.asarray(-np.inf))
 
     def add(self, values: Array) -> bool:
-        """Whether the values are finite, without which they are of no use."""
+        """Record the values, and tell whether they are finite, as they must be to count."""
         if not values.size:
             return True
         low, high = float(values.min()), float(values.max())
@@ -109,7 +109,7 @@ class Observed:
         return True
 
     def amplify(self, gains: Array) -> None:
-        """As if each channel had been so many times larger."""
+        """Update the statistics as if each channel had been multiplied by its gain."""
         self._lows, self._highs = self._lows * gains, self._highs * gains
         self.low, self.high = float(self._lows.min()), float(self._highs.max())
         self._sums = {axis: sums * gains for axis, sums in self._sums.items()}
@@ -137,13 +137,13 @@ class Observed:
         if settings.method == "mse":
             return qparams_spanning(*self.histogram.least_error(low, high))
         first, last = self.histogram.percentiles(settings.percentile)
-        # Of a tensor that is nearly all zeros, the percentiles would leave nothing.
+        # If a tensor is nearly all zeros, its percentiles enclose nothing.
         return qparams_spanning(
             *((max(first, low), min(last, high)) if first < last else (low, high))
         )
 
 
 def qparams_spanning(low: float, high: float) -> QuantParams:
-    """For a range that holds zero, which gets a code of its own. Zero alone gets steps of 1/255."""
+    """Cover a range that holds zero, and keep zero exact. Zero alone gets steps of 1/255."""
     scale = float(np.float32(max((high - low or 1) / STEPS, SMALLEST_SCALE)))
     return QuantParams(scale, min(round(-low / scale), STEPS) - 128)

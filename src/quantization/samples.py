@@ -1,4 +1,4 @@
-"""Calibration samples as a stream: read from files piece by piece, checked, and never all held."""
+"""Streaming calibration samples from files in chunks, with checks, and never all at once."""
 
 from __future__ import annotations
 
@@ -24,27 +24,27 @@ from nnopt.support.forks import allowing_forks
 
 Samples: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Array | Iterable[Any]"
 
-PIECE = 1 << 14
-"""Input elements for one run, where the batch size is open. A run takes at least one row."""
+CHUNK = 1 << 14
+"""A run takes this many input elements if the batch size is dynamic, and at least one row."""
 
 _SUFFIXES = (".npy", ".npz")
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The inputs of one run, in the model's order."""
+    """A sample holds the inputs of one run, in the model's order."""
 
     arrays: list[Array]
     sizes: dict[str, int]
     rows: int
-    """How many it counts as: its batch size."""
+    """This is its batch size: the number of samples that it counts as."""
     place: str
-    """How an error points at it."""
+    """An error names the sample by this text."""
 
 
 @dataclass(frozen=True)
 class _Place:
-    """Some items of an iterable, or some rows of stacked samples. They count from 1."""
+    """A place is some items of an iterable, or rows of stacked samples. They count from 1."""
 
     first: int
     count: int
@@ -56,8 +56,8 @@ class _Place:
         return f"calibration {which}" + (f" in {self.file}" if self.file else "")
 
 
-_Piece: TypeAlias = tuple[int, dict[str, Array]]
-"""The inputs of one run, and how many rows of the stack they are."""
+_Chunk: TypeAlias = tuple[int, dict[str, Array]]
+"""A chunk is a number of rows of the stack, and the inputs of one run that hold them."""
 
 
 def stream(
@@ -115,7 +115,7 @@ def _unchecked(samples: Samples, specs: Sequence[TensorSpec]) -> Iterator[tuple[
     elif isinstance(samples, Mapping | np.ndarray):
         given = _inputs_among(_named(samples, specs), [spec.name for spec in specs])
         rows = {spec.name: _Rows.held(convert(spec, given[spec.name])) for spec in specs}
-        yield from _placed(_pieces(rows, specs), None)
+        yield from _placed(_chunks(rows, specs), None)
     elif isinstance(samples, Iterable):
         numbered = enumerate(_allowing_forks(samples), start=1)
         yield from ((_Place(number, 1, None), x) for number, x in numbered)
@@ -135,9 +135,9 @@ def _allowing_forks(samples: Iterable[Any]) -> Iterator[Any]:
         yield taken.pop()
 
 
-def _placed(pieces: Iterable[_Piece], file: Path | None) -> Iterator[tuple[_Place, Any]]:
+def _placed(chunks: Iterable[_Chunk], file: Path | None) -> Iterator[tuple[_Place, Any]]:
     first = 1
-    for count, inputs in pieces:
+    for count, inputs in chunks:
         yield _Place(first, count, file), inputs
         first += count
 
@@ -152,7 +152,7 @@ def _files(path: Path) -> list[Path]:
         raise InputError(f"cannot read {path}: {(error.strerror or '').lower()}") from error
 
 
-def _from_file(path: Path, specs: Sequence[TensorSpec]) -> Iterator[_Piece]:
+def _from_file(path: Path, specs: Sequence[TensorSpec]) -> Iterator[_Chunk]:
     names = [spec.name for spec in specs]
     try:
         with ExitStack() as opened:
@@ -167,7 +167,7 @@ def _from_file(path: Path, specs: Sequence[TensorSpec]) -> Iterator[_Piece]:
                     for x in archive.namelist()
                 }
             members = _inputs_among(members, names)
-            yield from _pieces({name: _Rows.read(members[name]) for name in names}, specs)
+            yield from _chunks({name: _Rows.read(members[name]) for name in names}, specs)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except OSError as error:
@@ -221,7 +221,7 @@ class _Rows:
         )
 
 
-def _pieces(rows: Mapping[str, _Rows], specs: Sequence[TensorSpec]) -> Iterator[_Piece]:
+def _chunks(rows: Mapping[str, _Rows], specs: Sequence[TensorSpec]) -> Iterator[_Chunk]:
     """Samples may be stacked on a new first axis, or joined along the model's batch axis."""
     shapes = [rows[spec.name].shape for spec in specs]
     if not any(map(math.prod, shapes)):
@@ -232,14 +232,14 @@ def _pieces(rows: Mapping[str, _Rows], specs: Sequence[TensorSpec]) -> Iterator[
     batches = {spec.shape[0] if spec.shape else None for spec in specs}
     fixed = {batch for batch in batches if not isinstance(batch, str)}
 
-    def taken(*leading: int, start: int) -> _Piece:
+    def taken(*leading: int, start: int) -> _Chunk:
         inputs = {name: x.take((*leading, *x.shape[start:])) for name, x in rows.items()}
         return math.prod(leading), inputs
 
     if length and extra == {1}:
         yield from (taken(start=1) for _ in range(length))
     elif length and extra == {0} and not fixed:
-        step = max(PIECE * length // sum(map(math.prod, shapes)), 1)
+        step = max(CHUNK * length // sum(map(math.prod, shapes)), 1)
         yield from (taken(min(step, length - at), start=1) for at in range(0, length, step))
     elif length and extra == {0} and len(fixed) == 1 and (size := fixed.pop()) and length >= size:
         if length % size:

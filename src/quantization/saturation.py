@@ -1,7 +1,7 @@
-"""Leaving out of a tensor's grid the values that its one reader cannot tell apart.
+"""Narrowing a tensor's range to the values that affect its only consumer.
 
 GELU makes zero of everything below -4, and a ReLU after a sum does the same to a term that the
-other term cannot make up for. Codes spent on such values are wasted, often more than half of them.
+other term cannot make up for. Steps spent on such values are wasted, often more than half of them.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32
 from nnopt.quantization.plan import Form, Plan
 from nnopt.quantization.ranges import qparams_spanning
-from nnopt.transforms.integer.matching import Function
+from nnopt.transforms.integer.matching import UnaryFunction
 
 Bounds: TypeAlias = tuple[float, float]
 """A value beyond one of them has the same effect as the bound itself."""
@@ -25,11 +25,11 @@ Bounds: TypeAlias = tuple[float, float]
 _POINTS = 1 << 12
 
 _MARGIN = 2 / 255
-"""Of the range. Making the zero point a whole number moves the ends of a grid by half a step."""
+"""Rounding the zero point moves a range's ends by half a step, so this fraction is added."""
 
 
 def narrow_ranges(plan: Plan, qparams_of: dict[SSAValue, QuantParams]) -> dict[SSAValue, Bounds]:
-    """`grids` holds those of the grid sources, and is changed. Give what has been cut off."""
+    """Narrow the entries of `qparams_of` in place, and return the bounds of the narrowed ones."""
     cut = {}
     for form in plan.arithmetic:
         result = qparams_of.get(plan.qparams_source(plan.ends[form.ops[0]]))
@@ -37,7 +37,7 @@ def narrow_ranges(plan: Plan, qparams_of: dict[SSAValue, QuantParams]) -> dict[S
             is_private = all(use.operation in form.ops for use in value.uses)
             if result is None or not is_private or value not in qparams_of:
                 continue
-            if value.owner not in plan.on_codes:  # An input's codes should say what it holds.
+            if value.owner not in plan.on_codes:  # A quantized input should keep its whole range.
                 continue
             low, high = _ends(qparams_of[value])
             floor, ceiling = _bounds(form, value, result, plan, qparams_of)
@@ -69,7 +69,7 @@ def _bounds(
     return -math.inf, math.inf
 
 
-def _of_function(function: Function, argument: QuantParams, result: QuantParams) -> Bounds:
+def _of_function(function: UnaryFunction, argument: QuantParams, result: QuantParams) -> Bounds:
     points = np.linspace(*_ends(argument), _POINTS, dtype=F32)
     changes = np.flatnonzero(np.diff(result.encode(function.apply(points))))
     if not changes.size:

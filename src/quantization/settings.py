@@ -1,4 +1,4 @@
-"""What a caller may choose about a quantization."""
+"""The options of a quantization."""
 
 from __future__ import annotations
 

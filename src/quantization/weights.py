@@ -1,4 +1,4 @@
-"""A layer's weights as bytes, and its bias in the units of its sums."""
+"""Quantizing a layer's weights to bytes, and its bias to the units of its sums."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from nnopt.quantization.ranges import SMALLEST_SCALE
 from nnopt.quantization.settings import Settings
 from nnopt.transforms.integer.products import Layer
 
-LARGEST_CODE = 127
+LARGEST_WEIGHT = 127
 
 LARGEST_BIAS = 1 << 22
-"""In units. Such a number survives its way through float32 in a model that has pairs."""
+"""A bias of up to this many units survives its way through float32 in a model with pairs."""
 
 
 @dataclass(frozen=True)
 class Weights:
-    """`scale` broadcasts against the codes. `bias` counts in `unit`, the scale of the sums."""
+    """`scale` broadcasts against the weights. `bias` counts in `unit`, the scale of the sums."""
 
     codes: Array
     scale: Array
@@ -31,7 +31,7 @@ class Weights:
     unit: Array
 
     def among(self, op: Operation, operands: list[Array]) -> list[Array]:
-        """The op's operands, with these in the place of its own weights and bias."""
+        """Return the op's operands, with these in the place of its own weights and bias."""
         if isinstance(op, nn.GatherOp):
             return [self.codes * self.scale, operands[1]]
         bias = [] if self.bias is None else [self.bias.astype(F32) * self.unit]
@@ -39,7 +39,7 @@ class Weights:
 
 
 def stored_weights(op: Operation) -> SSAValue:
-    """Of a product or an embedding."""
+    """Return the weights of a contraction, or the table of an embedding."""
     return op.operands[0 if isinstance(op, nn.GatherOp) else 1]
 
 
@@ -51,16 +51,16 @@ def quantize_weights(
     assert exact is not None
     axis = filter_axis(layer)
     others = tuple(n for n in range(exact.ndim) if n != axis)
-    reach = np.abs(exact).max(others).astype(F64) / LARGEST_CODE
+    reach = np.abs(exact).max(others).astype(F64) / LARGEST_WEIGHT
     if bias is not None:  # A dead channel has nothing but its bias, which must still fit.
         reach = np.maximum(reach, np.abs(bias) / input_scale / (LARGEST_BIAS / 2))
-    widest = reach.max() or 1 / LARGEST_CODE
+    widest = reach.max() or 1 / LARGEST_WEIGHT
     reach = np.where(reach > 0, reach, widest) if settings.per_channel else np.asarray(widest)
     steps = np.maximum(reach, SMALLEST_SCALE).astype(F32)
     scale = np.expand_dims(steps, others) if steps.ndim else steps
     by_windows = settings.correct_bias and isinstance(layer, nn.ConvOp)
     rounded = _round_windows(exact / scale) if by_windows else np.rint(exact / scale)
-    codes = np.clip(rounded, -LARGEST_CODE, LARGEST_CODE).astype(I8)
+    codes = np.clip(rounded, -LARGEST_WEIGHT, LARGEST_WEIGHT).astype(I8)
     if input_means is not None:
         drift = _mean_response(layer, exact - codes * scale, input_means)
         bias = drift if bias is None else bias + drift
@@ -91,18 +91,18 @@ def quantize_table(embedding: nn.GatherOp, settings: Settings) -> Weights:
     exact = constant_value(embedding.input)
     assert exact is not None
     per_column = settings.per_channel and not settings.integer_only
-    reach = np.abs(exact).max(0 if per_column else None) / LARGEST_CODE
+    reach = np.abs(exact).max(0 if per_column else None) / LARGEST_WEIGHT
     scale = np.asarray(np.maximum(reach, SMALLEST_SCALE), F32)
     return Weights(np.rint(exact / scale).astype(I8), scale, None, scale)
 
 
 def filter_axis(layer: Layer) -> int:
-    """The axis of the weights along which the output's channels run."""
+    """Return the axis of the weights along which the output's channels run."""
     return 0 if isinstance(layer, nn.ConvOp) else len(nn.type_of(layer.weights).shape) - 1
 
 
 def input_channel_axis(layer: Layer) -> int | None:
-    """That of the input, if one mean for each channel tells the mean of the output."""
+    """Return the input's channel axis, if the channels' means determine the output's mean."""
     if isinstance(layer, nn.ConvOp):
         return layer.channel_axis
     return len(nn.type_of(layer.input).shape) - 1 if filter_axis(layer) == 1 else None
@@ -117,7 +117,7 @@ def _mean_response(layer: Layer, weights: Array, means: Array) -> Array:
 
 
 def _shares_inside(conv: nn.ConvOp, window: tuple[int, ...]) -> Array:
-    """For each cell of the window, how often it lies on the image and not on the padding."""
+    """Return how often each cell of the window lies on the image and not on the padding."""
     shares = np.ones(())
     inputs, outputs = (conv.take_apart(nn.type_of(x).shape)[2] for x in (conv.input, conv.result))
     for axis, (cells, size, count) in enumerate(zip(window, inputs, outputs, strict=True)):

@@ -1,4 +1,4 @@
-"""What every runnable model offers, whether it is one compiled program or several."""
+"""The interface of every runnable model, whether it is one compiled program or several."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Origin(ABC):
-    """What a model was made from. The runtime cannot compile, so its maker supplies this."""
+    """Saves and rebuilds a model. The runtime cannot compile, so the model's maker supplies it."""
 
     @property
     @abstractmethod
@@ -29,11 +29,11 @@ class Origin(ABC):
 
     @abstractmethod
     def reduce(self) -> tuple[Any, ...]:
-        """A function that makes the model again, and its arguments, for `pickle`."""
+        """Return a function that makes the model again, and its arguments, for `pickle`."""
 
     @abstractmethod
     def with_timers(self) -> Model | None:
-        """None if the model has them already."""
+        """Compile the model with timers, or return None if it has them already."""
 
 
 class Runnable(ABC):
@@ -44,10 +44,10 @@ class Runnable(ABC):
 
     @abstractmethod
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
-        """The outputs by name, in the graph's order. They belong to the caller."""
+        """Return the outputs by name, in the graph's order. They belong to the caller."""
 
     def __call__(self, /, *inputs: object, **named: object) -> Any:
-        """Inputs in order or by name. Gives the one output, or a tuple of them."""
+        """Take the inputs in order or by name, and return the one output or a tuple of them."""
         names = [spec.name for spec in self.inputs]
         if len(inputs) > len(names):
             raise InputError(f"the model takes {len(names)} inputs, but was given {len(inputs)}")
@@ -58,7 +58,7 @@ class Runnable(ABC):
 
 
 class Model(Runnable):
-    """What `nnopt.compile` returns. Any number of threads may run it at once."""
+    """`nnopt.compile` returns a model, which any number of threads may run at once."""
 
     kernels: tuple[KernelCall, ...]
     """The steps of one inference, in order."""
@@ -66,10 +66,10 @@ class Model(Runnable):
     manifest: Manifest | None = None
     origin: Origin | None = None
     why_cases: str | None = None
-    """For a model that compiles for each case: what keeps one program from serving them all."""
+    """If the model has several specializations, this says why one program cannot serve."""
 
     def stream(self) -> Stream | Model:
-        """A way to call the model with a state of its own. A model without state needs none."""
+        """Return a stream with a state of its own. A model without state needs none."""
         return self
 
     def reset(self) -> None:
@@ -81,7 +81,7 @@ class Model(Runnable):
 
     @api_call()
     def with_timers(self) -> Model:
-        """This model if it can `measure`, or else its like, compiled now."""
+        """Return this model if it can `measure`, or else compile one that can."""
         return (self.origin and self.origin.with_timers()) or self
 
     @api_call()

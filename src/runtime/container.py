@@ -32,7 +32,7 @@ from nnopt.support.chunks import CHUNK_BYTES, map_chunks
 
 MAGIC = ARTIFACT_MAGIC
 VERSION = 2
-"""The latest. It adds state, and a model without any is written as 1 for older releases."""
+"""Format 2 adds state. A model without any is written as format 1, for older releases."""
 
 _HEADER = struct.Struct("<8sIII")
 
@@ -94,7 +94,7 @@ class Container:
         return data
 
     def read_aligned(self, name: str) -> Bytes:
-        """Straight into the memory where weights stay. A mapped file would lack huge pages."""
+        """Read straight into the memory where weights stay. A mapped file would lack huge pages."""
         section = self._section(name)
         block = aligned_bytes(section.size)
 

@@ -20,7 +20,7 @@ SEED = 0
 def bind_inputs(
     specs: Sequence[TensorSpec], given: Mapping[str, object]
 ) -> tuple[list[Array], dict[str, int]]:
-    """Dense arrays of the right types, in the model's order, and the value of each symbol."""
+    """Return dense arrays of the right types, in the model's order, and each symbol's value."""
     names = [spec.name for spec in specs]
     given = checked_names(given, names, names)
     sizes: dict[str, int] = {}
@@ -33,7 +33,7 @@ def bind_inputs(
 def checked_names(
     given: Mapping[str, object], required: Sequence[str], known: Sequence[str]
 ) -> Mapping[str, object]:
-    """The inputs under the model's own spelling of their names."""
+    """Return the inputs under the model's own spelling of their names."""
     if not isinstance(given, Mapping):
         raise InputError(
             f"the inputs must be a dict from names to arrays, not {type(given).__name__}"
@@ -74,16 +74,16 @@ def _converted(spec: TensorSpec, value: Any) -> Array:
     takes_floats = is_float(spec.dtype)
     is_whole = array.dtype.kind in "iub" or array.dtype.name.startswith(("int", "uint"))
     if not (is_whole or (is_float(array.dtype) and (takes_floats or not array.size))):
-        raise InputError(refusal + way_to_codes(spec))
+        raise InputError(refusal + quantizing_advice(spec))
     with np.errstate(all="ignore"):
         converted = array.astype(spec.dtype, order="C")
     if not takes_floats and not np.array_equal(converted, array):
-        raise InputError(f"{refusal} with values that do not fit{way_to_codes(spec)}")
+        raise InputError(f"{refusal} with values that do not fit{quantizing_advice(spec)}")
     return converted
 
 
-def way_to_codes(spec: TensorSpec) -> str:
-    """What a refusal adds for a quantized input."""
+def quantizing_advice(spec: TensorSpec) -> str:
+    """Return the advice that an error adds for a quantized input."""
     if spec.encoding is None:
         return ""
     return (
@@ -122,13 +122,13 @@ def _mismatch(spec: TensorSpec, shape: tuple[int, ...]) -> str:
 def varied_inputs(
     specs: Sequence[TensorSpec], inputs: Mapping[str, Array], number: int
 ) -> dict[str, Array]:
-    """Another frame like a given one. Real numbers change places, and indices and sizes stay."""
+    """Make a frame like the given one. Real numbers change places, and indices and sizes stay."""
     real = {spec.name for spec in specs if is_float(spec.dtype) or spec.encoding}
     return {name: np.roll(x, number) if name in real else x for name, x in inputs.items()}
 
 
 def seeded_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    """Normal floats, and integers of 0 or 1, which suit masks and indices. Open sizes are 1."""
+    """Draw normal floats, and integers of 0 or 1 for masks and indices. Dynamic sizes are 1."""
     random = np.random.default_rng(SEED)
     arrays = {}
     for spec in specs:

@@ -1,4 +1,4 @@
-"""What a model of any target tells about one run: the time and the count of each kernel."""
+"""The measurements of one run on any target: the time and the count of each kernel."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class Counter:
     name: str
-    """As a user would look it up, such as "time-stamp counter" or "rdinstret"."""
+    """This is the name that a user would look up, such as "time-stamp counter" or "rdinstret"."""
     unit: Literal["cycles", "instructions"]
 
 
@@ -24,13 +24,13 @@ class Measurement:
     seconds: Sequence[float] | None = None
     counts: Sequence[int] | None = None
     counter: Counter | None = None
-    """What gave the `counts`."""
+    """This counter gave the `counts`."""
     clock: str | None = None
-    """What gave the `seconds`, such as "CUDA events"."""
+    """This clock gave the `seconds`, as in "CUDA events"."""
     calls: Sequence[int] | None = None
-    """How often each kernel ran. None stands for once each."""
+    """This says how often each kernel ran. None stands for once each."""
     total_seconds: float | None = None
-    """Of the whole run, read apart from the kernels' own times."""
+    """This is the time of the whole run, read apart from the kernels' own times."""
     total_count: int | None = None
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The values that the dimension symbols had."""

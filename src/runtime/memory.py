@@ -26,7 +26,7 @@ def round_up(size: int) -> int:
 
 
 def aligned_bytes(size: int) -> Bytes:
-    """Zeroed memory that starts on a page. Huge pages spare a large model most TLB misses."""
+    """Allocate zeroed, page-aligned memory. Huge pages spare a large model most TLB misses."""
     huge = size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
     try:
         memory = mmap.mmap(-1, size + (2 * _HUGE_PAGE if huge else 1), flags=mmap.MAP_PRIVATE)

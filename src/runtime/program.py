@@ -1,4 +1,4 @@
-"""What the compiler makes and the runtime loads, for any target."""
+"""The program that the compiler makes and the runtime loads, for any target."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Program(ABC):
 
     @abstractmethod
     def own_sections(self) -> Sections:
-        """All that a kind holds beside the manifest and the weights."""
+        """Return the sections that this kind holds beside the manifest and the weights."""
 
     @classmethod
     @abstractmethod

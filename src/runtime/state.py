@@ -32,18 +32,18 @@ class Feedback:
         specs = {spec.name: spec for spec in step_specs}
         self._specs = {state: specs.pop(state.input) for state in states}
         self.inputs = tuple(specs.values())
-        """The inputs that are left for the caller to give."""
+        """These inputs are left for the caller to give."""
         symbols = {n for spec in self._specs.values() for n in spec.shape if isinstance(n, str)}
         self._sizing = [spec for spec in self.inputs if not symbols.isdisjoint(spec.shape)]
         self._growing = symbols.difference(*(spec.shape for spec in self._sizing))
 
     @property
     def grows(self) -> bool:
-        """Whether the state has a size that no input gives. Such an axis starts empty."""
+        """Tell whether the state has a size that no input gives. Such an axis starts empty."""
         return bool(self._growing)
 
     def step_inputs(self, inputs: Mapping[str, object], state: Tensors) -> dict[str, Any]:
-        """The caller's inputs together with the state."""
+        """Return the caller's inputs together with the state."""
         names = [spec.name for spec in self.inputs]
         given, sizes = checked_names(inputs, names, names), dict[str, int]()
         for spec in self._sizing:
@@ -64,13 +64,13 @@ class Feedback:
         state = {}
         for x, spec in self._specs.items():
             old, new = step_inputs[x.input], step_outputs[x.output]
-            # For a cache that it leaves alone, a merged decoder gives a placeholder of no rows.
+            # For a KV cache that it leaves alone, a merged decoder gives a placeholder of no rows.
             is_placeholder = new.shape[:1] == (0,) and self._growing.isdisjoint(spec.shape[:1])
             state[x.input] = old if is_placeholder else new
         return state
 
     def outputs(self, step_outputs: Tensors) -> dict[str, Any]:
-        """The outputs that the caller gets."""
+        """Return the outputs that the caller gets."""
         hidden = {x.output for x in self.states}
         return Outputs(item for item in step_outputs.items() if item[0] not in hidden)
 
@@ -102,7 +102,7 @@ class Stream(Runnable):
         _streams.add(self)
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
-        """The outputs by name. A call that fails leaves the state as it was."""
+        """Return the outputs by name. A call that fails leaves the state as it was."""
         with self._lock:
             given = self._feedback.step_inputs(inputs, self._state)
             results = self._step.run(given)
@@ -115,7 +115,7 @@ class Stream(Runnable):
             self._state = {}
 
     def __copy__(self) -> Stream:
-        """A stream that goes on from the same state, apart from this one."""
+        """Return an independent stream that continues from the same state."""
         return Stream(self._step, self._feedback, self._state)
 
     def __deepcopy__(self, memo: object) -> Stream:
@@ -165,10 +165,10 @@ class StatefulModel(Model):
         return measurement
 
     def _follow_step(self) -> None:
-        """A step that compiles for each case has the kernels of the case that ran last."""
+        """A step with several specializations has the kernels of the one that ran last."""
         self.kernels, self.manifest = self.step.kernels, self.step.manifest
 
 
 def carrying_state(step: Model, states: Sequence[State]) -> Model:
-    """The model as users call it."""
+    """Wrap a step that has state, so that it carries that state between calls."""
     return StatefulModel(step, states) if states else step

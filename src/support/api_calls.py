@@ -1,4 +1,4 @@
-"""What holds for every call from a user's program into the compiler."""
+"""Guards around every call from a user's program into the compiler."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ _LOCKING_PACKAGES = ("importlib", "functools", "tensorflow", "keras")
 _changed = threading.Condition()
 _busy: set[int] = set()
 _forking: dict[int, ExitStack] = {}
-"""For each thread that is about to fork, what it must release afterwards."""
+"""This maps each thread that is about to fork to what it must release afterwards."""
 _locks: list[AbstractContextManager[object]] = []
 
 
@@ -50,7 +50,7 @@ def let_forks_pass() -> None:
 
 
 def hold_during_forks(lock: AbstractContextManager[object]) -> None:
-    """For a lock that is also taken outside `delaying_forks`, as by a finalizer."""
+    """Make forks take a lock that is also used outside `delaying_forks`, as by a finalizer."""
     _locks.append(lock)
 
 
@@ -92,7 +92,7 @@ def _before_fork() -> None:
 
 
 def _places_of(threads: set[int]) -> dict[int, object]:
-    """The frame and the instruction that each is at, or None if it may hold a lock there."""
+    """Return each thread's frame and instruction, or None if it may hold a lock there."""
     places: dict[int, object] = {}
     for thread, top in sys._current_frames().items():
         if thread in threads:

@@ -19,18 +19,18 @@ _RESULT_SUFFIXES = (".nnx", ".mlir", ".onnx", ".npz", ".html", ".json", ".ll", "
 
 
 @dataclass(frozen=True)
-class _Inputs:
+class _SparedFiles:
     model: Path | None
     others: Mapping[Path, str]
 
 
-_inputs: ContextVar[tuple[_Inputs, ...]] = ContextVar("inputs", default=())
+_inputs: ContextVar[tuple[_SparedFiles, ...]] = ContextVar("inputs", default=())
 
 
 @contextmanager
 def sparing(model: Path | None, others: Mapping[Path, str] | None = None) -> Iterator[None]:
     """In this block, nothing replaces the model's files, or `others`, which maps files to roles."""
-    token = _inputs.set((*_inputs.get(), _Inputs(model, others or {})))
+    token = _inputs.set((*_inputs.get(), _SparedFiles(model, others or {})))
     try:
         yield
     finally:
@@ -43,14 +43,14 @@ def check_replaceable(path: Path) -> None:
 
 
 def role_of(path: Path, apart_from: Path | None = None) -> str | None:
-    """What the file is needed as, if anything but the model `apart_from` needs it."""
+    """Return what the file is needed as, if anything but the model `apart_from` needs it."""
     if not os.path.isfile(path):
         return None
     return next((role for file, role in _needed(path, apart_from) if is_same(file, path)), None)
 
 
 def is_same(a: Path, b: Path) -> bool:
-    """Whether both exist and are one file, however they are spelled or linked."""
+    """Tell whether both exist and are one file, however they are spelled or linked."""
     with suppress(OSError):
         return os.path.samefile(a, b)
     return False

@@ -48,7 +48,7 @@ class Registry:
     has_installed: bool = False
 
     def changing(self) -> Registry:
-        """To be called by whatever registers something."""
+        """Note that something is being registered, and whether a plugin is loading meanwhile."""
         self.untracked |= not self.loading
         return self
 
@@ -57,7 +57,7 @@ _registry = Registry()
 
 
 def registry() -> Registry:
-    """With the plugins of installed packages in it."""
+    """Return the registry, after loading the plugins of installed packages."""
     if not _registry.has_installed:
         _registry.has_installed = True
         try:
@@ -69,7 +69,7 @@ def registry() -> Registry:
 
 
 def fingerprint() -> tuple[str, ...] | None:
-    """The plugins' part of a cache key, or None if no key can describe them."""
+    """Return the plugins' part of a cache key, or None if no key can describe them."""
     return None if registry().untracked else tuple(_registry.digests)
 
 
@@ -147,7 +147,7 @@ def _load(label: str, run: Callable[[], ModuleType], identity: str) -> ModuleTyp
 
 
 def _own_files(plugin: ModuleType, imported: list[ModuleType]) -> set[str]:
-    """Those of the plugin's package, and of what it uses that is not an installed library."""
+    """Return the files of the plugin's package and of what it uses, except installed libraries."""
     package = plugin.__name__.partition(".")[0]
     files: set[str] = set()
     pending = [plugin, *imported]
@@ -207,7 +207,7 @@ def _is_read_by_plugin(path: str) -> bool:
 
 
 def explain(error: Exception) -> str:
-    """An error in outside code, with the last line of that code that ran."""
+    """Describe an error in outside code, with the last line of that code that ran."""
     ours = (str(Path(__file__).parents[1]), "<")
     frames = traceback.extract_tb(error.__traceback__)
     outside = [x for x in frames if not x.filename.startswith(ours) and "xdsl" not in x.filename]

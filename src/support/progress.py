@@ -15,10 +15,10 @@ QUIET_SECONDS = 0.7
 """A compilation that ends sooner shows nothing."""
 
 Progress = Callable[[str], object]
-"""Told what the compiler is about to do."""
+"""A callback that gets the name of the step that the compiler is about to take."""
 
 _steps: ContextVar[list[str]] = ContextVar("steps")
-"""Those of the display that is running, which a nested one joins."""
+"""This holds the steps of the running display, which a nested one joins."""
 
 
 @contextmanager

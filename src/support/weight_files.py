@@ -24,12 +24,12 @@ from nnopt.support.overwriting import check_replaceable, role_of
 class WeightsFormat:
     suffix: str
     is_ours: Callable[[Path, Path], bool]
-    """Given a model and a file that it names, whether nnopt wrote that file."""
+    """This tells, given a model and a file that it names, whether nnopt wrote that file."""
     short_for: str | None = None
-    """The suffix of a model's name that the weights' suffix replaces, and is not added to."""
+    """The weights' suffix replaces this suffix of a model's name, and is added to any other."""
 
     def paths_for(self, model: Path) -> Iterator[Path]:
-        """The usual one first. A model holds the name as UTF-8, which not every file's name is."""
+        """Yield the weights' possible paths, the usual one first. A model stores names as UTF-8."""
         name = as_utf8(model.name)
         short = [Path(name).stem] if model.suffix == self.short_for else []
         for stem in itertools.chain(short, [name], (f"{name}.{n}" for n in itertools.count(2))):
@@ -66,7 +66,7 @@ def write_with_weights(
 
 
 def _place_for(written: Path, paths: Iterator[Path], released: Sequence[Path]) -> tuple[Path, bool]:
-    """The first path that is free or has these weights already, and whether it has them."""
+    """Return the first path that is free or has these weights already, and whether it has."""
     for path in paths:
         if path in released or not os.path.lexists(path):
             return path, False

@@ -126,7 +126,10 @@ def pad_in_conv(conv: nn.ConvOp) -> Tensor | None:
 
 @rewrite
 def pad_in_max_pool(pool: nn.MaxPoolOp) -> Tensor | None:
-    """Zeros around a ReLU beat none of its cells, so they matter only to a window that has none."""
+    """Fold a zero pad into the max pool after it.
+
+    This is valid after a ReLU, if every window covers a real element.
+    """
     if (padded := _with_fill_around(pool, 0)) is None or set(pool.dilations.data) != {1}:
         return None
     x, pads = padded
@@ -138,7 +141,7 @@ def pad_in_max_pool(pool: nn.MaxPoolOp) -> Tensor | None:
 
 
 def _with_fill_around(op: nn.WindowOp, fill: int) -> tuple[Tensor, Shape] | None:
-    """If the op's input is an image with `fill` added: that image, and all the padding of it."""
+    """Return the unpadded image and the total padding, if the op's input is padded with `fill`."""
     pad = producer(op.input, nn.PadOp)
     if pad is None or pad.fill.data != fill or not all(index.at_most(0, n) for n in pad.pads.data):
         return None
@@ -164,7 +167,7 @@ def separate_statistics(op: nn.BatchNormOp) -> Tensor | None:
     mean = mean if op.mean is None else per_channel(op.mean)
     variance = variance if op.variance is None else per_channel(op.variance)
     factor = per_channel(op.scale) / sqrt(variance + op.epsilon.data)
-    # What rounding takes from a large mean is made up for in the shift.
+    # The shift makes up for the rounding error of a large mean.
     centre = mean.cast(x.dtype)
     shift = per_channel(op.bias) - (mean - centre.cast(F64)) * factor
     return (x - centre) * factor.cast(x.dtype) + shift.cast(x.dtype)

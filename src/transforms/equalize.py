@@ -29,7 +29,7 @@ SETTLED = 0.02
 """Sweeps end when no channel's range changes by more than this fraction."""
 
 MAX_FACTOR = 2.0**6
-"""In all. A nearly dead channel would otherwise get a bias that swamps the range of the others."""
+"""This bounds the total factor, or a nearly dead channel's bias would swamp the others."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class _Link:
     first: Layer
     second: Layer
     bounds: tuple[nn.BinaryOp, ...]
-    """The clamps between them, as in ReLU6, whose bounds must be divided too."""
+    """These clamps lie between the layers, as in ReLU6, and their bounds are divided too."""
 
     @staticmethod
     def into(second: Operation) -> _Link | None:
@@ -124,7 +124,7 @@ def _is_adjustable(layer: Layer) -> bool:
 
 
 def _matrices(layer: Layer) -> Array:
-    """The weights by group, output channel, input channel and cell of the window."""
+    """View the weights by group, output channel, input channel and cell of the window."""
     weights = _array(layer.weights).astype(F64, order="C")
     if isinstance(layer, nn.ConvOp):
         groups = layer.groups.data
@@ -151,7 +151,7 @@ def _array(value: SSAValue) -> Array:
 
 
 def _set(op: Operation, position: int, values: Array) -> None:
-    """Other ops may share the old constant."""
+    """Give the op a new constant, since other ops may share the old one."""
     name = constant_name(op.operands[position], "bound")
     new = nn.ConstantOp.holding(Blob.of(values.astype(F32, order="C"), name))
     Rewriter.insert_op(new, InsertPoint.before(op))

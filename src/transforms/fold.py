@@ -1,4 +1,4 @@
-"""Folding: doing at compile time what does not depend on the inputs' values."""
+"""Constant folding: doing at compile time what does not depend on the inputs' values."""
 
 from __future__ import annotations
 
@@ -220,7 +220,7 @@ def _is_moderate(scale: float | None) -> TypeGuard[float]:
 
 
 def _layer_and_channel_constant(op: nn.BinaryOp) -> tuple[Layer, Array, Array] | None:
-    """A float layer that only `op` uses, the other operand per channel, and the layer's bias."""
+    """Match a float layer that only `op` uses. Return it, the per-channel operand and its bias."""
     for result, other in either_order(op):
         layer, values = result.owner, constant_value(other)
         if not isinstance(layer, Layer) or values is None or not result.has_one_use():

@@ -9,7 +9,7 @@ one op from another, so a new op fuses according to what its formula does:
 - An op with a reduction joins if the group has none yet and the ops after it use each of its
   elements exactly once. They become its epilogue, and the loops stay those of the reduction.
 
-The one exception is that quantizing stays with the layer whose sums it turns into codes, so that
+The one exception is that quantizing stays with the layer whose sums it rounds, so that
 bytes reach memory and not 32-bit sums.
 """
 
@@ -39,13 +39,13 @@ MAX_GROUP = 32
 """Longer chains are cut. That costs one trip through memory, and bounds the size of a kernel."""
 
 MANY_READS = 256
-"""Of each element. Below this, a kernel makes do with the layout that an operand has."""
+"""A kernel that reads each element fewer times than this takes its operand in any layout."""
 
 WORD_READS = 16
-"""The same for small integers, of which a product could sum up to four in one instruction."""
+"""This is the limit for small integers, of which one instruction could sum up to four."""
 
 LARGE = 1 << 14
-"""Elements enough to pay for a kernel of their own."""
+"""A tensor of this many elements pays for a kernel of its own."""
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class _Probing(formula.Source):
 
 @dataclass(frozen=True)
 class _Demand:
-    """An element that the group needs, and the loops inside which it needs it."""
+    """The group needs this element inside these loops."""
 
     read: Read
     loops: Axes
@@ -179,7 +179,7 @@ def _demands(root: Scalar, loops: Axes) -> Iterator[_Demand]:
 
 
 def _reduces(root: Scalar) -> bool:
-    """A choice counts too: like a reduction, it is only fast in loops of its own."""
+    """Tell whether an op reduces. A choice counts: it too is fast only in loops of its own."""
     return _has(root, Binder, formula.Choice)
 
 
@@ -188,7 +188,7 @@ def _has(root: Scalar, *kinds: type[Scalar]) -> bool:
 
 
 def _layer_behind(op: nn.TensorOp) -> nn.TensorOp | None:
-    """If an op turns the result of a convolution or a matrix product into codes: that layer."""
+    """Return the convolution or matrix product whose result an op quantizes, if any."""
     if not isinstance(op, nn.RequantizeOp | nn.QuantizeOp):
         return None
     value = op.operands[0]
@@ -206,7 +206,7 @@ class _Group:
         )
         self.has_reduction = self.keeps_rows = False
         self.awaited = _layer_behind(last)
-        """The layer whose codes are made in the group, and which is to become its reduction."""
+        """The group quantizes this layer's result, so the layer is to become its reduction."""
         self.demands: dict[SSAValue, dict[object, _Demand]] = defaultdict(dict)
         self._formulas: dict[nn.TensorOp, list[tuple[Scalar, Axes]]] = {}
         self._note([(root, write.axes) for write in self.writes for root in write.roots])
@@ -217,7 +217,7 @@ class _Group:
         self._note(self._formulas[op])
 
     def obstacle(self, op: nn.TensorOp) -> str | None:
-        """Why `op` cannot join, or None if it can."""
+        """Return why `op` cannot join, or None if it can."""
         if len(self.members) >= MAX_GROUP:
             return f"the kernel has reached the limit of {MAX_GROUP} ops"
         if not op.has_element_formula():
@@ -229,7 +229,7 @@ class _Group:
         if (layer := _layer_behind(op)) and (
             self.has_reduction or self.awaited not in (None, layer)
         ):
-            return "its codes take less memory than the sums that they are made from"
+            return "its quantized result takes less memory than the sums that it is made from"
         wanted = [(d.read.plain_indices, d.loops) for d in self.demands[op.result].values()]
         places = [(at, loops) for at, loops in wanted if at is not None]
         if not places or len(places) < len(wanted):
@@ -293,7 +293,7 @@ class _Group:
                 self.demands[demand.read.tensor][demand.read.at, demand.read.padding] = demand
 
     def _is_visited_once(self, at: Shape, shape: Shape) -> bool:
-        """Whether the group's loops are those of `shape`, in some order."""
+        """Tell whether the group's loops are those of `shape`, in some order."""
         visited = [(position, size) for position, size in zip(at, shape, strict=True) if size != 1]
         loops = [(index.variable(name), size) for name, size in self.writes[0].axes.items()]
         return len(self.writes) == 1 and len(visited) == len(loops) and {*visited} == {*loops}

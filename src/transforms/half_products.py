@@ -1,8 +1,8 @@
-"""Products of f16 values, with their factors left in f16.
+"""Contractions of f16 values, with their operands left in f16.
 
 Arithmetic on f16 is done in float32. The product of two f16 values is exact in float32, so a
-product that widens for itself gives the same results from half the memory, and it is what tensor
-cores do. A factor that was computed in float32 is never narrowed, since it may not fit. The
+kernel that widens for itself gives the same results from half the memory, and it is what tensor
+cores do. An operand that was computed in float32 is never narrowed, since it may not fit. The
 weights that it meets still are.
 """
 
@@ -64,7 +64,7 @@ def _was_half(value: SSAValue) -> bool:
 
 
 def _as_half(value: SSAValue) -> Tensor | None:
-    """The same values in f16, if they are known to fit exactly."""
+    """Return the same values in f16, if they are known to fit exactly."""
     op = value.owner
     if isinstance(op, _VIEWS):
         source = _as_half(op.input)

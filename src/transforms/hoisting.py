@@ -1,4 +1,4 @@
-"""Taking out of a loop the matrix products that do not depend on the iterations before."""
+"""Loop-invariant code motion for matrix products that do not depend on earlier iterations."""
 
 from __future__ import annotations
 

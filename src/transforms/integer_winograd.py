@@ -1,4 +1,4 @@
-"""Winograd convolution of bytes. It is exact, so the codes stay the same bit for bit.
+"""Winograd convolution of bytes. It is exact, so the results stay the same bit for bit.
 
 The transforms are i16, so it pays only where the processor multiplies words as fast as bytes.
 Transformed weights would be eight times as large, so they are made while the model runs, for one
@@ -21,24 +21,24 @@ from nnopt.dialects.nn.known_values import constant_name, constant_value
 from nnopt.transforms.rewriting import Rewrite
 
 GROUP = 16
-"""Filters. Their weights fill a register of AVX2."""
+"""A group has this many filters, whose weights fill a register of AVX2."""
 
 CACHED_GROUP = 300_000
-"""The most bytes of transformed weights that stay in a small L2, beside the image's tiles."""
+"""This many bytes of transformed weights stay in a small L2, beside the image's tiles."""
 
-# Costs, in multiply-adds of a matrix product that runs at full speed.
+# The cost model counts in multiply-adds of a matrix product that runs at full speed.
 WEIGHT = 4
-"""Transforming one weight."""
+"""This is the cost of transforming one weight."""
 SPILLED_WEIGHT = 30
-"""The same, in a group that does not fit in L2."""
+"""Transforming a weight costs this much in a group that does not fit in L2."""
 TRANSFORM = 16
-"""Transforming one value of the image, and its way through the cache."""
+"""This is the cost of transforming one value of the image and moving it through the cache."""
 START = 400_000
-"""Running three more kernels."""
+"""This is the cost of running three more kernels."""
 
 
 def integer_winograd(instructions: Sequence[Dot]) -> list[Rewrite]:
-    """The rewrite, unless the processor has something faster for bytes of any size."""
+    """Return the rewrite, unless the processor has something faster for bytes of any size."""
     exact = [dot for dot in instructions if not dot.saturates]
     if not exact or exact[0].input != I16:
         return []
@@ -72,7 +72,7 @@ def use_integer_winograd(conv: nn.ConvOp, depth: int) -> Tensor | None:
 
 
 def _matrices(weights: Array, name: str, tile: int, depth: int) -> Tensor:
-    """Channels by filters, for each group and point. In memory, the words lie as they are read."""
+    """Build a channels-by-filters matrix for each group and point, laid out as it is read."""
     groups, channels, points = len(weights) // GROUP, weights.shape[1], tile + 2
     words = channels // depth
     arranged = weights.reshape(groups, GROUP, words, depth, 3, 3).transpose(0, 2, 4, 5, 1, 3)
@@ -84,7 +84,7 @@ def _matrices(weights: Array, name: str, tile: int, depth: int) -> Tensor:
 
 
 def _largest_sum(weights: Array, low: int, high: int) -> int:
-    """The greatest magnitude that any filter can give for codes in this range."""
+    """Return the greatest magnitude that any filter can give for inputs in this range."""
     rows = weights.reshape(len(weights), -1)
     positive, negative = (pick(rows, 0).sum(1, np.int64) for pick in (np.maximum, np.minimum))
     ends = high * positive + low * negative, low * positive + high * negative
@@ -92,7 +92,7 @@ def _largest_sum(weights: Array, low: int, high: int) -> int:
 
 
 def _cost(conv: nn.ConvOp, tile: int) -> float:
-    """A tile of 1 is the direct convolution. An open batch size counts as 1."""
+    """Estimate the cost. A tile of 1 is the direct convolution, and a dynamic batch counts as 1."""
     batch, _, space = conv.take_apart(conv.type.shape)
     filters, channels = map(index.size_hint, nn.type_of(conv.weights).shape[:2])
     tiles = math.prod(-(-index.size_hint(size) // tile) for size in space)

@@ -46,7 +46,7 @@ class LayoutPass(GraphPass):
     name = "layout"
 
     def transform(self, graph: nn.Graph) -> None:
-        sweep = _Sweep()
+        sweep = _LayoutSweep()
         rewrites = [
             Rewrite(sweep.convert, (nn.WindowOp,)),
             Rewrite(sweep.follow, _FOLLOWERS),
@@ -59,14 +59,14 @@ class LayoutPass(GraphPass):
 
 
 def _to_last(items: Sequence[T]) -> tuple[T, ...]:
-    """Per-axis data of a channels-first image, in channels-last order."""
+    """Put the per-axis data of a channels-first image in channels-last order."""
     return (items[0], *items[2:], items[1])
 
 
-class _Sweep:
+class _LayoutSweep:
     def __init__(self) -> None:
         self.channels_last: dict[SSAValue, Tensor] = {}
-        """For each transpose that restores the model's own layout, the tensor before it."""
+        """This maps each transpose that restores the model's layout to the tensor before it."""
 
     def convert(self, op: nn.WindowOp) -> Tensor | None:
         x, changes = Tensor(op.input), dict[str, Any](channels_last=True)

@@ -21,17 +21,17 @@ def producer(value: SSAValue, kind: type[Op]) -> Op | None:
 
 
 def either_order(op: nn.BinaryOp) -> Iterator[tuple[SSAValue, SSAValue]]:
-    """The operands as written, and also swapped if the op commutes."""
+    """Give the operands as written, and also swapped if the op commutes."""
     yield op.lhs, op.rhs
     if isinstance(op, nn.AddOp | nn.MulOp):
         yield op.rhs, op.lhs
 
 
 def value_of(tensor: Tensor) -> Array | None:
-    """The tensor's elements, if they are known at compile time."""
+    """Return the tensor's elements, if they are known at compile time."""
     return constant_value(tensor.value)
 
 
 def is_about(value: float | None, expected: float) -> bool:
-    """Equal but for rounding to float32, which is how exporters write such constants."""
+    """Compare up to rounding to float32, which is how exporters write such constants."""
     return value is not None and math.isclose(value, expected, rel_tol=2e-7)

@@ -1,4 +1,4 @@
-"""Small graphs to look for, written as expressions: `x * match(nn.SigmoidOp, x)`."""
+"""Pattern matching on graphs, written as expressions: `x * match(nn.SigmoidOp, x)`."""
 
 from __future__ import annotations
 
@@ -22,25 +22,25 @@ Part: TypeAlias = "Pattern | float"
 @dataclass(frozen=True)
 class Match:
     named: Mapping[str, Any] = field(default_factory=dict)
-    """A `Tensor` for each capture, and the op for each `match` that has a name."""
+    """This holds a `Tensor` for each capture, and the op for each `match` that has a name."""
     ops: tuple[nn.TensorOp, ...] = ()
-    """The root first."""
+    """These are the matched ops, with the root first."""
 
     def is_closed(self) -> bool:
-        """Whether nothing else reads the ops below the root, so that they go with it."""
+        """Tell whether nothing else reads the ops below the root, so that they die with it."""
         return all(use.operation in self.ops for op in self.ops[1:] for use in op.result.uses)
 
 
 class Pattern(ABC):
     @abstractmethod
     def extend(self, found: Match, value: SSAValue) -> Iterator[Match]:
-        """Each way in which `value` fits, given what has been found so far."""
+        """Yield each way in which `value` fits, given what has been matched so far."""
 
     @abstractmethod
     def names(self) -> set[str]: ...
 
     def find(self, value: SSAValue) -> Mapping[str, Any] | None:
-        """What the names stand for in the first match, whoever else reads the ops."""
+        """Return the named values of the first match, whoever else reads its ops."""
         return next((found.named for found in self.extend(Match(), value)), None)
 
     def __add__(self, other: Part) -> OpPattern:
@@ -133,14 +133,14 @@ def _extend_all(
 
 
 def capture(name: str, where: Callable[[Tensor], object] | None = None) -> Pattern:
-    """Any tensor for which `where` holds. A name that occurs twice stands for one tensor."""
+    """Match any tensor for which `where` holds. A name that occurs twice stands for one tensor."""
     return _Capture(name, where)
 
 
 def match(
     kind: type[nn.TensorOp], /, *operands: Part, name: str | None = None, **parameters: Any
 ) -> OpPattern:
-    """An op with just these operands, in either order if it adds or multiplies."""
+    """Match an op with just these operands, in either order if it adds or multiplies."""
     is_family = "get_irdl_definition" not in vars(kind)  # A base such as `nn.WindowOp`.
     known = parameters if is_family else kind.get_irdl_definition().properties
     if unknown := sorted(parameters.keys() - known.keys()):  # It would never match.

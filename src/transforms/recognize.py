@@ -65,7 +65,7 @@ def centre_first(op: nn.AddOp) -> Tensor | None:
 
 
 def _terms(value: SSAValue) -> list[tuple[SSAValue, int, SSAValue | None]]:
-    """The ways of reading a value as a term with a sign, plus perhaps something else."""
+    """Yield the ways to read a value as a signed term, plus perhaps something else."""
     if difference := producer(value, nn.SubOp):
         return [(difference.rhs, -1, difference.lhs)]
     if total := producer(value, nn.AddOp):
@@ -98,7 +98,7 @@ class _Spread:
 
     @staticmethod
     def inverted_in(value: SSAValue) -> _Spread | None:
-        """If the value is 1 / spread, or that times a `scale`."""
+        """Match `1 / spread`, or that times a `scale`."""
         product = producer(value, nn.MulOp)
         for inverse, scale in either_order(product) if product else [(value, None)]:
             if (root := _RECIPROCAL.find(inverse)) and (spread := _Spread.of(root["x"].value)):
@@ -141,7 +141,7 @@ def recognize_log_softmax(op: nn.SubOp) -> Tensor | None:
 
 
 def _same(a: SSAValue, b: SSAValue) -> bool:
-    """Each use of a narrow value widens it anew."""
+    """Compare two values past their casts, since each use of a narrow value widens it anew."""
     casts = producer(a, nn.CastOp), producer(b, nn.CastOp)
     return a is b or (a.type == b.type and all(casts) and len({x.input for x in casts if x}) == 1)
 
@@ -200,7 +200,7 @@ def _mean(value: SSAValue) -> nn.ReduceOp | None:
 
 
 def _centred(value: SSAValue) -> tuple[SSAValue, tuple[int, ...]] | None:
-    """`x` and the axes, if the value is `x - mean(x)`."""
+    """Return `x` and the axes, if the value is `x - mean(x)`."""
     found = _CENTRED.find(value)
     return (found["x"].value, found["mean"].axes.data) if found else None
 

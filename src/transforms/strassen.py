@@ -20,10 +20,10 @@ from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.rewriting import apply_rewrites, rewrite
 
 ROWS = range(64, 513)
-"""With fewer, fetching the weights decides. With more, the sums no longer stay in cache."""
+"""With fewer rows, fetching the weights dominates. With more, the sums leave the cache."""
 
 MIN_WEIGHTS_PER_SUM = 256
-"""The product of the weights' two sizes over their sum: what is saved over what is added."""
+"""This bounds the weights' `k * n / (k + n)`, which is the work saved over the work added."""
 
 
 @dataclass(frozen=True)

@@ -34,18 +34,18 @@ from nnopt.transforms.fuse import fusion_groups
 from nnopt.transforms.integer_winograd import integer_winograd
 from nnopt.transforms.rewriting import apply_rewrites
 
-# Costs, in multiply-adds of a matrix product that runs at full speed.
+# The cost model counts in multiply-adds of a matrix product that runs at full speed.
 FETCH = 12
-"""Bringing one weight from main memory."""
+"""This is the cost of fetching one weight from main memory."""
 TRANSFORM = 16
-"""Transforming one value, and its way through the cache."""
+"""This is the cost of transforming one value and moving it through the cache."""
 CHECK = 4
-"""Reading one value of the input for the guard."""
+"""This is the cost of reading one value of the input for the guard."""
 START = 250_000
-"""Running four more kernels."""
+"""This is the cost of running four more kernels."""
 
 MAX_RATIO = 16.0**2
-"""The widest range of energy among the blocks of a tile. On photographs, ResNets reach 12^2."""
+"""The energies of a tile's blocks may differ by this ratio. On photographs, ResNets reach 12^2."""
 
 TYPICAL_SCALE = 2.0**20
 """A channel's scale is about this, and at least 1, so that the squares of tiny inputs count too."""
@@ -57,7 +57,7 @@ MAX_WEIGHT = 2.0**24
 NEGLIGIBLE = 2.0**-12
 """A weight this far below the others of its filter and channel counts as zero."""
 MAX_SPARSITY = 0.3
-"""The largest share of such weights in a filter."""
+"""At most this share of a filter's weights may be negligible."""
 MIN_SHARE = 1 / 16
 """A filter ignores a channel, or a cell of its window, whose weights are this small on average."""
 
@@ -70,7 +70,7 @@ class WinogradPass(FamilyPass):
 
     def transform(self, graph: nn.Graph) -> None:
         convs = (op for op in graph.block.walk() if isinstance(op, nn.ConvOp))
-        layers = {conv: layer for conv in convs if (layer := _Layer.of(conv))}
+        layers = {conv: layer for conv in convs if (layer := _WinogradConv.of(conv))}
         # A kernel cannot reach into a branch, so the ops that fuse with a layer go in with it.
         groups = fusion_groups(graph, {}) if layers else []
         group_of = {op: group for group in groups for op in group}
@@ -80,7 +80,7 @@ class WinogradPass(FamilyPass):
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _WinogradConv:
     """A float convolution that is both safe and faster as Winograd's."""
 
     conv: nn.ConvOp
@@ -89,7 +89,7 @@ class _Layer:
     channel_scales: tuple[Array, Array]
 
     @staticmethod
-    def of(conv: nn.ConvOp) -> _Layer | None:
+    def of(conv: nn.ConvOp) -> _WinogradConv | None:
         weights = constant_value(conv.weights)
         if weights is None or weights.dtype != F32 or weights.shape[2:] not in ((3,), (3, 3)):
             return None
@@ -102,7 +102,7 @@ class _Layer:
         if has_exact_sums(weights) or keeps_sign(weights) or feeds_sensitive_op(conv.result):
             return None
         scales = _channel_scales(weights)
-        return None if scales is None else _Layer(conv, weights, tile, scales)
+        return None if scales is None else _WinogradConv(conv, weights, tile, scales)
 
     def guard(self, x: Tensor) -> Tensor:
         """Builds the flag that says whether every tile of a channels-last input is safe."""
@@ -139,7 +139,7 @@ class _Layer:
         return constant(values, name=f"{constant_name(self.conv.weights)}.{suffix}")
 
 
-def _replace_by_branch(layer: _Layer, group: Sequence[nn.TensorOp]) -> None:
+def _replace_by_branch(layer: _WinogradConv, group: Sequence[nn.TensorOp]) -> None:
     """Puts a convolution and its epilogue into both arms of an `nn.if` on the guard."""
     conv, last = layer.conv, group[-1]
     before: set[Operation] = {conv}
@@ -207,7 +207,7 @@ def _channel_scales(weights: Array) -> tuple[Array, Array] | None:
 
 
 def _cost(conv: nn.ConvOp, tile: int) -> float:
-    """A tile of 1 is the direct convolution. An open batch size counts as 1."""
+    """Estimate the cost. A tile of 1 is the direct convolution, and a dynamic batch counts as 1."""
     batch, _, space = conv.take_apart(conv.type.shape)
     filters, channels = map(index.size_hint, nn.type_of(conv.weights).shape[:2])
     tiles = math.prod(-(-index.size_hint(size) // tile) for size in space)
@@ -222,7 +222,7 @@ def _cost(conv: nn.ConvOp, tile: int) -> float:
 
 
 def _transformed(weights: Array, tile: int) -> Array:
-    """A matrix of channels by filters for each point, shaped to broadcast over the tiles."""
+    """Build a channels-by-filters matrix for each point, shaped to broadcast over the tiles."""
     filters, channels, *window = weights.shape
     matrix = functools.reduce(np.kron, [winograd_filter_matrix(tile)] * len(window))
     cells = weights.swapaxes(0, 1).reshape(channels * filters, -1)

@@ -28,11 +28,11 @@ from nnopt.runtime.inputs import Array, bind_inputs
 from nnopt.runtime.measurement import Counter, Measurement
 
 _STATUS, _FAULT_INDEX, _FAULT_EXTENT, _COUNTS_INSTRUCTIONS, _TOTAL, _LAYERS = range(6)
-"""The words of a reply. Each layer has two: its count, and how often it ran."""
+"""These index the words of a reply. Each layer has two: its count, and how often it ran."""
 
 
 def _last(specs: Sequence[TensorSpec], names: Sequence[str]) -> list[TensorSpec]:
-    """The specs with the named ones at the end, in that order."""
+    """Move the named specs to the end, in that order."""
     return sorted(specs, key=lambda spec: names.index(spec.name) if spec.name in names else -1)
 
 
@@ -61,7 +61,7 @@ class EmulatedModel(Model):
         return self._link(self._files, "-DNNOPT_COUNTING") if is_guarded else self._executable
 
     def measure(self, inputs: Mapping[str, object]) -> Measurement:
-        """Instructions, where QEMU counts them. Time under emulation says nothing of a board."""
+        """Count instructions, where QEMU can. Time under emulation says nothing of a board."""
         words, _ = self._run(self._counting_executable, inputs)
         counts, calls = words[_LAYERS::2], words[_LAYERS + 1 :: 2]
         if not words[_COUNTS_INSTRUCTIONS] or self._toolchain.counter is None:

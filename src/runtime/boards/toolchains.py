@@ -12,7 +12,7 @@ from nnopt.errors import UnsupportedError
 class Tool:
     command: tuple[str, ...]
     packages: tuple[str, ...]
-    """Debian's names for what the command needs."""
+    """These are the Debian packages that the command needs."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Toolchain:
     linker_script: str | None = None
     """The template that maps the emulated board's memory. Hosted programs need none."""
     counter: str | None = None
-    """What counts instructions under the emulator."""
+    """This names the counter of instructions under the emulator."""
 
     @property
     def packages(self) -> tuple[str, ...]:

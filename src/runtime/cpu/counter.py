@@ -17,7 +17,7 @@ def host_counter() -> Counter | None:
 
 
 def counter_address() -> int:
-    """Of `() -> i64`, which reads `host_counter` if there is one."""
+    """Return the address of a `() -> i64` that reads `host_counter`, if there is one."""
     return _library().address("count")
 
 

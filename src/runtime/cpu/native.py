@@ -17,7 +17,7 @@ from nnopt.runtime.program import Program
 class NativeProgram(Program):
     kind = "native"
     code: bytes
-    """An object file, as is the code of the thread pool that it calls."""
+    """This is an object file, as is the code of the thread pool that it calls."""
     pool_code: bytes
     threads: int
 

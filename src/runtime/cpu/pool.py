@@ -29,12 +29,12 @@ _starting = threading.RLock()
 
 
 def pool_functions(code: bytes) -> dict[str, int]:
-    """The addresses of those that generated code may import."""
+    """Return the addresses of the pool's functions that generated code may import."""
     return {name: _library(code).address(name) for name in (PARALLEL_FOR, CLOCK)}
 
 
 def pool_address(code: bytes, threads: int) -> int:
-    """The pool, started on first use; a null pointer for one thread."""
+    """Return the pool, which starts on first use, or a null pointer for one thread."""
     key = code, threads
     if threads > 1 and key not in _pools:
         with _starting:
@@ -44,7 +44,7 @@ def pool_address(code: bytes, threads: int) -> int:
 
 
 def pool_text(triple: str) -> str:
-    """The pool in LLVM assembly, for a kind of processor."""
+    """Return the pool in LLVM assembly, for a kind of processor."""
     hint = _SPIN_HINTS.get(triple.partition("-")[0], "")
     text = Path(__file__).with_name("pool.ll").read_text()
     return f"{text}\ndefine internal void @spin_hint() {{\n{hint}\nret void\n}}"
@@ -52,7 +52,7 @@ def pool_text(triple: str) -> str:
 
 @cache
 def pool_code(triple: str) -> bytes:
-    """An object file. A program carries it along, so that loading one generates no code."""
+    """Compile the pool. A program carries this object file, so that loading generates no code."""
     module = llvm.parse_assembly(pool_text(triple))
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -24,7 +24,7 @@ class Workspace:
         self.buffers = (ctypes.c_int64 * len(table))(*table)
         self.context = context = (ctypes.c_int64 * manifest.heap_word(manifest.heap_slots))()
         self.sizes: dict[str, int] | None = None
-        """The values of the input symbols for which the workspace was last set up."""
+        """The workspace was last set up for these values of the input symbols."""
         self.output_shapes: Sequence[tuple[int, ...]] = ()
         self._arena = aligned_bytes(0)
         heap: dict[int, Bytes] = {}
@@ -35,7 +35,7 @@ class Workspace:
             context[word], context[word + 1] = memory.ctypes.data, memory.size
 
         self.errors: list[BaseException] = []
-        """What a callback has raised during the current run."""
+        """Callbacks put here the errors that they raise during the current run."""
         self.poll = Callback(lambda context: check_stop(), ctypes.c_void_p, self.errors)
         self._grow = Callback(grow, _Growth, self.errors)
         context[Context.GROW] = self._grow.address

@@ -16,20 +16,20 @@ import numpy as np
 from nnopt.abi import TensorSpec
 from nnopt.errors import DeviceError, InputError
 from nnopt.runtime.gpu.cuda_arrays import Described, DeviceArray, Pointer, interface_of
-from nnopt.runtime.gpu.cuda_calls import Graph, device_of, wait_for_stream
+from nnopt.runtime.gpu.cuda_calls import CudaGraph, device_of, wait_for_stream
 from nnopt.runtime.gpu.device import Command, Device, Resident, Scalar
 from nnopt.runtime.inputs import Array, convert
 from nnopt.runtime.memory import Bytes
 
 ALIGNMENT = 256
-"""As cuMemAlloc gives, so that a warp's loads span no more cache lines than they must."""
+"""This matches cuMemAlloc, so that a warp's loads span no more cache lines than they must."""
 
 STAGING_BYTES = 32 << 20
-PIECE_BYTES = 2 << 20
-"""While one piece travels, the host copies the next."""
+CHUNK_BYTES = 2 << 20
+"""While one chunk travels, the host copies the next."""
 
 MOST_IDLE_BYTES = 256 << 20
-"""Of results that their callers have dropped."""
+"""The pool keeps at most this many bytes of results that their callers have dropped."""
 
 _NON_BLOCKING = 1
 """A blocking stream that is being captured would make other libraries' default stream fail."""
@@ -62,7 +62,7 @@ def _find(ordinal: int) -> Any:
 
 
 def describe(ordinal: int) -> tuple[int, int]:
-    """A device's architecture, such as 90, and its multiprocessors. This makes no context."""
+    """Return a device's architecture, such as 90, and its multiprocessors. It makes no context."""
     device = _find(ordinal)
     major, minor = device.compute_capability()
     return 10 * major + minor, device.multiprocessor_count
@@ -131,7 +131,7 @@ class CudaDevice(Device[Pointer, Any]):
         return kernels
 
     def allocate(self, sizes: Sequence[int]) -> list[Pointer]:
-        """One allocation for them all."""
+        """Carve all the buffers out of one allocation."""
         if not sizes:
             return []
         rounded = (size + -size % ALIGNMENT for size in sizes)
@@ -169,29 +169,29 @@ class CudaDevice(Device[Pointer, Any]):
         return store
 
     def upload(self, memory: Pointer, data: Bytes) -> None:
-        for start, piece, staged in self._pieces(data):
-            staged[:] = piece
+        for start, chunk, staged in self._chunks(data):
+            staged[:] = chunk
             self._cuda.memcpy_htod_async(memory.address + start, staged, self._stream)
 
     def download(self, data: Bytes, memory: Pointer) -> None:
-        for start, piece, staged in self._pieces(data):
+        for start, chunk, staged in self._chunks(data):
             self._cuda.memcpy_dtoh_async(staged, memory.address + start, self._stream)
-            self._arriving.append((piece, staged))
+            self._arriving.append((chunk, staged))
 
-    def _pieces(self, data: Bytes) -> Iterator[tuple[int, Bytes, Bytes]]:
-        """Each with page-locked memory that nothing queued is using."""
-        for start in range(0, data.size, PIECE_BYTES):
-            piece = data[start : start + PIECE_BYTES]
-            if self._staged + piece.size > STAGING_BYTES:
+    def _chunks(self, data: Bytes) -> Iterator[tuple[int, Bytes, Bytes]]:
+        """Yield each chunk with page-locked memory that nothing queued is using."""
+        for start in range(0, data.size, CHUNK_BYTES):
+            chunk = data[start : start + CHUNK_BYTES]
+            if self._staged + chunk.size > STAGING_BYTES:
                 self.finish()
-            place, self._staged = self._staged, self._staged + piece.size + -piece.size % ALIGNMENT
-            yield start, piece, self._staging[place : place + piece.size]
+            place, self._staged = self._staged, self._staged + chunk.size + -chunk.size % ALIGNMENT
+            yield start, chunk, self._staging[place : place + chunk.size]
 
     def finish(self) -> None:
         arriving, self._arriving = self._arriving, []
         self._stream.synchronize()
-        for piece, staged in arriving:
-            piece[:] = staged
+        for chunk, staged in arriving:
+            chunk[:] = staged
         self._staged = 0
 
     def timed(self, launch: Command) -> tuple[Any, Any]:
@@ -206,7 +206,7 @@ class CudaDevice(Device[Pointer, Any]):
 
     def record(self, commands: Sequence[Command]) -> Command:
         try:
-            return Graph(self._stream.handle, commands)
+            return CudaGraph(self._stream.handle, commands)
         except (DeviceError, self._cuda.Error):
             # Another thread spoils a capture by waiting for the whole device. Nothing has run.
             return super().record(commands)

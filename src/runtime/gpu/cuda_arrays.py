@@ -18,7 +18,7 @@ from nnopt.runtime.inputs import Array
 class Pointer:
     address: int
     owner: object
-    """What keeps the memory allocated."""
+    """This object keeps the memory allocated."""
 
 
 def interface_of(value: object) -> dict[str, Any] | None:
@@ -30,7 +30,7 @@ def interface_of(value: object) -> dict[str, Any] | None:
 
 @dataclass(frozen=True)
 class Described:
-    """What an array's interface says."""
+    """Holds the fields of an array's `__cuda_array_interface__`."""
 
     address: int
     shape: tuple[int, ...]

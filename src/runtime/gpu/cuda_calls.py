@@ -31,7 +31,7 @@ _SIGNATURES: dict[str, list[type]] = {
 
 @cache
 def _driver() -> ctypes.CDLL:
-    """The library that pycuda has loaded already."""
+    """Return the driver's library, which pycuda has loaded already."""
     library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     for name, arguments in _SIGNATURES.items():
         if hasattr(library, name):
@@ -57,7 +57,7 @@ def device_of(address: int) -> int:
     return ordinal.value
 
 
-class Graph:
+class CudaGraph:
     """Commands captured from a stream. Calling it queues them all with one call of the driver."""
 
     def __init__(self, stream: int, commands: Sequence[Command]) -> None:

@@ -1,4 +1,4 @@
-"""What the shared runtime asks of a driver: memory, kernels, and one queue that runs in order."""
+"""The interface of a driver: memory, kernels, and one queue that runs in order."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ Scalar = np.int32 | np.int64
 
 
 def bytes_of(array: Array) -> Bytes:
-    """The memory of a dense array."""
+    """View the memory of a dense array as bytes."""
     return array.reshape(-1).view(np.uint8)
 
 
@@ -51,7 +51,7 @@ class Device(ABC, Generic[Memory, Kernel]):
     """All but `owns` and `accept` is called inside `active`. Memory is freed when it is dropped."""
 
     clock: ClassVar[str]
-    """What `seconds` reads."""
+    """This names the clock that `seconds` reads."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -61,11 +61,11 @@ class Device(ABC, Generic[Memory, Kernel]):
 
     @abstractmethod
     def load(self, code: bytes, threads: dict[str, int]) -> dict[str, Kernel]:
-        """The kernels named in `threads`, each fit to run in blocks of that many."""
+        """Load the kernels named in `threads`, each fit to run in blocks of that many."""
 
     @abstractmethod
     def allocate(self, sizes: Sequence[int]) -> list[Memory]:
-        """A buffer for each number of bytes, even for 0, aligned to at least 16."""
+        """Allocate a buffer for each number of bytes, even for 0, aligned to at least 16."""
 
     @abstractmethod
     def launch(
@@ -99,10 +99,10 @@ class Device(ABC, Generic[Memory, Kernel]):
 
     @abstractmethod
     def seconds(self, first: Any, last: Any) -> float:
-        """After `finish`, the time from the start of one timed launch to the end of another."""
+        """After `finish`, return the time from one timed launch's start to another's end."""
 
     def record(self, commands: Sequence[Command]) -> Command:
-        """One command that does all of these, as cheaply as the driver can."""
+        """Return one command that does all of these, as cheaply as the driver can."""
 
         def replay() -> None:
             for command in commands:
@@ -111,11 +111,11 @@ class Device(ABC, Generic[Memory, Kernel]):
         return replay
 
     def owns(self, value: object) -> bool:
-        """Whether a caller's array is on the device. The outputs then stay there too."""
+        """Tell whether a caller's array is on the device. The outputs then stay there too."""
         return False
 
     def accept(self, spec: TensorSpec, value: object) -> Array | Resident[Memory]:
-        """An input as a dense tensor of the right type."""
+        """Check an input, and return it as a dense tensor of the right type."""
         return convert(spec, value)
 
     def export(self, tensor: Resident[Memory]) -> object:
@@ -141,7 +141,7 @@ class Device(ABC, Generic[Memory, Kernel]):
             self._free_discarded()
 
     def hold(self, owner: object, resource: T) -> list[T]:
-        """A box that keeps `resource` while `owner` lives, and then drops it inside `active`.
+        """Return a box that keeps `resource` while `owner` lives, then drops it inside `active`.
 
         The collector may run on any thread and in the middle of a run, where a driver may not
         be able to free anything.

@@ -18,7 +18,7 @@ from nnopt.runtime import faults
 from nnopt.runtime.gpu import plan as steps
 from nnopt.runtime.gpu.device import Command, Device, Resident, bytes_of
 from nnopt.runtime.gpu.plan import Launch, Plan, Step
-from nnopt.runtime.gpu.sizes import Sizes
+from nnopt.runtime.gpu.sizes import SizeEvaluator
 from nnopt.runtime.interruption import check_stop
 from nnopt.runtime.measurement import Measurement
 from nnopt.runtime.memory import Weights
@@ -27,10 +27,10 @@ MAX_RECORDED_COMMANDS = 10_000
 """A longer run, which only a loop can make, is queued step by step."""
 
 QUEUED_ITERATIONS = 256
-"""How far the host runs ahead in a loop. A run that is stopped leaves no more for the device."""
+"""The host runs at most this far ahead in a loop, which bounds what a stopped run leaves."""
 
 MAX_SHAPES = 64
-"""For how many shapes of the inputs the launches are kept. The one unused for longest goes."""
+"""Launches are kept for this many shapes of the inputs. The least recently used goes first."""
 
 
 class _Work(NamedTuple):
@@ -41,7 +41,7 @@ class _Work(NamedTuple):
 
 @dataclass
 class _Prepared:
-    sizes: Sizes
+    sizes: SizeEvaluator
     commands: list[Command] | None = None
     recording: Command | None = None
 
@@ -72,7 +72,7 @@ class Executor:
         self._heap_sizes: dict[int, int] = {}
         self._prepared: dict[tuple[int, ...], _Prepared] = {}
         self._run_numbers = itertools.count()
-        self._current = _Prepared(Sizes({}))
+        self._current = _Prepared(SizeEvaluator({}))
         self._counters: dict[int, int] = {}
         self._published: dict[int, int] = {}
 
@@ -81,7 +81,9 @@ class Executor:
         key = tuple(symbols[name] for name in self._manifest.symbols)
         if (prepared := self._prepared.pop(key, None)) is None:
             prepared = _Prepared(
-                Sizes({**symbols, **dict.fromkeys(self._manifest.data_dependent_symbols, 0)})
+                SizeEvaluator(
+                    {**symbols, **dict.fromkeys(self._manifest.data_dependent_symbols, 0)}
+                )
             )
             for condition in self._plan.conditions:
                 _require(condition, prepared.sizes)
@@ -133,7 +135,7 @@ class Executor:
         )
 
     def outputs(self) -> list[Resident[Any]]:
-        """Those of the run that was queued last."""
+        """Return the outputs of the run that was queued last."""
         first, sizes = len(self._manifest.inputs), self._current.sizes
         return [
             Resident(
@@ -161,9 +163,9 @@ class Executor:
         # Recordings hold addresses. The old arena goes first, as there may not be room for both.
         self._device.finish()
         self._prepared.clear()
-        self._current, self._arena_sizes = _Prepared(Sizes({})), None
+        self._current, self._arena_sizes = _Prepared(SizeEvaluator({})), None
         self._buffers[: len(sizes)] = [None] * len(sizes)
-        # A decoder's cache grows with every step, and must not move the arena each time.
+        # A KV cache grows with every step, and must not move the arena each time.
         roomy = list(map(_grown, held or sizes, sizes))
         try:
             self._buffers[: len(sizes)], self._arena_sizes = self._allocate(roomy), roomy
@@ -190,7 +192,7 @@ class Executor:
             yield _Work(self._device.set_word(self._buffers[self._plan.fault_record], 0))
         yield from self._work(self._plan.steps, sizes)
 
-    def _work(self, block: Iterable[Step], sizes: Sizes) -> Iterator[_Work]:
+    def _work(self, block: Iterable[Step], sizes: SizeEvaluator) -> Iterator[_Work]:
         """The caller queues each command before it asks for the next, which may depend on it."""
         device, buffers = self._device, self._buffers
         check_stop()
@@ -225,7 +227,7 @@ class Executor:
                         yield _Work(device.set_word(buffers[counter], number))
                         yield from self._work(body, sizes)
 
-    def _launch(self, launch: Launch, first: int, sizes: Sizes) -> Command:
+    def _launch(self, launch: Launch, first: int, sizes: SizeEvaluator) -> Command:
         blocks = min(sizes(launch.blocks) - first, MAX_BLOCKS)
         arguments = [self._buffers[buffer] for buffer in launch.buffers]
         arguments += [np.int64(first if x == FIRST_BLOCK else sizes(x)) for x in launch.symbols]
@@ -250,6 +252,6 @@ def _grown(held: int, needed: int) -> int:
     return held if needed <= held else max(needed, held + held // 2)
 
 
-def _require(condition: steps.Require, sizes: Sizes) -> None:
+def _require(condition: steps.Require, sizes: SizeEvaluator) -> None:
     if sizes(condition.zero):
         raise faults.failed_condition(condition.message, sizes.symbols)

@@ -42,7 +42,7 @@ def _all_devices() -> list[Any]:
 
 
 def find_device(choice: str) -> Any:
-    """By its number, its kind, or a part of its name or its platform's. GPUs come first."""
+    """Find a device by number, kind, or part of its or its platform's name. GPUs come first."""
     kinds, devices = _pyopencl().device_type, _all_devices()
     devices.sort(key=lambda x: (not x.type & kinds.GPU, bool(x.type & kinds.CPU)))
     if choice.isdecimal():
@@ -80,7 +80,7 @@ class OpenClDevice(Device[Any, Any]):
             profiling = cl.command_queue_properties.PROFILING_ENABLE
             self._queue = cl.CommandQueue(self._context, device, profiling)
         self._transfers: list[Any] = []
-        """Their events, each of which would wait for its transfer if it were dropped."""
+        """These events are kept because dropping one would wait for its transfer."""
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -117,7 +117,7 @@ class OpenClDevice(Device[Any, Any]):
             )
 
     def allocate(self, sizes: Sequence[int]) -> list[Any]:
-        """A buffer for each, because a kernel's argument cannot point into the middle of one."""
+        """Allocate each apart, because a kernel's argument cannot point inside a buffer."""
         cl, device = self._cl, self._device
         if (largest := max(sizes, default=0)) > device.max_mem_alloc_size:
             raise self.no_memory(largest, f"one buffer may have {device.max_mem_alloc_size:,}")

@@ -22,7 +22,7 @@ class Launch:
     buffers: tuple[int, ...]
     symbols: tuple[str, ...]
     call: int
-    """Its place among the manifest's kernels. One call may take several launches."""
+    """This is its place among the manifest's kernels. One call may take several launches."""
     checked: bool
 
 
@@ -32,7 +32,7 @@ class Copy:
     destination: int
     size: Size
     row: int | None
-    """A counter that says into which row of the destination."""
+    """This counter says which row of the destination is written."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Require:
 
 @dataclass(frozen=True)
 class Bind:
-    """Read a late symbol's value from a buffer."""
+    """Read a data-dependent symbol's value from a buffer."""
 
     buffer: int
     symbol: str
@@ -92,10 +92,10 @@ Step: TypeAlias = Launch | Copy | Require | Bind | Reserve | Publish | If | Whil
 @dataclass(frozen=True)
 class Plan:
     conditions: tuple[Require, ...]
-    """What the inputs' shapes must satisfy before any size means anything."""
+    """The inputs' shapes must satisfy these before any size means anything."""
     arena: tuple[Size, ...]
     weights: tuple[int, ...]
-    """Like `arena`, the bytes of each buffer."""
+    """Like `arena`, this holds the bytes of each buffer."""
     heap_slots: int
     output_shapes: tuple[tuple[Size, ...], ...]
     steps: tuple[Step, ...]
@@ -110,7 +110,7 @@ class Plan:
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether the inputs' shapes alone decide the launches and their arguments."""
+        """Tell whether the inputs' shapes alone decide the launches and their arguments."""
         steered = any(isinstance(step, If | While | Bind) for step in _walk(self.steps))
         return not steered and all(RUN_NUMBER not in launch.symbols for launch in self.launches)
 

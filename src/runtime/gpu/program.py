@@ -29,10 +29,10 @@ class GpuProgram(Program):
     kind = "gpu"
     plan: Plan
     code: bytes
-    """PTX or OpenCL C, which the driver compiles for the device that it has."""
+    """This is PTX or OpenCL C, which the driver compiles for the device that it has."""
     driver: Driver
     device: str
-    """Which of the driver's devices, or nothing for its first."""
+    """This names one of the driver's devices, or is empty for its first."""
 
     def load(self) -> Model:
         return GpuModel(self, open_device(self.driver, self.device))

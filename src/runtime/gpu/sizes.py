@@ -20,7 +20,7 @@ _OPERATIONS: Mapping[Size, Callable[[Sequence[int]], int]] = {
 }
 
 
-class Sizes:
+class SizeEvaluator:
     """The values of the symbols, and of the expressions that have been asked for."""
 
     def __init__(self, symbols: Mapping[str, int]) -> None:

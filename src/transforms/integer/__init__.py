@@ -1,1 +1,1 @@
-"""Between the two forms of a quantized model: quantize and dequantize pairs, and integer layers."""
+"""Converting a quantized model between quantize and dequantize pairs and integer layers."""

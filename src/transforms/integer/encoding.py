@@ -1,4 +1,4 @@
-"""quantize(f(dequantize(a), ...)) as arithmetic on codes, for each kind of `f`."""
+"""Rewriting quantize(f(dequantize(a), ...)) as integer arithmetic, for each kind of `f`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from nnopt.dialects.nn.known_values import constant_value
 from nnopt.transforms.integer.matching import (
     MAX_REGION,
     Clamp,
-    Function,
+    UnaryFunction,
     is_bytes,
     is_move,
     quantized_source,
@@ -30,7 +30,7 @@ from nnopt.transforms.integer.products import SPAN, BiasedSums
 from nnopt.transforms.matching import producer
 
 ROOM = 2**30
-"""What a sum may reach."""
+"""A sum may reach this magnitude."""
 
 MIN_FRACTION_BITS = 9
 """With these, a rounded factor moves a weighted sum by less than a quarter of a step."""
@@ -38,7 +38,7 @@ MIN_FRACTION_BITS = 9
 
 @dataclass(frozen=True)
 class Encoder:
-    """Builds the codes of float values on one grid, within `limits`, with no float tensor."""
+    """Quantizes float values with one scale, within `limits`, and builds no float tensor."""
 
     qparams: QuantParams
     rounding: Rounding
@@ -124,7 +124,7 @@ class Encoder:
         return self._requantize(biased.add(), biased.unit)
 
     def _tabulated(self, value: SSAValue) -> Tensor | None:
-        function = Function.giving(value, is_opaque=lambda _: False)
+        function = UnaryFunction.giving(value, is_opaque=lambda _: False)
         source = quantized_source(function.argument) if function else None
         if function is None or source is None:
             return None
@@ -176,7 +176,7 @@ class Encoder:
             return None
         scale = source.qparams.scale
         if isinstance(op, nn.AveragePoolOp):
-            # The pool divides, so the codes get bits for the fraction first.
+            # The pool divides, so its inputs get bits for the fraction first.
             factor = ROOM // 256 >> math.prod(op.window.data).bit_length()
             if factor < 1 << MIN_FRACTION_BITS:
                 return None
@@ -188,7 +188,7 @@ class Encoder:
             divisor = count if op.kind.data == "mean" else 1
             return self._requantize(rebuild(op, source.centred(), kind="sum"), scale / divisor)
         if op.kind.data == "sum":
-            # A dynamic length needs 64 bits. Clamping is exact if the codes saturate before it.
+            # A dynamic length needs 64 bits. Clamping is exact if the results saturate before it.
             if ROOM * scale <= (SPAN + 1) * self.qparams.scale:
                 return None
             total = rebuild(op, source.centred().cast(I64))
@@ -210,14 +210,14 @@ class Encoder:
 
 @dataclass(frozen=True)
 class _Affine:
-    """A sum of centred codes with constant weights, plus a constant."""
+    """A sum of centred quantized tensors with constant weights, plus a constant."""
 
     terms: tuple[tuple[QuantizedTensor, Array], ...]
     offset: Array
 
     @staticmethod
     def of(value: SSAValue, weight: Array, depth: int = 4) -> _Affine | None:
-        """`value * weight`."""
+        """Express `value * weight` as such a sum, if possible."""
         op = value.owner
         if (known := real_constant(value)) is not None:
             return _Affine((), weight * known.astype(F64))

@@ -1,4 +1,4 @@
-"""The scale, zero point and layout of the codes that a model takes and gives."""
+"""Inferring the scale, zero point and layout of a model's quantized inputs and outputs."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from nnopt.dialects.nn.layouts import image_layouts
 from nnopt.transforms.integer.matching import is_bytes, is_move, op_qparams
 
 _KEEP = (nn.PadOp, nn.ConcatOp, nn.MaxOp, nn.MinOp)
-"""Beside the moves, these give codes on the grid of their first operand."""
+"""Like the moves, these ops keep the scale and zero point of their first operand."""
 
 
 def interface_encodings(graph: nn.Graph) -> dict[tuple[Side, str], Encoding]:
-    """For the inputs that the graph dequantizes, and the outputs that it has just quantized."""
+    """Describe the inputs that the graph dequantizes and the outputs that it has just quantized."""
     found: dict[tuple[Side, str], Encoding] = {}
     layouts = image_layouts(graph)
     given: dict[SSAValue, QuantParams] = {}
@@ -34,7 +34,7 @@ def interface_encodings(graph: nn.Graph) -> dict[tuple[Side, str], Encoding]:
 
 
 def _consumer_qparams(codes: SSAValue) -> Iterator[QuantParams | None]:
-    """Those of the ops that dequantize some codes, which may be moved about first."""
+    """Yield the parameters of each op that dequantizes a value, looking through data movement."""
     pending = [codes]
     while pending:
         for op in (use.operation for use in pending.pop().uses if use.index == 0):
@@ -45,7 +45,7 @@ def _consumer_qparams(codes: SSAValue) -> Iterator[QuantParams | None]:
 
 
 def producer_qparams(codes: SSAValue, known: Mapping[SSAValue, QuantParams]) -> QuantParams | None:
-    """The grid of the op that made some codes, which may have been moved about since."""
+    """Return the parameters of the op that quantized a value, looking through data movement."""
     while isinstance(op := codes.owner, nn.TensorOp) and (is_move(op) or isinstance(op, _KEEP)):
         codes = op.operands[0]
     if isinstance(op, nn.RequantizeOp | nn.LookupOp) and is_bytes(codes):

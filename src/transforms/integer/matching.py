@@ -20,10 +20,10 @@ from nnopt.dialects.nn.known_values import SMALL, constant_value
 from nnopt.transforms.matching import producer
 
 MOVES = (nn.ReshapeOp, nn.TransposeOp, nn.BroadcastOp, nn.SliceOp, nn.GatherOp, nn.MaxPoolOp)
-"""Ops that only pick among the elements of their first operand, and so work on codes as well."""
+"""These ops only pick elements of their first operand, so they work on quantized values too."""
 
 MAX_REGION = 32
-"""Ops that one table, or one weighted sum, may stand for."""
+"""One table, or one weighted sum, may stand for this many ops."""
 
 
 def is_move(op: object) -> bool:
@@ -37,7 +37,7 @@ def is_bytes(value: SSAValue) -> bool:
 
 
 def op_qparams(op: nn.QuantizeOp | nn.DequantizeOp) -> QuantParams | None:
-    """If the op has codes of 8 bits, and one constant scale and zero point for all of them."""
+    """Return the op's scale and zero point, if they are constant, per tensor and for 8 bits."""
     codes = op.result if isinstance(op, nn.QuantizeOp) else op.input
     encoding = op.encoding()
     scale, zero_point = encoding.get("scale"), encoding.get("zero_point")
@@ -57,7 +57,7 @@ def quantized_source(value: SSAValue) -> QuantizedTensor | None:
 
 
 def real_constant(value: SSAValue) -> Array | None:
-    """A constant, or a small one that is stored as codes."""
+    """Return the real values of a constant, or of a small quantized one."""
     op = producer(value, nn.DequantizeOp)
     if op is None:
         return constant_value(value)
@@ -69,7 +69,7 @@ def real_constant(value: SSAValue) -> Array | None:
 
 @dataclass(frozen=True)
 class Clamp:
-    """`input`, kept above or below a constant."""
+    """A clamp keeps `input` above or below a constant."""
 
     input: SSAValue
     bound: Array
@@ -90,16 +90,16 @@ class Clamp:
 
 
 @dataclass(frozen=True)
-class Function:
+class UnaryFunction:
     """Elementwise ops, in order, that together are a function of one float tensor."""
 
     argument: SSAValue
     ops: tuple[nn.ElementwiseOp, ...]
 
     @staticmethod
-    def giving(value: SSAValue, is_opaque: Callable[[SSAValue], bool]) -> Function | None:
-        """The largest such function, which does not look inside the values that are opaque."""
-        found: Function | None = None
+    def giving(value: SSAValue, is_opaque: Callable[[SSAValue], bool]) -> UnaryFunction | None:
+        """Find the largest such function, without looking inside opaque values."""
+        found: UnaryFunction | None = None
         ops: list[nn.ElementwiseOp] = []
         frontier = {value: None}
         while len(ops) < MAX_REGION:
@@ -112,11 +112,11 @@ class Function:
             del frontier[op.result]
             frontier |= {x: None for x in op.operands if not _is_number(x)}
             if len(frontier) == 1 and (argument := next(iter(frontier))).type == value.type:
-                found = Function(argument, tuple(reversed(ops)))
+                found = UnaryFunction(argument, tuple(reversed(ops)))
         return found
 
     def apply(self, arguments: Array) -> Array:
-        """The function of a vector, by twins of its ops that have that shape."""
+        """Evaluate the function on a vector, through copies of its ops that have that shape."""
         values = {self.argument: arguments}
         for op in self.ops:
             numbers = {x: real_constant(x) for x in op.operands if x not in values}

@@ -1,4 +1,4 @@
-"""Weight-only quantization: keeping the codes of a float product's weights as they are stored."""
+"""Weight-only quantization: keeping a float matmul's weights as narrow as they are stored."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from nnopt.transforms.rewriting import rewrite
 
 @rewrite
 def keep_weights_packed(op: nn.MatmulOp) -> Tensor | None:
-    """x @ dequantize(codes)  ->  packed_matmul(x, codes), for codes of fewer than 8 bits.
+    """x @ dequantize(w)  ->  packed_matmul(x, w), for weights of fewer than 8 bits.
 
     Otherwise the weights would fold to floats, which are eight times as large.
     """
@@ -60,6 +60,6 @@ def keep_weights_packed(op: nn.MatmulOp) -> Tensor | None:
 
 
 def _block_length(*parameters: Array) -> int:
-    """Of the runs along the sum in which no parameter changes."""
+    """Return the length of the runs along the sum in which no parameter changes."""
     changes = sum((x[:, 1:] != x[:, :-1]).any(axis=0) for x in parameters)
     return math.gcd(*(np.flatnonzero(changes) + 1).tolist()) or parameters[0].shape[1]

@@ -78,7 +78,7 @@ class _Decoder:
         return None if unit is None or op.zero_point else self.product(op.input, unit, 1.0)
 
     def qparams(self, codes: SSAValue, zero_point: int | None) -> QuantParams:
-        """Any grid gives the same numbers, but runtimes look for the one that made the codes."""
+        """Any scale gives the same numbers, but runtimes look for the producer's."""
         qparams = producer_qparams(codes, self.inputs) or QuantParams(
             1.0, 0, nn.type_of(codes).dtype
         )
@@ -87,7 +87,7 @@ class _Decoder:
         )
 
     def product(self, sums: SSAValue, multiplier: Array, scale: float) -> Tensor | None:
-        """`sums * multiplier * scale` as a float layer."""
+        """Build `sums * multiplier * scale` as a float layer."""
         layer = sums.owner
         if not isinstance(layer, Layer) or not layer.widening.data or not sums.has_one_use():
             return None
@@ -117,7 +117,7 @@ class _Decoder:
             return rebuild(layer, *operands, widening=False, **({"fill": 0} if is_conv else {}))
 
     def real(self, sums: SSAValue, unit: Array) -> Tensor:
-        """`sums * unit` in float, with the dequantize ops as far up as they go."""
+        """Build `sums * unit` in float, with the dequantize ops as far up as they go."""
         op = sums.owner
         if (known := constant_value(sums)) is not None:
             return constant(known * unit, F32)
@@ -152,7 +152,7 @@ def _times(x: Tensor, factor: Array, slack: float) -> Tensor:
 
 
 def _weight_scales(multiplier: Array, input_scale: float, output_scale: float) -> Array:
-    """The float32 numbers from which `integer-layers` gets exactly these multipliers."""
+    """Find the float32 scales from which `integer-layers` gets exactly these multipliers."""
     best = guess = (multiplier.astype(F64) * output_scale / input_scale).astype(F32)
     for distance in (3, -3, 2, -2, 1, -1, 0):
         near = (guess.view(I32) + distance).view(F32)

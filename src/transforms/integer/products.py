@@ -1,4 +1,4 @@
-"""Convolutions and matrix products of dequantized operands, as products of their codes."""
+"""Turning convolutions and matrix products of dequantized operands into integer ones."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ from nnopt.transforms.rewriting import rewrite
 Layer = nn.ConvOp | nn.MatmulOp
 
 SPAN = 255
-"""The most that a code of 8 bits can differ from its zero point."""
+"""A quantized value of 8 bits differs from its zero point by at most this much."""
 
 
 @rewrite
 def multiply_codes(layer: nn.ConvOp | nn.MatmulOp) -> Tensor | None:
     """layer(dequantize(x), dequantize(w), b)  ->  dequantize(layer(x, w)) + b."""
-    x, weights = quantized_source(layer.input), _Weights.of(layer)
+    x, weights = quantized_source(layer.input), _ByteWeights.of(layer)
     if x is None or weights is None:
         return None
     if min(weights.largest_sum, _largest_weighted_mean(layer, x)) > highest(I32):
@@ -87,7 +87,7 @@ class BiasedSums:
         return None
 
     def add(self) -> Tensor:
-        """The sums with the steps, rounded, in their layer's bias if they suit it."""
+        """Add the rounded steps to the sums, through their layer's bias if they suit it."""
         sums, steps = Tensor(self.dequantize.input), np.rint(self.steps).astype(I32)
         layer = sums.value.owner
         if isinstance(layer, Layer) and sums.value.has_one_use():
@@ -108,8 +108,8 @@ class BiasedSums:
 
 
 @dataclass(frozen=True)
-class _Weights:
-    """Codes with one scale and zero point, or with one of each for every output channel."""
+class _ByteWeights:
+    """Quantized weights have one scale and zero point, or one of each per output channel."""
 
     codes: Tensor
     scale: Array
@@ -117,7 +117,7 @@ class _Weights:
     largest_sum: float
 
     @staticmethod
-    def of(layer: Layer) -> _Weights | None:
+    def of(layer: Layer) -> _ByteWeights | None:
         op = producer(layer.weights, nn.DequantizeOp)
         if op is None or not is_bytes(op.input) or op.type.shape != Tensor(op.input).shape:
             return None
@@ -134,7 +134,7 @@ class _Weights:
         ):
             return None
         largest = _largest_product(layer, constant_value(codes.value), zero)
-        return _Weights(codes, scale.ravel().astype(F32), zero.ravel().astype(I32), largest)
+        return _ByteWeights(codes, scale.ravel().astype(F32), zero.ravel().astype(I32), largest)
 
     def zero(self) -> Tensor | int:
         is_uniform = np.unique(self.zero_point).size == 1
@@ -182,7 +182,7 @@ def _same_rows(value: SSAValue) -> SSAValue:
 
 
 def _largest(sums: SSAValue) -> float:
-    """A bound on what `multiply_codes` makes. Other integers could hold anything."""
+    """Bound the result of `multiply_quantized`. Other integers could hold anything."""
     op = sums.owner
     if isinstance(op, nn.SubOp):  # Zero points, which the bound on products allows for.
         return _largest(op.lhs)

@@ -1,4 +1,4 @@
-"""The report on a model that another tool quantized: its grids, and what stayed in float and why.
+"""The report on a model that another tool quantized: its scales, and what stayed in float and why.
 
 There is no float model to compare with, so it has no signal-to-noise ratios.
 """
@@ -21,7 +21,7 @@ from nnopt.transforms.integer.products import Layer
 
 
 def survey(module: ModuleOp) -> Report:
-    """Of a module whose integer layers have been formed."""
+    """Report on a module whose integer layers have been formed."""
     ops = [op for op in module.walk() if isinstance(op, nn.TensorOp)]
     floats = {layer_names(op)[0]: (op, reason) for op in ops if (reason := _why_in_float(op))}
     products = [op for op in ops if isinstance(op, Layer | nn.PackedMatmulOp)]
@@ -35,7 +35,7 @@ def survey(module: ModuleOp) -> Report:
 
 
 def layer_names(op: Operation) -> tuple[str, ...]:
-    """Its source nodes. An op that has none is called after its kind and its place."""
+    """Return an op's source nodes. One that has none is called after its kind and its place."""
     assert op.parent is not None
     return provenance.sources(op) or (f"{op.name[3:]}_{op.parent.get_operation_index(op)}",)
 
@@ -65,7 +65,7 @@ def _tensors(ops: list[nn.TensorOp]) -> Iterator[TensorEntry]:
 
 
 def _why_in_float(op: nn.TensorOp) -> str | None:
-    """For products, and for the other ops that the model has put between pairs."""
+    """Explain why a contraction, or another op between pairs, stayed in float."""
     if op.type.dtype.kind != "f" or isinstance(op, nn.QuantizedOp | nn.ConstantOp) or is_move(op):
         return None
     if isinstance(op, nn.PackedMatmulOp):
@@ -81,7 +81,7 @@ def _why_in_float(op: nn.TensorOp) -> str | None:
         return "the model does not quantize its input"
     for codes in (x.input, weights.input):
         if not is_bytes(codes):
-            return f"its codes are {NAMES[nn.type_of(codes).dtype]}, and integer layers take bytes"
+            return f"it reads {NAMES[nn.type_of(codes).dtype]}, and integer layers take bytes"
     return "its scales are not constants that hold for a whole sum, or the sum could overflow"
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from nnopt.dialects import index
 from nnopt.runtime.gpu.plan import Plan, decode_plan, encode_plan
-from nnopt.runtime.gpu.sizes import Sizes
+from nnopt.runtime.gpu.sizes import SizeEvaluator
 from nnopt.targets.gpu.planning import size_of
 
 FORMULAS = [
@@ -24,11 +24,11 @@ def test_a_stored_size_has_its_formulas_value(formula):
     text = json.dumps(encode_plan(Plan((), (size,), (), 0, (), ())))
     (stored,) = decode_plan(json.loads(text)).arena
     for n, m in itertools.product(range(7), repeat=2):
-        assert Sizes({"n": n, "max": m})(stored) == formula(n, m, min, max)
+        assert SizeEvaluator({"n": n, "max": m})(stored) == formula(n, m, min, max)
 
 
 def test_binding_a_symbol_again_changes_what_depends_on_it():
-    sizes = Sizes({"n": 2})
+    sizes = SizeEvaluator({"n": 2})
     assert sizes(("*", "n", 4)) == 8
     sizes.bind("n", 3)
     assert sizes(("*", "n", 4)) == 12
