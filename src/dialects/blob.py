@@ -29,7 +29,7 @@ class Blob:
     dtype: DType
     shape: tuple[int, ...]
     contents: Array | None = None
-    """None after parsing a name, until the weights file has been attached."""
+    """The array is None after parsing a name, until the weights file has been attached."""
     inline: bool = False
 
     @staticmethod

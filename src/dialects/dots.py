@@ -13,7 +13,7 @@ from nnopt.dialects.dtypes import BY_NAME, U8, Array, DType
 I8, I16 = BY_NAME["i8"], BY_NAME["i16"]
 
 DOT_TYPES = (I8, U8, I16)
-"""What a widening product multiplies, in any combination."""
+"""The operands of a widening product have these types, in any combination."""
 
 SMALL_WEIGHT = 64
 """Two products of an unsigned byte and a weight of this size still sum to an i16."""
@@ -27,12 +27,12 @@ class Dot:
     depth: int
     """The products that it adds to one lane."""
     spare_registers: int = 0
-    """For products that are not added to the sum at once, or for factors loaded ahead."""
+    """These registers hold products that are not summed at once, or operands loaded ahead."""
     saturates: bool = False
     """Whether it sums pairs of products in i16, and so is exact only for small weights."""
 
     def takes(self, a: DType, b: DType) -> bool:
-        """In either order. Bytes serve as i16 too, widened in registers."""
+        """Whether the instruction takes these types, in either order. Bytes serve as i16 too."""
         wanted = (self.input, self.weights)
         return wanted in ((a, b), (b, a)) or (wanted == (I16, I16) and {a, b} <= {*DOT_TYPES})
 

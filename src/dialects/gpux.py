@@ -1,4 +1,4 @@
-"""What xDSL's `gpu` dialect lacks, for kernels whose indices are expressions.
+"""Adds the ops that xDSL's `gpu` dialect lacks, for kernels whose indices are expressions.
 
 A `gpu.func` holds the code of one thread, still in rolled `loop` ops. It opens with `gpux.ids`,
 which lets index expressions name the block and the thread.
@@ -327,14 +327,14 @@ class KernelEntry:
         return LaunchOp.of(self.name, buffers, blocks, self.threads, symbols, call, self.is_checked)
 
     def may_restrict(self, buffer: SSAValue) -> bool:
-        """Not if threads pass data through it: a restricted access may move across a barrier."""
+        """Whether `restrict` is safe. It lets an access cross a barrier, so not for shared data."""
         if buffer.has_one_use() or buffer not in self.written:
             return True
         return not any(isinstance(op, gpu.BarrierOp) for op in self.function.walk())
 
 
 def space_of(buffer: SSAValue) -> str:
-    """Where a kernel's buffer lies: in `global` memory, in `shared` memory or in `registers`."""
+    """Returns the memory space of a kernel's buffer: `global`, `shared` or `registers`."""
     if not isinstance(alloc := buffer.owner, loop.AllocOp):
         return "global"
     return "registers" if alloc.space is None else alloc.space.data

@@ -1,4 +1,4 @@
-"""What a quantization did, and what it cost. The module and the compiled model both keep it."""
+"""Reports what a quantization did and cost. The module and the compiled model both keep it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ MAX_SNR = 150.0
 
 
 def decibels(signal: float, noise: float) -> float:
-    """Of two sums of squares."""
+    """Returns the ratio of two sums of squares, in decibels."""
     if not noise:
         return MAX_SNR
     if not (0 < signal < math.inf and noise < math.inf):
@@ -33,7 +33,7 @@ def decibels(signal: float, noise: float) -> float:
 
 @dataclass(frozen=True)
 class TensorEntry:
-    """`low` and `high` are the extremes of the data, or else of the codes.
+    """`low` and `high` are the extremes of the data, or else of the quantized values.
 
     Weights may have a scale for each channel.
     """
@@ -71,7 +71,7 @@ class OutputEntry:
 
 @dataclass(frozen=True)
 class InterfaceEntry:
-    """An input or output that holds codes."""
+    """An input or output that holds quantized values."""
 
     side: str
     name: str

@@ -21,7 +21,7 @@ def require_fixed_inputs(inputs: Sequence[TensorSpec], states: Sequence[State]) 
                 )
             if isinstance(size, str):
                 raise UnsupportedError(
-                    f"input '{spec.name}' has the open dimension '{size}', but a C library, a "
+                    f"input '{spec.name}' has the dynamic dimension '{size}', but a C library, a "
                     f"board or --memory plans all memory ahead; fix it with --dim {size}=1 or "
                     "--shape (in Python, dims= or shapes=)"
                 )

@@ -1,4 +1,4 @@
-"""What each call of a kernel stands for in the source model.
+"""FLOP attribution: which ops of the source model each call of a kernel stands for.
 
 A call lists its `nn` ops. Their arithmetic is not counted as it stands, because a pass may have
 changed the algorithm. Each op of the source is charged to one of the ops that bear its node's
@@ -52,7 +52,7 @@ class FlopAttribution:
         self._values: dict[int, dict[str, Any]] = {}
 
     def records(self, members: Sequence[nn.TensorOp]) -> list[dict[str, Any]]:
-        """For a call. Those with no `"value"` are layers that some other algorithm computes."""
+        """Describes a call's ops. One with no `"value"` is a layer computed by other ops."""
         replaced, records = [], []
         for op in members:
             sources, charged = provenance.sources(op), self._charged.get(op, [])
@@ -92,7 +92,7 @@ class FlopAttribution:
         }
 
     def _stated_layers(self, nodes: Sequence[str]) -> list[dict[str, Any]]:
-        """Those that the importer spelled as other ops, which bear their arithmetic. Each once."""
+        """Lists, once each, the layers that the importer decomposed into other ops."""
         layers = {x: self._with_sizes(self._untold.pop(x)) for x in nodes if x in self._untold}
         marks = {"replaced": True, "operations": 0}
         return [{**layer, "sources": [node], **marks} for node, layer in layers.items()]

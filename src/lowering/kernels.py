@@ -61,7 +61,7 @@ def _structure(members: Sequence[nn.TensorOp], inputs: Sequence[SSAValue]) -> Ha
 
 
 def _parameters(op: nn.TensorOp) -> str:
-    """A `scale` only tells what codes mean, and a `fill` does nothing where nothing is padded."""
+    """A `scale` only says what results mean, and a `fill` does nothing where nothing is padded."""
     if isinstance(op, nn.QuantizedOp):
         idle = "scale"
     elif isinstance(op, nn.ConvOp) and op.widening.data and all(x == 0 for x in op.pads.data):

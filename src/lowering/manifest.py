@@ -73,7 +73,7 @@ def record_manifest(module: ModuleOp, timed: bool | None = None) -> abi.Manifest
 
 
 def stored_manifest(module: ModuleOp) -> abi.Manifest:
-    """What `record_manifest` kept."""
+    """Returns the manifest that `record_manifest` kept."""
     record = module.attributes.get(MANIFEST_ATTRIBUTE)
     try:
         manifest = from_json(abi.Manifest, record.value if isinstance(record, RecordAttr) else {})

@@ -1,4 +1,4 @@
-"""From `nn` to `loop`: a program that gives each tensor a buffer and calls the kernels in order."""
+"""Lowers `nn` to `loop`: bufferization gives each tensor a buffer, and a program calls kernels."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class LowerGraph(RewritePattern):
     def match_and_rewrite(self, function: func.FuncOp, rewriter: PatternRewriter, /) -> None:
         builder = _ProgramBuilder(nn.Graph(function))
         program = builder.build()
-        amend_history(function, lowered=builder.accounts.plain())
+        amend_history(function, lowered=builder.attribution.plain())
         rewriter.replace(function, [*builder.library.kernels, program])
 
 
@@ -60,13 +60,13 @@ def _behind_reshapes(value: SSAValue) -> SSAValue:
 class _ProgramBuilder:
     def __init__(self, graph: nn.Graph) -> None:
         self.graph, self.library = graph, KernelLibrary()
-        self.accounts = FlopAttribution(graph)
+        self.attribution = FlopAttribution(graph)
         inputs, outputs = list(graph.inputs.values()), list(graph.outputs.values())
         self._main = self._block = Block(arg_types=map(buffer_for, inputs + outputs))
         self._buffers: dict[SSAValue, SSAValue] = {}
         for tensor, arg in zip(inputs, self._main.args, strict=False):
             self._buffers[tensor], arg.name_hint = arg, tensor.name_hint
-        self._late = {op.symbol for op in graph.block.walk() if isinstance(op, nn.BindOp)}
+        self._data_dependent = {x.symbol for x in graph.block.walk() if isinstance(x, nn.BindOp)}
         self._outputs = list(zip(outputs, self._main.args[len(inputs) :], strict=True))
         self._homes: dict[SSAValue, SSAValue]
         self._homes = {
@@ -120,7 +120,7 @@ class _ProgramBuilder:
         output = self._allocate(result)
         if nn.type_of(result).size != 0:
             name, reads = self.library.find(members)
-            ops = self.accounts.records(members)
+            ops = self.attribution.records(members)
             self._block.add_op(loop.CallOp.of(name, [*map(self._buffer, reads), output], ops))
 
     def _require(self, ops: Sequence[nn.TensorOp]) -> None:
@@ -176,7 +176,7 @@ class _ProgramBuilder:
             self._block.add_op(loop.WhileOp.on(state[0], blocks=(body,)))
 
     def _copy_all(self, sources: Sequence[SSAValue], places: Sequence[SSAValue]) -> None:
-        """As if at once: a carried value may be moving to the place of another."""
+        """Copies as if all at once, because a carried value may be moving to another's place."""
         overwritten = {loop.underlying(place) for place in places}
         moves = []
         for source, place in zip(sources, places, strict=True):
@@ -193,7 +193,7 @@ class _ProgramBuilder:
     # Buffers
 
     def _is_data_dependent(self, tensor: SSAValue) -> bool:
-        return not self._late.isdisjoint(index.symbols(*nn.type_of(tensor).shape))
+        return not self._data_dependent.isdisjoint(index.symbols(*nn.type_of(tensor).shape))
 
     def _add(self, op: Operation) -> SSAValue:
         self._block.add_op(op)

@@ -1,1 +1,1 @@
-"""What the IR remembers of the source model: node names, history and FLOP counts."""
+"""The IR remembers its source model by node names, a history and FLOP counts."""

@@ -1,4 +1,4 @@
-"""Counting a graph's arithmetic, and noting its ops before the passes change them."""
+"""Counts a graph's FLOPs, and notes its ops before the passes change them."""
 
 from __future__ import annotations
 

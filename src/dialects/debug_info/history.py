@@ -1,4 +1,4 @@
-"""What a module was in its source, and what the passes have done to it, kept for the reports.
+"""A module's history tells the reports what its source was, and what the passes did to it.
 
 Like the other debug information it is part of a location, that of the module. So it follows the
 module through every stage and into clones, and is not printed. No code depends on it.
@@ -28,7 +28,7 @@ class SourceNode:
     reads: tuple[str, ...]
     """The nodes that make its inputs."""
     role: Role
-    """What the importer found. A `constant` needs no input's values, though perhaps its sizes."""
+    """The importer sets this. A `constant` needs no input's values, though perhaps its sizes."""
     parent: str | None = None
     """The call, loop or branch that it is part of."""
 
@@ -55,15 +55,15 @@ class History:
     layers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The kind and parameters of a node, such as a transposed convolution, that has no one op."""
     ops: tuple[SourceOp, ...] | None = None
-    """None until the first pass."""
+    """The first pass records the ops as they were imported."""
     input_shapes: Mapping[str, Shape] = field(default_factory=dict)
     """When `ops` were noted. Their symbols may have been fixed since."""
     removed_by: Mapping[str, str] = field(default_factory=dict)
-    """For a node that has no op left, the pass that took the last."""
+    """Maps a node that has no op left to the pass that removed the last one."""
     obstacles: Mapping[Hashable, str] | None = None
     """Why an op did not join the group that reads it. None if `fuse` has not run."""
     lowered: Mapping[str, Any] = field(default_factory=dict)
-    """What `nn-to-loop` saw that the `loop` stage does not state, as plain data."""
+    """`nn-to-loop` keeps here, as plain data, the facts that the `loop` stage does not state."""
     explanation: str = ""
     """The manifest's, once there is a manifest."""
 
@@ -81,7 +81,7 @@ class HistoryAttr(Data[History]):
 
 
 def history_of(op: Operation) -> History:
-    """That of the module that `op` is in."""
+    """Returns the history of the module that holds `op`."""
     location = _outermost(op).location
     kept = location.metadata if isinstance(location, FusedLoc) else None
     return kept.data if isinstance(kept, HistoryAttr) else History()

@@ -16,7 +16,7 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Operation
 
 FEW_SOURCES = 64
-"""So many names are copied when ops merge. Longer lists are nested, to keep merging cheap."""
+"""Merging ops copies up to this many names. Longer lists are nested, to keep merging cheap."""
 
 
 def location_of(names: Iterable[str]) -> LocationAttr:
@@ -77,7 +77,7 @@ def _is_short(location: Attribute) -> bool:
 
 
 def _names(location: Attribute, seen: set[int]) -> Iterator[str]:
-    """Without those of the long lists in `seen`, to which this adds the ones that it reads."""
+    """Yields a location's names. It skips the long lists in `seen`, and adds those it reads."""
     pending = [location]
     while pending:
         part = pending.pop()

@@ -78,9 +78,9 @@ class AccessOp(IndexedOp, ABC):
 
 def verify_lookups(buffer: SSAValue, at: Sequence[Position], lookups: Sequence[SSAValue]) -> None:
     shape = buffer_type(buffer).shape
-    open_axes = [n for p, n in zip(at, shape, strict=True) if p.index is None]
+    data_axes = [n for p, n in zip(at, shape, strict=True) if p.index is None]
     checked = [x.owner.extent.data for x in lookups if isinstance(x.owner, CheckOp)]
-    if checked != open_axes or len(checked) != len(lookups):
+    if checked != data_axes or len(checked) != len(lookups):
         raise VerifyException("an index that is data must pass a loop.check against its axis")
 
 

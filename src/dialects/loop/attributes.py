@@ -75,7 +75,7 @@ class Axis:
     extent: Index
     kind: AxisKind = AxisKind.PLAIN
     lanes: int = 1
-    """Of a vector axis: how many of its iterations one register holds."""
+    """One register holds this many iterations of a vector axis."""
 
     @property
     def in_registers(self) -> bool:
@@ -131,7 +131,7 @@ class Position:
     """The index on one axis of a buffer."""
 
     index: Index | None
-    """None when an operand gives it."""
+    """The index is None when an operand gives it."""
     padded: bool = False
     """Whether it may fall outside the buffer; written with a `?` after it."""
 

@@ -51,7 +51,7 @@ class StepOp(IRDLOperation, ABC):
             printer.print_region(region, print_empty_block=False)
 
     def print_details(self, printer: Printer) -> None:
-        """What stands between the operands and the regions."""
+        """Prints the text between the operands and the regions."""
 
     def parse_details(self, parser: Parser) -> None:
         """The counterpart of `print_details`."""

@@ -1,4 +1,4 @@
-"""What every `nn` op has in common.
+"""Defines the tensor type, and the base class of every `nn` op.
 
 An op states two things: `infer`, its result type and what it requires of its operands, and
 `element`, the formula for one element of the result. Verification, reference evaluation, fusion
@@ -154,7 +154,7 @@ class TensorOp(IRDLOperation, ABC):
         return [Write(axes, at, self.element(at, operands))]
 
     def axis_names(self) -> list[str]:
-        """What the loops over the result are called."""
+        """Names the loops over the result."""
         return [f"i{axis}" for axis in range(len(self.type.shape))]
 
     def has_element_formula(self) -> bool:
@@ -201,7 +201,7 @@ class TensorOp(IRDLOperation, ABC):
         return inferred
 
     def conditions(self) -> list[Condition]:
-        """What the op requires of the symbols in its operands' shapes."""
+        """Lists the conditions on dynamic shapes that must be checked at run time."""
         require = Requirements()
         self.check(require)
         return require.deferred

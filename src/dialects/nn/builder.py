@@ -161,7 +161,7 @@ class Tensor:
         return build(nn.ShrOp, self, count)
 
     def __mod__(self, other: Operand) -> Tensor:
-        """With the sign of the dividend, to go with `/`, which rounds integers towards zero."""
+        """The remainder has the dividend's sign, as `/` rounds integers towards zero."""
         return build(nn.RemOp, self, other)
 
     def __matmul__(self, other: Tensor) -> Tensor:

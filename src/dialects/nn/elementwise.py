@@ -23,7 +23,7 @@ class ElementwiseOp(TensorOp, ABC):
     PRIMITIVE: ClassVar[str] = ""
 
     def scalar(self, *args: Scalar) -> Scalar:
-        """By default, the primitive that the op is named after."""
+        """Computes one element, by default with the primitive that the op is named after."""
         return apply(self.PRIMITIVE or self.name.removeprefix("nn."), *args)
 
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:

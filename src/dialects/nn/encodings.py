@@ -1,4 +1,4 @@
-"""What the integer inputs and outputs of a model stand for, and the report of its quantization.
+"""Records how a model's inputs and outputs are quantized, and the report of its quantization.
 
 Each is an attribute of the module, so it lasts through every stage to the compiled program.
 """
@@ -68,7 +68,7 @@ def attach_report(module: ModuleOp, report: Report) -> None:
 
 
 def report_as_metadata(module: ModuleOp, nodes: Iterable[bytes]) -> dict[str, str]:
-    """For a file of another format. Other tools keep metadata as they edit, so it names `nodes`."""
+    """Encodes the report for export. Other tools' edits keep metadata, so it names `nodes`."""
     report = Report.of(module)
     if report is None or not report.method:
         return {}

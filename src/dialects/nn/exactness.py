@@ -83,7 +83,7 @@ def feeds_sensitive_op(value: SSAValue) -> bool:
 
 
 def only_weights_products(value: SSAValue) -> bool:
-    """Tells whether a value is only a factor of matrix products, as the weights of attention are.
+    """Tells whether a value is only an operand of matrix products, as the weights of attention are.
 
     Its tiniest elements then do not matter, unless a sensitive op reads one of the products.
     """

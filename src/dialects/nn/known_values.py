@@ -1,4 +1,4 @@
-"""What can be known of a tensor before the model runs: a constant, or sizes made of symbols."""
+"""Constant folding and propagation: finds the tensors that are constants, or symbolic sizes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ SMALL = 1 << 16
 """A result of up to this many elements is always worth computing ahead of time."""
 
 _STEPS_LIMIT = 1 << 10
-"""On the iterations of ordered axes, which the evaluator takes one by one."""
+"""This limits the iterations of ordered axes, which the evaluator takes one by one."""
 
 _SIZES_LIMIT = 64
 

@@ -12,11 +12,11 @@ from nnopt.dialects.nn.windows import WindowOp
 _SPACE = {3: "W", 4: "HW", 5: "DHW"}
 
 Axes = tuple[int, ...]
-"""For each axis of a tensor, the axis of the input or output that it is."""
+"""Maps each axis of a tensor to the axis of the input or output that it is."""
 
 
 def image_layouts(graph: nn.Graph) -> dict[str, str]:
-    """Such as "NCHW", by name, for those whose axes can be followed to a convolution or a pool."""
+    """Gives a layout such as "NCHW" to each input or output that leads to a convolution or pool."""
     found = {}
     for name, value in (*graph.inputs.items(), *graph.outputs.items()):
         if (layout := _layout(value)) is not None:

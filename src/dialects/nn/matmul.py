@@ -80,7 +80,7 @@ class PackedMatmulOp(TensorOp):
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
         x, codes, scales, zero_points = operands
         require.that(
-            self.bits.data in (2, 4, 8), f"a code has 2, 4 or 8 bits, not {self.bits.data}"
+            self.bits.data in (2, 4, 8), f"a weight has 2, 4 or 8 bits, not {self.bits.data}"
         )
         require.that(codes.dtype == U8 and len(codes.shape) == 3, "the codes must be ui8 of rank 3")
         require.that(x.dtype == scales.dtype == F32, "the input and the scales must be f32")

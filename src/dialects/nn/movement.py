@@ -91,7 +91,7 @@ class BroadcastOp(TensorOp):
 
 @irdl_op_definition
 class SliceOp(TensorOp):
-    """On each axis, `sizes` elements from `starts` on, `steps` apart."""
+    """Takes `sizes` elements on each axis, from `starts` on and `steps` apart."""
 
     name = "nn.slice"
     input = operand_def(TensorType)

@@ -1,4 +1,4 @@
-"""What the convolution and the matrix product share: the types in which they multiply and sum."""
+"""The convolution and the matrix product share the types in which they multiply and sum."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from nnopt.dialects.parameters import Flag
 class ProductOp(TensorOp, ABC):
     """A sum of `input * weights`, plus an optional bias.
 
-    With `widening`, the factors are small integers and the products, the bias and the sum are
-    i32, which wraps and never saturates. Or one or both factors are f16, and the rest is f32.
+    With `widening`, the operands are small integers and the products, the bias and the sum are
+    i32, which wraps and never saturates. Or one or both operands are f16, and the rest is f32.
     """
 
     widening = prop_def(Flag, default_value=Flag(False))
@@ -26,10 +26,10 @@ class ProductOp(TensorOp, ABC):
     def sum_dtype(self, require: Requirements, operands: Sequence[TensorType]) -> DType:
         if not self.widening.data:
             return require.same_dtype(*operands, kinds="fiu")
-        if {factor.dtype for factor in operands[:2]} - {F32} == {BY_NAME["f16"]}:
+        if {x.dtype for x in operands[:2]} - {F32} == {BY_NAME["f16"]}:
             require.that(all(bias.dtype == F32 for bias in operands[2:]), "the bias must be f32")
             return F32
-        for dtype in (factor.dtype for factor in operands[:2]):
+        for dtype in (x.dtype for x in operands[:2]):
             message = f"a widening product multiplies i8, ui8 or i16, not {NAMES[dtype]}"
             require.that(dtype in DOT_TYPES, message)
         for dtype in (bias.dtype for bias in operands[2:]):

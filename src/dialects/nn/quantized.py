@@ -1,4 +1,4 @@
-"""The arithmetic of quantized tensors, in which a code stands for `(code - zero_point) * scale`.
+"""The arithmetic of quantized tensors, in which `q` stands for `(q - zero_point) * scale`.
 
 These formulas are its one definition. They use integers, and single float32 operations that IEEE
 754 rounds alike everywhere. No product feeds a sum directly, so fusing the two changes nothing.
@@ -34,10 +34,10 @@ ROUNDER_BITS = 0x4B400000
 
 
 class QuantizedOp(TensorOp, ABC):
-    """An op that takes or gives codes."""
+    """An op that takes or gives quantized values."""
 
     def encoding(self) -> dict[str, Any]:
-        """The `scale` and the `zero_point` of its codes, as far as they are constants."""
+        """Returns the op's `scale` and `zero_point`, as far as they are constants."""
         encoding: dict[str, Any] = {}
         for name in ("scale", "zero_point"):
             given = getattr(self, name, None)
@@ -51,7 +51,7 @@ class QuantizedOp(TensorOp, ABC):
 
 @irdl_op_definition
 class QuantizeOp(ElementwiseOp, QuantizedOp):
-    """round(x / scale) + zero_point, saturated. Halves go to even, and NaN to the lowest code."""
+    """round(x / scale) + zero_point, saturated. Halves go to even, and NaN to the lowest value."""
 
     name = "nn.quantize"
     input = operand_def(TensorType)
@@ -61,7 +61,7 @@ class QuantizeOp(ElementwiseOp, QuantizedOp):
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
         x, scale, zero_point = operands
         require.that(x.dtype == scale.dtype == F32, "the input and the scale must be f32")
-        _require_codes(require, zero_point.dtype, bits=16)
+        _require_quantized(require, zero_point.dtype, bits=16)
         return super().infer(require, operands)
 
     def scalar(self, *args: Scalar) -> Scalar:
@@ -76,7 +76,7 @@ class QuantizeOp(ElementwiseOp, QuantizedOp):
 
 @irdl_op_definition
 class DequantizeOp(ElementwiseOp, QuantizedOp):
-    """(code - zero_point) * scale. The codes may also be the sums of a layer."""
+    """(q - zero_point) * scale. The quantized values may also be the sums of a layer."""
 
     name = "nn.dequantize"
     input = operand_def(TensorType)
@@ -84,14 +84,14 @@ class DequantizeOp(ElementwiseOp, QuantizedOp):
     zero_point = opt_operand_def(TensorType)
 
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
-        codes, scale, *zero_point = operands
+        q, scale, *zero_point = operands
         require.that(scale.dtype == F32, "the scale must be f32")
-        _require_codes(require, widened(require.same_dtype(codes, *zero_point)), bits=32)
+        _require_quantized(require, widened(require.same_dtype(q, *zero_point)), bits=32)
         return super().infer(require, operands)
 
     def scalar(self, *args: Scalar) -> Scalar:
-        codes, scale, *zero_point = args
-        steps = codes.cast(I32) - zero_point[0].cast(I32) if zero_point else codes.cast(I32)
+        q, scale, *zero_point = args
+        steps = q.cast(I32) - zero_point[0].cast(I32) if zero_point else q.cast(I32)
         return steps.cast(F32) * scale
 
     def encoding(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class DequantizeOp(ElementwiseOp, QuantizedOp):
 
 @irdl_op_definition
 class CentreOp(ElementwiseOp, QuantizedOp):
-    """(code - zero_point) * factor in i32, where codes can be added, multiplied and averaged."""
+    """(q - zero_point) * factor in i32, where values can be added, multiplied and averaged."""
 
     name = "nn.centre"
     input = operand_def(TensorType)
@@ -108,7 +108,7 @@ class CentreOp(ElementwiseOp, QuantizedOp):
     factor = prop_def(Int, default_value=Int(1))
 
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
-        dtype = _require_codes(require, operands[0].dtype, bits=16)
+        dtype = _require_quantized(require, operands[0].dtype, bits=16)
         _require_inside(require, dtype, self.zero_point.data)
         _require_inside(require, I32, self.factor.data)
         return super().infer(require, operands)
@@ -147,7 +147,7 @@ class RequantizeOp(ElementwiseOp, QuantizedOp):
             types == [I32, I32, I32] or (types == [I32, F32] and not self.double_rounding.data),
             "it takes i32 sums with an f32 multiplier, or with an i32 multiplier and shift",
         )
-        _require_codes(require, self.to.data, bits=16 if self.shift is None else 32)
+        _require_quantized(require, self.to.data, bits=16 if self.shift is None else 32)
         _require_inside(require, self.to.data, self.zero_point.data, self.low.data, self.high.data)
         require.that(self.low.data <= self.high.data, "low cannot be above high")
         _require_scale(require, self.scale.data)
@@ -169,7 +169,7 @@ class RequantizeOp(ElementwiseOp, QuantizedOp):
 
 @irdl_op_definition
 class LookupOp(QuantizedOp):
-    """The entry of a table of 256 that the bits of each code pick: any function of one code.
+    """The entry of a table of 256 that the bits of each value pick: any function of one byte.
 
     `scale` and `zero_point` say what the result means.
     """
@@ -181,26 +181,26 @@ class LookupOp(QuantizedOp):
     zero_point = prop_def(Int)
 
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
-        codes, table = operands
-        _require_codes(require, codes.dtype, bits=8)
+        q, table = operands
+        _require_quantized(require, q.dtype, bits=8)
         require.that(table.shape == (256,), "the table must be a vector of 256 entries")
-        _require_inside(require, _require_codes(require, table.dtype, 32), self.zero_point.data)
+        _require_inside(require, _require_quantized(require, table.dtype, 32), self.zero_point.data)
         _require_scale(require, self.scale.data)
-        return TensorType.of(table.dtype, codes.shape)
+        return TensorType.of(table.dtype, q.shape)
 
     def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
-        codes, table = operands
-        return table[(Checked(I64, codes[at].cast(U8).cast(I64), 256),)]
+        q, table = operands
+        return table[(Checked(I64, q[at].cast(U8).cast(I64), 256),)]
 
 
 def _nearest(steps: Scalar, zero_point: int, low: int, high: int) -> Scalar:
-    """The code as an i32. Clamping first keeps the number small enough for `ROUNDER`."""
+    """Rounds to an i32. Clamping first keeps the number small enough for `ROUNDER`."""
     inside = apply("min", apply("fmax", steps, float(low - zero_point)), float(high - zero_point))
     return apply("bitcast", inside + ROUNDER, dtype=I32) + (zero_point - ROUNDER_BITS)
 
 
-def _clamped(codes: Scalar, low: int, high: int) -> Scalar:
-    return apply("min", apply("max", codes, low), high)
+def _clamped(q: Scalar, low: int, high: int) -> Scalar:
+    return apply("min", apply("max", q, low), high)
 
 
 def _rounded_once(*args: Scalar, least_shift: int) -> Scalar:
@@ -224,9 +224,9 @@ def _rounded_twice(*args: Scalar, least_shift: int) -> Scalar:
     return apply("shr", high, right) + (apply("and", high, mask) > threshold).cast(I32)
 
 
-def _require_codes(require: Requirements, dtype: DType, bits: int) -> DType:
+def _require_quantized(require: Requirements, dtype: DType, bits: int) -> DType:
     fits = dtype.kind in "iu" and 8 * dtype.itemsize <= bits
-    require.that(fits, f"codes are integers of at most {bits} bits, not {NAMES[dtype]}")
+    require.that(fits, f"quantized values are integers of at most {bits} bits, not {NAMES[dtype]}")
     return dtype
 
 

@@ -34,7 +34,7 @@ WINOGRAD_RANGE = 32
 """Its guard lets no input through that is larger than this many times its neighbours."""
 
 QUANTIZED_ULPS = 64
-"""Of a scale. Another runtime may compute an integer layer in floats, and round its sums."""
+"""A scale may be this far off, as another runtime may compute an integer layer in floats."""
 
 _EXACT = frozenset(
     ("max", "min", "fmax", "neg", "abs", "copysign", "floor", "ceil", "round", "select", "cast")
@@ -48,7 +48,7 @@ _HUGE = 1e30
 
 @dataclass(frozen=True)
 class Leeway:
-    """What may round more than the reference's own order of operations."""
+    """Lists the computations that may round more than the reference's own order of operations."""
 
     winograd: frozenset[str] = frozenset()
     """The source nodes that are computed by Winograd's method."""
@@ -69,7 +69,7 @@ class Inexactness:
     """How an op's formula rounds."""
 
     terms: Index
-    """In its longest sum."""
+    """The op's longest sum has this many terms."""
     is_bounded: bool
 
     @staticmethod
@@ -141,7 +141,7 @@ class Jitter:
         return np.asarray(result, dtype)
 
     def _mixed_axes(self, op: nn.TensorOp) -> list[tuple[int, range, float]]:
-        """For a fast algorithm: the operands, their axes and the distance over which errors mix."""
+        """Lists the operands, axes and distances over which a fast algorithm mixes errors."""
         if isinstance(op, nn.ConvOp) and self._leeway.winograd & {*provenance.sources(op)}:
             first = 1 if op.channels_last.data else 2
             return [(0, range(first, first + len(op.strides.data)), WINOGRAD_REACH)]
@@ -169,7 +169,7 @@ def half_epsilon(module: ModuleOp) -> float:
 
 
 def _carries(op: nn.TensorOp, position: int) -> bool:
-    """Whether to move an operand. Weights are large, and moving the other factor does as well."""
+    """Whether to move an operand. Weights are large, and moving the other one does as well."""
     if isinstance(op, nn.PowOp):
         return position == 0  # A negative number has powers only at whole exponents.
     return not (position == 1 and isinstance(op, nn.ConvOp | nn.MatmulOp))

@@ -41,7 +41,7 @@ def input_symbols(inputs: Mapping[str, syntax.ShapedType]) -> list[str]:
 
 @dataclass(frozen=True)
 class Specialization:
-    """What the user fixes at compile time."""
+    """Holds the choices that the user fixes at compile time."""
 
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)

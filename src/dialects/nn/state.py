@@ -1,4 +1,4 @@
-"""Which outputs of a model feed its inputs in the next call.
+"""State, such as a KV cache, is an output of a model that feeds an input in the next call.
 
 The function stays pure: a state tensor is an ordinary input and an ordinary output. An attribute
 of the module ties the two, so it lasts through every stage, and a pass may give them one buffer.
@@ -39,7 +39,7 @@ def states_of(module: ModuleOp) -> tuple[State, ...]:
 
 
 def check_module_states(module: ModuleOp) -> None:
-    """For a module in the `nn` stage."""
+    """Checks the states of a module in the `nn` stage against its inputs and outputs."""
     if states := states_of(module):
         graph = nn.Graph.of(module)
         inputs, outputs = (

@@ -1,4 +1,4 @@
-"""Ops that slide a window over an image of any number of spatial axes."""
+"""Convolution and pooling: ops that slide a window over an image of any number of axes."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ from nnopt.dialects.parameters import Dims, Int
 from nnopt.dialects.syntax import listed
 
 WINOGRAD_PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
-"""For each tile size. Pairs this near to 1 round a quarter as much as the usual 1 and 2."""
+"""Each tile size has its points. These, near to 1, round a quarter as much as the usual 1 and 2."""
 
 
 _WHOLE_PAIRS = {2: (1,), 4: (1, 2)}
@@ -158,7 +158,7 @@ class WinogradOp(TensorOp, ABC):
 
 @irdl_op_definition
 class WinogradInputOp(WinogradOp):
-    """From batch, space, channels to batch, tiles, points, channels. `pads` are a convolution's.
+    """Maps [batch, space, channels] to [batch, tiles, points, channels]. It pads as a conv does.
 
     Bytes become i16.
     """
@@ -203,7 +203,7 @@ class WinogradInputOp(WinogradOp):
 
 @irdl_op_definition
 class WinogradFilterOp(WinogradOp):
-    """From i8 weights that end in 3, 3, filters to i16 that end in points, points, filters."""
+    """Maps i8 weights [..., 3, 3, filters] to i16 weights [..., points, points, filters]."""
 
     name = "nn.winograd_filter"
 
@@ -226,7 +226,7 @@ class WinogradFilterOp(WinogradOp):
 
 @irdl_op_definition
 class WinogradOutputOp(WinogradOp):
-    """From batch, tiles, points, channels to an image whose spatial axes have these `sizes`."""
+    """Maps [batch, tiles, points, channels] to an image whose spatial axes have these `sizes`."""
 
     name = "nn.winograd_output"
     sizes = prop_def(Dims)

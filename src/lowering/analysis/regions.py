@@ -112,10 +112,10 @@ class BufferBox:
     lookups: Mapping[int, SSAValue]
     """The axes on which data from outside the nest gives the one position."""
     accesses: Mapping[loop.AccessOp, Sequence[Index | None]]
-    """With their indices in the buffer, in terms of the tile's loops."""
+    """Maps each access to its indices in the buffer, in terms of the tile's loops."""
     padded_axes: frozenset[int] = frozenset()
     fills: Mapping[str, Number] = field(default_factory=dict)
-    """What loads give outside the buffer. By spelling, as NaN is unequal to itself."""
+    """Loads give these outside the buffer. The keys are text, as NaN is unequal to itself."""
 
     @cached_property
     def shape(self) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""What PTX and OpenCL C both need to know about a thread's loads, stores and sums."""
+"""Answers the questions that PTX and OpenCL C both ask about a thread's loads, stores and sums."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def is_inside(position: Index, size: Index, extents: Extents) -> bool:
 
 
 def fill_of(load: loop.LoadOp) -> Number:
-    """What a load gives outside its buffer. For a narrow type, that value's bits."""
+    """Returns what a load gives outside its buffer or, for a narrow type, that value's bits."""
     dtype, fill = loop.dtype_of(load.result), 0 if load.fill is None else load.fill.data
     if dtype not in dtypes.WIDER:
         return fill

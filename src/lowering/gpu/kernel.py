@@ -187,7 +187,7 @@ class ThreadEmitter(BodyEmitter):
     def _register(
         self, load: loop.LoadOp, point: Point, at: Mapping[str, Index], along: Axis
     ) -> SSAValue:
-        """As many elements in a row as fill 32 bits."""
+        """Loads as many neighbouring elements as fill 32 bits."""
         function, count = self.function, 4 // loop.dtype_of(load.result).itemsize
 
         def read(step: int, width: int) -> SSAValue:
@@ -219,7 +219,7 @@ class ThreadEmitter(BodyEmitter):
         return max(widths, key=lambda pair: pair[1], default=("", 1))
 
     def _place(self, op: loop.AccessOp, point: Point, lane: int = 0, width: int = 1) -> Place:
-        """Where the vector starts that has this point in that lane."""
+        """Returns the start of the vector that has this point in that lane."""
         buffer, along = loop.buffer_type(op.buffer), self._vector_axis(op)[0]
 
         def first(position: Index) -> Index:

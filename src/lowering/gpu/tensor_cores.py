@@ -40,7 +40,7 @@ class WarpProduct:
         return 2 if self.depth.extent == HALF_DEPTH else 1
 
     def row_registers(self) -> Iterator[dict[str, Index]]:
-        """For each register of the first operand, where its first element is loaded from."""
+        """Yields where each register of the first operand loads its first element from."""
         for k in self._depths():
             for half in range(2):
                 yield {self.depth.name: k, self.half: half}
@@ -60,7 +60,7 @@ class WarpProduct:
 def warp_product(
     op: loop.ReduceOp, ids: gpux.IdsOp, machine: loop.GpuMachine
 ) -> WarpProduct | None:
-    """None if the sum must be done in the plain way, which gives the same but for rounding."""
+    """Matches a sum that tensor cores can do. Plain code gives the same but for rounding."""
     product, around, thread = fused_product(op), op.parent_op(), ids.axes.data[1]
     if not op.axes.data or (depth := op.axes.data[-1]).kind != loop.AxisKind.MMA:
         return None

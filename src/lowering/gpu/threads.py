@@ -195,7 +195,7 @@ class ThreadProgram:
         Rewriter.insert_op(shared, InsertPoint.at_start(body))
 
     def _drop_unit_axes(self, body: Block) -> None:
-        """What is left of an axis with at most one iteration is a condition, if anything."""
+        """Replaces each axis of at most one iteration by a condition, or by nothing."""
         loops = [op for op in body.walk() if isinstance(op, loop.LoopOp)]
         axes = [axis for op in loops for axis in op.axes.data if self._largest(axis) == 1]
         for op in body.ops:

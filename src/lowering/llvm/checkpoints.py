@@ -21,7 +21,7 @@ WORK_PER_READING = 1 << 20
 """The bytes that kernels touch between two readings of the clock: at least 10 microseconds."""
 
 LEAST_WORK = 256
-"""What an iteration of a loop counts as, even if it touches nothing."""
+"""An iteration of a loop counts as this much work, even if it touches nothing."""
 
 _NANOSECONDS_PER_POLL = 100_000_000
 """Another Python thread may keep the GIL for 5 ms, which then costs the run a twentieth."""

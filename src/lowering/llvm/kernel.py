@@ -2,8 +2,8 @@
 
 An `unroll` or `vector` axis of a `loop.for` opens no loop. It joins the current tile, and every
 op inside, through any depth of inner loops, is emitted once for each point of the tile axes that
-it depends on. In a matrix product with 6 rows by 4 vectors, that gives 6 scalar loads, 4 vector
-loads and 24 accumulators, with no code here knowing what a matrix is.
+it depends on. In a matrix product with 6 rows by 4 vectors, that gives a microkernel of 6 scalar
+loads, 4 vector loads and 24 accumulators, with no code here knowing what a matrix is.
 
 Pure ops are emitted when first needed, so each accumulator runs through its whole epilogue
 before the next one starts, and few values are live at once.
@@ -45,7 +45,7 @@ from nnopt.lowering.llvm.transfers import emit_transfer
 from nnopt.lowering.llvm.transposition import column_of
 
 Point = Mapping[str, int]
-"""For each tile axis, its value or, for the vector axis, the number of the register."""
+"""A point gives each tile axis its value, and the vector axis the number of its register."""
 
 Body = Callable[[State], State]
 
@@ -57,7 +57,7 @@ MIN_TRANSPOSED = 4
 class _TileAxis:
     extent: Index
     count: int
-    """Of iterations or, for the vector axis, of registers."""
+    """This counts iterations or, for the vector axis, registers."""
     lanes: int | None = None
 
 
@@ -310,7 +310,7 @@ class BodyEmitter:
             self.value(value, point)
 
     def _emit_operands_of(self, op: loop.LoopOp) -> None:
-        """What a loop takes from outside must not be left waiting until inside it."""
+        """Emits the values that a loop takes from outside, which must not wait until inside it."""
         for value in self.dataflow.captures(op):
             self._emit_everywhere(value)
 

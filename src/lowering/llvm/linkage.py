@@ -1,4 +1,4 @@
-"""What the functions of one module share: symbols, outside functions and constant globals."""
+"""Tracks the symbols, outside functions and constant globals that a module's functions share."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ def column_of(
     """
 
     def vector(step: int, number: int) -> SSAValue:
-        """Of the sequence that takes every `step`-th element."""
+        """Returns one vector of the sequence that takes every `step`-th element."""
 
         def make() -> SSAValue:
             if step == 1:

@@ -35,7 +35,7 @@ class _Format:
     sign: int
     largest: int
     overflow: int
-    """What a value past the largest becomes: infinity, NaN, or the largest itself."""
+    """A value past the largest becomes this: infinity, NaN, or the largest itself."""
     nan: int
     has_infinity: bool
 

@@ -54,7 +54,7 @@ def multiply_singly(plan: CpuPlan, reduction: loop.ReduceOp) -> None:
 
 
 def _signed_values(state: ScheduleState, operands: OperandLoads) -> list[Array]:
-    """Of a product of unsigned and signed bytes: what the signed ones are, if they are constant."""
+    """Returns the signed operand's values in a product of unsigned and constant signed bytes."""
     by_type = {loop.dtype_of(load.result): load.buffer for load in operands}
     if by_type.keys() != {U8, I8} or by_type[I8] not in state.kernel.args:
         return []

@@ -1,4 +1,4 @@
-"""What a schedule rule works with: a draft of the kernel, and the steps taken on it so far."""
+"""A schedule rule works on a plan: a draft of the kernel, and the steps taken on it so far."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a tiled program takes of L1 and L2, and the error for a budget that is too small."""
+"""Measures a tiled program's use of L1 and L2, and reports a budget that is too small."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ SLACK = TIGHT_ALIGNMENT - 1
 
 
 def used_memory(module: ModuleOp) -> Memory:
-    """Of a module whose memory is planned. L2 holds the arena, the inputs and the outputs."""
+    """Measures a module whose memory is planned. L2 holds the arena, the inputs and the outputs."""
     program = loop.ProgramOp.within(module)
     arena = library_header_bytes(program, TIGHT_ALIGNMENT) + planned_size(
         allocations(program), TIGHT_ALIGNMENT

@@ -65,7 +65,7 @@ class TiledKernel:
         return self._fit_block(nest.body.block)
 
     def _open_reduction(self, reduction: loop.LoopOp) -> int | None:
-        """It becomes a loop that updates a total in memory."""
+        """Turns a reduction into a loop that updates a total in memory."""
         assert isinstance(reduction, loop.ReduceOp)
         dtype, function = loop.dtype_of(reduction.result), reduction.function.data
         term, cell = reduction.term, loop.AllocOp.of(loop.BufferType.of(dtype, ()))

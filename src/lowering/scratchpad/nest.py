@@ -165,7 +165,7 @@ class TileStream:
 class Tiling:
     nest: Nest
     cuts: tuple[AxisCut, ...]
-    """In the order of their loops. Those of the sum come last."""
+    """The cuts are in the order of their loops, and those of the sum come last."""
 
     @cached_property
     def extents(self) -> Mapping[str, int]:
@@ -214,7 +214,7 @@ class Tiling:
 
     @cached_property
     def bytes(self) -> int:
-        """Of L1."""
+        """Adds up the bytes that the tiling takes in L1."""
         own = [loop.buffer_type(alloc.result) for alloc in self.nest.allocs] + [self.partial_sums]
         sizes = [index.static(buffer.bytes) for buffer in own if buffer is not None]
         sizes += (stream.slots * stream.box.bytes for stream in self.streams)

@@ -32,7 +32,7 @@ SMALL_TILE = 512
 """Above this many bytes a tile is cut further, however little work it has."""
 
 Steps = tuple[int, ...]
-"""For each axis, how far down its ladder of sizes the tile is."""
+"""Steps say how far down each axis's ladder of sizes the tile is."""
 
 
 @cache

@@ -59,7 +59,7 @@ class _Channel:
         return [turn % 2] if self.stream.slots == 2 else []
 
     def copy(self, kind: type[loop.TransferOp], turn: Index) -> loop.TransferOp:
-        """Of the part of a tile that lies inside the buffer."""
+        """Makes the transfer of the part of a tile that lies inside the buffer."""
         box, extents = self.stream.box, self.extents
         counters = index.delinearize(turn, tuple(cut.count for cut in self.cuts))
         values = {cut.counter: x for cut, x in zip(self.cuts, counters, strict=True)}
@@ -165,7 +165,7 @@ class _Writer:
                 )
 
     def _loops(self, channels: Sequence[_Channel], op: Operation) -> list[Operation]:
-        """From the innermost loop over tiles outwards."""
+        """Builds the loops over tiles, from the innermost outwards."""
         cuts = self.tiling.cuts
         before, ops, after = self._cut_sum(op) if self.tiling.sum_cuts else ([], [op], [])
         for depth in range(len(cuts), -1, -1):
@@ -212,7 +212,7 @@ class _Writer:
                 yield from _within([x for x in axes if x], [*number, store])
 
     def _cut_sum(self, op: Operation) -> tuple[list[Operation], list[Operation], list[Operation]]:
-        """What clears the partial results, what adds one piece of the sum, and what follows it."""
+        """Returns the ops that clear the partial results, add one piece of the sum, and finish."""
         reduction, buffer = self.nest.sum, self.tiling.partial_sums
         assert reduction is not None and buffer is not None
         partial, function = self._allocate(buffer), reduction.function.data

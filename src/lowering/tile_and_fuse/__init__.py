@@ -1,1 +1,1 @@
-"""Depth-first tiling: running a chain of kernels tile by tile, with the values between in cache."""
+"""Tile and fuse: running a chain of kernels tile by tile, with the values between in cache."""

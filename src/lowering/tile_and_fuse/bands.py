@@ -19,7 +19,7 @@ from nnopt.dialects.dtypes import I64
 from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.regions import Region, Span
 from nnopt.lowering.tile_and_fuse.calls import Calls, links_of
-from nnopt.lowering.tile_and_fuse.stages import Stage, StageTile
+from nnopt.lowering.tile_and_fuse.stages import ChainStage, StageTile
 
 CACHES_PER_BAND = 4
 """A band may be this many times the size of the threads' L2 caches, and so lies in L3."""
@@ -95,7 +95,7 @@ def banded_chains(
                 break
 
 
-def _cuts(stages: Sequence[Stage], links: Sequence[int], machine: loop.Machine) -> list[_Cut]:
+def _cuts(stages: Sequence[ChainStage], links: Sequence[int], machine: loop.Machine) -> list[_Cut]:
     """A band is several whole images or, if one is too large, some rows of one."""
     product, last = stages[-2:]
     shape, periods = last.buffer(-1).shape, last.periods
@@ -125,7 +125,7 @@ def _cuts(stages: Sequence[Stage], links: Sequence[int], machine: loop.Machine) 
 
 
 def _tiles(
-    stages: Sequence[Stage], links: Sequence[int], cuts: Sequence[_Cut]
+    stages: Sequence[ChainStage], links: Sequence[int], cuts: Sequence[_Cut]
 ) -> list[StageTile] | None:
     """Returns what each stage computes for one band, unless some stage reads outside its band."""
     tiles: list[StageTile] = []

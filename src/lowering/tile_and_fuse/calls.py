@@ -11,10 +11,10 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import loop
 from nnopt.lowering.kernel_names import merged_stem, unique_name
-from nnopt.lowering.tile_and_fuse.stages import Stage
+from nnopt.lowering.tile_and_fuse.stages import ChainStage
 
 MAX_DISTANCE = 64
-"""In ops of the program, from the first call of a chain to the last."""
+"""At most this many ops of the program lie between a chain's first call and its last."""
 
 _HARMLESS = (loop.AllocOp, loop.CallOp, loop.ConstantOp, loop.RequireOp, loop.ViewOp)
 """The ops that a call can be moved past, if they leave its operands alone."""
@@ -25,7 +25,7 @@ class Calls:
         self._program = loop.ProgramOp.within(module)
         self.kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, loop.KernelOp)}
         self._merged_names: set[str] = set()
-        self._stages: dict[str, Stage | None] = {}
+        self._stages: dict[str, ChainStage | None] = {}
         self._merged: dict[Hashable, str] = {}
 
     def merge(self, calls: Sequence[loop.CallOp], build: Callable[[str], loop.KernelOp]) -> None:
@@ -59,14 +59,14 @@ class Calls:
             Rewriter.erase_op(op)
 
     def erase_merged_kernels(self) -> None:
-        """Those that nothing calls any more."""
+        """Erases the kernels that were merged into others, and that nothing calls any more."""
         for name in self._merged_names - {call.callee.data for call in self._program.calls}:
             Rewriter.erase_op(self.kernels[name])
 
-    def stage(self, call: loop.CallOp) -> Stage | None:
+    def stage(self, call: loop.CallOp) -> ChainStage | None:
         name = call.callee.data
         if name not in self._stages:
-            self._stages[name] = Stage.of(self.kernels[name])
+            self._stages[name] = ChainStage.of(self.kernels[name])
         return self._stages[name]
 
     def feeders(self, call: loop.CallOp) -> Iterator[loop.CallOp]:
@@ -85,7 +85,7 @@ class Calls:
         return bool(stage and not any(isinstance(op, loop.CheckOp) for op in stage.kernel.walk()))
 
     def may_run_together(self, calls: Sequence[loop.CallOp]) -> bool:
-        """At the place of the last. Nothing that a call moves past may change its operands."""
+        """Whether the calls can all move to the last, past nothing that changes their operands."""
         passed = _ops_between(calls[0], calls[-1])
         if passed is None or not all(isinstance(op, _HARMLESS) for op in passed):
             return False
@@ -106,7 +106,7 @@ class Calls:
 
 
 def _ops_between(first: Operation, last: Operation) -> list[Operation] | None:
-    """None unless `last` follows soon, in the same block."""
+    """Returns the ops between two calls, or None unless `last` follows soon in the same block."""
     ops: list[Operation] = []
     op = first.next_op
     while op is not None and op is not last and len(ops) < MAX_DISTANCE:

@@ -16,7 +16,7 @@ from nnopt.lowering.schedules.primitives.editing import axes_around
 
 
 @dataclass(frozen=True)
-class Stage:
+class ChainStage:
     """A kernel with one nest of independent loops, which stores each element of its result once."""
 
     kernel: loop.KernelOp
@@ -24,14 +24,14 @@ class Stage:
     """The loop axis that runs along each axis of the result."""
     extents: Mapping[str, Index]
     reads: Sequence[Sequence[frozenset[loop.Position]]]
-    """For each operand and each of its axes, the positions at which it is loaded."""
+    """Each axis of each operand is loaded at these positions."""
     arithmetic: Sequence[tuple[str, ...]]
-    """For each arithmetic op, the axes around it."""
+    """Each arithmetic op is listed as the axes around it."""
     periods: tuple[int, ...]
     """Along each axis of the result, a tile holds whole groups of this size, which share work."""
 
     @staticmethod
-    def of(kernel: loop.KernelOp) -> Stage | None:
+    def of(kernel: loop.KernelOp) -> ChainStage | None:
         nests = [op for op in kernel.body.block.ops if op.regions]
         scheduled = kernel.schedule is not None or kernel.scheduled is not None
         marked = any(axis.kind != loop.AxisKind.PLAIN for axis in kernel.axes.values())
@@ -52,7 +52,7 @@ class Stage:
             return None
         loads = ([op.at.data for op in users if isinstance(op, loop.LoadOp)] for users in operands)
         reads = [[*map(frozenset, zip(*positions, strict=True))] for positions in loads]
-        return Stage(kernel, axes, extents, reads, _arithmetic(kernel), _periods(kernel, axes))
+        return ChainStage(kernel, axes, extents, reads, _arithmetic(kernel), _periods(kernel, axes))
 
     def buffer(self, argument: int) -> loop.BufferType:
         return loop.buffer_type(self.kernel.args[argument])
@@ -69,11 +69,11 @@ class Stage:
 class StageTile:
     """A stage that computes only one region of its result."""
 
-    stage: Stage
+    stage: ChainStage
     result: Region
     extents: Mapping[str, Index]
     shifts: Mapping[str, Index]
-    """What each loop variable of the whole stage is in terms of the tile's."""
+    """Expresses each loop variable of the whole stage in terms of the tile's."""
 
     def shifted(self, position: Index) -> Index:
         if index.variables(position).isdisjoint(self.shifts):

@@ -1,4 +1,4 @@
-"""Choosing the tiles of a chain, by an estimate of the cycles that each choice takes.
+"""The cost model of tile and fuse, which chooses a chain's tiles by estimating their cycles.
 
 Tiles save the trips of the values between stages to the outer caches and back. They cost reading
 the weights again for every tile, computing halos twice, and coarser pieces for the threads.
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32
 from nnopt.lowering.analysis.regions import Region, Span, elements
-from nnopt.lowering.tile_and_fuse.stages import Stage, StageTile
+from nnopt.lowering.tile_and_fuse.stages import ChainStage, StageTile
 
 # The cycles that reading one byte adds to a kernel, by where it comes from. Prefetching hides a
 # good part of the true time. Writing costs twice as much.
@@ -22,7 +22,7 @@ FROM_L3 = 1 / 25
 FROM_MEMORY = 1 / 10
 
 STREAMED = 1 / 60
-"""From L3 too, but for what each tile reads again, steadily and between much arithmetic."""
+"""L3 costs less for data that each tile reads again, steadily and between much arithmetic."""
 
 SMALL_LOOPS = 1.05
 """Arithmetic takes this much longer in a tile, whose loops have more remainders and cold starts."""
@@ -31,17 +31,17 @@ L3_SHARE = 8 << 20
 """A larger buffer is taken to go through main memory."""
 
 MAX_TILES = 64
-"""Along one axis, unless they have size 1."""
+"""An axis is cut into at most this many tiles, unless they have size 1."""
 
 
 @dataclass(frozen=True)
 class Chain:
-    stages: Sequence[Stage]
+    stages: Sequence[ChainStage]
     links: Sequence[int]
-    """For each stage but the first, which of its operands the stage before it computes."""
+    """Each stage but the first takes this operand from the stage before it."""
 
     def tiles(self, result: Region) -> list[StageTile]:
-        """What each stage must compute for a region of the last one's result."""
+        """Infers the tile that each stage must compute for a region of the last one's result."""
         tiles = [self.stages[-1].restricted(result)]
         for stage, link in zip(self.stages[-2::-1], self.links[::-1], strict=True):
             tiles.append(stage.restricted(tiles[-1].needs(link)))
@@ -55,7 +55,7 @@ class ChainTiling:
     cycles: float
 
 
-def cycles_alone(stage: Stage, machine: loop.Machine) -> float:
+def cycles_alone(stage: ChainStage, machine: loop.Machine) -> float:
     *operands, result = (index.size_hint(loop.buffer_type(x).bytes) for x in stage.kernel.args)
     moving = sum(_reading(size, machine) for size in (*operands, result, result))
     return _computing(_whole(stage), machine) + moving
@@ -79,7 +79,7 @@ def best_tiling(chain: Chain, machine: loop.Machine) -> ChainTiling | None:
     return best
 
 
-def _candidates(last: Stage) -> Iterator[list[dict[int, index.Index]]]:
+def _candidates(last: ChainStage) -> Iterator[list[dict[int, index.Index]]]:
     """The number of tiles on each axis. One axis is cut ever finer, and some others are cut
     into single positions. The last axis stays whole, for the vectors."""
     shape = last.buffer(-1).shape
@@ -99,7 +99,7 @@ def _candidates(last: Stage) -> Iterator[list[dict[int, index.Index]]]:
                 yield [{**{x: shape[x] for x in single}, axis: count} for count in counts]
 
 
-def _groups(last: Stage) -> dict[int, index.Index]:
+def _groups(last: ChainStage) -> dict[int, index.Index]:
     """If the columns come in groups, behind three other axes: a tile for each group.
 
     Such a tile has the same loops as the whole, and needs only its own part of the weights.
@@ -110,7 +110,7 @@ def _groups(last: Stage) -> dict[int, index.Index]:
 
 
 def _thinned(counts: Sequence[int]) -> list[int]:
-    """Those that divide well among threads, and few enough to try them all."""
+    """Keeps the counts that divide well among threads, and few enough to try them all."""
     kept = [1]
     for count in counts:
         if count == counts[-1] or (count % 2 == 0 and count >= 1.2 * kept[-1]):
@@ -118,7 +118,7 @@ def _thinned(counts: Sequence[int]) -> list[int]:
     return kept[1:]
 
 
-def _cut(last: Stage, counts: dict[int, index.Index]) -> tuple[tuple[loop.Axis, ...], Region]:
+def _cut(last: ChainStage, counts: dict[int, index.Index]) -> tuple[tuple[loop.Axis, ...], Region]:
     """Tiles of one size. The last on an axis moves back to be full.
 
     Two threads may then store one element. They store the same bits, as the order of a sum does
@@ -139,7 +139,7 @@ def _cut(last: Stage, counts: dict[int, index.Index]) -> tuple[tuple[loop.Axis, 
 def _estimate(
     chain: Chain, counts: dict[int, index.Index], machine: loop.Machine
 ) -> ChainTiling | None:
-    """None if the tiles are too large for the cache, or too few for the threads."""
+    """Prices a tiling, unless its tiles are too large for the cache or too few for the threads."""
     axes, region = _cut(chain.stages[-1], counts)
     fewest = index.size_hint(index.product(x.extent for x in axes if isinstance(x.extent, int)))
     if fewest < machine.threads or any(a.name in s.extents for a in axes for s in chain.stages):
@@ -173,7 +173,7 @@ def _estimate(
     return ChainTiling(axes, tiles, cycles * turns * machine.threads / fewest)
 
 
-def _whole(stage: Stage) -> StageTile:
+def _whole(stage: ChainStage) -> StageTile:
     return stage.restricted(tuple(Span(0, size) for size in stage.buffer(-1).shape))
 
 

@@ -161,7 +161,7 @@ def true_positions(mask: Tensor, count: Index | None = None) -> Tensor:
 
 
 def true_coordinates(mask: Tensor) -> Tensor:
-    """Where `mask` is true, as [axis, element]."""
+    """Returns the coordinates at which `mask` is true, as [axis, element]."""
     found = true_positions(mask)
     if mask.rank == 0:
         return full([0, found.size], 0, I64)

@@ -25,7 +25,7 @@ def floor_quotient(a: Tensor, b: Tensor) -> Tensor:
 
 
 def floor_remainder(a: Tensor, b: Tensor) -> Tensor:
-    """With the sign of the divisor, even if it is zero."""
+    """The remainder has the sign of the divisor, even if it is zero."""
     remainder = a % b
     if a.dtype.kind == "u":
         return remainder
@@ -45,7 +45,7 @@ def round_half_away(x: Tensor) -> Tensor:
 
 
 def integer_power(base: Tensor, exponent: Tensor, known: Array | None = None) -> Tensor:
-    """By repeated squaring, because float64 is not exact above 2^53. Overflow wraps.
+    """Squares repeatedly, because float64 is not exact above 2^53. Overflow wraps.
 
     `known` is the exponent's value, if it is a constant.
     """

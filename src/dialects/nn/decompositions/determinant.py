@@ -9,7 +9,7 @@ from nnopt.dialects.nn.decompositions.extremes import position_of_extreme
 
 
 def determinant(matrices: Tensor) -> Tensor:
-    """Of square matrices on the last two axes."""
+    """Computes the determinants of the square matrices on the last two axes."""
     *batch, _, size = matrices.shape
     if size == 0:
         return full(batch, 1, matrices.dtype)

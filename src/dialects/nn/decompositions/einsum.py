@@ -123,7 +123,7 @@ def _broadcast(terms: Sequence[_Term]) -> tuple[list[_Term], dict[str, Index]]:
 
 
 def _work(a: _Term, b: _Term, sizes: Mapping[str, Index]) -> tuple[bool, int]:
-    """What orders the products: outer products come last, and the others by their cost."""
+    """Ranks a contraction: outer products come last, and the others go by their cost."""
     unrelated = set(a.labels).isdisjoint(b.labels)
     return unrelated, index.size_hint(index.product(sizes[x] for x in {*a.labels, *b.labels}))
 

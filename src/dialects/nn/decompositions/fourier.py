@@ -36,7 +36,7 @@ _SHORT = 128
 """The longest transform that is one product. Its matrix is small enough to fold to a constant."""
 
 _LARGEST_FACTOR = 1 << 16
-"""Where the search for a factor stops."""
+"""The search for a factor of the length stops here."""
 
 
 def resized(x: Tensor, length: Index) -> Tensor:

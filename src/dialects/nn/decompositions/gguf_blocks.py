@@ -1,4 +1,4 @@
-"""Decoding GGUF's block formats, in which a run of small codes is stored next to its scales.
+"""Decoding GGUF's block formats, which store a run of quantized values next to its scales.
 
 A decoder takes a matrix of bytes with a row for each block, and gives a row of float32 for each.
 """

@@ -1,6 +1,6 @@
-"""Convolutions and matrix products of integer codes that have zero points.
+"""Convolutions and matrix products of quantized values that have zero points.
 
-Each gives the exact i32 sums of `(x - x_zero) * (w - w_zero)`, plus the bias. The factors stay
+Each gives the exact i32 sums of `(x - x_zero) * (w - w_zero)`, plus the bias. The operands stay
 bytes, as dot-product instructions want them, and what the zero points add is taken off the sums:
 
     sum((x - x_zero) * (w - w_zero)) = sum(x * w) - x_zero * sum(w) - w_zero * sum(x - x_zero)
@@ -87,29 +87,29 @@ def corrected_bias(
     """The bias less `zero * sum(w)`, as the op's optional operand."""
     if zero == 0:
         return _listed(bias)
-    codes = constant_value(w.value)
+    q = constant_value(w.value)
     given = np.zeros((), I32) if bias is None else constant_value(bias.value)
-    if codes is not None and given is not None:
+    if q is not None and given is not None:
         name = f"{constant_name(w.value)}.bias" if bias is None else constant_name(bias.value)
-        return [constant(given - codes.sum(tuple(summed), I32) * np.int32(zero), name=name)]
+        return [constant(given - q.sum(tuple(summed), I32) * np.int32(zero), name=name)]
     excess = _sum_over(w, summed).squeeze(summed) * zero
     return [-excess if bias is None else bias - excess]
 
 
-def _sum_over(codes: Tensor, axes: Sequence[int]) -> Tensor:
-    """In i32. Constants are summed at once, which spares a wide copy of them."""
-    if (known := constant_value(codes.value)) is None:
-        return codes.cast(I32).reduce("sum", axes)
+def _sum_over(q: Tensor, axes: Sequence[int]) -> Tensor:
+    """Sums in i32. Constants are summed at once, which spares a wide copy of them."""
+    if (known := constant_value(q.value)) is None:
+        return q.cast(I32).reduce("sum", axes)
     sums = known.sum(tuple(axes), I32, keepdims=True)
-    return constant(sums, name=f"{constant_name(codes.value)}.sums")
+    return constant(sums, name=f"{constant_name(q.value)}.sums")
 
 
-def other_signedness(codes: Tensor) -> Tensor:
+def other_signedness(q: Tensor) -> Tensor:
     """Unsigned bytes less 128 as signed ones, or signed bytes plus 128 as unsigned ones."""
-    target = I8 if codes.dtype == U8 else U8
-    if (known := constant_value(codes.value)) is not None:
-        return constant((known.view(U8) ^ SIGN_BIT).view(target), name=constant_name(codes.value))
-    return (codes.bitcast(U8) ^ SIGN_BIT).bitcast(target)
+    target = I8 if q.dtype == U8 else U8
+    if (known := constant_value(q.value)) is not None:
+        return constant((known.view(U8) ^ SIGN_BIT).view(target), name=constant_name(q.value))
+    return (q.bitcast(U8) ^ SIGN_BIT).bitcast(target)
 
 
 def _simplified(zero: ZeroPoint) -> Tensor | int:
@@ -125,8 +125,8 @@ def _signed(w: Tensor, zero: Tensor | int) -> tuple[Tensor, Tensor | int]:
     return (other_signedness(w), zero - SIGN_BIT) if w.dtype == U8 else (w, zero)
 
 
-def _centred(codes: Tensor, zero: Tensor | int) -> Tensor:
-    return codes.cast(I32) if zero == 0 else codes.cast(I32) - zero
+def _centred(q: Tensor, zero: Tensor | int) -> Tensor:
+    return q.cast(I32) if zero == 0 else q.cast(I32) - zero
 
 
 def _along(zero: Tensor | int, axis: int, rank: int) -> Tensor | int:
@@ -136,7 +136,7 @@ def _along(zero: Tensor | int, axis: int, rank: int) -> Tensor | int:
 def _padded_in_memory(
     x: Tensor, fill: Tensor, channel_axis: int, parameters: dict[str, Any]
 ) -> tuple[Tensor, dict[str, Any]]:
-    """An op pads only with a constant, so shift the codes, which wrap, until `fill` is 0."""
+    """An op pads only with a constant, so shift the values, which wrap, until `fill` is 0."""
     pads, spatial = tuple(parameters["pads"]), x.rank - 2
     if all(pad == 0 for pad in pads):
         return x, parameters

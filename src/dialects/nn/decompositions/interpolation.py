@@ -62,7 +62,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Gaussian:
-    """With a standard deviation of half a cell, and cut off at three of those."""
+    """The filter has a standard deviation of half a cell, and is cut off at three of those."""
 
     radius = 2
 

@@ -15,7 +15,7 @@ def packed_matmul(
     bits: int,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """As `nn.packed_matmul`, but the rows of `x` may end before the last block does."""
+    """Builds `nn.packed_matmul`, padding the rows of `x` if they end inside the last block."""
     missing = codes.shape[1] * codes.shape[2] * (8 // bits) - x.shape[-1]
     nn.Requirements().at_most(0, missing, f"the weights are too few for rows of {x.shape[-1]}")
     if missing != 0:

@@ -34,7 +34,7 @@ class Window:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """What every window op takes."""
+        """Returns the parameters that every window op takes."""
         return {"strides": self.strides, "pads": self.pads, "dilations": self.dilations}
 
     def span(self, axis: int) -> Index:
@@ -48,7 +48,7 @@ class Window:
         return self.pads[axis] + self.pads[self.rank + axis]
 
     def padding_to_cover(self, space: Shape) -> Shape:
-        """On each axis, the padding with which there is a window for every stride of the image."""
+        """Returns each axis's padding that gives a window for every stride of the image."""
         return tuple(
             index.maximum(self.reach(axis, index.ceil_div(size, self.strides[axis])) - size, 0)
             for axis, size in enumerate(space)
@@ -67,7 +67,7 @@ class Window:
         return counts
 
     def positions(self, axis: int, count: Index) -> Tensor:
-        """Where on one axis each cell of each window lies, as [window, cell]."""
+        """Returns the position on one axis of each cell of each window, as [window, cell]."""
         starts = iota(count) * self.strides[axis] - size_value(self.pads[axis])
         return starts.unsqueeze([1]) + iota(self.shape[axis]) * self.dilations[axis]
 
@@ -96,7 +96,7 @@ def merge_last(x: Tensor, count: int) -> Tensor:
 
 
 def cell_offsets(positions: Sequence[Tensor], space: Shape) -> Tensor:
-    """From positions [..., k] on each axis, the offsets [..., k0 * k1 ...] of every combination."""
+    """Turns positions [..., k] on each axis into offsets [..., k0 * k1 ...], one for each mix."""
     grid = crossed(positions)
     within = ((at >= 0) & (at < size_value(size)) for at, size in zip(grid, space, strict=True))
     inside = functools.reduce(operator.and_, within)

@@ -1,4 +1,4 @@
-"""Affine quantisation: a real number is `(code - zero_point) * scale`.
+"""Affine quantization: a quantized value `q` stands for `(q - zero_point) * scale`.
 
 Scales and zero points arrive here shaped to broadcast against the data.
 """
@@ -49,7 +49,7 @@ def per_block(parameter: Tensor, shape: Shape, axis: int, block: int, role: str)
 def encode(
     steps: Tensor, zero_point: Tensor | None, target: DType, saturate: bool = True
 ) -> Tensor:
-    """The codes for real numbers that have been divided by their scale."""
+    """Quantizes real numbers that have been divided by their scale."""
     is_integer = widened(target).kind != "f"
     if is_integer:  # Before the shift, or an odd zero point would send ties the other way.
         steps = build(nn.RoundOp, steps)
@@ -61,7 +61,7 @@ def encode(
 
 
 def quantize(x: Tensor, scale: Tensor, zero_point: Tensor | None, target: DType) -> Tensor:
-    """For f32 numbers and scales, and codes of 8 or 16 bits."""
+    """Quantizes f32 numbers with f32 scales to 8 or 16 bits."""
     return build(nn.QuantizeOp, x, scale, zero_point or constant(0, target))
 
 
@@ -69,16 +69,16 @@ def is_code_type(dtype: DType) -> bool:
     return dtype.kind in "iu" and dtype.itemsize <= 2
 
 
-def centred(codes: Tensor, zero_point: Tensor | None) -> Tensor:
-    """Codes less their zero point, in a type in which sums of their products are formed."""
-    dtype = F32 if widened(codes.dtype).kind == "f" else I32
-    return codes.cast(dtype) if zero_point is None else codes.cast(dtype) - zero_point.cast(dtype)
+def centred(q: Tensor, zero_point: Tensor | None) -> Tensor:
+    """Subtracts the zero point, in the type in which sums of products are formed."""
+    dtype = F32 if widened(q.dtype).kind == "f" else I32
+    return q.cast(dtype) if zero_point is None else q.cast(dtype) - zero_point.cast(dtype)
 
 
-def dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
-    if widened(codes.dtype).kind in "iu" and codes.dtype.itemsize <= 4:
-        return build(nn.DequantizeOp, codes, scale.cast(F32), *filter(None, [zero_point]))
-    return centred(codes, zero_point).cast(F32) * scale.cast(F32)
+def dequantize(q: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+    if widened(q.dtype).kind in "iu" and q.dtype.itemsize <= 4:
+        return build(nn.DequantizeOp, q, scale.cast(F32), *filter(None, [zero_point]))
+    return centred(q, zero_point).cast(F32) * scale.cast(F32)
 
 
 def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

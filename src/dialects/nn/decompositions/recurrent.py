@@ -15,7 +15,7 @@ from nnopt.dialects.nn.control_builder import repeat
 Activation = Callable[[Tensor], Tensor]
 
 Cell = Callable[..., list[Tensor]]
-"""From one step's projected input and the state to the next state, whose first part is output."""
+"""A cell maps a step's projected input and the state to the next state, whose head is output."""
 
 
 def split_gates(x: Tensor, count: int) -> list[Tensor]:

@@ -55,7 +55,7 @@ def sort_keys(x: Tensor, descending: bool = False) -> Tensor:
 
 
 def sorted_order(keys: Tensor) -> Tensor:
-    """For each row of a matrix of keys, its positions from the smallest key to the largest."""
+    """Returns the positions in each row of a matrix, from the smallest key to the largest."""
     if index.at_most(keys.shape[1], SHORT_ROW):
         return _order_by_counting(keys)
     return _order_by_radix(keys)
@@ -70,7 +70,7 @@ def _order_by_counting(keys: Tensor) -> Tensor:
 
 
 def _order_by_radix(keys: Tensor) -> Tensor:
-    """From the lowest bit up, move the keys that have it behind those that do not."""
+    """Radix sort: from the lowest bit up, move the keys that have it behind those that do not."""
     keys = keys - keys.reduce("min", [1])  # Integers in a narrow range then need few passes.
     largest = keys.reduce("max", [0, 1])
     passes = as_size(_count((largest >> iota(_width(keys)).cast(keys.dtype)) > 0), "bits")
@@ -121,7 +121,7 @@ def _smallest_unsorted(keys: Tensor, count: Index) -> Tensor:
 
 
 def distinct_rows(keys: Tensor, ascending: bool) -> tuple[Tensor, Tensor]:
-    """Where each distinct row of a matrix first occurs, and which of those each row equals.
+    """Finds where each distinct row of a matrix first occurs, and which one each row equals.
 
     The distinct rows are listed in ascending order, or else as they occur.
     """

@@ -34,7 +34,7 @@ class Boxes:
 
     @staticmethod
     def between(y1: Tensor, x1: Tensor, y2: Tensor, x2: Tensor) -> Boxes:
-        """From any two opposite corners."""
+        """Makes boxes from any two opposite corners."""
         return Boxes(minimum(y1, y2), minimum(x1, x2), maximum(y1, y2), maximum(x1, x2))
 
     @property

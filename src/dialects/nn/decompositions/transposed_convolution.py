@@ -21,7 +21,7 @@ _MAX_PHASED_RANK = 3
 """Each axis may double the number of convolutions."""
 
 Convolve = Callable[..., Tensor]
-"""From an image, weights and the parameters of `nn.conv` to the result."""
+"""A function that convolves an image with weights, given the parameters of `nn.conv`."""
 
 _OF_REALS: Convolve = partial(build, nn.ConvOp)
 
@@ -38,7 +38,7 @@ def transposed_convolution(
     """Weights are input channels, output channels of one group, window, whose shape is static.
 
     The result has the spatial sizes `space`, and starts after the window's leading pads.
-    A `convolve` for codes serves up to three axes, none of them both strided and dilated.
+    A `convolve` for integers serves up to three axes, none of them both strided and dilated.
     """
     grouped = weights.reshape([groups, weights.shape[0] // groups, *weights.shape[1:]])
     regular = all(1 in steps for steps in zip(window.strides, window.dilations, strict=True))

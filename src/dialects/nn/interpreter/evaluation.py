@@ -22,7 +22,7 @@ from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
 from nnopt.errors import InputError
 
 _EXACT_TERMS = 1 << 21
-"""So many products of 32 bits fit the 53 bits of a float64."""
+"""A sum of this many products of 32 bits fits the 53 bits of a float64."""
 
 
 def evaluate_op(op: nn.TensorOp, operands: Sequence[Array], sizes: Mapping[str, int]) -> Array:
@@ -42,15 +42,15 @@ def evaluate_op(op: nn.TensorOp, operands: Sequence[Array], sizes: Mapping[str, 
     return result
 
 
-def _small_factors(factors: Sequence[Scalar]) -> list[Scalar] | None:
-    """The integers of up to 16 bits that two i32 factors were widened from.
+def _small_operands(operands: Sequence[Scalar]) -> list[Scalar] | None:
+    """The integers of up to 16 bits that two i32 operands were widened from.
 
     In float64 their products sum exactly, and BLAS does that many times faster.
     """
-    casts = (x for x in factors if isinstance(x, formula.Apply) and x.function == "cast")
+    casts = (x for x in operands if isinstance(x, formula.Apply) and x.function == "cast")
     sources = [x.args[0] for x in casts if x.dtype == I32]
     small = [x for x in sources if x.dtype.kind in "iu" and x.dtype.itemsize <= 2]
-    return small if len(small) == len(factors) else None
+    return small if len(small) == len(operands) else None
 
 
 class _Interpreter:
@@ -182,10 +182,10 @@ class _Interpreter:
             # Written out, the products of a convolution would not fit in memory.
             labelled: list[object] = []
             terms = math.prod(self.extents[name] for name in node.axes)
-            small = _small_factors(body.args) if terms <= _EXACT_TERMS else None
-            for factor in small or body.args:
-                used = sorted(self.position[name] for name in factor.variables | {*node.axes})
-                spread = self.spread(factor, node).astype(F64 if small else node.dtype, copy=False)
+            small = _small_operands(body.args) if terms <= _EXACT_TERMS else None
+            for operand in small or body.args:
+                used = sorted(self.position[name] for name in operand.variables | {*node.axes})
+                spread = self.spread(operand, node).astype(F64 if small else node.dtype, copy=False)
                 labelled += [spread.reshape([spread.shape[axis] for axis in used]), used]
             kept = sorted(self.position[name] for name in node.variables)
             total = np.einsum(*labelled, kept, optimize=True)  # type: ignore[call-overload]

@@ -1,8 +1,9 @@
-"""The schedule for convolutions and matrix products.
+"""The CPU schedule for contractions, that is, for convolutions and matrix products.
 
 Both are a sum of `a * b`, where some loop axes (the rows) index only `a` and one (the columns)
 only `b`. A tile of rows by vectors of columns stays in registers for the whole sum. Each step
 loads one row of `b` and broadcasts a few values of `a`, and the epilogue runs on the registers.
+That is the microkernel. A convolution indexes its image in place, so there is no im2col buffer.
 `b` is cut into panels one tile wide, each contiguous in memory and reused by a block of rows.
 
 Small integers take the same schedule. A step then covers as many neighbours along the sum as the
@@ -40,16 +41,16 @@ UNITS = 2
 """Current cores start two FMAs and two loads in each cycle."""
 
 DECODING_REGISTERS = 3
-"""For a mask, a zero point and the codes that wait for the next step."""
+"""Decoding holds a mask, a zero point and the quantized values that wait for the next step."""
 
 MANY_ROWS = 12
-"""From here on, it pays to decode a panel of weights into memory and read it back for each tile."""
+"""With this many rows, it pays to decode a panel of weights once, and read it for each tile."""
 
 TASKS_PER_THREAD = 4
 """Enough pieces that a thread which falls behind can be helped."""
 
 MIN_TILES_PER_BLOCK = 4
-"""With fewer, a panel would come from memory almost as often as it is used."""
+"""With fewer tiles, a panel would come from memory almost as often as it is used."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class RegisterTile:
 
     @property
     def cycles(self) -> float:
-        """For one step of the sum. Loads are never quite free, as some of them miss L1."""
+        """Prices one step of the sum. Loads are never quite free, as some of them miss L1."""
         if not self.rows * self.vectors:
             return 0
         loads = self.rows + self.vectors
@@ -98,7 +99,7 @@ class _Contraction:
 
     @property
     def scales(self) -> list[loop.LoadOp]:
-        """And whatever else is read to decode `b`."""
+        """Lists the loads that decode `b`, such as scales and zero points."""
         loads = (op for op in self.reduction.body.block.ops if isinstance(op, loop.LoadOp))
         return [load for load in loads if load not in (self.a, self.b)]
 
@@ -127,9 +128,9 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     in_words = _lies_in_words(match, best_dot(plan, (match.a, match.b)))
     dot = _split_for_dot(plan, match, has_rows=bool(rows))
     word = match.reduction.names[-1:] if dot else []
-    is_coded = operand_loads(match.reduction) is None
-    decodes = is_coded and plan.size(*rows) >= MANY_ROWS
-    spare = dot.spare_registers if dot else DECODING_REGISTERS * is_coded
+    is_quantized = operand_loads(match.reduction) is None
+    decodes = is_quantized and plan.size(*rows) >= MANY_ROWS
+    spare = dot.spare_registers if dot else DECODING_REGISTERS * is_quantized
     registers = plan.machine.vector_registers - spare
     tile = register_tile(registers, plan.size(*rows), vectors, plan.preferences.tile_rank)
     panel, lane = plan.split(match.column, tile.vectors * lanes, "panel", "lane")

@@ -1,8 +1,8 @@
 """Schedules for loops that are bound by memory: elementwise ops, windows, reductions and norms.
 
-The choice is where the vector lanes go. They run across the results if neighbouring results
-read neighbouring elements, as in an elementwise op, a pool or a depthwise convolution. Otherwise
-they run within each result's own loops, as in a softmax or a sum over the last axis.
+Outer vectorization runs the lanes across the results. It suits neighbouring results that read
+neighbouring elements, as in an elementwise op, a pool or a depthwise convolution. Inner
+vectorization runs them along each result's own loops, as in a softmax or a sum over the last axis.
 """
 
 from __future__ import annotations
@@ -156,7 +156,7 @@ def vectorize_inner(plan: CpuPlan, nest: loop.LoopOp) -> bool:
 
 
 def _narrows(plan: CpuPlan, nest: loop.LoopOp, lanes: int) -> bool:
-    """Whether a loop works in 32 bits and stores codes, with nothing to gather."""
+    """Whether a loop works in 32 bits and stores quantized values, with nothing to gather."""
     stored = (loop.dtype_of(x.value) for x in accesses(nest) if isinstance(x, loop.StoreOp))
     plain = all(is_contiguous(x, nest.names[-1]) and not x.lookups for x in accesses(nest))
     return plain and 1 < lanes == plan.machine.lanes(I32) and {*stored} <= {*DOT_TYPES}

@@ -4,8 +4,8 @@ The axes that only one operand has are merged into rows, those of the other into
 sum's into a depth. A block takes a tile of rows by columns and goes down the depth in steps. Each
 step copies a slab of both operands to shared memory, one step ahead of its use, and adds their
 product to totals in registers, on which the epilogue then runs. A convolution's padding and
-strides are only the indices of that copy. If there are too few tiles to fill the device, the
-depth is cut into slices as well, and a second launch adds them up.
+strides are only the indices of that copy, so its im2col is implicit. If there are too few tiles to
+fill the device, rfactor cuts the depth into slices as well, and a second launch adds them up.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class _Matmul:
     rows: list[str]
     columns: list[str]
     operands: list[SSAValue]
-    """That of the rows, then that of the columns."""
+    """The operand of the rows comes first, and that of the columns second."""
 
 
 def schedule_contraction(plan: GpuPlan, nest: loop.LoopOp) -> bool:

@@ -1,4 +1,4 @@
-"""What a launch needs of a machine, and the check that no rule has asked for more."""
+"""Measures the resources that a launch needs, and checks that the machine has them."""
 
 from __future__ import annotations
 

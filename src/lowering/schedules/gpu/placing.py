@@ -83,7 +83,7 @@ def _owning_axes(access: loop.AccessOp) -> list[Axis]:
 
 
 def _layout(access: loop.AccessOp, axes: Sequence[Axis]) -> tuple[Index, ...]:
-    """What decides which element an iteration has, apart from the names of the axes."""
+    """Returns the indices that give an iteration its element, with the axes' names left out."""
     names = {axis.name: index.variable(f"#{n}") for n, axis in enumerate(axes)}
     return tuple(index.substitute(x, names) for x in (access.offset, *(a.extent for a in axes)))
 

@@ -1,4 +1,4 @@
-"""What a GPU rule works with: a draft of the kernel, the machine, and moves that rules share."""
+"""A GPU rule works on a plan: a draft of the kernel, the machine, and moves that rules share."""
 
 from __future__ import annotations
 

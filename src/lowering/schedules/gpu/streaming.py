@@ -18,7 +18,7 @@ SMALL_WINDOW = 25
 """Up to this many terms are written out, so that all their loads are under way at once."""
 
 UNROLLED_TERMS = 8
-"""Of a longer sum. That many loads in flight hide most of the wait for one."""
+"""A longer sum is unrolled by this. So many loads in flight hide most of the wait for one."""
 
 
 def schedule_elementwise(plan: GpuPlan, nest: loop.LoopOp) -> bool:

@@ -1,4 +1,4 @@
-"""The tiles that a block can take of a matrix product, and an estimate of which is fastest.
+"""The tiles that a block can take of a matrix product, and the cost model that ranks them.
 
 The figures are those of NVIDIA's multiprocessors since Ampere. They only rank the choices.
 """
@@ -16,13 +16,13 @@ SCHEDULERS = 4
 """Each starts one instruction of one warp in a cycle."""
 
 L2_BYTES_PER_CYCLE = 32
-"""For one multiprocessor, while all the others load too."""
+"""One multiprocessor gets this bandwidth while all the others load too."""
 
 LOAD_CYCLES = 700
-"""From issuing a load that misses L1 to passing the barrier after its store."""
+"""This is the time from issuing a load that misses L1 to passing the barrier after its store."""
 
 LAUNCH_CYCLES = 4000
-"""For a dependent launch in a graph: draining one kernel and starting the next."""
+"""A dependent launch in a graph takes this long to drain one kernel and start the next."""
 
 REGISTER_FILE = 1 << 16
 
@@ -31,7 +31,7 @@ MOST_PARTIAL_BYTES = 32 << 20
 
 
 class Unit(Enum):
-    """What does the multiplications."""
+    """Names the hardware that does the multiplications."""
 
     FMA = "one product for each instruction"
     DOT = "four products of bytes for each instruction, as in dp4a"
@@ -46,7 +46,7 @@ class BlockTile:
     """The terms of the sum in one step."""
     own_rows: int
     own_columns: int
-    """Of one thread or, on tensor cores, of one warp."""
+    """One thread or, on tensor cores, one warp has this many rows and columns."""
     unit: Unit = Unit.FMA
 
     @property
@@ -56,14 +56,14 @@ class BlockTile:
 
     @property
     def registers(self) -> int:
-        """In words of the sum's type: totals, operands of two terms, the next tiles, addresses."""
+        """Counts words for the totals, the operands of two terms, the next tiles and addresses."""
         totals = self.rows * self.columns // self.threads
         words = self.depth // 4 if self.unit == Unit.DOT else min(self.depth, 32)
         ahead = (self.rows + self.columns) * words // self.threads
         return totals + 4 * int(totals**0.5) + ahead + 24
 
     def shared_bytes(self, itemsize: int) -> int:
-        """Two buffers of both factors, with the most padding that their rows get."""
+        """Two buffers of both operands, with the most padding that their rows get."""
         if self.unit == Unit.MMA:
             padded = (
                 max(n * (self.depth + 16 // itemsize), (n + 8) * self.depth)
@@ -75,7 +75,7 @@ class BlockTile:
         return 2 * (self.rows + self.columns + 8) * self.depth * itemsize
 
     def step_cycles(self, itemsize: int) -> float:
-        """For one step of one block: the longest of arithmetic, shared memory and L2."""
+        """Prices one step of one block, as the longest of arithmetic, shared memory and L2."""
         warps, operands = self.threads / WARP, self.own_rows + self.own_columns
         if self.unit == Unit.MMA:
             # An mma is 32 bytes deep and takes 2 cycles. Shared memory gives 128 bytes in one.
@@ -140,7 +140,7 @@ class Problem:
     columns: int
     depth: int
     itemsize: int
-    """Of a factor."""
+    """An element of an operand takes this many bytes."""
     total_itemsize: int
     may_slice: bool
 
@@ -149,7 +149,7 @@ class Problem:
 class TileChoice:
     tile: BlockTile
     slices: int
-    """Of the sum, each of which has blocks of its own."""
+    """The sum is cut into this many slices (rfactor), each of which has blocks of its own."""
 
 
 def best_choice(problem: Problem, unit: Unit, machine: loop.GpuMachine) -> TileChoice | None:

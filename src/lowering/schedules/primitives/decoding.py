@@ -21,7 +21,7 @@ from nnopt.lowering.schedules.primitives.editing import rename_axes, sources
 
 @primitive
 def decode(state: ScheduleState, argument: int, within: str, *axes: str) -> None:
-    """Like `cache`, but scratch gets the weights that a sum works out from the argument's codes."""
+    """Like `cache`, but scratch gets the weights that a sum decodes from a quantized argument."""
     _decode(state, argument, _decoding_sum(state, argument), within, axes)
 
 

@@ -1,4 +1,4 @@
-"""Questions about a kernel's loops, and edits to them, that several GPU primitives share."""
+"""Questions about a kernel's loops, and edits to them, that several primitives share."""
 
 from __future__ import annotations
 

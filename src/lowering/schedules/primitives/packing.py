@@ -72,7 +72,7 @@ class Packing:
 
 @dataclass(eq=False, kw_only=True)
 class PackedBlob(Blob):
-    """It remembers its origin, so that an artifact need not hold both."""
+    """A packed constant remembers its original, so that an artifact need not hold both."""
 
     original: weakref.ref[Blob]
     """Weak, or the unpacked weights would stay in memory while the packed ones are placed."""

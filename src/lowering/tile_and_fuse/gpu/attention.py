@@ -26,7 +26,7 @@ from nnopt.lowering.tile_and_fuse.gpu.online_softmax import (
     choose_tile,
     write_attention,
 )
-from nnopt.lowering.tile_and_fuse.stages import Stage
+from nnopt.lowering.tile_and_fuse.stages import ChainStage
 
 MAX_CALLS = 5
 
@@ -34,7 +34,7 @@ MAX_CALLS = 5
 def merge_attention(calls: Calls, last: loop.CallOp, machine: loop.GpuMachine) -> None:
     """If `last` multiplies attention's weights with its values, make one call of it all."""
     stage = calls.stage(last)
-    if stage is None or _product_in(stage.kernel) is None:
+    if stage is None or _contraction_in(stage.kernel) is None:
         return
     for softmax in list(calls.feeders(last)):
         chain = _back_to_product(calls, [softmax, last])
@@ -51,7 +51,7 @@ def _back_to_product(calls: Calls, chain: list[loop.CallOp]) -> list[loop.CallOp
     """The chain and the calls before it: a product, and any elementwise ones between."""
     for feeder in calls.feeders(chain[0]):
         kernel = calls.kernels[feeder.callee.data]
-        if _product_in(kernel) is not None:
+        if _contraction_in(kernel) is not None:
             return [feeder, *chain]
         if len(list(kernel.loops())) == 1 and len(chain) < MAX_CALLS - 1:
             longer = _back_to_product(calls, [feeder, *chain])
@@ -60,23 +60,23 @@ def _back_to_product(calls: Calls, chain: list[loop.CallOp]) -> list[loop.CallOp
     return None
 
 
-def _product_in(kernel: loop.KernelOp) -> loop.ReduceOp | None:
+def _contraction_in(kernel: loop.KernelOp) -> loop.ReduceOp | None:
     match list(kernel.loops()):
         case [loop.ForOp(), loop.ReduceOp() as total] if len(total.names) == 1:
             return total if operands_of(total) and loop.dtype_of(total.result) == F32 else None
     return None
 
 
-def _recognize(stages: Sequence[Stage], links: Sequence[int]) -> GpuAttention | None:
-    """It works on copies of the kernels, which the new one then takes its ops from."""
+def _recognize(stages: Sequence[ChainStage], links: Sequence[int]) -> GpuAttention | None:
+    """Matches attention on copies of the kernels, from which the new kernel then takes its ops."""
     kernels = [stage.kernel.clone() for stage in stages]
     *earlier, softmax, last = kernels
-    found, mix = _softmax_input(softmax), _product_in(last)
+    found, mix = _softmax_input(softmax), _contraction_in(last)
     assert mix is not None
     if found is None or len(uses := editing.accesses_to(last.args[links[-1]])) != 1:
         return None
     (score, softmax_key, zeroes_nan), (weight,), (key,) = found, uses, mix.axes.data
-    others = [factor for factor in operands_of(mix) if factor.owner is not weight]
+    others = [operand for operand in operands_of(mix) if operand.owner is not weight]
     if len(others) != 1 or not weight.results[0].has_one_use() or not _is_direct(weight):
         return None
     at = dict(zip(stages[-2].result_axes, weight.indices, strict=True))
@@ -123,7 +123,7 @@ def _copy_at(
     return copy
 
 
-def _inline(stage: Stage, kernel: loop.KernelOp, load: loop.LoadOp) -> None:
+def _inline(stage: ChainStage, kernel: loop.KernelOp, load: loop.LoadOp) -> None:
     """Compute an element of a kernel's result in place of loading it."""
     (store,), block = editing.stores_in(kernel), Block()
     at = dict(zip(stage.result_axes, load.indices, strict=True))

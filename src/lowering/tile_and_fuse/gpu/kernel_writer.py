@@ -24,7 +24,7 @@ class KernelWriter:
     def __init__(self, buffers: Sequence[SSAValue], taken: Iterable[str]) -> None:
         self.block = self.top = Block(arg_types=[buffer.type for buffer in buffers])
         self.known: dict[SSAValue, SSAValue] = dict(zip(buffers, self.block.args, strict=True))
-        """What stands for values of the original kernels."""
+        """Maps the values of the original kernels to those of the new one."""
         for old, new in self.known.items():
             new.name_hint = old.name_hint
         self._taken = set(taken)

@@ -1,4 +1,4 @@
-"""Attention as one kernel whose scores never leave the block, for any number of keys.
+"""Writes attention as one kernel with an online softmax, as in FlashAttention.
 
 A block takes a tile of queries and goes through the keys a tile at a time. For each query it
 keeps the highest score so far, the sum of the weights, and the weighted values. The last two are
@@ -26,12 +26,12 @@ from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.tile_and_fuse.gpu.kernel_writer import KernelWriter, root_of
 
 MIN_QUERIES = 8
-"""With fewer, as in decoding, most of a tile is idle, and there are few scores to keep anyway."""
+"""With fewer queries, as when decoding with a KV cache, a tile idles and the scores are few."""
 
 
 @dataclass(frozen=True)
 class GpuAttention:
-    """Its values are in terms of the axes of the last product."""
+    """The parts of one attention, whose values are in terms of the axes of the last product."""
 
     buffers: Sequence[SSAValue]
     score: SSAValue
@@ -42,7 +42,7 @@ class GpuAttention:
     query: Axis
     channel: Axis
     depth: int
-    """Of the first product."""
+    """The product of queries and keys sums this many terms."""
     zeroes_nan: bool
     """Whether weights that would be NaN are zero."""
 
@@ -54,14 +54,14 @@ class GpuAttention:
         mix: loop.ReduceOp,
         zeroes_nan: bool,
     ) -> GpuAttention | None:
-        """None unless both sums are products of matrices with a fixed, short side."""
+        """Matches only if both sums are products of matrices with a fixed, short side."""
         nest, scores = mix.parent_op(), root_of(score)
         (product,) = editing.inner_loops(scores)
         assert isinstance(nest, loop.ForOp) and isinstance(product, loop.ReduceOp)
         if any(isinstance(op, loop.CheckOp) for op in nest.walk()):
             return None
         (key,), depth = mix.names, product.axes.data[0].extent
-        used = (editing.axes_used(factor, scores) for factor in operands_of(product))
+        used = (editing.axes_used(operand, scores) for operand in operands_of(product))
         in_queries, in_keys = sorted(used, key=lambda names: key in names)
         in_values, in_scores = (
             editing.axes_used(value, root_of(value)),

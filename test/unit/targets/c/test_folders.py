@@ -106,7 +106,7 @@ def sized_by_data():
 @pytest.mark.parametrize(
     ("g", "options", "status", "message"),
     [
-        (small_cnn("batch"), [], 1, "input 'x' has the open dimension 'batch'"),
+        (small_cnn("batch"), [], 1, "input 'x' has the dynamic dimension 'batch'"),
         (small_cnn("batch"), [], 1, "--dim batch=1"),
         (sized_by_data(), [], 1, "node 'places'"),
         (sized_by_data(), [], 1, "a size comes from data"),
