@@ -39,17 +39,17 @@ def load(
     the tensors to compute; in an ONNX or TensorFlow model they may be any of its tensors.
     `signature` chooses one function of a SavedModel. `state` is as for `compile`.
     """
-    from nnopt.compilation import driver
+    from nnopt.compilation import modules
 
-    return driver.load(source, Fixed.checked(shapes, dims, outputs, signature, state))
+    return modules.load(source, Fixed.checked(shapes, dims, outputs, signature, state))
 
 
 @api_call()
 def save(module: ModuleOp, path: str | os.PathLike[str]) -> None:
     """Write a module as .mlir, with its weights in a file beside it, or as .onnx."""
-    from nnopt.compilation import driver
+    from nnopt.compilation import modules
 
-    driver.save(module, Path(path))
+    modules.save(module, Path(path))
 
 
 @api_call()
@@ -60,12 +60,9 @@ def optimize(
 
     They are names with commas between, or a list of names, passes and rewrites.
     """
-    from nnopt.compilation import driver
-    from nnopt.passes.instrumentation import PassLog
+    from nnopt.compilation import modules
 
-    log = PassLog()
-    driver.optimize(module, passes, target, [log] if summary else [])
-    return log.records if summary else None
+    return modules.optimize(module, passes, target, summary)
 
 
 @api_call()
@@ -80,9 +77,9 @@ def evaluate(
 
     Of a model with state, this is the first call.
     """
-    from nnopt.compilation import driver
+    from nnopt.compilation import modules
 
-    return driver.reference_model(module, Fixed.checked(signature=signature, state=state)).run(
+    return modules.reference_model(module, Fixed.checked(signature=signature, state=state)).run(
         inputs
     )
 
@@ -158,6 +155,7 @@ def build_c(
     dims: Mapping[str, int] | None = None,
     signature: str | None = None,
     tune: float = 0,
+    schedules: Mapping[str, str] | None = None,
     name: str | None = None,
     profile: bool = False,
     self_test: bool = False,
@@ -168,15 +166,17 @@ def build_c(
     """Write a library for C programs, with its header, an example and a Makefile.
 
     `name` begins each of its symbols. `inputs` are those of the self-test. With `memory`, such as
-    `"l1=64K,l2=512K"`, kernels work on tiles in L1 and the activations must fit in L2.
+    `"l1=64K,l2=512K"`, kernels work on tiles in L1 and the activations must fit in L2. The other
+    options are those of `compile`.
     """
     from nnopt.compilation import c_library
 
     fixed = Fixed.checked(shapes, dims, outputs, signature, state)
+    options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
     return c_library.build_c(
         source,
         Path(folder),
-        Options.checked(opt_level, passes, target, threads, fixed, tune).within(memory),
+        options.within(memory),
         name=name,
         profile=profile,
         self_test=self_test,

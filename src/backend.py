@@ -13,7 +13,7 @@ from nnopt import api
 from nnopt.errors import InputError, UsageError
 from nnopt.importers.onnx.operators import NEWEST_OPSET
 from nnopt.runtime.callable import Model
-from nnopt.targets.gpu.devices import runs_here
+from nnopt.targets.target import runs_here
 
 _COMPILE_OPTIONS = ("opt_level", "threads", "passes", "target")
 

@@ -21,8 +21,7 @@ from nnopt.options import HIGHEST_LEVEL, Fixed, Options
 from nnopt.runtime.interruption import stopping_when
 from nnopt.sources import Serialized, Source
 from nnopt.support.api_calls import api_call
-from nnopt.targets.gpu.devices import runs_here
-from nnopt.targets.target import find_target
+from nnopt.targets.target import find_target, runs_here
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 

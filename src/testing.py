@@ -52,7 +52,7 @@ def assert_preserves(
     listed = passes if isinstance(passes, list | tuple) else [passes]
     pipeline = Pipeline.of(listed, choose_target("cpu", None))
     compiler, done = Compiler(pipeline), list[StagePass]()
-    goal = max([pipeline.named_stage(case.module), *(step.stage for step in pipeline.passes)])
+    goal = pipeline.reached_stage(case.module)
     module = original = case.module
     for step in pipeline.steps(Stage.NN, goal):
         try:

@@ -7,14 +7,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nnopt.passes.instrumentation import IrPrinter, PassLog
-
 
 def add_watching(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("watching the passes (these bypass the cache)").add_argument
     add("--print-ir-after", action="append", metavar="PASS", help="print the IR after this pass")
     add("--print-ir-after-all", action="store_true", help="print the IR after each pass")
-    add("--time-passes", action="store_true", help="print each pass's time")
+    add("--time-passes", action="store_true", help="print the time of each step")
     add("--summarize-passes", action="store_true", help="print what each pass changed")
 
 
@@ -22,14 +20,16 @@ def add_watching(parser: ArgumentParser) -> None:
 def watching(arguments: Namespace) -> Iterator[None]:
     """Puts `observers` among the arguments, and reports once the command is done."""
     arguments.observers = []
-    if "time_passes" not in arguments:
+    options = ("print_ir_after", "print_ir_after_all", "time_passes", "summarize_passes")
+    if not any(vars(arguments).get(option) for option in options):
         yield
         return
-    names = [name for text in arguments.print_ir_after or () for name in text.split(",")]
-    if names:
-        from nnopt.passes.registry import find_pass
 
-        names = [find_pass(name).name for name in names]
+    from nnopt.passes.instrumentation import IrPrinter, PassLog
+    from nnopt.passes.registry import find_pass
+
+    given = (name for text in arguments.print_ir_after or () for name in text.split(","))
+    names = [find_pass(name).name for name in given]
     printer, log = IrPrinter(sys.stderr, None if arguments.print_ir_after_all else names), PassLog()
     if names or arguments.print_ir_after_all:
         arguments.observers.append(printer)

@@ -1,7 +1,7 @@
-"""Getting a model from a source: by way of the cache, from an artifact or from a pickle.
+"""The way from a source to a model that runs. `compile_model` is the way in.
 
-The compiler is imported only where none of these holds code that will do, and an artifact
-loads without even the cache.
+The compiler itself is imported only on a miss in the cache, and an artifact loads without even the
+cache. Pickles come back in through the two `unpickle_` functions.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from nnopt.abi import TensorSpec
 from nnopt.artifacts.artifact import Artifact, read_artifact, read_build
@@ -40,14 +40,14 @@ _WORTH_TRIMMING = 1 << 20
 """Bytes of weights. Tiny models come by the thousand, and leave too little to be worth the time."""
 
 
-def _leave_open(inputs: Sequence[TensorSpec]) -> Mapping[str, int]:
+def _leave_dynamic(inputs: Sequence[TensorSpec]) -> Mapping[str, int]:
     return {}
 
 
 def compile_model(
     source: Source,
     options: Options,
-    choose_sizes: ChooseSizes = _leave_open,
+    choose_sizes: ChooseSizes = _leave_dynamic,
     cache: ModelCache | None = None,
 ) -> Model:
     from nnopt.targets.boards.target import runnable
@@ -58,40 +58,72 @@ def compile_model(
         model = load_compiled(source)
         choose_sizes(model.inputs)
         return model
-    return _compile_and_load(source, options, choose_sizes, cache or _cache_for(source, options))
-
-
-def _cache_for(source: Source, options: Options) -> ModelCache:
-    from nnopt.cache.entries import ModelCache
-
-    return ModelCache(source, options)
-
-
-def _compile_and_load(
-    source: Source, options: Options, choose_sizes: ChooseSizes, cache: ModelCache
-) -> Model:
-    made, overridable = _compile(source, options, choose_sizes, cache)
-    if isinstance(made, Model):
-        made.origin = _Recipe(_hold(source, cache), options, cache, None, made.why_cases)
-        return made
-    built = _Built.of(made, source, options, cache)
-    model = built.load()
-    if made.program.weights.block.size >= _WORTH_TRIMMING:
-        trim_heap()
-    if overridable:
-        recipe = _Recipe(_hold(source, cache), options, cache, built)
-        model = OverridableModel(model, overridable, recipe.general_model)
-        model.origin = recipe
-    return model
+    return _compile(source, options, choose_sizes, cache)
 
 
 def build_artifact(source: Source, options: Options) -> Artifact:
-    """For any target, whether or not this machine could run it."""
-    cache = _cache_for(source, options)
-    made, _ = _compile(source, options, _leave_open, cache)
-    if isinstance(made, Model):
-        raise _no_single_program(made.why_cases)
-    return _Built.of(made, source, options, cache).signed()
+    """Compile for any target, whether or not this machine could run the code."""
+    return _compile(source, options, load=False)
+
+
+@overload
+def _compile(source: Source, options: Options, *, load: Literal[False]) -> Artifact: ...
+@overload
+def _compile(
+    source: Source, options: Options, choose_sizes: ChooseSizes, cache: ModelCache | None = None
+) -> Model: ...
+def _compile(
+    source: Source,
+    options: Options,
+    choose_sizes: ChooseSizes = _leave_dynamic,
+    cache: ModelCache | None = None,
+    *,
+    load: bool = True,
+) -> Model | Artifact:
+    from nnopt.cache.entries import ModelCache
+
+    # Look up.
+    cache = cache or ModelCache(source, options)
+    outline = cache.outline()
+    artifact = cache.artifact(dict(choose_sizes(outline.inputs))) if outline else None
+
+    if outline is None or artifact is None:
+        from nnopt.compilation.steps import Steps
+
+        steps = Steps(options, cache)
+        with steps.running():
+            # Import.
+            imported = steps.import_model(source)
+            if isinstance(imported, Model):  # It takes the steps below for each specialization.
+                if not load:
+                    raise _no_single_program(imported.why_cases)
+                imported.origin = _Recipe(
+                    _hold(source, cache), options, cache, None, imported.why_cases
+                )
+                return imported
+            module, outline = imported
+            sizes = dict(choose_sizes(outline.inputs))
+            # Only now does the cache know all of the model's files, so it may answer after all.
+            if (artifact := cache.artifact(sizes)) is None:
+                # Optimize, emit and store.
+                steps.fix_sizes(module, sizes)
+                artifact = steps.emit(steps.optimize(module, sizes))
+                cache.store_artifact(sizes, artifact)
+            cache.store_outline(outline)
+            del module, imported
+
+    # Load.
+    built = _Built.of(artifact, source, options, cache)
+    if not load:
+        return built.signed()
+    model = built.load()
+    if artifact.program.weights.block.size >= _WORTH_TRIMMING:
+        trim_heap()
+    if outline.overridable:
+        recipe = _Recipe(_hold(source, cache), options, cache, built)
+        model = OverridableModel(model, outline.overridable, recipe.general_model)
+        model.origin = recipe
+    return model
 
 
 def load_compiled(source: Source, threads: int | None = None, mapped: bool = False) -> Model:
@@ -112,18 +144,6 @@ def load_compiled(source: Source, threads: int | None = None, mapped: bool = Fal
         count = 1
     path = path_of(source)
     return _Built(artifact.with_threads(count), stored_at=path and path.absolute()).load()
-
-
-def _compile(
-    source: Source, options: Options, choose_sizes: ChooseSizes, cache: ModelCache
-) -> tuple[Artifact | Model, tuple[str, ...]]:
-    outline = cache.outline()
-    if outline and (artifact := cache.artifact(dict(choose_sizes(outline.inputs)))):
-        return artifact, outline.overridable
-
-    from nnopt.compilation import driver
-
-    return driver.compile_model(source, options, cache, choose_sizes)
 
 
 @dataclass(frozen=True)
@@ -189,8 +209,7 @@ def unpickle_artifact(data: bytes, sender: Processor) -> Model:
     if build.processor is not None:
         differs = build.target == "cpu" and Processor.of(host()) not in (sender, build.processor)
         if differs or build.processor.obstacle():
-            options = build.options("cpu")
-            return _compile_and_load(source, options, _leave_open, _cache_for(source, options))
+            return _compile(source, build.options("cpu"), _leave_dynamic)
     return load_compiled(source)
 
 
@@ -211,10 +230,10 @@ class _Recipe(Origin):
     @api_call()
     def general_model(self) -> Model:
         from nnopt.cache.model_copy import unpacked
-        from nnopt.compilation import driver
+        from nnopt.compilation.steps import Steps
 
         with unpacked(self.source()) as source:
-            return driver.variant_model(source, self.options, self.cache)
+            return Steps(self.options, self.cache).import_lazily(source)
 
     def save(self, path: Path) -> None:
         if self.usual is None:
@@ -238,12 +257,13 @@ def unpickle_source(
     held: Source | Bundle, options: Options, beside: Sequence[str] = (), content: object = None
 ) -> Model:
     """Pickles name this function. Some give a path, and the `content` that it must still hold."""
+    from nnopt.cache.entries import ModelCache
     from nnopt.cache.model_copy import unpacked
 
     target = choose_target(options.target.name, min(options.threads, usable_cores()))
     options = replace(options, target=target)
     with unpacked(held) as source:
-        cache = _cache_for(source, options)
+        cache = ModelCache(source, options)
         if content is not None and not _still_holds(cache, beside, content):
             raise ModelError(f"the pickled model needs {source}, which is missing or has changed")
         return compile_model(source, options, cache=cache)

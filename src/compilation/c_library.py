@@ -6,9 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from xdsl.dialects.builtin import ModuleOp
+
 from nnopt.abi import TensorSpec
 from nnopt.cache.entries import ModelCache
-from nnopt.compilation import driver
+from nnopt.compilation.codegen import generating_code
+from nnopt.compilation.readers import read
+from nnopt.compilation.steps import Steps
 from nnopt.dialects import nn
 from nnopt.dialects.nn.layouts import image_layouts
 from nnopt.dialects.nn.state import states_of
@@ -16,10 +20,11 @@ from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
 from nnopt.lowering.fixed_sizes import require_fixed_inputs
 from nnopt.options import Options
-from nnopt.passes.manager import announcing
+from nnopt.passes.instrumentation import announcing, timing
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import SAVED_MODEL_FILES, Source, path_of
 from nnopt.support.folders import write_folder
+from nnopt.support.garbage_collection import collector_paused
 from nnopt.support.progress import progress_display
 from nnopt.targets.boards.target import as_library
 from nnopt.targets.c.golden import Golden, Recorder
@@ -62,10 +67,13 @@ def build_c(
 ) -> CLibrary:
     target = as_library(options.target)
     prefix = _name_of(source) if name is None else checked_prefix(name)
-    pipeline = driver.pipeline_of(replace(options, target=target))
-    with progress_display() as progress, driver.collector_paused():
+    steps = Steps(options, ModelCache(source, options))
+    with progress_display() as progress, collector_paused():
         progress("load")
-        module = driver.load_with_stated_sizes(source, options.fixed)
+        with timing("import", options.observers):
+            module = read(source, options.fixed, observers=options.observers)
+            if not isinstance(module, ModuleOp):
+                module = module.with_stated_sizes().plain_module()
         require_fixed_inputs(input_specs(module), states_of(module))
         is_graph = Stage.of(module) == Stage.NN
         layouts = image_layouts(nn.Graph.of(module)) if is_graph else {}
@@ -77,19 +85,19 @@ def build_c(
             recorder = Recorder(module, golden_inputs(feedback_of(module).inputs))
         if Stage.of(module) <= Stage.LOOP:
             observers = [recorder.watch] if recorder else []
-            cache = ModelCache(source, options)
             # Up to here the JIT's target serves, so schedules tuned for it are found and used.
-            driver.lower(module, Stage.LOOP, options, progress, cache, {}, observers)
+            steps.lower(module, Stage.LOOP, {}, observers=observers)
             golden = recorder.golden(module) if recorder else []
-            steps = pipeline.steps(Stage.LOOP, Stage.LLVM)
-            last = [step for step in steps if pipeline.stage_after(step) == Stage.LLVM]
-            pipeline.apply(last, module, [announcing(progress)])
+            pipeline = replace(steps.pipeline, target=target)
+            on_loops, whole = (pipeline.steps(Stage.LOOP, x) for x in (Stage.LOOP, Stage.LLVM))
+            pipeline.apply(whole[len(on_loops) :], module, [announcing(progress)])
         progress("machine code")
-        project = Project(module, target, prefix, layouts)
-        programs = ["profile"] * profile + ["selftest"] * self_test
-        files = project.library_files() | project.example_files(programs)
-        files |= project.profile_files() if profile else {}
-        files |= project.self_test_files(golden) if golden else {}
+        with generating_code(module, target, options.observers):
+            project = Project(module, target, prefix, layouts)
+            programs = ["profile"] * profile + ["selftest"] * self_test
+            files = project.library_files() | project.example_files(programs)
+            files |= project.profile_files() if profile else {}
+            files |= project.self_test_files(golden) if golden else {}
     kept = write_folder(folder, files, EDITABLE_FILES, OPTIONAL_FILES)
     library = project.library
     used = library.l1_bytes or None, library.l2_bytes or None, library.state_bytes or None

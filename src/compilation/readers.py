@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,40 +14,47 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.artifacts.artifact import read_artifact, read_build
 from nnopt.artifacts.kept_ir import restore
 from nnopt.dialects import nn, storage
+from nnopt.dialects.nn.encodings import attach_report
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import check_module_states, states_of
+from nnopt.dialects.quantization_report import Report
 from nnopt.dialects.stages import Stage
 from nnopt.errors import ModelError, UsageError
 from nnopt.importers.frontend import Frontend
 from nnopt.importers.state_pairs import PairedFrontend, chosen_pairs, pair_states
 from nnopt.options import Fixed
+from nnopt.passes.instrumentation import Observer
+from nnopt.passes.manager import run_passes
+from nnopt.passes.pipelines import import_passes
 from nnopt.sources import Serialized, Source, is_proto, path_of, text_encoding
 from nnopt.sources.sniff import Format, format_of
 from nnopt.support import plugins
 from nnopt.support.files import Watch, unwatched
-from nnopt.transforms.integer.layers import form_integer_layers
-from nnopt.transforms.keep_float32 import keep_float32
+from nnopt.transforms.integer.layers import IntegerLayersPass
+from nnopt.transforms.integer.survey import survey
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 
-def read(source: Source, fixed: Fixed, watch: Watch = unwatched) -> ModuleOp | Frontend:
-    """A new module, or a family of them if the model's structure may depend on its inputs."""
+def read(
+    source: Source, fixed: Fixed, watch: Watch = unwatched, observers: Sequence[Observer] = ()
+) -> ModuleOp | Frontend:
+    """Give a new module, or a frontend if the model's structure may depend on its inputs."""
     plugins.registry()  # Installed ones may bind operators.
     found = format_of(source)
     if found == Format.ARTIFACT:
         fixed = read_build(source).still_to_fix(fixed)
     if fixed.signature is not None and found not in (Format.SAVED_MODEL, Format.TFLITE):
         raise UsageError("only a SavedModel or a TFLite model has signatures to choose from")
-    reader = _READERS[found]
+    reader = partial(_read, source, found, watch, partial(_finish_import, found, observers))
     if (state := fixed.state) is None:
-        return reader(source, fixed, watch)
+        return reader(fixed)
     if fixed.outputs is not None:  # The state's own outputs are needed too.
-        whole = reader(source, replace(fixed, outputs=None), watch)
+        whole = reader(replace(fixed, outputs=None))
         fed = (x for x in chosen_pairs(state, *_names(whole)) if x not in fixed.outputs)
         fixed = replace(fixed, outputs=(*fixed.outputs, *fed))
-    model = reader(source, fixed, watch)
+    model = reader(fixed)
     if isinstance(model, Frontend):
         return PairedFrontend(model, state)
     pair_states(model, state)
@@ -83,7 +90,40 @@ def specialized(module: ModuleOp, fixed: Specialization) -> ModuleOp:
     return module
 
 
-def _read_mlir(source: Source, fixed: Fixed, watch: Watch) -> ModuleOp:
+def _read(
+    source: Source, found: Format, watch: Watch, finish: Callable[[ModuleOp], None], fixed: Fixed
+) -> ModuleOp | Frontend:
+    wanted = Specialization(fixed.shapes, fixed.dims, fixed.outputs)
+    match found:
+        case Format.MLIR:
+            return specialized(_read_mlir(source, watch), wanted)
+        case Format.ARTIFACT:
+            module = restore(read_artifact(source), str(path_of(source) or "<pickle>"))
+            return specialized(module, wanted)
+        case Format.ONNX:
+            from nnopt.importers.onnx import OnnxFrontend
+
+            return OnnxFrontend(_onnx_model(source), path_of(source), wanted, watch, finish)
+        case Format.TFLITE:
+            from nnopt.importers.tflite import TFLiteFrontend, read_model
+
+            return TFLiteFrontend(read_model(source), fixed.signature, wanted, finish)
+        case _:
+            from nnopt.importers.tensorflow.frontend import TensorFlowFrontend
+            from nnopt.importers.tensorflow.sources import freeze
+
+            frozen = freeze(source, fixed.signature, fixed.outputs, watch)
+            return TensorFlowFrontend(frozen, wanted, finish)
+
+
+def _finish_import(found: Format, observers: Sequence[Observer], module: ModuleOp) -> None:
+    steps = list(import_passes(found, module))
+    run_passes(steps, module, observers)
+    if any(isinstance(step, IntegerLayersPass) for step in steps):
+        attach_report(module, Report.of(module) or survey(module))
+
+
+def _read_mlir(source: Source, watch: Watch) -> ModuleOp:
     if isinstance(source, ModuleOp):
         module = source.clone()
     elif path := path_of(source):
@@ -92,52 +132,7 @@ def _read_mlir(source: Source, fixed: Fixed, watch: Watch) -> ModuleOp:
         module = _parse(sys.stdin.buffer.read(), "<stdin>", Path(), watch)
     if Stage.of(module) == Stage.NN:
         check_module_states(module)
-    return specialized(module, _specialization(fixed))
-
-
-def _read_artifact(source: Source, fixed: Fixed, watch: Watch) -> ModuleOp:
-    module = restore(read_artifact(source), str(path_of(source) or "<pickle>"))
-    return specialized(module, _specialization(fixed))
-
-
-def _read_onnx(source: Source, fixed: Fixed, watch: Watch) -> Frontend:
-    from nnopt.importers.onnx import OnnxFrontend
-
-    model, path = _onnx_model(source), path_of(source)
-    return OnnxFrontend(model, path, _specialization(fixed), watch, _finish_import)
-
-
-def _read_tensorflow(source: Source, fixed: Fixed, watch: Watch) -> Frontend:
-    from nnopt.importers.tensorflow.frontend import TensorFlowFrontend
-    from nnopt.importers.tensorflow.sources import freeze
-
-    frozen = freeze(source, fixed.signature, fixed.outputs, watch)
-    return TensorFlowFrontend(frozen, _specialization(fixed), keep_float32)
-
-
-def _read_tflite(source: Source, fixed: Fixed, watch: Watch) -> Frontend:
-    from nnopt.importers.tflite import TFLiteFrontend, read_model
-
-    # An int8 model is meant to run on processors without floating point too.
-    finish = partial(_finish_import, fixed_point=True)
-    return TFLiteFrontend(read_model(source), fixed.signature, _specialization(fixed), finish)
-
-
-def _finish_import(module: ModuleOp, fixed_point: bool = False) -> None:
-    keep_float32(module)
-    form_integer_layers(module, fixed_point)
-
-
-_READERS: dict[Format, Callable[[Source, Fixed, Watch], ModuleOp | Frontend]] = {
-    Format.MLIR: _read_mlir,
-    Format.ARTIFACT: _read_artifact,
-    Format.ONNX: _read_onnx,
-    Format.GRAPH_DEF: _read_tensorflow,
-    Format.SAVED_MODEL: _read_tensorflow,
-    Format.KERAS: _read_tensorflow,
-    Format.TF_FUNCTION: _read_tensorflow,
-    Format.TFLITE: _read_tflite,
-}
+    return module
 
 
 def _onnx_model(source: Source) -> ModelProto:
@@ -157,7 +152,3 @@ def _parse(data: bytes, name: str, folder: Path, watch: Watch) -> ModuleOp:
     except UnicodeDecodeError as error:
         raise ModelError(f"{name} is damaged, or is not MLIR: it is not UTF-8 text") from error
     return storage.parse(text.replace("\r\n", "\n"), name, folder, watch)
-
-
-def _specialization(fixed: Fixed) -> Specialization:
-    return Specialization(fixed.shapes, fixed.dims, fixed.outputs)

@@ -15,12 +15,13 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi.entropy import fixed_entropy
+from nnopt.compilation.codegen import make_program
 from nnopt.dialects import loop
-from nnopt.dialects.stages import new_context
+from nnopt.dialects.stages import Stage
 from nnopt.errors import InputError, UsageError
-from nnopt.lowering.llvm.convert import LoopToLlvmPass
-from nnopt.lowering.schedules.passes import choose_schedules
+from nnopt.lowering.schedules.choose import choose_schedules
 from nnopt.lowering.schedules.preferences import VARIATIONS, Preferences
+from nnopt.passes.manager import Pipeline
 from nnopt.runtime.cpu.model import CompiledModel
 from nnopt.runtime.inputs import Array, is_float, seeded_inputs
 from nnopt.support.progress import Progress
@@ -46,8 +47,8 @@ def compile_timed(module: ModuleOp, cpu: Cpu, choices: Choices) -> CompiledModel
     """A copy of a module in the loop dialect, with a clock around each of its calls."""
     module = module.clone()
     choose_schedules(module, cpu.machine, choices)
-    LoopToLlvmPass(timed=True).apply(new_context(), module)
-    model = cpu.backend().program(module).load()
+    Pipeline((), cpu, timed=True).run(module, Stage.LLVM)
+    model = make_program(module, cpu).load()
     assert isinstance(model, CompiledModel)
     return model
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
@@ -17,6 +18,7 @@ from nnopt.dialects.llvmx import LLVMX
 from nnopt.dialects.loop import LOOP
 from nnopt.dialects.nn import NN
 from nnopt.dialects.nvvmx import NVVMX
+from nnopt.machine import GpuMachine, Machine
 
 OUR_DIALECTS = (NN, LOOP, GPUX, LLVMX, NVVMX)
 
@@ -42,6 +44,16 @@ class StagePass(ModulePass):
     stage: ClassVar[Stage]
     converts: ClassVar[bool] = False
     """Whether it takes the module on to the next stage."""
+    suits_export: ClassVar[bool] = True
+    """Whether other runtimes still recognise the layers after it. An export's level needs that."""
+
+    def requires(self) -> Sequence[StagePass]:
+        """The passes that must run just before this one. The pass manager sees to that."""
+        return ()
+
+    def for_machine(self, machine: Machine | GpuMachine) -> Self:
+        """Fill in the options that were not given and that depend on the processor."""
+        return self
 
 
 def new_context() -> Context:

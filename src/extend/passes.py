@@ -9,9 +9,10 @@ from xdsl.passes import ModulePass
 
 from nnopt.errors import UsageError
 from nnopt.options import HIGHEST_LEVEL
+from nnopt.passes.pipelines import optimization_passes
 from nnopt.passes.registry import built_in_passes, find_pass
 from nnopt.support import plugins
-from nnopt.targets.backend import LEVELS
+from nnopt.targets.cpu import host
 
 Pass = TypeVar("Pass", bound=type[ModulePass])
 
@@ -37,7 +38,7 @@ def insert_pass(
     neighbour, registry = before or after, plugins.registry().changing()
     if neighbour is None or (before and after):
         raise UsageError("insert_pass takes either before= or after=")
-    listed = {*registry.insertions, *(name for level in LEVELS for name in level)}
+    listed = {*registry.insertions, *(x.name for x in optimization_passes(host(), HIGHEST_LEVEL))}
     if neighbour not in listed:
         raise UsageError(f"no level runs '{neighbour}'; they run {', '.join(sorted(listed))}")
     name = (find_pass(kind) if isinstance(kind, str) else register_pass(kind)).name

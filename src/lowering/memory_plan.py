@@ -57,9 +57,13 @@ class PlanMemoryPass(StagePass):
     """Of each buffer. A processor without vectors or caches wastes less with a smaller one."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        is_tight = budget_of(op) is not None
-        pattern = PlaceBuffers(TIGHT_ALIGNMENT if is_tight else self.alignment, is_tight)
-        PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(op)
+        place_buffers(op, self.alignment)
+
+
+def place_buffers(module: ModuleOp, alignment: int = ALIGNMENT) -> None:
+    is_tight = budget_of(module) is not None
+    pattern = PlaceBuffers(TIGHT_ALIGNMENT if is_tight else alignment, is_tight)
+    PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(module)
 
 
 @dataclass(eq=False)

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
-if TYPE_CHECKING:
-    from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp
 
-    from nnopt.dialects.stages import StagePass
+from nnopt.dialects import storage
+from nnopt.dialects.stages import StagePass
+from nnopt.support.progress import Progress
+
+Observer = Callable[[StagePass, ModuleOp], AbstractContextManager[object]]
+"""Its context is entered before each pass runs on the module, and left after."""
 
 _MARKS = {
     "loop.kernel": (("schedule", "pending schedule"), ("scheduled", "scheduled kernel")),
@@ -20,7 +24,26 @@ _MARKS = {
 }
 
 _MOST_CHANGES = 6
-"""Kinds of op on one line of the summary."""
+"""A line of the summary shows this many kinds of op."""
+
+
+def announcing(progress: Progress) -> Observer:
+    @contextmanager
+    def announce(step: StagePass, module: ModuleOp) -> Iterator[None]:
+        progress(step.name)
+        yield
+
+    return announce
+
+
+@contextmanager
+def timing(name: str, observers: Sequence[Observer]) -> Iterator[None]:
+    """Let `--time-passes` show a step that is not a pass, such as importing."""
+    log = next((x for x in observers if isinstance(x, PassLog)), PassLog())
+    at, started, watched = len(log.durations), time.perf_counter(), log.watched_seconds
+    yield
+    own = time.perf_counter() - started - (log.watched_seconds - watched)
+    log.durations.insert(at, (name, own))
 
 
 @dataclass
@@ -28,12 +51,17 @@ class PassLog:
     """An observer of a pipeline. Each record has `name`, `seconds`, `ops` and `changes`."""
 
     records: list[dict[str, Any]] = field(default_factory=list)
+    durations: list[tuple[str, float]] = field(default_factory=list)
+    """The seconds of each pass, and of the steps around the passes."""
+    watched_seconds: float = 0
+    """The time spent in passes and in counting their ops."""
 
     @contextmanager
     def __call__(self, step: StagePass, module: ModuleOp) -> Iterator[None]:
-        before, started = _census(module), time.perf_counter()
+        entered = time.perf_counter()
+        before, started = _op_counts(module), time.perf_counter()
         yield
-        seconds, after = time.perf_counter() - started, _census(module)
+        seconds, after = time.perf_counter() - started, _op_counts(module)
         changes = {kind: after[kind] - before[kind] for kind in sorted({*before, *after})}
         self.records.append(
             {
@@ -43,10 +71,12 @@ class PassLog:
                 "changes": {kind: count for kind, count in changes.items() if count},
             }
         )
+        self.durations.append((step.name, seconds))
+        self.watched_seconds += time.perf_counter() - entered
 
     def times(self) -> str:
-        total = sum(record["seconds"] for record in self.records)
-        rows = [*((x["name"], x["seconds"]) for x in self.records), ("total", total)]
+        total = sum(seconds for _, seconds in self.durations)
+        rows = [*self.durations, ("total", total)]
         lines = (f"{name:<20}{s:9.3f}{100 * s / (total or 1):6.0f}%" for name, s in rows)
         return "\n".join([f"{'pass':<20}{'seconds':>9}{'share':>7}", *lines])
 
@@ -55,13 +85,13 @@ class PassLog:
         return "\n".join([f"{'pass':<20}{'ops':>7}  changes", *lines])
 
 
-def _census(module: ModuleOp) -> Counter[str]:
-    """The ops by name. Schedules and the memory plan add no ops, so what they mark counts too."""
-    census: Counter[str] = Counter()
+def _op_counts(module: ModuleOp) -> Counter[str]:
+    """Count ops by name. Schedules and the memory plan add no ops, so their marks count too."""
+    counts: Counter[str] = Counter()
     for op in module.walk():
-        census[op.name] += 1
-        census.update(label for key, label in _MARKS.get(op.name, ()) if key in op.properties)
-    return census
+        counts[op.name] += 1
+        counts.update(label for key, label in _MARKS.get(op.name, ()) if key in op.properties)
+    return counts
 
 
 def _changes(changes: dict[str, int]) -> str:
@@ -84,8 +114,6 @@ class IrPrinter:
     def __call__(self, step: StagePass, module: ModuleOp) -> Iterator[None]:
         yield
         if self.names is None or step.name in self.names:
-            from nnopt.dialects import storage
-
             self.printed.add(step.name)
             over_progress = "\r\x1b[K" if self.stream.isatty() else ""
             self.stream.write(f"{over_progress}// ----- IR after {step.name} -----\n")

@@ -1,9 +1,9 @@
-"""A list of passes for a target, and running it with the conversions that it implies."""
+"""The pass manager: it runs a list of passes, with the lowering passes that the list implies."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,28 +14,42 @@ from nnopt.dialects import loop
 from nnopt.dialects.stages import Stage, StagePass, new_context
 from nnopt.errors import UsageError
 from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE, MachinePass
+from nnopt.lowering.schedules.choose import SchedulePass
 from nnopt.lowering.schedules.overrides import SetSchedulePass
-from nnopt.lowering.schedules.passes import SchedulePass
 from nnopt.lowering.scratchpad.tile_memory import TileMemoryPass
 from nnopt.machine import Memory
+from nnopt.options import Options
+from nnopt.passes.instrumentation import Observer
+from nnopt.passes.pipelines import FOR_CACHES, last_stage, lowering_passes
 from nnopt.passes.registry import as_step, find_pass, fits_any_stage, level_passes
 from nnopt.support.forks import let_forks_pass
-from nnopt.support.progress import Progress
-from nnopt.targets.backend import FOR_CACHES
 from nnopt.targets.target import Target
-from nnopt.transforms.dot_operands import FamilyPass
-
-Observer = Callable[[StagePass, ModuleOp], AbstractContextManager[object]]
-"""Its context is entered before each pass runs on the module, and left after."""
 
 
-def announcing(progress: Progress) -> Observer:
-    @contextmanager
-    def announce(step: StagePass, module: ModuleOp) -> Iterator[None]:
-        progress(step.name)
-        yield
+def run_passes(
+    steps: Iterable[StagePass], module: ModuleOp, observers: Sequence[Observer] = ()
+) -> None:
+    context = new_context()
+    for step in steps:
+        let_forks_pass()
+        with ExitStack() as watching:
+            for observer in observers:
+                watching.enter_context(observer(step, module))
+            step.apply(context, module)
 
-    return announce
+
+def with_required(steps: Iterable[StagePass]) -> list[StagePass]:
+    """Put before each pass the ones that it requires, unless they are there already."""
+    complete: list[StagePass] = []
+    for step in steps:
+        complete += [*_still_to_run(step.requires(), complete), step]
+    return complete
+
+
+def _still_to_run(wanted: Sequence[StagePass], done: list[StagePass]) -> Sequence[StagePass]:
+    """Drop the passes at the head of `wanted` that have just run."""
+    overlaps = (n for n in range(1, len(wanted) + 1) if list(wanted[:n]) == done[-n:])
+    return wanted[max(overlaps, default=0) :]
 
 
 def parse_passes(text: str) -> tuple[StagePass, ...]:
@@ -60,36 +74,37 @@ class Pipeline:
     target: Target
     timed: bool = False
     observers: tuple[Observer, ...] = ()
+    overrides: tuple[StagePass, ...] = ()
+    """The passes that came from the option `schedules`, which an artifact stores apart."""
 
     @staticmethod
     def of(
-        passes: int | str | Sequence[object],
-        target: Target,
-        timed: bool = False,
-        memory: Memory | None = None,
+        passes: int | str | Sequence[object], target: Target, memory: Memory | None = None
     ) -> Pipeline:
-        """From a level, from names with commas between, or from a list of names and passes."""
+        """Build it from a level, from comma-separated names, or from a list of names and passes."""
         if isinstance(passes, int):
-            names = level_passes(target.backend().levels, passes)
+            names = level_passes(target, passes)
             passes = [name for name in names if memory is None or name not in FOR_CACHES]
         steps: list[StagePass] = []
         for item in [passes] if isinstance(passes, str) else passes:
             steps += parse_passes(item) if isinstance(item, str) else [as_step(item)]
-        fitted = (
-            step.for_family(target.machine.dot) if isinstance(step, FamilyPass) else step
-            for step in steps
-        )
-        placed = Pipeline(tuple(fitted), target)._placed(Stage.NN)
+        fitted = tuple(step.for_machine(target.machine) for step in steps)
+        placed = Pipeline(fitted, target)._placed(Stage.NN)
         if memory is None:
-            return Pipeline(placed, target, timed)
+            return Pipeline(placed, target)
         others = tuple(step for step in placed if not isinstance(step, TileMemoryPass))
-        return Pipeline(others, target, timed)._before_scheduling(
-            [TileMemoryPass(**asdict(memory))]
-        )
+        return Pipeline(others, target)._before_scheduling([TileMemoryPass(**asdict(memory))])
 
-    def with_schedules(self, schedules: Mapping[str, str]) -> Pipeline:
-        """Each kernel, given by its name or by a source node's, gets the user's schedule."""
-        return self._before_scheduling([SetSchedulePass(*item) for item in schedules.items()])
+    @staticmethod
+    def for_options(options: Options) -> Pipeline:
+        named = Pipeline.of(options.passes, options.target, options.memory)
+        overrides = tuple(SetSchedulePass(*item) for item in options.schedules.items())
+        passes = named._before_scheduling(overrides).passes
+        return Pipeline(passes, options.target, options.timed, options.observers, overrides)
+
+    @property
+    def last_stage(self) -> Stage:
+        return last_stage(self.target)
 
     def _before_scheduling(self, steps: Sequence[StagePass]) -> Pipeline:
         is_late = (
@@ -100,32 +115,37 @@ class Pipeline:
         return replace(self, passes=(*self.passes[:at], *steps, *self.passes[at:]))
 
     def named_stage(self, module: ModuleOp) -> Stage:
-        """The stage that the conversions named in the list lead to."""
-        return max([Stage.of(module), *map(self.stage_after, filter(_converts, self.passes))])
+        """Give the stage that the conversions named in the list lead to."""
+        return max([Stage.of(module), *(self.stage_after(x) for x in self.passes if x.converts)])
+
+    def reached_stage(self, module: ModuleOp) -> Stage:
+        """Give the earliest stage at which every pass in the list has run."""
+        return max([self.named_stage(module), *(step.stage for step in self.passes)])
 
     def stage_after(self, step: StagePass) -> Stage:
         if not step.converts:
             return step.stage
-        if step.name not in (conversion.name for conversion in self._conversions):
+        if step.name not in (conversion.name for conversion in self._lowering):
             raise UsageError(f"'{step.name}' is not for {self.target.name}; give its --target")
         return self._stages[self._stages.index(step.stage) + 1]
 
     def __str__(self) -> str:
-        return ",".join(str(step.spec()) for step in self.passes)
+        named = (x for x in self.passes if not any(x is given for given in self.overrides))
+        return ",".join(str(step.spec()) for step in named)
 
     def cut_at_lowering(self) -> tuple[Pipeline, Pipeline]:
-        """The graph passes at the head of the list, and the rest."""
+        """Split the list after the graph passes at its head."""
         lowers = (step.converts or step.stage > Stage.NN for step in self.passes)
         return self._cut([*lowers, True].index(True))
 
     def cut_at_scheduling(self, module: ModuleOp) -> tuple[Pipeline, Pipeline]:
-        """The passes before `schedule`, and the rest."""
+        """Split the list just before `schedule`."""
         if SchedulePass() not in self.passes or Stage.of(module) > Stage.LOOP:
             raise UsageError("there are no schedules to tune; use -O2, -O3 or the pass 'schedule'")
         return self._cut(self.passes.index(SchedulePass()))
 
     def steps(self, start: Stage, goal: Stage) -> list[StagePass]:
-        """The passes that take a module to `goal`, with the conversions that they imply.
+        """List the passes that take a module to `goal`, with the lowering passes among them.
 
         Passes for stages before `start` or past `goal` are left out.
         """
@@ -140,9 +160,9 @@ class Pipeline:
                 raise UsageError(
                     f"'{step.name}' works on {step.stage}, so it must come earlier in the list"
                 )
-            steps += [*self._way(stage, step.stage), step]
+            steps += [*_still_to_run(self._way(stage, step.stage), steps), step]
             stage = self.stage_after(step)
-        return steps + self._way(stage, goal)
+        return with_required([*steps, *_still_to_run(self._way(stage, goal), steps)])
 
     def run(self, module: ModuleOp, goal: Stage, observers: Sequence[Observer] = ()) -> None:
         self.apply(self.steps(Stage.of(module), goal), module, observers)
@@ -151,19 +171,14 @@ class Pipeline:
         self, steps: Sequence[StagePass], module: ModuleOp, observers: Sequence[Observer] = ()
     ) -> None:
         """Run just these steps."""
-        context = new_context()
         for step in steps:
-            let_forks_pass()
             if isinstance(step, MachinePass):
                 machine = loop.MachineAttr(self.target.machine)
                 module.attributes.setdefault(MACHINE_ATTRIBUTE, machine)
-            with ExitStack() as watching:
-                for observer in (*observers, *self.observers):
-                    watching.enter_context(observer(step, module))
-                step.apply(context, module)
+            run_passes([step], module, (*observers, *self.observers))
 
     def _placed(self, start: Stage) -> tuple[StagePass, ...]:
-        """The passes, with each that names no stage given the one at its place in the list."""
+        """Give each pass that names no stage the stage at its place in the list."""
         first = min([start, *(x.stage for x in self.passes if not fits_any_stage(x))])
         placed: list[StagePass] = []
         for step in self.passes:
@@ -176,19 +191,15 @@ class Pipeline:
         return replace(self, passes=self.passes[:at]), replace(self, passes=self.passes[at:])
 
     @property
-    def _conversions(self) -> Sequence[StagePass]:
-        return self.target.backend().conversions(self.timed)
+    def _lowering(self) -> list[StagePass]:
+        return list(lowering_passes(self.target, self.timed))
 
     @property
     def _stages(self) -> list[Stage]:
-        return [*(step.stage for step in self._conversions), self.target.backend().last_stage]
+        return [*(step.stage for step in self._lowering if step.converts), self.last_stage]
 
     def _way(self, start: Stage, goal: Stage) -> list[StagePass]:
         for stage in (start, goal):
             if stage not in self._stages:
                 raise UsageError(f"the target {self.target.name} has no {stage} stage")
-        return [step for step in self._conversions if start <= step.stage < goal]
-
-
-def _converts(step: StagePass) -> bool:
-    return step.converts
+        return [step for step in self._lowering if start <= step.stage < goal]

@@ -6,7 +6,7 @@ import difflib
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -23,7 +23,9 @@ from nnopt.dialects import storage
 from nnopt.dialects.debug_info.flop_count import noting_removals
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import Error, ModelError, UsageError
+from nnopt.passes.pipelines import optimization_passes
 from nnopt.support import plugins
+from nnopt.targets.target import Target
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.rewrite_pass import RewritePass
 from nnopt.transforms.rewriting import Rewrite
@@ -71,9 +73,9 @@ def summary(kind: type[ModulePass]) -> str:
     return "" if line.startswith(f"{kind.__name__}(") else line  # A dataclass makes that one up.
 
 
-def level_passes(levels: Sequence[Sequence[str]], level: int) -> list[str]:
-    """A level's list, with what plugins have inserted where the level has the neighbour."""
-    names = list(levels[level])
+def level_passes(target: Target, level: int) -> list[str]:
+    """Name the passes of a level, with those that plugins have inserted beside them."""
+    names = [step.name for step in optimization_passes(target, level)]
     for insertion in plugins.registry().insertions.values():
         if level in insertion.levels and insertion.neighbour in names:
             names.insert(names.index(insertion.neighbour) + insertion.after, insertion.name)

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.universe import Universe
 
-from nnopt.dialects.stages import OUR_DIALECTS
+from nnopt.dialects.stages import OUR_DIALECTS, StagePass
+from nnopt.passes.manager import run_passes
 from nnopt.passes.registry import built_in_passes
 
 T = TypeVar("T")
@@ -18,9 +21,14 @@ def _giving(value: T) -> Callable[[], T]:
     return lambda: value
 
 
-def _prefixed(kind: type[ModulePass]) -> type[ModulePass]:
-    """xDSL has a `canonicalize` of its own, and names must not clash."""
-    return type(kind.__name__, (kind,), {"name": f"nnopt-{kind.name}"})
+def _prefixed(kind: type[StagePass]) -> type[ModulePass]:
+    """xDSL has a `canonicalize` of its own, and its pass manager knows nothing of `requires`."""
+
+    def apply(step: StagePass, context: Context, module: ModuleOp) -> None:
+        run_passes(step.requires(), module)
+        kind.apply(step, context, module)
+
+    return type(kind.__name__, (kind,), {"name": f"nnopt-{kind.name}", "apply": apply})
 
 
 UNIVERSE = Universe(

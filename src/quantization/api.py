@@ -53,7 +53,7 @@ def quantize(
 
     `state` is as for `compile`. The samples of a model with state are frames, in their order.
     """
-    from nnopt.compilation import driver
+    from nnopt.compilation import modules
     from nnopt.quantization import quantizer
 
     is_list = isinstance(keep_float, Iterable) and not isinstance(keep_float, str)
@@ -70,13 +70,13 @@ def quantize(
         io=io,
     )
     with progress_display("quantizing") as display:
-        copy = driver.load(module, Fixed.checked(shapes, state=state))
+        copy = modules.load(module, Fixed.checked(shapes, state=state))
         return quantizer.quantize(copy, samples, settings, progress or display).module
 
 
 @api_call()
 def quantization_report(module: Source) -> Report | None:
     """The report on a quantized model, also one from another tool. None for a float model."""
-    from nnopt.compilation import driver
+    from nnopt.compilation import modules
 
-    return Report.of(driver.load(module, Fixed.checked()))
+    return Report.of(modules.load(module, Fixed.checked()))

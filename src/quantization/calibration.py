@@ -11,9 +11,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from nnopt.abi.entropy import fixed_entropy
+from nnopt.compilation.codegen import make_program
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.state import states_of
+from nnopt.dialects.stages import Stage
 from nnopt.errors import InputError
 from nnopt.options import choose_target
 from nnopt.passes.manager import Pipeline
@@ -117,5 +119,5 @@ def _probing(module: ModuleOp, values: list[SSAValue]) -> Model:
         fed = {state.output: graph.outputs[state.output] for state in states_of(module)}
         graph.set_outputs({f"#{n}": twins[value] for n, value in enumerate(values)} | fed)
     target = choose_target("cpu", None)
-    Pipeline.of(2, target).run(copy, target.backend().last_stage)
-    return target.backend().program(copy).load()
+    Pipeline.of(2, target).run(copy, Stage.LLVM)
+    return make_program(copy, target).load()

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import llvmlite.binding as llvm
 
@@ -18,9 +18,6 @@ from nnopt.errors import ModelError, UnsupportedError
 from nnopt.machine import Machine
 from nnopt.targets.cgroups import cpu_quota
 from nnopt.targets.target import Target, unknown_target
-
-if TYPE_CHECKING:
-    from nnopt.targets.backend import Backend
 
 KIB = 1024
 
@@ -50,11 +47,6 @@ class Cpu(Target):
     @property
     def threads(self) -> int:
         return self.machine.threads
-
-    def backend(self) -> Backend:
-        from nnopt.targets.cpu_backend import CpuBackend
-
-        return CpuBackend(self)
 
     def with_threads(self, threads: int) -> Self:
         return replace(self, machine=replace(self.machine, threads=threads))

@@ -13,8 +13,6 @@ from nnopt.dialects.stages import Stage
 from nnopt.lowering.manifest import manifest_of, stored_manifest
 from nnopt.runtime.state import Feedback
 
-__all__ = ["feedback_of", "input_specs", "stored_manifest"]
-
 
 def feedback_of(module: ModuleOp) -> Feedback:
     """The module's state, and the inputs that are left for a caller to give."""

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from nnopt.errors import UsageError
-
-if TYPE_CHECKING:
-    from nnopt.targets.backend import Backend
+from nnopt.errors import DeviceError, UsageError
 
 _FINDERS = {
     "nnopt.targets.cpu:find_cpu": (
@@ -43,10 +40,6 @@ class Target(ABC):
     def check_runs_here(self) -> None:
         """Raise an error that says what is missing, unless this machine can run the code."""
 
-    @abstractmethod
-    def backend(self) -> Backend:
-        """The rest of the compiler for this target, imported only now."""
-
 
 def find_target(name: str) -> Target:
     for finder, families in _FINDERS.items():
@@ -55,6 +48,15 @@ def find_target(name: str) -> Target:
             target: Target = getattr(importlib.import_module(module), function)(name)
             return target
     raise unknown_target(name)
+
+
+def runs_here(name: str) -> bool:
+    """Tell whether this machine has the device that a target names."""
+    try:
+        find_target(name).check_runs_here()
+    except DeviceError:
+        return False
+    return True
 
 
 def unknown_target(name: object) -> UsageError:

@@ -27,6 +27,7 @@ from nnopt.dialects.nn.decompositions.integer_products import (
 )
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.errors import UsageError
+from nnopt.machine import GpuMachine, Machine
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.matching import producer
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites
@@ -41,8 +42,8 @@ class FamilyPass(GraphPass, ABC):
     family: str | None = None
     """Of the instructions. Unless it is given, the pipeline fills in the target's."""
 
-    def for_family(self, family: str) -> Self:
-        return replace(self, family=family) if self.family is None and family else self
+    def for_machine(self, machine: Machine | GpuMachine) -> Self:
+        return replace(self, family=machine.dot) if self.family is None and machine.dot else self
 
     def instructions(self) -> tuple[Dot, ...]:
         if self.family is not None and self.family not in dots.FAMILIES:
@@ -55,6 +56,7 @@ class DotOperandsPass(FamilyPass):
     """Give integer products the types and channel counts that dot instructions take."""
 
     name = "dot-operands"
+    suits_export = False  # `restore-pairs` cannot see through its conversions.
 
     def transform(self, graph: nn.Graph) -> None:
         if self.family is None:

@@ -22,7 +22,6 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, HALVES, DType
 from nnopt.dialects.parameters import ElementType, Flag
-from nnopt.dialects.stages import new_context
 from nnopt.transforms.graph_pass import GraphPass
 
 
@@ -61,10 +60,8 @@ class KeepFloat32Pass(GraphPass):
                 Rewriter.replace_op(op, [], [op.input])
 
 
-def keep_float32(module: ModuleOp) -> None:
-    """Finish the import of a model that computes in float16 or bfloat16."""
-    if any(map(_is_implicit, module.walk())):
-        KeepFloat32Pass().apply(new_context(), module)
+def computes_in_16_bits(module: ModuleOp) -> bool:
+    return any(map(_is_implicit, module.walk()))
 
 
 def _is_implicit(op: Operation) -> TypeGuard[nn.CastOp]:

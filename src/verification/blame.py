@@ -22,17 +22,11 @@ from nnopt.dialects.nn.rounding import Leeway
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UnsupportedError
 from nnopt.lowering.flop_attribution import numbered_ops
-from nnopt.lowering.math.expand_math import ExpandMathPass
-from nnopt.lowering.memory_plan import PlanMemoryPass
-from nnopt.lowering.schedules.passes import ApplySchedulesPass
 from nnopt.passes.registry import fits_any_stage
 from nnopt.verification.cases import Arrays, Case
 from nnopt.verification.compiler import Compiler
 from nnopt.verification.expectation import Difference, Expectation, attempt, check
 from nnopt.verification.shrinking import Finding, shrink
-
-_OWED = (ApplySchedulesPass(), ExpandMathPass(), PlanMemoryPass())
-"""The conversion out of `loop` runs these itself, so they are tried even if no list names them."""
 
 
 @dataclass(frozen=True)
@@ -80,24 +74,23 @@ def blame_lowering(case: Case, compiler: Compiler) -> Fault | None:
         stage = "lowering" if step.converts else "loop pass"
     else:
         stage, step = "code generation", _wrong_final_step(small.case, compiler)
-    # A conversion is implied, but a plain pass after it has only its place to tell its stage.
-    pairs = pairwise([*steps, None])
+    # Lowering is implied, but a plain pass after a conversion has only its place to tell its stage.
+    named = (x for x in steps if x.converts or x in compiler.pipeline.passes)
+    pairs = pairwise([*named, None])
     listed = [x for x, then in pairs if x and (not x.converts or (then and fits_any_stage(then)))]
     return Fault(stage, step.name, small, listed)
 
 
 def _wrong_loop_step(case: Case, compiler: Compiler) -> StagePass | None:
     steps, module = compiler.later_steps, case.module
-    listed = [x for x in steps if compiler.pipeline.stage_after(x) == Stage.LOOP]
-    tried = [*listed, *(owed for owed in _OWED if owed not in listed[-1:])]
-    for count, step in enumerate(tried, start=1):
+    on_loops = [x for x in steps if compiler.pipeline.stage_after(x) == Stage.LOOP]
+    for count, step in enumerate(on_loops, start=1):
         module = compiler.after(module, [step])
         try:
             wrong = check(case, Leeway(), partial(compiler.evaluated, case, module))
         except UnsupportedError:  # Then only machine code can tell, and it is trusted.
-            is_listed = count <= len(listed)
-            rest = [x for x in steps[len(listed) :] if x.converts]
-            wrong = compiler.check_compiled(case, [*listed[:count], *rest]) if is_listed else []
+            rest = [x for x in steps[len(on_loops) :] if x.converts]
+            wrong = compiler.check_compiled(case, [*on_loops[:count], *rest])
         if wrong:
             return step
     return None

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.compilation.driver import collector_paused, make_program
+from nnopt.compilation.codegen import make_program
 from nnopt.dialects.nn.rounding import Leeway
 from nnopt.dialects.stages import Stage, StagePass
-from nnopt.passes.manager import Pipeline
+from nnopt.passes.manager import Pipeline, with_required
 from nnopt.runtime.callable import Model
+from nnopt.support.garbage_collection import collector_paused
 from nnopt.verification.cases import Arrays, Case
 from nnopt.verification.expectation import Difference, check
 from nnopt.verification.isolation import run_isolated
@@ -29,8 +30,7 @@ class Compiler:
     @property
     def later_steps(self) -> list[StagePass]:
         """From the conversion to loops onwards."""
-        last = self.pipeline.target.backend().last_stage
-        return self.pipeline.steps(Stage.NN, last)[len(self.graph_steps) :]
+        return self.pipeline.steps(Stage.NN, self.pipeline.last_stage)[len(self.graph_steps) :]
 
     def after(self, module: ModuleOp, steps: Sequence[StagePass]) -> ModuleOp:
         with collector_paused():
@@ -39,7 +39,7 @@ class Compiler:
 
     def build(self, module: ModuleOp, steps: Sequence[StagePass]) -> Model:
         """`steps` must include the conversions."""
-        return make_program(self.after(module, steps), self.pipeline.target).load()
+        return make_program(self.after(module, with_required(steps)), self.pipeline.target).load()
 
     def evaluated(self, case: Case, module: ModuleOp) -> Arrays:
         """The results, in NumPy, of what passes have made of a case's module."""

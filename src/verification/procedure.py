@@ -13,8 +13,10 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.artifacts.artifact import read_build
 from nnopt.cache.entries import ModelCache
-from nnopt.compilation import driver, load_compiled
+from nnopt.compilation import load_compiled
+from nnopt.compilation.codegen import make_program
 from nnopt.compilation.readers import specialized
+from nnopt.compilation.steps import Steps
 from nnopt.dialects import nn
 from nnopt.dialects.nn.products import ProductOp
 from nnopt.dialects.nn.rounding import Leeway
@@ -29,6 +31,7 @@ from nnopt.runtime.inputs import bind_inputs
 from nnopt.runtime.state import StatefulModel
 from nnopt.sources import Source
 from nnopt.sources.sniff import is_artifact
+from nnopt.support.garbage_collection import collector_paused
 from nnopt.support.progress import Progress, progress_display
 from nnopt.targets.boards.target import runnable
 from nnopt.verification.blame import Fault, blame, blame_lowering
@@ -98,7 +101,8 @@ class _Verification:
 
     def __init__(self, subject: Subject, options: Options, peer: Peer | None, progress: Progress):
         self._subject, self._options, self._peer, self._progress = subject, options, peer, progress
-        self._compiler = Compiler(replace(driver.pipeline_of(options), observers=()))
+        self._steps = Steps(options, ModelCache(subject.source, options))
+        self._compiler = Compiler(replace(self._steps.pipeline, observers=()))
         self.notes: list[str] = []
         self._frames = subject.frames
         if subject.frames.feedback.states or (peer and peer.keeps_state):
@@ -166,10 +170,11 @@ class _Verification:
                 declare_states(before, self._frames.feedback.states)
             yield
 
-        cache, last = ModelCache(self._subject.source, options), options.target.backend().last_stage
-        with driver.collector_paused():
-            driver.lower(module, last, options, self._progress, cache, sizes, [keep_graph])
-            return _Build(case, graphs[0], driver.make_program(module, options.target).load())
+        with collector_paused():
+            last = self._steps.pipeline.last_stage
+            self._steps.lower(module, last, sizes, observers=[keep_graph])
+            program = make_program(module, options.target, options.observers)
+            return _Build(case, graphs[0], program.load())
 
     def _wanted(self, expectation: Expectation) -> Arrays:
         if self._peer is None:

@@ -11,10 +11,9 @@ from schedules import chaining_randomly, schedule_randomly
 import nnopt
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UndeterminedError, UnsupportedError
-from nnopt.passes.registry import built_in_passes
-from nnopt.targets.backend import LEVELS as LEVEL_PASSES
+from nnopt.passes.registry import built_in_passes, level_passes
 from nnopt.targets.cpu import find_cpu
-from nnopt.targets.gpu.backends import GpuBackend
+from nnopt.targets.target import find_target
 
 LEVELS = ("O0", "O1", "O2", "O3")
 KINDS = (*LEVELS, "passes", "schedules", "chains")
@@ -62,14 +61,17 @@ class Build:
 def random_build(choose, kind, gpu=None):
     """For this processor, or else for the GPU target that is named."""
     if kind in LEVELS:
-        passes = (GpuBackend.levels if gpu else LEVEL_PASSES)[LEVELS.index(kind)]
+        passes = level_passes(find_target(gpu or "cpu"), LEVELS.index(kind))
     elif kind == "chains":
-        passes = [name for name in LEVEL_PASSES[2] if name != "fuse" or choose.one_in(2)]
+        passes = [
+            name for name in level_passes(find_cpu("cpu"), 2) if name != "fuse" or choose.one_in(2)
+        ]
     elif kind == "passes":
         passes = [choose.one_of(_GRAPH_PASSES) for _ in range(choose.integer(1, 7))]
         passes += ["schedule"] * choose.one_in(3)
     else:
-        passes = [name for name in LEVEL_PASSES[choose.integer(0, 2)] if name in _GRAPH_PASSES]
+        level = level_passes(find_cpu("cpu"), choose.integer(0, 2))
+        passes = [name for name in level if name in _GRAPH_PASSES]
     return Build(
         kind,
         tuple(passes),

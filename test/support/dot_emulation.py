@@ -7,6 +7,7 @@ Intel and Arm manuals describe its instruction, saturation included.
 import re
 from dataclasses import dataclass, replace
 
+from nnopt.compilation.codegen import make_program
 from nnopt.dialects.stages import Stage
 from nnopt.passes.manager import Pipeline
 from nnopt.targets.cpu import Cpu, host
@@ -64,4 +65,4 @@ def compiled_as(module, machine, level=2):
     cpu = host() if machine is None else _Emulator(**vars(replace(host(), machine=machine)))
     module = module.clone()
     Pipeline.of(level, cpu).run(module, Stage.LLVM)
-    return cpu.backend().program(module).load()
+    return make_program(module, cpu).load()

@@ -4,8 +4,11 @@ import pytest
 from gpu_host import lowered, on_host
 from ptxas import assemble
 
+from nnopt.compilation.codegen import make_program
+from nnopt.dialects.stages import Stage
 from nnopt.targets import nvptx
-from nnopt.targets.gpu.devices import find_gpu, runs_here
+from nnopt.targets.gpu.devices import find_gpu
+from nnopt.targets.target import runs_here
 
 
 def through_nvptx(module, passes=0):
@@ -18,8 +21,7 @@ def through_nvptx(module, passes=0):
 def through_opencl(module, passes=0):
     if not runs_here("opencl"):
         pytest.skip("there is no OpenCL device; pip install 'pyopencl[pocl]'")
-    backend = find_gpu("opencl").backend()
-    return backend.program(lowered(module, passes, "opencl", backend.last_stage)).load()
+    return make_program(lowered(module, passes, "opencl", Stage.GPU), find_gpu("opencl")).load()
 
 
 GPU_ENGINES = {"nvptx": through_nvptx, "opencl": through_opencl}

@@ -58,7 +58,7 @@ def lowered(module, passes=0, target="cuda:sm_80", stage=Stage.LLVM):
 
 def on_host(module, passes=0, backwards=False):
     """The model that a CUDA target makes of a module. `backwards` runs the last thread first."""
-    module, backend = lowered(module, passes), find_gpu("cuda:sm_80").backend()
+    module, backend = lowered(module, passes), CudaBackend(find_gpu("cuda:sm_80"))
     code = backend.text(module, "llvm-ir").encode()
     program = replace(backend.program(module), code=code)
     return GpuModel(program, HostDevice(backwards))

@@ -9,6 +9,7 @@ from dataclasses import replace
 from gpu_schedule_cases import CASES
 from oracles import run_onnxruntime
 
+from nnopt.compilation.codegen import make_program
 from nnopt.dialects import loop
 from nnopt.dialects.parameters import Dim
 from nnopt.dialects.stages import Stage
@@ -26,7 +27,7 @@ def program_of(case):
     for number, alloc in enumerate(allocations(loop.ProgramOp.within(module))):
         if alloc.offset is not None:
             alloc.offset = Dim(number)
-    return target.backend().program(module)
+    return make_program(module, target)
 
 
 def check(case, program):

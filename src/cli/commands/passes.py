@@ -15,18 +15,19 @@ def grammar(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
+    from nnopt.passes.pipelines import lowering_passes
     from nnopt.passes.registry import find_pass, known_passes, level_passes, summary
 
-    backend = choose_target(arguments.target, None).backend()
+    target = choose_target(arguments.target, None)
     if arguments.level is None:
-        own = {step.name for step in backend.conversions(timed=False)}
+        own = {step.name for step in lowering_passes(target)}
         kinds = [
             kind
             for kind in known_passes().values()
             if kind.name in own or not getattr(kind, "converts", False)
         ]
     else:
-        kinds = [*map(find_pass, level_passes(backend.levels, chosen_level(arguments)))]
+        kinds = [*map(find_pass, level_passes(target, chosen_level(arguments)))]
     for kind in kinds:
         print(f"{kind.name:<16} {summary(kind)}")
     if not kinds:

@@ -57,7 +57,7 @@ def grammar(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    from nnopt.compilation import driver
+    from nnopt.compilation import modules
     from nnopt.quantization.quantizer import quantize
 
     output: Path = arguments.output
@@ -74,9 +74,9 @@ def main(arguments: Namespace) -> None:
     with progress_display("quantizing") as display:
         progress = display if sys.stderr.isatty() else _logging()
         result = quantize(
-            driver.load(arguments.model, fixed), arguments.calibration, settings, progress
+            modules.load(arguments.model, fixed), arguments.calibration, settings, progress
         )
-        driver.save(result.pairs if suffix == ".onnx" else result.module, output)
+        modules.save(result.pairs if suffix == ".onnx" else result.module, output)
     print(json.dumps(result.report.plain()) if arguments.json else result.report.text())
 
 

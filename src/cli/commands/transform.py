@@ -29,37 +29,40 @@ def grammar(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> None:
     from nnopt.cache.entries import ModelCache
-    from nnopt.compilation import driver
+    from nnopt.compilation import modules
+    from nnopt.compilation.codegen import backend_of, make_text
+    from nnopt.compilation.steps import Steps
     from nnopt.dialects import storage
     from nnopt.dialects.stages import Stage
 
     arguments.target = arguments.target or _IMPLIED_TARGETS.get(arguments.emit)
     options = chosen_options(arguments)
-    pipeline, backend = driver.pipeline_of(options), options.target.backend()
+    steps = Steps(options, ModelCache(arguments.model, options))
+    pipeline = steps.pipeline
     stages = {str(stage): stage for stage in Stage}
     output: Path | None = None if arguments.output == Path("-") else arguments.output
     arguments.emit = _form(arguments.emit, output)
-    if arguments.emit not in (None, "onnx", *stages, *backend.forms):
+    if arguments.emit not in (None, "onnx", *stages, *backend_of(options.target).forms):
         raise UsageError(f"the target {options.target.name} has no {arguments.emit} to emit")
     if arguments.emit == "onnx" and isinstance(options.passes, int):
-        # It hides integer layers from the pass that spells them as ONNX's quantize pairs.
-        kept = [step for step in pipeline.passes if step.name != "dot-operands"]
-        options = replace(options, passes=tuple(kept))
+        pipeline = replace(pipeline, passes=tuple(x for x in pipeline.passes if x.suits_export))
     with progress_display() as progress:
         progress("load")
-        module = driver.load(arguments.model, options.fixed)
+        module = modules.load(arguments.model, options.fixed, options.observers)
         form = arguments.emit or str(pipeline.named_stage(module))
-        goal = Stage.NN if form == "onnx" else stages.get(form, backend.last_stage)
-        driver.lower(module, goal, options, progress, ModelCache(arguments.model, options), {})
+        goal = Stage.NN if form == "onnx" else stages.get(form, pipeline.last_stage)
+        steps.lower(module, goal, {}, pipeline)
         progress("write")
         if form == "onnx":
             _write_onnx(module, output)
             return
-        if form in stages and output is not None:
+        if form not in stages:
+            text = make_text(module, options.target, form, options.observers)
+        elif output is not None:
             storage.save(module, output)
             text = ""
         else:
-            text = storage.to_text(module) if form in stages else backend.text(module, form)
+            text = storage.to_text(module)
     later = [step.name for step in pipeline.passes if step.stage > goal]
     if later and arguments.passes and not arguments.emit:
         note(f"'{later[0]}' works on a later stage; see its effect with --emit loop")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -21,7 +20,7 @@ from xdsl.rewriter import InsertPoint
 
 from nnopt.dialects import gpux, index, loop
 from nnopt.dialects.parameters import Int
-from nnopt.dialects.stages import new_context
+from nnopt.dialects.stages import StagePass
 from nnopt.errors import UnsupportedError, UsageError
 from nnopt.lowering.analysis.softmax_kernels import SoftmaxKernels
 from nnopt.lowering.gpu.accesses import converts_half
@@ -32,38 +31,66 @@ from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.manifest import record_manifest
 from nnopt.lowering.math.expand_math import ExpandMath
 from nnopt.lowering.memory_plan import PlanMemoryPass
+from nnopt.lowering.schedules.apply import ApplySchedulesPass, calls_by_kernel
 from nnopt.lowering.schedules.gpu.fallback import bind_threads
-from nnopt.lowering.schedules.passes import ApplySchedulesPass
 
 
-@dataclass(frozen=True)
-class LoopToGpuPass(MachinePass):
-    """Make each outermost loop a launch, and write out one thread's code with its barriers."""
-
-    name = "loop-to-gpu"
-    converts: ClassVar[bool] = True
-
+class _GpuPass(MachinePass):
     def transform(self, module: ModuleOp, machine: loop.Machine) -> None:
         raise UsageError(
             "the module was scheduled for a CPU; lower it to loops again with a GPU as the target"
         )
 
+
+@dataclass(frozen=True)
+class BindThreadsPass(_GpuPass):
+    """On a GPU, give a thread to each outer iteration of the kernels that have no threads yet."""
+
+    name = "bind-threads"
+
     def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
-        context = new_context()
-        ApplySchedulesPass().apply(context, module)
         bind_threads(module, machine)
+
+
+@dataclass(frozen=True)
+class ExpandGpuMathPass(_GpuPass):
+    """On a GPU, do as expand-math does, but keep the f16 casts that the hardware has."""
+
+    name = "expand-gpu-math"
+
+    def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
         expansion = ExpandMathForGpu(SoftmaxKernels.of(module))
         PatternRewriteWalker(expansion, apply_recursively=False).rewrite_module(module)
-        calls: dict[str, list[loop.CallOp]] = defaultdict(list)
-        numbers = {call: n for n, call in enumerate(loop.ProgramOp.within(module).calls)}
-        for call in numbers:
-            calls[call.callee.data].append(call)
+
+
+@dataclass(frozen=True)
+class PassScratchPass(_GpuPass):
+    """On a GPU, make arguments of the buffers that must outlive one of a kernel's launches."""
+
+    name = "pass-scratch"
+
+    def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
+        calls = calls_by_kernel(module)
         for kernel in module.ops:
             if isinstance(kernel, loop.KernelOp):
                 pass_scratch(kernel, calls[kernel.sym_name.data])
-        PlanMemoryPass().apply(context, module)
+
+
+@dataclass(frozen=True)
+class LoopToGpuPass(_GpuPass):
+    """Make each outermost loop a launch, and write out one thread's code with its barriers."""
+
+    name = "loop-to-gpu"
+    converts: ClassVar[bool] = True
+
+    def requires(self) -> Sequence[StagePass]:
+        threads = ApplySchedulesPass(), BindThreadsPass()
+        return *threads, ExpandGpuMathPass(), PassScratchPass(), PlanMemoryPass()
+
+    def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
+        numbers = {call: n for n, call in enumerate(loop.ProgramOp.within(module).calls)}
         record_manifest(module)
-        pattern = LowerGpuKernel(machine, calls, numbers)
+        pattern = LowerGpuKernel(machine, calls_by_kernel(module), numbers)
         PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(module)
         kernels = gpu.ModuleOp.create(
             properties={"sym_name": StringAttr("kernels")},

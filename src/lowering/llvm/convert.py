@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import ClassVar
@@ -29,17 +30,15 @@ from nnopt.lowering.llvm.kernel import BodyEmitter
 from nnopt.lowering.llvm.linkage import Linkage, kernel_symbol
 from nnopt.lowering.llvm.program import KernelNeeds, LowerProgram
 from nnopt.lowering.llvm.transfers import default_hooks
-from nnopt.lowering.manifest import MANIFEST_ATTRIBUTE, WEIGHTS_ATTRIBUTE, record_manifest
+from nnopt.lowering.manifest import record_manifest
 from nnopt.lowering.math.expand_math import ExpandMathPass
 from nnopt.lowering.memory_plan import PlanMemoryPass
-from nnopt.lowering.schedules.passes import ApplySchedulesPass
-
-__all__ = ["MANIFEST_ATTRIBUTE", "WEIGHTS_ATTRIBUTE", "LoopToLlvmPass"]
+from nnopt.lowering.schedules.apply import ApplySchedulesPass
 
 
 @dataclass(frozen=True)
 class LoopToLlvmPass(StagePass):
-    """Unroll, vectorise and emit the llvm dialect, after any loop pass that is still owed."""
+    """Unroll, vectorise and emit the llvm dialect."""
 
     name = "loop-to-llvm"
     stage: ClassVar[Stage] = Stage.LOOP
@@ -47,31 +46,31 @@ class LoopToLlvmPass(StagePass):
 
     timed: bool = False
     """Whether to add an entry that measures each call of a kernel."""
-    observed: bool = False
-    """Whether it shows each kernel's result to `abi.OBSERVE`."""
-    index_bits: int = 64
-    alignment: int = abi.ALIGNMENT
+
+    def requires(self) -> Sequence[StagePass]:
+        return ApplySchedulesPass(), ExpandMathPass(), PlanMemoryPass()
 
     def apply(self, ctx: DialectContext, op: ModuleOp) -> None:
-        for owed in (ApplySchedulesPass(), ExpandMathPass(), PlanMemoryPass(self.alignment)):
-            owed.apply(ctx, op)
-        manifest = record_manifest(op, self.timed)
-        symbols = (
-            ("#observer",) * self.observed + manifest.symbols + manifest.data_dependent_symbols
-        )
-        linkage = Linkage(symbols, IntegerType(self.index_bits))
-        is_tiled = any(isinstance(kernel, loop.KernelOp) and kernel.is_tiled for kernel in op.ops)
-        kernels = {
-            k.sym_name.data: KernelNeeds.of(k) for k in op.ops if isinstance(k, loop.KernelOp)
-        }
-        patterns = [
-            LowerKernel(linkage, self.index_bits),
-            LowerProgram(linkage, manifest, kernels, self.observed),
-        ]
-        applier = GreedyRewritePatternApplier(patterns, dce_enabled=False)
-        PatternRewriteWalker(applier, apply_recursively=False).rewrite_module(op)
-        op.body.block.add_ops(default_hooks(linkage.size_type) if is_tiled else [])
-        op.body.block.add_ops(linkage.declarations)
+        emit_llvm(op, timed=self.timed)
+
+
+def emit_llvm(
+    op: ModuleOp, timed: bool = False, observed: bool = False, index_bits: int = 64
+) -> None:
+    """Convert a module whose memory is planned. Observed code shows results to `abi.OBSERVE`."""
+    manifest = record_manifest(op, timed)
+    symbols = ("#observer",) * observed + manifest.symbols + manifest.data_dependent_symbols
+    linkage = Linkage(symbols, IntegerType(index_bits))
+    is_tiled = any(isinstance(kernel, loop.KernelOp) and kernel.is_tiled for kernel in op.ops)
+    kernels = {k.sym_name.data: KernelNeeds.of(k) for k in op.ops if isinstance(k, loop.KernelOp)}
+    patterns = [
+        LowerKernel(linkage, index_bits),
+        LowerProgram(linkage, manifest, kernels, observed),
+    ]
+    applier = GreedyRewritePatternApplier(patterns, dce_enabled=False)
+    PatternRewriteWalker(applier, apply_recursively=False).rewrite_module(op)
+    op.body.block.add_ops(default_hooks(linkage.size_type) if is_tiled else [])
+    op.body.block.add_ops(linkage.declarations)
 
 
 @dataclass

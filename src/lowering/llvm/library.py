@@ -27,10 +27,11 @@ from nnopt.dialects.records import RecordAttr
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError, UnsupportedError, UsageError
 from nnopt.lowering.fixed_sizes import require_fixed_sizes
-from nnopt.lowering.llvm.convert import LoopToLlvmPass
+from nnopt.lowering.llvm.convert import emit_llvm
 from nnopt.lowering.llvm.function import POINTER, IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
 from nnopt.lowering.manifest import manifest_of, reads_symbol, weights_of
+from nnopt.lowering.math.expand_math import ExpandMathPass
 from nnopt.lowering.memory_plan import (
     TIGHT_ALIGNMENT,
     PlanMemoryPass,
@@ -40,7 +41,7 @@ from nnopt.lowering.memory_plan import (
     library_header_bytes,
     planned_size,
 )
-from nnopt.lowering.schedules.passes import ApplySchedulesPass
+from nnopt.lowering.schedules.apply import ApplySchedulesPass
 from nnopt.lowering.scratchpad import budget
 
 LIBRARY_ATTRIBUTE = "nnopt.library"
@@ -124,21 +125,23 @@ class LoopToLibraryPass(StagePass):
     alignment: int = abi.ALIGNMENT
     threads: int = 1
 
-    def apply(self, ctx: DialectContext, op: ModuleOp) -> None:
+    def __post_init__(self) -> None:
         if self.pointer_bits not in (32, 64) or self.threads < 1:
             raise UsageError("pointer_bits is 32 or 64, and threads is at least 1")
         if self.alignment < _WORD or self.alignment.bit_count() != 1:
             raise UsageError(f"the alignment is a power of two from 8 up, not {self.alignment}")
+
+    def requires(self) -> Sequence[StagePass]:
+        return ApplySchedulesPass(), ExpandMathPass(), PlanMemoryPass(self.alignment)
+
+    def apply(self, ctx: DialectContext, op: ModuleOp) -> None:
         require_fixed_sizes(loop.ProgramOp.within(op))
         limits = budget_of(op)
         options = self if limits is None else replace(self, alignment=TIGHT_ALIGNMENT, threads=1)
-        for owed in (ApplySchedulesPass(), PlanMemoryPass(options.alignment)):
-            owed.apply(ctx, op)
         if limits is not None:  # A schedule of the user's may have taken more since the tiling.
             budget.require_fit(op, limits)
         entries = _Entries(op, options)
-        bits, alignment = options.pointer_bits, options.alignment
-        LoopToLlvmPass(observed=True, index_bits=bits, alignment=alignment).apply(ctx, op)
+        emit_llvm(op, observed=True, index_bits=options.pointer_bits)
         for function in list(op.ops):
             if isinstance(function, llvm.FuncOp) and function.sym_name.data == abi.SIZES_FUNCTION:
                 op.body.block.erase_op(function)

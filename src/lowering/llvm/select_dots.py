@@ -7,14 +7,17 @@ for. So a module at any stage runs on any processor, at worst through plain vect
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
+from xdsl.context import Context
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import ModuleOp, f32, i16, i32
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from nnopt.dialects import dots, llvmx, loop
 from nnopt.dialects.dtypes import BY_NAME, DType
+from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.llvm.function import IrBuilder, element_of, lanes_of, vector_type
 
 _PMADDWD = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
@@ -22,13 +25,28 @@ _PMADDUBSW = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.p
 """By the bytes of a register."""
 
 
-def select_dots(module: ModuleOp, machine: loop.Machine | loop.GpuMachine) -> None:
-    for function in (op for op in module.ops if isinstance(op, llvm.FuncOp)):
-        for block in function.body.blocks:
-            if found := [op for op in block.ops if isinstance(op, llvmx.DotOp)]:
-                selector = _Selector(machine)
-                for op in found:
-                    selector.replace(op, block)
+@dataclass(frozen=True)
+class SelectDotsPass(StagePass):
+    """Replace each dot product with the processor's instructions, or else with plain arithmetic."""
+
+    name = "select-dots"
+    stage: ClassVar[Stage] = Stage.LLVM
+
+    family: str = ""
+    vector_bytes: int = 0
+
+    def for_machine(self, machine: loop.Machine | loop.GpuMachine) -> Self:
+        if self.vector_bytes or not isinstance(machine, loop.Machine):
+            return self
+        return replace(self, family=self.family or machine.dot, vector_bytes=machine.vector_bytes)
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in (x for x in op.ops if isinstance(x, llvm.FuncOp)):
+            for block in function.body.blocks:
+                if found := [x for x in block.ops if isinstance(x, llvmx.DotOp)]:
+                    selector = _Selector(self.family, self.vector_bytes)
+                    for dot in found:
+                        selector.replace(dot, block)
 
 
 @dataclass(frozen=True)
@@ -57,7 +75,8 @@ class _Before(IrBuilder):
 class _Selector:
     """Serves one block, in which the dots share their widened factors."""
 
-    machine: loop.Machine | loop.GpuMachine
+    family: str
+    vector_bytes: int
     code: _Before = field(default_factory=_Before)
     halves: dict[SSAValue, tuple[SSAValue, SSAValue]] = field(default_factory=dict)
 
@@ -73,9 +92,7 @@ class _Selector:
     def _sum(self, op: llvmx.DotOp, total: SSAValue, a: _Factor, b: _Factor) -> SSAValue:
         """LLVM splits its own instructions into registers, but not intrinsics."""
         lanes = lanes_of(total) or 1
-        if not isinstance(self.machine, loop.Machine) or 4 * lanes <= max(
-            self.machine.vector_bytes, 16
-        ):
+        if 4 * lanes <= max(self.vector_bytes, 16):
             return self._native(op, total, a, b) or self._plain(total, a, b)
         parts = zip(*map(self._halves, (total, a.value, b.value)), strict=True)
         low, high = (
@@ -96,17 +113,10 @@ class _Selector:
     def _native(self, op: llvmx.DotOp, total: SSAValue, a: _Factor, b: _Factor) -> SSAValue | None:
         code, lanes = self.code, lanes_of(total)
         depth, size = (lanes_of(a.value) or 1) // (lanes or 1), 4 * (lanes or 1)
-        family = [x for x in dots.dots_of(self.machine.dot) if x.takes(a.dtype, b.dtype)]
+        family = [x for x in dots.dots_of(self.family) if x.takes(a.dtype, b.dtype)]
         exact = [x for x in family if op.short_pairs is not None or not x.saturates]
         name = next((x.name for x in exact if x.depth == depth), None)
-        if name == "dp4a" and lanes is None:
-            packed = [code.emit(llvm.BitcastOp, [x.value], i32) for x in (a, b)]
-            signs = ".".join("s" if x.dtype.kind == "i" else "u" for x in (a, b))
-            return code.intrinsic(f"nvvm.idp4a.{signs}", [*packed, total], i32)
-        if (
-            not isinstance(self.machine, loop.Machine)
-            or not 16 <= size <= self.machine.vector_bytes
-        ):
+        if not 16 <= size <= self.vector_bytes:
             return None
         if name in ("sdot", "udot"):
             args = [total, a.value, b.value]

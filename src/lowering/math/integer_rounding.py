@@ -30,7 +30,7 @@ from nnopt.dialects.formula import Known, Scalar, apply
 from nnopt.dialects.nn.quantized import ROUNDER, ROUNDER_BITS
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.formula_writer import FormulaWriter
-from nnopt.lowering.schedules.passes import calls_by_kernel, constant_arguments
+from nnopt.lowering.schedules.apply import calls_by_kernel, constant_arguments
 from nnopt.lowering.schedules.primitives.editing import erase_unused
 
 U32, U64 = BY_NAME["ui32"], BY_NAME["ui64"]

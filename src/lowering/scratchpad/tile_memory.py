@@ -20,8 +20,8 @@ from nnopt.dialects.records import RecordAttr
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UsageError
 from nnopt.lowering.fixed_sizes import require_fixed_sizes
-from nnopt.lowering.memory_plan import MEMORY_ATTRIBUTE, PlanMemoryPass, budget_of
-from nnopt.lowering.schedules.passes import Calls, calls_by_kernel, constant_arguments, repack
+from nnopt.lowering.memory_plan import MEMORY_ATTRIBUTE, budget_of, place_buffers
+from nnopt.lowering.schedules.apply import Calls, calls_by_kernel, constant_arguments, repack
 from nnopt.lowering.scratchpad.budget import SLACK, require_fit
 from nnopt.lowering.scratchpad.kernels import TiledKernel
 from nnopt.machine import Memory
@@ -42,7 +42,7 @@ class TileMemoryPass(StagePass):
         if (earlier := budget_of(op)) is not None:
             if earlier != budget:
                 raise UsageError(f"the module is tiled for {earlier} already; start from the model")
-            PlanMemoryPass().apply(ctx, op)
+            place_buffers(op)
             require_fit(op, budget)
             return
         require_fixed_sizes(loop.ProgramOp.within(op))
@@ -61,7 +61,7 @@ class TileMemoryPass(StagePass):
         pattern = UseTiledKernel(versions, calls)
         PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(op)
         op.attributes[MEMORY_ATTRIBUTE] = RecordAttr.of(asdict(budget))
-        PlanMemoryPass().apply(ctx, op)
+        place_buffers(op)
         require_fit(op, budget, l1_need)
 
 

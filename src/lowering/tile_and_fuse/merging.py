@@ -1,9 +1,8 @@
-"""The pass that finds chains in a program, and makes one kernel of each that is worth it."""
+"""Tile and fuse on a CPU: each chain of kernels becomes one kernel, if the cost model agrees."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
@@ -11,40 +10,25 @@ from xdsl.ir import Block, SSAValue
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.regions import Region
-from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.tile_and_fuse.bands import banded_chains
 from nnopt.lowering.tile_and_fuse.calls import Calls, key_of, links_of
-from nnopt.lowering.tile_and_fuse.gpu.attention import merge_attention
 from nnopt.lowering.tile_and_fuse.tiling import Chain, ChainTiling, best_tiling, cycles_alone
 
 MAX_STAGES = 3
 
 
-@dataclass(frozen=True)
-class ChainPass(MachinePass):
-    """Run chains of kernels tile by tile, so that attention scores and the like stay in cache."""
-
-    name = "chain"
-
-    def transform(self, module: ModuleOp, machine: loop.Machine) -> None:
-        calls = Calls(module)
-        chains = _Chains(calls, machine)
-        for run in list(chains.runs(loop.ProgramOp.within(module).calls)):
-            parts = chains.partition(run)
-            for chain in list(banded_chains(run, calls, machine)):
-                if list(chain.calls) not in parts:
-                    parts = [part for part in parts if {*part}.isdisjoint(chain.calls)]
-                    chain.apply(calls)
-            for part in parts:
-                chains.merge(part)
-        calls.erase_merged_kernels()
-
-    def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
-        """Shared memory is too small for whole rows or images, so only attention gains."""
-        calls = Calls(module)
-        for call in loop.ProgramOp.within(module).calls:
-            merge_attention(calls, call, machine)
-        calls.erase_merged_kernels()
+def merge_chains(module: ModuleOp, machine: loop.Machine) -> None:
+    calls = Calls(module)
+    chains = _Chains(calls, machine)
+    for run in list(chains.runs(loop.ProgramOp.within(module).calls)):
+        parts = chains.partition(run)
+        for chain in list(banded_chains(run, calls, machine)):
+            if list(chain.calls) not in parts:
+                parts = [part for part in parts if {*part}.isdisjoint(chain.calls)]
+                chain.apply(calls)
+        for part in parts:
+            chains.merge(part)
+    calls.erase_merged_kernels()
 
 
 class _Chains:

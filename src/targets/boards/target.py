@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from nnopt import abi
 from nnopt.errors import UsageError
@@ -11,9 +11,6 @@ from nnopt.machine import Machine
 from nnopt.runtime.boards.toolchains import EMULATED, NATIVE, Toolchain
 from nnopt.targets.cpu import KIB, Cpu, host
 from nnopt.targets.target import Target, unknown_target
-
-if TYPE_CHECKING:
-    from nnopt.targets.backend import Backend
 
 
 @dataclass(frozen=True)
@@ -48,13 +45,6 @@ class LibraryTarget(Target):
 
     def check_runs_here(self) -> None:
         self.toolchain.check_installed(self.name)
-
-    def backend(self) -> Backend:
-        from nnopt.targets.boards.backend import BoardBackend, LibraryBackend, SoftFloatBackend
-
-        if not self.has_fpu:
-            return SoftFloatBackend(self)
-        return BoardBackend(self) if self.is_bare else LibraryBackend(self)
 
 
 def _board(name: str, triple: str, core: str, features: str, registers: int) -> LibraryTarget:

@@ -14,6 +14,7 @@ from nnopt.abi.entropy import FIXED_ENTROPY
 from nnopt.lowering.llvm.library import LibraryLayout
 from nnopt.lowering.manifest import stored_manifest
 from nnopt.runtime.boards.toolchains import GUARDS, LINKER_SCRIPT
+from nnopt.targets.backend import lowered_weights
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.golden import Golden, Vector
 from nnopt.targets.c.header import Tensor, header, memory_names, tensors
@@ -49,7 +50,7 @@ class Project:
 
     def library_files(self) -> Files:
         prefix, target = self.prefix, self.target
-        weights = [blob.array for blob in target.backend().weights(self.module)]
+        weights = [blob.array for blob in lowered_weights(self.module)]
         text = header(prefix, target, self.manifest, self.library, self.inputs, self.outputs)
         files = {
             f"{prefix}.o": model_object(self.module, weights, target, prefix),

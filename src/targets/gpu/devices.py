@@ -5,15 +5,11 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from nnopt.errors import DeviceError, UsageError
 from nnopt.machine import GpuMachine
 from nnopt.runtime.gpu import cuda, opencl
 from nnopt.targets.target import Target
-
-if TYPE_CHECKING:
-    from nnopt.targets.backend import Backend
 
 KIB = 1024
 
@@ -50,11 +46,6 @@ class Cuda(Target):
                 f"{self.architecture}; the target cuda compiles for the device that is there"
             )
 
-    def backend(self) -> Backend:
-        from nnopt.targets.gpu.backends import CudaBackend
-
-        return CudaBackend(self)
-
 
 @dataclass(frozen=True)
 class OpenCl(Target):
@@ -66,24 +57,11 @@ class OpenCl(Target):
     def check_runs_here(self) -> None:
         opencl.find_device(self.choice)
 
-    def backend(self) -> Backend:
-        from nnopt.targets.gpu.backends import OpenClBackend
-
-        return OpenClBackend(self)
-
 
 def find_gpu(name: str) -> Cuda | OpenCl:
     """A device that is present describes itself. Code for one that is not can still be printed."""
     family, _, rest = name.partition(":")
     return _find_cuda(name, rest) if family == "cuda" else _find_opencl(name, rest)
-
-
-def runs_here(name: str) -> bool:
-    try:
-        find_gpu(name).check_runs_here()
-    except DeviceError:
-        return False
-    return True
 
 
 def _find_cuda(name: str, rest: str) -> Cuda:

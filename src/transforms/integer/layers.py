@@ -19,18 +19,15 @@ from nnopt.dialects import nn
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.builder import Tensor, constant, rebuild
 from nnopt.dialects.nn.decompositions.requantization import Rounding, dequantize
-from nnopt.dialects.nn.encodings import attach_report, state_encodings
+from nnopt.dialects.nn.encodings import state_encodings
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.dialects.nn.known_values import KnownValues, constant_fold, constant_value
-from nnopt.dialects.quantization_report import Report
-from nnopt.dialects.stages import new_context
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.integer.encoding import Encoder
 from nnopt.transforms.integer.interface import interface_encodings
 from nnopt.transforms.integer.matching import is_bytes, is_move, op_qparams, quantized_source
 from nnopt.transforms.integer.packed import keep_weights_packed
 from nnopt.transforms.integer.products import SPAN, add_whole_bias, multiply_codes
-from nnopt.transforms.integer.survey import survey
 from nnopt.transforms.matching import producer
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites, rewrite
 
@@ -61,11 +58,8 @@ class IntegerLayersPass(GraphPass):
         apply_rewrites(graph, [compare_codes])
 
 
-def form_integer_layers(module: ModuleOp, fixed_point: bool = False) -> None:
-    """What a model that was quantized elsewhere needs, once it is imported."""
-    if any(isinstance(op, nn.QuantizedOp | nn.PackedMatmulOp) for op in module.walk()):
-        IntegerLayersPass(fixed_point=fixed_point).apply(new_context(), module)
-        attach_report(module, Report.of(module) or survey(module))
+def is_quantized(module: ModuleOp) -> bool:
+    return any(isinstance(op, nn.QuantizedOp | nn.PackedMatmulOp) for op in module.walk())
 
 
 def _settling_constants() -> Rewrite:

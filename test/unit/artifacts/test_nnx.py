@@ -207,7 +207,7 @@ def test_the_options_that_built_a_file_may_be_given_again(cli, tmp_path, monkeyp
     g.output("y", "Abs", g.input("x", g.normal(3, 4), ["batch", 4]))
     cli("build", g.save(tmp_path / "abs.onnx"), "--dim", "batch=3", "-o", "abs.nnx")
     assert "float32[3, 4]" in cli("run", "abs.nnx", "--dim", "batch=3", "-O1").out
-    monkeypatch.setattr("nnopt.compilation.driver.make_program", None)
+    monkeypatch.setattr("nnopt.compilation.steps.make_program", None)
     assert "float32[3, 4]" in cli("run", "abs.nnx", "--dim", "batch=3").out
     np.testing.assert_array_equal(
         nnopt.compile("abs.nnx", dims={"batch": 3})(g.feeds["x"]), abs(g.feeds["x"])

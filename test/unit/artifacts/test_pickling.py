@@ -15,7 +15,7 @@ from processes import run_python
 
 import nnopt
 from nnopt.artifacts.artifact import read_artifact
-from nnopt.compilation import driver
+from nnopt.compilation import steps
 from nnopt.targets import cpu
 
 
@@ -31,7 +31,7 @@ def net():
 
 @pytest.fixture
 def compilations():
-    with mock.patch("nnopt.compilation.driver.make_program", wraps=driver.make_program) as counter:
+    with mock.patch("nnopt.compilation.steps.make_program", wraps=steps.make_program) as counter:
         yield counter
 
 

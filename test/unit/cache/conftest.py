@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from onnx_graph import Graph
 
-import nnopt.compilation.driver
+import nnopt.compilation.steps
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,7 @@ def folder(tmp_path, monkeypatch):
 def compilations():
     """Its `call_count` is the number of times that code was made in this process."""
     with mock.patch(
-        "nnopt.compilation.driver.make_program", wraps=nnopt.compilation.driver.make_program
+        "nnopt.compilation.steps.make_program", wraps=nnopt.compilation.steps.make_program
     ) as counter:
         yield counter
 

@@ -14,7 +14,7 @@ from oracles import assert_same, run_onnxruntime
 
 import nnopt
 import nnopt.backend
-import nnopt.compilation.driver
+import nnopt.compilation.steps
 from nnopt.cache import compiler_version, entries
 from nnopt.support.chunks import CHUNK_BYTES
 from nnopt.targets.cpu import host
@@ -177,13 +177,13 @@ def test_files_replaced_while_compiling_leave_no_wrong_entry(tmp_path, layer, mo
             return graph.save(tmp_path / "draft").replace(tmp_path / "m.onnx")
         return save_apart(graph, tmp_path)
 
-    def replace_first(*arguments, original=getattr(nnopt.compilation.driver, step)):  # noqa: B008
+    def replace_first(*arguments, original=getattr(nnopt.compilation.steps, step)):  # noqa: B008
         save(layer(2))
         return original(*arguments)
 
     path = save(layer(1))
     with monkeypatch.context() as patch:
-        patch.setattr(nnopt.compilation.driver, step, replace_first)
+        patch.setattr(nnopt.compilation.steps, step, replace_first)
         nnopt.compile(path)
     for scale in (2, 1):
         check(nnopt.compile(save(layer(scale))), layer(scale))

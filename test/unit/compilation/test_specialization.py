@@ -11,7 +11,7 @@ from oracles import assert_same, read_npz, run_onnxruntime
 from processes import run_python
 
 import nnopt
-from nnopt.compilation import driver, variants
+from nnopt.compilation import steps, variants
 
 SIZES_FROM_DATA = {
     "Reshape": ("x", [[3, -1]], [[0, 6]], [[-1, 1]]),
@@ -28,8 +28,8 @@ SIZES_FROM_DATA = {
 @pytest.fixture
 def compilations(monkeypatch):
     """Grows by one each time machine code is made."""
-    made, load = [], driver.make_program
-    monkeypatch.setattr(driver, "make_program", lambda *args: made.append(1) or load(*args))
+    made, load = [], steps.make_program
+    monkeypatch.setattr(steps, "make_program", lambda *args: made.append(1) or load(*args))
     return made
 
 
@@ -139,10 +139,10 @@ FORK_WHILE_COMPILING = """
 import os, signal, sys, threading
 import numpy as np
 import nnopt
-from nnopt.compilation import driver
+from nnopt.compilation import steps
 
 model, x = nnopt.compile(sys.argv[1]), np.ones((2, 3, 4))
-parent, load = os.getpid(), driver.make_program
+parent, load = os.getpid(), steps.make_program
 inside, forked = threading.Event(), threading.Event()
 
 def slow_load(*args):
@@ -151,7 +151,7 @@ def slow_load(*args):
         forked.wait()
     return load(*args)
 
-driver.make_program = slow_load
+steps.make_program = slow_load
 threading.Thread(target=model, args=(x, [1], 1)).start()
 inside.wait()
 if (child := os.fork()) == 0:

@@ -9,11 +9,13 @@ from dot_emulation import compiled_as
 from ir_text import numpy_conv, one_kernel, optimized, tensor, traced
 
 import nnopt
+from nnopt.compilation.codegen import make_text
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import build, constant
 from nnopt.dialects.nn.decompositions.integer_products import integer_conv, integer_matmul
 from nnopt.dialects.stages import Stage
 from nnopt.passes.manager import Pipeline
+from nnopt.targets.backend import lowered_weights
 from nnopt.targets.cpu import AVX2, AVX512, NAMED_CPUS, NEON, SSE, dot_family
 
 MACHINES = {
@@ -195,8 +197,8 @@ def test_each_target_uses_its_instruction_on_weights_of_one_byte(target, limit, 
     w, cpu = codes(np.int8, 256, 128, limit=limit), NAMED_CPUS[target]
     module = traced(lambda x: integer_matmul(x, 0, constant(w), 0), codes(np.uint8, 48, 256))
     Pipeline.of(2, cpu).run(module, Stage.LLVM)
-    assert max(blob.array.nbytes for blob in cpu.backend().weights(module)) < 1.2 * w.size
-    assembly = cpu.backend().text(module, "asm")
+    assert max(blob.array.nbytes for blob in lowered_weights(module)) < 1.2 * w.size
+    assembly = make_text(module, cpu, "asm")
     assert len(re.findall(instruction, assembly)) >= 8
     assert "pmulld" not in assembly and ("pmaddubsw" in assembly) == (limit == 64)
 
@@ -238,7 +240,7 @@ def test_few_channels_are_stored_as_whole_words(dtype):
     np.testing.assert_array_equal(compiled_as(module, None)(x), expected)
     cpu = NAMED_CPUS["x86-64-v3"]
     Pipeline.of(2, cpu).run(module, Stage.LLVM)
-    assert "scatter" not in cpu.backend().text(module, "llvm-ir")
+    assert "scatter" not in make_text(module, cpu, "llvm-ir")
 
 
 @pytest.mark.parametrize(
@@ -296,4 +298,4 @@ def test_a_first_layer_sums_whole_words_although_its_input_is_channels_first(cha
 
     module, cpu = traced(layer, x), NAMED_CPUS["x86-64-v4-vnni"]
     Pipeline.of(2, cpu).run(module, Stage.LLVM)
-    assert "vpdpbusd" in cpu.backend().text(module, "llvm-ir")
+    assert "vpdpbusd" in make_text(module, cpu, "llvm-ir")

@@ -13,6 +13,7 @@ from nnopt.dialects.nn.builder import constant
 from nnopt.dialects.nn.decompositions.packed_products import packed_matmul
 from nnopt.dialects.stages import Stage
 from nnopt.passes.manager import Pipeline
+from nnopt.targets.backend import lowered_weights
 from nnopt.targets.cpu import AVX512, host
 
 
@@ -96,5 +97,5 @@ def test_dequantized_weights_stay_packed_if_their_blocks_are_whole_bytes(setting
 def test_compiled_weights_take_little_more_than_four_bits():
     module = nnopt.load(weight_only_model(ml_dtypes.int4, (256, 192), 0, 64))
     Pipeline.of(3, host()).run(module, Stage.LLVM)
-    size = sum(blob.array.nbytes for blob in host().backend().weights(module))
+    size = sum(blob.array.nbytes for blob in lowered_weights(module))
     assert 8 * size / (256 * 192) < 5

@@ -7,7 +7,7 @@ import pytest
 from oracles import assert_near_in_norm, ort, run_onnxruntime
 
 import nnopt
-import nnopt.compilation.driver
+import nnopt.compilation.steps
 from bench.models import MODELS
 from examples.generate import generate
 
@@ -22,7 +22,7 @@ def test_matches_onnxruntime(name):
 
 def counting_compilations():
     return mock.patch(
-        "nnopt.compilation.driver.make_program", wraps=nnopt.compilation.driver.make_program
+        "nnopt.compilation.steps.make_program", wraps=nnopt.compilation.steps.make_program
     )
 
 

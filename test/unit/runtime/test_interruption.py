@@ -11,7 +11,7 @@ from onnx_graph import Graph, f32, i64
 
 import nnopt
 from nnopt.runtime.interruption import stopping_when
-from nnopt.targets.gpu.devices import runs_here
+from nnopt.targets.target import runs_here
 
 
 def halving():

@@ -19,8 +19,8 @@ from nnopt.lowering.llvm.convert import LoopToLlvmPass
 from nnopt.lowering.math.expand_math import ExpandMathPass
 from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.nn_to_loop import NnToLoopPass
-from nnopt.lowering.schedules.passes import ApplySchedulesPass
-from nnopt.lowering.tile_and_fuse.merging import ChainPass
+from nnopt.lowering.schedules.apply import ApplySchedulesPass
+from nnopt.lowering.tile_and_fuse.chain_pass import ChainPass
 from nnopt.transforms.canonicalize import CanonicalizePass
 from nnopt.transforms.rewriting import apply_rewrites, rewrite
 from nnopt.verification.api import verify
@@ -227,7 +227,7 @@ def test_a_fault_that_only_a_chain_has(plant, caught):
 
 
 def test_wrong_code_generation(monkeypatch, caught):
-    apply, harm = LoopToLlvmPass.apply, replace_primitive("tanh", "erf")
+    apply, harm = LoopToLlvmPass.apply, replace_primitive("div", "mul")  # Of the expanded tanh.
     monkeypatch.setattr(LoopToLlvmPass, "apply", lambda *args: (harm(args[2]), apply(*args)))
     result = caught(layers(), "loop-to-llvm")
     assert (result["stage"], result["kernel"]["position"]) == ("code generation", 1)

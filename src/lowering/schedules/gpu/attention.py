@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from xdsl.ir import SSAValue
+
 from nnopt.dialects import loop
 from nnopt.lowering.schedules.gpu.contraction import share_tile, stage_operands
 from nnopt.lowering.schedules.gpu.plan import BLOCK_THREADS, GpuPlan
@@ -48,21 +50,18 @@ TILES = (
 
 
 def schedule_attention(plan: GpuPlan, nest: loop.LoopOp) -> bool:
-    match [op for op in nest.body.block.ops if isinstance(op, loop.ForOp)]:
-        case [start, clear, steps, finish] if len(steps.names) == 1:
-            inner = [op for op in steps.body.block.ops if isinstance(op, loop.ForOp)]
-        case _:
-            return False
-    ranks = [len(op.names) for op in (start, clear, *inner, finish)]
-    if ranks != [1, 2, 2, 1, 2, 2] or steps.axes.data[0].kind != loop.AxisKind.ORDERED:
+    if (loops := _online_softmax_loops(nest)) is None:
         return False
-    (scores, rows, mixing), threads = inner, plan.threads(BLOCK_THREADS)
+    start, clear, steps, scores, rows, mixing, finish = loops
+    threads = plan.threads(BLOCK_THREADS)
     plan.step("block", *nest.names)
     plan.step("in_shared", start.names[0], 0)
     # A team reads down a column of the scores. Longer rows put those in different banks.
     plan.step("in_shared", scores.names[0], 4)
     plan.step("spread", start.names[0], threads, 1)
     for op in (clear, scores, mixing, finish):
+        if len(op.names) != 2:  # Threads share a tile of rows and columns.
+            return False
         row, column = op.names
         sums = [x for x in editing.inner_loops(op) if isinstance(x, loop.ReduceOp)]
         tile = _tile(plan.size(row), plan.size(column), threads)
@@ -72,12 +71,44 @@ def schedule_attention(plan: GpuPlan, nest: loop.LoopOp) -> bool:
             stage_operands(plan, steps.names[0], row, column, reduction.names[0], tile)
         share_tile(plan, row, column, tile)
     plan.step("in_registers", clear.names[0])
-    (row,) = rows.names
+    row = rows.names[0]
     plan.step("team", row)
     for over_keys in editing.inner_loops(rows):
         plan.step("spread", over_keys.names[0], threads // plan.size(row), 1)
     plan.step("lead", row)
     return True
+
+
+def _online_softmax_loops(nest: loop.LoopOp) -> tuple[loop.ForOp, ...] | None:
+    """Recognise an online softmax by its dataflow, and give its loops in order."""
+    match _loops_in(nest):
+        case [start, clear, steps, finish] if steps.axes.data[0].kind == loop.AxisKind.ORDERED:
+            inner = _loops_in(steps)
+        case _:
+            return None
+    if len(inner) != 3:
+        return None
+    scores, rows, mixing = inner
+    statistics, weights, accumulator = _written(start), _written(scores), _written(clear)
+    is_online = (
+        _written(rows) == statistics | weights  # Each step updates the row maxima and the sums,
+        and _written(mixing) == accumulator  # and rescales the accumulator as it adds to it.
+        and weights | accumulator <= _read(mixing)
+        and accumulator <= _read(finish)
+    )
+    return (start, clear, steps, *inner, finish) if is_online else None
+
+
+def _loops_in(nest: loop.LoopOp) -> list[loop.ForOp]:
+    return [op for op in nest.body.block.ops if isinstance(op, loop.ForOp) and op.names]
+
+
+def _written(nest: loop.ForOp) -> set[SSAValue]:
+    return {store.buffer for store in editing.stores_in(nest)}
+
+
+def _read(nest: loop.ForOp) -> set[SSAValue]:
+    return {load.buffer for load in editing.loads_in(nest)}
 
 
 def _tile(rows: int, columns: int, threads: int) -> BlockTile | None:

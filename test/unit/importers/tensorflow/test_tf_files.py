@@ -170,7 +170,7 @@ class TestCache:
         shutil.copytree(tmp_path / "retrained/variables", folder / "variables", dirs_exist_ok=True)
         check(5)
         with monkeypatch.context() as patch:
-            patch.setattr("nnopt.compilation.driver.read", None)
+            patch.setattr("nnopt.compilation.steps.read", None)
             check(5)
         shutil.rmtree(folder / "variables")
         with pytest.raises(nnopt.ModelError, match="lacks its weights"):

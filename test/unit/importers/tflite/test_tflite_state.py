@@ -20,7 +20,7 @@ from tflite_models import (
 
 import nnopt
 from nnopt.abi import State
-from nnopt.compilation.driver import reference_model
+from nnopt.compilation.modules import reference_model
 from nnopt.dialects import nn
 from nnopt.dialects.nn.state import states_of
 from nnopt.importers.tflite import frontend

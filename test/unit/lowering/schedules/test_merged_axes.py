@@ -5,6 +5,7 @@ import pytest
 from ir_text import traced
 
 import nnopt
+from nnopt.compilation.codegen import make_text
 from nnopt.dialects.stages import Stage
 from nnopt.passes.manager import Pipeline
 from nnopt.targets.cpu import NAMED_CPUS
@@ -17,5 +18,5 @@ def test_an_elementwise_op_gathers_nothing(shape, dtype):
     module, cpu = traced(lambda x, y: x + y, x, y), NAMED_CPUS["x86-64-v3"]
     np.testing.assert_array_equal(nnopt.compile(module)(x, y), x + y)
     Pipeline.of(2, cpu).run(module, Stage.LLVM)
-    text = cpu.backend().text(module, "llvm-ir")
+    text = make_text(module, cpu, "llvm-ir")
     assert "gather" not in text and "scatter" not in text

@@ -11,6 +11,7 @@ from onnx_graph import Graph, lookup
 from processes import run_python
 
 import nnopt
+from nnopt.compilation.codegen import make_program
 from nnopt.dialects.stages import Stage
 from nnopt.errors import DeviceError
 from nnopt.passes.manager import Pipeline
@@ -54,7 +55,7 @@ def test_a_device_is_chosen_by_number_kind_or_name(three_devices):
 def program_for(name, g):
     target, module = find_target(name), nnopt.load(g.model())
     Pipeline.of(3, target).run(module, Stage.GPU)
-    return target.backend().program(module)
+    return make_program(module, target)
 
 
 def test_kernels_keep_within_a_small_devices_limits(three_devices):

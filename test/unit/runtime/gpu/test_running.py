@@ -179,5 +179,5 @@ def test_a_hit_in_the_cache_runs_the_stored_plan(tmp_path, monkeypatch):
     monkeypatch.setenv("NNOPT_CACHE_DIR", str(tmp_path / "cache"))
     path = lookup().save(tmp_path / "model.onnx")
     nnopt.compile(path, 1, gpu_target())
-    monkeypatch.setattr("nnopt.compilation.driver.compile_model", None)
+    monkeypatch.setattr("nnopt.compilation.steps.Steps", None)
     check(nnopt.compile(path, 1, gpu_target()), lookup())

@@ -1,0 +1,86 @@
+"""Working on a module without generating code: loading, saving, optimizing and evaluating it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from nnopt.abi import ENTROPY
+from nnopt.abi.entropy import draw_entropy
+from nnopt.abi.names import Outputs
+from nnopt.compilation.readers import read
+from nnopt.compilation.variants import model_for_cases
+from nnopt.dialects import nn, storage
+from nnopt.dialects.nn.encodings import describe_tensors
+from nnopt.dialects.nn.interpreter.reference import evaluate_graph
+from nnopt.dialects.nn.state import states_of
+from nnopt.errors import UsageError
+from nnopt.options import Fixed, choose_passes, choose_target
+from nnopt.passes.instrumentation import Observer, PassLog, timing
+from nnopt.passes.manager import Pipeline
+from nnopt.runtime.callable import Model
+from nnopt.runtime.inputs import bind_inputs
+from nnopt.runtime.state import carrying_state
+from nnopt.sources import Source
+from nnopt.targets.signatures import input_specs
+
+
+def load(source: Source, fixed: Fixed, observers: Sequence[Observer] = ()) -> ModuleOp:
+    with timing("import", observers):
+        model = read(source, fixed, observers=observers)
+        return model if isinstance(model, ModuleOp) else model.plain_module()
+
+
+def save(module: ModuleOp, path: Path) -> None:
+    if not isinstance(module, ModuleOp):
+        raise UsageError("save takes a module; a compiled model has a `save` method of its own")
+    if path.suffix.lower() == ".onnx":
+        from nnopt.exporters.onnx import save_model
+
+        save_model(module, path)
+    elif path.suffix.lower() == ".mlir":
+        storage.save(module, path)
+    else:
+        raise UsageError(f"a module is saved as an .mlir or .onnx file, not as {path.name}")
+
+
+def optimize(
+    module: ModuleOp, passes: str | Sequence[object], target: str, summary: bool
+) -> list[dict[str, Any]] | None:
+    if not isinstance(module, ModuleOp):
+        raise UsageError("optimize takes a module; call nnopt.load first")
+    pipeline, log = Pipeline.of(choose_passes(passes), choose_target(target, None)), PassLog()
+    pipeline.run(module, pipeline.reached_stage(module), [log] if summary else [])
+    return log.records if summary else None
+
+
+def reference_model(source: Source, fixed: Fixed) -> Model:
+    if isinstance(source, ModuleOp) and fixed == Fixed.checked():
+        return _evaluated(source)  # It is only read, so it needs no copy.
+    frontend = read(source, fixed)
+    if isinstance(frontend, ModuleOp):
+        return _evaluated(frontend)
+    first = frontend.usual_case()
+    if (module := frontend.sole_module(first)) is not None and not frontend.overridable:
+        return _evaluated(module)
+    return model_for_cases(frontend, lambda module, case: _Evaluated(module), 1, first)
+
+
+def _evaluated(module: ModuleOp) -> Model:
+    return carrying_state(_Evaluated(module), states_of(module))
+
+
+class _Evaluated(Model):
+    def __init__(self, module: ModuleOp) -> None:
+        self._graph, self.inputs = nn.Graph.of(module), input_specs(module)
+        types = {name: nn.type_of(value) for name, value in self._graph.outputs.items()}
+        self.outputs = tuple(describe_tensors(module, "output", types))
+        self.kernels, self.threads = (), 1
+
+    def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
+        arrays, sizes = bind_inputs(self.inputs, inputs)
+        outputs = evaluate_graph(self._graph, arrays, {**sizes, ENTROPY: draw_entropy()})
+        return Outputs(zip(self._graph.outputs, outputs, strict=True))

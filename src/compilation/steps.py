@@ -1,0 +1,136 @@
+"""The steps that need the compiler, and so run only on a miss in the cache."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from nnopt.artifacts.artifact import Artifact, Build
+from nnopt.artifacts.kept_ir import Snapshot
+from nnopt.cache.entries import ModelCache, Outline
+from nnopt.compilation.codegen import make_program
+from nnopt.compilation.readers import read, specialized
+from nnopt.compilation.tuning import search
+from nnopt.compilation.variants import VariantModel, model_for_cases
+from nnopt.dialects.nn.signature import Specialization
+from nnopt.dialects.stages import Stage
+from nnopt.errors import UsageError
+from nnopt.lowering.schedules.choose import choose_schedules
+from nnopt.lowering.schedules.preferences import Preferences
+from nnopt.options import Options
+from nnopt.passes.instrumentation import Observer, announcing, timing
+from nnopt.passes.manager import Pipeline
+from nnopt.runtime.callable import Model
+from nnopt.sources import Source
+from nnopt.support.garbage_collection import collector_paused
+from nnopt.support.progress import progress_display
+from nnopt.targets.backend import lowered_weights
+from nnopt.targets.cpu import Cpu
+from nnopt.targets.signatures import feedback_of
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """A module at its target's last stage, with what its artifact must record."""
+
+    module: ModuleOp
+    after_graph_passes: Snapshot
+    tuned: Mapping[str, Any]
+
+
+class Steps:
+    """The steps for one model under one set of options. A `key` names a specialization of it."""
+
+    def __init__(self, options: Options, cache: ModelCache) -> None:
+        self.options, self.cache = options, cache
+        self.pipeline = Pipeline.for_options(options)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Show progress, and put off garbage collection until the end."""
+        with progress_display(), collector_paused() as was_running:
+            yield
+            if was_running:  # Then it is due in any case, and the heap is about to be trimmed.
+                gc.collect(1)
+
+    def import_model(self, source: Source) -> tuple[ModuleOp, Outline] | Model:
+        """Give the one module that serves all calls, or else a model that specializes on calls."""
+        options = self.options
+        with progress_display() as progress, timing("import", options.observers):
+            progress("load")
+            model = read(source, options.fixed, self.cache.watch, options.observers)
+            if isinstance(model, ModuleOp):
+                return model, Outline(feedback_of(model).inputs, ())
+            first = model.usual_case()
+        if (module := model.sole_module(first)) is not None:
+            return module, Outline(feedback_of(module).inputs, model.overridable)
+        model = model.apart_from(source)  # Later specializations are imported from it.
+        return model_for_cases(model, self._specialization, options.threads, first)
+
+    def import_lazily(self, source: Source) -> Model:
+        """Give a model that compiles nothing until it is called."""
+        frontend = read(source, self.options.fixed, self.cache.watch, self.options.observers)
+        assert not isinstance(frontend, ModuleOp)
+        frontend = frontend.apart_from(source)
+        return VariantModel(frontend, self._specialization, self.options.threads, None)
+
+    def fix_sizes(self, module: ModuleOp, sizes: Mapping[str, int]) -> None:
+        gc.collect(0)  # The importer's cycles hold the file's own copy of the weights.
+        if Stage.of(module) == Stage.NN:
+            specialized(module, Specialization(dims=sizes))
+
+    def optimize(self, module: ModuleOp, key: object) -> Optimized:
+        start, goal = Stage.of(module), self.pipeline.last_stage
+        self.pipeline.steps(start, goal)  # A wrong order is reported before any slow work.
+        on_graph, later = self.pipeline.cut_at_lowering()
+        with progress_display() as progress:
+            on_graph.run(module, start, [announcing(progress)])
+        snapshot = Snapshot(module)
+        return Optimized(module, snapshot, self.lower(module, goal, key, later))
+
+    def lower(
+        self,
+        module: ModuleOp,
+        goal: Stage,
+        key: object,
+        pipeline: Pipeline | None = None,
+        observers: Sequence[Observer] = (),
+    ) -> Mapping[str, Any]:
+        """Run the passes with the schedules of a new or remembered search, and give those."""
+        pipeline, found = pipeline or self.pipeline, self.cache.tuning(key)
+        with progress_display() as progress:
+            observers = [announcing(progress), *observers]
+            if found != {} and goal > Stage.NN:
+                if not isinstance(cpu := self.options.target, Cpu):
+                    raise UsageError(f"tuning is for CPUs, and not for {cpu.name}")
+                before, pipeline = pipeline.cut_at_scheduling(module)
+                before.run(module, Stage.LOOP, observers)
+                if found is None:
+                    with timing("tuning", self.options.observers):
+                        best = search(module, cpu, self.options.tune, progress)
+                    self.cache.store_tuning(key, found := {k: asdict(x) for k, x in best.items()})
+                choices = {name: Preferences(**plain) for name, plain in found.items()}
+                choose_schedules(module, cpu.machine, choices)
+            pipeline.run(module, goal, observers)
+        return found or {}
+
+    def emit(self, optimized: Optimized) -> Artifact:
+        options, module = self.options, optimized.module
+        ir = optimized.after_graph_passes.kept_beside(lowered_weights(module))
+        with progress_display() as progress:
+            progress("machine code")
+            program = make_program(module, options.target, options.observers)
+        passes, later = str(self.pipeline), str(self.pipeline.cut_at_lowering()[1])
+        return Artifact(program, Build.of(options, passes, later, optimized.tuned), ir)
+
+    def _specialization(self, module: ModuleOp, key: object) -> Model:
+        if (artifact := self.cache.artifact(key)) is None:
+            with progress_display(), collector_paused():
+                artifact = self.emit(self.optimize(module, key))
+            self.cache.store_artifact(key, artifact)
+        return artifact.program.load()

@@ -1,0 +1,65 @@
+"""The schedule rules for CPUs and boards, and the order in which they are tried."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from xdsl.ir import Block
+
+from nnopt.dialects import loop
+from nnopt.lowering.schedules.cpu.contraction import schedule_contraction
+from nnopt.lowering.schedules.cpu.streaming import (
+    schedule_choices,
+    schedule_ordered,
+    schedule_transpose,
+    vectorize_inner,
+    vectorize_outer,
+)
+from nnopt.lowering.schedules.plan import CpuPlan
+from nnopt.lowering.schedules.preferences import Preferences
+from nnopt.lowering.schedules.primitives.core import ScheduleState
+
+CPU_RULES = (
+    schedule_ordered,
+    schedule_contraction,
+    schedule_choices,
+    schedule_transpose,
+    vectorize_outer,
+    vectorize_inner,
+)
+"""Tried in order on each outermost loop. A loop that no rule can take runs as written."""
+
+
+def plan_kernel(state: ScheduleState, machine: loop.Machine, preferences: Preferences) -> CpuPlan:
+    if state.kernel.is_tiled:  # L1 is full, so no schedule may take scratch memory.
+        machine, preferences = replace(machine, threads=1), replace(preferences, chunk_scale=0)
+    return _schedule_nests(CpuPlan(state, machine, preferences), state.kernel.body.block)
+
+
+def _schedule_nests(plan: CpuPlan, block: Block) -> CpuPlan:
+    for nest in block.ops:
+        if not isinstance(nest, loop.LoopOp) or not nest.names:
+            continue
+        if any(isinstance(op, loop.TransferOp) for op in nest.walk()):
+            plan = _schedule_nests(plan, nest.body.block)
+        elif _is_chain(nest):
+            shared = plan.attempt([_share_tiles], nest.names[0])
+            alone = replace(shared, machine=replace(plan.machine, threads=1))
+            plan = replace(_schedule_nests(alone, nest.body.block), machine=plan.machine)
+        else:
+            plan = plan.attempt(CPU_RULES, nest.names[0])
+    return plan
+
+
+def _is_chain(nest: loop.LoopOp) -> bool:
+    """A loop over tiles, as the `chain` pass makes: its stages meet only in memory."""
+    ops = list(nest.body.block.ops)
+    stages = [op for op in ops if op.regions]
+    independent = all(axis.kind == loop.AxisKind.PLAIN for axis in nest.axes.data)
+    apart = all(isinstance(op, loop.ForOp) for op in stages) and stages[-1:] == ops[-1:]
+    return len(stages) > 1 and independent and apart
+
+
+def _share_tiles(plan: CpuPlan, nest: loop.LoopOp) -> bool:
+    plan.run_in_parallel(nest, nest.names)
+    return True
