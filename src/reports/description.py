@@ -6,7 +6,6 @@ None or empty here.
 
 from __future__ import annotations
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,7 @@ from typing import Any, TypeAlias
 from nnopt.abi import KernelCall, Manifest
 from nnopt.dialects import index
 from nnopt.dialects.index import Index
+from nnopt.reports.explanation import Explanation
 from nnopt.reports.node_mapping import trace_nodes
 from nnopt.reports.sizes import Size, Sizes, plain
 from nnopt.support.serialization import to_json
@@ -26,6 +26,11 @@ ROW_MAJOR = "row-major"
 _SIZE_LISTS = ("pads", "counted_pads", "starts", "sizes", "values")
 _READS_IN_PART = ("gather", "slice")
 _KEEPS_NO_LAYOUT = ("transpose", "reshape", "matmul", "gather")
+_CONV_PARTS = ("conv_fallback", "block_energy", "range_check", "winograd_")
+_MAIN_OPS = (
+    *("conv_transpose", "conv", "matmul", "packed_matmul", "softmax", "layer_norm"),
+    *("max_pool", "average_pool", "reduce", "gather", "scatter", "cumulative"),
+)
 
 
 def describe(manifest: Manifest, sizes: Sizes | None = None) -> Plain:
@@ -35,9 +40,8 @@ def describe(manifest: Manifest, sizes: Sizes | None = None) -> Plain:
 class _Describer:
     def __init__(self, manifest: Manifest, sizes: Sizes) -> None:
         self._manifest, self._sizes = manifest, sizes
-        self._explanation = explanation = json.loads(manifest.explanation or "{}")
-        self._values = {int(key): value for key, value in explanation.get("values", {}).items()}
-        self._buffers: list[Plain] = explanation.get("buffers", [])
+        self._explanation = Explanation.of(manifest)
+        self._buffers = self._explanation.buffers
         self._homes = {
             op["value"]: (number, op)
             for number, call in enumerate(manifest.kernels)
@@ -57,7 +61,7 @@ class _Describer:
                     kernels[node.kernels[0]][key].append(node.name)
         weights = [self._buffer(x) for x in self._buffers if x["kind"] == "weight"]
         scratch: Index = 0
-        for kernel in explanation.get("kernels", {}).values():
+        for kernel in explanation.kernels.values():
             scratch = index.maximum(scratch, self._sizes[kernel["scratch"]])
         return {
             "inputs": to_json(manifest.inputs),
@@ -68,21 +72,25 @@ class _Describer:
             "nodes": [node.plain() for node in nodes],
             "operations": self._total([kernel["operations"] for kernel in kernels]),
             "weights": weights,
-            "weight_bytes": sum(x["bytes"] for x in weights) if explanation else None,
+            "weight_bytes": sum(x["bytes"] for x in weights) if manifest.explanation else None,
             "activations": [self._buffer(x) for x in self._buffers if "first" in x],
-            "peak_activation_bytes": self._size(explanation.get("arena")),
-            "scratch_bytes": plain(scratch) if explanation else None,
-            "memory": explanation.get("memory"),
-            "quantization": explanation.get("quantization"),
+            "peak_activation_bytes": self._size(explanation.arena),
+            "scratch_bytes": plain(scratch) if manifest.explanation else None,
+            "memory": explanation.memory,
+            "quantization": explanation.quantization,
         }
 
     def _kernel(self, number: int, call: KernelCall) -> Plain:
         ops = [self._op(op) for op in call.ops]
-        code = self._explanation.get("kernels", {}).get(call.name, {})
+        code = self._explanation.kernels.get(call.name, {})
         layouts = (op["layout"] for op in reversed(ops) if op.get("layout", ROW_MAJOR) != ROW_MAJOR)
+        main = _main_op(call)
+        own = [name for op in ops if op.get("op") == main for name in op["sources"]]
         return {
             "index": number,
             "name": call.name,
+            "op": main,
+            "node": next(iter(own or call.sources), None),
             "sources": list(call.sources),
             "absorbed": [],
             "ops": ops,
@@ -103,7 +111,7 @@ class _Describer:
             if key in op and _is_shape(op[key])
         }
         op["operations"] = self._size(record.get("operations"))
-        if (value := self._values.get(record.get("value", -1))) is None:
+        if not (value := self._explanation.value_of(record)):
             return op
         operands = [
             {**self._tensor(x), **{key: x[key] for key in ("value", "constant") if key in x}}
@@ -114,7 +122,7 @@ class _Describer:
         return {**op, **encoding, **self._tensor(value), "layout": layout, "operands": operands}
 
     def _layout(self, op: Plain, rank: int, operands: Sequence[Plain]) -> str:
-        """An image's is known at a window op, and holds through the ops that keep its axes."""
+        """A window op states an image's layout, and ops that keep the axes pass it on."""
         space = "DHW"[-(rank - 2) :] if 2 < rank <= 5 else "..."
         if "strides" in op or op["op"] == "winograd_output":
             return f"N{space}C" if op.get("channels_last") or "tile" in op else f"NC{space}"
@@ -124,9 +132,9 @@ class _Describer:
         return self._layouts.get(alike[0], ROW_MAJOR)
 
     def _traffic(self, number: int, call: KernelCall) -> Plain:
-        if not self._explanation:
+        if not self._explanation.calls:
             return {"inputs": [], "output": None, "bytes": None, "after": [], "within": []}
-        site = self._explanation["calls"][number]
+        site = self._explanation.calls[number]
         args = []
         for buffer, shape in zip(site["buffers"], site["shapes"], strict=True):
             found = self._buffers[buffer]
@@ -146,11 +154,11 @@ class _Describer:
         }
 
     def _unread(self, number: int, call: KernelCall) -> Index:
-        """The bytes of tensors, such as an embedding table, that the kernel only picks from."""
+        """Returns the bytes that the kernel skips in tensors such as an embedding table."""
         taken: dict[str, Index] = defaultdict(int)
         whole: dict[str, Index] = {}
         for op in call.ops:
-            value = self._values.get(op.get("value", -1), {})
+            value = self._explanation.value_of(op)
             for position, operand in enumerate(value.get("operands", ())):
                 is_inside = self._homes.get(operand.get("value"), (None,))[0] == number
                 if not is_inside and operand["shape"]:
@@ -163,7 +171,7 @@ class _Describer:
     def _not_fused(self, number: int, call: KernelCall) -> list[Plain]:
         found: dict[int, Plain] = {}
         for op in call.ops:
-            for operand in self._values.get(op.get("value", -1), {}).get("operands", ()):
+            for operand in self._explanation.value_of(op).get("operands", ()):
                 kernel, producer = self._homes.get(operand.get("value"), (number, op))
                 if kernel == number:
                     continue
@@ -194,6 +202,17 @@ class _Describer:
     def _total(self, sizes: Sequence[Size | None]) -> Size | None:
         known = [self._sizes[size] for size in sizes if size is not None]
         return plain(index.total(known)) if len(known) == len(sizes) else None
+
+
+def _main_op(call: KernelCall) -> str:
+    """Returns the op that a kernel's cost counts under. All of Winograd's steps are `conv`."""
+    kinds = [str(op.get("op", call.name)) for op in call.ops]
+    kinds = ["conv" if kind.startswith(_CONV_PARTS) else kind for kind in kinds]
+    if "matmul" in kinds and any(op.get("attention") for op in call.ops):
+        return "attention"
+    working = [kind for kind, op in zip(kinds, call.ops, strict=True) if op.get("operations")]
+    moving = [kind for kind in kinds if kind != "reshape"]
+    return next(iter([x for x in _MAIN_OPS if x in kinds] or working or moving), call.name)
 
 
 def _is_shape(value: object) -> bool:

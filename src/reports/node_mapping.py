@@ -1,4 +1,4 @@
-"""What became of each node of the source model.
+"""Maps each node of the source model to its kernels, or says why it has none.
 
 A node that left an op is in that op's kernel. Any other is found by walking back through the
 source graph from the kernels and the outputs, and belongs to the first kernel that reaches it.
@@ -8,15 +8,18 @@ What is never reached is dead.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nnopt.abi import Manifest
+from nnopt.reports.explanation import Explanation
 
 
 @dataclass
-class Node:
+class MappedNode:
+    """A source node, and the kernels that it ended up in."""
+
     name: str
     op: str
     reads: Sequence[str] = ()
@@ -31,29 +34,30 @@ class Node:
         return {**{key: getattr(self, key) for key in keys}, "reads": list(self.reads)}
 
 
-def trace_nodes(manifest: Manifest, explanation: Mapping[str, Any]) -> list[Node]:
+def trace_nodes(manifest: Manifest, explanation: Explanation) -> list[MappedNode]:
     return _Tracer(manifest, explanation).nodes()
 
 
 class _Tracer:
-    def __init__(self, manifest: Manifest, explanation: Mapping[str, Any]) -> None:
+    def __init__(self, manifest: Manifest, explanation: Explanation) -> None:
         self._manifest, self._explanation = manifest, explanation
-        self._nodes = {plain["name"]: Node(**plain) for plain in explanation.get("nodes", ())}
-        self._marked = {key: set(explanation.get(key, ())) for key in ("views", "control", "empty")}
+        self._nodes = {plain["name"]: MappedNode(**plain) for plain in explanation.nodes}
+        self._views, self._empty = set(explanation.views), set(explanation.empty)
+        self._control = set(explanation.control)
         self._reached: set[str] = set()
         self._parts: dict[str | None, list[str]] = defaultdict(list)
         for node in self._nodes.values():
             self._parts[node.parent].append(node.name)
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[MappedNode]:
         homes = self._place_computed()
         for name in sorted(homes, key=homes.__getitem__):
             self._walk_back(self._needs(self._nodes[name], parts=False), homes[name])
         # The kernels of a loop itself only count its iterations, and read nothing of its body.
         self._walk_back([x for name in homes for x in self._needs(self._nodes[name])], None)
-        makers = self._explanation.get("outputs", {})
+        makers = self._explanation.outputs
         ends = [makers[spec.name] for spec in self._manifest.outputs if spec.name in makers]
-        self._walk_back([*ends, *self._explanation.get("control", ())], None)
+        self._walk_back([*ends, *self._explanation.control], None)
         for node in self._nodes.values():
             if node.role == "input":
                 node.fate, node.reason, node.kernels = "input", "it is an input of the model", []
@@ -64,12 +68,12 @@ class _Tracer:
         return list(self._nodes.values())
 
     def _place_computed(self) -> dict[str, int]:
-        """Gives, for each node that has ops, the kernel that does most of its work."""
+        """Returns, for each node that has ops, the kernel that does most of its work."""
         homes: dict[str, int] = {}
         for number, kernel in enumerate(self._manifest.kernels):
             for op in kernel.ops:
                 for name in op["sources"]:
-                    node = self._nodes.setdefault(name, Node(name, op.get("op", "")))
+                    node = self._nodes.setdefault(name, MappedNode(name, op.get("op", "")))
                     node.fate, node.reason = "computed", "its work is done by generated code"
                     if number not in node.kernels[-1:]:
                         node.kernels.append(number)
@@ -78,8 +82,8 @@ class _Tracer:
         self._reached.update(homes)
         return homes
 
-    def _needs(self, node: Node, parts: bool = True) -> list[str]:
-        """A constant takes at most the shape of what is not a constant, and so keeps none alive."""
+    def _needs(self, node: MappedNode, parts: bool = True) -> list[str]:
+        """Returns the nodes that this one keeps alive. A constant needs only other constants."""
         inside = self._parts[node.name] if parts else ()
         names = [name for name in (*node.reads, *inside) if name in self._nodes]
         if node.role == "constant":
@@ -98,18 +102,18 @@ class _Tracer:
             node.kernels = [] if reader is None or node.fate == "control" else [reader]
             pending += self._needs(node)
 
-    def _fate(self, node: Node) -> tuple[str, str]:
-        remover = self._explanation.get("removed_by", {}).get(node.name)
-        if node.name in self._marked["control"] or node.role == "control":
+    def _fate(self, node: MappedNode) -> tuple[str, str]:
+        remover = self._explanation.removed_by.get(node.name)
+        if node.name in self._control or node.role == "control":
             return "control", "it is a loop, a branch or a size of the compiled program"
         if node.role == "constant":
             folder = f"the pass '{remover}'" if remover else "the importer"
             return "constant", f"{folder} folded it into a constant or a shape"
         if self._parts[node.name]:
             return "inlined", "the nodes inside it took its place"
-        if node.name in self._marked["views"]:
+        if node.name in self._views:
             return "view", "it became a view: the same memory under another shape"
-        if node.name in self._marked["empty"]:
+        if node.name in self._empty:
             return "removed", "its result has no elements"
         if node.role == "identity":
             return "identity", "it passes its input on unchanged, so the importer left it out"
@@ -117,7 +121,7 @@ class _Tracer:
             return "removed", f"the pass '{remover}' found that the results are the same without it"
         return "removed", "the importer found that its readers need no code for it"
 
-    def _kernels_within(self, node: Node) -> list[int]:
+    def _kernels_within(self, node: MappedNode) -> list[int]:
         found: set[int] = set()
         pending = list(self._parts[node.name])
         while pending:
@@ -126,9 +130,9 @@ class _Tracer:
             pending += self._parts[part.name]
         return sorted(found)
 
-    def _kernel_before(self, node: Node) -> list[int]:
-        """For a node on the way to an output, which no kernel reads."""
-        passed: dict[str, Node] = {}
+    def _kernel_before(self, node: MappedNode) -> list[int]:
+        """Returns the kernel that feeds a node which only an output reads."""
+        passed: dict[str, MappedNode] = {}
         while not node.kernels and node.name not in passed:
             passed[node.name] = node
             node = next((self._nodes[x] for x in node.reads if x in self._nodes), node)

@@ -7,10 +7,12 @@ import os
 import statistics
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from nnopt.abi import Manifest
+from nnopt.errors import UsageError
 from nnopt.options import Options
 from nnopt.reports.description import Plain, describe
 from nnopt.reports.page import write_page
@@ -27,12 +29,37 @@ from nnopt.support.overwriting import sparing
 SECONDS = 0.5
 FEWEST_RUNS, MOST_RUNS = 5, 2000
 
+SORT_KEYS = {"order": None, "time": "share", "operations": "operations", "bytes": "bytes"}
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The order in which a profile lists its kernels, and how many it lists."""
+
+    sort: str
+    top: int | None
+
+    @staticmethod
+    def checked(sort: str | None, top: int | None) -> Ranking:
+        if sort not in (None, *SORT_KEYS):
+            raise UsageError(f"cannot sort by {sort!r}; choose from {', '.join(SORT_KEYS)}")
+        if top is not None and (not isinstance(top, int) or top < 1):
+            raise UsageError(f"top is a number of kernels, at least 1, and not {top!r}")
+        return Ranking(sort or ("order" if top is None else "time"), top)
+
+    def apply(self, kernels: list[Plain]) -> list[Plain]:
+        if key := SORT_KEYS[self.sort]:
+            kernels = sorted(kernels, key=lambda kernel: -(kernel[key] or 0))
+        return kernels if self.top is None else [x for x in kernels if x["calls"]][: self.top]
+
 
 @api_call()
 def profile(
     model: Subject,
     inputs: Mapping[str, object] | None = None,
     *,
+    sort: str | None = None,
+    top: int | None = None,
     trace: str | os.PathLike[str] | None = None,
     html: str | os.PathLike[str] | None = None,
     **options: Any,
@@ -41,13 +68,15 @@ def profile(
 
     `model` is a compiled model, or a source to compile with the `options` of `nnopt.compile`.
     Without `inputs` it runs on seeded data. `trace` and `html` name files to write.
+    `sort` is "order", "time", "operations" or "bytes", and `top` keeps only so many kernels.
     """
+    ranking = Ranking.checked(sort, top)
     title, file, chosen = title_of(model), file_of(model), options_of(model, options)
     model = runnable(model, chosen)
     given = seeded_inputs(model.inputs) if inputs is None else inputs
     paths = (None if path is None else Path(path) for path in (trace, html))
     with sparing(file):
-        return report_on(model, given, title, chosen, *paths)
+        return report_on(model, given, title, chosen, ranking, *paths)
 
 
 def report_on(
@@ -55,6 +84,7 @@ def report_on(
     inputs: Mapping[str, object],
     title: str,
     options: Options | None,
+    ranking: Ranking,
     trace: Path | None,
     html: Path | None,
 ) -> Plain:
@@ -62,20 +92,20 @@ def report_on(
     runs = measure(timed, inputs)
     assert timed.manifest is not None
     manifest = _better_informed(model.manifest, timed.manifest)
-    report = summarize(manifest, runs) | {"threads": timed.threads}
+    report: Plain = summarize(manifest, runs) | {"threads": timed.threads}
     if trace is not None:
         text = json.dumps(trace_events(title, report))
         write_whole({trace: lambda draft: draft.write_text(text, encoding="utf-8")})
     if html is not None:
         from nnopt.reports.roofline import measure_roofline
 
-        roofs = measure_roofline(options) if options and runs[0].seconds else None
-        write_page(html, title, manifest, report, roofs)
-    return report
+        roofline = measure_roofline(options) if options and runs[0].seconds else None
+        write_page(html, title, manifest, report | asdict(ranking), roofline)
+    return report | {"kernels": ranking.apply(report["kernels"])}
 
 
 def measure(model: Model, inputs: Mapping[str, object]) -> list[Measurement]:
-    """The faster half of many runs, less any that took half as long again as the fastest.
+    """Returns the faster half of many runs, less any that took 1.5 times the fastest.
 
     The others met cold caches, or waited for another process.
     """
@@ -113,7 +143,10 @@ def summarize(manifest: Manifest, runs: Sequence[Measurement]) -> Plain:
         )
         kernels.append(
             {
-                **{key: kernel[key] for key in ("index", "name", "sources", "absorbed")},
+                **{
+                    key: kernel[key]
+                    for key in ("index", "name", "op", "node", "sources", "absorbed")
+                },
                 "calls": calls,
                 **_costs(seconds[number], counts[number], unit, operations),
                 "bytes": size,
@@ -125,6 +158,7 @@ def summarize(manifest: Manifest, runs: Sequence[Measurement]) -> Plain:
     total_count = first.total_count or _sum(counts)
     return {
         "kernels": kernels,
+        "by_op": _totals_by_op([x for x in kernels if x["calls"]], unit),
         **_costs(total_seconds, total_count, unit, None if None in work else sum(work)),
         "kernel_seconds": _sum(seconds),
         "counter": first.counter.name if first.counter else None,
@@ -132,6 +166,22 @@ def summarize(manifest: Manifest, runs: Sequence[Measurement]) -> Plain:
         "runs": len(runs),
         "sizes": sizes,
     }
+
+
+def _totals_by_op(kernels: Sequence[Plain], unit: str | None) -> list[Plain]:
+    """Sums kernels by their main op, and puts the slowest op first."""
+
+    def total(op: str) -> Plain:
+        group = [kernel for kernel in kernels if kernel["op"] == op]
+
+        def of(key: str) -> Any:
+            return sum(known) if (known := [x[key] for x in group if x[key] is not None]) else None
+
+        costs = _costs(of("seconds"), of(unit or "cycles"), unit, of("operations"))
+        return {"op": op, "kernels": len(group), **costs} | {x: of(x) for x in ("bytes", "share")}
+
+    totals = map(total, dict.fromkeys(kernel["op"] for kernel in kernels))
+    return sorted(totals, key=lambda entry: -(entry["share"] or 0))
 
 
 def _costs(

@@ -9,8 +9,9 @@ from typing import Any
 from nnopt.dialects import index
 from nnopt.reports.description import Plain
 from nnopt.reports.sizes import Size, Sizes
+from nnopt.reports.terminal import fitted, printable, width
 
-WIDTH = 100
+SHORTEST_REMARK = 24
 LONGEST_EXPRESSION = 60
 NOT_MEASURED = "n/a"
 
@@ -67,7 +68,7 @@ def inspection_text(report: Plain) -> str:
             totals[level.upper()] = f"{used:,} of {budget:,} bytes"
     totals |= _build(report["build"]) if "build" in report else {}
     lines += [f"{name:<25}{value}" for name, value in totals.items()]
-    return _printable(lines)
+    return fitted(lines)
 
 
 def _build(build: Plain) -> dict[str, str]:
@@ -97,34 +98,41 @@ def node_text(report: Plain) -> str:
     for entry in report["not_fused"]:
         reader = _op_label(entry["reader"], entry["reader_sources"])
         lines.append(f"not fused into #{entry['reader_kernel']} {reader}: {entry['reason']}")
-    return _printable(
-        [*lines, *(x for kernel in report["kernels"] for x in ("", *_kernel(kernel)))]
-    )
+    return fitted([*lines, *(x for kernel in report["kernels"] for x in ("", *_kernel(kernel)))])
 
 
 def profile_text(report: Plain) -> str:
     unit = "instructions" if report["instructions"] is not None else "cycles"
+    per_count = "ops/cycle" if unit == "cycles" else "ops/instr"
 
-    def row(entry: Plain, *rest: str) -> list[str]:
-        rate = entry[f"operations_per_{unit[:-1]}"]
+    def row(number: object, entry: Plain, name: str, remark: str = "") -> list[str]:
+        rate, share = entry[f"operations_per_{unit[:-1]}"], entry.get("share")
         return [
+            str(number),
             _time(entry["seconds"]),
             _whole(entry[unit]),
             _whole(entry["operations"]),
             NOT_MEASURED if rate is None else f"{rate:.3g}",
-            *rest,
+            _whole(entry["bytes"]) if "bytes" in entry else "",
+            "" if share is None else "<0.1%" if share < 0.0005 else f"{share:.1%}",
+            name + (f" ({entry['calls']} calls)" if entry.get("calls", 1) != 1 else ""),
+            printable(remark),
         ]
 
-    per_count = "ops/cycle" if unit == "cycles" else "ops/instr"
-    rows = [["#", "time", unit, "operations", per_count, "bytes", "share", "kernel", "sources"]]
-    for kernel in report["kernels"]:
-        share = NOT_MEASURED if kernel["share"] is None else f"{100 * kernel['share']:.1f}%"
-        share = "<0.1%" if share == "0.0%" else share
-        name = kernel["name"] + ("" if kernel["calls"] == 1 else f" ({kernel['calls']} calls)")
-        rest = _whole(kernel["bytes"]), share, name, _few(_own_sources(kernel))
-        rows.append([str(kernel["index"]), *row(kernel, *rest)])
-    rows.append(["", *row(report, "", "", "whole run", "")])
-    return _printable([*_table(rows, left_from=7), "", *_how_measured(report, unit)])
+    titles = ["#", "time", unit, "operations", per_count, "bytes", "share", "kernel", "sources"]
+    ran = [kernel for kernel in report["kernels"] if kernel["calls"]]
+    rows = [titles, *(row(x["index"], x, x["name"], _main_source(x)) for x in ran)]
+    rows += [[], ["", *titles[1:7], "totals by op", "kernels"]]
+    rows += [row("", x, x["op"], str(x["kernels"])) for x in report["by_op"]]
+    rows.append(row("", report, "whole run"))
+    spare = ("bytes", unit if report["seconds"] else "time", "operations", per_count)
+    table, dropped = _table(rows, spare)
+    notes = list(_how_measured(report, unit))
+    if idle := len(report["kernels"]) - len(ran):
+        notes.append(f"Kernels that did not run are left out: {idle}.")
+    if dropped:
+        notes.append(f"A wider terminal, or --json, also shows {', '.join(dropped)}.")
+    return fitted([*table, "", *notes])
 
 
 def _how_measured(report: Plain, unit: str) -> Iterator[str]:
@@ -193,12 +201,12 @@ def _tensor(tensor: Plain) -> str:
 
 
 def _field(label: str, items: Iterable[str], separator: str = ",", indent: int = 13) -> list[str]:
-    """Lines break only between items, so a name can always be searched for."""
+    """Breaks lines between items, so that a search finds any name that fits on a line."""
     lines: list[str] = []
     for item in items:
         if not lines:
             lines.append(f"  {label}".ljust(indent) + item)
-        elif len(lines[-1]) + len(item) + 2 < WIDTH:
+        elif len(lines[-1]) + len(item) + 2 < width():
             lines[-1] += f"{separator} {item}"
         else:
             lines[-1] += separator
@@ -206,12 +214,31 @@ def _field(label: str, items: Iterable[str], separator: str = ",", indent: int =
     return lines
 
 
-def _table(rows: Sequence[Sequence[str]], left_from: int) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, widths, strict=True)
-        aligned = (x.ljust(w) if n >= left_from else x.rjust(w) for n, (x, w) in enumerate(cells))
-        yield "  ".join(aligned).rstrip()
+def _table(rows: Sequence[Sequence[str]], spare: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Lays out columns of numbers, then a name and a remark. Also returns the titles left out.
+
+    The `spare` columns go, in their order, until the remarks have room. A remark that is still too
+    long loses its start, since the end of a node's name tells more.
+    """
+    *widths, longest = (max(map(len, column)) for column in zip(*filter(None, rows), strict=True))
+    shown, dropped = dict(enumerate(widths)), list[str]()
+    room, name = width() - sum(size + 2 for size in widths), len(widths) - 1
+    for title in spare:
+        if room < min(longest, SHORTEST_REMARK):
+            room += shown.pop(rows[0].index(title)) + 2
+            dropped.append(title)
+    room = max(room, 8)
+
+    def line(row: Sequence[str]) -> str:
+        cells = (row[n].ljust(x) if n == name else row[n].rjust(x) for n, x in shown.items())
+        return "  ".join([*cells, row[-1] if len(row[-1]) <= room else f"...{row[-1][3 - room :]}"])
+
+    return [line(row) if row else "" for row in rows], dropped
+
+
+def _main_source(kernel: Plain) -> str:
+    others = len(_own_sources(kernel)) - 1
+    return (kernel["node"] or "") + (f" +{others}" if others > 0 else "")
 
 
 def _few(names: Sequence[str], most: int = 3) -> str:
@@ -228,7 +255,7 @@ def _amount(size: Size | None) -> str:
 
 
 def _symbolic(size: str, number: Callable[[int], str], unit: str = "") -> str:
-    """A long expression tells less than an example does."""
+    """Shows a long expression as its value at the size hints, which tells more."""
     if len(size) <= LONGEST_EXPRESSION:
         return size + unit
     value = Sizes()[size]
@@ -253,12 +280,3 @@ def _time(seconds: float | None) -> str:
         ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6) if seconds >= 1e-6 else ("ns", 1e9)
     )
     return f"{seconds * scale:.2f} {unit}"
-
-
-def _printable(lines: Iterable[str]) -> str:
-    """A name from a model must not move the cursor or start a line of its own."""
-
-    def escaped(line: str) -> str:
-        return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in line)
-
-    return "\n".join(line if line.isprintable() else escaped(line) for line in lines)

@@ -25,6 +25,7 @@ from nnopt.runtime.state import Feedback
 from nnopt.sources import Source, path_of
 from nnopt.sources.sniff import Format, format_of
 from nnopt.targets.signatures import input_specs
+from nnopt.verification import PEERS
 from nnopt.verification.blame import Fault
 from nnopt.verification.cases import Arrays, Recording
 from nnopt.verification.expectation import Difference, Expectation, first_of
@@ -38,8 +39,6 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from nnopt.importers.tensorflow.sources import Frozen
-
-PEERS = ("reference", "onnxruntime", "tensorflow", "litert")
 
 _TENSORFLOW = (Format.GRAPH_DEF, Format.SAVED_MODEL, Format.KERAS, Format.TF_FUNCTION)
 

@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.abi import KernelCall
 from nnopt.dialects.debug_info import provenance
 from nnopt.reports.description import Plain
+from nnopt.reports.terminal import fitted
 from nnopt.verification.blame import Fault, kernel_of, members
 from nnopt.verification.cases import Arrays
 from nnopt.verification.expectation import Difference, distance, unchecked
@@ -79,10 +80,10 @@ def as_text(result: Mapping[str, Any]) -> str:
                 f"; {output['unchecked']:,} elements hang on ties or on rounding, and differ"
             )
     if result["ok"]:
-        return "\n".join([*lines, f"ok: the compiled model matches {result['against']}"])
+        return fitted([*lines, f"ok: the compiled model matches {result['against']}"])
     lines.append(f"MISMATCH: the compiled model differs from {result['against']}")
     if result["pass"] is None:
-        return "\n".join([*lines, "  the fault does not show when the model is compiled again"])
+        return fitted([*lines, "  the fault does not show when the model is compiled again"])
     if kernel := result["kernel"]:
         lines.append(f"  first wrong kernel  {kernel['name']} (number {kernel['position']})")
         lines.append(f"  its source nodes    {', '.join(kernel['sources'])}")
@@ -90,5 +91,5 @@ def as_text(result: Mapping[str, Any]) -> str:
         lines.append(f"  first wrong nodes   {', '.join(result['nodes'])}")
     lines.append(f"  error               {result['problem'].removeprefix('is ')}")
     lines.append(f"  introduced by       {_PLACES[result['stage']].format_map(result)}")
-    lines.append(f"  reproducer          {result['reproducer']['command']}")
-    return "\n".join(lines)
+    # The command stays on one line, so that it can be pasted.
+    return f"{fitted(lines)}\n  reproducer          {result['reproducer']['command']}"

@@ -16,6 +16,7 @@ from nnopt.reports.timing import paired_rounds, speed_ratio
 from nnopt.runtime.boards.model import EmulatedModel
 from nnopt.runtime.state import StatefulModel
 from nnopt.sources.sniff import is_artifact
+from nnopt.verification import RUNTIMES
 from nnopt.verification.litert_peer import is_for_litert, litert_runner
 from nnopt.verification.onnxruntime_peer import onnxruntime_runner, relative_error
 from nnopt.verification.tensorflow_peer import prepare_tensorflow, tensorflow_runner
@@ -26,8 +27,7 @@ BENCH_ROUNDS = 15
 def grammar(parser: ArgumentParser) -> None:
     add_model(parser)
     add_inputs(parser)
-    peers = ["onnxruntime", "tensorflow", "litert"]
-    parser.add_argument("--against", choices=peers, help="time this runtime beside it")
+    parser.add_argument("--against", choices=RUNTIMES, help="time this runtime beside it")
 
 
 def main(arguments: Namespace) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nnopt.cli.choices import add_inputs, add_model, chosen_options, is_as_built
 from nnopt.cli.preparing import compile_for_inputs
-from nnopt.reports.profiling import report_on
+from nnopt.reports.profiling import SORT_KEYS, Ranking, report_on
 from nnopt.reports.subjects import title_of
 from nnopt.reports.tables import profile_text
 
@@ -18,16 +18,18 @@ def grammar(parser: ArgumentParser) -> None:
     add_model(parser)
     add_inputs(parser)
     add = parser.add_argument
+    add("--sort", choices=SORT_KEYS, help="default: the order of the run, or time with --top")
+    add("--top", type=int, metavar="N", help="list only the first N kernels")
     add("--json", action="store_true", help="print one JSON object")
     add("--trace", type=Path, metavar="FILE", help="also write a trace that Perfetto opens")
     add("--html", type=Path, metavar="FILE", help="also write an interactive page")
 
 
 def main(arguments: Namespace) -> None:
-    options = chosen_options(arguments)
+    options, ranking = chosen_options(arguments), Ranking.checked(arguments.sort, arguments.top)
     if not is_as_built(arguments):
         options = replace(options, timed=True)
     model, inputs, _ = compile_for_inputs(arguments, options)
     title = title_of(arguments.model)
-    report = report_on(model, inputs, title, options, arguments.trace, arguments.html)
+    report = report_on(model, inputs, title, options, ranking, arguments.trace, arguments.html)
     print(json.dumps(report) if arguments.json else profile_text(report))

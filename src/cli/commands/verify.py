@@ -14,15 +14,14 @@ from nnopt.cli.choices import add_inputs, add_model, chosen_options, note
 from nnopt.cli.preparing import choose_inputs
 from nnopt.errors import InputError
 from nnopt.runtime.inputs import SEED
-
-_PEERS = ("reference", "onnxruntime", "tensorflow", "litert")
+from nnopt.verification import PEERS
 
 
 def grammar(parser: ArgumentParser) -> None:
     add_model(parser)
     add_inputs(parser)
     add = parser.add_argument
-    peers = f"{', '.join(_PEERS)} or an .npz file of outputs (default: reference)"
+    peers = f"{', '.join(PEERS)} or an .npz file of outputs (default: reference)"
     add("--against", type=_peer, default="reference", metavar="PEER", help=peers)
     add(
         "--reproducer",
@@ -62,6 +61,6 @@ def main(arguments: Namespace) -> int:
 
 
 def _peer(text: str) -> str | Path:
-    if text not in _PEERS and not text.endswith(".npz"):
-        raise ArgumentTypeError(f"choose from {', '.join(_PEERS)} or an .npz file, not '{text}'")
-    return text if text in _PEERS else Path(text)
+    if text not in PEERS and not text.endswith(".npz"):
+        raise ArgumentTypeError(f"choose from {', '.join(PEERS)} or an .npz file, not '{text}'")
+    return text if text in PEERS else Path(text)

@@ -19,7 +19,7 @@ from nnopt.reports.description import Plain, describe
 from nnopt.reports.sizes import Sizes
 from nnopt.support.files import write_whole
 
-_SCRIPTS = ("elements.js", "graph.js", "charts.js", "details.js", "main.js")
+_SCRIPTS = ("elements.js", "graph.js", "folding.js", "charts.js", "details.js", "main.js")
 _INERT = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
 
 
@@ -34,7 +34,7 @@ def write_page(
     title: str,
     manifest: Manifest,
     profile: Plain | None = None,
-    roofs: Roofline | None = None,
+    roofline: Roofline | None = None,
 ) -> None:
     sizes = profile["sizes"] if profile else {}
     data = {
@@ -42,7 +42,7 @@ def write_page(
         "model": describe(manifest, Sizes(sizes, guess=True)),
         "sizes": {name: sizes.get(name, DEFAULT_SIZE_HINT) for name in manifest.symbols},
         "profile": profile,
-        "roofs": roofs and asdict(roofs),
+        "roofs": roofline and asdict(roofline),
     }
     script = "\n".join(['"use strict";', *map(_part, _SCRIPTS)])
     text = Template(_part("page.html")).substitute(

@@ -21,11 +21,11 @@ function readersLast(items) {
 }
 
 // An item holds a lane from its own row to that of its last reader.
-function assignLanes(items) {
+function assignLanes(items, readsOf) {
   const places = new Map(items.map((item, row) => [item, { row, until: row, lane: 0 }]));
   const edges = [];
   for (const [item, place] of places) {
-    for (const source of item.reads.map((read) => places.get(read))) {
+    for (const source of readsOf(item).map((read) => places.get(read))) {
       if (!source || source.row >= place.row) continue;
       source.until = place.row;
       edges.push([source, place]);
@@ -40,15 +40,15 @@ function assignLanes(items) {
   return { places, edges, lanes: busyUntil.length };
 }
 
-function drawGraph(container, items) {
-  const { places, edges, lanes } = assignLanes(items);
+function drawGraph(container, items, readsOf) {
+  const { places, edges, lanes } = assignLanes(items, readsOf);
   const spacing = Math.min(LANE, WIDEST_RAILS / lanes);
   const x = (place) => MARGIN + place.lane * spacing, y = (place) => (place.row + 0.5) * ROW;
   const rail = ([from, to]) =>
     `M${x(from)} ${y(from)}V${y(to) - ROW}` +
     `C${x(from)} ${y(to) - ROW / 3} ${x(to)} ${y(to) - (2 * ROW) / 3} ${x(to)} ${y(to)}`;
   const width = MARGIN + Math.max(lanes - 1, 0) * spacing + 14;
-  const dots = [...places].map(([item, place]) =>
+  const dots = [...places].filter(([item]) => !item.open).map(([item, place]) =>
     svg("circle", { class: item.kind, cx: x(place), cy: y(place), r: item.minor ? 3.5 : 5 }));
   const rails = svg("path", { d: edges.map(rail).join("") });
   container.style.setProperty("--rails", `${width}px`);

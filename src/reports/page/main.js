@@ -10,7 +10,9 @@ const most = largest(amounts, Number.MIN_VALUE);
 const kernels = model.kernels.map((data, n) => ({
   data, title: `#${n} ${data.name}`, kind: kindOfOps(data.ops), cost: profile?.kernels[n],
   weight: amounts[n] / most, marks: [], words: data.ops.map((op) => op.op).join(" "),
+  amount: amounts[n], path: data.node == null ? undefined : pathOf(data.node),
 }));
+const ran = kernels.filter((kernel) => kernel.cost?.calls !== 0);
 
 const opsByNode = new Map(model.nodes.map((data) => [data.name, []]));
 for (const op of model.kernels.flatMap((data) => data.ops)) {
@@ -34,48 +36,95 @@ for (const node of nodes) {
   const { op, name, fate, kernels: homes, reads } = node.data;
   const end = fate === "computed" ? `#${homes[0]}${homes.length > 1 ? `–${homes.at(-1)}` : ""}` : fate;
   node.reads = named(reads);
+  node.path = node.minor ? undefined : pathOf(name);
   node.row = row(node, html("b", {}, op), html("span", { class: "aside tail" }, html("bdi", {}, name)),
     html("span", { class: "end" }, end));
 }
 
 for (const kernel of kernels) {
-  const { data, cost } = kernel, bar = html("i");
-  bar.style.width = `${100 * kernel.weight}%`;
-  const end = !measured ? count(data.operations)
-    : profile.kernel_seconds ? time(cost.seconds) : count(cost.instructions ?? cost.cycles);
-  kernel.reads = data.after.map((n) => kernels[n]);
-  kernel.links = named(data.sources);
-  kernel.row = row(kernel, html("span", { class: "end number" }, String(data.index)),
-    html("b", {}, data.name), html("span", { class: "aside" }, data.output?.shape.join("×")),
-    html("span", { class: "end" }, end), html("span", { class: "meter" }, bar));
+  const { after, sources } = kernel.data;
+  // A fallback that did not run stands for the kernel before it, which wrote the same buffer.
+  kernel.reads = after.map((n) => ran.findLast((x) => x.data.index <= n)).filter(Boolean);
+  kernel.links = named(sources);
+  kernel.row = row(kernel);
 }
 
-let chosen;
+const sum = (items, of) => items.reduce((total, item) => total + (of(item) ?? 0), 0);
+const total = (members, key) => sum(members, (x) => (x.cost ?? x.data)[key]);
+
+let fullBar; // The amount of the largest row that lies in no group.
+
+function costCells(members) {
+  const bar = html("i"), sort = byId("sort").value;
+  bar.style.width = `${(100 * sum(members, (x) => x.amount)) / fullBar}%`;
+  const text = sort === "bytes" ? bytes(total(members, "bytes"))
+    : sort === "operations" || !measured ? count(total(members, "operations"))
+    : profile.kernel_seconds ? time(total(members, "seconds"))
+    : count(total(members, "instructions") || total(members, "cycles"));
+  return [html("span", { class: "end cost" }, text), html("span", { class: "meter" }, bar)];
+}
+
+const tally = ({ title, members: { length } }, noun) => [
+  html("b", { class: "tail" }, html("bdi", {}, title)),
+  html("span", { class: "shape" }, `${length} ${noun}${length > 1 ? "s" : ""}`),
+];
+
+function kernelTree() {
+  const sort = byId("sort").value, top = byId("top").valueAsNumber;
+  const size = (members) => sort === "operations" || sort === "bytes"
+    ? total(members, sort) : sum(members, (x) => x.amount);
+  const ranked = (items) => [...items].sort((a, b) => size(b.members ?? [b]) - size(a.members ?? [a]));
+  const first = (items) => (top > 0 ? items.slice(0, top) : items);
+  if (sort === "order") return { tree: foldByPrefix(first(ran)), edges: true };
+  if (sort !== "op") return { tree: first(ranked(ran)) };
+  const totals = [...new Set(ran.map((x) => x.data.op))].map((op) => {
+    const members = ranked(ran.filter((x) => x.data.op === op));
+    return group(op, members, members, false);
+  });
+  return { tree: first(ranked(totals)) };
+}
+
+function arrangeKernels() {
+  const arranged = kernelTree();
+  fullBar = largest(arranged.tree.map((x) => sum(x.members ?? [x], (y) => y.amount)), Number.MIN_VALUE);
+  for (const kernel of ran) {
+    const { index, name, output } = kernel.data;
+    kernel.row.replaceChildren(html("span", { class: "end number" }, String(index)),
+      html("b", {}, name), html("span", { class: "shape" }, output?.shape.join("×")),
+      ...costCells([kernel]));
+  }
+  return arranged;
+}
+
+const before = panel("before", () => {
+  const shown = byId("hide").checked ? nodes.filter((node) => !node.minor) : nodes;
+  return { tree: foldByPrefix(readersLast(shown)), edges: true };
+}, (item) => tally(item, "node"));
+
+const after = panel("after", arrangeKernels, (item) =>
+  [...tally(item, "kernel"), ...costCells(item.members)]);
+
+let chosen, lit = [], found = [];
 
 function choose(item) {
   chosen = item;
-  for (const element of document.querySelectorAll(".chosen, .related")) {
+  for (const element of lit) {
     element.classList.remove("chosen", "related");
     element.removeAttribute("aria-selected");
   }
   item.row.classList.add("chosen");
   item.row.setAttribute("aria-selected", true);
-  for (const other of [item, ...item.links]) {
-    for (const element of [other.row, ...other.marks]) element.classList.add("related");
+  lit = [item, ...item.links].flatMap((other) => [other.row, ...other.marks]);
+  for (const element of lit) element.classList.add("related");
+  for (const shown of [item, ...item.links.slice(0, 1)]) {
+    ("cost" in shown ? after : before).unfold(shown);
+    reveal(shown.row);
   }
-  for (const shown of [item, ...item.links.slice(0, 1)]) reveal(shown.row);
   const parts = "cost" in item
     ? kernelDetails(item, kernels, choose)
     : nodeDetails(item, model.quantization, choose);
   byId("details").replaceChildren(...parts);
   byId("details").scrollTop = 0;
-}
-
-let shownNodes = [], found = [];
-
-function drawNodes() {
-  shownNodes = readersLast(byId("hide").checked ? nodes.filter((node) => !node.minor) : nodes);
-  drawGraph(byId("before"), shownNodes);
 }
 
 function drawCharts() {
@@ -87,7 +136,7 @@ function drawCharts() {
 function search() {
   const text = byId("search").value.trim().toLowerCase();
   for (const item of found) item.row.classList.remove("found");
-  found = [...shownNodes, ...kernels].filter((item) =>
+  found = [...before.items, ...after.items].filter((item) =>
     text && `${item.title} ${item.words}`.toLowerCase().includes(text));
   for (const item of found) item.row.classList.add("found");
   byId("matches").textContent = text && `${found.length} found; Enter goes to the next`;
@@ -117,23 +166,26 @@ byId("title").textContent = title;
 byId("totals").append(...definitions(totals()));
 byId("legend").append(...Object.keys(KINDS).map((kind) => html("span", { class: kind }, kind)),
   html("span", { class: "none" }, "no code"));
-byId("hide").addEventListener("change", drawNodes);
+byId("hide").addEventListener("change", before.rearrange);
+for (const id of ["sort", "top"]) byId(id).addEventListener("input", after.rearrange);
 byId("search").addEventListener("input", search);
 byId("search").addEventListener("keydown", (event) => {
   if (event.key === "Enter") stepThrough(found, event.shiftKey ? -1 : 1);
 });
-for (const [id, items] of [["before", () => shownNodes], ["after", () => kernels]]) {
+for (const [id, list] of Object.entries({ before, after })) {
   byId(id).addEventListener("keydown", (event) => {
     const by = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (!by) return;
     event.preventDefault();
-    stepThrough(items(), by);
+    stepThrough(list.items, by);
   });
 }
 addEventListener("resize", drawCharts);
 
-drawNodes();
-drawGraph(byId("after"), kernels);
+if (measured) [byId("sort").value, byId("top").value] = [profile.sort, profile.top];
+else byId("sort").querySelector("[value=time]").remove();
+before.rearrange();
+after.rearrange();
 drawCharts();
 const first = kernels.find((kernel) => kernel.weight === 1) ?? kernels[0] ?? nodes[0];
 if (first) choose(first);

@@ -116,3 +116,40 @@ def test_a_model_without_kernels_has_a_page(open_page, tmp_path):
     g.output("y", "Identity", g.input("x", g.normal(2)))
     inspect(g.model(), html=tmp_path / "page.html")
     assert "identity" in open_page(tmp_path / "page.html").locator("#details").text_content()
+
+
+@pytest.fixture
+def blocks(open_page, tmp_path):
+    g = Graph()
+    x = g.input("x", g.normal(1, 2, 3, 4, 5, 16))
+    for block in range(4):
+        for layer in range(6):
+            x = g.op("MatMul", x, g.normal(16, 16), name=f"/block{block}/layer{layer}/MatMul")
+            x = g.op("Softmax", x, name=f"/block{block}/layer{layer}/Softmax")
+    g.outputs.append(x)
+    inspect(g.model(), opt_level=1, html=tmp_path / "page.html")
+    return open_page(tmp_path / "page.html")
+
+
+def test_layers_fold_by_prefix_and_open_for_a_click_or_a_search(blocks):
+    for panel in ("#before", "#after"):
+        titles = blocks.locator(f"{panel} .group b").all_text_contents()
+        assert titles == [f"/block{number}" for number in range(4)]
+        assert blocks.locator(f"{panel} .row").count() == 12  # The chosen kernel's block is open.
+    blocks.locator("#after .group").last.click()
+    assert blocks.locator("#after .row").count() == 24
+    blocks.fill("#search", "/block2/layer5/Soft")
+    assert blocks.locator("#before .chosen .aside").text_content() == "/block2/layer5/Softmax"
+    assert blocks.locator("#before .related").count() == 1
+
+
+def test_the_page_sorts_and_totals_kernels_and_cuts_no_shape(blocks):
+    blocks.set_viewport_size({"width": 950, "height": 700})
+    blocks.select_option("#sort", "operations")
+    blocks.fill("#top", "3")
+    assert blocks.locator("#after .row b").all_text_contents() == ["matmul"] * 3
+    is_whole = "cells => cells.map(x => x.scrollWidth <= x.clientWidth)"
+    assert blocks.locator("#after .shape").evaluate_all(is_whole) == [True] * 3
+    blocks.select_option("#sort", "op")
+    assert blocks.locator("#after .group b").all_text_contents() == ["matmul", "softmax"]
+    assert blocks.locator("#after .shape").all_text_contents() == ["24 kernels"] * 2

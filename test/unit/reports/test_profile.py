@@ -133,3 +133,35 @@ def test_a_gpu_gives_times_and_no_cycles():
     report = profile(small_cnn().model(), target="opencl")
     assert "event" in report["clock"]
     assert all(x["seconds"] > 0 and x["cycles"] is None for x in report["kernels"])
+
+
+def test_kernels_are_sorted_and_cut_but_the_totals_are_whole(model):
+    inputs = {"x": np.ones((ROWS, DEPTH), np.float32)}
+    report = profile(model, inputs, sort="operations", top=1)
+    assert [kernel["sources"] for kernel in report["kernels"]] == [["large"]]
+    (total,) = report["by_op"]
+    assert (total["op"], total["kernels"], total["share"]) == ("matmul", 2, pytest.approx(1))
+    assert total["operations"] == 2 * ROWS * DEPTH * (384 + 24)
+
+
+@pytest.mark.parametrize("options", [{"sort": "name"}, {"top": 0}, {"top": "3"}])
+def test_a_wrong_sort_or_top_is_explained(model, options):
+    with pytest.raises(nnopt.Error, match=r"cannot sort by|at least 1"):
+        profile(model, **options)
+
+
+@pytest.mark.parametrize("columns", [72, 100, 200])
+def test_the_text_fits_the_terminal_and_has_no_idle_kernels(cli, tmp_path, monkeypatch, columns):
+    g, name = Graph(), "/a/very/long/name" * 12
+    x = g.input("x", g.normal(1, 64, 28, 28))
+    g.output("y", "Relu", g.op("Conv", x, g.normal(64, 64, 3, 3), pads=[1] * 4, name=name))
+    path = g.save(tmp_path / "m.onnx")
+    monkeypatch.setenv("COLUMNS", str(columns))
+    table, listing = (cli(command, path).out for command in ("profile", "inspect"))
+    assert max(map(len, (table + listing).splitlines())) <= columns
+    assert "_fallback" in listing and "_fallback" not in table
+    assert "long/name" in table and ("A wider terminal" in table) == (columns < 200)
+    shares = [
+        x["share"] for x in json.loads(cli("profile", path, "--top", 2, "--json").out)["kernels"]
+    ]
+    assert len(shares) == 2 and shares[0] >= shares[1]
