@@ -117,10 +117,10 @@ def _converter(kind: type[nn.TensorOp]) -> Callable[..., Tensor]:
 
     convert.__signature__ = Signature(  # type: ignore[attr-defined]
         [
-            Parameter(f"input_{n}", Parameter.POSITIONAL_ONLY, annotation="Tensor")
+            Parameter(f"input_{n}", Parameter.POSITIONAL_ONLY, annotation=Tensor)
             for n in range(count)
         ]
-        + [Parameter(x, Parameter.KEYWORD_ONLY, default=None, annotation="") for x in parameters]
+        + [Parameter(x, Parameter.KEYWORD_ONLY, default=None) for x in parameters]
     )
     return convert
 

@@ -11,13 +11,13 @@ from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.control_builder import Body, ShapeChangeError, as_size, choose
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
 from nnopt.importers.diagnostics import LimitError
-from nnopt.importers.nodes import NodeView
+from nnopt.importers.nodes import Node
 
 Results = TypeVar("Results")
 
 
 def decide(
-    node: NodeView,
+    node: Node,
     selector: Tensor,
     pick: Callable[[int], Results],
     at_run_time: Callable[[], Results],

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, add
-from nnopt.importers.nodes import NodeView
+from nnopt.importers.nodes import Node
 
 
-def assert_all(node: NodeView, holds: Tensor, message: str) -> None:
+def assert_all(node: Node, holds: Tensor, message: str) -> None:
     """Stop the run with `message` unless every element of `holds` is true."""
     if holds.size == 0 or ((known := node.peek(holds)) is not None and known.all()):
         return

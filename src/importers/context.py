@@ -1,19 +1,25 @@
-"""What the importer knows of a tensor, and what it would take to know more."""
+"""The state of one import: the function being built, and what is known of its tensors."""
 
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
 from typing import NoReturn
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import DType
 from nnopt.dialects.index import Shape
-from nnopt.dialects.nn.builder import Tensor
+from nnopt.dialects.nn.builder import Tensor, building
 from nnopt.dialects.nn.graph import symbols_used
 from nnopt.dialects.nn.known_values import KnownValues
 from nnopt.errors import UndeterminedError, UnsupportedError
+from nnopt.importers.diagnostics import MAX_NODES, LimitError
+from nnopt.importers.node_log import NodeLog
 
 MAX_STRUCTURAL_INPUT = 256
 """An input with more elements than this carries data, and is never made a constant."""
@@ -26,18 +32,43 @@ class VariesInLoopError(UnsupportedError):
 class ImportContext:
     def __init__(self) -> None:
         self.values = KnownValues()
+        self.log = NodeLog()
+        self.conversions: Counter[Hashable] = Counter()
         self.input_names: dict[SSAValue, str] = {}
         self.late_sizes: dict[str, SSAValue] = {}
+        """The value that each data-dependent size is bound to."""
         self.image_symbols: set[str] = set()
         """The symbols in the sizes of the axes along which some window slides."""
+        self._top = Block()
+        self._node_count = 0
 
-    def add_input(self, block: Block, name: str, dtype: DType, shape: Shape) -> Tensor:
-        arg = block.insert_arg(nn.TensorType.of(dtype, shape), len(block.args))
+    def building(self) -> AbstractContextManager[object]:
+        """Add the ops that are built inside to the function."""
+        return building(self._top.add_op, observe=self._note)
+
+    def add_input(self, name: str, dtype: DType, shape: Shape) -> Tensor:
+        arg = self._top.insert_arg(nn.TensorType.of(dtype, shape), len(self._top.args))
         arg.name_hint = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_0123456789") or None
         self.input_names[arg] = name
         return Tensor(arg)
 
-    def note(self, op: object) -> None:
+    def at_top(self) -> AbstractContextManager[object]:
+        """Build constants at the top of the function, where every region can use them."""
+        return building(self._top.add_op)
+
+    def count_node(self) -> None:
+        if self._node_count > MAX_NODES:
+            raise LimitError(f"the model grows past {MAX_NODES:,} nodes as it is expanded")
+        self._node_count += 1
+
+    def module(self, outputs: Mapping[str, Tensor], sources: Mapping[str, str]) -> ModuleOp:
+        """Finish the function. `sources` names the source tensor behind each output."""
+        results = {name: x.value for name, x in outputs.items()}
+        graph = nn.Graph.around(self._top, list(self.input_names.values()), results)
+        graph.dce()
+        return self.log.attach(ModuleOp([graph.function]), sources)
+
+    def _note(self, op: object) -> None:
         if isinstance(op, nn.BindOp):
             self.late_sizes[op.symbol] = op.value
         elif isinstance(op, nn.WindowOp):

@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
-from nnopt.errors import Error, UnsupportedError
+from nnopt.errors import Error, ModelError, UnsupportedError
 
 MAX_NESTING = 32
-"""Of graphs and function calls within each other."""
+"""How deep a model's graphs and function calls may nest."""
+
+MAX_EXPANDED_NESTING = 2 * MAX_NESTING
+"""The same limit during conversion, which also inlines the bodies of standard operators."""
 
 MAX_NODES = 1_000_000
-"""With every function call expanded."""
+"""How many nodes a model may have once every function call is expanded."""
 
 MAX_CONVERSIONS = 5000
-"""Of any one loop's body or branch. Each is converted a few times, and nesting multiplies that."""
-
-Body = TypeVar("Body")
+"""How often one body may be converted. Loops take several tries, and nesting multiplies them."""
 
 
 class LimitError(UnsupportedError):
     """The import has grown past a limit, so no other way of converting a node is to be tried."""
+
+
+@contextmanager
+def blaming(node: str, op: str) -> Iterator[None]:
+    """Put a node's name in front of the message of any error that is raised inside."""
+    try:
+        yield
+    except Error as error:
+        error.args = (f"node '{node}' ({op}): {error}",)
+        raise
 
 
 @contextmanager
@@ -52,22 +61,16 @@ def check_depth(depth: int) -> None:
         )
 
 
-def check_conversions(counts: Counter[Body], body: Body, depth: int) -> None:
-    """Count one more conversion of a body."""
-    counts[body] += 1 + depth // 4
-    if counts[body] > MAX_CONVERSIONS:
-        raise LimitError("the loops and branches around it expand to too many copies of it")
-    if depth > MAX_NESTING:
-        raise LimitError("functions, loops and branches nest too deeply")
+def check_argument_count(parameters: int, arguments: int) -> None:
+    if parameters != arguments:
+        raise ModelError(f"its subgraph takes {parameters} inputs, but is given {arguments}")
 
 
-def check_census(node_count: int, missing: Mapping[str, Sequence[str]]) -> None:
-    """`missing` has the names of the nodes of each unsupported operator."""
-    if node_count > MAX_NODES:
-        raise UnsupportedError(f"the model has over {MAX_NODES:,} nodes, counting function calls")
-    if missing:
-        listed = "; ".join(f"{op} ({some_nodes(names)})" for op, names in missing.items())
-        raise UnsupportedError(f"unsupported operator{'s' * (len(missing) > 1)}: {listed}")
+def refuse_unsupported(nodes: Mapping[str, Sequence[str]], advice: str = "") -> None:
+    """Raise one error that lists the nodes of every unsupported operator, if there are any."""
+    if nodes:
+        listed = "; ".join(f"{op} ({some_nodes(names)})" for op, names in nodes.items())
+        raise UnsupportedError(f"unsupported operator{'s' * (len(nodes) > 1)}: {listed}{advice}")
 
 
 def some_nodes(names: Sequence[str]) -> str:

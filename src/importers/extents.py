@@ -13,13 +13,13 @@ from nnopt.dialects.nn.decompositions.addressing import checked_from_start
 from nnopt.dialects.nn.decompositions.padding import pad_with
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
-from nnopt.importers.nodes import NodeView
+from nnopt.importers.nodes import Node
 
 
-def counted(node: NodeView, start: Tensor, limit: Tensor, delta: Tensor, real: DType) -> Tensor:
+def counted(node: Node, start: Tensor, limit: Tensor, delta: Tensor, real: DType) -> Tensor:
     """Python's `range`, for floats too. `real` is the type in which its length is worked out."""
     start, limit, delta = (x.reshape(()) for x in (start, limit, delta))
-    known = [node.knowledge.values[x.value] for x in (start, limit, delta)]
+    known = [node.context.values[x.value] for x in (start, limit, delta)]
     first, last, step = (None if value is None else value.item() for value in known)
     if step == 0:
         raise ModelError("the step of a range cannot be 0")
@@ -33,7 +33,7 @@ def counted(node: NodeView, start: Tensor, limit: Tensor, delta: Tensor, real: D
     return iota(count).cast(start.dtype) * delta + start
 
 
-def count_up_to(node: NodeView, given: Tensor | Sequence[int], length: Index) -> Index:
+def count_up_to(node: Node, given: Tensor | Sequence[int], length: Index) -> Index:
     """How many elements to pick from an axis."""
     entries = node.entries(given, "k")
     if len(entries) != 1:
@@ -46,7 +46,7 @@ def count_up_to(node: NodeView, given: Tensor | Sequence[int], length: Index) ->
     return k
 
 
-def filled_around(node: NodeView, x: Tensor, pads: Shape, fill: Tensor) -> Tensor:
+def filled_around(node: Node, x: Tensor, pads: Shape, fill: Tensor) -> Tensor:
     if index.at_most(2, fill.size):
         raise ModelError(f"the padding value must be a scalar, not of shape {listed(fill.shape)}")
     if (known := node.peek(fill)) is None:

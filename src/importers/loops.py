@@ -12,7 +12,7 @@ from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant, maximum, where
 from nnopt.dialects.nn.control_builder import Body, as_size, repeat, repeat_while
 from nnopt.importers.growing import Packing
-from nnopt.importers.nodes import NodeView
+from nnopt.importers.nodes import Node
 
 MAX_UNROLLED = 4096
 
@@ -21,7 +21,7 @@ _FIRST_CAPACITY = 1024
 
 @dataclass(frozen=True)
 class Header:
-    node: NodeView
+    node: Node
     trips: Tensor | None
     condition: Tensor | None
     """Without one, the condition that the body gives is ignored too."""

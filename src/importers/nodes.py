@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -18,20 +17,19 @@ from nnopt.importers.context import ImportContext
 
 
 @dataclass(frozen=True)
-class NodeView(ABC):
+class Node:
     name: str
     op_type: str
-    knowledge: ImportContext
+    context: ImportContext
     iterations: tuple[Tensor, ...]
     """The counters of the loops around the node."""
-
-    @property
-    @abstractmethod
-    def output_count(self) -> int: ...
+    output_count: int
+    used_outputs: frozenset[int]
+    """The positions of the outputs that are read. A converter may stop after the last of them."""
 
     def peek(self, tensor: Tensor) -> Array | None:
         """The tensor's value if it is a constant."""
-        value = self.knowledge.values[tensor.value]
+        value = self.context.values[tensor.value]
         return None if value is None or value.dtype == object else value
 
     def value(self, tensor: Tensor, role: str) -> Array:
@@ -42,7 +40,7 @@ class NodeView(ABC):
         """
         value = self.peek(tensor)
         if value is None:
-            self.knowledge.demand(role, tensor.value)
+            self.context.demand(role, tensor.value)
         return value
 
     def ints(self, given: Tensor | Sequence[int], role: str) -> list[int]:
@@ -55,7 +53,7 @@ class NodeView(ABC):
     def static(self, sizes: Sequence[Index], role: str) -> list[int]:
         """Sizes as numbers. If they are symbolic, the model is compiled again for each shape."""
         if symbols := index.symbols(*sizes):
-            self.knowledge.demand(role, symbols=symbols)
+            self.context.demand(role, symbols=symbols)
         return [index.static(size) for size in sizes]
 
     def entries(self, given: Tensor | Sequence[int], role: str) -> list[Index | Tensor]:
@@ -63,7 +61,7 @@ class NodeView(ABC):
         if not isinstance(given, Tensor):
             return list(given)
         _require_integers(given, role)
-        if (known := self.knowledge.values[given.value]) is not None:
+        if (known := self.context.values[given.value]) is not None:
             return list(known.ravel().tolist())
         if isinstance(joined := given.value.owner, nn.ConcatOp) and given.rank == 1:
             return [entry for part in joined.inputs for entry in self.entries(Tensor(part), role)]
@@ -98,8 +96,13 @@ class Takes(Enum):
     """What a converter is prepared to be given."""
 
     WIDE = auto()
-    """Tensors, with narrow types such as float16 widened. The results are narrowed again."""
+    """Tensors, with narrow types such as float16 widened and TFLite's quantized ones dequantized.
+
+    The results are narrowed again.
+    """
     NARROW = auto()
     """Tensors of any element type, as they are."""
+    OPERANDS = auto()
+    """In TFLite, each tensor together with its quantization parameters."""
     ANYTHING = auto()
     """Lists of tensors and optionals too."""

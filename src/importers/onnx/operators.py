@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,10 +13,12 @@ from onnx.defs import OpSchema
 
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.diagnostics import check_census, check_depth
-from nnopt.importers.onnx.registry import Converter, find_converter
+from nnopt.importers.diagnostics import refuse_unsupported
+from nnopt.importers.onnx.registry import CONVERTERS
 from nnopt.importers.onnx.structure import check_names, domain_of, name_of, subgraphs
-from nnopt.importers.onnx.values import TensorList, Value
+from nnopt.importers.onnx.values import TensorSequence, Value
+from nnopt.importers.registry import Converter
+from nnopt.importers.traversal import scan_operators
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
@@ -37,9 +38,9 @@ def _schema(op_type: str, version: int, domain: str) -> OpSchema | None:
 
 
 @dataclass(frozen=True)
-class Operator:
+class OperatorDefinition:
     schema: OpSchema | None = None
-    converter: Converter | None = None
+    converter: Converter[Value] | None = None
     local: FunctionProto | None = None
 
     @property
@@ -85,7 +86,7 @@ class Operator:
 
 
 def type_proto(value: Value | None) -> TypeProto:
-    if isinstance(value, TensorList):
+    if isinstance(value, TensorSequence):
         return onnx.helper.make_sequence_type_proto(type_proto(next(iter(value.items), None)))
     if not isinstance(value, Tensor):
         return TypeProto()
@@ -95,7 +96,13 @@ def type_proto(value: Value | None) -> TypeProto:
     )
 
 
-class Operators:
+@dataclass(frozen=True, eq=False)
+class _Body:
+    nodes: Sequence[NodeProto]
+    opsets: Opsets
+
+
+class OnnxOperators:
     """The operators that one model can use."""
 
     def __init__(self, model: ModelProto) -> None:
@@ -110,35 +117,29 @@ class Operators:
                 f"{NEWEST_OPSET}; export it again with one of those"
             )
 
-    def find(self, node: NodeProto, opsets: Opsets) -> Operator:
+    def find(self, node: NodeProto, opsets: Opsets) -> OperatorDefinition:
         domain = domain_of(node)
         local = self._functions.get((domain, node.op_type, node.overload))
         if not domain and "" not in opsets:
             raise ModelError("the model is incomplete: it does not say which opset it uses")
         schema = _schema(node.op_type, opsets[domain], domain) if domain in opsets else None
         if local is not None or (schema is None and not domain):
-            return Operator(local=local)
+            return OperatorDefinition(local=local)
         name = f"{domain}.{node.op_type}" if domain else node.op_type
-        return Operator(schema, find_converter(name, opsets.get(domain, 1)))
+        return OperatorDefinition(schema, CONVERTERS.find(name, opsets.get(domain, 1)))
 
     def check(self, nodes: Sequence[NodeProto]) -> None:
         """List every unsupported operator in one error, and refuse a model past the limits."""
-        missing: dict[str, list[str]] = defaultdict(list)
-        function_sizes: dict[int, int] = {}
+        functions: dict[int, _Body] = {}
 
-        def count(nodes: Iterable[NodeProto], opsets: Opsets, depth: int) -> int:
-            check_depth(depth)
-            total = 0
-            for node in nodes:
-                operator = self.find(node, opsets)
-                if not operator.is_supported:
-                    missing[f"{domain_of(node)}.{node.op_type}".lstrip(".")].append(name_of(node))
-                total += 1 + sum(count(graph.node, opsets, depth + 1) for graph in subgraphs(node))
+        def nodes_of(body: _Body) -> Iterator[tuple[str, str | None, list[_Body]]]:
+            for node in body.nodes:
+                operator = self.find(node, body.opsets)
+                callees = [_Body(graph.node, body.opsets) for graph in subgraphs(node)]
                 if (local := operator.local) is not None:
-                    if id(local) not in function_sizes:
-                        inner = {**opsets, **opsets_of(local.opset_import)}
-                        function_sizes[id(local)] = count(local.node, inner, depth + 1)
-                    total += function_sizes[id(local)]
-            return total
+                    opsets = {**body.opsets, **opsets_of(local.opset_import)}
+                    callees.append(functions.setdefault(id(local), _Body(local.node, opsets)))
+                op = f"{domain_of(node)}.{node.op_type}".lstrip(".")
+                yield name_of(node), None if operator.is_supported else op, callees
 
-        check_census(count(nodes, self.opsets, 0), missing)
+        refuse_unsupported(scan_operators(_Body(nodes, self.opsets), nodes_of))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,17 +12,17 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 from onnx.defs import OpSchema
-from xdsl.ir import Block
 
-from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import WIDER, DType
-from nnopt.dialects.nn.builder import Tensor, building, constant, located
-from nnopt.errors import Error, ModelError, UnsupportedError
-from nnopt.importers.context import ImportContext
-from nnopt.importers.diagnostics import MAX_NESTING, MAX_NODES, LimitError, diagnosing
-from nnopt.importers.node_log import NodeLog
-from nnopt.importers.onnx.operators import Operator, Operators, Opsets, opsets_of
-from nnopt.importers.onnx.registry import Node, Takes
+from nnopt.dialects.nn.builder import Tensor, constant
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.diagnostics import (
+    check_argument_count,
+    diagnosing,
+)
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.operators import OnnxOperators, OperatorDefinition, Opsets, opsets_of
+from nnopt.importers.onnx.registry import OnnxNode
 from nnopt.importers.onnx.structure import (
     NodeNames,
     before_layers,
@@ -33,44 +32,26 @@ from nnopt.importers.onnx.structure import (
     subgraphs,
     trimmed,
 )
-from nnopt.importers.onnx.tensors import TensorReader
+from nnopt.importers.onnx.tensors import OnnxTensorReader
 from nnopt.importers.onnx.validation import validate
 from nnopt.importers.onnx.values import Value
-
-MAX_CONVERSIONS = 5000
-"""Of any one graph. Unrolling converts a graph many times, and nesting multiplies that."""
+from nnopt.importers.scope import Scope
 
 
-@dataclass(frozen=True)
-class Session:
-    """What all the scopes of one import share."""
-
-    operators: Operators
-    reader: TensorReader
-    knowledge: ImportContext
-    top: Block
-    node_count: Iterator[int] = field(default_factory=itertools.count)
-    conversions: Counter[tuple[str, ...]] = field(default_factory=Counter)
-    log: NodeLog = field(default_factory=NodeLog)
-    names: NodeNames = field(default_factory=NodeNames)
-
-
-@dataclass
-class Scope:
-    session: Session
+@dataclass(frozen=True, kw_only=True)
+class OnnxScope(Scope):
+    operators: OnnxOperators
+    reader: OnnxTensorReader
     opsets: Opsets
+    names: NodeNames = field(default_factory=NodeNames)
     values: dict[str, Value | None] = field(default_factory=dict)
     """None stands for an optional input that a function's caller left out."""
     stored: dict[str, TensorProto | SparseTensorProto] = field(default_factory=dict)
-    parent: Scope | None = None
+    parent: OnnxScope | None = None
     bindings: Mapping[str, AttributeProto] = field(default_factory=dict)
     """The attributes given to the function that this scope is part of."""
-    prefix: str = ""
-    """Leads the names of nodes inside a function call."""
-    only_source: str | None = None
-    """Inside the body of a standard operator: the one node that all ops are traced to."""
-    iterations: tuple[Tensor, ...] = ()
-    depth: int = 0
+    in_standard_body: bool = False
+    """Whether this is the inlined body of a standard operator, which is reported as one node."""
     precedes_layer: bool = False
     """Whether a convolution or a matrix product may depend on the node being converted."""
 
@@ -86,8 +67,8 @@ class Scope:
             return self.values[name]
         if name not in self.stored:
             return self.parent.lookup(name) if self.parent is not None and name else None
-        with building(self.session.top.add_op):  # There, every region can use it.
-            self.values[name] = constant(self.session.reader.read(self.stored[name]), name=name)
+        with self.context.at_top():
+            self.values[name] = constant(self.reader.read(self.stored[name]), name=name)
         return self.values[name]
 
     def add_initializers(self, graph: GraphProto) -> None:
@@ -99,13 +80,13 @@ class Scope:
             if name in self.values or name in self.stored:
                 raise ModelError(f"the tensor '{name}' is defined twice")
         ordered = in_order(nodes, self, outputs)
-        if self.only_source is None:
+        if not self.in_standard_body:
             self._declare(nodes)
         return ordered
 
     def _declare(self, nodes: Sequence[NodeProto]) -> None:
-        log, prefix = self.session.log, self.prefix
-        names = [self.session.names.of(node, prefix) for node in nodes]  # Outer nodes go first.
+        log, prefix = self.context.log, self.prefix
+        names = [self.names.of(node, prefix) for node in nodes]  # Outer nodes go first.
         for name, node in zip(names, nodes, strict=True):
             reads = [prefix + x for x in reads_of(node)]
             log.declare(name, node.op_type, reads, (prefix + x for x in node.output))
@@ -115,43 +96,34 @@ class Scope:
 
     def run(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
         """Convert `nodes`, which are in order, and give the values of `outputs`."""
-        if self.depth > 2 * MAX_NESTING:
-            raise LimitError("graphs and functions nest too deeply")
         needed = {name for node in nodes for name in reads_of(node)}.union(outputs)
-        log, inherited, early = self.session.log, self.precedes_layer, before_layers(nodes)
+        early, before_layer = before_layers(nodes), replace(self, precedes_layer=True)
         for node in nodes:
-            self.precedes_layer = inherited or not early.isdisjoint(node.output)
-            name = self.session.names.of(node, self.prefix)
-            try:
-                source = self.only_source or name
-                with (
-                    located(provenance.location_of([source])),
-                    diagnosing(f"node '{name}' ({node.op_type})", partial(self._validate, node)),
-                    log.converting(source),
-                ):
-                    results = self._convert(node, name, needed)
-                if self.only_source is None:
-                    log.converted(name, map(self.lookup, node.input), results)
-                for position, output in enumerate(node.output):
-                    if output and position < len(results):
-                        self.values[output] = results[position]
-                    elif output in needed:
-                        raise UnsupportedError(
-                            f"output {position + 1}, '{output}', is not supported"
-                        )
-            except Error as error:
-                if self.only_source is None:
-                    error.args = (f"node '{name}' ({node.op_type}): {error}",)
-                raise
+            scope = self if early.isdisjoint(node.output) else before_layer
+            name = self.names.of(node, self.prefix)
+            if self.in_standard_body:
+                with diagnosing(f"node '{name}' ({node.op_type})", partial(self._validate, node)):
+                    self._define(node, scope._convert(node, name, needed), needed)
+                continue
+            with self.converting(name, node.op_type, partial(self._validate, node)):
+                made = scope._convert(node, name, needed)
+                self.context.log.converted(name, map(self.lookup, node.input), made)
+                self._define(node, made, needed)
         results = [self.lookup(name) for name in outputs]
         if None in results:
             raise ModelError(f"the output '{outputs[results.index(None)]}' has no value")
         return [result for result in results if result is not None]
 
+    def _define(self, node: NodeProto, results: Sequence[Value | None], needed: set[str]) -> None:
+        for position, output in enumerate(node.output):
+            if output and position < len(results):
+                self.values[output] = results[position]
+            elif output in needed:
+                raise UnsupportedError(f"output {position + 1}, '{output}', is not supported")
+
     def _convert(self, node: NodeProto, name: str, needed: set[str]) -> Sequence[Value | None]:
-        if next(self.session.node_count) > MAX_NODES:
-            raise LimitError(f"the model grows past {MAX_NODES:,} nodes as it is expanded")
-        operator = self.session.operators.find(node, self.opsets)
+        self.context.count_node()
+        operator = self.operators.find(node, self.opsets)
         if not operator.is_supported:
             raise UnsupportedError(f"its definition needs {node.op_type}, which is not supported")
         inputs = [self.lookup(name) for name in node.input]
@@ -164,13 +136,15 @@ class Scope:
         if takes != Takes.ANYTHING and not all(x is None or isinstance(x, Tensor) for x in inputs):
             raise ModelError("its inputs must be tensors, not sequences or optionals")
         outputs = tuple(trimmed(node.output))
-        version = self.opsets.get(domain_of(node), 1)
-        view = Node(
+        used = frozenset(n for n, output in enumerate(outputs) if output in needed)
+        view = OnnxNode(
             name,
             node.op_type,
-            self.session.knowledge,
+            self.context,
             self.iterations,
-            version,
+            len(outputs),
+            used,
+            self.opsets.get(domain_of(node), 1),
             outputs,
             self.precedes_layer,
         )
@@ -193,15 +167,15 @@ class Scope:
         ]
 
     def _validate(self, node: NodeProto) -> None:
-        operator = self.session.operators.find(node, self.opsets)
+        operator = self.operators.find(node, self.opsets)
         if operator.schema is not None:
             attributes = dict(self._attributes(node, operator.schema))
             inputs = [self.lookup(name) for name in node.input]
-            validate(operator.schema, node, inputs, attributes, self.session.knowledge)
+            validate(operator.schema, node, inputs, attributes, self.context)
 
     def _inline(
         self,
-        operator: Operator,
+        operator: OperatorDefinition,
         node: NodeProto,
         name: str,
         inputs: Sequence[Value | None],
@@ -215,16 +189,16 @@ class Scope:
         body = operator.body(call, inputs, self.opsets.get(domain_of(node), 0))
         if len(inputs) > len(body.input):
             raise ModelError(f"it takes at most {len(body.input)} inputs, not {len(inputs)}")
-        scope = Scope(
-            self.session,
-            {**self.opsets, **opsets_of(body.opset_import)},
+        scope = replace(
+            self,
+            opsets={**self.opsets, **opsets_of(body.opset_import)},
             values=dict(itertools.zip_longest(body.input, inputs)),
+            stored={},
+            parent=None,
             bindings={**operator.defaults(), **attributes},
             prefix=f"{name}/",
-            only_source=self.only_source or (name if operator.local is None else None),
-            iterations=self.iterations,
+            in_standard_body=self.in_standard_body or operator.local is None,
             depth=self.depth + 1,
-            precedes_layer=self.precedes_layer,
         )
         pairs = list(zip(node.output, body.output, strict=False))
         wanted = [inner for outer, inner in pairs if outer in needed]
@@ -255,11 +229,11 @@ class Scope:
     def _plain(self, attribute: AttributeProto, node: tuple[str, ...]) -> Any:
         match attribute.type:
             case AttributeProto.TENSOR:
-                return self.session.reader.read(attribute.t)
+                return self.reader.read(attribute.t)
             case AttributeProto.SPARSE_TENSOR:
-                return self.session.reader.read(attribute.sparse_tensor)
+                return self.reader.read(attribute.sparse_tensor)
             case AttributeProto.GRAPH:
-                return Subgraph(attribute.g, self, (*node, attribute.name))
+                return GraphAttribute(attribute.g, self, (*node, attribute.name))
             case AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
             case AttributeProto.STRINGS:
@@ -268,33 +242,23 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class Subgraph:
+class GraphAttribute:
     """A graph attribute. Each call converts it afresh, at the place where ops are being built."""
 
     graph: GraphProto
-    outer: Scope
+    outer: OnnxScope
     place: tuple[str, ...]
     """The names of its node, of the node's outputs and of the attribute."""
 
     def __call__(self, *args: Value, iteration: Tensor | None = None) -> list[Value]:
-        conversions = self.outer.session.conversions
-        conversions[self.place] += 1 + self.outer.depth // 4  # A deep graph takes longer.
-        if conversions[self.place] > MAX_CONVERSIONS:
-            raise LimitError("the loops and branches around it expand to too many copies of it")
+        scope = self.outer.enter(self.place, iteration)
         # Old files list a graph's initializers among its inputs.
         stored = {tensor.name for tensor in self.graph.initializer}
         inputs = enumerate(x.name for x in self.graph.input)
         names = [name for position, name in inputs if position < len(args) or name not in stored]
-        if len(args) != len(names):
-            raise ModelError(f"its graph takes {len(names)} inputs, but is given {len(args)}")
-        scope = replace(
-            self.outer,
-            values=dict(zip(names, args, strict=True)),
-            stored={},
-            parent=self.outer,
-            iterations=self.outer.iterations + (() if iteration is None else (iteration,)),
-            depth=self.outer.depth + 1,
-        )
+        check_argument_count(len(names), len(args))
+        values: dict[str, Value | None] = dict(zip(names, args, strict=True))
+        scope = replace(scope, values=values, stored={}, parent=self.outer)
         scope.add_initializers(self.graph)
         outputs = [x.name for x in self.graph.output]
         return scope.run(scope.needed_nodes(self.graph.node, outputs), outputs)

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
 from nnopt.errors import ModelError
+from nnopt.importers.traversal import topological_order
 
 _LAYERS = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|RNN")
 
@@ -75,22 +76,11 @@ def in_order(
                 raise ModelError(f"{user} '{name}', but the model has no such tensor")
         return [makers[name] for name in names if name in makers]
 
+    def needs(position: int) -> list[int]:
+        return makers_of(reads_of(nodes[position]), f"node '{name_of(nodes[position])}' reads")
+
     def visit(roots: Iterable[int]) -> list[int]:
-        finished: dict[int, None] = {}
-        open_nodes: set[int] = set()
-        stack = [(root, False) for root in sorted(roots, reverse=True)]
-        while stack:
-            position, expanded = stack.pop()
-            node = nodes[position]
-            if expanded:
-                finished[position] = None
-            elif position not in finished:
-                if position in open_nodes:
-                    raise ModelError(f"the graph has a cycle through node '{name_of(node)}'")
-                open_nodes.add(position)
-                needs = makers_of(reads_of(node), f"node '{name_of(node)}' reads")
-                stack += [(position, True), *((maker, False) for maker in reversed(needs))]
-        return list(finished)
+        return topological_order(sorted(roots), needs, lambda position: name_of(nodes[position]))
 
     needed = visit(makers_of(list(outputs), "an output is to be"))
     return [nodes[position] for position in visit(needed)]

@@ -77,7 +77,7 @@ class ExternalData:
             raise ModelError(f"cannot read the weights file {path}: {error.strerror}") from error
 
 
-class TensorReader:
+class OnnxTensorReader:
     def __init__(self, external: ExternalData) -> None:
         self._external = external
         self._sparse_elements = 0

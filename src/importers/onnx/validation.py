@@ -21,7 +21,7 @@ def validate(
     node: NodeProto,
     inputs: Sequence[Value | None],
     attributes: Mapping[str, AttributeProto],
-    knowledge: ImportContext,
+    context: ImportContext,
 ) -> None:
     """Raise `ModelError` if ONNX rejects the node's inputs or attributes."""
     if any(x.type == AttributeProto.GRAPH for x in attributes.values()):
@@ -34,7 +34,7 @@ def validate(
         output=node.output,
         attribute=attributes.values(),
     )
-    known = {name: knowledge.values[x.value] for name, x in given.items() if isinstance(x, Tensor)}
+    known = {name: context.values[x.value] for name, x in given.items() if isinstance(x, Tensor)}
     constants = {
         name: numpy_helper.from_array(x)
         for name, x in known.items()

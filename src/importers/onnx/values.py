@@ -16,7 +16,7 @@ from nnopt.dialects.nn.control_builder import ShapeChangeError
 
 
 @dataclass(frozen=True)
-class TensorList:
+class TensorSequence:
     items: tuple[Tensor, ...]
 
 
@@ -26,7 +26,7 @@ class Absent(Enum):
 
 ABSENT = Absent.ABSENT
 
-Value: TypeAlias = Tensor | TensorList | Absent
+Value: TypeAlias = Tensor | TensorSequence | Absent
 
 
 def only_tensors(values: Sequence[Value]) -> list[Tensor]:

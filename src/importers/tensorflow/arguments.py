@@ -10,7 +10,7 @@ from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
-from nnopt.importers.tensorflow.registry import Node
+from nnopt.importers.nodes import Node
 
 Ints = Sequence[int]
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.diagnostics import check_depth
+from nnopt.importers.diagnostics import blaming, check_depth
 from nnopt.importers.tensorflow.frames import kind_of
 from nnopt.importers.tensorflow.structure import Body, Port, Step
 
@@ -182,7 +182,7 @@ class _Guards:
         for switch in filter(_is_switch, self.steps.values()):
             steps[switch.name] = _settled(switch)  # One with no Merge after it decides nothing.
         for merges in groups:
-            with merges[0].blamed():
+            with blaming(merges[0].name, merges[0].op):
                 steps.update({step.name: step for step in self._conditional(merges)})
         return replace(self.body, steps=steps)
 

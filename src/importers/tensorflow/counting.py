@@ -12,7 +12,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I32, I64
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, maximum, minimum, size_value
-from nnopt.importers.nodes import NodeView
+from nnopt.importers.nodes import Node
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Counter:
     is_iteration_number: bool
 
     @staticmethod
-    def of(node: NodeView, start: Tensor, before: Tensor, after: Tensor) -> Counter | None:
+    def of(node: Node, start: Tensor, before: Tensor, after: Tensor) -> Counter | None:
         op = after.value.owner
         if not isinstance(op, nn.AddOp) or after.rank or after.dtype not in (I32, I64):
             return None
@@ -54,12 +54,12 @@ class Bound:
         return distance if stride == 1 else (distance + (stride - 1)) / stride
 
 
-def trip_count(node: NodeView, bounds: Sequence[Bound]) -> Index:
+def trip_count(node: Node, bounds: Sequence[Bound]) -> Index:
     trips = functools.reduce(minimum, [bound.trips() for bound in bounds])
     return node.sizes(trips, "trip count")[0]
 
 
-def bounds_in(node: NodeView, flag: Tensor, counters: Mapping[Tensor, Counter]) -> list[Bound]:
+def bounds_in(node: Node, flag: Tensor, counters: Mapping[Tensor, Counter]) -> list[Bound]:
     """What the condition `flag` consists of, or nothing if it has more in it than bounds."""
     bounds = []
     for term in _terms(flag):
@@ -86,13 +86,13 @@ def _terms(flag: Tensor) -> Iterator[Tensor]:
                 yield Tensor(value)
 
 
-def _invariant(node: NodeView, limit: Tensor, variable: Tensor) -> Tensor | Index | None:
+def _invariant(node: Node, limit: Tensor, variable: Tensor) -> Tensor | Index | None:
     """`limit` in a form that has a meaning outside the loop that `variable` belongs to."""
     block, owner = variable.value.owner, limit.value.owner
     assert isinstance(block, Block)
     if (owner.parent if isinstance(owner, Operation) else owner) is not block:
         return limit
-    if (known := node.knowledge.values[limit.value]) is None:
+    if (known := node.context.values[limit.value]) is None:
         return None
     size: Index = known.item()
     bound_inside = {op.symbol for op in block.ops if isinstance(op, nn.BindOp)}

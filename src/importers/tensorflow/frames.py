@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nnopt.errors import ModelError
+from nnopt.importers.diagnostics import blaming
 from nnopt.importers.tensorflow.structure import Body, Port, Step, Steps
 
 INSIDE_LOOP = "LoopVariable"
@@ -40,7 +41,7 @@ def with_loops(steps: Steps) -> Steps:
     readers: dict[Port, list[Step]] = defaultdict(list)
     for step in steps.values():
         if len(step.inputs) != _ARITIES.get(kind_of(step), len(step.inputs)):
-            with step.blamed():
+            with blaming(step.name, step.op):
                 raise ModelError(f"it cannot have {len(step.inputs)} inputs")
         if kind_of(step) == "Enter" and step.node is not None:
             name = step.node.attr.get("frame_name")
@@ -50,7 +51,7 @@ def with_loops(steps: Steps) -> Steps:
                 readers[port].append(step)
     result = dict(steps)
     for enters in frames.values():
-        with enters[0].blamed():
+        with blaming(enters[0].name, enters[0].op):
             replacements = list(_Frame(steps, readers, enters).steps_in(result))
         result.update({step.name: step for step in replacements})
     return result

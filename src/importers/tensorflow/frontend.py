@@ -9,8 +9,6 @@ from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.abi.names import respelled
-from nnopt.dialects import index
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.importers.frontend import Declared, Frontend, Imported, InputBindings
 from nnopt.importers.tensorflow.graph import Importer
@@ -32,11 +30,8 @@ class TensorFlowFrontend(Frontend):
         return dict.fromkeys(self._usual.outputs)
 
     def case(self, givens: InputBindings) -> Imported:
-        shapes = {name: form[0] for name, form in givens.forms.items() if isinstance(form, tuple)}
-        exact = {name: [index.static(size) for size in shape] for name, shape in shapes.items()}
-        fixed = replace(self.fixed, shapes=respelled(self.fixed.shapes, exact) | exact)
-        importer = self._importer(fixed, givens.forms) if givens.forms else self._usual
-        module = importer.build(givens.constants)
+        importer = self._importer(givens.forms) if givens.forms else self._usual
+        module = importer.build(givens)
         self.finish(module)
         return Imported(module, {}, tuple(importer.outputs))
 
@@ -49,12 +44,12 @@ class TensorFlowFrontend(Frontend):
 
     @cached_property
     def _usual(self) -> Importer:
-        importer = self._importer(self.fixed, ())
+        importer = self._importer(())
         if self.frozen.outputs is None:  # Any other graph was checked when nnopt froze it.
             outputs = [str(port) for port in importer.outputs.values()]
             check_frozen_stateless(self.frozen.graph, importer.inputs, outputs)
         return importer
 
-    def _importer(self, fixed: Specialization, fed: Collection[str]) -> Importer:
+    def _importer(self, fed: Collection[str]) -> Importer:
         frozen = self.frozen
-        return Importer(frozen.graph, frozen.inputs, frozen.outputs, fixed, fed)
+        return Importer(frozen.graph, frozen.inputs, frozen.outputs, self.fixed, fed)

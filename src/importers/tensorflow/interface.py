@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from nnopt.dialects import index
 from nnopt.errors import ModelError
+from nnopt.importers.diagnostics import blaming
 from nnopt.importers.frontend import Declared
 from nnopt.importers.tensorflow.definitions import Definition
 from nnopt.importers.tensorflow.frames import kind_of
-from nnopt.importers.tensorflow.operators import PLACEHOLDERS, Operators
+from nnopt.importers.tensorflow.operators import PLACEHOLDERS, TensorFlowOperators
 from nnopt.importers.tensorflow.protos import NodeDef
 from nnopt.importers.tensorflow.structure import FORWARDING, Body, Port, Step, Steps
 from nnopt.importers.tensorflow.tensors import (
@@ -28,7 +29,7 @@ _FIRST_WITH_SCALARS = 22
 """Before this version of the format, a placeholder's empty shape meant an unknown one."""
 
 
-def find_outputs(steps: Steps, operators: Operators) -> dict[str, Port]:
+def find_outputs(steps: Steps, operators: TensorFlowOperators) -> dict[str, Port]:
     """The tensors of the nodes that nothing reads, except scraps of control flow and weights."""
     read = {port.step for step in steps.values() for port in step.inputs}
     awaited = {name for step in steps.values() for name in step.controls}
@@ -59,13 +60,13 @@ def _loop_left_by(step: Step, steps: Steps) -> str | None:
     return source.name if is_own and source.op in ("While", "StatelessWhile") else None
 
 
-def _numeric_outputs(step: Step, operators: Operators) -> Iterator[Port]:
+def _numeric_outputs(step: Step, operators: TensorFlowOperators) -> Iterator[Port]:
     definition = operators.definition(step.op)
     if definition is None or step.op in ("Identity", "Const") or kind_of(step) == "Merge":
         if _has_numeric_type(step, "T"):
             yield Port(step.name)
         return
-    with step.blamed():
+    with blaming(step.name, step.op):
         args = definition.op.output_arg
         outputs = [(arg.name, code) for arg in args for code in definition.types(step.node, arg)]
     for number, (name, code) in enumerate(outputs):
@@ -81,7 +82,7 @@ def choose_outputs(names: Sequence[str], known: Mapping[str, Port]) -> dict[str,
 
 
 def find_inputs(
-    steps: Steps, outputs: Collection[Port], named: Collection[str], operators: Operators
+    steps: Steps, outputs: Collection[Port], named: Collection[str], operators: TensorFlowOperators
 ) -> tuple[dict[str, Port], dict[str, Port]]:
     """The placeholders that the outputs depend on: the inputs, and those that keep a default.
 
@@ -104,13 +105,13 @@ def _has_numeric_type(step: Step, attribute: str = "dtype") -> bool:
 
 
 def declare_input(
-    name: str, port: Port, steps: Steps, operators: Operators, version: int
+    name: str, port: Port, steps: Steps, operators: TensorFlowOperators, version: int
 ) -> Declared:
     """Each open size is a symbol of its own, since TensorFlow ties none to another."""
     if port.step not in steps:
         raise ModelError(f"an input is to be '{port}', but the model has no such node")
     step = steps[port.step]
-    with step.blamed():
+    with blaming(step.name, step.op):
         definition = operators.definition(step.op)
         types = [] if definition is None else definition.output_types(step.node)
         if definition is None or port.number >= len(types):

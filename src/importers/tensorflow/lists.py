@@ -12,7 +12,7 @@ from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.decompositions.addressing import checked_from_start, scatter, with_shape
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.nodes import NodeView
+from nnopt.importers.nodes import Node
 
 Outline = tuple[Index | None, ...] | None
 """What is declared of the elements' shape. None stands for an open size, or for an open rank."""
@@ -73,7 +73,7 @@ class TensorList:
         before = self.resized(length).ready_for(rows.shape[1:])
         return self.holding(scatter(before, builder.iota(count), rows))
 
-    def written(self, node: NodeView, positions: Tensor, items: Tensor, grows: bool) -> TensorList:
+    def written(self, node: Node, positions: Tensor, items: Tensor, grows: bool) -> TensorList:
         """With an item at each position. Of two for one position, the later stays."""
         length = self.length
         if grows or self.grows:

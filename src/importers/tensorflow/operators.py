@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.diagnostics import check_census, check_depth, some_nodes
+from nnopt.importers.diagnostics import blaming, check_depth, refuse_unsupported, some_nodes
 from nnopt.importers.tensorflow.conditionals import with_conditionals
 from nnopt.importers.tensorflow.definitions import Definition, definition_of
 from nnopt.importers.tensorflow.frames import INSIDE_LOOP, with_loops
@@ -16,8 +15,12 @@ from nnopt.importers.tensorflow.protos import GraphDef
 from nnopt.importers.tensorflow.registry import CONVERTERS
 from nnopt.importers.tensorflow.structure import CHECKS, FORWARDING, Body, Port, Step, body_of
 from nnopt.importers.tensorflow.tensors import RESOURCE
+from nnopt.importers.traversal import scan_operators
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+
+_VARIABLE = "a variable"
+"""The operator scan lists every kind of variable under this name."""
 
 _BUILT_IN = FORWARDING | {"Const", "HostConst", INSIDE_LOOP, *PLACEHOLDERS}
 
@@ -28,7 +31,7 @@ def is_variable(step: Step) -> bool:
     return step.op in ("Variable", "VariableV2", "VarHandleOp", "AutoReloadVariable")
 
 
-class Operators:
+class TensorFlowOperators:
     """The ops and functions that one graph can use."""
 
     def __init__(self, graph: GraphDef) -> None:
@@ -99,40 +102,26 @@ class Operators:
                 called = [value.func] if value.HasField("func") else value.list.func
                 yield from (self.function(x.name) for x in called)
 
+    def scan(self, main: Body) -> dict[str, list[str]]:
+        """Return the nodes of each unsupported op. They are an error only if a result needs one."""
 
-@dataclass
-class Census:
-    """The size of a graph with all its calls expanded, and what it has that cannot be converted."""
+        def nodes_of(body: Body) -> Iterator[tuple[str, str | None, list[Body]]]:
+            structured = self.structured(body)
+            for step in structured.in_order(structured.results):
+                with blaming(step.name, step.op):
+                    callees = list(self.bodies_of(step))
+                op = None if self.is_supported(step.op) else step.op
+                yield step.name, _VARIABLE if is_variable(step) else op, callees
 
-    operators: Operators
-    missing: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    variables: list[str] = field(default_factory=list)
-    _sizes: dict[Body, int] = field(default_factory=dict)
+        return scan_operators(main, nodes_of)
 
-    def count(self, body: Body, depth: int = 0) -> int:
-        check_depth(depth)
-        if body not in self._sizes:
-            structured = self.operators.structured(body)
-            steps = structured.in_order(structured.results)
-            self._sizes[body] = sum(self._count_step(step, depth) for step in steps)
-            check_census(self._sizes[body], {})
-        return self._sizes[body]
 
-    def _count_step(self, step: Step, depth: int) -> int:
-        if is_variable(step):
-            self.variables.append(step.name)
-        elif not self.operators.is_supported(step.op):
-            self.missing[step.op].append(step.name)
-        with step.blamed():
-            bodies = list(self.operators.bodies_of(step))
-        return 1 + sum(self.count(body, depth + 1) for body in bodies)
-
-    def complain(self) -> None:
-        """Raise one error for all that was found, if anything was."""
-        if self.variables:
-            raise UnsupportedError(
-                f"the graph is not frozen, so it lacks the values of its variables "
-                f"({some_nodes(self.variables)}); give the SavedModel instead, or freeze the graph "
-                "with tf.compat.v1.graph_util.convert_variables_to_constants"
-            )
-        check_census(0, self.missing)
+def refuse_scanned(unsupported: Mapping[str, Sequence[str]]) -> None:
+    """Raise one error for all that `scan` found, if it found anything."""
+    if variables := unsupported.get(_VARIABLE):
+        raise UnsupportedError(
+            f"the graph is not frozen, so it lacks the values of its variables "
+            f"({some_nodes(variables)}); give the SavedModel instead, or freeze the graph "
+            "with tf.compat.v1.graph_util.convert_variables_to_constants"
+        )
+    refuse_unsupported(unsupported)

@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from xdsl.ir import Block
-
-from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.debug_info.history import Role
 from nnopt.dialects.dtypes import widened
-from nnopt.dialects.nn.builder import Tensor, building, located
+from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
-from nnopt.importers.context import ImportContext, VariesInLoopError
-from nnopt.importers.diagnostics import MAX_NODES, LimitError, check_conversions, diagnosing
-from nnopt.importers.node_log import NodeLog
+from nnopt.importers.context import VariesInLoopError
+from nnopt.importers.diagnostics import LimitError
+from nnopt.importers.nodes import Node, Takes
+from nnopt.importers.registry import Converter
+from nnopt.importers.scope import Scope
 from nnopt.importers.tensorflow.definitions import Definition
 from nnopt.importers.tensorflow.frames import INSIDE_LOOP
-from nnopt.importers.tensorflow.operators import PLACEHOLDERS, Operators, is_variable
+from nnopt.importers.tensorflow.operators import PLACEHOLDERS, TensorFlowOperators, is_variable
 from nnopt.importers.tensorflow.protos import NodeDef
-from nnopt.importers.tensorflow.registry import CONVERTERS, Converter, Node, Takes
+from nnopt.importers.tensorflow.registry import CONVERTERS
 from nnopt.importers.tensorflow.structure import FORWARDING, Body, Port, Step
 from nnopt.importers.tensorflow.tensors import (
     TensorReader,
@@ -33,7 +32,6 @@ from nnopt.importers.tensorflow.tensors import (
     partial_shape,
 )
 from nnopt.importers.tensorflow.values import (
-    UNWANTED,
     Function,
     Unavailable,
     UnavailableError,
@@ -48,35 +46,19 @@ _ROLES: dict[str, Role] = {
 """Of the nodes that play a part without being converted."""
 
 
-@dataclass(frozen=True)
-class Session:
-    """What all the scopes of one import share."""
-
-    operators: Operators
-    top: Block = field(default_factory=Block)
+@dataclass(frozen=True, kw_only=True)
+class TensorFlowScope(Scope):
+    operators: TensorFlowOperators
     reader: TensorReader = field(default_factory=TensorReader)
-    knowledge: ImportContext = field(default_factory=ImportContext)
     constants: dict[Step, Value] = field(default_factory=dict)
-    step_count: Iterator[int] = field(default_factory=itertools.count)
-    conversions: Counter[tuple[str, Body]] = field(default_factory=Counter)
-    log: NodeLog = field(default_factory=NodeLog)
 
-    def declare(self, steps: Iterable[Step], prefix: str = "") -> None:
+    def declare(self, steps: Iterable[Step]) -> None:
         for step in steps:
-            name, reads = prefix + step.name, [prefix + port.step for port in step.inputs]
-            self.log.declare(name, step.op, reads, [name], _ROLES.get(step.op, "unused"))
-
-
-@dataclass(frozen=True)
-class Scope:
-    session: Session
-    prefix: str = ""
-    """Leads the names of nodes inside a function call."""
-    iterations: tuple[Tensor, ...] = ()
-    depth: int = 0
+            name, reads = self.prefix + step.name, [self.prefix + x.step for x in step.inputs]
+            self.context.log.declare(name, step.op, reads, [name], _ROLES.get(step.op, "unused"))
 
     def run(self, body: Body, args: Sequence[Value], results: Sequence[Port]) -> list[Value]:
-        operators = self.session.operators
+        operators = self.operators
         steps, checks = operators.needed(body, results), set(operators.checks(body))
         for_results = set(body.in_order(results) if checks else steps)
         values = dict(zip(body.parameters, args, strict=True))
@@ -84,20 +66,17 @@ class Scope:
         for port in itertools.chain(results, *(step.inputs for step in steps)):
             if port not in values:
                 used[port.step].add(port.number)
-        log = self.session.log
-        self.session.declare(steps, self.prefix)
+        self.declare(steps)
         for step in steps:
             name, inputs = self.prefix + step.name, [values[x] for x in step.inputs]
-            location = provenance.location_of([name])
-            diagnosis = diagnosing(f"node '{name}' ({step.op})", partial(self._validate, step))
-            with step.blamed(self.prefix), located(location), diagnosis, log.converting(name):
+            with self.converting(name, step.op, partial(self._validate, step)):
                 convert = self._convert if step in for_results else self._convert_for_check
                 outputs = convert(step, inputs, used[step.name])
                 if step in checks and isinstance(outputs, Unavailable):
                     warnings.warn(f"node '{name}' is not checked: {outputs.reason}", stacklevel=1)
                 results_used = {Port(step.name, n): _output(outputs, n) for n in used[step.name]}
             values.update(results_used)
-            log.converted(name, inputs, results_used.values())
+            self.context.log.converted(name, inputs, results_used.values())
         return [values[port] for port in results]
 
     def _convert_for_check(
@@ -116,9 +95,8 @@ class Scope:
     def _convert(
         self, step: Step, inputs: list[Value], used: Collection[int]
     ) -> Sequence[Value] | Unavailable:
-        operators = self.session.operators
-        if next(self.session.step_count) > MAX_NODES:
-            raise LimitError(f"the model grows past {MAX_NODES:,} nodes as it is expanded")
+        operators = self.operators
+        self.context.count_node()
         if is_variable(step) or not operators.is_supported(step.op):
             return self._unavailable(step, "it is not supported")
         if step.op in PLACEHOLDERS:
@@ -134,15 +112,14 @@ class Scope:
         return self._apply(CONVERTERS[step.op], step, inputs, frozenset(used))
 
     def _validate(self, step: Step) -> None:
-        if step.node is not None and (definition := self.session.operators.definition(step.op)):
+        if step.node is not None and (definition := self.operators.definition(step.op)):
             definition.check_types(step.node)
 
     def _unavailable(self, step: Step, reason: object) -> Unavailable:
         return Unavailable(f"node '{self.prefix}{step.name}' ({step.op}): {reason}")
 
     def _constant(self, step: Step) -> Value:
-        session = self.session
-        if step not in session.constants:
+        if step not in self.constants:
             value = None if step.node is None else step.node.attr.get("value")
             if value is None or not value.HasField("tensor"):
                 raise ModelError("the attribute 'value' must hold a tensor")
@@ -151,28 +128,27 @@ class Scope:
             except UnsupportedError as error:
                 text = b" ".join(value.tensor.string_val).decode(errors="replace")
                 return replace(self._unavailable(step, error), text=text)
-            with building(session.top.add_op):  # There, every region can use it.
-                session.constants[step] = session.reader.build(value.tensor, step.name)
-        return session.constants[step]
+            with self.context.at_top():
+                self.constants[step] = self.reader.build(value.tensor, step.name)
+        return self.constants[step]
 
     def _function(self, step: Step, body: Body) -> Function:
         prefix = self.prefix if step.node is None else f"{self.prefix}{step.name}/"
-        inner = replace(self, prefix=prefix, depth=self.depth + 1)
-        return _BodyFunction(self.session.operators.structured(body), inner)
+        return _BodyFunction(self.operators.structured(body), replace(self, prefix=prefix))
 
     def _apply(
-        self, converter: Converter, step: Step, inputs: list[Value], used: frozenset[int]
+        self, converter: Converter[Value], step: Step, inputs: list[Value], used: frozenset[int]
     ) -> Sequence[Value] | Unavailable:
         def view(outputs: int) -> Node:
-            name, knowledge = self.prefix + step.name, self.session.knowledge
-            return Node(name, step.op, knowledge, self.iterations, outputs, used)
+            name = self.prefix + step.name
+            return Node(name, step.op, self.context, self.iterations, outputs, used)
 
         if step.node is None:
             return converter(view(max(used, default=-1) + 1), [inputs], self._bodies(step))
         passes_values_on = converter.takes == Takes.ANYTHING
         if not passes_values_on and (lost := [x for x in inputs if isinstance(x, Unavailable)]):
             return lost[0]
-        definition = self.session.operators.definition(step.op)
+        definition = self.operators.definition(step.op)
         if definition is None:
             raise UnsupportedError("this version of TensorFlow does not know the op")
         _check_inputs(inputs, definition.input_types(step.node))
@@ -200,7 +176,7 @@ class Scope:
         }
 
     def _attributes(
-        self, converter: Converter, step: Step, definition: Definition
+        self, converter: Converter[Value], step: Step, definition: Definition
     ) -> dict[str, Any]:
         node: NodeDef = step.node
         taken = converter.attributes.intersection(definition.attributes)
@@ -225,9 +201,9 @@ class Scope:
                 case "shape":
                     return partial_shape(item)
                 case "tensor":
-                    return self.session.reader.read(item)
+                    return self.reader.read(item)
                 case "func":
-                    return self._function(step, self.session.operators.function(item.name))
+                    return self._function(step, self.operators.function(item.name))
             return item
 
         if definition.attributes[name].type.startswith("list("):
@@ -252,43 +228,27 @@ def _check_inputs(inputs: Sequence[Value], types: Sequence[int]) -> None:
 
 
 @dataclass(frozen=True)
-class _BodyFunction:
+class _BodyFunction(Function):
     body: Body
-    scope: Scope
+    scope: TensorFlowScope
 
     @property
-    def result_count(self) -> int:
-        return len(self.body.results)
-
-    def __call__(
-        self, args: Sequence[Value], wanted: Collection[int], iteration: Tensor | None = None
-    ) -> list[Value]:
-        scope, body = self.scope, self.body
-        self.check(len(args), wanted)
-        check_conversions(scope.session.conversions, (scope.prefix, body), scope.depth)
-        if iteration is not None:
-            scope = replace(scope, iterations=(*scope.iterations, iteration))
-        positions = sorted(wanted)
-        found = scope.run(body, args, [body.results[n] for n in positions])
-        results = dict(zip(positions, found, strict=True))
-        return [results.get(n, UNWANTED) for n in range(self.result_count)]
-
-    def check(self, arg_count: int, wanted: Collection[int]) -> None:
-        if arg_count != len(self.body.parameters):
-            count = len(self.body.parameters)
-            raise ModelError(f"its function takes {count} inputs, but is given {arg_count}")
-        if max(wanted, default=-1) >= self.result_count:
-            raise ModelError(f"its function gives only {self.result_count} outputs")
-
-    def reads(self, wanted: Collection[int]) -> set[int]:
-        results = [self.body.results[n] for n in wanted]
-        steps = self.scope.session.operators.needed(self.body, results)
-        ports = {port for step in steps for port in step.inputs}
-        ports.update(results)
-        return {n for n, port in enumerate(self.body.parameters) if port in ports}
+    def parameters(self) -> Sequence[Port]:
+        return self.body.parameters
 
     @cached_property
-    def unchanged(self) -> frozenset[int]:
-        body, stops = self.body, frozenset(self.body.parameters)
-        pairs = enumerate(zip(body.parameters, body.results, strict=False))
-        return frozenset(n for n, (given, x) in pairs if body.source_of(x, stops) == given)
+    def results(self) -> Sequence[Port]:
+        """A result that is a mere copy of a parameter is listed as that parameter."""
+        stops = frozenset(self.parameters)
+        return [self.body.source_of(port, stops) for port in self.body.results]
+
+    def sources(self, wanted: Collection[int]) -> set[Port]:
+        results = [self.body.results[n] for n in wanted]
+        steps = self.scope.operators.needed(self.body, results)
+        return {port for step in steps for port in step.inputs}.union(results)
+
+    def run(
+        self, args: Sequence[Value], wanted: Sequence[int], iteration: Tensor | None
+    ) -> list[Value]:
+        scope = self.scope.enter((self.scope.prefix, self.body), iteration)
+        return scope.run(self.body, args, [self.body.results[n] for n in wanted])

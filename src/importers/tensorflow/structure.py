@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nnopt.errors import Error, ModelError
+from nnopt.errors import ModelError
+from nnopt.importers.diagnostics import blaming
 from nnopt.importers.tensorflow.definitions import Definition
 from nnopt.importers.tensorflow.protos import FunctionDef, NodeDef
+from nnopt.importers.traversal import topological_order
 
 FORWARDING = frozenset(
     {"Identity", "IdentityN", "RefIdentity", "PlaceholderWithDefault", "ReadVariableOp", "Snapshot"}
@@ -55,14 +56,6 @@ class Step:
         """A step of the same name whose outputs are `inputs`."""
         return Step(self.name, "IdentityN", inputs, self.controls)
 
-    @contextmanager
-    def blamed(self, prefix: str = "") -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            error.args = (f"node '{prefix}{self.name}' ({self.op}): {error}",)
-            raise
-
 
 Steps = Mapping[str, Step]
 
@@ -81,11 +74,19 @@ class Body:
         """The steps that `results` need, each after those that it reads."""
         given = set(self.parameters)
 
-        def needs(step: Step) -> list[str]:
-            ports = [*step.inputs, *(map(Port, step.controls) if follow_controls else ())]
-            return [port.step for port in ports if port not in given]
+        def makers_of(ports: Iterable[Port], user: str) -> list[str]:
+            names = [port.step for port in ports if port not in given]
+            if absent := [name for name in names if name not in self.steps]:
+                raise ModelError(f"{user} '{absent[0]}', but the model has no such node")
+            return names
 
-        return _sorted(self.steps, [port.step for port in results if port not in given], needs)
+        def needs(name: str) -> list[str]:
+            step = self.steps[name]
+            ports = [*step.inputs, *(map(Port, step.controls) if follow_controls else ())]
+            return makers_of(ports, f"node '{name}' reads")
+
+        roots = makers_of(results, "an output is to be")
+        return [self.steps[name] for name in topological_order(roots, needs)]
 
     def executed(self) -> list[Step]:
         """The steps that TensorFlow would run, control dependencies included, in its order."""
@@ -114,25 +115,6 @@ class Body:
         return port
 
 
-def _sorted(steps: Steps, roots: Sequence[str], needs: Callable[[Step], list[str]]) -> list[Step]:
-    finished: dict[str, Step] = {}
-    begun: set[str] = set()
-    stack = [(name, "an output is to be", False) for name in reversed(roots)]
-    while stack:
-        name, user, expanded = stack.pop()
-        if name not in steps:
-            raise ModelError(f"{user} '{name}', but the model has no such node")
-        if expanded:
-            finished[name] = steps[name]
-        elif name not in finished:
-            if name in begun:
-                raise ModelError(f"the graph has a cycle through node '{name}'")
-            begun.add(name)
-            stack.append((name, user, True))
-            stack += [(x, f"node '{name}' reads", False) for x in reversed(needs(steps[name]))]
-    return list(finished.values())
-
-
 def steps_of(nodes: Iterable[NodeDef], parse: Callable[[str], Port] = Port.parse) -> Steps:
     steps: dict[str, Step] = {}
     for node in nodes:
@@ -153,7 +135,7 @@ def body_of(function: FunctionDef, define: Callable[[str], Definition | None]) -
         if name not in nodes or (definition := define(nodes[name].op)) is None:
             return Port(name)
         output, position = Port.parse(output)
-        with Step(name, nodes[name].op, ()).blamed():
+        with blaming(name, nodes[name].op):
             return Port(name, definition.first_output(nodes[name], output) + position)
 
     signature = function.signature

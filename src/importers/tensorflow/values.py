@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from functools import cached_property
+from typing import TypeAlias
 
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.diagnostics import check_argument_count
 from nnopt.importers.tensorflow.lists import Journal, TensorList
 
 
@@ -32,25 +35,49 @@ Value: TypeAlias = Tensor | TensorList | Journal | Unavailable
 UNWANTED = Unavailable("a result is read that was not asked for")
 
 
-class Function(Protocol):
-    """What a loop, a branch or a call runs. Each call converts it afresh, where ops are built."""
+class Function(ABC):
+    """The body that a loop, a branch or a call runs. Each call converts it afresh."""
 
     @property
-    def result_count(self) -> int: ...
+    @abstractmethod
+    def parameters(self) -> Sequence[object]: ...
 
     @property
-    def unchanged(self) -> frozenset[int]:
-        """The positions at which the result is just the parameter."""
+    @abstractmethod
+    def results(self) -> Sequence[object]: ...
+
+    @abstractmethod
+    def sources(self, wanted: Collection[int]) -> Container[object]:
+        """Return the tensors that some results, or any check, depend on."""
+
+    @abstractmethod
+    def run(
+        self, args: Sequence[Value], wanted: Sequence[int], iteration: Tensor | None
+    ) -> list[Value]: ...
 
     def __call__(
         self, args: Sequence[Value], wanted: Collection[int], iteration: Tensor | None = None
     ) -> list[Value]:
-        """All the results, of which only those at the `wanted` positions are computed."""
+        """Return all the results, of which only those at the `wanted` positions are computed."""
+        self.check(len(args), wanted)
+        results = dict(zip(sorted(wanted), self.run(args, sorted(wanted), iteration), strict=True))
+        return [results.get(n, UNWANTED) for n in range(len(self.results))]
 
-    def check(self, arg_count: int, wanted: Collection[int]) -> None: ...
+    def check(self, arg_count: int, wanted: Collection[int]) -> None:
+        check_argument_count(len(self.parameters), arg_count)
+        if max(wanted, default=-1) >= len(self.results):
+            raise ModelError(f"its subgraph gives only {len(self.results)} outputs")
 
     def reads(self, wanted: Collection[int]) -> set[int]:
-        """The positions of the parameters that some results, or any check, depend on."""
+        """Return the positions of the parameters that some results, or any check, depend on."""
+        sources = self.sources(wanted)
+        return {n for n, parameter in enumerate(self.parameters) if parameter in sources}
+
+    @cached_property
+    def unchanged(self) -> frozenset[int]:
+        """The positions at which the result is just the parameter."""
+        pairs = enumerate(zip(self.parameters, self.results, strict=False))
+        return frozenset(n for n, (parameter, result) in pairs if parameter == result)
 
 
 def available(value: Value) -> Tensor | TensorList:

@@ -9,11 +9,11 @@ from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build
 from nnopt.dialects.nn.decompositions.patches import Window
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.nodes import NodeView
+from nnopt.importers.nodes import Node
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
 
 
-def group_count(node: NodeView, channels: Index, depth: Index) -> int:
+def group_count(node: Node, channels: Index, depth: Index) -> int:
     """Of a convolution whose filters each read `depth` of the input's channels."""
     if channels == depth:
         return 1

@@ -12,7 +12,7 @@ from nnopt.dialects.dtypes import I32
 from nnopt.dialects.nn.builder import Tensor, maximum, minimum
 from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor, Rounding, requantize
 from nnopt.errors import UnsupportedError
-from nnopt.importers.tflite.registry import BOUNDS, Node
+from nnopt.importers.tflite.registry import BOUNDS, TFLiteNode
 
 _SUMS = QuantParams(1.0, 0, I32)
 
@@ -43,7 +43,7 @@ def scaled(sums: Tensor, multiplier: npt.ArrayLike) -> Tensor:
 
 
 def result_codes(
-    node: Node, sums: Tensor, multiplier: npt.ArrayLike, rounding: Rounding = Rounding.LITERT
+    node: TFLiteNode, sums: Tensor, multiplier: npt.ArrayLike, rounding: Rounding = Rounding.LITERT
 ) -> Tensor:
     """The node's result, from sums of which each unit is `multiplier` steps."""
     return requantize(
@@ -51,14 +51,14 @@ def result_codes(
     )
 
 
-def clamped(node: Node, codes: Tensor) -> Tensor:
+def clamped(node: TFLiteNode, codes: Tensor) -> Tensor:
     """The node's activation, on what are already its result's codes."""
     (low, high), (least, most) = limits(node.qparams, node.activation), node.qparams.limits
     codes = maximum(codes, low) if low > least else codes
     return minimum(codes, high) if high < most else codes
 
 
-def rescaled(node: Node, x: QuantizedTensor) -> Tensor:
+def rescaled(node: TFLiteNode, x: QuantizedTensor) -> Tensor:
     """The same numbers as the node's result."""
     if x.qparams == node.qparams:
         return clamped(node, x.tensor)

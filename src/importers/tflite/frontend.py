@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import Encoding
-from nnopt.abi.names import respelled
 from nnopt.dialects import index, nn
-from nnopt.dialects.index import Shape
-from nnopt.dialects.nn.builder import building, constant
 from nnopt.dialects.nn.encodings import Side, state_encodings
 from nnopt.dialects.nn.layouts import image_layouts
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import declare_states
+from nnopt.importers.context import ImportContext
+from nnopt.importers.diagnostics import blaming, refuse_unsupported
 from nnopt.importers.frontend import Declared, Frontend, Imported, InputBindings
+from nnopt.importers.inputs import bind_inputs
 from nnopt.importers.tensorflow.values import as_tensor
-from nnopt.importers.tflite.census import check_operators
 from nnopt.importers.tflite.interface import Interface
-from nnopt.importers.tflite.model import Model
-from nnopt.importers.tflite.scope import Scope, Session
+from nnopt.importers.tflite.model import CUSTOM, Model, Subgraph
+from nnopt.importers.tflite.registry import CONVERTERS
+from nnopt.importers.tflite.scope import TFLiteScope
+from nnopt.importers.tflite.states import States
 from nnopt.importers.tflite.variables import PureModel, without_variables
+from nnopt.importers.traversal import scan_operators
+
+_FLEX_ADVICE = (
+    ". Flex operators call into TensorFlow; give the SavedModel or Keras model that the file was "
+    "made from, or convert it with a fixed batch size and no SELECT_TF_OPS"
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,9 @@ class TFLiteFrontend(Frontend):
     @cached_property
     def pure(self) -> PureModel:
         pure = without_variables(self.model, self.interface.graph, self.interface.outputs.values())
-        check_operators(pure.model, pure.entry, [*pure.outputs, *pure.updates.values()])
+        _check_operators(
+            pure.model, replace(pure.entry, outputs=(*pure.outputs, *pure.updates.values()))
+        )
         return pure
 
     def inputs(self) -> list[Declared]:
@@ -67,47 +76,28 @@ class TFLiteFrontend(Frontend):
         return replace(self, fixed=replace(self.fixed, dims=dims))
 
     def case(self, givens: InputBindings) -> Imported:
-        interface, pure, shapes = self.interface, self.pure, self._shapes(givens)
-        session = Session(pure.model, [*interface.inputs, *interface.outputs])
-        with building(session.top.add_op, observe=session.knowledge.note):
-            given = {
-                interface.inputs[x.name]: constant(givens.constants[x.name], x.dtype, x.name)
-                if x.name in givens.constants
-                else session.knowledge.add_input(session.top, x.name, x.dtype, shapes[x.name])
-                for x in self.inputs()
-            }
-            values = Scope(session).run(pure.entry, given, [*pure.outputs, *pure.updates.values()])
+        interface, pure, context = self.interface, self.pure, ImportContext()
+        carried = States(context, [*interface.inputs, *interface.outputs])
+        scope = TFLiteScope(context=context, model=pure.model, states=carried)
+        with context.building():
+            inputs = bind_inputs(context, self.inputs(), self.fixed, givens)
+            given = {interface.inputs[name]: x for name, (x,) in inputs.items()}
+            values = scope.run(pure.entry, given, [*pure.outputs, *pure.updates.values()])
             results = (as_tensor(x, "output") for x in values)
-            outputs = {name: next(results).value for name in interface.outputs}
-            states = session.states.outputs(dict(zip(pure.updates, results, strict=True)))
+            outputs = {name: next(results) for name in interface.outputs}
+            states = carried.outputs(dict(zip(pure.updates, results, strict=True)))
         outputs |= {state.output: value for state, value in states.items()}
-        graph = nn.Graph.around(session.top, [*session.knowledge.input_names.values()], outputs)
-        graph.dce()
         made = {
             name: pure.entry.tensors[n].name
             for name, n in zip(interface.outputs, pure.outputs, strict=True)
         }
-        module = session.log.attach(ModuleOp([graph.function]), made)
+        module = context.module(outputs, made)
         declare_states(module, states)
-        encodings = self._encodings(graph)
+        encodings = self._encodings(nn.Graph.of(module))
         state_encodings(module, encodings)
         self.finish(module)
         state_encodings(module, encodings)  # The file knows better than what a pass infers.
         return Imported(module, {}, tuple(outputs))
-
-    def _shapes(self, givens: InputBindings) -> dict[str, Shape]:
-        declared = {x.name: x.shape or () for x in self.inputs()}
-        exact = {
-            name: [index.static(size) for size in form[0]]
-            for name, form in givens.forms.items()
-            if isinstance(form, tuple)
-        }
-        fixed = replace(self.fixed, shapes=respelled(self.fixed.shapes, declared) | exact)
-        sizes = fixed.symbol_values(declared)
-        return {
-            name: tuple(index.bind_symbols(size, sizes) for size in shape)
-            for name, shape in declared.items()
-        }
 
     def _encodings(self, graph: nn.Graph) -> dict[tuple[Side, str], Encoding]:
         interface, layouts = self.interface, image_layouts(graph)
@@ -121,3 +111,15 @@ class TFLiteFrontend(Frontend):
             for name, number in tensors.items()
             if (qparams := interface.graph.tensors[number].qparams)
         }
+
+
+def _check_operators(model: Model, entry: Subgraph) -> None:
+    def nodes_of(graph: Subgraph) -> Iterator[tuple[str, str | None, list[Subgraph]]]:
+        for operator in graph.needed_for(graph.outputs)[0]:
+            with blaming(operator.name, operator.op):
+                callees = [model.subgraph(number) for number in operator.subgraphs]
+            yield operator.name, None if operator.op in CONVERTERS else operator.op, callees
+
+    unsupported = scan_operators(entry, nodes_of)
+    has_flex = any(op.startswith(f"{CUSTOM}Flex") for op in unsupported)
+    refuse_unsupported(unsupported, _FLEX_ADVICE if has_flex else "")

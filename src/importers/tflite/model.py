@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from flatbuffers import flexbuffers
 
 from nnopt.dialects.dtypes import Array
-from nnopt.errors import Error, ModelError, UnsupportedError
+from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.tflite import schema
 from nnopt.importers.tflite.tables import DAMAGE, Table
 from nnopt.importers.tflite.tensors import TensorInfo, read_tensor
@@ -41,14 +40,6 @@ class Operator:
         """Those that it runs each time."""
         options = {} if self.op.startswith(CUSTOM) else self.options
         return [number for name, number in options.items() if name.endswith("_subgraph")]
-
-    @contextmanager
-    def blamed(self, prefix: str = "") -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            error.args = (f"node '{prefix}{self.name}' ({self.op}): {error}",)
-            raise
 
 
 @dataclass(frozen=True, eq=False)

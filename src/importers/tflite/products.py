@@ -28,7 +28,7 @@ from nnopt.dialects.nn.decompositions.integer_products import (
 from nnopt.dialects.nn.decompositions.requantization import Rounding
 from nnopt.importers.tflite.fixed_point import result_codes
 from nnopt.importers.tflite.operands import Operand
-from nnopt.importers.tflite.registry import Node
+from nnopt.importers.tflite.registry import TFLiteNode
 
 
 class Product(Protocol):
@@ -86,7 +86,7 @@ class Convolution:
 
 
 def layer(
-    node: Node,
+    node: TFLiteNode,
     product: Product,
     x: Operand,
     w: Operand,

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from xdsl.ir import Block, SSAValue
-
 from nnopt.abi import State
 from nnopt.dialects.dtypes import BOOL, NAMES, DType
 from nnopt.dialects.index import Shape
@@ -19,9 +17,9 @@ _STARTED = Variable("started", container="nnopt")
 
 
 class States:
-    def __init__(self, top: Block, knowledge: ImportContext, taken: Iterable[str]) -> None:
+    def __init__(self, context: ImportContext, taken: Iterable[str]) -> None:
         """`taken` are the names of the model's own inputs and outputs."""
-        self._top, self._knowledge, self._taken = top, knowledge, set(taken)
+        self._context, self._taken = context, set(taken)
         self._added: dict[Variable, tuple[State, Tensor]] = {}
 
     def add(self, variable: Variable, dtype: DType, shape: Shape, fill: int = 0) -> Tensor:
@@ -31,17 +29,17 @@ class States:
             name += "_"
         state = State(name, f"{name}.next", fill)
         self._taken |= {state.input, state.output}
-        self._added[variable] = state, self._knowledge.add_input(self._top, name, dtype, shape)
+        self._added[variable] = state, self._context.add_input(name, dtype, shape)
         return self._added[variable][1]
 
     def started(self) -> Tensor:
         """A flag that is false only in the first run."""
         return self._added[_STARTED][1] if _STARTED in self._added else self.add(_STARTED, BOOL, ())
 
-    def outputs(self, last: Mapping[Variable, Tensor]) -> dict[State, SSAValue]:
+    def outputs(self, last: Mapping[Variable, Tensor]) -> dict[State, Tensor]:
         """The output of each state, given the variables' values at the end of a run."""
         return {
-            state: (constant(True) if x is _STARTED else _like(old, last[x], x)).value
+            state: constant(True) if x is _STARTED else _like(old, last[x], x)
             for x, (state, old) in self._added.items()
         }
 

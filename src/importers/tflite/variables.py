@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.diagnostics import check_depth
+from nnopt.importers.diagnostics import blaming, check_depth
 from nnopt.importers.tflite.model import ABSENT, Model, Operator, Subgraph
 from nnopt.importers.tflite.tensors import TensorInfo
 
@@ -167,7 +167,7 @@ class _Rewriter:
         return Operator(variable.name, LOAD_VARIABLE, inputs, (number,), options)
 
     def _add(self, body: _Body, operator: Operator, depth: int) -> None:
-        with operator.blamed():
+        with blaming(operator.name, operator.op):
             callees = [self.model.subgraph(number) for number in operator.subgraphs]
             if operator.op == "VAR_HANDLE":
                 variable = Variable(operator.options["shared_name"], operator.options["container"])
@@ -209,7 +209,7 @@ class _Rewriter:
                 body.handles[number] = variable
         used = [*{v: 0 for x in callees for v in (*x.initial, *x.assigned) if v not in x.local}]
         if is_loop and callees[0].assigned.keys() - callees[0].local:
-            with call.blamed():
+            with blaming(call.name, call.op):
                 raise UnsupportedError(
                     "a loop's condition that changes a variable is not supported"
                 )

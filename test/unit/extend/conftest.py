@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from nnopt.importers.onnx import registry
+from nnopt.importers.onnx.registry import CONVERTERS
 from nnopt.support import plugins
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "plugin" / "swish.py"
@@ -14,7 +14,7 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "plugin" / "swish.py"
 @pytest.fixture(autouse=True)
 def _no_plugins(monkeypatch):
     monkeypatch.setattr(plugins, "_registry", plugins.Registry())
-    monkeypatch.setattr(registry, "CONVERTERS", {k: [*v] for k, v in registry.CONVERTERS.items()})
+    monkeypatch.setattr(CONVERTERS, "versions", {k: {**v} for k, v in CONVERTERS.versions.items()})
     monkeypatch.setattr(sys, "path", [*sys.path])
 
 

@@ -43,7 +43,21 @@ def with_default(x: Tensor, low: Tensor = 0, high: Tensor = None):
     return minimum(x + low, high)
 
 
-@pytest.mark.parametrize("function", [plain, with_union, with_optional, with_text, with_default])
+Bound = Tensor | None
+
+
+def with_alias(x: "Tensor", low: "Bound", high: "Tensor"):
+    return plain(x, low, high)
+
+
+def with_unknown_name(x: "Tensor", low: "Checked | None", high: "Tensor"):  # noqa: F821
+    return plain(x, low, high)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [plain, with_union, with_optional, with_text, with_default, with_alias, with_unknown_name],
+)
 def test_a_middle_input_may_be_omitted(function):
     converts_onnx("com.example.Clip")(function)
     np.testing.assert_array_equal(nnopt.compile(clip_without_low(), 0)(X), np.minimum(X, 1))

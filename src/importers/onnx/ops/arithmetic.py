@@ -25,7 +25,8 @@ from nnopt.dialects.nn.decompositions.arithmetic import (
 )
 from nnopt.dialects.nn.decompositions.quantization import widen_rounded
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Node, Takes, converts
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.values import Value
 
 _F32_MAX = 3.4028234663852886e38
@@ -76,22 +77,22 @@ _VARIADIC: dict[str, type[nn.BinaryOp]] = {"Max": nn.MaxOp, "Min": nn.MinOp, "Su
 
 
 @converts(*_UNARY)
-def unary(node: Node, x: Tensor) -> Tensor:
+def unary(node: OnnxNode, x: Tensor) -> Tensor:
     return build(_UNARY[node.op_type], x)
 
 
 @converts(*_BINARY)
-def binary(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def binary(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
     return build(_BINARY[node.op_type], a, b)
 
 
 @converts(*_SWAPPED)
-def greater(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def greater(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
     return build(_SWAPPED[node.op_type], b, a)
 
 
 @converts(*_VARIADIC)
-def variadic(node: Node, first: Tensor, *rest: Tensor) -> Tensor:
+def variadic(node: OnnxNode, first: Tensor, *rest: Tensor) -> Tensor:
     return functools.reduce(functools.partial(build, _VARIADIC[node.op_type]), rest, first)
 
 
@@ -144,7 +145,7 @@ converts("Softplus")(softplus)
 
 
 @converts("Pow")
-def power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
+def power(node: OnnxNode, base: Tensor, exponent: Tensor) -> Tensor:
     if base.dtype.kind in "iu" and exponent.dtype.kind in "iu":
         return integer_power(base, exponent, node.peek(exponent))
     dtype = base.dtype if base.dtype.kind == "f" else F64

@@ -16,7 +16,8 @@ from nnopt.dialects.nn.decompositions.attention import attend, rotate_pairs
 from nnopt.dialects.nn.decompositions.quantization import widen
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Node, Takes, converts
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.tensors import element_type
 
 _UNBOUNDED = -1
@@ -33,7 +34,7 @@ def _split_heads(x: Tensor, heads: int, attribute: str) -> Tensor:
 
 @converts("Attention", takes=Takes.NARROW)
 def attention(
-    node: Node,
+    node: OnnxNode,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -98,7 +99,7 @@ def attention(
     return [y.declared_as(q.dtype), k, v, shown.reshape(scores).declared_as(q.dtype)]
 
 
-def _mask_as_bias(node: Node, mask: Tensor, scores: Shape, dtype: DType) -> Tensor:
+def _mask_as_bias(node: OnnxNode, mask: Tensor, scores: Shape, dtype: DType) -> Tensor:
     bias = where(mask, constant(0, dtype), -math.inf) if mask.dtype == BOOL else mask.cast(dtype)
     if node.opset >= 24 and bias.rank and bias.shape[-1] != scores[-1]:
         # The keys past the end of a short mask are hidden. Before, a size of 1 would broadcast.
@@ -122,7 +123,7 @@ def _visible_keys(
     return functools.reduce(operator.and_, conditions) if conditions else None
 
 
-def _count_groups(node: Node, q: Tensor, k: Tensor) -> int | None:
+def _count_groups(node: OnnxNode, q: Tensor, k: Tensor) -> int | None:
     """How many groups of query heads share a key head each, unless plain broadcasting does it."""
     if k.shape[1] in (1, q.shape[1]):
         return None

@@ -1,4 +1,4 @@
-"""Operators that move blocks of cells between an image's channels and its spatial axes."""
+"""OnnxOperators that move blocks of cells between an image's channels and its spatial axes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.decompositions.patches import add_patches
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Node, Takes, converts
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.windows import Ints, stated_window
 
 
@@ -45,7 +46,7 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @converts("Col2Im")
 def columns_to_image(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     image_shape: Tensor,
     block_shape: Tensor,

@@ -8,7 +8,8 @@ from nnopt.dialects.dtypes import BOOL, BY_NAME, F64, I64, NAMES, U8, WIDER, DTy
 from nnopt.dialects.nn.builder import Tensor, equal, maximum, minimum, where
 from nnopt.dialects.nn.decompositions.quantization import saturating_cast
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Takes, converts
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.registry import converts
 from nnopt.importers.onnx.tensors import element_type
 
 _POWER_OF_TWO = BY_NAME["f8E8M0FNU"]

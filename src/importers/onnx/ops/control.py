@@ -14,14 +14,15 @@ from nnopt.dialects.nn.control_builder import (
 )
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.branches import decide, run_time_branch
-from nnopt.importers.onnx.registry import Node, Takes, converts
-from nnopt.importers.onnx.scope import Subgraph
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.registry import OnnxNode, converts
+from nnopt.importers.onnx.scope import GraphAttribute
 from nnopt.importers.onnx.values import Value, only_tensors
 
 
 @converts("If", takes=Takes.NARROW)
 def branch(
-    node: Node, condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph
+    node: OnnxNode, condition: Tensor, *, then_branch: GraphAttribute, else_branch: GraphAttribute
 ) -> Sequence[Value]:
     if len(then_branch.graph.output) != len(else_branch.graph.output):
         raise ModelError("its branches must give the same number of outputs")
@@ -40,7 +41,7 @@ def branch(
 @converts("Scan", since=9, takes=Takes.NARROW)
 def scan(
     *inputs: Tensor,
-    body: Subgraph,
+    body: GraphAttribute,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
@@ -75,7 +76,7 @@ def scan(
 def scan_with_batch_axis(
     lengths: Tensor | None,
     *inputs: Tensor,
-    body: Subgraph,
+    body: GraphAttribute,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
 ) -> list[Tensor]:

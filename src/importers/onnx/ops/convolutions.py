@@ -17,7 +17,7 @@ from nnopt.dialects.nn.decompositions.transposed_convolution import transposed_c
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.node_log import state_layer
-from nnopt.importers.onnx.registry import Node, converts
+from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.windows import SAME, Ints, sliding_window, split_padding, stated_window
 
 
@@ -72,7 +72,7 @@ def conv_parameters(
 
 @converts("ConvTranspose")
 def conv_transpose(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     weights: Tensor,
     bias: Tensor | None = None,
@@ -114,7 +114,7 @@ def conv_transpose(
 
 @converts("DeformConv")
 def deform_conv(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     weights: Tensor,
     offset: Tensor,
@@ -164,7 +164,7 @@ def deform_conv(
 
 @converts("CausalConvWithState")
 def causal_conv_with_state(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     weights: Tensor,
     bias: Tensor | None = None,

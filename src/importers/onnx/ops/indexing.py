@@ -1,4 +1,4 @@
-"""Operators that read, write or mask elements by their position."""
+"""OnnxOperators that read, write or mask elements by their position."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ from nnopt.dialects.nn.decompositions.addressing import (
     with_shape,
 )
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Node, Takes, converts
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.tensors import element_type
 
 _COMBINERS_OF_BOOLEANS = {"add": "max", "mul": "min", "max": "max", "min": "min"}
@@ -41,7 +42,7 @@ def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def _addressed_slices(
-    node: Node, data: Tensor, indices: Tensor, batch_dims: int = 0
+    node: OnnxNode, data: Tensor, indices: Tensor, batch_dims: int = 0
 ) -> tuple[Tensor, Tensor]:
     """`data` as a list of slices, and the place in that list that each tuple of `indices` names."""
     if not 0 <= batch_dims < indices.rank:
@@ -51,7 +52,7 @@ def _addressed_slices(
 
 
 @converts("GatherND", takes=Takes.NARROW)
-def gather_nd(node: Node, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+def gather_nd(node: OnnxNode, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     slices, places = _addressed_slices(node, data, indices, batch_dims)
     return slices.take(places)
 
@@ -83,7 +84,7 @@ def scatter_elements(
 
 @converts("ScatterND", takes=Takes.NARROW)
 def scatter_nd(
-    node: Node, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+    node: OnnxNode, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
 ) -> Tensor:
     slices, places = _addressed_slices(node, data, indices)
     return _update(slices, places, updates, reduction).reshape(data.shape)
@@ -129,7 +130,7 @@ def reverse_sequence(
 
 @converts("CumSum", "CumProd")
 def accumulate(
-    node: Node, x: Tensor, axis_input: Tensor, *, exclusive: int = 0, reverse: int = 0
+    node: OnnxNode, x: Tensor, axis_input: Tensor, *, exclusive: int = 0, reverse: int = 0
 ) -> Tensor:
     axes = node.ints(axis_input, "axis")
     if len(axes) != 1:
@@ -157,7 +158,7 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
 
 @converts("OneHot", takes=Takes.NARROW)
 def one_hot(
-    node: Node, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
+    node: OnnxNode, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
 ) -> Tensor:
     (classes,) = node.sizes(depth.reshape([1]).cast(I64), "depth")
     if indices.dtype.kind == "u":  # A huge one must not turn into a negative one.

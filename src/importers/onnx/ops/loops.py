@@ -19,26 +19,27 @@ from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
 from nnopt.importers.context import VariesInLoopError
 from nnopt.importers.diagnostics import LimitError
 from nnopt.importers.loops import MAX_UNROLLED, Header, growing_loop, run_time_loop
-from nnopt.importers.onnx.registry import Node, Takes, converts
-from nnopt.importers.onnx.scope import Subgraph
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.registry import OnnxNode, converts
+from nnopt.importers.onnx.scope import GraphAttribute
 from nnopt.importers.onnx.values import Value, only_tensors
 
 
 @converts("Loop", takes=Takes.ANYTHING)
 def loop(
-    node: Node,
+    node: OnnxNode,
     trips: Tensor | None = None,
     condition: Tensor | None = None,
     *initial: Value,
-    body: Subgraph,
+    body: GraphAttribute,
 ) -> Sequence[Value]:
     is_bare = trips is None and condition is None
     if is_bare:  # Then only the body's condition can end it, as in onnxruntime.
         condition = constant(True)
-    if len(body.graph.output) < 1 + max(len(initial), len(node.outputs)):
+    if len(body.graph.output) < 1 + max(len(initial), node.output_count):
         raise ModelError("its graph must give a condition and each of the loop's outputs")
     header = Header(node, _scalar(trips, "trip count", "iu"), _scalar(condition, "condition", "b"))
-    stacks = len(node.outputs) > len(initial)
+    stacks = node.output_count > len(initial)
 
     def step(number: Tensor, *carried: Tensor) -> list[Tensor]:
         results = only_tensors(_iteration(body, number, carried))
@@ -61,7 +62,7 @@ def loop(
             raise obstacle from None
 
 
-def _iteration(body: Subgraph, number: Tensor, carried: Sequence[Value]) -> list[Value]:
+def _iteration(body: GraphAttribute, number: Tensor, carried: Sequence[Value]) -> list[Value]:
     """The body gets its counter and its condition as vectors if it declares them so."""
     declared = (len(x.type.tensor_type.shape.dim) for x in body.graph.input)
     scalars = (number, constant(True))
@@ -78,7 +79,7 @@ def _scalar(value: Value | None, role: str, kinds: str) -> Tensor | None:
 
 
 def _unrolled_loop(
-    header: Header, initial: Sequence[Value], body: Subgraph, stacks: bool
+    header: Header, initial: Sequence[Value], body: GraphAttribute, stacks: bool
 ) -> list[Value]:
     role = "number of iterations of a loop that changes a shape or a sequence"
     node, condition = header.node, header.condition

@@ -6,7 +6,7 @@ from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.onnx.registry import Node, converts
+from nnopt.importers.onnx.registry import OnnxNode, converts
 
 
 @converts("MatMul")
@@ -16,7 +16,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @converts("Gemm")
 def gemm(
-    node: Node,
+    node: OnnxNode,
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,

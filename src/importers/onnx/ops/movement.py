@@ -1,4 +1,4 @@
-"""Operators that make, reshape, cut and join tensors."""
+"""OnnxOperators that make, reshape, cut and join tensors."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.decompositions.slicing import sliced, split_into, tiled
 from nnopt.errors import ModelError
 from nnopt.importers.extents import counted
-from nnopt.importers.onnx.registry import Node, Takes, converts
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.registry import OnnxNode, converts
 
 Ints = Sequence[int]
 
 
 @converts("Constant")
 def literal(
-    node: Node,
+    node: OnnxNode,
     *,
     value: Array | None = None,
     value_float: float | None = None,
@@ -42,14 +43,14 @@ def literal(
 
 
 @converts("ConstantOfShape", takes=Takes.NARROW)
-def constant_of_shape(node: Node, shape: Tensor, *, value: Array | None = None) -> Tensor:
+def constant_of_shape(node: OnnxNode, shape: Tensor, *, value: Array | None = None) -> Tensor:
     fill = constant(0, F32) if value is None else constant(value).reshape(())
     return fill.broadcast(node.sizes(shape, "shape"))
 
 
 @converts("Range")
 def arange(
-    node: Node, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
+    node: OnnxNode, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
 ) -> Tensor:
     return counted(node, start, limit, delta, F64)
 
@@ -71,7 +72,9 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @converts("Squeeze", takes=Takes.NARROW)
-def squeeze(node: Node, x: Tensor, axes_input: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
+def squeeze(
+    node: OnnxNode, x: Tensor, axes_input: Tensor | None = None, *, axes: Ints = ()
+) -> Tensor:
     if chosen := node.ints(axes_input or axes, "axes"):
         return x.squeeze(chosen)
     return x.reshape(size for size in node.static(x.shape, "rank") if size != 1)
@@ -79,7 +82,7 @@ def squeeze(node: Node, x: Tensor, axes_input: Tensor | None = None, *, axes: In
 
 @converts("Unsqueeze", takes=Takes.NARROW)
 def unsqueeze(
-    node: Node, x: Tensor, axes_input: Tensor | None = None, *, axes: Ints = ()
+    node: OnnxNode, x: Tensor, axes_input: Tensor | None = None, *, axes: Ints = ()
 ) -> Tensor:
     return x.unsqueeze(node.ints(axes_input or axes, "axes"))
 
@@ -90,12 +93,12 @@ def transpose(x: Tensor, *, perm: Ints = ()) -> Tensor:
 
 
 @converts("Expand", takes=Takes.NARROW)
-def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+def expand(node: OnnxNode, x: Tensor, shape: Tensor) -> Tensor:
     return x.broadcast(nn.Requirements().broadcast(x.shape, tuple(node.sizes(shape, "shape"))))
 
 
 @converts("Tile", takes=Takes.NARROW)
-def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
+def tile(node: OnnxNode, x: Tensor, repeats: Tensor) -> Tensor:
     return tiled(x, node.sizes(repeats, "repeats"))
 
 
@@ -106,7 +109,7 @@ def concat(first: Tensor, *rest: Tensor, axis: int) -> Tensor:
 
 @converts("Split", takes=Takes.NARROW)
 def split_up(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     split_input: Tensor | None = None,
     *,
@@ -114,7 +117,7 @@ def split_up(
     num_outputs: int = 0,
     split: Ints = (),
 ) -> list[Tensor]:
-    axis, count = x.axis(axis), len(node.outputs)
+    axis, count = x.axis(axis), node.output_count
     length, sizes = x.shape[axis], node.sizes(split_input or split, "split")
     if not sizes:
         share = index.ceil_div(length, count)
@@ -134,7 +137,7 @@ def slice_by_attributes(x: Tensor, *, starts: Ints, ends: Ints, axes: Ints = ())
 
 @converts("Slice", since=10, takes=Takes.NARROW)
 def slice_by_inputs(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     starts: Tensor,
     ends: Tensor,

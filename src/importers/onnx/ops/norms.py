@@ -14,7 +14,7 @@ from nnopt.dialects.nn.decompositions.normalization import channel_moments, loca
 from nnopt.dialects.nn.decompositions.patches import merge_last
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Node, converts
+from nnopt.importers.onnx.registry import OnnxNode, converts
 
 
 def _moments(x: Tensor, axes: Iterable[int]) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ def _scale_channels(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 @converts("BatchNormalization")
 def batch_normalization(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
@@ -64,7 +64,7 @@ def batch_normalization(
         image, parameters = merge_last(x, x.rank - 1), [p.reshape([p.size]) for p in parameters]
     _require_channels(image)
     # Before opset 14, a node asks for training by having more outputs.
-    if not (training_mode if node.opset >= 14 else len(node.outputs) > 1):
+    if not (training_mode if node.opset >= 14 else node.output_count > 1):
         vectors = (p.cast(x.dtype) for p in parameters)
         return [build(nn.BatchNormOp, image, *vectors, axis=1, epsilon=epsilon).reshape(x.shape)]
 
@@ -86,7 +86,7 @@ def batch_normalization(
 
 @converts("LayerNormalization")
 def layer_normalization(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     scale: Tensor,
     bias: Tensor | None = None,
@@ -99,7 +99,7 @@ def layer_normalization(
     scaled = _standardize(x, axis, epsilon) * scale
     result = scaled if bias is None else scaled + bias
     nn.Requirements().broadcasts_to(result.shape, x.shape)
-    if len(node.outputs) < 2:
+    if node.output_count < 2:
         return [result]
     mean, variance = _moments(x, range(axis, x.rank))
     stash = BY_NAME["bf16"] if stash_type == TensorProto.BFLOAT16 else F32
@@ -131,7 +131,7 @@ def instance_normalization(
 
 @converts("GroupNormalization")
 def group_normalization(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     scale: Tensor,
     bias: Tensor,

@@ -13,11 +13,12 @@ from nnopt.dialects.nn.decompositions import quantization
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.nn.decompositions.packed_products import packed_matmul
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.ops import quantized
 from nnopt.importers.onnx.ops.arithmetic import leaky_relu
 from nnopt.importers.onnx.ops.pools import average_pool
 from nnopt.importers.onnx.ops.quantized import Ints, dequantize_linear, quantize_linear
-from nnopt.importers.onnx.registry import Node, Takes, converts
+from nnopt.importers.onnx.registry import OnnxNode, converts
 
 converts("com.microsoft.QuantizeLinear", takes=Takes.NARROW)(quantize_linear)
 converts("com.microsoft.DequantizeLinear", takes=Takes.NARROW)(dequantize_linear)
@@ -29,7 +30,7 @@ def _encoded(y: Tensor, scale: Tensor, zero_point: Tensor | None, like: Tensor) 
 
 @converts("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
 def binary(
-    node: Node,
+    node: OnnxNode,
     a: Tensor,
     a_scale: Tensor,
     a_zero_point: Tensor | None,
@@ -161,7 +162,7 @@ def select(
 
 @converts("com.microsoft.QGemm")
 def gemm(
-    node: Node,
+    node: OnnxNode,
     a: Tensor,
     a_scale: Tensor,
     a_zero_point: Tensor | None,

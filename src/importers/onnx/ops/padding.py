@@ -1,4 +1,4 @@
-"""Operators that pad and crop."""
+"""OnnxOperators that pad and crop."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.decompositions.padding import Border, pad_from_border
 from nnopt.errors import ModelError
 from nnopt.importers.extents import filled_around, with_plain_sizes
-from nnopt.importers.onnx.registry import Node, converts
+from nnopt.importers.onnx.registry import OnnxNode, converts
 
 _BORDERS: dict[str, Border] = {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}
 
@@ -27,7 +27,7 @@ def _on_every_axis(x: Tensor, axes: Sequence[int], pads: Sequence[Index]) -> Sha
     return tuple(widths)
 
 
-def _pad(node: Node, x: Tensor, pads: Shape, mode: str, fill: Tensor | None) -> Tensor:
+def _pad(node: OnnxNode, x: Tensor, pads: Shape, mode: str, fill: Tensor | None) -> Tensor:
     if mode in _BORDERS:
         return pad_from_border(x, pads, _BORDERS[mode])
     if mode != "constant":
@@ -39,7 +39,7 @@ def _pad(node: Node, x: Tensor, pads: Shape, mode: str, fill: Tensor | None) -> 
 
 @converts("Pad")
 def pad_by_attributes(
-    node: Node, x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
+    node: OnnxNode, x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
 ) -> Tensor:
     fill = constant(value).cast(x.dtype)
     return _pad(node, x, _on_every_axis(x, range(x.rank), pads), mode, fill)
@@ -47,7 +47,7 @@ def pad_by_attributes(
 
 @converts("Pad", since=11)
 def pad_by_inputs(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     pads: Tensor,
     value: Tensor | None = None,
@@ -57,13 +57,15 @@ def pad_by_inputs(
 ) -> Tensor:
     chosen = range(x.rank) if axes is None else node.ints(axes, "axes")
     widths = _on_every_axis(x, chosen, node.sizes(pads, "pads", signed=True))
-    if node.knowledge.values[pads.value] is None:
+    if node.context.values[pads.value] is None:
         widths = with_plain_sizes(x, widths)
     return _pad(node, x, widths, mode, value)
 
 
 @converts("CenterCropPad")
-def center_crop_pad(node: Node, x: Tensor, shape: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
+def center_crop_pad(
+    node: OnnxNode, x: Tensor, shape: Tensor, *, axes: Sequence[int] = ()
+) -> Tensor:
     axes, sizes = axes or range(x.rank), node.sizes(shape, "shape")
     if len(sizes) != len(axes):
         raise ModelError(f"the shape must have {len(axes)} entries, not {len(sizes)}")

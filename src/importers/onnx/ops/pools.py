@@ -16,7 +16,7 @@ from nnopt.dialects.nn.decompositions.addressing import (
 )
 from nnopt.dialects.nn.decompositions.patches import OUTSIDE, Window, find_peaks
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Node, converts
+from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.windows import Ints, sliding_window, stated_window
 
 
@@ -56,7 +56,7 @@ def average_pool(
 
 @converts("MaxPool")
 def max_pool(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     *,
     kernel_shape: Ints,
@@ -71,7 +71,7 @@ def max_pool(
     window = sliding_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations)
     window = _rounded_up(window, space) if ceil_mode else window
     peaks = build(nn.MaxPoolOp, x, window=window.shape, **window.parameters)
-    if len(node.outputs) < 2:
+    if node.output_count < 2:
         return [peaks]
     area = size_value(index.product(space))
     found = find_peaks(x, peaks, window)
@@ -88,7 +88,7 @@ def _column_major(row_major: Tensor, space: Shape) -> Tensor:
 
 @converts("MaxUnpool")
 def max_unpool(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     indices: Tensor,
     output_shape: Tensor | None = None,
@@ -141,5 +141,5 @@ def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(node: Node, x: Tensor) -> Tensor:
+def global_pool(node: OnnxNode, x: Tensor) -> Tensor:
     return x.reduce("max" if node.op_type == "GlobalMaxPool" else "mean", range(2, x.rank))

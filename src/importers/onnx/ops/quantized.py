@@ -16,8 +16,9 @@ from nnopt.dialects.nn.decompositions.integer_products import integer_conv, inte
 from nnopt.dialects.nn.decompositions.quantization import centred, encode, widen
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
+from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.ops.convolutions import conv_parameters
-from nnopt.importers.onnx.registry import Node, Takes, converts
+from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.tensors import element_type
 
 Ints = Sequence[int]
@@ -133,7 +134,7 @@ def matmul_integer(
 
 @converts("QLinearMatMul", takes=Takes.NARROW)
 def quantized_matmul(
-    node: Node,
+    node: OnnxNode,
     a: Tensor,
     a_scale: Tensor,
     a_zero_point: Tensor,
@@ -152,7 +153,7 @@ def quantized_matmul(
 
 
 def requantize(
-    node: Node, sums: Tensor, unit: Tensor, y_scale: Tensor, y_zero_point: Tensor
+    node: OnnxNode, sums: Tensor, unit: Tensor, y_scale: Tensor, y_zero_point: Tensor
 ) -> Tensor:
     """The codes for sums of which each counts as `unit`."""
     y_scale = _scalar(y_scale, "output's scale").cast(F32)
@@ -210,7 +211,7 @@ def conv_integer(
 
 @converts("QLinearConv")
 def quantized_conv(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     x_scale: Tensor,
     x_zero_point: Tensor,

@@ -1,4 +1,4 @@
-"""Operators that draw random numbers.
+"""OnnxOperators that draw random numbers.
 
 Each run of a compiled model draws new values. With a seed, the sequence of runs is the same for
 every compilation, but is not that of any other ONNX runtime.
@@ -22,11 +22,12 @@ from nnopt.dialects.nn.decompositions.random_numbers import (
     uniform,
 )
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Node, Takes, converts
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.tensors import element_type
 
 
-def _key(node: Node, seed: float | None) -> Tensor:
+def _key(node: OnnxNode, seed: float | None) -> Tensor:
     # Names of nodes may repeat, but those of their outputs do not.
     identity = (node.name, node.outputs) if seed is None else seed
     return random_key(seed_of(identity), node.iterations, repeatable=seed is not None)
@@ -49,7 +50,7 @@ def _result_type(
 
 @converts("RandomNormal", "RandomNormalLike", takes=Takes.NARROW)
 def random_normal(
-    node: Node,
+    node: OnnxNode,
     like: Tensor | None = None,
     *,
     shape: Sequence[int] | None = None,
@@ -64,7 +65,7 @@ def random_normal(
 
 @converts("RandomUniform", "RandomUniformLike", takes=Takes.NARROW)
 def random_uniform(
-    node: Node,
+    node: OnnxNode,
     like: Tensor | None = None,
     *,
     shape: Sequence[int] | None = None,
@@ -84,7 +85,7 @@ def random_uniform(
 
 @converts("Bernoulli", takes=Takes.NARROW)
 def bernoulli(
-    node: Node, probability: Tensor, *, dtype: int | None = None, seed: float | None = None
+    node: OnnxNode, probability: Tensor, *, dtype: int | None = None, seed: float | None = None
 ) -> Tensor:
     # The standard's function body compares the wrong way round.
     sizes, given = _result_type(probability, None, None)
@@ -94,7 +95,7 @@ def bernoulli(
 
 @converts("Multinomial")
 def multinomial(
-    node: Node,
+    node: OnnxNode,
     logits: Tensor,
     *,
     dtype: int | None = None,
@@ -109,7 +110,7 @@ def multinomial(
 
 @converts("Dropout", takes=Takes.NARROW)
 def dropout(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     rate: Tensor | None = None,
     training_mode: Tensor | None = None,

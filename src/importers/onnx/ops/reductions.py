@@ -1,4 +1,4 @@
-"""Operators that reduce or normalise along axes."""
+"""OnnxOperators that reduce or normalise along axes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F64, I64
 from nnopt.dialects.nn.builder import Tensor, build, exp, log, sqrt, where
 from nnopt.dialects.nn.decompositions.logarithms import log_softmax
-from nnopt.importers.onnx.registry import Node, converts
+from nnopt.importers.onnx.registry import OnnxNode, converts
 
 
 def _real(x: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
 
 @converts(*_REDUCTIONS)
 def reduce(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     axes_input: Tensor | None = None,
     *,
@@ -71,14 +71,14 @@ def reduce(
 
 
 @converts("Softmax", "LogSoftmax", since=13)
-def softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
+def softmax(node: OnnxNode, x: Tensor, *, axis: int = -1) -> Tensor:
     if node.op_type == "Softmax":
         return build(nn.SoftmaxOp, x, axis=x.axis(axis))
     return log_softmax(x, [axis])
 
 
 @converts("Softmax", "LogSoftmax")
-def softmax_over_trailing_axes(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
+def softmax_over_trailing_axes(node: OnnxNode, x: Tensor, *, axis: int = 1) -> Tensor:
     first = x.axis(axis)
     rows = x.reshape([*x.shape[:first], index.product(x.shape[first:])])
     return softmax(node, rows).reshape(x.shape)

@@ -16,14 +16,15 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, equal, size_value, where
 from nnopt.dialects.nn.control_builder import require_zero
 from nnopt.dialects.nn.decompositions.slicing import reshape_error, reshaped
-from nnopt.importers.onnx.registry import Node, Takes, converts
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.registry import OnnxNode, converts
 
 _MAX_SYMBOLS = 4
 """A proof by cases takes two for each symbol."""
 
 
 @converts("Reshape", takes=Takes.NARROW)
-def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+def reshape(node: OnnxNode, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     stated = node.entries(shape, "shape")
     if allowzero:
         return reshaped(x, stated)
@@ -51,8 +52,10 @@ def _copying(size: Index | Tensor, old: Index) -> Index | Tensor:
     return size if _zero_implies(size, old) else size + old * _is_zero(size)
 
 
-def _is_worth_copying(node: Node, x: Tensor, size: Index, others: Sequence[Index | Tensor]) -> bool:
-    if index.symbols(size) <= node.knowledge.image_symbols:
+def _is_worth_copying(
+    node: OnnxNode, x: Tensor, size: Index, others: Sequence[Index | Tensor]
+) -> bool:
+    if index.symbols(size) <= node.context.image_symbols:
         return False  # A convolution has refused an image without pixels already.
     if not _zero_implies(size, x.size):
         return True

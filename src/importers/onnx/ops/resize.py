@@ -30,7 +30,7 @@ from nnopt.dialects.nn.decompositions.interpolation import (
 )
 from nnopt.dialects.nn.decompositions.resize import blend_along, normalized, only_inside, pick_along
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Node, converts
+from nnopt.importers.onnx.registry import OnnxNode, converts
 
 _MAX_DENOMINATOR = 64
 """A scale such as 2, 1.5 or 0.25 multiplies exactly, so the size stays an index expression."""
@@ -80,7 +80,7 @@ class _Stretch:
         raise ModelError(f"'{transformation}' is not a coordinate transformation")
 
 
-def _scalars(node: Node, vector: Tensor, count: int, role: str) -> list[Tensor]:
+def _scalars(node: OnnxNode, vector: Tensor, count: int, role: str) -> list[Tensor]:
     """The entries one by one, so that constants among them are still known as such."""
     if node.static([vector.size], f"length of the {role}") != [count]:
         raise ModelError(f"the {role} must have {count} entries, not {vector.size}")
@@ -91,7 +91,7 @@ def _scalars(node: Node, vector: Tensor, count: int, role: str) -> list[Tensor]:
     return [vector.reshape([count]).narrow(0, entry, 1).reshape(()) for entry in range(count)]
 
 
-def _by_scale(node: Node, axis: int, old: Index, scale: Tensor) -> _Stretch:
+def _by_scale(node: OnnxNode, axis: int, old: Index, scale: Tensor) -> _Stretch:
     if (known := node.peek(scale)) is not None:
         if not 0 < float(known) < math.inf:
             raise ModelError(f"a scale must be positive, not {known}")
@@ -104,7 +104,7 @@ def _by_scale(node: Node, axis: int, old: Index, scale: Tensor) -> _Stretch:
 
 
 def _by_sizes(
-    node: Node, x: Tensor, axes: Sequence[int], sizes: Sequence[Index], policy: str
+    node: OnnxNode, x: Tensor, axes: Sequence[int], sizes: Sequence[Index], policy: str
 ) -> list[_Stretch]:
     if len(sizes) != len(axes):
         raise ModelError(f"the sizes must have {len(axes)} entries, not {len(sizes)}")
@@ -125,7 +125,7 @@ def _by_sizes(
     return [replace(stretch, new=scaled(stretch.old), scale=scale) for stretch in stretches]
 
 
-def _changes_nothing(node: Node, stretch: _Stretch, from_sizes: bool) -> bool:
+def _changes_nothing(node: OnnxNode, stretch: _Stretch, from_sizes: bool) -> bool:
     def is_equal(scalar: Tensor, number: int) -> bool:
         known = node.peek(scalar)
         return known is not None and float(known) == number
@@ -145,7 +145,7 @@ def _cheapest_order(stretches: Sequence[_Stretch]) -> list[_Stretch]:
 
 
 def _stretches(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     scales: Tensor | None,
     sizes: Tensor | None = None,
@@ -176,7 +176,7 @@ def _stretches(
     return _cheapest_order([s for s in stretches if not _changes_nothing(node, s, from_sizes)])
 
 
-def _antialiased(node: Node, at: Tensor, kernel: Filter, scale: Tensor) -> Taps:
+def _antialiased(node: OnnxNode, at: Tensor, kernel: Filter, scale: Tensor) -> Taps:
     """When the axis shrinks, the filter widens to match."""
     zoom = where(scale > 0, minimum(scale.cast(F64), 1), 1)
     (reach,) = node.sizes(build(nn.CeilOp, kernel.radius / zoom).cast(I64), "filter's width")
@@ -185,7 +185,7 @@ def _antialiased(node: Node, at: Tensor, kernel: Filter, scale: Tensor) -> Taps:
 
 @converts("Resize", since=11)
 def resize(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     roi: Tensor | None = None,
     scales: Tensor | None = None,
@@ -237,7 +237,7 @@ def resize(
 
 @converts("Resize", since=10)
 @converts("Upsample", since=9)
-def resize_by_scales(node: Node, x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
+def resize_by_scales(node: OnnxNode, x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
     if mode != "nearest":
         mode = "linear" if mode == "bilinear" else mode  # Early exporters wrote this.
         return resize(node, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric")
@@ -250,5 +250,7 @@ def resize_by_scales(node: Node, x: Tensor, scales: Tensor, *, mode: str = "near
 
 
 @converts("Upsample")
-def upsample(node: Node, x: Tensor, *, scales: Sequence[float], mode: str = "nearest") -> Tensor:
+def upsample(
+    node: OnnxNode, x: Tensor, *, scales: Sequence[float], mode: str = "nearest"
+) -> Tensor:
     return resize_by_scales(node, x, constant(scales, F32), mode=mode)

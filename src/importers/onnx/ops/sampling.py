@@ -1,4 +1,4 @@
-"""Operators that read an image where a grid or a list of regions tells them to."""
+"""OnnxOperators that read an image where a grid or a list of regions tells them to."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from nnopt.dialects.nn.decompositions.regions import align_regions, max_pool_reg
 from nnopt.dialects.nn.decompositions.sampling import sample
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Node, converts
+from nnopt.importers.onnx.registry import OnnxNode, converts
 
 _KERNELS: dict[str, Filter | None] = {
     "nearest": None,
@@ -63,7 +63,7 @@ def grid_sample(
 
 
 @converts("AffineGrid")
-def affine_grid(node: Node, theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+def affine_grid(node: OnnxNode, theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
     space = node.sizes(size, "size")[2:]
     rank = len(space)
     if rank not in (2, 3) or theta.rank != 3:
@@ -97,7 +97,7 @@ def _columns(x: Tensor, rois: Tensor, width: int, bins: Sequence[int]) -> list[T
 
 @converts("RoiAlign")
 def roi_align(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     rois: Tensor,
     batch_indices: Tensor,

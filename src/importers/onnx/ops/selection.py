@@ -1,4 +1,4 @@
-"""Operators that pick elements out by their values."""
+"""OnnxOperators that pick elements out by their values."""
 
 from __future__ import annotations
 
@@ -30,12 +30,13 @@ from nnopt.dialects.nn.decompositions.sorting import (
 from nnopt.dialects.nn.decompositions.suppression import Boxes, suppress
 from nnopt.errors import ModelError
 from nnopt.importers.extents import count_up_to
-from nnopt.importers.onnx.registry import Node, Takes, converts
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.registry import OnnxNode, converts
 
 
 @converts("ArgMax", "ArgMin")
 def arg_extreme(
-    node: Node, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    node: OnnxNode, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
     axis = x.axis(axis)
     kind = "max" if node.op_type == "ArgMax" else "min"
@@ -73,7 +74,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 
 @converts("TopK", takes=Takes.NARROW)
 def top_k(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     k_input: Tensor | None = None,
     *,
@@ -97,7 +98,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
 
 @converts("NonMaxSuppression")
 def non_max_suppression(
-    node: Node,
+    node: OnnxNode,
     boxes: Tensor,
     scores: Tensor,
     max_output_boxes_per_class: Tensor | None = None,

@@ -9,14 +9,15 @@ from nnopt.dialects.dtypes import I64
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Node, Takes, converts
-from nnopt.importers.onnx.values import ABSENT, TensorList, Value
+from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.registry import OnnxNode, converts
+from nnopt.importers.onnx.values import ABSENT, TensorSequence, Value
 
 MAX_SEQUENCE = 1 << 16
 
 
 def _items(value: Value) -> tuple[Tensor, ...]:
-    if not isinstance(value, TensorList):
+    if not isinstance(value, TensorSequence):
         raise ModelError("expected a sequence")
     return value.items
 
@@ -27,7 +28,7 @@ def _tensor(value: Value) -> Tensor:
     return value
 
 
-def _position(node: Node, given: Value | None, length: int, last: int) -> int:
+def _position(node: OnnxNode, given: Value | None, length: int, last: int) -> int:
     position = last if given is None else node.ints(_tensor(given).reshape(()), "position")[0]
     if not -length <= position <= last:
         raise ModelError(f"position {position} is out of range for a sequence of length {length}")
@@ -35,13 +36,13 @@ def _position(node: Node, given: Value | None, length: int, last: int) -> int:
 
 
 @converts("SequenceEmpty")
-def sequence_empty(*, dtype: int = 1) -> TensorList:
-    return TensorList(())
+def sequence_empty(*, dtype: int = 1) -> TensorSequence:
+    return TensorSequence(())
 
 
 @converts("SequenceConstruct", takes=Takes.NARROW)
-def sequence_construct(*tensors: Tensor) -> TensorList:
-    return TensorList(tensors)
+def sequence_construct(*tensors: Tensor) -> TensorSequence:
+    return TensorSequence(tensors)
 
 
 @converts("SequenceLength", takes=Takes.ANYTHING)
@@ -50,7 +51,7 @@ def sequence_length(sequence: Value) -> Tensor:
 
 
 @converts("SequenceAt", takes=Takes.ANYTHING)
-def sequence_at(node: Node, sequence: Value, position: Value) -> Tensor:
+def sequence_at(node: OnnxNode, sequence: Value, position: Value) -> Tensor:
     items, chosen = _items(sequence), _tensor(position).reshape(())
     alike = len({item.value.type for item in items}) == 1
     # In a loop, every iteration would stack the items anew. It is better unrolled.
@@ -61,18 +62,20 @@ def sequence_at(node: Node, sequence: Value, position: Value) -> Tensor:
 
 @converts("SequenceInsert", takes=Takes.ANYTHING)
 def sequence_insert(
-    node: Node, sequence: Value, tensor: Value, position: Value | None = None
-) -> TensorList:
+    node: OnnxNode, sequence: Value, tensor: Value, position: Value | None = None
+) -> TensorSequence:
     items = _items(sequence)
     at = _position(node, position, len(items), len(items))
-    return TensorList((*items[:at], _tensor(tensor), *items[at:]))
+    return TensorSequence((*items[:at], _tensor(tensor), *items[at:]))
 
 
 @converts("SequenceErase", takes=Takes.ANYTHING)
-def sequence_erase(node: Node, sequence: Value, position: Value | None = None) -> TensorList:
+def sequence_erase(
+    node: OnnxNode, sequence: Value, position: Value | None = None
+) -> TensorSequence:
     items = _items(sequence)
     at = _position(node, position, len(items), len(items) - 1)
-    return TensorList(items[:at] + items[at + 1 :])
+    return TensorSequence(items[:at] + items[at + 1 :])
 
 
 @converts("ConcatFromSequence", takes=Takes.ANYTHING)
@@ -84,8 +87,8 @@ def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Te
 
 @converts("SplitToSequence", takes=Takes.NARROW)
 def split_to_sequence(
-    node: Node, x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
-) -> TensorList:
+    node: OnnxNode, x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
+) -> TensorSequence:
     axis = x.axis(axis)
     share = None
     if split is not None and split.rank:
@@ -102,7 +105,7 @@ def split_to_sequence(
     parts = [x.narrow(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
     # The specification ignores keepdims beside a split, but PyTorch exports unbind with both.
     squeezes = share == 1 and not keepdims
-    return TensorList(tuple(part.squeeze([axis]) if squeezes else part for part in parts))
+    return TensorSequence(tuple(part.squeeze([axis]) if squeezes else part for part in parts))
 
 
 @converts("Optional", takes=Takes.ANYTHING)

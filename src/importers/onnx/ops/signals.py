@@ -14,17 +14,17 @@ from nnopt.dialects.nn.decompositions import fourier
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import Node, converts
+from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.tensors import element_type
 
 
-def _size(node: Node, given: Tensor, role: str) -> Index:
+def _size(node: OnnxNode, given: Tensor, role: str) -> Index:
     (size,) = node.sizes(given.reshape(()), role)
     nn.Requirements().at_most(0, size, f"the {role} cannot be negative")
     return size
 
 
-def _in_float64(node: Node, signal: Tensor) -> Tensor:
+def _in_float64(node: OnnxNode, signal: Tensor) -> Tensor:
     """Sums that should cancel would leave noise in float32."""
     if signal.dtype.kind != "f" or signal.rank < 2:
         raise ModelError("the signal must be floats, with at least two axes")
@@ -35,7 +35,7 @@ def _in_float64(node: Node, signal: Tensor) -> Tensor:
 
 @converts("DFT")
 def dft_by_attribute(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     dft_length: Tensor | None = None,
     *,
@@ -64,7 +64,7 @@ def dft_by_attribute(
 
 @converts("DFT", since=20)
 def dft(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     dft_length: Tensor | None = None,
     axis: Tensor | None = None,
@@ -83,7 +83,7 @@ def _spectrum(signal: Tensor, onesided: int) -> Tensor:
 
 @converts("STFT")
 def stft(
-    node: Node,
+    node: OnnxNode,
     x: Tensor,
     frame_step: Tensor,
     window: Tensor | None = None,
@@ -114,7 +114,7 @@ def stft(
 
 @converts("MelWeightMatrix")
 def mel_weight_matrix(
-    node: Node,
+    node: OnnxNode,
     num_mel_bins: Tensor,
     dft_length: Tensor,
     sample_rate: Tensor,

@@ -34,7 +34,8 @@ from nnopt.dialects.nn.decompositions.arithmetic import (
 from nnopt.dialects.nn.decompositions.quantization import widen_rounded
 from nnopt.errors import ModelError
 from nnopt.importers.checks import assert_all
-from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.nodes import Node, Takes
+from nnopt.importers.tensorflow.registry import converts
 
 _UNARY: dict[str, type[nn.UnaryOp]] = {
     "Abs": nn.AbsOp,
@@ -104,7 +105,7 @@ def _check_divisor(node: Node, x: Tensor, y: Tensor) -> None:
     """TensorFlow stops at an integer division by zero, unless there is nothing to divide."""
     if y.dtype.kind not in "iu":
         return
-    message, known = "integer division by zero", node.knowledge.values[y.value]
+    message, known = "integer division by zero", node.context.values[y.value]
     if known is None:
         assert_all(node, ~equal(y, 0) | equal(size_value(x.size), 0), message)
     elif known.dtype == object or not known.all():
@@ -168,7 +169,7 @@ def _divided_sizes(
     """Arithmetic on symbolic sizes stays an index expression, so that shapes can use it."""
     if x.dtype.kind != "i":
         return None
-    a, b = (node.knowledge.values[operand.value] for operand in (x, y))
+    a, b = (node.context.values[operand.value] for operand in (x, y))
     if a is None or b is None or object not in (a.dtype, b.dtype):
         return None
     if not all(index.at_most(1, divisor) for divisor in b.ravel().tolist()):

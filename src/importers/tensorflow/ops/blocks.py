@@ -11,8 +11,9 @@ from nnopt.dialects.nn.builder import Tensor, build, constant, rebuild
 from nnopt.dialects.nn.decompositions.patches import merge_last
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
+from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.arguments import Ints, paired_sizes
-from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.registry import converts
 from nnopt.importers.tensorflow.windows import Layout
 
 

@@ -11,8 +11,9 @@ from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.checks import assert_all
+from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.ops.arithmetic import is_finite
-from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.registry import converts
 from nnopt.importers.tensorflow.tensors import PartialShape
 from nnopt.importers.tensorflow.values import Unavailable, Value, as_tensor
 

@@ -10,8 +10,9 @@ from nnopt.dialects.nn.builder import Tensor, size_value
 from nnopt.dialects.nn.control_builder import trace_block
 from nnopt.errors import ModelError
 from nnopt.importers.branches import decide, run_time_branch
+from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.lists import TensorList
-from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.registry import converts
 from nnopt.importers.tensorflow.values import Function, Unavailable, Value, as_tensor, available
 
 

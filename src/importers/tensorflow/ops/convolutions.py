@@ -10,8 +10,9 @@ from nnopt.dialects.nn.decompositions.transposed_convolution import transposed_c
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.node_log import state_layer
+from nnopt.importers.nodes import Node
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
-from nnopt.importers.tensorflow.registry import Node, converts
+from nnopt.importers.tensorflow.registry import converts
 from nnopt.importers.tensorflow.windows import Layout, group_count
 
 

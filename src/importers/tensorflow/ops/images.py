@@ -37,8 +37,9 @@ from nnopt.dialects.nn.decompositions.resize import blend_along, normalized, onl
 from nnopt.dialects.nn.decompositions.sampling import Cells, sample
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
+from nnopt.importers.nodes import Node
 from nnopt.importers.tensorflow.arguments import one_size, require_rank
-from nnopt.importers.tensorflow.registry import Node, converts
+from nnopt.importers.tensorflow.registry import converts
 
 _CUBIC_STEPS = 1024
 """TensorFlow looks cubic weights up in a table with this many entries for a cell."""

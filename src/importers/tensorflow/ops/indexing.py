@@ -17,8 +17,9 @@ from nnopt.dialects.nn.decompositions.addressing import (
     with_shape,
 )
 from nnopt.errors import ModelError
+from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.arguments import one_axis, one_size, require_rank
-from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.registry import converts
 
 _COMBINERS = {"Update": "replace", "Add": "add", "Sub": "add", "Max": "max", "Min": "min"}
 

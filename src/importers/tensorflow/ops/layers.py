@@ -25,8 +25,9 @@ from nnopt.dialects.nn.decompositions.einsum import einsum
 from nnopt.dialects.nn.decompositions.logarithms import log_softmax
 from nnopt.dialects.nn.decompositions.normalization import channel_moments, local_response
 from nnopt.errors import ModelError
+from nnopt.importers.nodes import Node
 from nnopt.importers.tensorflow.arguments import require_rank
-from nnopt.importers.tensorflow.registry import Node, converts
+from nnopt.importers.tensorflow.registry import converts
 from nnopt.importers.tensorflow.windows import Layout
 
 _SELU_SCALE = 1.0507009873554805

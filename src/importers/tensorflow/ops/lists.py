@@ -11,8 +11,9 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, constant, maximum, size_value, sizes
 from nnopt.dialects.nn.decompositions.addressing import checked_from_start, with_shape
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.lists import Entry, Journal, Outline, TensorList
-from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.registry import converts
 from nnopt.importers.tensorflow.tensors import PartialShape
 from nnopt.importers.tensorflow.values import Unavailable, Value, as_list, as_tensor
 

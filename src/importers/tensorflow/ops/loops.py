@@ -22,10 +22,11 @@ from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
 from nnopt.importers.context import VariesInLoopError
 from nnopt.importers.diagnostics import LimitError
 from nnopt.importers.loops import MAX_UNROLLED, Header, growing_loop, run_time_loop
+from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.counting import Bound, Counter, bounds_in, trip_count
 from nnopt.importers.tensorflow.lists import ContentsNeededError, Journal, TensorList
 from nnopt.importers.tensorflow.ops.control import truth
-from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.registry import converts
 from nnopt.importers.tensorflow.values import (
     Function,
     UnavailableError,
@@ -43,7 +44,7 @@ from nnopt.importers.tensorflow.values import (
     ignores=["output_shapes", "parallel_iterations"],
 )
 def while_loop(node: Node, inputs: list[Value], *, cond: Function, body: Function) -> list[Value]:
-    if cond.result_count != 1 or body.result_count != len(inputs):
+    if len(cond.results) != 1 or len(body.results) != len(inputs):
         raise ModelError("its functions must give one condition, and each of the loop's variables")
     live, added = set[int](), cond.reads([0]) | node.used_outputs
     cond.check(len(inputs), [0])
@@ -288,7 +289,7 @@ def _conformed(node: Node, after: Tensor, before: Tensor) -> Tensor:
 
     def is_broadcast(new: Index, old: Index) -> bool:
         symbols, own = index.symbols(new), index.symbols(old)
-        if not own or not own < symbols or (symbols - own) & node.knowledge.late_sizes.keys():
+        if not own or not own < symbols or (symbols - own) & node.context.late_sizes.keys():
             return new == old
         samples = [dict.fromkeys(symbols, size) for size in (1, 1009, 4096)]
         return all(index.bind_symbols(new, x) == index.bind_symbols(old, x) for x in samples)

@@ -12,8 +12,9 @@ from nnopt.dialects.nn.decompositions.padding import pad_axis
 from nnopt.dialects.nn.decompositions.patches import merge_last
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.arguments import one_size
-from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.registry import converts
 
 
 def _matrix_shape(x: Tensor) -> Shape:

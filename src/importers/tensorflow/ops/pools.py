@@ -10,8 +10,9 @@ from nnopt.dialects.nn.builder import Tensor, build, iota, size_value
 from nnopt.dialects.nn.decompositions.addressing import coordinate
 from nnopt.dialects.nn.decompositions.patches import Window, find_peaks, merge_last
 from nnopt.errors import UnsupportedError
+from nnopt.importers.nodes import Node
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
-from nnopt.importers.tensorflow.registry import Node, converts
+from nnopt.importers.tensorflow.registry import converts
 from nnopt.importers.tensorflow.windows import Layout
 
 

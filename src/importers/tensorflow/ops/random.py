@@ -36,8 +36,9 @@ from nnopt.dialects.nn.decompositions.random_numbers import (
 )
 from nnopt.dialects.nn.decompositions.sorting import extremes_of_rows
 from nnopt.errors import UnsupportedError
+from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.arguments import one_int, one_size, require_rank
-from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.registry import converts
 
 _SCRAMBLING_KEY = 0x02461E29_3EC8F720
 """With this key, TensorFlow turns a seed into a key and a counter."""

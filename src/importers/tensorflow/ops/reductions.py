@@ -27,8 +27,9 @@ from nnopt.dialects.nn.decompositions.addressing import (
 )
 from nnopt.dialects.nn.decompositions.patches import OUTSIDE
 from nnopt.errors import ModelError
+from nnopt.importers.nodes import Node
 from nnopt.importers.tensorflow.arguments import one_axis, one_size, require_rank
-from nnopt.importers.tensorflow.registry import Node, converts
+from nnopt.importers.tensorflow.registry import converts
 
 _KINDS = {
     "Sum": "sum",

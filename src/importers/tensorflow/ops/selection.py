@@ -21,8 +21,9 @@ from nnopt.dialects.nn.decompositions.padding import bring_inside
 from nnopt.dialects.nn.decompositions.sorting import distinct_slices, extremes_of_rows
 from nnopt.errors import ModelError
 from nnopt.importers.extents import count_up_to
+from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.arguments import one_axis, require_rank
-from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.registry import converts
 
 
 @converts("ArgMax", "ArgMin")

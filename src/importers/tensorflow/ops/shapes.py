@@ -12,8 +12,9 @@ from nnopt.dialects.nn.decompositions.padding import pad_from_border
 from nnopt.dialects.nn.decompositions.slicing import reshaped, tiled
 from nnopt.errors import ModelError
 from nnopt.importers.extents import counted, filled_around, with_plain_sizes
+from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.arguments import Ints, one_int, one_size, paired_sizes
-from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.registry import converts
 
 
 @converts("Shape", takes=Takes.NARROW)
@@ -110,7 +111,7 @@ def tile(node: Node, x: Tensor, multiples: Tensor) -> Tensor:
 
 def _pads(node: Node, x: Tensor, paddings: Tensor) -> Shape:
     pads = paired_sizes(node, paddings, x.rank, "paddings")
-    return with_plain_sizes(x, pads) if node.knowledge.values[paddings.value] is None else pads
+    return with_plain_sizes(x, pads) if node.context.values[paddings.value] is None else pads
 
 
 @converts("Pad", "PadV2")

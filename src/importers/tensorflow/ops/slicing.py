@@ -28,8 +28,9 @@ from nnopt.dialects.nn.decompositions.padding import bring_inside
 from nnopt.dialects.nn.decompositions.slicing import sliced, split_into
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
+from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.arguments import one_axis, one_int
-from nnopt.importers.tensorflow.registry import Node, Takes, converts
+from nnopt.importers.tensorflow.registry import converts
 
 
 @converts("ConcatV2", takes=Takes.NARROW)

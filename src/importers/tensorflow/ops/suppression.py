@@ -25,8 +25,9 @@ from nnopt.dialects.nn.decompositions.padding import pad_axis
 from nnopt.dialects.nn.decompositions.sorting import extremes_of_rows
 from nnopt.dialects.nn.decompositions.suppression import Boxes, suppress
 from nnopt.errors import UnsupportedError
+from nnopt.importers.nodes import Node
 from nnopt.importers.tensorflow.arguments import one_size, require_rank
-from nnopt.importers.tensorflow.registry import Node, converts
+from nnopt.importers.tensorflow.registry import converts
 
 
 def _read_boxes(corners: Tensor) -> Boxes:

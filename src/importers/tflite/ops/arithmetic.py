@@ -9,15 +9,16 @@ from nnopt.dialects.nn.builder import Tensor, build, equal, maximum, minimum, sq
 from nnopt.dialects.nn.decompositions.arithmetic import round_half_away
 from nnopt.dialects.nn.decompositions.requantization import Rounding, requantize
 from nnopt.errors import ModelError
+from nnopt.importers.nodes import Takes
 from nnopt.importers.tflite.operands import Operand, parameters
-from nnopt.importers.tflite.registry import BOUNDS, Node, Sees, converts
+from nnopt.importers.tflite.registry import BOUNDS, TFLiteNode, converts
 from nnopt.importers.tflite.scope import activated
 
 _SMALLEST_NORM = 1e-6
 
 
 @converts(*BOUNDS)
-def clamp(node: Node, x: Tensor) -> Tensor:
+def clamp(node: TFLiteNode, x: Tensor) -> Tensor:
     return activated(x, node.op_type)
 
 
@@ -37,12 +38,12 @@ def gelu(x: Tensor, *, approximate: bool) -> Tensor:
 
 
 @converts("ADD_N")
-def add_all(node: Node, *terms: Tensor) -> list[Tensor]:
+def add_all(node: TFLiteNode, *terms: Tensor) -> list[Tensor]:
     return node.as_in_tensorflow("AddN", terms)
 
 
 @converts("EQUAL", "NOT_EQUAL")
-def compare(node: Node, x: Tensor, y: Tensor) -> Tensor:
+def compare(node: TFLiteNode, x: Tensor, y: Tensor) -> Tensor:
     return equal(x, y) if node.op_type == "EQUAL" else ~equal(x, y)
 
 
@@ -56,24 +57,24 @@ def l2_normalization(x: Tensor) -> Tensor:
     return x / maximum(sqrt((x * x).reduce("sum", [-1])), _SMALLEST_NORM)
 
 
-@converts("CAST", sees=Sees.CODES)
-def cast(node: Node, x: Tensor) -> Tensor:
+@converts("CAST", takes=Takes.NARROW)
+def cast(node: TFLiteNode, x: Tensor) -> Tensor:
     return x.cast(node.result.dtype)
 
 
-@converts("BITCAST", sees=Sees.CODES)
-def bitcast(node: Node, x: Tensor) -> list[Tensor]:
+@converts("BITCAST", takes=Takes.NARROW)
+def bitcast(node: TFLiteNode, x: Tensor) -> list[Tensor]:
     return node.as_in_tensorflow("Bitcast", x, type=node.result.dtype)
 
 
-@converts("DEQUANTIZE", sees=Sees.OPERANDS)
+@converts("DEQUANTIZE", takes=Takes.OPERANDS)
 def dequantize(x: Operand) -> Tensor:
     """It also widens float16 weights."""
     return x.real()
 
 
-@converts("QUANTIZE", sees=Sees.OPERANDS)
-def quantize(node: Node, x: Operand) -> Tensor:
+@converts("QUANTIZE", takes=Takes.OPERANDS)
+def quantize(node: TFLiteNode, x: Operand) -> Tensor:
     """From floats, or from integers of up to 32 bits that have another scale."""
     old, new = x.quantization, node.result.quantization
     if new is None:
@@ -89,6 +90,6 @@ def quantize(node: Node, x: Operand) -> Tensor:
 
 
 @converts("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")
-def random(node: Node, shape: Tensor, *, seed: int, seed2: int) -> list[Tensor]:
+def random(node: TFLiteNode, shape: Tensor, *, seed: int, seed2: int) -> list[Tensor]:
     op = "RandomUniform" if node.op_type == "RANDOM_UNIFORM" else "RandomStandardNormal"
     return node.as_in_tensorflow(op, shape, seed=seed, seed2=seed2, dtype=F32)

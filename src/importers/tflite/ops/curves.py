@@ -19,7 +19,7 @@ from nnopt.dialects.nn.decompositions.requantization import (
     lookup,
 )
 from nnopt.importers.tflite.fixed_point import result_codes, single
-from nnopt.importers.tflite.registry import Node, in_integers
+from nnopt.importers.tflite.registry import TFLiteNode, in_integers
 
 _ONE = 1 << 15
 _FINER = 128
@@ -30,7 +30,7 @@ _NEWTON_STEPS = 5
 
 
 @in_integers("HARD_SWISH")
-def hard_swish(node: Node, x: QuantizedTensor) -> Tensor | None:
+def hard_swish(node: TFLiteNode, x: QuantizedTensor) -> Tensor | None:
     """`x` times a gate, which goes from 0 at -3 to 1 at 3."""
     fine = (every_code(x.qparams.dtype).astype(I64) - x.qparams.zero_point) * _FINER
     unit, qparams = x.qparams.scale / _FINER, node.qparams
@@ -48,7 +48,7 @@ def hard_swish(node: Node, x: QuantizedTensor) -> Tensor | None:
 
 
 @in_integers("RSQRT")
-def reciprocal_root(node: Node, x: QuantizedTensor) -> Tensor:
+def reciprocal_root(node: TFLiteNode, x: QuantizedTensor) -> Tensor:
     steps = np.maximum(every_code(x.qparams.dtype).astype(I64) - x.qparams.zero_point, 1)
     roots = lookup(x.tensor, _reciprocal_roots(steps), QuantParams(2.0**-_ROOT_BITS, 0, I32))
     multiplier = 1 / single(single(math.sqrt(x.qparams.scale)) * node.qparams.scale)

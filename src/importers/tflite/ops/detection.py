@@ -13,7 +13,7 @@ from nnopt.dialects.nn.decompositions.sorting import extremes_of_rows
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tflite.model import CUSTOM
-from nnopt.importers.tflite.registry import Node, converts
+from nnopt.importers.tflite.registry import TFLiteNode, converts
 
 
 def _just_below(threshold: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def _just_below(threshold: Tensor) -> Tensor:
 
 @converts("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def suppression(
-    node: Node, boxes: Tensor, scores: Tensor, count: Tensor, overlap: Tensor, *others: Tensor
+    node: TFLiteNode, boxes: Tensor, scores: Tensor, count: Tensor, overlap: Tensor, *others: Tensor
 ) -> list[Tensor]:
     inputs = (boxes, scores, count, _just_below(overlap), *others)
     return node.as_in_tensorflow("NonMaxSuppressionV5", *inputs, pad_to_max_output_size=True)
@@ -32,7 +32,7 @@ def suppression(
 
 @converts(f"{CUSTOM}TFLite_Detection_PostProcess")
 def detections(
-    node: Node,
+    node: TFLiteNode,
     offsets: Tensor,
     scores: Tensor,
     anchors: Tensor,

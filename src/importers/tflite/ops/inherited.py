@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.importers.tflite.registry import Node, Sees, converts
+from nnopt.importers.nodes import Takes
+from nnopt.importers.tflite.registry import TFLiteNode, converts
 
 _COMPUTING = {
     "ABS": "Abs",
@@ -102,6 +103,6 @@ ANCESTORS = _COMPUTING | _MOVING
 
 
 @converts(*_COMPUTING)
-@converts(*_MOVING, sees=Sees.CODES)
-def inherited(node: Node, *inputs: Tensor, **options: object) -> list[Tensor]:
+@converts(*_MOVING, takes=Takes.NARROW)
+def inherited(node: TFLiteNode, *inputs: Tensor, **options: object) -> list[Tensor]:
     return node.as_in_tensorflow(ANCESTORS[node.op_type], *inputs, **options)

@@ -28,7 +28,7 @@ from nnopt.importers.tflite.fixed_point import (
     single,
 )
 from nnopt.importers.tflite.ops.inherited import ANCESTORS
-from nnopt.importers.tflite.registry import BOUNDS, Node, in_integers
+from nnopt.importers.tflite.registry import BOUNDS, TFLiteNode, in_integers
 
 _SUM_BITS = 20
 """The fraction that the terms of a sum get before they are brought to one scale."""
@@ -59,33 +59,33 @@ def _on_one_scale(
 
 
 @in_integers("ADD", "SUB")
-def add(node: Node, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
+def add(node: TFLiteNode, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
     first, second, unit = _on_one_scale(a, b, _SUM_BITS)
     total = first + second if node.op_type == "ADD" else first - second
     return result_codes(node, total, unit / node.qparams.scale)
 
 
 @in_integers("SQUARED_DIFFERENCE")
-def squared_difference(node: Node, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
+def squared_difference(node: TFLiteNode, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
     first, second, unit = _on_one_scale(a, b, _DIFFERENCE_BITS)
     difference = first - second
     return result_codes(node, difference * difference, unit * unit / node.qparams.scale)
 
 
 @in_integers("MUL")
-def multiply(node: Node, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
+def multiply(node: TFLiteNode, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
     multiplier = single(single(a.qparams.scale * b.qparams.scale) / node.qparams.scale)
     return result_codes(node, a.centred() * b.centred(), multiplier)
 
 
 @in_integers("MAXIMUM", "MINIMUM")
-def extreme(node: Node, a: QuantizedTensor, b: QuantizedTensor) -> Tensor | None:
+def extreme(node: TFLiteNode, a: QuantizedTensor, b: QuantizedTensor) -> Tensor | None:
     pick = maximum if node.op_type == "MAXIMUM" else minimum
     return pick(a.tensor, b.tensor) if a.qparams == b.qparams == node.qparams else None
 
 
 @in_integers("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
-def compare(node: Node, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
+def compare(node: TFLiteNode, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
     x, y = (scaled(x.centred(1 << _COMPARISON_BITS), x.qparams.scale) for x in (a, b))
     if node.op_type in ANCESTORS:
         return node.as_in_tensorflow(ANCESTORS[node.op_type], x, y)[0]
@@ -93,28 +93,28 @@ def compare(node: Node, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
 
 
 @in_integers("QUANTIZE")
-def requantize(node: Node, x: QuantizedTensor) -> Tensor:
+def requantize(node: TFLiteNode, x: QuantizedTensor) -> Tensor:
     return rescaled(node, x)
 
 
 @in_integers(*BOUNDS)
-def clamp(node: Node, x: QuantizedTensor) -> Tensor:
+def clamp(node: TFLiteNode, x: QuantizedTensor) -> Tensor:
     multiplier = single(x.qparams.scale / node.qparams.scale)
     return result_codes(replace(node, activation=node.op_type), x.centred(), multiplier)
 
 
 @in_integers("LEAKY_RELU")
-def leaky_relu(node: Node, x: QuantizedTensor, *, alpha: float) -> Tensor:
+def leaky_relu(node: TFLiteNode, x: QuantizedTensor, *, alpha: float) -> Tensor:
     return _by_sign(node, x, x.centred(), single(x.qparams.scale * alpha))
 
 
 @in_integers("PRELU")
-def parametric_relu(node: Node, x: QuantizedTensor, alpha: QuantizedTensor) -> Tensor:
+def parametric_relu(node: TFLiteNode, x: QuantizedTensor, alpha: QuantizedTensor) -> Tensor:
     unit = single(x.qparams.scale * alpha.qparams.scale)
     return _by_sign(node, x, x.centred() * alpha.centred(), unit)
 
 
-def _by_sign(node: Node, x: QuantizedTensor, negative: Tensor, unit: float) -> Tensor:
+def _by_sign(node: TFLiteNode, x: QuantizedTensor, negative: Tensor, unit: float) -> Tensor:
     """`x` where it is positive, and elsewhere `negative` times `unit`."""
     below = result_codes(node, negative, single(unit / node.qparams.scale))
     above = result_codes(node, x.centred(), single(x.qparams.scale / node.qparams.scale))
@@ -122,7 +122,7 @@ def _by_sign(node: Node, x: QuantizedTensor, negative: Tensor, unit: float) -> T
 
 
 @in_integers("MEAN", "SUM")
-def total(node: Node, x: QuantizedTensor, axes: Tensor, *, keep_dims: bool) -> Tensor | None:
+def total(node: TFLiteNode, x: QuantizedTensor, axes: Tensor, *, keep_dims: bool) -> Tensor | None:
     summed = {x.tensor.axis(axis) for axis in node.ints(axes, "axes")}
     count = index.product(x.tensor.shape[axis] for axis in summed) if node.op_type == "MEAN" else 1
     if not isinstance(count, int) or count == 0:
@@ -147,7 +147,7 @@ def total(node: Node, x: QuantizedTensor, axes: Tensor, *, keep_dims: bool) -> T
 
 
 @in_integers("SOFTMAX")
-def softmax(node: Node, x: QuantizedTensor, *, beta: float) -> Tensor | None:
+def softmax(node: TFLiteNode, x: QuantizedTensor, *, beta: float) -> Tensor | None:
     """A table gives the exponential of each code's distance from the largest."""
     if not 0 <= beta < math.inf:
         return None
@@ -163,7 +163,12 @@ def softmax(node: Node, x: QuantizedTensor, *, beta: float) -> Tensor | None:
 
 @in_integers("RESIZE_BILINEAR")
 def resize_bilinear(
-    node: Node, x: QuantizedTensor, size: Tensor, *, align_corners: bool, half_pixel_centers: bool
+    node: TFLiteNode,
+    x: QuantizedTensor,
+    size: Tensor,
+    *,
+    align_corners: bool,
+    half_pixel_centers: bool,
 ) -> Tensor | None:
     """Signed codes have coordinates in fixed point, which drift visibly in a large image."""
     sizes, one = node.sizes(size, "size"), 1 << _RESIZE_BITS

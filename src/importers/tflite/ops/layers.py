@@ -16,12 +16,13 @@ from nnopt.dialects.nn.decompositions.transposed_convolution import transposed_c
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.node_log import state_layer
+from nnopt.importers.nodes import Takes
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
 from nnopt.importers.tensorflow.windows import Layout, group_count
 from nnopt.importers.tflite.fixed_point import clamped, halved
 from nnopt.importers.tflite.operands import Operand
 from nnopt.importers.tflite.products import Convolution, Matmul, layer
-from nnopt.importers.tflite.registry import Node, Sees, converts, in_integers
+from nnopt.importers.tflite.registry import TFLiteNode, converts, in_integers
 
 _IMAGE = Layout(4, channels_last=True)
 
@@ -32,9 +33,9 @@ def _window(image: Shape, shape: Shape, padding: str, strides: Ints, gaps: Ints 
     return _IMAGE.window(image, shape, [1, *strides, 1], padding, [1, *gaps, 1])
 
 
-@converts("CONV_2D", "DEPTHWISE_CONV_2D", sees=Sees.OPERANDS)
+@converts("CONV_2D", "DEPTHWISE_CONV_2D", takes=Takes.OPERANDS)
 def convolution(
-    node: Node,
+    node: TFLiteNode,
     x: Operand,
     filters: Operand,
     bias: Operand | None = None,
@@ -84,9 +85,9 @@ class _Transposed:
         return range(1, x.rank)
 
 
-@converts("TRANSPOSE_CONV", sees=Sees.OPERANDS)
+@converts("TRANSPOSE_CONV", takes=Takes.OPERANDS)
 def transposed(
-    node: Node,
+    node: TFLiteNode,
     output_shape: Operand,
     filters: Operand,
     x: Operand,
@@ -108,7 +109,7 @@ def transposed(
 
 
 @converts("CONV_3D", "CONV_3D_TRANSPOSE")
-def convolution_3d(node: Node, *inputs: Tensor | None, padding: str, **steps: int) -> Tensor:
+def convolution_3d(node: TFLiteNode, *inputs: Tensor | None, padding: str, **steps: int) -> Tensor:
     op, count = ("Conv3D", 2) if node.op_type == "CONV_3D" else ("Conv3DBackpropInputV2", 3)
     if None in inputs[:count]:
         raise ModelError("only its bias may be absent")
@@ -119,9 +120,9 @@ def convolution_3d(node: Node, *inputs: Tensor | None, padding: str, **steps: in
     return sum(filter(None, inputs[count:]), result)
 
 
-@converts("FULLY_CONNECTED", sees=Sees.OPERANDS)
+@converts("FULLY_CONNECTED", takes=Takes.OPERANDS)
 def fully_connected(
-    node: Node,
+    node: TFLiteNode,
     x: Operand,
     weights: Operand,
     bias: Operand | None = None,
@@ -147,9 +148,9 @@ def fully_connected(
     return result.reshape([*given.shape[:-1], units]) if keep_dims else result
 
 
-@converts("BATCH_MATMUL", sees=Sees.OPERANDS)
+@converts("BATCH_MATMUL", takes=Takes.OPERANDS)
 def batch_matmul(
-    node: Node, x: Operand, y: Operand, *, adj_x: bool, adj_y: bool, asymmetric: bool
+    node: TFLiteNode, x: Operand, y: Operand, *, adj_x: bool, adj_y: bool, asymmetric: bool
 ) -> Tensor:
     def turned(m: Operand) -> Operand:
         rank = m.tensor.axis(-2) + 2
@@ -176,8 +177,8 @@ def _pooled(
     return _IMAGE.slide(kind, window, x, window=window.shape, **uncounted)
 
 
-@converts("MAX_POOL_2D", sees=Sees.CODES)
-def max_pool(node: Node, x: Tensor, *, padding: str, **window: int) -> Tensor:
+@converts("MAX_POOL_2D", takes=Takes.NARROW)
+def max_pool(node: TFLiteNode, x: Tensor, *, padding: str, **window: int) -> Tensor:
     peaks = _pooled(nn.MaxPoolOp, x, padding, **window)
     return clamped(node, peaks) if node.result.holds_codes else peaks
 
@@ -188,7 +189,9 @@ def average_pool(x: Tensor, *, padding: str, **window: int) -> Tensor:
 
 
 @in_integers("AVERAGE_POOL_2D")
-def average_of_codes(node: Node, x: QuantizedTensor, *, padding: str, **window: int) -> Tensor:
+def average_of_codes(
+    node: TFLiteNode, x: QuantizedTensor, *, padding: str, **window: int
+) -> Tensor:
     """The pool's division truncates, so it gets one more bit to round by."""
     doubled = _pooled(nn.AveragePoolOp, x.tensor.cast(I32) * 2, padding, **window)
     return clamped(node, halved(doubled).cast(x.tensor.dtype))

@@ -20,20 +20,21 @@ from nnopt.dialects.nn.builder import (
 from nnopt.dialects.nn.decompositions.addressing import scatter, with_shape
 from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor
 from nnopt.errors import ModelError
+from nnopt.importers.nodes import Takes
 from nnopt.importers.tensorflow.ops.blocks import padded_to_batch
 from nnopt.importers.tflite.fixed_point import rescaled
 from nnopt.importers.tflite.operands import Operand
-from nnopt.importers.tflite.registry import Node, Sees, converts, in_integers
+from nnopt.importers.tflite.registry import TFLiteNode, converts, in_integers
 
 
-def _zero(node: Node) -> int:
+def _zero(node: TFLiteNode) -> int:
     """What stands for 0 in the result."""
     return node.result.qparams.zero_point if node.result.qparams else 0
 
 
-@converts("RESHAPE", sees=Sees.CODES)
+@converts("RESHAPE", takes=Takes.NARROW)
 def reshape(
-    node: Node, x: Tensor, shape: Tensor | None = None, *, new_shape: list[int]
+    node: TFLiteNode, x: Tensor, shape: Tensor | None = None, *, new_shape: list[int]
 ) -> list[Tensor]:
     """Older files have the shape as an option, in which [0] is a scalar."""
     if shape is None or shape.rank != 1:
@@ -41,7 +42,7 @@ def reshape(
     return node.as_in_tensorflow("Reshape", x, shape)
 
 
-@converts("DENSIFY", sees=Sees.CODES)
+@converts("DENSIFY", takes=Takes.NARROW)
 def densify(x: Tensor) -> Tensor:
     """Sparse constants are filled in as they are read."""
     return x
@@ -53,36 +54,45 @@ def concatenate(*parts: Tensor, axis: int) -> Tensor:
 
 
 @in_integers("CONCATENATION")
-def concatenate_codes(node: Node, *parts: QuantizedTensor, axis: int) -> Tensor:
+def concatenate_codes(node: TFLiteNode, *parts: QuantizedTensor, axis: int) -> Tensor:
     return concat([rescaled(node, part) for part in parts], axis)
 
 
-@converts("PACK", sees=Sees.CODES)
+@converts("PACK", takes=Takes.NARROW)
 def pack(*parts: Tensor, axis: int) -> Tensor:
     return stack(parts, axis)
 
 
-@converts("PAD", sees=Sees.CODES)
-def pad(node: Node, x: Tensor, paddings: Tensor, value: Tensor | None = None) -> list[Tensor]:
+@converts("PAD", takes=Takes.NARROW)
+def pad(node: TFLiteNode, x: Tensor, paddings: Tensor, value: Tensor | None = None) -> list[Tensor]:
     return node.as_in_tensorflow("PadV2", x, paddings, value or constant(_zero(node), x.dtype))
 
 
-@converts("STRIDED_SLICE", sees=Sees.CODES)
+@converts("STRIDED_SLICE", takes=Takes.NARROW)
 def strided_slice(
-    node: Node, x: Tensor, begin: Tensor, end: Tensor, steps: Tensor, *, offset: bool, **masks: int
+    node: TFLiteNode,
+    x: Tensor,
+    begin: Tensor,
+    end: Tensor,
+    steps: Tensor,
+    *,
+    offset: bool,
+    **masks: int,
 ) -> list[Tensor]:
     """With `offset`, the end counts from the beginning."""
     stop = begin + end if offset else end
     return node.as_in_tensorflow("StridedSlice", x, begin, stop, steps, **masks)
 
 
-@converts("GATHER", sees=Sees.CODES)
-def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int, batch_dims: int) -> list[Tensor]:
+@converts("GATHER", takes=Takes.NARROW)
+def gather(
+    node: TFLiteNode, x: Tensor, indices: Tensor, *, axis: int, batch_dims: int
+) -> list[Tensor]:
     return node.as_in_tensorflow("GatherV2", x, indices, constant(axis), batch_dims=batch_dims)
 
 
-@converts("EMBEDDING_LOOKUP", sees=Sees.OPERANDS)
-def embedding_lookup(node: Node, ids: Operand, table: Operand) -> Tensor:
+@converts("EMBEDDING_LOOKUP", takes=Takes.OPERANDS)
+def embedding_lookup(node: TFLiteNode, ids: Operand, table: Operand) -> Tensor:
     """Of a quantized table, only the rows that are looked up are dequantized."""
 
     def rows(x: Tensor) -> Tensor:
@@ -99,23 +109,23 @@ def embedding_lookup(node: Node, ids: Operand, table: Operand) -> Tensor:
     return signed.cast(scale.dtype) * scale
 
 
-@converts("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", sees=Sees.CODES)
-def move_blocks(node: Node, x: Tensor, *, block_size: int) -> list[Tensor]:
+@converts("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", takes=Takes.NARROW)
+def move_blocks(node: TFLiteNode, x: Tensor, *, block_size: int) -> list[Tensor]:
     op = "DepthToSpace" if node.op_type == "DEPTH_TO_SPACE" else "SpaceToDepth"
     return node.as_in_tensorflow(op, x, block_size=block_size, data_format="NHWC")
 
 
-@converts("SPACE_TO_BATCH_ND", sees=Sees.CODES)
-def space_to_batch(node: Node, x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tensor:
+@converts("SPACE_TO_BATCH_ND", takes=Takes.NARROW)
+def space_to_batch(node: TFLiteNode, x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tensor:
     return padded_to_batch(node, x, block_shape, paddings, _zero(node))
 
 
-@converts("BATCH_TO_SPACE_ND", sees=Sees.CODES)
-def batch_to_space(node: Node, x: Tensor, block_shape: Tensor, crops: Tensor) -> list[Tensor]:
+@converts("BATCH_TO_SPACE_ND", takes=Takes.NARROW)
+def batch_to_space(node: TFLiteNode, x: Tensor, block_shape: Tensor, crops: Tensor) -> list[Tensor]:
     return node.as_in_tensorflow("BatchToSpaceND", x, block_shape, crops)
 
 
-@converts("DYNAMIC_UPDATE_SLICE", sees=Sees.CODES)
+@converts("DYNAMIC_UPDATE_SLICE", takes=Takes.NARROW)
 def update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
     """A start is moved as far as it takes for the update to fit."""
     if update.rank != x.rank or any(map(index.at_most, (n + 1 for n in x.shape), update.shape)):

@@ -9,11 +9,12 @@ from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, build, concat, maximum, minimum, sqrt
 from nnopt.dialects.nn.decompositions.recurrent import Cell, run_cell
 from nnopt.dialects.nn.decompositions.requantization import dequantize
+from nnopt.importers.nodes import Takes
 from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tflite.lstm import CANDIDATE, FORGET, INPUT, OUTPUT, IntegerLstm, Lstm
 from nnopt.importers.tflite.operands import Operand, quantized
 from nnopt.importers.tflite.products import Matmul, times_weights
-from nnopt.importers.tflite.registry import Node, Sees, converts
+from nnopt.importers.tflite.registry import TFLiteNode, converts
 from nnopt.importers.tflite.scope import activated
 from nnopt.importers.tflite.tensors import TensorInfo
 
@@ -40,7 +41,7 @@ class _Products:
         return concat([times_weights(Matmul(), x, w, None, self.asymmetric) for w in turned], -1)
 
 
-def _time_first(node: Node, x: Tensor, time_major: bool) -> Tensor:
+def _time_first(node: TFLiteNode, x: Tensor, time_major: bool) -> Tensor:
     """As [steps, batch, features]."""
     if node.op_type in _ONE_STEP:
         require_rank(x, 2)
@@ -50,7 +51,7 @@ def _time_first(node: Node, x: Tensor, time_major: bool) -> Tensor:
 
 
 def _unrolled(
-    node: Node, cell: Cell, projected: Tensor, state: Sequence[Tensor], time_major: bool
+    node: TFLiteNode, cell: Cell, projected: Tensor, state: Sequence[Tensor], time_major: bool
 ) -> list[Tensor]:
     """The results of all steps, laid out as the input is, and the last state."""
     if projected.shape[0] == 1:  # A streaming model needs no loop.
@@ -66,9 +67,9 @@ def _clipped(x: Tensor, limit: float) -> Tensor:
     return minimum(maximum(x, -limit), limit) if limit > 0 else x
 
 
-@converts("UNIDIRECTIONAL_SEQUENCE_RNN", "RNN", sees=Sees.OPERANDS)
+@converts("UNIDIRECTIONAL_SEQUENCE_RNN", "RNN", takes=Takes.OPERANDS)
 def simple(
-    node: Node,
+    node: TFLiteNode,
     x: Operand,
     weights: Operand,
     recurrent: Operand,
@@ -88,9 +89,9 @@ def simple(
     return _unrolled(node, step, projected, [state.real().reshape(projected.shape[1:])], time_major)
 
 
-@converts("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM", sees=Sees.OPERANDS)
+@converts("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM", takes=Takes.OPERANDS)
 def lstm(
-    node: Node,
+    node: TFLiteNode,
     x: Operand,
     *others: Operand | None,
     squash: str,
@@ -114,7 +115,9 @@ def lstm(
     return _unrolled(node, step, projected, start, time_major)
 
 
-def _float_cell(node: Node, layer: Lstm, times: _Products, squash: str, diagonal: bool) -> Cell:
+def _float_cell(
+    node: TFLiteNode, layer: Lstm, times: _Products, squash: str, diagonal: bool
+) -> Cell:
     def gate(number: int, total: Tensor, memory: Tensor) -> Tensor:
         if peephole := layer.peepholes[number]:
             total += peephole.real() * memory

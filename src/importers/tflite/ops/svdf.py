@@ -7,17 +7,18 @@ from nnopt.dialects.nn.builder import Tensor, concat
 from nnopt.dialects.nn.decompositions.integer_products import integer_matmul
 from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor, Rounding, requantize
 from nnopt.errors import ModelError
+from nnopt.importers.nodes import Takes
 from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tflite.fixed_point import single
 from nnopt.importers.tflite.operands import Operand
 from nnopt.importers.tflite.products import Matmul, times_weights
-from nnopt.importers.tflite.registry import Node, Sees, converts
+from nnopt.importers.tflite.registry import TFLiteNode, converts
 from nnopt.importers.tflite.scope import activated
 
 
-@converts("SVDF", sees=Sees.OPERANDS)
+@converts("SVDF", takes=Takes.OPERANDS)
 def svdf(
-    node: Node,
+    node: TFLiteNode,
     x: Operand,
     features: Operand,
     taps: Operand,

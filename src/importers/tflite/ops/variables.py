@@ -8,8 +8,9 @@ from nnopt.dialects import index
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, constant, where
 from nnopt.errors import ModelError
+from nnopt.importers.nodes import Takes
 from nnopt.importers.tensorflow.values import as_tensor
-from nnopt.importers.tflite.registry import Node, Sees, converts
+from nnopt.importers.tflite.registry import TFLiteNode, converts
 from nnopt.importers.tflite.tensors import TensorInfo
 from nnopt.importers.tflite.variables import LOAD_VARIABLE, Variable
 
@@ -20,14 +21,14 @@ def handle() -> Tensor:
     return constant(0)
 
 
-@converts("READ_VARIABLE", sees=Sees.CODES)
+@converts("READ_VARIABLE", takes=Takes.NARROW)
 def read(value: Tensor) -> Tensor:
     return value
 
 
-@converts(LOAD_VARIABLE, sees=Sees.CODES)
+@converts(LOAD_VARIABLE, takes=Takes.NARROW)
 def load(
-    node: Node,
+    node: TFLiteNode,
     layer_input: Tensor | None = None,
     *,
     variable: Variable,
@@ -37,24 +38,24 @@ def load(
     batch_axis: int = 0,
 ) -> Tensor:
     """A variable's value before the run. Without an initializer, it starts as zeros."""
-    states = node.scope.session.states
     if initial_subgraph is not None:
-        first = as_tensor(node.scope.function(initial_subgraph, "initial")([], [0])[0], "value")
+        initializer = node.function(node.model.subgraph(initial_subgraph), "initial")
+        first = as_tensor(initializer([], [0])[0], "value")
         return _starting_as(node, variable, first) if is_assigned else first
     if is_assigned:
         shape: Shape = like.fixed_shape
         if layer_input is not None and layer_input.rank > batch_axis:
             shape = _for_batch(node, like.fixed_shape, layer_input.shape[batch_axis])
         fill = like.qparams.zero_point if like.qparams and like.dtype.itemsize == 1 else 0
-        return states.add(variable, like.dtype, shape, fill)
+        return node.states.add(variable, like.dtype, shape, fill)
     if variable.tensor is None:
         raise ModelError(f"nothing gives the variable '{variable.name}' a value")
-    return node.scope.session.constant(like)
+    return node.constant(like)
 
 
-def _starting_as(node: Node, variable: Variable, first: Tensor) -> Tensor:
+def _starting_as(node: TFLiteNode, variable: Variable, first: Tensor) -> Tensor:
     """A state starts as zeros, so for any other value a flag tells the first run from the rest."""
-    states, shape = node.scope.session.states, node.static(first.shape, "shape of a variable")
+    states, shape = node.states, node.static(first.shape, "shape of a variable")
     if not first.size:
         growing = (size or index.symbol(f"{variable.name}_{n}") for n, size in enumerate(shape))
         return states.add(variable, first.dtype, tuple(growing))
@@ -64,12 +65,12 @@ def _starting_as(node: Node, variable: Variable, first: Tensor) -> Tensor:
     return where(states.started(), state, first)
 
 
-def _for_batch(node: Node, stated: tuple[int, ...], batch: Index) -> Shape:
+def _for_batch(node: TFLiteNode, stated: tuple[int, ...], batch: Index) -> Shape:
     """The file sizes a layer's state for one batch size, though the input's may be dynamic.
 
     Each size of a state is a number or a symbol, so a product of them gets an axis for each.
     """
-    names = sorted(index.symbols(batch) - node.knowledge.late_sizes.keys())
+    names = sorted(index.symbols(batch) - node.context.late_sizes.keys())
     factors = (*map(index.symbol, names), index.bind_symbols(batch, dict.fromkeys(names, 1)))
     if len(stated) < 2 or not isinstance(factors[-1], int) or index.product(factors) != batch:
         return stated

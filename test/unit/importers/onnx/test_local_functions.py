@@ -111,6 +111,19 @@ def test_recursion_is_refused(calls):
         nnopt.load(g.model())
 
 
+def test_a_standard_function_may_be_inlined_at_the_deepest_level():
+    calls = (
+        function(f"F{n}", "x", "y", node(f"F{n - 1}", "x", "y", **LOCAL)) for n in range(1, 32)
+    )
+    g = model_with(
+        function("F0", "x", "y", node("MeanVarianceNormalization", "x", "y", axes=[0])), *calls
+    )
+    g.output("y", "F31", "x", **LOCAL)
+    x = g.feeds["x"]
+    got = nnopt.evaluate(nnopt.load(g.model()), g.feeds)["y"]
+    np.testing.assert_allclose(got, (x - x.mean(0)) / x.std(0), atol=1e-4)
+
+
 def test_calls_that_double_at_every_level_are_refused():
     def doubling(n):
         halves = node(f"F{n - 1}", "x", "t", **LOCAL), node(f"F{n - 1}", "t", "y", **LOCAL)

@@ -140,7 +140,7 @@ def test_verify_names_the_node_that_litert_computes_differently(cli, path, monke
     def wrong(node, *inputs, **settings):
         return right.function(node, *inputs, **settings) + 9
 
-    monkeypatch.setitem(registry.INTEGER_FORMS, "MEAN", replace(right, function=wrong))
+    monkeypatch.setitem(registry.INTEGER_FORMS.versions["MEAN"], 1, replace(right, function=wrong))
     verdict = json.loads(cli("verify", path, "--against", "litert", "--json", status=1).out)
     assert (verdict["stage"], verdict["nodes"]) == ("importer", ["mean"])
 
@@ -213,7 +213,7 @@ WEIGHTS = np.ones((5, 4), np.float32)
     [
         (replace(fixed(WEIGHTS), shape=(6, 4)), "has the data of only 20 elements"),
         (result(shape=(5, 4)), "nothing gives it a value"),
-        (None, "input 1 is absent"),
+        (None, "the input 'weights' is missing"),
         (fixed(WEIGHTS, type=schema.TensorType.STRING), "has the type string"),
         (fixed(WEIGHTS.astype(np.int8), -1.0), "a scale that is negative"),
         (fixed(WEIGHTS.astype(np.int8), [1.0, 2.0]), "do not suit its shape"),

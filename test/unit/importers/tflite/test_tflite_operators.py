@@ -336,7 +336,7 @@ def test_operator(case):
 
 def test_every_converter_has_a_case():
     tested = {case.op for case in CASES} | TESTED_ELSEWHERE
-    assert {name.removeprefix("custom ") for name in CONVERTERS} == tested
+    assert {name.removeprefix("custom ") for name in CONVERTERS.versions} == tested
 
 
 def test_random_numbers_have_their_distributions():

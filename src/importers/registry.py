@@ -1,0 +1,114 @@
+"""The table of converters that each format fills.
+
+A converter's signature mirrors its operator's specification. Its positional parameters are the
+node's inputs, and its keyword-only parameters are the attributes. A first parameter called `node`
+receives the `Node`. An input is optional if its parameter has a default or its type allows None.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from inspect import Parameter
+from types import NoneType
+from typing import Any, Generic, TypeVar, get_args
+
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.nodes import Node, Takes
+
+Value = TypeVar("Value")
+"""What an edge of the format's graphs can carry."""
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+@dataclass(frozen=True)
+class Converter(Generic[Value]):
+    function: Callable[..., Value | Sequence[Value] | None]
+    takes: Takes
+    ignores: Collection[str]
+    """The attributes that have no effect on the results."""
+
+    def __call__(
+        self, node: Node, inputs: Sequence[object], attributes: Mapping[str, object]
+    ) -> Sequence[Value]:
+        """Build the node's ops. An input that the node omits is None."""
+        parameters = self._signature.parameters
+        if unknown := sorted(name for name in attributes if not self.accepts(name)):
+            raise UnsupportedError(f"the attribute '{unknown[0]}' is not supported")
+        args = [node, *inputs] if "node" in parameters else inputs
+        try:
+            bound = self._signature.bind(*args, **attributes)
+        except TypeError as error:
+            raise ModelError(f"the inputs or attributes are wrong: {error}") from None
+        for omitted in (self.parameter(n) for n, x in enumerate(inputs) if x is None):
+            if omitted.default is not Parameter.empty:
+                bound.arguments[omitted.name] = omitted.default
+            elif not _allows_none(omitted.annotation):
+                raise ModelError(f"the input '{omitted.name}' is missing")
+        results = self.function(*bound.args, **bound.kwargs)
+        return results if isinstance(results, Sequence) else [] if results is None else [results]
+
+    def accepts(self, attribute: str) -> bool:
+        parameters = self._signature.parameters
+        return attribute in parameters or any(x.kind == x.VAR_KEYWORD for x in parameters.values())
+
+    def parameter(self, position: int) -> Parameter:
+        """Return the parameter that receives an input. The last one may be variadic."""
+        parameters = self._signature.parameters.values()
+        slots = [x for x in parameters if x.kind <= x.VAR_POSITIONAL and x.name != "node"]
+        return slots[min(position, len(slots) - 1)]
+
+    @cached_property
+    def attributes(self) -> frozenset[str]:
+        parameters = self._signature.parameters.values()
+        return frozenset(x.name for x in parameters if x.kind == x.KEYWORD_ONLY)
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        try:
+            return inspect.signature(self.function, eval_str=True)
+        except Exception:  # A plugin's annotations may make sense only to a type checker.
+            return inspect.signature(self.function)
+
+
+def _allows_none(kind: object) -> bool:
+    is_unknown = kind in (Parameter.empty, Any, object) or isinstance(kind, str)
+    return is_unknown or kind in (None, NoneType) or any(map(_allows_none, get_args(kind)))
+
+
+@dataclass
+class ConverterTable(Generic[Value]):
+    versions: dict[str, dict[int, Converter[Value]]] = field(default_factory=dict)
+    """Each operator's converters, by the first opset that they apply to."""
+
+    def __contains__(self, op_type: str) -> bool:
+        return op_type in self.versions
+
+    def __getitem__(self, op_type: str) -> Converter[Value]:
+        """Return the converter of an operator in a format that has no opsets."""
+        return self.versions[op_type][1]
+
+    def find(self, op_type: str, opset: int) -> Converter[Value] | None:
+        versions = self.versions.get(op_type, {})
+        since = max((n for n in versions if n <= opset), default=None)
+        return None if since is None else versions[since]
+
+    def register(
+        self,
+        *op_types: str,
+        since: int = 1,
+        takes: Takes = Takes.WIDE,
+        ignores: Collection[str] = (),
+    ) -> Callable[[Function], Function]:
+        """Register a converter for the operators as they are from opset `since` on."""
+
+        def decorate(function: Any) -> Any:
+            converter = Converter[Value](function, takes, ignores)
+            for op_type in op_types:
+                self.versions.setdefault(op_type, {})[since] = converter
+            return function
+
+        return decorate
