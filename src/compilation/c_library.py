@@ -98,7 +98,7 @@ def build_c(
             files = project.library_files() | project.example_files(programs)
             files |= project.profile_files() if profile else {}
             files |= project.self_test_files(golden) if golden else {}
-    kept = write_folder(folder, files, EDITABLE_FILES, OPTIONAL_FILES)
+    kept = write_folder(folder, files, f"{prefix}.h", EDITABLE_FILES, OPTIONAL_FILES)
     library = project.library
     used = library.l1_bytes or None, library.l2_bytes or None, library.state_bytes or None
     return CLibrary(

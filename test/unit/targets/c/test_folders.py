@@ -1,5 +1,6 @@
-"""A library's folder appears whole or not at all, and the user's own files survive a build."""
+"""A library's folder never holds a mix of two builds, and the user's own files survive a build."""
 
+import errno
 import os
 import signal
 
@@ -8,18 +9,18 @@ from onnx_graph import Graph, small_cnn
 from processes import run_python
 
 import nnopt
-from nnopt.support.folders import CHECKSUMS, write_folder
+from nnopt.support.folders import write_folder
 
 OLD = {"m.o": b"old code", "m.h": b"old header", "main.c": b"old main", "profile.c": b"profile"}
 NEW = {"m.o": b"new code", "m.h": b"new header", "main.c": b"new main"}
 
 
 def write(folder, files):
-    return write_folder(folder, files, editable=["main.c"], obsolete=["profile.c"])
+    return write_folder(folder, files, "m.h", editable=["main.c"], obsolete=["profile.c"])
 
 
 def contents(folder):
-    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != CHECKSUMS)
+    paths = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("."))
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
@@ -62,15 +63,15 @@ from nnopt.support.folders import write_folder
 
 steps = iter(range(int(sys.argv[2]), -1, -1))
 def count(event, arguments):
-    if event.startswith(("open", "os.", "ctypes.dlopen")) and next(steps, None) == 0:
+    if event.startswith(("open", "os.")) and next(steps, None) == 0:
         os.kill(os.getpid(), signal.SIGKILL)
 sys.addaudithook(count)
-write_folder(Path(sys.argv[1]), {files!r}, [], ["profile.c"])
+write_folder(Path(sys.argv[1]), {files!r}, "m.h", [], ["profile.c"])
 """
 
 
 @pytest.mark.parametrize("rebuilds", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_build_killed_at_any_step_leaves_the_old_folder_or_the_new(tmp_path, rebuilds):
+def test_a_build_killed_at_any_step_leaves_the_old_files_the_new_or_no_header(tmp_path, rebuilds):
     mine = {"notes.txt": b"mine"} if rebuilds else {}
     outcomes = []
     for step in range(1000):
@@ -79,14 +80,32 @@ def test_a_build_killed_at_any_step_leaves_the_old_folder_or_the_new(tmp_path, r
             write(folder, OLD)
             (folder / "notes.txt").write_bytes(b"mine")
         status = run_python("-c", KILLED.format(files=NEW), folder, step).returncode
-        outcomes.append(contents(folder) if folder.exists() else None)
+        outcomes.append(contents(folder))
         write(folder, NEW)
         assert contents(folder) == NEW | mine
         if status != -signal.SIGKILL:
             break
-    before = OLD | mine if rebuilds else None
+    before = OLD | mine if rebuilds else {}
     assert status == 0 and outcomes[0] == before and outcomes[-1] == NEW | mine
-    assert all(outcome in (before, NEW | mine) for outcome in outcomes)
+    for outcome in outcomes:
+        assert outcome in (before, NEW | mine) or "m.h" not in outcome
+        assert mine.items() <= outcome.items() <= {*before.items(), *NEW.items()}
+
+
+@pytest.mark.parametrize("failing", NEW)
+def test_a_rebuild_that_fails_leaves_the_folder_as_it_was(tmp_path, monkeypatch, failing):
+    write(tmp_path, OLD)
+    before, replace = {x.name: x.read_bytes() for x in tmp_path.iterdir()}, os.replace
+
+    def refuse(source, destination):
+        if source.read_bytes() == NEW[failing]:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        replace(source, destination)
+
+    monkeypatch.setattr(os, "replace", refuse)
+    with pytest.raises(nnopt.OutputError, match="No space"):
+        write(tmp_path, NEW)
+    assert {x.name: x.read_bytes() for x in tmp_path.iterdir()} == before
 
 
 def test_building_needs_no_compiler(cli, tmp_path, monkeypatch):
