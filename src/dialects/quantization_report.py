@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from nnopt.errors import ModelError
-from nnopt.support.serialization import from_json, to_json
+from nnopt.support.serialization import from_json
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -110,9 +110,6 @@ class Report:
             return report
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ModelError("the model's report of its quantization is damaged") from error
-
-    def plain(self) -> dict[str, Any]:
-        return dict(to_json(self))
 
     def text(self) -> str:
         tensors = (

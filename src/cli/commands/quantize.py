@@ -12,6 +12,7 @@ from nnopt.cli.choices import add_model, chosen_options, note
 from nnopt.errors import UsageError
 from nnopt.quantization.settings import IO_TYPES, METHODS, PERCENTILE, Settings
 from nnopt.support.progress import Progress, progress_display
+from nnopt.support.serialization import to_json
 
 _SECONDS_PER_LINE = 5
 
@@ -77,7 +78,7 @@ def main(arguments: Namespace) -> None:
             modules.load(arguments.model, fixed), arguments.calibration, settings, progress
         )
         modules.save(result.pairs if suffix == ".onnx" else result.module, output)
-    print(json.dumps(result.report.plain()) if arguments.json else result.report.text())
+    print(json.dumps(to_json(result.report)) if arguments.json else result.report.text())
 
 
 def _logging() -> Progress:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from xdsl.context import Context as DialectContext
@@ -43,6 +43,7 @@ from nnopt.lowering.memory_plan import (
 )
 from nnopt.lowering.schedules.apply import ApplySchedulesPass
 from nnopt.lowering.scratchpad import budget
+from nnopt.support.serialization import from_json, to_json
 
 LIBRARY_ATTRIBUTE = "nnopt.library"
 
@@ -102,11 +103,8 @@ class LibraryLayout:
     def of(module: ModuleOp) -> LibraryLayout:
         record = module.attributes.get(LIBRARY_ATTRIBUTE)
         try:
-            plain = record.value if isinstance(record, RecordAttr) else {}
-            results = tuple(Result(**result) for result in plain["results"])
-            offsets = tuple(plain["weight_offsets"])
-            return LibraryLayout(**plain | {"results": results, "weight_offsets": offsets})
-        except (KeyError, TypeError) as error:
+            return from_json(LibraryLayout, record.value if isinstance(record, RecordAttr) else {})
+        except TypeError as error:
             raise ModelError(
                 "the module was lowered for the JIT and not for a C library; "
                 "start from the model, or from its nn or loop stage"
@@ -148,7 +146,7 @@ class LoopToLibraryPass(StagePass):
         op.body.block.add_ops([entries.run_observed(), entries.run()])
         op.body.block.add_ops([entries.reset()] if entries.states else [])
         op.body.block.add_ops(entries.linkage.declarations)
-        op.attributes[LIBRARY_ATTRIBUTE] = RecordAttr.of(asdict(entries.library))
+        op.attributes[LIBRARY_ATTRIBUTE] = RecordAttr.of(to_json(entries.library))
 
 
 def _require_addressable(total: int, weights: int, pointer_bits: int) -> None:
