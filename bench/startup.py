@@ -17,7 +17,7 @@ import numpy as np
 import nnopt
 from bench.models import MODELS, Model
 from bench.report import markdown_table
-from nnopt.targets.cpu import usable_cores
+from nnopt.support.system import usable_cores
 
 _LOADS = {
     "nnopt": ("from nnopt import load_compiled", "load_compiled(path).run(inputs)"),

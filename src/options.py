@@ -12,7 +12,7 @@ from nnopt.abi import StateRequest
 from nnopt.errors import InputError, UsageError
 from nnopt.machine import Machine, Memory
 from nnopt.support.serialization import OPTIONAL
-from nnopt.targets.cpu import usable_cores
+from nnopt.support.system import usable_cores
 from nnopt.targets.target import Target, find_target
 
 HIGHEST_LEVEL = 3

@@ -21,7 +21,8 @@ from nnopt.runtime.memory import Weights
 from nnopt.runtime.program import Program
 from nnopt.sources import STANDARD_INPUT, Serialized, Source, path_of
 from nnopt.support.serialization import from_json, to_json
-from nnopt.targets.cpu import Cpu, usable_cores
+from nnopt.support.system import usable_cores
+from nnopt.targets.cpu import Cpu
 
 _SOURCE_SUFFIXES = (".onnx", ".mlir", ".tflite", ".pb", ".pbtxt", ".keras", ".h5")
 """Saving under such a name is a slip, which could cost the user the model itself."""

@@ -11,7 +11,6 @@ import contextlib
 import os
 import re
 import stat
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from typing import TypeVar
 from nnopt.errors import ModelError, OutputError, UsageError
 from nnopt.runtime.container import Container, Sections, write_container
 from nnopt.support.atomic import DRAFT_PATTERN, replace_files
+from nnopt.support.system import user_cache_folder
 
 T = TypeVar("T")
 
@@ -122,9 +122,7 @@ class CacheFolder:
 def _root() -> Path:
     if chosen := os.environ.get("NNOPT_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
-    if os.path.isabs(caches := os.environ.get("XDG_CACHE_HOME", "")):
-        return Path(caches, "nnopt")
-    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "nnopt"
+    return user_cache_folder() / "nnopt"
 
 
 def _parse_size(text: str) -> int:

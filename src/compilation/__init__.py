@@ -22,11 +22,11 @@ from nnopt.errors import ModelError, UnsupportedError
 from nnopt.options import Options, choose_target
 from nnopt.runtime.callable import Model, Origin
 from nnopt.runtime.state import carrying_state
-from nnopt.runtime.trimming import trim_heap
 from nnopt.sources import SAVED_MODEL_FILES, Serialized, Source, path_of
 from nnopt.sources.sniff import Format, format_of, is_artifact
 from nnopt.support.api_calls import api_call
-from nnopt.targets.cpu import host, usable_cores
+from nnopt.support.system import trim_heap, usable_cores
+from nnopt.targets.cpu import host
 
 if TYPE_CHECKING:
     from nnopt.cache.entries import ModelCache

@@ -9,7 +9,6 @@ A reader asks for the sections that it knows, so a new one needs no new version.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import json
 import mmap
@@ -29,6 +28,7 @@ from nnopt.errors import ModelError
 from nnopt.runtime.memory import Bytes, aligned_bytes, round_up
 from nnopt.sources import ARTIFACT_MAGIC
 from nnopt.support.chunks import CHUNK_BYTES, map_chunks
+from nnopt.support.system import advise_huge_pages
 
 MAGIC = ARTIFACT_MAGIC
 VERSION = 2
@@ -183,9 +183,7 @@ def map_file(file: BinaryIO) -> memoryview:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot map the file: {error}") from error
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    advise_huge_pages(memory)
     return memoryview(memory)
 
 

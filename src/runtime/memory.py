@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import mmap
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import numpy.typing as npt
 
 from nnopt.abi import ALIGNMENT
 from nnopt.errors import InputError
-from nnopt.runtime.trimming import trim_heap
+from nnopt.support.system import HAS_HUGE_PAGES, advise_huge_pages, trim_heap
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -27,7 +26,7 @@ def round_up(size: int) -> int:
 
 def aligned_bytes(size: int) -> Bytes:
     """Allocate zeroed, page-aligned memory. Huge pages spare a large model most TLB misses."""
-    huge = size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
+    huge = size >= _HUGE_PAGE // 2 and HAS_HUGE_PAGES
     try:
         memory = mmap.mmap(-1, size + (2 * _HUGE_PAGE if huge else 1), flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
@@ -37,8 +36,7 @@ def aligned_bytes(size: int) -> Bytes:
     array = np.frombuffer(memory, np.uint8)
     start = -array.ctypes.data % _HUGE_PAGE if huge else 0
     if huge:
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+        advise_huge_pages(memory)
     return array[start : start + size]
 
 

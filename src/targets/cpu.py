@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
 import platform
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Self
 
 import llvmlite.binding as llvm
 
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.machine import Machine
-from nnopt.targets.cgroups import cpu_quota
+from nnopt.support.system import arm_features, data_cache_sizes
 from nnopt.targets.target import Target, unknown_target
 
 KIB = 1024
@@ -124,28 +120,13 @@ def find_cpu(name: str) -> Cpu:
     return NAMED_CPUS[name]
 
 
-def usable_cores() -> int:
-    """The cores that this process may use, within its affinity mask and its container's quota."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    return min(cores, cpu_quota() or cores)
-
-
-_AT_HWCAP = 16
-_ARM_CAPABILITIES = {"neon": 1 << 1, "dotprod": 1 << 20}
-"""Linux's HWCAP_ASIMD and HWCAP_ASIMDDP. LLVM never reports the second there."""
-
-
 @cache
 def _host_features() -> llvm.FeatureMap:
     try:
         features = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot tell on some systems; the processor's name then decides.
         features = llvm.FeatureMap()
-    if (sys.platform, platform.machine()) == ("linux", "aarch64"):
-        capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
-        features.update({x: True for x, bit in _ARM_CAPABILITIES.items() if capabilities & bit})
+    features.update(arm_features())
     return features
 
 
@@ -156,7 +137,7 @@ def host() -> Cpu:
         machine = NEON
     else:
         machine = AVX512 if features.get("avx512f") else AVX2 if features.get("avx") else SSE
-    caches = _cache_sizes()
+    caches = data_cache_sizes()
     machine = replace(
         machine,
         l1_bytes=caches.get(1, machine.l1_bytes),
@@ -179,18 +160,3 @@ _DOT_NEEDS: dict[int, dict[str, tuple[str, ...]]] = {
 def dot_family(features: Mapping[str, bool], vector_bytes: int) -> str:
     options = _DOT_NEEDS[vector_bytes].items()
     return next((family for family, needs in options if all(map(features.get, needs))), "")
-
-
-def _cache_sizes() -> dict[int, int]:
-    """The data caches of one core by level, where Linux tells."""
-    sizes = {}
-    for entry in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            level, kind, size = (
-                (entry / name).read_text().strip() for name in ("level", "type", "size")
-            )
-            if kind != "Instruction" and int(size.removesuffix("K")) > 0:
-                sizes[int(level)] = int(size.removesuffix("K")) * KIB
-        except (OSError, ValueError):
-            continue
-    return sizes

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_ulonglong, c_void_p
 from functools import cache
 
 from nnopt.errors import DeviceError
 from nnopt.runtime.gpu.device import Command
+from nnopt.support.system import CUDA_DRIVER
 
 _CAPTURE_MODE_RELAXED = 2
 """The other modes forbid calls such as cuMemFree meanwhile, which other libraries may make."""
@@ -32,7 +32,7 @@ _SIGNATURES: dict[str, list[type]] = {
 @cache
 def _driver() -> ctypes.CDLL:
     """Return the driver's library, which pycuda has loaded already."""
-    library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    library = ctypes.CDLL(CUDA_DRIVER)
     for name, arguments in _SIGNATURES.items():
         if hasattr(library, name):
             getattr(library, name).argtypes = arguments

@@ -16,6 +16,7 @@ from processes import run_python
 import nnopt
 from nnopt.artifacts.artifact import read_artifact
 from nnopt.compilation import steps
+from nnopt.support.system import usable_cores
 from nnopt.targets import cpu
 
 
@@ -105,7 +106,5 @@ def test_the_cluster_example():
     pytest.importorskip("distributed", reason="pip install 'dask[distributed]'")
     example = Path(__file__).parents[3] / "examples" / "cluster.py"
     lines = run_python(example, "--workers", "2", timeout=300).stdout.splitlines()
-    assert (
-        lines[0] == f"2 workers, each with one model on {max(cpu.usable_cores() // 2, 1)} thread(s)"
-    )
+    assert lines[0] == f"2 workers, each with one model on {max(usable_cores() // 2, 1)} thread(s)"
     assert float(lines[1].split()[1].rstrip("%")) > 97

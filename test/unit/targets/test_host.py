@@ -7,8 +7,8 @@ import pytest
 
 from nnopt.artifacts.processor import Processor
 from nnopt.errors import UnsupportedError
+from nnopt.support import system
 from nnopt.targets import cpu
-from nnopt.targets.cgroups import cpu_quota
 
 V2 = "30 24 0:26 {} /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = "33 25 0:29 {} /sys/fs/cgroup/cpu,cpuacct ro master:11 - cgroup cgroup rw,cpu,cpuacct\n"
@@ -41,22 +41,22 @@ def test_the_quota_is_the_least_of_the_groups_around(tmp_path, groups, mounts, f
     for name, text in {**files, "proc/self/cgroup": groups, "proc/self/mountinfo": mounts}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cpu_quota(tmp_path) == cores
+    assert system.cpu_quota(tmp_path) == cores
 
 
 def test_the_quota_bounds_the_threads(monkeypatch):
-    monkeypatch.setattr(cpu.os, "sched_getaffinity", lambda process: range(64), raising=False)
-    monkeypatch.setattr(cpu, "cpu_quota", lambda: 3)
-    assert cpu.usable_cores() == 3
+    monkeypatch.setattr(system.os, "sched_getaffinity", lambda process: range(64), raising=False)
+    monkeypatch.setattr(system, "cpu_quota", lambda: 3)
+    assert system.usable_cores() == 3
 
 
 @pytest.fixture
 def on_arm(monkeypatch):
     def pretend(hwcap):
         libc = SimpleNamespace(getauxval=lambda key: {16: hwcap}[key.value])
-        monkeypatch.setattr(cpu.ctypes, "CDLL", lambda name: libc)
-        monkeypatch.setattr(cpu.sys, "platform", "linux")
-        monkeypatch.setattr(cpu.platform, "machine", lambda: "aarch64")
+        monkeypatch.setattr(system, "_LIBC", libc)
+        monkeypatch.setattr(system.sys, "platform", "linux")
+        monkeypatch.setattr(system.platform, "machine", lambda: "aarch64")
         monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap(neon=True))
         monkeypatch.setattr(llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
         forget()
