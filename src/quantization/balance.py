@@ -15,7 +15,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import Array
-from nnopt.quantization.plan import Plan, has_own_weights
+from nnopt.quantization.plan import QuantPlan, has_own_weights
 from nnopt.quantization.ranges import Observed
 from nnopt.transforms.equalize import scale_inputs, scale_outputs
 
@@ -30,7 +30,7 @@ HEADROOM = 1.25
 
 
 @dataclass(frozen=True)
-class Stream:
+class ChannelGroup:
     """These tensors' channels can only be scaled together, as in a residual stage."""
 
     values: tuple[SSAValue, ...]
@@ -59,7 +59,7 @@ class Stream:
             tensor.amplify(gains)
 
 
-def find_streams(plan: Plan) -> Iterator[Stream]:
+def find_channel_groups(plan: QuantPlan) -> Iterator[ChannelGroup]:
     convs = {op: None for op in plan.products if isinstance(op, nn.ConvOp) and has_own_weights(op)}
     visited: set[SSAValue] = set()
     for first in (op for op in convs if op.result not in visited):
@@ -78,7 +78,7 @@ def find_streams(plan: Plan) -> Iterator[Stream]:
                     is_closed = False
         visited.update(values)
         if is_closed and readers:
-            yield Stream(tuple(values), tuple(makers), tuple(readers))
+            yield ChannelGroup(tuple(values), tuple(makers), tuple(readers))
 
 
 def _passes_gains(op: nn.TensorOp, axis: int) -> bool:

@@ -19,8 +19,8 @@ from nnopt.dialects.stages import Stage
 from nnopt.errors import InputError
 from nnopt.options import choose_target
 from nnopt.passes.manager import Pipeline
-from nnopt.quantization.balance import find_streams
-from nnopt.quantization.plan import Plan, has_own_weights, name_of
+from nnopt.quantization.balance import find_channel_groups
+from nnopt.quantization.plan import QuantPlan, has_own_weights, name_of
 from nnopt.quantization.ranges import Histogram, Observed
 from nnopt.quantization.samples import Sample
 from nnopt.quantization.settings import Settings
@@ -32,7 +32,7 @@ from nnopt.targets.signatures import feedback_of
 
 MAX_KEPT = 32
 KEPT_ELEMENTS = 16_000_000
-"""Of the observed tensors, in all the samples that are kept. Measuring takes time in proportion."""
+"""The kept samples hold at most this many observed elements, which bounds the time to measure."""
 
 BUDGET_FACTOR = 4
 """A search for an error budget keeps so many times more, or it would fit those few samples."""
@@ -43,19 +43,19 @@ class Calibration:
     observed: dict[SSAValue, Observed]
     count: int = 0
     kept: list[Sample] = field(default_factory=list)
-    """A few of the samples, drawn evenly from the stream, on which to measure errors."""
+    """Errors are measured on these few samples, which are drawn evenly from the stream."""
 
 
 def calibrate(
     module: ModuleOp,
-    plan: Plan,
+    plan: QuantPlan,
     samples: Iterator[Sample],
     settings: Settings,
     progress: Progress,
 ) -> Calibration:
-    """This also balances the channels, which changes the weights of `module`."""
+    """Observe the tensors' ranges and balance the channels, which changes the module's weights."""
     graph, first = nn.Graph.of(module), next(samples)  # Bad data is reported before slow work.
-    streams = list(find_streams(plan)) if settings.balances else []
+    streams = list(find_channel_groups(plan)) if settings.balances else []
     axes = {value: stream.axis for stream in streams for value in stream.values}
     result = Calibration({x: _observer(x, plan, settings, axes.get(x)) for x in plan.paired})
     progress("compiling the float model")
@@ -88,7 +88,7 @@ def calibrate(
 def _runs(
     module: ModuleOp, model: Model, samples: Iterator[Sample]
 ) -> Iterator[tuple[Sample, list[Array]]]:
-    """Each sample, with the state that the ones before it left, and the tensors that it gives."""
+    """Yield each sample, with the state that the earlier ones left, and the tensors computed."""
     feedback, state = feedback_of(module), dict[str, Array]()
     for sample in samples:
         frame = {x.name: array for x, array in zip(feedback.inputs, sample.arrays, strict=True)}
@@ -103,7 +103,9 @@ def _runs(
         yield replace(sample, arrays=arrays, sizes=sizes), list(feedback.outputs(outputs).values())
 
 
-def _observer(value: SSAValue, plan: Plan, settings: Settings, balanced: int | None) -> Observed:
+def _observer(
+    value: SSAValue, plan: QuantPlan, settings: Settings, balanced: int | None
+) -> Observed:
     layers = (x for x in plan.products if x.input is value and has_own_weights(x))
     axes = {input_channel_axis(layer) for layer in layers if settings.correct_bias}
     histogram = None if settings.method == "minmax" else Histogram()
@@ -111,7 +113,7 @@ def _observer(value: SSAValue, plan: Plan, settings: Settings, balanced: int | N
 
 
 def _probing(module: ModuleOp, values: list[SSAValue]) -> Model:
-    """The model with those values as its outputs. It stays out of the compile cache."""
+    """Compile the model with those values as its outputs, bypassing the compile cache."""
     twins: dict[SSAValue, SSAValue] = {}
     copy = module.clone(twins)
     graph = nn.Graph.of(copy)

@@ -67,7 +67,7 @@ class LayerNoise:
 
         def operands(op: Operation, run: Evaluator, paired_from: Evaluator) -> list[Array]:
             arrays = [
-                rounded(x, paired_from.values[x]) if plan.reads_codes(op, x) else run.values[x]
+                rounded(x, paired_from.values[x]) if plan.reads_quantized(op, x) else run.values[x]
                 for x in op.operands
             ]
             return scheme.weights[op].among(op, arrays) if op in scheme.weights else arrays
@@ -79,7 +79,7 @@ class LayerNoise:
         for op in ops:
             _step(exact, op, [exact.values[x] for x in op.operands])
             _step(accumulated, op, operands(op, accumulated, accumulated))
-            if op in plan.on_codes:
+            if op in plan.integer_ops:
                 alone.sizes = exact.sizes
                 _step(alone, op, operands(op, alone, exact))
             else:

@@ -20,10 +20,15 @@ from nnopt.dialects.nn.encodings import ENCODINGS_ATTRIBUTE, Side, state_encodin
 from nnopt.dialects.nn.known_values import constant_name
 from nnopt.dialects.nn.state import declare_states, states_of
 from nnopt.quantization.calibration import Calibration
-from nnopt.quantization.plan import Plan, has_own_weights
+from nnopt.quantization.plan import QuantPlan, has_own_weights
 from nnopt.quantization.saturation import Bounds, narrow_ranges
 from nnopt.quantization.settings import Settings
-from nnopt.quantization.weights import Weights, input_channel_axis, quantize_table, quantize_weights
+from nnopt.quantization.weights import (
+    QuantWeights,
+    input_channel_axis,
+    quantize_table,
+    quantize_weights,
+)
 from nnopt.transforms.integer.products import Layer
 
 
@@ -31,20 +36,20 @@ from nnopt.transforms.integer.products import Layer
 class Scheme:
     """A scheme is a plan together with its scales, zero points and quantized weights."""
 
-    plan: Plan
+    plan: QuantPlan
     qparams_of: Mapping[SSAValue, QuantParams]
-    weights: Mapping[Operation, Weights]
+    weights: Mapping[Operation, QuantWeights]
     cut: Mapping[SSAValue, Bounds]
     """Clipping each value at these bounds does no harm, so it does not count as noise."""
 
     @staticmethod
-    def of(plan: Plan, calibration: Calibration, settings: Settings) -> Scheme:
+    def of(plan: QuantPlan, calibration: Calibration, settings: Settings) -> Scheme:
         observed = calibration.observed
         sources = {plan.qparams_source(x) for x in plan.paired}
         own = {source: observed[source].qparams(settings) for source in sources}
         cut = narrow_ranges(plan, own)
         qparams_of = {x: own[plan.qparams_source(x)] for x in plan.paired}
-        weights: dict[Operation, Weights] = {
+        weights: dict[Operation, QuantWeights] = {
             op: quantize_table(op, settings) for op in plan.embeddings
         }
         for layer in filter(has_own_weights, plan.products):
@@ -68,14 +73,14 @@ def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
                 twin, nn.TensorType.of(qparams.dtype, Tensor(twin).shape)
             )
         with _building_after(twin):
-            codes = Tensor(twin) if is_given else quantize(Tensor(twin), qparams)
-            decoded = dequantize(codes, qparams).value
+            quantized = Tensor(twin) if is_given else quantize(Tensor(twin), qparams)
+            decoded = dequantize(quantized, qparams).value
         for use in value.uses:
-            if is_given or scheme.plan.reads_codes(use.operation, value):
+            if is_given or scheme.plan.reads_quantized(use.operation, value):
                 ops[use.operation].operands[use.index] = decoded
         for name, output in source.outputs.items():
-            if output is value and (integer_io or value.owner in scheme.plan.on_codes):
-                outputs[name] = codes.value if integer_io else decoded
+            if output is value and (integer_io or value.owner in scheme.plan.integer_ops):
+                outputs[name] = quantized.value if integer_io else decoded
     if integer_io:
         _state_interface(copy, source, scheme)
         outputs |= _fed_back(copy, source, scheme, outputs)
@@ -126,14 +131,14 @@ def _fed_back(
     return fed
 
 
-def _replace_weights(layer: Layer, weights: Weights) -> None:
+def _replace_weights(layer: Layer, weights: QuantWeights) -> None:
     name = constant_name(layer.weights)
     with _building_after(layer.result):
-        codes, scale = (
-            constant(weights.codes, name=name),
+        quantized, scale = (
+            constant(weights.quantized, name=name),
             constant(weights.scale, name=f"{name}.scale"),
         )
-        operands = [Tensor(layer.input), build(nn.DequantizeOp, codes, scale)]
+        operands = [Tensor(layer.input), build(nn.DequantizeOp, quantized, scale)]
         if weights.bias is not None:
             counted = constant(weights.bias, name=f"{name}.bias")
             operands.append(
@@ -143,13 +148,13 @@ def _replace_weights(layer: Layer, weights: Weights) -> None:
             layer.result.replace_all_uses_with(rebuild(layer, *operands).value)
 
 
-def _replace_table(embedding: nn.GatherOp, table: Weights) -> None:
+def _replace_table(embedding: nn.GatherOp, table: QuantWeights) -> None:
     """The rows are picked first, so that no runtime makes floats of the whole table."""
     name = constant_name(embedding.input)
     with _building_after(embedding.result):
-        codes, scale = constant(table.codes, name=name), constant(table.scale, name=f"{name}.scale")
+        quantized, scale = constant(table.quantized, name=name), constant(table.scale, name=f"{name}.scale")
         with located(embedding.location):
-            rows = rebuild(embedding, codes, Tensor(embedding.positions))
+            rows = rebuild(embedding, quantized, Tensor(embedding.positions))
         embedding.result.replace_all_uses_with(build(nn.DequantizeOp, rows, scale).value)
 
 

@@ -43,11 +43,11 @@ class Form:
 
 
 @dataclass
-class Plan:
+class QuantPlan:
     products: dict[Layer, None] = field(default_factory=dict)
     embeddings: dict[nn.GatherOp, None] = field(default_factory=dict)
     """These gathers read tables that are stored quantized."""
-    on_codes: set[Operation] = field(default_factory=set)
+    integer_ops: set[Operation] = field(default_factory=set)
     """These ops become integer arithmetic: the contractions, the embeddings and the rest."""
     arithmetic: list[Form] = field(default_factory=list)
     """These integer layers are neither contractions nor data movement. The last comes first."""
@@ -65,14 +65,14 @@ class Plan:
             value = self._same_qparams[value]
         return value
 
-    def reads_codes(self, reader: Operation, value: SSAValue) -> bool:
+    def reads_quantized(self, reader: Operation, value: SSAValue) -> bool:
         """A float op that reads another's result is spared the rounding."""
-        return value in self.paired and not self.on_codes.isdisjoint((reader, value.owner))
+        return value in self.paired and not self.integer_ops.isdisjoint((reader, value.owner))
 
 
-def make_plan(graph: nn.Graph, settings: Settings, kept: Mapping[Operation, str]) -> Plan:
+def make_plan(graph: nn.Graph, settings: Settings, kept: Mapping[Operation, str]) -> QuantPlan:
     """Plan the quantization. `kept` maps the ops that must stay in float to the reasons."""
-    return _Planner(graph, settings, kept).plan
+    return _OpChooser(graph, settings, kept).plan
 
 
 def has_own_weights(layer: Layer) -> bool:
@@ -93,9 +93,9 @@ def name_of(value: SSAValue, graph: nn.Graph) -> str:
     return op.value.data.name if isinstance(op, nn.ConstantOp) else layer_names(op)[-1]
 
 
-class _Planner:
+class _OpChooser:
     def __init__(self, graph: nn.Graph, settings: Settings, kept: Mapping[Operation, str]) -> None:
-        self.graph, self.settings, self.kept, self.plan = graph, settings, kept, Plan()
+        self.graph, self.settings, self.kept, self.plan = graph, settings, kept, QuantPlan()
         self.ops = [op for op in graph.block.ops if isinstance(op, nn.TensorOp)]
         self.forms: dict[SSAValue, Form] = {}
         self.wanted: set[SSAValue] = set()
@@ -122,7 +122,7 @@ class _Planner:
                 self.plan.reasons[op] = obstacle
                 continue
             self.plan.products[op] = None
-            self.plan.on_codes.add(op)
+            self.plan.integer_ops.add(op)
             self.plan.ends[op] = op.result
             for factor in op.operands[: 1 if has_own_weights(op) else 2]:
                 self.pair(factor)
@@ -143,14 +143,14 @@ class _Planner:
                 continue
             if table.size and np.isfinite(table).all():
                 self.plan.embeddings[op] = None
-                self.plan.on_codes.add(op)
+                self.plan.integer_ops.add(op)
                 self.plan.ends[op] = op.result
 
     def choose_pixels(self) -> None:
         """Treat bytes that the model casts to floats as quantized already, with a scale of 1."""
         for op in self.ops:
             if isinstance(op, nn.CastOp) and is_bytes(op.input) and is_real(op.result):
-                self.plan.on_codes.add(op)
+                self.plan.integer_ops.add(op)
                 self.pair(op.result)
 
     def obstacle(self, layer: Layer) -> str | None:
@@ -180,14 +180,14 @@ class _Planner:
                 continue
             extreme = producer(op.rhs, nn.ReduceOp)
             if op.lhs is op.rhs or (extreme and is_move(extreme) and extreme.input is op.lhs):
-                self.plan.on_codes.add(op)
+                self.plan.integer_ops.add(op)
                 for value in op.operands:
                     self.pair(value)
 
     def is_available(self, value: SSAValue) -> bool:
-        return self.is_computed_as_codes(value) or value in self.plan.paired
+        return self.is_computed_quantized(value) or value in self.plan.paired
 
-    def is_computed_as_codes(self, value: SSAValue) -> bool:
+    def is_computed_quantized(self, value: SSAValue) -> bool:
         plan = self.plan
         return value in self.forms or value.owner in plan.products or value.owner in plan.embeddings
 
@@ -235,7 +235,7 @@ class _Planner:
 
     def realize(self, form: Form) -> None:
         op, plan = form.ops[-1], self.plan
-        plan.on_codes.update(form.ops)
+        plan.integer_ops.update(form.ops)
         if not _only_picks(op):
             plan.arithmetic.append(form)
             plan.ends[form.ops[0]] = self.past_clamps(op.result)
@@ -245,7 +245,7 @@ class _Planner:
         if not Clamp.of(op.result) and isinstance(op, nn.MaxPoolOp | nn.ConcatOp):
             plan.ends[op] = self.past_clamps(op.result)
         for value in form.inputs:
-            is_private = value.has_one_use() and self.is_computed_as_codes(value)
+            is_private = value.has_one_use() and self.is_computed_quantized(value)
             if is_private and Clamp.of(op.result):
                 self.wanted.add(value)  # The clamp becomes the limits of its layer's rounding.
                 continue
@@ -260,7 +260,7 @@ class _Planner:
         """Return a layer's result after the clamps that follow it."""
         while value not in self.plan.paired and value.has_one_use():
             reader = next(iter(value.uses)).operation
-            if reader not in self.plan.on_codes or not Clamp.of(reader.results[0]):
+            if reader not in self.plan.integer_ops or not Clamp.of(reader.results[0]):
                 break
             value = reader.results[0]
         return value
@@ -269,7 +269,7 @@ class _Planner:
         """Tell whether a result reaches only one op, so its range can omit what that op drops."""
         while value.has_one_use() and value in self.forms and is_move(value.owner):
             (value,) = self.forms[value].inputs
-        return value.has_one_use() and self.is_computed_as_codes(value)
+        return value.has_one_use() and self.is_computed_quantized(value)
 
     def explain(self) -> None:
         plan = self.plan
@@ -277,7 +277,7 @@ class _Planner:
         plan.ends = {op: plan.ends[op] for op in self.ops if op in plan.ends}
         reasons = {}
         for op in self.graph.block.walk():
-            if isinstance(op, nn.TensorOp) and op not in plan.on_codes and self.computes_floats(op):
+            if isinstance(op, nn.TensorOp) and op not in plan.integer_ops and self.computes_floats(op):
                 reasons[op] = plan.reasons.get(op) or self.kept.get(op) or self.reason(op)
         plan.reasons = dict(reasons.items())
 

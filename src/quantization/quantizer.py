@@ -29,11 +29,11 @@ from nnopt.errors import ModelError, UnsupportedError, UsageError
 from nnopt.quantization.calibration import Calibration, calibrate
 from nnopt.quantization.measurement import LayerNoise, output_ratios
 from nnopt.quantization.pairs import Scheme, with_pairs
-from nnopt.quantization.plan import KNOCK_ON_REASONS, Plan, make_plan, name_of, touches_floats
+from nnopt.quantization.plan import KNOCK_ON_REASONS, QuantPlan, make_plan, name_of, touches_floats
 from nnopt.quantization.preparation import prepare
 from nnopt.quantization.samples import Samples, stream
 from nnopt.quantization.settings import Settings
-from nnopt.quantization.weights import Weights, stored_weights
+from nnopt.quantization.weights import QuantWeights, stored_weights
 from nnopt.support.progress import Progress
 from nnopt.targets.signatures import feedback_of
 from nnopt.transforms.fuse import dissolve_groups
@@ -100,7 +100,7 @@ class _Job:
         self._expected: list[list[Array]] = []
         self._noise: tuple[Scheme, LayerNoise] | None = None
 
-    def attempt(self, plan: Plan) -> _Attempt:
+    def attempt(self, plan: QuantPlan) -> _Attempt:
         scheme = Scheme.of(plan, self.calibration, self.settings)
         pairs = with_pairs(self.module, scheme, integer_io=self.settings.io == "int8")
         module = pairs.clone()
@@ -188,7 +188,7 @@ class _Job:
                 yield TensorEntry(name, "activation", low, high, qparams.scale, qparams.zero_point)
 
 
-def _weights_entry(stored: SSAValue, weights: Weights, graph: nn.Graph) -> TensorEntry:
+def _weights_entry(stored: SSAValue, weights: QuantWeights, graph: nn.Graph) -> TensorEntry:
     exact = constant_value(stored)
     assert exact is not None
     steps = [float(f"{x:.7g}") for x in weights.scale.ravel()]

@@ -15,7 +15,7 @@ from xdsl.ir import SSAValue
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32
-from nnopt.quantization.plan import Form, Plan
+from nnopt.quantization.plan import Form, QuantPlan
 from nnopt.quantization.ranges import qparams_spanning
 from nnopt.transforms.integer.matching import UnaryFunction
 
@@ -28,7 +28,9 @@ _MARGIN = 2 / 255
 """Rounding the zero point moves a range's ends by half a step, so this fraction is added."""
 
 
-def narrow_ranges(plan: Plan, qparams_of: dict[SSAValue, QuantParams]) -> dict[SSAValue, Bounds]:
+def narrow_ranges(
+    plan: QuantPlan, qparams_of: dict[SSAValue, QuantParams]
+) -> dict[SSAValue, Bounds]:
     """Narrow the entries of `qparams_of` in place, and return the bounds of the narrowed ones."""
     cut = {}
     for form in plan.arithmetic:
@@ -37,7 +39,7 @@ def narrow_ranges(plan: Plan, qparams_of: dict[SSAValue, QuantParams]) -> dict[S
             is_private = all(use.operation in form.ops for use in value.uses)
             if result is None or not is_private or value not in qparams_of:
                 continue
-            if value.owner not in plan.on_codes:  # A quantized input should keep its whole range.
+            if value.owner not in plan.integer_ops:  # A quantized input should keep its whole range.
                 continue
             low, high = _ends(qparams_of[value])
             floor, ceiling = _bounds(form, value, result, plan, qparams_of)
@@ -54,7 +56,7 @@ def _bounds(
     form: Form,
     value: SSAValue,
     result: QuantParams,
-    plan: Plan,
+    plan: QuantPlan,
     qparams_of: dict[SSAValue, QuantParams],
 ) -> Bounds:
     if form.function is not None:

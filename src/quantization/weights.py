@@ -22,10 +22,10 @@ LARGEST_BIAS = 1 << 22
 
 
 @dataclass(frozen=True)
-class Weights:
+class QuantWeights:
     """`scale` broadcasts against the weights. `bias` counts in `unit`, the scale of the sums."""
 
-    codes: Array
+    quantized: Array
     scale: Array
     bias: Array | None
     unit: Array
@@ -33,9 +33,9 @@ class Weights:
     def among(self, op: Operation, operands: list[Array]) -> list[Array]:
         """Return the op's operands, with these in the place of its own weights and bias."""
         if isinstance(op, nn.GatherOp):
-            return [self.codes * self.scale, operands[1]]
+            return [self.quantized * self.scale, operands[1]]
         bias = [] if self.bias is None else [self.bias.astype(F32) * self.unit]
-        return [operands[0], self.codes * self.scale, *bias]
+        return [operands[0], self.quantized * self.scale, *bias]
 
 
 def stored_weights(op: Operation) -> SSAValue:
@@ -45,7 +45,7 @@ def stored_weights(op: Operation) -> SSAValue:
 
 def quantize_weights(
     layer: Layer, input_scale: float, input_means: Array | None, settings: Settings
-) -> Weights:
+) -> QuantWeights:
     """With the means of the input's channels, the bias makes up for the weights' rounding."""
     exact, bias = constant_value(layer.weights), constant_value(layer.bias)
     assert exact is not None
@@ -60,15 +60,15 @@ def quantize_weights(
     scale = np.expand_dims(steps, others) if steps.ndim else steps
     by_windows = settings.correct_bias and isinstance(layer, nn.ConvOp)
     rounded = _round_windows(exact / scale) if by_windows else np.rint(exact / scale)
-    codes = np.clip(rounded, -LARGEST_WEIGHT, LARGEST_WEIGHT).astype(I8)
+    quantized = np.clip(rounded, -LARGEST_WEIGHT, LARGEST_WEIGHT).astype(I8)
     if input_means is not None:
-        drift = _mean_response(layer, exact - codes * scale, input_means)
+        drift = _mean_response(layer, exact - quantized * scale, input_means)
         bias = drift if bias is None else bias + drift
     unit = np.asarray(np.float32(input_scale) * steps)
     if bias is None:
-        return Weights(codes, scale, None, unit)
+        return QuantWeights(quantized, scale, None, unit)
     counted = np.clip(np.rint(bias.astype(F64) / unit), -LARGEST_BIAS, LARGEST_BIAS)
-    return Weights(codes, scale, counted.astype(I32), unit)
+    return QuantWeights(quantized, scale, counted.astype(I32), unit)
 
 
 def _round_windows(steps: Array) -> Array:
@@ -78,22 +78,22 @@ def _round_windows(steps: Array) -> Array:
     nearest to a tie go the other way, as in Guo et al., "SQuant". Exact ones never do.
     """
     windows = steps.reshape(*steps.shape[:2], -1)
-    codes = np.rint(windows)
-    errors = windows - codes
+    quantized = np.rint(windows)
+    errors = windows - quantized
     missing = np.rint(errors.sum(-1, keepdims=True))
     direction = np.sign(missing)
     ranks = (-errors * direction).argsort(kind="stable").argsort()
-    return np.asarray(codes + direction * (ranks < np.abs(missing))).reshape(steps.shape)
+    return np.asarray(quantized + direction * (ranks < np.abs(missing))).reshape(steps.shape)
 
 
-def quantize_table(embedding: nn.GatherOp, settings: Settings) -> Weights:
+def quantize_table(embedding: nn.GatherOp, settings: Settings) -> QuantWeights:
     """A scale for each column needs no lookup of its own. Integer layers take only one in all."""
     exact = constant_value(embedding.input)
     assert exact is not None
     per_column = settings.per_channel and not settings.integer_only
     reach = np.abs(exact).max(0 if per_column else None) / LARGEST_WEIGHT
     scale = np.asarray(np.maximum(reach, SMALLEST_SCALE), F32)
-    return Weights(np.rint(exact / scale).astype(I8), scale, None, scale)
+    return QuantWeights(np.rint(exact / scale).astype(I8), scale, None, scale)
 
 
 def filter_axis(layer: Layer) -> int:

@@ -8,7 +8,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Counter:
+class HardwareCounter:
     name: str
     """This is the name that a user would look up, such as "time-stamp counter" or "rdinstret"."""
     unit: Literal["cycles", "instructions"]
@@ -23,7 +23,7 @@ class Measurement:
 
     seconds: Sequence[float] | None = None
     counts: Sequence[int] | None = None
-    counter: Counter | None = None
+    counter: HardwareCounter | None = None
     """This counter gave the `counts`."""
     clock: str | None = None
     """This clock gave the `seconds`, as in "CUDA events"."""

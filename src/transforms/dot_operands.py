@@ -40,7 +40,7 @@ class FamilyPass(GraphPass, ABC):
     """A graph pass that goes by the processor's dot instructions."""
 
     family: str | None = None
-    """Of the instructions. Unless it is given, the pipeline fills in the target's."""
+    """This names the dot instructions. By default the pipeline fills in the target's."""
 
     def for_machine(self, machine: Machine | GpuMachine) -> Self:
         return replace(self, family=machine.dot) if self.family is None and machine.dot else self
@@ -53,7 +53,7 @@ class FamilyPass(GraphPass, ABC):
 
 @dataclass(frozen=True)
 class DotOperandsPass(FamilyPass):
-    """Give integer products the types and channel counts that dot instructions take."""
+    """Give integer contractions the types and channel counts that dot instructions take."""
 
     name = "dot-operands"
     suits_export = False  # `restore-pairs` cannot see through its conversions.
@@ -61,7 +61,7 @@ class DotOperandsPass(FamilyPass):
     def transform(self, graph: nn.Graph) -> None:
         if self.family is None:
             return
-        sweep = _Sweep(self.instructions())
+        sweep = _DotSweep(self.instructions())
         rewrite = Rewrite(sweep.adapt, (nn.ConvOp, nn.MatmulOp), keeps_sources=True)
         apply_rewrites(graph, [rewrite], repeat=False)
         for original, converted in sweep.converted.items():
@@ -69,7 +69,7 @@ class DotOperandsPass(FamilyPass):
 
 
 @dataclass
-class _Sweep:
+class _DotSweep:
     options: tuple[Dot, ...]
     converted: dict[tuple[SSAValue, DType], Tensor] = field(default_factory=dict)
 
@@ -119,7 +119,7 @@ class _Sweep:
 
 
 def _sums_runs(op: Product, dot: Dot) -> bool:
-    """Whether the sum goes over neighbouring elements, in whole words once zeros are added."""
+    """Tell whether the sum runs over adjacent elements, in whole words once zeros are added."""
     if isinstance(op, nn.MatmulOp):
         return True
     depth = nn.type_of(op.weights).shape[1]
@@ -127,12 +127,12 @@ def _sums_runs(op: Product, dot: Dot) -> bool:
 
 
 def _as_type(x: Tensor, dtype: DType) -> Tensor:
-    """Between bytes and i16 the numbers stay; between signed and unsigned bytes they shift."""
+    """Convert a tensor. Values shift between signed and unsigned bytes, and stay for i16."""
     return x.cast(dtype) if x.dtype == dtype or I16 in (x.dtype, dtype) else other_signedness(x)
 
 
 def _extended(x: Tensor, axis: int, count: index.Index) -> Tensor:
-    """With zeros at the end of an axis."""
+    """Append zeros to an axis."""
     if count == 0:
         return x
     ends = nn.replaced((0,) * x.rank, x.axis(axis), count)
@@ -143,7 +143,7 @@ def _extended(x: Tensor, axis: int, count: index.Index) -> Tensor:
 
 
 def _extended_input(x: Tensor, count: index.Index) -> Tensor:
-    """With more cells on the last axis. They meet weights of zero, so they may hold anything.
+    """Extend the last axis. The new cells meet weights of zero, so they may hold anything.
 
     An image that is padded in memory already, as a network's input is, gets them in the same copy.
     """

@@ -118,7 +118,7 @@ def _slot(value: SSAValue) -> SSAValue:
 
 
 def _extends_cache(op: Operation) -> bool:
-    """Tell whether the op appends to an input and returns it, as a key-value cache does.
+    """Tell whether the op appends to an input and returns it, as a KV cache does.
 
     Its readers get the rounded entries, as later calls will, and the cache is not copied twice.
     """

@@ -25,7 +25,7 @@ from nnopt.runtime.boards.toolchains import EMULATED, GUARDS
 from nnopt.runtime.callable import Model
 from nnopt.runtime.faults import bad_index, failed_condition
 from nnopt.runtime.inputs import Array, bind_inputs
-from nnopt.runtime.measurement import Counter, Measurement
+from nnopt.runtime.measurement import HardwareCounter, Measurement
 
 _STATUS, _FAULT_INDEX, _FAULT_EXTENT, _COUNTS_INSTRUCTIONS, _TOTAL, _LAYERS = range(6)
 """These index the words of a reply. Each layer has two: its count, and how often it ran."""
@@ -66,7 +66,7 @@ class EmulatedModel(Model):
         counts, calls = words[_LAYERS::2], words[_LAYERS + 1 :: 2]
         if not words[_COUNTS_INSTRUCTIONS] or self._toolchain.counter is None:
             return Measurement(calls=calls)
-        counter = Counter(f"{self._toolchain.counter}, under QEMU", "instructions")
+        counter = HardwareCounter(f"{self._toolchain.counter}, under QEMU", "instructions")
         return Measurement(counts=counts, counter=counter, calls=calls, total_count=words[_TOTAL])
 
     def _link(self, files: Mapping[str, bytes], *flags: str) -> bytes:

@@ -7,13 +7,13 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from nnopt.runtime.cpu.library import Library
-from nnopt.runtime.measurement import Counter
+from nnopt.runtime.measurement import HardwareCounter
 
 
-def host_counter() -> Counter | None:
+def host_counter() -> HardwareCounter | None:
     """Processors other than x86 keep their cycle counters from a user's process."""
     is_x86 = llvm.get_process_triple().startswith("x86_64")
-    return Counter("time-stamp counter", "cycles") if is_x86 else None
+    return HardwareCounter("time-stamp counter", "cycles") if is_x86 else None
 
 
 def counter_address() -> int:

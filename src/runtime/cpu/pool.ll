@@ -1,11 +1,11 @@
 ; The thread pool, in LLVM assembly so that installing needs no C compiler.
 ;
-; A job is a range of pieces. Each thread has a slot with an equal share of them, packed in one
-; word as (end << 32) | next. It takes pieces from the front of its own slot, so that it works on
+; A job is a range of chunks. Each thread has a slot with an equal share of them, packed in one
+; word as (end << 32) | next. It takes chunks from the front of its own slot, so that it works on
 ; the same part of the data from one kernel to the next, and then from the back of the others'.
-; A job is over when its pieces are, so a thread that is asleep or descheduled delays nobody.
+; A job is over when its chunks are, so a thread that is asleep or descheduled delays nobody.
 ;
-; The job's task and frame are read only after a piece has been claimed. The job cannot end while
+; The job's task and frame are read only after a chunk has been claimed. The job cannot end while
 ; a claim is open, so they cannot change under the reader.
 
 %Pool = type {
@@ -15,7 +15,7 @@
   i64,        ; 3 epoch: counts the jobs
   i64,        ; 4 sleepers
   [3 x i64],
-  i64,        ; 6 pieces not yet finished
+  i64,        ; 6 chunks not yet finished
   [7 x i64],
   i64,        ; 8 whether a caller is using the pool
   [7 x i64],
@@ -147,7 +147,7 @@ done:
   ret void
 }
 
-; Run pieces until no slot has any.
+; Run chunks until no slot has any.
 define internal void @drain(ptr %pool, i64 %thread) nounwind {
 entry:
   %threads = load i64, ptr %pool

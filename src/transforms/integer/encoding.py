@@ -45,7 +45,7 @@ class Encoder:
     limits: tuple[int, int]
     depth: int = 0
 
-    def codes(self, value: SSAValue) -> Tensor | None:
+    def quantized(self, value: SSAValue) -> Tensor | None:
         if self.depth > MAX_REGION:
             return None
         inner, op = replace(self, depth=self.depth + 1), value.owner
@@ -59,14 +59,14 @@ class Encoder:
             case nn.DequantizeOp():
                 return self._from_sums(op)
             case nn.ConcatOp():
-                parts = [part for x in op.operands if (part := inner.codes(x)) is not None]
+                parts = [part for x in op.operands if (part := inner.quantized(x)) is not None]
                 return rebuild(op, *parts) if len(parts) == len(op.operands) else None
             case nn.PadOp():
-                codes = inner.codes(op.input)
-                return codes and rebuild(op, codes, fill=int(self._encode(op.fill.data)))
+                quantized = inner.quantized(op.input)
+                return quantized and rebuild(op, quantized, fill=int(self._encode(op.fill.data)))
             case nn.TensorOp() if is_move(op):
-                codes = inner.codes(op.operands[0])
-                return codes and rebuild(op, codes, *map(Tensor, op.operands[1:]))
+                quantized = inner.quantized(op.operands[0])
+                return quantized and rebuild(op, quantized, *map(Tensor, op.operands[1:]))
             case nn.ReduceOp() | nn.AveragePoolOp():
                 return self._summed(op)
             case nn.SoftmaxOp():
@@ -98,17 +98,17 @@ class Encoder:
         bound, (low, high) = self._encode(clamp.bound), self.limits
         if bound.size == 1:
             limits = (bound.item(), high) if clamp.is_floor else (low, bound.item())
-            return replace(self, limits=limits).codes(clamp.input)
-        codes = self.codes(clamp.input)
+            return replace(self, limits=limits).quantized(clamp.input)
+        quantized = self.quantized(clamp.input)
         extreme = builder.maximum if clamp.is_floor else builder.minimum
-        return codes and extreme(codes, constant(bound, name="bound"))
+        return quantized and extreme(quantized, constant(bound, name="bound"))
 
     def _rescaled(self, source: QuantizedTensor) -> Tensor | None:
         if source.qparams != self.qparams:
             return self._requantize(source.centred(), source.qparams.scale)
-        (low, high), codes = self.limits, source.tensor
-        codes = builder.maximum(codes, low) if low > self.qparams.limits[0] else codes
-        return builder.minimum(codes, high) if high < self.qparams.limits[1] else codes
+        (low, high), quantized = self.limits, source.tensor
+        quantized = builder.maximum(quantized, low) if low > self.qparams.limits[0] else quantized
+        return builder.minimum(quantized, high) if high < self.qparams.limits[1] else quantized
 
     def _from_sums(self, op: nn.DequantizeOp) -> Tensor | None:
         unit, sums = constant_value(op.scale), Tensor(op.input)

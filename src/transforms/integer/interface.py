@@ -33,9 +33,9 @@ def interface_encodings(graph: nn.Graph) -> dict[tuple[Side, str], Encoding]:
     return found
 
 
-def _consumer_qparams(codes: SSAValue) -> Iterator[QuantParams | None]:
+def _consumer_qparams(quantized: SSAValue) -> Iterator[QuantParams | None]:
     """Yield the parameters of each op that dequantizes a value, looking through data movement."""
-    pending = [codes]
+    pending = [quantized]
     while pending:
         for op in (use.operation for use in pending.pop().uses if use.index == 0):
             if isinstance(op, nn.DequantizeOp):
@@ -44,10 +44,12 @@ def _consumer_qparams(codes: SSAValue) -> Iterator[QuantParams | None]:
                 pending.append(op.results[0])
 
 
-def producer_qparams(codes: SSAValue, known: Mapping[SSAValue, QuantParams]) -> QuantParams | None:
+def producer_qparams(
+    quantized: SSAValue, known: Mapping[SSAValue, QuantParams]
+) -> QuantParams | None:
     """Return the parameters of the op that quantized a value, looking through data movement."""
-    while isinstance(op := codes.owner, nn.TensorOp) and (is_move(op) or isinstance(op, _KEEP)):
-        codes = op.operands[0]
-    if isinstance(op, nn.RequantizeOp | nn.LookupOp) and is_bytes(codes):
+    while isinstance(op := quantized.owner, nn.TensorOp) and (is_move(op) or isinstance(op, _KEEP)):
+        quantized = op.operands[0]
+    if isinstance(op, nn.RequantizeOp | nn.LookupOp) and is_bytes(quantized):
         return QuantParams(float(op.scale.data), op.zero_point.data, op.type.dtype)
-    return op_qparams(op) if isinstance(op, nn.QuantizeOp) else known.get(codes)
+    return op_qparams(op) if isinstance(op, nn.QuantizeOp) else known.get(quantized)

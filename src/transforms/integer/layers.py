@@ -1,7 +1,7 @@
 """Integer layers, from the quantize and dequantize pairs with which formats describe them.
 
-Dequantizing moves down past the ops that only move elements. A product of dequantized operands
-becomes a product of codes. Last, each quantize takes in what stands between it and the
+Dequantizing moves down past the ops that only move elements. A contraction of dequantized
+operands becomes an integer one. Last, each quantize absorbs the ops between it and the
 dequantize ops above. What matches none of this stays in float, and still means the same.
 
 The results may differ by a step from the float arithmetic of the pairs. So no level includes
@@ -27,7 +27,7 @@ from nnopt.transforms.integer.encoding import Encoder
 from nnopt.transforms.integer.interface import interface_encodings
 from nnopt.transforms.integer.matching import is_bytes, is_move, op_qparams, quantized_source
 from nnopt.transforms.integer.packed import keep_weights_packed
-from nnopt.transforms.integer.products import SPAN, add_whole_bias, multiply_codes
+from nnopt.transforms.integer.products import SPAN, add_whole_bias, multiply_quantized
 from nnopt.transforms.matching import producer
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites, rewrite
 
@@ -46,16 +46,18 @@ class IntegerLayersPass(GraphPass):
 
         def encode(op: nn.QuantizeOp) -> Tensor | None:
             qparams = op_qparams(op)
-            return Encoder(qparams, rounding, qparams.limits).codes(op.input) if qparams else None
+            return (
+                Encoder(qparams, rounding, qparams.limits).quantized(op.input) if qparams else None
+            )
 
         apply_rewrites(graph, [_settling_constants(), quantize_constant])
-        apply_rewrites(graph, [move_codes, pad_codes, transpose_channels, move_channels])
+        apply_rewrites(graph, [move_quantized, pad_quantized, transpose_channels, move_channels])
         module = graph.function.parent_op()
         assert isinstance(module, ModuleOp)
         state_encodings(module, interface_encodings(graph))
-        apply_rewrites(graph, [multiply_codes, add_whole_bias, keep_weights_packed])
+        apply_rewrites(graph, [multiply_quantized, add_whole_bias, keep_weights_packed])
         apply_rewrites(graph, [Rewrite(encode, (nn.QuantizeOp,))])
-        apply_rewrites(graph, [compare_codes])
+        apply_rewrites(graph, [compare_quantized])
 
 
 def is_quantized(module: ModuleOp) -> bool:
@@ -95,7 +97,7 @@ def quantize_constant(op: nn.QuantizeOp) -> Tensor | None:
 
 
 @rewrite
-def move_codes(op: nn.TensorOp) -> Tensor | None:
+def move_quantized(op: nn.TensorOp) -> Tensor | None:
     """move(dequantize(x))  ->  dequantize(move(x))."""
     source = quantized_source(op.operands[0]) if is_move(op) else None
     if source is None:
@@ -106,7 +108,7 @@ def move_codes(op: nn.TensorOp) -> Tensor | None:
 
 
 @rewrite
-def pad_codes(op: nn.PadOp) -> Tensor | None:
+def pad_quantized(op: nn.PadOp) -> Tensor | None:
     """Padding with zeros is padding with the zero point."""
     source = quantized_source(op.input)
     if source is None or op.fill.data != 0:
@@ -115,8 +117,8 @@ def pad_codes(op: nn.PadOp) -> Tensor | None:
 
 
 @rewrite
-def compare_codes(op: nn.EqualOp) -> Tensor | None:
-    """dequantize(a) == dequantize(b)  ->  a == b, on one grid that has no infinities."""
+def compare_quantized(op: nn.EqualOp) -> Tensor | None:
+    """dequantize(a) == dequantize(b)  ->  a == b, for equal parameters that give no infinities."""
     a, b = map(quantized_source, op.operands)
     if a is None or b is None or a.qparams != b.qparams or a.qparams.scale * SPAN >= 2.0**127:
         return None
@@ -136,7 +138,7 @@ def transpose_channels(op: nn.TransposeOp) -> Tensor | None:
 
 @rewrite
 def move_channels(op: nn.ReshapeOp | nn.GatherOp) -> Tensor | None:
-    """The same for the other moves by which a transposed convolution sorts its weights."""
+    """Move the scales along in the other ops by which a transposed convolution sorts weights."""
     source, values = producer(op.input, nn.DequantizeOp), KnownValues()
     if source is None or not is_bytes(source.input) or op_qparams(source) is not None:
         return None
@@ -152,16 +154,18 @@ def move_channels(op: nn.ReshapeOp | nn.GatherOp) -> Tensor | None:
         if (result := constant_fold(op, [whole, *others], whole.size)) is None:
             return None
         moved.append(result.astype(array.dtype))
-    codes, *parameters = moved[0], *map(_without_repeats, moved[1:])
-    if any(x.size >= codes.size for x in parameters):  # Blocks would get a scale for each weight.
+    quantized, *parameters = moved[0], *map(_without_repeats, moved[1:])
+    if any(
+        x.size >= quantized.size for x in parameters
+    ):  # Blocks would get a scale for each weight.
         return None
     assert isinstance(source.input.owner, nn.ConstantOp)
     name = source.input.owner.value.data.name
-    return rebuild(source, constant(codes, name=name), *map(constant, parameters))
+    return rebuild(source, constant(quantized, name=name), *map(constant, parameters))
 
 
 def _without_repeats(array: Array) -> Array:
-    """The least that broadcasts to the array."""
+    """Return the smallest array that broadcasts to this one."""
     for axis in range(array.ndim if array.size else 0):
         first = array.take([0], axis)
         array = first if (array == first).all() else array

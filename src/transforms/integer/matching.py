@@ -38,14 +38,14 @@ def is_bytes(value: SSAValue) -> bool:
 
 def op_qparams(op: nn.QuantizeOp | nn.DequantizeOp) -> QuantParams | None:
     """Return the op's scale and zero point, if they are constant, per tensor and for 8 bits."""
-    codes = op.result if isinstance(op, nn.QuantizeOp) else op.input
+    quantized = op.result if isinstance(op, nn.QuantizeOp) else op.input
     encoding = op.encoding()
     scale, zero_point = encoding.get("scale"), encoding.get("zero_point")
-    if not (is_bytes(codes) and isinstance(scale, float) and isinstance(zero_point, int)):
+    if not (is_bytes(quantized) and isinstance(scale, float) and isinstance(zero_point, int)):
         return None
     if not 0 < scale < math.inf or op.type.shape != nn.type_of(op.input).shape:
         return None
-    return QuantParams(scale, zero_point, nn.type_of(codes).dtype)
+    return QuantParams(scale, zero_point, nn.type_of(quantized).dtype)
 
 
 def quantized_source(value: SSAValue) -> QuantizedTensor | None:

@@ -27,26 +27,26 @@ def keep_weights_packed(op: nn.MatmulOp) -> Tensor | None:
     stored = producer(weights.input, nn.ConstantOp) if weights else None
     if weights is None or stored is None or op.type.dtype != F32 or stored.type.size == 0:
         return None
-    codes = stored.value.data.array
-    info = ml_dtypes.iinfo(codes.dtype)
-    if info.bits >= 8 or codes.ndim != 2 or weights.type.shape != codes.shape:
+    quantized = stored.value.data.array
+    info = ml_dtypes.iinfo(quantized.dtype)
+    if info.bits >= 8 or quantized.ndim != 2 or weights.type.shape != quantized.shape:
         return None
     scale = viewed_constant(weights.scale)
     zero = np.zeros((), I32) if weights.zero_point is None else viewed_constant(weights.zero_point)
     if scale is None or zero is None:
         return None
     turned = turn is not None and turn.order.data == (1, 0)
-    unsigned = [(x.astype(widened(x.dtype)) - info.min).astype(U8) for x in (codes, zero)]
-    codes, zero, scale = (
-        np.broadcast_to(x, codes.shape) if turned else np.broadcast_to(x, codes.shape).T
+    unsigned = [(x.astype(widened(x.dtype)) - info.min).astype(U8) for x in (quantized, zero)]
+    quantized, zero, scale = (
+        np.broadcast_to(x, quantized.shape) if turned else np.broadcast_to(x, quantized.shape).T
         for x in (*unsigned, scale)
     )
     block, fields = _block_length(scale, zero), 8 // info.bits
-    if block % fields and block < codes.shape[1]:
+    if block % fields and block < quantized.shape[1]:
         return None
     block += -block % fields
-    blocks = np.pad(codes, [(0, 0), (0, -codes.shape[1] % block)])
-    blocks = blocks.reshape(len(codes), -1, block // fields, fields)
+    blocks = np.pad(quantized, [(0, 0), (0, -quantized.shape[1] % block)])
+    blocks = blocks.reshape(len(quantized), -1, block // fields, fields)
     packed = sum(blocks[..., n] << (n * info.bits) for n in range(fields))
     name, zeros = stored.value.data.name, zero[:, ::block]
     return packed_matmul(

@@ -77,10 +77,10 @@ class _Decoder:
         unit = constant_value(op.scale)
         return None if unit is None or op.zero_point else self.product(op.input, unit, 1.0)
 
-    def qparams(self, codes: SSAValue, zero_point: int | None) -> QuantParams:
+    def qparams(self, quantized: SSAValue, zero_point: int | None) -> QuantParams:
         """Any scale gives the same numbers, but runtimes look for the producer's."""
-        qparams = producer_qparams(codes, self.inputs) or QuantParams(
-            1.0, 0, nn.type_of(codes).dtype
+        qparams = producer_qparams(quantized, self.inputs) or QuantParams(
+            1.0, 0, nn.type_of(quantized).dtype
         )
         return (
             qparams if zero_point is None else QuantParams(qparams.scale, zero_point, qparams.dtype)

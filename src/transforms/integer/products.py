@@ -25,7 +25,7 @@ SPAN = 255
 
 
 @rewrite
-def multiply_codes(layer: nn.ConvOp | nn.MatmulOp) -> Tensor | None:
+def multiply_quantized(layer: nn.ConvOp | nn.MatmulOp) -> Tensor | None:
     """layer(dequantize(x), dequantize(w), b)  ->  dequantize(layer(x, w)) + b."""
     x, weights = quantized_source(layer.input), _ByteWeights.of(layer)
     if x is None or weights is None:
@@ -40,9 +40,11 @@ def multiply_codes(layer: nn.ConvOp | nn.MatmulOp) -> Tensor | None:
     pairs = [op for x in layer.operands if (op := producer(x, nn.DequantizeOp))]
     with located(provenance.location_of(provenance.sources(layer, *pairs))):
         if isinstance(layer, nn.ConvOp):
-            sums = integer_conv(x.tensor, zero, weights.codes, weights.zero(), **layer.parameters)
+            sums = integer_conv(
+                x.tensor, zero, weights.quantized, weights.zero(), **layer.parameters
+            )
         else:
-            sums = integer_matmul(x.tensor, zero, weights.codes, weights.zero())
+            sums = integer_matmul(x.tensor, zero, weights.quantized, weights.zero())
     trailing = sums.rank - layer.channel_axis - 1
     unit = unit.reshape([-1] + [1] * trailing if unit.size > 1 else [])
     result = build(nn.DequantizeOp, sums, constant(unit, name="unit"))
@@ -111,7 +113,7 @@ class BiasedSums:
 class _ByteWeights:
     """Quantized weights have one scale and zero point, or one of each per output channel."""
 
-    codes: Tensor
+    quantized: Tensor
     scale: Array
     zero_point: Array
     largest_sum: float
@@ -121,20 +123,21 @@ class _ByteWeights:
         op = producer(layer.weights, nn.DequantizeOp)
         if op is None or not is_bytes(op.input) or op.type.shape != Tensor(op.input).shape:
             return None
-        codes = Tensor(op.input)
-        axis = 0 if isinstance(layer, nn.ConvOp) else codes.rank - 1
+        quantized = Tensor(op.input)
+        axis = 0 if isinstance(layer, nn.ConvOp) else quantized.rank - 1
         scale = constant_value(op.scale)
         zero = np.zeros((), I32) if op.zero_point is None else constant_value(op.zero_point)
         if (
             scale is None
             or zero is None
             or not (
-                _varies_along(scale, axis, codes.rank) and _varies_along(zero, axis, codes.rank)
+                _varies_along(scale, axis, quantized.rank)
+                and _varies_along(zero, axis, quantized.rank)
             )
         ):
             return None
-        largest = _largest_product(layer, constant_value(codes.value), zero)
-        return _ByteWeights(codes, scale.ravel().astype(F32), zero.ravel().astype(I32), largest)
+        largest = _largest_product(layer, constant_value(quantized.value), zero)
+        return _ByteWeights(quantized, scale.ravel().astype(F32), zero.ravel().astype(I32), largest)
 
     def zero(self) -> Tensor | int:
         is_uniform = np.unique(self.zero_point).size == 1
@@ -145,14 +148,16 @@ def _varies_along(parameter: Array, axis: int, rank: int) -> bool:
     return 0 < parameter.size == ((1,) * (rank - parameter.ndim) + parameter.shape)[axis]
 
 
-def _largest_product(layer: Layer, codes: Array | None, zero: Array | int) -> float:
+def _largest_product(layer: Layer, quantized: Array | None, zero: Array | int) -> float:
     """Bound the sums by their length. A dynamic length gives infinity."""
     shape = nn.type_of(layer.weights).shape
     summed = tuple(range(1, len(shape))) if isinstance(layer, nn.ConvOp) else (len(shape) - 2,)
     bound = SPAN * SPAN * index.bounds(index.product(shape[axis] for axis in summed)).high
-    if codes is None or bound < 1 << 29:
+    if quantized is None or bound < 1 << 29:
         return bound
-    return SPAN * int(np.abs(codes.astype(np.int16) - zero).sum(summed, np.int64).max(initial=0))
+    return SPAN * int(
+        np.abs(quantized.astype(np.int16) - zero).sum(summed, np.int64).max(initial=0)
+    )
 
 
 def _largest_weighted_mean(layer: Layer, x: QuantizedTensor) -> float:

@@ -79,9 +79,9 @@ def _why_in_float(op: nn.TensorOp) -> str | None:
         return "the model does not quantize its weights" + " or its input" * (x is None)
     if x is None:
         return "the model does not quantize its input"
-    for codes in (x.input, weights.input):
-        if not is_bytes(codes):
-            return f"it reads {NAMES[nn.type_of(codes).dtype]}, and integer layers take bytes"
+    for quantized in (x.input, weights.input):
+        if not is_bytes(quantized):
+            return f"it reads {NAMES[nn.type_of(quantized).dtype]}, and integer layers take bytes"
     return "its scales are not constants that hold for a whole sum, or the sum could overflow"
 
 

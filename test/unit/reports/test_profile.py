@@ -14,7 +14,7 @@ import nnopt
 from nnopt.reports.profiling import measure, profile, summarize
 from nnopt.reports.tables import profile_text
 from nnopt.reports.trace import trace_events
-from nnopt.runtime.measurement import Counter, Measurement
+from nnopt.runtime.measurement import HardwareCounter, Measurement
 
 ROWS, DEPTH = 256, 256
 UNREACHABLE_FLOPS = 1e12
@@ -83,7 +83,7 @@ def test_the_trace_lays_the_kernels_end_to_end(report):
 
 def test_what_a_target_cannot_measure_is_not_available(model):
     counted = Measurement(
-        counts=[300, 100], counter=Counter("rdinstret", "instructions"), sizes={"rows": 1}
+        counts=[300, 100], counter=HardwareCounter("rdinstret", "instructions"), sizes={"rows": 1}
     )
     report = summarize(model.manifest, [counted])
     first = report["kernels"][0]
