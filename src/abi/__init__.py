@@ -28,6 +28,7 @@ import numpy as np
 import numpy.typing as npt
 
 from nnopt.abi.entropy import FIXED_ENTROPY
+from nnopt.abi.quantization import QuantParams
 from nnopt.errors import InputError, UsageError
 from nnopt.support.api_calls import reporting_memory
 from nnopt.support.serialization import OPTIONAL, stored_as
@@ -112,48 +113,37 @@ READINGS_ROW, OTHER_ROW, FIRST_KERNEL_ROW = range(3)
 
 
 @dataclass(frozen=True)
-class Encoding:
-    """How integer codes stand for real numbers: `(code - zero_point) * scale`."""
-
-    scale: float
-    zero_point: int
-    layout: str | None = field(default=None, metadata=OPTIONAL)
-    """Of an image: "NCHW" or "NHWC"."""
-
-    def __str__(self) -> str:
-        layout = f", layout {self.layout}" if self.layout else ""
-        return f"scale {np.float32(self.scale)!s}, zero point {self.zero_point}{layout}"
-
-
-@dataclass(frozen=True)
 class TensorSpec:
     """An input or output. A dynamic dimension is a string that names it."""
 
     name: str
     shape: tuple[int | str, ...]
     dtype: np.dtype[Any]
-    encoding: Encoding | None = field(default=None, metadata=OPTIONAL)
+    encoding: QuantParams | None = field(default=None, metadata=OPTIONAL)
+
+    def __post_init__(self) -> None:
+        if self.encoding is not None:  # Files store the element type once, with the tensor.
+            object.__setattr__(self, "encoding", replace(self.encoding, dtype=self.dtype))
 
     @reporting_memory()
     def quantize(self, values: npt.ArrayLike) -> npt.NDArray[Any]:
-        """The codes for real numbers, rounded and saturated as the model itself would."""
-        encoding, limits = self._stated_encoding(), np.iinfo(self.dtype)
+        """Quantize real numbers, rounding and saturating as the model itself would."""
+        encoding = self._stated_encoding()
         with np.errstate(all="ignore"):
-            steps = np.rint(np.asarray(values, np.float32) / np.float32(encoding.scale))
-        if np.isnan(steps).any():
+            real = np.asarray(values, np.float32)
+        if np.isnan(real).any():
             raise InputError(f"the values for '{self.name}' hold NaN, which cannot be quantized")
-        return np.asarray(np.clip(steps + encoding.zero_point, limits.min, limits.max), self.dtype)
+        return encoding.encode(real)
 
     @reporting_memory()
     def dequantize(self, codes: npt.ArrayLike) -> npt.NDArray[np.float32]:
-        """The real numbers that codes stand for."""
+        """Return the real numbers that quantized values stand for."""
         encoding, given = self._stated_encoding(), np.asarray(codes)
         if given.dtype.kind not in "iu":
             raise InputError(f"'{self.name}' is quantized as {self.dtype}, not {given.dtype}")
-        steps = (given.astype(np.int64) - encoding.zero_point).astype(np.float32)
-        return np.asarray(steps * np.float32(encoding.scale))
+        return encoding.decode(given)
 
-    def _stated_encoding(self) -> Encoding:
+    def _stated_encoding(self) -> QuantParams:
         if self.encoding is None:
             raise UsageError(f"'{self.name}' is plain {self.dtype}, with no scale or zero point")
         return self.encoding

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+
+from nnopt.support.serialization import OPTIONAL, stored_as
 
 _INT8 = np.dtype(np.int8)
 
@@ -17,7 +19,13 @@ class QuantParams:
 
     scale: float
     zero_point: int
-    dtype: np.dtype[Any] = _INT8
+    dtype: np.dtype[Any] = field(default=_INT8, metadata=stored_as(None))
+    layout: str | None = field(default=None, metadata=OPTIONAL)
+    """A model's input or output that is an image has the layout "NCHW" or "NHWC"."""
+
+    def __str__(self) -> str:
+        layout = f", layout {self.layout}" if self.layout else ""
+        return f"scale {np.float32(self.scale)!s}, zero point {self.zero_point}{layout}"
 
     @property
     def limits(self) -> tuple[int, int]:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.abi import Encoding, State, StateRequest
+from nnopt.abi import State, StateRequest
 from nnopt.abi.names import spelled
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.encodings import stated_encodings
@@ -204,7 +205,9 @@ class PairedFrontend(Frontend):
         return states, Shapes(shapes, {}).tied_sizes(pairs)
 
 
-def _check_encodings(old: str, before: Encoding | None, new: str, after: Encoding | None) -> None:
+def _check_encodings(
+    old: str, before: QuantParams | None, new: str, after: QuantParams | None
+) -> None:
     if before and after and (before.scale, before.zero_point) != (after.scale, after.zero_point):
         raise UnsupportedError(
             f"output '{new}' ({after}) cannot feed input '{old}' ({before}) as it is; "

@@ -11,7 +11,6 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from nnopt.abi import FIRST_RUN
-from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, Array
 from nnopt.dialects.nn.encodings import stated_encodings
@@ -112,9 +111,7 @@ def output_ratios(
 ) -> dict[str, float]:
     """Return each output's signal-to-noise ratio, for the integer model against the float one."""
     graph = nn.Graph.of(quantized)
-    qparams_of = {
-        key: QuantParams(x.scale, x.zero_point) for key, x in stated_encodings(quantized).items()
-    }
+    qparams_of = stated_encodings(quantized)
     noises = {name: Noise() for name in graph.outputs}
     for sample, exact in zip(samples, expected, strict=True):
         given = zip(graph.inputs, sample.arrays, strict=True)

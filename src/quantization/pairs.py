@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from nnopt.abi import Encoding
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, rebuild
@@ -98,14 +96,9 @@ def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
 
 def _state_interface(module: ModuleOp, source: nn.Graph, scheme: Scheme) -> None:
     """Record the interface's scales, which the pairs omit for an input that no layer reads."""
-    for side, values in (("input", source.inputs), ("output", source.outputs)):
-        qparams_of = (
-            (name, scheme.qparams_of[x]) for name, x in values.items() if x in scheme.qparams_of
-        )
-        state_encodings(
-            module,
-            {(cast(Side, side), name): Encoding(x.scale, x.zero_point) for name, x in qparams_of},
-        )
+    sides: dict[Side, Mapping[str, SSAValue]] = {"input": source.inputs, "output": source.outputs}
+    named = (((side, name), x) for side, values in sides.items() for name, x in values.items())
+    state_encodings(module, {k: scheme.qparams_of[x] for k, x in named if x in scheme.qparams_of})
 
 
 def _fed_back(
@@ -152,7 +145,8 @@ def _replace_table(embedding: nn.GatherOp, table: QuantWeights) -> None:
     """The rows are picked first, so that no runtime makes floats of the whole table."""
     name = constant_name(embedding.input)
     with _building_after(embedding.result):
-        quantized, scale = constant(table.quantized, name=name), constant(table.scale, name=f"{name}.scale")
+        quantized = constant(table.quantized, name=name)
+        scale = constant(table.scale, name=f"{name}.scale")
         with located(embedding.location):
             rows = rebuild(embedding, quantized, Tensor(embedding.positions))
         embedding.result.replace_all_uses_with(build(nn.DequantizeOp, rows, scale).value)

@@ -275,11 +275,12 @@ class _OpChooser:
         plan = self.plan
         plan.ends |= {op: self.past_clamps(op.result) for op in (*plan.products, *plan.embeddings)}
         plan.ends = {op: plan.ends[op] for op in self.ops if op in plan.ends}
-        reasons = {}
-        for op in self.graph.block.walk():
-            if isinstance(op, nn.TensorOp) and op not in plan.integer_ops and self.computes_floats(op):
-                reasons[op] = plan.reasons.get(op) or self.kept.get(op) or self.reason(op)
-        plan.reasons = dict(reasons.items())
+        floats = (op for op in self.graph.block.walk() if op not in plan.integer_ops)
+        plan.reasons = {
+            op: plan.reasons.get(op) or self.kept.get(op) or self.reason(op)
+            for op in floats
+            if isinstance(op, nn.TensorOp) and self.computes_floats(op)
+        }
 
     def computes_floats(self, op: nn.TensorOp) -> bool:
         if not touches_floats(op) or isinstance(op, nn.ConstantOp):

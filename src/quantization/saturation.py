@@ -39,7 +39,7 @@ def narrow_ranges(
             is_private = all(use.operation in form.ops for use in value.uses)
             if result is None or not is_private or value not in qparams_of:
                 continue
-            if value.owner not in plan.integer_ops:  # A quantized input should keep its whole range.
+            if value.owner not in plan.integer_ops:  # An input keeps its whole range.
                 continue
             low, high = _ends(qparams_of[value])
             floor, ceiling = _bounds(form, value, result, plan, qparams_of)

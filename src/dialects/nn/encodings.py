@@ -15,7 +15,8 @@ from typing import Literal
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.abi import Encoding, TensorSpec
+from nnopt.abi import TensorSpec
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import syntax
 from nnopt.dialects.nn.signature import describe_tensor
 from nnopt.dialects.quantization_report import REPORT_ATTRIBUTE, Report
@@ -28,7 +29,7 @@ ENCODINGS_ATTRIBUTE = "nn.encodings"
 Side = Literal["input", "output"]
 
 
-def state_encodings(module: ModuleOp, encodings: Mapping[tuple[Side, str], Encoding]) -> None:
+def state_encodings(module: ModuleOp, encodings: Mapping[tuple[Side, str], QuantParams]) -> None:
     entries = [
         {"side": side, "name": name, **to_json(encoding)}
         for (side, name), encoding in {**stated_encodings(module), **encodings}.items()
@@ -37,12 +38,13 @@ def state_encodings(module: ModuleOp, encodings: Mapping[tuple[Side, str], Encod
         module.attributes[ENCODINGS_ATTRIBUTE] = RecordAttr.of(entries)
 
 
-def stated_encodings(module: ModuleOp) -> dict[tuple[Side, str], Encoding]:
+def stated_encodings(module: ModuleOp) -> dict[tuple[Side, str], QuantParams]:
+    """The attribute holds no element types, so these all say int8. `TensorSpec` corrects that."""
     record = module.attributes.get(ENCODINGS_ATTRIBUTE)
     try:
         encodings = {
-            (x["side"], x["name"]): Encoding(
-                float(x["scale"]), int(x["zero_point"]), x.get("layout")
+            (x["side"], x["name"]): QuantParams(
+                float(x["scale"]), int(x["zero_point"]), layout=x.get("layout")
             )
             for x in (record.value if isinstance(record, RecordAttr) else ())
         }

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.abi import Encoding
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import index, nn
 from nnopt.dialects.nn.encodings import Side, state_encodings
 from nnopt.dialects.nn.layouts import image_layouts
@@ -99,14 +99,14 @@ class TFLiteFrontend(Frontend):
         state_encodings(module, encodings)  # The file knows better than what a pass infers.
         return Imported(module, {}, tuple(outputs))
 
-    def _encodings(self, graph: nn.Graph) -> dict[tuple[Side, str], Encoding]:
+    def _encodings(self, graph: nn.Graph) -> dict[tuple[Side, str], QuantParams]:
         interface, layouts = self.interface, image_layouts(graph)
         sides: dict[Side, Mapping[str, int]] = {
             "input": {name: n for name, n in interface.inputs.items() if name in graph.inputs},
             "output": interface.outputs,
         }
         return {
-            (side, name): Encoding(qparams.scale, qparams.zero_point, layouts.get(name))
+            (side, name): replace(qparams, layout=layouts.get(name))
             for side, tensors in sides.items()
             for name, number in tensors.items()
             if (qparams := interface.graph.tensors[number].qparams)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
-from nnopt.abi import Encoding
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.nn.encodings import Side
@@ -17,19 +17,19 @@ _KEEP = (nn.PadOp, nn.ConcatOp, nn.MaxOp, nn.MinOp)
 """Like the moves, these ops keep the scale and zero point of their first operand."""
 
 
-def interface_encodings(graph: nn.Graph) -> dict[tuple[Side, str], Encoding]:
+def interface_encodings(graph: nn.Graph) -> dict[tuple[Side, str], QuantParams]:
     """Describe the inputs that the graph dequantizes and the outputs that it has just quantized."""
-    found: dict[tuple[Side, str], Encoding] = {}
+    found: dict[tuple[Side, str], QuantParams] = {}
     layouts = image_layouts(graph)
     given: dict[SSAValue, QuantParams] = {}
     for name, value in graph.inputs.items():
         read = set(_consumer_qparams(value))
         if len(read) == 1 and (qparams := read.pop()):
             given[value] = qparams
-            found["input", name] = Encoding(qparams.scale, qparams.zero_point, layouts.get(name))
+            found["input", name] = replace(qparams, layout=layouts.get(name))
     for name, value in graph.outputs.items():
         if qparams := producer_qparams(value, given):
-            found["output", name] = Encoding(qparams.scale, qparams.zero_point, layouts.get(name))
+            found["output", name] = replace(qparams, layout=layouts.get(name))
     return found
 
 

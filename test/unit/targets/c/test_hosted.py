@@ -11,7 +11,7 @@ from oracles import assert_same, run_onnxruntime
 from toolchains import call, make, require_tools, run_c
 
 import nnopt
-from nnopt.abi import Encoding
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects.nn.encodings import state_encodings
 from nnopt.targets.target import find_target
 
@@ -156,7 +156,7 @@ def test_the_header_quantizes_as_quantize_linear_does(tmp_path, dtype, zero_poin
 
     g = Graph("same")
     g.output("y", "Identity", g.input("x", expected["q"]))
-    module, encoding = nnopt.load(g.model()), Encoding(float(scale), zero_point, None)
+    module, encoding = nnopt.load(g.model()), QuantParams(float(scale), zero_point)
     state_encodings(module, {("input", "x"): encoding, ("output", "y"): encoding})
     nnopt.build_c(module, tmp_path, name="m")
     values.tofile(tmp_path / "values")
