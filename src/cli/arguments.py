@@ -1,4 +1,4 @@
-"""Telling the command from the arguments. Only that command's module is loaded."""
+"""Finds the command among the arguments. Only that command's module is loaded."""
 
 from __future__ import annotations
 

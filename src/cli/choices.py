@@ -1,4 +1,4 @@
-"""The options that commands share: their grammar, and what is made of them."""
+"""The options that commands share: their definitions, and their conversion to `Options`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
+from typing import TextIO
 
 from nnopt.abi import StateRequest
 from nnopt.artifacts.artifact import read_build
 from nnopt.cli.watching import add_watching
 from nnopt.errors import UsageError
 from nnopt.options import HIGHEST_LEVEL, Fixed, Options, choose_level
+from nnopt.reports.terminal import fitted
 from nnopt.sources.sniff import is_artifact
 from nnopt.targets.target import TARGET_NAMES
 
@@ -25,7 +27,12 @@ _MODEL = (
 
 def note(text: str) -> None:
     """Results go to standard output, and notes to standard error."""
-    print(f"note: {text}", file=sys.stderr)
+    tell(f"note: {text}", sys.stderr)
+
+
+def tell(text: str, file: TextIO) -> None:
+    """Wraps the text only for a terminal, so that scripts can read it line by line."""
+    print(fitted(text.splitlines()) if file.isatty() else text, file=file)
 
 
 def add_model(parser: ArgumentParser, level: int = 3) -> None:
@@ -55,7 +62,7 @@ def add_model(parser: ArgumentParser, level: int = 3) -> None:
         type=_schedule,
         action="append",
         metavar="KERNEL=STEPS",
-        help="override the schedule of a kernel, or of a source node's",
+        help="override the schedule of a source node's kernel, or of a kernel by name",
     )
     add_plugins(parser)
     add_watching(parser)
@@ -91,7 +98,7 @@ def chosen_fixed(arguments: Namespace) -> Fixed:
 
 
 def chosen_options(arguments: Namespace) -> Options:
-    """For an artifact, what is not chosen stays as it was built."""
+    """Returns the options given. An artifact keeps its own for those that were not."""
     level, fixed = chosen_level(arguments), chosen_fixed(arguments)
     build = read_build(arguments.model) if is_artifact(arguments.model) else None
     target = arguments.target if arguments.target is not None else build.target if build else "cpu"
@@ -121,7 +128,7 @@ def is_as_built(arguments: Namespace) -> bool:
 
 
 def _assignments(text: str, value: str, example: str) -> list[tuple[str, str]]:
-    """`name=value`, several of them if commas come between."""
+    """Parses `name=value` pairs that commas separate."""
     one = rf"(.+?)=({value})(?:,(?!\d+(?:[,x]|$))|$)"
     if not re.fullmatch(rf"(?:{one})+", text):
         raise argparse.ArgumentTypeError(f"expected the form {example}, not '{text}'")

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from nnopt.cli.arguments import parse_arguments
+from nnopt.cli.choices import tell
 from nnopt.cli.protection import protecting_inputs
 from nnopt.cli.watching import watching
 from nnopt.errors import Error, UsageError
@@ -45,14 +46,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if arguments.debug:
             raise
-        print(f"error: {_explain(error)}", file=sys.stderr)
+        tell(f"error: {_explain(error)}", sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     return status
 
 
 def _show_warning(message: object, *place: object, **more: object) -> None:
-    over_progress = "\r\x1b[K" if sys.stderr.isatty() else ""
-    print(f"{over_progress}warning: {' '.join(str(message).split())}", file=sys.stderr)
+    if sys.stderr.isatty():
+        sys.stderr.write("\r\x1b[K")  # Erases the progress line.
+    tell(f"warning: {' '.join(str(message).split())}", sys.stderr)
 
 
 def _explain(error: Exception) -> str:

@@ -18,7 +18,7 @@ from nnopt.runtime.inputs import SEED, Array, bind_inputs, seeded_inputs
 def compile_for_inputs(
     arguments: Namespace, options: Options
 ) -> tuple[Model, dict[str, Array], dict[str, int]]:
-    """The inputs are checked before compiling, and fix every size that is still open."""
+    """The inputs are checked before compiling, and fix every dynamic dimension."""
     given = None if arguments.inputs is None else arrays.read_arrays(arguments.inputs)
     inputs: dict[str, Array] = {}
     sizes: dict[str, int] = {}

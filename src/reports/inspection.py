@@ -30,7 +30,7 @@ def inspect(
     html: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """The kernels, source nodes and memory of a model, as `nnopt inspect --json` prints them.
+    """Returns a model's kernels, source nodes and memory, as `nnopt inspect --json` does.
 
     `model` is a compiled model, or a source to compile with the `options` of `nnopt.compile`.
     With `node`, the result is about that one source node. `html` names a page to write.
@@ -42,7 +42,7 @@ def inspect(
 
 
 def with_build(report: Plain, subject: Subject) -> Plain:
-    """For an `.nnx` file, the report also tells how that was made."""
+    """Adds to the report of an `.nnx` file how that was built."""
     if isinstance(subject, Model) or not is_artifact(subject):
         return report
     build = read_build(subject)

@@ -64,7 +64,7 @@ def profile(
     html: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Each kernel's time, cycles, operations and bytes, as `nnopt profile --json` prints them.
+    """Returns each kernel's time, cycles, FLOPs and bytes, as `nnopt profile --json` does.
 
     `model` is a compiled model, or a source to compile with the `options` of `nnopt.compile`.
     Without `inputs` it runs on seeded data. `trace` and `html` name files to write.

@@ -1,4 +1,4 @@
-"""The roofs of a roofline: what this target reaches on a large product, and on a long read."""
+"""Measures a target's roofline: peak FLOP/s on a large matmul, and bandwidth on a long read."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a report is about: a compiled model, an `.nnx` file, or a source that is to be compiled."""
+"""A report is about a compiled model, an `.nnx` file, or a source that is to be compiled."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ def title_of(subject: Subject) -> str:
 
 
 def file_of(subject: Subject) -> Path | None:
-    """The file that it is, or that it was compiled from."""
+    """Returns the subject's file, or the one that it was compiled from."""
     if isinstance(subject, Model):
         return subject.origin.source_path if subject.origin else None
     return path_of(subject)
 
 
 def options_of(subject: Subject, given: Mapping[str, Any]) -> Options | None:
-    """From the keywords of `nnopt.compile`. None for what is compiled already."""
+    """Converts the keywords of `nnopt.compile`. A subject that is compiled already has none."""
     if isinstance(subject, Model) and given:
         raise UsageError(f"the model is compiled already, so '{min(given)}' has no effect")
     if isinstance(subject, Model) or (not given and is_artifact(subject)):
@@ -42,7 +42,7 @@ def options_of(subject: Subject, given: Mapping[str, Any]) -> Options | None:
 
 
 def manifest_of(subject: Subject, options: Options | None, listings: bool) -> Manifest | None:
-    """No device is needed. None if the model compiles nothing until it is given inputs."""
+    """Needs no device. Returns None if the model compiles nothing until it is given inputs."""
     if isinstance(subject, Model):
         return subject.manifest
     if options is None:

@@ -36,13 +36,13 @@ class Fault:
     step: str
     finding: Finding
     passes: Sequence[StagePass] = ()
-    """Those that make the finding's case fail."""
+    """The passes that make the finding's case fail."""
     expected: Arrays | None = None
-    """For a fault of the importer: what the other runtime gives for that case."""
+    """If the importer is at fault, these are the other runtime's results for that case."""
 
 
 def blame(case: Case, optimized: ModuleOp, wanted: Expectation, compiler: Compiler) -> Fault | None:
-    """None if the fault does not show again."""
+    """Returns None if the fault does not show again."""
 
     def problems(module: ModuleOp) -> list[Difference]:
         got = attempt(case.on(module).evaluate)
@@ -97,7 +97,7 @@ def _wrong_loop_step(case: Case, compiler: Compiler) -> StagePass | None:
 
 
 def _wrong_final_step(case: Case, compiler: Compiler) -> StagePass:
-    """A pass on a later stage, or else the conversion out of `loop` with all that follows it."""
+    """Blames a pass on a later stage, or else the conversion out of `loop` and what follows."""
     steps = compiler.later_steps
     extras = [step for step in steps if step.stage > Stage.LOOP and not step.converts]
     for count in reversed(range(len(extras))):
@@ -111,7 +111,7 @@ def members(op: Operation) -> list[nn.TensorOp]:
 
 
 def kernel_of(culprit: Operation, optimized: ModuleOp, kernels: Sequence[KernelCall]) -> int | None:
-    """The position of the kernel that computes an op or, if none does, of the first to feel it."""
+    """Returns the position of the kernel that computes an op, or else of the first it affects."""
     if optimized.is_ancestor(culprit):
         numbers = {op: n for n, op in enumerate(numbered_ops(nn.Graph.of(optimized)))}
         wanted = {numbers.get(op) for op in members(culprit)} - {None}
@@ -133,7 +133,7 @@ def kernel_of(culprit: Operation, optimized: ModuleOp, kernels: Sequence[KernelC
 
 
 def _onwards(start: Operation) -> Iterator[Operation]:
-    """An op, and then those that depend on it, in order."""
+    """Yields an op, and then the ops that depend on it, in order."""
     reached = set(start.results)
     yield start
     op = start.next_op

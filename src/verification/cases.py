@@ -24,7 +24,7 @@ Arrays = Mapping[str, Array]
 @dataclass(frozen=True)
 class Case:
     module: ModuleOp
-    """At the `nn` stage. It is never changed: passes run on clones."""
+    """The module is at the `nn` stage and never changes: passes run on clones."""
     inputs: Arrays
     stepwise: bool = False
     """Whether the outputs are all the tensors, and each is judged on the actual ones before it."""
@@ -55,12 +55,12 @@ def name_ops(module: ModuleOp) -> None:
 class Cut:
     case: Case
     origins: Mapping[str, OpResult]
-    """For each output, in the order of the program: its value in the graph that was cut."""
+    """Maps each output, in program order, to its value in the whole graph."""
 
 
 @dataclass
 class Recording(Evaluator):
-    """A run that keeps every tensor. Those of a loop are from its last iteration."""
+    """A run that keeps every tensor. For a loop it keeps the last iteration's."""
 
     seen: dict[SSAValue, Array] = field(default_factory=dict)
     fixed: set[Operation] = field(default_factory=set)
@@ -82,13 +82,13 @@ class Recording(Evaluator):
         return results
 
     def steps(self, block: Block) -> list[Operation]:
-        """The ops of a block among which a fault is sought. Empty if it never ran."""
+        """Returns the ops of a block that may be at fault, or none if it never ran."""
         ran = [op for op in block.ops if op.results and op.results[0] in self.seen]
         yielded = block.last_op.operands if block.last_op else ()
         return [op for op in ran if op not in self.fixed or op.results[0] in yielded]
 
     def cut(self, chosen: Sequence[Operation]) -> Cut:
-        """A model of these ops, whose inputs are what the others gave them.
+        """Extracts these ops as a model, whose inputs are the values that they were given.
 
         Only what the others read becomes an output, so rewrites and fusion see what they saw.
         """
@@ -156,14 +156,14 @@ def _defining_op(value: SSAValue) -> Operation | None:
 
 
 def _free_symbols(block: Block) -> set[str]:
-    """Those that neither an input's shape nor an `nn.bind` gives a value."""
+    """Returns the symbols that neither an input's shape nor an `nn.bind` defines."""
     given = {*FIRST_RUN, *index.symbols(*(n for x in block.args for n in nn.type_of(x).shape))}
     given |= {op.symbol for op in block.walk() if isinstance(op, nn.BindOp)}
     return {symbol for op in block.walk() for symbol in symbols_used(op)} - given
 
 
 def exposed(case: Case) -> Cut:
-    """The whole model, with the result of each op or group of its outermost block as an output."""
+    """Returns the whole model, with the result of each top-level op or group as an output."""
     module = case.module.clone()
     graph, originals = nn.Graph.of(module), case.graph.block.ops
     outputs, origins, fixed = graph.outputs, dict[str, OpResult](), set[object]()

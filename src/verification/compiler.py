@@ -29,7 +29,7 @@ class Compiler:
 
     @property
     def later_steps(self) -> list[StagePass]:
-        """From the conversion to loops onwards."""
+        """Returns the passes from the conversion to loops onwards."""
         return self.pipeline.steps(Stage.NN, self.pipeline.last_stage)[len(self.graph_steps) :]
 
     def after(self, module: ModuleOp, steps: Sequence[StagePass]) -> ModuleOp:
@@ -42,7 +42,7 @@ class Compiler:
         return make_program(self.after(module, with_required(steps)), self.pipeline.target).load()
 
     def evaluated(self, case: Case, module: ModuleOp) -> Arrays:
-        """The results, in NumPy, of what passes have made of a case's module."""
+        """Evaluates in NumPy what the passes have made of a case's module."""
         if Stage.of(module) == Stage.NN:
             return case.on(module).evaluate()
         return evaluate_program(module, *case.bound())

@@ -29,7 +29,7 @@ Another round follows only while the number of unexplained elements is falling f
 
 _LAST_PLACES = 4
 _UNDERFLOW = 256
-"""Times the smallest normal number. Below that, runtimes differ in what they flush to zero."""
+"""A multiple of the smallest normal number, below which runtimes flush to zero differently."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class _Runaway(Exception):
 
 
 @dataclass
-class _Run(Evaluator):
+class _CaseEvaluator(Evaluator):
     rounding_of: Callable[[nn.TensorOp], Inexactness | None] = Inexactness.of
     noise: Jitter | None = None
     forced: Mapping[SSAValue, Array] = field(default_factory=dict)
@@ -79,7 +79,7 @@ class _Run(Evaluator):
 
 
 class Expectation:
-    """What a case must give. A stepwise case needs the `actual` results that are to be judged.
+    """The results that a case must give. A stepwise case also needs the `actual` ones.
 
     With `frames`, the case is the first of them, and noise is carried along in the state.
     """
@@ -95,7 +95,7 @@ class Expectation:
         self._spreads: dict[str, Array] = {}
         self._unstable: set[str] = set()
         self._runs = 0
-        # One flipped code flips others at random downstream, so no element's own spread is sure.
+        # One flipped quantized value flips others downstream, so no element's spread is sure.
         self._pools = not case.stepwise and any(map(_makes_codes, case.module.walk()))
 
     def differences(self, got: Arrays, wanted: Arrays | None = None) -> list[Difference]:
@@ -114,7 +114,7 @@ class Expectation:
             self._sample()
 
     def _run(self, noise: Jitter | None, most_steps: float) -> tuple[dict[str, Array], int]:
-        run = _Run({}, {}, self._rounding_of, noise, self._forced)
+        run = _CaseEvaluator({}, {}, self._rounding_of, noise, self._forced)
         run.most_steps = most_steps
 
         def step(inputs: Arrays) -> dict[str, Array]:
@@ -180,7 +180,7 @@ class Expectation:
 
 
 def check(case: Case, leeway: Leeway, run: Callable[[], Arrays]) -> list[Difference]:
-    """How the results of `run` differ from the reference's."""
+    """Returns how the results of `run` differ from the reference's."""
     got = attempt(run)
     if isinstance(got, Difference):
         case.evaluate()  # If the inputs are at fault, this says so.
@@ -202,7 +202,7 @@ def first_of(differences: Iterable[Difference], order: Iterable[str]) -> Differe
 
 @np.errstate(all="ignore")
 def distance(a: Array, b: Array) -> Array:
-    """Zero between two NaNs or equal infinities, and infinite between one and anything else."""
+    """Two NaNs or equal infinities are at distance 0, and infinitely far from anything else."""
     a, b = (x.astype(widened(x.dtype), copy=False) for x in (a, b))
     gap = abs(a.astype(F64) - b.astype(F64))
     if a.dtype.kind != "f":  # Large integers that differ may be equal as floats.
@@ -212,7 +212,7 @@ def distance(a: Array, b: Array) -> Array:
 
 
 def unchecked(got: Array, wanted: Array) -> int:
-    """Of results that passed: how many differ grossly, since they hang on a tie or on rounding."""
+    """Counts the elements that passed but differ grossly, as they hang on a tie or on rounding."""
     if got.shape != wanted.shape:
         return int(wanted.size)
     if not _is_real(wanted):

@@ -1,4 +1,4 @@
-"""Several calls in a row, which is what shows whether a model keeps its state."""
+"""Runs a model for several calls in a row, to check that it keeps its state."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ Step = Callable[[Arrays], Arrays]
 class Frames:
     feedback: Feedback
     inputs: Sequence[Arrays]
-    """What the caller gives in each frame."""
+    """The caller's inputs for each frame."""
 
     def extended(self, case: Case) -> Frames:
-        """The first frame, and as many of `FRAMES` in all as can be made from it."""
+        """Derives further frames from the first, up to `FRAMES` in all."""
         specs, grows = self.feedback.inputs, self.feedback.grows
         made = [varied_inputs(specs, self.inputs[0], number) for number in range(FRAMES)]
         if grows:
@@ -41,12 +41,12 @@ class Frames:
         return replace(self, inputs=made[: max(valid, 1)])
 
     def cases(self, first: Case) -> Iterator[Case]:
-        """Each frame alone, with the state that the reference gives it."""
+        """Makes a case of each frame, with the state that the reference gives it."""
         steps = self.feedback.steps(lambda x: replace(first, inputs=x).evaluate(), self.inputs)
         return (replace(first, inputs=inputs) for inputs, _ in steps)
 
     def run(self, step: Step) -> dict[str, Array]:
-        """The first frame's outputs and next state, and the outputs of the later frames."""
+        """Returns the first frame's outputs and next state, and the later frames' outputs."""
         results: dict[str, Array] = {}
         for number, (_, outputs) in enumerate(self.feedback.steps(step, self.inputs)):
             shown = (number and self.feedback.outputs(outputs)) or outputs

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def is_for_litert(against: str | None, source: Source) -> bool:
-    """For a TFLite model, TensorFlow means LiteRT too."""
+    """Tells whether LiteRT is the peer. "tensorflow" also means it for a TFLite model."""
     if against not in ("litert", "tensorflow"):
         return False
     is_tflite = format_of(source) == Format.TFLITE
@@ -34,7 +34,7 @@ def litert_runner(
     outputs: Sequence[str],
     threads: int | None = None,
 ) -> Callable[..., list[Array]]:
-    """With `threads` it is LiteRT at its fastest. Otherwise it is the reference kernels.
+    """Runs LiteRT's fastest kernels if given `threads`, and otherwise its reference kernels.
 
     The calls share one interpreter, and so its variables. Each may be given other inputs.
     """
@@ -74,7 +74,7 @@ def litert_runner(
 
 @dataclass(frozen=True)
 class Summary:
-    """What a file says of itself, before anything is converted."""
+    """The interface of a `.tflite` file, read before anything is converted."""
 
     inputs: frozenset[str]
     computed: frozenset[str]

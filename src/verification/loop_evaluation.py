@@ -24,7 +24,7 @@ from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
 from nnopt.errors import InputError, UnsupportedError
 
 MAX_POINTS = 1 << 27
-"""In one array."""
+"""The most elements that one array may hold."""
 
 
 def evaluate_program(
@@ -32,7 +32,9 @@ def evaluate_program(
 ) -> dict[str, Array]:
     program = loop.ProgramOp.within(module)
     kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, loop.KernelOp)}
-    run = _Program(kernels, {**sizes, **FIRST_RUN}, dict(zip(program.args, inputs, strict=False)))
+    run = _LoopProgram(
+        kernels, {**sizes, **FIRST_RUN}, dict(zip(program.args, inputs, strict=False))
+    )
     outputs = program.args[len(inputs) :]
     for output in outputs:
         if index.symbols(*loop.buffer_type(output).shape) <= sizes.keys():
@@ -47,7 +49,7 @@ def _shape(buffer: SSAValue, sizes: Mapping[str, int]) -> list[int]:
 
 
 def _unwritten(buffer: SSAValue, sizes: Mapping[str, int], copies: Sequence[int] = ()) -> Array:
-    """Memory of all ones, which is NaN in a float: reading it too early shows."""
+    """Allocates memory of all ones, which is NaN in a float, so reading it too early shows."""
     shape, dtype = [*copies, *_shape(buffer, sizes)], loop.buffer_type(buffer).dtype
     _check_size(shape)
     filler = 1 if dtype.kind == "b" else 255
@@ -60,7 +62,7 @@ def _check_size(shape: Sequence[int]) -> None:
 
 
 @dataclass
-class _Program:
+class _LoopProgram:
     kernels: Mapping[str, loop.KernelOp]
     sizes: dict[str, int]
     buffers: dict[SSAValue, Array]
@@ -227,7 +229,7 @@ class _Kernel:
         return None
 
     def positions(self, op: loop.AccessOp, points: _Points) -> tuple[tuple[Array, ...], Array]:
-        """Indices that are safe to use, and where they stand for padding."""
+        """Returns indices that are in bounds, and a mask of those that stand for padding."""
         lookups, at = iter(op.lookups), list(self.owners.get(op.buffer, ()))
         padding: Array = np.asarray(False)
         for position, size in zip(op.at.data, _shape(op.buffer, self.sizes), strict=True):
@@ -307,7 +309,7 @@ class _Kernel:
 
 
 def _contract(factors: Sequence[Array], summed: int) -> Array:
-    """The sum of the product over the first axes."""
+    """Contracts the operands over their first axes."""
     shape = np.broadcast_shapes(*(factor.shape for factor in factors))
     _check_size(shape[summed:])
     labelled: list[object] = []

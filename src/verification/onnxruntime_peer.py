@@ -27,7 +27,7 @@ def onnxruntime_runner(
     sizes: Mapping[str, int],
     outputs: Sequence[str],
 ) -> Callable[[], list[Array]]:
-    """A call that runs the model, given the same threads and fixed sizes as ours."""
+    """Returns a function that runs the model, with the same threads and fixed sizes as ours."""
     onnxruntime = _library()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
@@ -45,7 +45,7 @@ def onnxruntime_runner(
 
 
 def relative_error(ours: Array, theirs: Array) -> float:
-    """The L2 norm of the difference over that of `theirs`. Equal NaNs and infinities agree."""
+    """Returns the relative L2 error. Equal NaNs and infinities count as no error."""
     if ours.shape != theirs.shape:
         return float("inf")
     a, b = ours.astype(np.float64), theirs.astype(np.float64)
@@ -60,7 +60,7 @@ def relative_error(ours: Array, theirs: Array) -> float:
 def onnxruntime_results(
     model: ModelProto, folder: Path | None, inputs: Mapping[str, object], outputs: Sequence[str]
 ) -> list[Any]:
-    """Any of a model's tensors, computed as it spells them. `folder` holds its external data."""
+    """Computes any of a model's tensors, unoptimized. `folder` holds its external data."""
     onnxruntime = _library()
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1

@@ -46,10 +46,10 @@ _TENSORFLOW = (Format.GRAPH_DEF, Format.SAVED_MODEL, Format.KERAS, Format.TF_FUN
 class Peer(ABC):
     @abstractmethod
     def run(self, subject: Subject) -> dict[str, Array]:
-        """Its values for the subject's outputs, or for some of them."""
+        """Returns the peer's values for the subject's outputs, or for some of them."""
 
     def run_frames(self, subject: Subject, frames: Frames) -> dict[str, Array]:
-        """Its values in each frame. It is fed the state that it gave itself."""
+        """Returns the peer's values in each frame, feeding it its own state."""
 
         def step(inputs: Arrays) -> Arrays:
             case, given = replace(subject.case, inputs=inputs), {**subject.given, **inputs}
@@ -59,11 +59,11 @@ class Peer(ABC):
 
     @property
     def keeps_state(self) -> bool:
-        """Whether it finds state in the model, whatever our importer made of that."""
+        """Tells whether the peer finds state in the model, whatever our importer found."""
         return False
 
     def tensors_of(self, nodes: Sequence[str]) -> dict[str, str]:
-        """The tensors of these nodes that it can show, in order, each with its node."""
+        """Maps the tensors of these nodes that the peer can show, in order, to their nodes."""
         return {}
 
 
@@ -84,7 +84,7 @@ class _Given(Peer):
 @dataclass(frozen=True)
 class _Onnxruntime(Peer):
     model: ModelProto | None
-    """None for a model in another format, which it is given as exported."""
+    """This is None for a model in another format, which is exported to ONNX first."""
     folder: Path | None = None
 
     def run(self, subject: Subject) -> dict[str, Array]:
@@ -104,7 +104,7 @@ class _Onnxruntime(Peer):
 
 
 def _named(model: ModelProto) -> ModelProto:
-    """A copy whose nodes have the importer's names. onnxruntime refuses two of one name."""
+    """Copies a model with the importer's node names, as onnxruntime refuses duplicates."""
     from nnopt.importers.onnx.structure import NodeNames
 
     named, names = copy.copy(model), NodeNames()

@@ -46,7 +46,7 @@ from nnopt.verification.reproducer import write_reproducer
 from nnopt.verification.verdict import describe_fault, describe_outputs
 
 _FLIPPED_CODES = (
-    "rounding flips codes in this model, so its outputs can be compared only loosely; "
+    "rounding flips quantized values in this model, so its outputs can be compared only loosely; "
     "every kernel is right on the inputs that it really got"
 )
 _FEW_FRAMES = "only {} of {} frames ran: inputs like the first do not suit the state after that"
@@ -71,7 +71,7 @@ def verify_model(
     against: str | Mapping[str, Any],
     folder: Path | None,
 ) -> Plain:
-    """The result that `nnopt.verify` documents."""
+    """Returns the result that `nnopt.verify` documents."""
     options = replace(options, target=runnable(options.target))
     options.target.check_runs_here()
     with progress_display() as progress:
@@ -131,7 +131,7 @@ class _Verification:
         return self._check_integer_layers()
 
     def _builds(self) -> Iterator[_Build]:
-        """With its sizes open, as `compile` leaves them, and then fixed, as `nnopt run` does."""
+        """Builds with dynamic shapes, as `compile` does, then with fixed ones, as `run` does."""
         case, source = self._subject.case, self._subject.source
         if is_artifact(source):
             if read_build(source).serves(self._options):
@@ -200,7 +200,7 @@ class _Verification:
         return None
 
     def _check_integer_layers(self) -> Fault | None:
-        """From end to end, a float's rounding may flip a code. Layer by layer, nothing may."""
+        """Checks each integer layer alone, where no float rounding can flip a quantized value."""
         ops = self.build.optimized.walk()
         if not any(isinstance(op, ProductOp) and op.type.dtype.kind != "f" for op in ops):
             return None

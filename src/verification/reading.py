@@ -1,4 +1,4 @@
-"""From any source and its inputs to the one module that serves those inputs."""
+"""Imports a source as the one module that is specialized for the given inputs."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Subject:
     given: Mapping[str, Any]
     """The inputs as the source model takes them. The case has one for each item of a sequence."""
     outputs: Sequence[str]
-    """Likewise."""
+    """The outputs as the source model names them."""
     frames: Frames
     """The first frame. The case and `given` hold its state as ordinary inputs."""
 

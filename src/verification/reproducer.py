@@ -22,7 +22,7 @@ _AGAIN = "again"
 
 
 def write_reproducer(fault: Fault, folder: Path | None, target: Target) -> dict[str, str]:
-    """With no folder, a temporary one is made. One that is not available gets a subfolder."""
+    """Writes to `folder`, to a subfolder if that holds other files, or to a temporary one."""
     try:
         folder = Path(tempfile.mkdtemp(prefix="nnopt-") if folder is None else folder).resolve()
         while not _is_available(folder):

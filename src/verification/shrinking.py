@@ -2,7 +2,7 @@
 
 Making every tensor an output finds most faults in one try. But it stops rewrites and chains and
 changes the memory plan, which hides some. Those are found by bisecting on how much of the model
-is kept, which exposes only what is alive at the cut. Each candidate is run, never assumed to fail.
+is kept, which exposes only what is live at the cut. Each candidate is run, never assumed to fail.
 """
 
 from __future__ import annotations
@@ -27,14 +27,14 @@ MAX_REMOVALS = 24
 @dataclass(frozen=True)
 class Finding:
     case: Case
-    """The smallest that was seen to fail."""
+    """The smallest case that was seen to fail."""
     culprit: Operation | None
     """The op or group of the whole model whose result is the first to be wrong."""
     difference: Difference
 
 
 def shrink(case: Case, check: Check) -> Finding | None:
-    """None if not even the whole case fails."""
+    """Returns None if not even the whole case fails."""
     return _Search(case, check).run()
 
 
@@ -68,7 +68,7 @@ class _Search:
         return next(filter(None, inner), found)
 
     def _ending_with(self, ops: Sequence[Operation]) -> Finding | None:
-        """The last op, and as few of those before it as still fail."""
+        """Keeps the last op, and as few of the ops before it as still fail."""
         length = 1
         while not self._fails(ops[-length:]):
             if length >= len(ops):

@@ -11,7 +11,7 @@ from nnopt.sources.sniff import Format, format_of
 
 
 def prepare_tensorflow(path: str, threads: int) -> None:
-    """To be called before the model is read: TensorFlow sizes its pool once, at its first use."""
+    """Call this before reading the model: TensorFlow sizes its pool once, at its first use."""
     if format_of(path) in (Format.ONNX, Format.MLIR):
         raise UsageError("--against tensorflow needs a TensorFlow or Keras model")
     os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
@@ -24,7 +24,7 @@ def tensorflow_runner(
     inputs: Mapping[str, Array],
     outputs: Sequence[str],
 ) -> Callable[[], list[Array]]:
-    """A call that runs the frozen graph that nnopt compiled, without XLA."""
+    """Returns a function that runs the frozen graph that nnopt compiled, without XLA."""
     from nnopt.importers.tensorflow.sources import freeze
     from nnopt.importers.tensorflow.sources.session import session_runner
 

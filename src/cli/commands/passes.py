@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import ArgumentParser, Namespace
 
-from nnopt.cli.choices import add_plugins, chosen_level, note
+from nnopt.cli.choices import add_plugins, chosen_level, note, tell
 from nnopt.options import choose_target
 
 
@@ -29,6 +30,6 @@ def main(arguments: Namespace) -> None:
     else:
         kinds = [*map(find_pass, level_passes(target, chosen_level(arguments)))]
     for kind in kinds:
-        print(f"{kind.name:<16} {summary(kind)}")
+        tell(f"{kind.name:<15}  {summary(kind)}", sys.stdout)
     if not kinds:
         note("this level runs no passes: each op becomes one plain kernel")

@@ -10,6 +10,7 @@ from nnopt.cli.choices import add_inputs, add_model, chosen_options
 from nnopt.cli.preparing import compile_for_inputs
 from nnopt.errors import UsageError
 from nnopt.reports.npz import write_arrays
+from nnopt.reports.terminal import fitted
 
 
 def grammar(parser: ArgumentParser) -> None:
@@ -26,4 +27,4 @@ def main(arguments: Namespace) -> None:
     if arguments.output is not None:
         write_arrays(arguments.output, outputs)
     for name, array in outputs.items():
-        print(arrays.summarize(name, array))
+        print(fitted(arrays.summarize(name, array).splitlines()))
