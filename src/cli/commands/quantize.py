@@ -11,6 +11,7 @@ from pathlib import Path
 from nnopt.cli.choices import add_model, chosen_options, note
 from nnopt.errors import UsageError
 from nnopt.quantization.settings import IO_TYPES, METHODS, PERCENTILE, Settings
+from nnopt.reports.terminal import fitted
 from nnopt.support.progress import Progress, progress_display
 from nnopt.support.serialization import to_json
 
@@ -78,7 +79,11 @@ def main(arguments: Namespace) -> None:
             modules.load(arguments.model, fixed), arguments.calibration, settings, progress
         )
         modules.save(result.pairs if suffix == ".onnx" else result.module, output)
-    print(json.dumps(to_json(result.report)) if arguments.json else result.report.text())
+    print(
+        json.dumps(to_json(result.report))
+        if arguments.json
+        else fitted(result.report.text().splitlines())
+    )
 
 
 def _logging() -> Progress:
