@@ -13,6 +13,7 @@ from flatbuffers import flexbuffers
 from nnopt.dialects.dtypes import Array
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.tflite import schema
+from nnopt.importers.tflite.schema import FIELDS
 from nnopt.importers.tflite.tables import DAMAGE, Table
 from nnopt.importers.tflite.tensors import TensorInfo, read_tensor
 from nnopt.sources import Source, contents_of, is_tflite, path_of
@@ -105,39 +106,42 @@ class _ContradictionError(Exception):
 
 
 def _read_model(data: bytes, name: str) -> Model:
-    root = Table(data)
-    if (version := root.scalar(0, "I")) != SCHEMA_VERSION:
+    root = Table(data, FIELDS["Model"])
+    if (version := root.scalar("version", "I")) != SCHEMA_VERSION:
         raise UnsupportedError(
             f"{name} has version {version} of the TFLite schema, and not {SCHEMA_VERSION}"
         )
-    codes = [_read_code(table) for table in root.children(1)]
-    buffers = [_read_buffer(table, data) for table in root.children(4)]
-    subgraphs = [_read_subgraph(table, codes, buffers) for table in root.children(2)]
+    codes = [_read_code(table) for table in root.children("operator_codes", FIELDS["OperatorCode"])]
+    buffers = [_read_buffer(table, data) for table in root.children("buffers", FIELDS["Buffer"])]
+    graphs = root.children("subgraphs", FIELDS["SubGraph"])
+    subgraphs = [_read_subgraph(table, codes, buffers) for table in graphs]
     if not subgraphs:
         raise _ContradictionError("it has no graph")
-    signatures = {table.text(2): _read_signature(table, subgraphs) for table in root.children(7)}
+    tables = root.children("signature_defs", FIELDS["SignatureDef"])
+    signatures = {x.text("signature_key"): _read_signature(x, subgraphs) for x in tables}
     return Model(subgraphs, signatures)
 
 
 def _read_code(table: Table) -> str:
-    """An operator's type. The first field holds only numbers to 127."""
-    number = max(table.scalar(0, "b"), table.scalar(3, "i"))
+    """Return an operator's type. The deprecated field holds only numbers up to 127."""
+    number = max(table.scalar("deprecated_builtin_code", "b"), table.scalar("builtin_code", "i"))
     op = schema.OPERATORS.get(number, f"builtin operator {number}")
-    return CUSTOM + table.text(1) if op == "CUSTOM" else op
+    return CUSTOM + table.text("custom_code") if op == "CUSTOM" else op
 
 
 def _read_buffer(table: Table, data: bytes) -> Array:
     """A FlatBuffer ends at 2 GB, so a large model has its weights behind it, at an offset."""
-    offset, size = table.scalar(1, "Q"), table.scalar(2, "Q")
-    return np.frombuffer(data, "B", size, offset) if offset > 1 else table.vector(0, "B")
+    offset, size = table.scalar("offset", "Q"), table.scalar("size", "Q")
+    return np.frombuffer(data, "B", size, offset) if offset > 1 else table.vector("data", "B")
 
 
 def _read_subgraph(table: Table, codes: Sequence[str], buffers: Sequence[Array]) -> Subgraph:
-    tensor_tables = table.children(0)
-    names = _distinct(x.text(3) or f"tensor_{n}" for n, x in enumerate(tensor_tables))
+    tensor_tables = table.children("tensors", FIELDS["Tensor"])
+    names = _distinct(x.text("name") or f"tensor_{n}" for n, x in enumerate(tensor_tables))
     tensors = [read_tensor(x, name, buffers) for x, name in zip(tensor_tables, names, strict=True)]
-    inputs, outputs = table.ints(1), table.ints(2)
-    operators = [_read_operator(x, n, codes, tensors) for n, x in enumerate(table.children(3))]
+    inputs, outputs = table.ints("inputs"), table.ints("outputs")
+    operator_tables = table.children("operators", FIELDS["Operator"])
+    operators = [_read_operator(x, n, codes, tensors) for n, x in enumerate(operator_tables)]
     written = [*inputs, *(tensor for operator in operators for tensor in operator.outputs)]
     read = [n for x in operators for n in x.inputs if n != ABSENT]
     for tensor in (*written, *outputs, *read):
@@ -160,26 +164,27 @@ def _distinct(names: Iterable[str]) -> list[str]:
 def _read_operator(
     table: Table, position: int, codes: Sequence[str], tensors: Sequence[TensorInfo]
 ) -> Operator:
-    op, outputs = codes[table.scalar(0, "I")], table.ints(2)
+    op, outputs = codes[table.scalar("opcode_index", "I")], table.ints("outputs")
     name = tensors[outputs[0]].name if outputs else f"{op}#{position}"
     options = _custom_options(table) if op.startswith(CUSTOM) else _builtin_options(table, op)
     if op in ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"):  # They hold the scales inside the cell.
-        options = {**options, "intermediates": [tensors[n] for n in table.ints(8)]}
-    return Operator(name, op, table.ints(1), outputs, options)
+        options = {**options, "intermediates": [tensors[n] for n in table.ints("intermediates")]}
+    return Operator(name, op, table.ints("inputs"), outputs, options)
 
 
 def _builtin_options(operator: Table, op: str) -> dict[str, Any]:
     if (layout := schema.OPTIONS.get(op)) is None:
         return {}
-    union = 11 if layout.in_second_union else 3
-    table = operator.child(union + 1) if operator.scalar(union, "B") == layout.tag else None
-    return {x.name: x.read(table, number) for number, x in enumerate(layout.fields) if x}
+    union = "builtin_options_2" if layout.in_second_union else "builtin_options"
+    is_present = operator.scalar(f"{union}_type", "B") == layout.tag
+    table = operator.child(union, [x and x.name for x in layout.fields]) if is_present else None
+    return {x.name: x.read(table) for x in layout.fields if x}
 
 
 def _custom_options(operator: Table) -> Mapping[str, Any]:
     """By custom they are a FlexBuffer's map, but an operator is free to store anything."""
     try:
-        entries = flexbuffers.GetRoot(operator.vector(5, "B").tobytes()).AsMap
+        entries = flexbuffers.GetRoot(operator.vector("custom_options", "B").tobytes()).AsMap
         items = ((key.AsKey, entries[key.AsKey]) for key in entries.Keys)
         return {name: x.Value for name, x in items if x.IsNumeric or x.IsBool}
     except DAMAGE:
@@ -187,8 +192,9 @@ def _custom_options(operator: Table) -> Mapping[str, Any]:
 
 
 def _read_signature(table: Table, subgraphs: Sequence[Subgraph]) -> Signature:
-    number = table.scalar(4, "I")
-    inputs, outputs = ({x.text(0): x.scalar(1, "I") for x in table.children(n)} for n in (0, 1))
+    number = table.scalar("subgraph_index", "I")
+    sides = (table.children(side, FIELDS["TensorMap"]) for side in ("inputs", "outputs"))
+    inputs, outputs = ({x.text("name"): x.scalar("tensor_index", "I") for x in xs} for xs in sides)
     if max(outputs.values(), default=0) >= len(subgraphs[number].tensors):
         raise _ContradictionError("a signature names a tensor that its graph lacks")
     return Signature(number, inputs, outputs)

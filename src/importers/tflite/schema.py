@@ -1,4 +1,4 @@
-"""The numbers by which a `.tflite` file names operators, element types and options."""
+"""The parts of TFLite's `schema.fbs` that nnopt reads: tables, operators, types and options."""
 
 from __future__ import annotations
 
@@ -7,6 +7,27 @@ from typing import Any
 
 from nnopt.dialects.dtypes import BY_NAME, DType
 from nnopt.importers.tflite.tables import Table
+
+_TABLE_FIELDS = {
+    "Model": "version operator_codes subgraphs description buffers metadata_buffer metadata "
+    "signature_defs",
+    "OperatorCode": "deprecated_builtin_code custom_code version builtin_code",
+    "Buffer": "data offset size",
+    "SubGraph": "tensors inputs outputs operators",
+    "Operator": "opcode_index inputs outputs builtin_options_type builtin_options custom_options "
+    "custom_options_format mutating_variable_inputs intermediates large_custom_options_offset "
+    "large_custom_options_size builtin_options_2_type builtin_options_2",
+    "Tensor": "shape type buffer name quantization is_variable sparsity shape_signature has_rank "
+    "variant_tensors external_buffer",
+    "QuantizationParameters": "min max scale zero_point details_type details quantized_dimension",
+    "SparsityParameters": "traversal_order block_map dim_metadata",
+    "DimensionMetadata": "format dense_size array_segments_type array_segments array_indices_type "
+    "array_indices",
+    "SignatureDef": "inputs outputs signature_key deprecated_tag subgraph_index",
+    "TensorMap": "name tensor_index",
+}
+FIELDS = {table: fields.split() for table, fields in _TABLE_FIELDS.items()}
+"""Each table's fields in slot order, as far as the last one that is read."""
 
 _OPERATOR_NAMES = """
 ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE
@@ -66,12 +87,12 @@ class Field:
     choices: tuple[str, ...] = ()
     """The names of an enumeration's values."""
 
-    def read(self, table: Table | None, number: int) -> Any:
+    def read(self, table: Table | None) -> Any:
         if self.code == "s":
-            return table.text(number) if table else ""
+            return table.text(self.name) if table else ""
         if self.code.startswith("["):
-            return table.vector(number, self.code[1]).tolist() if table else []
-        value = table.scalar(number, self.code, self.default) if table else self.default
+            return table.vector(self.name, self.code[1]).tolist() if table else []
+        value = table.scalar(self.name, self.code, self.default) if table else self.default
         return self.choices[value] if self.choices else value
 
 

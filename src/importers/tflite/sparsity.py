@@ -8,6 +8,7 @@ import numpy as np
 
 from nnopt.dialects.dtypes import Array
 from nnopt.errors import ModelError
+from nnopt.importers.tflite.schema import FIELDS
 from nnopt.importers.tflite.tables import Table
 
 _INDEX_TYPES = {1: "i", 2: "H", 3: "B"}
@@ -23,13 +24,15 @@ class Level:
 
     @staticmethod
     def read(table: Table) -> Level:
-        def indices(tag: int) -> Array:
-            if (vector := table.child(tag + 1)) is None:
+        def indices(name: str) -> Array:
+            if (vector := table.child(name, ["values"])) is None:
                 raise LookupError("a sparse axis lacks its positions")
-            return vector.vector(0, _INDEX_TYPES[table.scalar(tag, "B")]).astype(np.int64)
+            code = _INDEX_TYPES[table.scalar(f"{name}_type", "B")]
+            return vector.vector("values", code).astype(np.int64)
 
-        is_sparse = table.scalar(0, "B")
-        return Level(table.scalar(1, "i"), (indices(2), indices(4)) if is_sparse else None)
+        is_sparse = table.scalar("format", "B")
+        rows = (indices("array_segments"), indices("array_indices")) if is_sparse else None
+        return Level(table.scalar("dense_size", "i"), rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +44,8 @@ class Sparsity:
 
     @staticmethod
     def read(table: Table) -> Sparsity:
-        return Sparsity(table.ints(0), table.ints(1), tuple(map(Level.read, table.children(2))))
+        levels = map(Level.read, table.children("dim_metadata", FIELDS["DimensionMetadata"]))
+        return Sparsity(table.ints("traversal_order"), table.ints("block_map"), tuple(levels))
 
     def dense(self, values: Array, shape: tuple[int, ...]) -> Array:
         result = np.zeros(shape, values.dtype)

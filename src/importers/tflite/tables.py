@@ -1,8 +1,9 @@
-"""Reading the tables of a FlatBuffer by the numbers of their fields, with every access checked."""
+"""Reading the tables of a FlatBuffer by the names of their fields, with every access checked."""
 
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,46 +12,46 @@ from flatbuffers import encode, packer, table
 from nnopt.dialects.dtypes import Array
 
 DAMAGE = (struct.error, TypeError, ValueError, LookupError, OverflowError)
-"""What reading raises where an offset or a length leads out of the file."""
+"""The exceptions that a read raises if an offset or a length leads out of the file."""
 
 _OFFSET_BYTES = 4
 
 
 class Table:
-    """Types are given as the codes that `struct` and NumPy share."""
+    """One table. Element types are given as the format characters of `struct` and NumPy."""
 
-    def __init__(self, data: bytes, reference: int = 0) -> None:
-        """The table to which the offset at `reference` points. At 0, that is the root."""
-        self._data = data
+    def __init__(self, data: bytes, fields: Sequence[str | None], reference: int = 0) -> None:
+        """Open the table that the offset at `reference` points to. `fields` are in schema order."""
+        self._data, self._fields = data, fields
         self._table = table.Table(data, reference + encode.Get(packer.uoffset, data, reference))
 
-    def _field(self, number: int) -> int:
-        """Its distance from the start of the table, or 0 if it is absent."""
-        return int(self._table.Offset(4 + 2 * number))
+    def _offset(self, name: str) -> int:
+        """Return a field's distance from the start of the table, or 0 if it is absent."""
+        return int(self._table.Offset(4 + 2 * self._fields.index(name)))
 
-    def scalar(self, number: int, code: str, default: Any = 0) -> Any:
-        if not (field := self._field(number)):
+    def scalar(self, name: str, code: str, default: Any = 0) -> Any:
+        if not (offset := self._offset(name)):
             return default
-        return struct.unpack_from(f"<{code}", self._data, self._table.Pos + field)[0]
+        return struct.unpack_from(f"<{code}", self._data, self._table.Pos + offset)[0]
 
-    def vector(self, number: int, code: str) -> Array:
-        """A view of the file."""
-        if not (field := self._field(number)):
+    def vector(self, name: str, code: str) -> Array:
+        """Return a view of the file."""
+        if not (offset := self._offset(name)):
             return np.zeros(0, code)
-        start, count = self._table.Vector(field), self._table.VectorLen(field)
+        start, count = self._table.Vector(offset), self._table.VectorLen(offset)
         return np.frombuffer(self._data, f"<{code}", count, start)
 
-    def ints(self, number: int) -> tuple[int, ...]:
-        return tuple(self.vector(number, "i").tolist())
+    def ints(self, name: str) -> tuple[int, ...]:
+        return tuple(self.vector(name, "i").tolist())
 
-    def text(self, number: int) -> str:
-        return self.vector(number, "B").tobytes().decode(errors="replace")
+    def text(self, name: str) -> str:
+        return self.vector(name, "B").tobytes().decode(errors="replace")
 
-    def child(self, number: int) -> Table | None:
-        field = self._field(number)
-        return Table(self._data, self._table.Pos + field) if field else None
+    def child(self, name: str, fields: Sequence[str | None]) -> Table | None:
+        offset = self._offset(name)
+        return Table(self._data, fields, self._table.Pos + offset) if offset else None
 
-    def children(self, number: int) -> list[Table]:
-        count = self.vector(number, "I").size
-        start = self._table.Vector(self._field(number)) if count else 0
-        return [Table(self._data, start + _OFFSET_BYTES * n) for n in range(count)]
+    def children(self, name: str, fields: Sequence[str]) -> list[Table]:
+        count = self.vector(name, "I").size
+        start = self._table.Vector(self._offset(name)) if count else 0
+        return [Table(self._data, fields, start + _OFFSET_BYTES * n) for n in range(count)]

@@ -121,23 +121,27 @@ class TensorInfo:
 
 
 def read_tensor(table: Table, name: str, buffers: Sequence[Array]) -> TensorInfo:
-    code, number = table.scalar(1, "B"), table.scalar(2, "I")
-    shape, parameters, sparsity = table.ints(0), table.child(4), table.child(6)
+    code, number = table.scalar("type", "B"), table.scalar("buffer", "I")
+    parameters = table.child("quantization", schema.FIELDS["QuantizationParameters"])
+    sparsity = table.child("sparsity", schema.FIELDS["SparsityParameters"])
+    shape, signature = table.ints("shape"), table.ints("shape_signature")
     quantization = obstacle = None
     if parameters is not None:
-        scale, zero_point = parameters.vector(2, "f"), parameters.vector(3, "q")
-        quantization = PerAxisQuantParams(scale, zero_point, parameters.scalar(6, "I"))
-        if parameters.scalar(4, "B"):
+        scale, zero_point = parameters.vector("scale", "f"), parameters.vector("zero_point", "q")
+        quantization = PerAxisQuantParams(
+            scale, zero_point, parameters.scalar("quantized_dimension", "I")
+        )
+        if parameters.scalar("details_type", "B"):
             obstacle = "is quantized in blocks or in a custom way, which is not supported"
-    if table.scalar(10, "I"):
+    if table.scalar("external_buffer", "I"):
         obstacle = "is stored in another file, which is not supported"
     return TensorInfo(
         name,
         schema.TYPE_NAMES.get(code, f"number {code}"),
         shape,
-        frozenset(axis for axis, size in enumerate(table.ints(7) or shape) if size < 0),
+        frozenset(axis for axis, size in enumerate(signature or shape) if size < 0),
         buffers[number] if number else np.zeros(0, np.uint8),
-        table.scalar(5, "?", False),
+        table.scalar("is_variable", "?", False),
         quantization,
         Sparsity.read(sparsity) if sparsity else None,
         obstacle,

@@ -5,6 +5,7 @@ import json
 import pickle
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -253,3 +254,12 @@ def test_damage_never_gives_another_kind_of_error():
 
 def test_the_numbers_are_those_of_litert():
     assert all(getattr(schema.BuiltinOperator, name) == n for n, name in ours.OPERATORS.items())
+
+
+@pytest.mark.parametrize("table", ours.FIELDS)
+def test_the_fields_are_in_the_slots_that_litert_writes(table):
+    for slot, name in enumerate(ours.FIELDS[table]):
+        if name != "deprecated_tag":  # LiteRT cannot write it.
+            builder = Mock()
+            getattr(schema, f"{table}Add{name.title().replace('_', '')}")(builder, 0)
+            assert builder.method_calls[0].args[0] == slot, name
