@@ -48,7 +48,7 @@ class FlopAttribution:
         self._sizes = _fixed_since(self._history.input_shapes, graph)
         self._charged = self._charge(self._history.ops or ())
         self._noted = {source.node for source in self._history.ops or ()}
-        self._untold = dict(self._history.layers)
+        self._untold = {node: vars(layer) for node, layer in self._history.layers.items()}
         self._values: dict[int, dict[str, Any]] = {}
 
     def records(self, members: Sequence[nn.TensorOp]) -> list[dict[str, Any]]:

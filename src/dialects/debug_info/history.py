@@ -34,6 +34,17 @@ class SourceNode:
 
 
 @dataclass(frozen=True)
+class SourceLayer:
+    """A layer, such as a transposed convolution, that the importer decomposed into other ops."""
+
+    op: str
+    groups: int
+    strides: Shape
+    pads: Shape
+    dilations: Shape
+
+
+@dataclass(frozen=True)
 class SourceOp:
     """An `nn` op as it was before any pass."""
 
@@ -52,8 +63,7 @@ class History:
     nodes: tuple[SourceNode, ...] = ()
     outputs: Mapping[str, str] = field(default_factory=dict)
     """The node that makes each output."""
-    layers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """The kind and parameters of a node, such as a transposed convolution, that has no one op."""
+    layers: Mapping[str, SourceLayer] = field(default_factory=dict)
     ops: tuple[SourceOp, ...] | None = None
     """The first pass records the ops as they were imported."""
     input_shapes: Mapping[str, Shape] = field(default_factory=dict)

@@ -16,7 +16,7 @@ from nnopt.dialects.nn.decompositions.sampling import sample
 from nnopt.dialects.nn.decompositions.transposed_convolution import transposed_convolution
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
-from nnopt.importers.node_log import state_layer
+from nnopt.importers.node_log import record_layer
 from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.windows import SAME, Ints, sliding_window, split_padding, stated_window
 
@@ -108,7 +108,7 @@ def conv_transpose(
         window = replace(window, pads=split_padding(totals, auto_pad))
     if any(index.at_most(size, -1) for size in space):
         raise ModelError(f"the result would have the spatial sizes {listed(space)}")
-    state_layer("conv_transpose", window, group)
+    record_layer("conv_transpose", window, group)
     return transposed_convolution(x, weights, bias, window, group, space)
 
 

@@ -9,7 +9,7 @@ from nnopt.dialects.nn.decompositions.patches import merge_last
 from nnopt.dialects.nn.decompositions.transposed_convolution import transposed_convolution
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
-from nnopt.importers.node_log import state_layer
+from nnopt.importers.node_log import record_layer
 from nnopt.importers.nodes import Node
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
 from nnopt.importers.tensorflow.registry import converts
@@ -130,6 +130,6 @@ def transposed(
     )
     expected = [shape[0], filters.shape[-1], *window.counts(space)]
     x = with_shape(x.move_axis(layout.channel_axis, 1), expected, "input, with channels first,")
-    state_layer("conv_transpose", window, groups)
+    record_layer("conv_transpose", window, groups)
     result = transposed_convolution(x, _filters_first(filters), None, window, groups, space)
     return result.move_axis(1, layout.channel_axis)

@@ -15,7 +15,7 @@ from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor, Rou
 from nnopt.dialects.nn.decompositions.transposed_convolution import transposed_convolution
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.node_log import state_layer
+from nnopt.importers.node_log import record_layer
 from nnopt.importers.nodes import Takes
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
 from nnopt.importers.tensorflow.windows import Layout, group_count
@@ -103,7 +103,7 @@ def transposed(
     shape = tuple(node.sizes(output_shape.tensor, "shape of the result"))
     kernel = tuple(node.static(filters.tensor.shape[1:3], "shape of the window"))
     window = _window(shape, kernel, padding, (stride_h, stride_w))
-    state_layer("conv_transpose", window, 1)
+    record_layer("conv_transpose", window, 1)
     product = _Transposed(window, shape[1:3])
     return layer(node, product, x, filters.transposed(3, 0, 1, 2), bias, asymmetric=True)
 
