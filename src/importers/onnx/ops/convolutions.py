@@ -35,10 +35,14 @@ def _require_groups(x: Tensor, groups: int) -> None:
 
 
 @converts("Conv")
-def conv(
+def conv(x: Tensor, weights: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
+    operands = (x, weights) if bias is None else (x, weights, bias)
+    return build(nn.ConvOp, *operands, **conv_parameters(x, weights, **attributes))
+
+
+def conv_parameters(
     x: Tensor,
     weights: Tensor,
-    bias: Tensor | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Ints = (),
@@ -46,23 +50,6 @@ def conv(
     kernel_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
-) -> Tensor:
-    parameters = conv_parameters(
-        x, weights, auto_pad, dilations, group, kernel_shape, pads, strides
-    )
-    operands = (x, weights) if bias is None else (x, weights, bias)
-    return build(nn.ConvOp, *operands, **parameters)
-
-
-def conv_parameters(
-    x: Tensor,
-    weights: Tensor,
-    auto_pad: str,
-    dilations: Ints,
-    group: int,
-    kernel_shape: Ints,
-    pads: Ints,
-    strides: Ints,
 ) -> dict[str, Any]:
     """Those of `nn.conv`, for the attributes that every kind of convolution has."""
     kernel = _kernel(weights, kernel_shape)

@@ -180,8 +180,9 @@ def _conv_sums(
     x_zero_point: Tensor | None,
     w_zero_point: Tensor | None,
     bias: Tensor | None,
-    parameters: dict[str, Any],
+    **attributes: Any,
 ) -> Tensor:
+    parameters = conv_parameters(x, w, **attributes)
     if not {x.dtype, w.dtype} <= _BYTES:
         raise ModelError(f"it takes i8 or ui8, not {NAMES[x.dtype]} and {NAMES[w.dtype]}")
     _require_type(x_zero_point, x.dtype)
@@ -197,16 +198,9 @@ def conv_integer(
     w: Tensor,
     x_zero_point: Tensor | None = None,
     w_zero_point: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Tensor:
-    parameters = conv_parameters(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
-    return _conv_sums(x, w, x_zero_point, w_zero_point, None, parameters)
+    return _conv_sums(x, w, x_zero_point, w_zero_point, None, **attributes)
 
 
 @converts("QLinearConv")
@@ -221,17 +215,10 @@ def quantized_conv(
     y_scale: Tensor,
     y_zero_point: Tensor,
     bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Tensor:
     if bias is not None and bias.dtype != I32:
         raise ModelError(f"the bias must be i32, not {NAMES[bias.dtype]}")
-    parameters = conv_parameters(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
-    sums = _conv_sums(x, w, x_zero_point, w_zero_point, bias, parameters)
+    sums = _conv_sums(x, w, x_zero_point, w_zero_point, bias, **attributes)
     unit = _scalar(x_scale, "input's scale") * _spread(w_scale, sums, 1, 0, "weights' scale")
     return requantize(node, sums, unit, y_scale, y_zero_point)
