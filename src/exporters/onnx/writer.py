@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -19,7 +19,6 @@ from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import I64, Array, DType
 from nnopt.dialects.index import Atom, Index
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.exporters.onnx.registry import export_for
 
 BASE_OPSET = 21
 """The first with 4-bit types. A model gets a later one only if it uses something newer."""
@@ -29,6 +28,30 @@ _TYPE_OPSETS |= {"float6_e2m3fn": 28, "float6_e3m2fn": 28}
 
 _PLUMBING = frozenset(("Transpose", "Cast", "Pad", "Reshape", "Shape", "Concat", "Identity"))
 """Nodes that stand around the one that does an op's work, which gets the source node's name."""
+
+Export = Callable[[Any, "GraphWriter"], str | list[str]]
+"""Adds the nodes for an op, and returns the ONNX names of its results."""
+
+F = TypeVar("F", bound=Export)
+
+_EXPORTS: dict[type, Export] = {}
+
+
+def exports(*kinds: type[Operation]) -> Callable[[F], F]:
+    """Register a function for some ops, and for their subclasses that have none of their own."""
+
+    def register(function: F) -> F:
+        _EXPORTS.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def _export_for(op: Operation) -> Export:
+    for kind in type(op).__mro__:
+        if kind in _EXPORTS:
+            return _EXPORTS[kind]
+    raise UnsupportedError("it has no ONNX form; rewrite it into other ops first, or use --emit nn")
 
 
 class Names:
@@ -101,7 +124,7 @@ class GraphWriter:
         sources, start = provenance.sources(op), len(self.nodes)
         self._stem = sources[-1] if sources else op.name.partition(".")[2]
         try:
-            results = export_for(op)(op, self)
+            results = _export_for(op)(op, self)
         except UnsupportedError as error:
             raise UnsupportedError(f"cannot export {provenance.describe(op)}: {error}") from None
         names = [results] if isinstance(results, str) else results

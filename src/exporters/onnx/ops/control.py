@@ -9,8 +9,7 @@ from xdsl.ir import Block, SSAValue
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import BOOL, I64
-from nnopt.exporters.onnx.registry import exports
-from nnopt.exporters.onnx.writer import GraphWriter
+from nnopt.exporters.onnx.writer import GraphWriter, exports
 
 Typed = tuple[str, nn.TensorType]
 

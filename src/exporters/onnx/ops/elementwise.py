@@ -5,9 +5,8 @@ from __future__ import annotations
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.formula import Scalar, nodes
-from nnopt.exporters.onnx.registry import exports
 from nnopt.exporters.onnx.scalars import write_formula
-from nnopt.exporters.onnx.writer import GraphWriter
+from nnopt.exporters.onnx.writer import GraphWriter, exports
 
 
 @exports(nn.ElementwiseOp)

@@ -9,9 +9,8 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import BOOL, I32, I64
 from nnopt.dialects.index import Index
 from nnopt.errors import UnsupportedError
-from nnopt.exporters.onnx.registry import exports
 from nnopt.exporters.onnx.scalars import roomy
-from nnopt.exporters.onnx.writer import GraphWriter
+from nnopt.exporters.onnx.writer import GraphWriter, exports
 
 _SCATTER_REDUCTIONS = {"replace": "none", "add": "add", "mul": "mul", "max": "max", "min": "min"}
 

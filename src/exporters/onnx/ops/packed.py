@@ -6,8 +6,7 @@ import numpy as np
 
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, U8
-from nnopt.exporters.onnx.registry import exports
-from nnopt.exporters.onnx.writer import GraphWriter
+from nnopt.exporters.onnx.writer import GraphWriter, exports
 
 
 @exports(nn.PackedMatmulOp)

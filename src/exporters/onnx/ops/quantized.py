@@ -8,8 +8,7 @@ from nnopt.dialects import nn
 from nnopt.dialects.dtypes import I32, I64, U32
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.exporters.onnx.ops.elementwise import by_formula
-from nnopt.exporters.onnx.registry import exports
-from nnopt.exporters.onnx.writer import GraphWriter
+from nnopt.exporters.onnx.writer import GraphWriter, exports
 
 
 @exports(nn.QuantizeOp, nn.DequantizeOp)

@@ -7,9 +7,8 @@ from functools import reduce as fold_left
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I64, U64, DType, lowest
 from nnopt.dialects.primitives import REDUCTIONS
-from nnopt.exporters.onnx.registry import exports
 from nnopt.exporters.onnx.scalars import primitive, roomy
-from nnopt.exporters.onnx.writer import GraphWriter
+from nnopt.exporters.onnx.writer import GraphWriter, exports
 
 _REDUCERS = {"sum": "Sum", "mean": "Mean", "product": "Prod", "max": "Max", "min": "Min"}
 

@@ -10,9 +10,8 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import DType, Number, lowest
 from nnopt.dialects.index import Index
 from nnopt.errors import UnsupportedError
-from nnopt.exporters.onnx.registry import exports
 from nnopt.exporters.onnx.scalars import primitive, roomy
-from nnopt.exporters.onnx.writer import GraphWriter
+from nnopt.exporters.onnx.writer import GraphWriter, exports
 
 
 def channels_first(op: nn.WindowOp, x: str, g: GraphWriter) -> str:

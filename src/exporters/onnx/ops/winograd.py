@@ -9,8 +9,7 @@ import numpy as np
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import BOOL, I32, Array, DType
 from nnopt.dialects.index import Index
-from nnopt.exporters.onnx.registry import exports
-from nnopt.exporters.onnx.writer import GraphWriter
+from nnopt.exporters.onnx.writer import GraphWriter, exports
 
 
 def _input_matrix(tile: int, whole: bool) -> Array:
