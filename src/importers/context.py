@@ -35,7 +35,7 @@ class ImportContext:
         self.log = NodeLog()
         self.conversions: Counter[Hashable] = Counter()
         self.input_names: dict[SSAValue, str] = {}
-        self.late_sizes: dict[str, SSAValue] = {}
+        self.data_dependent_sizes: dict[str, SSAValue] = {}
         """The value that each data-dependent size is bound to."""
         self.image_symbols: set[str] = set()
         """The symbols in the sizes of the axes along which some window slides."""
@@ -70,7 +70,7 @@ class ImportContext:
 
     def _note(self, op: object) -> None:
         if isinstance(op, nn.BindOp):
-            self.late_sizes[op.symbol] = op.value
+            self.data_dependent_sizes[op.symbol] = op.value
         elif isinstance(op, nn.WindowOp):
             self.image_symbols |= index.symbols(*op.type.shape[2:])
 
@@ -80,7 +80,14 @@ class ImportContext:
         """Raise the error that says what must be fixed for these to be constants."""
         inputs: set[str] = set()
         seen: set[SSAValue] = set()
-        pending = [*values, *(self.late_sizes[name] for name in symbols if name in self.late_sizes)]
+        pending = [
+            *values,
+            *(
+                self.data_dependent_sizes[name]
+                for name in symbols
+                if name in self.data_dependent_sizes
+            ),
+        ]
         needed = f"the {role} must be known at compile time"
         while pending:
             value = pending.pop()
@@ -103,7 +110,9 @@ class ImportContext:
                     )
                     pending += inner
                     pending += (
-                        self.late_sizes[n] for n in symbols_used(op) if n in self.late_sizes
+                        self.data_dependent_sizes[n]
+                        for n in symbols_used(op)
+                        if n in self.data_dependent_sizes
                     )
         if inputs:
             names = ", ".join(f"'{name}'" for name in sorted(inputs))

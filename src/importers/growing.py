@@ -21,11 +21,11 @@ Outline = tuple[Index | None, ...]
 
 
 @dataclass(frozen=True)
-class Packing:
+class GrowingBuffers:
     outlines: tuple[Outline, ...]
 
     @staticmethod
-    def of(initial: Sequence[Tensor], step: Body) -> Packing:
+    def of(initial: Sequence[Tensor], step: Body) -> GrowingBuffers:
         """Try `step(number, *carried)` on ever more open sizes, until no other one changes."""
         outlines: tuple[Outline, ...] = tuple(x.shape for x in initial)
         while True:
@@ -43,7 +43,7 @@ class Packing:
                 for outline, x in zip(outlines, found, strict=True)
             )
             if opened == outlines:
-                return Packing(outlines)
+                return GrowingBuffers(outlines)
             outlines = opened
 
     @property

@@ -11,7 +11,7 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant, maximum, where
 from nnopt.dialects.nn.control_builder import Body, as_size, repeat, repeat_while
-from nnopt.importers.growing import Packing
+from nnopt.importers.growing import GrowingBuffers
 from nnopt.importers.nodes import Node
 
 MAX_UNROLLED = 4096
@@ -74,26 +74,26 @@ def growing_loop(
     header: Header, initial: Sequence[Tensor], step: Body, stacks: bool
 ) -> list[Tensor]:
     """Trial runs, each of which stops when a value outgrows its buffer, find the room needed."""
-    packing = Packing.of(initial, lambda *args: step(*args)[1 : 1 + len(initial)])
+    buffers = GrowingBuffers.of(initial, lambda *args: step(*args)[1 : 1 + len(initial)])
     stoppable = replace(header, condition=header.condition or constant(True))
 
     def packed_step(capacity: Index, number: Tensor, _: Tensor, *packed: Tensor) -> list[Tensor]:
-        again, *results = step(number, *packing.unpack(packed))
+        again, *results = step(number, *buffers.unpack(packed))
         carried, rows = results[: len(initial)], results[len(initial) :]
-        needed = packing.room_for(carried)
+        needed = buffers.room_for(carried)
         fits = needed <= builder.size_value(capacity)
         again = fits if header.condition is None else fits & again.reshape(())
-        return [again, needed, *packing.pack(carried, capacity), *rows]
+        return [again, needed, *buffers.pack(carried, capacity), *rows]
 
     def run(capacity: Tensor, stacks: bool) -> list[Tensor]:
         room = as_size(capacity, "capacity")
-        start = [constant(0, I64), *packing.pack(initial, room)]
+        start = [constant(0, I64), *buffers.pack(initial, room)]
         return run_time_loop(stoppable, start, partial(packed_step, room), stacks)
 
     def trial(_: Tensor, capacity: Tensor) -> list[Tensor]:
         needed = run(capacity, stacks=False)[0]
         return [needed > capacity, where(needed > capacity, 2 * needed, capacity)]
 
-    _, enough = repeat_while([constant(True), packing.room_for(initial) + _FIRST_CAPACITY], trial)
+    _, enough = repeat_while([constant(True), buffers.room_for(initial) + _FIRST_CAPACITY], trial)
     _, *results = run(enough, stacks)
-    return [*packing.unpack(results[: packing.length]), *results[packing.length :]]
+    return [*buffers.unpack(results[: buffers.length]), *results[buffers.length :]]

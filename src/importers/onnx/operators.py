@@ -97,7 +97,7 @@ def type_proto(value: Value | None) -> TypeProto:
 
 
 @dataclass(frozen=True, eq=False)
-class _Body:
+class _NodeList:
     nodes: Sequence[NodeProto]
     opsets: Opsets
 
@@ -130,16 +130,16 @@ class OnnxOperators:
 
     def check(self, nodes: Sequence[NodeProto]) -> None:
         """List every unsupported operator in one error, and refuse a model past the limits."""
-        functions: dict[int, _Body] = {}
+        functions: dict[int, _NodeList] = {}
 
-        def nodes_of(body: _Body) -> Iterator[tuple[str, str | None, list[_Body]]]:
+        def nodes_of(body: _NodeList) -> Iterator[tuple[str, str | None, list[_NodeList]]]:
             for node in body.nodes:
                 operator = self.find(node, body.opsets)
-                callees = [_Body(graph.node, body.opsets) for graph in subgraphs(node)]
+                callees = [_NodeList(graph.node, body.opsets) for graph in subgraphs(node)]
                 if (local := operator.local) is not None:
                     opsets = {**body.opsets, **opsets_of(local.opset_import)}
-                    callees.append(functions.setdefault(id(local), _Body(local.node, opsets)))
+                    callees.append(functions.setdefault(id(local), _NodeList(local.node, opsets)))
                 op = f"{domain_of(node)}.{node.op_type}".lstrip(".")
                 yield name_of(node), None if operator.is_supported else op, callees
 
-        refuse_unsupported(scan_operators(_Body(nodes, self.opsets), nodes_of))
+        refuse_unsupported(scan_operators(_NodeList(nodes, self.opsets), nodes_of))

@@ -16,7 +16,7 @@ from nnopt.importers.nodes import Node
 
 
 @dataclass(frozen=True)
-class Counter:
+class InductionVariable:
     """A variable that goes up by the same amount in each iteration."""
 
     start: Tensor
@@ -24,7 +24,7 @@ class Counter:
     is_iteration_number: bool
 
     @staticmethod
-    def of(node: Node, start: Tensor, before: Tensor, after: Tensor) -> Counter | None:
+    def of(node: Node, start: Tensor, before: Tensor, after: Tensor) -> InductionVariable | None:
         op = after.value.owner
         if not isinstance(op, nn.AddOp) or after.rank or after.dtype not in (I32, I64):
             return None
@@ -32,7 +32,7 @@ class Counter:
         stride = node.peek(others[0]) if len(others) == 1 else None
         if stride is None or stride <= 0:
             return None
-        return Counter(start, int(stride), bool(stride == 1 and node.peek(start) == 0))
+        return InductionVariable(start, int(stride), bool(stride == 1 and node.peek(start) == 0))
 
     def after(self, iterations: Tensor) -> Tensor:
         done = iterations.cast(self.start.dtype)
@@ -43,7 +43,7 @@ class Counter:
 class Bound:
     """The loop goes on while the counter is below `limit + slack`."""
 
-    counter: Counter
+    counter: InductionVariable
     limit: Tensor | Index
     slack: int
 
@@ -59,7 +59,9 @@ def trip_count(node: Node, bounds: Sequence[Bound]) -> Index:
     return node.sizes(trips, "trip count")[0]
 
 
-def bounds_in(node: Node, flag: Tensor, counters: Mapping[Tensor, Counter]) -> list[Bound]:
+def bounds_in(
+    node: Node, flag: Tensor, counters: Mapping[Tensor, InductionVariable]
+) -> list[Bound]:
     """What the condition `flag` consists of, or nothing if it has more in it than bounds."""
     bounds = []
     for term in _terms(flag):

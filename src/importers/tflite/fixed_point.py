@@ -42,7 +42,7 @@ def scaled(sums: Tensor, multiplier: npt.ArrayLike) -> Tensor:
     return requantize(sums, multiplier, _SUMS, Rounding.LITERT)
 
 
-def result_codes(
+def requantized(
     node: TFLiteNode, sums: Tensor, multiplier: npt.ArrayLike, rounding: Rounding = Rounding.LITERT
 ) -> Tensor:
     """The node's result, from sums of which each unit is `multiplier` steps."""
@@ -51,18 +51,18 @@ def result_codes(
     )
 
 
-def clamped(node: TFLiteNode, codes: Tensor) -> Tensor:
+def clamped(node: TFLiteNode, x: Tensor) -> Tensor:
     """The node's activation, on what are already its result's codes."""
     (low, high), (least, most) = limits(node.qparams, node.activation), node.qparams.limits
-    codes = maximum(codes, low) if low > least else codes
-    return minimum(codes, high) if high < most else codes
+    x = maximum(x, low) if low > least else x
+    return minimum(x, high) if high < most else x
 
 
 def rescaled(node: TFLiteNode, x: QuantizedTensor) -> Tensor:
     """The same numbers as the node's result."""
     if x.qparams == node.qparams:
         return clamped(node, x.tensor)
-    return result_codes(node, x.centred(), x.qparams.scale / node.qparams.scale)
+    return requantized(node, x.centred(), x.qparams.scale / node.qparams.scale)
 
 
 def halved(doubled: Tensor) -> Tensor:

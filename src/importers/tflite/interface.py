@@ -53,10 +53,10 @@ class Interface:
     def declared(self, name: str) -> Declared:
         """Each open size is a symbol of its own, since the file ties none to another."""
         info, stem = self.tensor(name), name.removesuffix(":0")
-        if any(size < 0 and axis not in info.open_axes for axis, size in enumerate(info.shape)):
+        if any(size < 0 and axis not in info.dynamic_axes for axis, size in enumerate(info.shape)):
             raise ModelError(f"input '{name}' has a negative size")
         shape = (
-            index.symbol(f"{stem}_{axis}") if axis in info.open_axes else size
+            index.symbol(f"{stem}_{axis}") if axis in info.dynamic_axes else size
             for axis, size in enumerate(info.shape)
         )
         return Declared(name, info.dtype, tuple(shape))

@@ -38,7 +38,7 @@ class _Matcher:
             return None
         tensors = self.graph.tensors
         item, qparams = tensors[parts[1]], {tensors[n].qparams for n in (*parts, before, after)}
-        is_row = item.shape[:1] == (1,) and 0 not in item.open_axes
+        is_row = item.shape[:1] == (1,) and 0 not in item.dynamic_axes
         if not is_row or len(qparams) > 1 or self.graph.makers[after].options["axis"] != 0:
             return None
         position, following = self._leading(head[2], -1), self._leading(tail[1], 0)

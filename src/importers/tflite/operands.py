@@ -58,7 +58,7 @@ def quantized(x: Tensor, info: TensorInfo) -> Tensor:
     if info.quantization is None:
         raise UnsupportedError(f"the tensor '{info.name}' must be quantized")
     scale, zero_point = parameters(info.quantization, x.rank)
-    if info.holds_codes:
+    if info.is_quantized:
         return build(nn.QuantizeOp, x.cast(F32), scale, zero_point)
     return encode(x.cast(F32) / scale, zero_point, info.dtype)
 

@@ -26,7 +26,7 @@ from nnopt.dialects.nn.decompositions.integer_products import (
     integer_matmul,
 )
 from nnopt.dialects.nn.decompositions.requantization import Rounding
-from nnopt.importers.tflite.fixed_point import result_codes
+from nnopt.importers.tflite.fixed_point import requantized
 from nnopt.importers.tflite.operands import Operand
 from nnopt.importers.tflite.registry import TFLiteNode
 
@@ -36,7 +36,7 @@ class Product(Protocol):
 
     def of_reals(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor: ...
 
-    def of_codes(
+    def of_quantized(
         self, x: Tensor, x_zero: ZeroPoint, w: Tensor, w_zero: ZeroPoint, bias: Tensor | None
     ) -> Tensor: ...
 
@@ -51,7 +51,7 @@ class Matmul:
     def of_reals(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         return build(nn.MatmulOp, x, w, *filter(None, [bias]))
 
-    def of_codes(
+    def of_quantized(
         self, x: Tensor, x_zero: ZeroPoint, w: Tensor, w_zero: ZeroPoint, bias: Tensor | None
     ) -> Tensor:
         return integer_matmul(x, x_zero, w, w_zero, bias)
@@ -71,7 +71,7 @@ class Convolution:
     def of_reals(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         return build(nn.ConvOp, x, w, *filter(None, [bias]), **self.parameters)
 
-    def of_codes(
+    def of_quantized(
         self, x: Tensor, x_zero: ZeroPoint, w: Tensor, w_zero: ZeroPoint, bias: Tensor | None
     ) -> Tensor:
         if isinstance(x_zero, Tensor):  # Each image has its own, but padding has one value.
@@ -96,10 +96,12 @@ def layer(
 ) -> Tensor:
     """`asymmetric` is whether a dynamic range has a zero point."""
     filters, weights = w.tensor.shape[product.filter_axis(w.tensor)], _byte_weights(product, w)
-    is_integer = x.is_bytes and node.result.holds_codes and node.result.dtype.itemsize == 1
+    is_integer = x.is_bytes and node.result.is_quantized and node.result.dtype.itemsize == 1
     if is_integer and x.qparams and weights and (bias is None or bias.tensor.dtype == I32):
         offsets = _vector(bias.tensor, filters) if bias else None
-        sums = product.of_codes(x.tensor, x.qparams.zero_point, w.tensor, _zero(weights), offsets)
+        sums = product.of_quantized(
+            x.tensor, x.qparams.zero_point, w.tensor, _zero(weights), offsets
+        )
         unit = x.qparams.scale * weights.scale.astype(F64)
         if w.tensor.dtype != I8:  # The older kernels have this product in float32.
             unit = unit.astype(F32).astype(F64)
@@ -107,7 +109,7 @@ def layer(
         if rounding == Rounding.FIXED_POINT:
             # Only a short multiplier gives exact halves. One more bit sends them away from zero.
             multiplier *= np.where(multiplier == multiplier.astype(F32), 1 + 2.0**-30, 1)
-        return result_codes(node, sums, _per_channel(multiplier), rounding)
+        return requantized(node, sums, _per_channel(multiplier), rounding)
     shift = _vector(bias.real(), filters) if bias else None
     if x.quantization is not None:
         return product.of_reals(x.real(), w.real(), shift)
@@ -121,9 +123,9 @@ def times_weights(
     weights = _byte_weights(product, w)
     if weights is None or x.dtype != F32:
         return product.of_reals(x, w.real(), bias)
-    codes, scale, zero_point = _by_own_range(x, product.sample_axes(x), asymmetric)
+    values, scale, zero_point = _by_own_range(x, product.sample_axes(x), asymmetric)
     signed = w.tensor.bitcast(I8)  # Before there was an int8 type, they were stored as uint8.
-    sums = product.of_codes(codes, zero_point, signed, 0, None)
+    sums = product.of_quantized(values, zero_point, signed, 0, None)
     result = sums.cast(F32) * scale * constant(_per_channel(weights.scale), name="scale")
     return result if bias is None else result + bias
 
@@ -153,7 +155,7 @@ def _by_own_range(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Signed bytes that span the range over `axes`, their scales and their zero points."""
 
-    def codes(inverse: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    def quantize(inverse: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         """Rounded as LiteRT rounds, and so whole steps before `nn.quantize` sees them."""
         return build(nn.QuantizeOp, round_half_away(x * inverse) * scale, scale, zero_point)
 
@@ -161,8 +163,8 @@ def _by_own_range(
         low, high = minimum(x.reduce("min", axes), 0), maximum(x.reduce("max", axes), 0)
         scale = where(equal(low, high), 1, (high - low) / 255)
         zero_point = round_half_away(-128 - low / scale).cast(I8)
-        return codes(1 / scale, scale, zero_point), scale, zero_point
+        return quantize(1 / scale, scale, zero_point), scale, zero_point
     peak = abs(x).reduce("max", axes)
     peak = where(equal(peak, 0), 127, peak)
     scale = peak / 127
-    return codes(127 / peak, scale, constant(0, I8)), scale, None
+    return quantize(127 / peak, scale, constant(0, I8)), scale, None

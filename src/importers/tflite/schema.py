@@ -97,7 +97,7 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Options:
+class OptionsTable:
     """A table of options: its tag in the union, and its fields. None is one that is not read."""
 
     tag: int
@@ -105,8 +105,8 @@ class Options:
     in_second_union: bool = False
 
 
-def _options(tag: int, *fields: Field | str | None, second: bool = False) -> Options:
-    return Options(tag, tuple(Field(x) if isinstance(x, str) else x for x in fields), second)
+def _options(tag: int, *fields: Field | str | None, second: bool = False) -> OptionsTable:
+    return OptionsTable(tag, tuple(Field(x) if isinstance(x, str) else x for x in fields), second)
 
 
 def _flags(*names: str) -> list[Field]:

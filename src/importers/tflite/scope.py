@@ -100,7 +100,7 @@ def _convert(
         None if x is None else Operand.of(stacked(x), graph.tensors[number])
         for x, number in zip(inputs, operator.inputs, strict=True)
     ]
-    results = call(form, codes) if form and (codes := _as_codes(node, form, operands)) else []
+    results = call(form, args) if form and (args := _integer_inputs(node, form, operands)) else []
     results = results or call(converter, [x and _seen(x, converter.takes) for x in operands])
     if len(results) <= max(node.used_outputs):
         raise ModelError(f"it cannot have {node.output_count} outputs")
@@ -111,7 +111,7 @@ def stacked(value: Value) -> Tensor:
     return found if isinstance(found := available(value), Tensor) else found.stacked()
 
 
-def _as_codes(
+def _integer_inputs(
     node: TFLiteNode, form: Converter[Value], operands: Sequence[Operand | None]
 ) -> list[QuantizedTensor | Tensor] | None:
     """If all that is real, in the inputs and the result, is bytes with one scale to a tensor."""
@@ -140,7 +140,7 @@ def _finished(node: TFLiteNode, x: Value, info: TensorInfo) -> Value:
         return x
     if info.quantization and x.dtype.kind == "f":
         return quantized(activated(x, node.activation), info)
-    if not info.holds_codes:
+    if not info.is_quantized:
         return activated(x, node.activation).declared_as(info.dtype)
     if x.dtype != info.dtype:
         raise ModelError(f"its output is declared as {NAMES[info.dtype]}, but is {NAMES[x.dtype]}")

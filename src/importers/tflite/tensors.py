@@ -25,7 +25,7 @@ class TensorInfo:
     name: str
     type_name: str
     shape: tuple[int, ...]
-    open_axes: frozenset[int]
+    dynamic_axes: frozenset[int]
     """Those whose size in `shape` is only an example."""
     stored: Array
     """The bytes of a constant. Other tensors have none."""
@@ -73,7 +73,7 @@ class TensorInfo:
         return PerAxisQuantParams(scale.copy(), zero_point.astype(self.dtype), axis)
 
     @property
-    def holds_codes(self) -> bool:
+    def is_quantized(self) -> bool:
         """Wider integers with a scale are sums, such as a bias."""
         return self.quantization is not None and is_code_type(self.dtype)
 
@@ -81,7 +81,7 @@ class TensorInfo:
     def qparams(self) -> QuantParams | None:
         """If it holds codes that all have one scale."""
         found = self.quantization
-        if found is None or found.scale.size > 1 or not self.holds_codes:
+        if found is None or found.scale.size > 1 or not self.is_quantized:
             return None
         return QuantParams(found.scale.item(), found.zero_point.item(), self.dtype)
 

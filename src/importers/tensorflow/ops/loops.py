@@ -23,7 +23,7 @@ from nnopt.importers.context import VariesInLoopError
 from nnopt.importers.diagnostics import LimitError
 from nnopt.importers.loops import MAX_UNROLLED, Header, growing_loop, run_time_loop
 from nnopt.importers.nodes import Node, Takes
-from nnopt.importers.tensorflow.counting import Bound, Counter, bounds_in, trip_count
+from nnopt.importers.tensorflow.counting import Bound, InductionVariable, bounds_in, trip_count
 from nnopt.importers.tensorflow.lists import ContentsNeededError, Journal, TensorList
 from nnopt.importers.tensorflow.ops.control import truth
 from nnopt.importers.tensorflow.registry import converts
@@ -135,7 +135,7 @@ class _Plan:
     loop: _Loop
     initial: list[Value]
     journaled: dict[int, _Writes | None] = field(init=False)
-    counters: dict[int, Counter] = field(default_factory=dict)
+    counters: dict[int, InductionVariable] = field(default_factory=dict)
     bounds: list[Bound] = field(default_factory=list)
     is_settled: bool = False
 
@@ -194,7 +194,7 @@ class _Plan:
             position: counter
             for (position, start), arg in zip(carried.items(), args, strict=True)
             if isinstance(following := after[position], Tensor)
-            if (counter := Counter.of(loop.node, start, arg, following))
+            if (counter := InductionVariable.of(loop.node, start, arg, following))
         }
         by_tensor = {as_tensor(before[n], "counter"): counter for n, counter in counters.items()}
         numbers = {x for x, counter in by_tensor.items() if counter.is_iteration_number}
@@ -289,7 +289,11 @@ def _conformed(node: Node, after: Tensor, before: Tensor) -> Tensor:
 
     def is_broadcast(new: Index, old: Index) -> bool:
         symbols, own = index.symbols(new), index.symbols(old)
-        if not own or not own < symbols or (symbols - own) & node.context.late_sizes.keys():
+        if (
+            not own
+            or not own < symbols
+            or (symbols - own) & node.context.data_dependent_sizes.keys()
+        ):
             return new == old
         samples = [dict.fromkeys(symbols, size) for size in (1, 1009, 4096)]
         return all(index.bind_symbols(new, x) == index.bind_symbols(old, x) for x in samples)

@@ -18,7 +18,7 @@ from nnopt.dialects.nn.decompositions.requantization import (
     fixed_point,
     lookup,
 )
-from nnopt.importers.tflite.fixed_point import result_codes, single
+from nnopt.importers.tflite.fixed_point import requantized, single
 from nnopt.importers.tflite.registry import TFLiteNode, in_integers
 
 _ONE = 1 << 15
@@ -52,8 +52,8 @@ def reciprocal_root(node: TFLiteNode, x: QuantizedTensor) -> Tensor:
     steps = np.maximum(every_code(x.qparams.dtype).astype(I64) - x.qparams.zero_point, 1)
     roots = lookup(x.tensor, _reciprocal_roots(steps), QuantParams(2.0**-_ROOT_BITS, 0, I32))
     multiplier = 1 / single(single(math.sqrt(x.qparams.scale)) * node.qparams.scale)
-    codes = result_codes(node, roots, multiplier * 2.0**-_ROOT_BITS)
-    return where(x.tensor > x.qparams.zero_point, codes, node.qparams.limits[1])
+    values = requantized(node, roots, multiplier * 2.0**-_ROOT_BITS)
+    return where(x.tensor > x.qparams.zero_point, values, node.qparams.limits[1])
 
 
 def _reciprocal_roots(numbers: Array) -> Array:

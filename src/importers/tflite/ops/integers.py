@@ -22,8 +22,8 @@ from nnopt.dialects.nn.decompositions.requantization import (
 )
 from nnopt.importers.tflite.fixed_point import (
     halved,
+    requantized,
     rescaled,
-    result_codes,
     scaled,
     single,
 )
@@ -62,20 +62,20 @@ def _on_one_scale(
 def add(node: TFLiteNode, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
     first, second, unit = _on_one_scale(a, b, _SUM_BITS)
     total = first + second if node.op_type == "ADD" else first - second
-    return result_codes(node, total, unit / node.qparams.scale)
+    return requantized(node, total, unit / node.qparams.scale)
 
 
 @in_integers("SQUARED_DIFFERENCE")
 def squared_difference(node: TFLiteNode, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
     first, second, unit = _on_one_scale(a, b, _DIFFERENCE_BITS)
     difference = first - second
-    return result_codes(node, difference * difference, unit * unit / node.qparams.scale)
+    return requantized(node, difference * difference, unit * unit / node.qparams.scale)
 
 
 @in_integers("MUL")
 def multiply(node: TFLiteNode, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
     multiplier = single(single(a.qparams.scale * b.qparams.scale) / node.qparams.scale)
-    return result_codes(node, a.centred() * b.centred(), multiplier)
+    return requantized(node, a.centred() * b.centred(), multiplier)
 
 
 @in_integers("MAXIMUM", "MINIMUM")
@@ -100,7 +100,7 @@ def requantize(node: TFLiteNode, x: QuantizedTensor) -> Tensor:
 @in_integers(*BOUNDS)
 def clamp(node: TFLiteNode, x: QuantizedTensor) -> Tensor:
     multiplier = single(x.qparams.scale / node.qparams.scale)
-    return result_codes(replace(node, activation=node.op_type), x.centred(), multiplier)
+    return requantized(replace(node, activation=node.op_type), x.centred(), multiplier)
 
 
 @in_integers("LEAKY_RELU")
@@ -116,8 +116,8 @@ def parametric_relu(node: TFLiteNode, x: QuantizedTensor, alpha: QuantizedTensor
 
 def _by_sign(node: TFLiteNode, x: QuantizedTensor, negative: Tensor, unit: float) -> Tensor:
     """`x` where it is positive, and elsewhere `negative` times `unit`."""
-    below = result_codes(node, negative, single(unit / node.qparams.scale))
-    above = result_codes(node, x.centred(), single(x.qparams.scale / node.qparams.scale))
+    below = requantized(node, negative, single(unit / node.qparams.scale))
+    above = requantized(node, x.centred(), single(x.qparams.scale / node.qparams.scale))
     return where(x.tensor < x.qparams.zero_point, below, above)
 
 
@@ -131,7 +131,7 @@ def total(node: TFLiteNode, x: QuantizedTensor, axes: Tensor, *, keep_dims: bool
     # The division goes into the multiplier, which is truncated and not normalised again.
     integer, shift = map(int, fixed_point(x.qparams.scale / qparams.scale))
     extra = min(count.bit_length() - 1, nn.MAX_SHIFT - shift)
-    codes = build(
+    values = build(
         nn.RequantizeOp,
         sums,
         constant((integer << extra) // count, I32, "multiplier"),
@@ -143,7 +143,7 @@ def total(node: TFLiteNode, x: QuantizedTensor, axes: Tensor, *, keep_dims: bool
         high=qparams.limits[1],
         double_rounding=True,
     )
-    return codes if keep_dims else codes.squeeze(summed)
+    return values if keep_dims else values.squeeze(summed)
 
 
 @in_integers("SOFTMAX")
@@ -158,7 +158,7 @@ def softmax(node: TFLiteNode, x: QuantizedTensor, *, beta: float) -> Tensor | No
     wide = I32 if index.at_most(x.tensor.shape[-1], (1 << 31 - _TOTAL_BITS) - 1) else I64
     divisor = ((powers + (1 << dropped - 1)) >> dropped).cast(wide).reduce("sum", [-1])
     shares = (powers.cast(wide) / divisor).cast(I32)
-    return result_codes(node, shares, 2.0**-dropped / node.qparams.scale, Rounding.FIXED_POINT)
+    return requantized(node, shares, 2.0**-dropped / node.qparams.scale, Rounding.FIXED_POINT)
 
 
 @in_integers("RESIZE_BILINEAR")

@@ -66,11 +66,11 @@ class _Transposed:
         result = transposed_convolution(x.move_axis(-1, 1), w, bias, self.window, 1, self.space)
         return result.move_axis(1, -1)
 
-    def of_codes(
+    def of_quantized(
         self, x: Tensor, x_zero: ZeroPoint, w: Tensor, w_zero: ZeroPoint, bias: Tensor | None
     ) -> Tensor:
         def convolve(image: Tensor, phases: Tensor, **parameters: object) -> Tensor:
-            return Convolution(parameters).of_codes(image, x_zero, phases, w_zero, None)
+            return Convolution(parameters).of_quantized(image, x_zero, phases, w_zero, None)
 
         if isinstance(w_zero, Tensor):
             raise UnsupportedError("the filters must all have the same zero point")
@@ -159,7 +159,7 @@ def batch_matmul(
     x, y = turned(x) if adj_x else x, turned(y) if adj_y else y
     if x.tensor.dtype.itemsize == y.tensor.dtype.itemsize == 1 and node.result.dtype == I32:
         zeros = [m.qparams.zero_point if m.qparams else 0 for m in (x, y)]
-        return Matmul().of_codes(x.tensor, zeros[0], y.tensor, zeros[1], None)
+        return Matmul().of_quantized(x.tensor, zeros[0], y.tensor, zeros[1], None)
     return layer(node, Matmul(), x, y, None, asymmetric)
 
 
@@ -180,7 +180,7 @@ def _pooled(
 @converts("MAX_POOL_2D", takes=Takes.NARROW)
 def max_pool(node: TFLiteNode, x: Tensor, *, padding: str, **window: int) -> Tensor:
     peaks = _pooled(nn.MaxPoolOp, x, padding, **window)
-    return clamped(node, peaks) if node.result.holds_codes else peaks
+    return clamped(node, peaks) if node.result.is_quantized else peaks
 
 
 @converts("AVERAGE_POOL_2D")
@@ -189,7 +189,7 @@ def average_pool(x: Tensor, *, padding: str, **window: int) -> Tensor:
 
 
 @in_integers("AVERAGE_POOL_2D")
-def average_of_codes(
+def integer_average_pool(
     node: TFLiteNode, x: QuantizedTensor, *, padding: str, **window: int
 ) -> Tensor:
     """The pool's division truncates, so it gets one more bit to round by."""

@@ -54,7 +54,7 @@ def concatenate(*parts: Tensor, axis: int) -> Tensor:
 
 
 @in_integers("CONCATENATION")
-def concatenate_codes(node: TFLiteNode, *parts: QuantizedTensor, axis: int) -> Tensor:
+def integer_concatenate(node: TFLiteNode, *parts: QuantizedTensor, axis: int) -> Tensor:
     return concat([rescaled(node, part) for part in parts], axis)
 
 
@@ -99,7 +99,7 @@ def embedding_lookup(node: TFLiteNode, ids: Operand, table: Operand) -> Tensor:
         return node.as_in_tensorflow("Gather", x, ids.tensor)[0]
 
     found, picked = table.quantization, rows(table.tensor)
-    if found is None or node.result.holds_codes:
+    if found is None or node.result.is_quantized:
         return picked
     if found.scale.size > 1 and found.axis != 0:
         return rows(table.real())

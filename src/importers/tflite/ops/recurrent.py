@@ -142,7 +142,7 @@ def _float_cell(
             hidden = times(hidden, layer.projection)
             hidden = hidden + layer.offset.real() if layer.offset else hidden
             hidden = _clipped(hidden, layer.projection_clip)
-        if node.result.holds_codes:
+        if node.result.is_quantized:
             hidden = dequantize(quantized(hidden, node.result), node.qparams)
         return [hidden, memory]
 

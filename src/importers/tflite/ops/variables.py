@@ -70,7 +70,7 @@ def _for_batch(node: TFLiteNode, stated: tuple[int, ...], batch: Index) -> Shape
 
     Each size of a state is a number or a symbol, so a product of them gets an axis for each.
     """
-    names = sorted(index.symbols(batch) - node.context.late_sizes.keys())
+    names = sorted(index.symbols(batch) - node.context.data_dependent_sizes.keys())
     factors = (*map(index.symbol, names), index.bind_symbols(batch, dict.fromkeys(names, 1)))
     if len(stated) < 2 or not isinstance(factors[-1], int) or index.product(factors) != batch:
         return stated
