@@ -54,7 +54,7 @@ def run_time_branch(condition: Tensor, *arms: Body) -> list[Tensor]:
     except ShapeChangeError:
         if len(traced) < 2 or len({tuple((x.dtype, x.rank) for x in arm) for arm in traced}) > 1:
             raise
-    # The sizes differ. A first branch, of which little is left once unused ops go, finds them.
+    # The branches return different shapes: emit one `nn.if` for the sizes, and one for the values.
     pairs = list(zip(*traced, strict=True))
     found = through(lambda results: [builder.size_value(n) for x in results for n in x.shape])
     sizes = iter(found)

@@ -34,7 +34,7 @@ def counted(node: Node, start: Tensor, limit: Tensor, delta: Tensor, real: DType
 
 
 def count_up_to(node: Node, given: Tensor | Sequence[int], length: Index) -> Index:
-    """How many elements to pick from an axis."""
+    """Return the `k` of a top-k, checked against the length of the axis."""
     entries = node.entries(given, "k")
     if len(entries) != 1:
         raise ModelError("k must be a single number")
@@ -55,7 +55,7 @@ def filled_around(node: Node, x: Tensor, pads: Shape, fill: Tensor) -> Tensor:
 
 
 def with_plain_sizes(x: Tensor, pads: Shape) -> Shape:
-    """The same pads, written so that a size which depends on data is one symbol.
+    """Rewrite pads so that each data-dependent size of the result is one symbol.
 
     As sums of many symbols, the sizes would multiply out to hundreds of terms.
     """

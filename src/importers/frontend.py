@@ -1,4 +1,4 @@
-"""What every format offers for a model whose structure may depend on the inputs of a call."""
+"""The interface that each format implements, for models whose structure may depend on a call."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ class Declared:
     name: str
     dtype: DType
     shape: Shape | None
-    """None if not even the rank is given. For a sequence, that of its tensors."""
+    """It is None if the rank is unknown. A sequence has the shape of its tensors here."""
     is_sequence: bool = False
     is_optional: bool = False
     has_default: bool = False
     """Whether it is also an initializer, which the caller may override."""
 
     def open_shape(self, item: str, shape: tuple[int, ...]) -> Shape:
-        """For a tensor of a sequence: its shape, with a symbol for each size declared open."""
+        """Return the shape of a sequence's item, with a symbol for each dynamic dimension."""
         if self.shape is None or len(self.shape) != len(shape):
             return shape
         return tuple(
@@ -42,7 +42,7 @@ class Declared:
 
 @dataclass(frozen=True)
 class InputBindings:
-    """What is known of one call's inputs, for a model whose structure depends on them."""
+    """The facts about one call's inputs that a model is specialized on."""
 
     forms: Mapping[str, Form] = field(default_factory=dict)
     """An initializer that is named here becomes an input."""
@@ -53,7 +53,7 @@ class InputBindings:
 class Imported:
     module: ModuleOp
     lengths: Mapping[str, int | None]
-    """For each output that is not a tensor: the sequence's length, or None if it is absent.
+    """Maps each sequence output to its length, and each absent optional to None.
 
     The module has an output for each tensor of a sequence, named by `item_name`.
     """
@@ -61,7 +61,7 @@ class Imported:
 
 
 class Frontend(ABC):
-    """A model that has been read, from which a module can be imported for any case."""
+    """A model that has been read, and can be imported for any specialization of its inputs."""
 
     fixed: Specialization
 
@@ -70,17 +70,17 @@ class Frontend(ABC):
 
     @abstractmethod
     def outputs(self) -> dict[str, Declared | None]:
-        """Those that are to be computed, with what the model says of each, if anything."""
+        """Return the outputs to compute, each with its declaration if the model has one."""
 
     @abstractmethod
     def case(self, givens: InputBindings) -> Imported: ...
 
     @abstractmethod
     def apart_from(self, source: object) -> Frontend:
-        """The same family, sharing nothing with an object or a file that the caller may change."""
+        """Return a frontend that shares no object or file that the caller may change."""
 
     def with_stated_sizes(self) -> Frontend:
-        """The same family, with its open sizes fixed if the model suggests values for them."""
+        """Return a frontend whose dynamic sizes are fixed to the values that the model suggests."""
         return self
 
     @property
@@ -88,11 +88,11 @@ class Frontend(ABC):
         return tuple(x.name for x in self.inputs() if x.has_default)
 
     def plain_module(self) -> ModuleOp:
-        """That of the case that assumes nothing about a call."""
+        """Import the module that assumes nothing about a call."""
         return self.case(InputBindings()).module
 
     def usual_case(self) -> Imported | UndeterminedError:
-        """The case that assumes nothing about a call, or what is lacking for that."""
+        """Import with no assumption about a call, or return the error that says what is needed."""
         try:
             return self.case(InputBindings())
         except UndeterminedError as lack:
@@ -100,7 +100,7 @@ class Frontend(ABC):
 
     @staticmethod
     def sole_module(usual: Imported | UndeterminedError) -> ModuleOp | None:
-        """The module, if that one serves every call that overrides no initializer."""
+        """Return the module if it serves every call that overrides no initializer."""
         return usual.module if isinstance(usual, Imported) and not usual.lengths else None
 
 

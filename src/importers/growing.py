@@ -26,7 +26,7 @@ class GrowingBuffers:
 
     @staticmethod
     def of(initial: Sequence[Tensor], step: Body) -> GrowingBuffers:
-        """Try `step(number, *carried)` on ever more open sizes, until no other one changes."""
+        """Trace `step(number, *carried)`, making sizes dynamic until no other size changes."""
         outlines: tuple[Outline, ...] = tuple(x.shape for x in initial)
         while True:
             given = [
@@ -38,13 +38,13 @@ class GrowingBuffers:
             block.erase(safe_erase=False)
             if [(x.dtype, len(x.shape)) for x in found] != [(x.dtype, x.rank) for x in initial]:
                 raise ShapeChangeError("a rank or a type differs from one iteration to another")
-            opened = tuple(
+            widened = tuple(
                 tuple(a if a == b else None for a, b in zip(outline, x.shape, strict=True))
                 for outline, x in zip(outlines, found, strict=True)
             )
-            if opened == outlines:
+            if widened == outlines:
                 return GrowingBuffers(outlines)
-            outlines = opened
+            outlines = widened
 
     @property
     def length(self) -> int:
@@ -57,7 +57,7 @@ class GrowingBuffers:
         return functools.reduce(builder.maximum, sizes, constant(0, I64))
 
     def pack(self, values: Sequence[Tensor], capacity: Index) -> list[Tensor]:
-        """What does not fit is cut off."""
+        """Flatten each growing tensor into `capacity` elements, dropping any that do not fit."""
         packed = []
         for x, outline in zip(values, self.outlines, strict=True):
             packed.append(_fitted(x, capacity) if None in outline else x)

@@ -24,7 +24,7 @@ class Header:
     node: Node
     trips: Tensor | None
     condition: Tensor | None
-    """Without one, the condition that the body gives is ignored too."""
+    """If this is None, the condition that the body returns is ignored too."""
 
     def always_true(self, flag: Tensor) -> bool:
         return (known := self.node.peek(flag)) is not None and bool(known.all())

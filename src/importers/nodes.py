@@ -44,20 +44,20 @@ class Node:
         return value
 
     def ints(self, given: Tensor | Sequence[int], role: str) -> list[int]:
-        """Like `value`, for an input of integers or its older attribute form."""
+        """Return the value of an integer input, or of the attribute that it replaced."""
         if not isinstance(given, Tensor):
             return list(given)
         _require_integers(given, role)
         return [] if given.size == 0 else list(self.value(given, role).ravel().tolist())
 
     def static(self, sizes: Sequence[Index], role: str) -> list[int]:
-        """Sizes as numbers. If they are symbolic, the model is compiled again for each shape."""
+        """Return sizes as numbers. If they are dynamic, the model is specialized for each shape."""
         if symbols := index.symbols(*sizes):
             self.context.demand(role, symbols=symbols)
         return [index.static(size) for size in sizes]
 
     def entries(self, given: Tensor | Sequence[int], role: str) -> list[Index | Tensor]:
-        """Each element as an index expression if that is known, and otherwise as a scalar."""
+        """Return each element as an index expression if it is known, and otherwise as a scalar."""
         if not isinstance(given, Tensor):
             return list(given)
         _require_integers(given, role)
@@ -72,7 +72,7 @@ class Node:
         return [flat.take(constant(position, I64)) for position in range(count)]
 
     def sizes(self, given: Tensor | Sequence[int], role: str, signed: bool = False) -> list[Index]:
-        """Integers as index expressions. Those that come from data get symbols of their own.
+        """Return integers as index expressions. A data-dependent one gets a symbol of its own.
 
         Unless they are `signed`, a negative one is an error when the model runs.
         """

@@ -72,13 +72,13 @@ class Names:
 
 @dataclass
 class Shared:
-    """What a model's graph has in common with those of its loops and branches."""
+    """The state that a model's graph shares with the graphs of its loops and branches."""
 
     tensor_names: Names
     input_symbols: Mapping[str, tuple[str, int]]
     """The input, and its axis, that gives each symbol its value."""
     leaders: Mapping[str, Operation]
-    """Of the ops that come from one source node, the one whose ONNX node takes its name."""
+    """Maps each source node to the op whose ONNX node takes its name."""
     node_names: Names = field(default_factory=Names)
     values: dict[SSAValue, str] = field(default_factory=dict)
     constants: dict[str, Array] = field(default_factory=dict)
@@ -144,7 +144,7 @@ class GraphWriter:
         return self._chain("Add", self.checks or [self.constant(0, I64)])
 
     def after_checks(self, x: str) -> str:
-        """The same tensor, which cannot be had without running the checks."""
+        """Return a copy of the tensor that depends on the checks, so that they always run."""
         if not self.checks:
             return x
         shape = self.node("Add", self.node("Shape", x), self.all_checks())
@@ -312,7 +312,7 @@ class GraphWriter:
 
 
 def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """Those of loops and branches too."""
+    """Yield the nodes, including those inside loops and branches."""
     for node in nodes:
         yield node
         for attribute in node.attribute:

@@ -1,4 +1,4 @@
-"""An ONNX model as a family of modules, one for each case."""
+"""The frontend for ONNX models."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class OnnxFrontend(Frontend):
     fixed: Specialization
     watch: Watch
     finish: Callable[[ModuleOp], None]
-    """Runs on the module of each case."""
+    """Runs on each module that is imported."""
     held: Mapping[str, Array] = field(default_factory=dict)
     """The files of external data that have been read whole."""
 

@@ -1,4 +1,4 @@
-"""What a model says of itself, in onnxruntime's terms and as plain data."""
+"""A model's inputs, outputs and metadata, as plain data in onnxruntime's terms."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from nnopt.importers.frontend import Declared
 from nnopt.importers.onnx.tensors import element_type
 
 _PLACEHOLDER_NAMES = ("", "?", "None", "-1")
-"""What exporters write for a dimension that has no name. Two of these need not be equal."""
+"""Exporters give these names to unnamed dimensions, so two of them need not be equal."""
 
 
 def declaration_of(info: ValueInfoProto, has_default: bool = False) -> Declared:

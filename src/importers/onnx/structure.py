@@ -87,7 +87,7 @@ def in_order(
 
 
 def trimmed(names: Sequence[str]) -> list[str]:
-    """Without the empty names at the end, which stand for optional inputs left out."""
+    """Drop the trailing empty names, which stand for omitted optional inputs."""
     kept = list(names)
     while kept and not kept[-1]:
         kept.pop()

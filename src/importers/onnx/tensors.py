@@ -21,7 +21,7 @@ from nnopt.sources.companions import companions_of, may_be_external_data
 from nnopt.support.files import Watch, unwatched
 
 MAX_SPARSE_ELEMENTS = 1 << 28
-"""In all of a model's sparse tensors together, which are made dense."""
+"""Limits the total size of a model's sparse tensors, because they are made dense."""
 
 
 def element_type(code: int) -> DType:

@@ -1,4 +1,4 @@
-"""What a name in an ONNX graph can stand for while it is imported.
+"""The values that a name in an ONNX graph can stand for during import.
 
 Sequences and optionals never reach the IR. A sequence is a list of tensors whose length is known
 while importing, and an optional is either its element or `ABSENT`.

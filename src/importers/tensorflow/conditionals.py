@@ -33,7 +33,7 @@ _Guard = frozenset[_Choice]
 
 
 def with_conditionals(body: Body, checks: Sequence[Step]) -> Body:
-    """Those that are nested in others are left for when their branch is a body in its turn.
+    """Turn the outermost Switch and Merge nodes into steps. Inner ones wait for their branch.
 
     A control dependency counts only if it leads to one of `checks`.
     """
@@ -187,7 +187,7 @@ class _Guards:
         return replace(self.body, steps=steps)
 
     def _conditional(self, merges: Sequence[Step]) -> Iterator[Step]:
-        """One step that gives each Merge's value and `value_index`, and steps that pass them on."""
+        """Build a step for each Merge's value and `value_index`, and steps that forward them."""
         first, selector = merges[0], self.decider(merges[0])
         if selector is None:
             if len(live := self.live_inputs(first)) != 1:

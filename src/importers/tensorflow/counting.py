@@ -62,7 +62,7 @@ def trip_count(node: Node, bounds: Sequence[Bound]) -> Index:
 def bounds_in(
     node: Node, flag: Tensor, counters: Mapping[Tensor, InductionVariable]
 ) -> list[Bound]:
-    """What the condition `flag` consists of, or nothing if it has more in it than bounds."""
+    """Return the bounds that make up the condition `flag`, or none if it has other terms."""
     bounds = []
     for term in _terms(flag):
         op = term.value.owner

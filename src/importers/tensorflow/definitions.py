@@ -13,7 +13,7 @@ from nnopt.importers.tensorflow.library import tensorflow
 from nnopt.importers.tensorflow.protos import ArgDef, AttrValue, NodeDef, OpDef
 
 MAX_ARGUMENTS = 1 << 16
-"""In one list of inputs or outputs."""
+"""Limits the length of one list of inputs or outputs."""
 
 _FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
 """The field of an `AttrValue` for each type of attribute, where that is not the type's name."""

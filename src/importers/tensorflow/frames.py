@@ -32,7 +32,7 @@ def kind_of(step: Step) -> str:
 class _Variable:
     enter: Step
     inside: Step
-    """Its Merge, or else its Enter again."""
+    """The variable's Merge, or its Enter if it has no Merge."""
     following: Port
 
 

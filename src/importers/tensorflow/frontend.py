@@ -1,4 +1,4 @@
-"""A frozen graph as a family of modules, one for each case."""
+"""The frontend for frozen TensorFlow graphs."""
 
 from __future__ import annotations
 

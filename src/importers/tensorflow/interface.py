@@ -107,7 +107,7 @@ def _has_numeric_type(step: Step, attribute: str = "dtype") -> bool:
 def declare_input(
     name: str, port: Port, steps: Steps, operators: TensorFlowOperators, version: int
 ) -> Declared:
-    """Each open size is a symbol of its own, since TensorFlow ties none to another."""
+    """Each dynamic size gets a symbol of its own, since TensorFlow ties none to another."""
     if port.step not in steps:
         raise ModelError(f"an input is to be '{port}', but the model has no such node")
     step = steps[port.step]

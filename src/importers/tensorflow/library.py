@@ -1,4 +1,4 @@
-"""Importing TensorFlow and Keras themselves, late and quietly."""
+"""Importing TensorFlow and Keras themselves, lazily and quietly."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from nnopt.errors import UnsupportedError
 _STANDARD_ERROR = 2
 
 _silence = threading.RLock()
-"""What `quietly` changes belongs to the whole process, and must be put back in order."""
+"""`quietly` changes process-wide settings, which must be restored in order."""
 
 
 @cache

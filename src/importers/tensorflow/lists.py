@@ -15,7 +15,7 @@ from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.nodes import Node
 
 Outline = tuple[Index | None, ...] | None
-"""What is declared of the elements' shape. None stands for an open size, or for an open rank."""
+"""The declared shape of the elements. None stands for a dynamic size, or for an unknown rank."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class TensorList:
         return replace(TensorList.of(rows), grows=self.grows)
 
     def stacked(self, outline: Outline = None) -> Tensor:
-        """All the elements. `outline` may add to what is known of their shape."""
+        """Stack all the elements. `outline` may add to what is known of their shape."""
         if self.rows is not None:
             return self.rows
         return builder.full([self.length, *_completed(self.outline, outline)], 0, self.dtype)
 
     def ready_for(self, shape: Shape) -> Tensor:
-        """All the elements, before ones of this shape join them."""
+        """Stack all the elements, in preparation for writing ones of this shape."""
         if self.rows is None or self.length == 0:
             return builder.full([self.length, *shape], 0, self.dtype)
         try:
@@ -65,7 +65,7 @@ class TensorList:
         return self.holding(builder.concat([self.ready_for(rows.shape[1:]), rows], 0))
 
     def covered(self, rows: Tensor, grows: bool) -> TensorList:
-        """With `rows` as its first elements."""
+        """Return the list with `rows` as its first elements."""
         count = rows.shape[rows.axis(0)]
         length = index.maximum(self.length, count) if grows or self.grows else self.length
         if length == count:
@@ -74,7 +74,7 @@ class TensorList:
         return self.holding(scatter(before, builder.iota(count), rows))
 
     def written(self, node: Node, positions: Tensor, items: Tensor, grows: bool) -> TensorList:
-        """With an item at each position. Of two for one position, the later stays."""
+        """Write an item at each position. If a position repeats, the later item wins."""
         length = self.length
         if grows or self.grows:
             ends = builder.maximum(positions.cast(I64).reduce("max", range(positions.rank)), -1) + 1

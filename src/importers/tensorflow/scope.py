@@ -43,7 +43,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(PLACEHOLDERS, "input"),
     **dict.fromkeys(("Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch"), "control"),
 }
-"""Of the nodes that play a part without being converted."""
+"""The roles of the nodes that play a part without being converted."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,7 +50,7 @@ class Step:
     controls: tuple[str, ...] = ()
     node: NodeDef | None = None
     bodies: Mapping[str, Body | Sequence[Body]] = field(default_factory=dict)
-    """What a step without a node has in place of attributes that name functions."""
+    """A step without a node has these in place of attributes that name functions."""
 
     def forwarding(self, *inputs: Port) -> Step:
         """A step of the same name whose outputs are `inputs`."""
@@ -62,7 +62,7 @@ Steps = Mapping[str, Step]
 
 @dataclass(frozen=True, eq=False)
 class Body:
-    """What computes `results` from `parameters`. It may need only some of `steps`."""
+    """A graph that computes `results` from `parameters`. It may need only some of `steps`."""
 
     steps: Steps
     parameters: tuple[Port, ...]

@@ -24,7 +24,7 @@ RESOURCE = 20
 """The code of the type of a handle to a variable."""
 
 _REFERENCE = 100
-"""Added to the code of a type, for a reference to a variable of that type."""
+"""A reference to a variable has this added to the code of the variable's type."""
 
 _TYPES = {
     1: ("f32", "float_val"),
@@ -43,11 +43,11 @@ _TYPES = {
     24: ("f8E5M2", "float8_val"),
     25: ("f8E4M3FN", "float8_val"),
 }
-"""For each code of a `DataType`: its name here, and the field that lists a tensor's elements."""
+"""Maps a `DataType` to its name here, and to the field that lists a tensor's elements."""
 
 
 def numeric_type(code: int) -> DType | None:
-    """None for strings, handles and the other types that no tensor has here."""
+    """Return None for strings, handles and the other types that nnopt's tensors cannot have."""
     known = _TYPES.get(code - _REFERENCE if code > _REFERENCE else code)
     return None if known is None else dtypes.BY_NAME[known[0]]
 

@@ -1,4 +1,4 @@
-"""What an edge of a TensorFlow graph can stand for while it is imported."""
+"""The values that an edge of a TensorFlow graph can carry during import."""
 
 from __future__ import annotations
 

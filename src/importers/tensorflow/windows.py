@@ -14,7 +14,7 @@ from nnopt.importers.tensorflow.arguments import Ints, require_rank
 
 
 def group_count(node: Node, channels: Index, depth: Index) -> int:
-    """Of a convolution whose filters each read `depth` of the input's channels."""
+    """Count the groups of a convolution whose filters each read `depth` input channels."""
     if channels == depth:
         return 1
     channels, depth = node.static([channels, depth], "number of channels")
@@ -46,7 +46,7 @@ class Layout:
         return slice(1, -1) if self.channels_last else slice(2, None)
 
     def spatial(self, entries: Ints, role: str, neutral: int = 1) -> tuple[int, ...]:
-        """From an attribute with an entry for every axis, those of the spatial ones."""
+        """Pick the spatial entries from an attribute that has one for every axis."""
         if len(entries) != self.rank or min(entries) < neutral:
             raise ModelError(f"the {role} must be {self.rank} numbers of at least {neutral}")
         if (entries[0], entries[self.channel_axis]) != (neutral, neutral):

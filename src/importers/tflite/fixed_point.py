@@ -18,18 +18,20 @@ _SUMS = QuantParams(1.0, 0, I32)
 
 
 def limits(qparams: QuantParams, activation: str) -> tuple[int, int]:
-    """The codes between which an activation keeps its result."""
+    """Return the range of quantized values that an activation allows."""
     low, high = qparams.limits
     if activation == "NONE":
         return low, high
     if activation not in BOUNDS:
-        raise UnsupportedError(f"the activation {activation} cannot be fused with codes")
+        raise UnsupportedError(
+            f"the activation {activation} cannot be fused when quantized"
+        )
 
-    def code(bound: float) -> int:
+    def quantize(bound: float) -> int:
         steps = min(abs(single(bound / qparams.scale)), high - low)
         return min(max(qparams.zero_point + int(math.copysign(steps + 0.5, bound)), low), high)
 
-    return code(BOUNDS[activation][0]), code(BOUNDS[activation][1])
+    return quantize(BOUNDS[activation][0]), quantize(BOUNDS[activation][1])
 
 
 def single(number: float) -> float:
@@ -52,14 +54,14 @@ def requantized(
 
 
 def clamped(node: TFLiteNode, x: Tensor) -> Tensor:
-    """The node's activation, on what are already its result's codes."""
+    """Apply the node's activation to values that are already quantized like its result."""
     (low, high), (least, most) = limits(node.qparams, node.activation), node.qparams.limits
     x = maximum(x, low) if low > least else x
     return minimum(x, high) if high < most else x
 
 
 def rescaled(node: TFLiteNode, x: QuantizedTensor) -> Tensor:
-    """The same numbers as the node's result."""
+    """Requantize `x` to the scale and zero point of the node's result."""
     if x.qparams == node.qparams:
         return clamped(node, x.tensor)
     return requantized(node, x.centred(), x.qparams.scale / node.qparams.scale)

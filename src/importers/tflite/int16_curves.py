@@ -48,7 +48,7 @@ def _times(a: Tensor, b: Tensor | int) -> Tensor:
 
 
 def _exp(x: Tensor, whole_bits: int) -> Tensor:
-    """For x < 0: a series covers the last quarter, and each higher bit of x gives a factor."""
+    """Compute exp(x), x < 0: a series for the last quarter, and a factor for each higher bit."""
     quarter = 1 << 13 - whole_bits
     part = (x & quarter - 1) - quarter
     t = (part << whole_bits) + _fixed(1 / 8)

@@ -51,7 +51,7 @@ class Interface:
         return self.graph.tensors[self.inputs[input_name]]
 
     def declared(self, name: str) -> Declared:
-        """Each open size is a symbol of its own, since the file ties none to another."""
+        """Each dynamic size gets a symbol of its own, since the file ties none to another."""
         info, stem = self.tensor(name), name.removesuffix(":0")
         if any(size < 0 and axis not in info.dynamic_axes for axis, size in enumerate(info.shape)):
             raise ModelError(f"input '{name}' has a negative size")

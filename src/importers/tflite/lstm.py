@@ -105,7 +105,7 @@ class IntegerLstm:
 
     @staticmethod
     def of(layer: Lstm, intermediates: Sequence[TensorInfo]) -> IntegerLstm | None:
-        """None for any other form, such as one with layer normalization."""
+        """Return None for any other form of LSTM, such as one with layer normalization."""
         matrices = (*layer.weights, *layer.recurrent, *filter(None, [layer.projection]))
         is_int8 = all(
             x.qparams and x.qparams.dtype == I8 for x in (layer.x, layer.hidden, *matrices)
@@ -162,7 +162,7 @@ class IntegerLstm:
         bias = layer.offset.tensor if layer.offset else None
         sums, unit = _product(hidden, self.inner, layer.projection, bias)
         limit = self._steps(layer.projection_clip, layer.hidden)
-        limits = (-limit, limit) if limit else None  # LiteRT clips around code 0.
+        limits = (-limit, limit) if limit else None  # LiteRT clips around the stored 0.
         return requantize(sums, single(unit / qparams.scale), qparams, Rounding.LITERT, limits)
 
     @staticmethod

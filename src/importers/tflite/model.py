@@ -21,10 +21,10 @@ from nnopt.sources import Source, contents_of, is_tflite, path_of
 SCHEMA_VERSION = 3
 
 CUSTOM = "custom "
-"""Leads the type of an operator that is not builtin."""
+"""Precedes the type of an operator that is not builtin."""
 
 ABSENT = -1
-"""In place of an optional input."""
+"""The tensor index of an optional input that is omitted."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,14 +38,14 @@ class Operator:
 
     @property
     def subgraphs(self) -> list[int]:
-        """Those that it runs each time."""
+        """The indices of the subgraphs that the operator calls in every run."""
         options = {} if self.op.startswith(CUSTOM) else self.options
         return [number for name, number in options.items() if name.endswith("_subgraph")]
 
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
-    """Its operators stand in the order in which they run. Tensors go by their positions."""
+    """A graph whose operators are in execution order, and name tensors by their indices."""
 
     tensors: Sequence[TensorInfo]
     inputs: tuple[int, ...]
@@ -177,12 +177,13 @@ def _builtin_options(operator: Table, op: str) -> dict[str, Any]:
         return {}
     union = "builtin_options_2" if layout.in_second_union else "builtin_options"
     is_present = operator.scalar(f"{union}_type", "B") == layout.tag
-    table = operator.child(union, [x and x.name for x in layout.fields]) if is_present else None
+    names = [x.name if x else None for x in layout.fields]
+    table = operator.child(union, names) if is_present else None
     return {x.name: x.read(table) for x in layout.fields if x}
 
 
 def _custom_options(operator: Table) -> Mapping[str, Any]:
-    """By custom they are a FlexBuffer's map, but an operator is free to store anything."""
+    """Read options as a FlexBuffer map. That is usual, but an operator may store anything."""
     try:
         entries = flexbuffers.GetRoot(operator.vector("custom_options", "B").tobytes()).AsMap
         items = ((key.AsKey, entries[key.AsKey]) for key in entries.Keys)

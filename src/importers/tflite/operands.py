@@ -21,7 +21,7 @@ class Operand:
     tensor: Tensor
     quantization: PerAxisQuantParams | None
     qparams: QuantParams | None
-    """If it holds codes that all have one scale."""
+    """It is set only if the tensor is quantized with a single scale."""
 
     @staticmethod
     def of(tensor: Tensor, info: TensorInfo) -> Operand:
@@ -54,7 +54,7 @@ class Operand:
 
 
 def quantized(x: Tensor, info: TensorInfo) -> Tensor:
-    """Real numbers as the codes of a tensor."""
+    """Quantize real numbers with the parameters that the file gives a tensor."""
     if info.quantization is None:
         raise UnsupportedError(f"the tensor '{info.name}' must be quantized")
     scale, zero_point = parameters(info.quantization, x.rank)

@@ -1,7 +1,7 @@
 """Layers that multiply by weights, in each of the three ways that a file can ask for.
 
-Floats multiply floats. Codes multiply codes, with a fixed-point multiplier at the end. Floats that
-meet codes are first quantized by their own range, which converters call "dynamic range".
+A float layer multiplies floats. A quantized one ends with a fixed-point multiplier. Floats with
+quantized weights are first quantized by their own range, which converters call "dynamic range".
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class Product(Protocol):
         """The axis of the weights that may have a scale for each position."""
 
     def sample_axes(self, x: Tensor) -> Sequence[int]:
-        """Those over which a dynamic range is taken."""
+        """Return the axes over which a dynamic range is measured."""
 
 
 class Matmul:
@@ -66,7 +66,7 @@ class Matmul:
 @dataclass(frozen=True)
 class Convolution:
     parameters: dict[str, Any]
-    """Those of `nn.conv`."""
+    """The parameters of `nn.conv`."""
 
     def of_reals(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         return build(nn.ConvOp, x, w, *filter(None, [bias]), **self.parameters)
@@ -119,7 +119,7 @@ def layer(
 def times_weights(
     product: Product, x: Tensor, w: Operand, bias: Tensor | None, asymmetric: bool
 ) -> Tensor:
-    """For an input of floats."""
+    """Multiply a float input by weights, which may be quantized."""
     weights = _byte_weights(product, w)
     if weights is None or x.dtype != F32:
         return product.of_reals(x, w.real(), bias)
@@ -156,7 +156,7 @@ def _by_own_range(
     """Signed bytes that span the range over `axes`, their scales and their zero points."""
 
     def quantize(inverse: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-        """Rounded as LiteRT rounds, and so whole steps before `nn.quantize` sees them."""
+        """Round as LiteRT does, so that `nn.quantize` has nothing left to round."""
         return build(nn.QuantizeOp, round_half_away(x * inverse) * scale, scale, zero_point)
 
     if asymmetric:

@@ -37,7 +37,7 @@ BOUNDS = {
     "RELU_N1_TO_1": (-1.0, 1.0),
     "RELU_0_TO_1": (0.0, 1.0),
 }
-"""Of the activations that only clamp."""
+"""The ranges of the activations that only clamp."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class TFLiteNode(Node):
 
     @property
     def qparams(self) -> QuantParams:
-        """That of the first result."""
+        """The quantization parameters of the first result."""
         if (qparams := self.result.qparams) is None:
             raise ModelError("its input is quantized, so its output needs a scale too")
         return qparams

@@ -73,7 +73,7 @@ PACKED_TYPES: dict[str, tuple[int, DType]] = {
     "i4": (4, BY_NAME["i8"]),
     "ui4": (4, BY_NAME["ui8"]),
 }
-"""Those with several elements to a byte: their bits, and the type to which they are unpacked."""
+"""Maps each sub-byte type to its bits, and to the type that it is unpacked to."""
 
 ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT")
 
@@ -82,7 +82,7 @@ ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT")
 class Field:
     name: str
     code: str = "i"
-    """As in `struct`. A vector is "[i", and a string "s"."""
+    """A format character of `struct`. A vector is "[i", and a string is "s"."""
     default: Any = 0
     choices: tuple[str, ...] = ()
     """The names of an enumeration's values."""

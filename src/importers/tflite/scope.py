@@ -114,7 +114,7 @@ def stacked(value: Value) -> Tensor:
 def _integer_inputs(
     node: TFLiteNode, form: Converter[Value], operands: Sequence[Operand | None]
 ) -> list[QuantizedTensor | Tensor] | None:
-    """If all that is real, in the inputs and the result, is bytes with one scale to a tensor."""
+    """Return the inputs for an integer form, if they and the result are 8-bit with one scale."""
     found: list[QuantizedTensor | Tensor] = []
     for position, x in enumerate(operands):
         if x and form.parameter(position).annotation is not QuantizedTensor:
@@ -135,7 +135,7 @@ def _seen(x: Operand, takes: Takes) -> Operand | Tensor:
 
 
 def _finished(node: TFLiteNode, x: Value, info: TensorInfo) -> Value:
-    """A converter that gives codes has applied the activation itself."""
+    """Apply the activation and quantize, unless the converter has done both in integers."""
     if info.is_resource or not isinstance(x, Tensor):
         return x
     if info.quantization and x.dtype.kind == "f":

@@ -20,7 +20,7 @@ class Level:
 
     size: int
     rows: tuple[Array, Array] | None
-    """Where the positions under each entry of the level above begin, and the positions."""
+    """The CSR arrays: where each row of the level above starts, and the positions."""
 
     @staticmethod
     def read(table: Table) -> Level:
@@ -56,7 +56,7 @@ class Sparsity:
         return result
 
     def _positions(self, most: int) -> list[Array]:
-        """On each level, the position of every stored value."""
+        """Return the position of every stored value, on each level."""
         found: list[Array] = []
         for level in self.levels:
             above = found[0].size if found else 1

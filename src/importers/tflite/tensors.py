@@ -1,4 +1,4 @@
-"""What the file says of a tensor: its type, its shape, its quantization and its contents."""
+"""A tensor as the file describes it: its type, shape, quantization and contents."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ class TensorInfo:
     type_name: str
     shape: tuple[int, ...]
     dynamic_axes: frozenset[int]
-    """Those whose size in `shape` is only an example."""
+    """The axes whose size in `shape` is only an example."""
     stored: Array
     """The bytes of a constant. Other tensors have none."""
     is_state: bool
     stated_quantization: PerAxisQuantParams | None
     sparsity: Sparsity | None
     obstacle: str | None
-    """What it has that cannot be read. That is an error only if the tensor is needed."""
+    """Says why the tensor cannot be read. That is an error only if the tensor is needed."""
 
     @property
     def dtype(self) -> DType:
@@ -79,7 +79,7 @@ class TensorInfo:
 
     @property
     def qparams(self) -> QuantParams | None:
-        """If it holds codes that all have one scale."""
+        """The quantization parameters, if the tensor is quantized with a single scale."""
         found = self.quantization
         if found is None or found.scale.size > 1 or not self.is_quantized:
             return None
@@ -92,7 +92,7 @@ class TensorInfo:
         return self.shape
 
     def contents(self) -> Array:
-        """Those of a constant, or what a state holds before the first run."""
+        """Return a constant's values, or those that a state holds before the first run."""
         count = math.prod(self.fixed_shape)
         if self.is_state or count == 0:
             return np.full(self.shape, self.qparams.zero_point if self.qparams else 0, self.dtype)

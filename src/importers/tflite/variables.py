@@ -80,7 +80,7 @@ class _Body:
     local: set[Variable] = field(default_factory=set)
     """The variable tensors that are filled anew in each run, and so keep nothing."""
     first_layer: dict[Variable, Operator] = field(default_factory=dict)
-    """For a variable whose first reader is a recurrent layer."""
+    """Maps a variable to its first reader, if that is a recurrent layer."""
 
     def new_tensor(self, name: str, like: TensorInfo = _UNTYPED) -> int:
         self.tensors.append(replace(like, name=name, is_state=False))

@@ -1,4 +1,4 @@
-"""The ops on codes. Those that ONNX has no operator for follow from their formulas."""
+"""The ops on quantized values. Where ONNX has no operator, the op's formula is exported."""
 
 from __future__ import annotations
 
@@ -51,5 +51,5 @@ def _spelled_out(op: nn.QuantizeOp | nn.DequantizeOp, g: GraphWriter) -> str:
 
 @exports(nn.LookupOp)
 def lookup(op: nn.LookupOp, g: GraphWriter) -> str:
-    # A negative position counts from the end, which is where the bits of a negative code point.
+    # A negative position counts from the end, which is where the bits of a negative value point.
     return g.node("Gather", g[op.table], g.cast(g[op.input], nn.type_of(op.input).dtype, I64))

@@ -44,7 +44,7 @@ def reduce(op: nn.ReduceOp, g: GraphWriter) -> str:
     total = g.node(f"Reduce{'Sum' if divides else _REDUCERS[kind]}", x, g.sizes(axes))
     count = index.product(nn.type_of(op.input).shape[axis] for axis in axes)
     if kind in ("max", "min") and wide != dtype and not index.at_most(1, count):
-        start = g.constant(REDUCTIONS[kind](dtype), wide)  # Of no elements, in the narrower type.
+        start = g.constant(REDUCTIONS[kind](dtype), wide)  # The narrower type's identity.
         total = g.node(kind.title(), total, start)
     total = g.cast(total, wide, dtype)
     if divides:

@@ -35,7 +35,7 @@ def _geometry(op: nn.WindowOp) -> dict[str, object]:
 
 
 def _taps(op: nn.WindowOp, image: str, window: Sequence[int], g: GraphWriter) -> list[str]:
-    """For each cell of the window, the part of a padded image that passes under it."""
+    """List, for each cell of the window, the part of a padded image that passes under it."""
     space, strides = op.take_apart(op.type.shape)[2], op.strides.data
     axes, taps = g.sizes(range(2, 2 + len(space))), []
     for cell in itertools.product(*map(range, window)):

@@ -113,7 +113,7 @@ def _mask_as_bias(node: OnnxNode, mask: Tensor, scores: Shape, dtype: DType) -> 
 def _visible_keys(
     scores: Shape, offset: Tensor, before: int, after: int, key_counts: Tensor | None
 ) -> Tensor | None:
-    """Which keys each query may see, when the first query stands at `offset`. None means all."""
+    """Return the mask of visible keys, or None for all. The first query is at `offset`."""
     key, query = iota(scores[3]), iota(scores[2]).unsqueeze([1]) + offset
     conditions = [] if key_counts is None else [key < key_counts]
     if before != _UNBOUNDED:
@@ -124,7 +124,7 @@ def _visible_keys(
 
 
 def _count_groups(node: OnnxNode, q: Tensor, k: Tensor) -> int | None:
-    """How many groups of query heads share a key head each, unless plain broadcasting does it."""
+    """Count the groups of query heads that share a key head, unless broadcasting suffices."""
     if k.shape[1] in (1, q.shape[1]):
         return None
     heads, groups = node.static([q.shape[1], k.shape[1]], "number of heads")

@@ -15,7 +15,7 @@ from nnopt.importers.onnx.tensors import element_type
 _POWER_OF_TWO = BY_NAME["f8E8M0FNU"]
 _MANTISSA_BITS = 52
 _CARRIES = {"down": 0, "nearest": 1 << (_MANTISSA_BITS - 1), "up": (1 << _MANTISSA_BITS) - 1}
-"""What to add to the bits of a float64 so that its exponent is rounded in each mode."""
+"""Adding this to the bits of a float64 rounds its exponent in the given mode."""
 
 
 def convert(x: Tensor, target: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:

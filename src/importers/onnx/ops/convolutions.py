@@ -51,7 +51,7 @@ def conv_parameters(
     pads: Ints = (),
     strides: Ints = (),
 ) -> dict[str, Any]:
-    """Those of `nn.conv`, for the attributes that every kind of convolution has."""
+    """Translate the attributes that all convolutions share into the parameters of `nn.conv`."""
     kernel = _kernel(weights, kernel_shape)
     window = sliding_window(x.shape, kernel, auto_pad, pads, strides, dilations)
     return {"groups": group, **window.parameters}

@@ -69,7 +69,7 @@ class _Trie:
 
 
 def _look_up(table: Mapping[int, int], wanted: Tensor) -> Tensor:
-    """By binary search for the last key that is not above the wanted one."""
+    """Find, by binary search, the last key that is not above the wanted one."""
     keys, values = (constant(column, I64) for column in zip(*sorted(table.items()), strict=True))
     rounds = len(table).bit_length()
 
@@ -131,7 +131,7 @@ def tf_idf_vectorizer(
     # A single token is the same at every gap, and counts once.
     states = where((iota(depth).along(0, 4) > 0) | equal(gaps, 1).along(2, 4), states, _ABSENT)
 
-    # What matches nothing goes to a spare column at the end.
+    # An n-gram that matches nothing goes to a spare column at the end.
     columns = trie.by_state([ngram_indexes[n] for n in chosen], width, I64).take(states)
     amounts = trie.by_state([weights[n] for n in chosen], 0, F32).take(states)
     count = rows.shape[0]

@@ -16,7 +16,7 @@ _BORDERS: dict[str, Border] = {"edge": "edge", "reflect": "reflect", "wrap": "wr
 
 
 def _on_every_axis(x: Tensor, axes: Sequence[int], pads: Sequence[Index]) -> Shape:
-    """From the pads of some axes, those of all."""
+    """Extend the pads of some axes to all the axes."""
     if len(pads) != 2 * len(axes):
         raise ModelError(f"{len(axes)} axes need {2 * len(axes)} pads, not {len(pads)}")
     if len(set(map(x.axis, axes))) < len(axes):

@@ -155,7 +155,7 @@ def quantized_matmul(
 def requantize(
     node: OnnxNode, sums: Tensor, unit: Tensor, y_scale: Tensor, y_zero_point: Tensor
 ) -> Tensor:
-    """The codes for sums of which each counts as `unit`."""
+    """Quantize integer sums whose scale is `unit`."""
     y_scale = _scalar(y_scale, "output's scale").cast(F32)
     zero_point = _scalar(y_zero_point, "output's zero point")
     ratio = unit / y_scale

@@ -42,7 +42,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
         ("alpha", "beta"),
     ),
 }
-"""Each function, with the parameters that it takes from the node's lists while those last."""
+"""The activations. Each takes its parameters from the node's lists until those run out."""
 
 
 def _activations(
@@ -75,7 +75,7 @@ def _row(x: Tensor, number: int) -> Tensor:
 
 @dataclass(frozen=True)
 class _Layer:
-    """What the three operators share, checked, and with time as the first axis of `x`."""
+    """The checked inputs that RNN, GRU and LSTM share. Time is the first axis of `x`."""
 
     x: Tensor
     w: Tensor
@@ -123,7 +123,7 @@ class _Layer:
         return _row(self.r, direction).transpose([1, 0])
 
     def biases(self, direction: int) -> list[Tensor]:
-        """That of the input, and that of the recurrence."""
+        """Return the input's bias and the recurrence's."""
         return split_gates(_row(self.b, direction), 2)
 
     def whole_bias(self, direction: int) -> Tensor:

@@ -57,7 +57,7 @@ class _Stretch:
     region: tuple[Tensor, Tensor] | None = None
 
     def coordinates(self, transformation: str, dtype: DType) -> Tensor:
-        """Where in the input each cell of the result lies."""
+        """Return the input coordinate of each cell of the result."""
         x, scale = iota(self.new).cast(dtype), self.scale.cast(dtype)
         old, new = size_value(self.old, dtype), size_value(self.new, dtype)
         match transformation:

@@ -52,7 +52,7 @@ def case(
 
 @converts("Merge", "RefMerge", takes=Takes.ANYTHING)
 def merge(node: Node, inputs: list[Value], *, branches: list[Function]) -> list[Value]:
-    """As `conditionals` leaves it: the first input is what its Switch decides on."""
+    """Convert the step that `conditionals` builds, whose first input is the Switch's predicate."""
     return case(node, inputs[0], inputs[1:], branches=branches)
 
 

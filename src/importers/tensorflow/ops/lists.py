@@ -19,7 +19,7 @@ from nnopt.importers.tensorflow.values import Unavailable, Value, as_list, as_te
 
 
 def _outline(node: Node, element_shape: Value) -> Outline:
-    """A scalar stands for an open rank, and a negative size for an open size."""
+    """A scalar stands for an unknown rank, and a negative size for a dynamic one."""
     given = as_tensor(element_shape, "element shape")
     if not given.rank:
         return None

@@ -130,7 +130,7 @@ class _Writes:
 
 @dataclass
 class _Plan:
-    """What becomes of each variable: it is carried, counted, or kept as a journal."""
+    """Says whether each loop variable is carried, counted, or kept as a journal."""
 
     loop: _Loop
     initial: list[Value]
@@ -281,7 +281,7 @@ def _writes(before: Value, after: Value, iteration_numbers: set[Tensor]) -> _Wri
 
 
 def _conformed(node: Node, after: Tensor, before: Tensor) -> Tensor:
-    """`after` in the shape of `before`, if they differ only by broadcasting with open sizes.
+    """Give `after` the shape of `before`, if they differ only by broadcasting of dynamic sizes.
 
     A state of `n` rows that is added to an input of `m` rows has the larger number of them. The
     loop keeps `n`, and checks when it runs that this is right.

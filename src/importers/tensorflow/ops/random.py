@@ -87,7 +87,7 @@ def random_normal(node: Node, shape: Tensor, *, seed: int, seed2: int, dtype: DT
 
 @converts("TruncatedNormal")
 def truncated_normal(node: Node, shape: Tensor, *, seed: int, seed2: int, dtype: DType) -> Tensor:
-    """What lies two standard deviations out or more is drawn again."""
+    """A sample that is two or more standard deviations from the mean is drawn again."""
     lengths, wide = _shape(node, shape), widened(dtype)
 
     def redraw(_: Tensor, turn: Tensor, values: Tensor) -> list[Tensor]:

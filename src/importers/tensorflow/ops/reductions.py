@@ -76,7 +76,7 @@ def accumulate(node: Node, x: Tensor, axis: Tensor, *, exclusive: bool, reverse:
 
 @converts(*(f"UnsortedSegment{name}" for name in ("Sum", "Prod", "Max", "Min")))
 def unsorted_segments(node: Node, data: Tensor, ids: Tensor, num_segments: Tensor) -> Tensor:
-    """What has a negative segment is dropped."""
+    """Elements with a negative segment id are dropped."""
     count, name = (
         one_size(node, num_segments, "number of segments"),
         node.op_type.removeprefix("UnsortedSegment"),
@@ -146,7 +146,7 @@ def count_values(
 
 @converts("HistogramFixedWidth")
 def histogram(node: Node, values: Tensor, value_range: Tensor, nbins: Tensor) -> Tensor:
-    """What is out of range counts for the nearest bin."""
+    """A value that is out of range counts for the nearest bin."""
     bins, ends = (
         one_size(node, nbins, "number of bins"),
         with_shape(value_range, [2], "range").cast(F64),

@@ -195,7 +195,7 @@ def _has(mask: int, item: int) -> bool:
 
 
 def _pick(x: Tensor, axis: int, position: Index | Tensor) -> Tensor:
-    """One position, which may count from the end but must exist. The axis stays."""
+    """Select one position and keep the axis. It may count from the end, but must exist."""
     if isinstance(position, Tensor):
         return x.take(position.reshape([1]), axis)
     if index.at_most(position, -1):

@@ -89,7 +89,7 @@ def combined_suppression(
     pad_per_class: bool,
     clip_boxes: bool,
 ) -> list[Tensor]:
-    """For each image: the best boxes of all classes, their scores, their classes, their number."""
+    """Return each image's best boxes over all classes, their scores, classes and number."""
     require_rank(scores, 3, "scores")
     require_rank(boxes, 4, "boxes")
     batch, count, classes = scores.shape

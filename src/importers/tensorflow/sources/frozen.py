@@ -12,7 +12,7 @@ from nnopt.importers.tensorflow.protos import GraphDef, NodeDef
 _ASSIGNMENT = re.compile(
     r"(Resource)?((StridedSlice)?Assign|(Sparse)?Apply|CountUpTo|Scatter(?!Nd$|NdNonAliasing))"
 )
-"""How the names of the ops that write to a variable begin."""
+"""Matches the names of the ops that write to a variable."""
 
 
 @dataclass(frozen=True)

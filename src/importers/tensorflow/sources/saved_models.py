@@ -51,7 +51,7 @@ def freeze_saved_model(
 
 
 def _serving_graph(saved: Any, path: Path) -> Any:
-    """Of those tagged for serving, the one with no tag for a device, if there is one."""
+    """Pick a graph that is tagged for serving, preferring one with no tag for a device."""
     if not saved.meta_graphs:
         raise ModelError(f"{path} is truncated or damaged: it holds no graph")
 

@@ -75,7 +75,7 @@ def dequantize(x: Operand) -> Tensor:
 
 @converts("QUANTIZE", takes=Takes.OPERANDS)
 def quantize(node: TFLiteNode, x: Operand) -> Tensor:
-    """From floats, or from integers of up to 32 bits that have another scale."""
+    """Quantize floats, or requantize integers of up to 32 bits."""
     old, new = x.quantization, node.result.quantization
     if new is None:
         raise ModelError("its output needs a scale")

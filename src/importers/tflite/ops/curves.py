@@ -1,4 +1,4 @@
-"""Tables for the functions of one code that LiteRT works out in fixed point.
+"""Lookup tables for the elementwise functions that LiteRT computes in fixed point.
 
 True values would now and then be a step away from those, and later layers magnify that.
 """
@@ -57,7 +57,7 @@ def reciprocal_root(node: TFLiteNode, x: QuantizedTensor) -> Tensor:
 
 
 def _reciprocal_roots(numbers: Array) -> Array:
-    """By Newton's method on a fraction of 28 bits, of which each product loses three."""
+    """Use Newton's method on a fraction of 28 bits, of which each product loses three."""
     pairs = (31 - np.frexp(numbers)[1].astype(I64)) // 2 - 1
     half, root = np.left_shift(numbers, 2 * pairs) // 4, np.full_like(numbers, 1 << 28)
     for _ in range(_NEWTON_STEPS):

@@ -17,7 +17,7 @@ from nnopt.importers.tflite.registry import TFLiteNode, converts
 
 
 def _just_below(threshold: Tensor) -> Tensor:
-    """To be above this is to reach the threshold, where TensorFlow's ops want it exceeded."""
+    """Lower a threshold by one step, since TFLite tests with >= and TensorFlow's ops with >."""
     tiny = float(np.finfo(F32).tiny)
     return threshold - (abs(threshold) * (2.0**-24 * (1 + 2.0**-20)) + tiny)
 
@@ -49,7 +49,7 @@ def detections(
     detections_per_class: int = 100,
     use_regular_nms: bool = False,
 ) -> list[Tensor]:
-    """For one image: boxes, their classes, their scores and their number. Spare rows are zeros."""
+    """Return one image's boxes, their classes, scores and number. Spare rows are zeros."""
     require_rank(offsets, 3, "box encodings")
     require_rank(scores, 3, "scores")
     count = anchors.shape[anchors.axis(0)]

@@ -1,6 +1,6 @@
-"""Operators on codes of 8 bits, with the roundings of LiteRT's reference kernels.
+"""Operators on 8-bit quantized values, with the roundings of LiteRT's reference kernels.
 
-Most functions of one code need no entry: `integer-layers` makes a table of each.
+Most unary functions need no entry: `integer-layers` makes a table of each.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ _RESIZE_BITS = 10
 def _on_one_scale(
     a: QuantizedTensor, b: QuantizedTensor, bits: int
 ) -> tuple[Tensor, Tensor, float]:
-    """Both as multiples of one unit, and that unit."""
+    """Return both operands as multiples of one unit, and that unit."""
     common = 2 * max(a.qparams.scale, b.qparams.scale)
 
     def term(x: QuantizedTensor) -> Tensor:
@@ -148,7 +148,7 @@ def total(node: TFLiteNode, x: QuantizedTensor, axes: Tensor, *, keep_dims: bool
 
 @in_integers("SOFTMAX")
 def softmax(node: TFLiteNode, x: QuantizedTensor, *, beta: float) -> Tensor | None:
-    """A table gives the exponential of each code's distance from the largest."""
+    """A table gives the exponential of each value's distance from the largest."""
     if not 0 <= beta < math.inf:
         return None
     distances = x.tensor.reduce("max", [-1]) - x.tensor  # It wraps to the right bits.
@@ -170,7 +170,7 @@ def resize_bilinear(
     align_corners: bool,
     half_pixel_centers: bool,
 ) -> Tensor | None:
-    """Signed codes have coordinates in fixed point, which drift visibly in a large image."""
+    """Signed inputs get coordinates in fixed point, which drift visibly in a large image."""
     sizes, one = node.sizes(size, "size"), 1 << _RESIZE_BITS
     if x.tensor.rank != 4 or len(sizes) != 2 or x.tensor.dtype.kind == "u":
         return None

@@ -1,4 +1,4 @@
-"""Operators that move elements, where they differ from TensorFlow's. Codes move as they are."""
+"""Operators that move elements, where they differ from TensorFlow's. They do not dequantize."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from nnopt.importers.tflite.registry import TFLiteNode, converts, in_integers
 
 
 def _zero(node: TFLiteNode) -> int:
-    """What stands for 0 in the result."""
+    """Return the stored value that represents 0 in the result."""
     return node.result.qparams.zero_point if node.result.qparams else 0
 
 
@@ -93,7 +93,7 @@ def gather(
 
 @converts("EMBEDDING_LOOKUP", takes=Takes.OPERANDS)
 def embedding_lookup(node: TFLiteNode, ids: Operand, table: Operand) -> Tensor:
-    """Of a quantized table, only the rows that are looked up are dequantized."""
+    """If the table is quantized, only the rows that are looked up are dequantized."""
 
     def rows(x: Tensor) -> Tensor:
         return node.as_in_tensorflow("Gather", x, ids.tensor)[0]

@@ -28,7 +28,7 @@ class _Products:
     """How a layer multiplies by its weights, which are [output, input]."""
 
     is_quantized: bool
-    """Then its input is codes. It still computes in floats, from weights that are dequantized."""
+    """Whether its input is quantized. It still computes in floats, from dequantized weights."""
     asymmetric: bool
 
     def __call__(self, x: Tensor, *matrices: Operand) -> Tensor:
@@ -42,7 +42,7 @@ class _Products:
 
 
 def _time_first(node: TFLiteNode, x: Tensor, time_major: bool) -> Tensor:
-    """As [steps, batch, features]."""
+    """Arrange the input as [steps, batch, features]."""
     if node.op_type in _ONE_STEP:
         require_rank(x, 2)
         return x.unsqueeze([0])
