@@ -15,7 +15,7 @@ from typing import NamedTuple
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.diagnostics import blaming, check_depth
 from nnopt.importers.tensorflow.frames import kind_of
-from nnopt.importers.tensorflow.structure import Body, Port, Step
+from nnopt.importers.tensorflow.structure import Body, GraphStep, Port
 
 _SWITCHES = ("Switch", "_SwitchN")
 _INT32 = 3
@@ -32,7 +32,7 @@ class _Choice(NamedTuple):
 _Guard = frozenset[_Choice]
 
 
-def with_conditionals(body: Body, checks: Sequence[Step]) -> Body:
+def with_conditionals(body: Body, checks: Sequence[GraphStep]) -> Body:
     """Turn the outermost Switch and Merge nodes into steps. Inner ones wait for their branch.
 
     A control dependency counts only if it leads to one of `checks`.
@@ -50,7 +50,7 @@ def with_conditionals(body: Body, checks: Sequence[Step]) -> Body:
     return joint
 
 
-def _waiting_for(checks: Sequence[Step], body: Body) -> set[str]:
+def _waiting_for(checks: Sequence[GraphStep], body: Body) -> set[str]:
     """The names of the checks, and of the steps that run after one."""
     found = {step.name for step in checks}
     for step in body.executed() if checks else ():
@@ -59,15 +59,15 @@ def _waiting_for(checks: Sequence[Step], body: Body) -> set[str]:
     return found
 
 
-def _is_merge(step: Step) -> bool:
+def _is_merge(step: GraphStep) -> bool:
     return kind_of(step) == "Merge" and step.node is not None
 
 
-def _is_switch(step: Step) -> bool:
+def _is_switch(step: GraphStep) -> bool:
     return kind_of(step) in _SWITCHES and len(step.inputs) == 2
 
 
-def _output_count(switch: Step) -> int:
+def _output_count(switch: GraphStep) -> int:
     declared = None if switch.node is None else switch.node.attr.get("num_outs")
     return 2 if declared is None else min(max(int(declared.i), 1), 1 << 10)
 
@@ -91,7 +91,7 @@ class _Guards:
             self.guards[step.name] = self._guard_of(step)
             check_depth(len(self.guards[step.name]) // 4)  # Some choices lead to no nesting.
 
-    def _guard_of(self, step: Step) -> _Guard:
+    def _guard_of(self, step: GraphStep) -> _Guard:
         if _is_merge(step):
             guards = [self.of(port) for port in self.live_inputs(step).values()]
             return frozenset.intersection(*guards) if guards else frozenset()
@@ -105,11 +105,11 @@ class _Guards:
             return self.guards[port.step] | {_Choice(self.selectors[port.step], port.number)}
         return self.guards[port.step]
 
-    def live_inputs(self, merge: Step) -> dict[int, Port]:
+    def live_inputs(self, merge: GraphStep) -> dict[int, Port]:
         inputs = {n: port for n, port in enumerate(merge.inputs) if port != _DEAD}
         return {n: x for n, x in inputs.items() if _is_possible(self.of(x))} or inputs
 
-    def decider(self, merge: Step) -> Port | None:
+    def decider(self, merge: GraphStep) -> Port | None:
         choices = [dict(self.of(port)) for port in self.live_inputs(merge).values()]
         for selector in sorted(choices[0] if choices else ()):
             outputs = {choice.get(selector) for choice in choices}
@@ -117,7 +117,7 @@ class _Guards:
                 return selector
         return None
 
-    def outermost_merges(self) -> list[Step]:
+    def outermost_merges(self) -> list[GraphStep]:
         """The Merges that the results need, other than by way of another's branch."""
         needed = {port.step for port in self.roots if port not in self.given}
         merges = []
@@ -133,9 +133,11 @@ class _Guards:
                 needed.update(port.step for port in reads if port not in self.given)
         return merges[::-1]
 
-    def before(self, merge: Step, ports: Sequence[Port]) -> tuple[dict[str, Step], list[Port]]:
+    def before(
+        self, merge: GraphStep, ports: Sequence[Port]
+    ) -> tuple[dict[str, GraphStep], list[Port]]:
         """The steps of a branch that ends in `ports`, and the tensors they take from outside."""
-        inside: dict[str, Step] = {}
+        inside: dict[str, GraphStep] = {}
         outside: dict[Port, None] = {}
         pending, guard = list(ports), self.guards[merge.name]
         while pending:
@@ -150,7 +152,7 @@ class _Guards:
                 pending += [*step.inputs, *map(Port, waits)]
         return inside, list(outside)
 
-    def waits(self, merge: Step, inside: Mapping[str, Step]) -> list[str]:
+    def waits(self, merge: GraphStep, inside: Mapping[str, GraphStep]) -> list[str]:
         """The steps before a conditional that lead to a check, and that its branches wait for."""
         names = [name for step in inside.values() for name in step.controls]
         selectors = (step.inputs[1] for step in inside.values() if _is_switch(step))
@@ -158,10 +160,10 @@ class _Guards:
         guard = self.guards[merge.name]
         return [x for x in dict.fromkeys(names) if x in self.awaited and self.guards[x] <= guard]
 
-    def merges_by_shared_steps(self) -> list[list[Step]]:
+    def merges_by_shared_steps(self) -> list[list[GraphStep]]:
         """The results of one conditional, which are computed together."""
-        groups: dict[str, list[Step]] = {}
-        owners: dict[tuple[Port, _Guard, str], Step] = {}
+        groups: dict[str, list[GraphStep]] = {}
+        owners: dict[tuple[Port, _Guard, str], GraphStep] = {}
         for merge in self.outermost_merges():
             groups[merge.name] = group = [merge]
             if (selector := self.decider(merge)) is None:
@@ -177,7 +179,7 @@ class _Guards:
                     group = other
         return list({id(group): group for group in groups.values()}.values())
 
-    def structured(self, groups: Sequence[Sequence[Step]]) -> Body:
+    def structured(self, groups: Sequence[Sequence[GraphStep]]) -> Body:
         steps = dict(self.steps)
         for switch in filter(_is_switch, self.steps.values()):
             steps[switch.name] = _settled(switch)  # One with no Merge after it decides nothing.
@@ -186,7 +188,7 @@ class _Guards:
                 steps.update({step.name: step for step in self._conditional(merges)})
         return replace(self.body, steps=steps)
 
-    def _conditional(self, merges: Sequence[Step]) -> Iterator[Step]:
+    def _conditional(self, merges: Sequence[GraphStep]) -> Iterator[GraphStep]:
         """Build a step for each Merge's value and `value_index`, and steps that forward them."""
         first, selector = merges[0], self.decider(merges[0])
         if selector is None:
@@ -204,11 +206,13 @@ class _Guards:
         waits = [
             x for merge in merges for x in self.waits(merge, self.before(merge, merge.inputs)[0])
         ]
-        yield Step(name, "Merge", (selector, *taken), tuple(waits), bodies={"branches": branches})
+        yield GraphStep(
+            name, "Merge", (selector, *taken), tuple(waits), bodies={"branches": branches}
+        )
         for position, merge in enumerate(merges):
             yield merge.forwarding(Port(name, 2 * position), Port(name, 2 * position + 1))
 
-    def _branch(self, merges: Sequence[Step], choice: _Choice) -> Body:
+    def _branch(self, merges: Sequence[GraphStep], choice: _Choice) -> Body:
         inputs = [
             {n: port for n, port in self.live_inputs(merge).items() if choice in self.of(port)}
             for merge in merges
@@ -224,25 +228,25 @@ class _Guards:
             steps[name] = replace(step, controls=tuple(x for x in step.controls if x in steps))
         for merge, live in zip(merges, inputs, strict=True):
             steps[merge.name] = _narrowed(merge, live)
-        steps[_DEAD.step] = Step(_DEAD.step, "NoOp", ())
+        steps[_DEAD.step] = GraphStep(_DEAD.step, "NoOp", ())
         results = tuple(Port(merge.name, output) for merge in merges for output in (0, 1))
         return Body(steps, tuple(taken), results)
 
 
-def _settled(switch: Step) -> Step:
+def _settled(switch: GraphStep) -> GraphStep:
     return switch.forwarding(*[switch.inputs[0]] * _output_count(switch))
 
 
-def _narrowed(merge: Step, live: dict[int, Port]) -> Step:
+def _narrowed(merge: GraphStep, live: dict[int, Port]) -> GraphStep:
     """A Merge of which only some inputs can be live. All keep their positions."""
     inputs = tuple(live.get(position, _DEAD) for position in range(len(merge.inputs)))
     return replace(merge, inputs=inputs, controls=())
 
 
-def _passing_on(merge: Step, position: int) -> Iterator[Step]:
+def _passing_on(merge: GraphStep, position: int) -> Iterator[GraphStep]:
     assert merge.node is not None
     number = type(merge.node)(op="Const")
     number.attr["value"].tensor.dtype = _INT32
     number.attr["value"].tensor.int_val.append(position)
-    yield (step := Step(f"{merge.name}/value_index", "Const", (), node=number))
+    yield (step := GraphStep(f"{merge.name}/value_index", "Const", (), node=number))
     yield merge.forwarding(merge.inputs[position], Port(step.name))

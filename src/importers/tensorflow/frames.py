@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from nnopt.errors import ModelError
 from nnopt.importers.diagnostics import blaming
-from nnopt.importers.tensorflow.structure import Body, Port, Step, Steps
+from nnopt.importers.tensorflow.structure import Body, GraphStep, Port, Steps
 
 INSIDE_LOOP = "LoopVariable"
 """The op of a step that is a parameter of a loop's body, and has no value anywhere else."""
@@ -23,22 +23,22 @@ INSIDE_LOOP = "LoopVariable"
 _ARITIES = {"Enter": 1, "Exit": 1, "NextIteration": 1, "LoopCond": 1, "Switch": 2}
 
 
-def kind_of(step: Step) -> str:
+def kind_of(step: GraphStep) -> str:
     """The op, of which there is also a form for references to variables."""
     return step.op.removeprefix("Ref")
 
 
 @dataclass(frozen=True)
 class _Variable:
-    enter: Step
-    inside: Step
+    enter: GraphStep
+    inside: GraphStep
     """The variable's Merge, or its Enter if it has no Merge."""
     following: Port
 
 
 def with_loops(steps: Steps) -> Steps:
-    frames: dict[bytes, list[Step]] = defaultdict(list)
-    readers: dict[Port, list[Step]] = defaultdict(list)
+    frames: dict[bytes, list[GraphStep]] = defaultdict(list)
+    readers: dict[Port, list[GraphStep]] = defaultdict(list)
     for step in steps.values():
         if len(step.inputs) != _ARITIES.get(kind_of(step), len(step.inputs)):
             with blaming(step.name, step.op):
@@ -60,15 +60,15 @@ def with_loops(steps: Steps) -> Steps:
 @dataclass(frozen=True)
 class _Frame:
     steps: Steps
-    readers: dict[Port, list[Step]]
-    enters: Sequence[Step]
+    readers: dict[Port, list[GraphStep]]
+    enters: Sequence[GraphStep]
 
-    def steps_in(self, graph: Steps) -> Iterator[Step]:
+    def steps_in(self, graph: Steps) -> Iterator[GraphStep]:
         """The replacements for the frame's own nodes. The While takes the LoopCond's name."""
         variables = [variable for enter in self.enters for variable in self._variables(enter)]
         switches = [(n, x) for n, v in enumerate(variables) for x in self._switches(v.inside)]
         for variable in variables:
-            yield Step(variable.inside.name, INSIDE_LOOP, ())
+            yield GraphStep(variable.inside.name, INSIDE_LOOP, ())
         conditions = {switch.inputs[1].step for _, switch in switches}
         if not conditions:
             return  # Nothing leaves the loop, so nothing needs it.
@@ -76,7 +76,7 @@ class _Frame:
             raise ModelError("its frame has more than one LoopCond")
         condition = self.steps[conditions.pop()]
         parameters = tuple(Port(variable.inside.name) for variable in variables)
-        yield Step(
+        yield GraphStep(
             condition.name,
             "While",
             tuple(variable.enter.inputs[0] for variable in variables),
@@ -87,11 +87,11 @@ class _Frame:
             },
         )
         for position, switch in switches:
-            yield Step(switch.name, "IdentityN", (parameters[position],) * 2)
+            yield GraphStep(switch.name, "IdentityN", (parameters[position],) * 2)
             for leave in self._readers(switch, "Exit"):
-                yield Step(leave.name, "IdentityN", (Port(condition.name, position),))
+                yield GraphStep(leave.name, "IdentityN", (Port(condition.name, position),))
 
-    def _variables(self, enter: Step) -> Iterator[_Variable]:
+    def _variables(self, enter: GraphStep) -> Iterator[_Variable]:
         merged = False
         for merge in self._readers(enter, "Merge"):
             if back := [x for x in merge.inputs if self._is(x, "NextIteration")]:
@@ -100,10 +100,10 @@ class _Frame:
         if not merged:
             yield _Variable(enter, enter, Port(enter.name))
 
-    def _switches(self, step: Step) -> list[Step]:
+    def _switches(self, step: GraphStep) -> list[GraphStep]:
         return [x for x in self._readers(step, "Switch") if self._is(x.inputs[1], "LoopCond")]
 
-    def _readers(self, step: Step, kind: str) -> list[Step]:
+    def _readers(self, step: GraphStep, kind: str) -> list[GraphStep]:
         return [x for x in self.readers.get(Port(step.name), ()) if kind_of(x) == kind]
 
     def _is(self, port: Port, kind: str) -> bool:

@@ -12,7 +12,7 @@ from nnopt.importers.tensorflow.definitions import Definition
 from nnopt.importers.tensorflow.frames import kind_of
 from nnopt.importers.tensorflow.operators import PLACEHOLDERS, TensorFlowOperators
 from nnopt.importers.tensorflow.protos import NodeDef
-from nnopt.importers.tensorflow.structure import FORWARDING, Body, Port, Step, Steps
+from nnopt.importers.tensorflow.structure import FORWARDING, Body, GraphStep, Port, Steps
 from nnopt.importers.tensorflow.tensors import (
     PartialShape,
     element_type,
@@ -42,7 +42,7 @@ def find_outputs(steps: Steps, operators: TensorFlowOperators) -> dict[str, Port
     return {str(port): port for port in ports}
 
 
-def _is_scrap(step: Step, steps: Steps) -> bool:
+def _is_scrap(step: GraphStep, steps: Steps) -> bool:
     source = steps.get(step.inputs[0].step) if step.inputs else None
     if step.op not in FORWARDING or source is None:
         return step.op == "Const"
@@ -50,7 +50,7 @@ def _is_scrap(step: Step, steps: Steps) -> bool:
     return is_weight or kind_of(source) == "Switch" or step.name.endswith("/pred_id")
 
 
-def _loop_left_by(step: Step, steps: Steps) -> str | None:
+def _loop_left_by(step: GraphStep, steps: Steps) -> str | None:
     source = steps.get(step.inputs[0].step) if step.inputs else None
     if source is None:
         return None
@@ -60,7 +60,7 @@ def _loop_left_by(step: Step, steps: Steps) -> str | None:
     return source.name if is_own and source.op in ("While", "StatelessWhile") else None
 
 
-def _numeric_outputs(step: Step, operators: TensorFlowOperators) -> Iterator[Port]:
+def _numeric_outputs(step: GraphStep, operators: TensorFlowOperators) -> Iterator[Port]:
     definition = operators.definition(step.op)
     if definition is None or step.op in ("Identity", "Const") or kind_of(step) == "Merge":
         if _has_numeric_type(step, "T"):
@@ -99,7 +99,7 @@ def find_inputs(
     return ports, {step.name: Port(step.name) for step in optional if step.name not in ports}
 
 
-def _has_numeric_type(step: Step, attribute: str = "dtype") -> bool:
+def _has_numeric_type(step: GraphStep, attribute: str = "dtype") -> bool:
     declared = None if step.node is None else step.node.attr.get(attribute)
     return declared is None or numeric_type(declared.type) is not None
 

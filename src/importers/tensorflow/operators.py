@@ -13,7 +13,7 @@ from nnopt.importers.tensorflow.definitions import Definition, definition_of
 from nnopt.importers.tensorflow.frames import INSIDE_LOOP, with_loops
 from nnopt.importers.tensorflow.protos import GraphDef
 from nnopt.importers.tensorflow.registry import CONVERTERS
-from nnopt.importers.tensorflow.structure import CHECKS, FORWARDING, Body, Port, Step, body_of
+from nnopt.importers.tensorflow.structure import CHECKS, FORWARDING, Body, GraphStep, Port, body_of
 from nnopt.importers.tensorflow.tensors import RESOURCE
 from nnopt.importers.traversal import scan_operators
 
@@ -25,7 +25,7 @@ _VARIABLE = "a variable"
 _BUILT_IN = FORWARDING | {"Const", "HostConst", INSIDE_LOOP, *PLACEHOLDERS}
 
 
-def is_variable(step: Step) -> bool:
+def is_variable(step: GraphStep) -> bool:
     if step.op in PLACEHOLDERS and step.node is not None and "dtype" in step.node.attr:
         return bool(step.node.attr["dtype"].type == RESOURCE)
     return step.op in ("Variable", "VariableV2", "VarHandleOp", "AutoReloadVariable")
@@ -38,7 +38,7 @@ class TensorFlowOperators:
         self._functions = {x.signature.name: x for x in graph.library.function}
         self._bodies: dict[str, Body] = {}
         self._structured: dict[Body, Body] = {}
-        self._checks: dict[Body, list[Step]] = {}
+        self._checks: dict[Body, list[GraphStep]] = {}
         self._depth = 0
         nodes = chain(graph.node, *(x.node_def for x in graph.library.function))
         self._has_checks = any(node.op in CHECKS for node in nodes)
@@ -67,18 +67,18 @@ class TensorFlowOperators:
             self._structured[body] = with_conditionals(body, self._checking_steps(body))
         return self._structured[body]
 
-    def checks(self, body: Body) -> list[Step]:
+    def checks(self, body: Body) -> list[GraphStep]:
         """The steps of a structured body that are checks or hold some, in the order they run."""
         if body not in self._checks:
             self._checks[body] = self._checking_steps(body)
         return self._checks[body]
 
-    def needed(self, body: Body, results: Iterable[Port]) -> list[Step]:
+    def needed(self, body: Body, results: Iterable[Port]) -> list[GraphStep]:
         """The steps for a structured body's checks, and then those for some of its results."""
         return body.in_order([*(Port(step.name) for step in self.checks(body)), *results])
 
-    def _checking_steps(self, body: Body) -> list[Step]:
-        def is_checking(step: Step) -> bool:
+    def _checking_steps(self, body: Body) -> list[GraphStep]:
+        def is_checking(step: GraphStep) -> bool:
             inner = (self.checks(self.structured(x)) for x in self.bodies_of(step))
             return step.op in CHECKS or any(inner)
 
@@ -91,7 +91,7 @@ class TensorFlowOperators:
         finally:
             self._depth -= 1
 
-    def bodies_of(self, step: Step) -> Iterator[Body]:
+    def bodies_of(self, step: GraphStep) -> Iterator[Body]:
         for bodies in step.bodies.values():
             yield from bodies if isinstance(bodies, Sequence) else [bodies]
         if step.op in self._functions:

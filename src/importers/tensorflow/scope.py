@@ -24,7 +24,7 @@ from nnopt.importers.tensorflow.frames import INSIDE_LOOP
 from nnopt.importers.tensorflow.operators import PLACEHOLDERS, TensorFlowOperators, is_variable
 from nnopt.importers.tensorflow.protos import NodeDef
 from nnopt.importers.tensorflow.registry import CONVERTERS
-from nnopt.importers.tensorflow.structure import FORWARDING, Body, Port, Step
+from nnopt.importers.tensorflow.structure import FORWARDING, Body, GraphStep, Port
 from nnopt.importers.tensorflow.tensors import (
     TensorReader,
     element_type,
@@ -50,9 +50,9 @@ _ROLES: dict[str, Role] = {
 class TensorFlowScope(Scope):
     operators: TensorFlowOperators
     reader: TensorReader = field(default_factory=TensorReader)
-    constants: dict[Step, Value] = field(default_factory=dict)
+    constants: dict[GraphStep, Value] = field(default_factory=dict)
 
-    def declare(self, steps: Iterable[Step]) -> None:
+    def declare(self, steps: Iterable[GraphStep]) -> None:
         for step in steps:
             name, reads = self.prefix + step.name, [self.prefix + x.step for x in step.inputs]
             self.context.log.declare(name, step.op, reads, [name], _ROLES.get(step.op, "unused"))
@@ -80,7 +80,7 @@ class TensorFlowScope(Scope):
         return [values[port] for port in results]
 
     def _convert_for_check(
-        self, step: Step, inputs: list[Value], used: Collection[int]
+        self, step: GraphStep, inputs: list[Value], used: Collection[int]
     ) -> Sequence[Value] | Unavailable:
         """No result needs this step, so the model is not refused if nnopt cannot compute it."""
         try:
@@ -93,7 +93,7 @@ class TensorFlowScope(Scope):
             return self._unavailable(step, error)
 
     def _convert(
-        self, step: Step, inputs: list[Value], used: Collection[int]
+        self, step: GraphStep, inputs: list[Value], used: Collection[int]
     ) -> Sequence[Value] | Unavailable:
         operators = self.operators
         self.context.count_node()
@@ -111,14 +111,14 @@ class TensorFlowScope(Scope):
             return self._function(step, operators.function(step.op))(inputs, used)
         return self._apply(CONVERTERS[step.op], step, inputs, frozenset(used))
 
-    def _validate(self, step: Step) -> None:
+    def _validate(self, step: GraphStep) -> None:
         if step.node is not None and (definition := self.operators.definition(step.op)):
             definition.check_types(step.node)
 
-    def _unavailable(self, step: Step, reason: object) -> Unavailable:
+    def _unavailable(self, step: GraphStep, reason: object) -> Unavailable:
         return Unavailable(f"node '{self.prefix}{step.name}' ({step.op}): {reason}")
 
-    def _constant(self, step: Step) -> Value:
+    def _constant(self, step: GraphStep) -> Value:
         if step not in self.constants:
             value = None if step.node is None else step.node.attr.get("value")
             if value is None or not value.HasField("tensor"):
@@ -132,12 +132,16 @@ class TensorFlowScope(Scope):
                 self.constants[step] = self.reader.build(value.tensor, step.name)
         return self.constants[step]
 
-    def _function(self, step: Step, body: Body) -> Function:
+    def _function(self, step: GraphStep, body: Body) -> Function:
         prefix = self.prefix if step.node is None else f"{self.prefix}{step.name}/"
         return _BodyFunction(self.operators.structured(body), replace(self, prefix=prefix))
 
     def _apply(
-        self, converter: Converter[Value], step: Step, inputs: list[Value], used: frozenset[int]
+        self,
+        converter: Converter[Value],
+        step: GraphStep,
+        inputs: list[Value],
+        used: frozenset[int],
     ) -> Sequence[Value] | Unavailable:
         def view(outputs: int) -> Node:
             name = self.prefix + step.name
@@ -167,7 +171,7 @@ class TensorFlowScope(Scope):
             for number, (x, code) in enumerate(zip(results, types, strict=False))
         ]
 
-    def _bodies(self, step: Step) -> dict[str, Any]:
+    def _bodies(self, step: GraphStep) -> dict[str, Any]:
         return {
             name: self._function(step, x)
             if isinstance(x, Body)
@@ -176,7 +180,7 @@ class TensorFlowScope(Scope):
         }
 
     def _attributes(
-        self, converter: Converter[Value], step: Step, definition: Definition
+        self, converter: Converter[Value], step: GraphStep, definition: Definition
     ) -> dict[str, Any]:
         node: NodeDef = step.node
         taken = converter.attributes.intersection(definition.attributes)
@@ -189,7 +193,7 @@ class TensorFlowScope(Scope):
                 raise UnsupportedError(f"the attribute '{name}' is not supported")
         return {name: self._plain(step, definition, name) for name in taken}
 
-    def _plain(self, step: Step, definition: Definition, name: str) -> Any:
+    def _plain(self, step: GraphStep, definition: Definition, name: str) -> Any:
         value, kind = definition.attribute(step.node, name), definition.field(name)
 
         def read(item: Any) -> Any:

@@ -41,7 +41,7 @@ class Port(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class GraphStep:
     """A node, or a whole loop or conditional that was made of several."""
 
     name: str
@@ -52,12 +52,12 @@ class Step:
     bodies: Mapping[str, Body | Sequence[Body]] = field(default_factory=dict)
     """A step without a node has these in place of attributes that name functions."""
 
-    def forwarding(self, *inputs: Port) -> Step:
+    def forwarding(self, *inputs: Port) -> GraphStep:
         """A step of the same name whose outputs are `inputs`."""
-        return Step(self.name, "IdentityN", inputs, self.controls)
+        return GraphStep(self.name, "IdentityN", inputs, self.controls)
 
 
-Steps = Mapping[str, Step]
+Steps = Mapping[str, GraphStep]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +70,7 @@ class Body:
     controls: tuple[str, ...] = ()
     """The steps that run whenever it does, although no result waits for them."""
 
-    def in_order(self, results: Iterable[Port], follow_controls: bool = False) -> list[Step]:
+    def in_order(self, results: Iterable[Port], follow_controls: bool = False) -> list[GraphStep]:
         """The steps that `results` need, each after those that it reads."""
         given = set(self.parameters)
 
@@ -88,9 +88,9 @@ class Body:
         roots = makers_of(results, "an output is to be")
         return [self.steps[name] for name in topological_order(roots, needs)]
 
-    def executed(self) -> list[Step]:
+    def executed(self) -> list[GraphStep]:
         """The steps that TensorFlow would run, control dependencies included, in its order."""
-        given, seen, ordered = set(self.parameters), set[str](), list[Step]()
+        given, seen, ordered = set(self.parameters), set[str](), list[GraphStep]()
         stack = [(x, False) for x in reversed([*map(Port, self.controls), *self.results])]
         while stack:
             port, expanded = stack.pop()
@@ -116,13 +116,13 @@ class Body:
 
 
 def steps_of(nodes: Iterable[NodeDef], parse: Callable[[str], Port] = Port.parse) -> Steps:
-    steps: dict[str, Step] = {}
+    steps: dict[str, GraphStep] = {}
     for node in nodes:
         if node.name in steps:
             raise ModelError(f"two nodes are called '{node.name}'")
         inputs = tuple(parse(text) for text in node.input if not text.startswith("^"))
         controls = tuple(text[1:] for text in node.input if text.startswith("^"))
-        steps[node.name] = Step(node.name, node.op, inputs, controls, node)
+        steps[node.name] = GraphStep(node.name, node.op, inputs, controls, node)
     return steps
 
 

@@ -23,9 +23,7 @@ def limits(qparams: QuantParams, activation: str) -> tuple[int, int]:
     if activation == "NONE":
         return low, high
     if activation not in BOUNDS:
-        raise UnsupportedError(
-            f"the activation {activation} cannot be fused when quantized"
-        )
+        raise UnsupportedError(f"the activation {activation} cannot be fused when quantized")
 
     def quantize(bound: float) -> int:
         steps = min(abs(single(bound / qparams.scale)), high - low)
