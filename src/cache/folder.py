@@ -12,7 +12,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -102,7 +102,7 @@ class CacheFolder:
 
     def _evict(self) -> None:
         entries, total, now = 0, 0, time.time()
-        for name, status in sorted(self._own_files().items(), key=lambda x: -x[1].st_mtime_ns):
+        for name, status in sorted(self._own_files(), key=lambda x: -x[1].st_mtime_ns):
             if name.endswith(".entry"):
                 entries, total = entries + 1, total + status.st_size
                 unwanted = entries > MAX_ENTRIES or total > self.max_bytes
@@ -111,12 +111,11 @@ class CacheFolder:
             if unwanted:
                 (self.path / name).unlink(missing_ok=True)
 
-    def _own_files(self) -> dict[str, os.stat_result]:
-        files = {}
+    def _own_files(self) -> Iterator[tuple[str, os.stat_result]]:
         for name in filter(_OWN_FILE.fullmatch, os.listdir(self.path)):
             with contextlib.suppress(FileNotFoundError):
-                files[name] = os.lstat(f"{self.path}/{name}")
-        return {name: status for name, status in files.items() if stat.S_ISREG(status.st_mode)}
+                if stat.S_ISREG((status := os.lstat(f"{self.path}/{name}")).st_mode):
+                    yield name, status
 
 
 def _root() -> Path:

@@ -127,10 +127,8 @@ def _fed_back(
 def _replace_weights(layer: Layer, weights: QuantWeights) -> None:
     name = constant_name(layer.weights)
     with _building_after(layer.result):
-        quantized, scale = (
-            constant(weights.quantized, name=name),
-            constant(weights.scale, name=f"{name}.scale"),
-        )
+        quantized = constant(weights.quantized, name=name)
+        scale = constant(weights.scale, name=f"{name}.scale")
         operands = [Tensor(layer.input), build(nn.DequantizeOp, quantized, scale)]
         if weights.bias is not None:
             counted = constant(weights.bias, name=f"{name}.bias")

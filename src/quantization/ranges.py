@@ -138,9 +138,9 @@ class Observed:
             return qparams_spanning(*self.histogram.least_error(low, high))
         first, last = self.histogram.percentiles(settings.percentile)
         # If a tensor is nearly all zeros, its percentiles enclose nothing.
-        return qparams_spanning(
-            *((max(first, low), min(last, high)) if first < last else (low, high))
-        )
+        if first < last:
+            low, high = max(first, low), min(last, high)
+        return qparams_spanning(low, high)
 
 
 def qparams_spanning(low: float, high: float) -> QuantParams:

@@ -63,10 +63,8 @@ def _bounds(
         return _of_function(form.function, qparams_of[value], result)
     others = [x for x in form.inputs if x is not value]
     if len(form.ops) == 1 and isinstance(form.ops[0], nn.AddOp) and len(others) == 1:
-        (low, high), (least, most) = (
-            _ends(result),
-            _ends(qparams_of[plan.qparams_source(others[0])]),
-        )
+        low, high = _ends(result)
+        least, most = _ends(qparams_of[plan.qparams_source(others[0])])
         return low - most, high - least
     return -math.inf, math.inf
 

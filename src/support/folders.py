@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from nnopt.errors import OutputError
-from nnopt.support.atomic import replace_files, writing
+from nnopt.support.atomic import Writer, replace_files, writing
 
 CHECKSUMS = ".nnopt-files"
 
@@ -52,12 +52,8 @@ def write_folder(
         removed = [header, *(name for name in obsolete if name in ours and name not in files)]
         written = sorted(new, key=lambda name: name == header)
         folder.resolve().mkdir(parents=True, exist_ok=True)
-    replace_files(
-        [
-            *((folder / name, None) for name in removed),
-            *((folder / name, partial(_write_synced, new[name])) for name in written),
-        ]
-    )
+    steps: list[tuple[Path, Writer | None]] = [(folder / name, None) for name in removed]
+    replace_files(steps + [(folder / name, partial(_write_synced, new[name])) for name in written])
     return kept
 
 

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 
 from nnopt.errors import UsageError
@@ -17,20 +16,13 @@ from nnopt.support import plugins
 _RESULT_SUFFIXES = (".nnx", ".mlir", ".onnx", ".npz", ".html", ".json", ".ll", ".s", ".ptx", ".cl")
 """No tool keeps weights under such a name, so replacing one need not read every model beside it."""
 
-
-@dataclass(frozen=True)
-class _SparedFiles:
-    model: Path | None
-    others: Mapping[Path, str]
-
-
-_inputs: ContextVar[tuple[_SparedFiles, ...]] = ContextVar("inputs", default=())
+_inputs = ContextVar[tuple[tuple[Path | None, Mapping[Path, str]], ...]]("inputs", default=())
 
 
 @contextmanager
 def sparing(model: Path | None, others: Mapping[Path, str] | None = None) -> Iterator[None]:
     """In this block, nothing replaces the model's files, or `others`, which maps files to roles."""
-    token = _inputs.set((*_inputs.get(), _SparedFiles(model, others or {})))
+    token = _inputs.set((*_inputs.get(), (model, others or {})))
     try:
         yield
     finally:
@@ -57,11 +49,11 @@ def is_same(a: Path, b: Path) -> bool:
 
 
 def _needed(near: Path, apart_from: Path | None) -> Iterator[tuple[Path, str]]:
-    for inputs in _inputs.get():
-        yield from inputs.others.items()
-        if inputs.model is not None:
-            yield inputs.model, "the model itself"
-            yield from _parts_of(inputs.model)
+    for model, others in _inputs.get():
+        yield from others.items()
+        if model is not None:
+            yield model, "the model itself"
+            yield from _parts_of(model)
     for file in plugins.loaded_files():
         yield Path(file), "a plugin"
     if (real := Path(os.path.realpath(near))).suffix.lower() in _RESULT_SUFFIXES:

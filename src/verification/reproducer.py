@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 from nnopt.dialects import storage
-from nnopt.errors import OutputError
 from nnopt.passes.manager import Pipeline
 from nnopt.reports.npz import write_arrays
 from nnopt.support import plugins
+from nnopt.support.atomic import writing
 from nnopt.support.files import write_whole
 from nnopt.support.overwriting import role_of
 from nnopt.targets.target import Target
@@ -23,13 +23,11 @@ _AGAIN = "again"
 
 def write_reproducer(fault: Fault, folder: Path | None, target: Target) -> dict[str, str]:
     """Writes to `folder`, to a subfolder if that holds other files, or to a temporary one."""
-    try:
+    with writing(folder or "a temporary folder"):
         folder = Path(tempfile.mkdtemp(prefix="nnopt-") if folder is None else folder).resolve()
         while not _is_available(folder):
             folder /= _AGAIN
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OutputError(f"cannot write {folder}: {error.strerror}") from error
     case, model, inputs = fault.finding.case, folder / "reproducer.mlir", folder / "inputs.npz"
     storage.save(case.module, model)
     write_arrays(inputs, case.inputs)

@@ -107,9 +107,8 @@ class IntegerLstm:
     def of(layer: Lstm, intermediates: Sequence[TensorInfo]) -> IntegerLstm | None:
         """Return None for any other form of LSTM, such as one with layer normalization."""
         matrices = (*layer.weights, *layer.recurrent, *filter(None, [layer.projection]))
-        is_int8 = all(
-            x.qparams and x.qparams.dtype == I8 for x in (layer.x, layer.hidden, *matrices)
-        )
+        operands = (layer.x, layer.hidden, *matrices)
+        is_int8 = all(x.qparams and x.qparams.dtype == I8 for x in operands)
         memory = layer.memory.qparams
         if not (is_int8 and memory and memory.dtype == I16) or any(layer.norms):
             return None
@@ -120,17 +119,14 @@ class IntegerLstm:
 
     def projected(self, x: Tensor) -> Tensor:
         """The input's share of each gate, side by side."""
-        qparams, pairs = (
-            _qparams(self.layer.x),
-            zip(self.layer.weights, self.layer.biases, strict=True),
-        )
+        qparams = _qparams(self.layer.x)
+        pairs = zip(self.layer.weights, self.layer.biases, strict=True)
         return saturated(concat([_to_gate(x, qparams, w, bias.tensor) for w, bias in pairs], -1))
 
     def step(self, projected: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
         layer, memory = self.layer, memory.cast(I32)
-        recalled = concat(
-            [_to_gate(hidden, _qparams(layer.hidden), w) for w in layer.recurrent], -1
-        )
+        qparams = _qparams(layer.hidden)
+        recalled = concat([_to_gate(hidden, qparams, w) for w in layer.recurrent], -1)
         totals = saturated(projected + recalled)
         sums = layer.by_gate(totals)
         # Without peepholes, one loop serves all the gates.

@@ -45,10 +45,9 @@ class IntegerLayersPass(GraphPass):
         rounding = Rounding.FIXED_POINT if self.fixed_point else Rounding.FLOAT
 
         def encode(op: nn.QuantizeOp) -> Tensor | None:
-            qparams = op_qparams(op)
-            return (
-                Encoder(qparams, rounding, qparams.limits).quantized(op.input) if qparams else None
-            )
+            if (qparams := op_qparams(op)) is None:
+                return None
+            return Encoder(qparams, rounding, qparams.limits).quantized(op.input)
 
         apply_rewrites(graph, [_settling_constants(), quantize_constant])
         apply_rewrites(graph, [move_quantized, pad_quantized, transpose_channels, move_channels])
@@ -155,9 +154,7 @@ def move_channels(op: nn.ReshapeOp | nn.GatherOp) -> Tensor | None:
             return None
         moved.append(result.astype(array.dtype))
     quantized, *parameters = moved[0], *map(_without_repeats, moved[1:])
-    if any(
-        x.size >= quantized.size for x in parameters
-    ):  # Blocks would get a scale for each weight.
+    if any(x.size >= quantized.size for x in parameters):  # Each weight would get its own scale.
         return None
     assert isinstance(source.input.owner, nn.ConstantOp)
     name = source.input.owner.value.data.name

@@ -51,9 +51,8 @@ def op_qparams(op: nn.QuantizeOp | nn.DequantizeOp) -> QuantParams | None:
 def quantized_source(value: SSAValue) -> QuantizedTensor | None:
     """Return the quantized tensor that `value` dequantizes, if there is one."""
     op = producer(value, nn.DequantizeOp)
-    return (
-        QuantizedTensor(Tensor(op.input), qparams) if op and (qparams := op_qparams(op)) else None
-    )
+    qparams = op_qparams(op) if op else None
+    return QuantizedTensor(Tensor(op.input), qparams) if op and qparams else None
 
 
 def real_constant(value: SSAValue) -> Array | None:

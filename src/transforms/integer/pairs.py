@@ -6,7 +6,7 @@ multipliers have no such form, and stay.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -69,9 +69,8 @@ class _Decoder:
         low, high = qparams.decode([op.low.data, op.high.data]).tolist()
         if op.low.data > qparams.limits[0]:
             x = builder.maximum(x, low) if low else build(nn.ReluOp, x)
-        return quantize(
-            builder.minimum(x, high) if op.high.data < qparams.limits[1] else x, qparams
-        )
+        x = builder.minimum(x, high) if op.high.data < qparams.limits[1] else x
+        return quantize(x, qparams)
 
     def dequantize(self, op: nn.DequantizeOp) -> Tensor | None:
         unit = constant_value(op.scale)
@@ -79,12 +78,9 @@ class _Decoder:
 
     def qparams(self, quantized: SSAValue, zero_point: int | None) -> QuantParams:
         """Any scale gives the same numbers, but runtimes look for the producer's."""
-        qparams = producer_qparams(quantized, self.inputs) or QuantParams(
-            1.0, 0, nn.type_of(quantized).dtype
-        )
-        return (
-            qparams if zero_point is None else QuantParams(qparams.scale, zero_point, qparams.dtype)
-        )
+        unscaled = QuantParams(1.0, 0, nn.type_of(quantized).dtype)
+        qparams = producer_qparams(quantized, self.inputs) or unscaled
+        return qparams if zero_point is None else replace(qparams, zero_point=zero_point)
 
     def product(self, sums: SSAValue, multiplier: Array, scale: float) -> Tensor | None:
         """Build `sums * multiplier * scale` as a float layer."""
@@ -99,9 +95,8 @@ class _Decoder:
         aligned = (1,) * (rank - multiplier.ndim) + multiplier.shape
         if multiplier.size != aligned[layer.channel_axis] or not (is_conv or weights.ndim == 2):
             return None
-        qparams = self.qparams(
-            layer.input, layer.fill.data if isinstance(layer, nn.ConvOp) else None
-        )
+        fill = layer.fill.data if isinstance(layer, nn.ConvOp) else None
+        qparams = self.qparams(layer.input, fill)
         steps = _weight_scales(multiplier.ravel(), qparams.scale, scale)
         summed = tuple(range(1, weights.ndim)) if is_conv else (0,)
         bias = bias + weights.sum(summed, I32) * np.int32(qparams.zero_point)

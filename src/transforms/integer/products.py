@@ -40,11 +40,9 @@ def multiply_quantized(layer: nn.ConvOp | nn.MatmulOp) -> Tensor | None:
     pairs = [op for x in layer.operands if (op := producer(x, nn.DequantizeOp))]
     with located(provenance.location_of(provenance.sources(layer, *pairs))):
         if isinstance(layer, nn.ConvOp):
-            sums = integer_conv(
-                x.tensor, zero, weights.quantized, weights.zero(), **layer.parameters
-            )
+            sums = integer_conv(x.tensor, zero, weights.tensor, weights.zero(), **layer.parameters)
         else:
-            sums = integer_matmul(x.tensor, zero, weights.quantized, weights.zero())
+            sums = integer_matmul(x.tensor, zero, weights.tensor, weights.zero())
     trailing = sums.rank - layer.channel_axis - 1
     unit = unit.reshape([-1] + [1] * trailing if unit.size > 1 else [])
     result = build(nn.DequantizeOp, sums, constant(unit, name="unit"))
@@ -113,7 +111,7 @@ class BiasedSums:
 class _ByteWeights:
     """Quantized weights have one scale and zero point, or one of each per output channel."""
 
-    quantized: Tensor
+    tensor: Tensor
     scale: Array
     zero_point: Array
     largest_sum: float
@@ -127,14 +125,9 @@ class _ByteWeights:
         axis = 0 if isinstance(layer, nn.ConvOp) else quantized.rank - 1
         scale = constant_value(op.scale)
         zero = np.zeros((), I32) if op.zero_point is None else constant_value(op.zero_point)
-        if (
-            scale is None
-            or zero is None
-            or not (
-                _varies_along(scale, axis, quantized.rank)
-                and _varies_along(zero, axis, quantized.rank)
-            )
-        ):
+        if scale is None or zero is None:
+            return None
+        if not all(_varies_along(x, axis, quantized.rank) for x in (scale, zero)):
             return None
         largest = _largest_product(layer, constant_value(quantized.value), zero)
         return _ByteWeights(quantized, scale.ravel().astype(F32), zero.ravel().astype(I32), largest)
@@ -155,9 +148,8 @@ def _largest_product(layer: Layer, quantized: Array | None, zero: Array | int) -
     bound = SPAN * SPAN * index.bounds(index.product(shape[axis] for axis in summed)).high
     if quantized is None or bound < 1 << 29:
         return bound
-    return SPAN * int(
-        np.abs(quantized.astype(np.int16) - zero).sum(summed, np.int64).max(initial=0)
-    )
+    centred = quantized.astype(np.int16) - zero
+    return SPAN * int(np.abs(centred).sum(summed, np.int64).max(initial=0))
 
 
 def _largest_weighted_mean(layer: Layer, x: QuantizedTensor) -> float:
