@@ -308,7 +308,7 @@ class KernelEntry:
 
     @property
     def threads(self) -> int:
-        return index.static(self.ids.axes.data[1].extent)
+        return index.static_size(self.ids.axes.data[1].extent)
 
     @property
     def symbol_names(self) -> tuple[str, ...]:

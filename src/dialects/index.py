@@ -356,22 +356,22 @@ def static_size(size: Index, sizes: Mapping[str, int] | None = None) -> int:
     return value
 
 
-def static(index: Index) -> int:
-    """Give the value of an index that is known to hold no symbol. Variables are zero."""
-    assert not symbols(index), f"{index} is known only at run time"
-    return _with_symbols_at(index, 0)
+def at_origin(index: Index) -> int:
+    """Give the value of an index that holds no symbol, where all its variables are zero."""
+    return static_size(substitute(index, dict.fromkeys(variables(index), 0)))
 
 
 def size_hint(index: Index) -> int:
     """Guess a typical value of a size. Variables are zero.
 
-    A guess may choose between correct programs. A proof needs `static`, `bounds` or `at_most`.
+    A guess may choose between correct programs. A proof needs `static_size` or `at_most`.
     Symbols are `DEFAULT_SIZE_HINT`, or more where that would leave nothing, as after a long window.
     """
-    if not symbols(index):
-        return static(index)
-    values = (_with_symbols_at(index, DEFAULT_SIZE_HINT * scale) for scale in (1, 16, 256, 4096))
-    return next((value for value in values if value > 0), 1)
+    for scale in (1, 16, 256, 4096):
+        value = _with_symbols_at(index, DEFAULT_SIZE_HINT * scale)
+        if value > 0 or not symbols(index):
+            return value
+    return 1
 
 
 def _with_symbols_at(index: Index, size: int) -> int:

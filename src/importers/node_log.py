@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.dialects.debug_info.flop_count import Constness
 from nnopt.dialects.debug_info.history import Role, SourceLayer, SourceNode, amend_history
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.decompositions.patches import Window
+from nnopt.dialects.nn.known_values import Constness
 
 _current: ContextVar[NodeLog] = ContextVar("current")
 

@@ -54,7 +54,7 @@ class Node:
         """Return sizes as numbers. If they are dynamic, the model is specialized for each shape."""
         if symbols := index.symbols(*sizes):
             self.context.demand(role, symbols=symbols)
-        return [index.static(size) for size in sizes]
+        return [index.static_size(size) for size in sizes]
 
     def entries(self, given: Tensor | Sequence[int], role: str) -> list[Index | Tensor]:
         """Return each element as an index expression if it is known, and otherwise as a scalar."""

@@ -17,7 +17,6 @@ from xdsl.ir import Operation, SSAValue
 from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.debug_info.flop_count import (
-    Constness,
     Operations,
     count_source_flops,
     edge_key,
@@ -27,6 +26,7 @@ from nnopt.dialects.debug_info.flop_count import (
 from nnopt.dialects.debug_info.history import SourceOp, history_of
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.exactness import only_weights_products
+from nnopt.dialects.nn.known_values import Constness
 from nnopt.dialects.nn.winograd_guard import is_fallback
 from nnopt.dialects.syntax import ShapedType
 

@@ -1,4 +1,4 @@
-"""Placing every intermediate buffer in one arena, and each kernel's own in a thread's scratch.
+"""Plans buffer reuse by liveness: in one arena for a program, and in scratch for each kernel.
 
 Buffers share slots. A slot is as large as its largest tenant and the slots lie end to end, so
 the plan holds for every value of the symbols, and offsets are just index expressions. A buffer
@@ -37,11 +37,11 @@ from nnopt.machine import Memory
 MEMORY_ATTRIBUTE = "loop.memory"
 
 TIGHT_ALIGNMENT = 8
-"""Of each buffer in a program with a budget: the size of the widest element."""
+"""A program with a budget aligns each buffer only to the size of the widest element."""
 
 
 def budget_of(module: ModuleOp) -> Memory | None:
-    """What `tile-memory` has fitted the module into."""
+    """Returns the budget that `tile-memory` has fitted the module into."""
     record = module.attributes.get(MEMORY_ATTRIBUTE)
     return Memory.checked(record.value) if isinstance(record, RecordAttr) else None
 
@@ -54,7 +54,7 @@ class PlanMemoryPass(StagePass):
     stage: ClassVar[Stage] = Stage.LOOP
 
     alignment: int = ALIGNMENT
-    """Of each buffer. A processor without vectors or caches wastes less with a smaller one."""
+    """Each buffer is aligned to this. Without vectors or caches, a smaller one wastes less."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         place_buffers(op, self.alignment)
@@ -69,7 +69,7 @@ def place_buffers(module: ModuleOp, alignment: int = ALIGNMENT) -> None:
 @dataclass(eq=False)
 class _Slot:
     size: Index = 0
-    """Not yet aligned: rounded sizes with symbols could not be compared, and would pile up."""
+    """This is not yet aligned: rounded dynamic sizes could not be compared, and would pile up."""
     hinted_size: int = 0
     tenants: list[loop.AllocOp] = field(default_factory=list)
 
@@ -114,7 +114,7 @@ def _is_placed_tile(alloc: loop.AllocOp) -> bool:
 
 
 def live_ranges(program: loop.ProgramOp) -> dict[loop.AllocOp, range]:
-    """In the numbers that a walk gives the ops. A use in a loop is a use by the whole loop."""
+    """Computes liveness, numbering ops in walk order. A use in a loop is one by the whole loop."""
     numbers = {op: number for number, op in enumerate(program.walk())}
     last = {alloc: numbers[alloc] for alloc in allocations(program)}
     for op in numbers:
@@ -161,7 +161,7 @@ def library_context_words(program: loop.ProgramOp) -> int:
 
 
 def library_header_bytes(program: loop.ProgramOp, alignment: int) -> int:
-    """What precedes the activations in a C library's arena: the context and a table of buffers."""
+    """Measures the context and the table of buffers, with which a C library's arena starts."""
     weights = sum(isinstance(op, loop.ConstantOp) for op in program.walk())
     words = library_context_words(program) + 1 + len(program.args) + weights
     return index.size_hint(_aligned(8 * words, alignment))
@@ -200,9 +200,9 @@ class _Sharing:
 
     def __init__(self, program: loop.ProgramOp) -> None:
         self.slots: tuple[list[_Slot], list[_Slot]] = ([], [])
-        """Those of the arena and those of the heap."""
+        """The arena's slots come first, and the heap's second."""
         self._free: tuple[list[_Slot], list[_Slot]] = ([], [])
-        self._late = set(program.data_dependent_symbols)
+        self._data_dependent = set(program.data_dependent_symbols)
         self._visit(program.body.block)
 
     def _visit(self, block: Block) -> None:
@@ -216,7 +216,7 @@ class _Sharing:
         freed_after: dict[Operation | None, list[tuple[bool, _Slot]]] = defaultdict(list)
         for op in block.ops:
             if isinstance(op, loop.AllocOp):
-                on_heap = not self._late.isdisjoint(
+                on_heap = not self._data_dependent.isdisjoint(
                     index.symbols(*loop.buffer_type(op.result).shape)
                 )
                 freed_after[last_use.get(op, op)].append((on_heap, self._take(op, on_heap)))

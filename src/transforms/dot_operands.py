@@ -137,7 +137,7 @@ def _extended(x: Tensor, axis: int, count: index.Index) -> Tensor:
         return x
     ends = nn.replaced((0,) * x.rank, x.axis(axis), count)
     if isinstance(op := x.value.owner, nn.ConstantOp) and isinstance(count, int):
-        margins = [(0, index.static(end)) for end in ends]
+        margins = [(0, index.static_size(end)) for end in ends]
         return constant(np.pad(op.value.data.array, margins), name=op.value.data.name)
     return build(nn.PadOp, x, pads=(*(0,) * x.rank, *ends))
 

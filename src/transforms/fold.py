@@ -158,7 +158,7 @@ def reshape_last(op: nn.AddOp | nn.SubOp | nn.MulOp | nn.DivOp) -> Tensor | None
             fits = not index.symbols(*tail) and index.product(tail) == channels
             if fits and values.size == math.prod(values.shape[-len(tail) :]):
                 spread = np.broadcast_to(
-                    values.reshape(values.shape[-len(tail) :]), [*map(index.static, tail)]
+                    values.reshape(values.shape[-len(tail) :]), [*map(index.static_size, tail)]
                 )
                 vector = constant(spread.ravel(), name=_name_of(other))
                 return rebuild(op, Tensor(layer.result), vector).reshape(shape)

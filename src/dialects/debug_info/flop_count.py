@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from xdsl.dialects.builtin import ModuleOp
@@ -12,7 +12,7 @@ from nnopt.dialects import formula, index, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.debug_info.history import SourceNode, SourceOp, amend_history, history_of
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.nn.known_values import Propagation
+from nnopt.dialects.nn.known_values import Constness
 from nnopt.dialects.nn.tracing import trace
 
 _CONVERSIONS = ("cast", "bitcast")
@@ -59,16 +59,6 @@ def _count(op: nn.TensorOp) -> Index:
             elif isinstance(node, formula.Apply) and node.function not in _CONVERSIONS:
                 total += index.product(extents[name] for name in node.variables)
     return total
-
-
-class Constness(Propagation[bool]):
-    """Tells which values follow from constants and sizes alone, and computes none of them."""
-
-    def _derive(self, op: nn.TensorOp, operands: Sequence[bool]) -> bool:
-        return True
-
-    def __contains__(self, value: SSAValue) -> bool:
-        return bool(self[value])
 
 
 def ops_in_loops(block: Block, trips: Shape = ()) -> Iterator[tuple[nn.TensorOp, Shape]]:

@@ -107,7 +107,7 @@ def _is_affordable(op: nn.TensorOp, limit: int) -> bool:
     return True
 
 
-class Propagation(ABC, Generic[Fact]):
+class _Propagation(ABC, Generic[Fact]):
     """Constant propagation on demand, which looks at each op once. None stands for unknown."""
 
     def __init__(self) -> None:
@@ -130,7 +130,17 @@ class Propagation(ABC, Generic[Fact]):
         return facts[wanted]
 
 
-class KnownValues(Propagation[Array]):
+class Constness(_Propagation[bool]):
+    """Tells which values follow from constants and sizes alone, and computes none of them."""
+
+    def _derive(self, op: nn.TensorOp, operands: Sequence[bool]) -> bool:
+        return True
+
+    def __contains__(self, value: SSAValue) -> bool:
+        return bool(self[value])
+
+
+class KnownValues(_Propagation[Array]):
     """Computes values through chains of ops, for an importer that needs a shape or an axis."""
 
     _budget = GROWTH_BUDGET

@@ -18,10 +18,10 @@ from xdsl.passes import ModulePass
 
 from nnopt.dialects import formula, index, nn
 from nnopt.dialects.debug_info import provenance
-from nnopt.dialects.debug_info.flop_count import Constness
 from nnopt.dialects.dtypes import F32, F64, HALVES, WIDER, Array
 from nnopt.dialects.index import Index, static_size
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
+from nnopt.dialects.nn.known_values import Constness
 from nnopt.dialects.nn.tracing import trace
 
 ULPS = 4

@@ -57,7 +57,7 @@ def _reach(addend: Index, inner: frozenset[str], extents: index.Extents) -> tupl
     if len(atoms) > 1 or addend.variables <= inner or atoms[0].kind == "mod":
         return anywhere
     spans = [span_of(arg, inner, extents) for arg in atoms[0].args]
-    width = max(index.static(span.size) for span in spans) - 1
+    width = max(index.static_size(span.size) for span in spans) - 1
     if atoms[0].kind != "floordiv":
         pick, low = index.minimum if atoms[0].kind == "min" else index.maximum, spans[0].start
         for span in spans[1:]:
@@ -119,7 +119,7 @@ class BufferBox:
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return tuple(index.static(span.size) for span in self.region)
+        return tuple(index.static_size(span.size) for span in self.region)
 
     @cached_property
     def bytes(self) -> int:

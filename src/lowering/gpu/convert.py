@@ -131,7 +131,7 @@ class LowerGpuKernel(RewritePattern):
             rewriter.erase(op)
 
     def unused_name(self, stem: str) -> str:
-        """It ends in a number, as no keyword or function of OpenCL C or of PTX does."""
+        """The name ends in a number, as no keyword or function of OpenCL C or of PTX does."""
         stem = re.sub(r"^(?![a-z])", "k", re.sub(r"[^a-z0-9_]", "_", stem.lower()))
         return loop.unused_name(stem if re.search(r"_\d+$", stem) else f"{stem}_0", self.functions)
 

@@ -143,7 +143,7 @@ class ThreadEmitter(BodyEmitter):
 
     def _mma(self, product: WarpProduct, points: Sequence[Point], state: State) -> State:
         """Each four points in a row differ only in the last two axes, and take one instruction."""
-        function, name = self.function, INTRINSICS[index.static(product.depth.extent)]
+        function, name = self.function, INTRINSICS[index.static_size(product.depth.extent)]
         four_sums, totals = llvm.LLVMStructType.from_type_list([f32] * 4), []
         for first in range(0, len(points), 4):
             operands = [
@@ -246,7 +246,7 @@ class ThreadEmitter(BodyEmitter):
         along, width = self._vector_axis(op)
         if width == 1:
             return self._read(op, self._place(op, point))
-        lane = index.static(self._resolve(index.variable(along), point)) % width
+        lane = index.at_origin(self._resolve(index.variable(along), point)) % width
         vector = self._read(op, self._place(op, point, lane, width))
         return self.function.once((vector, lane), lambda: self.function.extract(vector, lane))
 

@@ -124,7 +124,7 @@ class ThreadProgram:
                 body = Block([gpux.GuardOp.of(at[axis.name], axis.extent, Region(body))])
             Rewriter.replace_op(op, [body.detach_op(guard) for guard in list(body.ops)])
         elif axes and _divides_into_teams(axes[0], group):
-            size = group.size // index.static(axes[0].extent)
+            size = group.size // index.static_size(axes[0].extent)
             teams = gpux.LetOp.of(axes[:1], [group.lane // size], Region(_inside(op, 1)))
             Rewriter.replace_op(op, teams)
             self._bind(teams.body.block, Group(size, group.lane % size, axes[0]))
@@ -188,7 +188,7 @@ class ThreadProgram:
                 op.space = Word("registers")
             else:
                 shared.append(op.parent.detach_op(op))
-        sizes = (index.static(loop.buffer_type(op.results[0]).bytes) for op in shared)
+        sizes = (index.static_size(loop.buffer_type(op.results[0]).bytes) for op in shared)
         total = sum(-(-size // VECTOR_BYTES) * VECTOR_BYTES for size in sizes)
         if total > (limit := self._machine.shared_bytes):
             raise UnsupportedError(f"a block can have {limit} bytes of shared memory, not {total}")

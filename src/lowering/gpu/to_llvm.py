@@ -128,7 +128,7 @@ def _resident_blocks(entry: gpux.KernelEntry) -> int | None:
         return None
     arrays = (op.result for op in ops if isinstance(op, loop.AllocOp))
     held = (loop.buffer_type(x).bytes for x in arrays if gpux.space_of(x) == "registers")
-    words = index.static(index.total(held)) // 4
+    words = index.static_size(index.total(held)) // 4
     # The large tile fits in 128 registers. Given 130, no block computes while another waits.
     return 2 if entry.threads == 256 and 64 <= words <= 72 else None
 
@@ -141,7 +141,7 @@ def _special_register(function: IrBuilder, name: str) -> SSAValue:
 def _allocate(function: IrBuilder, alloc: loop.AllocOp, number: int) -> SSAValue:
     """NVPTX turns an array into registers if all its indices are constants."""
     buffer = loop.buffer_type(alloc.result)
-    size = IntAttr(max(index.static(buffer.size), 1))
+    size = IntAttr(max(index.static_size(buffer.size), 1))
     array = llvm.LLVMArrayType(size, stored_type(buffer.dtype))
     if gpux.space_of(alloc.result) == "shared":
         name = StringAttr(f"{function.name}_shared{number}")

@@ -253,7 +253,7 @@ class BodyEmitter:
         return updated if mask is None else self.function.select(mask, updated, total)
 
     def _add_dot(self, axis: Axis, loads: OperandLoads, total: SSAValue, point: Point) -> SSAValue:
-        function, depth, lanes = self.function, index.static(axis.extent), lanes_of(total)
+        function, depth, lanes = self.function, index.static_size(axis.extent), lanes_of(total)
 
         def elements(load: loop.LoadOp) -> SSAValue:
             if depth == 1:
@@ -376,7 +376,7 @@ class BodyEmitter:
         assert first.lanes is not None
         lane, width = first.lanes.number, first.lanes.width
         (vector,) = (name for name, member in self._tile.items() if member.lanes)
-        last = min(index.static(first.lanes.active), width) - 1
+        last = min(index.at_origin(first.lanes.active), width) - 1
 
         def row(number: int) -> SSAValue:
             turned: dict[str, Index] = {

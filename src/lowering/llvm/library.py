@@ -74,7 +74,7 @@ _WORD = 8
 
 @dataclass(frozen=True)
 class Result:
-    """What one layer writes."""
+    """Describes the tensor that one layer writes."""
 
     dtype: str
     count: int
@@ -82,22 +82,22 @@ class Result:
 
 @dataclass(frozen=True)
 class LibraryLayout:
-    """What a C program must know beside the manifest."""
+    """Holds the sizes and places that a C program must know beside the manifest."""
 
     arena_bytes: int
-    """With room to align the arena, so the caller need not."""
+    """This includes room to align the arena, so the caller need not."""
     alignment: int
     threads: int
     weight_offsets: tuple[int, ...]
     weight_bytes: int
     results: tuple[Result, ...]
     l1_bytes: int = 0
-    """With the same room. This and the rest are 0 unless the program is tiled."""
+    """This includes such room too. It and the rest are 0 unless the program is tiled."""
     l2_bytes: int = 0
     """The arena, the inputs and the outputs."""
     channels: int = 0
     state_bytes: int = 0
-    """With room to align the state. It is 0 for a model without any."""
+    """This includes room to align the state. It is 0 for a model without any."""
 
     @staticmethod
     def of(module: ModuleOp) -> LibraryLayout:

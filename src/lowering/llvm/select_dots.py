@@ -22,7 +22,7 @@ from nnopt.lowering.llvm.function import IrBuilder, element_of, lanes_of, vector
 
 _PMADDWD = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
-"""By the bytes of a register."""
+"""The intrinsics are listed by the bytes of a register."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class _Before(IrBuilder):
 
 @dataclass
 class _Selector:
-    """Serves one block, in which the dots share their widened factors."""
+    """Serves one block, in which the dots share their widened operands."""
 
     family: str
     vector_bytes: int
@@ -133,7 +133,7 @@ class _Selector:
         if name == "pmaddwd":
             return self._add_pairs(total, [self._widened(x, i16) for x in (a, b)])
         if depth == 1 and dots.PMADDWD in exact:
-            # One factor's upper halves are zero, so the second product of each pair is too.
+            # One operand's upper halves are zero, so the second product of each pair is too.
             if a.dtype.kind == "i":
                 a, b = _Factor(self._widened(b, i16), BY_NAME["ui16"]), a
             wide = (self._widened(x, i32) for x in (a, b))

@@ -2,7 +2,7 @@
 
 `nn.requantize` rounds three times: the sum to float32, its product with the multiplier to float32,
 and that to a whole number. The same three roundings are done here on the exact 64-bit product,
-so no code changes. It takes about a fifth of the instructions.
+so no quantized value changes. It takes about a fifth of the instructions.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from nnopt.lowering.schedules.primitives.editing import erase_unused
 U32, U64 = BY_NAME["ui32"], BY_NAME["ui64"]
 
 MAX_STEPS = 1 << 17
-"""Beyond any code of 16 bits, and far below where float32 stops holding halves."""
+"""This is beyond any quantized value of 16 bits, and far below where float32 loses halves."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,10 @@ class RoundInIntegers(RewritePattern):
                 return
             value, numbers = args[0], [*numbers, literal.value.data]
         rounder, high, low = numbers
-        are_codes = all(abs(x) <= MAX_STEPS and x == int(x) for x in (low, high))
+        is_range = all(abs(x) <= MAX_STEPS and x == int(x) for x in (low, high))
         factors = _operands(value, "mul")
         sums = factors and _operands(factors[0], "cast")
-        if rounder != ROUNDER or not are_codes or not sums or loop.dtype_of(sums[0]) != I32:
+        if rounder != ROUNDER or not is_range or not sums or loop.dtype_of(sums[0]) != I32:
             return
         if not self._is_small(factors[1]):
             return
@@ -98,7 +98,7 @@ class RoundInIntegers(RewritePattern):
 
 
 def _operands(value: SSAValue, function: str) -> Sequence[SSAValue]:
-    """Of the primitive that gives a float32, if it is this one."""
+    """Returns the operands of a float32 value, if this primitive computes it."""
     op = value.owner
     if not isinstance(op, loop.ComputeOp) or op.function.data != function:
         return ()
@@ -106,7 +106,7 @@ def _operands(value: SSAValue, function: str) -> Sequence[SSAValue]:
 
 
 def _rounded_product(sums: Scalar, multiplier: Scalar, bits: int) -> Scalar:
-    """It may be off by one where it has more than `bits` bits, as it is then clamped."""
+    """The product may be off by one where it has more than `bits` bits, as it is then clamped."""
     sign = apply("shr", sums, 31)
     size = _as_float32((apply("xor", sums, sign) - sign).cast(U32))
 

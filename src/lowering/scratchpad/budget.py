@@ -30,11 +30,13 @@ def used_memory(module: ModuleOp) -> Memory:
     given = index.total(loop.buffer_type(arg).bytes for arg in program.args)
     given += abi.STATE_ALIGNMENT - 1 if states_of(module) else 0
     kernels = (op for op in module.ops if isinstance(op, loop.KernelOp))
-    return Memory(max(map(l1_bytes, kernels), default=SLACK), index.static(arena + given) + SLACK)
+    return Memory(
+        max(map(l1_bytes, kernels), default=SLACK), index.static_size(arena + given) + SLACK
+    )
 
 
 def l1_bytes(kernel: loop.KernelOp) -> int:
-    return index.static(planned_size(allocations(kernel), TIGHT_ALIGNMENT)) + SLACK
+    return index.static_size(planned_size(allocations(kernel), TIGHT_ALIGNMENT)) + SLACK
 
 
 def require_fit(module: ModuleOp, budget: Memory, l1_need: tuple[int, str] | None = None) -> None:
@@ -67,7 +69,9 @@ def _fullest_call(program: loop.ProgramOp) -> loop.CallOp | None:
     def load(call: loop.CallOp) -> list[int]:
         alive = [alloc.result for alloc, life in lives.items() if numbers[call] in life]
         given = [x for x in map(loop.underlying, call.args) if x in program.args]
-        return [sum(index.static(loop.buffer_type(x).bytes) for x in xs) for xs in (alive, given)]
+        return [
+            sum(index.static_size(loop.buffer_type(x).bytes) for x in xs) for xs in (alive, given)
+        ]
 
     return max(program.calls, key=load, default=None)
 

@@ -216,7 +216,7 @@ class Tiling:
     def bytes(self) -> int:
         """Adds up the bytes that the tiling takes in L1."""
         own = [loop.buffer_type(alloc.result) for alloc in self.nest.allocs] + [self.partial_sums]
-        sizes = [index.static(buffer.bytes) for buffer in own if buffer is not None]
+        sizes = [index.static_size(buffer.bytes) for buffer in own if buffer is not None]
         sizes += (stream.slots * stream.box.bytes for stream in self.streams)
         return sum(map(aligned, sizes))
 

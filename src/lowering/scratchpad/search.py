@@ -136,7 +136,7 @@ class Search:
 
 
 def _footprint(tiling: Tiling) -> int:
-    partial = index.static(tiling.partial_sums.bytes) if tiling.partial_sums else 0
+    partial = index.static_size(tiling.partial_sums.bytes) if tiling.partial_sums else 0
     return partial // 2 + sum(stream.box.bytes for stream in tiling.streams)
 
 

@@ -127,7 +127,7 @@ class _Writer:
 
     def _place(self, alloc: loop.AllocOp) -> None:
         alloc.space, alloc.offset = Word(loop.L1), Dim(self._offset)
-        self._offset += aligned(index.static(loop.buffer_type(alloc.result).bytes))
+        self._offset += aligned(index.static_size(loop.buffer_type(alloc.result).bytes))
 
     def _packed(self, stream: TileStream) -> TileStream:
         """A constant is stored tile by tile, so one copy brings each, with the columns last."""

@@ -63,7 +63,7 @@ class _Planner:
         return Plan(
             tuple(_require(op) for op in first if isinstance(op, loop.RequireOp)),
             tuple(arena),
-            tuple(index.static(_bytes(constant)) for constant in constants),
+            tuple(index.static_size(_bytes(constant)) for constant in constants),
             max(heap.values(), default=-1) + 1,
             tuple(tuple(map(size_of, loop.buffer_type(x).shape)) for x in outputs),
             self._steps(program.body.block),

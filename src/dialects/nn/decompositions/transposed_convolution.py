@@ -71,7 +71,7 @@ class _Phases:
     @staticmethod
     def of(window: Window, axis: int, length: Index, size: Index) -> _Phases:
         stride, dilation, skipped = window.strides[axis], window.dilations[axis], window.pads[axis]
-        taps, longer = divmod(index.static(window.shape[axis]), stride)
+        taps, longer = divmod(index.static_size(window.shape[axis]), stride)
         runs = [_PhaseRun(0, longer, taps + 1), _PhaseRun(longer, stride - longer, taps)]
         runs = [run for run in runs if run.count and run.taps]
         # A convolution's pads cannot be negative, so a few steps may be computed and then cropped.

@@ -165,7 +165,7 @@ class _Interpreter:
             return None
         steps = [index.stride_along(offset, name) or 0 for name in self.extents]
         bits = np.lib.stride_tricks.as_strided(  # It does not know the narrow types.
-            tensor.ravel()[index.static(offset) :].view(unsigned_like(tensor.dtype)),
+            tensor.ravel()[index.at_origin(offset) :].view(unsigned_like(tensor.dtype)),
             self.shape_over(index.variables(*at)),
             [static_size(step) * tensor.itemsize for step in steps],
             writeable=writeable,

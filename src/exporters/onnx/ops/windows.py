@@ -64,7 +64,7 @@ def _integer_conv(op: nn.ConvOp, g: GraphWriter) -> str:
     filters, depth, *sizes = nn.type_of(op.weights).shape
     if index.symbols(*sizes):
         raise UnsupportedError("an integer convolution needs a window of fixed size; use --shape")
-    window = [index.static(size) for size in sizes]
+    window = [index.static_size(size) for size in sizes]
     batch, _, space = op.take_apart(op.type.shape)
     taps = _taps(
         op, padded(channels_first(op, x, g), op.pads.data, op.fill.data, wide, g), window, g

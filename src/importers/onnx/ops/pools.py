@@ -131,7 +131,7 @@ def lp_pool(
 ) -> Tensor:
     window = sliding_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations)
     window = _rounded_up(window, x.shape[2:]) if ceil_mode else window
-    cells = float(index.static(index.product(window.shape)))
+    cells = float(index.static_size(index.product(window.shape)))
     return _lp_norm(x, p, lambda powers: _average(powers, window, window.pads) * cells)
 
 

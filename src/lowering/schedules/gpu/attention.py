@@ -1,4 +1,4 @@
-"""The GPU schedule for attention with a running softmax, in the loops that `chain` gives it.
+"""The GPU schedule for attention with an online softmax, in the loops that `chain` gives it.
 
 Both products are staged through shared memory as any other is, and the queries only once. The
 scores wait there for a team of threads to each query, and the weighted values stay in registers.
@@ -32,8 +32,8 @@ class AttentionTile:
 
     def fits(self, depth: int, width: int, machine: loop.GpuMachine) -> bool:
         threads, width = min(machine.max_threads, BLOCK_THREADS), self.padded(width)
-        factors = depth * (self.queries + self.keys + 8) + self.keys * (width + 4)
-        words = factors + (self.keys + 4) * (self.queries + 4) + 2 * threads
+        operands = depth * (self.queries + self.keys + 8) + self.keys * (width + 4)
+        words = operands + (self.keys + 4) * (self.queries + 4) + 2 * threads
         held = self.queries * max(width, self.keys) // threads
         few = 2 * held + 48 <= machine.registers and held <= 32
         return 4 * words <= machine.shared_bytes and few and self.queries <= threads

@@ -205,7 +205,7 @@ def pack(state: ScheduleState, argument: int, *axes: str) -> None:
     require(index.variables(load.offset) <= {*axes}, "list every axis that the load depends on")
     shape = tuple(state.largest_extent(name) for name in axes)
     require(not index.symbols(load.offset, *shape), "the load depends on a symbol")
-    state.packings[argument] = Packing(load.offset, axes, tuple(map(index.static, shape)))
+    state.packings[argument] = Packing(load.offset, axes, tuple(map(index.static_size, shape)))
     packed = loop.BufferType.of(loop.buffer_type(load.buffer).dtype, shape)
     _redirect(load, Rewriter.replace_value_with_new_type(load.buffer, packed), axes)
 

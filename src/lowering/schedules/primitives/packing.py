@@ -34,8 +34,8 @@ class Packing:
                 same = flat[: blob.array.size].view(blob.dtype).reshape(blob.shape)
                 blob.contents = Blob.of(same).array
             steps = (index.stride_along(self.offset, name) or 0 for name in self.axes)
-            strides = [index.static(step) * flat.itemsize for step in steps]
-            start = flat[index.static(self.offset) :]
+            strides = [index.static_size(step) * flat.itemsize for step in steps]
+            start = flat[index.at_origin(self.offset) :]
             # Only a view: the one copy is made when the weights are placed or stored.
             packed = np.lib.stride_tricks.as_strided(start, self.shape, strides)
         else:
@@ -51,12 +51,12 @@ class Packing:
             offsets, seen = self._offsets(), np.zeros(size, bool)
             seen[offsets[(offsets >= 0) & (offsets < size)]] = True
             return bool(seen.all())
-        strides = (index.static(index.stride_along(self.offset, x) or 0) for x in self.axes)
+        strides = (index.static_size(index.stride_along(self.offset, x) or 0) for x in self.axes)
         reach = 1
         for stride, extent in sorted(zip(strides, self.shape, strict=True)):
             if 0 <= stride <= reach:
                 reach += stride * (extent - 1)
-        return index.static(self.offset) == 0 and reach >= size
+        return index.at_origin(self.offset) == 0 and reach >= size
 
     def undo(self, packed: Array, shape: tuple[int, ...]) -> Array:
         """The original, if the packing covers it."""
