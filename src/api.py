@@ -15,6 +15,7 @@ from nnopt.options import Fixed, Options
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import Source
+from nnopt.sources.resolved import resolve
 from nnopt.support.api_calls import api_call
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def load(
     """
     from nnopt.compilation import modules
 
-    return modules.load(source, Fixed.checked(shapes, dims, outputs, signature, state))
+    return modules.load(resolve(source), Fixed.checked(shapes, dims, outputs, signature, state))
 
 
 @api_call()
@@ -79,9 +80,8 @@ def evaluate(
     """
     from nnopt.compilation import modules
 
-    return modules.reference_model(module, Fixed.checked(signature=signature, state=state)).run(
-        inputs
-    )
+    fixed = Fixed.checked(signature=signature, state=state)
+    return modules.reference_model(resolve(module), fixed).run(inputs)
 
 
 @api_call()
@@ -124,7 +124,9 @@ def compile(
         memory,
         state,
     )
-    return compilation.compile_model(source, replace(options, timed=bool(profile)))
+    return compilation.compile_model(
+        resolve(source, options.threads), replace(options, timed=bool(profile))
+    )
 
 
 @api_call()
@@ -138,7 +140,7 @@ def load_compiled(
     """
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"load_compiled takes a path, not {type(path).__name__}")
-    return compilation.load_compiled(path, threads, mmap)
+    return compilation.load_compiled(resolve(path), threads, mmap)
 
 
 @api_call()
@@ -174,7 +176,7 @@ def build_c(
     fixed = Fixed.checked(shapes, dims, outputs, signature, state)
     options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
     return c_library.build_c(
-        source,
+        resolve(source, options.threads),
         Path(folder),
         options.within(memory),
         name=name,

@@ -19,7 +19,8 @@ from nnopt.compilation import compile_model
 from nnopt.errors import DeviceError, InputError, UsageError
 from nnopt.options import HIGHEST_LEVEL, Fixed, Options
 from nnopt.runtime.interruption import stopping_when
-from nnopt.sources import Serialized, Source
+from nnopt.sources import Serialized
+from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.support.api_calls import api_call
 from nnopt.targets.target import find_target, runs_here
 
@@ -113,9 +114,10 @@ class InferenceSession:
         self._compile(_chosen_target(providers, provider_options))
 
     def _compile(self, target: str) -> None:
-        source, sess_options = self._source, self._options
+        sess_options = self._options
         threads = getattr(sess_options, "intra_op_num_threads", 0) or None
         options = Options.checked(_level_of(sess_options), None, target, threads, Fixed.checked())
+        source = resolve(self._source, options.threads)
         cache = ModelCache(source, options)
         self._header: Mapping[str, Any] = cache.remember("header", lambda: _read_header(source))
         self._dims: dict[str, int] = dict(getattr(sess_options, "dims", {}))
@@ -123,7 +125,7 @@ class InferenceSession:
             known = {size for _, shape, _ in self._header["inputs"] for size in shape}
             self._dims = {name: size for name, size in self._dims.items() if name in known}
         options = replace(options, fixed=Fixed.checked(dims=self._dims))
-        self._model = compile_model(source, options, cache=cache.under(options))
+        self._model = compile_model(source, options)
         self._target = target
 
     def run(
@@ -216,7 +218,7 @@ def _on_host(result: object) -> object:
     return np.asarray(result) if hasattr(result, "__cuda_array_interface__") else result
 
 
-def _read_header(source: Source) -> Mapping[str, Any]:
+def _read_header(source: ResolvedSource) -> Mapping[str, Any]:
     from nnopt.compilation import readers
 
     return readers.read_header(source)

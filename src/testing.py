@@ -18,6 +18,7 @@ from nnopt.options import Fixed, choose_target
 from nnopt.passes.manager import Pipeline
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import Source
+from nnopt.sources.resolved import resolve
 from nnopt.verification.blame import members
 from nnopt.verification.cases import Case
 from nnopt.verification.compiler import Compiler
@@ -47,7 +48,7 @@ def assert_preserves(
     """
     __tracebackhide__ = True
     choose = seeded_inputs if inputs is None else lambda specs: inputs
-    subject = read_subject(source, Fixed.checked(shapes, dims), choose)
+    subject = read_subject(resolve(source), Fixed.checked(shapes, dims), choose)
     case = subject.case
     listed = passes if isinstance(passes, list | tuple) else [passes]
     pipeline = Pipeline.of(listed, choose_target("cpu", None))

@@ -7,8 +7,6 @@ and which names the others. Models that differ only in their weights share an ou
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -19,10 +17,9 @@ from nnopt.abi import TensorSpec
 from nnopt.artifacts.artifact import Artifact
 from nnopt.cache.compiler_version import compiler_version, source_is_as_imported
 from nnopt.cache.folder import CacheFolder
-from nnopt.cache.model_files import ModelFiles, digest_of
 from nnopt.options import Options
 from nnopt.runtime.container import Container, FileContents
-from nnopt.sources import Serialized, Source, is_graph_def, is_proto, path_of
+from nnopt.sources.resolved import ResolvedSource
 from nnopt.support import plugins
 from nnopt.support.serialization import from_json, to_json
 from nnopt.targets.cpu import host
@@ -46,22 +43,10 @@ class ModelCache:
     A `case` tells apart the programs of one model. It is plain data, known by its repr.
     """
 
-    def __init__(self, source: Source, options: Options) -> None:
+    def __init__(self, source: ResolvedSource, options: Options) -> None:
         self._options = options
         self._folder = CacheFolder.from_environment(options.threads) if options.has_key else None
-        self.files: ModelFiles | None = None
-        self._digest: object = None
-        with contextlib.suppress(OSError, ValueError):  # The importer will say what is wrong.
-            if path := path_of(source):
-                self.files = ModelFiles(path, options.threads)
-        if self._folder and (data := _serialized(source)) is not None:
-            self._digest = digest_of(data, options.threads)
-
-    def under(self, options: Options) -> ModelCache:
-        """Return the same model's entries for other options, without reading the model again."""
-        other = copy.copy(self)
-        other._options = options
-        return other
+        self.files, self._digest = source.files, source.digest if self._folder else None
 
     def watch(self, name: str | None) -> None:
         """Hear that the model has weights in the file `name`, before they are read."""
@@ -149,12 +134,3 @@ class ModelCache:
         except OSError:
             return None
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
-
-
-def _serialized(source: Source) -> bytes | None:
-    if isinstance(source, Serialized):
-        return source.data
-    if is_proto(source) or is_graph_def(source):
-        with contextlib.suppress(Exception):  # Past 2 GiB; the type varies with protobuf's build.
-            return bytes(source.SerializeToString(deterministic=True))
-    return None

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnopt.cache.entries import ModelCache
-from nnopt.cache.model_files import ModelFiles
 from nnopt.errors import ModelError
 from nnopt.sources import Serialized, Source
 from nnopt.sources.companions import companions_of
-from nnopt.sources.sniff import Format, sniff
+from nnopt.sources.files import ModelFiles
+from nnopt.sources.sniff import Format
 from nnopt.support.atomic import writing
 from nnopt.support.chunks import map_chunks
 
@@ -44,7 +44,9 @@ def unpacked(source: Source | Bundle) -> Iterator[Source]:
         yield Path(folder, next(iter(source.files)))
 
 
-def keep_copy(files: ModelFiles, cache: ModelCache) -> Callable[[], Serialized | Bundle]:
+def keep_copy(
+    files: ModelFiles, found: Format, cache: ModelCache
+) -> Callable[[], Serialized | Bundle]:
     """Return a function that gives the model as it is now, whatever becomes of its files."""
     model = files.main.path
 
@@ -54,7 +56,7 @@ def keep_copy(files: ModelFiles, cache: ModelCache) -> Callable[[], Serialized |
     beside = (name for name in companions_of(model) if (model.parent / name).is_file())
     names = [model.name, *beside]
     try:
-        found, read = sniff(model), _cached_copy(cache, names) or _private_copy(model.parent, names)
+        read = _cached_copy(cache, names) or _private_copy(model.parent, names)
         files.check_unchanged()
     except (OSError, ModelError):
         return changed

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from nnopt.cli import arrays
-from nnopt.cli.choices import chosen_options, note
+from nnopt.cli.choices import chosen_options, chosen_source, note
 from nnopt.cli.preparing import choose_inputs
 from nnopt.errors import UsageError
 
@@ -32,7 +32,7 @@ def write_c_library(arguments: Namespace) -> None:
         raise UsageError("-i gives the inputs of the self-test, so it needs --self-test")
     given = None if arguments.inputs is None else arrays.read_arrays(arguments.inputs)
     library = build_c(
-        arguments.model,
+        chosen_source(arguments),
         arguments.output,
         chosen_options(arguments),
         name=arguments.name,

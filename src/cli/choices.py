@@ -16,7 +16,7 @@ from nnopt.cli.watching import add_watching
 from nnopt.errors import UsageError
 from nnopt.options import HIGHEST_LEVEL, Fixed, Options, choose_level
 from nnopt.reports.terminal import fitted
-from nnopt.sources.sniff import is_artifact
+from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.targets.target import TARGET_NAMES
 
 _MODEL = (
@@ -80,6 +80,14 @@ def add_inputs(parser: ArgumentParser) -> None:
     )
 
 
+def chosen_source(arguments: Namespace) -> ResolvedSource:
+    """Resolve the model when it is first needed, and keep it among the arguments."""
+    if "source" not in arguments:
+        arguments.source = resolve(arguments.model, arguments.threads)
+    source: ResolvedSource = arguments.source
+    return source
+
+
 def chosen_level(arguments: Namespace) -> int:
     level = arguments.default_level if arguments.level is None else arguments.level
     if level > HIGHEST_LEVEL:
@@ -100,7 +108,7 @@ def chosen_fixed(arguments: Namespace) -> Fixed:
 def chosen_options(arguments: Namespace) -> Options:
     """Returns the options given. An artifact keeps its own for those that were not."""
     level, fixed = chosen_level(arguments), chosen_fixed(arguments)
-    build = read_build(arguments.model) if is_artifact(arguments.model) else None
+    build = read_build(arguments.model) if chosen_source(arguments).is_artifact else None
     target = arguments.target if arguments.target is not None else build.target if build else "cpu"
     schedules = dict(arguments.schedule or ())
     options = Options.checked(
@@ -122,7 +130,7 @@ def is_as_built(arguments: Namespace) -> bool:
     """Whether the model is an artifact, and no option asks for other code than it holds."""
     chosen = (arguments.level, arguments.passes, arguments.target, arguments.tune or None)
     unchanged = all(x is None for x in chosen) and not (arguments.schedule or arguments.observers)
-    if not unchanged or arguments.memory is not None or not is_artifact(arguments.model):
+    if not unchanged or arguments.memory is not None or not chosen_source(arguments).is_artifact:
         return False
     return read_build(arguments.model).still_to_fix(chosen_fixed(arguments)) == Fixed.checked()
 

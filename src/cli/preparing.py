@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from nnopt.abi import TensorSpec
 from nnopt.cli import arrays
-from nnopt.cli.choices import is_as_built, note
+from nnopt.cli.choices import chosen_source, is_as_built, note
 from nnopt.compilation import compile_model, load_compiled
 from nnopt.errors import Error, InputError
 from nnopt.options import Options
@@ -35,10 +35,10 @@ def compile_for_inputs(
 
     try:
         if is_as_built(arguments):
-            model = load_compiled(arguments.model, arguments.threads)
+            model = load_compiled(chosen_source(arguments), arguments.threads)
             model = model.with_timers() if options.timed else model
         else:
-            model = compile_model(arguments.model, options, choose_sizes)
+            model = compile_model(chosen_source(arguments), options, choose_sizes)
     except Error as error:
         if given is None and sizes:
             error.args = (

@@ -23,7 +23,9 @@ from nnopt.options import Options, choose_target
 from nnopt.runtime.callable import Model, Origin
 from nnopt.runtime.state import carrying_state
 from nnopt.sources import SAVED_MODEL_FILES, Serialized, Source, path_of
-from nnopt.sources.sniff import Format, format_of, is_artifact
+from nnopt.sources.files import ModelFiles, WatchedFile
+from nnopt.sources.resolved import ResolvedSource, resolve
+from nnopt.sources.sniff import Format
 from nnopt.support.api_calls import api_call
 from nnopt.support.system import trim_heap, usable_cores
 from nnopt.targets.cpu import host
@@ -31,7 +33,6 @@ from nnopt.targets.cpu import host
 if TYPE_CHECKING:
     from nnopt.cache.entries import ModelCache
     from nnopt.cache.model_copy import Bundle
-    from nnopt.cache.model_files import WatchedFile
 
 ChooseSizes = Callable[[Sequence[TensorSpec]], Mapping[str, int]]
 """Shown the inputs before any code is made, it may fix the dimensions that are still open."""
@@ -45,45 +46,41 @@ def _leave_dynamic(inputs: Sequence[TensorSpec]) -> Mapping[str, int]:
 
 
 def compile_model(
-    source: Source,
+    source: ResolvedSource,
     options: Options,
     choose_sizes: ChooseSizes = _leave_dynamic,
-    cache: ModelCache | None = None,
 ) -> Model:
     from nnopt.targets.boards.target import runnable
 
     options = replace(options, target=runnable(options.target))
     options.target.check_runs_here()
-    if is_artifact(source) and read_build(source).serves(options):
+    if source.is_artifact and read_build(source.given).serves(options):
         model = load_compiled(source)
         choose_sizes(model.inputs)
         return model
-    return _compile(source, options, choose_sizes, cache)
+    return _compile(source, options, choose_sizes)
 
 
-def build_artifact(source: Source, options: Options) -> Artifact:
+def build_artifact(source: ResolvedSource, options: Options) -> Artifact:
     """Compile for any target, whether or not this machine could run the code."""
     return _compile(source, options, load=False)
 
 
 @overload
-def _compile(source: Source, options: Options, *, load: Literal[False]) -> Artifact: ...
+def _compile(source: ResolvedSource, options: Options, *, load: Literal[False]) -> Artifact: ...
 @overload
+def _compile(source: ResolvedSource, options: Options, choose_sizes: ChooseSizes) -> Model: ...
 def _compile(
-    source: Source, options: Options, choose_sizes: ChooseSizes, cache: ModelCache | None = None
-) -> Model: ...
-def _compile(
-    source: Source,
+    source: ResolvedSource,
     options: Options,
     choose_sizes: ChooseSizes = _leave_dynamic,
-    cache: ModelCache | None = None,
     *,
     load: bool = True,
 ) -> Model | Artifact:
     from nnopt.cache.entries import ModelCache
 
     # Look up.
-    cache = cache or ModelCache(source, options)
+    cache = ModelCache(source, options)
     outline = cache.outline()
     artifact = cache.artifact(dict(choose_sizes(outline.inputs))) if outline else None
 
@@ -113,7 +110,7 @@ def _compile(
             del module, imported
 
     # Load.
-    built = _Built.of(artifact, source, options, cache)
+    built = _Built.of(artifact, source, options)
     if not load:
         return built.signed()
     model = built.load()
@@ -126,24 +123,25 @@ def _compile(
     return model
 
 
-def load_compiled(source: Source, threads: int | None = None, mapped: bool = False) -> Model:
-    if not is_artifact(source):
-        format_of(source)  # It may know better what is wrong.
-        raise ModelError(f"{path_of(source)} is not a compiled model; `nnopt build` makes one")
-    artifact = read_artifact(source, mapped)
+def load_compiled(
+    source: ResolvedSource, threads: int | None = None, mapped: bool = False
+) -> Model:
+    if not source.is_artifact:
+        raise ModelError(f"{source.path} is not a compiled model; `nnopt build` makes one")
+    artifact = read_artifact(source.given, mapped)
     if processor := artifact.build.processor:
-        processor.check_runs_here(str(path_of(source)))
+        processor.check_runs_here(str(source.path))
     wanted = min(artifact.build.threads, usable_cores()) if threads is None else threads
     count = choose_target("cpu", wanted).threads
     if processor and count > artifact.build.threads == 1:
         warnings.warn(
-            f"{path_of(source)} was built for one thread, and runs on one; "
+            f"{source.path} was built for one thread, and runs on one; "
             f"build it with --threads {count}",
             stacklevel=4,
         )
         count = 1
-    path = path_of(source)
-    return _Built(artifact.with_threads(count), stored_at=path and path.absolute()).load()
+    stored_at = source.path and source.path.absolute()
+    return _Built(artifact.with_threads(count), stored_at=stored_at).load()
 
 
 @dataclass(frozen=True)
@@ -159,19 +157,19 @@ class _Built(Origin):
         return self.file.path if self.file else self.stored_at
 
     @staticmethod
-    def of(artifact: Artifact, source: Source, options: Options, cache: ModelCache) -> _Built:
+    def of(artifact: Artifact, source: ResolvedSource, options: Options) -> _Built:
         from nnopt.cache.compiler_version import nnopt_version
 
         memory = None if options.memory is None else str(options.memory)
         made = Provenance(nnopt_version(), artifact.build.passes, options.fixed, memory)
-        if is_artifact(source) and (earlier := (build := read_build(source)).provenance):
+        if source.is_artifact and (earlier := (build := read_build(source.given)).provenance):
             if options.passes == build.later_passes:
                 made = replace(made, passes=earlier.passes, memory=memory or earlier.memory)
             return _Built(artifact.with_provenance(made.following(earlier)))
-        if path := path_of(source):
+        if path := source.path:
             in_folder = path.name in SAVED_MODEL_FILES
             made = replace(made, source="/".join(path.absolute().parts[-1 - in_folder :]))
-        return _Built(artifact.with_provenance(made), cache.files.main if cache.files else None)
+        return _Built(artifact.with_provenance(made), source.files.main if source.files else None)
 
     def signed(self) -> Artifact:
         provenance = self.artifact.build.provenance
@@ -198,14 +196,14 @@ class _Built(Origin):
         if self.artifact.build.timed:
             return None
         options = replace(self.artifact.build.options(), timed=True)
-        return compile_model(self.artifact.serialized(), options)
+        return compile_model(resolve(self.artifact.serialized()), options)
 
 
 @api_call()
 def unpickle_artifact(data: bytes, sender: Processor) -> Model:
     """Pickles name this function. Code for `cpu` is made again on a new kind of processor."""
-    source = Serialized(data)
-    build = read_build(source)
+    source = resolve(Serialized(data))
+    build = read_build(source.given)
     if build.processor is not None:
         differs = build.target == "cpu" and Processor.of(host()) not in (sender, build.processor)
         if differs or build.processor.obstacle():
@@ -233,7 +231,7 @@ class _Recipe(Origin):
         from nnopt.compilation.steps import Steps
 
         with unpacked(self.source()) as source:
-            return Steps(self.options, self.cache).import_lazily(source)
+            return Steps(self.options, self.cache).import_lazily(resolve(source))
 
     def save(self, path: Path) -> None:
         if self.usual is None:
@@ -249,7 +247,7 @@ class _Recipe(Origin):
         if self.options.timed:
             return None
         with unpacked(self.source()) as source:
-            return compile_model(source, replace(self.options, timed=True))
+            return compile_model(resolve(source), replace(self.options, timed=True))
 
 
 @api_call()
@@ -257,35 +255,34 @@ def unpickle_source(
     held: Source | Bundle, options: Options, beside: Sequence[str] = (), content: object = None
 ) -> Model:
     """Pickles name this function. Some give a path, and the `content` that it must still hold."""
-    from nnopt.cache.entries import ModelCache
     from nnopt.cache.model_copy import unpacked
 
     target = choose_target(options.target.name, min(options.threads, usable_cores()))
     options = replace(options, target=target)
     with unpacked(held) as source:
-        cache = ModelCache(source, options)
-        if content is not None and not _still_holds(cache, beside, content):
+        if content is not None and not _still_holds(path_of(source), beside, content):
             raise ModelError(f"the pickled model needs {source}, which is missing or has changed")
-        return compile_model(source, options, cache=cache)
+        return compile_model(resolve(source, options.threads), options)
 
 
-def _still_holds(cache: ModelCache, beside: Sequence[str], content: object) -> bool:
-    for name in beside:
-        cache.watch(name)
+def _still_holds(path: Path | None, beside: Sequence[str], content: object) -> bool:
     try:
-        return cache.files is not None and cache.files.content(with_companions=True) == content
+        files = ModelFiles(path or Path(), threads=1)
+        for name in beside:
+            files.watch(name)
+        return files.content(with_companions=True) == content
     except OSError:
         return False
 
 
-def _hold(source: Source, cache: ModelCache) -> Callable[[], Source | Bundle]:
+def _hold(source: ResolvedSource, cache: ModelCache) -> Callable[[], Source | Bundle]:
     """A way to import the model again later, whatever becomes of the source in the meantime."""
     from nnopt.cache.model_copy import keep_copy
 
-    if cache.files is not None:
-        return keep_copy(cache.files, cache)
-    is_message = format_of(source) in (Format.ONNX, Format.GRAPH_DEF)
-    kept = copy.deepcopy(source) if is_message else source
+    if source.files is not None:
+        return keep_copy(source.files, source.format, cache)
+    is_message = source.format in (Format.ONNX, Format.GRAPH_DEF)
+    kept = copy.deepcopy(source.given) if is_message else source.given
     return lambda: kept
 
 

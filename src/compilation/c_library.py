@@ -22,7 +22,8 @@ from nnopt.lowering.fixed_sizes import require_fixed_inputs
 from nnopt.options import Options
 from nnopt.passes.instrumentation import announcing, timing
 from nnopt.runtime.inputs import seeded_inputs
-from nnopt.sources import SAVED_MODEL_FILES, Source, path_of
+from nnopt.sources import SAVED_MODEL_FILES
+from nnopt.sources.resolved import ResolvedSource
 from nnopt.support.folders import write_folder
 from nnopt.support.garbage_collection import collector_paused
 from nnopt.support.progress import progress_display
@@ -56,7 +57,7 @@ class CLibrary:
 
 
 def build_c(
-    source: Source,
+    source: ResolvedSource,
     folder: Path,
     options: Options,
     *,
@@ -66,7 +67,7 @@ def build_c(
     golden_inputs: ChooseInputs = seeded_inputs,
 ) -> CLibrary:
     target = as_library(options.target)
-    prefix = _name_of(source) if name is None else checked_prefix(name)
+    prefix = _name_of(source.path) if name is None else checked_prefix(name)
     steps = Steps(options, ModelCache(source, options))
     with progress_display() as progress, collector_paused():
         progress("load")
@@ -106,8 +107,7 @@ def build_c(
     )
 
 
-def _name_of(source: Source) -> str:
-    path = path_of(source)
+def _name_of(path: Path | None) -> str:
     if path is None:
         return "model"
     return default_prefix(path.parent.name if path.name in SAVED_MODEL_FILES else path.stem)

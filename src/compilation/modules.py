@@ -24,11 +24,11 @@ from nnopt.passes.manager import Pipeline
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs
 from nnopt.runtime.state import carrying_state
-from nnopt.sources import Source
+from nnopt.sources.resolved import ResolvedSource
 from nnopt.targets.signatures import input_specs
 
 
-def load(source: Source, fixed: Fixed, observers: Sequence[Observer] = ()) -> ModuleOp:
+def load(source: ResolvedSource, fixed: Fixed, observers: Sequence[Observer] = ()) -> ModuleOp:
     with timing("import", observers):
         model = read(source, fixed, observers=observers)
         return model if isinstance(model, ModuleOp) else model.plain_module()
@@ -57,9 +57,9 @@ def optimize(
     return log.records if summary else None
 
 
-def reference_model(source: Source, fixed: Fixed) -> Model:
-    if isinstance(source, ModuleOp) and fixed == Fixed.checked():
-        return _evaluated(source)  # It is only read, so it needs no copy.
+def reference_model(source: ResolvedSource, fixed: Fixed) -> Model:
+    if isinstance(source.given, ModuleOp) and fixed == Fixed.checked():
+        return _evaluated(source.given)  # It is only read, so it needs no copy.
     frontend = read(source, fixed)
     if isinstance(frontend, ModuleOp):
         return _evaluated(frontend)

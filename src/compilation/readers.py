@@ -26,8 +26,9 @@ from nnopt.options import Fixed
 from nnopt.passes.instrumentation import Observer
 from nnopt.passes.manager import run_passes
 from nnopt.passes.pipelines import import_passes
-from nnopt.sources import Serialized, Source, is_proto, path_of, text_encoding
-from nnopt.sources.sniff import Format, format_of
+from nnopt.sources import Serialized, is_proto, text_encoding
+from nnopt.sources.resolved import ResolvedSource
+from nnopt.sources.sniff import Format
 from nnopt.support import plugins
 from nnopt.support.files import Watch, unwatched
 from nnopt.transforms.integer.layers import IntegerLayersPass
@@ -38,16 +39,18 @@ if TYPE_CHECKING:
 
 
 def read(
-    source: Source, fixed: Fixed, watch: Watch = unwatched, observers: Sequence[Observer] = ()
+    source: ResolvedSource,
+    fixed: Fixed,
+    watch: Watch = unwatched,
+    observers: Sequence[Observer] = (),
 ) -> ModuleOp | Frontend:
     """Give a new module, or a frontend if the model's structure may depend on its inputs."""
     plugins.registry()  # Installed ones may bind operators.
-    found = format_of(source)
-    if found == Format.ARTIFACT:
-        fixed = read_build(source).still_to_fix(fixed)
-    if fixed.signature is not None and found not in (Format.SAVED_MODEL, Format.TFLITE):
+    if source.is_artifact:
+        fixed = read_build(source.given).still_to_fix(fixed)
+    if fixed.signature is not None and source.format not in (Format.SAVED_MODEL, Format.TFLITE):
         raise UsageError("only a SavedModel or a TFLite model has signatures to choose from")
-    reader = partial(_read, source, found, watch, partial(_finish_import, found, observers))
+    reader = partial(_read, source, watch, partial(_finish_import, source.format, observers))
     if (state := fixed.state) is None:
         return reader(fixed)
     if fixed.outputs is not None:  # The state's own outputs are needed too.
@@ -69,9 +72,9 @@ def _names(model: ModuleOp | Frontend) -> tuple[list[str], list[str]]:
     return list(graph.inputs), list(graph.outputs)
 
 
-def read_header(source: Source) -> Mapping[str, Any]:
+def read_header(source: ResolvedSource) -> Mapping[str, Any]:
     """What an ONNX model says of itself. The other formats say nothing."""
-    if format_of(source) != Format.ONNX:
+    if source.format != Format.ONNX:
         return {}
 
     from nnopt.importers.onnx.header import header_of
@@ -91,23 +94,23 @@ def specialized(module: ModuleOp, fixed: Specialization) -> ModuleOp:
 
 
 def _read(
-    source: Source, found: Format, watch: Watch, finish: Callable[[ModuleOp], None], fixed: Fixed
+    source: ResolvedSource, watch: Watch, finish: Callable[[ModuleOp], None], fixed: Fixed
 ) -> ModuleOp | Frontend:
     wanted = Specialization(fixed.shapes, fixed.dims, fixed.outputs)
-    match found:
+    match source.format:
         case Format.MLIR:
             return specialized(_read_mlir(source, watch), wanted)
         case Format.ARTIFACT:
-            module = restore(read_artifact(source), str(path_of(source) or "<pickle>"))
+            module = restore(read_artifact(source.given), str(source.path or "<pickle>"))
             return specialized(module, wanted)
         case Format.ONNX:
             from nnopt.importers.onnx import OnnxFrontend
 
-            return OnnxFrontend(_onnx_model(source), path_of(source), wanted, watch, finish)
+            return OnnxFrontend(_onnx_model(source), source.path, wanted, watch, finish)
         case Format.TFLITE:
             from nnopt.importers.tflite import TFLiteFrontend, read_model
 
-            return TFLiteFrontend(read_model(source), fixed.signature, wanted, finish)
+            return TFLiteFrontend(read_model(source.given), fixed.signature, wanted, finish)
         case _:
             from nnopt.importers.tensorflow.frontend import TensorFlowFrontend
             from nnopt.importers.tensorflow.sources import freeze
@@ -123,10 +126,10 @@ def _finish_import(found: Format, observers: Sequence[Observer], module: ModuleO
         attach_report(module, Report.of(module) or survey(module))
 
 
-def _read_mlir(source: Source, watch: Watch) -> ModuleOp:
-    if isinstance(source, ModuleOp):
-        module = source.clone()
-    elif path := path_of(source):
+def _read_mlir(source: ResolvedSource, watch: Watch) -> ModuleOp:
+    if isinstance(source.given, ModuleOp):
+        module = source.given.clone()
+    elif path := source.path:
         module = _parse(path.read_bytes(), str(path), path.parent, watch)
     else:
         module = _parse(sys.stdin.buffer.read(), "<stdin>", Path(), watch)
@@ -135,15 +138,15 @@ def _read_mlir(source: Source, watch: Watch) -> ModuleOp:
     return module
 
 
-def _onnx_model(source: Source) -> ModelProto:
+def _onnx_model(source: ResolvedSource) -> ModelProto:
     from nnopt.importers.onnx import parse_model, read_model
 
-    if isinstance(source, Serialized):
-        return parse_model(source.data)
-    if path := path_of(source):
+    if isinstance(source.given, Serialized):
+        return parse_model(source.given.data)
+    if path := source.path:
         return read_model(path)
-    assert is_proto(source)
-    return source
+    assert is_proto(source.given)
+    return source.given
 
 
 def _parse(data: bytes, name: str, folder: Path, watch: Watch) -> ModuleOp:

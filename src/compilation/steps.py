@@ -26,7 +26,7 @@ from nnopt.options import Options
 from nnopt.passes.instrumentation import Observer, announcing, timing
 from nnopt.passes.manager import Pipeline
 from nnopt.runtime.callable import Model
-from nnopt.sources import Source
+from nnopt.sources.resolved import ResolvedSource
 from nnopt.support.garbage_collection import collector_paused
 from nnopt.support.progress import progress_display
 from nnopt.targets.backend import lowered_weights
@@ -58,7 +58,7 @@ class Steps:
             if was_running:  # Then it is due in any case, and the heap is about to be trimmed.
                 gc.collect(1)
 
-    def import_model(self, source: Source) -> tuple[ModuleOp, Outline] | Model:
+    def import_model(self, source: ResolvedSource) -> tuple[ModuleOp, Outline] | Model:
         """Give the one module that serves all calls, or else a model that specializes on calls."""
         options = self.options
         with progress_display() as progress, timing("import", options.observers):
@@ -69,14 +69,14 @@ class Steps:
             first = model.usual_case()
         if (module := model.sole_module(first)) is not None:
             return module, Outline(feedback_of(module).inputs, model.overridable)
-        model = model.apart_from(source)  # Later specializations are imported from it.
+        model = model.apart_from(source.given)  # Later specializations are imported from it.
         return model_for_cases(model, self._specialization, options.threads, first)
 
-    def import_lazily(self, source: Source) -> Model:
+    def import_lazily(self, source: ResolvedSource) -> Model:
         """Give a model that compiles nothing until it is called."""
         frontend = read(source, self.options.fixed, self.cache.watch, self.options.observers)
         assert not isinstance(frontend, ModuleOp)
-        frontend = frontend.apart_from(source)
+        frontend = frontend.apart_from(source.given)
         return VariantModel(frontend, self._specialization, self.options.threads, None)
 
     def fix_sizes(self, module: ModuleOp, sizes: Mapping[str, int]) -> None:

@@ -11,6 +11,7 @@ from nnopt.options import Fixed
 from nnopt.quantization.samples import Samples
 from nnopt.quantization.settings import PERCENTILE, Settings
 from nnopt.sources import Source
+from nnopt.sources.resolved import resolve
 from nnopt.support.api_calls import api_call
 from nnopt.support.progress import Progress, progress_display
 
@@ -70,7 +71,7 @@ def quantize(
         io=io,
     )
     with progress_display("quantizing") as display:
-        copy = modules.load(module, Fixed.checked(shapes, state=state))
+        copy = modules.load(resolve(module), Fixed.checked(shapes, state=state))
         return quantizer.quantize(copy, samples, settings, progress or display).module
 
 
@@ -79,4 +80,4 @@ def quantization_report(module: Source) -> Report | None:
     """The report on a quantized model, also one from another tool. None for a float model."""
     from nnopt.compilation import modules
 
-    return Report.of(modules.load(module, Fixed.checked()))
+    return Report.of(modules.load(resolve(module), Fixed.checked()))

@@ -15,16 +15,16 @@ from nnopt.artifacts.artifact import read_build
 from nnopt.errors import InputError, UnsupportedError
 from nnopt.reports.description import Plain, describe
 from nnopt.reports.page import write_page
-from nnopt.reports.subjects import Subject, file_of, manifest_of, options_of, title_of
+from nnopt.reports.subjects import Subject, file_of, manifest_of, options_of, subject_of, title_of
 from nnopt.runtime.callable import Model
-from nnopt.sources.sniff import is_artifact
+from nnopt.sources import Source
 from nnopt.support.api_calls import api_call
 from nnopt.support.overwriting import sparing
 
 
 @api_call()
 def inspect(
-    model: Subject,
+    model: Source | Model,
     *,
     node: str | None = None,
     html: str | os.PathLike[str] | None = None,
@@ -35,17 +35,18 @@ def inspect(
     `model` is a compiled model, or a source to compile with the `options` of `nnopt.compile`.
     With `node`, the result is about that one source node. `html` names a page to write.
     """
-    manifest = manifest_of(model, options_of(model, options), listings=html is not None)
-    with sparing(file_of(model)):
-        report = report_on(manifest, title_of(model), node, None if html is None else Path(html))
-    return report if options else with_build(report, model)
+    subject = subject_of(model)
+    manifest = manifest_of(subject, options_of(subject, options), listings=html is not None)
+    with sparing(file_of(subject)):
+        report = report_on(manifest, title_of(subject), node, None if html is None else Path(html))
+    return report if options else with_build(report, subject)
 
 
 def with_build(report: Plain, subject: Subject) -> Plain:
     """Adds to the report of an `.nnx` file how that was built."""
-    if isinstance(subject, Model) or not is_artifact(subject):
+    if isinstance(subject, Model) or not subject.is_artifact:
         return report
-    build = read_build(subject)
+    build = read_build(subject.given)
     made = asdict(build.provenance) if build.provenance else {}
     made |= made.pop("fixed", {})
     processor = build.processor and asdict(build.processor)

@@ -17,11 +17,12 @@ from nnopt.options import Options
 from nnopt.reports.description import Plain, describe
 from nnopt.reports.page import write_page
 from nnopt.reports.sizes import Sizes
-from nnopt.reports.subjects import Subject, file_of, options_of, runnable, title_of
+from nnopt.reports.subjects import file_of, options_of, runnable, subject_of, title_of
 from nnopt.reports.trace import trace_events
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.runtime.measurement import Measurement
+from nnopt.sources import Source
 from nnopt.support.api_calls import api_call
 from nnopt.support.files import write_whole
 from nnopt.support.overwriting import sparing
@@ -55,7 +56,7 @@ class Ranking:
 
 @api_call()
 def profile(
-    model: Subject,
+    model: Source | Model,
     inputs: Mapping[str, object] | None = None,
     *,
     sort: str | None = None,
@@ -70,9 +71,10 @@ def profile(
     Without `inputs` it runs on seeded data. `trace` and `html` name files to write.
     `sort` is "order", "time", "operations" or "bytes", and `top` keeps only so many kernels.
     """
+    subject = subject_of(model)
     ranking = Ranking.checked(sort, top)
-    title, file, chosen = title_of(model), file_of(model), options_of(model, options)
-    model = runnable(model, chosen)
+    title, file, chosen = title_of(subject), file_of(subject), options_of(subject, options)
+    model = runnable(subject, chosen)
     given = seeded_inputs(model.inputs) if inputs is None else inputs
     paths = (None if path is None else Path(path) for path in (trace, html))
     with sparing(file):

@@ -14,6 +14,7 @@ from nnopt.dialects.dtypes import F32
 from nnopt.dialects.nn.builder import Tensor, build, building
 from nnopt.options import HIGHEST_LEVEL, Fixed, Options
 from nnopt.reports.page import Roofline
+from nnopt.sources.resolved import resolve
 
 _SIDE = 768
 _FAR = (8192, 4096)
@@ -37,5 +38,6 @@ def _seconds(
     with building(block.add_op):
         result = function(Tensor(block.args[0]))
     graph = nn.Graph.around(block, ["x"], {"y": result.value})
-    model, inputs = compile_model(ModuleOp([graph.function]), options), {"x": np.ones(shape, F32)}
+    model = compile_model(resolve(ModuleOp([graph.function])), options)
+    inputs = {"x": np.ones(shape, F32)}
     return min(sum(model.measure(inputs).seconds or ()) for _ in range(_RUNS))

@@ -13,15 +13,19 @@ from nnopt.compilation import build_artifact, compile_model
 from nnopt.errors import UsageError
 from nnopt.options import Options
 from nnopt.runtime.callable import Model
-from nnopt.sources import Source, path_of
-from nnopt.sources.sniff import is_artifact
+from nnopt.sources import Source
+from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.targets.cpu import Cpu
 
-Subject: TypeAlias = "Source | Model"
+Subject: TypeAlias = ResolvedSource | Model
+
+
+def subject_of(given: Source | Model) -> Subject:
+    return given if isinstance(given, Model) else resolve(given)
 
 
 def title_of(subject: Subject) -> str:
-    path = None if isinstance(subject, Model) else path_of(subject)
+    path = None if isinstance(subject, Model) else subject.path
     return "model" if path is None else path.absolute().name
 
 
@@ -29,14 +33,14 @@ def file_of(subject: Subject) -> Path | None:
     """Returns the subject's file, or the one that it was compiled from."""
     if isinstance(subject, Model):
         return subject.origin.source_path if subject.origin else None
-    return path_of(subject)
+    return subject.path
 
 
 def options_of(subject: Subject, given: Mapping[str, Any]) -> Options | None:
     """Converts the keywords of `nnopt.compile`. A subject that is compiled already has none."""
     if isinstance(subject, Model) and given:
         raise UsageError(f"the model is compiled already, so '{min(given)}' has no effect")
-    if isinstance(subject, Model) or (not given and is_artifact(subject)):
+    if isinstance(subject, Model) or (not given and subject.is_artifact):
         return None
     return Options.from_keywords(**given)
 
@@ -46,7 +50,7 @@ def manifest_of(subject: Subject, options: Options | None, listings: bool) -> Ma
     if isinstance(subject, Model):
         return subject.manifest
     if options is None:
-        return read_artifact(subject).program.manifest
+        return read_artifact(subject.given).program.manifest
     if isinstance(options.target, Cpu) and listings:
         options = replace(options, timed=True)  # Only such a build keeps its kernels' IR.
     if options.target.name == "cpu":
@@ -58,5 +62,5 @@ def runnable(subject: Subject, options: Options | None) -> Model:
     if isinstance(subject, Model):
         return subject
     if options is None:
-        return compile_model(subject, read_build(subject).options())
+        return compile_model(subject, read_build(subject.given).options())
     return compile_model(subject, replace(options, timed=True))

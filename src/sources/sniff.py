@@ -9,7 +9,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from nnopt import sources
-from nnopt.errors import Error, ModelError, UsageError
+from nnopt.errors import ModelError
 from nnopt.sources import text_encoding
 
 
@@ -67,37 +67,6 @@ _SUFFIXES = {
 """For a file whose content does not tell, so that the right reader says what is wrong with it."""
 
 _CHECKPOINT_FILE = re.compile(r"checkpoint|.*\.(index|data-\d+-of-\d+)")
-
-
-def format_of(source: sources.Source) -> Format:
-    if path := sources.path_of(source):
-        return sniff(path)
-    if sources.is_module(source) or sources.is_standard_input(source):
-        return Format.MLIR
-    if isinstance(source, sources.Serialized):
-        if source.data.startswith(sources.ARTIFACT_MAGIC):
-            return Format.ARTIFACT
-        if sources.is_tflite(source.data):
-            return Format.TFLITE
-        return Format.GRAPH_DEF if source.is_graph_def else Format.ONNX
-    if sources.is_proto(source):
-        return Format.ONNX
-    if sources.is_graph_def(source):
-        return Format.GRAPH_DEF
-    if sources.is_keras_model(source):
-        return Format.KERAS
-    if sources.is_tf_function(source):
-        return Format.TF_FUNCTION
-    kinds = "a path, an onnx.ModelProto, a GraphDef, a Keras model, a tf.function or a module"
-    raise UsageError(f"a model is {kinds}, not {type(source).__name__}")
-
-
-def is_artifact(source: sources.Source) -> bool:
-    """False for what is no model at all: its reader will say what is wrong."""
-    try:
-        return format_of(source) == Format.ARTIFACT
-    except Error:
-        return False
 
 
 def sniff(path: Path) -> Format:

@@ -11,8 +11,8 @@ from nnopt.abi import StateRequest
 from nnopt.artifacts.artifact import read_build
 from nnopt.options import Fixed, Options
 from nnopt.runtime.inputs import seeded_inputs
-from nnopt.sources import Source, path_of
-from nnopt.sources.sniff import is_artifact
+from nnopt.sources import Source
+from nnopt.sources.resolved import resolve
 from nnopt.support.api_calls import api_call
 from nnopt.support.overwriting import sparing
 from nnopt.verification.procedure import verify_model
@@ -46,7 +46,8 @@ def verify(
     A model with state runs for several frames, of which `inputs` are the first.
     """
     fixed = Fixed.checked(shapes, dims, outputs, signature, state)
-    build = read_build(source) if is_artifact(source) else None
+    resolved = resolve(source)
+    build = read_build(source) if resolved.is_artifact else None
     if target is None:
         target = build.target if build else "cpu"
     if build and target == build.target:  # What is not chosen stays as it was built.
@@ -55,5 +56,5 @@ def verify(
     options = Options.checked(opt_level, passes, target, threads, fixed, 0, schedules or {})
     choose = seeded_inputs if inputs is None else lambda specs: inputs
     folder = None if reproducer is None else Path(reproducer)
-    with sparing(path_of(source)):
-        return verify_model(source, options.within(memory), choose, against, folder)
+    with sparing(resolved.path):
+        return verify_model(resolved, options.within(memory), choose, against, folder)

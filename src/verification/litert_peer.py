@@ -10,25 +10,26 @@ from typing import TYPE_CHECKING, Any
 
 from nnopt.errors import UnsupportedError, UsageError
 from nnopt.runtime.inputs import Array
-from nnopt.sources import Source, contents_of
-from nnopt.sources.sniff import Format, format_of
+from nnopt.sources import contents_of
+from nnopt.sources.resolved import ResolvedSource
+from nnopt.sources.sniff import Format
 
 if TYPE_CHECKING:
     from nnopt.importers.tflite import Interface
 
 
-def is_for_litert(against: str | None, source: Source) -> bool:
+def is_for_litert(against: str | None, source: ResolvedSource) -> bool:
     """Tells whether LiteRT is the peer. "tensorflow" also means it for a TFLite model."""
     if against not in ("litert", "tensorflow"):
         return False
-    is_tflite = format_of(source) == Format.TFLITE
+    is_tflite = source.format == Format.TFLITE
     if against == "litert" and not is_tflite:
         raise UsageError("--against litert needs a TFLite model")
     return is_tflite
 
 
 def litert_runner(
-    source: Source,
+    source: ResolvedSource,
     signature: str | None,
     inputs: Mapping[str, Array],
     outputs: Sequence[str],
@@ -44,7 +45,7 @@ def litert_runner(
     kernels = library.OpResolverType.AUTO if threads else library.OpResolverType.BUILTIN_REF
     with _blamed():
         interpreter = library.Interpreter(
-            model_content=contents_of(source),
+            model_content=contents_of(source.given),
             num_threads=threads,
             experimental_op_resolver_type=kernels,
             experimental_preserve_all_tensors=not {*shown} <= {*interface.graph.outputs},
@@ -82,7 +83,7 @@ class Summary:
     has_variables: bool
 
 
-def summary_of(source: Source, signature: str | None) -> Summary:
+def summary_of(source: ResolvedSource, signature: str | None) -> Summary:
     interface = _interface(source, signature, None)
     graph = interface.graph
     return Summary(
@@ -92,10 +93,12 @@ def summary_of(source: Source, signature: str | None) -> Summary:
     )
 
 
-def _interface(source: Source, signature: str | None, outputs: Sequence[str] | None) -> Interface:
+def _interface(
+    source: ResolvedSource, signature: str | None, outputs: Sequence[str] | None
+) -> Interface:
     from nnopt.importers.tflite import Interface, read_model
 
-    return Interface.of(read_model(source), signature, outputs)
+    return Interface.of(read_model(source.given), signature, outputs)
 
 
 def _check_runnable(interface: Interface) -> None:

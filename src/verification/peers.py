@@ -22,8 +22,8 @@ from nnopt.errors import Error, UsageError
 from nnopt.importers.frontend import item_name
 from nnopt.options import Fixed
 from nnopt.runtime.state import Feedback
-from nnopt.sources import Source, path_of
-from nnopt.sources.sniff import Format, format_of
+from nnopt.sources.resolved import ResolvedSource
+from nnopt.sources.sniff import Format
 from nnopt.targets.signatures import input_specs
 from nnopt.verification import PEERS
 from nnopt.verification.blame import Fault
@@ -155,7 +155,9 @@ class _LiteRT(Peer):
         return {name: name for name in nodes if name in self.file.computed}
 
 
-def find_peer(against: str | Mapping[str, Any], source: Source, fixed: Fixed) -> Peer | None:
+def find_peer(
+    against: str | Mapping[str, Any], source: ResolvedSource, fixed: Fixed
+) -> Peer | None:
     """None stands for the reference evaluator."""
     if isinstance(against, Mapping):
         return _Given(against)
@@ -164,18 +166,18 @@ def find_peer(against: str | Mapping[str, Any], source: Source, fixed: Fixed) ->
     if is_for_litert(against, source):
         return _LiteRT(summary_of(source, fixed.signature))
     if against == "tensorflow":
-        if format_of(source) not in _TENSORFLOW:
+        if source.format not in _TENSORFLOW:
             raise UsageError("--against tensorflow needs a TensorFlow or Keras model")
         from nnopt.importers.tensorflow.sources import freeze
 
         return _TensorFlow(freeze(source, fixed.signature, fixed.outputs))
     if against == "onnxruntime":
-        if format_of(source) != Format.ONNX:
+        if source.format != Format.ONNX:
             return _Onnxruntime(None)
         from nnopt.importers.onnx import read_model
 
-        path = path_of(source)
-        model = read_model(path) if path else cast("ModelProto", source)
+        path = source.path
+        model = read_model(path) if path else cast("ModelProto", source.given)
         return _Onnxruntime(_named(model), path.parent if path else None)
     return None
 

@@ -29,8 +29,7 @@ from nnopt.reports.description import Plain
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs
 from nnopt.runtime.state import StatefulModel
-from nnopt.sources import Source
-from nnopt.sources.sniff import is_artifact
+from nnopt.sources.resolved import ResolvedSource
 from nnopt.support.garbage_collection import collector_paused
 from nnopt.support.progress import Progress, progress_display
 from nnopt.targets.boards.target import runnable
@@ -65,7 +64,7 @@ class _Build:
 
 
 def verify_model(
-    source: Source,
+    source: ResolvedSource,
     options: Options,
     choose: ChooseInputs,
     against: str | Mapping[str, Any],
@@ -133,8 +132,8 @@ class _Verification:
     def _builds(self) -> Iterator[_Build]:
         """Builds with dynamic shapes, as `compile` does, then with fixed ones, as `run` does."""
         case, source = self._subject.case, self._subject.source
-        if is_artifact(source):
-            if read_build(source).serves(self._options):
+        if source.is_artifact:
+            if read_build(source.given).serves(self._options):
                 model = load_compiled(source)
                 step = model.step if isinstance(model, StatefulModel) else model
                 yield _Build(case, case.module, step)

@@ -22,7 +22,7 @@ from nnopt.options import Fixed
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs, convert
 from nnopt.runtime.state import Feedback, StatefulModel
-from nnopt.sources import Source
+from nnopt.sources.resolved import ResolvedSource
 from nnopt.targets.signatures import feedback_of, input_specs
 from nnopt.verification.cases import Case, name_ops
 from nnopt.verification.frames import Frames
@@ -32,7 +32,7 @@ ChooseInputs = Callable[[Sequence[TensorSpec]], Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Subject:
-    source: Source
+    source: ResolvedSource
     fixed: Fixed
     case: Case
     given: Mapping[str, Any]
@@ -43,7 +43,7 @@ class Subject:
     """The first frame. The case and `given` hold its state as ordinary inputs."""
 
 
-def read_subject(source: Source, fixed: Fixed, choose: ChooseInputs) -> Subject:
+def read_subject(source: ResolvedSource, fixed: Fixed, choose: ChooseInputs) -> Subject:
     family = read(source, fixed)
     if isinstance(family, ModuleOp):
         if (stage := Stage.of(family)) != Stage.NN:
@@ -71,7 +71,9 @@ def read_subject(source: Source, fixed: Fixed, choose: ChooseInputs) -> Subject:
     )
 
 
-def _subject_of(source: Source, fixed: Fixed, module: ModuleOp, choose: ChooseInputs) -> Subject:
+def _subject_of(
+    source: ResolvedSource, fixed: Fixed, module: ModuleOp, choose: ChooseInputs
+) -> Subject:
     feedback, stand_in = feedback_of(module), _StandIn(module)
     declare_states(module, ())  # A case is one step, so that any part of it can be cut out.
     outputs = list(stand_in.run(feedback.step_inputs(choose(feedback.inputs), {})))

@@ -7,18 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 
 from nnopt.errors import UsageError
 from nnopt.runtime.inputs import Array
-from nnopt.sources.sniff import Format, format_of
+from nnopt.sources.resolved import ResolvedSource
+from nnopt.sources.sniff import Format
 
 
-def prepare_tensorflow(path: str, threads: int) -> None:
+def prepare_tensorflow(source: ResolvedSource, threads: int) -> None:
     """Call this before reading the model: TensorFlow sizes its pool once, at its first use."""
-    if format_of(path) in (Format.ONNX, Format.MLIR):
+    if source.format in (Format.ONNX, Format.MLIR):
         raise UsageError("--against tensorflow needs a TensorFlow or Keras model")
     os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
 
 
 def tensorflow_runner(
-    path: str,
+    source: ResolvedSource,
     signature: str | None,
     threads: int,
     inputs: Mapping[str, Array],
@@ -28,4 +29,4 @@ def tensorflow_runner(
     from nnopt.importers.tensorflow.sources import freeze
     from nnopt.importers.tensorflow.sources.session import session_runner
 
-    return session_runner(freeze(path, signature, outputs), threads, inputs, outputs)
+    return session_runner(freeze(source, signature, outputs), threads, inputs, outputs)

@@ -8,14 +8,13 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
 from nnopt.cli import arrays
-from nnopt.cli.choices import add_inputs, add_model, chosen_options, is_as_built
+from nnopt.cli.choices import add_inputs, add_model, chosen_options, chosen_source, is_as_built
 from nnopt.cli.preparing import compile_for_inputs
 from nnopt.errors import UsageError
 from nnopt.options import choose_target
 from nnopt.reports.timing import paired_rounds, speed_ratio
 from nnopt.runtime.boards.model import EmulatedModel
 from nnopt.runtime.state import StatefulModel
-from nnopt.sources.sniff import is_artifact
 from nnopt.verification import RUNTIMES
 from nnopt.verification.litert_peer import is_for_litert, litert_runner
 from nnopt.verification.onnxruntime_peer import onnxruntime_runner, relative_error
@@ -31,14 +30,15 @@ def grammar(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    if arguments.against and is_artifact(arguments.model):
+    source = chosen_source(arguments)
+    if arguments.against and source.is_artifact:
         raise UsageError(
             f"{arguments.against} cannot run {arguments.model}; "
             "give the model that it was built from"
         )
-    with_litert = is_for_litert(arguments.against, arguments.model)
+    with_litert = is_for_litert(arguments.against, source)
     if arguments.against == "tensorflow" and not with_litert:
-        prepare_tensorflow(arguments.model, choose_target("cpu", arguments.threads).threads)
+        prepare_tensorflow(source, choose_target("cpu", arguments.threads).threads)
     started = time.perf_counter()
     model, inputs, sizes = compile_for_inputs(arguments, chosen_options(arguments))
     shown = [spec.name for spec in model.outputs]
@@ -59,13 +59,13 @@ def main(arguments: Namespace) -> None:
         f"kernels: {len(model.kernels)}, threads: {model.threads}",
     ]
     if peer := arguments.against:
-        path, names = arguments.model, list(outputs)
+        names = list(outputs)
         if with_litert:
-            runner = litert_runner(path, arguments.signature, inputs, names, model.threads)
+            runner = litert_runner(source, arguments.signature, inputs, names, model.threads)
         elif peer == "tensorflow":
-            runner = tensorflow_runner(path, arguments.signature, model.threads, inputs, names)
+            runner = tensorflow_runner(source, arguments.signature, model.threads, inputs, names)
         else:
-            runner = onnxruntime_runner(path, model.threads, inputs, sizes, names)
+            runner = onnxruntime_runner(arguments.model, model.threads, inputs, sizes, names)
         contenders[peer] = runner
         theirs = arrays.flatten(dict(zip(outputs, runner(), strict=True)))
         pairs = arrays.flatten(outputs).values(), theirs.values()

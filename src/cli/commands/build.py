@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nnopt.cli.c_options import add_c_options, refuse_c_options, write_c_library
-from nnopt.cli.choices import add_model, chosen_options
+from nnopt.cli.choices import add_model, chosen_options, chosen_source
 from nnopt.compilation import build_artifact
 from nnopt.targets.cpu import Cpu
 
@@ -30,5 +30,5 @@ def main(arguments: Namespace) -> None:
     options = chosen_options(arguments)
     # A CPU's timers are an entry point of their own, so they cost other runs nothing.
     options = replace(options, timed=isinstance(options.target, Cpu))
-    build_artifact(arguments.model, options).save(arguments.output)
+    build_artifact(chosen_source(arguments), options).save(arguments.output)
     print(f"{arguments.output}: {arguments.output.stat().st_size:,} bytes")

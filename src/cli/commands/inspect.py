@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from nnopt.cli.choices import add_model, chosen_options, is_as_built
+from nnopt.cli.choices import add_model, chosen_options, chosen_source, is_as_built
 from nnopt.cli.preparing import compile_for_inputs
 from nnopt.reports.inspection import report_on, with_build
 from nnopt.reports.subjects import manifest_of, title_of
@@ -27,13 +27,13 @@ def main(arguments: Namespace) -> None:
     manifest, listings = None, arguments.html is not None
     if arguments.inputs is None:
         options = None if is_as_built(arguments) else chosen_options(arguments)
-        manifest = manifest_of(arguments.model, options, listings)
+        manifest = manifest_of(chosen_source(arguments), options, listings)
     if manifest is None:
         options = replace(chosen_options(arguments), timed=listings)
         model, inputs, _ = compile_for_inputs(arguments, options)
         model.run(inputs)  # A model whose structure depends on its inputs compiles only now.
         manifest = model.manifest
-    report = report_on(manifest, title_of(arguments.model), arguments.node, arguments.html)
-    report = with_build(report, arguments.model) if is_as_built(arguments) else report
+    report = report_on(manifest, title_of(chosen_source(arguments)), arguments.node, arguments.html)
+    report = with_build(report, chosen_source(arguments)) if is_as_built(arguments) else report
     as_text = inspection_text if arguments.node is None else node_text
     print(json.dumps(report) if arguments.json else as_text(report))

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from nnopt.cli.choices import add_inputs, add_model, chosen_options, is_as_built
+from nnopt.cli.choices import add_inputs, add_model, chosen_options, chosen_source, is_as_built
 from nnopt.cli.preparing import compile_for_inputs
 from nnopt.reports.profiling import SORT_KEYS, Ranking, report_on
 from nnopt.reports.subjects import title_of
@@ -30,6 +30,6 @@ def main(arguments: Namespace) -> None:
     if not is_as_built(arguments):
         options = replace(options, timed=True)
     model, inputs, _ = compile_for_inputs(arguments, options)
-    title = title_of(arguments.model)
+    title = title_of(chosen_source(arguments))
     report = report_on(model, inputs, title, options, ranking, arguments.trace, arguments.html)
     print(json.dumps(report) if arguments.json else profile_text(report))

@@ -8,7 +8,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nnopt.cli.choices import add_model, chosen_options, note
+from nnopt.cli.choices import add_model, chosen_options, chosen_source, note
 from nnopt.errors import UsageError
 from nnopt.quantization.settings import IO_TYPES, METHODS, PERCENTILE, Settings
 from nnopt.reports.terminal import fitted
@@ -76,7 +76,7 @@ def main(arguments: Namespace) -> None:
     with progress_display("quantizing") as display:
         progress = display if sys.stderr.isatty() else _logging()
         result = quantize(
-            modules.load(arguments.model, fixed), arguments.calibration, settings, progress
+            modules.load(chosen_source(arguments), fixed), arguments.calibration, settings, progress
         )
         modules.save(result.pairs if suffix == ".onnx" else result.module, output)
     print(

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nnopt.cli.choices import add_model, chosen_options, note
+from nnopt.cli.choices import add_model, chosen_options, chosen_source, note
 from nnopt.errors import UsageError
 from nnopt.support.files import write_whole
 from nnopt.support.progress import progress_display
@@ -37,7 +37,7 @@ def main(arguments: Namespace) -> None:
 
     arguments.target = arguments.target or _IMPLIED_TARGETS.get(arguments.emit)
     options = chosen_options(arguments)
-    steps = Steps(options, ModelCache(arguments.model, options))
+    steps = Steps(options, ModelCache(chosen_source(arguments), options))
     pipeline = steps.pipeline
     stages = {str(stage): stage for stage in Stage}
     output: Path | None = None if arguments.output == Path("-") else arguments.output
@@ -48,7 +48,7 @@ def main(arguments: Namespace) -> None:
         pipeline = replace(pipeline, passes=tuple(x for x in pipeline.passes if x.suits_export))
     with progress_display() as progress:
         progress("load")
-        module = modules.load(arguments.model, options.fixed, options.observers)
+        module = modules.load(chosen_source(arguments), options.fixed, options.observers)
         form = arguments.emit or str(pipeline.named_stage(module))
         goal = Stage.NN if form == "onnx" else stages.get(form, pipeline.last_stage)
         steps.lower(module, goal, {}, pipeline)

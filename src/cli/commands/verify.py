@@ -10,7 +10,7 @@ from typing import Any
 
 from nnopt.abi import TensorSpec
 from nnopt.cli import arrays
-from nnopt.cli.choices import add_inputs, add_model, chosen_options, note
+from nnopt.cli.choices import add_inputs, add_model, chosen_options, chosen_source, note
 from nnopt.cli.preparing import choose_inputs
 from nnopt.errors import InputError
 from nnopt.runtime.inputs import SEED
@@ -49,7 +49,9 @@ def main(arguments: Namespace) -> int:
         return inputs
 
     try:
-        result = verify_model(arguments.model, options, choose, against, arguments.reproducer)
+        result = verify_model(
+            chosen_source(arguments), options, choose, against, arguments.reproducer
+        )
     finally:
         if given is None and inputs:
             shown = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())

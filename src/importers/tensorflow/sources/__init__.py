@@ -12,21 +12,22 @@ from nnopt.importers.tensorflow.sources.functions import freeze_function
 from nnopt.importers.tensorflow.sources.keras_models import freeze_keras, load_keras
 from nnopt.importers.tensorflow.sources.messages import cause_of, parse_message, read_message
 from nnopt.importers.tensorflow.sources.saved_models import freeze_saved_model
-from nnopt.sources import Serialized, Source, path_of
-from nnopt.sources.sniff import Format, format_of
+from nnopt.sources import Serialized
+from nnopt.sources.resolved import ResolvedSource
+from nnopt.sources.sniff import Format
 from nnopt.support.files import Watch, unwatched
 
 __all__ = ["Frozen", "freeze"]
 
 
 def freeze(
-    source: Source,
+    resolved: ResolvedSource,
     signature: str | None = None,
     outputs: Sequence[str] | None = None,
     watch: Watch = unwatched,
 ) -> Frozen:
     """The graph keeps whatever `outputs` names, even if the model's own outputs do not need it."""
-    found, path, tf = format_of(source), path_of(source), tensorflow()
+    source, found, path, tf = resolved.given, resolved.format, resolved.path, tensorflow()
     try:
         with quietly(), tf.device("CPU"):
             if isinstance(source, Serialized):

@@ -27,6 +27,7 @@ from nnopt.importers.tflite import frontend
 from nnopt.importers.tflite.variables import LOAD_VARIABLE, without_variables
 from nnopt.options import Fixed
 from nnopt.sources import Serialized
+from nnopt.sources.resolved import resolve
 
 RESOURCE = 13
 TANH, RELU = 4, 1
@@ -162,7 +163,7 @@ def test_a_layer_goes_on_from_its_last_frame(name):
 @pytest.mark.parametrize("name", INTEGER_LSTMS)
 def test_an_integer_lstm_has_the_codes_of_litert(name):
     data, frames = file_and_frames(integer_lstm(**INTEGER_LSTMS[name]), 12)
-    model = reference_model(Serialized(data), Fixed.checked())
+    model = reference_model(resolve(Serialized(data)), Fixed.checked())
     for frame, (wanted,) in zip(frames, litert_frames(data, frames), strict=True):
         np.testing.assert_array_equal(model(*frame), wanted, strict=True)
     ops = (op for op in nnopt.load(Serialized(data)).walk() if isinstance(op, nn.TensorOp))
