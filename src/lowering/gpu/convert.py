@@ -37,9 +37,7 @@ from nnopt.lowering.schedules.gpu.fallback import bind_threads
 
 class _GpuPass(MachinePass):
     def transform(self, module: ModuleOp, machine: loop.Machine) -> None:
-        raise UsageError(
-            "the module was scheduled for a CPU; lower it to loops again with a GPU as the target"
-        )
+        """A module for a CPU is left as it is."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ class PassScratchPass(_GpuPass):
 
 
 @dataclass(frozen=True)
-class LoopToGpuPass(_GpuPass):
+class LoopToGpuPass(MachinePass):
     """Make each outermost loop a launch, and write out one thread's code with its barriers."""
 
     name = "loop-to-gpu"
@@ -86,6 +84,11 @@ class LoopToGpuPass(_GpuPass):
     def requires(self) -> Sequence[StagePass]:
         threads = ApplySchedulesPass(), BindThreadsPass()
         return *threads, ExpandGpuMathPass(), PassScratchPass(), PlanMemoryPass()
+
+    def transform(self, module: ModuleOp, machine: loop.Machine) -> None:
+        raise UsageError(
+            "the module was scheduled for a CPU; lower it to loops again with a GPU as the target"
+        )
 
     def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
         numbers = {call: n for n, call in enumerate(loop.ProgramOp.within(module).calls)}
