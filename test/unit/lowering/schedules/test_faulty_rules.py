@@ -5,7 +5,7 @@ import pytest
 from onnx_graph import Graph
 
 import nnopt
-from nnopt.lowering.schedules import passes
+from nnopt.lowering.schedules.cpu import rules
 
 
 def illegal_step(plan, nest):
@@ -19,7 +19,7 @@ def declined_step(plan, nest):
 
 
 def run_relu(monkeypatch, rule):
-    monkeypatch.setattr(passes, "CPU_RULES", (rule, *passes.CPU_RULES))
+    monkeypatch.setattr(rules, "CPU_RULES", (rule, *rules.CPU_RULES))
     g = Graph()
     g.output("y", "Relu", g.input("x", x := g.normal(40)))
     np.testing.assert_array_equal(nnopt.compile(g.model())(x), np.maximum(x, 0))
