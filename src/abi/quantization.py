@@ -43,12 +43,3 @@ class QuantParams:
         """Dequantize an array as `nn.dequantize` does."""
         steps = (np.asarray(quantized, np.int64) - self.zero_point).astype(np.float32)
         return np.asarray(steps * np.float32(self.scale))
-
-
-@dataclass(frozen=True, eq=False)
-class PerAxisQuantParams:
-    """Vectors of scales and zero points: one entry, or one for each position on `axis`."""
-
-    scale: npt.NDArray[Any]
-    zero_point: npt.NDArray[Any]
-    axis: int

@@ -38,19 +38,19 @@ def quantize(
     state: StateRequest | None = None,
     progress: Progress | None = None,
 ) -> ModuleOp:
-    """A new module that computes the model in int8. The one that is given stays as it is.
+    """Return a new module that computes the model in int8. The given one stays as it is.
 
     `samples` is an iterable of input dicts, which is read once, or a dict of stacked samples, or
     the path of an .npz or .npy file or of a folder of them.
 
     `method` chooses each tensor's range: "minmax", "percentile" or "mse". `per_channel` gives each
     output channel's weights a scale of their own. `equalize` first evens out the channels' ranges
-    across layers. `balance` amplifies the quiet channels between convolutions, so that they get
-    more codes. `correct_bias` makes up for the mean error of the rounded weights.
+    across layers. `balance` amplifies the quiet channels between convolutions, so that they span
+    more steps. `correct_bias` makes up for the mean error of the rounded weights.
 
     `keep_float` names layers to leave in float. With `min_snr`, in decibels, the noisiest layers
     stay in float until every output is that exact. `integer_only` uses fixed-point multipliers.
-    With `io="int8"` the model takes and gives codes. `progress` is told of each step.
+    With `io="int8"` the model takes and returns int8. `progress` is called with each step's name.
 
     `state` is as for `compile`. The samples of a model with state are frames, in their order.
     """
@@ -77,7 +77,7 @@ def quantize(
 
 @api_call()
 def quantization_report(module: Source) -> Report | None:
-    """The report on a quantized model, also one from another tool. None for a float model."""
+    """Return the report on a quantized model, even another tool's, or None for a float model."""
     from nnopt.compilation import modules
 
     return Report.of(modules.load(resolve(module), Fixed.checked()))

@@ -22,6 +22,8 @@ def map_chunks(work: Callable[[int, int], T], size: int, threads: int) -> list[T
     ends = [*starts[1:], size]
     if (workers := min(threads, len(starts), _MAX_THREADS)) > 1:
         # The pool refuses work at the limit on threads, and once the main thread has ended.
-        with suppress(RuntimeError), ThreadPoolExecutor(workers) as pool:
-            return list(pool.map(work, starts, ends))
+        with suppress(RuntimeError):
+            with ThreadPoolExecutor(workers) as pool:
+                results = pool.map(work, starts, ends)
+            return list(results)  # Waiting for each in turn would wake this thread as often.
     return list(map(work, starts, ends))

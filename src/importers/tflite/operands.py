@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnopt.abi.quantization import PerAxisQuantParams, QuantParams
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, Array, widened
 from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.decompositions import requantization
 from nnopt.dialects.nn.decompositions.quantization import dequantize, encode
+from nnopt.dialects.nn.decompositions.requantization import PerAxisQuantParams
 from nnopt.errors import UnsupportedError
 from nnopt.importers.tflite.tensors import TensorInfo
 

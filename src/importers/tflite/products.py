@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from nnopt.abi.quantization import PerAxisQuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.dots import I8, I16
 from nnopt.dialects.dtypes import F32, F64, I32, Array
@@ -25,7 +24,7 @@ from nnopt.dialects.nn.decompositions.integer_products import (
     integer_conv,
     integer_matmul,
 )
-from nnopt.dialects.nn.decompositions.requantization import Rounding
+from nnopt.dialects.nn.decompositions.requantization import PerAxisQuantParams, Rounding
 from nnopt.importers.tflite.fixed_point import requantized
 from nnopt.importers.tflite.operands import Operand
 from nnopt.importers.tflite.registry import TFLiteNode

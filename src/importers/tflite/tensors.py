@@ -10,9 +10,10 @@ from functools import cached_property
 import numpy as np
 
 from nnopt.abi import MAX_ELEMENTS
-from nnopt.abi.quantization import PerAxisQuantParams, QuantParams
+from nnopt.abi.quantization import QuantParams
 from nnopt.dialects.dtypes import BOOL, BY_NAME, Array, DType, highest, lowest
 from nnopt.dialects.nn.decompositions.quantization import is_code_type
+from nnopt.dialects.nn.decompositions.requantization import PerAxisQuantParams
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.tflite import schema

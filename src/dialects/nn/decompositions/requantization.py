@@ -23,6 +23,15 @@ class Rounding(Enum):
     LITERT = auto()
 
 
+@dataclass(frozen=True, eq=False)
+class PerAxisQuantParams:
+    """Vectors of scales and zero points: one entry, or one for each position on `axis`."""
+
+    scale: Array
+    zero_point: Array
+    axis: int
+
+
 @dataclass(frozen=True)
 class QuantizedTensor:
     """A tensor of quantized values that all have one scale and zero point."""
