@@ -157,7 +157,7 @@ class VariantModel(Model):
             if (key := _key(givens)) in self._variants:
                 return self._variants[key]
             try:
-                return self._add(key, self._family.case(givens))
+                return self._add(key, self._family.specialize(givens))
             except UndeterminedError as lack:
                 if not lack.inputs <= self._constants and lack.inputs <= values.keys():
                     self._constants |= lack.inputs
@@ -175,7 +175,7 @@ class VariantModel(Model):
                 forms[name] = "absent"
             elif isinstance(value, list):
                 shapes = {item_name(name, n): item.shape for n, item in enumerate(value)}
-                opened = map(declared.open_shape, shapes, shapes.values())
+                opened = map(declared.item_shape, shapes, shapes.values())
                 forms[name] = tuple(shapes.values() if self._fixes_shapes else opened)
             else:
                 exact = self._fixes_shapes or declared.shape is None

@@ -30,7 +30,7 @@ class Declared:
     has_default: bool = False
     """Whether it is also an initializer, which the caller may override."""
 
-    def open_shape(self, item: str, shape: tuple[int, ...]) -> Shape:
+    def item_shape(self, item: str, shape: tuple[int, ...]) -> Shape:
         """Return the shape of a sequence's item, with a symbol for each dynamic dimension."""
         if self.shape is None or len(self.shape) != len(shape):
             return shape
@@ -73,7 +73,7 @@ class Frontend(ABC):
         """Return the outputs to compute, each with its declaration if the model has one."""
 
     @abstractmethod
-    def case(self, givens: InputBindings) -> Imported: ...
+    def specialize(self, bindings: InputBindings) -> Imported: ...
 
     @abstractmethod
     def apart_from(self, source: object) -> Frontend:
@@ -89,12 +89,12 @@ class Frontend(ABC):
 
     def plain_module(self) -> ModuleOp:
         """Import the module that assumes nothing about a call."""
-        return self.case(InputBindings()).module
+        return self.specialize(InputBindings()).module
 
     def usual_case(self) -> Imported | UndeterminedError:
         """Import with no assumption about a call, or return the error that says what is needed."""
         try:
-            return self.case(InputBindings())
+            return self.specialize(InputBindings())
         except UndeterminedError as lack:
             return lack
 

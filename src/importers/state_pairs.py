@@ -1,4 +1,4 @@
-"""What `state=` asks for: pairing outputs with inputs, and finding the shapes they start in."""
+"""Implements `state=`: pairs outputs with inputs, and infers the initial shapes of the states."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _NEW = {"present", "out", "output", "new", "next", "final", "last", "updated", "
 """Words that tell a state's two ends apart. The rest of their names is the same."""
 
 _MEMORY = re.compile(r"state|cache|hidden|cell|mem|past|present|kv|key|^[hc]\d*$")
-"""With no such word, `input` and `output`, or `x_in` and `x_out`, are not a state."""
+"""Names such as `x_in` and `x_out` are paired only if they contain one of these words."""
 
 _GROWING = re.compile(r"past|cache|seq|len|time", re.IGNORECASE)
 
@@ -126,7 +126,7 @@ def _steady_size(after: Index, given: frozenset[str], batch: Index) -> Index | N
 
 
 def _seems_batch(name: str, shape: Shape, axis: int, given: frozenset[str]) -> bool:
-    """For an axis whose size after a step comes from data. A tensor has at most one batch axis."""
+    """Guess whether a data-dependent axis is the batch. A tensor has at most one batch axis."""
     label = str(shape[axis])
     if "batch" in label.lower():
         return True
@@ -164,7 +164,7 @@ def pair_states(module: ModuleOp, request: StateRequest) -> None:
 
 @dataclass(frozen=True)
 class PairedFrontend(Frontend):
-    """A family whose modules have the state that was asked for. Its initializers are constants."""
+    """A frontend whose modules have the requested state. Its initializers are constants."""
 
     step: Frontend
     request: StateRequest
@@ -179,8 +179,8 @@ class PairedFrontend(Frontend):
     def outputs(self) -> dict[str, Declared | None]:
         return self.step.outputs()
 
-    def case(self, givens: InputBindings) -> Imported:
-        imported = self.step.case(givens)
+    def specialize(self, bindings: InputBindings) -> Imported:
+        imported = self.step.specialize(bindings)
         pair_states(imported.module, self.request)
         return imported
 

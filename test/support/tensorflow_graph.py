@@ -12,7 +12,12 @@ from oracles import assert_same
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from nnopt.dialects.nn.signature import Specialization
-from nnopt.importers.tensorflow import import_graph
+from nnopt.importers.frontend import InputBindings
+from nnopt.importers.tensorflow.graph import Importer
+
+
+def import_graph(graph, inputs=None, outputs=None, fixed=None):
+    return Importer(graph, inputs, outputs, fixed or Specialization()).build(InputBindings())
 
 
 @dataclass(frozen=True)

@@ -47,9 +47,9 @@ class OnnxFrontend(Frontend):
 
         return {x: declared(x) for x in self.fixed.outputs or [x.name for x in graph.output]}
 
-    def case(self, givens: InputBindings) -> Imported:
+    def specialize(self, bindings: InputBindings) -> Imported:
         external = ExternalData(self.path, self.watch, self.held)
-        imported = import_model(self.model, external, self.fixed, givens)
+        imported = import_model(self.model, external, self.fixed, bindings)
         metadata = {entry.key: entry.value for entry in self.model.metadata_props}
         nodes = (node.SerializeToString() for node in self.model.graph.node)
         adopt_report(imported.module, metadata, nodes)

@@ -36,7 +36,7 @@ def parse_model(data: bytes, name: str = "the model") -> ModelProto:
 
 
 def import_model(
-    model: ModelProto, external: ExternalData, fixed: Specialization, givens: InputBindings
+    model: ModelProto, external: ExternalData, fixed: Specialization, bindings: InputBindings
 ) -> Imported:
     graph = model.graph
     symbols = (dim.dim_param for x in graph.input for dim in x.type.tensor_type.shape.dim)
@@ -56,10 +56,12 @@ def import_model(
     operators.check(nodes)
 
     with context.building():
-        inputs = [x for x in declared_inputs(model) if not x.has_default or x.name in givens.forms]
-        bound = bind_inputs(context, inputs, fixed, givens)
+        inputs = [
+            x for x in declared_inputs(model) if not x.has_default or x.name in bindings.forms
+        ]
+        bound = bind_inputs(context, inputs, fixed, bindings)
         for x in inputs:
-            if givens.forms.get(x.name) == "absent":
+            if bindings.forms.get(x.name) == "absent":
                 scope.values[x.name] = ABSENT
             else:
                 items = tuple(bound[x.name])

@@ -29,9 +29,9 @@ class TensorFlowFrontend(Frontend):
     def outputs(self) -> dict[str, Declared | None]:
         return dict.fromkeys(self._usual.outputs)
 
-    def case(self, givens: InputBindings) -> Imported:
-        importer = self._importer(givens.forms) if givens.forms else self._usual
-        module = importer.build(givens)
+    def specialize(self, bindings: InputBindings) -> Imported:
+        importer = self._importer(bindings.forms) if bindings.forms else self._usual
+        module = importer.build(bindings)
         self.finish(module)
         return Imported(module, {}, tuple(importer.outputs))
 

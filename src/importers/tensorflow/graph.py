@@ -27,16 +27,6 @@ from nnopt.importers.tensorflow.structure import Body, Port, steps_of
 from nnopt.importers.tensorflow.values import UnavailableError, Value, available
 
 
-def import_graph(
-    graph: GraphDef,
-    inputs: Mapping[str, str] | None = None,
-    outputs: Mapping[str, str] | None = None,
-    fixed: Specialization | None = None,
-) -> ModuleOp:
-    """`inputs` and `outputs` map users' names to tensors, and are inferred if not given."""
-    return Importer(graph, inputs, outputs, fixed or Specialization()).build(InputBindings())
-
-
 class Importer:
     """A graph with its inputs and outputs settled, and with nothing converted yet."""
 

@@ -1,4 +1,4 @@
-"""A TFLite model as a family of modules, one for each case."""
+"""The frontend for TFLite models."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from nnopt.importers.frontend import Declared, Frontend, Imported, InputBindings
 from nnopt.importers.inputs import bind_inputs
 from nnopt.importers.tensorflow.values import as_tensor
 from nnopt.importers.tflite.interface import Interface
-from nnopt.importers.tflite.model import CUSTOM, Model, Subgraph
+from nnopt.importers.tflite.model import CUSTOM, Subgraph, TFLiteModel
 from nnopt.importers.tflite.registry import CONVERTERS
 from nnopt.importers.tflite.scope import TFLiteScope
 from nnopt.importers.tflite.states import States
@@ -35,11 +35,11 @@ _FLEX_ADVICE = (
 
 @dataclass(frozen=True)
 class TFLiteFrontend(Frontend):
-    model: Model
+    model: TFLiteModel
     signature: str | None
     fixed: Specialization
     finish: Callable[[ModuleOp], None]
-    """Runs on the module of each case."""
+    """Runs on each module that is imported."""
 
     @cached_property
     def interface(self) -> Interface:
@@ -63,7 +63,7 @@ class TFLiteFrontend(Frontend):
         return self
 
     def with_stated_sizes(self) -> TFLiteFrontend:
-        """Those that LiteRT uses unless it is told to resize. What the user fixed comes first."""
+        """Fix the sizes that LiteRT uses unless told to resize. The user's sizes take priority."""
         declared, interface = {x.name: x.shape or () for x in self.inputs()}, self.interface
         stated = {
             symbol: number
@@ -75,12 +75,12 @@ class TFLiteFrontend(Frontend):
         dims = stated | self.fixed.symbol_values(declared)
         return replace(self, fixed=replace(self.fixed, dims=dims))
 
-    def case(self, givens: InputBindings) -> Imported:
+    def specialize(self, bindings: InputBindings) -> Imported:
         interface, pure, context = self.interface, self.pure, ImportContext()
         carried = States(context, [*interface.inputs, *interface.outputs])
         scope = TFLiteScope(context=context, model=pure.model, states=carried)
         with context.building():
-            inputs = bind_inputs(context, self.inputs(), self.fixed, givens)
+            inputs = bind_inputs(context, self.inputs(), self.fixed, bindings)
             given = {interface.inputs[name]: x for name, (x,) in inputs.items()}
             values = scope.run(pure.entry, given, [*pure.outputs, *pure.updates.values()])
             results = (as_tensor(x, "output") for x in values)
@@ -113,7 +113,7 @@ class TFLiteFrontend(Frontend):
         }
 
 
-def _check_operators(model: Model, entry: Subgraph) -> None:
+def _check_operators(model: TFLiteModel, entry: Subgraph) -> None:
     def nodes_of(graph: Subgraph) -> Iterator[tuple[str, str | None, list[Subgraph]]]:
         for operator in graph.needed_for(graph.outputs)[0]:
             with blaming(operator.name, operator.op):

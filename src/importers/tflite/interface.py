@@ -9,7 +9,7 @@ from nnopt.abi.names import spelled
 from nnopt.dialects import index
 from nnopt.errors import InputError, ModelError
 from nnopt.importers.frontend import Declared
-from nnopt.importers.tflite.model import Model, Signature, Subgraph
+from nnopt.importers.tflite.model import Signature, Subgraph, TFLiteModel
 from nnopt.importers.tflite.tensors import TensorInfo
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -26,7 +26,7 @@ class Interface:
     outputs: Mapping[str, int]
 
     @staticmethod
-    def of(model: Model, signature: str | None, outputs: Sequence[str] | None) -> Interface:
+    def of(model: TFLiteModel, signature: str | None, outputs: Sequence[str] | None) -> Interface:
         """`outputs` may name any tensors."""
         signature = _chosen_signature(model, signature)
         chosen = Signature(0, {}, {}) if signature is None else model.signatures[signature]
@@ -62,7 +62,7 @@ class Interface:
         return Declared(name, info.dtype, tuple(shape))
 
 
-def _chosen_signature(model: Model, wanted: str | None) -> str | None:
+def _chosen_signature(model: TFLiteModel, wanted: str | None) -> str | None:
     """Failing the usual name, it is the first subgraph, which LiteRT's `invoke` runs."""
     known = model.signatures
     if wanted is not None and wanted not in known:

@@ -76,7 +76,7 @@ class Signature:
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class TFLiteModel:
     subgraphs: Sequence[Subgraph]
     signatures: Mapping[str, Signature]
 
@@ -86,7 +86,7 @@ class Model:
         return self.subgraphs[number]
 
 
-def read_model(source: Source) -> Model:
+def read_model(source: Source) -> TFLiteModel:
     data, name = contents_of(source), str(path_of(source) or "the model")
     if not is_tflite(data):
         raise ModelError(f"{name} is not a TFLite model: it does not begin as one")
@@ -105,7 +105,7 @@ class _ContradictionError(Exception):
     pass
 
 
-def _read_model(data: bytes, name: str) -> Model:
+def _read_model(data: bytes, name: str) -> TFLiteModel:
     root = Table(data, FIELDS["Model"])
     if (version := root.scalar("version", "I")) != SCHEMA_VERSION:
         raise UnsupportedError(
@@ -119,7 +119,7 @@ def _read_model(data: bytes, name: str) -> Model:
         raise _ContradictionError("it has no graph")
     tables = root.children("signature_defs", FIELDS["SignatureDef"])
     signatures = {x.text("signature_key"): _read_signature(x, subgraphs) for x in tables}
-    return Model(subgraphs, signatures)
+    return TFLiteModel(subgraphs, signatures)
 
 
 def _read_code(table: Table) -> str:

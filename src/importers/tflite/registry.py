@@ -16,7 +16,7 @@ from nnopt.importers.nodes import Node
 from nnopt.importers.registry import ConverterTable
 from nnopt.importers.tensorflow.registry import CONVERTERS as TENSORFLOW_CONVERTERS
 from nnopt.importers.tensorflow.values import Function, Value, as_tensor
-from nnopt.importers.tflite.model import Model, Subgraph
+from nnopt.importers.tflite.model import Subgraph, TFLiteModel
 from nnopt.importers.tflite.states import States
 from nnopt.importers.tflite.tensors import TensorInfo
 
@@ -44,7 +44,7 @@ BOUNDS = {
 class TFLiteNode(Node):
     results: Sequence[TensorInfo]
     activation: str
-    model: Model
+    model: TFLiteModel
     states: States
     constant: Callable[[TensorInfo], Tensor]
     """Builds a tensor that the file stores."""

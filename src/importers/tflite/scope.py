@@ -15,7 +15,7 @@ from nnopt.importers.nodes import Takes
 from nnopt.importers.registry import Converter
 from nnopt.importers.scope import Scope
 from nnopt.importers.tensorflow.values import Function, Value, as_tensor, available
-from nnopt.importers.tflite.model import ABSENT, Model, Operator, Subgraph
+from nnopt.importers.tflite.model import ABSENT, Operator, Subgraph, TFLiteModel
 from nnopt.importers.tflite.operands import Operand, quantized
 from nnopt.importers.tflite.registry import BOUNDS, CONVERTERS, INTEGER_FORMS, TFLiteNode
 from nnopt.importers.tflite.states import States
@@ -24,7 +24,7 @@ from nnopt.importers.tflite.tensors import TensorInfo
 
 @dataclass(frozen=True, kw_only=True)
 class TFLiteScope(Scope):
-    model: Model
+    model: TFLiteModel
     states: States
     constants: dict[TensorInfo, Tensor] = field(default_factory=dict)
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.diagnostics import blaming, check_depth
-from nnopt.importers.tflite.model import ABSENT, Model, Operator, Subgraph
+from nnopt.importers.tflite.model import ABSENT, Operator, Subgraph, TFLiteModel
 from nnopt.importers.tflite.tensors import TensorInfo
 
 LOAD_VARIABLE = "variable"
@@ -44,14 +44,14 @@ class Variable:
 
 @dataclass(frozen=True)
 class PureModel:
-    model: Model
+    model: TFLiteModel
     entry: Subgraph
     outputs: Sequence[int]
     updates: Mapping[Variable, int]
     """The last value of each variable that is assigned, and that the outputs come to depend on."""
 
 
-def without_variables(model: Model, entry: Subgraph, outputs: Iterable[int]) -> PureModel:
+def without_variables(model: TFLiteModel, entry: Subgraph, outputs: Iterable[int]) -> PureModel:
     rewriter = _Rewriter(model, list(model.subgraphs))
     body = rewriter.body(entry, {}, 0)
     results = [body.read(number) for number in outputs]
@@ -132,7 +132,7 @@ class _Body:
 
 @dataclass
 class _Rewriter:
-    model: Model
+    model: TFLiteModel
     subgraphs: list[Subgraph]
     """The model's own, and then those that are made here."""
     bodies: dict[object, _Body] = field(default_factory=dict)

@@ -5,13 +5,12 @@ import pytest
 import tensorflow as tf
 from engines import ENGINES, every_engine
 from google.protobuf import text_format
-from tensorflow_graph import built, check, check_function
+from tensorflow_graph import built, check, check_function, import_graph
 
 import nnopt
 from nnopt.dialects import nn
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
-from nnopt.importers.tensorflow import import_graph
 
 v1 = tf.compat.v1
 X = np.float32([[1, -2, 3], [-4, 5, 6]])
