@@ -17,7 +17,7 @@ _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20}
 
 @dataclass(frozen=True)
 class Machine:
-    """What the schedule rules know about a processor. Cache sizes are one core's share."""
+    """Describes a processor to the schedule rules. Cache sizes are one core's share."""
 
     vector_bytes: int
     vector_registers: int
@@ -25,7 +25,7 @@ class Machine:
     l2_bytes: int
     threads: int
     dot: str = ""
-    """Its family of integer dot-product instructions, if it has one: see `dialects/dots.py`."""
+    """This names its integer dot-product instructions, if it has any: see `dialects/dots.py`."""
 
     def lanes(self, dtype: np.dtype[Any]) -> int:
         # Narrow types share loops with 32-bit ones, and a register tile is sized for those.
@@ -41,7 +41,7 @@ class Memory:
 
     @staticmethod
     def checked(given: object) -> Memory:
-        """From `"l1=64K,l2=512K"`, or from a dict of the two sizes."""
+        """Read a budget from `"l1=64K,l2=512K"`, or from a dict of the two sizes."""
         pairs: list[tuple[object, object]] = []
         if isinstance(given, str):
             parts = (part.partition("=") for part in given.split(","))
@@ -73,12 +73,12 @@ def _bytes(name: object, size: object) -> int:
 
 @dataclass(frozen=True)
 class GpuMachine:
-    """What the schedule rules know about a GPU, or about any other OpenCL device."""
+    """Describes a GPU, or any other OpenCL device, to the schedule rules."""
 
     processors: int
     """Streaming multiprocessors or compute units. Each runs whole blocks."""
     max_threads: int
-    """In one block."""
+    """One block may have this many threads."""
     shared_bytes: int
     """The shared memory that one block may declare."""
     registers: int = 128
@@ -88,6 +88,6 @@ class GpuMachine:
     tensor_cores: bool = False
     """Whether it has `mma.sync` of the shapes m16n8k16 for f16 and m16n8k8 for TF32."""
     dot: str = ""
-    """As for a CPU."""
+    """This names its integer dot-product instructions, if it has any."""
     tf32: bool = False
-    """Whether the user lets tensor cores round float32 factors to 10 bits of fraction."""
+    """Whether the user lets tensor cores round float32 operands to 10 bits of fraction."""

@@ -1,4 +1,4 @@
-"""What a caller may choose about a compilation, checked and brought into one form."""
+"""The options of a compilation, checked and brought into one form."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ class Fixed:
     dims: Mapping[str, int]
     outputs: tuple[str, ...] | None
     signature: str | None = None
-    """Which of a SavedModel's functions to take."""
+    """This chooses one of a SavedModel's functions."""
     state: StateRequest | None = field(default=None, metadata=OPTIONAL)
-    """The input that each output feeds in the next call, or "auto" to go by their names."""
+    """This maps each output to the input that it feeds next. "auto" pairs them by name."""
 
     @staticmethod
     def checked(
@@ -60,21 +60,21 @@ class Options:
     """With the model and the compiler, these decide the code. The cache's key holds their repr."""
 
     passes: int | str | tuple[object, ...]
-    """A level, names with commas between, or a list that holds passes themselves."""
+    """This is a level, comma-separated names, or a list that holds passes themselves."""
     target: Target
     fixed: Fixed
     tune: float = field(default=0, repr=False)
-    """Seconds to search for schedules. What is found serves later compilations too."""
+    """The search for schedules takes this many seconds, and serves later compilations too."""
     timed: bool = False
     """Whether the program can measure each of its kernels."""
     tuned: Mapping[str, Any] = field(default_factory=dict)
-    """What an earlier search found, for a model that is compiled again from an artifact."""
+    """An earlier search found these, for a model that is compiled again from an artifact."""
     schedules: Mapping[str, str] = field(default_factory=dict)
-    """The user's own, by the name of a kernel or of a source node."""
+    """These are the user's own schedules, by the name of a kernel or of a source node."""
     memory: Memory | None = None
     """The budget that kernels are tiled for."""
     observers: tuple[Any, ...] = field(default=(), repr=False)
-    """Of the pipeline. They see nothing if the cache answers, so they turn it off."""
+    """These watch the passes. They would see nothing on a hit, so they turn the cache off."""
 
     @staticmethod
     def checked(
@@ -110,13 +110,13 @@ class Options:
         memory: object = None,
         state: StateRequest | None = None,
     ) -> Options:
-        """Those of `nnopt.compile`, which the reports take too."""
+        """Check the keywords of `nnopt.compile`, which the reports take too."""
         fixed = Fixed.checked(shapes, dims, outputs, signature, state)
         options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
         return options.within(memory)
 
     def within(self, memory: object) -> Options:
-        """For a budget as the user gives it, if there is one. One L1 serves one thread."""
+        """Add a memory budget as the user gives it, if there is one. One L1 serves one thread."""
         if memory is None:
             return self
         if not isinstance(self.target.machine, Machine):

@@ -35,10 +35,10 @@ if TYPE_CHECKING:
     from nnopt.cache.model_copy import Bundle
 
 ChooseSizes = Callable[[Sequence[TensorSpec]], Mapping[str, int]]
-"""Shown the inputs before any code is made, it may fix the dimensions that are still open."""
+"""It sees the inputs before any code is made, and may fix the sizes that are still dynamic."""
 
 _WORTH_TRIMMING = 1 << 20
-"""Bytes of weights. Tiny models come by the thousand, and leave too little to be worth the time."""
+"""The heap is trimmed for this many bytes of weights. Tiny models leave too little to matter."""
 
 
 def _leave_dynamic(inputs: Sequence[TensorSpec]) -> Mapping[str, int]:
@@ -94,7 +94,7 @@ def _compile(
             if isinstance(imported, Model):  # It takes the steps below for each specialization.
                 if not load:
                     raise _no_single_program(imported.why_cases)
-                imported.origin = _Recipe(
+                imported.origin = _Recompilable(
                     _hold(source, cache), options, cache, None, imported.why_cases
                 )
                 return imported
@@ -117,9 +117,9 @@ def _compile(
     if artifact.program.weights.block.size >= _WORTH_TRIMMING:
         trim_heap()
     if outline.overridable:
-        recipe = _Recipe(_hold(source, cache), options, cache, built)
-        model = OverridableModel(model, outline.overridable, recipe.general_model)
-        model.origin = recipe
+        origin = _Recompilable(_hold(source, cache), options, cache, built)
+        model = OverridableModel(model, outline.overridable, origin.general_model)
+        model.origin = origin
     return model
 
 
@@ -148,7 +148,7 @@ def load_compiled(
 class _Built(Origin):
     artifact: Artifact
     file: WatchedFile | None = None
-    """The source. Most models are never saved, so its hash is left until one is."""
+    """This is the source. Most models are never saved, so its hash is left until one is."""
     stored_at: Path | None = None
     """The `.nnx` file, if it was loaded from one."""
 
@@ -212,8 +212,8 @@ def unpickle_artifact(data: bytes, sender: Processor) -> Model:
 
 
 @dataclass(frozen=True)
-class _Recipe(Origin):
-    """Keeps the source and options, to compile the model again for a case that it has not met."""
+class _Recompilable(Origin):
+    """Keeps the source and options, to recompile the model for new input ranks or values."""
 
     source: Callable[[], Source | Bundle]
     options: Options
@@ -276,7 +276,7 @@ def _still_holds(path: Path | None, beside: Sequence[str], content: object) -> b
 
 
 def _hold(source: ResolvedSource, cache: ModelCache) -> Callable[[], Source | Bundle]:
-    """A way to import the model again later, whatever becomes of the source in the meantime."""
+    """Return a function that gives the model again later, whatever becomes of the source."""
     from nnopt.cache.model_copy import keep_copy
 
     if source.files is not None:

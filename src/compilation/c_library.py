@@ -38,22 +38,22 @@ ChooseInputs = Callable[[Sequence[TensorSpec]], Mapping[str, object]]
 
 @dataclass(frozen=True)
 class CLibrary:
-    """What `nnopt.build_c` wrote."""
+    """Describes the library that `nnopt.build_c` wrote."""
 
     folder: Path
     name: str
-    """Of the object and the header, and the start of every symbol."""
+    """It names the object and the header, and begins every symbol."""
     files: tuple[str, ...]
     kept: tuple[str, ...]
-    """The files that were not replaced, because their user had changed them."""
+    """These files were not replaced, because their user had changed them."""
     arena_bytes: int
     weight_bytes: int
     l1_bytes: int | None
-    """None unless it was built for a memory budget."""
+    """This is None unless the library was built for a memory budget."""
     l2_bytes: int | None
-    """The arena, the inputs and the outputs, and the state."""
+    """This counts the arena, the inputs, the outputs and the state."""
     state_bytes: int | None = None
-    """None unless the model has state."""
+    """This is None unless the model has state."""
 
 
 def build_c(

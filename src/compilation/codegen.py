@@ -11,7 +11,7 @@ from nnopt.passes.instrumentation import Observer, timing
 from nnopt.passes.manager import run_passes
 from nnopt.passes.pipelines import codegen_passes
 from nnopt.runtime.program import Program
-from nnopt.targets.backend import Backend
+from nnopt.targets.backend import TargetBackend
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.backend import LibraryBackend
 from nnopt.targets.cpu import Cpu
@@ -21,7 +21,7 @@ from nnopt.targets.gpu.devices import Cuda, OpenCl
 from nnopt.targets.target import Target
 
 
-def backend_of(target: Target) -> Backend:
+def backend_of(target: Target) -> TargetBackend:
     match target:
         case Cpu():
             return CpuBackend(target)

@@ -65,7 +65,7 @@ def read(
 
 
 def _names(model: ModuleOp | Frontend) -> tuple[list[str], list[str]]:
-    """The names of the inputs, and those of the outputs."""
+    """List the names of the inputs, and those of the outputs."""
     if isinstance(model, Frontend):
         return [x.name for x in model.inputs()], list(model.outputs())
     graph = nn.Graph.of(model)
@@ -73,7 +73,7 @@ def _names(model: ModuleOp | Frontend) -> tuple[list[str], list[str]]:
 
 
 def read_header(source: ResolvedSource) -> Mapping[str, Any]:
-    """What an ONNX model says of itself. The other formats say nothing."""
+    """Read an ONNX model's signature and metadata. The other formats give none."""
     if source.format != Format.ONNX:
         return {}
 

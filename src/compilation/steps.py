@@ -44,7 +44,7 @@ class Optimized:
 
 
 class Steps:
-    """The steps for one model under one set of options. A `key` names a specialization of it."""
+    """Compiles one model under one set of options. A `key` names a specialization of the model."""
 
     def __init__(self, options: Options, cache: ModelCache) -> None:
         self.options, self.cache = options, cache

@@ -29,22 +29,22 @@ from nnopt.targets.cpu import Cpu
 from nnopt.targets.signatures import input_specs
 
 Choices = Mapping[str, Preferences]
-"""By kernel name, where they are not the default ones."""
+"""Maps a kernel's name to its preferences, where they are not the default ones."""
 
 MIN_GAIN = 0.02
 """A smaller one cannot be told from noise."""
 
 TOLERANCE = 1e-4
-"""The relative L2 distance allowed between the outputs of two schedules."""
+"""The outputs of two schedules may differ by this relative L2 distance."""
 
 ELEMENT_TOLERANCE = 1e-3
-"""The relative error allowed in any one element of them."""
+"""Any one element of them may differ by this relative error."""
 
 _ROUNDS, _SECONDS_OF_ROUNDS = 7, 0.5
 
 
 def compile_timed(module: ModuleOp, cpu: Cpu, choices: Choices) -> CompiledModel:
-    """A copy of a module in the loop dialect, with a clock around each of its calls."""
+    """Compile a copy of a module in the loop dialect, with a clock around each of its calls."""
     module = module.clone()
     choose_schedules(module, cpu.machine, choices)
     Pipeline((), cpu, timed=True).run(module, Stage.LLVM)
@@ -58,8 +58,8 @@ def search(module: ModuleOp, cpu: Cpu, seconds: float, progress: Progress) -> Ch
     """Trials stop when the next would end late. The first and the final check always run."""
     cpu.check_runs_here()
     specs, started = input_specs(module), time.monotonic()
-    if open_sizes := [size for spec in specs for size in spec.shape if isinstance(size, str)]:
-        raise UsageError(f"tuning needs fixed shapes, but the size '{open_sizes[0]}' is open")
+    if dynamic := [size for spec in specs for size in spec.shape if isinstance(size, str)]:
+        raise UsageError(f"tuning needs fixed shapes, but the size '{dynamic[0]}' is dynamic")
     if any(isinstance(op, loop.WhileOp) for op in module.walk()):
         raise UsageError("tuning runs on made-up inputs, with which this model's loop may not end")
     try:
@@ -91,7 +91,7 @@ class _Judge:
         self.expected = self.baseline.run(self.inputs)
 
     def shares(self, trial: CompiledModel) -> dict[str, float]:
-        """Each kernel's time over the baseline's, and under "" the whole model's.
+        """Give each kernel's time over the baseline's, and under "" the whole model's.
 
         A trial whose outputs differ has none.
         """

@@ -1,4 +1,4 @@
-"""Models whose structure depends on what they are given, compiled once for each case.
+"""Models whose structure depends on what they are given, compiled once for each specialization.
 
 That is so when a rank or an axis comes from an input's value, when an input is a sequence, an
 optional or of unknown rank, and when the caller overrides an initializer. The importer says what
@@ -33,14 +33,14 @@ from nnopt.support.api_calls import api_call
 from nnopt.support.forks import allowing_forks
 
 MAX_VARIANTS = 32
-"""How many compiled cases a model keeps. The one unused for longest goes first."""
+"""A model keeps this many specializations, and drops the least recently used one first."""
 
 Build = Callable[[ModuleOp, Hashable], Model]
-"""Makes a model from the module for one case. The key tells that case from the others."""
+"""Makes a model from the module for one specialization, which the key names."""
 
 
 class _Compiling:
-    """Callers that need the same new case must not each compile it. Known cases never wait."""
+    """Only one caller compiles a new specialization. Known ones never wait for this lock."""
 
     def __init__(self) -> None:
         self.renew()
@@ -73,24 +73,24 @@ class _Variant:
 
 
 class VariantModel(Model):
-    """`kernels` are those of the case that ran last."""
+    """Specializes on its calls. `kernels` are those of the specialization that ran last."""
 
     def __init__(
         self,
-        family: Frontend,
+        frontend: Frontend,
         build: Build,
         threads: int,
         first: Imported | UndeterminedError | None,
     ) -> None:
-        self._family, self._build = family, build
-        self._declared = _with_fixed_sizes(family.inputs(), family.fixed)
+        self._frontend, self._build = frontend, build
+        self._declared = _with_fixed_sizes(frontend.inputs(), frontend.fixed)
         self._variants: dict[Hashable, _Variant] = {}
         self._clock = itertools.count()
         self._constants: frozenset[str] = frozenset()
         self._fixes_shapes = False
         self.threads, self.kernels = threads, ()
         self.inputs = tuple(_describe(x) for x in self._declared.values() if not x.has_default)
-        self.outputs = tuple(itertools.starmap(_describe_output, family.outputs().items()))
+        self.outputs = tuple(itertools.starmap(_describe_output, frontend.outputs().items()))
         if isinstance(first, UndeterminedError):
             self._constants, self.why_cases = first.inputs, str(first)
         elif first is not None:
@@ -109,9 +109,9 @@ class VariantModel(Model):
         return variant.program.measure(tensors)
 
     def _choose(self, inputs: Mapping[str, object]) -> tuple[_Variant, dict[str, Array]]:
-        """The variant for a call, compiled if need be, and the tensors that it takes."""
+        """Give the variant for a call, compiled if need be, and the tensors that it takes."""
         values = self._convert(inputs)
-        variant = self._variants.get(_key(self._givens(values)))
+        variant = self._variants.get(_key(self._bindings(values)))
         if variant is None:
             with allowing_forks(), _compiling.lock, api_call():  # Its holder may wait for a fork.
                 variant = self._compile(values)
@@ -153,11 +153,11 @@ class VariantModel(Model):
 
     def _compile(self, values: Mapping[str, Array | list[Array] | None]) -> _Variant:
         while True:
-            givens = self._givens(values)
-            if (key := _key(givens)) in self._variants:
+            bindings = self._bindings(values)
+            if (key := _key(bindings)) in self._variants:
                 return self._variants[key]
             try:
-                return self._add(key, self._family.specialize(givens))
+                return self._add(key, self._frontend.specialize(bindings))
             except UndeterminedError as lack:
                 if not lack.inputs <= self._constants and lack.inputs <= values.keys():
                     self._constants |= lack.inputs
@@ -166,7 +166,7 @@ class VariantModel(Model):
                 else:
                     raise UnsupportedError(str(lack)) from None
 
-    def _givens(self, values: Mapping[str, Array | list[Array] | None]) -> InputBindings:
+    def _bindings(self, values: Mapping[str, Array | list[Array] | None]) -> InputBindings:
         forms: dict[str, Form] = {}
         constants: dict[str, Array] = {}
         for name, value in values.items():
@@ -175,8 +175,8 @@ class VariantModel(Model):
                 forms[name] = "absent"
             elif isinstance(value, list):
                 shapes = {item_name(name, n): item.shape for n, item in enumerate(value)}
-                opened = map(declared.item_shape, shapes, shapes.values())
-                forms[name] = tuple(shapes.values() if self._fixes_shapes else opened)
+                dynamic = map(declared.item_shape, shapes, shapes.values())
+                forms[name] = tuple(shapes.values() if self._fixes_shapes else dynamic)
             else:
                 exact = self._fixes_shapes or declared.shape is None
                 forms[name] = (value.shape,) if exact else "declared"
@@ -200,13 +200,13 @@ class VariantModel(Model):
 
 
 def model_for_cases(
-    family: Frontend, build: Build, threads: int, first: Imported | UndeterminedError
+    frontend: Frontend, build: Build, threads: int, first: Imported | UndeterminedError
 ) -> Model:
-    """A model that compiles for each case, and keeps the state that was asked for."""
-    if not isinstance(family, PairedFrontend):
-        return VariantModel(family, build, threads, first)
-    step = VariantModel(family.step, build, threads, family.step.usual_case())
-    states, tied = family.declared_states()
+    """Make a model that specializes on its calls, and keeps the state that was asked for."""
+    if not isinstance(frontend, PairedFrontend):
+        return VariantModel(frontend, build, threads, first)
+    step = VariantModel(frontend.step, build, threads, frontend.step.usual_case())
+    states, tied = frontend.declared_states()
 
     def retied(spec: TensorSpec) -> TensorSpec:
         sizes = (tied.get(n, index.symbol(n)) if isinstance(n, str) else n for n in spec.shape)
@@ -216,9 +216,9 @@ def model_for_cases(
     return StatefulModel(step, states)
 
 
-def _key(givens: InputBindings) -> Hashable:
-    constants = ((name, value.shape, value.tobytes()) for name, value in givens.constants.items())
-    return (*givens.forms.items(), *constants)
+def _key(bindings: InputBindings) -> Hashable:
+    constants = ((name, value.shape, value.tobytes()) for name, value in bindings.constants.items())
+    return (*bindings.forms.items(), *constants)
 
 
 def _with_fixed_sizes(inputs: Sequence[Declared], fixed: Specialization) -> dict[str, Declared]:

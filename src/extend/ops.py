@@ -71,7 +71,7 @@ def converts_tensorflow(op: str) -> Callable[[Function], Function]:
 
 
 def _registering(register: Callable[[Any], object]) -> Callable[[Function], Function]:
-    """A decorator that registers a converter, and reports a bug in it as the plugin's."""
+    """Make a decorator that registers a converter, and reports a bug in it as the plugin's."""
     plugins.registry().changing()
 
     def decorate(function: Function) -> Function:
@@ -96,7 +96,7 @@ def _registering(register: Callable[[Any], object]) -> Callable[[Function], Func
 
 
 def _parameters(kind: type[nn.TensorOp]) -> dict[str, tuple[Any, Any]]:
-    """The class of each, and its default or None."""
+    """Give the class of each of an op's parameters, and its default or None."""
     properties = kind.get_irdl_definition().properties.items()
     return {name: (getattr(x.constr, "attr", None), x.default_value) for name, x in properties}
 

@@ -104,7 +104,7 @@ def _changes(changes: dict[str, int]) -> str:
 
 @dataclass
 class IrPrinter:
-    """An observer that prints the IR after the passes of these names, or after all."""
+    """Prints the IR after the passes of these names, or after all."""
 
     stream: TextIO
     names: Collection[str] | None

@@ -33,7 +33,7 @@ from nnopt.transforms.rewriting import Rewrite
 
 @cache
 def built_in_passes() -> Mapping[str, type[StagePass]]:
-    """In the order of the stages, and within each the conversions last."""
+    """Find the built-in passes, in the order of the stages and with each conversion last."""
     found: list[Any] = []
     for package in (transforms, lowering):
         for entry in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
@@ -83,7 +83,7 @@ def level_passes(target: Target, level: int) -> list[str]:
 
 
 def as_step(given: object) -> StagePass:
-    """A pass, a class of passes or a rewrite, as a step of a pipeline."""
+    """Make a pipeline's step of a pass, a class of passes or a rewrite."""
     if isinstance(given, Rewrite):
         given = type("Pass", (RewritePass,), {"name": given.name, "rewrites": (given,)})
     if isinstance(given, type) and issubclass(given, ModulePass):

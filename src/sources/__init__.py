@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Serialized:
-    """The bytes of an ONNX or TFLite file, of a compiled model's or of a TensorFlow graph's."""
+    """Holds the bytes of an ONNX or TFLite file, a compiled model or a TensorFlow graph."""
 
     data: bytes
     is_graph_def: bool = False
@@ -46,7 +46,7 @@ STANDARD_INPUT = "-"
 MLIR_OPENINGS = (b"//", b"builtin.", b'"builtin.', b"module", b"func.", b"loop.", b"llvm.", b"#")
 
 ARTIFACT_MAGIC = b"\x89nnopt\r\n"
-"""How a compiled model begins."""
+"""A compiled model begins with these bytes."""
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
@@ -60,7 +60,7 @@ def path_of(source: Source) -> Path | None:
 
 
 def contents_of(source: Source) -> bytes:
-    """Of a model that is one file, or the bytes of one."""
+    """Give the bytes of a model that is one file, or that is bytes already."""
     if isinstance(source, Serialized):
         return source.data
     path = path_of(source)
@@ -102,7 +102,7 @@ def is_keras_model(source: object) -> bool:
 
 
 def is_tf_function(source: object) -> bool:
-    """Concrete or not."""
+    """Tell whether it is a `tf.function`, concrete or not."""
     return _is_instance(source, "tensorflow.python.types.core", "Callable")
 
 

@@ -31,11 +31,11 @@ _ONNX_FIELDS = {
     "sparse": {1: "tensor", 2: "tensor"},
     "tensor": {13: "external data"},
 }
-"""For each message of onnx.proto, the numbers of the fields that lead to external data."""
+"""For each message of onnx.proto, these fields lead to external data."""
 
 
 def companions_of(model: Path) -> list[str]:
-    """Their names, relative to the model's folder. A file that is not a model has none."""
+    """Name the files relative to the model's folder. A file that is not a model has none."""
     names: list[str] = []
     with suppress(OSError, ValueError, RecursionError):  # An importer says what is damaged.
         names.extend(_named_files(model))
@@ -98,7 +98,7 @@ def _external_data(file: BinaryIO, message: str, start: int, end: int) -> Iterat
 
 
 def _delimited_fields(file: BinaryIO, start: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The number, start and end of each field that is a message or a string."""
+    """Give the number, start and end of each field that is a message or a string."""
     while start < end:
         file.seek(start)
         number, kind = divmod(_varint(file), 8)

@@ -64,7 +64,7 @@ _SUFFIXES = {
     ".hdf5": Format.KERAS,
     ".tflite": Format.TFLITE,
 }
-"""For a file whose content does not tell, so that the right reader says what is wrong with it."""
+"""The suffix decides if the content does not, so that the right reader says what is wrong."""
 
 _CHECKPOINT_FILE = re.compile(r"checkpoint|.*\.(index|data-\d+-of-\d+)")
 

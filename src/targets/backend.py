@@ -13,7 +13,7 @@ from nnopt.runtime.inputs import Array
 from nnopt.runtime.program import Program
 
 
-class Backend(ABC):
+class TargetBackend(ABC):
     forms: ClassVar[tuple[str, ...]]
     """The forms that `text` can give: the choices of `--emit` that are not stages."""
 

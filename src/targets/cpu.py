@@ -48,7 +48,7 @@ class Cpu(Target):
         return replace(self, machine=replace(self.machine, threads=threads))
 
     def extended(self, suffix: str, feature: str, dot: str) -> Self:
-        """The same processor with one more feature, which brings a family of dot instructions."""
+        """Add one feature to the processor, which brings a family of dot instructions."""
         return replace(
             self,
             name=f"{self.name}-{suffix}",
@@ -154,7 +154,7 @@ _DOT_NEEDS: dict[int, dict[str, tuple[str, ...]]] = {
     32: {"vnni": ("avx2", "avxvnni"), "pmadd": ("avx2",)},
     64: {"vnni": ("avx512bw", "avx512vl", "avx512vnni"), "pmadd": ("avx512bw",)},
 }
-"""By the width of a register: the families, best first, and what they need up to that width."""
+"""Each register width has these families, best first, which need these features."""
 
 
 def dot_family(features: Mapping[str, bool], vector_bytes: int) -> str:

@@ -12,13 +12,13 @@ from nnopt.runtime.cpu.native import NativeProgram
 from nnopt.runtime.cpu.pool import pool_code
 from nnopt.runtime.memory import Weights
 from nnopt.runtime.program import Program
-from nnopt.targets.backend import Backend, take_weights
+from nnopt.targets.backend import TargetBackend, take_weights
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.llvm_text import module_text
 
 
 @dataclass(frozen=True)
-class CpuBackend(Backend):
+class CpuBackend(TargetBackend):
     target: Cpu
     forms = ("llvm-ir", "asm")
 

@@ -22,7 +22,7 @@ from nnopt.errors import ModelError, UnsupportedError
 _BINARY = "add sub mul udiv sdiv urem srem and or xor shl lshr ashr fadd fsub fmul fdiv frem"
 _CASTS = "trunc zext sext bitcast sitofp uitofp fpext fptrunc"
 _LISTS = "fneg select insertelement extractelement"
-"""Instructions that are just a list of typed operands."""
+"""These instructions are just a list of typed operands."""
 
 _OPERAND_ONLY = (llvm.ConstantOp, llvm.UndefOp, llvm.ZeroOp, llvm.AddressOfOp, nvvmx.SharedOp)
 

@@ -24,7 +24,7 @@ ARCHITECTURES = {
     "sm_72": 61, "sm_75": 63, "sm_80": 70, "sm_86": 71, "sm_87": 74, "sm_89": 78, "sm_90": 78,
     "sm_100": 86, "sm_120": 87,
 }  # fmt: skip
-"""Each with the oldest PTX that serves, as a driver refuses any that is newer than itself."""
+"""Each architecture gets the oldest PTX that serves, as a driver refuses any newer than itself."""
 
 _INTRINSICS = {
     r"(fma|fmuladd|fabs|copysign|floor|ceil|roundeven|sqrt)\.f(32|64)": 50,
@@ -34,7 +34,7 @@ _INTRINSICS = {
     r"nvvm\.idp4a\.[su]\.[su]": 61,
     r"nvvm\.(f2tf32\.rna|mma\.m16n8k8\.row\.col\.tf32|mma\.m16n8k16\.row\.col\.f32\.f32)": 80,
 }
-"""Those that kernels may call, each with the first architecture that has it."""
+"""Kernels may call these intrinsics, each from the given architecture on."""
 
 
 def llvm_ir_text(module: ModuleOp, architecture: str) -> str:

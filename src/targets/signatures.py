@@ -1,4 +1,4 @@
-"""What a module takes and gives, at any stage."""
+"""The inputs and the state of a module, at any stage."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from nnopt.runtime.state import Feedback
 
 
 def feedback_of(module: ModuleOp) -> Feedback:
-    """The module's state, and the inputs that are left for a caller to give."""
+    """Give the module's state, and the inputs that are left for a caller to give."""
     return Feedback(states_of(module), input_specs(module))
 
 
 def input_specs(module: ModuleOp) -> tuple[TensorSpec, ...]:
-    """All of them, with those that hold state."""
+    """Describe all of a module's inputs, including those that hold state."""
     if Stage.of(module) == Stage.NN:
         types = {name: nn.type_of(x) for name, x in nn.Graph.of(module).inputs.items()}
         input_symbols(types)

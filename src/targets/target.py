@@ -1,4 +1,4 @@
-"""What code can be made for. Choosing a target loads no part of the compiler."""
+"""The targets that code can be made for. Choosing one loads no part of the compiler."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FINDERS = {
     "nnopt.targets.gpu.devices:find_gpu": ("cuda", "opencl"),
     "nnopt.targets.boards.target:find": ("riscv32", "cortex-m4", "cortex-m4f"),
 }
-"""The function that takes a whole name, such as `cuda:sm_90`, by what precedes any colon."""
+"""A name's first word picks the function that parses the whole, such as `cuda:sm_90`."""
 
 TARGET_NAMES = tuple(name for names in _FINDERS.values() for name in names)
 
@@ -26,11 +26,11 @@ class Target(ABC):
 
     name: str
     machine: Any
-    """What the schedule rules know of it: a description from `nnopt.machine`."""
+    """This describes the target to the schedule rules: see `nnopt.machine`."""
 
     @property
     def threads(self) -> int:
-        """How many of the host's threads a run uses."""
+        """A run uses this many of the host's threads."""
         return 1
 
     def with_threads(self, threads: int) -> Self:

@@ -9,14 +9,14 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.runtime.boards.program import BoardProgram
 from nnopt.runtime.memory import Weights
 from nnopt.runtime.program import Program
-from nnopt.targets.backend import Backend, take_weights
+from nnopt.targets.backend import TargetBackend, take_weights
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.project import Project
 from nnopt.targets.cpu_backend import CpuBackend
 
 
 @dataclass(frozen=True)
-class LibraryBackend(Backend):
+class LibraryBackend(TargetBackend):
     target: LibraryTarget
     forms = ("llvm-ir", "asm")
 

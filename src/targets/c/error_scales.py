@@ -44,7 +44,7 @@ class _NoisyRun(Evaluator):
 
 @np.errstate(all="ignore")
 def spreads_of(graph: nn.Graph, inputs: Sequence[Array], exact: Sequence[Step]) -> Spreads:
-    """The most that noise moves each element of the float tensors among the `exact` results.
+    """Find how far noise moves each element of the float tensors among the `exact` results.
 
     There are none if noise could flip a narrow value, which spreads at random, or prolong a loop.
     """
@@ -72,7 +72,7 @@ def spreads_of(graph: nn.Graph, inputs: Sequence[Array], exact: Sequence[Step]) 
 
 @np.errstate(all="ignore")
 def scale_exponents(values: Array, spread: Array | None) -> Array:
-    """For each element, the byte `e` such that the tolerance is a share of `2 ** (e - 127)`."""
+    """Give each element the byte `e` such that its tolerance is a share of `2 ** (e - 127)`."""
     if spread is None:
         return np.full(values.shape, _UNBOUNDED, U8)
     exponents = np.ceil(np.log2(abs(values.astype(F64)) + _MARGIN * spread.astype(F64))) + 127

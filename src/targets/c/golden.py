@@ -20,7 +20,7 @@ from nnopt.targets.c.error_scales import Spreads, scale_exponents, spreads_of
 from nnopt.targets.signatures import feedback_of
 
 FRAMES = 3
-"""How many runs in a row are stored for a model with state."""
+"""A model with state stores this many runs in a row."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Vector:
     spread: Array | None = None
 
     def stored(self) -> Array:
-        """The values as bytes. Those of floats are followed by a byte for each one's tolerance."""
+        """Give the values as bytes. Floats are followed by a byte for each one's tolerance."""
         parts = [self.values]
         if self.values.dtype in (F32, F64):
             parts.append(scale_exponents(self.values, self.spread))
@@ -97,7 +97,7 @@ class Recorder:
         self._results = [dict(zip(buffers, arrays, strict=True)) for arrays in results]
 
     def golden(self, module: ModuleOp) -> list[Golden]:
-        """Each frame's vectors, for a module at the end of the loop stage."""
+        """Give each frame's test vectors, for a module at the end of the loop stage."""
         program = loop.ProgramOp.within(module)
         buffers = [x.args[-1] if x.parent_op() is program else None for x in program.calls]
         return [

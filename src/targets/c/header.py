@@ -23,11 +23,11 @@ _X86_FEATURES = (
     *("sse4.2", "avx", "avx2", "fma", "bmi", "bmi2"),
     *("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512vnni"),
 )
-"""Those that every recent gcc and clang can ask the processor about."""
+"""Every recent gcc and clang can ask the processor about these features."""
 
 
 @dataclass(frozen=True)
-class Tensor:
+class CTensor:
     """An input or output, and the names that C has for it."""
 
     spec: TensorSpec
@@ -56,7 +56,7 @@ class Tensor:
 
     @property
     def converter(self) -> str | None:
-        """The function that takes it from floats or to them, if its elements stand for any."""
+        """Write the function that converts it from or to floats, if its elements stand for any."""
         if self.spec.encoding is None and self.spec.dtype != np.float32:
             return None
         verb = "quantize" if self.role == "input" else "dequantize"
@@ -83,8 +83,8 @@ class Tensor:
             return text + (template("copy.h", **names) if self.converter else "")
         if self.role == "output":
             return text + template("dequantize.h", **names)
-        codes = np.iinfo(spec.dtype)
-        return text + template("quantize.h", **names, low=codes.min, high=codes.max)
+        limits = np.iinfo(spec.dtype)
+        return text + template("quantize.h", **names, low=limits.min, high=limits.max)
 
     def row(self) -> str:
         fields = "NAME DTYPE LAYOUT\nRANK SHAPE COUNT\nBYTES SCALE ZERO_POINT".splitlines()
@@ -94,13 +94,13 @@ class Tensor:
 
 def tensors(
     specs: Sequence[TensorSpec], prefix: str, role: str, layouts: Mapping[str, str]
-) -> list[Tensor]:
+) -> list[CTensor]:
     def layout(spec: TensorSpec) -> str:
         return (spec.encoding and spec.encoding.layout) or layouts.get(spec.name, "row-major")
 
     identifiers = distinct_identifiers(spec.name for spec in specs)
     pairs = zip(specs, identifiers, strict=True)
-    return [Tensor(spec, layout(spec), prefix, role, name) for spec, name in pairs]
+    return [CTensor(spec, layout(spec), prefix, role, name) for spec, name in pairs]
 
 
 def header(
@@ -108,8 +108,8 @@ def header(
     target: LibraryTarget,
     manifest: Manifest,
     library: LibraryLayout,
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
+    inputs: Sequence[CTensor],
+    outputs: Sequence[CTensor],
 ) -> str:
     memories = [f"void *{name}" for name in memory_names(library)]
     parameters = [*memories, *(f"const {x.element} *{x.variable}" for x in inputs)]
@@ -143,7 +143,7 @@ def header(
 
 
 def memory_names(library: LibraryLayout) -> list[str]:
-    """Of the first parameters of a run."""
+    """Name the blocks of memory that are the first parameters of a run."""
     return ["arena", *["l1"] * bool(library.l1_bytes), *["state"] * bool(library.state_bytes)]
 
 

@@ -73,7 +73,7 @@ def data_object(
 
 
 def _room(cpu: Cpu, size: int, alignment: int, section: str) -> str:
-    """The definition of a constant of at least `size` bytes, in a section of its own."""
+    """Write the definition of a constant of at least `size` bytes, in a section of its own."""
     mark, rest = f"[{len(_MARK)} x i8]", f"[{max(size - len(_MARK), 0)} x i8]"
     placed = "" if "apple" in cpu.triple else f', section ".rodata.{section}"'
     contents = f'{{{mark} c"{_MARK}", {rest} zeroinitializer}}'

@@ -17,21 +17,21 @@ from nnopt.runtime.boards.toolchains import GUARDS, LINKER_SCRIPT
 from nnopt.targets.backend import lowered_weights
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.golden import Golden, Vector
-from nnopt.targets.c.header import Tensor, header, memory_names, tensors
+from nnopt.targets.c.header import CTensor, header, memory_names, tensors
 from nnopt.targets.c.objects import data_object, model_object
 from nnopt.targets.c.spelling import template
 
 Files = dict[str, bytes]
 
 _RULES = {"profile": "profile.c laps.h counter.h", "selftest": "selftest.c golden.o"}
-"""What each program beside the example is made of."""
+"""Each program beside the example is built from these files."""
 
 OPTIONAL_FILES = (*" ".join(_RULES.values()).split(), GUARDS, LINKER_SCRIPT)
 EDITABLE_FILES = ("main.c", "Makefile", "counter.h", LINKER_SCRIPT)
-"""Those that a user is meant to change."""
+"""A user is meant to change these files."""
 
 FLOAT_TOLERANCE = 1e-4
-"""Of a tensor's largest element."""
+"""The tolerance is this share of a tensor's largest element."""
 
 
 class Project:
@@ -150,7 +150,7 @@ class Project:
         return {name: template(name, **names, **values).encode()}
 
     def _buffers(self) -> str:
-        """The tensors of one run. C has no empty arrays."""
+        """Declare the tensors of one run. C has no empty arrays."""
         lines = [
             f"static {x.element} {x.variable}[{f'{x.macro}_COUNT' if x.count else 1}];"
             for x in (*self.inputs, *self.outputs)
@@ -168,7 +168,7 @@ def _list(items: Iterable[object]) -> str:
     return text if len(text) < 56 else "\n    " + "\n    ".join(textwrap.wrap(text, 96))
 
 
-def _fill(tensor: Tensor) -> str:
+def _fill(tensor: CTensor) -> str:
     """Other integers stay zero, which suits an index or a mask."""
     if tensor.converter is None:
         return ""
@@ -179,7 +179,7 @@ def _fill(tensor: Tensor) -> str:
     return f"{line}    {tensor.converter}(values, {tensor.variable});\n"
 
 
-def _show(tensor: Tensor) -> str:
+def _show(tensor: CTensor) -> str:
     if tensor.spec.encoding is None:
         return f"    SHOW({tensor.macro}, {tensor.variable});\n"
     return (

@@ -104,7 +104,7 @@ def string_literal(text: str) -> str:
 
 
 def float_literal(value: float) -> str:
-    """The shortest that reads back as the same float32."""
+    """Write the shortest literal that reads back as the same float32."""
     return f"{np.float32(value)!s}f"
 
 
@@ -116,6 +116,6 @@ def c_type(dtype: DType) -> str:
 
 
 def template(name: str, /, **values: object) -> str:
-    """A file of `templates/` with each `@key@` replaced. The values are not searched again."""
+    """Give a file of `templates/` with each `@key@` replaced. The values are not searched again."""
     text = (Path(__file__).with_name("templates") / name).read_text()
     return re.sub(r"@(\w+)@", lambda match: str(values[match[1]]), text)

@@ -12,7 +12,7 @@ from nnopt.lowering.manifest import stored_manifest
 from nnopt.runtime.gpu.program import Driver, GpuProgram
 from nnopt.runtime.memory import Weights
 from nnopt.targets import nvptx, opencl_c
-from nnopt.targets.backend import Backend, take_weights
+from nnopt.targets.backend import TargetBackend, take_weights
 from nnopt.targets.gpu.devices import Cuda, OpenCl
 from nnopt.targets.gpu.planning import plan_of
 
@@ -25,7 +25,7 @@ def _program(module: ModuleOp, code: str, driver: Driver, device: str) -> GpuPro
 
 
 @dataclass(frozen=True)
-class CudaBackend(Backend):
+class CudaBackend(TargetBackend):
     target: Cuda
     forms = ("llvm-ir", "ptx", "asm")
 
@@ -38,7 +38,7 @@ class CudaBackend(Backend):
 
 
 @dataclass(frozen=True)
-class OpenClBackend(Backend):
+class OpenClBackend(TargetBackend):
     target: OpenCl
     forms = ("opencl",)
 

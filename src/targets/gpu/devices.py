@@ -22,7 +22,7 @@ MULTIPROCESSORS = {
 USUAL_ARCHITECTURE = 80
 
 USUAL_OPENCL_MACHINE = GpuMachine(processors=32, max_threads=256, shared_bytes=32 * KIB)
-"""For code that is only printed. Every desktop GPU allows this much."""
+"""This serves code that is only printed. Every desktop GPU allows this much."""
 
 DRIVERS_LOCAL_BYTES = 64
 """A driver may add local memory of its own to a kernel's, so the last bytes are left to it."""

@@ -20,7 +20,7 @@ from nnopt.runtime.gpu.sizes import Size
 
 
 def plan_of(program: loop.ProgramOp, manifest: Manifest) -> Plan:
-    return _Planner(program, manifest).plan()
+    return _LaunchPlanner(program, manifest).plan()
 
 
 @lru_cache(maxsize=1 << 12)
@@ -46,7 +46,7 @@ def _bytes(buffer: SSAValue) -> Index:
     return loop.buffer_type(buffer).bytes
 
 
-class _Planner:
+class _LaunchPlanner:
     def __init__(self, program: loop.ProgramOp, manifest: Manifest) -> None:
         self._program, self._manifest = program, manifest
         self._numbers: dict[SSAValue, int] = {}

@@ -38,7 +38,7 @@ long checked(long given, long extent, global long *fault, int status) {
   return 0;
 }""",
 }
-"""The functions that a program defines if it calls them."""
+"""A program defines these functions if it calls them."""
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 
@@ -116,7 +116,7 @@ def stored_name(dtype: DType) -> str:
 
 
 def number_text(value: Number, dtype: DType) -> str:
-    """A constant of exactly that type, which needs no brackets around it."""
+    """Write a constant of exactly that type, which needs no brackets around it."""
     kind, name = dtypes.kind_of(dtype), type_name(dtype)
     if kind == "b":
         return "true" if value else "false"
@@ -161,7 +161,7 @@ def _cast(value: str, source: DType, target: DType) -> str:
 @dataclass(frozen=True)
 class IndexPrinter:
     names: Mapping[str, str]
-    """For the text of each variable and symbol, the identifier that holds it."""
+    """This maps the text of each variable and symbol to the identifier that holds it."""
     extents: Extents
     type: str
 

@@ -37,7 +37,7 @@ class KernelPrinter:
         self._taken = {"fault", "status", *PRIMITIVES}
         self._values: dict[SSAValue, str] = {}
         self._lanes: dict[Operation, tuple[str, str]] = {}
-        """For each access that is part of a vector: a private array, and the axis along it."""
+        """Each access that is part of a vector has a private array, and an axis along it."""
         self._names: dict[str, str] = {}
         self._extents: dict[str, Index] = {}
         word = "int" if entry.ids.bits.data == 32 else "long"

@@ -69,7 +69,7 @@ def test_outputs_agree_up_to_rounding(got, agrees):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"tune": 1}, "'batch' is open"),
+        ({"tune": 1}, "'batch' is dynamic"),
         ({"tune": -1}, "number of seconds"),
         ({"tune": 1, "opt_level": 1, "shapes": SHAPES}, "no schedules"),
     ],

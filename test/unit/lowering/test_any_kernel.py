@@ -6,8 +6,11 @@ from gpu_schedule_cases import H100
 from ir_text import assert_close, kernels, normal, on_machine, one_kernel, optimized
 
 import nnopt
+from nnopt.lowering.schedules.gpu.attention import schedule_attention
 from nnopt.lowering.schedules.gpu.fallback import bind_threads
 from nnopt.lowering.schedules.gpu.limits import can_run
+from nnopt.lowering.schedules.gpu.plan import GpuPlan
+from nnopt.lowering.schedules.primitives.core import ScheduleState
 
 SIZE = 239
 X = normal(SIZE, SIZE)
@@ -90,3 +93,17 @@ def test_kernel_has_a_gpu_schedule(name, first):
     (kernel,) = kernels(module)
     assert "block(" in kernel.scheduled.text and can_run(kernel, H100)
     assert_close(nnopt.compile(module, 0)(X), expected)
+
+
+def test_loops_that_only_look_like_attention_get_no_attention_schedule():
+    def fill(*axes):
+        extents, column = ", ".join(f"{x} < 16" for x in axes), axes[-1]
+        store = f"loop.store %{column}, %out[n, {axes[0]}, {column}]"
+        return f"loop.for [{extents}] {{ %{column} = loop.literal 1.0 : f32 {store} }}"
+
+    steps = f"loop.for [s < 2 ordered] {{ {fill('d', 'e')} {fill('f')} {fill('g', 'h')} }}"
+    body = f"loop.for [n < 2] {{ {fill('a')} {fill('b', 'c')} {steps} {fill('i', 'j')} }}"
+    module = on_machine(one_kernel(["%x: f32[1]", "%out: f32[2, 16, 16]"], body), H100)
+    (nest,) = kernels(module)[0].body.block.ops
+    plan = GpuPlan(ScheduleState(kernels(module)[0], {}), H100)
+    assert not schedule_attention(plan, nest) and not plan.steps
