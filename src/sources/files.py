@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import stat
 from collections.abc import Callable
@@ -22,6 +21,8 @@ def digest_of(data: bytes, threads: int) -> str:
 
 
 def _digest(read: Callable[[int, int], bytes | memoryview], size: int, threads: int) -> str:
+    import hashlib  # `load_compiled` hashes nothing, and starts 3 ms sooner without it.
+
     def digest_chunk(start: int, end: int) -> bytes:
         digest = hashlib.sha256()
         for offset in range(start, end, _READ_BYTES):
@@ -52,6 +53,8 @@ class WatchedFile:
     @cached_property
     def sha256(self) -> str | None:
         """Compute the standard SHA-256 on one thread, or return None if the file has changed."""
+        import hashlib
+
         try:
             with self.path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256")
