@@ -110,23 +110,10 @@ def compile(
     `memory` is as for `build_c`. `state` maps outputs to the inputs that they feed in the next
     call, and "auto" pairs them by their names.
     """
-    options = Options.from_keywords(
-        opt_level,
-        target,
-        threads,
-        shapes,
-        outputs,
-        passes,
-        dims,
-        signature,
-        tune,
-        schedules,
-        memory,
-        state,
-    )
-    return compilation.compile_model(
-        resolve(source, options.threads), replace(options, timed=bool(profile))
-    )
+    fixed = Fixed.checked(shapes, dims, outputs, signature, state)
+    options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
+    options = replace(options.within(memory), timed=bool(profile))
+    return compilation.compile_model(resolve(source, options.threads), options)
 
 
 @api_call()

@@ -100,18 +100,14 @@ class Options:
         opt_level: int = HIGHEST_LEVEL,
         target: str = "cpu",
         threads: int | None = None,
-        shapes: Mapping[str, Sequence[int]] | None = None,
-        outputs: Sequence[str] | None = None,
         passes: str | Sequence[object] | None = None,
-        dims: Mapping[str, int] | None = None,
-        signature: str | None = None,
         tune: float = 0,
         schedules: Mapping[str, str] | None = None,
         memory: object = None,
-        state: StateRequest | None = None,
+        **others: Any,
     ) -> Options:
         """Check the keywords of `nnopt.compile`, which the reports take too."""
-        fixed = Fixed.checked(shapes, dims, outputs, signature, state)
+        fixed = Fixed.checked(**others)
         options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
         return options.within(memory)
 

@@ -11,38 +11,45 @@ from nnopt.passes.instrumentation import Observer, timing
 from nnopt.passes.manager import run_passes
 from nnopt.passes.pipelines import codegen_passes
 from nnopt.runtime.program import Program
-from nnopt.targets.backend import TargetBackend
-from nnopt.targets.boards.target import LibraryTarget
-from nnopt.targets.c.backend import LibraryBackend
+from nnopt.targets.boards.target import LibraryTarget, as_library
+from nnopt.targets.c.project import emulated_program
 from nnopt.targets.cpu import Cpu
-from nnopt.targets.cpu_backend import CpuBackend
-from nnopt.targets.gpu.backends import CudaBackend, OpenClBackend
+from nnopt.targets.cpu_backend import cpu_program, cpu_text
+from nnopt.targets.gpu.backends import cuda_program, cuda_text, opencl_program
 from nnopt.targets.gpu.devices import Cuda, OpenCl
+from nnopt.targets.opencl_c import opencl_text
 from nnopt.targets.target import Target
 
 
-def backend_of(target: Target) -> TargetBackend:
-    match target:
-        case Cpu():
-            return CpuBackend(target)
-        case LibraryTarget():
-            return LibraryBackend(target)
-        case Cuda():
-            return CudaBackend(target)
-    assert isinstance(target, OpenCl)
-    return OpenClBackend(target)
-
-
 def make_program(module: ModuleOp, target: Target, observers: Sequence[Observer] = ()) -> Program:
+    """The module is used up: its weights move into the program."""
     with generating_code(module, target, observers):
-        return backend_of(target).program(module)
+        if isinstance(target, Cpu):
+            return cpu_program(module, target)
+        if isinstance(target, LibraryTarget):
+            return emulated_program(module, target)
+        if isinstance(target, Cuda):
+            return cuda_program(module, target)
+        assert isinstance(target, OpenCl)
+        return opencl_program(module, target)
+
+
+def text_forms(target: Target) -> tuple[str, ...]:
+    """List the choices of `--emit` that are not stages."""
+    if isinstance(target, OpenCl):
+        return ("opencl",)
+    return ("llvm-ir", "ptx", "asm") if isinstance(target, Cuda) else ("llvm-ir", "asm")
 
 
 def make_text(
     module: ModuleOp, target: Target, form: str, observers: Sequence[Observer] = ()
 ) -> str:
     with generating_code(module, target, observers):
-        return backend_of(target).text(module, form)
+        if isinstance(target, OpenCl):
+            return opencl_text(module)
+        if isinstance(target, Cuda):
+            return cuda_text(module, target, form)
+        return cpu_text(module, as_library(target).cpu, form)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from nnopt.compilation.variants import VariantModel, model_for_cases
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
+from nnopt.lowering.manifest import lowered_weights
 from nnopt.lowering.schedules.choose import choose_schedules
 from nnopt.lowering.schedules.preferences import Preferences
 from nnopt.options import Options
@@ -29,7 +30,6 @@ from nnopt.runtime.callable import Model
 from nnopt.sources.resolved import ResolvedSource
 from nnopt.support.garbage_collection import collector_paused
 from nnopt.support.progress import progress_display
-from nnopt.targets.backend import lowered_weights
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.signatures import feedback_of
 

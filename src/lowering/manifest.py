@@ -8,7 +8,9 @@ from xdsl.dialects.builtin import ArrayAttr, ModuleOp
 
 from nnopt import abi
 from nnopt.dialects import index, loop
+from nnopt.dialects.blob import Blob, BlobAttr
 from nnopt.dialects.debug_info.history import amend_history, history_of
+from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.nn.signature import input_symbols
 from nnopt.dialects.nn.state import check_states, states_of
@@ -80,3 +82,17 @@ def stored_manifest(module: ModuleOp) -> abi.Manifest:
     except (KeyError, TypeError) as error:
         raise ModelError("the module has no valid manifest, so nnopt did not lower it") from error
     return replace(manifest, explanation=history_of(module).explanation)
+
+
+def lowered_weights(module: ModuleOp) -> list[Blob]:
+    """List the constants of a module at the last stage, in the order of `Program.weights`."""
+    listed = module.attributes.get(WEIGHTS_ATTRIBUTE)
+    items = listed.data if isinstance(listed, ArrayAttr) else ()
+    return [item.data for item in items if isinstance(item, BlobAttr)]
+
+
+def take_weights(module: ModuleOp) -> list[Array]:
+    """Take the last references to the weights, so that each array is freed once it is copied."""
+    arrays = [blob.array for blob in lowered_weights(module)]
+    module.attributes.pop(WEIGHTS_ATTRIBUTE, None)
+    return arrays

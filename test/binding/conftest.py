@@ -16,7 +16,7 @@ import pytest
 from cuda_stand_in import PYCUDA, StandIn
 from gpu_host import HostDevice
 
-from nnopt.targets.gpu.backends import CudaBackend
+from nnopt.targets.gpu.backends import cuda_program, cuda_text
 
 os.environ["NNOPT_CACHE_SIZE"] = "0"
 
@@ -48,15 +48,14 @@ class Binding:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self):
         """The driver is given PTX, and the harness needs the LLVM IR that it came from."""
-        make = CudaBackend.program
 
-        def make_and_keep(backend, module):
-            text = backend.text(module, "llvm-ir")
-            program = make(backend, module)
+        def make_and_keep(module, target):
+            text = cuda_text(module, target, "llvm-ir")
+            program = cuda_program(module, target)
             self._llvm_ir[program.code] = text.encode()
             return program
 
-        with mock.patch.object(CudaBackend, "program", make_and_keep):
+        with mock.patch("nnopt.compilation.codegen.cuda_program", make_and_keep):
             return (yield)
 
     @pytest.fixture(autouse=True)

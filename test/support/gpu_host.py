@@ -27,7 +27,7 @@ from nnopt.runtime.gpu import cuda
 from nnopt.runtime.gpu.device import Device
 from nnopt.runtime.gpu.model import GpuModel
 from nnopt.targets import cpu
-from nnopt.targets.gpu.backends import CudaBackend
+from nnopt.targets.gpu.backends import cuda_program, cuda_text
 from nnopt.targets.gpu.devices import Cuda, find_gpu
 
 MARGIN = 1024
@@ -58,23 +58,22 @@ def lowered(module, passes=0, target="cuda:sm_80", stage=Stage.LLVM):
 
 def on_host(module, passes=0, backwards=False):
     """The model that a CUDA target makes of a module. `backwards` runs the last thread first."""
-    module, backend = lowered(module, passes), CudaBackend(find_gpu("cuda:sm_80"))
-    code = backend.text(module, "llvm-ir").encode()
-    program = replace(backend.program(module), code=code)
+    module, target = lowered(module, passes), find_gpu("cuda:sm_80")
+    code = cuda_text(module, target, "llvm-ir").encode()
+    program = replace(cuda_program(module, target), code=code)
     return GpuModel(program, HostDevice(backwards))
 
 
 @contextmanager
 def standing_in():
     """Within it, whatever is compiled for CUDA passes through NVPTX and then runs on the host."""
-    with_ptx = CudaBackend.program
 
-    def program(backend, module):
-        code = backend.text(module, "llvm-ir").encode()
-        return replace(with_ptx(backend, module), code=code)
+    def program(module, target):
+        code = cuda_text(module, target, "llvm-ir").encode()
+        return replace(cuda_program(module, target), code=code)
 
     with (
-        mock.patch.object(CudaBackend, "program", program),
+        mock.patch("nnopt.compilation.codegen.cuda_program", program),
         mock.patch.object(Cuda, "check_runs_here"),
         mock.patch.object(cuda, "open_device", lambda _: HostDevice(backwards=False)),
     ):

@@ -30,7 +30,7 @@ def grammar(parser: ArgumentParser) -> None:
 def main(arguments: Namespace) -> None:
     from nnopt.cache.entries import ModelCache
     from nnopt.compilation import modules
-    from nnopt.compilation.codegen import backend_of, make_text
+    from nnopt.compilation.codegen import make_text, text_forms
     from nnopt.compilation.steps import Steps
     from nnopt.dialects import storage
     from nnopt.dialects.stages import Stage
@@ -42,7 +42,7 @@ def main(arguments: Namespace) -> None:
     stages = {str(stage): stage for stage in Stage}
     output: Path | None = None if arguments.output == Path("-") else arguments.output
     arguments.emit = _form(arguments.emit, output)
-    if arguments.emit not in (None, "onnx", *stages, *backend_of(options.target).forms):
+    if arguments.emit not in (None, "onnx", *stages, *text_forms(options.target)):
         raise UsageError(f"the target {options.target.name} has no {arguments.emit} to emit")
     if arguments.emit == "onnx" and isinstance(options.passes, int):
         pipeline = replace(pipeline, passes=tuple(x for x in pipeline.passes if x.suits_export))

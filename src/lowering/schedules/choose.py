@@ -6,16 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.pattern_rewriter import (
-    PatternRewriter,
-    PatternRewriteWalker,
-    RewritePattern,
-    op_type_rewrite_pattern,
-)
 
 from nnopt.dialects import loop
 from nnopt.lowering.machine_pass import MachinePass
-from nnopt.lowering.schedules.apply import Calls, calls_by_kernel, constant_arguments
+from nnopt.lowering.schedules.apply import calls_by_kernel, constant_arguments
 from nnopt.lowering.schedules.cpu.rules import plan_kernel
 from nnopt.lowering.schedules.gpu.fallback import plan_launches
 from nnopt.lowering.schedules.gpu.plan import GpuPlan
@@ -42,30 +36,17 @@ def choose_schedules(
     machine: loop.Machine | loop.GpuMachine,
     preferences: Mapping[str, Preferences],
 ) -> None:
-    pattern = ChooseSchedule(machine, calls_by_kernel(module), preferences)
-    PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(module)
-
-
-@dataclass
-class ChooseSchedule(RewritePattern):
     """A kernel that has a schedule, or loops that were marked by hand, is left as it is."""
-
-    machine: loop.Machine | loop.GpuMachine
-    calls: Calls
-    preferences: Mapping[str, Preferences]
-
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, kernel: loop.KernelOp, rewriter: PatternRewriter, /) -> None:
-        unmarked = (loop.AxisKind.PLAIN, loop.AxisKind.ORDERED)
+    calls, unmarked = calls_by_kernel(module), (loop.AxisKind.PLAIN, loop.AxisKind.ORDERED)
+    for kernel in (op for op in module.ops if isinstance(op, loop.KernelOp)):
         marked = any(axis.kind not in unmarked for axis in kernel.axes.values())
         if marked or kernel.schedule is not None or kernel.scheduled is not None:
-            return
-        constants = constant_arguments(self.calls[kernel.sym_name.data])
-        if isinstance(self.machine, loop.GpuMachine):
-            draft = GpuPlan(ScheduleState(kernel.clone(), constants), self.machine)
+            continue
+        constants = constant_arguments(calls[kernel.sym_name.data])
+        if isinstance(machine, loop.GpuMachine):
+            draft = GpuPlan(ScheduleState(kernel.clone(), constants), machine)
             steps = plan_launches(draft, GPU_RULES).steps
         else:
-            preferences = self.preferences.get(kernel.sym_name.data, Preferences())
-            steps = plan_kernel(ScheduleState(kernel, constants), self.machine, preferences).steps
+            preferred = preferences.get(kernel.sym_name.data, Preferences())
+            steps = plan_kernel(ScheduleState(kernel, constants), machine, preferred).steps
         kernel.schedule = loop.ScheduleAttr(tuple(steps))
-        rewriter.notify_op_modified(kernel)

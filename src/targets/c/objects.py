@@ -17,7 +17,7 @@ from nnopt.runtime.cpu.pool import pool_text
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.spelling import template
 from nnopt.targets.cpu import Cpu
-from nnopt.targets.cpu_backend import CpuBackend
+from nnopt.targets.cpu_backend import cpu_text
 
 _EXPORTS = {
     f"library.{name}": name
@@ -49,7 +49,7 @@ def model_object(
         support.append(template("one_thread.ll"))
     if stored_manifest(module).needs_entropy:
         support.append(template("board_entropy.ll" if target.is_bare else "system_entropy.ll"))
-    linked = cpu.parse(CpuBackend(cpu).text(module, "llvm-ir"))
+    linked = cpu.parse(cpu_text(module, cpu, "llvm-ir"))
     linked.link_in(cpu.parse("\n".join(support)))
     for value in (*linked.functions, *linked.global_variables):
         if value.name in _EXPORTS:

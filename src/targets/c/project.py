@@ -12,9 +12,10 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.abi import STATE_ALIGNMENT, Context
 from nnopt.abi.entropy import FIXED_ENTROPY
 from nnopt.lowering.llvm.library import LibraryLayout
-from nnopt.lowering.manifest import stored_manifest
+from nnopt.lowering.manifest import lowered_weights, stored_manifest, take_weights
+from nnopt.runtime.boards.program import BoardProgram
 from nnopt.runtime.boards.toolchains import GUARDS, LINKER_SCRIPT
-from nnopt.targets.backend import lowered_weights
+from nnopt.runtime.memory import Weights
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.golden import Golden, Vector
 from nnopt.targets.c.header import CTensor, header, memory_names, tensors
@@ -185,3 +186,11 @@ def _show(tensor: CTensor) -> str:
     return (
         f"    {tensor.converter}({tensor.variable}, values);\n    SHOW({tensor.macro}, values);\n"
     )
+
+
+def emulated_program(module: ModuleOp, target: LibraryTarget) -> BoardProgram:
+    """Make a program that runs the library under QEMU."""
+    project = Project(module, target, "model")
+    files = project.library_files() | project.runner_files()
+    weights = Weights.place(take_weights(module))
+    return BoardProgram(project.manifest, weights, target.name, target.threads, files)

@@ -14,8 +14,8 @@ from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import build, constant
 from nnopt.dialects.nn.decompositions.integer_products import integer_conv, integer_matmul
 from nnopt.dialects.stages import Stage
+from nnopt.lowering.manifest import lowered_weights
 from nnopt.passes.manager import Pipeline
-from nnopt.targets.backend import lowered_weights
 from nnopt.targets.cpu import AVX2, AVX512, NAMED_CPUS, NEON, SSE, dot_family
 
 MACHINES = {

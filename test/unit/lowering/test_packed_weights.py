@@ -12,8 +12,8 @@ import nnopt
 from nnopt.dialects.nn.builder import constant
 from nnopt.dialects.nn.decompositions.packed_products import packed_matmul
 from nnopt.dialects.stages import Stage
+from nnopt.lowering.manifest import lowered_weights
 from nnopt.passes.manager import Pipeline
-from nnopt.targets.backend import lowered_weights
 from nnopt.targets.cpu import AVX512, host
 
 
