@@ -40,7 +40,7 @@ class Outline:
 class ModelCache:
     """With the cache off, or a source that has no key, it finds nothing and keeps nothing.
 
-    A `case` tells apart the programs of one model. It is plain data, known by its repr.
+    A `variant` tells apart the programs of one model. It is plain data, known by its repr.
     """
 
     def __init__(self, source: ResolvedSource, options: Options) -> None:
@@ -66,20 +66,21 @@ class ModelCache:
         companions = list(self.files.companions) if self.files else []
         self._store_plain("outline", {"companions": companions, **to_json(outline)})
 
-    def tuning(self, case: object) -> Mapping[str, Any] | None:
+    def tuning(self, variant: object) -> Mapping[str, Any] | None:
         """Return what the last search found, unless the options ask for a longer one."""
-        plain = self._load_plain(f"tuning {case!a}") or {"seconds": 0, "found": self._options.tuned}
+        untuned: Any = {"seconds": 0, "found": self._options.tuned}
+        plain = self._load_plain(f"tuning {variant!a}") or untuned
         return plain["found"] if plain["seconds"] >= self._options.tune else None
 
-    def store_tuning(self, case: object, found: Mapping[str, Any]) -> None:
-        self._store_plain(f"tuning {case!a}", {"seconds": self._options.tune, "found": found})
+    def store_tuning(self, variant: object, found: Mapping[str, Any]) -> None:
+        self._store_plain(f"tuning {variant!a}", {"seconds": self._options.tune, "found": found})
 
-    def artifact(self, case: object) -> Artifact | None:
-        key = self._program_key(case)
+    def artifact(self, variant: object) -> Artifact | None:
+        key = self._program_key(variant)
         return self._folder.load(key, Artifact.read) if self._folder and key else None
 
-    def store_artifact(self, case: object, artifact: Artifact) -> None:
-        if self._folder and (key := self._program_key(case)):
+    def store_artifact(self, variant: object, artifact: Artifact) -> None:
+        if self._folder and (key := self._program_key(variant)):
             self._folder.store(key, artifact.sections())
 
     def remember(self, topic: str, work_out: Callable[[], Any]) -> Any:
@@ -107,10 +108,10 @@ class ModelCache:
         self._folder.store(key, sections, before_keeping=self.files.check_unchanged)
         return self._folder.load(key, Container.kept_open)
 
-    def _program_key(self, case: object) -> str | None:
+    def _program_key(self, variant: object) -> str | None:
         """Return the program's key, or None while a search is due."""
-        found = self.tuning(case)
-        return None if found is None else self._key(("program", case, found), with_weights=True)
+        found = self.tuning(variant)
+        return None if found is None else self._key(("program", variant, found), with_weights=True)
 
     def _load_plain(self, topic: str) -> Any:
         if self._folder and (key := self._key(topic, with_weights=False)):

@@ -93,9 +93,9 @@ def _compile(
             imported = steps.import_model(source)
             if isinstance(imported, Model):  # It takes the steps below for each specialization.
                 if not load:
-                    raise _no_single_program(imported.why_cases)
+                    raise _no_single_program(imported.why_specialized)
                 imported.origin = _Recompilable(
-                    _hold(source, cache), options, cache, None, imported.why_cases
+                    _hold(source, cache), options, cache, None, imported.why_specialized
                 )
                 return imported
             module, outline = imported
@@ -219,7 +219,7 @@ class _Recompilable(Origin):
     options: Options
     cache: ModelCache
     usual: _Built | None
-    why_cases: str | None = None
+    why_specialized: str | None = None
 
     @property
     def source_path(self) -> Path | None:
@@ -235,7 +235,7 @@ class _Recompilable(Origin):
 
     def save(self, path: Path) -> None:
         if self.usual is None:
-            raise _no_single_program(self.why_cases)
+            raise _no_single_program(self.why_specialized)
         self.usual.save(path)
 
     def reduce(self) -> tuple[Any, ...]:

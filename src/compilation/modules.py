@@ -12,7 +12,7 @@ from nnopt.abi import ENTROPY
 from nnopt.abi.entropy import draw_entropy
 from nnopt.abi.names import Outputs
 from nnopt.compilation.readers import read
-from nnopt.compilation.variants import model_for_cases
+from nnopt.compilation.variants import specializing_model
 from nnopt.dialects import nn, storage
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.nn.interpreter.reference import evaluate_graph
@@ -63,10 +63,10 @@ def reference_model(source: ResolvedSource, fixed: Fixed) -> Model:
     frontend = read(source, fixed)
     if isinstance(frontend, ModuleOp):
         return _evaluated(frontend)
-    first = frontend.usual_case()
+    first = frontend.try_plain_import()
     if (module := frontend.sole_module(first)) is not None and not frontend.overridable:
         return _evaluated(module)
-    return model_for_cases(frontend, lambda module, case: _Evaluated(module), 1, first)
+    return specializing_model(frontend, lambda module, key: _Evaluated(module), 1, first)
 
 
 def _evaluated(module: ModuleOp) -> Model:

@@ -16,7 +16,7 @@ from nnopt.cache.entries import ModelCache, Outline
 from nnopt.compilation.codegen import make_program
 from nnopt.compilation.readers import read, specialized
 from nnopt.compilation.tuning import search
-from nnopt.compilation.variants import VariantModel, model_for_cases
+from nnopt.compilation.variants import VariantModel, specializing_model
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
@@ -66,11 +66,11 @@ class Steps:
             model = read(source, options.fixed, self.cache.watch, options.observers)
             if isinstance(model, ModuleOp):
                 return model, Outline(feedback_of(model).inputs, ())
-            first = model.usual_case()
+            first = model.try_plain_import()
         if (module := model.sole_module(first)) is not None:
             return module, Outline(feedback_of(module).inputs, model.overridable)
         model = model.apart_from(source.given)  # Later specializations are imported from it.
-        return model_for_cases(model, self._specialization, options.threads, first)
+        return specializing_model(model, self._specialization, options.threads, first)
 
     def import_lazily(self, source: ResolvedSource) -> Model:
         """Give a model that compiles nothing until it is called."""

@@ -92,10 +92,10 @@ class VariantModel(Model):
         self.inputs = tuple(_describe(x) for x in self._declared.values() if not x.has_default)
         self.outputs = tuple(itertools.starmap(_describe_output, frontend.outputs().items()))
         if isinstance(first, UndeterminedError):
-            self._constants, self.why_cases = first.inputs, str(first)
+            self._constants, self.why_specialized = first.inputs, str(first)
         elif first is not None:
             if first.lengths:
-                self.why_cases = f"output '{min(first.lengths)}' is a sequence or an optional"
+                self.why_specialized = f"output '{min(first.lengths)}' is a sequence or an optional"
             usual: dict[str, Form] = {spec.name: "declared" for spec in self.inputs}
             program = self._add(_key(InputBindings(usual)), first).program
             self.outputs = self.outputs if first.lengths else program.outputs
@@ -124,7 +124,7 @@ class VariantModel(Model):
         if missing := [x.name for x in variant.program.inputs if x.name not in tensors]:
             raise UnsupportedError(
                 f"a model that keeps state, as this one does in '{missing[0]}', must have one "
-                f"structure for all its inputs: {self.why_cases}"
+                f"structure for all its inputs: {self.why_specialized}"
             )
         return variant, {spec.name: tensors[spec.name] for spec in variant.program.inputs}
 
@@ -199,13 +199,13 @@ class VariantModel(Model):
         return variant
 
 
-def model_for_cases(
+def specializing_model(
     frontend: Frontend, build: Build, threads: int, first: Imported | UndeterminedError
 ) -> Model:
     """Make a model that specializes on its calls, and keeps the state that was asked for."""
     if not isinstance(frontend, PairedFrontend):
         return VariantModel(frontend, build, threads, first)
-    step = VariantModel(frontend.step, build, threads, frontend.step.usual_case())
+    step = VariantModel(frontend.step, build, threads, frontend.step.try_plain_import())
     states, tied = frontend.declared_states()
 
     def retied(spec: TensorSpec) -> TensorSpec:

@@ -91,7 +91,7 @@ class Frontend(ABC):
         """Import the module that assumes nothing about a call."""
         return self.specialize(InputBindings()).module
 
-    def usual_case(self) -> Imported | UndeterminedError:
+    def try_plain_import(self) -> Imported | UndeterminedError:
         """Import with no assumption about a call, or return the error that says what is needed."""
         try:
             return self.specialize(InputBindings())

@@ -65,7 +65,7 @@ class Model(Runnable):
     threads: int
     manifest: Manifest | None = None
     origin: Origin | None = None
-    why_cases: str | None = None
+    why_specialized: str | None = None
     """If the model has several specializations, this says why one program cannot serve."""
 
     def stream(self) -> Stream | Model:

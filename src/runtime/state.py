@@ -144,7 +144,7 @@ class StatefulModel(Model):
         self.step, self.feedback = step, Feedback(states, step.inputs)
         self._stream = self.stream()
         self.inputs, self.outputs = self._stream.inputs, self._stream.outputs
-        self.threads, self.why_cases = step.threads, step.why_cases
+        self.threads, self.why_specialized = step.threads, step.why_specialized
         self._follow_step()
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:

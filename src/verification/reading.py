@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import TensorSpec
 from nnopt.compilation.readers import read
-from nnopt.compilation.variants import model_for_cases
+from nnopt.compilation.variants import specializing_model
 from nnopt.dialects import nn
 from nnopt.dialects.nn.signature import describe_tensor
 from nnopt.dialects.nn.state import declare_states, states_of
@@ -44,13 +44,13 @@ class Subject:
 
 
 def read_subject(source: ResolvedSource, fixed: Fixed, choose: ChooseInputs) -> Subject:
-    family = read(source, fixed)
-    if isinstance(family, ModuleOp):
-        if (stage := Stage.of(family)) != Stage.NN:
+    frontend = read(source, fixed)
+    if isinstance(frontend, ModuleOp):
+        if (stage := Stage.of(frontend)) != Stage.NN:
             raise UsageError(f"verifying starts from the nn stage, and this model is at {stage}")
-        return _subject_of(source, fixed, family, choose)
-    first = family.usual_case()
-    if (module := family.sole_module(first)) is not None and states_of(module):
+        return _subject_of(source, fixed, frontend, choose)
+    first = frontend.try_plain_import()
+    if (module := frontend.sole_module(first)) is not None and states_of(module):
         return _subject_of(source, fixed, module, choose)
     made: list[_StandIn] = []
 
@@ -58,13 +58,13 @@ def read_subject(source: ResolvedSource, fixed: Fixed, choose: ChooseInputs) -> 
         made.append(_StandIn(module))
         return made[-1]
 
-    model = model_for_cases(family, build, 1, first)
+    model = specializing_model(frontend, build, 1, first)
     given, feedback = dict(choose(model.inputs)), None
     if isinstance(model, StatefulModel):
         given, feedback, model = model.feedback.step_inputs(given, {}), model.feedback, model.step
     outputs = list(model.run(given))
     for spec in (spec for spec in model.inputs if spec.name in given):
-        if (value := given[spec.name]) is not None and spec.name not in _sequences(family):
+        if (value := given[spec.name]) is not None and spec.name not in _sequences(frontend):
             given[spec.name] = convert(spec, value)
     return Subject(
         source, fixed, made[-1].case, given, outputs, _first_frame(made[-1].case, feedback)
@@ -89,8 +89,8 @@ def _first_frame(case: Case, feedback: Feedback | None) -> Frames:
     return Frames(feedback, [{x.name: case.inputs[x.name] for x in feedback.inputs}])
 
 
-def _sequences(family: Frontend) -> list[str]:
-    return [declared.name for declared in family.inputs() if declared.is_sequence]
+def _sequences(frontend: Frontend) -> list[str]:
+    return [declared.name for declared in frontend.inputs() if declared.is_sequence]
 
 
 class _StandIn(Model):
