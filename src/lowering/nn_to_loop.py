@@ -8,15 +8,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from xdsl.context import Context
-from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.pattern_rewriter import (
-    PatternRewriter,
-    PatternRewriteWalker,
-    RewritePattern,
-    op_type_rewrite_pattern,
-)
+from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, loop, nn
 from nnopt.dialects.debug_info import provenance
@@ -39,16 +33,10 @@ class NnToLoopPass(StagePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         graph = nn.Graph.of(op)
         graph.dce()
-        PatternRewriteWalker(LowerGraph(), apply_recursively=False).rewrite_module(op)
-
-
-class LowerGraph(RewritePattern):
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, function: func.FuncOp, rewriter: PatternRewriter, /) -> None:
-        builder = _ProgramBuilder(nn.Graph(function))
+        builder = _ProgramBuilder(graph)
         program = builder.build()
-        amend_history(function, lowered=builder.attribution.plain())
-        rewriter.replace(function, [*builder.library.kernels, program])
+        amend_history(graph.function, lowered=builder.attribution.plain())
+        Rewriter.replace_op(graph.function, [*builder.library.kernels, program])
 
 
 def _behind_reshapes(value: SSAValue) -> SSAValue:

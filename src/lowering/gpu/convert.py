@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 from xdsl.dialects import gpu
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, Operation, Region
-from xdsl.pattern_rewriter import (
-    PatternRewriter,
-    PatternRewriteWalker,
-    RewritePattern,
-    op_type_rewrite_pattern,
-)
-from xdsl.rewriter import InsertPoint
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import gpux, index, loop
 from nnopt.dialects.parameters import Int
@@ -93,11 +88,26 @@ class LoopToGpuPass(MachinePass):
     def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
         numbers = {call: n for n, call in enumerate(loop.ProgramOp.within(module).calls)}
         record_manifest(module)
-        pattern = LowerGpuKernel(machine, calls_by_kernel(module), numbers)
-        PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(module)
+        calls, functions = calls_by_kernel(module), dict[str, gpu.FuncOp]()
+        for kernel in [op for op in module.ops if isinstance(op, loop.KernelOp)]:
+            name, parts = kernel.sym_name.data, cut_into_parts(kernel)
+            for number, part in enumerate(parts):
+                try:
+                    program = ThreadProgram(part.body, machine)
+                except UnsupportedError as error:
+                    raise UnsupportedError(f"kernel {name}: {error}") from None
+                callee = _unused_name(name if len(parts) == 1 else f"{name}_{number}", functions)
+                functions[callee] = _function(callee, part.body, (program.block, program.thread))
+                entry = gpux.KernelEntry(functions[callee])
+                for call in calls[name]:
+                    buffers = [call.args[position] for position in part.buffers]
+                    launch = entry.launch(buffers, program.blocks, numbers[call])
+                    Rewriter.insert_op(launch, InsertPoint.before(call))
+            for op in (*calls[name], kernel):
+                Rewriter.erase_op(op)
         kernels = gpu.ModuleOp.create(
             properties={"sym_name": StringAttr("kernels")},
-            regions=[Region(Block(pattern.functions.values()))],
+            regions=[Region(Block(functions.values()))],
         )
         module.body.block.insert_op_before(kernels, loop.ProgramOp.within(module))
 
@@ -108,35 +118,10 @@ class ExpandMathForGpu(ExpandMath):
             super().match_and_rewrite(op, rewriter)
 
 
-@dataclass
-class LowerGpuKernel(RewritePattern):
-    machine: loop.GpuMachine
-    calls: dict[str, list[loop.CallOp]]
-    numbers: dict[loop.CallOp, int]
-    functions: dict[str, gpu.FuncOp] = field(default_factory=dict)
-
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, kernel: loop.KernelOp, rewriter: PatternRewriter, /) -> None:
-        name, parts = kernel.sym_name.data, cut_into_parts(kernel)
-        for number, part in enumerate(parts):
-            try:
-                program = ThreadProgram(part.body, self.machine)
-            except UnsupportedError as error:
-                raise UnsupportedError(f"kernel {name}: {error}") from None
-            callee = self.unused_name(name if len(parts) == 1 else f"{name}_{number}")
-            self.functions[callee] = _function(callee, part.body, (program.block, program.thread))
-            entry = gpux.KernelEntry(self.functions[callee])
-            for call in self.calls[name]:
-                buffers = [call.args[position] for position in part.buffers]
-                launch = entry.launch(buffers, program.blocks, self.numbers[call])
-                rewriter.insert(launch, InsertPoint.before(call))
-        for op in (*self.calls[name], kernel):
-            rewriter.erase(op)
-
-    def unused_name(self, stem: str) -> str:
-        """The name ends in a number, as no keyword or function of OpenCL C or of PTX does."""
-        stem = re.sub(r"^(?![a-z])", "k", re.sub(r"[^a-z0-9_]", "_", stem.lower()))
-        return loop.unused_name(stem if re.search(r"_\d+$", stem) else f"{stem}_0", self.functions)
+def _unused_name(stem: str, taken: Container[str]) -> str:
+    """The name ends in a number, as no keyword or function of OpenCL C or of PTX does."""
+    stem = re.sub(r"^(?![a-z])", "k", re.sub(r"[^a-z0-9_]", "_", stem.lower()))
+    return loop.unused_name(stem if re.search(r"_\d+$", stem) else f"{stem}_0", taken)
 
 
 def _function(name: str, body: Block, axes: Sequence[loop.Axis]) -> gpu.FuncOp:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
 from xdsl.dialects import gpu, llvm
@@ -19,12 +19,7 @@ from xdsl.dialects.builtin import (
     i64,
 )
 from xdsl.ir import Attribute, SSAValue
-from xdsl.pattern_rewriter import (
-    PatternRewriter,
-    PatternRewriteWalker,
-    RewritePattern,
-    op_type_rewrite_pattern,
-)
+from xdsl.rewriter import Rewriter
 
 from nnopt.abi.gpu import VECTOR_BYTES
 from nnopt.dialects import gpux, index, loop, nvvmx
@@ -51,7 +46,12 @@ class GpuToLlvmPass(MachinePass):
         raise UsageError("the module's loop.machine is a CPU, but its kernels are for a GPU")
 
     def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
-        PatternRewriteWalker(LowerEntries(machine), apply_recursively=False).rewrite_module(module)
+        library: dict[str, llvm.FuncOp] = {}
+        for op in [op for op in module.ops if isinstance(op, gpu.ModuleOp)]:
+            entries = [gpux.KernelEntry(x) for x in op.body.ops if isinstance(x, gpu.FuncOp)]
+            kernels = [_lower_entry(entry, machine, library) for entry in entries]
+            if kernels:  # Otherwise the empty module is all that tells the stage.
+                Rewriter.replace_op(op, [*library.values(), *kernels])
 
 
 class _Arguments(Indices):
@@ -65,42 +65,32 @@ class _Arguments(Indices):
         return self.function.as_index(self._symbols[name])
 
 
-@dataclass
-class LowerEntries(RewritePattern):
-    machine: loop.GpuMachine
-    library: dict[str, llvm.FuncOp] = field(default_factory=dict)
-
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, op: gpu.ModuleOp, rewriter: PatternRewriter, /) -> None:
-        kernels = [
-            self.kernel(gpux.KernelEntry(f)) for f in op.body.ops if isinstance(f, gpu.FuncOp)
-        ]
-        if kernels:  # Otherwise the empty module is all that tells the stage.
-            rewriter.replace(op, [*self.library.values(), *kernels])
-
-    def kernel(self, entry: gpux.KernelEntry) -> llvm.FuncOp:
-        ids, buffers, symbols = entry.ids, entry.buffers, entry.symbol_names
-        parameters: list[Attribute] = [*(POINTER for _ in buffers), *(i64 for _ in symbols)]
-        parameters += [POINTER, i32] if entry.is_checked else []
-        word = i32 if ids.bits.data == 32 else i64
-        function = IrBuilder(entry.name, parameters, exported=True, index=word)
-        _mark_as_entry(function.op, entry)
-        scalars = function.args[len(buffers) :]
-        indices = _Arguments(function, dict(zip(symbols, scalars, strict=False)))
-        arithmetic = GpuArithmetic(function, indices.linkage, self.library)
-        kernel = loop.KernelOp.of(entry.name, entry.function.body.detach_block(0))
-        emitter = ThreadEmitter(kernel, indices, arithmetic, self.machine, scalars[len(symbols) :])
-        for buffer, pointer in zip(buffers, function.args, strict=False):
-            emitter.define(buffer, pointer)
-        for number, alloc in enumerate(x for x in ids.walk() if isinstance(x, loop.AllocOp)):
-            emitter.define(alloc.result, _allocate(function, alloc, number))
-        block, thread = ids.axes.data
-        with (
-            indices.bound(block.name, _special_register(function, "ctaid.x"), block.extent),
-            indices.bound(thread.name, _special_register(function, "tid.x"), thread.extent),
-        ):
-            emitter.block(ids.body.block)
-        return function.finish()
+def _lower_entry(
+    entry: gpux.KernelEntry, machine: loop.GpuMachine, library: dict[str, llvm.FuncOp]
+) -> llvm.FuncOp:
+    """Adds to `library` the math functions that the kernel calls."""
+    ids, buffers, symbols = entry.ids, entry.buffers, entry.symbol_names
+    parameters: list[Attribute] = [*(POINTER for _ in buffers), *(i64 for _ in symbols)]
+    parameters += [POINTER, i32] if entry.is_checked else []
+    word = i32 if ids.bits.data == 32 else i64
+    function = IrBuilder(entry.name, parameters, exported=True, index=word)
+    _mark_as_entry(function.op, entry)
+    scalars = function.args[len(buffers) :]
+    indices = _Arguments(function, dict(zip(symbols, scalars, strict=False)))
+    arithmetic = GpuArithmetic(function, indices.linkage, library)
+    kernel = loop.KernelOp.of(entry.name, entry.function.body.detach_block(0))
+    emitter = ThreadEmitter(kernel, indices, arithmetic, machine, scalars[len(symbols) :])
+    for buffer, pointer in zip(buffers, function.args, strict=False):
+        emitter.define(buffer, pointer)
+    for number, alloc in enumerate(x for x in ids.walk() if isinstance(x, loop.AllocOp)):
+        emitter.define(alloc.result, _allocate(function, alloc, number))
+    block, thread = ids.axes.data
+    with (
+        indices.bound(block.name, _special_register(function, "ctaid.x"), block.extent),
+        indices.bound(thread.name, _special_register(function, "tid.x"), thread.extent),
+    ):
+        emitter.block(ids.body.block)
+    return function.finish()
 
 
 def _mark_as_entry(function: llvm.FuncOp, entry: gpux.KernelEntry) -> None:

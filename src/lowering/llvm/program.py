@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import f64, i1, i8, i64
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from nnopt import abi
 from nnopt.abi import Context
@@ -19,10 +18,8 @@ from nnopt.lowering.llvm.function import POINTER, IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.linkage import Linkage, kernel_symbol
 from nnopt.lowering.llvm.timing import lap, lap_function
-from nnopt.lowering.manifest import conditions_of, manifest_of, weights_of
+from nnopt.lowering.manifest import conditions_of, weights_of
 from nnopt.lowering.memory_plan import aligned_size, allocations, planned_size
-
-__all__ = ["KernelNeeds", "LowerProgram", "manifest_of", "weights_of"]
 
 OPERANDS_PER_FUNCTION = 512
 """LLVM's time on one function grows faster than its length, so a long program is cut up."""
@@ -51,26 +48,7 @@ def _cut_up(ops: Sequence[Operation]) -> list[list[Operation]]:
     return pieces
 
 
-@dataclass
-class LowerProgram(RewritePattern):
-    linkage: Linkage
-    manifest: abi.Manifest
-    kernels: Mapping[str, KernelNeeds]
-    observed: bool
-
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, program: loop.ProgramOp, rewriter: PatternRewriter, /) -> None:
-        entry = _ProgramEmitter(program, self.linkage, self.manifest, self.kernels, self.observed)
-        entry.emit_sizes()
-        entry.emit_steps(list(program.body.block.ops), abi.RUN_FUNCTION)
-        if self.manifest.timed:
-            entry.emit_timed()
-        if entry.has_checkpoints:
-            entry.functions.append(checkpoints.checkpoint_function(self.linkage))
-        rewriter.replace(program, entry.functions)
-
-
-class _ProgramEmitter:
+class ProgramEmitter:
     def __init__(
         self,
         program: loop.ProgramOp,
@@ -90,6 +68,16 @@ class _ProgramEmitter:
         self.status: dict[Operation, int] = {op: n for n, op in enumerate(program.calls, start=1)}
         self.status |= {op: -n for n, op in enumerate(conditions_of(program), start=1)}
         self._names = 0
+
+    def emit(self) -> list[llvm.FuncOp]:
+        """Returns the entry functions, and all that they call but the kernels."""
+        self.emit_sizes()
+        self.emit_steps(list(self.program.body.block.ops), abi.RUN_FUNCTION)
+        if self.manifest.timed:
+            self.emit_timed()
+        if self.has_checkpoints:
+            self.functions.append(checkpoints.checkpoint_function(self.linkage))
+        return self.functions
 
     def is_data_dependent(self, *sizes: Index) -> bool:
         return not index.symbols(*sizes).isdisjoint(self.manifest.data_dependent_symbols)
@@ -145,7 +133,7 @@ class _ProgramEmitter:
 class _Steps:
     """One function of the form `(context, table) -> status`."""
 
-    def __init__(self, program: _ProgramEmitter, name: str) -> None:
+    def __init__(self, program: ProgramEmitter, name: str) -> None:
         self.program = program
         exported = name in (abi.SIZES_FUNCTION, abi.RUN_FUNCTION, abi.TIMED_FUNCTION)
         self.function = IrBuilder(name, [POINTER, POINTER], i64, exported)

@@ -7,13 +7,7 @@ from typing import ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.pattern_rewriter import (
-    PatternRewriter,
-    PatternRewriteWalker,
-    RewritePattern,
-    op_type_rewrite_pattern,
-)
-from xdsl.rewriter import InsertPoint
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import loop
 from nnopt.dialects.records import RecordAttr
@@ -21,7 +15,7 @@ from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UsageError
 from nnopt.lowering.fixed_sizes import require_fixed_sizes
 from nnopt.lowering.memory_plan import MEMORY_ATTRIBUTE, budget_of, place_buffers
-from nnopt.lowering.schedules.apply import Calls, calls_by_kernel, constant_arguments, repack
+from nnopt.lowering.schedules.apply import calls_by_kernel, constant_arguments, repack
 from nnopt.lowering.scratchpad.budget import SLACK, require_fit
 from nnopt.lowering.scratchpad.kernels import TiledKernel
 from nnopt.machine import Memory
@@ -39,44 +33,35 @@ class TileMemoryPass(StagePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         budget = Memory.checked({"l1": self.l1, "l2": self.l2})
-        if (earlier := budget_of(op)) is not None:
-            if earlier != budget:
-                raise UsageError(f"the module is tiled for {earlier} already; start from the model")
-            place_buffers(op)
-            require_fit(op, budget)
-            return
-        require_fixed_sizes(loop.ProgramOp.within(op))
-        calls = calls_by_kernel(op)
-        kernels = [x for x in op.ops if isinstance(x, loop.KernelOp)]
-
-        def tiled(l1: int) -> dict[str, TiledKernel]:
-            named = ((kernel.sym_name.data, kernel) for kernel in kernels)
-            return {n: TiledKernel(x, constant_arguments(calls[n]), l1 - SLACK) for n, x in named}
-
-        versions = tiled(budget.l1)
-        needs = ((x.shortfall + SLACK, name) for name, x in versions.items() if x.shortfall)
-        if l1_need := max(needs, key=lambda need: need[0], default=None):
-            # What moves to L2 depends on the tiles, and the advice must hold for both memories.
-            versions = tiled(l1_need[0])
-        pattern = UseTiledKernel(versions, calls)
-        PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(op)
-        op.attributes[MEMORY_ATTRIBUTE] = RecordAttr.of(asdict(budget))
-        place_buffers(op)
+        if (earlier := budget_of(op)) not in (None, budget):
+            raise UsageError(f"the module is tiled for {earlier} already; start from the model")
+        l1_need = _tile_kernels(op, budget) if earlier is None else None
+        place_buffers(op)  # Only a memory plan can tell whether the activations fit L2.
         require_fit(op, budget, l1_need)
 
 
-@dataclass
-class UseTiledKernel(RewritePattern):
-    versions: dict[str, TiledKernel]
-    calls: Calls
+def _tile_kernels(module: ModuleOp, budget: Memory) -> tuple[int, str] | None:
+    """If L1 is too small, returns the least that would do and the kernel that needs it."""
+    require_fixed_sizes(loop.ProgramOp.within(module))
+    calls = calls_by_kernel(module)
+    kernels = {x.sym_name.data: x for x in module.ops if isinstance(x, loop.KernelOp)}
 
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, kernel: loop.KernelOp, rewriter: PatternRewriter, /) -> None:
-        tiled, calls = self.versions[kernel.sym_name.data], self.calls[kernel.sym_name.data]
-        tiled.kernel.verify()
-        rewriter.replace(kernel, tiled.kernel)
-        repack(calls, tiled.packings, rewriter)
-        for call in calls if tiled.spills else ():
-            spills = [loop.AllocOp.of(buffer) for buffer in tiled.spills]
-            rewriter.insert(spills, InsertPoint.before(call))
+    def tiled(l1: int) -> dict[str, TiledKernel]:
+        named = kernels.items()
+        return {n: TiledKernel(x, constant_arguments(calls[n]), l1 - SLACK) for n, x in named}
+
+    versions = tiled(budget.l1)
+    needs = ((x.shortfall + SLACK, name) for name, x in versions.items() if x.shortfall)
+    if l1_need := max(needs, key=lambda need: need[0], default=None):
+        # What moves to L2 depends on the tiles, and the advice must hold for both memories.
+        versions = tiled(l1_need[0])
+    for name, version in versions.items():
+        version.kernel.verify()
+        Rewriter.replace_op(kernels[name], version.kernel)
+        repack(calls[name], version.packings)
+        for call in calls[name] if version.spills else ():
+            spills = [loop.AllocOp.of(buffer) for buffer in version.spills]
+            Rewriter.insert_op(spills, InsertPoint.before(call))
             call.operands = [*call.args[:-1], *(x.result for x in spills), call.args[-1]]
+    module.attributes[MEMORY_ATTRIBUTE] = RecordAttr.of(asdict(budget))
+    return l1_need

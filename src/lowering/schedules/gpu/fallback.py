@@ -8,9 +8,11 @@ from itertools import takewhile
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
+from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.loop import AxisKind
+from nnopt.lowering.schedules.apply import record_steps
 from nnopt.lowering.schedules.gpu.binding import can_hoist
 from nnopt.lowering.schedules.gpu.limits import can_run
 from nnopt.lowering.schedules.gpu.plan import GpuPlan
@@ -28,11 +30,9 @@ def bind_threads(module: ModuleOp, machine: loop.GpuMachine) -> None:
     for kernel in [op for op in module.ops if isinstance(op, loop.KernelOp)]:
         if not is_bound(kernel):
             plan = plan_launches(GpuPlan(ScheduleState(kernel, {}), machine), [])
-            earlier = kernel.scheduled.data if kernel.scheduled else ()
-            plan.kernel.scheduled = loop.ScheduleAttr((*earlier, *plan.steps))
+            record_steps(plan.kernel, plan.steps)
             if plan.kernel is not kernel:
-                module.body.block.insert_op_before(plan.kernel, kernel)
-                module.body.block.erase_op(kernel)
+                Rewriter.replace_op(kernel, plan.kernel)
 
 
 def is_bound(kernel: loop.KernelOp) -> bool:
