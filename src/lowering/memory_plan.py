@@ -10,6 +10,7 @@ any offset that is free for as long as they live.
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -17,13 +18,7 @@ from typing import ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation
-from xdsl.pattern_rewriter import (
-    PatternRewriter,
-    PatternRewriteWalker,
-    RewritePattern,
-    op_type_rewrite_pattern,
-)
+from xdsl.ir import Operation
 
 from nnopt import abi
 from nnopt.abi import ALIGNMENT
@@ -62,8 +57,21 @@ class PlanMemoryPass(StagePass):
 
 def place_buffers(module: ModuleOp, alignment: int = ALIGNMENT) -> None:
     is_tight = budget_of(module) is not None
-    pattern = PlaceBuffers(TIGHT_ALIGNMENT if is_tight else alignment, is_tight)
-    PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(module)
+    alignment = TIGHT_ALIGNMENT if is_tight else alignment
+    for op in module.ops:
+        if isinstance(op, loop.KernelOp):
+            tiles = [alloc for alloc in allocations(op) if _is_placed_tile(alloc)]
+            slots = [_Slot().admit(alloc) for alloc in allocations(op) if alloc not in tiles]
+            _lay_out(slots, planned_size(tiles, alignment), alignment)
+        elif isinstance(op, loop.ProgramOp) and is_tight:
+            _pack_tightly(live_ranges(op), alignment)
+        elif isinstance(op, loop.ProgramOp):
+            lives, symbols = live_ranges(op), set(op.data_dependent_symbols)
+            heap = {x: lives.pop(x) for x in list(lives) if symbols & _symbols(x)}
+            for number, slot in enumerate(_share(heap, on_heap=True)):
+                for alloc in slot.tenants:
+                    alloc.slot = Int(number)
+            _lay_out(_share(lives, on_heap=False), 0, alignment)
 
 
 @dataclass(eq=False)
@@ -80,33 +88,11 @@ class _Slot:
         return self
 
 
-@dataclass
-class PlaceBuffers(RewritePattern):
-    alignment: int
-    is_tight: bool
-
-    @op_type_rewrite_pattern
-    def match_and_rewrite(
-        self, op: loop.ProgramOp | loop.KernelOp, rewriter: PatternRewriter, /
-    ) -> None:
-        offset: Index = 0
-        if isinstance(op, loop.ProgramOp) and self.is_tight:
-            _pack_tightly(live_ranges(op), self.alignment)
-            return
-        if isinstance(op, loop.ProgramOp):
-            slots, heap = _Sharing(op).slots
-            for number, slot in enumerate(heap):
-                for alloc in slot.tenants:
-                    alloc.slot = Int(number)
-        else:
-            tiles = [alloc for alloc in allocations(op) if _is_placed_tile(alloc)]
-            slots = [_Slot().admit(alloc) for alloc in allocations(op) if alloc not in tiles]
-            offset = planned_size(tiles, self.alignment)
-        for slot in slots:
-            for alloc in slot.tenants:
-                alloc.offset = Dim(offset)
-                rewriter.notify_op_modified(alloc)
-            offset += _aligned(slot.size, self.alignment)
+def _lay_out(slots: Iterable[_Slot], offset: Index, alignment: int) -> None:
+    for slot in slots:
+        for alloc in slot.tenants:
+            alloc.offset = Dim(offset)
+        offset += _aligned(slot.size, alignment)
 
 
 def _is_placed_tile(alloc: loop.AllocOp) -> bool:
@@ -114,19 +100,57 @@ def _is_placed_tile(alloc: loop.AllocOp) -> bool:
 
 
 def live_ranges(program: loop.ProgramOp) -> dict[loop.AllocOp, range]:
-    """Computes liveness, numbering ops in walk order. A use in a loop is one by the whole loop."""
-    numbers = {op: number for number, op in enumerate(program.walk())}
+    """Computes liveness, in the numbers that `op_numbers` gives.
+
+    A use in a loop is one by the whole loop, and a published buffer lives to the program's end.
+    """
+    numbers = op_numbers(program)
     last = {alloc: numbers[alloc] for alloc in allocations(program)}
     for op in numbers:
         for alloc in (loop.underlying(x).owner for x in op.operands):
             if isinstance(alloc, loop.AllocOp) and alloc.parent is not None:
                 user = alloc.parent.find_ancestor_op_in_block(op) or op
-                last[alloc] = max(last[alloc], *(numbers[x] for x in user.walk()))
+                end = numbers[program if isinstance(op, loop.PublishOp) else user]
+                last[alloc] = max(last[alloc], end)
     return {alloc: range(numbers[alloc], end + 1) for alloc, end in last.items()}
 
 
+def op_numbers(program: loop.ProgramOp) -> dict[Operation, int]:
+    """Numbers the ops in the order in which they finish, so a loop comes after its body."""
+    return {op: number for number, op in enumerate(program.walk(region_first=True))}
+
+
+def _share(lives: dict[loop.AllocOp, range], on_heap: bool) -> list[_Slot]:
+    """Gives each buffer a slot whose earlier tenants are dead, in one linear scan."""
+    slots, free = list[_Slot](), list[_Slot]()
+    busy: list[tuple[int, int, _Slot]] = []
+    for alloc, life in lives.items():
+        while busy and busy[0][0] <= life.start:
+            free.append(heapq.heappop(busy)[-1])
+        if slot := next(reversed(free), None) if on_heap else _best_fit(free, alloc):
+            free.remove(slot)
+        else:
+            slots.append(slot := _Slot())
+        heapq.heappush(busy, (life.stop, life.start, slot))
+        if on_heap:
+            slot.tenants.append(alloc)
+        else:
+            slot.admit(alloc)
+    return slots
+
+
+def _best_fit(free: list[_Slot], alloc: loop.AllocOp) -> _Slot | None:
+    """Prefers the slot freed last that is large enough, as it is likeliest to be in cache."""
+    if index.at_most(_bytes(alloc), ALIGNMENT):
+        # A flag that held a large slot would push the next large buffer into a new one.
+        free = [slot for slot in free if slot.hinted_size <= ALIGNMENT]
+    size = index.size_hint(aligned_size(alloc))
+    large_enough = (slot for slot in reversed(free) if slot.hinted_size >= size)
+    return next(large_enough, None) or max(free, key=lambda slot: slot.hinted_size, default=None)
+
+
 def _pack_tightly(lives: dict[loop.AllocOp, range], alignment: int) -> None:
-    """The better of two plans.
+    """Assigns offsets by the better of two greedy plans.
 
     With the largest first, small buffers fill the gaps. In the program's order, the layers of a
     plain sequence take turns at the two ends of the arena, which wastes nothing.
@@ -156,7 +180,7 @@ def _pack_tightly(lives: dict[loop.AllocOp, range], alignment: int) -> None:
 
 
 def library_context_words(program: loop.ProgramOp) -> int:
-    """The fixed words, one for the observer, and one for each loop over bands."""
+    """Counts the fixed words, one for the observer, and one for each loop over bands."""
     return abi.Context.SYMBOLS + 1 + len(program.data_dependent_symbols)
 
 
@@ -173,6 +197,10 @@ def allocations(op: Operation) -> list[loop.AllocOp]:
 
 def _bytes(alloc: loop.AllocOp) -> Index:
     return loop.buffer_type(alloc.result).bytes
+
+
+def _symbols(alloc: loop.AllocOp) -> frozenset[str]:
+    return index.symbols(*loop.buffer_type(alloc.result).shape)
 
 
 def _aligned(size: Index, alignment: int = ALIGNMENT) -> Index:
@@ -193,55 +221,3 @@ def planned_size(allocs: Iterable[loop.AllocOp], alignment: int = ALIGNMENT) -> 
     if not index.symbols(*ends):  # They may then overlap in any way.
         return max(map(index.size_hint, ends), default=0)
     return index.total(_aligned(size, alignment) for size in largest.values())
-
-
-class _Sharing:
-    """Walks a program, and gives each buffer a slot whose earlier tenants are dead."""
-
-    def __init__(self, program: loop.ProgramOp) -> None:
-        self.slots: tuple[list[_Slot], list[_Slot]] = ([], [])
-        """The arena's slots come first, and the heap's second."""
-        self._free: tuple[list[_Slot], list[_Slot]] = ([], [])
-        self._data_dependent = set(program.data_dependent_symbols)
-        self._visit(program.body.block)
-
-    def _visit(self, block: Block) -> None:
-        # A use inside a loop counts as a use by the whole loop, and publishing lasts for ever.
-        last_use: dict[object, Operation | None] = {}
-        for op in block.ops:
-            for inner in op.walk():
-                for owner in (loop.underlying(x).owner for x in inner.operands):
-                    if last_use.get(owner, op) is not None:
-                        last_use[owner] = None if isinstance(inner, loop.PublishOp) else op
-        freed_after: dict[Operation | None, list[tuple[bool, _Slot]]] = defaultdict(list)
-        for op in block.ops:
-            if isinstance(op, loop.AllocOp):
-                on_heap = not self._data_dependent.isdisjoint(
-                    index.symbols(*loop.buffer_type(op.result).shape)
-                )
-                freed_after[last_use.get(op, op)].append((on_heap, self._take(op, on_heap)))
-            for region in op.regions:
-                self._visit(region.block)
-            for on_heap, slot in freed_after.pop(op, []):
-                self._free[on_heap].append(slot)
-
-    def _take(self, alloc: loop.AllocOp, on_heap: bool) -> _Slot:
-        free = self._free[on_heap]
-        if not on_heap and index.at_most(_bytes(alloc), ALIGNMENT):
-            # A flag that held a large slot would push the next large buffer into a new one.
-            free = [slot for slot in free if slot.hinted_size <= ALIGNMENT]
-        if free:
-            slot = free[-1] if on_heap else _best_fit(free, index.size_hint(aligned_size(alloc)))
-            self._free[on_heap].remove(slot)
-        else:
-            self.slots[on_heap].append(slot := _Slot())
-        if on_heap:
-            slot.tenants.append(alloc)
-            return slot
-        return slot.admit(alloc)
-
-
-def _best_fit(free: list[_Slot], size: int) -> _Slot:
-    """The slot freed last that is large enough, as it is likeliest to be in cache."""
-    large_enough = (slot for slot in reversed(free) if slot.hinted_size >= size)
-    return next(large_enough, None) or max(free, key=lambda slot: slot.hinted_size)

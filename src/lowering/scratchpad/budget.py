@@ -13,6 +13,7 @@ from nnopt.lowering.memory_plan import (
     allocations,
     library_header_bytes,
     live_ranges,
+    op_numbers,
     planned_size,
 )
 from nnopt.machine import Memory
@@ -63,8 +64,8 @@ def require_fit(module: ModuleOp, budget: Memory, l1_need: tuple[int, str] | Non
 
 
 def _fullest_call(program: loop.ProgramOp) -> loop.CallOp | None:
-    """The first at which the most activations are alive, or else the one with the most data."""
-    lives, numbers = live_ranges(program), {op: n for n, op in enumerate(program.walk())}
+    """Finds the call with the most live activations. The size of its own data breaks a tie."""
+    lives, numbers = live_ranges(program), op_numbers(program)
 
     def load(call: loop.CallOp) -> list[int]:
         alive = [alloc.result for alloc, life in lives.items() if numbers[call] in life]
