@@ -31,6 +31,16 @@ def conditions_of(program: loop.ProgramOp) -> list[loop.RequireOp | loop.BindOp]
     return [op for op in program.walk() if isinstance(op, loop.RequireOp | loop.BindOp)]
 
 
+def is_data_dependent(manifest: abi.Manifest, *sizes: index.Index) -> bool:
+    return not index.symbols(*sizes).isdisjoint(manifest.data_dependent_symbols)
+
+
+def checked_up_front(program: loop.ProgramOp, manifest: abi.Manifest) -> list[loop.RequireOp]:
+    """Lists the conditions that the inputs' shapes alone decide, so that they precede a run."""
+    outermost = (op for op in program.body.block.ops if isinstance(op, loop.RequireOp))
+    return [op for op in outermost if not is_data_dependent(manifest, op.zero.data)]
+
+
 def reads_symbol(module: ModuleOp, symbol: str) -> bool:
     indexed = (op for op in module.walk() if isinstance(op, loop.IndexedOp))
     return symbol in index.symbols(*{x for op in indexed for x in op.indices})

@@ -26,6 +26,7 @@ from nnopt.lowering.gpu import accesses
 from nnopt.lowering.gpu.arithmetic import GpuArithmetic
 from nnopt.lowering.gpu.memory import DeviceMemory, Place
 from nnopt.lowering.gpu.tensor_cores import INTRINSICS, WarpProduct, warp_product
+from nnopt.lowering.llvm.checks import from_start
 from nnopt.lowering.llvm.function import State
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.kernel import Body, BodyEmitter, Point
@@ -265,9 +266,7 @@ class ThreadEmitter(BodyEmitter):
         function, (fault, status) = self.function, self._fault
         given, zero = self.value(op.position, point), function.constant(0, i64)
         extent = function.as_word(self.indices.value(op.extent.data))
-        wrapped = function.binary(llvm.AddOp, given, extent)
-        position = function.select(function.compare("slt", given, zero), wrapped, given)
-        outside = function.compare("uge", position, extent)
+        position, outside = from_start(function, given, extent)
 
         def describe() -> State:
             function.store_word(given, fault, 1)

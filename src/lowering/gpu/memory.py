@@ -14,8 +14,9 @@ from xdsl.ir import Attribute, SSAValue
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, DType, Number
 from nnopt.dialects.index import Index
-from nnopt.lowering.llvm.function import State, scalar_type, vector_type
+from nnopt.lowering.llvm.function import State, vector_type
 from nnopt.lowering.llvm.indices import Indices
+from nnopt.lowering.llvm.memory import stored_type
 
 
 class Place(NamedTuple):
@@ -38,10 +39,6 @@ class Place(NamedTuple):
         return None if self.width == 1 else self.width
 
 
-def stored_type(dtype: DType) -> Attribute:
-    return i8 if dtype == BOOL else scalar_type(dtype)
-
-
 @dataclass(frozen=True)
 class DeviceMemory:
     indices: Indices
@@ -55,7 +52,7 @@ class DeviceMemory:
         def inside() -> State:
             return [function.load(pointer, kind, place.width * place.dtype.itemsize)]
 
-        if self._is_outside(place):
+        if any(self.indices.is_outside(*guard) for guard in place.guards):
             (value,) = outside()
         else:
             pointer, allowed = self._pointer(place), self._condition(place)
@@ -88,17 +85,9 @@ class DeviceMemory:
             vector = function.insert(vector, element, lane)
         return vector
 
-    def _is_outside(self, place: Place) -> bool:
-        at_most = self.indices.at_most
-        return any(at_most(x, -1) or at_most(size, x) for x, size in place.guards)
-
     def _condition(self, place: Place) -> SSAValue | None:
         indices = self.indices
-        tests = (
-            indices.is_below(x, size)
-            for x, size in place.guards
-            if not (indices.at_most(0, x) and indices.at_most(x + 1, size))
-        )
+        tests = (indices.is_below(*x) for x in place.guards if not indices.is_inside(*x))
         return reduce(indices.function.both, tests, None)
 
     def _pointer(self, place: Place) -> SSAValue:

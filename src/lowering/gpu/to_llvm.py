@@ -27,10 +27,10 @@ from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
 from nnopt.lowering.gpu.arithmetic import GpuArithmetic
 from nnopt.lowering.gpu.kernel import ThreadEmitter
-from nnopt.lowering.gpu.memory import stored_type
 from nnopt.lowering.llvm.function import POINTER, IrBuilder
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.linkage import Linkage
+from nnopt.lowering.llvm.memory import stored_type
 from nnopt.lowering.machine_pass import MachinePass
 
 

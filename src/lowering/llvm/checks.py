@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.abi import Context
 from nnopt.dialects import index, loop
-from nnopt.lowering.llvm.function import State, element_of, lanes_of
+from nnopt.lowering.llvm.function import IrBuilder, State, element_of, lanes_of
 from nnopt.lowering.llvm.memory import Lanes, MemoryEmitter
 
 
@@ -24,17 +24,15 @@ def checked_position(
     in_use = memory.any_active if lanes_of(given) is None else memory.mask
     if mask := in_use(lanes):
         given = function.select(mask, given, zero)
-    wrapped = function.binary(llvm.AddOp, given, extent)
-    position = function.select(function.compare("slt", given, zero), wrapped, given)
-    outside = function.compare("uge", position, extent)
-    culprit, faulty = given, outside
+    position, outside = from_start(function, given, extent)
+    faulty = outside
     if lanes_of(given) is not None:
         faulty = function.intrinsic(
             "vector.reduce.or", [outside], element_of(outside), outside.type
         )
 
     def record() -> State:
-        bad = culprit
+        bad = given
         if lanes_of(bad) is not None:
             bad = function.select(outside, bad, function.constant(-(2**63), i64))
             bad = function.intrinsic("vector.reduce.smax", [bad], i64, bad.type)
@@ -45,6 +43,13 @@ def checked_position(
 
     function.branch(faulty, record, list)
     return function.select(outside, zero, position)
+
+
+def from_start(function: IrBuilder, given: SSAValue, extent: SSAValue) -> tuple[SSAValue, SSAValue]:
+    """Returns a position as counted from the start of its axis, and whether it lies outside."""
+    wrapped, zero = function.binary(llvm.AddOp, given, extent), function.constant(0, i64)
+    position = function.select(function.compare("slt", given, zero), wrapped, given)
+    return position, function.compare("uge", position, extent)
 
 
 def _is_inside(check: loop.CheckOp) -> bool:

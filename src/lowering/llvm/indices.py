@@ -73,8 +73,16 @@ class Indices:
             return self.function.integer(expression)
         return self.function.once(expression, lambda: self._sum(expression), self.depth(expression))
 
+    def is_inside(self, position: Index, size: Index) -> bool:
+        """Whether `0 <= position < size` is sure to hold."""
+        return self.at_most(0, position) and self.at_most(position + 1, size)
+
+    def is_outside(self, position: Index, size: Index) -> bool:
+        """Whether `0 <= position < size` is sure to fail."""
+        return self.at_most(position, -1) or self.at_most(size, position)
+
     def is_below(self, expression: Index, limit: Index) -> SSAValue:
-        """`0 <= expression < limit`, for a limit that is not negative."""
+        """Emits the test `0 <= expression < limit`, for a limit that is not negative."""
 
         def compare() -> SSAValue:
             return self.function.compare("ult", self.value(expression), self.value(limit))

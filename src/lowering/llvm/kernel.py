@@ -429,7 +429,7 @@ class BodyEmitter:
             buffer,
             tuple(next(lookups) if p.index is None else self._resolve(p.index, own) for p in at),
             tuple(axis for axis, position in enumerate(at) if position.padded),
-            op.fill.data if isinstance(op, loop.LoadOp) and op.fill is not None else None,
+            op.fill.data if isinstance(op, loop.LoadOp) and op.fill is not None else 0,
             self._vector(own),
         )
 

@@ -18,7 +18,7 @@ from xdsl.dialects.builtin import i1, i8, i32
 from xdsl.ir import Attribute, SSAValue
 
 from nnopt.dialects import index, llvmx, loop
-from nnopt.dialects.dtypes import BY_NAME, Number
+from nnopt.dialects.dtypes import BY_NAME, DType, Number
 from nnopt.dialects.index import Index
 from nnopt.lowering.llvm.function import POINTER, State, lanes_of, scalar_type, vector_type
 from nnopt.lowering.llvm.indices import Indices
@@ -44,8 +44,12 @@ class Access(NamedTuple):
     buffer: loop.BufferType
     at: tuple[Index | SSAValue, ...]
     padded: tuple[int, ...]
-    fill: Number | None
+    fill: Number
     lanes: Lanes | None
+
+    @property
+    def element(self) -> Attribute:
+        return stored_type(self.buffer.dtype)
 
     def in_words(self, depth: int) -> Access:
         """The access to the `depth` integers from here on, as one unsigned little-endian word."""
@@ -96,23 +100,17 @@ class MemoryEmitter:
     def load(self, access: Access) -> SSAValue:
         function, dtype = self.function, access.buffer.dtype
         if self._is_outside(access):
-            return function.constant(0 if access.fill is None else access.fill, scalar_type(dtype))
+            return function.constant(access.fill, scalar_type(dtype))
         address = self._address(access, may_overrun=True)
-        kind = vector_type(_stored_type(access), address.lanes)
+        kind = vector_type(access.element, address.lanes)
         if address.lanes is None and address.mask is not None:
             pointer = function.select(address.mask, address.pointer, self._fill_array(access, 0, 0))
             value = function.load(pointer, kind, dtype.itemsize)
         elif address.mask is None and lanes_of(address.pointer) is None:
             value = function.load(address.pointer, kind, dtype.itemsize)
         else:
-            others = function.constant(
-                0 if access.fill is None else access.fill, _stored_type(access)
-            )
-            args = [
-                address.pointer,
-                self._full_mask(address),
-                function.splat(others, address.lanes),
-            ]
+            fill = function.constant(access.fill, access.element)
+            args = [address.pointer, self._full_mask(address), function.splat(fill, address.lanes)]
             name = "masked.load" if lanes_of(address.pointer) is None else "masked.gather"
             (value,) = self._unmasked_if_full(
                 access,
@@ -172,7 +170,7 @@ class MemoryEmitter:
     def prefetch(self, base: SSAValue, buffer: loop.BufferType, offset: Index) -> None:
         def hint() -> SSAValue:
             pointer = self._address(
-                Access(base, buffer.of(buffer.dtype, [1]), (offset,), (), None, None), False
+                Access(base, buffer.of(buffer.dtype, [1]), (offset,), (), 0, None), False
             ).pointer
             read, into_l2, data = (self.function.constant(flag, i32) for flag in (0, 2, 1))
             return self.function.intrinsic(
@@ -189,13 +187,12 @@ class MemoryEmitter:
         for axis in access.padded:
             position = access.at[axis]
             assert not isinstance(position, SSAValue)
-            size = access.buffer.shape[axis]
-            if self.indices.at_most(position, -1) or self.indices.at_most(size, position):
+            if self.indices.is_outside(position, access.buffer.shape[axis]):
                 return True
         return False
 
     def _address(self, access: Access, may_overrun: bool) -> _Address:
-        function, indices, element = self.function, self.indices, _stored_type(access)
+        function, indices, element = self.function, self.indices, access.element
         lane = access.lanes.number if access.lanes else ""
         strides = index.row_major_strides(access.buffer.shape)
         guarded: list[_AddressLink] = []
@@ -206,7 +203,7 @@ class MemoryEmitter:
             if isinstance(position, SSAValue):
                 stride = indices.value(strides[axis])
                 lookups.append(function.binary(llvm.MulOp, function.as_index(position), stride))
-            elif axis not in access.padded or self._is_inside(position, size):
+            elif axis not in access.padded or self.indices.is_inside(position, size):
                 plain.append(position * strides[axis])
             elif lane in index.variables(position):
                 mask = function.both(mask, indices.is_below(position, size))
@@ -265,7 +262,7 @@ class MemoryEmitter:
         self, access: Access, links: Sequence[_AddressLink], tail: index.Interval
     ) -> tuple[SSAValue, SSAValue | None]:
         """The pointer after all the links, and a guard that no fill array could take care of."""
-        function, indices, element = self.function, self.indices, _stored_type(access)
+        function, indices, element = self.function, self.indices, access.element
         pointer, pending = access.base, None
 
         def step(link: _AddressLink) -> SSAValue:
@@ -296,17 +293,13 @@ class MemoryEmitter:
 
     def _fill_array(self, access: Access, low: int, high: int) -> SSAValue:
         """A pointer around which offsets from `low` to `high` all give the fill value."""
-        function, element = self.function, _stored_type(access)
-        fill = 0 if access.fill is None else access.fill
+        function, element, fill = self.function, access.element, access.fill
         start = function.address_of(self.indices.linkage.filled(fill, element, high - low + 1))
         return function.once((start, -low), lambda: function.advance(start, -low, element), 0)
 
-    def _is_inside(self, position: Index, size: Index) -> bool:
-        return self.indices.at_most(0, position) and self.indices.at_most(position + 1, size)
-
     def _always_inside(self, access: Access) -> bool:
         return all(
-            not isinstance(position, SSAValue) and self._is_inside(position, size)
+            not isinstance(position, SSAValue) and self.indices.is_inside(position, size)
             for position, size in zip(access.at, access.buffer.shape, strict=True)
         )
 
@@ -318,10 +311,9 @@ class MemoryEmitter:
         if isinstance(last, SSAValue) or access.lanes.number in moving:
             return False
         if self.indices.at_most(1, access.lanes.active):
-            return self._is_inside(last, access.buffer.shape[-1])
+            return self.indices.is_inside(last, access.buffer.shape[-1])
         return self._always_inside(access)
 
 
-def _stored_type(access: Access) -> Attribute:
-    dtype = access.buffer.dtype
+def stored_type(dtype: DType) -> Attribute:
     return i8 if dtype.kind == "b" else scalar_type(dtype)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import filterfalse
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import f64, i1, i8, i64
@@ -18,7 +20,7 @@ from nnopt.lowering.llvm.function import POINTER, IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.linkage import Linkage, kernel_symbol
 from nnopt.lowering.llvm.timing import lap, lap_function
-from nnopt.lowering.manifest import conditions_of, weights_of
+from nnopt.lowering.manifest import checked_up_front, conditions_of, is_data_dependent, weights_of
 from nnopt.lowering.memory_plan import aligned_size, allocations, planned_size
 
 OPERANDS_PER_FUNCTION = 512
@@ -37,15 +39,15 @@ class KernelNeeds:
 
 
 def _cut_up(ops: Sequence[Operation]) -> list[list[Operation]]:
-    pieces: list[list[Operation]] = []
+    chunks: list[list[Operation]] = []
     room = 0
     for op in ops:
         if room <= 0:
-            pieces.append([])
+            chunks.append([])
             room = OPERANDS_PER_FUNCTION
-        pieces[-1].append(op)
+        chunks[-1].append(op)
         room -= max(len(op.operands), 1)
-    return pieces
+    return chunks
 
 
 class ProgramEmitter:
@@ -67,6 +69,8 @@ class ProgramEmitter:
         self.table = {buffer: position for position, buffer in enumerate(given, start=1)}
         self.status: dict[Operation, int] = {op: n for n, op in enumerate(program.calls, start=1)}
         self.status |= {op: -n for n, op in enumerate(conditions_of(program), start=1)}
+        self.up_front = dict.fromkeys(checked_up_front(program, manifest))
+        self.is_data_dependent = partial(is_data_dependent, manifest)
         self._names = 0
 
     def emit(self) -> list[llvm.FuncOp]:
@@ -79,25 +83,16 @@ class ProgramEmitter:
             self.functions.append(checkpoints.checkpoint_function(self.linkage))
         return self.functions
 
-    def is_data_dependent(self, *sizes: Index) -> bool:
-        return not index.symbols(*sizes).isdisjoint(self.manifest.data_dependent_symbols)
-
-    def is_checked_up_front(self, op: loop.RequireOp) -> bool:
-        return op.parent_op() is self.program and not self.is_data_dependent(op.zero.data)
-
     def emit_sizes(self) -> None:
-        steps = _Steps(self, abi.SIZES_FUNCTION)
-        for op in self.program.body.block.ops:
-            if isinstance(op, loop.RequireOp) and self.is_checked_up_front(op):
-                steps.require(op)
+        steps = _StepFunction(self, abi.SIZES_FUNCTION)
+        for op in self.up_front:
+            steps.require(op)
         shapes = (loop.buffer_type(x).shape for op in self.program.walk() for x in op.results)
         for shape in dict.fromkeys(shapes):
             if not self.is_data_dependent(*shape):
                 steps.limit(shape)
-        scratch: Index = 0
-        for needs in self.kernels.values():
-            if not self.is_data_dependent(needs.scratch_size):
-                scratch = index.maximum(scratch, needs.scratch_size)
+        needs = (kernel.scratch_size for kernel in self.kernels.values())
+        scratch: Index = reduce(index.maximum, filterfalse(self.is_data_dependent, needs), 0)
         outputs = self.program.args[len(self.manifest.inputs) :]
         dimensions = (size for output in outputs for size in loop.buffer_type(output).shape)
         for position, size in enumerate(
@@ -109,7 +104,7 @@ class ProgramEmitter:
     def emit_timed(self) -> None:
         self.timed = True
         self.functions.append(lap_function(self.linkage))
-        steps = _Steps(self, abi.TIMED_FUNCTION)
+        steps = _StepFunction(self, abi.TIMED_FUNCTION)
         lap(steps.function, abi.OTHER_ROW)
         steps.run(steps.outline(self.program.body.block))
         steps.finish()
@@ -117,10 +112,10 @@ class ProgramEmitter:
     def emit_steps(self, ops: Sequence[Operation], name: str | None = None) -> str:
         """A function that runs `ops`. It needs no captures: every buffer has a fixed place."""
         self._names += 1
-        steps = _Steps(self, name or f"steps.{self._names}")
-        if len(pieces := _cut_up(ops)) > 1:
-            for piece in pieces:
-                steps.run(self.emit_steps(piece))
+        steps = _StepFunction(self, name or f"steps.{self._names}")
+        if len(chunks := _cut_up(ops)) > 1:
+            for chunk in chunks:
+                steps.run(self.emit_steps(chunk))
         else:
             for op in ops:
                 steps.emit(op)
@@ -130,7 +125,7 @@ class ProgramEmitter:
         return steps.function.name
 
 
-class _Steps:
+class _StepFunction:
     """One function of the form `(context, table) -> status`."""
 
     def __init__(self, program: ProgramEmitter, name: str) -> None:
@@ -156,7 +151,7 @@ class _Steps:
                 self.call(op)
                 self.charge(abi.FIRST_KERNEL_ROW + self.program.status[op] - 1)
                 self.count_work(op.args)
-            case loop.RequireOp() if not self.program.is_checked_up_front(op):
+            case loop.RequireOp() if op not in self.program.up_front:
                 self.require(op)
             case loop.AllocOp() | loop.ViewOp() if self.program.is_data_dependent(
                 *loop.buffer_type(op.result).shape

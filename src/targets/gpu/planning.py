@@ -12,7 +12,7 @@ from nnopt.abi.gpu import FAULT_WORDS
 from nnopt.dialects import gpux, index, loop
 from nnopt.dialects.index import Atom, Index
 from nnopt.errors import ModelError
-from nnopt.lowering.manifest import weights_of
+from nnopt.lowering.manifest import checked_up_front, is_data_dependent, weights_of
 from nnopt.lowering.memory_plan import allocations
 from nnopt.runtime.gpu import plan
 from nnopt.runtime.gpu.plan import Plan, Step
@@ -50,6 +50,7 @@ class _LaunchPlanner:
     def __init__(self, program: loop.ProgramOp, manifest: Manifest) -> None:
         self._program, self._manifest = program, manifest
         self._numbers: dict[SSAValue, int] = {}
+        self._up_front = dict.fromkeys(checked_up_front(program, manifest))
 
     def plan(self) -> Plan:
         program = self._program
@@ -59,9 +60,8 @@ class _LaunchPlanner:
         heap = {op.result: op.slot.data for op in allocations(program) if op.slot is not None}
         self._numbers.update({x: len(arena) + len(constants) + n for x, n in heap.items()})
         outputs = program.args[len(self._manifest.inputs) :]
-        first = [op for op in program.body.block.ops if self._is_checked_first(op)]
         return Plan(
-            tuple(_require(op) for op in first if isinstance(op, loop.RequireOp)),
+            tuple(map(_require, self._up_front)),
             tuple(arena),
             tuple(index.static_size(_bytes(constant)) for constant in constants),
             max(heap.values(), default=-1) + 1,
@@ -81,20 +81,9 @@ class _LaunchPlanner:
         for number, tenants in enumerate(slots.values()):
             self._numbers.update(dict.fromkeys(tenants, number))
             # An output whose size comes from data is published from the heap.
-            known = (size for size in map(_bytes, tenants) if not self._is_data_dependent(size))
+            known = (x for x in map(_bytes, tenants) if not is_data_dependent(self._manifest, x))
             sizes.append(_joined("max", list(dict.fromkeys(map(size_of, known))) or [0]))
         return [*sizes, 8 * FAULT_WORDS]
-
-    def _is_data_dependent(self, size: Index) -> bool:
-        return not index.symbols(size).isdisjoint(self._manifest.data_dependent_symbols)
-
-    def _is_checked_first(self, op: Operation) -> bool:
-        outermost = op.parent_op() is self._program
-        return (
-            isinstance(op, loop.RequireOp)
-            and outermost
-            and not self._is_data_dependent(op.zero.data)
-        )
 
     def _number(self, buffer: SSAValue) -> int:
         return self._numbers[loop.underlying(buffer)]
@@ -118,7 +107,7 @@ class _LaunchPlanner:
             case loop.CopyOp():
                 size, row = size_of(_bytes(op.source)), None if op.row is None else number(op.row)
                 yield plan.Copy(number(op.source), number(op.destination), size, row)
-            case loop.RequireOp() if not self._is_checked_first(op):
+            case loop.RequireOp() if op not in self._up_front:
                 yield _require(op)
             case loop.BindOp():
                 yield plan.Bind(number(op.value), op.sym.data, op.message.data)
