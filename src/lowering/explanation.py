@@ -108,10 +108,8 @@ def _keep_alive(op: Operation, buffers: dict[SSAValue, dict[str, Any]], call: in
         owner = buffer.owner
         if isinstance(owner, loop.AllocOp) and not op.is_ancestor(owner):
             plain = buffers[buffer]
-            plain["first"], plain["last"] = (
-                plain.get("first", call),
-                max(plain.get("last", 0), last),
-            )
+            plain.setdefault("first", call)
+            plain["last"] = max(plain.get("last", 0), last)
 
 
 def _surroundings(call: loop.CallOp) -> dict[str, Any]:

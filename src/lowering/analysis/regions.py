@@ -59,9 +59,8 @@ def _reach(addend: Index, inner: frozenset[str], extents: index.Extents) -> tupl
     spans = [span_of(arg, inner, extents) for arg in atoms[0].args]
     width = max(index.static_size(span.size) for span in spans) - 1
     if atoms[0].kind != "floordiv":
-        pick, low = index.minimum if atoms[0].kind == "min" else index.maximum, spans[0].start
-        for span in spans[1:]:
-            low = pick(low, span.start)
+        pick = index.minimum if atoms[0].kind == "min" else index.maximum
+        low = reduce(pick, (span.start for span in spans))
     elif isinstance(divisor := atoms[0].args[1], int):
         low, width = spans[0].start // divisor, -(-width // divisor)
     else:

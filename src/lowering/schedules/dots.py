@@ -20,7 +20,7 @@ def dot(state: ScheduleState, axis: str) -> None:
     The axis becomes `dot16` where the signed operand is a constant small enough for that.
     """
     reduction = state.loop_of(axis)
-    is_last = isinstance(reduction, loop.ReduceOp) and reduction.names[-1] == axis
+    is_last = reduction.names[-1] == axis
     operands = dot_loads(reduction) if is_last and isinstance(reduction, loop.ReduceOp) else None
     if operands is None:
         raise ModelError(

@@ -30,7 +30,8 @@ class TiledKernel:
     def __init__(self, kernel: loop.KernelOp, constants: Container[int], budget: int) -> None:
         self.kernel, self._constants, self._budget = kernel.clone(), constants, budget
         self.packings: dict[int, Packing] = {}
-        _unschedule(self.kernel)
+        self.kernel.schedule = self.kernel.scheduled = None
+        editing.unmark(self.kernel)  # Plain loops mean the same as marked ones, and can be cut.
         ops = list(self.kernel.body.block.ops)
         if not all(isinstance(op, loop.ForOp | loop.LiteralOp) for op in ops):
             editing.wrap(ops, Axis(loop.unused_name("once", self.kernel.axes), 1))
@@ -93,19 +94,6 @@ class TiledKernel:
                 alloc.result.replace_all_uses_with(arg)
                 Rewriter.erase_op(alloc)
         return spills
-
-
-def _unschedule(kernel: loop.KernelOp) -> None:
-    """Plain loops mean the same as marked ones, and can be cut."""
-    kernel.schedule = kernel.scheduled = None
-    for op in list(kernel.walk()):
-        if isinstance(op, loop.LoopOp):
-            axes = op.axes.data
-            op.set_axes([x if x.kind == AxisKind.ORDERED else Axis(x.name, x.extent) for x in axes])
-        elif isinstance(op, loop.AllocOp):
-            op.space = op.offset = None
-        elif isinstance(op, loop.PrefetchOp):
-            Rewriter.erase_op(op)
 
 
 def _looks_up_rows(nest: Nest) -> bool:

@@ -161,7 +161,7 @@ class TileStream:
         return 2 if self.count > 1 and self.fetches != self.puts else 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tiling:
     nest: Nest
     cuts: tuple[AxisCut, ...]

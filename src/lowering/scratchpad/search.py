@@ -52,7 +52,7 @@ class Search:
         self.names = [name for name in (*nest.axes, *nest.sum_axes) if name in nest.fixed]
         self.ladders = [_ladder(nest.extents[name]) for name in self.names]
         self._tilings: dict[Steps, list[Tiling]] = {}
-        self._costs: dict[int, float] = {}
+        self._cost = cache(_instructions)
 
     def best(self, budget: int) -> Tiling | int | None:
         """A tiling that fits, or else the bytes of the smallest, or None if there is none."""
@@ -128,11 +128,6 @@ class Search:
     def _fitting(self, steps: Steps, budget: int) -> Tiling | None:
         fitting = (x for x in self._orders(steps) if x.is_possible and x.bytes <= budget)
         return min(fitting, key=self._cost, default=None)
-
-    def _cost(self, tiling: Tiling) -> float:
-        if id(tiling) not in self._costs:
-            self._costs[id(tiling)] = _instructions(tiling)
-        return self._costs[id(tiling)]
 
 
 def _footprint(tiling: Tiling) -> int:

@@ -20,7 +20,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, loop
-from nnopt.dialects.dtypes import DType, Number, widened
+from nnopt.dialects.dtypes import Number
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.parameters import Dim, Word
@@ -206,7 +206,7 @@ class _Writer:
                 axes = [self._axis("pad", size) if size != 1 else None for size in sizes]
                 at = [index.variable(x.name) if x else 0 for x in axes]
                 at[axis] += (span.size - count) * is_end
-                number = _number(fill, buffer.dtype)
+                number = editing.literal(fill, buffer.dtype)
                 place = [*channel.slot(channel.turn), *at]
                 store = loop.StoreOp.of(number[-1].results[0], channel.tile, place)
                 yield from _within([x for x in axes if x], [*number, store])
@@ -258,13 +258,6 @@ def _redirect(access: loop.AccessOp, channel: _Channel) -> None:
     access.operands = [*stored, channel.tile, *kept]
     access.at = loop.PositionsAttr(tuple(map(loop.Position, at)))
     access.properties.pop("fill", None)
-
-
-def _number(value: Number, dtype: DType) -> list[Operation]:
-    literal = loop.LiteralOp.of(value, widened(dtype))
-    if widened(dtype) == dtype:
-        return [literal]
-    return [literal, loop.ComputeOp.of("cast", [literal.result], dtype)]
 
 
 def _within(axes: Sequence[Axis], ops: Sequence[Operation]) -> list[Operation]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache
 from itertools import pairwise
 
 from xdsl.dialects.builtin import ModuleOp
@@ -25,7 +26,7 @@ class Calls:
         self._program = loop.ProgramOp.within(module)
         self.kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, loop.KernelOp)}
         self._merged_names: set[str] = set()
-        self._stages: dict[str, ChainStage | None] = {}
+        self._stage_of = cache(ChainStage.of)
         self._merged: dict[Hashable, str] = {}
 
     def merge(self, calls: Sequence[loop.CallOp], build: Callable[[str], loop.KernelOp]) -> None:
@@ -64,10 +65,7 @@ class Calls:
             Rewriter.erase_op(self.kernels[name])
 
     def stage(self, call: loop.CallOp) -> ChainStage | None:
-        name = call.callee.data
-        if name not in self._stages:
-            self._stages[name] = ChainStage.of(self.kernels[name])
-        return self._stages[name]
+        return self._stage_of(self.kernels[call.callee.data])
 
     def feeders(self, call: loop.CallOp) -> Iterator[loop.CallOp]:
         """The calls whose results nothing but this one reads."""

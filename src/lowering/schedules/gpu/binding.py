@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import groupby
 
 from xdsl.ir import Operation
-from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.loop import Axis, AxisKind
@@ -166,13 +165,4 @@ def enclose(state: ScheduleState, axis: str) -> None:
 @primitive
 def unmark(state: ScheduleState) -> None:
     """Undo what was marked for another machine: kinds of axis, memory spaces and prefetches."""
-    for op in list(state.kernel.walk()):
-        if isinstance(op, loop.LoopOp):
-            axes = (
-                x if x.kind == AxisKind.ORDERED else Axis(x.name, x.extent) for x in op.axes.data
-            )
-            op.set_axes(list(axes))
-        elif isinstance(op, loop.AllocOp):
-            op.space = None
-        elif isinstance(op, loop.PrefetchOp):
-            Rewriter.erase_op(op)
+    editing.unmark(state.kernel)

@@ -23,7 +23,7 @@ def block_threads(launch: loop.LoopOp, extents: index.Extents) -> float:
 
 
 def shared_bytes(launch: loop.LoopOp, extents: index.Extents) -> float:
-    allocs = (op for op in launch.walk() if isinstance(op, loop.AllocOp) and op.space is not None)
+    allocs = (op for op in launch.walk() if isinstance(op, loop.AllocOp))
     shared = (op.result for op in allocs if op.space is not None and op.space.data == "shared")
     total = index.bounds(index.total(loop.buffer_type(x).bytes for x in shared)).high
     sums = (op for op in launch.walk() if isinstance(op, loop.ReduceOp))

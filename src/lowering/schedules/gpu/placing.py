@@ -123,9 +123,7 @@ def recompute(state: ScheduleState, axis: str) -> None:
     fills = store.indices == editing.variables_of(nest.axes.data) and alloc.parent is nest.parent
     plain = all(isinstance(x, loop.LoadOp) and not x.lookups and not x.is_padded for x in readers)
     require(fills and plain, "the loop must fill the scratch, and others only load from it")
-    simple = not any(isinstance(op, loop.LoopOp | loop.CheckOp) for op in nest.body.walk())
-    steady = not any(editing.is_written(op.buffer) for op in editing.loads_in(nest))
-    require(simple and steady, "the value cannot be computed again")
+    require(editing.can_recompute(nest.body.walk()), "the value cannot be computed again")
     for reader in readers:
         copies = Block()
         value = editing.copy_value(store.value, nest, copies)

@@ -8,7 +8,6 @@ from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, loop
-from nnopt.dialects.dtypes import widened
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.lowering.analysis.contractions import narrow_operands, operands_of
@@ -79,9 +78,7 @@ def _fill_tile(
     if ops == loads and loads and editing.is_inside(loads[0].buffer, owner):
         require(loads[0].indices == at and length == full, "the operand is in scratch already")
         return loads[0].buffer
-    simple = not any(isinstance(op, loop.LoopOp | loop.CheckOp) for op in ops)
-    steady = not any(editing.is_written(op.buffer) for op in loads)
-    require(simple and steady, "an operand cannot be computed ahead")
+    require(editing.can_recompute(ops), "an operand cannot be computed ahead")
     axes = [Axis(n, full if n == depth else editing.static_extent(state, n)) for n in names]
 
     body, dtype = Block(), loop.dtype_of(value)
@@ -91,13 +88,9 @@ def _fill_tile(
         inside = editing.clamped(k, length, editing.grain_of(length))
         for op in body.ops:
             editing.substitute(op, {depth: inside}, state.kernel.extents | {depth: full})
-        body.add_op(zero := loop.LiteralOp.of(0, widened(dtype)))
-        nothing = (
-            zero.result if widened(dtype) == dtype else _compute(body, "cast", [zero.result], value)
-        )
-        body.add_op(
-            choice := loop.ChooseOp.of(index.maximum(k - length + 1, 0), [element, nothing])
-        )
+        zero, past = editing.literal(0, dtype), index.maximum(k - length + 1, 0)
+        choice = loop.ChooseOp.of(past, [element, zero[-1].results[0]])
+        body.add_ops([*zero, choice])
         element = choice.result
     tile = loop.AllocOp.of(loop.BufferType.of(dtype, [axis.extent for axis in axes]))
     tile.result.name_hint = f"{suffix}_tile"
@@ -166,9 +159,8 @@ def _written_out(axis: Axis) -> Axis:
 
 
 def _can_run_ahead(filling: loop.ForOp) -> bool:
-    simple = not any(isinstance(op, loop.LoopOp | loop.CheckOp) for op in filling.body.walk())
-    steady = not any(editing.is_written(op.buffer) for op in editing.loads_in(filling))
-    return simple and steady and len(editing.stores_in(filling)) == len(scratch_stored_by(filling))
+    stores_scratch = len(editing.stores_in(filling)) == len(scratch_stored_by(filling))
+    return stores_scratch and editing.can_recompute(filling.body.walk())
 
 
 def _fetch(

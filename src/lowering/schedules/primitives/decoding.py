@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, loop
@@ -16,7 +16,7 @@ from nnopt.lowering.schedules.primitives.core import (
     primitive,
     require,
 )
-from nnopt.lowering.schedules.primitives.editing import rename_axes, sources
+from nnopt.lowering.schedules.primitives.editing import copy_value, rename_axes, sources
 
 
 @primitive
@@ -80,10 +80,8 @@ def _decode(
     copies = {name: index.variable(f"{name}_copy{argument}") for name in axes}
     shape, extents = [state.largest_extent(name) for name in axes], state.kernel.extents
     scratch = loop.AllocOp.of(loop.BufferType.of(loop.dtype_of(product.operands[1]), shape))
-    values: dict[SSAValue, SSAValue] = {}
-    body = Block([op.clone(values) for op in steps])
-    at = [*map(index.variable, axes)]
-    body.add_op(loop.StoreOp.of(values[product.operands[1]], scratch.result, at))
+    body, at = Block(), [*map(index.variable, axes)]
+    body.add_op(loop.StoreOp.of(copy_value(product.operands[1], owner, body), scratch.result, at))
     nest = loop.ForOp.of([loop.Axis(str(copies[name]), extents[name]) for name in axes], body)
     map_indices(nest, lambda i: index.substitute(i, copies))
     Rewriter.insert_op([scratch, nest], cut_after(owner, within))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, loop
+from nnopt.dialects.dtypes import DType, Number, widened
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.lowering.schedules.primitives.core import ScheduleState, map_indices, require
@@ -32,6 +34,16 @@ def accesses_to(buffer: SSAValue) -> list[loop.AccessOp]:
 
 def is_written(buffer: SSAValue) -> bool:
     return any(isinstance(op, loop.StoreOp) for op in accesses_to(buffer))
+
+
+def can_recompute(ops: Iterable[Operation]) -> bool:
+    """Whether ops may run again elsewhere: they have no loop or check, and read steady memory."""
+    return not any(
+        is_written(op.buffer)
+        if isinstance(op, loop.LoadOp)
+        else isinstance(op, loop.LoopOp | loop.CheckOp)
+        for op in ops
+    )
 
 
 def is_inside(value: SSAValue, op: Operation) -> bool:
@@ -85,6 +97,26 @@ def rename_axes(root: Operation, suffix: str) -> None:
     for op in loops:
         op.set_axes([replace(axis, name=str(names[axis.name])) for axis in op.axes.data])
     map_indices(root, lambda i: index.substitute(i, names))
+
+
+def unmark(kernel: loop.KernelOp) -> None:
+    """Take out the kinds of axis, the places of scratch memory and the prefetches."""
+    for op in list(kernel.walk()):
+        if isinstance(op, loop.LoopOp):
+            axes = op.axes.data
+            op.set_axes([x if x.kind == AxisKind.ORDERED else Axis(x.name, x.extent) for x in axes])
+        elif isinstance(op, loop.AllocOp):
+            op.space = op.offset = None
+        elif isinstance(op, loop.PrefetchOp):
+            Rewriter.erase_op(op)
+
+
+def literal(value: Number, dtype: DType) -> list[Operation]:
+    """Build the ops that give a number. One of a narrow type is cast from a wider literal."""
+    wide = loop.LiteralOp.of(value, widened(dtype))
+    if widened(dtype) == dtype:
+        return [wide]
+    return [wide, loop.ComputeOp.of("cast", [wide.result], dtype)]
 
 
 def wrap(ops: Sequence[Operation], axis: Axis) -> loop.ForOp:
@@ -182,7 +214,4 @@ def _alternatives(extent: Index) -> tuple[Index, ...]:
 
 def quotient(extent: Index, grain: int) -> Index:
     """An extent over a number that divides it. That of a short last tile stays a minimum."""
-    first, *others = (part // grain for part in _alternatives(extent))
-    for other in others:
-        first = index.minimum(first, other)
-    return first
+    return reduce(index.minimum, (part // grain for part in _alternatives(extent)))
