@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any, TypeAlias
 
 from nnopt.abi import KernelCall, Manifest
@@ -60,9 +61,8 @@ class _Describer:
                 for key in ("sources", "absorbed"):
                     kernels[node.kernels[0]][key].append(node.name)
         weights = [self._buffer(x) for x in self._buffers if x["kind"] == "weight"]
-        scratch: Index = 0
-        for kernel in explanation.kernels.values():
-            scratch = index.maximum(scratch, self._sizes[kernel["scratch"]])
+        needs = (self._sizes[kernel["scratch"]] for kernel in explanation.kernels.values())
+        scratch: Index = reduce(index.maximum, needs, 0)
         return {
             "inputs": to_json(manifest.inputs),
             "outputs": to_json(manifest.outputs),

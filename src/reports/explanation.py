@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from nnopt.abi import Manifest
 from nnopt.reports.sizes import Size
+from nnopt.support.serialization import from_json
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,7 @@ class Explanation:
 
     @staticmethod
     def of(manifest: Manifest) -> Explanation:
-        stored = json.loads(manifest.explanation or "{}")
-        known = {x.name for x in fields(Explanation)}
-        return Explanation(**{key: stored[key] for key in known & stored.keys()})
+        return from_json(Explanation, json.loads(manifest.explanation or "{}"))
 
     def value_of(self, op: Mapping[str, Any]) -> dict[str, Any]:
         return self.values.get(str(op.get("value")), {})

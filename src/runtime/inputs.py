@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,6 @@ from nnopt.errors import InputError, OutOfMemoryError
 Array = npt.NDArray[Any]
 
 SEED = 0
-
-
-def bind_inputs(
-    specs: Sequence[TensorSpec], given: Mapping[str, object]
-) -> tuple[list[Array], dict[str, int]]:
-    """Return dense arrays of the right types, in the model's order, and each symbol's value."""
-    names = [spec.name for spec in specs]
-    given = checked_names(given, names, names)
-    sizes: dict[str, int] = {}
-    arrays = [convert(spec, given[spec.name]) for spec in specs]
-    for spec, array in zip(specs, arrays, strict=True):
-        match_shape(spec, array.shape, sizes)
-    return arrays, sizes
 
 
 def checked_names(
@@ -62,6 +49,21 @@ def convert(spec: TensorSpec, value: Any) -> Array:
         raise OutOfMemoryError(f"there is no memory to convert input '{spec.name}'") from error
 
 
+def bind_inputs(
+    specs: Sequence[TensorSpec],
+    given: Mapping[str, object],
+    accept: Callable[[TensorSpec, object], Any] = convert,
+) -> tuple[list[Any], dict[str, int]]:
+    """Return dense tensors of the right types, in the model's order, and each symbol's value."""
+    names = [spec.name for spec in specs]
+    given = checked_names(given, names, names)
+    sizes: dict[str, int] = {}
+    tensors = [accept(spec, given[spec.name]) for spec in specs]
+    for spec, tensor in zip(specs, tensors, strict=True):
+        match_shape(spec, tensor.shape, sizes)
+    return tensors, sizes
+
+
 def _converted(spec: TensorSpec, value: Any) -> Array:
     try:
         only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
@@ -70,15 +72,15 @@ def _converted(spec: TensorSpec, value: Any) -> Array:
         raise InputError(f"input '{spec.name}' is not an array: {error}") from error
     if array.dtype == spec.dtype:
         return np.require(array, requirements=["C", "A"])
-    refusal = f"input '{spec.name}' takes {spec.dtype}, but was given {array.dtype}"
+    mismatch = f"input '{spec.name}' takes {spec.dtype}, but was given {array.dtype}"
     takes_floats = is_float(spec.dtype)
     is_whole = array.dtype.kind in "iub" or array.dtype.name.startswith(("int", "uint"))
     if not (is_whole or (is_float(array.dtype) and (takes_floats or not array.size))):
-        raise InputError(refusal + quantizing_advice(spec))
+        raise InputError(mismatch + quantizing_advice(spec))
     with np.errstate(all="ignore"):
         converted = array.astype(spec.dtype, order="C")
     if not takes_floats and not np.array_equal(converted, array):
-        raise InputError(f"{refusal} with values that do not fit{quantizing_advice(spec)}")
+        raise InputError(f"{mismatch} with values that do not fit{quantizing_advice(spec)}")
     return converted
 
 

@@ -139,11 +139,9 @@ class _Verification:
                 yield _Build(case, case.module, step)
                 return
             self.notes.append(_NOT_THE_STORED_CODE)
-        _, sizes = bind_inputs(self._frames.feedback.inputs, self._frames.inputs[0])
-        for frame in self._frames.inputs[1:]:
-            sizes = dict(
-                sizes.items() & bind_inputs(self._frames.feedback.inputs, frame)[1].items()
-            )
+        specs = self._frames.feedback.inputs
+        first, *later = (bind_inputs(specs, frame)[1] for frame in self._frames.inputs)
+        sizes = {name: n for name, n in first.items() if all(x[name] == n for x in later)}
         if not sizes:
             yield self._build(case, {})
             return

@@ -6,7 +6,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from nnopt.runtime.cpu.library import Library
+from nnopt.runtime.cpu.library import Library, assemble
 from nnopt.runtime.measurement import HardwareCounter
 
 
@@ -24,9 +24,5 @@ def counter_address() -> int:
 @cache
 def _library() -> Library:
     reading = "call i64 @llvm.readcyclecounter()" if host_counter() else "add i64 0, 0"
-    module = llvm.parse_assembly(f"define i64 @count() nounwind {{\n%n = {reading}\nret i64 %n\n}}")
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    machine = target.create_target_machine(reloc="pic", codemodel="small")
-    return Library(bytes(machine.emit_object(module)), ["count"])
+    text = f"define i64 @count() nounwind {{\n%n = {reading}\nret i64 %n\n}}"
+    return Library(assemble(text, llvm.get_process_triple()), ["count"])

@@ -38,6 +38,14 @@ class Library:
         return int(self._loaded[name])
 
 
+def assemble(text: str, triple: str) -> bytes:
+    """Compile a little LLVM assembly of the runtime's own to an object file."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(triple).create_target_machine(reloc="pic", codemodel="small")
+    return bytes(machine.emit_object(llvm.parse_assembly(text)))
+
+
 @cache
 def _linker() -> llvm.LLJIT:
     llvm.initialize_native_target()

@@ -130,9 +130,9 @@ class CompiledModel(Model):
     def _infer(
         self, workspace: Workspace, inputs: Sequence[Array], entry: Callable[..., int]
     ) -> list[Array]:
-        context, late = workspace.context, self.manifest.data_dependent_outputs
+        context, published = workspace.context, self.manifest.data_dependent_outputs
         outputs = [
-            self._allocate(position, (0,) if position in late else shape)
+            self._allocate(position, (0,) if position in published else shape)
             for position, shape in enumerate(workspace.output_shapes)
         ]
         for position, array in enumerate([*inputs, *outputs], start=1):
@@ -144,9 +144,9 @@ class CompiledModel(Model):
         if self.manifest.needs_entropy:
             context[Context.ENTROPY] = draw_entropy()
         self._check(entry(context, workspace.buffers), workspace)
-        if late:
+        if published:
             self._find_sizes(workspace)
-        for position in late:
+        for position in published:
             output = outputs[position] = self._allocate(position, workspace.output_shapes[position])
             ctypes.memmove(
                 output.ctypes.data, workspace.buffers[1 + len(inputs) + position], output.nbytes

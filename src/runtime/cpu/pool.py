@@ -9,10 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
-import llvmlite.binding as llvm
-
 from nnopt.abi import CLOCK, PARALLEL_FOR
-from nnopt.runtime.cpu.library import Library
+from nnopt.runtime.cpu.library import Library, assemble
 from nnopt.runtime.memory import aligned_bytes
 
 T = TypeVar("T")
@@ -53,11 +51,7 @@ def pool_text(triple: str) -> str:
 @cache
 def pool_code(triple: str) -> bytes:
     """Compile the pool. A program carries this object file, so that loading generates no code."""
-    module = llvm.parse_assembly(pool_text(triple))
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple(triple).create_target_machine(reloc="pic", codemodel="small")
-    return bytes(machine.emit_object(module))
+    return assemble(pool_text(triple), triple)
 
 
 def _library(code: bytes) -> Library:

@@ -115,8 +115,6 @@ class CudaDevice(Device[Pointer, Any]):
             raise DeviceError(f"CUDA failed on {self.name}: {error}") from error
 
     def load(self, code: bytes, threads: dict[str, int]) -> dict[str, Any]:
-        if not threads:
-            return {}
         try:
             module = self._cuda.module_from_buffer(code + b"\0")
         except (self._cuda.LogicError, self._cuda.RuntimeError) as error:

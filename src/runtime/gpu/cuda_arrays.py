@@ -9,8 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from nnopt.errors import InputError
-from nnopt.runtime.faults import empty_output
-from nnopt.runtime.gpu.device import Device, Resident, bytes_of
+from nnopt.runtime.gpu.device import Device, Resident
 from nnopt.runtime.inputs import Array
 
 
@@ -91,11 +90,10 @@ class DeviceArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("an array on the GPU cannot reach NumPy without a copy")
-        array = empty_output(self.shape, self.dtype)
-        if array.size:
-            with self._device.active():
-                self._device.download(bytes_of(array), Pointer(self._address, self))
-                self._device.finish()
+        with self._device.active():
+            tensor = Resident(Pointer(self._address, self), self.shape, self.dtype)
+            array = self._device.to_host(tensor)
+            self._device.finish()
         return np.asarray(array, dtype)
 
     def __repr__(self) -> str:

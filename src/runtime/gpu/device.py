@@ -16,6 +16,7 @@ import numpy as np
 
 from nnopt.abi import TensorSpec
 from nnopt.errors import DeviceError, Error, InputError
+from nnopt.runtime.faults import empty_output
 from nnopt.runtime.inputs import Array, convert
 from nnopt.runtime.memory import Bytes
 
@@ -61,7 +62,7 @@ class Device(ABC, Generic[Memory, Kernel]):
 
     @abstractmethod
     def load(self, code: bytes, threads: dict[str, int]) -> dict[str, Kernel]:
-        """Load the kernels named in `threads`, each fit to run in blocks of that many."""
+        """Load the one or more kernels named in `threads`, each for blocks of that many."""
 
     @abstractmethod
     def allocate(self, sizes: Sequence[int]) -> list[Memory]:
@@ -117,6 +118,13 @@ class Device(ABC, Generic[Memory, Kernel]):
     def accept(self, spec: TensorSpec, value: object) -> Array | Resident[Memory]:
         """Check an input, and return it as a dense tensor of the right type."""
         return convert(spec, value)
+
+    def to_host(self, tensor: Resident[Memory]) -> Array:
+        """Queue a copy into a new NumPy array, which holds the values after `finish`."""
+        array = empty_output(tensor.shape, tensor.dtype)
+        if array.size:
+            self.download(bytes_of(array), tensor.memory)
+        return array
 
     def export(self, tensor: Resident[Memory]) -> object:
         """Queue a copy into an array of the kind that `owns` knows, which the caller will own."""

@@ -60,7 +60,8 @@ class Executor:
         self._device, self._plan, self._manifest = device, plan, manifest
         self._is_repeatable = plan.is_repeatable
         self._may_fault = any(launch.checked for launch in plan.launches)
-        self._kernels = device.load(code, {x.kernel: x.threads for x in plan.launches})
+        threads = {x.kernel: x.threads for x in plan.launches}
+        self._kernels = device.load(code, threads) if threads else {}
         constants = device.allocate(plan.weights)
         for memory, offset, size in zip(constants, weights.offsets, plan.weights, strict=True):
             if size:

@@ -9,10 +9,9 @@ import numpy as np
 
 from nnopt.abi.names import Outputs
 from nnopt.runtime.callable import Model
-from nnopt.runtime.faults import empty_output
 from nnopt.runtime.gpu.device import Device, Resident, bytes_of
 from nnopt.runtime.gpu.execution import Executor
-from nnopt.runtime.inputs import Array, checked_names, match_shape
+from nnopt.runtime.inputs import Array, bind_inputs
 from nnopt.runtime.measurement import Measurement
 
 if TYPE_CHECKING:
@@ -35,8 +34,9 @@ class GpuModel(Model):
             )
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
-        device, (tensors, sizes) = self.device, self._bind(inputs)
-        fetch = device.export if any(map(device.owns, inputs.values())) else self._download
+        device = self.device
+        tensors, sizes = bind_inputs(self.inputs, inputs, device.accept)
+        fetch = device.export if any(map(device.owns, inputs.values())) else device.to_host
         with device.active():
             self._send(tensors, sizes)
             self._executor.queue()
@@ -45,7 +45,7 @@ class GpuModel(Model):
         return Outputs(zip((spec.name for spec in self.outputs), outputs, strict=True))
 
     def measure(self, inputs: Mapping[str, object]) -> Measurement:
-        tensors, sizes = self._bind(inputs)
+        tensors, sizes = bind_inputs(self.inputs, inputs, self.device.accept)
         with self.device.active():
             self._send(tensors, sizes)
             return self._executor.measure()
@@ -57,15 +57,6 @@ class GpuModel(Model):
     def _executor(self) -> Executor:
         return self._held[0]
 
-    def _bind(self, inputs: Mapping[str, object]) -> tuple[list[Tensor], dict[str, int]]:
-        names = [spec.name for spec in self.inputs]
-        given = checked_names(inputs, names, names)
-        tensors = [self.device.accept(spec, given[spec.name]) for spec in self.inputs]
-        sizes: dict[str, int] = {}
-        for spec, tensor in zip(self.inputs, tensors, strict=True):
-            match_shape(spec, tensor.shape, sizes)
-        return tensors, sizes
-
     def _send(self, tensors: list[Tensor], sizes: Mapping[str, int]) -> None:
         """Even an array on the device is copied, so that recorded launches keep their addresses."""
         for memory, tensor in zip(self._executor.set_shapes(sizes), tensors, strict=True):
@@ -75,9 +66,3 @@ class GpuModel(Model):
                 self.device.upload(memory, bytes_of(tensor))
             else:
                 self.device.copy(memory, tensor.memory, tensor.nbytes)()
-
-    def _download(self, tensor: Resident[Any]) -> Array:
-        array = empty_output(tensor.shape, tensor.dtype)
-        if array.size:
-            self.device.download(bytes_of(array), tensor.memory)
-        return array

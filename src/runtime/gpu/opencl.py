@@ -92,8 +92,6 @@ class OpenClDevice(Device[Any, Any]):
             raise DeviceError(f"OpenCL failed on {self.name}: {error}") from error
 
     def load(self, code: bytes, threads: dict[str, int]) -> dict[str, Any]:
-        if not threads:
-            return {}
         cl, device = self._cl, self._device
         options = ["-cl-std=CL1.2", "-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
