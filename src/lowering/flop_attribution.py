@@ -34,7 +34,7 @@ _Layer = nn.ConvOp | nn.MatmulOp | nn.PackedMatmulOp
 
 
 def numbered_ops(graph: nn.Graph) -> list[nn.TensorOp]:
-    """The ops by the `"value"` that their records hold."""
+    """Lists the ops so that the `"value"` in an op's record is its position."""
     return [op for op, _ in ops_in_loops(graph.block)]
 
 
@@ -177,7 +177,7 @@ def _last_op(value: SSAValue) -> Operation | None:
 
 
 def _fixed_since(shapes: Mapping[str, Sequence[Index]], graph: nn.Graph) -> dict[str, int]:
-    """The symbols of the inputs' earlier `shapes` that have become numbers."""
+    """Maps each symbol of the inputs' earlier `shapes` to the size that has replaced it."""
     sizes = {}
     for name, value in graph.inputs.items():
         for then, now in zip(shapes.get(name, ()), nn.type_of(value).shape, strict=False):

@@ -18,7 +18,7 @@ from nnopt.dialects.index import Index
 
 
 @dataclass
-class _Level:
+class _LoopLevel:
     axes: Axes
     block: Block = field(default_factory=Block)
 
@@ -26,7 +26,7 @@ class _Level:
 class FormulaWriter:
     def __init__(self, block: Block, buffers: Mapping[SSAValue, SSAValue]) -> None:
         """Write into `block`. `buffers` gives the buffer that holds each tensor."""
-        self._levels = [_Level({}, block)]
+        self._levels = [_LoopLevel({}, block)]
         self._buffers = buffers
         self._values: dict[Scalar, SSAValue] = {}
         self._literals: dict[str, SSAValue] = {}
@@ -35,7 +35,7 @@ class FormulaWriter:
 
     def write(self, write: formula.Write, result: SSAValue) -> None:
         nests = _nests(write)
-        self._levels += map(_Level, nests)
+        self._levels += map(_LoopLevel, nests)
         for axes in nests:
             self._declare(axes)
         store = loop.StoreOp.of(self.value(write.value), result, self._positions(write.at))
@@ -111,7 +111,7 @@ class FormulaWriter:
 
     def _body(self, binder: formula.Binder) -> tuple[Block, SSAValue]:
         self._declare(binder.axes)
-        self._levels.append(_Level(binder.axes))
+        self._levels.append(_LoopLevel(binder.axes))
         value = self.value(binder.body)
         return self._levels.pop().block, value
 

@@ -15,7 +15,14 @@ from nnopt.artifacts.artifact import read_build
 from nnopt.errors import InputError, UnsupportedError
 from nnopt.reports.description import Plain, describe
 from nnopt.reports.page import write_page
-from nnopt.reports.subjects import Subject, file_of, manifest_of, options_of, subject_of, title_of
+from nnopt.reports.subjects import (
+    SourceOrModel,
+    file_of,
+    manifest_of,
+    options_of,
+    subject_of,
+    title_of,
+)
 from nnopt.runtime.callable import Model
 from nnopt.sources import Source
 from nnopt.support.api_calls import api_call
@@ -42,7 +49,7 @@ def inspect(
     return report if options else with_build(report, subject)
 
 
-def with_build(report: Plain, subject: Subject) -> Plain:
+def with_build(report: Plain, subject: SourceOrModel) -> Plain:
     """Adds to the report of an `.nnx` file how that was built."""
     if isinstance(subject, Model) or not subject.is_artifact:
         return report

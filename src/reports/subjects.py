@@ -17,26 +17,26 @@ from nnopt.sources import Source
 from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.targets.cpu import Cpu
 
-Subject: TypeAlias = ResolvedSource | Model
+SourceOrModel: TypeAlias = ResolvedSource | Model
 
 
-def subject_of(given: Source | Model) -> Subject:
+def subject_of(given: Source | Model) -> SourceOrModel:
     return given if isinstance(given, Model) else resolve(given)
 
 
-def title_of(subject: Subject) -> str:
+def title_of(subject: SourceOrModel) -> str:
     path = None if isinstance(subject, Model) else subject.path
     return "model" if path is None else path.absolute().name
 
 
-def file_of(subject: Subject) -> Path | None:
+def file_of(subject: SourceOrModel) -> Path | None:
     """Returns the subject's file, or the one that it was compiled from."""
     if isinstance(subject, Model):
         return subject.origin.source_path if subject.origin else None
     return subject.path
 
 
-def options_of(subject: Subject, given: Mapping[str, Any]) -> Options | None:
+def options_of(subject: SourceOrModel, given: Mapping[str, Any]) -> Options | None:
     """Converts the keywords of `nnopt.compile`. A subject that is compiled already has none."""
     if isinstance(subject, Model) and given:
         raise UsageError(f"the model is compiled already, so '{min(given)}' has no effect")
@@ -45,7 +45,7 @@ def options_of(subject: Subject, given: Mapping[str, Any]) -> Options | None:
     return Options.from_keywords(**given)
 
 
-def manifest_of(subject: Subject, options: Options | None, listings: bool) -> Manifest | None:
+def manifest_of(subject: SourceOrModel, options: Options | None, listings: bool) -> Manifest | None:
     """Needs no device. Returns None if the model compiles nothing until it is given inputs."""
     if isinstance(subject, Model):
         return subject.manifest
@@ -58,7 +58,7 @@ def manifest_of(subject: Subject, options: Options | None, listings: bool) -> Ma
     return build_artifact(subject, options).program.manifest
 
 
-def runnable(subject: Subject, options: Options | None) -> Model:
+def runnable(subject: SourceOrModel, options: Options | None) -> Model:
     if isinstance(subject, Model):
         return subject
     if options is None:

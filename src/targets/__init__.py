@@ -1,1 +1,1 @@
-"""Machine descriptions, pass pipelines, and machine code from the `llvm` dialect."""
+"""The targets, and their code generators: object code, C libraries, PTX and OpenCL C."""

@@ -42,7 +42,7 @@ class Fault:
 
 
 def blame(case: Case, optimized: ModuleOp, wanted: Expectation, compiler: Compiler) -> Fault | None:
-    """Returns None if the fault does not show again."""
+    """Finds the pass at fault, or returns None if the fault does not show again."""
 
     def problems(module: ModuleOp) -> list[Difference]:
         got = attempt(case.on(module).evaluate)

@@ -96,7 +96,7 @@ class Expectation:
         self._unstable: set[str] = set()
         self._runs = 0
         # One flipped quantized value flips others downstream, so no element's spread is sure.
-        self._pools = not case.stepwise and any(map(_makes_codes, case.module.walk()))
+        self._pools = not case.stepwise and any(map(_quantizes, case.module.walk()))
 
     def differences(self, got: Arrays, wanted: Arrays | None = None) -> list[Difference]:
         """`wanted`, if given, takes the place of the reference's results, but not of its spread."""
@@ -227,7 +227,7 @@ def _is_real(x: Array) -> bool:
     return bool(widened(x.dtype).kind == "f")
 
 
-def _makes_codes(op: Operation) -> bool:
+def _quantizes(op: Operation) -> bool:
     if not isinstance(op, nn.TensorOp) or op.type.dtype.name not in ("int8", "uint8"):
         return False
     return any(nn.type_of(operand).dtype.kind == "f" for operand in op.operands)

@@ -19,7 +19,7 @@ from nnopt.verification.cases import Arrays
 
 @fixed_entropy()
 def run_isolated(model: Model, inputs: Arrays) -> Arrays:
-    """An emulator is another process already, and a GPU's driver does not survive a fork."""
+    """Forks only for a CPU: an emulator is a process already, and a GPU's driver cannot fork."""
     if not isinstance(model, CompiledModel):
         return model.run(inputs)
     reading, writing = os.pipe()

@@ -308,13 +308,13 @@ class _Kernel:
         return total
 
 
-def _contract(factors: Sequence[Array], summed: int) -> Array:
+def _contract(operands: Sequence[Array], summed: int) -> Array:
     """Contracts the operands over their first axes."""
-    shape = np.broadcast_shapes(*(factor.shape for factor in factors))
+    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
     _check_size(shape[summed:])
     labelled: list[object] = []
-    for factor in factors:
-        labelled += [factor.squeeze(), [axis for axis, n in enumerate(factor.shape) if n != 1]]
+    for operand in operands:
+        labelled += [operand.squeeze(), [axis for axis, n in enumerate(operand.shape) if n != 1]]
     kept = [axis for axis in range(summed, len(shape)) if shape[axis] != 1]
     total = np.einsum(*labelled, kept, optimize=True)  # type: ignore[call-overload]
     return np.asarray(total).reshape(shape[summed:])

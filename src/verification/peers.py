@@ -158,7 +158,7 @@ class _LiteRT(Peer):
 def find_peer(
     against: str | Mapping[str, Any], source: ResolvedSource, fixed: Fixed
 ) -> Peer | None:
-    """None stands for the reference evaluator."""
+    """Returns the peer that `against` names, or None for the reference evaluator."""
     if isinstance(against, Mapping):
         return _Given(against)
     if against not in PEERS:
@@ -193,7 +193,7 @@ def _flat(names: Sequence[str], values: Sequence[Any]) -> dict[str, Array]:
 
 
 def random_outputs(graph: nn.Graph) -> list[str]:
-    """Those that depend on random numbers, which no two runtimes draw alike."""
+    """Lists the outputs that depend on random numbers, which no two runtimes draw alike."""
     tainted: set[SSAValue] = set()
     symbols = set(FIRST_RUN)
 
@@ -208,7 +208,7 @@ def random_outputs(graph: nn.Graph) -> list[str]:
 
 
 def blame_importer(subject: Subject, peer: Peer, seen: Difference) -> Fault:
-    """For a model that the reference evaluator and the peer already compute differently."""
+    """Finds the first node at which the reference evaluator departs from the peer."""
     try:
         narrowed = _first_wrong_node(subject, peer)
     except Error:  # Not every tensor can be an output, in either of the two.
@@ -224,8 +224,8 @@ def _first_wrong_node(subject: Subject, peer: Peer) -> Fault | None:
     fixed = replace(subject.fixed, outputs=tuple(tensors))
     fed = {state.input for state in subject.frames.feedback.states}
     given = {name: x for name, x in subject.given.items() if name not in fed}
-    opened = read_subject(subject.source, fixed, lambda specs: given)
-    case, theirs = replace(opened.case, stepwise=True), peer.run(opened)
+    probed = read_subject(subject.source, fixed, lambda specs: given)
+    case, theirs = replace(probed.case, stepwise=True), peer.run(probed)
     for name in random_outputs(case.graph):
         theirs.pop(name, None)
     expectation = Expectation(case, Leeway(foreign=True), theirs)

@@ -44,7 +44,7 @@ from nnopt.verification.reading import ChooseInputs, Subject, read_subject
 from nnopt.verification.reproducer import write_reproducer
 from nnopt.verification.verdict import describe_fault, describe_outputs
 
-_FLIPPED_CODES = (
+_FLIPPED_VALUES = (
     "rounding flips quantized values in this model, so its outputs can be compared only loosely; "
     "every kernel is right on the inputs that it really got"
 )
@@ -56,7 +56,7 @@ _NOT_THE_STORED_CODE = (
 
 
 @dataclass(frozen=True)
-class _Build:
+class _CompiledCase:
     case: Case
     optimized: ModuleOp
     model: Model
@@ -93,7 +93,7 @@ def verify_model(
 
 
 class _Verification:
-    build: _Build
+    build: _CompiledCase
     got: Arrays
     wanted: Arrays
     wrong: Sequence[Difference]
@@ -129,14 +129,14 @@ class _Verification:
                 return self._blame(expectation)
         return self._check_integer_layers()
 
-    def _builds(self) -> Iterator[_Build]:
+    def _builds(self) -> Iterator[_CompiledCase]:
         """Builds with dynamic shapes, as `compile` does, then with fixed ones, as `run` does."""
         case, source = self._subject.case, self._subject.source
         if source.is_artifact:
             if read_build(source.given).serves(self._options):
                 model = load_compiled(source)
                 step = model.step if isinstance(model, StatefulModel) else model
-                yield _Build(case, case.module, step)
+                yield _CompiledCase(case, case.module, step)
                 return
             self.notes.append(_NOT_THE_STORED_CODE)
         specs = self._frames.feedback.inputs
@@ -155,7 +155,7 @@ class _Verification:
             case.on(specialized(case.module.clone(), Specialization(dims=sizes))), sizes
         )
 
-    def _build(self, case: Case, sizes: Mapping[str, int]) -> _Build:
+    def _build(self, case: Case, sizes: Mapping[str, int]) -> _CompiledCase:
         """The cache gives only the schedules that were found by tuning, and never code."""
         options, module, graphs = self._options, case.module.clone(), list[ModuleOp]()
 
@@ -171,7 +171,7 @@ class _Verification:
             last = self._steps.pipeline.last_stage
             self._steps.lower(module, last, sizes, observers=[keep_graph])
             program = make_program(module, options.target, options.observers)
-            return _Build(case, graphs[0], program.load())
+            return _CompiledCase(case, graphs[0], program.load())
 
     def _wanted(self, expectation: Expectation) -> Arrays:
         if self._peer is None:
@@ -205,7 +205,7 @@ class _Verification:
         case = self.build.case.on(self.build.optimized)
         if not self._compiler.check_compiled(exposed(case).case, self._compiler.later_steps):
             if any(unchecked(self.got[name], array) for name, array in self.wanted.items()):
-                self.notes.append(_FLIPPED_CODES)
+                self.notes.append(_FLIPPED_VALUES)
             return None
         fault = blame_lowering(case, self._compiler)
         self.wrong = (

@@ -34,11 +34,11 @@ class Finding:
 
 
 def shrink(case: Case, check: Check) -> Finding | None:
-    """Returns None if not even the whole case fails."""
-    return _Search(case, check).run()
+    """Finds the smallest failing part of a case, or None if not even the whole fails."""
+    return _Shrinker(case, check).run()
 
 
-class _Search:
+class _Shrinker:
     def __init__(self, case: Case, check: Check) -> None:
         self._case, self._check, self._recording = case, check, Recording.of(case)
         self._tried: dict[tuple[Operation, ...], Finding | None] = {}

@@ -32,9 +32,10 @@ class Dataflow:
         return self._axes[op]
 
     def place_of(self, op: loop.AccessOp) -> Place:
-        """The buffer and the positions in it, both flat if that undoes the merging of axes.
+        """Returns the buffer and the positions in it, flattened if that cancels their divisions.
 
-        Once lanes and unrolled steps are put into the quotients, they no longer join up.
+        Merging axes leaves `i floordiv n` and `i mod n`. They must be rejoined here, as they no
+        longer cancel once lanes and unrolled steps have been substituted for `i`.
         """
         if op not in self._places:
             buffer, at = loop.buffer_type(op.buffer), op.at.data
@@ -46,9 +47,9 @@ class Dataflow:
         return self._places[op]
 
     def settled_within(self, load: loop.LoadOp) -> Operation | None:
-        """The outermost op around a load in which nothing stores to its buffer.
+        """Returns the outermost op around a load in which nothing stores to its buffer.
 
-        In there the load can wait, and be shared. If there is none, it must keep its place.
+        Within that op, the load may be delayed and reused. With none, it must keep its place.
         """
         if load not in self._settled:
             quiet = [op for op in loop.ancestors(load) if (op, load.buffer) not in self._written]
@@ -57,7 +58,7 @@ class Dataflow:
 
     @staticmethod
     def captures(op: loop.LoopOp) -> list[SSAValue]:
-        """The values from outside that a loop uses, but for literals, which cost nothing."""
+        """Lists the values from outside that a loop uses, except literals, which cost nothing."""
         inside = {result for inner in op.body.walk() for result in inner.results}
         used = dict.fromkeys(value for inner in op.body.walk() for value in inner.operands)
         return [x for x in used if x not in inside and not isinstance(x.owner, loop.LiteralOp)]

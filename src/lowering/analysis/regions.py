@@ -48,7 +48,7 @@ def span_of(position: Index, inner: frozenset[str], extents: index.Extents) -> S
 
 
 def _reach(addend: Index, inner: frozenset[str], extents: index.Extents) -> tuple[Index, int]:
-    """The lowest value of one term, and how far above that it can lie."""
+    """Returns the lowest value of one term, and how far above that it can lie."""
     if isinstance(addend, int) or addend.variables.isdisjoint(inner):
         return addend, 0
     ((atoms, factor),) = addend.terms
@@ -126,7 +126,7 @@ class BufferBox:
 
     @property
     def runs(self) -> int:
-        """How many pieces of the buffer's memory it is made of."""
+        """Counts the contiguous runs of the buffer's memory that make up the box."""
         sizes, lengths = list(self.shape), list(loop.buffer_type(self.buffer).shape)
         while sizes and index.at_most(lengths.pop(), sizes.pop()):
             pass
@@ -141,7 +141,7 @@ class BufferBox:
         ]
 
     def joined(self, other: BufferBox, extents: index.Extents) -> BufferBox:
-        """A box that holds both. Where they do not move together, it holds all that they reach."""
+        """Returns a box that holds both, with their whole range where they move differently."""
         lookups = {n: x for n, x in self.lookups.items() if other.lookups.get(n) is x}
         lengths, region = loop.buffer_type(self.buffer).shape, []
         for axis, spans in enumerate(zip(self.region, other.region, strict=True)):

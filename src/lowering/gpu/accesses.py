@@ -12,7 +12,7 @@ from nnopt.dialects.index import Extents, Index
 
 
 def guards_of(access: loop.AccessOp, extents: Extents) -> list[tuple[Index, Index]]:
-    """The pairs for which `0 <= position < size` must hold if memory is to be touched.
+    """Lists the pairs for which `0 <= position < size` must hold if memory is to be touched.
 
     A failed check gives 0, which is outside too if the axis is empty.
     """
@@ -60,7 +60,7 @@ def vector_width(access: loop.AccessOp, axis: loop.Axis) -> int:
 
 
 def running_total(reduce: loop.ReduceOp) -> tuple[SSAValue, SSAValue] | None:
-    """If a reduction only goes on with a total kept in registers: that total, before and after.
+    """Matches `total + reduction` for a total in registers, and returns it before and after.
 
     Starting from it saves an addition for each accumulator, and as many registers.
     """
@@ -77,6 +77,6 @@ def running_total(reduce: loop.ReduceOp) -> tuple[SSAValue, SSAValue] | None:
 
 
 def converts_half(op: loop.ComputeOp) -> bool:
-    """Between f16 and f32, which a GPU does in one instruction."""
+    """Whether an op casts between f16 and f32, which a GPU does in one instruction."""
     ends: set[DType] = {loop.dtype_of(op.args[0]), loop.dtype_of(op.result)}
     return op.function.data == "cast" and ends == {dtypes.BY_NAME["f16"], dtypes.F32}

@@ -40,7 +40,7 @@ class GpuArithmetic(Arithmetic):
         return super().apply(name, args, dtype, result)
 
     def shuffle(self, value: SSAValue, distance: int) -> SSAValue:
-        """The instruction moves 32 bits."""
+        """Swaps a value with the thread `distance` lanes away, in words of 32 bits."""
         function, kind = self.function, value.type
         size = kind.bitwidth  # type: ignore[attr-defined]
 

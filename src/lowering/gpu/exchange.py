@@ -18,7 +18,7 @@ FAN_IN = 16
 
 
 @dataclass(frozen=True)
-class Group:
+class ThreadGroup:
     """Consecutive threads that work on one iteration together: a block, or a team within it."""
 
     size: int
@@ -33,15 +33,15 @@ class Group:
 
 @dataclass
 class Exchange:
-    """Writes the ops that do so. Barriers are placed later, as for any other ops."""
+    """Writes the ops of an all-reduce. Barriers are placed later, as for any other ops."""
 
     threads: int
     has_warps: bool
     new_name: Callable[[str, Index], str]
     buffers: dict[tuple[DType, int], loop.AllocOp] = field(default_factory=dict)
 
-    def combine(self, function: str, value: SSAValue, group: Group) -> list[Operation]:
-        """The result is that of the last op. A group of one needs none."""
+    def combine(self, function: str, value: SSAValue, group: ThreadGroup) -> list[Operation]:
+        """Returns ops whose last gives the group's total. A group of one thread needs none."""
         ops: list[Operation] = []
         lane, first, count = group.lane, group.number * group.size, group.size
         shuffles = self.has_warps and self.threads % WARP == 0

@@ -24,7 +24,7 @@ from nnopt.lowering.analysis.contractions import byte_loads
 from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.gpu import accesses
 from nnopt.lowering.gpu.arithmetic import GpuArithmetic
-from nnopt.lowering.gpu.memory import DeviceMemory, Place
+from nnopt.lowering.gpu.memory import DeviceAccess, DeviceMemory
 from nnopt.lowering.gpu.tensor_cores import INTRINSICS, WarpProduct, warp_product
 from nnopt.lowering.llvm.checks import from_start
 from nnopt.lowering.llvm.function import State
@@ -219,7 +219,9 @@ class ThreadEmitter(BodyEmitter):
         widths = ((axis.name, accesses.vector_width(op, axis)) for axis in axes)
         return max(widths, key=lambda pair: pair[1], default=("", 1))
 
-    def _place(self, op: loop.AccessOp, point: Point, lane: int = 0, width: int = 1) -> Place:
+    def _place(
+        self, op: loop.AccessOp, point: Point, lane: int = 0, width: int = 1
+    ) -> DeviceAccess:
         """Returns the start of the vector that has this point in that lane."""
         buffer, along = loop.buffer_type(op.buffer), self._vector_axis(op)[0]
 
@@ -228,7 +230,7 @@ class ThreadEmitter(BodyEmitter):
 
         strides = zip(index.row_major_strides(buffer.shape), op.at.data, strict=True)
         lookups = zip(op.lookups, (x for x, at in strides if at.index is None), strict=True)
-        return Place(
+        return DeviceAccess(
             self.value(op.buffer, {}),
             buffer.dtype,
             first(op.offset),
@@ -237,7 +239,7 @@ class ThreadEmitter(BodyEmitter):
             width,
         )
 
-    def _read(self, op: loop.LoadOp, place: Place) -> SSAValue:
+    def _read(self, op: loop.LoadOp, place: DeviceAccess) -> SSAValue:
         fill, epoch = accesses.fill_of(op), self._epoch * (op.buffer in self._written)
         return self.function.once(
             (place, repr(fill), epoch), lambda: self._device.load(place, fill)

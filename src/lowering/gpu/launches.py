@@ -35,7 +35,7 @@ def pass_scratch(kernel: loop.KernelOp, calls: Sequence[loop.CallOp]) -> None:
 
 
 def cut_into_parts(kernel: loop.KernelOp) -> list[Part]:
-    """One for each outermost loop or run of stores. Each computes afresh the values it needs."""
+    """Makes a launch of each outermost loop or run of stores, with the values that it needs."""
     ops = list(kernel.body.block.ops)
     runs: list[list[Operation]] = []
     for op in ops:

@@ -47,7 +47,7 @@ def _exact_product(a: Scalar, b: Operand) -> tuple[Scalar, Scalar]:
 
 
 def _scaled(x: Scalar, exponent: Scalar) -> Scalar:
-    """x 2^exponent. Three factors reach from the least subnormal to infinity."""
+    """x 2^exponent. Three multiplications reach from the least subnormal to infinity."""
     third = exponent / 3
     for part in (third, third, exponent - 2 * third):
         x = x * apply("bitcast", apply("shl", part + 1023, 52), dtype=F64)

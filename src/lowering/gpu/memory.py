@@ -19,7 +19,7 @@ from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.memory import stored_type
 
 
-class Place(NamedTuple):
+class DeviceAccess(NamedTuple):
     """One element, or an aligned vector of them."""
 
     base: SSAValue
@@ -43,7 +43,7 @@ class Place(NamedTuple):
 class DeviceMemory:
     indices: Indices
 
-    def load(self, place: Place, fill: Number) -> SSAValue:
+    def load(self, place: DeviceAccess, fill: Number) -> SSAValue:
         function, kind = self.indices.function, vector_type(place.element, place.lanes)
 
         def outside() -> State:
@@ -61,7 +61,7 @@ class DeviceMemory:
             return function.compare("ne", value, function.constant(0, i8))
         return value
 
-    def store(self, place: Place, values: Sequence[SSAValue]) -> None:
+    def store(self, place: DeviceAccess, values: Sequence[SSAValue]) -> None:
         function, value = self.indices.function, values[0]
         if place.dtype == BOOL:
             value = function.convert(llvm.ZExtOp, value, i8)
@@ -85,12 +85,12 @@ class DeviceMemory:
             vector = function.insert(vector, element, lane)
         return vector
 
-    def _condition(self, place: Place) -> SSAValue | None:
+    def _condition(self, place: DeviceAccess) -> SSAValue | None:
         indices = self.indices
         tests = (indices.is_below(*x) for x in place.guards if not indices.is_inside(*x))
         return reduce(indices.function.both, tests, None)
 
-    def _pointer(self, place: Place) -> SSAValue:
+    def _pointer(self, place: DeviceAccess) -> SSAValue:
         """The constant is added last, where it folds into the instruction."""
         indices, function = self.indices, self.indices.function
         constant = place.offset.constant if isinstance(place.offset, index.Expr) else place.offset

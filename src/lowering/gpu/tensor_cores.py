@@ -68,7 +68,7 @@ def warp_product(
         return None
     if not machine.tensor_cores or (depth.extent == TF32_DEPTH and not machine.tf32):
         return None
-    rows, columns = (_factor(arg, op, depth.extent) for arg in product.args)
+    rows, columns = (_operand_load(arg, op, depth.extent) for arg in product.args)
     tile = [axis.name for axis in around.axes.data[-2:] if axis.in_registers and axis.extent == 2]
     if rows is None or columns is None or len(tile) != 2:
         return None
@@ -83,7 +83,7 @@ def warp_product(
     return WarpProduct(rows, columns, depth, thread.name, half, element) if fits else None
 
 
-def _factor(value: SSAValue, op: loop.ReduceOp, depth: Index) -> loop.LoadOp | None:
+def _operand_load(value: SSAValue, op: loop.ReduceOp, depth: Index) -> loop.LoadOp | None:
     source = value.owner
     if loop.dtype_of(value) != F32 or depth not in INTRINSICS:
         return None

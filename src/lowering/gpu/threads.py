@@ -22,7 +22,7 @@ from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.parameters import Word
 from nnopt.errors import UnsupportedError
 from nnopt.lowering.gpu.barriers import place_barriers
-from nnopt.lowering.gpu.exchange import Exchange, Group
+from nnopt.lowering.gpu.exchange import Exchange, ThreadGroup
 
 MAX_PRIVATE_BYTES = 1 << 18
 
@@ -44,7 +44,9 @@ class ThreadProgram:
         self.thread = Axis(self._new_name("thread", threads), threads)
         self._exchange = Exchange(threads, machine.warp_size == gpux.WARP, self._new_name)
         self.block, self.blocks = self._bind_blocks(body)
-        self._bind(body, Group(threads, index.variable(self.thread.name) if threads > 1 else 0))
+        self._bind(
+            body, ThreadGroup(threads, index.variable(self.thread.name) if threads > 1 else 0)
+        )
         self._place_memory(body)
         self._drop_unit_axes(body)
         if threads > 1:
@@ -97,7 +99,7 @@ class ThreadProgram:
                 return count
         return count * self._threads_needed(op.body.block)
 
-    def _bind(self, block: Block, group: Group) -> None:
+    def _bind(self, block: Block, group: ThreadGroup) -> None:
         allocs = [op for op in block.ops if isinstance(op, loop.AllocOp)]
         for op in list(block.ops):
             if isinstance(op, gpux.LetOp):
@@ -113,7 +115,7 @@ class ThreadProgram:
         for alloc in allocs:
             self._choose_space(alloc, group)
 
-    def _bind_loop(self, op: loop.ForOp, group: Group) -> None:
+    def _bind_loop(self, op: loop.ForOp, group: ThreadGroup) -> None:
         axes = op.axes.data
         if threads := _thread_axes(axes):
             shape = tuple(int(self._largest(axis)) for axis in threads)
@@ -127,14 +129,14 @@ class ThreadProgram:
             size = group.size // index.static_size(axes[0].extent)
             teams = gpux.LetOp.of(axes[:1], [group.lane // size], Region(_inside(op, 1)))
             Rewriter.replace_op(op, teams)
-            self._bind(teams.body.block, Group(size, group.lane % size, axes[0]))
+            self._bind(teams.body.block, ThreadGroup(size, group.lane % size, axes[0]))
         else:
             outer = [*axes[:1], *takewhile(lambda axis: axis.kind not in _FORKS, axes[1:])]
             op.body.add_block(_inside(op, len(outer)))
             op.set_axes([replace(x, kind=AxisKind.PLAIN) if x.in_registers else x for x in outer])
             self._bind(op.body.block, group)
 
-    def _bind_reduction(self, op: loop.ReduceOp, group: Group) -> None:
+    def _bind_reduction(self, op: loop.ReduceOp, group: ThreadGroup) -> None:
         axis = op.axes.data[0]
         self._substitute(op, {axis.name: group.lane})
         rest = op.axes.data[1:]
@@ -155,7 +157,7 @@ class ThreadProgram:
 
     # Memory
 
-    def _choose_space(self, alloc: loop.AllocOp, group: Group) -> None:
+    def _choose_space(self, alloc: loop.AllocOp, group: ThreadGroup) -> None:
         """A group's buffer is in registers if each thread keeps to its own row, or else shared."""
         buffer, users = loop.buffer_type(alloc.result), [x.operation for x in alloc.result.uses]
         accesses = [op for op in users if isinstance(op, loop.AccessOp)]
@@ -244,7 +246,7 @@ def _forks(op: loop.ForOp) -> bool:
     return any(axis.kind in _FORKS for inner in loops for axis in inner.axes.data)
 
 
-def _divides_into_teams(axis: Axis, group: Group) -> bool:
+def _divides_into_teams(axis: Axis, group: ThreadGroup) -> bool:
     if axis.kind != AxisKind.TEAM or group.team is not None:
         return False
     return isinstance(axis.extent, int) and axis.extent > 0 and group.size % axis.extent == 0
@@ -258,7 +260,7 @@ def _rereads(body: Block, nest: loop.ForOp) -> bool:
 
 
 def _inside(op: loop.ForOp, count: int) -> Block:
-    """Take from a loop all that lies inside its first axes."""
+    """Detaches from a loop all that lies inside its first `count` axes."""
     body, rest = op.body.detach_block(0), op.axes.data[count:]
     return Block([loop.ForOp.of(rest, body)]) if rest else body
 

@@ -67,7 +67,7 @@ class Arithmetic:
         )
 
     def join(self, parts: Sequence[SSAValue], dtype: DType) -> SSAValue:
-        """Integers side by side in one word, the first in the lowest bits."""
+        """Packs integers side by side in one word, with the first in the lowest bits."""
         function, bits = self.function, 8 * dtype.itemsize
         kind = IntegerType(bits * len(parts))
         word, *others = (function.convert(llvm.ZExtOp, part, kind) for part in parts)

@@ -30,7 +30,7 @@ _CHECKPOINT = "run.checkpoint"
 
 
 def checkpoint(function: IrBuilder, work: SSAValue) -> SSAValue:
-    """The status, which is `abi.STOPPED` or 0."""
+    """Emits a checkpoint, and returns its status, which is `abi.STOPPED` or 0."""
     return function.call(_CHECKPOINT, [function.args[0], work], i64).results[0]
 
 
@@ -39,7 +39,7 @@ def start_counting(function: IrBuilder) -> None:
 
 
 def checkpoint_function(linkage: Linkage) -> llvm.FuncOp:
-    """`(context, work) -> status`."""
+    """Builds the function `(context, work) -> status` that each checkpoint calls."""
     function = IrBuilder(_CHECKPOINT, [POINTER, i64], i64)
     context, zero = function.args[0], function.integer(0)
 

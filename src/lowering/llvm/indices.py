@@ -19,7 +19,7 @@ from nnopt.lowering.llvm.linkage import Linkage
 
 
 def index_type(kernel: loop.KernelOp, bits: int) -> IntegerType:
-    """32 bits where the processor wants them, unless some index of the kernel may need more."""
+    """Chooses 32-bit indices if `bits` asks for them and every index of the kernel fits."""
     if bits == 64:
         return i64
     indexed = (op for op in kernel.walk() if isinstance(op, loop.IndexedOp))
@@ -33,7 +33,7 @@ def index_type(kernel: loop.KernelOp, bits: int) -> IntegerType:
 
 
 class Indices:
-    """The variables here are those of real loops, and the lane number of a vector axis."""
+    """Emits index expressions over the counters of real loops and a vector's lane number."""
 
     def __init__(self, function: IrBuilder, linkage: Linkage, context: SSAValue) -> None:
         self.function, self.linkage, self.context = function, linkage, context
@@ -104,7 +104,7 @@ class Indices:
         return reduce(partial(self.function.binary, llvm.MulOp), factors)
 
     def _order(self, addend: Index) -> tuple[bool, int]:
-        """Outer terms first and the constant last, so that partial sums are shared."""
+        """Sorts outer terms first and the constant last, so that partial sums are shared."""
         return isinstance(addend, int), self.depth(addend)
 
     def _atom(self, atom: Atom) -> SSAValue:

@@ -359,7 +359,7 @@ class BodyEmitter:
             self.memory.store(self._access(op, {**point, inner: 0}).in_words(len(parts)), word)
 
     def _transposing_axis(self, op: loop.LoadOp, access: Access) -> str | None:
-        """An unrolled axis along which a load is contiguous, if it is not along the lanes."""
+        """For a load that is strided across the lanes, finds a contiguous unrolled axis."""
         lanes = access.lanes
         if lanes is None or not isinstance(lanes.active, int) or op.lookups or op.is_padded:
             return None

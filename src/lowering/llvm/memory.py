@@ -246,7 +246,7 @@ class MemoryEmitter:
         return _Address(pointers, access.lanes.width, function.both(mask, self.mask(access.lanes)))
 
     def _links(self, terms: Sequence[Index], guarded: Sequence[_AddressLink]) -> list[_AddressLink]:
-        """Outer loops first, and the constant last, where it folds into the instruction."""
+        """Orders the links from the outer loop in. The constant is last, to fold into the load."""
         by_depth: dict[int, Index] = defaultdict(int)
         for term in terms:
             by_depth[
@@ -261,7 +261,7 @@ class MemoryEmitter:
     def _follow(
         self, access: Access, links: Sequence[_AddressLink], tail: index.Interval
     ) -> tuple[SSAValue, SSAValue | None]:
-        """The pointer after all the links, and a guard that no fill array could take care of."""
+        """Returns the pointer after all the links, and any guard that no fill array replaces."""
         function, indices, element = self.function, self.indices, access.element
         pointer, pending = access.base, None
 
@@ -304,7 +304,7 @@ class MemoryEmitter:
         )
 
     def _row_holds_every_lane(self, access: Access) -> bool:
-        """Then the unused lanes may be read too, as from the end of a packed panel."""
+        """Whether the unused lanes lie inside the buffer too, as at a packed panel's end."""
         *outer, last = access.at
         assert access.lanes is not None
         moving = index.variables(*(x for x in outer if not isinstance(x, SSAValue)))

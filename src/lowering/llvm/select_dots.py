@@ -50,7 +50,7 @@ class SelectDotsPass(StagePass):
 
 
 @dataclass(frozen=True)
-class _Factor:
+class _Operand:
     value: SSAValue
     dtype: DType
 
@@ -83,20 +83,20 @@ class _Selector:
     def replace(self, op: llvmx.DotOp, block: Block) -> None:
         self.code.successor = op
         given = zip((op.lhs, op.rhs), op.factors.data.split(), strict=True)
-        a, b = (_Factor(value, BY_NAME[name]) for value, name in given)
+        a, b = (_Operand(value, BY_NAME[name]) for value, name in given)
         if b.dtype.kind == "u":  # The instructions that mix the two take the unsigned one first.
             a, b = b, a
         op.result.replace_all_uses_with(self._sum(op, op.total, a, b))
         block.erase_op(op)
 
-    def _sum(self, op: llvmx.DotOp, total: SSAValue, a: _Factor, b: _Factor) -> SSAValue:
+    def _sum(self, op: llvmx.DotOp, total: SSAValue, a: _Operand, b: _Operand) -> SSAValue:
         """LLVM splits its own instructions into registers, but not intrinsics."""
         lanes = lanes_of(total) or 1
         if 4 * lanes <= max(self.vector_bytes, 16):
             return self._native(op, total, a, b) or self._plain(total, a, b)
         parts = zip(*map(self._halves, (total, a.value, b.value)), strict=True)
         low, high = (
-            self._sum(op, t, _Factor(x, a.dtype), _Factor(y, b.dtype)) for t, x, y in parts
+            self._sum(op, t, _Operand(x, a.dtype), _Operand(y, b.dtype)) for t, x, y in parts
         )
         whole = self.code.shuffle(low, range(lanes), high)
         self.halves[whole] = low, high
@@ -110,7 +110,9 @@ class _Selector:
             self.halves[vector] = low, high
         return self.halves[vector]
 
-    def _native(self, op: llvmx.DotOp, total: SSAValue, a: _Factor, b: _Factor) -> SSAValue | None:
+    def _native(
+        self, op: llvmx.DotOp, total: SSAValue, a: _Operand, b: _Operand
+    ) -> SSAValue | None:
         code, lanes = self.code, lanes_of(total)
         depth, size = (lanes_of(a.value) or 1) // (lanes or 1), 4 * (lanes or 1)
         family = [x for x in dots.dots_of(self.family) if x.takes(a.dtype, b.dtype)]
@@ -135,7 +137,7 @@ class _Selector:
         if depth == 1 and dots.PMADDWD in exact:
             # One operand's upper halves are zero, so the second product of each pair is too.
             if a.dtype.kind == "i":
-                a, b = _Factor(self._widened(b, i16), BY_NAME["ui16"]), a
+                a, b = _Operand(self._widened(b, i16), BY_NAME["ui16"]), a
             wide = (self._widened(x, i32) for x in (a, b))
             return self._add_pairs(total, [self._as(x, words) for x in wide])
         return None
@@ -151,7 +153,7 @@ class _Selector:
         bits = code.convert(llvm.BitcastOp, code.binary(llvm.AddOp, total, pairs), f32)
         return code.convert(llvm.BitcastOp, code.uniform_intrinsic("arithmetic.fence", bits), i32)
 
-    def _plain(self, total: SSAValue, a: _Factor, b: _Factor) -> SSAValue:
+    def _plain(self, total: SSAValue, a: _Operand, b: _Operand) -> SSAValue:
         code, lanes = self.code, lanes_of(total)
         products = code.binary(llvm.MulOp, self._widened(a, i32), self._widened(b, i32))
         count = lanes_of(products) or 1
@@ -166,7 +168,7 @@ class _Selector:
             total = code.binary(llvm.AddOp, total, part)
         return total
 
-    def _widened(self, x: _Factor, element: Attribute) -> SSAValue:
+    def _widened(self, x: _Operand, element: Attribute) -> SSAValue:
         if element_of(x.value) == element:
             return x.value
         extend = llvm.SExtOp if x.dtype.kind == "i" else llvm.ZExtOp

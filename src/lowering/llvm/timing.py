@@ -25,7 +25,7 @@ def lap(function: IrBuilder, row: int) -> None:
 
 
 def lap_function(linkage: Linkage) -> llvm.FuncOp:
-    """`(context, the row's first word)`."""
+    """Builds the function that `lap` calls, which takes the context and the row's first word."""
     function = IrBuilder(_LAP, [POINTER, i64])
     readings = function.load_word(function.args[0], Context.TIMES, POINTER)
     row = function.advance(readings, function.args[1], i64)

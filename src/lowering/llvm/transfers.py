@@ -16,7 +16,7 @@ from nnopt.lowering.llvm.function import POINTER, IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices
 
 
-class _Axis(NamedTuple):
+class _CopyAxis(NamedTuple):
     """Strides are in bytes."""
 
     size: Index
@@ -52,12 +52,12 @@ def emit_transfer(
 
     sizes = [resolve(size) for size in op.sizes.data]
     own = tile_strides[len(tile_strides) - len(sizes) :]
-    element = _Axis(loop.buffer_type(op.buffer).dtype.itemsize, 1, 1)
-    *outer, run = _joined([*map(_Axis, sizes, buffer_strides, own), element])
-    rows = outer.pop() if outer else _Axis(1, run.size, run.size)
+    element = _CopyAxis(loop.buffer_type(op.buffer).dtype.itemsize, 1, 1)
+    *outer, run = _joined([*map(_CopyAxis, sizes, buffer_strides, own), element])
+    rows = outer.pop() if outer else _CopyAxis(1, run.size, run.size)
     order = -1 if isinstance(op, loop.FetchOp) else 1
 
-    def start(axes: Sequence[_Axis], places: Sequence[SSAValue]) -> State:
+    def start(axes: Sequence[_CopyAxis], places: Sequence[SSAValue]) -> State:
         def one(number: SSAValue, state: State) -> State:
             steps = (function.binary(llvm.MulOp, number, indices.value(x)) for x in axes[0][1:])
             moved = [function.advance(x, n, i8) for x, n in zip(places, steps, strict=True)]
@@ -90,7 +90,7 @@ def _offset(at: Sequence[Index], strides: Sequence[Index]) -> Index:
     return index.rejoin(index.total(x * stride for x, stride in zip(at, strides, strict=True)))
 
 
-def _joined(axes: Sequence[_Axis]) -> list[_Axis]:
+def _joined(axes: Sequence[_CopyAxis]) -> list[_CopyAxis]:
     """Neighbours that run on in both memories become one. The last is then a run of bytes."""
     joined = [axes[-1]]
     for axis in reversed([x for x in axes[:-1] if x.size != 1]):

@@ -73,14 +73,14 @@ class RoundInIntegers(RewritePattern):
             value, numbers = args[0], [*numbers, literal.value.data]
         rounder, high, low = numbers
         is_range = all(abs(x) <= MAX_STEPS and x == int(x) for x in (low, high))
-        factors = _operands(value, "mul")
-        sums = factors and _operands(factors[0], "cast")
+        product = _operands(value, "mul")
+        sums = product and _operands(product[0], "cast")
         if rounder != ROUNDER or not is_range or not sums or loop.dtype_of(sums[0]) != I32:
             return
-        if not self._is_small(factors[1]):
+        if not self._is_small(product[1]):
             return
         bits = int(max(abs(low), abs(high))).bit_length()
-        steps = _rounded_product(Known(I32, sums[0]), Known(F32, factors[1]), bits)
+        steps = _rounded_product(Known(I32, sums[0]), Known(F32, product[1]), bits)
         clamped = apply("min", apply("max", steps, int(low)), int(high))
         result = FormulaWriter(block := Block(), {}).value(clamped + ROUNDER_BITS)
         rewriter.inline_block(block, InsertPoint.before(op))
@@ -128,7 +128,7 @@ def _rounded_product(sums: Scalar, multiplier: Scalar, bits: int) -> Scalar:
 
 
 def _as_float32(size: Scalar) -> Scalar:
-    """Rounded to 24 significant bits, with a tie going to the even side."""
+    """Rounds an integer to 24 significant bits, with a tie going to the even side."""
     dropped = _ones_below_top(apply("shr", size, 24), 8)
     is_odd = (apply("and", size, dropped + 1) > 0).cast(U32)
     rounded = size + apply("shr", dropped + is_odd, 1)
@@ -136,7 +136,7 @@ def _as_float32(size: Scalar) -> Scalar:
 
 
 def _ones_below_top(x: Scalar, bits: int) -> Scalar:
-    """The highest set bit and all below it. These cores cannot all count leading zeros."""
+    """Sets every bit below the highest set one. Not all these cores can count leading zeros."""
     for power in range(max(bits - 1, 0).bit_length()):
         x = apply("or", x, apply("shr", x, 1 << power))
     return x

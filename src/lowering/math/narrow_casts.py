@@ -27,8 +27,8 @@ def narrow_cast(x: Scalar, target: DType) -> Scalar:
 
 
 @dataclass(frozen=True)
-class _Format:
-    """A float's fields. The codes are those of magnitudes, with the sign bit clear."""
+class _FloatFormat:
+    """Describes a float's fields. The bit patterns are of magnitudes, with the sign bit clear."""
 
     mantissa_bits: int
     bias: int
@@ -40,7 +40,7 @@ class _Format:
     has_infinity: bool
 
     @staticmethod
-    def of(dtype: DType) -> _Format:
+    def of(dtype: DType) -> _FloatFormat:
         def code(value: float) -> int:
             return int(np.array(value).astype(dtype).view(unsigned_like(dtype)))
 
@@ -48,7 +48,7 @@ class _Format:
         with np.errstate(all="ignore"):
             infinite = math.isinf(np.array(math.inf).astype(dtype).astype(F32))
             codes = code(float(info.max)), code(math.inf), code(math.nan)
-        return _Format(info.nmant, 1 - info.minexp, 1 << (info.bits - 1), *codes, infinite)
+        return _FloatFormat(info.nmant, 1 - info.minexp, 1 << (info.bits - 1), *codes, infinite)
 
     @property
     def nan_is_negative_zero(self) -> bool:
@@ -71,7 +71,7 @@ def _decode_float(x: Scalar) -> Scalar:
     if x.dtype == _POWER_OF_TWO:
         power = _bitcast(apply("max", apply("shl", bits, 23), 1 << 22), F32)
         return apply("select", apply("eq", bits, 255), math.nan, power)
-    form = _Format.of(x.dtype)
+    form = _FloatFormat.of(x.dtype)
     code = apply("and", bits, form.sign - 1)
     rebiased = apply("shl", code, 23 - form.mantissa_bits) + ((127 - form.bias) << 23)
     subnormal = code.cast(F32) * 2.0 ** (1 - form.bias - form.mantissa_bits)
@@ -90,7 +90,7 @@ def _encode_float(x: Scalar, target: DType) -> Scalar:
         exponent = apply("shr", _bitcast(x.cast(F32), I32) + (1 << 22), 23)
         exponent = apply("select", x > 2.0**-127, exponent, 0)  # The least is a subnormal float32.
         return apply("select", x > 0, exponent, 255)
-    form, size = _Format.of(target), abs(x)
+    form, size = _FloatFormat.of(target), abs(x)
     bits, dropped = _bitcast(size, word), wide.nmant - form.mantissa_bits
     rounded = bits + ((1 << (dropped - 1)) - 1) + apply("and", apply("shr", bits, dropped), 1)
     normal = apply("shr", rounded, dropped) - ((1 - wide.minexp - form.bias) << form.mantissa_bits)

@@ -53,7 +53,7 @@ class AxisCut:
 
 
 class Nest:
-    """A loop, a reduction or a lone access, whose buffers from outside are all far away."""
+    """A loop, a reduction or a lone access, whose outside buffers all lie in L2 or beyond."""
 
     def __init__(self, op: Operation, kernel: loop.KernelOp, constants: Container[int]) -> None:
         self.op, exact = op, kernel.extents
@@ -131,7 +131,7 @@ class Nest:
 
 
 def _separable_sum(op: Operation) -> loop.ReduceOp | None:
-    """The one reduction of a loop, if it needs nothing that the loop works out before it."""
+    """Returns a loop's only reduction, if that uses no value which the loop computes."""
     if not isinstance(op, loop.ForOp):
         return op if isinstance(op, loop.ReduceOp) else None
     match [x for x in op.body.block.ops if x.regions or isinstance(x, loop.AllocOp)]:

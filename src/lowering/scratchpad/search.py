@@ -55,7 +55,7 @@ class Search:
         self._cost = cache(_instructions)
 
     def best(self, budget: int) -> Tiling | int | None:
-        """A tiling that fits, or else the bytes of the smallest, or None if there is none."""
+        """Returns a tiling that fits, or else the bytes of the smallest, if there is any."""
         sizes = []
         for steps in self._walk():
             if self._fitting(steps, budget) is not None:
@@ -77,7 +77,7 @@ class Search:
         return self._quickest(steps).points >= MIN_POINTS or larger.bytes > SMALL_TILE
 
     def _price(self, before: Tiling, after: Tiling) -> tuple[bool, float]:
-        """Time for each byte that is freed. One slot is counted: a first cut only adds a second."""
+        """Prices a move in time per byte freed, ignoring the double buffer that a cut adds."""
         freed = _footprint(before) - _footprint(after)
         added = self._cost(after) - self._cost(before)
         return freed <= 0, added / max(freed, 1)
@@ -112,7 +112,7 @@ class Search:
         return {x: sizes[n] for x, sizes, n in zip(self.names, self.ladders, steps, strict=True)}
 
     def _orders(self, steps: Steps) -> list[Tiling]:
-        """The innermost loop over tiles decides whether the weights or the inputs stay put."""
+        """Lists the loop orders worth trying, which keep either the weights or the inputs put."""
         if steps not in self._tilings:
             nest, sizes = self.nest, self._sizes(steps)
             cuts = [nest.cut(name, n) for name, n in sizes.items() if n != nest.extents[name]]

@@ -33,7 +33,7 @@ from nnopt.lowering.scratchpad.nest import AxisCut, TileStream, Tiling, aligned
 
 
 def write_tiles(tiling: Tiling) -> dict[int, Packing]:
-    """Gives the constant arguments that the callers must rearrange."""
+    """Rewrites a nest in tiles, and returns how the callers must pack its constants."""
     writer = _Writer(tiling)
     writer.write()
     return writer.packings
@@ -212,7 +212,7 @@ class _Writer:
                 yield from _within([x for x in axes if x], [*number, store])
 
     def _cut_sum(self, op: Operation) -> tuple[list[Operation], list[Operation], list[Operation]]:
-        """Returns the ops that clear the partial results, add one piece of the sum, and finish."""
+        """Returns the ops that clear the partial results, add one chunk of the sum, and finish."""
         reduction, buffer = self.nest.sum, self.tiling.partial_sums
         assert reduction is not None and buffer is not None
         partial, function = self._allocate(buffer), reduction.function.data

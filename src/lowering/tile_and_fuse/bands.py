@@ -4,6 +4,9 @@ Winograd's transformed tiles are several times as large as the image. Where they
 keep, or their size is dynamic, the program loops over bands of the batch and of the rows, and
 calls each kernel on one band at a time. Unlike a merged kernel, each call still shares its work
 among all the threads, so a small image that makes a single band loses nothing.
+
+A band's sizes may be dynamic, where `analysis/regions.py` would bound it by the whole axis. So
+nothing is inferred here: `_tiles` checks that each stage reads just the rows of its own band.
 """
 
 from __future__ import annotations
@@ -18,7 +21,7 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.regions import Region, Span
-from nnopt.lowering.tile_and_fuse.calls import Calls, links_of
+from nnopt.lowering.tile_and_fuse.calls import CallGraph, links_of
 from nnopt.lowering.tile_and_fuse.stages import ChainStage, StageTile
 
 CACHES_PER_BAND = 4
@@ -31,7 +34,7 @@ TRANSFORM_STAGES = 3
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _Bands:
     """The bands along one axis, in tiles of `period` pixels. The last moves back to be full."""
 
     axis: int
@@ -44,10 +47,10 @@ class _Cut:
 @dataclass(frozen=True)
 class BandedChain:
     calls: Sequence[loop.CallOp]
-    cuts: Sequence[_Cut]
+    cuts: Sequence[_Bands]
     tiles: Sequence[StageTile]
 
-    def apply(self, program: Calls) -> None:
+    def apply(self, program: CallGraph) -> None:
         """Replaces the calls by loops over the bands, which call kernels for one band each."""
         links = links_of(self.calls)
         steps: list[Operation] = []
@@ -73,7 +76,7 @@ class BandedChain:
 
 
 def banded_chains(
-    run: Sequence[loop.CallOp], program: Calls, machine: loop.Machine
+    run: Sequence[loop.CallOp], program: CallGraph, machine: loop.Machine
 ) -> Iterator[BandedChain]:
     """Finds the chains in a run that end in an output transform, and may outgrow one band."""
     stages = [stage for call in run if (stage := program.stage(call))]
@@ -95,7 +98,9 @@ def banded_chains(
                 break
 
 
-def _cuts(stages: Sequence[ChainStage], links: Sequence[int], machine: loop.Machine) -> list[_Cut]:
+def _cuts(
+    stages: Sequence[ChainStage], links: Sequence[int], machine: loop.Machine
+) -> list[_Bands]:
     """A band is several whole images or, if one is too large, some rows of one."""
     product, last = stages[-2:]
     shape, periods = last.buffer(-1).shape, last.periods
@@ -120,12 +125,12 @@ def _cuts(stages: Sequence[ChainStage], links: Sequence[int], machine: loop.Mach
         count = index.ceil_div(steps[axis], most)
         each = index.ceil_div(steps[axis], index.maximum(count, 1))
         start = index.minimum(each * index.symbol(loop.BAND_SYMBOLS[axis]), steps[axis] - each)
-        cuts.append(_Cut(axis, periods[axis], count, start, each))
+        cuts.append(_Bands(axis, periods[axis], count, start, each))
     return cuts
 
 
 def _tiles(
-    stages: Sequence[ChainStage], links: Sequence[int], cuts: Sequence[_Cut]
+    stages: Sequence[ChainStage], links: Sequence[int], cuts: Sequence[_Bands]
 ) -> list[StageTile] | None:
     """Returns what each stage computes for one band, unless some stage reads outside its band."""
     tiles: list[StageTile] = []

@@ -21,7 +21,7 @@ _HARMLESS = (loop.AllocOp, loop.CallOp, loop.ConstantOp, loop.RequireOp, loop.Vi
 """The ops that a call can be moved past, if they leave its operands alone."""
 
 
-class Calls:
+class CallGraph:
     def __init__(self, module: ModuleOp) -> None:
         self._program = loop.ProgramOp.within(module)
         self.kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, loop.KernelOp)}
@@ -68,7 +68,7 @@ class Calls:
         return self._stage_of(self.kernels[call.callee.data])
 
     def feeders(self, call: loop.CallOp) -> Iterator[loop.CallOp]:
-        """The calls whose results nothing but this one reads."""
+        """Yields the calls whose results only this one reads."""
         for buffer in call.args[:-1]:
             if not isinstance(buffer.owner, loop.AllocOp):
                 continue

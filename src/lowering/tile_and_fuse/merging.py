@@ -11,14 +11,14 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.regions import Region
 from nnopt.lowering.tile_and_fuse.bands import banded_chains
-from nnopt.lowering.tile_and_fuse.calls import Calls, key_of, links_of
+from nnopt.lowering.tile_and_fuse.calls import CallGraph, key_of, links_of
 from nnopt.lowering.tile_and_fuse.tiling import Chain, ChainTiling, best_tiling, cycles_alone
 
 MAX_STAGES = 3
 
 
 def merge_chains(module: ModuleOp, machine: loop.Machine) -> None:
-    calls = Calls(module)
+    calls = CallGraph(module)
     chains = _Chains(calls, machine)
     for run in list(chains.runs(loop.ProgramOp.within(module).calls)):
         parts = chains.partition(run)
@@ -32,12 +32,12 @@ def merge_chains(module: ModuleOp, machine: loop.Machine) -> None:
 
 
 class _Chains:
-    def __init__(self, calls: Calls, machine: loop.Machine) -> None:
+    def __init__(self, calls: CallGraph, machine: loop.Machine) -> None:
         self.calls, self.machine = calls, machine
         self._tilings: dict[Hashable, ChainTiling | None] = {}
 
     def runs(self, calls: Sequence[loop.CallOp]) -> Iterator[list[loop.CallOp]]:
-        """Sequences of calls in which only the next one reads each result."""
+        """Yields sequences of calls in which only the next one reads each result."""
         taken: set[loop.CallOp] = set()
         for last in reversed(calls):
             run = [] if last in taken else [last]
@@ -49,7 +49,7 @@ class _Chains:
                 yield run[::-1]
 
     def partition(self, run: Sequence[loop.CallOp]) -> list[Sequence[loop.CallOp]]:
-        """The chains that make a run fastest. The calls that are in none stay as they are."""
+        """Cuts a run into the chains that make it fastest, by dynamic programming."""
         best: list[tuple[float, int]] = [(0, 0)]  # For each prefix: cycles, its last part's start.
         for end in range(1, len(run) + 1):
             starts = range(max(end - MAX_STAGES, 0), end)
@@ -66,7 +66,7 @@ class _Chains:
         self.calls.merge(calls, lambda name: _merged_kernel(name, tiling, links_of(calls)))
 
     def _feeders(self, call: loop.CallOp) -> Iterator[loop.CallOp]:
-        """A small result stays in cache as it is."""
+        """Leaves out the feeders whose results are small enough to stay in cache unfused."""
         feeders = self.calls.feeders(call)
         return (x for x in feeders if _bytes(x.args[-1]) >= self.machine.l2_bytes // 8)
 

@@ -1,7 +1,7 @@
 """The cost model of tile and fuse, which chooses a chain's tiles by estimating their cycles.
 
 Tiles save the trips of the values between stages to the outer caches and back. They cost reading
-the weights again for every tile, computing halos twice, and coarser pieces for the threads.
+the weights again for every tile, computing halos twice, and coarser tasks for the threads.
 """
 
 from __future__ import annotations
@@ -80,8 +80,10 @@ def best_tiling(chain: Chain, machine: loop.Machine) -> ChainTiling | None:
 
 
 def _candidates(last: ChainStage) -> Iterator[list[dict[int, index.Index]]]:
-    """The number of tiles on each axis. One axis is cut ever finer, and some others are cut
-    into single positions. The last axis stays whole, for the vectors."""
+    """Yields series of tile counts by axis, in each of which one axis is cut ever finer.
+
+    Some others are cut into single positions. The last axis stays whole, for the vectors.
+    """
     shape = last.buffer(-1).shape
     axes = [axis for axis, size in enumerate(shape[:-1]) if size != 1][:3]
     if groups := _groups(last):
@@ -100,7 +102,7 @@ def _candidates(last: ChainStage) -> Iterator[list[dict[int, index.Index]]]:
 
 
 def _groups(last: ChainStage) -> dict[int, index.Index]:
-    """If the columns come in groups, behind three other axes: a tile for each group.
+    """Proposes a tile for each group, if the columns come in groups behind three other axes.
 
     Such a tile has the same loops as the whole, and needs only its own part of the weights.
     """
@@ -119,7 +121,7 @@ def _thinned(counts: Sequence[int]) -> list[int]:
 
 
 def _cut(last: ChainStage, counts: dict[int, index.Index]) -> tuple[tuple[loop.Axis, ...], Region]:
-    """Tiles of one size. The last on an axis moves back to be full.
+    """Cuts the result into tiles of one size. The last on an axis moves back to be full.
 
     Two threads may then store one element. They store the same bits, as the order of a sum does
     not depend on where in a tile it stands.

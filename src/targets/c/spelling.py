@@ -69,7 +69,7 @@ def identifier(text: str) -> str:
 
 
 def distinct_identifiers(names: Iterable[str]) -> list[str]:
-    """Fit to follow a prefix."""
+    """Spell each name as an identifier of its own, which must follow a prefix."""
     chosen: list[str] = []
     for position, name in enumerate(names):
         spelled = identifier(name) or str(position)

@@ -47,7 +47,7 @@ MANY_ROWS = 12
 """With this many rows, it pays to decode a panel of weights once, and read it for each tile."""
 
 TASKS_PER_THREAD = 4
-"""Enough pieces that a thread which falls behind can be helped."""
+"""With this many tasks each, other threads can take over from one that falls behind."""
 
 MIN_TILES_PER_BLOCK = 4
 """With fewer tiles, a panel would come from memory almost as often as it is used."""
@@ -171,7 +171,7 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
 
 
 def _split_for_dot(plan: CpuPlan, match: _Contraction, has_rows: bool) -> Dot | None:
-    """The instruction for the sum, if it has one. Its neighbours become the sum's last axis."""
+    """Chooses a dot instruction, and splits its depth off as the sum's last axis."""
     dot, last = best_dot(plan, (match.a, match.b)), match.reduction.names[-1]
     if dot is None or not integer_loads(match.reduction):
         return None
@@ -250,7 +250,7 @@ def _choose_columns(
     steps = plan.size(*reduction.names)
 
     def merit(match: _Contraction) -> float:
-        """Lanes kept busy, less the time lost to an epilogue that gathers and scatters."""
+        """Scores the busy lanes per cycle, counting an epilogue that gathers and scatters."""
         lanes = plan.machine.lanes(loop.dtype_of(reduction.result))
         scattered = sum(not is_contiguous(access, match.column) for access in others)
         ready = plan.can_pack(match.b) or is_contiguous(match.b, match.column)

@@ -63,7 +63,7 @@ def schedule_choices(plan: CpuPlan, nest: loop.LoopOp) -> bool:
 
 
 def schedule_transpose(plan: CpuPlan, nest: loop.LoopOp) -> bool:
-    """A load that is contiguous along an axis other than the last is turned in registers."""
+    """Transposes in registers a load that is contiguous along an axis other than the last."""
     if any(op.regions for op in nest.body.block.ops) or not isinstance(nest, loop.ForOp):
         return False
     *others, column = nest.names
@@ -85,7 +85,7 @@ def schedule_transpose(plan: CpuPlan, nest: loop.LoopOp) -> bool:
 
 
 def _interleave(plan: CpuPlan, nest: loop.LoopOp) -> bool:
-    """A last axis of just one word, as the channels of a photograph, is joined in registers."""
+    """Interleaves in registers a last axis that fills one word, such as a pixel's channels."""
     *others, last = nest.names
     count, lanes = plan.extent(last), plan.machine.lanes(I32)
     stores = [x for x in accesses(nest) if isinstance(x, loop.StoreOp)]
@@ -205,13 +205,13 @@ def _window_vectors(plan: CpuPlan, column: str, lanes: int) -> int:
 
 
 def _window_rows(plan: CpuPlan, axis: str, vectors: int) -> int:
-    """Results side by side: their sums and the inputs that they share must all fit in registers."""
+    """Chooses how many results to unroll, so that their sums and inputs fit in registers."""
     most = max(min((plan.machine.vector_registers - 2 * vectors) // (2 * vectors), 8), 1)
     return min(range(most, most // 2, -1), key=lambda rows: plan.size(axis) % rows != 0)
 
 
 def _share_out(plan: CpuPlan, nest: loop.LoopOp, names: Sequence[str]) -> None:
-    """Take only as many leading axes as give every thread plenty of pieces."""
+    """Take only as many leading axes as give every thread plenty of tasks."""
     enough = 8 * plan.machine.threads
     count = next((n for n in range(1, len(names)) if plan.size(*names[:n]) >= enough), len(names))
     while count < len(names) and index.symbols(plan.extent(names[count - 1])):

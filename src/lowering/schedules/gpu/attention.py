@@ -27,7 +27,7 @@ class AttentionTile:
 
     @staticmethod
     def padded(width: int) -> int:
-        """The channels of the values, as many as threads can share evenly."""
+        """Rounds the values' channels up to a power of two, which threads share evenly."""
         return 1 << max(width - 1, 7).bit_length()
 
     def fits(self, depth: int, width: int, machine: loop.GpuMachine) -> bool:
@@ -112,7 +112,7 @@ def _read(nest: loop.ForOp) -> set[SSAValue]:
 
 
 def _tile(rows: int, columns: int, threads: int) -> BlockTile | None:
-    """The smallest share for each thread with which the block has threads enough."""
+    """Chooses the smallest share for each thread for which the block has enough threads."""
     tiles = (
         BlockTile(rows, columns, 0, *own)
         for own in SHARES

@@ -36,7 +36,7 @@ SECTOR = 8
 
 
 @dataclass(frozen=True)
-class _Matmul:
+class _MatmulAxes:
     batch: list[str]
     rows: list[str]
     columns: list[str]
@@ -88,7 +88,7 @@ def schedule_contraction(plan: GpuPlan, nest: loop.LoopOp) -> bool:
     return finish is None or schedule_elementwise(plan, finish)
 
 
-def _choose_tile(plan: GpuPlan, reduction: loop.ReduceOp, match: _Matmul) -> TileChoice | None:
+def _choose_tile(plan: GpuPlan, reduction: loop.ReduceOp, match: _MatmulAxes) -> TileChoice | None:
     dtype, narrow = loop.dtype_of(reduction.result), narrow_operands(match.operands)
     depth = index.product(axis.extent for axis in reduction.axes.data)
     if index.variables(depth) or depth == 0:
@@ -112,8 +112,8 @@ def _unit(machine: loop.GpuMachine, dtype: DType, narrow: bool) -> Unit:
     return Unit.DOT if dtype != F32 and narrow and machine.dot else Unit.FMA
 
 
-def _take_apart(nest: loop.LoopOp, reduction: loop.ReduceOp) -> _Matmul | None:
-    """The columns are the side along which the result lies in memory."""
+def _take_apart(nest: loop.LoopOp, reduction: loop.ReduceOp) -> _MatmulAxes | None:
+    """Sorts the axes into batch, rows and columns. The result is contiguous along the columns."""
     operands = operands_of(reduction)
     in_a, in_b = (editing.axes_used(operand, nest) for operand in operands)
     rows = [name for name in nest.names if name in in_a - in_b]
@@ -123,11 +123,11 @@ def _take_apart(nest: loop.LoopOp, reduction: loop.ReduceOp) -> _Matmul | None:
     if any(runs_along(store, rows[-1]) for store in editing.stores_in(nest)):
         rows, columns, operands = columns, rows, operands[::-1]
     batch = [name for name in nest.names if name not in (*rows, *columns)]
-    return _Matmul(batch, rows, columns, operands)
+    return _MatmulAxes(batch, rows, columns, operands)
 
 
 def _pack_constants(
-    plan: GpuPlan, reduction: loop.ReduceOp, match: _Matmul, along_depth: bool
+    plan: GpuPlan, reduction: loop.ReduceOp, match: _MatmulAxes, along_depth: bool
 ) -> None:
     """Lay weights out as shared memory wants them, so that the copy is of whole vectors."""
     for operand, side in zip(match.operands, (match.rows, match.columns), strict=True):

@@ -24,7 +24,7 @@ def scratch_stored_by(nest: Operation) -> list[loop.AllocOp]:
 
 
 def allocate(like: SSAValue, shape: Sequence[Index], space: str | None) -> loop.AllocOp:
-    """Scratch with the element type and the name of a buffer."""
+    """Allocates scratch memory with the element type and the name of another buffer."""
     alloc = loop.AllocOp.of(loop.BufferType.of(loop.buffer_type(like).dtype, shape))
     alloc.space, alloc.result.name_hint = None if space is None else Word(space), like.name_hint
     return alloc

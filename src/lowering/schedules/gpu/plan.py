@@ -29,7 +29,7 @@ class GpuPlan(Draft):
         return loop.unused_name(stem, {*names, *(name.removesuffix("_t") for name in names)})
 
     def threads(self, wanted: int) -> int:
-        """A power of two that the machine allows, and at least `wanted` if it can be."""
+        """Rounds a thread count up to a power of two, within the machine's limit."""
         return min(power_of_two(wanted), 1 << self.machine.max_threads.bit_length() - 1)
 
     def likely(self, *names: str) -> int:

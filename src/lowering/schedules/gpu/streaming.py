@@ -98,7 +98,7 @@ def unroll_sum(plan: GpuPlan, reduction: loop.ReduceOp) -> None:
 
 
 def schedule_transpose(plan: GpuPlan, nest: loop.LoopOp) -> bool:
-    """A load that runs along another axis than the store is turned in shared memory."""
+    """Transposes in shared memory a load that runs along another axis than the store."""
     stores = editing.stores_in(nest)
     if editing.inner_loops(nest) or len(stores) != 1 or not plan.is_independent(nest):
         return False

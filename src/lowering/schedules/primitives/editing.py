@@ -56,7 +56,7 @@ def has_kind(op: Operation, kind: AxisKind) -> bool:
 
 
 def axes_around(op: Operation) -> list[Axis]:
-    """Outermost first."""
+    """Lists the axes of the loops around an op, outermost first."""
     parent = op.parent_op()
     return [*axes_around(parent), *parent.axes.data] if isinstance(parent, loop.LoopOp) else []
 

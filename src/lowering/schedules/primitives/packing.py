@@ -59,7 +59,7 @@ class Packing:
         return index.at_origin(self.offset) == 0 and reach >= size
 
     def undo(self, packed: Array, shape: tuple[int, ...]) -> Array:
-        """The original, if the packing covers it."""
+        """Recovers the original array from a packing that `covers` it."""
         original, offsets = np.empty(shape, packed.dtype), self._offsets()
         inside = (offsets >= 0) & (offsets < original.size)
         original.reshape(-1)[offsets[inside]] = packed[inside]

@@ -20,7 +20,7 @@ from nnopt.lowering.analysis.contractions import operands_of
 from nnopt.lowering.schedules.gpu.placing import recompute, scratch_stored_by
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.schedules.primitives.core import ScheduleState
-from nnopt.lowering.tile_and_fuse.calls import Calls, links_of
+from nnopt.lowering.tile_and_fuse.calls import CallGraph, links_of
 from nnopt.lowering.tile_and_fuse.gpu.online_softmax import (
     GpuAttention,
     choose_tile,
@@ -31,7 +31,7 @@ from nnopt.lowering.tile_and_fuse.stages import ChainStage
 MAX_CALLS = 5
 
 
-def merge_attention(calls: Calls, last: loop.CallOp, machine: loop.GpuMachine) -> None:
+def merge_attention(calls: CallGraph, last: loop.CallOp, machine: loop.GpuMachine) -> None:
     """If `last` multiplies attention's weights with its values, make one call of it all."""
     stage = calls.stage(last)
     if stage is None or _contraction_in(stage.kernel) is None:
@@ -47,8 +47,8 @@ def merge_attention(calls: Calls, last: loop.CallOp, machine: loop.GpuMachine) -
             return
 
 
-def _back_to_product(calls: Calls, chain: list[loop.CallOp]) -> list[loop.CallOp] | None:
-    """The chain and the calls before it: a product, and any elementwise ones between."""
+def _back_to_product(calls: CallGraph, chain: list[loop.CallOp]) -> list[loop.CallOp] | None:
+    """Extends a chain backwards, through any elementwise calls, to a matrix product."""
     for feeder in calls.feeders(chain[0]):
         kernel = calls.kernels[feeder.callee.data]
         if _contraction_in(kernel) is not None:
@@ -133,9 +133,9 @@ def _inline(stage: ChainStage, kernel: loop.KernelOp, load: loop.LoadOp) -> None
 
 
 def _softmax_input(kernel: loop.KernelOp) -> tuple[SSAValue, loop.Axis, bool] | None:
-    """If the kernel stores `exp(x - max x) * (1 / sum exp(x - max x))`: `x`, and the row's axis.
+    """Matches a kernel that stores `exp(x - max x) * (1 / sum exp(x - max x))`.
 
-    Last comes whether it stores zero in place of NaN, as PyTorch does for rows that are all masked.
+    Returns `x`, the row's axis, and whether NaN is stored as zero, as PyTorch does for masked rows.
     """
     try:
         for op in [op for op in kernel.loops() if not editing.inner_loops(op)]:

@@ -178,7 +178,7 @@ class _AttentionWriter:
             w.store(w.compute("add", kept, w.last), self.mix, row, column)
 
     def _finish(self) -> None:
-        """The last product's epilogue, and its store for the positions that exist."""
+        """Writes the last product's epilogue, and its store for the positions that exist."""
         w, attention, rows = self.w, self.attention, self.tile.queries
         (store,) = editing.stores_in(root_of(attention.mix.result))
         stand_in = loop.LiteralOp.of(0, F32)
