@@ -62,7 +62,7 @@ class _Describer:
                     kernels[node.kernels[0]][key].append(node.name)
         weights = [self._buffer(x) for x in self._buffers if x["kind"] == "weight"]
         needs = (self._sizes[kernel["scratch"]] for kernel in explanation.kernels.values())
-        scratch: Index = reduce(index.maximum, needs, 0)
+        scratch = reduce(index.maximum, [0, *needs])
         return {
             "inputs": to_json(manifest.inputs),
             "outputs": to_json(manifest.outputs),

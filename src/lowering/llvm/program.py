@@ -92,7 +92,7 @@ class ProgramEmitter:
             if not self.is_data_dependent(*shape):
                 steps.limit(shape)
         needs = (kernel.scratch_size for kernel in self.kernels.values())
-        scratch: Index = reduce(index.maximum, filterfalse(self.is_data_dependent, needs), 0)
+        scratch = reduce(index.maximum, [0, *filterfalse(self.is_data_dependent, needs)])
         outputs = self.program.args[len(self.manifest.inputs) :]
         dimensions = (size for output in outputs for size in loop.buffer_type(output).shape)
         for position, size in enumerate(
