@@ -40,7 +40,7 @@ class ChainStage:
         *operands, result = ([use.operation for use in arg.uses] for arg in kernel.args)
         if len(result) != 1 or not isinstance(store := result[0], loop.StoreOp):
             return None
-        if not all(isinstance(op, loop.LoadOp) for users in operands for op in users):
+        if any({*map(type, users)} != {loop.LoadOp} for users in operands):  # Each is read.
             return None
         extents, names = kernel.extents, [str(position.index) for position in store.at.data]
         visited = [extents.get(name, 1 if name == "0" else None) for name in names]

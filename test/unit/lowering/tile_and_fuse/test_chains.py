@@ -114,3 +114,25 @@ def test_a_program_that_reuses_its_buffers(steps, expected):
         }}""")
     x = normal(4096, 64)
     assert_close(nnopt.compile(module, 2)(x), expected(x))
+
+
+@pytest.mark.parametrize(("read", "added"), [("%x", 2), ("%y", 1)])
+def test_a_kernel_that_ignores_an_operand(read, added):
+    image = "f32[4096, 64]"
+    module = parse(f"""
+        loop.kernel @next(%x: {image}, %y: {image}, %out: {image}) {{
+          %one = loop.literal 1.0 : f32
+          loop.for [i < 4096, j < 64] {{
+            %0 = loop.load {read}[i, j]
+            %1 = loop.compute add %0, %one : f32
+            loop.store %1, %out[i, j]
+          }}
+        }}
+        loop.program @main(%x: {image}, %out: {image}) inputs ["x"] outputs ["out"] {{
+          %t = loop.alloc : {image}
+          loop.call @next(%x, %x, %t)
+          loop.call @next(%t, %x, %out)
+        }}""")
+    x = normal(4096, 64)
+    model = nnopt.compile(on_machine(module, replace(AVX2, l2_bytes=32 << 10)), 2)
+    assert_close(model(x), x + added)
