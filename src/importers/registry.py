@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from inspect import Parameter
+from itertools import chain
 from types import NoneType
 from typing import Any, Generic, TypeVar, get_args
 
@@ -22,6 +23,11 @@ Value = TypeVar("Value")
 """What an edge of the format's graphs can carry."""
 
 Function = TypeVar("Function", bound=Callable[..., object])
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttributeGroup:
+    """Attributes that several operators share. A parameter of such a type receives them all."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,11 @@ class Converter(Generic[Value]):
                 bound.arguments[omitted.name] = omitted.default
             elif not _allows_none(omitted.annotation):
                 raise ModelError(f"the input '{omitted.name}' is missing")
-        results = self.function(*bound.args, **bound.kwargs)
+        keywords = bound.kwargs
+        for name, group in self._groups.items():
+            given = [x.name for x in fields(group) if x.name in keywords]
+            keywords[name] = group(**{key: keywords.pop(key) for key in given})
+        results = self.function(*bound.args, **keywords)
         return results if isinstance(results, Sequence) else [] if results is None else [results]
 
     def accepts(self, attribute: str) -> bool:
@@ -68,6 +78,18 @@ class Converter(Generic[Value]):
 
     @cached_property
     def _signature(self) -> inspect.Signature:
+        """The function's signature, with each group of attributes spelled out."""
+        own = (x for x in self._declared.parameters.values() if x.name not in self._groups)
+        groups = (inspect.signature(group).parameters.values() for group in self._groups.values())
+        return inspect.Signature(sorted(chain(own, *groups), key=lambda x: x.kind))
+
+    @cached_property
+    def _groups(self) -> dict[str, type[AttributeGroup]]:
+        kinds = ((x.name, x.annotation) for x in self._declared.parameters.values())
+        return {n: x for n, x in kinds if isinstance(x, type) and issubclass(x, AttributeGroup)}
+
+    @cached_property
+    def _declared(self) -> inspect.Signature:
         try:
             return inspect.signature(self.function, eval_str=True)
         except Exception:  # A plugin's annotations may make sense only to a type checker.

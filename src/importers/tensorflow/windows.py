@@ -10,6 +10,7 @@ from nnopt.dialects.nn.builder import Tensor, build
 from nnopt.dialects.nn.decompositions.patches import Window
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.nodes import Node
+from nnopt.importers.registry import AttributeGroup
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
 
 
@@ -21,6 +22,15 @@ def group_count(node: Node, channels: Index, depth: Index) -> int:
     if depth == 0 or channels % depth or not channels:
         raise ModelError(f"the filter expects {depth} input channels, but the input has {channels}")
     return channels // depth
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowAttributes(AttributeGroup):
+    strides: Ints
+    padding: str
+    data_format: str = "NHWC"
+    dilations: Ints = ()
+    explicit_paddings: Ints = ()
 
 
 @dataclass(frozen=True)
@@ -53,25 +63,18 @@ class Layout:
             raise UnsupportedError(f"the {role} must be {neutral} for the batch and the channels")
         return tuple(entries[self.space])
 
-    def window(
-        self,
-        image: Shape,
-        shape: Shape,
-        strides: Ints,
-        padding: str,
-        dilations: Ints = (),
-        explicit_paddings: Ints = (),
-    ) -> Window:
-        steps = self.spatial(strides, "strides")
-        gaps = self.spatial(dilations or [1] * self.rank, "dilations")
+    def window(self, image: Shape, shape: Shape, attrs: WindowAttributes) -> Window:
+        steps = self.spatial(attrs.strides, "strides")
+        gaps = self.spatial(attrs.dilations or [1] * self.rank, "dilations")
         window = Window(shape, steps, gaps, (0,) * 2 * len(shape))
         if any(index.at_most(size, 0) for size in shape):
             raise ModelError("the window is empty")
-        if padding == "SAME":  # An odd cell goes at the end.
+        if attrs.padding == "SAME":  # An odd cell goes at the end.
             totals = window.padding_to_cover(image[self.space])
             return replace(window, pads=(*(n // 2 for n in totals), *(n - n // 2 for n in totals)))
-        if padding == "EXPLICIT":
-            starts, ends = (self.spatial(explicit_paddings[n::2], "paddings", 0) for n in (0, 1))
+        if attrs.padding == "EXPLICIT":
+            sides = attrs.explicit_paddings[::2], attrs.explicit_paddings[1::2]
+            starts, ends = (self.spatial(side, "paddings", 0) for side in sides)
             return replace(window, pads=starts + ends)
         return window
 

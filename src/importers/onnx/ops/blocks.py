@@ -10,7 +10,7 @@ from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.registry import OnnxNode, converts
-from nnopt.importers.onnx.windows import Ints, stated_window
+from nnopt.importers.onnx.windows import WindowAttributes
 
 
 def _check_blocks(x: Tensor, blocksize: int, mode: str) -> None:
@@ -46,19 +46,12 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @converts("Col2Im")
 def columns_to_image(
-    node: OnnxNode,
-    x: Tensor,
-    image_shape: Tensor,
-    block_shape: Tensor,
-    *,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    node: OnnxNode, x: Tensor, image_shape: Tensor, block_shape: Tensor, *, attrs: WindowAttributes
 ) -> Tensor:
     if x.rank != 3:
         raise ModelError(f"expected a batch of columns, not the shape {listed(x.shape)}")
     space, block = tuple(node.sizes(image_shape, "image shape")), node.ints(block_shape, "block")
-    window = stated_window((*x.shape[:2], *space), block, "NOTSET", pads, strides, dilations)
+    window = attrs.stated((*x.shape[:2], *space), block)
     batch, cells, counts = x.shape[0], index.product(block), window.counts(space)
     channels = x.shape[1] // cells
     columns = x.reshape([batch, channels, cells, x.shape[2]]).transpose([3, 2, 0, 1])

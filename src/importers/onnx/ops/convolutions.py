@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nnopt.dialects import index, nn
@@ -18,14 +18,28 @@ from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.node_log import record_layer
 from nnopt.importers.onnx.registry import OnnxNode, converts
-from nnopt.importers.onnx.windows import SAME, Ints, sliding_window, split_padding, stated_window
+from nnopt.importers.onnx.windows import (
+    SAME,
+    Ints,
+    WindowAttributes,
+    split_padding,
+)
 
 
-def _kernel(weights: Tensor, kernel_shape: Ints) -> Shape:
-    shape = weights.shape[2:]
-    if kernel_shape and not index.symbols(*shape) and tuple(kernel_shape) != shape:
-        raise ModelError(f"kernel_shape is {kernel_shape}, but the weights have {listed(shape)}")
-    return shape
+@dataclass(frozen=True, kw_only=True)
+class ConvAttributes(WindowAttributes):
+    group: int = 1
+    kernel_shape: Ints = ()
+
+    def kernel(self, weights: Tensor) -> Shape:
+        stated, shape = self.kernel_shape, weights.shape[2:]
+        if stated and not index.symbols(*shape) and tuple(stated) != shape:
+            raise ModelError(f"kernel_shape is {stated}, but the weights have {listed(shape)}")
+        return shape
+
+    def parameters(self, x: Tensor, weights: Tensor) -> dict[str, Any]:
+        """Translate the attributes into the parameters of `nn.conv`."""
+        return {"groups": self.group, **self.sliding(x.shape, self.kernel(weights)).parameters}
 
 
 def _require_groups(x: Tensor, groups: int) -> None:
@@ -35,26 +49,11 @@ def _require_groups(x: Tensor, groups: int) -> None:
 
 
 @converts("Conv")
-def conv(x: Tensor, weights: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
+def conv(
+    x: Tensor, weights: Tensor, bias: Tensor | None = None, *, attrs: ConvAttributes
+) -> Tensor:
     operands = (x, weights) if bias is None else (x, weights, bias)
-    return build(nn.ConvOp, *operands, **conv_parameters(x, weights, **attributes))
-
-
-def conv_parameters(
-    x: Tensor,
-    weights: Tensor,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> dict[str, Any]:
-    """Translate the attributes that all convolutions share into the parameters of `nn.conv`."""
-    kernel = _kernel(weights, kernel_shape)
-    window = sliding_window(x.shape, kernel, auto_pad, pads, strides, dilations)
-    return {"groups": group, **window.parameters}
+    return build(nn.ConvOp, *operands, **attrs.parameters(x, weights))
 
 
 @converts("ConvTranspose")
@@ -64,17 +63,12 @@ def conv_transpose(
     weights: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
+    attrs: ConvAttributes,
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
 ) -> Tensor:
-    kernel = node.static(_kernel(weights, kernel_shape), "shape of the window")
-    window = stated_window(x.shape, kernel, auto_pad, pads, strides, dilations)
+    kernel = node.static(attrs.kernel(weights), "shape of the window")
+    window, group = attrs.stated(x.shape, kernel), attrs.group
     x = with_shape(x, nn.replaced(x.shape, 1, weights.shape[0]), "input")
     _require_groups(x, group)
     if bias is not None:
@@ -87,12 +81,12 @@ def conv_transpose(
 
     whole = [window.reach(axis, size) + extra[axis] for axis, size in enumerate(x.shape[2:])]
     space: Shape = tuple(size - window.padding(axis) for axis, size in enumerate(whole))
-    if output_shape or auto_pad in SAME:
+    if output_shape or attrs.auto_pad in SAME:
         scaled = (size * stride for size, stride in zip(x.shape[2:], window.strides, strict=True))
         space = tuple(output_shape[-window.rank :] or scaled)
         # An output that is larger than the whole grows at its end.
         totals = [index.maximum(a - b, 0) for a, b in zip(whole, space, strict=True)]
-        window = replace(window, pads=split_padding(totals, auto_pad))
+        window = replace(window, pads=split_padding(totals, attrs.auto_pad))
     if any(index.at_most(size, -1) for size in space):
         raise ModelError(f"the result would have the spatial sizes {listed(space)}")
     record_layer("conv_transpose", window, group)
@@ -108,15 +102,11 @@ def deform_conv(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     *,
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
+    attrs: ConvAttributes,
     offset_group: int = 1,
-    pads: Ints = (),
-    strides: Ints = (),
 ) -> Tensor:
-    kernel = _kernel(weights, kernel_shape)
-    window = stated_window(x.shape, kernel, "NOTSET", pads, strides, dilations)
+    kernel = attrs.kernel(weights)
+    window = attrs.stated(x.shape, kernel)
     _require_groups(x, offset_group)
     (batch, channels, *space), rank = x.shape, window.rank
     counts, cells = window.counts(x.shape[2:]), index.product(kernel)
@@ -144,8 +134,8 @@ def deform_conv(
     patches = samples.reshape([batch, offset_group, area, cells, channels // offset_group])
     patches = patches.transpose([0, 2, 3, 1, 4]).reshape([batch, area * cells, channels])
     (stride,) = node.static([cells], "shape of the window")
-    flat = merge_last(weights, rank)
-    result = conv(patches.move_axis(-1, 1), flat, bias, group=group, strides=[stride])
+    flat, by_window = merge_last(weights, rank), ConvAttributes(group=attrs.group, strides=[stride])
+    result = conv(patches.move_axis(-1, 1), flat, bias, attrs=by_window)
     return result.reshape([*result.shape[:2], *counts])
 
 
@@ -166,7 +156,7 @@ def causal_conv_with_state(
         raise ModelError(
             f"expected rank 3, not shapes {listed(x.shape)} and {listed(weights.shape)}"
         )
-    window = stated_window(x.shape, weights.shape[2:], "NOTSET", (), (), [dilation])
+    window = WindowAttributes(dilations=[dilation]).stated(x.shape, weights.shape[2:])
     (channels,) = node.static(weights.shape[:1], "number of channels")
     x = with_shape(x, nn.replaced(x.shape, 1, channels), "input")
     length, history = x.shape[2], window.span(0) - 1

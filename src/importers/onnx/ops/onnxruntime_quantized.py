@@ -6,19 +6,23 @@ Most are a float operator between dequantize and quantize, and are imported as j
 
 from __future__ import annotations
 
-from nnopt.dialects import index, nn
+from collections.abc import Callable
+
+from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, I32, NAMES, U8, widened
 from nnopt.dialects.nn.builder import Tensor, build, concat, constant, iota, stack, where
 from nnopt.dialects.nn.decompositions import quantization
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.nn.decompositions.packed_products import packed_matmul
+from nnopt.dialects.nn.decompositions.patches import merge_last
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.ops import quantized
 from nnopt.importers.onnx.ops.arithmetic import leaky_relu
-from nnopt.importers.onnx.ops.pools import average_pool
-from nnopt.importers.onnx.ops.quantized import Ints, dequantize_linear, quantize_linear
+from nnopt.importers.onnx.ops.pools import PoolAttributes, average_pool
+from nnopt.importers.onnx.ops.quantized import dequantize_linear, quantize_linear
 from nnopt.importers.onnx.registry import OnnxNode, converts
+from nnopt.importers.registry import Converter
 
 converts("com.microsoft.QuantizeLinear", takes=Takes.NARROW)(quantize_linear)
 converts("com.microsoft.DequantizeLinear", takes=Takes.NARROW)(dequantize_linear)
@@ -45,62 +49,36 @@ def binary(
     return _encoded(y, y_scale, y_zero_point, a)
 
 
-@converts("com.microsoft.QLinearSigmoid")
-def sigmoid(
+def _softmax(x: Tensor, *, opset: int, axis: int = -1) -> Tensor:
+    axis = x.axis(axis)
+    rows = x if opset >= 13 else merge_last(x, x.rank - axis)
+    return build(nn.SoftmaxOp, rows, axis=axis).reshape(x.shape)
+
+
+def _global_average_pool(x: Tensor, *, channels_last: int = 0) -> Tensor:
+    return x.reduce("mean", range(1, x.rank - 1) if channels_last else range(2, x.rank))
+
+
+_FLOAT_FORMS: dict[str, Callable[..., Tensor]] = {
+    "QLinearSigmoid": lambda x: build(nn.SigmoidOp, x),
+    "QLinearLeakyRelu": leaky_relu,
+    "QLinearSoftmax": _softmax,
+    "QLinearGlobalAveragePool": _global_average_pool,
+}
+
+
+@converts(*(f"com.microsoft.{op_type}" for op_type in _FLOAT_FORMS))
+def unary(
+    node: OnnxNode,
     x: Tensor,
     x_scale: Tensor,
     x_zero_point: Tensor | None,
     y_scale: Tensor,
     y_zero_point: Tensor | None = None,
+    **attributes: object,
 ) -> Tensor:
-    y = build(nn.SigmoidOp, dequantize_linear(x, x_scale, x_zero_point))
-    return _encoded(y, y_scale, y_zero_point, x)
-
-
-@converts("com.microsoft.QLinearLeakyRelu")
-def leaky(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero_point: Tensor | None,
-    y_scale: Tensor,
-    y_zero_point: Tensor | None = None,
-    *,
-    alpha: float = 0.01,
-) -> Tensor:
-    y = leaky_relu(dequantize_linear(x, x_scale, x_zero_point), alpha=alpha)
-    return _encoded(y, y_scale, y_zero_point, x)
-
-
-@converts("com.microsoft.QLinearSoftmax")
-def softmax(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero_point: Tensor | None,
-    y_scale: Tensor,
-    y_zero_point: Tensor | None = None,
-    *,
-    opset: int,
-    axis: int = -1,
-) -> Tensor:
-    real, axis = dequantize_linear(x, x_scale, x_zero_point), x.axis(axis)
-    if opset < 13:  # Then all the axes from `axis` on are one.
-        real = real.reshape([*x.shape[:axis], index.product(x.shape[axis:])])
-    y = build(nn.SoftmaxOp, real, axis=axis).reshape(x.shape)
-    return _encoded(y, y_scale, y_zero_point, x)
-
-
-@converts("com.microsoft.QLinearGlobalAveragePool")
-def global_average_pool(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero_point: Tensor | None,
-    y_scale: Tensor,
-    y_zero_point: Tensor | None = None,
-    *,
-    channels_last: int = 0,
-) -> Tensor:
-    space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
-    y = dequantize_linear(x, x_scale, x_zero_point).reduce("mean", space)
+    in_floats = Converter[Tensor](_FLOAT_FORMS[node.op_type], Takes.WIDE, ignores=())
+    (y,) = in_floats(node, [dequantize_linear(x, x_scale, x_zero_point)], attributes)
     return _encoded(y, y_scale, y_zero_point, x)
 
 
@@ -112,24 +90,13 @@ def pool(
     y_scale: Tensor,
     y_zero_point: Tensor | None = None,
     *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
+    attrs: PoolAttributes,
     channels_last: int = 0,
     count_include_pad: int = 0,
-    pads: Ints = (),
-    strides: Ints = (),
 ) -> Tensor:
     channels = -1 if channels_last else 1
-    y = average_pool(
-        dequantize_linear(x.move_axis(channels, 1), x_scale, x_zero_point),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    image = dequantize_linear(x.move_axis(channels, 1), x_scale, x_zero_point)
+    y = average_pool(image, attrs=attrs, count_include_pad=count_include_pad)
     return _encoded(y, y_scale, y_zero_point, x).move_axis(1, channels)
 
 
@@ -223,8 +190,8 @@ def dynamic_matmul(
     b_zero_point: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    codes, scale, zero_point = quantized.dynamic_quantize_linear(a)
-    return matmul_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
+    values, scale, zero_point = quantized.dynamic_quantize_linear(a)
+    return matmul_to_float(values, b, scale, b_scale, zero_point, b_zero_point, bias)
 
 
 @converts("com.microsoft.MatMulNBits")
@@ -249,7 +216,7 @@ def matmul_n_bits(
         raise ModelError(f"the input must be a tensor of floats, not of {NAMES[a.dtype]}")
     blocks = -(-K // block_size)
     x = with_shape(a.cast(F32), [*a.shape[:-1], K], "input")
-    codes = _bytes(b, bits).reshape([N, blocks, block_size * bits // 8])
+    values = _bytes(b, bits).reshape([N, blocks, block_size * bits // 8])
     scales = scales.cast(F32).reshape([N, blocks])
     zeros: Tensor | int = 1 << bits - 1
     if zero_points is not None and zero_points.dtype == U8:
@@ -260,9 +227,9 @@ def matmul_n_bits(
         zeros = zero_points.cast(F32).reshape([N, blocks])
     bias = bias and bias.cast(F32)
     if groups is None:
-        return packed_matmul(x, codes, scales, zeros, bits, bias).declared_as(a.dtype)
+        return packed_matmul(x, values, scales, zeros, bits, bias).declared_as(a.dtype)
     owners = groups.reshape([groups.size]).narrow(0, 0, K)
-    steps = _unpacked(codes.reshape([N, blocks * block_size * bits // 8]), bits).narrow(1, 0, K)
+    steps = _unpacked(values.reshape([N, blocks * block_size * bits // 8]), bits).narrow(1, 0, K)
     offsets = zeros if isinstance(zeros, int) else zeros.cast(F32).take(owners, 1)
     y = x @ ((steps.cast(F32) - offsets) * scales.take(owners, 1)).transpose([1, 0])
     return (y if bias is None else y + bias).declared_as(a.dtype)
@@ -286,15 +253,15 @@ def gather_blocks(
     if picked == blocked or block_size < 1 or (is_packed and blocked != data.rank - 1):
         raise UnsupportedError("its blocks must run along the rows that it gathers")
     axis = blocked + (positions.rank - 1) * (blocked > picked)
-    codes, steps = data.take(positions, picked), scales.take(positions, picked).cast(F32)
+    values, steps = data.take(positions, picked), scales.take(positions, picked).cast(F32)
     zeros = zero_points and zero_points.take(positions, picked)
     if is_packed:
-        codes = _unpacked(codes, bits)
+        values = _unpacked(values, bits)
         zeros = zeros and _unpacked(zeros, bits).narrow(axis, 0, steps.shape[axis])
-    owners = iota(codes.shape[axis]) / block_size
-    middle = constant(1 << bits - 1 if is_packed else 0, codes.dtype)
+    owners = iota(values.shape[axis]) / block_size
+    middle = constant(1 << bits - 1 if is_packed else 0, values.dtype)
     offsets = middle if zeros is None else zeros.take(owners, axis)
-    rows = quantization.dequantize(codes, steps.take(owners, axis), offsets)
+    rows = quantization.dequantize(values, steps.take(owners, axis), offsets)
     return rows.declared_as(scales.dtype)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Shape
@@ -17,18 +17,25 @@ from nnopt.dialects.nn.decompositions.addressing import (
 from nnopt.dialects.nn.decompositions.patches import OUTSIDE, Window, find_peaks
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import OnnxNode, converts
-from nnopt.importers.onnx.windows import Ints, sliding_window, stated_window
+from nnopt.importers.onnx.windows import Ints, WindowAttributes
 
 
-def _rounded_up(window: Window, space: Shape) -> Window:
-    """Pad the ends for `ceil_mode`. No window may start in the end padding."""
-    ends = []
-    for axis, size in enumerate(space):
-        stride, filled = window.strides[axis], window.pads[axis] + size
-        slack = size + window.padding(axis) - window.span(axis)
-        count = index.minimum(index.ceil_div(slack, stride) + 1, index.ceil_div(filled, stride))
-        ends.append(index.maximum(window.reach(axis, count) - filled, 0))
-    return replace(window, pads=(*window.pads[: window.rank], *ends))
+@dataclass(frozen=True, kw_only=True)
+class PoolAttributes(WindowAttributes):
+    kernel_shape: Ints
+    ceil_mode: int = 0
+
+    def window(self, x: Tensor) -> Window:
+        """`ceil_mode` pads the ends further, but no window may start in the end padding."""
+        window, ends = self.sliding(x.shape, self.kernel_shape), []
+        if not self.ceil_mode:
+            return window
+        for axis, size in enumerate(x.shape[2:]):
+            stride, filled = window.strides[axis], window.pads[axis] + size
+            slack = size + window.padding(axis) - window.span(axis)
+            count = index.minimum(index.ceil_div(slack, stride) + 1, index.ceil_div(filled, stride))
+            ends.append(index.maximum(window.reach(axis, count) - filled, 0))
+        return replace(window, pads=(*window.pads[: window.rank], *ends))
 
 
 def _average(x: Tensor, window: Window, counted_pads: Shape) -> Tensor:
@@ -38,38 +45,16 @@ def _average(x: Tensor, window: Window, counted_pads: Shape) -> Tensor:
 
 
 @converts("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    window = sliding_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations)
-    counted = window.pads if count_include_pad else (0,) * len(window.pads)
-    return _average(x, _rounded_up(window, x.shape[2:]) if ceil_mode else window, counted)
+def average_pool(x: Tensor, *, attrs: PoolAttributes, count_include_pad: int = 0) -> Tensor:
+    pads = attrs.sliding(x.shape, attrs.kernel_shape).pads  # Those of `ceil_mode` never count.
+    return _average(x, attrs.window(x), pads if count_include_pad else (0,) * len(pads))
 
 
 @converts("MaxPool")
 def max_pool(
-    node: OnnxNode,
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    storage_order: int = 0,
-    strides: Ints = (),
+    node: OnnxNode, x: Tensor, *, attrs: PoolAttributes, storage_order: int = 0
 ) -> list[Tensor]:
-    space = x.shape[2:]
-    window = sliding_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations)
-    window = _rounded_up(window, space) if ceil_mode else window
+    space, window = x.shape[2:], attrs.window(x)
     peaks = build(nn.MaxPoolOp, x, window=window.shape, **window.parameters)
     if node.output_count < 2:
         return [peaks]
@@ -93,11 +78,9 @@ def max_unpool(
     indices: Tensor,
     output_shape: Tensor | None = None,
     *,
-    kernel_shape: Ints,
-    pads: Ints = (),
-    strides: Ints = (),
+    attrs: PoolAttributes,
 ) -> Tensor:
-    window = stated_window(x.shape, kernel_shape, "NOTSET", pads, strides, ())
+    window = attrs.stated(x.shape, attrs.kernel_shape)
     space = (window.reach(axis, n) - window.padding(axis) for axis, n in enumerate(x.shape[2:]))
     shape = [*x.shape[:2], *space] if output_shape is None else node.sizes(output_shape, "shape")
     if len(shape) != x.rank:
@@ -118,19 +101,8 @@ def _lp_norm(x: Tensor, p: int, add_up: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 @converts("LpPool")
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    window = sliding_window(x.shape, kernel_shape, auto_pad, pads, strides, dilations)
-    window = _rounded_up(window, x.shape[2:]) if ceil_mode else window
+def lp_pool(x: Tensor, *, attrs: PoolAttributes, p: int = 2) -> Tensor:
+    window = attrs.window(x)
     cells = float(index.static_size(index.product(window.shape)))
     return _lp_norm(x, p, lambda powers: _average(powers, window, window.pads) * cells)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
@@ -17,11 +16,9 @@ from nnopt.dialects.nn.decompositions.quantization import centred, encode, widen
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.nodes import Takes
-from nnopt.importers.onnx.ops.convolutions import conv_parameters
+from nnopt.importers.onnx.ops.convolutions import ConvAttributes
 from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.tensors import element_type
-
-Ints = Sequence[int]
 
 _REALS = {F64, F32, BY_NAME["f16"], BY_NAME["bf16"]}
 _BYTES = {BY_NAME["i8"], U8}
@@ -180,9 +177,9 @@ def _conv_sums(
     x_zero_point: Tensor | None,
     w_zero_point: Tensor | None,
     bias: Tensor | None,
-    **attributes: Any,
+    attrs: ConvAttributes,
 ) -> Tensor:
-    parameters = conv_parameters(x, w, **attributes)
+    parameters = attrs.parameters(x, w)
     if not {x.dtype, w.dtype} <= _BYTES:
         raise ModelError(f"it takes i8 or ui8, not {NAMES[x.dtype]} and {NAMES[w.dtype]}")
     _require_type(x_zero_point, x.dtype)
@@ -198,9 +195,10 @@ def conv_integer(
     w: Tensor,
     x_zero_point: Tensor | None = None,
     w_zero_point: Tensor | None = None,
-    **attributes: Any,
+    *,
+    attrs: ConvAttributes,
 ) -> Tensor:
-    return _conv_sums(x, w, x_zero_point, w_zero_point, None, **attributes)
+    return _conv_sums(x, w, x_zero_point, w_zero_point, None, attrs)
 
 
 @converts("QLinearConv")
@@ -215,10 +213,11 @@ def quantized_conv(
     y_scale: Tensor,
     y_zero_point: Tensor,
     bias: Tensor | None = None,
-    **attributes: Any,
+    *,
+    attrs: ConvAttributes,
 ) -> Tensor:
     if bias is not None and bias.dtype != I32:
         raise ModelError(f"the bias must be i32, not {NAMES[bias.dtype]}")
-    sums = _conv_sums(x, w, x_zero_point, w_zero_point, bias, **attributes)
+    sums = _conv_sums(x, w, x_zero_point, w_zero_point, bias, attrs)
     unit = _scalar(x_scale, "input's scale") * _spread(w_scale, sums, 1, 0, "weights' scale")
     return requantize(node, sums, unit, y_scale, y_zero_point)

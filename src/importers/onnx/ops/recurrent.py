@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from nnopt.dialects import nn
@@ -23,6 +23,7 @@ from nnopt.dialects.nn.decompositions.recurrent import (
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.ops.arithmetic import elu, hard_sigmoid, leaky_relu, softsign
 from nnopt.importers.onnx.registry import converts
+from nnopt.importers.registry import AttributeGroup
 
 _RUNS_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -45,28 +46,36 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
 """The activations. Each takes its parameters from the node's lists until those run out."""
 
 
-def _activations(
-    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], count: int
-) -> list[Activation]:
-    if len(names) != count:
-        raise ModelError(f"there must be {count} activations, not {len(names)}")
-    unused = {"alpha": list(alphas), "beta": list(betas)}
-    functions: list[Activation] = []
-    for name in names:
-        if name.lower() not in _ACTIVATIONS:
-            raise ModelError(f"there is no activation '{name}'")
-        function, parameters = _ACTIVATIONS[name.lower()]
-        given = {key: unused[key].pop(0) for key in parameters if unused[key]}
-        functions.append(partial(function, **given))
-    return functions
+@dataclass(frozen=True, kw_only=True)
+class RecurrentAttributes(AttributeGroup):
+    activations: Sequence[str] = ()
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    clip: float | None = None
+    direction: str = "forward"
+    hidden_size: int | None = None
+    layout: int = 0
 
+    def functions(self, defaults: Sequence[str]) -> list[Activation]:
+        """Return the activations of all directions. There must be as many as `defaults`."""
+        if len(names := self.activations or defaults) != len(defaults):
+            raise ModelError(f"there must be {len(defaults)} activations, not {len(names)}")
+        unused = {"alpha": list(self.activation_alpha), "beta": list(self.activation_beta)}
+        functions: list[Activation] = []
+        for name in names:
+            if name.lower() not in _ACTIVATIONS:
+                raise ModelError(f"there is no activation '{name}'")
+            function, parameters = _ACTIVATIONS[name.lower()]
+            given = {key: unused[key].pop(0) for key in parameters if unused[key]}
+            functions.append(partial(function, **given))
+        return functions
 
-def _clipped(activation: Activation, limit: float | None) -> Activation:
-    if limit is None:
-        return activation
-    if not limit > 0:
-        raise ModelError(f"clip must be positive, not {limit}")
-    return lambda x: activation(minimum(maximum(x, -limit), limit))
+    def clipped(self, activation: Activation) -> Activation:
+        if (limit := self.clip) is None:
+            return activation
+        if not limit > 0:
+            raise ModelError(f"clip must be positive, not {limit}")
+        return lambda x: activation(minimum(maximum(x, -limit), limit))
 
 
 def _row(x: Tensor, number: int) -> Tensor:
@@ -92,10 +101,9 @@ class _Layer:
         r: Tensor,
         b: Tensor | None,
         gates: int,
-        hidden_size: int | None,
-        direction: str,
-        layout: int,
+        attrs: RecurrentAttributes,
     ) -> _Layer:
+        direction, layout = attrs.direction, attrs.layout
         if direction not in _RUNS_BACKWARD:
             raise ModelError(f"there is no direction '{direction}'")
         if layout not in (0, 1):
@@ -103,7 +111,7 @@ class _Layer:
         if {x.rank, w.rank, r.rank} != {3}:
             raise ModelError("the input and the weights must have rank 3")
         count = len(_RUNS_BACKWARD[direction])
-        size = r.shape[2] if hidden_size is None else hidden_size
+        size = r.shape[2] if attrs.hidden_size is None else attrs.hidden_size
         r = with_shape(r, [count, gates * size, size], "recurrence weights")
         w = with_shape(w, [count, gates * size, w.shape[2]], "weights")
         x = with_shape(x, [*x.shape[:2], w.shape[2]], "input")
@@ -173,21 +181,15 @@ def rnn(
     sequence_lens: Tensor | None = None,
     initial_h: Tensor | None = None,
     *,
-    activations: Sequence[str] = ("Tanh", "Tanh"),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
+    attrs: RecurrentAttributes,
 ) -> list[Tensor]:
-    layer = _Layer.of(x, w, r, b, 1, hidden_size, direction, layout)
-    # The specification's default lists two activations even for one direction.
-    names = activations[: layer.directions] if len(activations) == 2 else activations
-    functions = _activations(names, activation_alpha, activation_beta, layer.directions)
+    layer = _Layer.of(x, w, r, b, 1, attrs)
+    if len(attrs.activations) == 2:  # The specification's default lists two for one direction too.
+        attrs = replace(attrs, activations=attrs.activations[: layer.directions])
+    functions = attrs.functions(["Tanh"] * layer.directions)
 
     def cell_and_bias(n: int) -> tuple[Cell, Tensor]:
-        return simple_cell(layer.recurrence(n), _clipped(functions[n], clip)), layer.whole_bias(n)
+        return simple_cell(layer.recurrence(n), attrs.clipped(functions[n])), layer.whole_bias(n)
 
     return layer.run(cell_and_bias, sequence_lens, initial_h)
 
@@ -201,21 +203,14 @@ def gru(
     sequence_lens: Tensor | None = None,
     initial_h: Tensor | None = None,
     *,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
+    attrs: RecurrentAttributes,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
-    layer = _Layer.of(x, w, r, b, 3, hidden_size, direction, layout)
-    names = activations or ["Sigmoid", "Tanh"] * layer.directions
-    functions = _activations(names, activation_alpha, activation_beta, 2 * layer.directions)
+    layer = _Layer.of(x, w, r, b, 3, attrs)
+    functions = attrs.functions(["Sigmoid", "Tanh"] * layer.directions)
 
     def cell_and_bias(n: int) -> tuple[Cell, Tensor]:
-        f, g = (_clipped(function, clip) for function in functions[2 * n : 2 * n + 2])
+        f, g = map(attrs.clipped, functions[2 * n : 2 * n + 2])
         if not linear_before_reset:
             return gru_cell(layer.recurrence(n), f, g, None), layer.whole_bias(n)
         (wz, wr, wh), (rz, rr, rh) = (split_gates(bias, 3) for bias in layer.biases(n))
@@ -235,24 +230,17 @@ def lstm(
     initial_c: Tensor | None = None,
     p: Tensor | None = None,
     *,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
+    attrs: RecurrentAttributes,
     input_forget: int = 0,
-    layout: int = 0,
 ) -> list[Tensor]:
-    layer = _Layer.of(x, w, r, b, 4, hidden_size, direction, layout)
-    names = activations or ["Sigmoid", "Tanh", "Tanh"] * layer.directions
-    functions = _activations(names, activation_alpha, activation_beta, 3 * layer.directions)
+    layer = _Layer.of(x, w, r, b, 4, attrs)
+    functions = attrs.functions(["Sigmoid", "Tanh", "Tanh"] * layer.directions)
     if p is not None:
         p = with_shape(p, [layer.directions, 3 * layer.hidden_size], "peephole weights")
 
     def cell_and_bias(n: int) -> tuple[Cell, Tensor]:
         f, g, h = functions[3 * n : 3 * n + 3]
-        f, g = _clipped(f, clip), _clipped(g, clip)  # As in onnxruntime, `h` sees the whole state.
+        f, g = attrs.clipped(f), attrs.clipped(g)  # As in onnxruntime, `h` sees the whole state.
         peepholes = [] if p is None else split_gates(_row(p, n), 3)
         cell = lstm_cell(layer.recurrence(n), f, g, h, peepholes, coupled=bool(input_forget))
         return cell, layer.whole_bias(n)

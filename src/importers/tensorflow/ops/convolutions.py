@@ -11,9 +11,9 @@ from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.node_log import record_layer
 from nnopt.importers.nodes import Node
-from nnopt.importers.tensorflow.arguments import Ints, require_rank
+from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tensorflow.registry import converts
-from nnopt.importers.tensorflow.windows import Layout, group_count
+from nnopt.importers.tensorflow.windows import Layout, WindowAttributes, group_count
 
 
 def _filters_first(filters: Tensor) -> Tensor:
@@ -26,70 +26,39 @@ def _as_groups_of_one(filters: Tensor) -> Tensor:
     return merge_last(filters, 2).unsqueeze([2])
 
 
-@converts("Conv2D", "Conv3D", ignores=["use_cudnn_on_gpu"])
-def convolution(
-    node: Node,
-    x: Tensor,
-    filters: Tensor,
-    *,
-    strides: Ints,
-    padding: str,
-    data_format: str,
-    dilations: Ints,
-    explicit_paddings: Ints = (),
+def _convolve(
+    node: Node, layout: Layout, x: Tensor, filters: Tensor, attrs: WindowAttributes
 ) -> Tensor:
-    layout = Layout.of(x, data_format)
-    require_rank(filters, x.rank, "filter")
-    window = layout.window(
-        x.shape, filters.shape[:-2], strides, padding, dilations, explicit_paddings
-    )
+    window = layout.window(x.shape, filters.shape[:-2], attrs)
     groups = group_count(node, x.shape[layout.channel_axis], filters.shape[-2])
     return layout.slide(nn.ConvOp, window, x, _filters_first(filters), groups=groups)
 
 
+@converts("Conv2D", "Conv3D", ignores=["use_cudnn_on_gpu"])
+def convolution(node: Node, x: Tensor, filters: Tensor, *, attrs: WindowAttributes) -> Tensor:
+    layout = Layout.of(x, attrs.data_format)
+    require_rank(filters, x.rank, "filter")
+    return _convolve(node, layout, x, filters, attrs)
+
+
 @converts("DepthwiseConv2dNative")
-def depthwise_convolution(
-    node: Node,
-    x: Tensor,
-    filters: Tensor,
-    *,
-    strides: Ints,
-    padding: str,
-    data_format: str,
-    dilations: Ints,
-    explicit_paddings: Ints,
-) -> Tensor:
-    layout, grouped = Layout.of(x, data_format), _as_groups_of_one(filters)
-    window = layout.window(
-        x.shape, filters.shape[:2], strides, padding, dilations, explicit_paddings
-    )
+def depthwise(node: Node, x: Tensor, filters: Tensor, *, attrs: WindowAttributes) -> Tensor:
+    layout, grouped = Layout.of(x, attrs.data_format), _as_groups_of_one(filters)
+    window = layout.window(x.shape, filters.shape[:2], attrs)
     (groups,) = node.static(filters.shape[2:3], "number of channels")
     return layout.slide(nn.ConvOp, window, x, _filters_first(grouped), groups=groups)
 
 
 @converts("Conv", ignores=["groups"])
 def convolution_of_any_rank(
-    node: Node,
-    x: Tensor,
-    filters: Tensor,
-    *,
-    strides: Ints,
-    padding: str,
-    data_format: str,
-    dilations: Ints,
-    explicit_paddings: Ints,
-    batch_dims: int,
+    node: Node, x: Tensor, filters: Tensor, *, attrs: WindowAttributes, batch_dims: int
 ) -> Tensor:
     """The number of groups follows from the shapes."""
     if batch_dims < 0 or filters.rank < 3 or x.rank != batch_dims + filters.rank - 1:
         raise ModelError(f"the filter {listed(filters.shape)} does not suit {listed(x.shape)}")
-    batch, layout = x.shape[:batch_dims], Layout(filters.rank, data_format == "CHANNELS_LAST")
+    batch, layout = x.shape[:batch_dims], Layout(filters.rank, attrs.data_format == "CHANNELS_LAST")
     x = x.reshape([index.product(batch), *x.shape[batch_dims:]])
-    window = layout.window(
-        x.shape, filters.shape[:-2], strides, padding, dilations, explicit_paddings
-    )
-    groups = group_count(node, x.shape[layout.channel_axis], filters.shape[-2])
-    result = layout.slide(nn.ConvOp, window, x, _filters_first(filters), groups=groups)
+    result = _convolve(node, layout, x, filters, attrs)
     return result.reshape([*batch, *result.shape[1:]])
 
 
@@ -100,19 +69,10 @@ def convolution_of_any_rank(
     ignores=["use_cudnn_on_gpu"],
 )
 def transposed(
-    node: Node,
-    input_sizes: Tensor,
-    filters: Tensor,
-    x: Tensor,
-    *,
-    strides: Ints,
-    padding: str,
-    data_format: str,
-    dilations: Ints,
-    explicit_paddings: Ints = (),
+    node: Node, input_sizes: Tensor, filters: Tensor, x: Tensor, *, attrs: WindowAttributes
 ) -> Tensor:
     """The attributes are those of the convolution that leads from the result to `x`."""
-    layout = Layout.of(x, data_format)
+    layout = Layout.of(x, attrs.data_format)
     require_rank(filters, x.rank, "filter")
     shape = tuple(node.sizes(input_sizes, "shape of the result"))
     if len(shape) == x.rank - 2:  # Only the spatial sizes are given.
@@ -123,11 +83,8 @@ def transposed(
     if node.op_type.startswith("Depthwise"):
         filters = _as_groups_of_one(filters)
     kernel = tuple(node.static(filters.shape[:-2], "shape of the window"))
-    window = layout.window(shape, kernel, strides, padding, dilations, explicit_paddings)
-    space, groups = (
-        shape[layout.space],
-        group_count(node, shape[layout.channel_axis], filters.shape[-2]),
-    )
+    window, space = layout.window(shape, kernel, attrs), shape[layout.space]
+    groups = group_count(node, shape[layout.channel_axis], filters.shape[-2])
     expected = [shape[0], filters.shape[-1], *window.counts(space)]
     x = with_shape(x.move_axis(layout.channel_axis, 1), expected, "input, with channels first,")
     record_layer("conv_transpose", window, groups)

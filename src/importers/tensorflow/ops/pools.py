@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import Number
@@ -13,47 +14,29 @@ from nnopt.errors import UnsupportedError
 from nnopt.importers.nodes import Node
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
 from nnopt.importers.tensorflow.registry import converts
-from nnopt.importers.tensorflow.windows import Layout
+from nnopt.importers.tensorflow.windows import Layout, WindowAttributes
 
 
-def _pool_window(
-    x: Tensor,
-    layout: Layout,
-    ksize: Ints,
-    strides: Ints,
-    padding: str,
-    explicit_paddings: Ints = (),
-) -> Window:
-    shape = layout.spatial(ksize, "window")
-    return layout.window(x.shape, shape, strides, padding, (), explicit_paddings)
+def _pool_window(x: Tensor, layout: Layout, ksize: Ints, attrs: WindowAttributes) -> Window:
+    return layout.window(x.shape, layout.spatial(ksize, "window"), attrs)
 
 
 @converts("AvgPool", "AvgPool3D")
-def average_pool(
-    x: Tensor, *, ksize: Ints, strides: Ints, padding: str, data_format: str
-) -> Tensor:
-    layout = Layout.of(x, data_format)
-    window = _pool_window(x, layout, ksize, strides, padding)
+def average_pool(x: Tensor, *, ksize: Ints, attrs: WindowAttributes) -> Tensor:
+    layout = Layout.of(x, attrs.data_format)
+    window = _pool_window(x, layout, ksize, attrs)
     uncounted = (0,) * len(window.pads)
     return layout.slide(nn.AveragePoolOp, window, x, window=window.shape, counted_pads=uncounted)
 
 
 @converts("MaxPool", "MaxPool3D")
-def max_pool(
-    x: Tensor,
-    *,
-    ksize: Ints,
-    strides: Ints,
-    padding: str,
-    data_format: str,
-    explicit_paddings: Ints = (),
-) -> Tensor:
-    layout = Layout.of(x, data_format)
+def max_pool(x: Tensor, *, ksize: Ints, attrs: WindowAttributes) -> Tensor:
+    layout, is_nhwc = Layout.of(x, attrs.data_format), attrs.data_format == "NHWC"
     match ksize:
-        case [1, 1, 1, depth] if data_format == "NHWC" and depth > 1 and strides == ksize:
+        case [1, 1, 1, depth] if is_nhwc and depth > 1 and attrs.strides == ksize:
             groups = x.reshape([*x.shape[:3], x.shape[3] // depth, depth])
             return groups.reduce("max", [4]).squeeze([4])
-    window = _pool_window(x, layout, ksize, strides, padding, explicit_paddings)
+    window = _pool_window(x, layout, ksize, attrs)
     return layout.slide(nn.MaxPoolOp, window, x, window=window.shape)
 
 
@@ -62,15 +45,16 @@ def max_pool_by_inputs(
     node: Node, x: Tensor, ksize: Tensor, strides: Tensor, *, padding: str, data_format: str
 ) -> Tensor:
     shape, steps = node.ints(ksize, "window"), node.ints(strides, "strides")
-    return max_pool(x, ksize=shape, strides=steps, padding=padding, data_format=data_format)
+    attrs = WindowAttributes(strides=steps, padding=padding, data_format=data_format)
+    return max_pool(x, ksize=shape, attrs=attrs)
 
 
 @converts("MaxPoolWithArgmax")
 def max_pool_with_positions(
-    x: Tensor, *, ksize: Ints, strides: Ints, padding: str, include_batch_in_index: bool
+    x: Tensor, *, ksize: Ints, attrs: WindowAttributes, include_batch_in_index: bool
 ) -> list[Tensor]:
     layout = Layout.of(x, "NHWC")
-    window = _pool_window(x, layout, ksize, strides, padding)
+    window = _pool_window(x, layout, ksize, attrs)
     peaks = layout.slide(nn.MaxPoolOp, window, x, window=window.shape)
     cells = find_peaks(x.move_axis(-1, 1), peaks.move_axis(-1, 1), window).move_axis(1, -1)
     positions = cells * size_value(x.shape[3]) + iota(x.shape[3])
@@ -89,19 +73,18 @@ def _patches(x: Tensor, window: Window, fill: Number) -> Tensor:
 
 @converts("ExtractImagePatches", "ExtractVolumePatches")
 def extract_patches(
-    node: Node, x: Tensor, *, ksizes: Ints, strides: Ints, padding: str, rates: Ints = ()
+    node: Node, x: Tensor, *, ksizes: Ints, attrs: WindowAttributes, rates: Ints = ()
 ) -> Tensor:
     layout = Layout.of(x, "NHWC" if node.op_type == "ExtractImagePatches" else "NDHWC")
-    window = layout.window(x.shape, layout.spatial(ksizes, "window"), strides, padding, rates)
+    window = _pool_window(x, layout, ksizes, replace(attrs, dilations=rates))
     return merge_last(_patches(x, window, 0), 2)
 
 
 @converts("Dilation2D")
-def grey_dilation(
-    x: Tensor, filters: Tensor, *, strides: Ints, rates: Ints, padding: str
-) -> Tensor:
+def grey_dilation(x: Tensor, filters: Tensor, *, attrs: WindowAttributes, rates: Ints) -> Tensor:
     require_rank(filters, 3, "filter")
-    window = Layout.of(x, "NHWC").window(x.shape, filters.shape[:2], strides, padding, rates)
+    attrs = replace(attrs, dilations=rates)
+    window = Layout.of(x, "NHWC").window(x.shape, filters.shape[:2], attrs)
     heights = filters.reshape([index.product(window.shape), x.shape[3]])
     if x.dtype.kind != "f":
         raise UnsupportedError("the input must be floats")

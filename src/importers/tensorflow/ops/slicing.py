@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from nnopt.dialects.nn.decompositions.slicing import sliced, split_into
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.nodes import Node, Takes
+from nnopt.importers.registry import AttributeGroup
 from nnopt.importers.tensorflow.arguments import one_axis, one_int
 from nnopt.importers.tensorflow.registry import converts
 
@@ -110,30 +112,29 @@ def slice_by_sizes(node: Node, x: Tensor, begin: Tensor, size: Tensor) -> Tensor
     return build(nn.SliceOp, x, starts=tuple(starts), sizes=lengths, steps=(1,) * x.rank)
 
 
+@dataclass(frozen=True, kw_only=True)
+class SliceMasks(AttributeGroup):
+    """Bit `n` of each mask applies to the `n`th item in the brackets."""
+
+    begin_mask: int
+    end_mask: int
+    ellipsis_mask: int
+    new_axis_mask: int
+    shrink_axis_mask: int
+
+
 @converts("StridedSlice", takes=Takes.NARROW)
 def strided_slice(
-    node: Node,
-    x: Tensor,
-    begin: Tensor,
-    end: Tensor,
-    strides: Tensor,
-    *,
-    begin_mask: int,
-    end_mask: int,
-    ellipsis_mask: int,
-    new_axis_mask: int,
-    shrink_axis_mask: int,
+    node: Node, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, *, masks: SliceMasks
 ) -> Tensor:
-    """NumPy's basic indexing. Bit `n` of each mask speaks of the `n`th item in the brackets."""
-    starts, ends, steps = (
-        node.entries(begin, "start"),
-        node.entries(end, "end"),
-        node.ints(strides, "strides"),
-    )
+    """Index a tensor as NumPy's basic indexing does."""
+    starts, ends = node.entries(begin, "start"), node.entries(end, "end")
+    steps = node.ints(strides, "strides")
     if not len(starts) == len(ends) == len(steps):
         raise ModelError("a slice needs as many starts and ends as strides")
-    ellipses = sum(_has(ellipsis_mask, item) for item in range(len(steps)))
-    spanned = x.rank - sum(not _has(ellipsis_mask | new_axis_mask, n) for n in range(len(steps)))
+    ellipses = sum(_has(masks.ellipsis_mask, item) for item in range(len(steps)))
+    without_axis = masks.ellipsis_mask | masks.new_axis_mask
+    spanned = x.rank - sum(not _has(without_axis, item) for item in range(len(steps)))
     if ellipses > 1 or spanned < 0:
         raise ModelError(
             f"the slice has too many indices or ellipses for the shape {listed(x.shape)}"
@@ -141,19 +142,17 @@ def strided_slice(
     axis = 0
     shape: list[Index] = []
     for item, (start, stop, step) in enumerate(zip(starts, ends, steps, strict=True)):
-        if _has(ellipsis_mask, item):
+        if _has(masks.ellipsis_mask, item):
             shape += x.shape[axis : axis + spanned]
             axis += spanned
-        elif _has(new_axis_mask, item):
+        elif _has(masks.new_axis_mask, item):
             shape.append(1)
-        elif _has(shrink_axis_mask, item):
+        elif _has(masks.shrink_axis_mask, item):
             x = _pick(x, axis, start)
             axis += 1
         else:
-            first, last = (
-                None if _has(mask, item) else bound
-                for mask, bound in ((begin_mask, start), (end_mask, stop))
-            )
+            first = None if _has(masks.begin_mask, item) else start
+            last = None if _has(masks.end_mask, item) else stop
             x = _range(node, x, axis, first, last, step)
             shape.append(x.shape[axis])
             axis += 1
@@ -169,24 +168,9 @@ def update_slice(
     strides: Tensor,
     value: Tensor,
     *,
-    begin_mask: int,
-    end_mask: int,
-    ellipsis_mask: int,
-    new_axis_mask: int,
-    shrink_axis_mask: int,
+    masks: SliceMasks,
 ) -> Tensor:
-    places = strided_slice(
-        node,
-        iota(x.size).reshape(x.shape),
-        begin,
-        end,
-        strides,
-        begin_mask=begin_mask,
-        end_mask=end_mask,
-        ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask,
-        shrink_axis_mask=shrink_axis_mask,
-    )
+    places = strided_slice(node, iota(x.size).reshape(x.shape), begin, end, strides, masks=masks)
     return scatter(x.reshape([x.size]), places, value.broadcast(places.shape)).reshape(x.shape)
 
 

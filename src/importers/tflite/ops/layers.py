@@ -17,8 +17,9 @@ from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.node_log import record_layer
 from nnopt.importers.nodes import Takes
+from nnopt.importers.registry import AttributeGroup
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
-from nnopt.importers.tensorflow.windows import Layout, group_count
+from nnopt.importers.tensorflow.windows import Layout, WindowAttributes, group_count
 from nnopt.importers.tflite.fixed_point import clamped, halved
 from nnopt.importers.tflite.operands import Operand
 from nnopt.importers.tflite.products import Convolution, Matmul, layer
@@ -27,10 +28,32 @@ from nnopt.importers.tflite.registry import TFLiteNode, converts, in_integers
 _IMAGE = Layout(4, channels_last=True)
 
 
-def _window(image: Shape, shape: Shape, padding: str, strides: Ints, gaps: Ints = (1, 1)) -> Window:
-    if len(image) != 4:
-        raise ModelError(f"an image must have rank 4, not the shape {listed(image)}")
-    return _IMAGE.window(image, shape, [1, *strides, 1], padding, [1, *gaps, 1])
+@dataclass(frozen=True, kw_only=True)
+class WindowOptions(AttributeGroup):
+    padding: str
+    stride_h: int
+    stride_w: int
+    dilation_h: int = 1
+    dilation_w: int = 1
+
+    def window(self, image: Shape, shape: Shape) -> Window:
+        if len(image) != 4:
+            raise ModelError(f"an image must have rank 4, not the shape {listed(image)}")
+        strides = [1, self.stride_h, self.stride_w, 1]
+        dilations = [1, self.dilation_h, self.dilation_w, 1]
+        attrs = WindowAttributes(strides=strides, padding=self.padding, dilations=dilations)
+        return _IMAGE.window(image, shape, attrs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolOptions(WindowOptions):
+    height: int
+    width: int
+
+    def pooled(self, kind: type[nn.PoolOp], x: Tensor) -> Tensor:
+        window = self.window(x.shape, (self.height, self.width))
+        uncounted = {"counted_pads": (0,) * 4} if kind is nn.AveragePoolOp else {}
+        return _IMAGE.slide(kind, window, x, window=window.shape, **uncounted)
 
 
 @converts("CONV_2D", "DEPTHWISE_CONV_2D", takes=Takes.OPERANDS)
@@ -40,18 +63,14 @@ def convolution(
     filters: Operand,
     bias: Operand | None = None,
     *,
-    padding: str,
-    stride_h: int,
-    stride_w: int,
-    dilation_h: int,
-    dilation_w: int,
+    options: WindowOptions,
 ) -> Tensor:
     """Filters are [output, height, width, input], and depthwise ones [1, height, width, output]."""
     require_rank(filters.tensor, 4, "filter")
     is_depthwise = node.op_type == "DEPTHWISE_CONV_2D"
     w = filters.transposed(3, 0, 1, 2) if is_depthwise else filters.transposed(0, 3, 1, 2)
     image, (_, depth, *shape) = x.tensor.shape, w.tensor.shape
-    window = _window(image, tuple(shape), padding, (stride_h, stride_w), (dilation_h, dilation_w))
+    window = options.window(image, tuple(shape))
     groups = group_count(node, image[-1], depth)
     product = Convolution({**window.parameters, "channels_last": True, "groups": groups})
     return layer(node, product, x, w, bias, asymmetric=is_depthwise or w.qparams is None)
@@ -93,16 +112,14 @@ def transposed(
     x: Operand,
     bias: Operand | None = None,
     *,
-    padding: str,
-    stride_h: int,
-    stride_w: int,
+    options: WindowOptions,
 ) -> Tensor:
     """The options are those of the convolution that leads from the result to `x`."""
     require_rank(x.tensor, 4)
     require_rank(filters.tensor, 4, "filter")
     shape = tuple(node.sizes(output_shape.tensor, "shape of the result"))
     kernel = tuple(node.static(filters.tensor.shape[1:3], "shape of the window"))
-    window = _window(shape, kernel, padding, (stride_h, stride_w))
+    window = options.window(shape, kernel)
     record_layer("conv_transpose", window, 1)
     product = _Transposed(window, shape[1:3])
     return layer(node, product, x, filters.transposed(3, 0, 1, 2), bias, asymmetric=True)
@@ -163,40 +180,24 @@ def batch_matmul(
     return layer(node, Matmul(), x, y, None, asymmetric)
 
 
-def _pooled(
-    kind: type[nn.PoolOp],
-    x: Tensor,
-    padding: str,
-    stride_h: int,
-    stride_w: int,
-    height: int,
-    width: int,
-) -> Tensor:
-    window = _window(x.shape, (height, width), padding, (stride_h, stride_w))
-    uncounted = {"counted_pads": (0,) * 4} if kind is nn.AveragePoolOp else {}
-    return _IMAGE.slide(kind, window, x, window=window.shape, **uncounted)
-
-
 @converts("MAX_POOL_2D", takes=Takes.NARROW)
-def max_pool(node: TFLiteNode, x: Tensor, *, padding: str, **window: int) -> Tensor:
-    peaks = _pooled(nn.MaxPoolOp, x, padding, **window)
+def max_pool(node: TFLiteNode, x: Tensor, *, options: PoolOptions) -> Tensor:
+    peaks = options.pooled(nn.MaxPoolOp, x)
     return clamped(node, peaks) if node.result.is_quantized else peaks
 
 
 @converts("AVERAGE_POOL_2D")
-def average_pool(x: Tensor, *, padding: str, **window: int) -> Tensor:
-    return _pooled(nn.AveragePoolOp, x, padding, **window)
+def average_pool(x: Tensor, *, options: PoolOptions) -> Tensor:
+    return options.pooled(nn.AveragePoolOp, x)
 
 
 @in_integers("AVERAGE_POOL_2D")
-def integer_average_pool(
-    node: TFLiteNode, x: QuantizedTensor, *, padding: str, **window: int
-) -> Tensor:
+def integer_average_pool(node: TFLiteNode, x: QuantizedTensor, *, options: PoolOptions) -> Tensor:
     """The pool's division truncates, so it gets one more bit to round by."""
-    doubled = _pooled(nn.AveragePoolOp, x.tensor.cast(I32) * 2, padding, **window)
+    doubled = options.pooled(nn.AveragePoolOp, x.tensor.cast(I32) * 2)
     return clamped(node, halved(doubled).cast(x.tensor.dtype))
 
 
 @converts("L2_POOL_2D")
-def l2_pool(x: Tensor, *, padding: str, **window: int) -> Tensor:
-    return sqrt(_pooled(nn.AveragePoolOp, x * x, padding, **window))
+def l2_pool(x: Tensor, *, options: PoolOptions) -> Tensor:
+    return sqrt(options.pooled(nn.AveragePoolOp, x * x))
