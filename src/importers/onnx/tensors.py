@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import SparseTensorProto, TensorProto, numpy_helper
@@ -32,6 +33,15 @@ def element_type(code: int) -> DType:
         name = TensorProto.DataType.Name(code).lower()
         raise UnsupportedError(f"the element type {name} is not supported")
     return dtype
+
+
+def bit_width(dtype: DType) -> int:
+    """Count the bits of an element in a file, where the types of under a byte are packed."""
+    if dtype not in dtypes.WIDER:
+        return 8 * dtype.itemsize
+    return int(
+        (ml_dtypes.finfo if dtypes.WIDER[dtype].kind == "f" else ml_dtypes.iinfo)(dtype).bits
+    )
 
 
 @dataclass(frozen=True)
@@ -115,7 +125,7 @@ class OnnxTensorReader:
     def _read_external(self, tensor: TensorProto, dtype: DType) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))
-        bits = _PACKED_BITS.get(dtypes.NAMES[dtype], 8 * dtype.itemsize)
+        bits = bit_width(dtype)
         length = -(-math.prod(tensor.dims) * bits // 8)
         if offset < 0 or int(entries.get("length", length)) != length:
             raise ValueError(f"its place in {location} does not match its shape")
@@ -128,6 +138,3 @@ class OnnxTensorReader:
             )
             return numpy_helper.to_array(packed)
         return data.view(dtype).reshape(tuple(tensor.dims))
-
-
-_PACKED_BITS = {"f6E2M3FN": 6, "f6E3M2FN": 6, "i4": 4, "ui4": 4, "f4E2M1FN": 4, "i2": 2, "ui2": 2}

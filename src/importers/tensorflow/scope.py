@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from nnopt.dialects.debug_info.history import Role
@@ -134,7 +134,9 @@ class TensorFlowScope(Scope):
 
     def _function(self, step: GraphStep, body: Body) -> Function:
         prefix = self.prefix if step.node is None else f"{self.prefix}{step.name}/"
-        return _BodyFunction(self.operators.structured(body), replace(self, prefix=prefix))
+        body, stops = self.operators.structured(body), frozenset(body.parameters)
+        results = [body.source_of(port, stops) for port in body.results]
+        return _BodyFunction(body.parameters, results, body, replace(self, prefix=prefix))
 
     def _apply(
         self,
@@ -235,16 +237,6 @@ def _check_inputs(inputs: Sequence[Value], types: Sequence[int]) -> None:
 class _BodyFunction(Function):
     body: Body
     scope: TensorFlowScope
-
-    @property
-    def parameters(self) -> Sequence[Port]:
-        return self.body.parameters
-
-    @cached_property
-    def results(self) -> Sequence[Port]:
-        """A result that is a mere copy of a parameter is listed as that parameter."""
-        stops = frozenset(self.parameters)
-        return [self.body.source_of(port, stops) for port in self.body.results]
 
     def sources(self, wanted: Collection[int]) -> set[Port]:
         results = [self.body.results[n] for n in wanted]

@@ -35,16 +35,13 @@ Value: TypeAlias = Tensor | TensorList | Journal | Unavailable
 UNWANTED = Unavailable("a result is read that was not asked for")
 
 
+@dataclass(frozen=True)
 class Function(ABC):
     """The body that a loop, a branch or a call runs. Each call converts it afresh."""
 
-    @property
-    @abstractmethod
-    def parameters(self) -> Sequence[object]: ...
-
-    @property
-    @abstractmethod
-    def results(self) -> Sequence[object]: ...
+    parameters: Sequence[object]
+    results: Sequence[object]
+    """A result that is a mere copy of a parameter is listed as that parameter."""
 
     @abstractmethod
     def sources(self, wanted: Collection[int]) -> Container[object]:
@@ -84,6 +81,11 @@ def available(value: Value) -> Tensor | TensorList:
     if isinstance(value, Unavailable):
         raise UnavailableError(value.reason)
     return value.contents() if isinstance(value, Journal) else value
+
+
+def stacked(value: Value) -> Tensor:
+    """Return a tensor as it is, and a list as the stack of its elements."""
+    return found if isinstance(found := available(value), Tensor) else found.stacked()
 
 
 def as_tensor(value: Value, role: str) -> Tensor:

@@ -14,7 +14,7 @@ from nnopt.importers.diagnostics import diagnosing
 from nnopt.importers.nodes import Takes
 from nnopt.importers.registry import Converter
 from nnopt.importers.scope import Scope
-from nnopt.importers.tensorflow.values import Function, Value, as_tensor, available
+from nnopt.importers.tensorflow.values import Function, Value, as_tensor, stacked
 from nnopt.importers.tflite.model import ABSENT, Operator, Subgraph, TFLiteModel
 from nnopt.importers.tflite.operands import Operand, quantized
 from nnopt.importers.tflite.registry import BOUNDS, CONVERTERS, INTEGER_FORMS, TFLiteNode
@@ -67,7 +67,8 @@ class TFLiteScope(Scope):
         name = self.prefix + operator.name
 
         def function(callee: Subgraph, role: str) -> Function:
-            return _SubgraphFunction(callee, replace(self, prefix=f"{name}/{role}/"), role)
+            scope = replace(self, prefix=f"{name}/{role}/")
+            return _SubgraphFunction(callee.inputs, callee.outputs, callee, scope, role)
 
         return TFLiteNode(
             name,
@@ -105,10 +106,6 @@ def _convert(
     if len(results) <= max(node.used_outputs):
         raise ModelError(f"it cannot have {node.output_count} outputs")
     return results
-
-
-def stacked(value: Value) -> Tensor:
-    return found if isinstance(found := available(value), Tensor) else found.stacked()
 
 
 def _integer_inputs(
@@ -167,23 +164,15 @@ class _SubgraphFunction(Function):
     scope: TFLiteScope
     role: str
 
-    @property
-    def parameters(self) -> Sequence[int]:
-        return self.graph.inputs
-
-    @property
-    def results(self) -> Sequence[int]:
-        return self.graph.outputs
-
     def sources(self, wanted: Collection[int]) -> set[int]:
-        return self.graph.needed_for(self.results[n] for n in wanted)[1]
+        return self.graph.needed_for(self.graph.outputs[n] for n in wanted)[1]
 
     def run(
         self, args: Sequence[Value], wanted: Sequence[int], iteration: Tensor | None
     ) -> list[Value]:
         scope = self.scope.enter(self.scope.prefix, iteration)
-        given = dict(zip(self.parameters, args, strict=True))
-        found = scope.run(self.graph, given, [self.results[n] for n in wanted])
+        given = dict(zip(self.graph.inputs, args, strict=True))
+        found = scope.run(self.graph, given, [self.graph.outputs[n] for n in wanted])
         if self.role == "cond":  # The file may give a condition any shape of one element.
             return [as_tensor(x, "condition").reshape(()) for x in found]
         return found

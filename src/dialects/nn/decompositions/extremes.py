@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from nnopt.dialects import index
 from nnopt.dialects.nn.builder import Tensor, equal, size_value, where
-from nnopt.dialects.nn.decompositions.addressing import coordinate
+from nnopt.dialects.nn.decompositions.addressing import checked, coordinate
 
 
 def position_of_extreme(x: Tensor, kind: str, axis: int, last: bool = False) -> Tensor:
@@ -18,3 +19,9 @@ def position_of_extreme(x: Tensor, kind: str, axis: int, last: bool = False) -> 
     if last:
         return where(found, position, 0).reduce("max", [axis])
     return where(found, position, size_value(x.shape[axis])).reduce("min", [axis])
+
+
+def checked_extreme(x: Tensor, kind: str, axis: int, last: bool = False) -> Tensor:
+    """Like `position_of_extreme`, but an empty axis is an error when the model runs."""
+    position = position_of_extreme(x, kind, axis, last)
+    return position if index.at_most(1, x.shape[axis]) else checked(position, x.shape[axis])

@@ -28,6 +28,7 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import as_size
+from nnopt.dialects.nn.decompositions.padding import pad_axis
 
 FORWARD, INVERSE = -1, 1
 """The signs of the exponent."""
@@ -43,8 +44,7 @@ def resized(x: Tensor, length: Index) -> Tensor:
     """The signal, cut short or followed by zeros."""
     axis, kept = x.rank - 2, index.minimum(x.shape[-2], length)
     x = x if kept == x.shape[axis] else x.narrow(axis, 0, kept)
-    pads = nn.replaced((0,) * 2 * x.rank, x.rank + axis, length - kept)
-    return x if kept == length else build(nn.PadOp, x, pads=pads)
+    return pad_axis(x, axis, 0, length - kept)
 
 
 def transform(x: Tensor, sign: int = FORWARD) -> Tensor:

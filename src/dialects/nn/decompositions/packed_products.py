@@ -5,6 +5,7 @@ from __future__ import annotations
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import U8
 from nnopt.dialects.nn.builder import Tensor, build, constant
+from nnopt.dialects.nn.decompositions.padding import pad_axis
 
 
 def packed_matmul(
@@ -18,8 +19,7 @@ def packed_matmul(
     """Builds `nn.packed_matmul`, padding the rows of `x` if they end inside the last block."""
     missing = codes.shape[1] * codes.shape[2] * (8 // bits) - x.shape[-1]
     nn.Requirements().at_most(0, missing, f"the weights are too few for rows of {x.shape[-1]}")
-    if missing != 0:
-        x = build(nn.PadOp, x, pads=(*(0,) * (2 * x.rank - 1), missing))
+    x = pad_axis(x, x.rank - 1, 0, missing)
     zeros = zero_points if isinstance(zero_points, Tensor) else constant(zero_points, U8)
     product = build(nn.PackedMatmulOp, x, codes, scales, zeros, bits=bits)
     return product if bias is None else product + bias

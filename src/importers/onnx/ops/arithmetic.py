@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import BOOL, F64
@@ -25,54 +26,22 @@ from nnopt.dialects.nn.decompositions.arithmetic import (
 )
 from nnopt.dialects.nn.decompositions.quantization import widen_rounded
 from nnopt.errors import ModelError
+from nnopt.importers import elementwise
 from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.values import Value
 
 _F32_MAX = 3.4028234663852886e38
 
-_UNARY: dict[str, type[nn.UnaryOp]] = {
-    "Abs": nn.AbsOp,
-    "Ceil": nn.CeilOp,
-    "Cos": nn.CosOp,
-    "Exp": nn.ExpOp,
-    "Floor": nn.FloorOp,
-    "Log": nn.LogOp,
-    "Neg": nn.NegOp,
-    "Relu": nn.ReluOp,
-    "Round": nn.RoundOp,
-    "Sigmoid": nn.SigmoidOp,
-    "Sin": nn.SinOp,
-    "Sqrt": nn.SqrtOp,
-    "Tanh": nn.TanhOp,
-    "Tan": nn.TanOp,
-    "Asin": nn.AsinOp,
-    "Acos": nn.AcosOp,
-    "Atan": nn.AtanOp,
-    "Sinh": nn.SinhOp,
-    "Cosh": nn.CoshOp,
-    "Asinh": nn.AsinhOp,
-    "Acosh": nn.AcoshOp,
-    "Atanh": nn.AtanhOp,
-    "Log1p": nn.Log1pOp,
-    "Expm1": nn.Expm1Op,
+_UNARY = elementwise.UNARY | {"Round": nn.RoundOp}
+_BINARY = elementwise.BINARY | {
+    "And": operator.and_,
+    "Equal": equal,
+    "GreaterOrEqual": operator.ge,
+    "LessOrEqual": operator.le,
+    "Or": operator.or_,
+    "Xor": operator.xor,
 }
-_BINARY: dict[str, type[nn.BinaryOp]] = {
-    "Add": nn.AddOp,
-    "And": nn.AndOp,
-    "BitwiseAnd": nn.AndOp,
-    "BitwiseOr": nn.OrOp,
-    "BitwiseXor": nn.XorOp,
-    "Div": nn.DivOp,
-    "Equal": nn.EqualOp,
-    "Less": nn.LessOp,
-    "LessOrEqual": nn.LessEqualOp,
-    "Mul": nn.MulOp,
-    "Or": nn.OrOp,
-    "Sub": nn.SubOp,
-    "Xor": nn.XorOp,
-}
-_SWAPPED: dict[str, type[nn.BinaryOp]] = {"Greater": nn.LessOp, "GreaterOrEqual": nn.LessEqualOp}
 _VARIADIC: dict[str, type[nn.BinaryOp]] = {"Max": nn.MaxOp, "Min": nn.MinOp, "Sum": nn.AddOp}
 
 
@@ -83,12 +52,7 @@ def unary(node: OnnxNode, x: Tensor) -> Tensor:
 
 @converts(*_BINARY)
 def binary(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
-    return build(_BINARY[node.op_type], a, b)
-
-
-@converts(*_SWAPPED)
-def greater(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
-    return build(_SWAPPED[node.op_type], b, a)
+    return _BINARY[node.op_type](a, b)
 
 
 @converts(*_VARIADIC)
@@ -109,11 +73,6 @@ def identity(x: Value) -> Value:
 @converts("Not")
 def logical_not(x: Tensor) -> Tensor:
     return build(nn.XorOp, x, True)
-
-
-@converts("Reciprocal")
-def reciprocal(x: Tensor) -> Tensor:
-    return 1 / x
 
 
 @converts("Erf")
@@ -140,6 +99,11 @@ def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
     return where(in_range, x << count if direction == "LEFT" else x >> count, 0)
 
 
+converts("IsNaN")(elementwise.is_nan)
+converts("LeakyRelu")(elementwise.leaky_relu)
+converts("PRelu")(elementwise.parametric_relu)
+converts("Reciprocal")(elementwise.reciprocal)
+converts("Where", takes=Takes.NARROW)(elementwise.select)
 converts("Sign")(sign)
 converts("Softplus")(softplus)
 
@@ -159,11 +123,6 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return a % b if fmod else floor_remainder(a, b)
 
 
-@converts("IsNaN")
-def is_nan(x: Tensor) -> Tensor:
-    return logical_not(equal(x, x))
-
-
 @converts("IsInf", takes=Takes.NARROW)
 def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     x = widen_rounded(x)
@@ -176,11 +135,6 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
     return full(x.shape, False, BOOL)
 
 
-@converts("Where", takes=Takes.NARROW)
-def select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return where(condition, a, b)
-
-
 @converts("Clip")
 def clip_by_attributes(x: Tensor, *, min: float = -_F32_MAX, max: float = _F32_MAX) -> Tensor:
     return clip(x, constant(min, x.dtype), constant(max, x.dtype))
@@ -190,16 +144,6 @@ def clip_by_attributes(x: Tensor, *, min: float = -_F32_MAX, max: float = _F32_M
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     x = x if low is None else maximum(x, low.reshape(()))
     return x if high is None else minimum(x, high.reshape(()))
-
-
-@converts("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return where(x < 0, x * alpha, x)
-
-
-@converts("PRelu")
-def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
-    return where(x < 0, x * slope, x)
 
 
 @converts("Elu")

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import ml_dtypes
-
-from nnopt.dialects.dtypes import BOOL, BY_NAME, F64, I64, NAMES, U8, WIDER, DType
+from nnopt.dialects.dtypes import BOOL, BY_NAME, F64, I64, NAMES, U8, DType
 from nnopt.dialects.nn.builder import Tensor, equal, maximum, minimum, where
 from nnopt.dialects.nn.decompositions.quantization import saturating_cast
 from nnopt.errors import ModelError
 from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.registry import converts
-from nnopt.importers.onnx.tensors import element_type
+from nnopt.importers.onnx.tensors import bit_width, element_type
 
 _POWER_OF_TWO = BY_NAME["f8E8M0FNU"]
 _MANTISSA_BITS = 52
@@ -48,7 +46,7 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "
 @converts("BitCast", takes=Takes.NARROW)
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
     target = element_type(to)
-    if _width(x.dtype) != _width(target):
+    if bit_width(x.dtype) != bit_width(target):
         raise ModelError(f"{NAMES[x.dtype]} and {NAMES[target]} differ in width")
     if x.dtype == target:
         return x
@@ -56,9 +54,3 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     if x.dtype == BOOL:
         return x.cast(U8).bitcast(target)
     return x.bitcast(U8).cast(BOOL) if target == BOOL else x.bitcast(target)
-
-
-def _width(dtype: DType) -> int:
-    if dtype not in WIDER:
-        return 8 * dtype.itemsize
-    return int((ml_dtypes.finfo if WIDER[dtype].kind == "f" else ml_dtypes.iinfo)(dtype).bits)

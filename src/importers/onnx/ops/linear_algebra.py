@@ -1,13 +1,46 @@
-"""Einstein summation and determinants."""
+"""Matrix products, Einstein summation and determinants."""
 
 from __future__ import annotations
 
+from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.nn.decompositions.determinant import determinant
 from nnopt.dialects.nn.decompositions.einsum import einsum
-from nnopt.errors import ModelError
-from nnopt.importers.onnx.registry import converts
+from nnopt.dialects.syntax import listed
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.onnx.registry import OnnxNode, converts
+
+
+@converts("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+@converts("Gemm")
+def gemm(
+    node: OnnxNode,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    if b.rank != 2 or (a.rank != 2 if node.opset < 29 else a.rank == 0):
+        raise ModelError(f"expected matrices, not shapes {listed(a.shape)} and {listed(b.shape)}")
+    if a.dtype.kind != "f" and not (alpha.is_integer() and beta.is_integer()):
+        raise UnsupportedError("integer matrices need whole numbers for alpha and beta")
+    product = (a.move_axis(-1, -2) if transA and a.rank > 1 else a) @ (
+        b.transpose([1, 0]) if transB else b
+    )
+    product = product if alpha == 1 else product * alpha
+    if c is None or beta == 0:
+        return product
+    nn.Requirements().broadcasts_to(c.shape, product.shape)
+    return product + (c if beta == 1 else c * beta)
 
 
 @converts("Einsum")

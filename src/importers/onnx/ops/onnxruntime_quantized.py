@@ -16,9 +16,9 @@ from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.nn.decompositions.packed_products import packed_matmul
 from nnopt.dialects.nn.decompositions.patches import merge_last
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.elementwise import leaky_relu
 from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.ops import quantized
-from nnopt.importers.onnx.ops.arithmetic import leaky_relu
 from nnopt.importers.onnx.ops.pools import PoolAttributes, average_pool
 from nnopt.importers.onnx.ops.quantized import dequantize_linear, quantize_linear
 from nnopt.importers.onnx.registry import OnnxNode, converts

@@ -21,7 +21,8 @@ from nnopt.dialects.nn.decompositions.recurrent import (
     split_gates,
 )
 from nnopt.errors import ModelError
-from nnopt.importers.onnx.ops.arithmetic import elu, hard_sigmoid, leaky_relu, softsign
+from nnopt.importers.elementwise import leaky_relu
+from nnopt.importers.onnx.ops.arithmetic import elu, hard_sigmoid, softsign
 from nnopt.importers.onnx.registry import converts
 from nnopt.importers.registry import AttributeGroup
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from nnopt.dialects import index, nn
+from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, I64
 from nnopt.dialects.nn.builder import Tensor, build, exp, log, sqrt, where
 from nnopt.dialects.nn.decompositions.logarithms import log_softmax
+from nnopt.dialects.nn.decompositions.patches import merge_last
 from nnopt.importers.onnx.registry import OnnxNode, converts
 
 
@@ -79,6 +80,4 @@ def softmax(node: OnnxNode, x: Tensor, *, axis: int = -1) -> Tensor:
 
 @converts("Softmax", "LogSoftmax")
 def softmax_over_trailing_axes(node: OnnxNode, x: Tensor, *, axis: int = 1) -> Tensor:
-    first = x.axis(axis)
-    rows = x.reshape([*x.shape[:first], index.product(x.shape[first:])])
-    return softmax(node, rows).reshape(x.shape)
+    return softmax(node, merge_last(x, x.rank - x.axis(axis))).reshape(x.shape)

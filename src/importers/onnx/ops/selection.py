@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.dialects.nn.builder import (
     Tensor,
@@ -16,13 +15,13 @@ from nnopt.dialects.nn.builder import (
 )
 from nnopt.dialects.nn.control_builder import repeat
 from nnopt.dialects.nn.decompositions.addressing import (
-    checked,
     coordinate,
     true_coordinates,
     true_positions,
     with_shape,
 )
-from nnopt.dialects.nn.decompositions.extremes import position_of_extreme
+from nnopt.dialects.nn.decompositions.extremes import checked_extreme, position_of_extreme
+from nnopt.dialects.nn.decompositions.patches import merge_last
 from nnopt.dialects.nn.decompositions.sorting import (
     distinct_slices,
     extremes_of_rows,
@@ -38,11 +37,8 @@ from nnopt.importers.onnx.registry import OnnxNode, converts
 def arg_extreme(
     node: OnnxNode, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
-    axis = x.axis(axis)
     kind = "max" if node.op_type == "ArgMax" else "min"
-    position = position_of_extreme(x, kind, axis, last=bool(select_last_index))
-    if not index.at_most(1, x.shape[axis]):  # An empty axis has no position to give.
-        position = checked(position, x.shape[axis])
+    position = checked_extreme(x, kind, x.axis(axis), last=bool(select_last_index))
     return position if keepdims else position.squeeze([axis])
 
 
@@ -54,8 +50,7 @@ def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
 
 @converts("Hardmax")
 def hardmax_over_trailing_axes(x: Tensor, *, axis: int = 1) -> Tensor:
-    first = x.axis(axis)
-    return hardmax(x.reshape([*x.shape[:first], index.product(x.shape[first:])])).reshape(x.shape)
+    return hardmax(merge_last(x, x.rank - x.axis(axis))).reshape(x.shape)
 
 
 @converts("NonZero")

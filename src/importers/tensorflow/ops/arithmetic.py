@@ -33,59 +33,28 @@ from nnopt.dialects.nn.decompositions.arithmetic import (
 )
 from nnopt.dialects.nn.decompositions.quantization import widen_rounded
 from nnopt.errors import ModelError
+from nnopt.importers import elementwise
 from nnopt.importers.checks import assert_all
 from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.registry import converts
 
-_UNARY: dict[str, type[nn.UnaryOp]] = {
-    "Abs": nn.AbsOp,
-    "Acos": nn.AcosOp,
-    "Acosh": nn.AcoshOp,
-    "Asin": nn.AsinOp,
-    "Asinh": nn.AsinhOp,
-    "Atan": nn.AtanOp,
-    "Atanh": nn.AtanhOp,
-    "Ceil": nn.CeilOp,
-    "Cos": nn.CosOp,
-    "Cosh": nn.CoshOp,
-    "Erf": nn.ErfOp,
-    "Erfc": nn.ErfcOp,
-    "Exp": nn.ExpOp,
-    "Expm1": nn.Expm1Op,
-    "Floor": nn.FloorOp,
-    "Log": nn.LogOp,
-    "Log1p": nn.Log1pOp,
-    "Neg": nn.NegOp,
-    "Relu": nn.ReluOp,
-    "Sigmoid": nn.SigmoidOp,
-    "Sin": nn.SinOp,
-    "Sinh": nn.SinhOp,
-    "Sqrt": nn.SqrtOp,
-    "Tan": nn.TanOp,
-    "Tanh": nn.TanhOp,
-}
-_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "Add": operator.add,
+_UNARY = elementwise.UNARY | {"Erf": nn.ErfOp, "Erfc": nn.ErfcOp}
+_BINARY = elementwise.BINARY | {
     "AddV2": operator.add,
-    "BitwiseAnd": operator.and_,
-    "BitwiseOr": operator.or_,
-    "BitwiseXor": operator.xor,
-    "Div": operator.truediv,
-    "Greater": operator.gt,
     "GreaterEqual": operator.ge,
-    "Less": operator.lt,
     "LessEqual": operator.le,
     "LogicalAnd": operator.and_,
     "LogicalOr": operator.or_,
     "Maximum": maximum,
     "Minimum": minimum,
     "Mod": operator.mod,
-    "Mul": operator.mul,
     "RealDiv": operator.truediv,
-    "Sub": operator.sub,
     "TruncateMod": operator.mod,
 }
 
+converts("IsNan")(elementwise.is_nan)
+converts("Reciprocal", "Inv")(elementwise.reciprocal)
+converts("SelectV2", takes=Takes.NARROW)(elementwise.select)
 converts("Sign")(sign)
 
 
@@ -129,11 +98,6 @@ def square(x: Tensor) -> Tensor:
 @converts("SquaredDifference")
 def squared_difference(x: Tensor, y: Tensor) -> Tensor:
     return square(x - y)
-
-
-@converts("Reciprocal", "Inv")
-def reciprocal(x: Tensor) -> Tensor:
-    return 1 / x
 
 
 @converts("Rsqrt")
@@ -241,11 +205,6 @@ def approximately_equal(x: Tensor, y: Tensor, *, tolerance: float) -> Tensor:
     return abs(x - y) <= tolerance
 
 
-@converts("IsNan")
-def is_nan(x: Tensor) -> Tensor:
-    return ~equal(x, x)
-
-
 @converts("IsInf", takes=Takes.NARROW)
 def is_infinite(x: Tensor) -> Tensor:
     return equal(abs(widen_rounded(x)), math.inf)
@@ -273,11 +232,6 @@ def shift(node: Node, x: Tensor, y: Tensor) -> Tensor:
 def select_rows(condition: Tensor, t: Tensor, e: Tensor) -> Tensor:
     """Unlike in SelectV2, a vector of conditions goes with the first axis."""
     return where(condition.along(0, t.rank) if condition.rank == 1 else condition, t, e)
-
-
-@converts("SelectV2", takes=Takes.NARROW)
-def select(condition: Tensor, t: Tensor, e: Tensor) -> Tensor:
-    return where(condition, t, e)
 
 
 @converts("Cast", takes=Takes.NARROW)

@@ -25,6 +25,7 @@ from nnopt.dialects.nn.decompositions.einsum import einsum
 from nnopt.dialects.nn.decompositions.logarithms import log_softmax
 from nnopt.dialects.nn.decompositions.normalization import channel_moments, local_response
 from nnopt.errors import ModelError
+from nnopt.importers.elementwise import leaky_relu
 from nnopt.importers.nodes import Node
 from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tensorflow.registry import converts
@@ -33,6 +34,7 @@ from nnopt.importers.tensorflow.windows import Layout
 _SELU_SCALE = 1.0507009873554805
 _SELU_ALPHA = 1.6732632423543772
 
+converts("LeakyRelu")(leaky_relu)
 converts("Softplus")(softplus)
 
 
@@ -70,11 +72,6 @@ def bias_add(value: Tensor, bias: Tensor, *, data_format: str = "NHWC") -> Tenso
 @converts("Relu6")
 def relu6(x: Tensor) -> Tensor:
     return minimum(maximum(x, 0), 6)
-
-
-@converts("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
-    return where(x < 0, x * alpha, x)
 
 
 @converts("Elu")

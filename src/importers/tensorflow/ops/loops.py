@@ -34,6 +34,7 @@ from nnopt.importers.tensorflow.values import (
     as_list,
     as_tensor,
     available,
+    stacked,
 )
 
 
@@ -239,10 +240,7 @@ class _Plan:
         return following
 
     def _results(self, values: Sequence[Value]) -> list[Tensor]:
-        results = [
-            x if isinstance(x := available(values[position]), Tensor) else x.stacked()
-            for position in self.carried()
-        ]
+        results = [stacked(values[position]) for position in self.carried()]
         for position, writes in self.journaled.items():
             journal = values[position]
             if not isinstance(journal, Journal) or bool(journal.entries) != bool(writes):

@@ -5,18 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, F32, F64, I32, I64
 from nnopt.dialects.nn.builder import Tensor, constant, equal
 from nnopt.dialects.nn.decompositions.addressing import (
-    checked,
     checked_from_start,
     take_along,
     true_coordinates,
     true_positions,
     with_shape,
 )
-from nnopt.dialects.nn.decompositions.extremes import position_of_extreme
+from nnopt.dialects.nn.decompositions.extremes import checked_extreme
 from nnopt.dialects.nn.decompositions.padding import bring_inside
 from nnopt.dialects.nn.decompositions.sorting import distinct_slices, extremes_of_rows
 from nnopt.errors import ModelError
@@ -29,10 +27,7 @@ from nnopt.importers.tensorflow.registry import converts
 @converts("ArgMax", "ArgMin")
 def arg_extreme(node: Node, x: Tensor, dimension: Tensor) -> Tensor:
     axis = one_axis(node, x, dimension)
-    position = position_of_extreme(x, "max" if node.op_type == "ArgMax" else "min", axis)
-    # An empty axis has no position to give.
-    is_filled = index.at_most(1, x.shape[axis])
-    return (position if is_filled else checked(position, x.shape[axis])).squeeze([axis])
+    return checked_extreme(x, "max" if node.op_type == "ArgMax" else "min", axis).squeeze([axis])
 
 
 @converts("TopKV2", takes=Takes.NARROW, ignores=["sorted"])

@@ -5,10 +5,11 @@ from __future__ import annotations
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, I32
-from nnopt.dialects.nn.builder import Tensor, build, equal, maximum, minimum, sqrt, where
+from nnopt.dialects.nn.builder import Tensor, build, equal, maximum, minimum, sqrt
 from nnopt.dialects.nn.decompositions.arithmetic import round_half_away
 from nnopt.dialects.nn.decompositions.requantization import Rounding, requantize
 from nnopt.errors import ModelError
+from nnopt.importers.elementwise import parametric_relu
 from nnopt.importers.nodes import Takes
 from nnopt.importers.tflite.operands import Operand, parameters
 from nnopt.importers.tflite.registry import BOUNDS, TFLiteNode, converts
@@ -16,15 +17,12 @@ from nnopt.importers.tflite.scope import activated
 
 _SMALLEST_NORM = 1e-6
 
+converts("PRELU")(parametric_relu)
+
 
 @converts(*BOUNDS)
 def clamp(node: TFLiteNode, x: Tensor) -> Tensor:
     return activated(x, node.op_type)
-
-
-@converts("PRELU")
-def parametric_relu(x: Tensor, alpha: Tensor) -> Tensor:
-    return where(x < 0, x * alpha, x)
 
 
 @converts("HARD_SWISH")

@@ -8,10 +8,9 @@ from nnopt.importers.tensorflow.lists import TensorList
 from nnopt.importers.tensorflow.ops.control import branch
 from nnopt.importers.tensorflow.ops.lists import set_item
 from nnopt.importers.tensorflow.ops.loops import while_loop
-from nnopt.importers.tensorflow.values import Value
+from nnopt.importers.tensorflow.values import Value, stacked
 from nnopt.importers.tflite.list_writes import LIST_WRITE, with_list_writes
 from nnopt.importers.tflite.registry import TFLiteNode, converts
-from nnopt.importers.tflite.scope import stacked
 
 
 @converts("IF", takes=Takes.NARROW)

@@ -6,103 +6,38 @@ from nnopt.dialects.nn.builder import Tensor
 from nnopt.importers.nodes import Takes
 from nnopt.importers.tflite.registry import TFLiteNode, converts
 
-_COMPUTING = {
-    "ABS": "Abs",
-    "ADD": "Add",
-    "ATAN2": "Atan2",
-    "BITWISE_XOR": "BitwiseXor",
-    "BUCKETIZE": "Bucketize",
-    "CEIL": "Ceil",
-    "COS": "Cos",
-    "CUMSUM": "Cumsum",
-    "DIV": "Div",
-    "ELU": "Elu",
-    "EXP": "Exp",
+_COMPUTING = """
+ABS ADD ATAN2 BITWISE_XOR BUCKETIZE CEIL COS CUMSUM DIV ELU EXP FAKE_QUANT FLOOR FLOOR_DIV FLOOR_MOD
+GREATER GREATER_EQUAL LEAKY_RELU LESS LESS_EQUAL LOCAL_RESPONSE_NORMALIZATION LOG LOGICAL_AND
+LOGICAL_NOT LOGICAL_OR LOGISTIC LOG_SOFTMAX MAXIMUM MEAN MINIMUM MUL MULTINOMIAL NEG POW RANGE
+REDUCE_ALL REDUCE_ANY REDUCE_PROD RESIZE_BILINEAR RIGHT_SHIFT ROUND RSQRT SCATTER_ND SEGMENT_SUM
+SIGN SIN SQRT SQUARE SQUARED_DIFFERENCE SUB SUM TANH UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN
+UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM ZEROS_LIKE
+"""
+_MOVING = """
+ARG_MAX ARG_MIN BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_TO EXPAND_DIMS FILL GATHER_ND MATRIX_DIAG
+MATRIX_SET_DIAG MIRROR_PAD ONE_HOT PADV2 RANK REDUCE_MAX REDUCE_MIN RESIZE_NEAREST_NEIGHBOR
+REVERSE_SEQUENCE REVERSE_V2 SELECT SELECT_V2 SHAPE SLICE SPARSE_TO_DENSE SPLIT SPLIT_V SQUEEZE TILE
+TOPK_V2 TRANSPOSE UNIQUE UNPACK WHERE
+"""
+_RENAMED = {
+    "BATCH_TO_SPACE_ND": "BatchToSpaceND",
     "FAKE_QUANT": "FakeQuantWithMinMaxArgs",
-    "FLOOR": "Floor",
-    "FLOOR_DIV": "FloorDiv",
-    "FLOOR_MOD": "FloorMod",
-    "GREATER": "Greater",
-    "GREATER_EQUAL": "GreaterEqual",
-    "LEAKY_RELU": "LeakyRelu",
-    "LESS": "Less",
-    "LESS_EQUAL": "LessEqual",
     "LOCAL_RESPONSE_NORMALIZATION": "LRN",
-    "LOG": "Log",
-    "LOG_SOFTMAX": "LogSoftmax",
-    "LOGICAL_AND": "LogicalAnd",
-    "LOGICAL_NOT": "LogicalNot",
-    "LOGICAL_OR": "LogicalOr",
     "LOGISTIC": "Sigmoid",
-    "MAXIMUM": "Maximum",
-    "MEAN": "Mean",
-    "MINIMUM": "Minimum",
-    "MUL": "Mul",
-    "MULTINOMIAL": "Multinomial",
-    "NEG": "Neg",
-    "POW": "Pow",
-    "RANGE": "Range",
+    "PADV2": "PadV2",
     "REDUCE_ALL": "All",
     "REDUCE_ANY": "Any",
-    "REDUCE_PROD": "Prod",
-    "RESIZE_BILINEAR": "ResizeBilinear",
-    "RIGHT_SHIFT": "RightShift",
-    "ROUND": "Round",
-    "RSQRT": "Rsqrt",
-    "SCATTER_ND": "ScatterNd",
-    "SEGMENT_SUM": "SegmentSum",
-    "SIGN": "Sign",
-    "SIN": "Sin",
-    "SQRT": "Sqrt",
-    "SQUARE": "Square",
-    "SQUARED_DIFFERENCE": "SquaredDifference",
-    "SUB": "Sub",
-    "SUM": "Sum",
-    "TANH": "Tanh",
-    "UNSORTED_SEGMENT_MAX": "UnsortedSegmentMax",
-    "UNSORTED_SEGMENT_MIN": "UnsortedSegmentMin",
-    "UNSORTED_SEGMENT_PROD": "UnsortedSegmentProd",
-    "UNSORTED_SEGMENT_SUM": "UnsortedSegmentSum",
-    "ZEROS_LIKE": "ZerosLike",
-}
-_MOVING = {
-    "ARG_MAX": "ArgMax",
-    "ARG_MIN": "ArgMin",
-    "BROADCAST_ARGS": "BroadcastArgs",
-    "BROADCAST_TO": "BroadcastTo",
-    "EXPAND_DIMS": "ExpandDims",
-    "FILL": "Fill",
-    "GATHER_ND": "GatherNd",
-    "MATRIX_DIAG": "MatrixDiag",
-    "MATRIX_SET_DIAG": "MatrixSetDiag",
-    "MIRROR_PAD": "MirrorPad",
-    "ONE_HOT": "OneHot",
-    "PADV2": "PadV2",
-    "RANK": "Rank",
     "REDUCE_MAX": "Max",
     "REDUCE_MIN": "Min",
-    "RESIZE_NEAREST_NEIGHBOR": "ResizeNearestNeighbor",
-    "REVERSE_SEQUENCE": "ReverseSequence",
-    "REVERSE_V2": "ReverseV2",
-    "SELECT": "Select",
-    "SELECT_V2": "SelectV2",
-    "SHAPE": "Shape",
-    "SLICE": "Slice",
-    "SPARSE_TO_DENSE": "SparseToDense",
-    "SPLIT": "Split",
-    "SPLIT_V": "SplitV",
-    "SQUEEZE": "Squeeze",
-    "TILE": "Tile",
+    "REDUCE_PROD": "Prod",
     "TOPK_V2": "TopKV2",
-    "TRANSPOSE": "Transpose",
-    "UNIQUE": "Unique",
-    "UNPACK": "Unpack",
-    "WHERE": "Where",
 }
-ANCESTORS = _COMPUTING | _MOVING
+"""The other names differ only in their spelling, as FLOOR_DIV does from FloorDiv."""
 
 
-@converts(*_COMPUTING)
-@converts(*_MOVING, takes=Takes.NARROW)
+@converts(*_COMPUTING.split())
+@converts(*_MOVING.split(), takes=Takes.NARROW)
 def inherited(node: TFLiteNode, *inputs: Tensor, **options: object) -> list[Tensor]:
-    return node.as_in_tensorflow(ANCESTORS[node.op_type], *inputs, **options)
+    op = _RENAMED.get(node.op_type, node.op_type.title().replace("_", ""))
+    return node.as_in_tensorflow(op, *inputs, **options)

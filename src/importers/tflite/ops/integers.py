@@ -6,6 +6,7 @@ Most unary functions need no entry: `integer-layers` makes a table of each.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,13 +14,14 @@ import numpy as np
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I32, I64
-from nnopt.dialects.nn.builder import Tensor, build, constant, equal, maximum, minimum, where
+from nnopt.dialects.nn.builder import Tensor, build, constant, maximum, minimum, where
 from nnopt.dialects.nn.decompositions.requantization import (
     QuantizedTensor,
     Rounding,
     fixed_point,
     lookup,
 )
+from nnopt.importers.tensorflow.values import Value
 from nnopt.importers.tflite.fixed_point import (
     halved,
     requantized,
@@ -27,8 +29,7 @@ from nnopt.importers.tflite.fixed_point import (
     scaled,
     single,
 )
-from nnopt.importers.tflite.ops.inherited import ANCESTORS
-from nnopt.importers.tflite.registry import BOUNDS, TFLiteNode, in_integers
+from nnopt.importers.tflite.registry import BOUNDS, CONVERTERS, TFLiteNode, in_integers
 
 _SUM_BITS = 20
 """The fraction that the terms of a sum get before they are brought to one scale."""
@@ -85,11 +86,9 @@ def extreme(node: TFLiteNode, a: QuantizedTensor, b: QuantizedTensor) -> Tensor 
 
 
 @in_integers("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
-def compare(node: TFLiteNode, a: QuantizedTensor, b: QuantizedTensor) -> Tensor:
+def compare(node: TFLiteNode, a: QuantizedTensor, b: QuantizedTensor) -> Sequence[Value]:
     x, y = (scaled(x.centred(1 << _COMPARISON_BITS), x.qparams.scale) for x in (a, b))
-    if node.op_type in ANCESTORS:
-        return node.as_in_tensorflow(ANCESTORS[node.op_type], x, y)[0]
-    return equal(x, y) if node.op_type == "EQUAL" else ~equal(x, y)
+    return CONVERTERS[node.op_type](node, [x, y], {})
 
 
 @in_integers("QUANTIZE")

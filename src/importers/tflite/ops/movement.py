@@ -120,11 +120,6 @@ def space_to_batch(node: TFLiteNode, x: Tensor, block_shape: Tensor, paddings: T
     return padded_to_batch(node, x, block_shape, paddings, _zero(node))
 
 
-@converts("BATCH_TO_SPACE_ND", takes=Takes.NARROW)
-def batch_to_space(node: TFLiteNode, x: Tensor, block_shape: Tensor, crops: Tensor) -> list[Tensor]:
-    return node.as_in_tensorflow("BatchToSpaceND", x, block_shape, crops)
-
-
 @converts("DYNAMIC_UPDATE_SLICE", takes=Takes.NARROW)
 def update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
     """A start is moved as far as it takes for the update to fit."""
