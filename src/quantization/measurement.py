@@ -18,7 +18,7 @@ from nnopt.dialects.nn.interpreter.reference import Evaluator, evaluate_graph
 from nnopt.dialects.quantization_report import decibels
 from nnopt.quantization.pairs import Scheme
 from nnopt.quantization.samples import Sample
-from nnopt.transforms.integer.products import Layer
+from nnopt.transforms.integer.matching import Layer
 
 
 @dataclass

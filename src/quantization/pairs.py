@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.rewriter import Rewriter
 
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
-from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, rebuild
+from nnopt.dialects.nn.builder import Tensor, build, constant, located, rebuild
 from nnopt.dialects.nn.decompositions.requantization import dequantize, quantize
 from nnopt.dialects.nn.encodings import ENCODINGS_ATTRIBUTE, Side, state_encodings, stated_encodings
 from nnopt.dialects.nn.known_values import constant_name
@@ -27,7 +26,8 @@ from nnopt.quantization.weights import (
     quantize_table,
     quantize_weights,
 )
-from nnopt.transforms.integer.products import Layer
+from nnopt.transforms.insertion import building_after, building_before
+from nnopt.transforms.integer.matching import Layer
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
             twin = Rewriter.replace_value_with_new_type(
                 twin, nn.TensorType.of(qparams.dtype, Tensor(twin).shape)
             )
-        with _building_after(twin):
+        with building_after(twin):
             quantized = Tensor(twin) if is_given else quantize(Tensor(twin), qparams)
             decoded = dequantize(quantized, qparams).value
         for use in value.uses:
@@ -110,7 +110,7 @@ def _fed_back(
         old = scheme.qparams_of.get(source.inputs[state.input])
         new, x = scheme.qparams_of.get(source.outputs[state.output]), Tensor(outputs[state.output])
         if new != old:
-            with building(lambda op: graph.block.insert_op_before(op, graph.terminator)):
+            with building_before(graph.terminator):
                 x = dequantize(x, new) if new else x
                 x = quantize(x, old) if old else x
         encodings.pop(("output", state.output), None)
@@ -126,7 +126,7 @@ def _fed_back(
 
 def _replace_weights(layer: Layer, weights: QuantWeights) -> None:
     name = constant_name(layer.weights)
-    with _building_after(layer.result):
+    with building_after(layer.result):
         quantized = constant(weights.quantized, name=name)
         scale = constant(weights.scale, name=f"{name}.scale")
         operands = [Tensor(layer.input), build(nn.DequantizeOp, quantized, scale)]
@@ -142,21 +142,9 @@ def _replace_weights(layer: Layer, weights: QuantWeights) -> None:
 def _replace_table(embedding: nn.GatherOp, table: QuantWeights) -> None:
     """The rows are picked first, so that no runtime makes floats of the whole table."""
     name = constant_name(embedding.input)
-    with _building_after(embedding.result):
+    with building_after(embedding.result):
         quantized = constant(table.quantized, name=name)
         scale = constant(table.scale, name=f"{name}.scale")
         with located(embedding.location):
             rows = rebuild(embedding, quantized, Tensor(embedding.positions))
         embedding.result.replace_all_uses_with(build(nn.DequantizeOp, rows, scale).value)
-
-
-@contextmanager
-def _building_after(value: SSAValue) -> Iterator[None]:
-    built: list[Operation] = []
-    owner = value.owner
-    with building(built.append):
-        yield
-    place = (
-        InsertPoint.after(owner) if isinstance(owner, Operation) else InsertPoint.at_start(owner)
-    )
-    Rewriter.insert_op(built, place)

@@ -17,8 +17,15 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import NAMES
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.quantization.settings import Settings
-from nnopt.transforms.integer.matching import Clamp, UnaryFunction, is_bytes, is_move, is_real
-from nnopt.transforms.integer.products import SPAN, Layer
+from nnopt.transforms.integer.matching import (
+    Clamp,
+    Layer,
+    UnaryFunction,
+    is_bytes,
+    is_move,
+    is_real,
+)
+from nnopt.transforms.integer.products import SPAN
 from nnopt.transforms.integer.survey import layer_names
 from nnopt.transforms.matching import producer
 

@@ -13,7 +13,7 @@ from nnopt.dialects.dtypes import F32, F64, I32, Array
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.quantization.ranges import SMALLEST_SCALE
 from nnopt.quantization.settings import Settings
-from nnopt.transforms.integer.products import Layer
+from nnopt.transforms.integer.matching import Layer
 
 LARGEST_WEIGHT = 127
 

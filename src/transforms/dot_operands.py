@@ -8,17 +8,15 @@ from __future__ import annotations
 
 from abc import ABC
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Self
 
 import numpy as np
-from xdsl.ir import Block, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.ir import SSAValue
 
 from nnopt.dialects import dots, index, nn
 from nnopt.dialects.dots import I16, Dot
 from nnopt.dialects.dtypes import I32, U8, DType
-from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, rebuild
+from nnopt.dialects.nn.builder import Tensor, build, constant, located, rebuild
 from nnopt.dialects.nn.decompositions.integer_products import (
     SIGN_BIT,
     corrected_bias,
@@ -29,10 +27,10 @@ from nnopt.dialects.nn.known_values import constant_value
 from nnopt.errors import UsageError
 from nnopt.machine import GpuMachine, Machine
 from nnopt.transforms.graph_pass import GraphPass
+from nnopt.transforms.insertion import building_after, building_before
+from nnopt.transforms.integer.matching import Layer
 from nnopt.transforms.matching import producer
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites
-
-Product = nn.ConvOp | nn.MatmulOp
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ class _DotSweep:
     options: tuple[Dot, ...]
     converted: dict[tuple[SSAValue, DType], Tensor] = field(default_factory=dict)
 
-    def adapt(self, op: Product) -> Tensor | None:
+    def adapt(self, op: Layer) -> Tensor | None:
         if not op.widening.data or op.type.dtype != I32 or (dot := self._choose(op)) is None:
             return None
         x, w, *bias = map(Tensor, op.operands)
@@ -93,7 +91,7 @@ class _DotSweep:
             bias = corrected_bias(next(iter(bias), None), shift, w, range(1, w.rank))
             return rebuild(op, x, _extended(w, 1, missing), *bias, fill=op.fill.data + shift)
 
-    def _choose(self, op: Product) -> Dot | None:
+    def _choose(self, op: Layer) -> Dot | None:
         x, w = Tensor(op.input), Tensor(op.weights)
         known = constant_value(op.weights)
         for dot in self.options:
@@ -103,22 +101,18 @@ class _DotSweep:
                 return next((other for other in same if other.name == dot.name), dot)
         return None
 
-    def _convert(self, x: Tensor, dtype: DType, reader: Product) -> Tensor:
+    def _convert(self, x: Tensor, dtype: DType, reader: Layer) -> Tensor:
         """The new ops go just after the tensor's own, for they will be part of its kernel."""
         if x.dtype == dtype:
             return x
         if (x.value, dtype) not in self.converted:
             maker = x.value.owner if isinstance(x.value.owner, nn.TensorOp) else None
-            place = _place_after(x.value)
-            with (
-                building(lambda op: Rewriter.insert_op(op, place)),
-                located((maker or reader).location),
-            ):
+            with building_after(x.value), located((maker or reader).location):
                 self.converted[x.value, dtype] = _as_type(x, dtype)
         return self.converted[x.value, dtype]
 
 
-def _sums_runs(op: Product, dot: Dot) -> bool:
+def _sums_runs(op: Layer, dot: Dot) -> bool:
     """Tell whether the sum runs over adjacent elements, in whole words once zeros are added."""
     if isinstance(op, nn.MatmulOp):
         return True
@@ -157,11 +151,6 @@ def _extended_input(x: Tensor, count: index.Index) -> Tensor:
     return rebuild(turn, longer) if turn else longer
 
 
-def _place_after(value: SSAValue) -> InsertPoint:
-    owner = value.owner
-    return InsertPoint.at_start(owner) if isinstance(owner, Block) else InsertPoint.after(owner)
-
-
 def _share(original: SSAValue, converted: Tensor) -> None:
     """Let elementwise readers convert back, so that the tensor is stored in one form only.
 
@@ -178,9 +167,5 @@ def _share(original: SSAValue, converted: Tensor) -> None:
     if not all(isinstance(use.operation, nn.ElementwiseOp) for use in others):
         return
     for use in others:
-        place = InsertPoint.before(use.operation)
-        with (
-            building(partial(Rewriter.insert_op, insertion_point=place)),
-            located(use.operation.location),
-        ):
+        with building_before(use.operation), located(use.operation.location):
             use.operation.operands[use.index] = _as_type(converted, Tensor(original).dtype).value

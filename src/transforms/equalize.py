@@ -12,16 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import nn
-from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import F32, F64, Array
+from nnopt.dialects.nn.builder import constant
 from nnopt.dialects.nn.known_values import constant_name, constant_value
 from nnopt.transforms.graph_pass import GraphPass
-from nnopt.transforms.integer.matching import Clamp
-
-Layer = nn.ConvOp | nn.MatmulOp
+from nnopt.transforms.insertion import building_before
+from nnopt.transforms.integer.matching import Clamp, Layer
 
 MAX_SWEEPS = 20
 
@@ -47,14 +45,10 @@ class EqualizePass(GraphPass):
             if max(changes, default=0) < SETTLED:
                 break
         for layer, matrices in weights.items():
-            is_conv = isinstance(layer, nn.ConvOp)
-            _set(
-                layer,
-                1,
-                matrices.reshape(_array(layer.weights).shape)
-                if is_conv
-                else matrices[0, :, :, 0].T,
-            )
+            if isinstance(layer, nn.ConvOp):
+                _set(layer, 1, matrices.reshape(_array(layer.weights).shape))
+            else:
+                _set(layer, 1, matrices[0, :, :, 0].T)
         for link, factor in factors.items():
             link.divide_channels(factor)
         graph.dce()
@@ -153,6 +147,5 @@ def _array(value: SSAValue) -> Array:
 def _set(op: Operation, position: int, values: Array) -> None:
     """Give the op a new constant, since other ops may share the old one."""
     name = constant_name(op.operands[position], "bound")
-    new = nn.ConstantOp.holding(Blob.of(values.astype(F32, order="C"), name))
-    Rewriter.insert_op(new, InsertPoint.before(op))
-    op.operands[position] = new.result
+    with building_before(op):
+        op.operands[position] = constant(values.astype(F32, order="C"), name=name).value

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
-
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, nn
-from nnopt.dialects.nn.builder import Tensor, building, located, rebuild
+from nnopt.dialects.nn.builder import Tensor, located, rebuild
+from nnopt.transforms.insertion import building_before
 from nnopt.transforms.matching import producer
 
 MANY_ROWS = 16
@@ -48,14 +47,10 @@ def _hoist(loop: nn.ForOp, product: nn.MatmulOp, row: nn.GatherOp) -> None:
     for op in (x.owner for x in operands):
         if isinstance(op, nn.ConstantOp) and op.parent is loop.body.block:
             Rewriter.insert_op(loop.body.block.detach_op(op), InsertPoint.before(loop))
-    with _building_before(loop), located(product.location):
+    with building_before(loop), located(product.location):
         whole = rebuild(product, *map(Tensor, operands))
-    with _building_before(product), located(row.location):
+    with building_before(product), located(row.location):
         product.result.replace_all_uses_with(whole.take(Tensor(row.positions)).value)
     Rewriter.erase_op(product)
     if row.result.first_use is None:
         Rewriter.erase_op(row)
-
-
-def _building_before(successor: Operation) -> AbstractContextManager[None]:
-    return building(lambda op: Rewriter.insert_op(op, InsertPoint.before(successor)))

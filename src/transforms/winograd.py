@@ -17,12 +17,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F32, Array
-from nnopt.dialects.nn.builder import Tensor, add, build, building, constant, located
+from nnopt.dialects.nn.builder import Tensor, add, build, constant, located
 from nnopt.dialects.nn.control_builder import choose
 from nnopt.dialects.nn.exactness import feeds_sensitive_op, has_exact_sums, keeps_sign, live_filters
 from nnopt.dialects.nn.known_values import constant_name, constant_value
@@ -31,6 +31,7 @@ from nnopt.dialects.nn.winograd_guard import BLOCK, is_fallback
 from nnopt.transforms.canonicalize import VIEW_REWRITES
 from nnopt.transforms.dot_operands import FamilyPass
 from nnopt.transforms.fuse import fusion_groups
+from nnopt.transforms.insertion import building_before
 from nnopt.transforms.integer_winograd import integer_winograd
 from nnopt.transforms.rewriting import apply_rewrites
 
@@ -154,10 +155,7 @@ def _replace_by_branch(layer: _WinogradConv, group: Sequence[nn.TensorOp]) -> No
                 add(op.clone(values))
         return [Tensor(values[last.result])]
 
-    with (
-        building(lambda op: Rewriter.insert_op(op, InsertPoint.before(last))),
-        located(conv.location),
-    ):
+    with building_before(last), located(conv.location):
         x = Tensor(conv.input).move_axis(conv.channel_axis, -1)
         (result,) = choose(
             layer.guard(x),

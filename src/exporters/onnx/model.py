@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 import onnx
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
-from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import Array
-from nnopt.dialects.nn.builder import Tensor, building
+from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.encodings import report_as_metadata
 from nnopt.dialects.nn.signature import input_symbols
 from nnopt.dialects.nn.state import states_of
@@ -24,6 +22,7 @@ from nnopt.errors import OutputError, UnsupportedError, UsageError
 from nnopt.exporters.onnx.writer import GraphWriter, Names, Shared, all_nodes
 from nnopt.support.weight_files import WeightsFormat, write_with_weights
 from nnopt.transforms.fuse import dissolve_groups
+from nnopt.transforms.insertion import building_after, building_before
 from nnopt.transforms.integer.pairs import restore_pairs
 
 MAX_MESSAGE = (1 << 31) - (1 << 20)
@@ -143,21 +142,17 @@ def _starting_from_zeros(module: ModuleOp) -> ModuleOp:
     if not (shifted := [state for state in states_of(module) if state.fill]):
         return module
     graph = nn.Graph.of(copy := module.clone())
-    outputs, before = graph.outputs, list[Operation]()
-    for state in shifted:
-        with building(
-            partial(Rewriter.insert_op, insertion_point=InsertPoint.before(graph.terminator))
-        ):
+    outputs = graph.outputs
+    with building_before(graph.terminator):
+        for state in shifted:
             outputs[state.output] = (Tensor(outputs[state.output]) - state.fill).value
     graph.set_outputs(outputs)
-    for state in shifted:
-        given = graph.inputs[state.input]
-        uses = list(given.uses)
-        with building(before.append):
-            codes = Tensor(given) + state.fill
-        for use in uses:
-            use.operation.operands[use.index] = codes.value
-    Rewriter.insert_op(before, InsertPoint.at_start(graph.block))
+    with building_after(graph.block.args[-1]):
+        for state in shifted:
+            uses = list(graph.inputs[state.input].uses)
+            quantized = Tensor(graph.inputs[state.input]) + state.fill
+            for use in uses:
+                use.operation.operands[use.index] = quantized.value
     return copy
 
 

@@ -141,7 +141,7 @@ class GraphWriter:
 
     def all_checks(self) -> str:
         """A 0 that depends on every check so far."""
-        return self._chain("Add", self.checks or [self.constant(0, I64)])
+        return self.chain("Add", self.checks or [self.constant(0, I64)])
 
     def after_checks(self, x: str) -> str:
         """Return a copy of the tensor that depends on the checks, so that they always run."""
@@ -176,6 +176,9 @@ class GraphWriter:
     def cast(self, x: str, source: DType, target: DType) -> str:
         """ONNX's own cast, which says nothing of floats that the target cannot hold."""
         return x if source == target else self.node("Cast", x, to=self.element_type(target))
+
+    def as_type(self, value: SSAValue, dtype: DType) -> str:
+        return self.cast(self[value], nn.type_of(value).dtype, dtype)
 
     def transpose(self, x: str, order: Sequence[int]) -> str:
         """Neighbouring transposes merge, as they do between two channels-last layers."""
@@ -236,16 +239,16 @@ class GraphWriter:
             return self.constant([value], I64)
         if value not in self._sizes:
             terms = [
-                self._chain("Mul", [*map(self._atom, monomial), *self._unless(coefficient, 1)])
+                self.chain("Mul", [*map(self._atom, monomial), *self._unless(coefficient, 1)])
                 for monomial, coefficient in value.terms
             ]
-            self._sizes[value] = self._chain("Add", [*terms, *self._unless(value.constant, 0)])
+            self._sizes[value] = self.chain("Add", [*terms, *self._unless(value.constant, 0)])
         return self._sizes[value]
 
     def _unless(self, number: int, neutral: int) -> list[str]:
         return [] if number == neutral else [self._size(number)]
 
-    def _chain(self, kind: str, parts: Sequence[str]) -> str:
+    def chain(self, kind: str, parts: Sequence[str]) -> str:
         return reduce(lambda a, b: self.node(kind, a, b), parts)
 
     def _atom(self, atom: Atom) -> str:

@@ -19,6 +19,8 @@ from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.dialects.nn.known_values import SMALL, constant_value
 from nnopt.transforms.matching import producer
 
+Layer = nn.ConvOp | nn.MatmulOp
+
 MOVES = (nn.ReshapeOp, nn.TransposeOp, nn.BroadcastOp, nn.SliceOp, nn.GatherOp, nn.MaxPoolOp)
 """These ops only pick elements of their first operand, so they work on quantized values too."""
 

@@ -22,8 +22,7 @@ from nnopt.dialects.nn.encodings import stated_encodings
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.integer.interface import producer_qparams
-from nnopt.transforms.integer.matching import is_bytes
-from nnopt.transforms.integer.products import Layer
+from nnopt.transforms.integer.matching import Layer, is_bytes
 from nnopt.transforms.matching import producer
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites
 

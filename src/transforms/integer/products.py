@@ -14,11 +14,15 @@ from nnopt.dialects.nn.builder import Tensor, build, constant, located, rebuild
 from nnopt.dialects.nn.decompositions.integer_products import integer_conv, integer_matmul
 from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor
 from nnopt.dialects.nn.known_values import constant_name, constant_value, scalar_constant
-from nnopt.transforms.integer.matching import is_bytes, op_qparams, quantized_source, real_constant
+from nnopt.transforms.integer.matching import (
+    Layer,
+    is_bytes,
+    op_qparams,
+    quantized_source,
+    real_constant,
+)
 from nnopt.transforms.matching import either_order, producer
 from nnopt.transforms.rewriting import rewrite
-
-Layer = nn.ConvOp | nn.MatmulOp
 
 SPAN = 255
 """A quantized value of 8 bits differs from its zero point by at most this much."""

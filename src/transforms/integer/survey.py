@@ -16,8 +16,7 @@ from nnopt.dialects.dtypes import NAMES
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.quantization_report import FloatEntry, InterfaceEntry, Report, TensorEntry
 from nnopt.transforms.integer.interface import producer_qparams
-from nnopt.transforms.integer.matching import is_bytes, is_move
-from nnopt.transforms.integer.products import Layer
+from nnopt.transforms.integer.matching import Layer, is_bytes, is_move
 
 
 def survey(module: ModuleOp) -> Report:

@@ -36,5 +36,5 @@ def gelu(op: nn.GeluOp, g: GraphWriter) -> str:
 @exports(nn.CheckIndexOp)
 def check_index(op: nn.CheckIndexOp, g: GraphWriter) -> str:
     # Gather counts negative positions from the end, and refuses those that are out of range.
-    positions = g.cast(g[op.input], nn.type_of(op.input).dtype, I64)
+    positions = g.as_type(op.input, I64)
     return g.node("Gather", g.range(op.extent.data), positions)

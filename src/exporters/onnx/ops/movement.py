@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import BOOL, I32, I64
@@ -67,9 +66,7 @@ def slice_(op: nn.SliceOp, g: GraphWriter) -> str:
 def pad(op: nn.PadOp, g: GraphWriter) -> str:
     dtype = op.type.dtype
     wide = dtype if dtype.itemsize != 2 else roomy(dtype)
-    return g.cast(
-        g.pad(g.cast(g[op.input], dtype, wide), op.pads.data, op.fill.data, wide), wide, dtype
-    )
+    return g.cast(g.pad(g.as_type(op.input, wide), op.pads.data, op.fill.data, wide), wide, dtype)
 
 
 @exports(nn.ConcatOp)
@@ -77,13 +74,9 @@ def concat(op: nn.ConcatOp, g: GraphWriter) -> str:
     return g.node("Concat", *(g[part] for part in op.inputs), axis=op.axis.data)
 
 
-def _positions(value: SSAValue, g: GraphWriter) -> str:
-    return g.cast(g[value], nn.type_of(value).dtype, I64)
-
-
 @exports(nn.GatherOp)
 def gather(op: nn.GatherOp, g: GraphWriter) -> str:
-    return g.node("Gather", g[op.input], _positions(op.positions, g), axis=op.axis.data)
+    return g.node("Gather", g[op.input], g.as_type(op.positions, I64), axis=op.axis.data)
 
 
 @exports(nn.ScatterOp)
@@ -93,6 +86,6 @@ def scatter(op: nn.ScatterOp, g: GraphWriter) -> str:
         raise UnsupportedError(f"ScatterND cannot combine with '{combine}'")
     wide = I32 if dtype == BOOL and combine != "replace" else dtype
     x, updates = (g.cast(g[value], dtype, wide) for value in (op.input, op.updates))
-    rows = g.node("Unsqueeze", _positions(op.positions, g), g.sizes([-1]))
+    rows = g.node("Unsqueeze", g.as_type(op.positions, I64), g.sizes([-1]))
     result = g.node("ScatterND", x, rows, updates, reduction=_SCATTER_REDUCTIONS[combine])
     return g.cast(result, wide, dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnopt.dialects import nn
-from nnopt.dialects.dtypes import I32, I64, U32
+from nnopt.dialects.dtypes import F32, I32, I64, U8, U32
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.exporters.onnx.ops.elementwise import by_formula
 from nnopt.exporters.onnx.writer import GraphWriter, exports
@@ -14,15 +14,13 @@ from nnopt.exporters.onnx.writer import GraphWriter, exports
 @exports(nn.QuantizeOp, nn.DequantizeOp)
 def convert(op: nn.QuantizeOp | nn.DequantizeOp, g: GraphWriter) -> str:
     x, *parameters = op.operands
-    shape, codes = (
-        op.type.shape,
-        nn.type_of(op.result if isinstance(op, nn.QuantizeOp) else x).dtype,
-    )
+    shape = op.type.shape
+    dtype = nn.type_of(op.result if isinstance(op, nn.QuantizeOp) else x).dtype
     shapes = [nn.type_of(parameter).shape for parameter in parameters]
     axes = {len(shape) - len(s) + n for s in shapes for n, size in enumerate(s) if size != 1}
     known = [constant_value(parameter) for parameter in parameters]
-    is_shifted_sum = codes == I32 and len(parameters) > 1
-    if len(axes) > 1 or nn.type_of(x).shape != shape or is_shifted_sum or codes == U32:
+    is_shifted_sum = dtype == I32 and len(parameters) > 1
+    if len(axes) > 1 or nn.type_of(x).shape != shape or is_shifted_sum or dtype == U32:
         return _spelled_out(op, g)
     axis = next(iter(axes), None)
     wanted = () if axis is None else (shape[axis],)
@@ -31,8 +29,8 @@ def convert(op: nn.QuantizeOp | nn.DequantizeOp, g: GraphWriter) -> str:
         names = [g.node("Expand", name, g.sizes(wanted)) if wanted else name for name in names]
     else:
         arrays = [array.reshape([-1] * len(wanted)) for array in known if array is not None]
-        if len(arrays) == 1 and codes != I32:  # Runtimes match only pairs with a zero point.
-            arrays.append(np.zeros((), codes))
+        if len(arrays) == 1 and dtype != I32:  # Runtimes match only pairs with a zero point.
+            arrays.append(np.zeros((), dtype))
         # onnxruntime's exact mode rewrites each weight's zero point, and fails on a shared one.
         keep = g.store if isinstance(x.owner, nn.ConstantOp) else g.constant
         names = [keep(np.broadcast_to(array, wanted)) for array in arrays]  # type: ignore[arg-type]
@@ -52,4 +50,23 @@ def _spelled_out(op: nn.QuantizeOp | nn.DequantizeOp, g: GraphWriter) -> str:
 @exports(nn.LookupOp)
 def lookup(op: nn.LookupOp, g: GraphWriter) -> str:
     # A negative position counts from the end, which is where the bits of a negative value point.
-    return g.node("Gather", g[op.table], g.cast(g[op.input], nn.type_of(op.input).dtype, I64))
+    return g.node("Gather", g[op.table], g.as_type(op.input, I64))
+
+
+@exports(nn.PackedMatmulOp)
+def packed_matmul(op: nn.PackedMatmulOp, g: GraphWriter) -> str:
+    """Standard ONNX has to unpack the weights first."""
+    bits, (columns, blocks, length) = op.bits.data, nn.type_of(op.codes).shape
+    values = g[op.codes]
+    if bits < 8:
+        shifts = g.constant(np.arange(0, 8, bits, dtype=U8))
+        fields = g.node(
+            "BitShift", g.node("Unsqueeze", values, g.sizes([-1])), shifts, direction="RIGHT"
+        )
+        values = g.node("Mod", fields, g.constant(np.array(2**bits, U8)))
+    by_block = g.node("Reshape", values, g.sizes([columns, blocks, length * (8 // bits)]))
+    scales, zeros = (
+        g.node("Unsqueeze", g.as_type(x, F32), g.sizes([-1])) for x in (op.scales, op.zero_points)
+    )
+    weights = g.node("Mul", g.node("Sub", g.cast(by_block, U8, F32), zeros), scales)
+    return g.node("MatMul", g[op.input], g.node("Transpose", g.node("Flatten", weights, axis=1)))

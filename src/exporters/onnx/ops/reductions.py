@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import reduce as fold_left
-
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I64, U64, DType, lowest
 from nnopt.dialects.primitives import REDUCTIONS
@@ -16,10 +14,10 @@ _REDUCERS = {"sum": "Sum", "mean": "Mean", "product": "Prod", "max": "Max", "min
 @exports(nn.MatmulOp)
 def matmul(op: nn.MatmulOp, g: GraphWriter) -> str:
     wide = roomy(op.type.dtype)
-    a, b, *bias = (g.cast(g[x], nn.type_of(x).dtype, wide) for x in op.operands)
+    a, b, *bias = (g.as_type(x, wide) for x in op.operands)
     if bias and wide.kind == "f" and len(op.type.shape) == 2:
         return g.node("Gemm", a, b, *bias)
-    total = fold_left(lambda x, y: g.node("Add", x, y), bias, g.node("MatMul", a, b))
+    total = g.chain("Add", [g.node("MatMul", a, b), *bias])
     return g.cast(total, wide, op.type.dtype)
 
 

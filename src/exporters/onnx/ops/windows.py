@@ -49,7 +49,7 @@ def _taps(op: nn.WindowOp, image: str, window: Sequence[int], g: GraphWriter) ->
 def conv(op: nn.ConvOp, g: GraphWriter) -> str:
     if op.type.dtype.kind != "f":
         return own_layout(op, _integer_conv(op, g), g)
-    x, *rest = (g.cast(g[value], nn.type_of(value).dtype, op.type.dtype) for value in op.operands)
+    x, *rest = (g.as_type(value, op.type.dtype) for value in op.operands)
     x, pads = channels_first(op, x, g), op.pads.data
     if index.symbols(*pads):
         x, pads = padded(x, pads, 0, op.type.dtype, g), (0,) * len(pads)
@@ -60,7 +60,7 @@ def conv(op: nn.ConvOp, g: GraphWriter) -> str:
 def _integer_conv(op: nn.ConvOp, g: GraphWriter) -> str:
     """`Conv` takes only floats and `ConvInteger` only bytes, but `MatMul` takes wide integers."""
     wide, groups = roomy(op.type.dtype), op.groups.data
-    x, weights, *bias = (g.cast(g[value], nn.type_of(value).dtype, wide) for value in op.operands)
+    x, weights, *bias = (g.as_type(value, wide) for value in op.operands)
     filters, depth, *sizes = nn.type_of(op.weights).shape
     if index.symbols(*sizes):
         raise UnsupportedError("an integer convolution needs a window of fixed size; use --shape")
@@ -115,10 +115,7 @@ def average_pool(op: nn.AveragePoolOp, g: GraphWriter) -> str:
         """A mean or a sum over the whole window. The quotient of two is the same for either."""
         if dtype.kind == "f":
             return _pool("AveragePool", op, image, g)
-        total, *rest = _taps(op, image, op.window.data, g)
-        for tap in rest:
-            total = g.node("Add", total, tap)
-        return g.cast(total, wide, dtype)
+        return g.cast(g.chain("Add", _taps(op, image, op.window.data, g)), wide, dtype)
 
     space = op.take_apart(nn.type_of(op.input).shape)[2]
     counting = [counted[axis] + n + counted[len(space) + axis] for axis, n in enumerate(space)]

@@ -47,7 +47,7 @@ def winograd_input(op: nn.WinogradInputOp, g: GraphWriter) -> str:
     before = op.pads.data[:rank]
     after = [n * tile + 2 - size - pad for n, size, pad in zip(tiles, space, before, strict=True)]
     dtype = _working_type(op)
-    x = g.cast(g[op.input], nn.type_of(op.input).dtype, dtype)
+    x = g.as_type(op.input, dtype)
     x = g.pad(x, [0, *before, 0, 0, *after, 0], op.fill.data, dtype)
     for axis in reversed(range(rank)):
         corners = g.reshape(g.range(tiles[axis], step=tile), (tiles[axis], 1))
@@ -60,7 +60,7 @@ def winograd_input(op: nn.WinogradInputOp, g: GraphWriter) -> str:
 
 @exports(nn.WinogradFilterOp)
 def winograd_filter(op: nn.WinogradFilterOp, g: GraphWriter) -> str:
-    weights = g.cast(g[op.input], nn.type_of(op.input).dtype, I32)
+    weights = g.as_type(op.input, I32)
     matrix = nn.winograd_filter_matrix(op.tile.data, whole=True)
     return g.cast(_transformed(op, weights, matrix, 2, g), I32, op.type.dtype)
 
