@@ -22,7 +22,7 @@ def decide(
     pick: Callable[[int], Results],
     at_run_time: Callable[[], Results],
 ) -> Results:
-    """`pick` converts the one branch for a value of `selector`, and `at_run_time` all of them."""
+    """Convert one branch with `pick` if `selector` is known, or else all with `at_run_time`."""
     if (known := node.peek(selector)) is None:
         try:
             return at_run_time()

@@ -17,7 +17,7 @@ from nnopt.importers.nodes import Node
 
 
 def counted(node: Node, start: Tensor, limit: Tensor, delta: Tensor, real: DType) -> Tensor:
-    """Python's `range`, for floats too. `real` is the type in which its length is worked out."""
+    """Build Python's `range`, for floats too. Its length is computed in the type `real`."""
     start, limit, delta = (x.reshape(()) for x in (start, limit, delta))
     known = [node.context.values[x.value] for x in (start, limit, delta)]
     first, last, step = (None if value is None else value.item() for value in known)

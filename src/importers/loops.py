@@ -73,7 +73,7 @@ def run_time_loop(
 def growing_loop(
     header: Header, initial: Sequence[Tensor], step: Body, stacks: bool
 ) -> list[Tensor]:
-    """Trial runs, each of which stops when a value outgrows its buffer, find the room needed."""
+    """Carry tensors that change size in buffers, whose capacity is found by trial runs."""
     buffers = GrowingBuffers.of(initial, lambda *args: step(*args)[1 : 1 + len(initial)])
     stoppable = replace(header, condition=header.condition or constant(True))
 

@@ -26,7 +26,7 @@ def record_layer(kind: str, window: Window, groups: int) -> None:
 
 @dataclass
 class NodeLog:
-    """Tensors are known by name, in any spelling that is the same for a write and its reads."""
+    """Records each source node and its role. Tensor names link a node to its producers."""
 
     layers: dict[str, SourceLayer] = field(default_factory=dict)
     enclosing: list[str] = field(default_factory=list)

@@ -56,7 +56,7 @@ def _no_pairs(inputs: Collection[str], outputs: Collection[str]) -> InputError:
 
 
 def _usual_pairs(inputs: Collection[str], outputs: Collection[str]) -> dict[str, str]:
-    """A stem that several inputs or outputs have pairs none of them."""
+    """Pair outputs with inputs by the usual naming patterns, leaving ambiguous names out."""
     pairs = {new: old for old in inputs for x in _SURE if (new := x.format(old)) in outputs}
     outputs = [name for name in outputs if name != "last_hidden_state"]  # A transformer's result.
     by_stem: dict[tuple[str, ...], tuple[list[str], list[str]]] = {}
@@ -80,7 +80,7 @@ def _words(name: str) -> list[str]:
 
 
 def _stems(words: list[str], marks: Collection[str]) -> set[tuple[str, ...]]:
-    """The name itself, and the name without one mark."""
+    """Return the name itself, and the name without each word that is among `marks`."""
     shorter = ((*words[:n], *words[n + 1 :]) for n, word in enumerate(words) if word in marks)
     return {tuple(words), *shorter}
 

@@ -131,8 +131,8 @@ class _OpChooser:
             self.plan.products[op] = None
             self.plan.integer_ops.add(op)
             self.plan.ends[op] = op.result
-            for factor in op.operands[: 1 if has_own_weights(op) else 2]:
-                self.pair(factor)
+            for operand in op.operands[: 1 if has_own_weights(op) else 2]:
+                self.pair(operand)
         if self.is_sealed:
             for value in filter(is_real, self.graph.inputs.values()):
                 self.pair(value)

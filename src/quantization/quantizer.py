@@ -228,7 +228,7 @@ def _matching_names(graph: nn.Graph, patterns: tuple[str, ...]) -> set[str]:
 
 
 def _refuse_floats(reasons: Mapping[Operation, str]) -> None:
-    """The error names a layer that is a cause, and not one that only stands beside it."""
+    """Raise an error for a layer in float, preferring one that is itself the cause."""
     for op, reason in sorted(reasons.items(), key=lambda item: item[1] in KNOCK_ON_REASONS):
         raise UnsupportedError(
             f"{provenance.describe(op)} cannot run without floating point: {reason}; "

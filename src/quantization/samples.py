@@ -66,8 +66,8 @@ def stream(
     """If the samples `are_frames` of one stream, stacked rows are not joined into batches."""
 
     def one_row(spec: TensorSpec) -> TensorSpec:
-        is_open = are_frames and spec.shape and isinstance(spec.shape[0], str)
-        return replace(spec, shape=(1, *spec.shape[1:])) if is_open else spec
+        is_dynamic = are_frames and spec.shape and isinstance(spec.shape[0], str)
+        return replace(spec, shape=(1, *spec.shape[1:])) if is_dynamic else spec
 
     count = 0
     for place, given in _unchecked(samples, list(map(one_row, specs))):

@@ -40,14 +40,14 @@ class HalfProductsPass(GraphPass):
 
 @rewrite
 def multiply_halves(op: nn.MatmulOp | nn.ConvOp) -> Tensor | None:
-    factors = op.operands[:2]
+    operands = op.operands[:2]
     weights = constant_value(op.weights)
     has_many_weights = weights is not None and weights.size >= MANY_WEIGHTS
     if op.type.dtype != F32 or op.widening.data:
         return None
-    if not has_many_weights and not any(map(_was_half, factors)):
+    if not has_many_weights and not any(map(_was_half, operands)):
         return None
-    a, b = map(_as_half, factors)
+    a, b = map(_as_half, operands)
     if a is None and has_many_weights:
         a = Tensor(op.input)
     if a is None or b is None:

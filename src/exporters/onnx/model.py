@@ -75,14 +75,14 @@ def save_model(module: ModuleOp, path: Path) -> None:
 
 
 def _is_ours(model: Path, data: Path) -> bool:
-    """The producer's name follows the two bytes of the IR version."""
+    """Tell whether nnopt wrote the file. The producer follows the IR version's two bytes."""
     producer = ModelProto(producer_name=_PRODUCER).SerializeToString()
     with model.open("rb") as file:
         return bool(file.read(2 + len(producer))[2:] == producer)
 
 
 def _packed(array: Array) -> bytes:
-    """Only types of under a byte differ from NumPy's form, and only they pass through a message."""
+    """Return a tensor's bytes as ONNX stores them, with the types of under a byte packed."""
     return array.tobytes() if array.itemsize > 1 else numpy_helper.from_array(array).raw_data
 
 

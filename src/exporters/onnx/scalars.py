@@ -118,7 +118,7 @@ def _shift(g: GraphWriter, function: str, dtype: DType, x: str, count: str) -> s
 
 
 def _cast(g: GraphWriter, x: str, source: DType, target: DType) -> str:
-    """Ours saturates into integers, where ONNX's is undefined, and never into floats."""
+    """Cast as `nn` does: saturating into integers, unlike ONNX, and never into floats."""
     if source != target and target.name.startswith("float8"):
         return g.node("Cast", x, to=g.element_type(target), saturate=0)
     if widened(source).kind != "f" or widened(target).kind not in "iu":

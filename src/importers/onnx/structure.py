@@ -30,7 +30,7 @@ class NodeNames:
         self._taken: set[str] = set()
 
     def of(self, node: NodeProto, prefix: str = "") -> str:
-        """A loop's body may be converted many times, and its nodes then keep their names."""
+        """Return the node's unique name, which is the same each time that it is converted."""
         name = prefix + name_of(node)
         key = (name, node.op_type, *node.input, "->", *node.output)
         if key not in self._given:
@@ -46,7 +46,7 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
 
 
 def reads_of(node: NodeProto) -> list[str]:
-    """The node's inputs, and what its graphs take from around them."""
+    """List the node's inputs, and the outer tensors that its subgraphs capture."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         own = {x.name for x in (*graph.input, *graph.initializer)}

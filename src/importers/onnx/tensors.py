@@ -59,12 +59,12 @@ class ExternalData:
     def read_all(self) -> dict[str, Array]:
         held = {}
         for location in companions_of(self.model) if self.model else ():
-            with suppress(ModelError):  # It is an error only for a case that needs the file.
+            with suppress(ModelError):  # It is an error only for a specialization that needs it.
                 held[location] = self.read(location, 0, sys.maxsize)
         return held
 
     def read(self, location: str, offset: int, length: int) -> Array:
-        """Fewer bytes if the file ends sooner."""
+        """Read `length` bytes, or fewer if the file ends sooner."""
         if location in self.held:
             return self.held[location][offset : offset + length]
         if self.model is None:

@@ -30,11 +30,11 @@ _FIRST_WITH_SCALARS = 22
 
 
 def find_outputs(steps: Steps, operators: TensorFlowOperators) -> dict[str, Port]:
-    """The tensors of the nodes that nothing reads, except scraps of control flow and weights."""
+    """Find the tensors that nothing reads, except weights and leftovers of control flow."""
     read = {port.step for step in steps.values() for port in step.inputs}
     awaited = {name for step in steps.values() for name in step.controls}
     ends = [x for x in steps.values() if x.name not in read and kind_of(x) not in _NEVER_OUTPUTS]
-    likely = [x for x in ends if x.name not in awaited and not _is_scrap(x, steps)]
+    likely = [x for x in ends if x.name not in awaited and not _is_leftover(x, steps)]
     # A loop gives all its variables. If one of them goes further, the others are by-products.
     continued = {_loop_left_by(x, steps) for x in steps.values() if x.name in read} - {None}
     likely = [x for x in likely if _loop_left_by(x, steps) not in continued]
@@ -42,7 +42,7 @@ def find_outputs(steps: Steps, operators: TensorFlowOperators) -> dict[str, Port
     return {str(port): port for port in ports}
 
 
-def _is_scrap(step: GraphStep, steps: Steps) -> bool:
+def _is_leftover(step: GraphStep, steps: Steps) -> bool:
     source = steps.get(step.inputs[0].step) if step.inputs else None
     if step.op not in FORWARDING or source is None:
         return step.op == "Const"

@@ -14,7 +14,7 @@ from nnopt.dialects.nn.decompositions.addressing import checked_from_start, scat
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.nodes import Node
 
-Outline = tuple[Index | None, ...] | None
+ElementShape = tuple[Index | None, ...] | None
 """The declared shape of the elements. None stands for a dynamic size, or for an unknown rank."""
 
 
@@ -22,7 +22,7 @@ Outline = tuple[Index | None, ...] | None
 class TensorList:
     dtype: DType
     length: Index
-    outline: Outline = None
+    item_shape: ElementShape = None
     rows: Tensor | None = None
     """None until something is written. An element that was never written reads as zeros."""
     grows: bool = False
@@ -37,11 +37,11 @@ class TensorList:
             raise ModelError(f"the list holds {self.dtype}, not {rows.dtype}")
         return replace(TensorList.of(rows), grows=self.grows)
 
-    def stacked(self, outline: Outline = None) -> Tensor:
-        """Stack all the elements. `outline` may add to what is known of their shape."""
+    def stacked(self, shape: ElementShape = None) -> Tensor:
+        """Stack all the elements. `shape` may add to what is known of their shape."""
         if self.rows is not None:
             return self.rows
-        return builder.full([self.length, *_completed(self.outline, outline)], 0, self.dtype)
+        return builder.full([self.length, *_completed(self.item_shape, shape)], 0, self.dtype)
 
     def ready_for(self, shape: Shape) -> Tensor:
         """Stack all the elements, in preparation for writing ones of this shape."""
@@ -85,9 +85,9 @@ class TensorList:
         return self.holding(scatter(before, checked_from_start(positions, length), items))
 
 
-def _completed(*outlines: Outline) -> Shape:
-    ranked = [outline for outline in outlines if outline is not None]
-    if len({len(outline) for outline in ranked}) > 1:
+def _completed(*shapes: ElementShape) -> Shape:
+    ranked = [shape for shape in shapes if shape is not None]
+    if len({len(shape) for shape in ranked}) > 1:
         raise ModelError("the shapes that are given for the list's elements differ in rank")
     known = [[n for n in sizes if n is not None] for sizes in zip(*ranked, strict=True)]
     if not ranked or not all(known):

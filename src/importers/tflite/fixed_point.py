@@ -33,7 +33,7 @@ def limits(qparams: QuantParams, activation: str) -> tuple[int, int]:
 
 
 def single(number: float) -> float:
-    """Rounded to float32, in which some kernels work out their multipliers."""
+    """Round to float32, in which some kernels work out their multipliers."""
     with np.errstate(over="ignore"):
         return float(np.float32(number))
 
@@ -45,7 +45,7 @@ def scaled(sums: Tensor, multiplier: npt.ArrayLike) -> Tensor:
 def requantized(
     node: TFLiteNode, sums: Tensor, multiplier: npt.ArrayLike, rounding: Rounding = Rounding.LITERT
 ) -> Tensor:
-    """The node's result, from sums of which each unit is `multiplier` steps."""
+    """Requantize sums to the node's result, and apply its fused activation."""
     return requantize(
         sums, multiplier, node.qparams, rounding, limits(node.qparams, node.activation)
     )
@@ -66,5 +66,5 @@ def rescaled(node: TFLiteNode, x: QuantizedTensor) -> Tensor:
 
 
 def halved(doubled: Tensor) -> Tensor:
-    """Halves go away from zero."""
+    """Divide by 2, rounding halves away from zero."""
     return (doubled + 1 + (doubled >> 31)) >> 1

@@ -23,7 +23,7 @@ def saturated(x: Tensor) -> Tensor:
 
 
 def rounded_shift(x: Tensor, bits: int) -> Tensor:
-    """Halves go away from zero."""
+    """Shift right, rounding halves away from zero."""
     return (x + (x >> 31) + (1 << bits - 1)) >> bits
 
 
@@ -43,7 +43,7 @@ def _fixed(number: float, whole_bits: int = 0) -> int:
 
 
 def _times(a: Tensor, b: Tensor | int) -> Tensor:
-    """The whole bits of the factors add up."""
+    """Multiply in fixed point: Qm times Qn gives Q(m + n)."""
     return (a * b + (1 << 14)) >> 15
 
 

@@ -63,7 +63,7 @@ class Interface:
 
 
 def _chosen_signature(model: TFLiteModel, wanted: str | None) -> str | None:
-    """Failing the usual name, it is the first subgraph, which LiteRT's `invoke` runs."""
+    """Choose `wanted`, or the default, or the first subgraph's, which LiteRT's `invoke` runs."""
     known = model.signatures
     if wanted is not None and wanted not in known:
         raise InputError(f"the model has no signature '{wanted}'; it has {_quoted(known)}")

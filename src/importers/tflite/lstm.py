@@ -33,7 +33,7 @@ _GATE_BITS = 3
 
 @dataclass(frozen=True)
 class Lstm:
-    """A layer without an input gate admits as much as it forgets."""
+    """An LSTM's operands. Without an input gate, that gate is 1 minus the forget gate."""
 
     x: Operand
     weights: Sequence[Operand]
@@ -163,7 +163,7 @@ class IntegerLstm:
 
     @staticmethod
     def _steps(clip: float, state: Operand) -> int:
-        """A clip in steps of a state. 0 stands for none."""
+        """Quantize a clipping limit with the state's scale. 0 stands for no limit."""
         qparams = _qparams(state)
         return int(min(single(clip / qparams.scale), qparams.limits[1])) if clip > 0 else 0
 
@@ -177,7 +177,7 @@ def _qparams(x: Operand) -> QuantParams:
 def _product(
     x: Tensor, qparams: QuantParams, weights: Operand, bias: Tensor | None
 ) -> tuple[Tensor, float]:
-    """The sums, and the value of their unit."""
+    """Return the integer sums of `x` times the weights, and their scale."""
     bias = None if bias is None else with_shape(bias, weights.tensor.shape[:1], "bias")
     sums = integer_matmul(x, qparams.zero_point, weights.transposed(1, 0).tensor, 0, bias)
     return sums, single(_qparams(weights).scale * qparams.scale)

@@ -33,7 +33,7 @@ class Operand:
         return self.quantization is not None and self.tensor.dtype.itemsize == 1
 
     def real(self) -> Tensor:
-        """The numbers that it stands for, in a type that has arithmetic."""
+        """Dequantize the tensor, or widen it if it is not quantized."""
         x, found = self.tensor, self.quantization
         if found is None:
             return x.cast(widened(x.dtype))
@@ -43,7 +43,7 @@ class Operand:
         return dequantize(x, scale, zero_point if found.zero_point.any() else None)
 
     def transposed(self, *order: int) -> Operand:
-        """Constants are moved at once, so that the sums of weights can go into the bias."""
+        """Transpose it. Constants fold at once, so that their sums can go into the bias."""
         x, found = self.tensor, self.quantization
         if found is not None and found.scale.size > 1:
             found = replace(found, axis=order.index(found.axis))

@@ -12,7 +12,7 @@ import numpy as np
 from nnopt.abi import MAX_ELEMENTS
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects.dtypes import BOOL, BY_NAME, Array, DType, highest, lowest
-from nnopt.dialects.nn.decompositions.quantization import is_code_type
+from nnopt.dialects.nn.decompositions.quantization import is_quantized_type
 from nnopt.dialects.nn.decompositions.requantization import PerAxisQuantParams
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
@@ -54,7 +54,7 @@ class TensorInfo:
 
     @cached_property
     def quantization(self) -> PerAxisQuantParams | None:
-        """Converters leave scales on floats, and scales of 0 on plain integers."""
+        """The checked parameters. Stray scales on floats, and scales of 0, count as none."""
         found = self.stated_quantization
         if found is None or self.is_resource or self.dtype.kind not in "iu":
             return None
@@ -75,8 +75,8 @@ class TensorInfo:
 
     @property
     def is_quantized(self) -> bool:
-        """Wider integers with a scale are sums, such as a bias."""
-        return self.quantization is not None and is_code_type(self.dtype)
+        """Whether it holds quantized values. Wider integers with a scale, as a bias, do not."""
+        return self.quantization is not None and is_quantized_type(self.dtype)
 
     @property
     def qparams(self) -> QuantParams | None:

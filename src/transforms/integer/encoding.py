@@ -128,7 +128,7 @@ class Encoder:
         source = quantized_source(function.argument) if function else None
         if function is None or source is None:
             return None
-        arguments = source.qparams.decode(requantization.every_code(source.qparams.dtype))
+        arguments = source.qparams.decode(requantization.every_byte(source.qparams.dtype))
         table = self._encode(function.apply(arguments))
         return requantization.lookup(source.tensor, table, self.qparams)
 

@@ -106,8 +106,8 @@ class BiasedSums:
                 bias = np.broadcast_to(own + steps.ravel(), channels).copy()
                 name = f"{_name(layer.weights)}.bias"
                 with located(layer.location):
-                    factors = map(Tensor, layer.operands[:2])
-                    return rebuild(layer, *factors, constant(bias, name=name))
+                    operands = map(Tensor, layer.operands[:2])
+                    return rebuild(layer, *operands, constant(bias, name=name))
         return sums + constant(steps, name="bias")
 
 

@@ -18,7 +18,7 @@ def softplus(x: Tensor) -> Tensor:
 
 
 def floor_quotient(a: Tensor, b: Tensor) -> Tensor:
-    """Rounded towards minus infinity."""
+    """Divide, rounding towards minus infinity."""
     if a.dtype.kind == "f":
         return build(nn.FloorOp, a / b)
     return a / b if a.dtype.kind == "u" else a / b - _have_opposite_signs(a % b, b).cast(a.dtype)

@@ -71,7 +71,7 @@ def inverse_of_half(spectrum: Tensor, length: Index) -> Tensor:
 
 
 def _angles(steps: Tensor, period: Index, sign: int) -> Tensor:
-    """Whole turns are removed in integers, so that no precision is lost on them."""
+    """Convert steps to radians. Whole turns are removed in integers, which is exact."""
     return (steps % size_value(period)).cast(F64) * (sign * math.tau) / size_value(period, F64)
 
 

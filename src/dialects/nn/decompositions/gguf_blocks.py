@@ -34,8 +34,8 @@ class Blocks:
         bits = (self.bytes(start, dtype.itemsize).cast(word) << shifts).reduce("sum", [1])
         return bits.bitcast(dtype).cast(F32)
 
-    def codes(self, start: int, count: int, bits: int, run: int) -> Tensor:
-        """Codes from `count` bytes. Each `run` of bytes gives its lowest bits, then the next."""
+    def fields(self, start: int, count: int, bits: int, run: int) -> Tensor:
+        """Unpack `count` bytes. Each `run` of bytes gives its lowest `bits`, then the next."""
         runs = self.bytes(start, count).reshape([self.data.shape[0], count // run, 1, run])
         shifts = constant(np.arange(0, 8, bits)[:, None], U8)
         return _rows((runs >> shifts) & (2**bits - 1)).cast(I32)
@@ -51,31 +51,31 @@ def _rows(x: Tensor) -> Tensor:
     return x.reshape([x.shape[0], index.product(x.shape[1:])])
 
 
-def _scaled(codes: Tensor, scales: Tensor, offsets: Tensor | None = None) -> Tensor:
-    """Each of a block's scales and offsets serves an equal share of its codes."""
+def _scaled(quantized: Tensor, scales: Tensor, offsets: Tensor | None = None) -> Tensor:
+    """Each of a block's scales and offsets serves an equal share of its values."""
     blocks, shares = scales.shape
-    values = codes.reshape([blocks, shares, codes.shape[1] // shares]).cast(F32)
+    values = quantized.reshape([blocks, shares, quantized.shape[1] // shares]).cast(F32)
     values = values * scales.unsqueeze([2])
     return _rows(values if offsets is None else values + offsets.unsqueeze([2]))
 
 
-def _five_bit_codes(b: Blocks, start: int) -> Tensor:
-    return b.codes(start + 4, 16, 4, 16) | (b.codes(start, 4, 1, 1) << 4)
+def _five_bit_fields(b: Blocks, start: int) -> Tensor:
+    return b.fields(start + 4, 16, 4, 16) | (b.fields(start, 4, 1, 1) << 4)
 
 
 def _q2_k(b: Blocks) -> Tensor:
     both = b.bytes(0, 16)
     scales, minima = b.real(80) * (both & 15).cast(F32), b.real(82) * (both >> 4).cast(F32)
-    return _scaled(b.codes(16, 64, 2, 32), scales, -minima)
+    return _scaled(b.fields(16, 64, 2, 32), scales, -minima)
 
 
 def _q3_k(b: Blocks) -> Tensor:
-    codes = b.codes(32, 64, 2, 32) | (b.codes(0, 32, 1, 32) << 2)
-    scales = b.codes(96, 8, 4, 8) | (b.codes(104, 4, 2, 4) << 4)
-    return _scaled(codes - 4, b.real(108) * (scales - 32).cast(F32))
+    quantized = b.fields(32, 64, 2, 32) | (b.fields(0, 32, 1, 32) << 2)
+    scales = b.fields(96, 8, 4, 8) | (b.fields(104, 4, 2, 4) << 4)
+    return _scaled(quantized - 4, b.real(108) * (scales - 32).cast(F32))
 
 
-def _with_six_bit_scales(b: Blocks, codes: Tensor) -> Tensor:
+def _with_six_bit_scales(b: Blocks, quantized: Tensor) -> Tensor:
     """Four scales have a byte each, whose spare bits complete the nibbles of four more."""
 
     def eight(own: Tensor, nibbles: Tensor) -> Tensor:
@@ -83,25 +83,25 @@ def _with_six_bit_scales(b: Blocks, codes: Tensor) -> Tensor:
 
     shared = b.bytes(12, 4)
     scales, minima = eight(b.bytes(4, 4), shared & 15), eight(b.bytes(8, 4), shared >> 4)
-    return _scaled(codes, b.real(0) * scales, -(b.real(2) * minima))
+    return _scaled(quantized, b.real(0) * scales, -(b.real(2) * minima))
 
 
 def _q5_k(b: Blocks) -> Tensor:
-    return _with_six_bit_scales(b, b.codes(48, 128, 4, 32) | (b.codes(16, 32, 1, 32) << 4))
+    return _with_six_bit_scales(b, b.fields(48, 128, 4, 32) | (b.fields(16, 32, 1, 32) << 4))
 
 
 def _q6_k(b: Blocks) -> Tensor:
-    codes = b.codes(0, 128, 4, 64) | (b.codes(128, 64, 2, 32) << 4)
-    return _scaled(codes - 32, b.real(208) * b.signed(192, 16).cast(F32))
+    quantized = b.fields(0, 128, 4, 64) | (b.fields(128, 64, 2, 32) << 4)
+    return _scaled(quantized - 32, b.real(208) * b.signed(192, 16).cast(F32))
 
 
 def _iq4_nl(b: Blocks) -> Tensor:
-    return _scaled(constant(_IQ4_LEVELS, F32).take(b.codes(2, 16, 4, 16)), b.real(0))
+    return _scaled(constant(_IQ4_LEVELS, F32).take(b.fields(2, 16, 4, 16)), b.real(0))
 
 
 def _iq4_xs(b: Blocks) -> Tensor:
-    levels = constant(_IQ4_LEVELS, F32).take(b.codes(8, 128, 4, 16))
-    scales = b.codes(4, 4, 4, 1) | (b.codes(2, 2, 2, 1) << 4)
+    levels = constant(_IQ4_LEVELS, F32).take(b.fields(8, 128, 4, 16))
+    scales = b.fields(4, 4, 4, 1) | (b.fields(2, 2, 2, 1) << 4)
     return _scaled(levels, b.real(0) * (scales - 32).cast(F32))
 
 
@@ -110,22 +110,22 @@ def _tq1_0(b: Blocks) -> Tensor:
     return _scaled(digits - 1, b.real(52))
 
 
-def _four_bit_floats(codes: Tensor) -> Tensor:
-    return codes.cast(U8).bitcast(BY_NAME["f4E2M1FN"])
+def _four_bit_floats(quantized: Tensor) -> Tensor:
+    return quantized.cast(U8).bitcast(BY_NAME["f4E2M1FN"])
 
 
 def _mxfp4(b: Blocks) -> Tensor:
     # Exponent 255 is 2^128 here and not NaN, so the power is applied in two steps.
     halves = constant(2.0 ** (np.arange(256) - 128), F32).take(b.bytes(0, 1).cast(I32))
-    return _scaled(_four_bit_floats(b.codes(1, 16, 4, 16)).cast(F32) * 2, halves)
+    return _scaled(_four_bit_floats(b.fields(1, 16, 4, 16)).cast(F32) * 2, halves)
 
 
 def _nvfp4(b: Blocks) -> Tensor:
-    # The scales are 8-bit floats without a sign, in which the code for NaN has another meaning.
+    # The scales are 8-bit floats without a sign, in which the pattern for NaN has another meaning.
     stored = b.bytes(0, 4)
     sizes = (stored & 127).bitcast(BY_NAME["f8E4M3FN"]).cast(F32)
     scales = where(equal(stored, 127), 0, where(equal(stored, 255), 480, sizes))
-    return _scaled(_four_bit_floats(b.codes(4, 32, 4, 8)), scales)
+    return _scaled(_four_bit_floats(b.fields(4, 32, 4, 8)), scales)
 
 
 @dataclass(frozen=True)
@@ -136,25 +136,25 @@ class BlockFormat:
 
 
 FORMATS = {
-    "q1_0": BlockFormat(128, 18, lambda b: _scaled(b.codes(2, 16, 1, 1) * 2 - 1, b.real(0))),
-    "q2_0": BlockFormat(64, 18, lambda b: _scaled(b.codes(2, 16, 2, 1) - 1, b.real(0))),
-    "q4_0": BlockFormat(32, 18, lambda b: _scaled(b.codes(2, 16, 4, 16) - 8, b.real(0))),
-    "q4_1": BlockFormat(32, 20, lambda b: _scaled(b.codes(4, 16, 4, 16), b.real(0), b.real(2))),
-    "q5_0": BlockFormat(32, 22, lambda b: _scaled(_five_bit_codes(b, 2) - 16, b.real(0))),
-    "q5_1": BlockFormat(32, 24, lambda b: _scaled(_five_bit_codes(b, 4), b.real(0), b.real(2))),
+    "q1_0": BlockFormat(128, 18, lambda b: _scaled(b.fields(2, 16, 1, 1) * 2 - 1, b.real(0))),
+    "q2_0": BlockFormat(64, 18, lambda b: _scaled(b.fields(2, 16, 2, 1) - 1, b.real(0))),
+    "q4_0": BlockFormat(32, 18, lambda b: _scaled(b.fields(2, 16, 4, 16) - 8, b.real(0))),
+    "q4_1": BlockFormat(32, 20, lambda b: _scaled(b.fields(4, 16, 4, 16), b.real(0), b.real(2))),
+    "q5_0": BlockFormat(32, 22, lambda b: _scaled(_five_bit_fields(b, 2) - 16, b.real(0))),
+    "q5_1": BlockFormat(32, 24, lambda b: _scaled(_five_bit_fields(b, 4), b.real(0), b.real(2))),
     "q8_0": BlockFormat(32, 34, lambda b: _scaled(b.signed(2, 32), b.real(0))),
     "q8_1": BlockFormat(32, 36, lambda b: _scaled(b.signed(4, 32), b.real(0))),
     "q2_k": BlockFormat(256, 84, _q2_k),
     "q3_k": BlockFormat(256, 110, _q3_k),
-    "q4_k": BlockFormat(256, 144, lambda b: _with_six_bit_scales(b, b.codes(16, 128, 4, 32))),
+    "q4_k": BlockFormat(256, 144, lambda b: _with_six_bit_scales(b, b.fields(16, 128, 4, 32))),
     "q5_k": BlockFormat(256, 176, _q5_k),
     "q6_k": BlockFormat(256, 210, _q6_k),
     "q8_k": BlockFormat(256, 292, lambda b: _scaled(b.signed(4, 256), b.real(0, F32))),
     "iq4_nl": BlockFormat(32, 18, _iq4_nl),
     "iq4_xs": BlockFormat(256, 136, _iq4_xs),
     "tq1_0": BlockFormat(256, 54, _tq1_0),
-    "tq2_0": BlockFormat(256, 66, lambda b: _scaled(b.codes(0, 64, 2, 32) - 1, b.real(64))),
+    "tq2_0": BlockFormat(256, 66, lambda b: _scaled(b.fields(0, 64, 2, 32) - 1, b.real(64))),
     "mxfp4": BlockFormat(32, 17, _mxfp4),
     "nvfp4": BlockFormat(64, 36, _nvfp4),
 }
-"""All but the formats that look their codes up in large trained tables."""
+"""All but the formats that look their values up in large trained tables."""

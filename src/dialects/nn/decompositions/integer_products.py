@@ -121,7 +121,7 @@ def _simplified(zero: ZeroPoint) -> Tensor | int:
 
 
 def _signed(w: Tensor, zero: Tensor | int) -> tuple[Tensor, Tensor | int]:
-    """Unsigned weights usually have the zero point 128, which as signed ones they lose."""
+    """Make weights signed, which turns the usual unsigned zero point of 128 into 0."""
     return (other_signedness(w), zero - SIGN_BIT) if w.dtype == U8 else (w, zero)
 
 

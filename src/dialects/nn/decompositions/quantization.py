@@ -65,7 +65,7 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor | None, target: DType)
     return build(nn.QuantizeOp, x, scale, zero_point or constant(0, target))
 
 
-def is_code_type(dtype: DType) -> bool:
+def is_quantized_type(dtype: DType) -> bool:
     return dtype.kind in "iu" and dtype.itemsize <= 2
 
 

@@ -16,7 +16,7 @@ from nnopt.dialects.nn.builder import Tensor, build, constant, maximum, minimum
 
 
 class Rounding(Enum):
-    """How sums are multiplied and rounded to codes. See `nn.requantize`."""
+    """Says how sums are scaled and rounded to quantized values. See `nn.requantize`."""
 
     FLOAT = auto()
     FIXED_POINT = auto()
@@ -95,31 +95,31 @@ def requantize(
     )
 
 
-def every_code(dtype: DType) -> Array:
-    """The codes of a type of 8 bits, in the order of a table's entries."""
+def every_byte(dtype: DType) -> Array:
+    """List the values of an 8-bit type, in the order of a lookup table's entries."""
     return np.arange(256, dtype=U8).view(dtype)
 
 
-def lookup(codes: Tensor, table: Array, qparams: QuantParams) -> Tensor:
-    """`table` holds the quantized result for `every_code`."""
+def lookup(x: Tensor, table: Array, qparams: QuantParams) -> Tensor:
+    """Look bytes up in `table`, which holds the quantized result for `every_byte`."""
     entries = constant(table, qparams.dtype, "table")
-    return build(nn.LookupOp, codes, entries, scale=qparams.scale, zero_point=qparams.zero_point)
+    return build(nn.LookupOp, x, entries, scale=qparams.scale, zero_point=qparams.zero_point)
 
 
 LONG_SOFTMAX = 1 << 14
 """The sum of this many exponentials leaves 16 bits for each in 32."""
 
 
-def integer_softmax(codes: Tensor, scale: float, axis: int) -> tuple[Tensor, float]:
-    """Softmax along an axis of codes of 8 bits, and the value of its unit.
+def integer_softmax(x: Tensor, scale: float, axis: int) -> tuple[Tensor, float]:
+    """Return the softmax of 8-bit quantized values as integers, and the scale of those.
 
-    A table gives the exponential of each code's distance from the largest. All stays in 32 bits,
+    A table gives the exponential of each value's distance from the largest. All stays in 32 bits,
     except the sum along an axis of dynamic length.
     """
-    length = codes.shape[axis]
+    length = x.shape[axis]
     terms, sum_dtype = (length, I32) if isinstance(length, int) else (LONG_SOFTMAX, I64)
     bits = 30 - math.ceil(math.log2(max(terms, 2)))
-    distances = codes.reduce("max", [axis]) - codes  # It wraps to the right bits.
+    distances = x.reduce("max", [axis]) - x  # It wraps to the right bits.
     table = np.rint(np.exp(-scale * np.arange(256)) * 2.0**bits)
     powers = lookup(distances, table, QuantParams(2.0**-bits, 0, I32))
     total = powers.cast(sum_dtype).reduce("sum", [axis])

@@ -169,7 +169,7 @@ def _count(mask: Tensor) -> Tensor:
 
 
 def _numbered(mask: Tensor) -> Tensor:
-    """The number, from zero, of the latest true element."""
+    """Number the true elements from zero. A false one repeats the number before it."""
     return running(mask.cast(I64)) - 1
 
 

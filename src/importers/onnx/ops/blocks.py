@@ -1,4 +1,4 @@
-"""OnnxOperators that move blocks of cells between an image's channels and its spatial axes."""
+"""Operators that move blocks of cells between an image's channels and its spatial axes."""
 
 from __future__ import annotations
 

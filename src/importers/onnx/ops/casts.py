@@ -25,7 +25,7 @@ def convert(x: Tensor, target: DType, saturate: int = 1, round_mode: str = "up")
 
 
 def _to_power_of_two(x: Tensor, saturate: int, round_mode: str) -> Tensor:
-    """The type has no sign and no zero: code n stands for 2^(n - 127), and code 255 for NaN."""
+    """The type has no sign and no zero: the byte n stands for 2^(n - 127), and 255 for NaN."""
     size = abs(x.cast(F64))
     bounded = minimum(maximum(size, 2.0**-127), 2.0**127)
     code = ((bounded.bitcast(I64) + _CARRIES[round_mode]) >> _MANTISSA_BITS) - (1023 - 127)

@@ -1,4 +1,4 @@
-"""OnnxOperators that read, write or mask elements by their position."""
+"""Operators that read, write or mask elements by their position."""
 
 from __future__ import annotations
 

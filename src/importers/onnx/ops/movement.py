@@ -1,4 +1,4 @@
-"""OnnxOperators that make, reshape, cut and join tensors."""
+"""Operators that make, reshape, cut and join tensors."""
 
 from __future__ import annotations
 

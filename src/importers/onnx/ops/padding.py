@@ -1,4 +1,4 @@
-"""OnnxOperators that pad and crop."""
+"""Operators that pad and crop."""
 
 from __future__ import annotations
 

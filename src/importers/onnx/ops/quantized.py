@@ -67,7 +67,7 @@ def quantize_linear(
         dtype = F32 if widened(dtype).kind == "f" else F64
     scale = _spread(scale, x, axis, block_size, "scale")
     zero_point = _zero_point(zero_point, x, axis, block_size)
-    if dtype == F32 and quantization.is_code_type(target):
+    if dtype == F32 and quantization.is_quantized_type(target):
         return quantization.quantize(x.cast(F32), scale.cast(F32), zero_point, target)
     steps = widen((widen(x.cast(dtype)) / widen(scale.cast(dtype))).cast(dtype))
     return encode(steps, zero_point, target, bool(saturate))

@@ -1,4 +1,4 @@
-"""OnnxOperators that draw random numbers.
+"""Operators that draw random numbers.
 
 Each run of a compiled model draws new values. With a seed, the sequence of runs is the same for
 every compilation, but is not that of any other ONNX runtime.

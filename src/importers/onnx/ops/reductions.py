@@ -1,4 +1,4 @@
-"""OnnxOperators that reduce or normalise along axes."""
+"""Operators that reduce or normalise along axes."""
 
 from __future__ import annotations
 

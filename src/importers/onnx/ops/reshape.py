@@ -20,7 +20,7 @@ from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.registry import OnnxNode, converts
 
 _MAX_SYMBOLS = 4
-"""A proof by cases takes two for each symbol."""
+"""Each symbol doubles the work of `_zero_implies`, which tries it as zero and as positive."""
 
 
 @converts("Reshape", takes=Takes.NARROW)
@@ -65,7 +65,7 @@ def _is_worth_copying(
 
 
 def _allows_copy(x: Tensor, size: Index, others: Sequence[Index | Tensor]) -> Index:
-    """Gives 0 where the copy makes the shape invalid: the empty tensor then keeps its 0."""
+    """Return 0 if copying the input's size would make the shape invalid, and else 1."""
     known = [n for n in others if not isinstance(n, Tensor)]
     if -1 in others or len(known) < len(others) or not _zero_implies(size, x.size):
         return 1

@@ -1,4 +1,4 @@
-"""OnnxOperators that read an image where a grid or a list of regions tells them to."""
+"""Operators that read an image where a grid or a list of regions tells them to."""
 
 from __future__ import annotations
 

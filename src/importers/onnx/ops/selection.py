@@ -1,4 +1,4 @@
-"""OnnxOperators that pick elements out by their values."""
+"""Operators that pick elements out by their values."""
 
 from __future__ import annotations
 

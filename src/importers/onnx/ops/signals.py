@@ -25,7 +25,7 @@ def _size(node: OnnxNode, given: Tensor, role: str) -> Index:
 
 
 def _in_float64(node: OnnxNode, signal: Tensor) -> Tensor:
-    """Sums that should cancel would leave noise in float32."""
+    """Check a signal and widen it, since sums that should cancel leave noise in float32."""
     if signal.dtype.kind != "f" or signal.rank < 2:
         raise ModelError("the signal must be floats, with at least two axes")
     if node.static(signal.shape[-1:], "number of parts of a sample") not in ([1], [2]):

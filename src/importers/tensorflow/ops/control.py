@@ -102,7 +102,7 @@ def _one_of(
 def _written_lists(
     branches: Sequence[Function], args: list[Value], wanted: Sequence[int]
 ) -> dict[int, TensorList]:
-    """One branch may leave a list unwritten. Then another must give the shape of its items."""
+    """Trace the branches to learn the element shapes of lists that some leave unwritten."""
     lists: dict[int, TensorList] = {}
 
     def trial(function: Function) -> list[Tensor]:
@@ -120,4 +120,4 @@ def _written_lists(
 def _flattened(value: Value, position: int, lists: dict[int, TensorList]) -> Tensor:
     if isinstance(found := available(value), Tensor):
         return found
-    return found.stacked(lists.setdefault(position, found).outline)
+    return found.stacked(lists.setdefault(position, found).item_shape)

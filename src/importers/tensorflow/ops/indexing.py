@@ -25,7 +25,7 @@ _COMBINERS = {"Update": "replace", "Add": "add", "Sub": "add", "Max": "max", "Mi
 
 
 def _valid(node: Node, indices: Tensor, extent: Index) -> Tensor:
-    """A gather checks the upper end itself."""
+    """Make a negative index an error. The gather checks the upper bound itself."""
     known = node.peek(indices)
     if indices.dtype.kind == "i" and known is not None and known.min(initial=0) == 0:
         return indices

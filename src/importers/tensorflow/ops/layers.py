@@ -47,8 +47,8 @@ def matmul(a: Tensor, b: Tensor, *, transpose_a: bool, transpose_b: bool) -> Ten
 
 @converts("BatchMatMul", "BatchMatMulV2", ignores=["grad_x", "grad_y"])
 def batch_matmul(x: Tensor, y: Tensor, *, adj_x: bool, adj_y: bool) -> Tensor:
-    factors = (m.move_axis(-1, -2) if turned else m for m, turned in ((x, adj_x), (y, adj_y)))
-    return build(nn.MatmulOp, *factors)
+    operands = (m.move_axis(-1, -2) if turned else m for m, turned in ((x, adj_x), (y, adj_y)))
+    return build(nn.MatmulOp, *operands)
 
 
 @converts("BatchMatMulV3", ignores=["grad_x", "grad_y"])

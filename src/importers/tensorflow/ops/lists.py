@@ -12,13 +12,13 @@ from nnopt.dialects.nn.builder import Tensor, constant, maximum, size_value, siz
 from nnopt.dialects.nn.decompositions.addressing import checked_from_start, with_shape
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.nodes import Node, Takes
-from nnopt.importers.tensorflow.lists import Entry, Journal, Outline, TensorList
+from nnopt.importers.tensorflow.lists import ElementShape, Entry, Journal, TensorList
 from nnopt.importers.tensorflow.registry import converts
 from nnopt.importers.tensorflow.tensors import PartialShape
 from nnopt.importers.tensorflow.values import Unavailable, Value, as_list, as_tensor
 
 
-def _outline(node: Node, element_shape: Value) -> Outline:
+def _stated_shape(node: Node, element_shape: Value) -> ElementShape:
     """A scalar stands for an unknown rank, and a negative size for a dynamic one."""
     given = as_tensor(element_shape, "element shape")
     if not given.rank:
@@ -95,12 +95,12 @@ def reserve(
     node: Node, element_shape: Value, num_elements: Value, *, element_dtype: DType
 ) -> Value:
     length = _size(node, num_elements, "number of elements")
-    return TensorList(element_dtype, length, _outline(node, element_shape))
+    return TensorList(element_dtype, length, _stated_shape(node, element_shape))
 
 
 @converts("EmptyTensorList", takes=Takes.ANYTHING)
 def empty(node: Node, element_shape: Value, _max_elements: Value, *, element_dtype: DType) -> Value:
-    return TensorList(element_dtype, 0, _outline(node, element_shape))
+    return TensorList(element_dtype, 0, _stated_shape(node, element_shape))
 
 
 @converts("TensorListFromTensor", takes=Takes.ANYTHING)
@@ -110,13 +110,13 @@ def from_tensor(tensor: Value, _element_shape: Value) -> Value:
 
 @converts("TensorListStack", takes=Takes.ANYTHING)
 def stack_list(node: Node, handle: Value, element_shape: Value, *, num_elements: int) -> Value:
-    rows = as_list(handle).stacked(_outline(node, element_shape))
+    rows = as_list(handle).stacked(_stated_shape(node, element_shape))
     return rows if num_elements < 0 else with_shape(rows, [num_elements, *rows.shape[1:]], "list")
 
 
 @converts("TensorListGetItem", takes=Takes.ANYTHING)
 def get_item(node: Node, handle: Value, position: Value, element_shape: Value) -> Value:
-    rows = as_list(handle).stacked(_outline(node, element_shape))
+    rows = as_list(handle).stacked(_stated_shape(node, element_shape))
     return _picked(node, rows, as_tensor(position, "index").reshape(()))
 
 
@@ -146,7 +146,7 @@ def push_back(handle: Value, item: Value) -> Value:
 @converts("TensorListPopBack", takes=Takes.ANYTHING)
 def pop_back(node: Node, handle: Value, element_shape: Value) -> list[Value]:
     items = as_list(handle)
-    last = items.stacked(_outline(node, element_shape)).take(constant(-1, I64))
+    last = items.stacked(_stated_shape(node, element_shape)).take(constant(-1, I64))
     return [items.resized(index.maximum(items.length - 1, 0)), last]
 
 
@@ -157,9 +157,9 @@ def length_of(handle: Value) -> Value:
 
 @converts("TensorListElementShape", takes=Takes.ANYTHING)
 def element_shape_of(handle: Value, *, shape_type: DType) -> Value:
-    if (outline := as_list(handle).outline) is None:
+    if (shape := as_list(handle).item_shape) is None:
         return constant(-1, shape_type)
-    return sizes([-1 if size is None else size for size in outline]).cast(shape_type)
+    return sizes([-1 if size is None else size for size in shape]).cast(shape_type)
 
 
 @converts("TensorListResize", takes=Takes.ANYTHING)
@@ -169,7 +169,7 @@ def resize_list(node: Node, handle: Value, size: Value) -> Value:
 
 @converts("TensorListGather", takes=Takes.ANYTHING)
 def gather_list(node: Node, handle: Value, indices: Value, element_shape: Value) -> Value:
-    return _gathered(node, as_list(handle).stacked(_outline(node, element_shape)), indices)
+    return _gathered(node, as_list(handle).stacked(_stated_shape(node, element_shape)), indices)
 
 
 @converts("TensorListScatter", "TensorListScatterV2", takes=Takes.ANYTHING)
@@ -193,7 +193,7 @@ def concat_list(handle: Value, *, element_shape: PartialShape) -> list[Value]:
 
 @converts("TensorListConcatV2", takes=Takes.ANYTHING)
 def concat_list_v2(node: Node, handle: Value, element_shape: Value, _leading: Value) -> list[Value]:
-    return _concatenated(as_list(handle).stacked(_outline(node, element_shape)))
+    return _concatenated(as_list(handle).stacked(_stated_shape(node, element_shape)))
 
 
 @converts("TensorListSplit", takes=Takes.ANYTHING)

@@ -58,7 +58,7 @@ def while_loop(node: Node, inputs: list[Value], *, cond: Function, body: Functio
     flag = loop.goes_on(inputs)
     if node.peek(flag) == 0:
         return inputs
-    plan = _Plan(loop, list(inputs))
+    plan = _LoopPlan(loop, list(inputs))
     try:
         plan.settle()
         return plan.counted() if plan.bounds else plan.open_ended(flag)
@@ -130,7 +130,7 @@ class _Writes:
 
 
 @dataclass
-class _Plan:
+class _LoopPlan:
     """Says whether each loop variable is carried, counted, or kept as a journal."""
 
     loop: _Loop
@@ -148,7 +148,7 @@ class _Plan:
         }
 
     def carried(self) -> dict[int, Tensor]:
-        """A list that is still unwritten has no tensor to carry."""
+        """Return the initial loop-carried tensors. A list that is still unwritten has none."""
         found = {n: _tensor_of(self.initial[n]) for n in self.loop.varying}
         skipped = self.journaled.keys() | self.counters.keys()
         return {n: x for n, x in found.items() if x is not None and n not in skipped}

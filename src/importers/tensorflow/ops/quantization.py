@@ -33,8 +33,8 @@ def fake_quantize(
     zero_point = round_half_away(minimum(maximum(first - low / scale, first), last))
     bottom, top = (first - zero_point) * scale, (last - zero_point) * scale
     steps = (maximum(minimum(x, top), bottom) - bottom) * inverse
-    codes = build(nn.FloorOp, steps - (zero_point - first) + 0.5)
-    return where(equal(low, 0) & equal(high, 0), 0, codes * scale)
+    quantized = build(nn.FloorOp, steps - (zero_point - first) + 0.5)
+    return where(equal(low, 0) & equal(high, 0), 0, quantized * scale)
 
 
 @converts("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV4")

@@ -105,7 +105,7 @@ def _entries(config: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def _holds_code(layer: Mapping[str, Any]) -> bool:
-    """Keras would refuse it too, unless the process has turned safe mode off for everything."""
+    """Tell whether a layer holds Python code. Keras checks only while safe mode is on."""
     written_by_keras_2 = "lambda" in (layer.get("function_type"), layer.get("output_shape_type"))
     return written_by_keras_2 or any(
         isinstance(value, dict) and value.get("class_name") == "__lambda__"
@@ -151,7 +151,7 @@ def _output_names(structure: Any) -> list[str]:
 
 
 def _input_of_subclass(model: Any) -> Any:
-    """Such a model declares nothing, but remembers the shape that it was first called on."""
+    """Describe the input of a subclassed model by the shape that it was first called on."""
     shape = (model.get_build_config() or {}).get("input_shape")
     if not shape or not all(size is None or isinstance(size, int) for size in shape):
         raise UnsupportedError(

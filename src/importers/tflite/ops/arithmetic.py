@@ -67,7 +67,7 @@ def bitcast(node: TFLiteNode, x: Tensor) -> list[Tensor]:
 
 @converts("DEQUANTIZE", takes=Takes.OPERANDS)
 def dequantize(x: Operand) -> Tensor:
-    """It also widens float16 weights."""
+    """Dequantize integers, or widen float16 weights."""
     return x.real()
 
 

@@ -14,7 +14,7 @@ from nnopt.dialects.dtypes import I32, I64, Array
 from nnopt.dialects.nn.builder import Tensor, where
 from nnopt.dialects.nn.decompositions.requantization import (
     QuantizedTensor,
-    every_code,
+    every_byte,
     fixed_point,
     lookup,
 )
@@ -32,7 +32,7 @@ _NEWTON_STEPS = 5
 @in_integers("HARD_SWISH")
 def hard_swish(node: TFLiteNode, x: QuantizedTensor) -> Tensor | None:
     """`x` times a gate, which goes from 0 at -3 to 1 at 3."""
-    fine = (every_code(x.qparams.dtype).astype(I64) - x.qparams.zero_point) * _FINER
+    fine = (every_byte(x.qparams.dtype).astype(I64) - x.qparams.zero_point) * _FINER
     unit, qparams = x.qparams.scale / _FINER, node.qparams
     to_gate, gate_exponent = _factor(unit / (3 / _ONE))
     to_result, result_exponent = _factor(unit / qparams.scale)
@@ -49,7 +49,7 @@ def hard_swish(node: TFLiteNode, x: QuantizedTensor) -> Tensor | None:
 
 @in_integers("RSQRT")
 def reciprocal_root(node: TFLiteNode, x: QuantizedTensor) -> Tensor:
-    steps = np.maximum(every_code(x.qparams.dtype).astype(I64) - x.qparams.zero_point, 1)
+    steps = np.maximum(every_byte(x.qparams.dtype).astype(I64) - x.qparams.zero_point, 1)
     roots = lookup(x.tensor, _reciprocal_roots(steps), QuantParams(2.0**-_ROOT_BITS, 0, I32))
     multiplier = 1 / single(single(math.sqrt(x.qparams.scale)) * node.qparams.scale)
     values = requantized(node, roots, multiplier * 2.0**-_ROOT_BITS)
@@ -68,7 +68,7 @@ def _reciprocal_roots(numbers: Array) -> Array:
 
 
 def _factor(real: float) -> tuple[int, int]:
-    """A fraction of 15 bits, and a power of two."""
+    """Split a multiplier into a 15-bit fraction and an exponent of two."""
     integer, shift = map(int, fixed_point(single(real)))
     return min(integer + _ONE >> 16, _ONE - 1), 31 - shift
 
@@ -82,5 +82,5 @@ def _saturated(values: Array) -> Array:
 
 
 def _shifted_down(values: Array, bits: int) -> Array:
-    """Halves go away from zero."""
+    """Shift right, rounding halves away from zero."""
     return np.asarray(np.sign(values) * (np.abs(values) + (1 << bits) // 2 >> bits))

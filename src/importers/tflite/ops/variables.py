@@ -17,7 +17,7 @@ from nnopt.importers.tflite.variables import LOAD_VARIABLE, Variable
 
 @converts("VAR_HANDLE")
 def handle() -> Tensor:
-    """Nothing reads it any more, but branches and loops still pass it on."""
+    """Give a dummy handle, which nothing reads but branches and loops still pass on."""
     return constant(0)
 
 
