@@ -64,6 +64,11 @@ def use_integer_winograd(conv: nn.ConvOp, depth: int) -> Tensor | None:
     tiles = build(nn.WinogradInputOp, x, tile=tile, pads=conv.pads.data, fill=int(conv.fill.data))
     products = build(nn.MatmulOp, tiles.transpose((3, 4, 0, 1, 2, 5)), matrices, widening=True)
     products = products.transpose((3, 4, 5, 1, 2, 0, 6)).reshape((*tiles.shape[:-1], len(weights)))
+    return untiled(conv, products, tile)
+
+
+def untiled(conv: nn.ConvOp, products: Tensor, tile: int) -> Tensor:
+    """Apply the output transform and the bias, and restore the convolution's layout."""
     sizes = conv.take_apart(conv.type.shape)[2]
     image = build(nn.WinogradOutputOp, products, tile=tile, sizes=sizes)
     if conv.bias is not None:
@@ -91,13 +96,17 @@ def _largest_sum(weights: Array, low: int, high: int) -> int:
     return int(np.abs(ends).max())
 
 
-def _cost(conv: nn.ConvOp, tile: int) -> float:
-    """Estimate the cost. A tile of 1 is the direct convolution, and a dynamic batch counts as 1."""
+def tile_count(conv: nn.ConvOp, tile: int) -> int:
+    """Estimate how many tiles the result has. A dynamic batch counts as 1."""
     batch, _, space = conv.take_apart(conv.type.shape)
+    per_image = math.prod(-(-index.size_hint(size) // tile) for size in space)
+    return per_image * (batch if isinstance(batch, int) else 1)
+
+
+def _cost(conv: nn.ConvOp, tile: int) -> float:
+    """Estimate the cost. A tile of 1 is the direct convolution."""
     filters, channels = map(index.size_hint, nn.type_of(conv.weights).shape[:2])
-    tiles = math.prod(-(-index.size_hint(size) // tile) for size in space)
-    tiles *= batch if isinstance(batch, int) else 1
-    points = (tile + 2) ** 2
+    tiles, points = tile_count(conv, tile), (tile + 2) ** 2
     if tile == 1:
         return tiles * points * channels * filters
     transforms = START + TRANSFORM * tiles * points * (channels + filters)

@@ -21,6 +21,8 @@ _MEAN = match(nn.ReduceOp, _X, kind="mean", name="mean")
 _CENTRED, _RECIPROCAL = _X - _MEAN, 1 / _X
 _ERF_GATE, _TANH_GATE = 1 + match(nn.ErfOp, _X), 1 + match(nn.TanhOp, _X)
 _FLOORED_DIFFERENCE = match(nn.MaxOp, _MEAN - _Y, 0)
+_SHIFTED = match(nn.SubOp, _X, match(nn.ReduceOp, _Y, kind="max", name="peak"), name="shifted")
+_SUM_OF_EXP = match(nn.ReduceOp, match(nn.ExpOp, _SHIFTED), kind="sum", name="total")
 
 
 @rewrite
@@ -124,20 +126,13 @@ def recognize_gelu(op: nn.MulOp | nn.DivOp) -> Tensor | None:
     return None
 
 
-@rewrite
-def recognize_log_softmax(op: nn.SubOp) -> Tensor | None:
+@rewrite(_SHIFTED - match(nn.LogOp, _SUM_OF_EXP), shared=True)
+def recognize_log_softmax(
+    x: Tensor, y: Tensor, peak: nn.ReduceOp, total: nn.ReduceOp
+) -> Tensor | None:
     """d - log(sum(exp(d))), where d = x - max(x). As written, it rounds a small result to 0."""
-    shifted, logarithm = producer(op.lhs, nn.SubOp), producer(op.rhs, nn.LogOp)
-    total = producer(logarithm.input, nn.ReduceOp) if logarithm else None
-    power = producer(total.input, nn.ExpOp) if total else None
-    peak = producer(shifted.rhs, nn.ReduceOp) if shifted else None
-    if shifted is None or total is None or power is None or peak is None:
-        return None
-    if (peak.kind.data, total.kind.data) != ("max", "sum") or peak.axes != total.axes:
-        return None
-    if power.input is not shifted.result or not _same(peak.input, shifted.lhs):
-        return None
-    return log_softmax(Tensor(shifted.lhs), total.axes.data)
+    is_own_peak = peak.axes == total.axes and _same(y.value, x.value)
+    return log_softmax(x, total.axes.data) if is_own_peak else None
 
 
 def _same(a: SSAValue, b: SSAValue) -> bool:

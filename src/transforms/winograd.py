@@ -11,7 +11,6 @@ convolution runs if the check fails. Layers in which any change of rounding show
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,7 +31,7 @@ from nnopt.transforms.canonicalize import VIEW_REWRITES
 from nnopt.transforms.dot_operands import FamilyPass
 from nnopt.transforms.fuse import fusion_groups
 from nnopt.transforms.insertion import building_before
-from nnopt.transforms.integer_winograd import integer_winograd
+from nnopt.transforms.integer_winograd import integer_winograd, tile_count, untiled
 from nnopt.transforms.rewriting import apply_rewrites
 
 # The cost model counts in multiply-adds of a matrix product that runs at full speed.
@@ -130,11 +129,7 @@ class _WinogradConv:
         matrices = self._constant(_transformed(self.weights, self.tile), "winograd")
         products = tiles.transpose(points_first) @ matrices
         products = products.transpose(map(points_first.index, range(tiles.rank)))
-        sizes = conv.take_apart(conv.type.shape)[2]
-        image = build(nn.WinogradOutputOp, products, tile=self.tile, sizes=sizes)
-        if conv.bias is not None:
-            image = image + Tensor(conv.bias)
-        return image.move_axis(-1, conv.channel_axis)
+        return untiled(conv, products, self.tile)
 
     def _constant(self, values: Array, suffix: str) -> Tensor:
         return constant(values, name=f"{constant_name(self.conv.weights)}.{suffix}")
@@ -205,17 +200,15 @@ def _channel_scales(weights: Array) -> tuple[Array, Array] | None:
 
 
 def _cost(conv: nn.ConvOp, tile: int) -> float:
-    """Estimate the cost. A tile of 1 is the direct convolution, and a dynamic batch counts as 1."""
-    batch, _, space = conv.take_apart(conv.type.shape)
+    """Estimate the cost. A tile of 1 is the direct convolution."""
     filters, channels = map(index.size_hint, nn.type_of(conv.weights).shape[:2])
-    tiles = math.prod(-(-index.size_hint(size) // tile) for size in space)
-    tiles *= batch if isinstance(batch, int) else 1
-    points = math.prod([tile + 2] * len(space))
+    tiles, rank = tile_count(conv, tile), len(conv.type.shape) - 2
+    points: int = (tile + 2) ** rank
     weights = points * channels * filters
     # Prefetching hides most of the shorter of the two behind the longer.
     shorter, longer = sorted([tiles * weights, FETCH * weights])
     transforms = START + TRANSFORM * tiles * points * (channels + filters)
-    transforms += CHECK * tiles * tile ** len(space) * channels
+    transforms += CHECK * tiles * tile**rank * channels
     return longer + shorter / 4 + (transforms if tile > 1 else 0)
 
 

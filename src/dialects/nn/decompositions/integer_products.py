@@ -42,7 +42,7 @@ def integer_matmul(
     if isinstance(a_zero, int) and b.rank == 2:
         sums = build(nn.MatmulOp, a, b, *corrected_bias(bias, a_zero, b, [0]), widening=True)
     else:
-        sums = build(nn.MatmulOp, a, b, *_listed(bias), widening=True)
+        sums = build(nn.MatmulOp, a, b, *filter(None, [bias]), widening=True)
         sums = sums if a_zero == 0 else sums - _sum_over(b, [-2]) * a_zero
     if b_zero != 0:
         sums = sums - _centred(a, a_zero).reduce("sum", [-1]) * b_zero
@@ -73,7 +73,7 @@ def integer_conv(
     else:
         x_zero = x_zero.reshape(())
         x, parameters = _padded_in_memory(x, x_zero, axis, parameters)
-        sums = build(nn.ConvOp, x, w, *_listed(bias), **parameters, widening=True)
+        sums = build(nn.ConvOp, x, w, *filter(None, [bias]), **parameters, widening=True)
         sums = sums - _sum_over(w, range(1, w.rank)).along(axis, x.rank) * x_zero
     if w_zero != 0:
         cells, ones = _centred(x, x_zero).reduce("sum", [axis]), full((1, 1, *w.shape[2:]), 1, I32)
@@ -86,7 +86,7 @@ def corrected_bias(
 ) -> list[Tensor]:
     """The bias less `zero * sum(w)`, as the op's optional operand."""
     if zero == 0:
-        return _listed(bias)
+        return [] if bias is None else [bias]
     q = constant_value(w.value)
     given = np.zeros((), I32) if bias is None else constant_value(bias.value)
     if q is not None and given is not None:
@@ -144,7 +144,3 @@ def _padded_in_memory(
     around = tuple(n for end in ends for n in ((0, 0, *end) if channel_axis == 1 else (0, *end, 0)))
     shift = fill.cast(x.dtype)
     return build(nn.PadOp, x - shift, pads=around) + shift, parameters | {"pads": (0,) * len(pads)}
-
-
-def _listed(bias: Tensor | None) -> list[Tensor]:
-    return [] if bias is None else [bias]

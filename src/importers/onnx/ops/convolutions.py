@@ -52,8 +52,7 @@ def _require_groups(x: Tensor, groups: int) -> None:
 def conv(
     x: Tensor, weights: Tensor, bias: Tensor | None = None, *, attrs: ConvAttributes
 ) -> Tensor:
-    operands = (x, weights) if bias is None else (x, weights, bias)
-    return build(nn.ConvOp, *operands, **attrs.parameters(x, weights))
+    return build(nn.ConvOp, x, weights, *filter(None, [bias]), **attrs.parameters(x, weights))
 
 
 @converts("ConvTranspose")
