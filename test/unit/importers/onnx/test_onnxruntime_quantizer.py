@@ -224,3 +224,20 @@ def test_a_transposed_convolution_with_a_scale_for_each_channel(window, groups):
     got = nnopt.evaluate(module, g.feeds)
     assert np.abs(np.int32(got["y"]) - run_onnxruntime(g.model(), g.feeds)["y"]).max() <= 1
     assert_same(nnopt.compile(module, 1).run(g.feeds), got, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes", "cause"),
+    [
+        ("QLinearSigmoid", {"beta": 2.0}, "the attribute 'beta' is not supported"),
+        ("QLinearSoftmax", {"axis": 1}, "missing .*'opset'"),
+        ("QLinearAveragePool", {"kernel_shape": [2], "gaps": [1]}, "'gaps' is not supported"),
+        ("QLinearAveragePool", {"strides": [2]}, "missing .*'kernel_shape'"),
+    ],
+)
+def test_a_wrong_attribute_is_named_without_a_schema(kind, attributes, cause):
+    g, parameters = Graph(), (f32(0.1), np.uint8(128))
+    x = g.input("x", g.integers(0, 255, np.uint8, 1, 2, 4))
+    g.output("y", kind, x, *parameters, *parameters, **attributes)
+    with pytest.raises(nnopt.Error, match=rf"node 'y' \({kind}\): .*{cause}"):
+        nnopt.load(contributed(g))
