@@ -119,6 +119,13 @@ class Expr:
         return _mod(other, self, {})
 
     def __repr__(self) -> str:
+        def factor(atom: Atom, is_term: bool) -> str:
+            return f"({atom})" if atom.kind in ("floordiv", "mod") and not is_term else atom
+
+        return self.spelled(factor)
+
+    def spelled(self, factor: Callable[[Atom, bool], str]) -> str:
+        """Write the sum out. `factor` spells an atom, and is told if that is a whole term."""
         ordered = sorted(self.terms, key=lambda term: (term[1] < 0, -abs(term[1])))
         signed = [*ordered, ((), self.constant)] if self.constant else ordered
         if ordered[0][1] < 0 < self.constant:
@@ -126,10 +133,7 @@ class Expr:
         text = ""
         for monomial, coefficient in signed:
             alone = len(monomial) == 1 and coefficient == 1
-            factors = [
-                f"({atom})" if atom.kind in ("floordiv", "mod") and not alone else atom
-                for atom in monomial
-            ]
+            factors = [factor(atom, alone) for atom in monomial]
             if abs(coefficient) != 1 or not factors:
                 factors.insert(0, str(abs(coefficient)))
             if text:

@@ -168,22 +168,7 @@ class IndexPrinter:
     def text(self, value: Index) -> str:
         if isinstance(value, int):
             return str(value)
-        terms = sorted(value.terms, key=lambda term: (term[1] < 0, -abs(term[1])))
-        signed = [*terms, ((), value.constant)] if value.constant else terms
-        if terms[0][1] < 0 < value.constant:
-            signed.insert(0, signed.pop())
-        text = ""
-        for monomial, coefficient in signed:
-            alone = len(monomial) == 1 and abs(coefficient) == 1
-            factors = [self._atom(atom, bracketed=not alone) for atom in monomial]
-            if abs(coefficient) != 1 or not factors:
-                factors.insert(0, str(abs(coefficient)))
-            if text:
-                text += " - " if coefficient < 0 else " + "
-            elif coefficient < 0:
-                text = "-"
-            text += " * ".join(factors)
-        return text
+        return value.spelled(lambda atom, is_term: self._atom(atom, bracketed=not is_term))
 
     def factor(self, value: Index) -> str:
         if (atom := index.as_atom(value)) is not None:
