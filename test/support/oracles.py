@@ -44,15 +44,15 @@ def assert_same(got, expected, rtol=1e-4, atol=1e-5):
             np.testing.assert_array_equal(got[name], want, err_msg=name, strict=True)
 
 
-def assert_near_in_norm(got, expected, relative_l2=1e-4):
-    """The whole is near in norm, and no element is far off for its own size."""
+def assert_near_in_norm(got, expected, relative_l2=1e-4, noise=0.0):
+    """The whole is near in norm, and no element is far off for its own size, plus `noise`."""
     assert list(got) == list(expected)
     for name, want in expected.items():
         assert (got[name].shape, got[name].dtype) == (want.shape, want.dtype), name
         error = np.linalg.norm(got[name].astype(np.float64) - want) / np.linalg.norm(want)
         assert error <= relative_l2, f"{name}: relative L2 error {error:.1e}"
         worst = 30 * relative_l2
-        floor = worst * small_magnitude(want)
+        floor = worst * small_magnitude(want) + noise
         np.testing.assert_allclose(got[name], want, worst, floor, err_msg=name)
 
 

@@ -33,7 +33,12 @@ def test_piper_speaks_sentences_of_several_lengths_from_one_compilation():
         for length in (60, 23):
             shapes = {**model.shapes, "input": (1, length)}
             feeds = model.draw_inputs(shapes, np.random.default_rng(length))
-            assert_near_in_norm(compiled.run(feeds), run_onnxruntime(model.path(), feeds))
+            # The vocoder magnifies rounding, so a sample near a zero crossing has few sure digits.
+            # onnxruntime's own results, with and without its rewrites, show how few.
+            expected = run_onnxruntime(model.path(), feeds)
+            (rewritten,) = ort.InferenceSession(model.path()).run(None, feeds)
+            spread = np.abs(rewritten - expected["output"]).max()
+            assert_near_in_norm(compiled.run(feeds), expected, noise=4 * spread)
     assert compilations.call_count == 1
 
 
