@@ -38,11 +38,12 @@ def load(
 
     `shapes` fixes the shapes of inputs, and `dims` fixes dimensions by name. `outputs` chooses
     the tensors to compute; in an ONNX or TensorFlow model they may be any of its tensors.
-    `signature` chooses one function of a SavedModel. `state` is as for `compile`.
+    `signature` chooses one function of a SavedModel or of MLIR. `state` is as for `compile`.
     """
     from nnopt.compilation import modules
 
-    return modules.load(resolve(source), Fixed.checked(shapes, dims, outputs, signature, state))
+    fixed = Fixed.checked(shapes, dims, outputs, signature, state)
+    return modules.load(resolve(source), fixed, reading=modules.Reading(every_function=True))
 
 
 @api_call()

@@ -49,7 +49,7 @@ def add_model(parser: ArgumentParser, level: int = 3) -> None:
     add("--shape", type=_shapes, action="extend", metavar="INPUT=1x3x224x224", help="fix a shape")
     add("--dim", type=_dims, action="extend", metavar="NAME=SIZE", help="fix a named dimension")
     add("--outputs", type=lambda text: text.split(","), metavar="A,B", help="compute these tensors")
-    add("--signature", metavar="NAME", help="of a SavedModel or .tflite (default: serving_default)")
+    add("--signature", metavar="NAME", help="of a SavedModel or .tflite; a function of an .mlir")
     add(
         "--state",
         type=_state,

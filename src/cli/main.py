@@ -54,7 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _show_warning(message: object, *place: object, **more: object) -> None:
     if sys.stderr.isatty():
         sys.stderr.write("\r\x1b[K")  # Erases the progress line.
-    tell(f"warning: {' '.join(str(message).split())}", sys.stderr)
+    if (found := getattr(message, "diagnostic", None)) is not None:  # It is about an op.
+        tell(f"{found.severity}: {found}", sys.stderr)
+    else:
+        tell(f"warning: {' '.join(str(message).split())}", sys.stderr)
 
 
 def _explain(error: Exception) -> str:

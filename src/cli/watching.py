@@ -30,7 +30,9 @@ def watching(arguments: Namespace) -> Iterator[None]:
 
     given = (name for text in arguments.print_ir_after or () for name in text.split(","))
     names = [find_pass(name).name for name in given]
-    printer, log = IrPrinter(sys.stderr, None if arguments.print_ir_after_all else names), PassLog()
+    generic = getattr(arguments, "mlir_print_op_generic", False)
+    printer = IrPrinter(sys.stderr, None if arguments.print_ir_after_all else names, generic)
+    log = PassLog()
     if names or arguments.print_ir_after_all:
         arguments.observers.append(printer)
     if arguments.time_passes or arguments.summarize_passes:

@@ -11,9 +11,11 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.abi import ENTROPY
 from nnopt.abi.entropy import draw_entropy
 from nnopt.abi.names import Outputs
-from nnopt.compilation.readers import read
+from nnopt.compilation.readers import ONE_MODEL, read
+from nnopt.compilation.readers import Reading as Reading
 from nnopt.compilation.variants import specializing_model
 from nnopt.dialects import nn, storage
+from nnopt.dialects.functions import is_one_model
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.nn.interpreter.reference import evaluate_graph
 from nnopt.dialects.nn.state import states_of
@@ -24,13 +26,18 @@ from nnopt.passes.manager import Pipeline
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs
 from nnopt.runtime.state import carrying_state
-from nnopt.sources.resolved import ResolvedSource
+from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.targets.signatures import input_specs
 
 
-def load(source: ResolvedSource, fixed: Fixed, observers: Sequence[Observer] = ()) -> ModuleOp:
+def load(
+    source: ResolvedSource,
+    fixed: Fixed,
+    observers: Sequence[Observer] = (),
+    reading: Reading = ONE_MODEL,
+) -> ModuleOp:
     with timing("import", observers):
-        model = read(source, fixed, observers=observers)
+        model = read(source, fixed, observers=observers, reading=reading)
         return model if isinstance(model, ModuleOp) else model.plain_module()
 
 
@@ -40,7 +47,7 @@ def save(module: ModuleOp, path: Path) -> None:
     if path.suffix.lower() == ".onnx":
         from nnopt.exporters.onnx import save_model
 
-        save_model(module, path)
+        save_model(module if is_one_model(module) else load(resolve(module), Fixed.checked()), path)
     elif path.suffix.lower() == ".mlir":
         storage.save(module, path)
     else:
@@ -58,8 +65,9 @@ def optimize(
 
 
 def reference_model(source: ResolvedSource, fixed: Fixed) -> Model:
-    if isinstance(source.given, ModuleOp) and fixed == Fixed.checked():
-        return _evaluated(source.given)  # It is only read, so it needs no copy.
+    given = source.given
+    if isinstance(given, ModuleOp) and fixed == Fixed.checked() and is_one_model(given):
+        return _evaluated(given)  # It is only read, so it needs no copy.
     frontend = read(source, fixed)
     if isinstance(frontend, ModuleOp):
         return _evaluated(frontend)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,12 +13,13 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.artifacts.artifact import read_artifact, read_build
 from nnopt.artifacts.kept_ir import restore
-from nnopt.dialects import nn, storage
+from nnopt.dialects import functions, nn, storage
 from nnopt.dialects.nn.encodings import attach_report
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import check_module_states, states_of
 from nnopt.dialects.quantization_report import Report
 from nnopt.dialects.stages import Stage
+from nnopt.dialects.text.document import Document
 from nnopt.errors import ModelError, UsageError
 from nnopt.importers.frontend import Frontend
 from nnopt.importers.state_pairs import PairedFrontend, chosen_pairs, pair_states
@@ -26,7 +27,7 @@ from nnopt.options import Fixed
 from nnopt.passes.instrumentation import Observer
 from nnopt.passes.manager import run_passes
 from nnopt.passes.pipelines import import_passes
-from nnopt.sources import Serialized, is_proto, text_encoding
+from nnopt.sources import Serialized, is_proto
 from nnopt.sources.resolved import ResolvedSource
 from nnopt.sources.sniff import Format
 from nnopt.support import plugins
@@ -37,31 +38,55 @@ from nnopt.transforms.integer.survey import survey
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+_WITH_SIGNATURES = (Format.SAVED_MODEL, Format.TFLITE, Format.MLIR)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a module is read if it is to be transformed and not run."""
+
+    every_function: bool = False
+    """Whether to keep them all, unless an option speaks of one model."""
+    unregistered: bool = False
+    """Whether the text may use unknown dialects."""
+    part: Document | None = None
+    """Text to read in place of the whole source. It may be empty."""
+
+
+ONE_MODEL = Reading()
+
 
 def read(
     source: ResolvedSource,
     fixed: Fixed,
     watch: Watch = unwatched,
     observers: Sequence[Observer] = (),
+    reading: Reading = ONE_MODEL,
 ) -> ModuleOp | Frontend:
     """Give a new module, or a frontend if the model's structure may depend on its inputs."""
     plugins.registry()  # Installed ones may bind operators.
     if source.is_artifact:
         fixed = read_build(source.given).still_to_fix(fixed)
-    if fixed.signature is not None and source.format not in (Format.SAVED_MODEL, Format.TFLITE):
-        raise UsageError("only a SavedModel or a TFLite model has signatures to choose from")
+    if fixed.signature is not None and source.format not in _WITH_SIGNATURES:
+        raise UsageError("only a SavedModel, a TFLite model or MLIR has signatures to choose from")
+    if source.format == Format.MLIR:
+        return _read_mlir(source, fixed, watch, reading)
     reader = partial(_read, source, watch, partial(_finish_import, source.format, observers))
     if (state := fixed.state) is None:
         return reader(fixed)
-    if fixed.outputs is not None:  # The state's own outputs are needed too.
-        whole = reader(replace(fixed, outputs=None))
-        fed = (x for x in chosen_pairs(state, *_names(whole)) if x not in fixed.outputs)
-        fixed = replace(fixed, outputs=(*fixed.outputs, *fed))
-    model = reader(fixed)
+    model = reader(_with_state_outputs(fixed, lambda: reader(replace(fixed, outputs=None))))
     if isinstance(model, Frontend):
         return PairedFrontend(model, state)
     pair_states(model, state)
     return model
+
+
+def _with_state_outputs(fixed: Fixed, whole: Callable[[], ModuleOp | Frontend]) -> Fixed:
+    """If outputs are chosen, the state's own are needed too."""
+    if fixed.state is None or fixed.outputs is None:
+        return fixed
+    fed = (x for x in chosen_pairs(fixed.state, *_names(whole())) if x not in fixed.outputs)
+    return replace(fixed, outputs=(*fixed.outputs, *fed))
 
 
 def _names(model: ModuleOp | Frontend) -> tuple[list[str], list[str]]:
@@ -98,8 +123,6 @@ def _read(
 ) -> ModuleOp | Frontend:
     wanted = Specialization(fixed.shapes, fixed.dims, fixed.outputs)
     match source.format:
-        case Format.MLIR:
-            return specialized(_read_mlir(source, watch), wanted)
         case Format.ARTIFACT:
             module = restore(read_artifact(source.given), str(source.path or "<pickle>"))
             return specialized(module, wanted)
@@ -126,15 +149,30 @@ def _finish_import(found: Format, observers: Sequence[Observer], module: ModuleO
         attach_report(module, Report.of(module) or survey(module))
 
 
-def _read_mlir(source: ResolvedSource, watch: Watch) -> ModuleOp:
+def document_of(source: ResolvedSource) -> Document:
+    if source.path is None:
+        return Document.read(sys.stdin.buffer, "<stdin>")
+    with source.path.open("rb") as file:
+        return Document.read(file, str(source.path))
+
+
+def _read_mlir(source: ResolvedSource, fixed: Fixed, watch: Watch, reading: Reading) -> ModuleOp:
     if isinstance(source.given, ModuleOp):
         module = source.given.clone()
-    elif path := source.path:
-        module = _parse(path.read_bytes(), str(path), path.parent, watch)
     else:
-        module = _parse(sys.stdin.buffer.read(), "<stdin>", Path(), watch)
-    if Stage.of(module) == Stage.NN:
+        document = reading.part or document_of(source)
+        folder = source.path.parent if source.path else Path()
+        module = storage.load(document, folder, watch, reading.unregistered)
+        if module.body.block.is_empty and reading.part is None:
+            raise ModelError(f"{document.name} is empty: it holds no model")
+    if not reading.every_function or fixed != Fixed.checked():
+        functions.keep_one(module, fixed.signature)
+    if Stage.of(module) == Stage.NN and functions.is_one_model(module):
         check_module_states(module)
+    outputs = _with_state_outputs(fixed, lambda: module).outputs
+    specialized(module, Specialization(fixed.shapes, fixed.dims, outputs))
+    if fixed.state is not None:
+        pair_states(module, fixed.state)
     return module
 
 
@@ -147,11 +185,3 @@ def _onnx_model(source: ResolvedSource) -> ModelProto:
         return read_model(path)
     assert is_proto(source.given)
     return source.given
-
-
-def _parse(data: bytes, name: str, folder: Path, watch: Watch) -> ModuleOp:
-    try:
-        text = data.decode(text_encoding(data))
-    except UnicodeDecodeError as error:
-        raise ModelError(f"{name} is damaged, or is not MLIR: it is not UTF-8 text") from error
-    return storage.parse(text.replace("\r\n", "\n"), name, folder, watch)

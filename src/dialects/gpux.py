@@ -30,11 +30,15 @@ from xdsl.traits import HasParent, NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import index, loop, syntax
+from nnopt.dialects.diagnostics import OpError
 from nnopt.dialects.index import Index
 from nnopt.dialects.parameters import Dim, Dims, Int
 from nnopt.errors import ModelError
 
 WARP = 32
+
+KERNEL_ATTRIBUTE = "gpu.kernel"
+"""Upstream marks a kernel with this attribute, and not with the property that xDSL has."""
 
 
 @irdl_op_definition
@@ -93,7 +97,7 @@ def _verify_names(op: Operation, variables: frozenset[str], symbols: frozenset[s
     variables = variables.union(op.names if isinstance(op, loop.LoopOp) else ())
     used = op.indices if isinstance(op, loop.IndexedOp) else []
     if unbound := (index.variables(*used) - variables) | (index.symbols(*used) - symbols):
-        raise VerifyException(f"nothing gives {min(unbound)} a value in {op.name}")
+        raise OpError(op, f"nothing gives {min(unbound)} a value")
     for inner in (inner for region in op.regions for inner in region.ops):
         _verify_names(inner, variables, symbols)
 
@@ -241,6 +245,13 @@ class LaunchOp(loop.StepOp):
     @property
     def is_checked(self) -> bool:
         return self.checked is not None
+
+    def verify_(self) -> None:
+        *_, program = loop.ancestors(self)
+        siblings = program.parent.ops if program.parent else ()
+        places = (x.body.ops if isinstance(x, gpu.ModuleOp) else [x] for x in siblings)
+        if all(x.get_attr_or_prop("sym_name") != self.callee for ops in places for x in ops):
+            raise VerifyException(f"there is no kernel called @{self.callee.data}")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")

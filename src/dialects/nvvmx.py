@@ -1,40 +1,33 @@
-"""The LLVM constructs that only GPU kernels need, and that are not intrinsics."""
+"""How the `llvm` dialect states a kernel for NVIDIA's GPUs, and its shared memory."""
 
 from __future__ import annotations
 
-from xdsl.dialects.builtin import StringAttr
-from xdsl.dialects.llvm import LLVMArrayType, LLVMPointerType
-from xdsl.ir import Dialect
-from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, prop_def, result_def
+from xdsl.dialects import llvm
+from xdsl.dialects.builtin import DenseArrayBase, IntAttr, UnitAttr, i32
+from xdsl.ir import Operation
+
+from nnopt.dialects import llvmx
+
+TRIPLE = "nvptx64-nvidia-cuda"
+
+KERNEL = "nvvm.kernel"
 
 BLOCK_SIZE = "nvvm.reqntid"
-"""The attribute that makes an `llvm.func` a kernel's entry, for blocks of that many threads."""
+"""The attribute that gives the number of threads in a kernel's blocks."""
 
 RESIDENT_BLOCKS = "nvvm.minctasm"
 """The attribute that makes ptxas leave registers for that many blocks on a multiprocessor."""
 
-
-@irdl_op_definition
-class SharedOp(IRDLOperation):
-    """Declares an array in each block's shared memory, and gives a generic pointer to it."""
-
-    name = "nvvmx.shared"
-    global_name = prop_def(StringAttr)
-    array = prop_def(LLVMArrayType)
-    result = result_def(LLVMPointerType)
-    assembly_format = "$global_name `,` qualified($array) attr-dict `:` type($result)"
+_SHARED_SPACE = 3
 
 
-@irdl_op_definition
-class CompareExchangeOp(IRDLOperation):
-    """A relaxed `cmpxchg`. It gives the old value, and whether it stored the new one."""
-
-    name = "nvvmx.cmpxchg"
-    pointer = operand_def(LLVMPointerType)
-    expected = operand_def()
-    replacement = operand_def()
-    result = result_def()
-    assembly_format = "operands attr-dict `:` functional-type(operands, results)"
+def mark_as_kernel(function: llvm.FuncOp, threads: int) -> None:
+    function.attributes[KERNEL] = UnitAttr()
+    function.attributes[BLOCK_SIZE] = DenseArrayBase.from_list(i32, [threads])
 
 
-NVVMX = Dialect("nvvmx", [SharedOp, CompareExchangeOp], [])
+def shared_array(name: str, array: llvm.LLVMArrayType) -> tuple[llvm.GlobalOp, list[Operation]]:
+    """Give an array in each block's shared memory, and ops that make a generic pointer to it."""
+    address = llvm.AddressOfOp(name, llvm.LLVMPointerType(IntAttr(_SHARED_SPACE)))
+    definition = llvm.GlobalOp(array, name, "internal", _SHARED_SPACE, alignment=16)
+    return definition, [address, llvmx.AddrSpaceCastOp(address, llvmx.POINTER)]

@@ -10,17 +10,15 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
 from xdsl.dialects.func import Func
 from xdsl.dialects.gpu import GPU
-from xdsl.dialects.llvm import LLVM
 from xdsl.passes import ModulePass
 
 from nnopt.dialects.gpux import GPUX
-from nnopt.dialects.llvmx import LLVMX
+from nnopt.dialects.llvmx import LLVM
 from nnopt.dialects.loop import LOOP
 from nnopt.dialects.nn import NN
-from nnopt.dialects.nvvmx import NVVMX
 from nnopt.machine import GpuMachine, Machine
 
-OUR_DIALECTS = (NN, LOOP, GPUX, LLVMX, NVVMX)
+OUR_DIALECTS = (NN, LOOP, GPUX)
 
 
 class Stage(IntEnum):
@@ -34,8 +32,12 @@ class Stage(IntEnum):
 
     @staticmethod
     def of(module: ModuleOp) -> Stage:
+        if "llvm.target_triple" in module.attributes:  # A GPU's program may have no kernel.
+            return Stage.LLVM
         dialects = {op.dialect_name() for op in module.ops}
-        return max((stage for stage in Stage if str(stage) in dialects), default=Stage.NN)
+        own = (stage for stage in Stage if str(stage) in dialects)
+        nested = (Stage.of(op) for op in module.ops if isinstance(op, ModuleOp))
+        return max((*own, *nested), default=Stage.NN)
 
 
 class StagePass(ModulePass):

@@ -153,9 +153,14 @@ def parse_number(parser: AttrParser) -> Number:
     return sign * parser.parse_number()
 
 
+def is_value_of(value: Number, dtype: DType) -> bool:
+    if dtypes.widened(dtype).kind == "f":
+        return True
+    return isinstance(value, int) and dtypes.lowest(dtype) <= value <= dtypes.highest(dtype)
+
+
 def check_number(parser: AttrParser, value: Number, dtype: DType) -> None:
-    fits = isinstance(value, int) and dtypes.lowest(dtype) <= value <= dtypes.highest(dtype)
-    if dtypes.widened(dtype).kind != "f" and not fits:
+    if not is_value_of(value, dtype):
         parser.raise_error(f"{value} is not a value of {dtypes.NAMES[dtype]}")
 
 

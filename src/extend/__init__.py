@@ -7,6 +7,7 @@ from xdsl.irdl import operand_def, prop_def
 
 from nnopt.abi import KernelCall
 from nnopt.dialects import loop, nn
+from nnopt.dialects.diagnostics import emit_error, emit_remark, emit_warning
 from nnopt.dialects.formula import Scalar, Source, apply, index_value, reduce
 from nnopt.dialects.nn.builder import (
     Tensor,
@@ -33,6 +34,7 @@ __all__ = [
     "Flag", "GraphPass", "Int", "Ints", "KernelCall", "Real", "RewritePass", "Scalar",
     "ScheduleOverride", "Source", "Stage", "Tensor", "Word", "apply", "apply_rewrites", "build",
     "capture", "concat", "constant", "converts_onnx", "converts_tensorflow", "define_op",
+    "emit_error", "emit_remark", "emit_warning",
     "index_value", "insert_pass", "loop", "match", "maximum", "minimum", "nn", "operand_def",
     "prop_def", "rebuild", "reduce", "register_pass", "rewrite", "value_of", "where",
 ]  # fmt: skip

@@ -108,6 +108,7 @@ class IrPrinter:
 
     stream: TextIO
     names: Collection[str] | None
+    generic: bool = False
     printed: set[str] = field(default_factory=set)
 
     @contextmanager
@@ -117,4 +118,4 @@ class IrPrinter:
             self.printed.add(step.name)
             over_progress = "\r\x1b[K" if self.stream.isatty() else ""
             self.stream.write(f"{over_progress}// ----- IR after {step.name} -----\n")
-            self.stream.write(storage.to_text(module))
+            self.stream.write(storage.to_text(module, self.generic))

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.arg_spec import parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
-from nnopt.dialects import loop
+from nnopt.dialects import functions, loop
 from nnopt.dialects.stages import Stage, StagePass, new_context
 from nnopt.errors import UsageError
 from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE, MachinePass
@@ -35,7 +36,12 @@ def run_passes(
         with ExitStack() as watching:
             for observer in observers:
                 watching.enter_context(observer(step, module))
-            step.apply(context, module)
+            if step.converts and step.stage == Stage.NN:
+                functions.separate(module)
+            if fits_any_stage(step):  # A plain xDSL pass sees the whole module, as it would there.
+                step.apply(context, module)
+            else:
+                functions.for_each(module, partial(step.apply, context))
 
 
 def with_required(steps: Iterable[StagePass]) -> list[StagePass]:
@@ -174,7 +180,8 @@ class Pipeline:
         for step in steps:
             if isinstance(step, MachinePass):
                 machine = loop.MachineAttr(self.target.machine)
-                module.attributes.setdefault(MACHINE_ATTRIBUTE, machine)
+                for part in functions.modules_in(module):
+                    part.attributes.setdefault(MACHINE_ATTRIBUTE, machine)
             run_passes([step], module, (*observers, *self.observers))
 
     def _placed(self, start: Stage) -> tuple[StagePass, ...]:

@@ -8,7 +8,7 @@ import inspect
 import pkgutil
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType
 from typing import Any, TypeGuard
@@ -21,8 +21,10 @@ from xdsl.utils.arg_spec import ArgSpec
 from nnopt import lowering, transforms
 from nnopt.dialects import storage
 from nnopt.dialects.debug_info.flop_count import noting_removals
+from nnopt.dialects.diagnostics import DiagnosticError, collecting_errors, culprit, error_about
+from nnopt.dialects.functions import is_one_model
 from nnopt.dialects.stages import Stage, StagePass
-from nnopt.errors import Error, ModelError, UsageError
+from nnopt.errors import UsageError
 from nnopt.passes.pipelines import optimization_passes
 from nnopt.support import plugins
 from nnopt.targets.target import Target
@@ -118,18 +120,22 @@ class _OutsidePass(StagePass):
         return self if stage == self.stage else self.around(self.inner, self.name, stage)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        is_plain = self.stage == Stage.NN and not isinstance(self.inner, GraphPass)
+        is_graph = self.stage == Stage.NN and is_one_model(op)
+        is_plain = is_graph and not isinstance(self.inner, GraphPass)
         try:
-            with noting_removals(op, self.name) if is_plain else nullcontext():
+            with noting_removals(op, self.name) if is_plain else nullcontext(), collecting_errors():
                 self.inner.apply(ctx, op)
-        except UsageError:
+        except (UsageError, DiagnosticError):
             raise
         except Exception as error:
-            raise ModelError(f"the pass '{self.name}' failed: {plugins.explain(error)}") from error
+            message = f"the pass '{self.name}' failed: {plugins.explain(error)}"
+            raise error_about(culprit(error), message) from error
         try:
             storage.verify(op)
-        except Error as error:
-            raise ModelError(f"the pass '{self.name}' left invalid IR: {error}") from error
+        except DiagnosticError as error:
+            lead = f"the pass '{self.name}' left invalid IR: "
+            errors = (replace(x, message=lead + x.message) for x in error.diagnostics)
+            raise DiagnosticError(*errors) from error
 
     def spec(self, *, include_default: bool = False) -> ArgSpec:
         named = hasattr(self.inner, "name")

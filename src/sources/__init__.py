@@ -45,6 +45,12 @@ STANDARD_INPUT = "-"
 
 MLIR_OPENINGS = (b"//", b"builtin.", b'"builtin.', b"module", b"func.", b"loop.", b"llvm.", b"#")
 
+MLIR_BYTECODE = b"ML\xefR"
+MLIR_BYTECODE_ADVICE = (
+    "is MLIR bytecode, and nnopt reads MLIR as text; "
+    "convert it with 'mlir-opt --allow-unregistered-dialect FILE -o model.mlir'"
+)
+
 ARTIFACT_MAGIC = b"\x89nnopt\r\n"
 """A compiled model begins with these bytes."""
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import io
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -75,7 +77,9 @@ def _named_files(model: Path) -> Iterator[str]:
         opening = head.decode(encoding, "replace").lstrip().encode()
         if opening.startswith(MLIR_OPENINGS) or model.suffix.lower() == ".mlir":
             file.seek(0)
-            if found := _MLIR_WEIGHTS.search(file.read().decode(encoding, "replace")):
+            lines = io.TextIOWrapper(file, encoding, "replace")
+            before_resources = takewhile(lambda line: not line.startswith("{-#"), lines)
+            if found := _MLIR_WEIGHTS.search("".join(before_resources)):
                 # MLIR escapes a byte as Python does, but with no x.
                 escaped = re.sub(r"\\(?:(\\)|(?=[0-9A-Fa-f]{2}))", _python_escape, found[1])
                 yield os.fsdecode(codecs.decode(escaped, "unicode_escape").encode("latin-1"))

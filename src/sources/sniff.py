@@ -34,6 +34,7 @@ _NOT_MODELS = {
     b"pk\x03\x04": "is a zip archive, such as a PyTorch checkpoint; unpack it or export it to ONNX",
     b"\x1f\x8b": "is compressed with gzip; unpack it first",
     b"\x93numpy": "is a NumPy array, not a model",
+    sources.MLIR_BYTECODE.lower(): sources.MLIR_BYTECODE_ADVICE,
     b"gguf": "is a GGUF file; export the model to ONNX",
     b"\x80\x02": "is a Python pickle, such as a PyTorch checkpoint; export it to ONNX",
     b"\x80\x04": "is a Python pickle, such as a PyTorch checkpoint; export it to ONNX",

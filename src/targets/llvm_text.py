@@ -24,7 +24,10 @@ _CASTS = "trunc zext sext bitcast sitofp uitofp fpext fptrunc"
 _LISTS = "fneg select insertelement extractelement"
 """These instructions are just a list of typed operands."""
 
-_OPERAND_ONLY = (llvm.ConstantOp, llvm.UndefOp, llvm.ZeroOp, llvm.AddressOfOp, nvvmx.SharedOp)
+_OPERAND_ONLY = (
+    *(llvm.ConstantOp, llvm.UndefOp, llvmx.PoisonOp, llvm.ZeroOp),
+    *(llvm.AddressOfOp, llvmx.AddrSpaceCastOp),
+)
 
 
 def module_text(module: ModuleOp) -> str:
@@ -37,8 +40,8 @@ def assembly_of(ops: Iterable[Operation]) -> str:
     for op in ops:
         if isinstance(op, llvm.FuncOp):
             parts.append(_FunctionPrinter(op, declarations).text())
-        elif isinstance(op, llvmx.FilledOp):
-            parts.append(_filled(op))
+        elif isinstance(op, llvm.GlobalOp):
+            parts.append(_global(op))
         else:
             raise UnsupportedError(f"{op.name} cannot be compiled to machine code")
     return "\n\n".join([*parts, "\n".join(declarations.values())]) + "\n"
@@ -58,7 +61,8 @@ def _type(kind: Attribute) -> str:
         case builtin.Float64Type():
             return "double"
         case llvm.LLVMPointerType():
-            return "ptr"
+            space = kind.addr_space
+            return f"ptr addrspace({space.data})" if isinstance(space, builtin.IntAttr) else "ptr"
         case llvm.LLVMArrayType():
             return f"[{kind.size.data} x {_type(kind.type)}]"
         case llvm.LLVMStructType():
@@ -74,11 +78,15 @@ def _number(value: float, kind: Attribute) -> str:
     return "0x" + struct.pack(">d", value).hex().upper()
 
 
+def _items(value: DenseIntOrFPElementsAttr[Any]) -> list[str]:
+    element = value.get_element_type()
+    return [f"{_type(element)} {_number(item, element)}" for item in value.get_values()]
+
+
 def _constant(value: Any, kind: Attribute) -> str:
     if not isinstance(value, DenseIntOrFPElementsAttr):
         return _number(value.value.data, kind)
-    element = value.get_element_type()
-    items = [f"{_type(element)} {_number(item, element)}" for item in value.get_values()]
+    items = _items(value)
     return f"splat ({items[0]})" if len(set(items)) == 1 else f"<{', '.join(items)}>"
 
 
@@ -86,13 +94,19 @@ def _symbol(name: str) -> str:
     return f"@{quoted(name)}"
 
 
-def _filled(op: llvmx.FilledOp) -> str:
-    count, kind = op.count.value.data, op.value.type
-    item = f"{_type(kind)} {_constant(op.value, kind)}"
-    is_zero = _constant(op.value, kind) == _number(0, kind)
-    contents = "zeroinitializer" if is_zero else f"[{', '.join([item] * count)}]"
-    array = f"[{count} x {_type(kind)}]"
-    return f"{_symbol(op.sym_name.data)} = internal constant {array} {contents}, align 64"
+def _global(op: llvm.GlobalOp) -> str:
+    if op.body.blocks or op.linkage.linkage.data not in ("internal", "private"):
+        raise UnsupportedError(f"the global @{op.sym_name.data} cannot be compiled to machine code")
+    contents = "undef" if op.value is None else _array(op.value)
+    kind = f"addrspace({op.addr_space.value.data}) {'constant' if op.constant else 'global'}"
+    definition = f"{op.linkage.linkage.data} {kind} {_type(op.global_type)} {contents}"
+    return f"{_symbol(op.sym_name.data)} = {definition}{_align(op)}"
+
+
+def _array(value: Attribute) -> str:
+    if not isinstance(value, DenseIntOrFPElementsAttr):
+        raise UnsupportedError(f"a global of {value} cannot be compiled to machine code")
+    return f"[{', '.join(_items(value))}]" if any(value.data.data) else "zeroinitializer"
 
 
 def _edges(op: Operation | None) -> Iterator[tuple[Block, Sequence[SSAValue]]]:
@@ -116,21 +130,19 @@ class _FunctionPrinter:
                 f"alloca {_type(op.elem_type)}, {self.typed(op.operands)}{_align(op)}"
             ),
             "br": lambda op: f"br label %{self.labels[op.successor]}",
-            "call": lambda op: self.call(op, op.callee.string_value()),
-            "call_indirect": self.call_indirect,
+            "call": lambda op: (
+                self.call(op, op.callee.string_value()) if op.callee else self.call_indirect(op)
+            ),
             "call_intrinsic": self.call_intrinsic,
             "cmpxchg": lambda op: f"cmpxchg {self.typed(op.operands)} monotonic monotonic",
             "cond_br": self.conditional_branch,
             "extractvalue": lambda op: (
                 f"{self.operand_list(op)}, {', '.join(map(str, op.position.iter_values()))}"
             ),
-            "fcmp": lambda op: self.binary(op, op.predicate.data),
+            "fcmp": lambda op: self.binary(op, op.condition),
             "getelementptr": self.element_pointer,
             "icmp": lambda op: self.binary(
                 op, llvm.ICmpPredicateFlag.from_int(op.predicate.value.data)
-            ),
-            "lane_pointers": lambda op: (
-                f"getelementptr {_type(op.element_type)}, {self.typed(op.operands)}"
             ),
             "load": lambda op: (
                 f"load {_type(op.results[0].type)}, {self.typed(op.operands)}{_align(op)}"
@@ -149,9 +161,12 @@ class _FunctionPrinter:
         entry = function.body.blocks[0]
         prefix = "internal " if function.linkage.linkage.data == "internal" else ""
         suffix = "nounwind"
-        for key in (nvvmx.BLOCK_SIZE, nvvmx.RESIDENT_BLOCKS):
-            if isinstance(count := function.attributes.get(key), builtin.IntegerAttr):
-                prefix, suffix = "ptx_kernel ", f'{suffix} "{key}"="{count.value.data}"'
+        if nvvmx.KERNEL in function.attributes:
+            prefix = "ptx_kernel "
+        if isinstance(size := function.attributes.get(nvvmx.BLOCK_SIZE), builtin.DenseArrayBase):
+            suffix += f' "{nvvmx.BLOCK_SIZE}"="{",".join(map(str, size.get_values()))}"'
+        if isinstance(count := function.attributes.get(nvvmx.RESIDENT_BLOCKS), builtin.IntegerAttr):
+            suffix += f' "{nvvmx.RESIDENT_BLOCKS}"="{count.value.data}"'
         lines = [f"define {prefix}{name}({', '.join(map(self.parameter, entry.args))}) {suffix} {{"]
         incoming: dict[SSAValue, list[str]] = defaultdict(list)
         for block, label in self.labels.items():
@@ -177,12 +192,6 @@ class _FunctionPrinter:
             words += [str(value.value.data)] if isinstance(value, builtin.IntegerAttr) else []
         return " ".join([*words, self.names[arg]])
 
-    def shared_array(self, op: nvvmx.SharedOp) -> str:
-        name, space = _symbol(op.global_name.data), "addrspace(3)"
-        definition = f"{name} = internal {space} global {_type(op.array)} undef, align 16"
-        self.declarations[op.global_name.data] = definition
-        return f"addrspacecast (ptr {space} {name} to ptr)"
-
     def name_values(self) -> None:
         """Constants have no instruction of their own: their name is their value."""
         for block in self.labels:
@@ -194,8 +203,11 @@ class _FunctionPrinter:
                         self.names[value] = "undef"
                     case llvm.ZeroOp():
                         self.names[value] = "zeroinitializer"
-                    case nvvmx.SharedOp():
-                        self.names[value] = self.shared_array(op)
+                    case llvmx.PoisonOp():
+                        self.names[value] = "poison"
+                    case llvmx.AddrSpaceCastOp():  # Its operand is the address of a global.
+                        cast = f"{self.typed(op.operands)} to {_type(value.type)}"
+                        self.names[value] = f"addrspacecast ({cast})"
                     case llvm.AddressOfOp():
                         self.names[value] = _symbol(op.global_name.string_value())
                     case _:
@@ -205,7 +217,7 @@ class _FunctionPrinter:
         if isinstance(op, _OPERAND_ONLY):
             return ""
         instruction = self.instructions.get(_mnemonic(op))
-        if instruction is None or not op.name.startswith(("llvm", "nvvmx")):
+        if instruction is None or not op.name.startswith("llvm."):
             raise UnsupportedError(f"{op.name} cannot be compiled to machine code")
         return (
             f"  {self.names[op.results[0]]} = {instruction(op)}"
@@ -231,13 +243,15 @@ class _FunctionPrinter:
         targets = (self.labels[op.then_block], self.labels[op.else_block])
         return f"br {self.typed([op.cond])}, label %{targets[0]}, label %{targets[1]}"
 
-    def element_pointer(self, op: llvm.GEPOp) -> str:
-        given = iter(op.ssa_indices)
+    def element_pointer(self, op: llvmx.GEPOp) -> str:
+        given = iter(op.offsets)
         indices = (
             self.typed([next(given)]) if raw == llvm.GEP_USE_SSA_VAL else f"i32 {raw}"
             for raw in op.rawConstantIndices.iter_values()
         )
-        return f"getelementptr {_type(op.elem_type)}, {self.typed([op.ptr])}, {', '.join(indices)}"
+        return (
+            f"getelementptr {_type(op.elem_type)}, {self.typed([op.pointer])}, {', '.join(indices)}"
+        )
 
     def shuffle(self, op: llvm.ShuffleVectorOp) -> str:
         lanes = [f"i32 {lane}" for lane in op.mask.get_values()]
@@ -246,8 +260,9 @@ class _FunctionPrinter:
     def call(self, op: Operation, name: str) -> str:
         return f"call {_result_type(op)} {_symbol(name)}({self.typed(op.operands)})"
 
-    def call_indirect(self, op: llvmx.CallIndirectOp) -> str:
-        return f"call {_result_type(op)} {self.names[op.callee]}({self.typed(op.args)})"
+    def call_indirect(self, op: llvm.CallOp) -> str:
+        callee, *args = op.operands
+        return f"call {_result_type(op)} {self.names[callee]}({self.typed(args)})"
 
     def call_intrinsic(self, op: llvm.CallIntrinsicOp) -> str:
         name = op.intrin.data
@@ -265,5 +280,5 @@ def _result_type(op: Operation) -> str:
     return _type(op.results[0].type) if op.results else "void"
 
 
-def _align(op: llvm.AllocaOp | llvm.LoadOp | llvm.StoreOp) -> str:
+def _align(op: llvm.AllocaOp | llvm.GlobalOp | llvm.LoadOp | llvm.StoreOp) -> str:
     return "" if op.alignment is None else f", align {op.alignment.value.data}"

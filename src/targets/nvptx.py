@@ -13,11 +13,9 @@ from xdsl.dialects import llvm
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from nnopt.dialects import nvvmx
+from nnopt.dialects.nvvmx import TRIPLE
 from nnopt.errors import ModelError, UnsupportedError, UsageError
 from nnopt.targets.llvm_text import assembly_of
-
-TRIPLE = "nvptx64-nvidia-cuda"
 
 ARCHITECTURES = {
     **dict.fromkeys(("sm_50", "sm_52", "sm_53", "sm_60", "sm_61", "sm_62", "sm_70"), 60),
@@ -47,11 +45,11 @@ def ptx_text(module: ModuleOp, architecture: str) -> str:
 
 def _parse(module: ModuleOp, architecture: str) -> binding.ModuleRef:
     layout = str(_target_machine(architecture).target_data)
-    functions = [op for op in module.ops if isinstance(op, llvm.FuncOp)]
-    for function in functions:
-        _check(function, architecture)
+    definitions = [op for op in module.ops if isinstance(op, llvm.FuncOp | llvm.GlobalOp)]
+    for definition in definitions:
+        _check(definition, architecture)
     try:
-        parsed = binding.parse_assembly(assembly_of(functions))
+        parsed = binding.parse_assembly(assembly_of(definitions))
         parsed.triple, parsed.data_layout = TRIPLE, layout
         parsed.verify()
     except RuntimeError as error:
@@ -59,14 +57,12 @@ def _parse(module: ModuleOp, architecture: str) -> binding.ModuleRef:
     return parsed
 
 
-def _check(function: llvm.FuncOp, architecture: str) -> None:
-    name = function.sym_name.data
-    shared = (op.global_name.data for op in function.walk() if isinstance(op, nvvmx.SharedOp))
-    if not function.body.blocks or not all(
-        re.fullmatch(r"[a-zA-Z]\w*", x, re.ASCII) for x in (name, *shared)
-    ):
+def _check(definition: llvm.FuncOp | llvm.GlobalOp, architecture: str) -> None:
+    name = definition.sym_name.data
+    is_import = isinstance(definition, llvm.FuncOp) and not definition.body.blocks
+    if is_import or not re.fullmatch(r"[a-zA-Z]\w*", name, re.ASCII):
         raise UnsupportedError(f"@{name} is not a GPU's function; lower the model for this target")
-    for intrinsic in dict.fromkeys(filter(None, map(_intrinsic, function.walk()))):
+    for intrinsic in dict.fromkeys(filter(None, map(_intrinsic, definition.walk()))):
         first = _first_architecture(intrinsic)
         if first is None:
             raise UnsupportedError(f"kernel {name} calls {intrinsic}, which PTX does not have")

@@ -66,9 +66,9 @@ def ops_in_loops(block: Block, trips: Shape = ()) -> Iterator[tuple[nn.TensorOp,
     for op in block.ops:
         if isinstance(op, nn.TensorOp) and not isinstance(op, nn.ConstantOp):
             yield op, trips
-        for region in op.regions:
+        for inner in (inner for region in op.regions for inner in region.blocks):
             inside = (*trips, op.count.data) if isinstance(op, nn.ForOp) else trips
-            yield from ops_in_loops(region.block, inside)
+            yield from ops_in_loops(inner, inside)
 
 
 def count_source_flops(graph: nn.Graph) -> None:
@@ -82,7 +82,8 @@ def count_source_flops(graph: nn.Graph) -> None:
         for node in provenance.sources(op)[:1]:
             is_constant = op.result in constants
             noted.append(SourceOp(node, kind_of(op), operations[op], trips, is_constant, window))
-    shapes = {name: nn.type_of(value).shape for name, value in graph.inputs.items()}
+    inputs = graph.inputs.items()
+    shapes = {name: x.type.shape for name, x in inputs if isinstance(x.type, nn.TensorType)}
     amend_history(graph.function, ops=tuple(noted), input_shapes=shapes)
     if not history.nodes:
         makers = {name: _makers(value) for name, value in graph.outputs.items()}

@@ -51,12 +51,16 @@ def sources(*ops: Operation) -> tuple[str, ...]:
 
 def describe(op: Operation) -> str:
     """How an error message points at an op."""
-    names = sources(op)
-    if not names:
-        return op.name
+    return f"{nodes} ({op.name})" if (nodes := quoted_sources(op)) else op.name
+
+
+def quoted_sources(op: Operation) -> str:
+    """Name an op's source nodes for a message. The text is empty if it has none."""
+    if not (names := sources(op)):
+        return ""
     quoted = ", ".join(f"'{name}'" for name in names[:FEW_SOURCES])
     more = f" and {len(names) - FEW_SOURCES} more" if len(names) > FEW_SOURCES else ""
-    return f"{'node' if len(names) == 1 else 'nodes'} {quoted}{more} ({op.name})"
+    return f"{'node' if len(names) == 1 else 'nodes'} {quoted}{more}"
 
 
 def _joined(parts: Sequence[LocationAttr]) -> LocationAttr:

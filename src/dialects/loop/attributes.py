@@ -11,6 +11,7 @@ from xdsl.context import Context
 from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser, Parser
+from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import dtypes, syntax
@@ -107,19 +108,26 @@ def unused_name(stem: str, taken: Container[str]) -> str:
 
 @irdl_attr_definition
 class AxesAttr(Parameter[tuple[Axis, ...]]):
+    """In generic form an axis is `name : extent`, since upstream pairs each `<` with a `>`."""
+
     name = "loop.axes"
 
     @classmethod
     def parse_value(cls, parser: AttrParser) -> tuple[Axis, ...]:
         def parse_axis() -> Axis:
             name = parser.parse_identifier()
-            parser.parse_punctuation("<")
+            if not parser.parse_optional_punctuation(":"):
+                parser.parse_punctuation("<")
             extent = syntax.parse_index(parser)
             kind = AxisKind(parser.parse_optional_keyword_in(set(AxisKind)) or AxisKind.PLAIN)
             lanes = parser.parse_integer() if kind == AxisKind.VECTOR else 1
             return Axis(name, extent, kind, lanes)
 
         return syntax.parse_list(parser, parse_axis)
+
+    def print_parameter(self, printer: Printer) -> None:
+        axes = (str(axis).replace("<", ":", 1) for axis in self.data)
+        printer.print_string(f"<{syntax.listed(axes)}>")
 
     @property
     def text(self) -> str:

@@ -211,6 +211,8 @@ class LiteralOp(IRDLOperation):
     def verify_(self) -> None:
         if dtype_of(self.result) in WIDER:
             raise VerifyException("a narrow type has no literals; cast a wider one")
+        if not syntax.is_value_of(self.value.data, dtype := dtype_of(self.result)):
+            raise VerifyException(f"{self.value.data} is not a value of {NAMES[dtype]}")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {syntax.format_number(self.value.data, dtype_of(self.result))}")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from xdsl.dialects.builtin import UnregisteredOp
 from xdsl.ir import Block, Operation
 from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import index
+from nnopt.dialects.diagnostics import OpError
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import body, transfers
 from nnopt.dialects.loop.attributes import Axis, AxisKind
@@ -22,7 +24,10 @@ def verify_nesting(kernel: Block) -> None:
 
 def _verify_block(block: Block, around: dict[str, Axis], seen: set[str]) -> None:
     for op in block.ops:
-        if isinstance(op, body.LoopOp):
+        try:
+            if not isinstance(op, body.LoopOp):
+                _verify_op(op, around)
+                continue
             inner = dict(around)
             for axis in op.axes.data:
                 if axis.name in seen:
@@ -30,15 +35,17 @@ def _verify_block(block: Block, around: dict[str, Axis], seen: set[str]) -> None
                 _verify_axis(axis, inner, outermost=not around)
                 seen.add(axis.name)
                 inner[axis.name] = axis
-            _verify_block(op.body.block, inner, seen)
-        else:
-            _verify_op(op, around)
+        except VerifyException as error:
+            raise OpError(op, str(error)) from None
+        _verify_block(op.body.block, inner, seen)
 
 
 def _verify_op(op: Operation, around: dict[str, Axis]) -> None:
+    if isinstance(op, UnregisteredOp):
+        return
     allocates = op.name == "loop.alloc"
     if op.name == "loop.require" or not isinstance(op, (body.IndexedOp, *_PLAIN_OPS)):
-        raise VerifyException(f"{op.name} cannot stand in a kernel")
+        raise VerifyException("cannot stand in a kernel")
     if isinstance(op, body.IndexedOp):
         _verify_bound(op.indices, around)
     if allocates and any(axis.in_registers for axis in around.values()):

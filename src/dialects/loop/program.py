@@ -6,7 +6,7 @@ from abc import ABC
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredOp
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
@@ -26,6 +26,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import index, syntax
 from nnopt.dialects.blob import Blob, BlobAttr, BlobOp, parse_blob, print_blob
+from nnopt.dialects.diagnostics import OpError
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop.accesses import AccessOp
 from nnopt.dialects.loop.attributes import Axis, BufferType, ScheduleAttr, buffer_type
@@ -175,8 +176,9 @@ class ProgramOp(_Function):
         if len(self.inputs.value) + len(self.outputs.value) != len(self.args):
             raise VerifyException("each argument needs a name, as an input or as an output")
         for op in self.body.walk():
-            if not isinstance(op, AllocOp | CallOp | ConstantOp | RequireOp | ViewOp | StepOp):
-                raise VerifyException(f"{op.name} cannot stand in a program")
+            is_step = isinstance(op, AllocOp | CallOp | ConstantOp | RequireOp | ViewOp | StepOp)
+            if not is_step and not isinstance(op, UnregisteredOp):
+                raise OpError(op, "cannot stand in a program")
 
     def print(self, printer: Printer) -> None:
         self.print_signature(printer)
@@ -248,6 +250,11 @@ class ConstantOp(BlobOp):
     def of(cls, blob: Blob) -> Self:
         buffer = BufferType.of(blob.dtype, blob.shape)
         return cls.create(properties={"value": BlobAttr(blob)}, result_types=[buffer])
+
+    def verify_(self) -> None:
+        held, stated = self.value.data, buffer_type(self.result)
+        if (held.dtype, held.shape) != (stated.dtype, stated.shape):
+            raise VerifyException(f"the value is not of the type {stated.data}")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
@@ -334,7 +341,7 @@ class CallOp(IRDLOperation):
         return cls.create(operands=args, properties=properties)
 
     def verify_(self) -> None:
-        kernel = SymbolTable.lookup_symbol(self.get_toplevel_object(), self.callee)  # type: ignore[arg-type]
+        kernel = SymbolTable.lookup_symbol(self, self.callee)
         if not isinstance(kernel, KernelOp):
             raise VerifyException(f"there is no kernel called @{self.callee.data}")
         if self.operand_types != kernel.body.block.arg_types:

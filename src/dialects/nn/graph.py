@@ -6,11 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, FunctionType, ModuleOp, StringAttr
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DictionaryAttr,
+    FunctionType,
+    ModuleOp,
+    StringAttr,
+    UnregisteredOp,
+)
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from nnopt.dialects import index
-from nnopt.dialects.nn.base import TensorOp, type_of
+from nnopt.dialects.nn.base import TensorOp, TensorType
 from nnopt.dialects.nn.control import AssertOp, BindOp, Check, ControlOp
 from nnopt.dialects.nn.fused import FusedOp
 from nnopt.dialects.nn.sources import ConstantOp
@@ -18,7 +25,9 @@ from nnopt.dialects.parameters import Dim, Dims
 from nnopt.errors import ModelError
 
 _NAME = "nn.name"
-_PLAIN_OPS = TensorOp | FusedOp | BindOp | Check
+_OPAQUE_OPS = func.CallOp | UnregisteredOp
+"""Graph passes work around these, and take them to have side effects."""
+_PLAIN_OPS = TensorOp | FusedOp | BindOp | Check | _OPAQUE_OPS
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,7 @@ class Graph:
 
     @staticmethod
     def of(module: ModuleOp) -> Graph:
-        functions = [op for op in module.ops if isinstance(op, func.FuncOp)]
+        functions = [op for op in module.ops if isinstance(op, func.FuncOp) and op.body.blocks]
         if len(functions) != 1 or len(functions[0].body.blocks) != 1:
             raise ModelError("the module must hold one func.func in the nn dialect, with one block")
         return Graph(functions[0])
@@ -85,7 +94,8 @@ class Graph:
 
 def symbols_used(op: Operation) -> frozenset[str]:
     """The symbols in an op's own parameters and result types."""
-    sizes = [size for result in op.results for size in type_of(result).shape]
+    tensors = (kind for kind in op.result_types if isinstance(kind, TensorType))
+    sizes = [size for tensor in tensors for size in tensor.shape]
     for parameter in op.properties.values():
         if isinstance(parameter, Dim | Dims):
             sizes += parameter.data if isinstance(parameter, Dims) else [parameter.data]
@@ -107,6 +117,9 @@ def _dce(block: Block, needed_symbols: set[str]) -> None:
             block.erase_op(op)
             continue
         needed_symbols |= symbols_used(op)
+        if isinstance(op, UnregisteredOp):
+            needed_symbols.update(*map(symbols_used, op.walk()))
+            continue
         for region in op.regions:
             _dce(region.block, needed_symbols)
 
@@ -117,7 +130,7 @@ def _always_holds(op: Operation) -> bool:
 
 
 def _may_fail(op: Operation) -> bool:
-    return any(isinstance(inner, Check) and not _always_holds(inner) for inner in op.walk())
+    return any(isinstance(x, Check | _OPAQUE_OPS) and not _always_holds(x) for x in op.walk())
 
 
 def _name_attributes(names: Sequence[str]) -> ArrayAttr[DictionaryAttr]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from xdsl.dialects import gpu
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.ir import Block, Operation, Region
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -137,4 +137,6 @@ def _function(name: str, body: Block, axes: Sequence[loop.Axis]) -> gpu.FuncOp:
     whole = loop.KernelOp.of(name, body)
     if not names:
         scope.bits = Int(index_type(whole, 32).bitwidth)
-    return gpu.FuncOp(name, (body.arg_types, ()), Region(whole.body.detach_block(0)), kernel=True)
+    function = gpu.FuncOp(name, (body.arg_types, ()), Region(whole.body.detach_block(0)))
+    function.attributes[gpux.KERNEL_ATTRIBUTE] = UnitAttr()
+    return function

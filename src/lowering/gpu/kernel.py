@@ -12,10 +12,10 @@ from dataclasses import replace
 from functools import cache, partial
 
 from xdsl.dialects import gpu, llvm
-from xdsl.dialects.builtin import DenseArrayBase, f16, f32, i1, i32, i64
+from xdsl.dialects.builtin import DenseArrayBase, f16, f32, i32, i64
 from xdsl.ir import Operation, SSAValue
 
-from nnopt.dialects import gpux, index, loop, nvvmx
+from nnopt.dialects import gpux, index, llvmx, loop
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.loop.nesting import MAX_TILE
@@ -277,8 +277,8 @@ class ThreadEmitter(BodyEmitter):
 
         def report() -> State:
             operands = [fault, function.constant(0, i32), status]
-            kind = llvm.LLVMStructType.from_type_list([i32, i1])
-            is_first = self._member(function.emit(nvvmx.CompareExchangeOp, operands, kind), 1)
+            exchange = function.add(llvmx.CompareExchangeOp.of(operands))
+            is_first = self._member(exchange.results[0], 1)
             return function.branch(is_first, describe, list)
 
         function.branch(outside, report, list)

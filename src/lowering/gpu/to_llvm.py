@@ -18,7 +18,7 @@ from xdsl.dialects.builtin import (
     i32,
     i64,
 )
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from nnopt.abi.gpu import VECTOR_BYTES
@@ -49,9 +49,9 @@ class GpuToLlvmPass(MachinePass):
         library: dict[str, llvm.FuncOp] = {}
         for op in [op for op in module.ops if isinstance(op, gpu.ModuleOp)]:
             entries = [gpux.KernelEntry(x) for x in op.body.ops if isinstance(x, gpu.FuncOp)]
-            kernels = [_lower_entry(entry, machine, library) for entry in entries]
-            if kernels:  # Otherwise the empty module is all that tells the stage.
-                Rewriter.replace_op(op, [*library.values(), *kernels])
+            kernels = [x for entry in entries for x in _lower_entry(entry, machine, library)]
+            Rewriter.replace_op(op, [*library.values(), *kernels])
+        module.attributes["llvm.target_triple"] = StringAttr(nvvmx.TRIPLE)
 
 
 class _Arguments(Indices):
@@ -67,8 +67,8 @@ class _Arguments(Indices):
 
 def _lower_entry(
     entry: gpux.KernelEntry, machine: loop.GpuMachine, library: dict[str, llvm.FuncOp]
-) -> llvm.FuncOp:
-    """Adds to `library` the math functions that the kernel calls."""
+) -> list[Operation]:
+    """Gives the kernel's shared arrays and its function. The math functions go to `library`."""
     ids, buffers, symbols = entry.ids, entry.buffers, entry.symbol_names
     parameters: list[Attribute] = [*(POINTER for _ in buffers), *(i64 for _ in symbols)]
     parameters += [POINTER, i32] if entry.is_checked else []
@@ -82,15 +82,16 @@ def _lower_entry(
     emitter = ThreadEmitter(kernel, indices, arithmetic, machine, scalars[len(symbols) :])
     for buffer, pointer in zip(buffers, function.args, strict=False):
         emitter.define(buffer, pointer)
+    shared: list[Operation] = []
     for number, alloc in enumerate(x for x in ids.walk() if isinstance(x, loop.AllocOp)):
-        emitter.define(alloc.result, _allocate(function, alloc, number))
+        emitter.define(alloc.result, _allocate(function, alloc, number, shared))
     block, thread = ids.axes.data
     with (
         indices.bound(block.name, _special_register(function, "ctaid.x"), block.extent),
         indices.bound(thread.name, _special_register(function, "tid.x"), thread.extent),
     ):
         emitter.block(ids.body.block)
-    return function.finish()
+    return [*shared, function.finish()]
 
 
 def _mark_as_entry(function: llvm.FuncOp, entry: gpux.KernelEntry) -> None:
@@ -103,7 +104,7 @@ def _mark_as_entry(function: llvm.FuncOp, entry: gpux.KernelEntry) -> None:
         if buffer not in entry.written:
             attributes["llvm.readonly"] = UnitAttr()
     function.properties["arg_attrs"] = ArrayAttr(map(DictionaryAttr, described))
-    function.attributes[nvvmx.BLOCK_SIZE] = IntegerAttr(entry.threads, i32)
+    nvvmx.mark_as_kernel(function, entry.threads)
     if (blocks := _resident_blocks(entry)) is not None:
         function.attributes[nvvmx.RESIDENT_BLOCKS] = IntegerAttr(blocks, i32)
 
@@ -128,13 +129,16 @@ def _special_register(function: IrBuilder, name: str) -> SSAValue:
     return value if function.index is i32 else function.convert(llvm.ZExtOp, value, i64)
 
 
-def _allocate(function: IrBuilder, alloc: loop.AllocOp, number: int) -> SSAValue:
+def _allocate(
+    function: IrBuilder, alloc: loop.AllocOp, number: int, shared: list[Operation]
+) -> SSAValue:
     """NVPTX turns an array into registers if all its indices are constants."""
     buffer = loop.buffer_type(alloc.result)
     size = IntAttr(max(index.static_size(buffer.size), 1))
     array = llvm.LLVMArrayType(size, stored_type(buffer.dtype))
     if gpux.space_of(alloc.result) == "shared":
-        name = StringAttr(f"{function.name}_shared{number}")
-        return function.emit(nvvmx.SharedOp, [], POINTER, global_name=name, array=array)
+        definition, pointer = nvvmx.shared_array(f"{function.name}_shared{number}", array)
+        shared.append(definition)
+        return [function.add(op) for op in pointer][-1].results[0]
     one = function.constant(1, i32)
     return function.add(llvm.AllocaOp(one, array, alignment=VECTOR_BYTES)).results[0]

@@ -13,7 +13,6 @@ from xdsl.ir import SSAValue
 
 from nnopt import abi
 from nnopt.abi import Context
-from nnopt.dialects import llvmx
 from nnopt.lowering.llvm.function import POINTER, IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
 
@@ -60,5 +59,5 @@ def checkpoint_function(linkage: Linkage) -> llvm.FuncOp:
     function.store_word(now, context, Context.LAST_POLL)
 
     poll = function.load_word(context, Context.POLL, POINTER)
-    stop = function.compare("ne", function.emit(llvmx.CallIndirectOp, [poll, context], i64), zero)
+    stop = function.compare("ne", function.call_pointer(poll, context), zero)
     return function.finish(function.select(stop, function.integer(abi.STOPPED), zero))

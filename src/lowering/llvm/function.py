@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 from xdsl.dialects import builtin, llvm
 from xdsl.dialects.builtin import (
@@ -20,6 +20,7 @@ from xdsl.dialects.builtin import (
     IntegerAttr,
     IntegerType,
     StringAttr,
+    SymbolRefAttr,
     VectorType,
     i1,
     i32,
@@ -29,8 +30,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from nnopt.dialects import llvmx
 from nnopt.dialects.dtypes import DType, Number, kind_of
-
-POINTER = llvm.LLVMPointerType()
+from nnopt.dialects.llvmx import POINTER as POINTER
 
 State = list[SSAValue]
 """The values that a loop carries from one iteration to the next."""
@@ -60,31 +60,20 @@ def element_of(value: SSAValue) -> Attribute:
     return value.type.element_type if isinstance(value.type, VectorType) else value.type
 
 
-def type_suffix(kind: Attribute) -> str:
-    """How a type appears in the name of an intrinsic."""
-    if isinstance(kind, VectorType):
-        return f"v{kind.get_shape()[0]}{type_suffix(kind.element_type)}"
-    return "p0" if kind == POINTER else str(kind)
-
-
 @cache
 def _intrinsic_name(name: str, overloads: tuple[Attribute, ...]) -> Attribute:
-    return StringAttr(".".join(["llvm", name, *map(type_suffix, overloads)]))
+    return StringAttr(".".join(["llvm", name, *map(llvmx.type_suffix, overloads)]))
+
+
+@lru_cache(maxsize=64)
+def _symbol(name: str) -> Attribute:
+    return SymbolRefAttr(name)
 
 
 @cache
 def _default_properties(op: type[Operation]) -> dict[str, Attribute]:
     definitions = op.get_irdl_definition().properties.items()  # type: ignore[attr-defined]
     return {name: d.default_value for name, d in definitions if d.default_value is not None}
-
-
-@cache
-def _gep_properties(element: Attribute) -> dict[str, Attribute]:
-    return {
-        "elem_type": element,
-        "rawConstantIndices": DenseArrayBase.from_list(i32, [llvm.GEP_USE_SSA_VAL]),
-        "noWrapFlags": IntegerAttr(0, i32),
-    }
 
 
 @cache
@@ -97,7 +86,7 @@ def _i32_array(*values: int) -> Attribute:
     return DenseArrayBase.from_list(i32, values)
 
 
-def number_attribute(value: Number, kind: Attribute) -> Attribute:
+def number_attribute(value: Number, kind: Attribute) -> IntegerAttr | FloatAttr:
     if isinstance(kind, IntegerType):
         return IntegerAttr(int(value), kind, truncate_bits=True)
     assert isinstance(kind, builtin.Float32Type | builtin.Float64Type)
@@ -352,7 +341,8 @@ class IrBuilder:
         if isinstance(element_of(a), IntegerType):
             code = _i64_attribute(llvm.ICmpPredicateFlag(predicate).to_int())
             return self.emit(llvm.ICmpOp, operands, result, predicate=code)
-        return self.emit(llvmx.FCmpOp, operands, result, predicate=StringAttr(predicate))
+        code = _i64_attribute(llvm.FCmpPredicateFlag(predicate).to_int())
+        return self.emit(llvmx.FCmpOp, operands, result, predicate=code)
 
     def select(self, condition: SSAValue, a: SSAValue, b: SSAValue) -> SSAValue:
         lanes = lanes_of(condition, a, b)
@@ -384,7 +374,15 @@ class IrBuilder:
     def call(
         self, name: str, args: Sequence[SSAValue], result: Attribute | None = None
     ) -> Operation:
-        return self.add(llvm.CallOp(name, *args, return_type=result))
+        properties = {"callee": _symbol(name), "operandSegmentSizes": _i32_array(len(args), 0)}
+        results = [] if result is None else [result]
+        return self.add(
+            llvm.CallOp.create(operands=args, result_types=results, properties=properties)
+        )
+
+    def call_pointer(self, callee: SSAValue, *args: SSAValue) -> SSAValue:
+        """Call a function that returns an i64."""
+        return self.add(llvmx.call_pointer(callee, args, i64)).results[0]
 
     def address_of(self, name: str) -> SSAValue:
         if name not in self._constants:
@@ -397,7 +395,10 @@ class IrBuilder:
         if count == 0:
             return pointer
         offset = self.integer(count) if isinstance(count, int) else count
-        return self.emit(llvm.GEPOp, [pointer, offset], POINTER, **_gep_properties(element))
+        kind, indices = vector_type(POINTER, lanes_of(offset)), llvmx.GEPOp.BY_ONE_OPERAND
+        return self.emit(
+            llvmx.GEPOp, [pointer, offset], kind, elem_type=element, rawConstantIndices=indices
+        )
 
     def load(self, pointer: SSAValue, kind: Attribute, alignment: int = 8) -> SSAValue:
         return self.emit(llvm.LoadOp, [pointer], kind, alignment=_i64_attribute(alignment))

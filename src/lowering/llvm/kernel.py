@@ -19,7 +19,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import StringAttr, UnitAttr, i8
+from xdsl.dialects.builtin import i8
 from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.abi import Context
@@ -268,12 +268,11 @@ class BodyEmitter:
 
             return function.once((self.dataflow.settled_within(load), access, kind), unpack)
 
-        names = " ".join(NAMES[loop.dtype_of(load.result)] for load in loads)
-        promise = {"short_pairs": UnitAttr()} if axis.kind == AxisKind.DOT16 else {}
+        factors = tuple(NAMES[loop.dtype_of(load.result)] for load in loads)
+        dot = llvmx.Dot(factors, short_pairs=axis.kind == AxisKind.DOT16)
         operands = [total, *map(elements, loads)]
-        return function.emit(
-            llvmx.DotOp, operands, total.type, factors=StringAttr(names), **promise
-        )
+        name = self.indices.linkage.dot(dot, [operand.type for operand in operands])
+        return function.call(name, operands, total.type).results[0]
 
     def _across(
         self, vector: SSAValue, combine: Callable[[SSAValue, SSAValue], SSAValue]

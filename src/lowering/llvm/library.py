@@ -17,7 +17,7 @@ from typing import ClassVar
 
 from xdsl.context import Context as DialectContext
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import IntegerType, ModuleOp, i1, i8, i32, i64
+from xdsl.dialects.builtin import IntegerType, ModuleOp, StringAttr, i1, i8, i32, i64
 from xdsl.ir import SSAValue
 
 from nnopt import abi
@@ -147,6 +147,9 @@ class LoopToLibraryPass(StagePass):
         op.body.block.add_ops([entries.reset()] if entries.states else [])
         op.body.block.add_ops(entries.linkage.declarations)
         op.attributes[LIBRARY_ATTRIBUTE] = RecordAttr.of(to_json(entries.library))
+        if self.pointer_bits != 64:  # Other tools take pointers to have 64 bits.
+            layout = f"p:{self.pointer_bits}:{self.pointer_bits}"
+            op.attributes["llvm.data_layout"] = StringAttr(layout)
 
 
 def _require_addressable(total: int, weights: int, pointer_bits: int) -> None:

@@ -17,7 +17,7 @@ from xdsl.dialects import llvm
 from xdsl.dialects.builtin import i1, i8, i32
 from xdsl.ir import Attribute, SSAValue
 
-from nnopt.dialects import index, llvmx, loop
+from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import BY_NAME, DType, Number
 from nnopt.dialects.index import Index
 from nnopt.lowering.llvm.function import POINTER, State, lanes_of, scalar_type, vector_type
@@ -239,10 +239,7 @@ class MemoryEmitter:
         offsets = indices.value(across)
         for offset in scattered:
             offsets = function.binary(llvm.AddOp, offsets, offset)
-        kind = vector_type(POINTER, access.lanes.width)
-        pointers = function.emit(
-            llvmx.LanePointersOp, [pointer, offsets], kind, element_type=element
-        )
+        pointers = function.advance(pointer, offsets, element)
         return _Address(pointers, access.lanes.width, function.both(mask, self.mask(access.lanes)))
 
     def _links(self, terms: Sequence[Index], guarded: Sequence[_AddressLink]) -> list[_AddressLink]:

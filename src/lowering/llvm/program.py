@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt import abi
 from nnopt.abi import Context
-from nnopt.dialects import index, llvmx, loop
+from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index, Shape
 from nnopt.lowering.llvm import checkpoints
 from nnopt.lowering.llvm.function import POINTER, IrBuilder, State
@@ -247,9 +247,7 @@ class _StepFunction:
 
         def grow() -> State:
             callback = function.load_word(self.context, Context.GROW, POINTER)
-            failed = function.emit(
-                llvmx.CallIndirectOp, [callback, function.integer(slot), size], i64
-            )
+            failed = function.call_pointer(callback, function.integer(slot), size)
             self.fail_unless_zero(failed, abi.NO_MEMORY)
             return []
 

@@ -1,4 +1,4 @@
-"""Replacing each `llvmx.dot` with the instructions of the processor that will run it.
+"""Replacing each call of a dot product with the instructions of the processor that will run it.
 
 This comes last, and goes by the real target and not by the machine that the loops were scheduled
 for. So a module at any stage runs on any processor, at worst through plain vector arithmetic.
@@ -41,18 +41,33 @@ class SelectDotsPass(StagePass):
         return replace(self, family=self.family or machine.dot, vector_bytes=machine.vector_bytes)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in (x for x in op.ops if isinstance(x, llvm.FuncOp)):
-            for block in function.body.blocks:
-                if found := [x for x in block.ops if isinstance(x, llvmx.DotOp)]:
-                    selector = _Selector(self.family, self.vector_bytes)
-                    for dot in found:
-                        selector.replace(dot, block)
+        functions = {x.sym_name.data: x for x in op.ops if isinstance(x, llvm.FuncOp)}
+        known = {name: dot for name in functions if (dot := llvmx.Dot.named(name))}
+        for name in known:
+            op.body.block.erase_op(functions.pop(name))
+        for block in (x for function in functions.values() for x in function.body.blocks if known):
+            selector = None
+            for call in [x for x in block.ops if isinstance(x, llvm.CallOp)]:
+                if call.callee and (dot := known.get(call.callee.root_reference.data)):
+                    selector = selector or _Selector(self.family, self.vector_bytes)
+                    selector.replace(call, dot, block)
+
+
+def define_dot(dot: llvmx.Dot, parameters: Sequence[Attribute]) -> llvm.FuncOp:
+    """Define a dot product in plain arithmetic, for the tools that know nothing of this pass."""
+    function = IrBuilder(dot.symbol(*parameters[:2]), parameters, parameters[0])
+    total, *vectors = function.args
+    return function.finish(_plain(function, total, *_factors(dot, vectors)))
 
 
 @dataclass(frozen=True)
 class _Operand:
     value: SSAValue
     dtype: DType
+
+
+def _factors(dot: llvmx.Dot, values: Sequence[SSAValue]) -> list[_Operand]:
+    return [_Operand(x, BY_NAME[name]) for x, name in zip(values, dot.factors, strict=True)]
 
 
 class _Before(IrBuilder):
@@ -80,23 +95,23 @@ class _Selector:
     code: _Before = field(default_factory=_Before)
     halves: dict[SSAValue, tuple[SSAValue, SSAValue]] = field(default_factory=dict)
 
-    def replace(self, op: llvmx.DotOp, block: Block) -> None:
-        self.code.successor = op
-        given = zip((op.lhs, op.rhs), op.factors.data.split(), strict=True)
-        a, b = (_Operand(value, BY_NAME[name]) for value, name in given)
+    def replace(self, call: llvm.CallOp, dot: llvmx.Dot, block: Block) -> None:
+        self.code.successor = call
+        total, *vectors = call.operands
+        a, b = _factors(dot, vectors)
         if b.dtype.kind == "u":  # The instructions that mix the two take the unsigned one first.
             a, b = b, a
-        op.result.replace_all_uses_with(self._sum(op, op.total, a, b))
-        block.erase_op(op)
+        call.results[0].replace_all_uses_with(self._sum(dot, total, a, b))
+        block.erase_op(call)
 
-    def _sum(self, op: llvmx.DotOp, total: SSAValue, a: _Operand, b: _Operand) -> SSAValue:
+    def _sum(self, dot: llvmx.Dot, total: SSAValue, a: _Operand, b: _Operand) -> SSAValue:
         """LLVM splits its own instructions into registers, but not intrinsics."""
         lanes = lanes_of(total) or 1
         if 4 * lanes <= max(self.vector_bytes, 16):
-            return self._native(op, total, a, b) or self._plain(total, a, b)
+            return self._native(dot, total, a, b) or _plain(self.code, total, a, b)
         parts = zip(*map(self._halves, (total, a.value, b.value)), strict=True)
         low, high = (
-            self._sum(op, t, _Operand(x, a.dtype), _Operand(y, b.dtype)) for t, x, y in parts
+            self._sum(dot, t, _Operand(x, a.dtype), _Operand(y, b.dtype)) for t, x, y in parts
         )
         whole = self.code.shuffle(low, range(lanes), high)
         self.halves[whole] = low, high
@@ -110,13 +125,11 @@ class _Selector:
             self.halves[vector] = low, high
         return self.halves[vector]
 
-    def _native(
-        self, op: llvmx.DotOp, total: SSAValue, a: _Operand, b: _Operand
-    ) -> SSAValue | None:
+    def _native(self, dot: llvmx.Dot, total: SSAValue, a: _Operand, b: _Operand) -> SSAValue | None:
         code, lanes = self.code, lanes_of(total)
         depth, size = (lanes_of(a.value) or 1) // (lanes or 1), 4 * (lanes or 1)
         family = [x for x in dots.dots_of(self.family) if x.takes(a.dtype, b.dtype)]
-        exact = [x for x in family if op.short_pairs is not None or not x.saturates]
+        exact = [x for x in family if dot.short_pairs or not x.saturates]
         name = next((x.name for x in exact if x.depth == depth), None)
         if not 16 <= size <= self.vector_bytes:
             return None
@@ -133,12 +146,12 @@ class _Selector:
             pairs = code.intrinsic(f"x86.{_PMADDUBSW[size]}", [a.value, b.value], words)
             return self._add_pairs(total, [pairs, code.vector([1] * (size // 2), i16)])
         if name == "pmaddwd":
-            return self._add_pairs(total, [self._widened(x, i16) for x in (a, b)])
+            return self._add_pairs(total, [_widened(self.code, x, i16) for x in (a, b)])
         if depth == 1 and dots.PMADDWD in exact:
             # One operand's upper halves are zero, so the second product of each pair is too.
             if a.dtype.kind == "i":
-                a, b = _Operand(self._widened(b, i16), BY_NAME["ui16"]), a
-            wide = (self._widened(x, i32) for x in (a, b))
+                a, b = _Operand(_widened(self.code, b, i16), BY_NAME["ui16"]), a
+            wide = (_widened(self.code, x, i32) for x in (a, b))
             return self._add_pairs(total, [self._as(x, words) for x in wide])
         return None
 
@@ -153,29 +166,31 @@ class _Selector:
         bits = code.convert(llvm.BitcastOp, code.binary(llvm.AddOp, total, pairs), f32)
         return code.convert(llvm.BitcastOp, code.uniform_intrinsic("arithmetic.fence", bits), i32)
 
-    def _plain(self, total: SSAValue, a: _Operand, b: _Operand) -> SSAValue:
-        code, lanes = self.code, lanes_of(total)
-        products = code.binary(llvm.MulOp, self._widened(a, i32), self._widened(b, i32))
-        count = lanes_of(products) or 1
-        depth = count // (lanes or 1)
-        for first in range(depth):
-            if depth == 1:
-                part = products
-            elif lanes is None:
-                part = code.extract(products, first)
-            else:
-                part = code.shuffle(products, range(first, count, depth))
-            total = code.binary(llvm.AddOp, total, part)
-        return total
-
-    def _widened(self, x: _Operand, element: Attribute) -> SSAValue:
-        if element_of(x.value) == element:
-            return x.value
-        extend = llvm.SExtOp if x.dtype.kind == "i" else llvm.ZExtOp
-        return self.code.once((x, element), lambda: self.code.convert(extend, x.value, element))
-
     def _as(self, value: SSAValue, kind: Attribute) -> SSAValue:
         return self.code.once((value, "as"), lambda: self.code.emit(llvm.BitcastOp, [value], kind))
+
+
+def _plain(code: IrBuilder, total: SSAValue, a: _Operand, b: _Operand) -> SSAValue:
+    lanes = lanes_of(total)
+    products = code.binary(llvm.MulOp, _widened(code, a, i32), _widened(code, b, i32))
+    count = lanes_of(products) or 1
+    depth = count // (lanes or 1)
+    for first in range(depth):
+        if depth == 1:
+            part = products
+        elif lanes is None:
+            part = code.extract(products, first)
+        else:
+            part = code.shuffle(products, range(first, count, depth))
+        total = code.binary(llvm.AddOp, total, part)
+    return total
+
+
+def _widened(code: IrBuilder, x: _Operand, element: Attribute) -> SSAValue:
+    if element_of(x.value) == element:
+        return x.value
+    extend = llvm.SExtOp if x.dtype.kind == "i" else llvm.ZExtOp
+    return code.once((x, element), lambda: code.convert(extend, x.value, element))
 
 
 def _repeats(vector: SSAValue) -> bool:

@@ -12,7 +12,6 @@ from xdsl.ir import SSAValue
 
 from nnopt import abi
 from nnopt.abi import Context, Lap
-from nnopt.dialects import llvmx
 from nnopt.lowering.llvm.function import POINTER, IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
 
@@ -39,7 +38,7 @@ def lap_function(linkage: Linkage) -> llvm.FuncOp:
 
     counter = function.load_word(function.args[0], Context.COUNTER, POINTER)
     nanoseconds = function.call(linkage.imported(abi.CLOCK, [], i64), [], i64).results[0]
-    count = function.emit(llvmx.CallIndirectOp, [counter], i64)
+    count = function.call_pointer(counter)
     for column, now in ((Lap.NANOSECONDS, nanoseconds), (Lap.COUNT, count)):
         latest = word(readings, column)
         add(column, function.binary(llvm.SubOp, now, function.load(latest, i64)))

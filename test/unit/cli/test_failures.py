@@ -127,8 +127,10 @@ def test_weights_altered_or_left_behind(fails, damage):
     fails("run out.mlir -i in.npz -o out.npz", r"out\.safetensors.*(damaged|missing)")
 
 
-def test_printed_ir_has_no_weights_to_run_with(cli, fails):
-    Path("printed.mlir").write_text(cli("net.onnx").out)
+def test_ir_printed_without_its_weights_cannot_run(cli, fails):
+    Path("printed.mlir").write_text(
+        cli("net.onnx", "--mlir-elide-resource-strings-if-larger=0").out
+    )
     fails("run printed.mlir -i in.npz -o out.npz", "weights|-o")
 
 

@@ -116,6 +116,7 @@ def test_tensor_cores_on_an_older_chip_are_an_error():
     ],
 )
 def test_what_nvptx_cannot_compile_is_an_error(old, new, message):
-    text = storage.to_text(lowered(traced(abs, tensor(3))))
+    host, code = storage.to_text(lowered(traced(abs, tensor(3)))).split("\n", 1)
+    text = host.replace(old, new.replace('"', "\\22")) + code.replace(old, new)
     with pytest.raises(nnopt.Error, match=message):
-        ptx_text(parse(text.replace(old, new)), "sm_80")
+        ptx_text(parse(text), "sm_80")

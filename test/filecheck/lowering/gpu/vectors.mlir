@@ -16,13 +16,13 @@ loop.program @main(%x: f32[8, 64], %y: f32[65], %out: f32[8, 64]) inputs ["x", "
   loop.call @shifted(%x, %y, %out)
 }
 
+// LLVM:         nnopt.host = "{{.*}} gpux.launch @shifted_0(%x, %y, %out) blocks [8] threads 16 call 0
 // LLVM:         llvm.func @shifted_0(
-// LLVM-SAME:    nvvm.reqntid = 16
+// LLVM-SAME:    nvvm.reqntid = array<i32: 16>
 // LLVM:         llvm.cond_br
 // LLVM:         llvm.load %{{.*}} {alignment = 16 : i64} : !llvm.ptr -> vector<4xf32>
 // LLVM-COUNT-4: llvm.load %{{.*}} {alignment = 4 : i64} : !llvm.ptr -> f32
 // LLVM:         llvm.store %{{.*}} {alignment = 16 : i64} : vector<4xf32>
-// LLVM:         gpux.launch @shifted_0(%x, %y, %out) blocks [8] threads 16 call 0
 
 // IR: target triple = "nvptx64-nvidia-cuda"
 // IR: define ptx_kernel void @shifted_0(ptr noalias readonly align 16 %v0, ptr noalias readonly align 16 %v1, ptr noalias align 16 %v2)

@@ -21,8 +21,8 @@ func.func @main(%x: !nn.tensor<ui8[2, 4]>) -> (!nn.tensor<i32[2, 4]>, !nn.tensor
 // CHECK-LABEL: loop.kernel @matmul_v2(
 // CHECK: loop.reduce add [words < 1, word < 4 dot16] : i32
 
-// LLVM: llvmx.dot "ui8 i8" %{{.*}} : (vector<4xi32>, vector<16xi8>, vector<16xi8>) -> vector<4xi32>
-// LLVM: llvmx.dot "ui8 i8" short_pairs
+// LLVM: llvm.call @nnopt.dot.ui8.i8.v4i32.v16i8({{.*}}) : (vector<4xi32>, vector<16xi8>, vector<16xi8>) -> vector<4xi32>
+// LLVM: llvm.call @nnopt.dot.ui8.i8.short_pairs.
 
 // VNNI: call <4 x i32> @llvm.x86.avx512.vpdpbusd.128
 

@@ -3,7 +3,9 @@
 import shutil
 from pathlib import Path
 
+import gpu_host
 import pytest
+import upstream
 from oracles import assert_same, read_npz
 
 import nnopt
@@ -54,6 +56,18 @@ def test_can_be_saved_again_and_moved(cli, stage):
     Path("second/copy.mlir").rename("second/renamed")
     inputs, expected = data(stage)
     assert_same(nnopt.compile("second/renamed", opt_level=0).run(inputs), expected)
+
+
+@pytest.mark.parametrize("name", ["llvm", "llvmx", "nvvmx"])
+def test_the_llvm_stage_migrates_to_upstreams_ops(cli, name):
+    cli(FIXTURES / f"{name}.mlir", "-o", "new.mlir")
+    text = Path("new.mlir").read_text()
+    assert "nn.format = 2" in text
+    inputs, expected = data(name)
+    for module in map(nnopt.load, (FIXTURES / f"{name}.mlir", "new.mlir")):
+        model = gpu_host.on_host(module) if name == "nvvmx" else nnopt.compile(module)
+        assert_same(model.run(inputs), expected)
+    assert "define" in upstream.call("mlir-translate", "--mlir-to-llvmir", text=text)
 
 
 def edited(folder, *edits):
