@@ -42,7 +42,7 @@ class Blob:
     def array(self) -> Array:
         if self.contents is None:
             raise ModelError(
-                f"the IR names the weights '{self.name}' but no weights file; "
+                f"the IR names the weights '{self.name}' but does not hold them; "
                 "write it with -o FILE.mlir, which stores them beside it"
             )
         return self.contents

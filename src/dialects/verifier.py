@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.utils.exceptions import DiagnosticException
 
@@ -21,7 +21,13 @@ def verify(module: ModuleOp) -> None:
 
 def _errors_in(module: ModuleOp) -> Iterator[Diagnostic]:
     defined: set[SSAValue] = set()
+    names: set[str] = set()
     for op in module.ops:
+        if isinstance(name := op.get_attr_or_prop("sym_name"), StringAttr):
+            if name.data in names:
+                yield Diagnostic.about(op, f"is a redefinition of the symbol @{name.data}")
+                return
+            names.add(name.data)
         yield from _errors(op, partial(_check_definitions, op, defined)) or _errors(op, op.verify)
         defined.update(op.results)
     yield from _errors(module, partial(module.verify, verify_nested_ops=False))

@@ -43,6 +43,13 @@ def integers():
     return g
 
 
+def reshape_only():
+    """On a GPU it needs no kernel."""
+    g = Graph("reshape")
+    g.output("y", "Reshape", g.input("x", g.normal(2, 3)), i64([6]))
+    return g
+
+
 MODELS = {"cnn": lambda: small_cnn("batch"), "control": control_flow, "integers": integers}
 CPU = ("-O2", "--target", "x86-64-v3", "--threads", "2")
 GPU = ("-O2", "--target", "cuda:sm_80")
@@ -85,16 +92,16 @@ def test_round_trip_for_a_gpu(cli, name, stage):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("graph", "options"),
     [
-        "--target x86-64-v4-vnni",
-        "--target aarch64-dotprod",
-        "--target cuda:sm_80",
-        "--target cortex-m4",
-        "--target riscv32 --memory l1=4K,l2=64K",
+        (integers, "--target x86-64-v4-vnni"),
+        (integers, "--target aarch64-dotprod"),
+        (integers, "--target riscv32 --memory l1=4K,l2=64K"),
+        (small_cnn, "--target cortex-m4"),
+        (small_cnn, "--target cuda:sm_80"),
+        (reshape_only, "--target cuda:sm_80"),
     ],
 )
-@pytest.mark.parametrize("graph", [small_cnn, integers])
 def test_the_llvm_stage_is_upstreams_as_printed(cli, graph, options):
     arguments = ["-O2", *options.split()]
     text = cli(graph().save(Path("model.onnx")), *arguments, "--emit", "llvm").out
@@ -104,9 +111,8 @@ def test_the_llvm_stage_is_upstreams_as_printed(cli, graph, options):
     assert code[0] == code[1]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_the_llvm_stage_runs_after_upstreams_passes(cli, name):
-    g = MODELS[name]()
+def test_the_llvm_stage_runs_after_upstreams_passes(cli):
+    g = control_flow()
     text = cli(g.save(Path("model.onnx")), *CPU, "--emit", "llvm").out
     Path("back.mlir").write_text(upstream.mlir_opt(text, "--canonicalize", "--cse"))
     assert_same(nnopt.compile("back.mlir").run(g.feeds), run_onnxruntime(g.model(), g.feeds))

@@ -502,3 +502,10 @@ func.func @main() {
   }
   func.return
 }
+
+// -----
+
+func.func private @twice()
+// expected-error@+1 {{redefinition of the symbol @twice}}
+func.func private @twice()
+func.func private @once()
