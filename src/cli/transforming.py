@@ -25,6 +25,7 @@ from nnopt.dialects.diagnostics import Diagnostic, DiagnosticError
 from nnopt.dialects.stages import Stage
 from nnopt.dialects.text.document import SPLIT_MARKER, Document
 from nnopt.errors import ModelError, UsageError
+from nnopt.exporters.linalg import export_text
 from nnopt.sources.sniff import Format
 from nnopt.support.files import write_whole
 from nnopt.support.progress import progress_display
@@ -32,8 +33,10 @@ from nnopt.support.progress import progress_display
 _IMPLIED_TARGETS = {"gpu": "cuda", "ptx": "cuda", "opencl": "opencl"}
 _STAGES = {str(stage): stage for stage in Stage}
 
-Result = ModuleOp | str | None
-"""It is text for a form that is not a stage, and None for a part that has failed."""
+_EXPORTS = ("onnx", "linalg")
+
+Result = ModuleOp | Iterable[str] | None
+"""It is text, in pieces, for a form that is not a stage, and None for a part that has failed."""
 
 
 def transform(arguments: Namespace) -> None:
@@ -54,7 +57,7 @@ class _Job:
         self.source, target = chosen_source(arguments), self.options.target
         self.output: Path | None = None if arguments.output == Path("-") else arguments.output
         self.emit = _form(arguments.emit, self.output)
-        if self.emit not in (None, "onnx", *_STAGES, *text_forms(target)):
+        if self.emit not in (None, *_EXPORTS, *_STAGES, *text_forms(target)):
             raise UsageError(f"the target {target.name} has no {self.emit} to emit")
         if self.emit == "onnx" and arguments.split_input_file:
             raise UsageError("an ONNX file holds one model, so the input cannot be split")
@@ -63,7 +66,7 @@ class _Job:
         self.unregistered: bool = arguments.allow_unregistered_dialect
         self.steps = Steps(self.options, ModelCache(self.source, self.options))
         self.pipeline = self.steps.pipeline
-        if self.emit == "onnx" and isinstance(self.options.passes, int):
+        if self.emit in _EXPORTS and isinstance(self.options.passes, int):
             suitable = tuple(x for x in self.pipeline.passes if x.suits_export)
             self.pipeline = replace(self.pipeline, passes=suitable)
 
@@ -98,13 +101,15 @@ class _Job:
                 functions.keep_one(module)
             if form not in _STAGES and self.unregistered:
                 parts.refuse_unregistered(module)
-            goal = Stage.NN if form == "onnx" else _STAGES.get(form, pipeline.last_stage)
+            goal = Stage.NN if form in _EXPORTS else _STAGES.get(form, pipeline.last_stage)
             guards = [parts.guarding_unregistered] * self.unregistered
             self.steps.lower(module, goal, {}, pipeline, guards)
             progress("write")
             result: Result = module
-            if form not in (*_STAGES, "onnx"):
-                result = make_text(module, options.target, form, options.observers)
+            if form == "linalg":
+                result = export_text(module)
+            elif form not in (*_STAGES, "onnx"):
+                result = [make_text(module, options.target, form, options.observers)]
         later = [step.name for step in pipeline.passes if step.stage > goal]
         if later and self.arguments.passes and not self.emit:
             note(f"'{later[0]}' works on a later stage; see its effect with --emit loop")
@@ -135,7 +140,7 @@ class _Job:
             if isinstance(result, ModuleOp):
                 storage.write(result, stream, self.arguments.mlir_print_op_generic, most_bytes)
             else:
-                stream.write(result or "")
+                stream.writelines(result or ())
 
 
 def _form(emit: str | None, output: Path | None) -> str | None:

@@ -69,9 +69,13 @@ def read(
         fixed = read_build(source.given).still_to_fix(fixed)
     if fixed.signature is not None and source.format not in _WITH_SIGNATURES:
         raise UsageError("only a SavedModel, a TFLite model or MLIR has signatures to choose from")
+    finish = partial(_finish_import, source.format, observers)
+    reader: Callable[[Fixed], ModuleOp | Frontend] = partial(_read, source, watch, finish)
     if source.format == Format.MLIR:
-        return _read_mlir(source, fixed, watch, reading)
-    reader = partial(_read, source, watch, partial(_finish_import, source.format, observers))
+        text = None if isinstance(source.given, ModuleOp) else reading.part or document_of(source)
+        if text is None or not _is_upstream(text, reading.unregistered):
+            return _read_mlir(source, text, fixed, watch, reading)
+        reader = partial(_read_linalg, text, finish)
     if (state := fixed.state) is None:
         return reader(fixed)
     model = reader(_with_state_outputs(fixed, lambda: reader(replace(fixed, outputs=None))))
@@ -149,6 +153,16 @@ def _finish_import(found: Format, observers: Sequence[Observer], module: ModuleO
         attach_report(module, Report.of(module) or survey(module))
 
 
+def _is_upstream(document: Document, unregistered: bool) -> bool:
+    """Tell a model in upstream's dialects from our own IR, which may hold unregistered ops."""
+    text = document.text
+    if "func.func" not in text or any(x in text for x in ("!nn.tensor<", "!loop.buffer<")):
+        return False
+    return any(
+        x in text for x in (("linalg.",) if unregistered else ("tensor<", "memref<", "arith."))
+    )
+
+
 def document_of(source: ResolvedSource) -> Document:
     if source.path is None:
         return Document.read(sys.stdin.buffer, "<stdin>")
@@ -156,11 +170,20 @@ def document_of(source: ResolvedSource) -> Document:
         return Document.read(file, str(source.path))
 
 
-def _read_mlir(source: ResolvedSource, fixed: Fixed, watch: Watch, reading: Reading) -> ModuleOp:
-    if isinstance(source.given, ModuleOp):
+def _read_linalg(document: Document, finish: Callable[[ModuleOp], None], fixed: Fixed) -> Frontend:
+    from nnopt.importers.linalg import LinalgFrontend, parse_file
+
+    wanted = Specialization(fixed.shapes, fixed.dims, fixed.outputs)
+    return LinalgFrontend(parse_file(document), fixed.signature, wanted, finish)
+
+
+def _read_mlir(
+    source: ResolvedSource, document: Document | None, fixed: Fixed, watch: Watch, reading: Reading
+) -> ModuleOp:
+    if document is None:
+        assert isinstance(source.given, ModuleOp)
         module = source.given.clone()
     else:
-        document = reading.part or document_of(source)
         folder = source.path.parent if source.path else Path()
         module = storage.load(document, folder, watch, reading.unregistered)
         if module.body.block.is_empty and reading.part is None:

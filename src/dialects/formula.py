@@ -2,7 +2,7 @@
 
 Running an op's definition on symbolic indices yields a small graph of the nodes below. The
 reference evaluator interprets that graph, fusion studies its reads, and lowering writes it out
-as `loop` ops. A formula is never stored in the IR.
+as `loop` ops. Only `nn.generic` stores a formula in the IR.
 """
 
 from __future__ import annotations

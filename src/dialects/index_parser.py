@@ -40,12 +40,14 @@ class IndexParser(ABC):
 
     def _product(self) -> Index:
         value = self._factor()
-        while operator := self.take("*", "floordiv", "mod"):
+        while operator := self.take("*", "floordiv", "ceildiv", "mod"):
             other = self._factor()
             if operator == "*":
                 value *= other
             elif index.bounds(other).high <= 0:
                 self.fail("a divisor must be positive")
+            elif operator == "ceildiv":
+                value = index.ceil_div(value, other)
             else:
                 value = value // other if operator == "floordiv" else value % other
         return value

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from xdsl.ir import Block, SSAValue
 
 from nnopt.dialects import formula, loop, nn
+from nnopt.dialects.loop.formula_writer import FormulaWriter
 from nnopt.dialects.nn.fused import inputs_of
 from nnopt.dialects.nn.tracing import immediate, trace
-from nnopt.lowering.formula_writer import FormulaWriter
 from nnopt.lowering.kernel_names import group_stem, unique_name
 
 

@@ -41,6 +41,7 @@ from nnopt.transforms.half_products import HalfProductsPass
 from nnopt.transforms.integer.layers import IntegerLayersPass, is_quantized
 from nnopt.transforms.keep_float32 import KeepFloat32Pass, computes_in_16_bits
 from nnopt.transforms.layout import LayoutPass
+from nnopt.transforms.raising.raise_pass import RaiseGenericsPass
 from nnopt.transforms.recognize import RecognizePass
 from nnopt.transforms.winograd import WinogradPass
 
@@ -50,6 +51,8 @@ FOR_CACHES = (WinogradPass.name, ChainPass.name)
 
 def import_passes(format: Format, module: ModuleOp) -> Iterator[StagePass]:
     """Finish a module that an importer has just built. These are the same for every target."""
+    if format == Format.MLIR:
+        yield RaiseGenericsPass()
     if computes_in_16_bits(module):
         yield KeepFloat32Pass()
     if format in (Format.ONNX, Format.TFLITE) and is_quantized(module):

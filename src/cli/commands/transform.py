@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nnopt.cli.choices import add_model
 
-FORMS = ("nn", "loop", "gpu", "llvm", "llvm-ir", "asm", "ptx", "opencl", "onnx")
+FORMS = ("nn", "loop", "gpu", "llvm", "llvm-ir", "asm", "ptx", "opencl", "onnx", "linalg")
 
 _FLAGS = {
     "mlir-print-op-generic": "print every op in generic form",

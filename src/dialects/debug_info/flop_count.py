@@ -34,7 +34,7 @@ class Operations:
         self._known: dict[Hashable, Index] = {}
 
     def __getitem__(self, op: nn.TensorOp) -> Index:
-        key = (op.name, *op.operand_types, *op.properties.values())
+        key = (op.name, *op.operand_types, *op.properties.values(), *op.regions)
         if key not in self._known:
             self._known[key] = _count(op)
         return self._known[key]

@@ -15,6 +15,7 @@ from nnopt.dialects.nn.control import *
 from nnopt.dialects.nn.elementwise import *
 from nnopt.dialects.nn.fused import FusedOp as FusedOp
 from nnopt.dialects.nn.fused import YieldOp as YieldOp
+from nnopt.dialects.nn.generic import GenericOp as GenericOp
 from nnopt.dialects.nn.graph import Graph as Graph
 from nnopt.dialects.nn.matmul import *
 from nnopt.dialects.nn.movement import *

@@ -275,15 +275,18 @@ class ErfcOp(UnaryOp):
     name = "nn.erfc"
 
     def scalar(self, *args: Scalar) -> Scalar:
-        (x,) = args
-        t = 2 / (2 + abs(x))
-        centred = 2 * t - 1
-        leading, *rest = _erfc_exponent(degree=24 if x.dtype == F64 else 10)
-        exponent: Scalar = Literal(x.dtype, leading)
-        for coefficient in rest:
-            exponent = apply("fma", exponent, centred, coefficient)
-        tail = t * apply("exp", exponent - x * x)
-        return apply("select", x < 0, 2 - tail, tail)
+        return erfc(*args)
+
+
+def erfc(x: Scalar) -> Scalar:
+    t = 2 / (2 + abs(x))
+    centred = 2 * t - 1
+    leading, *rest = _erfc_exponent(degree=24 if x.dtype == F64 else 10)
+    exponent: Scalar = Literal(x.dtype, leading)
+    for coefficient in rest:
+        exponent = apply("fma", exponent, centred, coefficient)
+    tail = t * apply("exp", exponent - x * x)
+    return apply("select", x < 0, 2 - tail, tail)
 
 
 @cache

@@ -20,6 +20,7 @@ from nnopt.dialects import index
 from nnopt.dialects.nn.base import TensorOp, TensorType
 from nnopt.dialects.nn.control import AssertOp, BindOp, Check, ControlOp
 from nnopt.dialects.nn.fused import FusedOp
+from nnopt.dialects.nn.generic import GenericOp
 from nnopt.dialects.nn.sources import ConstantOp
 from nnopt.dialects.parameters import Dim, Dims
 from nnopt.errors import ModelError
@@ -93,9 +94,10 @@ class Graph:
 
 
 def symbols_used(op: Operation) -> frozenset[str]:
-    """The symbols in an op's own parameters and result types."""
+    """The symbols in an op's own parameters, formula and result types."""
     tensors = (kind for kind in op.result_types if isinstance(kind, TensorType))
     sizes = [size for tensor in tensors for size in tensor.shape]
+    sizes += op.indices if isinstance(op, GenericOp) else []
     for parameter in op.properties.values():
         if isinstance(parameter, Dim | Dims):
             sizes += parameter.data if isinstance(parameter, Dims) else [parameter.data]
@@ -117,7 +119,7 @@ def _dce(block: Block, needed_symbols: set[str]) -> None:
             block.erase_op(op)
             continue
         needed_symbols |= symbols_used(op)
-        if isinstance(op, UnregisteredOp):
+        if isinstance(op, UnregisteredOp | GenericOp):
             needed_symbols.update(*map(symbols_used, op.walk()))
             continue
         for region in op.regions:

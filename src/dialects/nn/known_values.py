@@ -155,20 +155,20 @@ class KnownValues(_Propagation[Array]):
         return result
 
 
-def _quotient(a: Index, b: Index) -> Index | None:
+def quotient(a: Index, b: Index) -> Index | None:
     return a // b if index.at_most(0, a) and index.at_most(0, b) else None
 
 
-def _remainder(a: Index, b: Index) -> Index | None:
+def remainder(a: Index, b: Index) -> Index | None:
     return a % b if index.at_most(0, a) and index.at_most(0, b) else None
 
 
-def _less(a: Index, b: Index) -> bool | None:
+def is_less(a: Index, b: Index) -> bool | None:
     return True if index.at_most(a + 1, b) else False if index.at_most(b, a) else None
 
 
-def _equal(a: Index, b: Index) -> bool | None:
-    return True if a == b else False if _less(a, b) or _less(b, a) else None
+def is_equal(a: Index, b: Index) -> bool | None:
+    return True if a == b else False if is_less(a, b) or is_less(b, a) else None
 
 
 _ON_SIZES: dict[type[nn.TensorOp], Callable[..., Index | None]] = {
@@ -176,13 +176,13 @@ _ON_SIZES: dict[type[nn.TensorOp], Callable[..., Index | None]] = {
     nn.SubOp: lambda a, b: a - b,
     nn.MulOp: lambda a, b: a * b,
     nn.NegOp: lambda a: -a,
-    nn.DivOp: _quotient,
-    nn.RemOp: _remainder,
+    nn.DivOp: quotient,
+    nn.RemOp: remainder,
     nn.MinOp: index.minimum,
     nn.MaxOp: index.maximum,
-    nn.EqualOp: _equal,
-    nn.LessOp: _less,
-    nn.LessEqualOp: lambda a, b: _less(a, b + 1),
+    nn.EqualOp: is_equal,
+    nn.LessOp: is_less,
+    nn.LessEqualOp: lambda a, b: is_less(a, b + 1),
     nn.SelectOp: lambda condition, a, b: a if condition else b,
     nn.CastOp: lambda a: a,
     nn.AbsOp: lambda a: index.maximum(a, -a),

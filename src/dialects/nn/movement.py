@@ -35,14 +35,14 @@ class ReshapeOp(TensorOp):
     def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
         (x,) = operands
         source: list[Index] = []
-        for old, new in _matching_runs(x.shape, self.shape.data):
+        for old, new in matching_runs(x.shape, self.shape.data):
             source += index.delinearize(
                 index.linearize(at[new], self.shape.data[new]), x.shape[old]
             )
         return x[source]
 
 
-def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+def matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
     """Cut two shapes into runs of equal size, so that unrelated axes keep simple indices."""
     old_start = new_start = 0
     for old_end in range(1, len(old)):

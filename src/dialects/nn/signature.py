@@ -106,8 +106,11 @@ def bind_symbols(graph: nn.Graph, values: Mapping[str, Index]) -> None:
                     op.properties[name] = Dims(bound(attribute.data))
                 elif isinstance(attribute, Dim):
                     op.properties[name] = Dim(index.bind_symbols(attribute.data, values))
-            for region in op.regions:
-                visit(region.block)
+            if isinstance(op, nn.GenericOp):
+                op.bind_symbols(values)
+            else:
+                for region in op.regions:
+                    visit(region.block)
             if not isinstance(op, nn.TensorOp):
                 for result in op.results:
                     bind_type(result)

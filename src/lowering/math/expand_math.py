@@ -29,9 +29,9 @@ from xdsl.rewriter import InsertPoint
 from nnopt.dialects import loop
 from nnopt.dialects.dtypes import F32, I32, WIDER
 from nnopt.dialects.formula import Known, Scalar, apply, polynomial
+from nnopt.dialects.loop.formula_writer import FormulaWriter
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.analysis.softmax_kernels import SoftmaxKernels
-from nnopt.lowering.formula_writer import FormulaWriter
 from nnopt.lowering.math.narrow_casts import narrow_cast
 
 

@@ -27,9 +27,9 @@ from nnopt.dialects import loop
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import BY_NAME, F32, I32
 from nnopt.dialects.formula import Known, Scalar, apply
+from nnopt.dialects.loop.formula_writer import FormulaWriter
 from nnopt.dialects.nn.quantized import ROUNDER, ROUNDER_BITS
 from nnopt.dialects.stages import Stage, StagePass
-from nnopt.lowering.formula_writer import FormulaWriter
 from nnopt.lowering.schedules.apply import calls_by_kernel, constant_arguments
 from nnopt.lowering.schedules.primitives.editing import erase_unused
 

@@ -46,6 +46,15 @@ class FormulaWriter:
                 loop.ForOp.of(self._axes(level.axes, write.ordered), level.block)
             )
 
+    def element(self, axes: Axes, names: Mapping[str, str], root: Scalar) -> SSAValue:
+        """Write a formula over `axes`, which the op around the block defines under `names`."""
+        for variable, name in names.items():
+            self._names[variable], self._extents[name] = index.variable(name), axes[variable]
+        for node in formula.nodes(root):  # In this order, a long chain needs no deep recursion.
+            if node.variables.issubset(axes):
+                self.value(node)
+        return self.value(root)
+
     def value(self, node: Scalar) -> SSAValue:
         if node not in self._values:
             with self._outermost_level(node):

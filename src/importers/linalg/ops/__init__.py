@@ -1,0 +1,1 @@
+"""The converters for the ops that give tensors, one module for each dialect."""

@@ -1,0 +1,216 @@
+"""The ops of `linalg`. Each result of a structured op becomes one `nn.generic`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from nnopt.dialects import formula, index, nn
+from nnopt.dialects.dtypes import BOOL, WIDER, unsigned_like, widened
+from nnopt.dialects.formula import Axes, Scalar, apply, index_value
+from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.nn.builder import Tensor, build
+from nnopt.dialects.nn.control_builder import as_size, repeat
+from nnopt.dialects.primitives import REDUCTIONS
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.linalg.bodies import Body
+from nnopt.importers.linalg.formulas import generic, read, uniform
+from nnopt.importers.linalg.named_ops import STRUCTURED_OPS, definition
+from nnopt.importers.linalg.scope import LinalgScope, Value, converts
+from nnopt.importers.linalg.tree import AffineMap, Op, Region
+
+
+@converts(*STRUCTURED_OPS)
+def structured(scope: LinalgScope, op: Op) -> list[Tensor]:
+    operands = scope.operands(op)
+    outputs = [scope.tensor(name) for name in op.operands[len(operands) - len(op.results) :]]
+    if not outputs:
+        raise ModelError("it has no result")
+    found = definition(op, [len(_shape(x)) for x in operands])
+    loops = Loops(scope, found.maps, operands[: -len(outputs)], outputs)
+    if op.regions:
+        return loops.results(_with_region(op.regions[0]))
+    if (payload := found.payload) is None:
+        raise ModelError("its region is missing")
+    return loops.results(lambda _, args: [payload(*args)])
+
+
+def _with_region(region: Region) -> Step:
+    # Before MLIR 22, the region of linalg.map had no argument for the output.
+    return lambda body, args: body.run(region, args[: len(region.args)])
+
+
+@converts("linalg.softmax")
+def softmax(scope: LinalgScope, op: Op) -> Tensor:
+    x = scope.tensor(op.operands[0])
+    wide = x.cast(widened(x.dtype))
+    return build(nn.SoftmaxOp, wide, axis=x.axis(*op.integers("dimension"))).cast(x.dtype)
+
+
+Step = Callable[[Body, Sequence[Scalar]], Sequence[Scalar]]
+"""Takes the elements of the inputs and outputs at one point, and gives the outputs' new ones."""
+
+
+class Loops:
+    """The iteration space of a structured op, whose loops are `d0`, `d1` and so on."""
+
+    def __init__(
+        self,
+        scope: LinalgScope,
+        maps: Sequence[AffineMap],
+        inputs: Sequence[Value],
+        outputs: Sequence[Tensor],
+    ) -> None:
+        self.scope, self.inputs, self.outputs = scope, inputs, outputs
+        shapes = [_shape(x) for x in (*inputs, *outputs)]
+        if [len(x.results) for x in maps] != [*map(len, shapes)]:
+            raise ModelError("its operands do not have the ranks that its indexing maps expect")
+        extents: Axes = {}
+        for position, size in (
+            x for m, s in zip(maps, shapes, strict=True) for x in zip(m.results, s, strict=True)
+        ):
+            if (name := _variable(position)) is not None:
+                known = extents.get(name, size)
+                message = f"its operands give the loop {name} the sizes {known} and {size}"
+                extents[name] = size if known == size else scope.equate(known, size, message)
+        names = [f"d{number}" for number in range(maps[0].inputs)]
+        if missing := [name for name in names if name not in extents]:
+            raise ModelError(f"no operand gives the size of the loop {missing[0]}")
+        self.axes = {name: extents[name] for name in names}
+        self.input_maps, output_maps = maps[: len(inputs)], maps[len(inputs) :]
+        self.places = [self._place(m.results, x) for m, x in zip(output_maps, outputs, strict=True)]
+
+    def _place(self, positions: Shape, output: Tensor) -> Axes:
+        """Give the loop that runs along each axis of an output."""
+        place: Axes = {}
+        for axis, (position, size) in enumerate(zip(positions, output.shape, strict=True)):
+            name = _variable(position)
+            if (position, size) == (0, 1):
+                place[f"unit{axis}"] = 1
+            elif name is None or name in place:
+                raise UnsupportedError("each axis of an output must have a loop of its own")
+            else:
+                place[name] = self.axes[name]
+        return place
+
+    def results(self, step: Step) -> list[Tensor]:
+        reduced = [{n: x for n, x in self.axes.items() if n not in at} for at in self.places]
+        body = Body(self.scope, self.axes, tuple(map(index.variable, self.axes)))
+        starts = [*map(_element, self.outputs, self.places)]
+        if not any(reduced):
+            return [*map(generic, self.places, self._step(step, body, starts))]
+        running = [Scalar(x.dtype) for x in self.outputs]
+        updates = self._step(step, body, running)
+        results: list[Tensor | None] = []
+        for place, axes, start, own, update in zip(
+            self.places, reduced, starts, running, updates, strict=True
+        ):
+            total = _reduction(update, own, running, start, axes)
+            results.append(None if total is None else generic(place, total))
+        if None in results:
+            in_order = self._in_order(step, reduced)
+            return [a or b for a, b in zip(results, in_order, strict=True)]
+        return [x for x in results if x is not None]
+
+    def _step(self, step: Step, body: Body, outputs: Sequence[Scalar]) -> Sequence[Scalar]:
+        point = dict(zip(self.axes, body.point, strict=True))
+        is_reduction = any(self.axes.keys() - place.keys() for place in self.places)
+
+        def element(x: Value, positions: AffineMap) -> Scalar:
+            if not isinstance(x, Tensor):
+                return x
+            # A splat that is summed over stays a tensor, for it may be a layer's weights.
+            if (x.size == 1 or not is_reduction) and (number := uniform(x)) is not None:
+                return number
+            at = (index_value(index.substitute(i, point)) for i in positions.results)
+            return read(x, [*map(body.position, at, x.shape)])
+
+        results = step(body, [*map(element, self.inputs, self.input_maps), *outputs])
+        if [x.dtype for x in results] != [x.dtype for x in outputs]:
+            raise ModelError("its body does not yield one element for each output")
+        return results
+
+    def _in_order(self, step: Step, reduced: Sequence[Axes]) -> list[Tensor]:
+        """Run the reduction as a loop of whole-tensor steps, which suits any way of combining."""
+        axes = reduced[0]
+        if any(other != axes for other in reduced):
+            raise UnsupportedError("its outputs must all be reduced along the same loops")
+        parallel = {name: size for name, size in self.axes.items() if name not in axes}
+
+        def iteration(number: Tensor, *outputs: Tensor) -> list[Tensor]:
+            at = index.delinearize(as_size(number, "step"), tuple(axes.values()))
+            fixed = dict(zip(axes, at, strict=True))
+            point = tuple(fixed.get(name, index.variable(name)) for name in self.axes)
+            elements = [*map(_element, outputs, self.places)]
+            updates = self._step(step, Body(self.scope, parallel, point), elements)
+            return [*map(generic, self.places, updates)]
+
+        initial = [x.reshape(at.values()) for x, at in zip(self.outputs, self.places, strict=True)]
+        return repeat(index.product(axes.values()), initial, iteration)
+
+
+def _reduction(
+    update: Scalar, own: Scalar, running: Sequence[Scalar], start: Scalar, axes: Axes
+) -> Scalar | None:
+    """Write `own = update`, repeated over `axes`, as a reduction if it is one that we have."""
+
+    def is_free(node: Scalar) -> bool:
+        return not any(x in running for x in formula.nodes(node))
+
+    # The arithmetic may be unsigned, or wider than a narrow type.
+    inner = update.children[0] if _is_cast(update) else update
+    is_unsigned = own.dtype.kind == "i" and inner.dtype == unsigned_like(own.dtype)
+    if inner.dtype != widened(own.dtype) and not is_unsigned:
+        return None
+
+    def term_of(node: Scalar, function: str) -> Scalar | None:
+        """Give t, if the node is `own` combined with t."""
+        if not isinstance(node, formula.Apply) or _combiner(node) != function:
+            return None
+        if node.function == "fma":
+            pairs = [(node.args[2], node.args[0] * node.args[1])]
+        elif node.function == "sub":
+            pairs = [(node.args[0], -node.args[1])]
+        else:
+            pairs = [(node.args[0], node.args[1]), (node.args[1], node.args[0])]
+        for earlier, term in (pair for pair in pairs if is_free(pair[1])):
+            if earlier is own or (_is_cast(earlier) and earlier.children[0] is own):
+                return term
+            if (more := term_of(earlier, function)) is not None:
+                return apply(function, more, term)
+        return None
+
+    function = _combiner(inner) if isinstance(inner, formula.Apply) else ""
+    if not axes or function not in REDUCTIONS or (term := term_of(inner, function)) is None:
+        return None
+    is_number = _is_cast(start) and isinstance(start.children[0], formula.Literal)
+    first = (start.children[0] if is_number and start.dtype in WIDER else start).cast(term.dtype)
+    number = first.value if isinstance(first, formula.Literal) else math.nan
+    if function == "fmax" and math.isnan(number):
+        return None  # Ours starts from minus infinity, so it cannot give NaN.
+    total: Scalar = formula.Reduce(term.dtype, axes, term, function)
+    is_neutral = number == REDUCTIONS[function](term.dtype)
+    return (total if is_neutral else apply(function, total, first)).cast(own.dtype)
+
+
+def _combiner(node: formula.Apply) -> str:
+    names = {"and": "min", "or": "max"} if node.dtype == BOOL else {"fma": "add", "sub": "add"}
+    return names.get(node.function, node.function)
+
+
+def _is_cast(node: Scalar) -> bool:
+    return isinstance(node, formula.Apply) and node.function == "cast"
+
+
+def _element(output: Tensor, place: Axes) -> Scalar:
+    number = uniform(output)
+    return read(output, [*map(index.variable, place)]) if number is None else number
+
+
+def _shape(value: Value) -> Shape:
+    return value.shape if isinstance(value, Tensor) else ()
+
+
+def _variable(position: Index) -> str | None:
+    atom = index.as_atom(position)
+    return atom.name if atom is not None and atom.kind == "variable" else None

@@ -1,0 +1,1 @@
+"""Raising: turning the formula of an `nn.generic` into the named ops that the graph passes know."""

@@ -1,0 +1,90 @@
+"""Each kind of op, in each form that mlir-opt prints, against upstream's own runner."""
+
+import numpy as np
+import pytest
+from linalg_cases import CASES
+from oracles import assert_same
+from upstream import mlir_opt
+from upstream_runner import random_inputs, run_upstream
+
+import nnopt
+
+FORMS = (
+    ["--mlir-print-debuginfo"],
+    ["--mlir-print-op-generic", "--mlir-print-debuginfo"],
+)
+REWRITTEN = (
+    ["--linalg-generalize-named-ops", "--linalg-fuse-elementwise-ops"],
+    ["--linalg-generalize-named-ops", "--linalg-fold-unit-extent-dims", "--canonicalize"],
+)
+
+
+def numbered(stem, arrays):
+    return {f"{stem}{number}": array for number, array in enumerate(arrays)}
+
+
+def expectation(text):
+    arrays = random_inputs(text)
+    return numbered("input", arrays), numbered("output", run_upstream(text, arrays))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_op_gives_upstreams_values_and_is_raised(name, tmp_path):
+    (text, raised), path = CASES[name], tmp_path / "model.mlir"
+    inputs, expected = expectation(text)
+    for form in FORMS:
+        path.write_text(mlir_opt(text, *form))
+        module = nnopt.load(path)
+        assert_same(nnopt.evaluate(module, inputs), expected)
+        found = {op.name.removeprefix("nn.") for op in module.walk()}
+        assert found.issuperset(raised)
+        assert (
+            not raised
+            or ("generic" in found) == ("generic" in raised)
+            or "for" in raised
+            or "gather" in raised
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_an_op_compiles_after_upstreams_rewrites(name, tmp_path):
+    text, path = CASES[name][0], tmp_path / "model.mlir"
+    inputs, expected = expectation(text)
+    for passes in ([], *REWRITTEN):
+        path.write_text(mlir_opt(text, *passes))
+        assert_same(nnopt.compile(path).run(inputs), expected)
+
+
+def imported(tmp_path, text):
+    (path := tmp_path / "model.mlir").write_text(text)
+    return nnopt.compile(path)
+
+
+def test_softmax(tmp_path):
+    text = """func.func @main(%x: tensor<3x5x2xf32>) -> tensor<3x5x2xf32> {
+      %y = linalg.softmax dimension(1) ins(%x : tensor<3x5x2xf32>) outs(%x : tensor<3x5x2xf32>)
+        -> tensor<3x5x2xf32>
+      return %y : tensor<3x5x2xf32>
+    }"""
+    (x,) = random_inputs(text)
+    expected = np.exp(x) / np.exp(x).sum(1, keepdims=True)
+    np.testing.assert_allclose(imported(tmp_path, text)(x), expected, 1e-5)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_pack_and_unpack(form, tmp_path):
+    layout = "outer_dims_perm = [1, 0] inner_dims_pos = [1, 0] inner_tiles = [2, 4]"
+    plain, packed = "tensor<7x6xf32>", "tensor<3x2x2x4xf32>"
+    text = f"""func.func @main(%x: {plain}) -> ({packed}, {plain}) {{
+      %fill = arith.constant 9.0 : f32
+      %place = tensor.empty() : {packed}
+      %y = linalg.pack %x padding_value(%fill : f32) {layout} into %place : {plain} -> {packed}
+      %z = linalg.unpack %y {layout} into %x : {packed} -> {plain}
+      return %y, %z : {packed}, {plain}
+    }}"""
+    (x,) = random_inputs(text)
+    y, z = imported(tmp_path, mlir_opt(text, *form))(x)
+    padded = np.pad(x, [(0, 1), (0, 0)], constant_values=9)
+    np.testing.assert_array_equal(y, padded.reshape(2, 4, 3, 2).transpose(2, 0, 3, 1))
+    np.testing.assert_array_equal(z, x)
