@@ -13,12 +13,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
 from nnopt.dialects.dtypes import I64, Array
-from nnopt.errors import ModelError
+from nnopt.errors import ModelError, UsageError
 
 AtomKind = Literal["variable", "symbol", "floordiv", "mod", "min", "max"]
 
@@ -86,6 +86,15 @@ class Expr:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def _unordered(self, other: object) -> NoReturn:
+        raise UsageError(
+            f"cannot compare {self} with {other}, as it is known only at run time; "
+            "use index.at_most, or test isinstance(size, int) first"
+        )
+
+    if not TYPE_CHECKING:  # The type checker goes on rejecting a comparison.
+        __lt__ = __le__ = __gt__ = __ge__ = _unordered
 
     def __add__(self, other: Index) -> Index:
         return _add(self, other)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from abc import abstractmethod
-from typing import Generic, TypeVar
+from types import UnionType
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import numpy as np
 from xdsl.ir import Data
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
@@ -12,12 +15,28 @@ from xdsl.printer import Printer
 
 from nnopt.dialects import syntax
 from nnopt.dialects.dtypes import F64, NAMES, DType, Number
-from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.index import Expr, Index, Shape
+from nnopt.errors import UsageError
 
 T = TypeVar("T")
 
 
 class Parameter(Data[T], Generic[T]):
+    expected: ClassVar[str] = "another value"
+
+    @classmethod
+    def of(cls, value: object) -> Self:
+        """Make the attribute of a value as a caller writes it, such as a list for a tuple."""
+        try:
+            return cls(cls.convert(value))
+        except TypeError:
+            raise UsageError(f"expected {cls.expected}, not {value!r}") from None
+
+    @staticmethod
+    def convert(value: Any) -> Any:
+        """Give the value in the one form that is stored, or raise `TypeError`."""
+        return value
+
     @classmethod
     @abstractmethod
     def parse_value(cls, parser: AttrParser) -> T: ...
@@ -35,9 +54,21 @@ class Parameter(Data[T], Generic[T]):
         printer.print_string(f"<{self.text}>")
 
 
+def _one_of(kinds: type | UnionType, value: Any) -> Any:
+    plain = value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
+    if not isinstance(plain, kinds):
+        raise TypeError
+    return plain
+
+
 @irdl_attr_definition
 class Int(Parameter[int]):
     name = "nn.int"
+    expected = "a whole number"
+
+    @staticmethod
+    def convert(value: Any) -> int:
+        return operator.index(value)
 
     @classmethod
     def parse_value(cls, parser: AttrParser) -> int:
@@ -47,6 +78,11 @@ class Int(Parameter[int]):
 @irdl_attr_definition
 class Ints(Parameter[tuple[int, ...]]):
     name = "nn.ints"
+    expected = "a list of whole numbers"
+
+    @staticmethod
+    def convert(value: Any) -> tuple[int, ...]:
+        return tuple(map(operator.index, value))
 
     @classmethod
     def parse_value(cls, parser: AttrParser) -> tuple[int, ...]:
@@ -60,6 +96,11 @@ class Ints(Parameter[tuple[int, ...]]):
 @irdl_attr_definition
 class Dim(Parameter[Index]):
     name = "nn.dim"
+    expected = "a size"
+
+    @staticmethod
+    def convert(value: Any) -> Index:
+        return value if isinstance(value, Expr) else operator.index(value)
 
     @classmethod
     def parse_value(cls, parser: AttrParser) -> Index:
@@ -69,6 +110,11 @@ class Dim(Parameter[Index]):
 @irdl_attr_definition
 class Dims(Parameter[Shape]):
     name = "nn.dim_list"
+    expected = "a list of sizes"
+
+    @staticmethod
+    def convert(value: Any) -> Shape:
+        return tuple(map(Dim.convert, value))
 
     @classmethod
     def parse_value(cls, parser: AttrParser) -> Shape:
@@ -84,6 +130,11 @@ class Real(Parameter[Number]):
     """A number of any element type."""
 
     name = "nn.number"
+    expected = "a number"
+
+    @staticmethod
+    def convert(value: Any) -> Any:
+        return _one_of(int | float, value)
 
     @classmethod
     def parse_value(cls, parser: AttrParser) -> Number:
@@ -99,6 +150,11 @@ class Real(Parameter[Number]):
 @irdl_attr_definition
 class Flag(Parameter[bool]):
     name = "nn.flag"
+    expected = "True or False"
+
+    @staticmethod
+    def convert(value: Any) -> bool:
+        return bool(_one_of(int, value))
 
     @classmethod
     def parse_value(cls, parser: AttrParser) -> bool:
@@ -112,6 +168,11 @@ class Flag(Parameter[bool]):
 @irdl_attr_definition
 class Word(Parameter[str]):
     name = "nn.word"
+    expected = "a string"
+
+    @staticmethod
+    def convert(value: Any) -> Any:
+        return _one_of(str, value)
 
     @classmethod
     def parse_value(cls, parser: AttrParser) -> str:
@@ -121,6 +182,14 @@ class Word(Parameter[str]):
 @irdl_attr_definition
 class ElementType(Parameter[DType]):
     name = "nn.element_type"
+    expected = "an element type, such as 'float32'"
+
+    @staticmethod
+    def convert(value: Any) -> DType:
+        dtype: DType = np.dtype(value)
+        if value is None or dtype not in NAMES:
+            raise TypeError
+        return dtype
 
     @classmethod
     def parse_value(cls, parser: AttrParser) -> DType:

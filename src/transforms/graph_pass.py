@@ -12,6 +12,7 @@ from nnopt.dialects import nn
 from nnopt.dialects.debug_info.flop_count import noting_removals
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.transforms.fuse import dissolve_groups, form_groups
+from nnopt.transforms.replacing import editing
 
 
 class GraphPass(StagePass):
@@ -31,6 +32,9 @@ class GraphPass(StagePass):
         was_fused = dissolve_groups(graph)
         graph.dce()
         with noting_removals(op, self.name):
-            self.transform(graph)
+            with editing() as built:
+                self.transform(graph)
+            if built:
+                graph.dce()
         if was_fused:
             form_groups(graph)

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import Array
-from nnopt.dialects.nn.builder import Tensor
+from nnopt.dialects.nn.builder import Tensor, as_tensor
 from nnopt.dialects.nn.known_values import constant_value
 
 Op = TypeVar("Op", bound=nn.TensorOp)
@@ -27,9 +27,9 @@ def either_order(op: nn.BinaryOp) -> Iterator[tuple[SSAValue, SSAValue]]:
         yield op.rhs, op.lhs
 
 
-def value_of(tensor: Tensor) -> Array | None:
+def value_of(tensor: Tensor | SSAValue) -> Array | None:
     """Return the tensor's elements, if they are known at compile time."""
-    return constant_value(tensor.value)
+    return constant_value(as_tensor(tensor).value)
 
 
 def is_about(value: float | None, expected: float) -> bool:

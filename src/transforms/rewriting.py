@@ -14,15 +14,14 @@ from dataclasses import dataclass
 from functools import cache, partial, wraps
 from typing import Any, TypeVar, get_args, get_type_hints, overload
 
-from xdsl.dialects.builtin import UnknownLoc
 from xdsl.ir import Operation
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
 from nnopt.dialects import nn
-from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.nn.builder import Tensor, building
 from nnopt.errors import UsageError
 from nnopt.transforms.patterns import Match, OpPattern
+from nnopt.transforms.replacing import erase_unused, hand_on_sources
 
 Op = TypeVar("Op", bound=nn.TensorOp)
 
@@ -59,12 +58,9 @@ class Rewrite(RewritePattern):
             return
         rewriter.insert(built)
         rewriter.replace_all_uses_with(op.result, replacement.value)
-        erased = _erase_unused(op, rewriter)
+        erased = erase_unused(op, rewriter.erase)
         if not self.keeps_sources:
-            location = provenance.merged(*reversed(erased))
-            for new in built:
-                if isinstance(new.location, UnknownLoc) and not isinstance(new, nn.ConstantOp):
-                    new.location = location
+            hand_on_sources(reversed(erased), built)
 
 
 @overload
@@ -133,17 +129,3 @@ class _ByOpType(RewritePattern):
                         f"the rewrite '{candidate.name}' keeps matching what it builds"
                     )
                 return
-
-
-def _erase_unused(op: nn.TensorOp, rewriter: PatternRewriter) -> list[nn.TensorOp]:
-    """Erase `op` and the producers that only it kept alive; give the ones that computed."""
-    erased = []
-    pending: list[object] = [op]
-    while pending:
-        dead = pending.pop()
-        if isinstance(dead, nn.TensorOp) and dead.parent and dead.result.first_use is None:
-            pending += [operand.owner for operand in dead.operands]
-            rewriter.erase(dead)
-            if not isinstance(dead, nn.ConstantOp):
-                erased.append(dead)
-    return erased

@@ -36,17 +36,18 @@ class Operations:
     def __getitem__(self, op: nn.TensorOp) -> Index:
         key = (op.name, *op.operand_types, *op.properties.values(), *op.regions)
         if key not in self._known:
-            self._known[key] = _count(op)
+            self._known[key] = flops_of(op)
         return self._known[key]
 
 
-def _count(op: nn.TensorOp) -> Index:
+def flops_of(op: nn.TensorOp) -> Index:
+    """Count the arithmetic of one op as it stands."""
     # A layer's bias is what its first multiply-add adds to, so it costs nothing more.
     if isinstance(op, nn.ConvOp):
         return 2 * op.type.size * index.product(nn.type_of(op.weights).shape[1:])
     if isinstance(op, nn.MatmulOp | nn.PackedMatmulOp):
         return 2 * op.type.size * nn.type_of(op.input).shape[-1]
-    if isinstance(op, nn.ReshapeOp | nn.TransposeOp | nn.ConcatOp | nn.SizesOp):
+    if isinstance(op, nn.ReshapeOp | nn.TransposeOp | nn.ConcatOp | nn.SizesOp | nn.ConstantOp):
         return 0
     total: Index = 0
     for write in trace([op]):

@@ -7,8 +7,9 @@ and lowering all follow from those.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from typing import Any, Self
@@ -17,6 +18,8 @@ from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     BaseAttr,
     IRDLOperation,
+    OptionalDef,
+    VariadicDef,
     irdl_attr_definition,
     result_def,
     traits_def,
@@ -29,11 +32,12 @@ from xdsl.utils.exceptions import VerifyException
 
 from nnopt.abi import MAX_ELEMENTS
 from nnopt.dialects import index, syntax
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F32, NAMES, DType, kind_of
 from nnopt.dialects.formula import Scalar, Source, Write, fresh_axes
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.parameters import Parameter
-from nnopt.errors import ModelError
+from nnopt.errors import ModelError, UsageError
 
 MAX_RANK = 32
 MAX_TERM = 256 * MAX_ELEMENTS
@@ -173,11 +177,16 @@ class TensorOp(IRDLOperation, ABC):
             if isinstance(value, Parameter)
         }
 
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The names of the source model's nodes that the op stands for."""
+        return provenance.sources(self)
+
     @classmethod
     def of(cls, *operands: SSAValue, **parameters: Any) -> Self:
         """Create the op from plain parameter values, inferring its result type."""
-        kinds = _parameter_kinds(cls)
-        properties = _defaults(cls) | {name: kinds[name](x) for name, x in parameters.items()}
+        properties = _properties(cls, parameters)
+        _check_operand_count(cls, len(operands))
         op = cls.create(operands=operands, result_types=[_UNTYPED], properties=properties)
         try:
             Rewriter.replace_value_with_new_type(op.result, op.check(Requirements()))
@@ -256,6 +265,39 @@ class TensorOp(IRDLOperation, ABC):
 
 
 _UNTYPED = TensorType.of(F32, ())
+
+
+def _properties(op: type[TensorOp], parameters: Mapping[str, Any]) -> dict[str, Attribute]:
+    kinds, properties = _parameter_kinds(op), {**_defaults(op)}
+    for name, value in parameters.items():
+        if name not in kinds:
+            known = ", ".join(kinds) or "none"
+            raise UsageError(f"{op.name} has no parameter '{name}'; it has {known}")
+        try:
+            properties[name] = kinds[name].of(value)
+        except UsageError as error:
+            raise UsageError(f"the parameter '{name}' of {op.name}: {error}") from None
+    if missing := [name for name in kinds if name not in properties]:
+        raise UsageError(f"{op.name} needs the parameter '{missing[0]}'")
+    return properties
+
+
+def _check_operand_count(op: type[TensorOp], count: int) -> None:
+    least, most, spelled = _operand_counts(op)
+    if not least <= count <= most:
+        raise UsageError(f"{op.name} takes the operands ({spelled}), but got {count}")
+
+
+@cache
+def _operand_counts(op: type[TensorOp]) -> tuple[int, float, str]:
+    """The fewest and the most operands, and their names."""
+    operands = op.get_irdl_definition().operands
+    marks = {
+        name: "?" if isinstance(x, OptionalDef) else "..." if isinstance(x, VariadicDef) else ""
+        for name, x in operands
+    }
+    most = math.inf if "..." in marks.values() else len(marks)
+    return [*marks.values()].count(""), most, ", ".join(map("".join, marks.items()))
 
 
 @cache

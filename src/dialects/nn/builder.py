@@ -19,9 +19,13 @@ from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.blob import Blob
-from nnopt.dialects.dtypes import F32, HALVES, I64, DType, Number
+from nnopt.dialects.debug_info import provenance
+from nnopt.dialects.dtypes import F32, HALVES, I64, NAMES, DType, Number
 from nnopt.dialects.index import Index, Shape
-from nnopt.errors import ModelError
+from nnopt.dialects.nn.subscripts import Span, subscripted
+from nnopt.dialects.parameters import Dims, ElementType
+from nnopt.dialects.syntax import listed
+from nnopt.errors import ModelError, UsageError
 
 Operand: TypeAlias = "Tensor | Number"
 
@@ -53,17 +57,37 @@ def building(
     insert: Callable[[Any], object], observe: Callable[[Operation], object] | None = None
 ) -> AbstractContextManager[None]:
     """`observe` sees every op, also those that a nested `building` sends somewhere else."""
-    outer = _site.get(None) or _Site(insert, None, itertools.count(1), observe)
-    return _at(replace(outer, insert=insert))
+    outer = _site.get(None) or _Site(insert, None, itertools.count(1), None)
+    return _at(replace(outer, insert=insert, observe=observe or outer.observe))
+
+
+def builds_into(insert: Callable[[Any], object]) -> bool:
+    return (site := _site.get(None)) is not None and site.insert == insert
+
+
+def _current_site() -> _Site:
+    if (site := _site.get(None)) is None:
+        raise UsageError(
+            "ops can be built only in a pass on the graph, a rewrite, a converter "
+            "or a function given to build_model"
+        )
+    return site
 
 
 def located(location: LocationAttr) -> AbstractContextManager[None]:
     """Give a location to the ops that are built inside."""
-    return _at(replace(_site.get(), location=location))
+    return _at(replace(_current_site(), location=location))
+
+
+def named(name: str) -> AbstractContextManager[None]:
+    """Make the ops that are built inside count as one source node."""
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"a node's name is a string, not {name!r}")
+    return located(provenance.location_of([name]))
 
 
 def add(op: Operation) -> list[Tensor]:
-    site = _site.get()
+    site = _current_site()
     if site.location is not None and not isinstance(op, nn.ConstantOp):
         op.location = site.location
     site.insert(op)
@@ -73,12 +97,37 @@ def add(op: Operation) -> list[Tensor]:
 
 
 def fresh_symbol(stem: str) -> str:
-    return f"{stem}#{next(_site.get().serial_numbers)}"
+    return f"{stem}#{next(_current_site().serial_numbers)}"
 
 
 @dataclass(frozen=True)
 class Tensor:
     value: SSAValue
+
+    __array_ufunc__ = None
+    """With this, `array * tensor` builds an op too."""
+    __iter__ = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.value, SSAValue):
+            raise UsageError(
+                "Tensor takes an op's operand or result, as in Tensor(op.result), "
+                f"not {_kind_of(self.value)}"
+            )
+
+    def __repr__(self) -> str:
+        return f"Tensor({nn.type_of(self.value).data})"
+
+    @property
+    def producer(self) -> Operation | None:
+        """The op that computes it, or None for an input of the model or of a loop's body."""
+        return self.value.owner if isinstance(self.value.owner, Operation) else None
+
+    @property
+    def users(self) -> list[Operation]:
+        """The ops in the graph that read it, each once. `func.return` reads the outputs."""
+        readers = dict.fromkeys(use.operation for use in self.value.uses)
+        return [op for op in reversed(readers) if op.parent is not None]
 
     @property
     def shape(self) -> Shape:
@@ -166,13 +215,20 @@ class Tensor:
 
     def __matmul__(self, other: Tensor) -> Tensor:
         """NumPy's matmul: a vector acts as a matrix and then loses that axis again."""
+        other = other if isinstance(other, Tensor) else _as_operand(other, self.dtype)
         a = self.unsqueeze([0]) if self.rank == 1 else self
         b = other.unsqueeze([1]) if other.rank == 1 else other
         product = build(nn.MatmulOp, a, b)
         return product.squeeze([-2] * (self.rank == 1) + [-1] * (other.rank == 1))
 
+    def __getitem__(self, key: object) -> Tensor:
+        """NumPy's basic indexing. A position or a bound may be a dynamic size."""
+        spans, shape = subscripted(self.shape, key)
+        is_whole = spans == [Span(0, length) for length in self.shape]
+        return (self if is_whole else self.slice(spans)).reshape(shape)
+
     def cast(self, dtype: DType) -> Tensor:
-        if dtype == self.dtype:
+        if (dtype := ElementType.of(dtype).data) == self.dtype:
             return self
         if isinstance(op := self.value.owner, nn.CastOp) and op.implicit.data:
             return Tensor(op.input).cast(dtype)
@@ -188,7 +244,13 @@ class Tensor:
         return self if dtype == self.dtype else build(nn.BitcastOp, self, to=dtype)
 
     def reshape(self, shape: Iterable[Index]) -> Tensor:
-        shape = tuple(shape)
+        """One size may be -1, for what is left over."""
+        shape = Dims.of(shape).data
+        if -1 in shape:
+            others = index.product(size for size in shape if size != -1)
+            if shape.count(-1) > 1 or index.bounds(others).high <= 0:
+                raise ModelError(f"cannot reshape {listed(self.shape)} to {listed(shape)}")
+            shape = nn.replaced(shape, shape.index(-1), self.size // others)
         return self if shape == self.shape else build(nn.ReshapeOp, self, shape=shape)
 
     def broadcast(self, shape: Iterable[Index]) -> Tensor:
@@ -221,25 +283,35 @@ class Tensor:
         """A vector, shaped to broadcast along one axis of a tensor of the given rank."""
         return self.reshape([self.size] + [1] * (rank - axis - 1))
 
-    def narrow(self, axis: int, start: Index, size: Index) -> Tensor:
-        return build(
-            nn.SliceOp,
-            self,
-            starts=nn.replaced((0,) * self.rank, axis, start),
-            sizes=nn.replaced(self.shape, axis, size),
-            steps=(1,) * self.rank,
-        )
+    def slice(self, spans: Sequence[Span]) -> Tensor:
+        starts, sizes, steps = ([span[field] for span in spans] for field in range(3))
+        return build(nn.SliceOp, self, starts=starts, sizes=sizes, steps=steps)
+
+    def narrow(self, axis: int, start: Index, size: Index, step: int = 1) -> Tensor:
+        spans = [Span(0, length) for length in self.shape]
+        spans[self.axis(axis)] = Span(start, size, step)
+        return self.slice(spans)
 
     def flip(self, axis: int) -> Tensor:
-        starts = nn.replaced((0,) * self.rank, axis, self.shape[axis] - 1)
-        steps = nn.replaced((1,) * self.rank, axis, -1)
-        return build(nn.SliceOp, self, starts=starts, sizes=self.shape, steps=steps)
+        return self.narrow(axis, self.shape[axis] - 1, self.shape[axis], step=-1)
+
+    def split(self, parts: int | Sequence[Index], axis: int) -> list[Tensor]:
+        """Cut an axis into a number of equal parts, or into parts of the given sizes."""
+        length = self.shape[self.axis(axis)]
+        is_count = isinstance(parts, int)
+        sizes = [length // parts for _ in range(parts)] if isinstance(parts, int) else list(parts)
+        if index.total(sizes) != length or not sizes:
+            wanted = f"{parts} equal parts" if is_count else f"parts of sizes {listed(sizes)}"
+            raise ModelError(f"an axis of size {length} does not split into {wanted}")
+        starts = itertools.accumulate(sizes, initial=0)
+        return [self.narrow(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
     def take(self, positions: Tensor, axis: int = 0) -> Tensor:
         return build(nn.GatherOp, self, positions, axis=self.axis(axis))
 
-    def reduce(self, kind: str, axes: Iterable[int]) -> Tensor:
+    def reduce(self, kind: str, axes: int | Iterable[int]) -> Tensor:
         """The reduced axes stay, with size 1."""
+        axes = axes if isinstance(axes, Iterable) else [axes]
         ordered = tuple(sorted({self.axis(axis) for axis in axes}))
         return build(nn.ReduceOp, self, kind=kind, axes=ordered) if ordered else self
 
@@ -250,20 +322,49 @@ def normalize_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def build(kind: type[nn.TensorOp], /, *operands: Operand, **parameters: Any) -> Tensor:
-    """Add an op. Plain numbers become constants of the type of the last tensor operand."""
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    values = [x if isinstance(x, Tensor) else constant(x, tensors[-1].dtype) for x in operands]
-    return add(kind.of(*(x.value for x in values), **parameters))[0]
+def as_tensor(given: Tensor | SSAValue) -> Tensor:
+    return given if isinstance(given, Tensor) else Tensor(given)
 
 
-def rebuild(op: nn.TensorOp, *operands: Tensor, **changes: Any) -> Tensor:
+def _as_operand(given: object, dtype: DType | None) -> Tensor:
+    if isinstance(given, Tensor | SSAValue):
+        return as_tensor(given)
+    if not isinstance(given, int | float | np.generic | np.ndarray):
+        advice = "; an op's result is op.result" * isinstance(given, Operation)
+        raise UsageError(
+            f"an operand is a tensor, a number or an array, not {_kind_of(given)}{advice}"
+        )
+    if dtype is None:
+        raise UsageError("one operand must be a tensor, to give the others a type; use constant")
+    return constant(given, dtype)
+
+
+def _kind_of(given: object) -> str:
+    return "None" if given is None else f"a {type(given).__name__}"
+
+
+def build(kind: type[nn.TensorOp], /, *operands: Operand | SSAValue, **parameters: Any) -> Tensor:
+    """Add an op. Numbers and arrays become constants of the type of the last tensor operand."""
+    _current_site()
+    if not (isinstance(kind, type) and issubclass(kind, nn.TensorOp)):
+        raise UsageError(f"build takes a class of ops first, such as nn.ReluOp, not {kind!r}")
+    if "get_irdl_definition" not in vars(kind):
+        raise UsageError(f"{kind.__name__} is a family of ops, or lacks @define_op")
+    tensors = [x for x in operands if isinstance(x, Tensor | SSAValue)]
+    dtype = as_tensor(tensors[-1]).dtype if tensors else None
+    return add(kind.of(*(_as_operand(x, dtype).value for x in operands), **parameters))[0]
+
+
+def rebuild(op: nn.TensorOp, *operands: Tensor | SSAValue, **changes: Any) -> Tensor:
     """Add an op like `op`, on other operands and with some parameters changed."""
     return build(type(op), *operands, **(op.parameters | changes))
 
 
 def constant(values: npt.ArrayLike, dtype: DType | None = None, name: str = "constant") -> Tensor:
-    return add(nn.ConstantOp.holding(Blob.of(np.asarray(values, dtype), name)))[0]
+    array = np.asarray(values, dtype)
+    if array.dtype not in NAMES:
+        raise UsageError(f"a constant holds numbers, and not elements of type {array.dtype}")
+    return add(nn.ConstantOp.holding(Blob.of(array, name)))[0]
 
 
 def sizes(values: Sequence[Index], shape: tuple[int, ...] | None = None) -> Tensor:
@@ -287,11 +388,13 @@ def full(shape: Iterable[Index], value: Number, dtype: DType) -> Tensor:
     return constant(value, dtype).broadcast(shape)
 
 
-def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+def concat(parts: Sequence[Tensor | SSAValue], axis: int) -> Tensor:
+    if not parts:
+        raise ModelError("there are no tensors to concatenate")
     while len(parts) > MAX_JOINED:
         starts = range(0, len(parts), MAX_JOINED)
         parts = [concat(parts[start : start + MAX_JOINED], axis) for start in starts]
-    return build(nn.ConcatOp, *parts, axis=parts[0].axis(axis))
+    return build(nn.ConcatOp, *parts, axis=as_tensor(parts[0]).axis(axis))
 
 
 def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import UnionType
+from typing import TypeVar, overload
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import (
@@ -23,7 +25,9 @@ from nnopt.dialects.nn.fused import FusedOp
 from nnopt.dialects.nn.generic import GenericOp
 from nnopt.dialects.nn.sources import ConstantOp
 from nnopt.dialects.parameters import Dim, Dims
-from nnopt.errors import ModelError
+from nnopt.errors import ModelError, UsageError
+
+Op = TypeVar("Op", bound=Operation)
 
 _NAME = "nn.name"
 _OPAQUE_OPS = func.CallOp | UnregisteredOp
@@ -69,6 +73,8 @@ class Graph:
         return _named(self.terminator.operands, self.function.res_attrs, "output")
 
     def set_outputs(self, outputs: dict[str, SSAValue]) -> None:
+        if not all(isinstance(value, SSAValue) for value in outputs.values()):
+            raise UsageError("set_outputs takes values by name, as in {'y': tensor.value}")
         self.terminator.operands = list(outputs.values())
         self.function.res_attrs = _name_attributes(list(outputs))
         self.update_type()
@@ -88,6 +94,16 @@ class Graph:
                     pending += [region.block for region in op.regions]
                 elif not isinstance(op, _PLAIN_OPS) and op is not block.last_op:
                     raise ModelError(f"{op.name} cannot be part of a model")
+
+    @overload
+    def ops(self) -> list[TensorOp]: ...
+    @overload
+    def ops(self, kind: type[Op]) -> list[Op]: ...
+    def ops(self, kind: type[Operation] = TensorOp) -> Sequence[Operation]:
+        """The ops of a class in program order, with those inside loops and branches."""
+        if not isinstance(kind, type | UnionType | tuple):
+            raise UsageError(f"ops takes a class of ops, such as nn.ConvOp, not {kind!r}")
+        return [op for op in self.block.walk() if isinstance(op, kind)]
 
     def dce(self) -> None:
         _dce(self.block, set())

@@ -8,26 +8,18 @@ from collections.abc import Sequence
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index
-from nnopt.dialects.nn.builder import Tensor, build, equal, size_value, where
+from nnopt.dialects.nn.builder import Tensor, equal, size_value, where
 from nnopt.dialects.nn.control_builder import as_size
+from nnopt.dialects.nn.subscripts import Span, span
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 
 Ints = Sequence[int]
 
-ENDLESS = 2**31 - 1
-"""Exporters write the largest 32-bit or 64-bit integer for a slice that runs to the end."""
-
 
 def reshaped(x: Tensor, sizes: Sequence[Index | Tensor]) -> Tensor:
     """A size may be a scalar tensor, and one may be -1, for what is left over."""
-    resolved = _bind_sizes(sizes, x.size)
-    if -1 in resolved:
-        others = index.product(size for size in resolved if size != -1)
-        if resolved.count(-1) > 1 or index.bounds(others).high <= 0:
-            raise reshape_error(x, sizes)
-        resolved[resolved.index(-1)] = x.size // others
-    return x.reshape(resolved)
+    return x.reshape(_bind_sizes(sizes, x.size))
 
 
 def reshape_error(x: Tensor, sizes: Sequence[Index | Tensor]) -> ModelError:
@@ -79,26 +71,7 @@ def sliced(
     axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise ModelError("a slice needs a start, an end and a step other than 0 for each axis")
-    firsts: list[Index] = [0] * x.rank
-    sizes, strides = list(x.shape), [1] * x.rank
+    spans = [Span(0, length) for length in x.shape]
     for start, end, axis, step in zip(starts, ends, map(x.axis, axes), steps, strict=True):
-        length = x.shape[axis]
-        if step > 0:
-            first = _clamp(start, length, 0, length)
-            distance = _clamp(end, length, 0, length) - first
-        else:
-            first = _clamp(start, length, lowest_start, length - 1)
-            distance = first - _clamp(end, length, -1, length - 1)
-        sizes[axis] = index.maximum(index.ceil_div(distance, min(abs(step), ENDLESS)), 0)
-        firsts[axis], strides[axis] = first, step if abs(step) < ENDLESS else 1
-    return build(nn.SliceOp, x, starts=tuple(firsts), sizes=tuple(sizes), steps=tuple(strides))
-
-
-def _clamp(position: Index, length: Index, low: Index, high: Index) -> Index:
-    """A slice bound, counted from the start and brought into range."""
-    if isinstance(position, int) and abs(position) >= ENDLESS and not isinstance(length, int):
-        return high if position > 0 else index.minimum(low, high)
-    if not index.at_most(0, position):
-        # Adds the length exactly when the position is negative.
-        position += length * index.minimum(index.maximum(-position, 0), 1)
-    return index.minimum(index.maximum(position, low), high)
+        spans[axis] = span(x.shape[axis], start, end, step, lowest_start)
+    return x.slice(spans)
