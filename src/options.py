@@ -80,7 +80,7 @@ class Options:
     def checked(
         level: int,
         passes: str | Sequence[object] | None,
-        target: str,
+        target: str | Target,
         threads: int | None,
         fixed: Fixed,
         tune: float = 0,
@@ -144,11 +144,11 @@ def choose_passes(passes: str | Sequence[object]) -> str | tuple[object, ...]:
     return ",".join(names) if len(names) == len(passes) else tuple(passes)
 
 
-def choose_target(target: str, threads: int | None) -> Target:
+def choose_target(target: str | Target, threads: int | None) -> Target:
     count = usable_cores() if threads is None else _whole_number(threads, "threads")
     if not 1 <= count <= MAX_THREADS:
         raise UsageError(f"the number of threads is 1 to {MAX_THREADS}, not {count}")
-    return find_target(target).with_threads(count)
+    return (target if isinstance(target, Target) else find_target(target)).with_threads(count)
 
 
 def _state(state: object) -> StateRequest | None:

@@ -1,10 +1,14 @@
-"""Checks for the tests of one's own passes."""
+"""Help for the tests of one's own passes: a check of values, and the setup of a lit suite."""
 
 from __future__ import annotations
 
+import importlib
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -26,7 +30,7 @@ from nnopt.verification.expectation import Difference
 from nnopt.verification.reading import read_subject
 from nnopt.verification.shrinking import shrink
 
-__all__ = ["assert_preserves"]
+__all__ = ["assert_preserves", "configure_lit"]
 
 _SHOWN_LINES = 40
 
@@ -54,12 +58,14 @@ def assert_preserves(
     pipeline = Pipeline.of(listed, choose_target("cpu", None))
     compiler, done = Compiler(pipeline), list[StagePass]()
     goal = pipeline.reached_stage(case.module)
-    module = original = case.module
+    module, has_changed = case.module, False
     for step in pipeline.steps(Stage.NN, goal):
         try:
             before, module = module, compiler.after(module, [step])
         except ModelError as error:  # It raised, or left invalid IR.
             raise AssertionError(str(error)) from error
+        if step in pipeline.passes:  # The others only lead to its stage.
+            has_changed |= step.converts or not _is_same(module, before)
         if Stage.of(module) == Stage.NN:
             _assert_same(step, case.on(before), compiler, [step])
             case = case.on(module)
@@ -67,17 +73,32 @@ def assert_preserves(
             done.append(step)
             _assert_same(step, case, compiler, done)
     declare_states(module, subject.frames.feedback.states)
-    if must_change and _is_same(module, original):
+    if must_change and not has_changed:
         names = ", ".join(f"'{step.name}'" for step in pipeline.passes)
         raise AssertionError(f"{names} changed nothing in this model")
     return module
 
 
+def configure_lit(config: Any, config_file: str) -> None:
+    """Make a lit suite of the `.mlir` files in and under the folder of a `lit.cfg.py`."""
+    formats = importlib.import_module("lit.formats")
+    folder = Path(config_file).resolve().parent
+    config.name, config.suffixes = folder.name, [".mlir"]
+    config.test_format = formats.ShTest()
+    config.test_source_root = config.test_exec_root = str(folder)
+    # The tools beside lit's own Python come first, so its environment need not be activated.
+    tools = str(Path(sys.executable).parent)
+    config.environment["PATH"] = os.pathsep.join([tools, os.environ.get("PATH", os.defpath)])
+    if "PYTHONPATH" in os.environ:  # lit drops it, but the plugin's imports may rest on it.
+        paths = os.environ["PYTHONPATH"].split(os.pathsep)
+        config.environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
+    config.environment["NNOPT_CACHE_DIR"] = str(folder / "Output" / "cache")
+
+
 def _is_same(a: ModuleOp, b: ModuleOp) -> bool:
     """Passes keep their own records in the attributes of the function, which do not count."""
-    return Stage.of(a) == Stage.NN and nn.Graph.of(a).block.is_structurally_equivalent(
-        nn.Graph.of(b).block
-    )
+    x, y = (nn.Graph.of(m).block if Stage.of(m) == Stage.NN else m.body.block for m in (a, b))
+    return x.is_structurally_equivalent(y)
 
 
 def _differences(compiler: Compiler, steps: Sequence[StagePass], case: Case) -> list[Difference]:

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,9 +20,10 @@ from nnopt.runtime.container import Container, HeldContainer, Sections, map_file
 from nnopt.runtime.memory import Weights
 from nnopt.runtime.program import Program
 from nnopt.sources import STANDARD_INPUT, Serialized, Source, path_of
-from nnopt.support.serialization import from_json, to_json
+from nnopt.support.serialization import OPTIONAL, from_json, to_json
 from nnopt.support.system import usable_cores
 from nnopt.targets.cpu import Cpu
+from nnopt.targets.target import Target, is_built_in
 
 _SOURCE_SUFFIXES = (".onnx", ".mlir", ".tflite", ".pb", ".pbtxt", ".keras", ".h5")
 """Saving under such a name is a slip, which could cost the user the model itself."""
@@ -42,6 +43,8 @@ class Build:
     schedules: Mapping[str, str]
     provenance: Provenance | None = None
     """None in the cache, where one entry serves every copy of a model."""
+    definition: Mapping[str, Any] | None = field(default=None, metadata=OPTIONAL)
+    """This describes the target, if a plugin defined it."""
 
     @staticmethod
     def of(options: Options, passes: str, later_passes: str, tuned: Mapping[str, Any]) -> Build:
@@ -55,11 +58,20 @@ class Build:
             later_passes,
             tuned,
             options.schedules,
+            definition=_definition(target),
         )
+
+    def built_for(self) -> str | Target:
+        """Give the target's name, or a plugin's target as it was defined then."""
+        if self.definition is None:
+            return self.target
+        from nnopt.targets.boards.target import from_definition
+
+        return from_definition(self.definition)
 
     def options(self, target: str | None = None) -> Options:
         """Return the options that rebuild this program from the IR, or port it to `target`."""
-        found = choose_target(target or self.target, min(self.threads, usable_cores()))
+        found = choose_target(target or self.built_for(), min(self.threads, usable_cores()))
         options = Options(self.later_passes, found, Fixed.checked(), timed=self.timed)
         if isinstance(found, Cpu) and Processor.of(found) != self.processor:
             return options  # Schedules suit the processor that they were made for.
@@ -72,6 +84,7 @@ class Build:
         """Tell whether the stored program is what these options ask for, and runs here."""
         return (
             options.target.name == self.target
+            and _definition(options.target) == self.definition
             and options.passes in (self.passes, self.later_passes)
             and self.still_to_fix(options.fixed) == Fixed.checked()
             and (options.tune, options.memory) == (0, None)
@@ -81,6 +94,14 @@ class Build:
             and options.threads == min(self.threads, usable_cores())
             and (self.processor is None or self.processor.obstacle() is None)
         )
+
+
+def _definition(target: Target) -> Mapping[str, Any] | None:
+    if is_built_in(target.name):
+        return None
+    from nnopt.targets.boards.target import definition_of
+
+    return definition_of(target)
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,11 @@ def add_model(parser: ArgumentParser, level: int = 3) -> None:
 
 def add_plugins(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--plugin", action="append", default=[], metavar="FILE.py", help="add passes and ops"
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="add passes, ops and targets",
     )
 
 
@@ -109,15 +113,17 @@ def chosen_options(arguments: Namespace) -> Options:
     """Returns the options given. An artifact keeps its own for those that were not."""
     level, fixed = chosen_level(arguments), chosen_fixed(arguments)
     build = read_build(arguments.model) if chosen_source(arguments).is_artifact else None
-    target = arguments.target if arguments.target is not None else build.target if build else "cpu"
+    named = arguments.target
+    target = named if named is not None else build.built_for() if build else "cpu"
     schedules = dict(arguments.schedule or ())
     options = Options.checked(
         level, arguments.passes, target, arguments.threads, fixed, arguments.tune, schedules
     )
     options = replace(options, observers=tuple(arguments.observers))
-    if build is None or target != build.target or arguments.passes or arguments.level is not None:
+    is_changed = arguments.passes or arguments.level is not None
+    if build is None or named not in (None, build.target) or is_changed:
         return options.within(arguments.memory)
-    built = build.options()
+    built = build.options(named)
     if arguments.threads is not None:
         built = replace(built, target=options.target)
     schedules = {**built.schedules, **schedules}

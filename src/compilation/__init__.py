@@ -29,6 +29,7 @@ from nnopt.sources.sniff import Format
 from nnopt.support.api_calls import api_call
 from nnopt.support.system import trim_heap, usable_cores
 from nnopt.targets.cpu import host
+from nnopt.targets.target import is_built_in
 
 if TYPE_CHECKING:
     from nnopt.cache.entries import ModelCache
@@ -257,7 +258,9 @@ def unpickle_source(
     """Pickles name this function. Some give a path, and the `content` that it must still hold."""
     from nnopt.cache.model_copy import unpacked
 
-    target = choose_target(options.target.name, min(options.threads, usable_cores()))
+    name = options.target.name  # A plugin's target comes whole, as the plugin may not be here.
+    wanted = name if is_built_in(name) else options.target
+    target = choose_target(wanted, min(options.threads, usable_cores()))
     options = replace(options, target=target)
     with unpacked(held) as source:
         if content is not None and not _still_holds(path_of(source), beside, content):

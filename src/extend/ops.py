@@ -38,6 +38,8 @@ def define_op(*, onnx: str | None = None, tensorflow: str | None = None) -> Call
     """
 
     def define(kind: Op) -> Op:
+        if not (isinstance(kind, type) and issubclass(kind, nn.TensorOp)):
+            raise UsageError(f"an op is a subclass of nn.TensorOp, not {kind!r}")
         name = getattr(kind, "name", "")
         dialects = [dialect.name for dialect in new_context().loaded_dialects]
         if "." not in name or name.partition(".")[0] in dialects:
@@ -45,7 +47,7 @@ def define_op(*, onnx: str | None = None, tensorflow: str | None = None) -> Call
                 f"an op needs a name with a prefix of its own, as in 'my.swish': {name!r}"
             )
         defined: Op = irdl_op_definition(kind)  # type: ignore[assignment]
-        plugins.registry().changing().ops[name] = defined
+        plugins.registry().define("op", name).ops[name] = defined
         if onnx is not None:
             converts_onnx(onnx)(_converter(defined))
         if tensorflow is not None:

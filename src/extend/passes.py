@@ -23,7 +23,8 @@ def register_pass(kind: Pass) -> Pass:
         raise UsageError(f"a pass is a subclass of ModulePass that has a name, not {kind!r}")
     if kind.name in built_in_passes():
         raise UsageError(f"the pass name '{kind.name}' is built in")
-    plugins.registry().changing().passes[kind.name] = kind
+    if (registry := plugins.registry()).passes.get(kind.name) is not kind:
+        registry.define("pass", kind.name).passes[kind.name] = kind
     return kind
 
 

@@ -16,13 +16,14 @@ from nnopt.dialects.stages import Stage, StagePass, new_context
 from nnopt.errors import UsageError
 from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE, MachinePass
 from nnopt.lowering.schedules.choose import SchedulePass
+from nnopt.lowering.schedules.outside_rules import ScheduleRule
 from nnopt.lowering.schedules.overrides import SetSchedulePass
 from nnopt.lowering.scratchpad.tile_memory import TileMemoryPass
 from nnopt.machine import Memory
 from nnopt.options import Options
 from nnopt.passes.instrumentation import Observer
 from nnopt.passes.pipelines import FOR_CACHES, last_stage, lowering_passes
-from nnopt.passes.registry import as_step, find_pass, fits_any_stage, level_passes
+from nnopt.passes.registry import as_step, find_pass, fits_any_stage, is_instance, level_passes
 from nnopt.support.forks import let_forks_pass
 from nnopt.targets.target import Target
 
@@ -114,7 +115,9 @@ class Pipeline:
 
     def _before_scheduling(self, steps: Sequence[StagePass]) -> Pipeline:
         is_late = (
-            step.name in ("schedule", "apply-schedules") or self.stage_after(step) > Stage.LOOP
+            step.name in ("schedule", "apply-schedules")
+            or is_instance(step, ScheduleRule)
+            or self.stage_after(step) > Stage.LOOP
             for step in self.passes
         )
         at = [*is_late, True].index(True)
@@ -178,7 +181,7 @@ class Pipeline:
     ) -> None:
         """Run just these steps."""
         for step in steps:
-            if isinstance(step, MachinePass):
+            if is_instance(step, MachinePass):
                 machine = loop.MachineAttr(self.target.machine)
                 for part in functions.modules_in(module):
                     part.attributes.setdefault(MACHINE_ATTRIBUTE, machine)

@@ -6,8 +6,8 @@ import difflib
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType
@@ -29,6 +29,7 @@ from nnopt.passes.pipelines import optimization_passes
 from nnopt.support import plugins
 from nnopt.targets.target import Target
 from nnopt.transforms.graph_pass import GraphPass
+from nnopt.transforms.replacing import editing
 from nnopt.transforms.rewrite_pass import RewritePass
 from nnopt.transforms.rewriting import Rewrite
 
@@ -46,11 +47,25 @@ def built_in_passes() -> Mapping[str, type[StagePass]]:
 
 def known_passes() -> Mapping[str, type[ModulePass]]:
     registry = plugins.registry()
-    outside = {kind.name: kind for module in registry.modules for kind in _passes_in(module)}
-    outside |= registry.passes
+    outside = _passes_of_plugins(registry.modules) | registry.passes
     if taken := sorted(outside.keys() & built_in_passes().keys()):
         raise UsageError(f"a plugin defines the pass '{taken[0]}', but that name is built in")
     return {**built_in_passes(), **outside}
+
+
+def _passes_of_plugins(modules: Sequence[ModuleType]) -> dict[str, type[ModulePass]]:
+    """A plugin that is edited and loaded again replaces its own passes, and no others."""
+    found: dict[str, type[ModulePass]] = {}
+    homes: dict[str, ModuleType] = {}
+    for module in modules:
+        for kind in _passes_in(module):
+            home = homes.get(kind.name)
+            is_reload = home is not module and (home or module).__file__ == module.__file__
+            if found.get(kind.name, kind) is not kind and not is_reload:
+                files = " and ".join(dict.fromkeys(str(x and x.__file__) for x in (home, module)))
+                raise UsageError(f"the pass '{kind.name}' is defined twice, in {files}")
+            found[kind.name], homes[kind.name] = kind, module
+    return found
 
 
 def _passes_in(module: ModuleType) -> list[type[ModulePass]]:
@@ -64,10 +79,10 @@ def find_pass(name: str) -> type[ModulePass]:
     known = known_passes()
     if name not in known:
         near = difflib.get_close_matches(name, known, 1)
-        hint = f"did you mean '{near[0]}'?" if near else f"the passes are {', '.join(known)}"
-        hint += "" if near else "; if a plugin defines it, load that with --plugin"
-        raise UsageError(f"unknown pass '{name}'; {hint}")
-    return known[name]
+        hint = f"did you mean '{near[0]}'?" if near else f"the passes are {', '.join(known)}."
+        advice = "If a plugin defines it, load that with --plugin"
+        raise UsageError(f"unknown pass '{name}'; {hint} {advice}")
+    return _concrete(known[name])
 
 
 def summary(kind: type[ModulePass]) -> str:
@@ -84,12 +99,18 @@ def level_passes(target: Target, level: int) -> list[str]:
     return names
 
 
+def _concrete(kind: type[ModulePass]) -> type[ModulePass]:
+    if missing := sorted(kind.__abstractmethods__):
+        raise UsageError(f"the pass {kind.__name__} needs a method called {missing[0]}")
+    return kind
+
+
 def as_step(given: object) -> StagePass:
     """Make a pipeline's step of a pass, a class of passes or a rewrite."""
     if isinstance(given, Rewrite):
         given = type("Pass", (RewritePass,), {"name": given.name, "rewrites": (given,)})
     if isinstance(given, type) and issubclass(given, ModulePass):
-        given = given()
+        given = _concrete(given)()
     if not isinstance(given, ModulePass):
         raise UsageError(f"a pass is a name, a ModulePass or a rewrite, not {given!r}")
     name = getattr(given, "name", type(given).__name__)
@@ -98,6 +119,11 @@ def as_step(given: object) -> StagePass:
     if isinstance(given, _OutsidePass):
         return given
     return _OutsidePass.around(given, name, getattr(given, "stage", Stage.NN))
+
+
+def is_instance(step: StagePass, kind: type) -> bool:
+    """Test the class of a built-in pass, or of the user's pass that a step runs."""
+    return isinstance(step.inner if isinstance(step, _OutsidePass) else step, kind)
 
 
 def fits_any_stage(step: StagePass) -> TypeGuard[_OutsidePass]:
@@ -120,15 +146,21 @@ class _OutsidePass(StagePass):
         return self if stage == self.stage else self.around(self.inner, self.name, stage)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        is_graph = self.stage == Stage.NN and is_one_model(op)
-        is_plain = is_graph and not isinstance(self.inner, GraphPass)
+        is_plain = self.stage == Stage.NN and not isinstance(self.inner, GraphPass)
         try:
-            with noting_removals(op, self.name) if is_plain else nullcontext(), collecting_errors():
+            with ExitStack() as around:
+                if is_plain and is_one_model(op):
+                    around.enter_context(noting_removals(op, self.name))
+                around.enter_context(collecting_errors())
+                if is_plain:
+                    around.enter_context(editing())
                 self.inner.apply(ctx, op)
-        except (UsageError, DiagnosticError):
+        except DiagnosticError:
             raise
         except Exception as error:
             message = f"the pass '{self.name}' failed: {plugins.explain(error)}"
+            if isinstance(error, UsageError):
+                raise UsageError(message) from error
             raise error_about(culprit(error), message) from error
         try:
             storage.verify(op)

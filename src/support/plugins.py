@@ -1,4 +1,4 @@
-"""Code from outside nnopt that adds passes and ops: loading it, and what it has registered.
+"""Code from outside nnopt that adds passes, ops and more: loading it, and what it has registered.
 
 A plugin holds for the whole process, as an import does. The compile cache must know of it, so
 what is registered by code that was not loaded here turns the cache off.
@@ -35,6 +35,13 @@ class Insertion:
     levels: tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class _Load:
+    """One run of a plugin's file or entry point."""
+
+    source: str
+
+
 @dataclass
 class Registry:
     modules: list[ModuleType] = field(default_factory=list)
@@ -43,7 +50,10 @@ class Registry:
     passes: dict[str, type[Any]] = field(default_factory=dict)
     insertions: dict[str, Insertion] = field(default_factory=dict)
     ops: dict[str, type[Any]] = field(default_factory=dict)
-    loading: int = 0
+    primitives: dict[str, Callable[..., None]] = field(default_factory=dict)
+    targets: dict[str, Any] = field(default_factory=dict)
+    loading: list[_Load] = field(default_factory=list)
+    owners: dict[tuple[str, str], _Load] = field(default_factory=dict)
     untracked: bool = False
     has_installed: bool = False
 
@@ -51,6 +61,17 @@ class Registry:
         """Note that something is being registered, and whether a plugin is loading meanwhile."""
         self.untracked |= not self.loading
         return self
+
+    def define(self, kind: str, name: str) -> Registry:
+        """Claim a name. A script, or a plugin that is edited and loaded again, may redefine one."""
+        if self.loading:
+            load, owner = self.loading[-1], self.owners.get((kind, name))
+            if owner is load:
+                raise UsageError(f"the {kind} '{name}' is defined twice")
+            if owner is not None and owner.source != load.source:
+                raise UsageError(f"the {kind} '{name}' is defined by {owner.source} already")
+            self.owners[kind, name] = load
+        return self.changing()
 
 
 _registry = Registry()
@@ -99,7 +120,7 @@ def load_plugin(path: str | os.PathLike[str]) -> ModuleType:
         exec(compile(source, file, "exec", dont_inherit=True), vars(module))
         return module
 
-    return _load(str(path), run, digest)
+    return _load(str(path), str(file.resolve()), run, digest)
 
 
 def _load_installed() -> None:
@@ -112,7 +133,8 @@ def _load_installed() -> None:
                 entry.load()
                 return sys.modules[entry.module]
 
-            _load(entry.value, run, f"{entry.value} {entry.dist and entry.dist.version}")
+            identity = f"{entry.value} {entry.dist and entry.dist.version}"
+            _load(entry.value, entry.value, run, identity)
 
 
 def _entry_point_files() -> Iterator[bytes]:
@@ -124,17 +146,17 @@ def _entry_point_files() -> Iterator[bytes]:
                         yield Path(folder, name, "entry_points.txt").read_bytes()
 
 
-def _load(label: str, run: Callable[[], ModuleType], identity: str) -> ModuleType:
+def _load(label: str, source: str, run: Callable[[], ModuleType], identity: str) -> ModuleType:
     known = set(sys.modules)
     _watch_opened_files()
-    _registry.loading += 1
+    _registry.loading.append(_Load(source))
     try:
         module = run()
     except Exception as error:
         _registry.untracked = True  # Part of it may have been registered.
         raise UsageError(f"the plugin {label} failed to load: {explain(error)}") from error
     finally:
-        _registry.loading -= 1
+        _registry.loading.pop()
     imported = [x for name, x in list(sys.modules.items()) if name not in known]
     digest = hashlib.sha256(identity.encode())
     for file in sorted(_own_files(module, imported)):
@@ -206,11 +228,19 @@ def _is_read_by_plugin(path: str) -> bool:
     return False
 
 
+def place_of(function: Callable[..., object]) -> str:
+    code = function.__code__
+    return f"{Path(code.co_filename).name}:{code.co_firstlineno}"
+
+
 def explain(error: Exception) -> str:
     """Describe an error in outside code, with the last line of that code that ran."""
     ours = (str(Path(__file__).parents[1]), "<")
     frames = traceback.extract_tb(error.__traceback__)
     outside = [x for x in frames if not x.filename.startswith(ours) and "xdsl" not in x.filename]
-    place = f" ({Path(outside[-1].filename).name}:{outside[-1].lineno})" if outside else ""
+    # A library that the plugin calls, such as NumPy, is not at fault.
+    own = [x for x in outside if x.filename in _registry.files or not _is_installed(x.filename)]
+    last = (own or outside)[-1] if outside else None
+    place = f" ({Path(last.filename).name}:{last.lineno})" if last else ""
     kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
     return f"{kind}{(str(error).splitlines() or [''])[0]}{place}"

@@ -92,14 +92,26 @@ class Cpu(Target):
 
 _V3_NEEDS = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
 _V4_NEEDS = (*_V3_NEEDS, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-_X86 = "x86_64-unknown-linux-gnu"
+
+TRIPLES = {"x86_64": "x86_64-unknown-linux-gnu", "aarch64": "aarch64-unknown-linux-gnu"}
+_X86 = TRIPLES["x86_64"]
+
+CODE_FEATURES = {
+    "x86_64": """sse2 sse3 ssse3 sse4.1 sse4.2 sse4a popcnt avx avx2 fma fma4 xop tbm f16c bmi bmi2
+        lzcnt movbe gfni avx512f avx512bw avx512cd avx512dq avx512vl avx512vnni avx512vbmi
+        avx512vbmi2 avx512ifma avx512bitalg avx512vpopcntdq avx512bf16 avx512fp16 avxvnni avxifma
+        avxneconvert avxvnniint8 avxvnniint16 avx10.1 avx10.2 egpr ndd ccmp nf zu ppx
+        push2pop2""".split(),  # noqa: SIM905
+    "aarch64": ["neon", "dotprod", "lse", "sve", "sve2"],
+}
+"""LLVM may use these features in our code, and a host reports them. The first is required."""
 
 NAMED_CPUS = {
     cpu.name: cpu
     for cpu in (
         Cpu("x86-64-v3", _X86, "x86-64-v3", AVX2, needs=_V3_NEEDS),
         Cpu("x86-64-v4", _X86, "x86-64-v4", AVX512, needs=_V4_NEEDS),
-        Cpu("aarch64", "aarch64-unknown-linux-gnu", "generic", NEON, "+neon"),
+        Cpu("aarch64", TRIPLES["aarch64"], "generic", NEON, "+neon"),
     )
 }
 NAMED_CPUS |= {
@@ -133,10 +145,7 @@ def _host_features() -> llvm.FeatureMap:
 @cache
 def host() -> Cpu:
     features = _host_features()
-    if platform.machine().lower() in ("aarch64", "arm64"):
-        machine = NEON
-    else:
-        machine = AVX512 if features.get("avx512f") else AVX2 if features.get("avx") else SSE
+    machine = machine_for(platform.machine().lower(), features)
     caches = data_cache_sizes()
     machine = replace(
         machine,
@@ -147,6 +156,12 @@ def host() -> Cpu:
     return Cpu(
         "cpu", llvm.get_process_triple(), llvm.get_host_cpu_name(), machine, features.flatten()
     )
+
+
+def machine_for(architecture: str, features: Mapping[str, bool]) -> Machine:
+    if architecture in ("aarch64", "arm64"):
+        return NEON
+    return AVX512 if features.get("avx512f") else AVX2 if features.get("avx") else SSE
 
 
 _DOT_NEEDS: dict[int, dict[str, tuple[str, ...]]] = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from nnopt.errors import DeviceError, UsageError
 
@@ -47,7 +47,15 @@ def find_target(name: str) -> Target:
             module, _, function = finder.partition(":")
             target: Target = getattr(importlib.import_module(module), function)(name)
             return target
-    raise unknown_target(name)
+    from nnopt.support import plugins  # A stored model loads without it.
+
+    if not isinstance(name, str) or name not in (defined := plugins.registry().targets):
+        raise unknown_target(name)
+    return cast(Target, defined[name])
+
+
+def is_built_in(name: str) -> bool:
+    return name.partition(":")[0] in TARGET_NAMES
 
 
 def runs_here(name: str) -> bool:
@@ -60,4 +68,10 @@ def runs_here(name: str) -> bool:
 
 
 def unknown_target(name: object) -> UsageError:
-    return UsageError(f"unknown target '{name}'; the targets are {', '.join(TARGET_NAMES)}")
+    from nnopt.support import plugins
+
+    names = ", ".join([*TARGET_NAMES, *plugins.registry().targets])
+    return UsageError(
+        f"unknown target '{name}'; the targets are {names}; "
+        "if a plugin defines it, load that with --plugin"
+    )

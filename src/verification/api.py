@@ -48,12 +48,11 @@ def verify(
     fixed = Fixed.checked(shapes, dims, outputs, signature, state)
     resolved = resolve(source)
     build = read_build(source) if resolved.is_artifact else None
-    if target is None:
-        target = build.target if build else "cpu"
-    if build and target == build.target:  # What is not chosen stays as it was built.
+    chosen = target if target is not None else build.built_for() if build else "cpu"
+    if build and target in (None, build.target):  # What is not chosen stays as it was built.
         threads = build.options().threads if threads is None else threads
         passes = build.later_passes if passes is None and opt_level == 3 else passes
-    options = Options.checked(opt_level, passes, target, threads, fixed, 0, schedules or {})
+    options = Options.checked(opt_level, passes, chosen, threads, fixed, 0, schedules or {})
     choose = seeded_inputs if inputs is None else lambda specs: inputs
     folder = None if reproducer is None else Path(reproducer)
     with sparing(resolved.path):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
@@ -36,17 +36,21 @@ def choose_schedules(
     machine: loop.Machine | loop.GpuMachine,
     preferences: Mapping[str, Preferences],
 ) -> None:
+    for state in unscheduled_kernels(module):
+        kernel = state.kernel
+        if isinstance(machine, loop.GpuMachine):
+            draft = GpuPlan(ScheduleState(kernel.clone(), state.constants), machine)
+            steps = plan_launches(draft, GPU_RULES).steps
+        else:
+            preferred = preferences.get(kernel.sym_name.data, Preferences())
+            steps = plan_kernel(state, machine, preferred).steps
+        kernel.schedule = loop.ScheduleAttr(tuple(steps))
+
+
+def unscheduled_kernels(module: ModuleOp) -> Iterator[ScheduleState]:
     """A kernel that has a schedule, or loops that were marked by hand, is left as it is."""
     calls, unmarked = calls_by_kernel(module), (loop.AxisKind.PLAIN, loop.AxisKind.ORDERED)
     for kernel in (op for op in module.ops if isinstance(op, loop.KernelOp)):
         marked = any(axis.kind not in unmarked for axis in kernel.axes.values())
-        if marked or kernel.schedule is not None or kernel.scheduled is not None:
-            continue
-        constants = constant_arguments(calls[kernel.sym_name.data])
-        if isinstance(machine, loop.GpuMachine):
-            draft = GpuPlan(ScheduleState(kernel.clone(), constants), machine)
-            steps = plan_launches(draft, GPU_RULES).steps
-        else:
-            preferred = preferences.get(kernel.sym_name.data, Preferences())
-            steps = plan_kernel(ScheduleState(kernel, constants), machine, preferred).steps
-        kernel.schedule = loop.ScheduleAttr(tuple(steps))
+        if not marked and kernel.schedule is None and kernel.scheduled is None:
+            yield ScheduleState(kernel, constant_arguments(calls[kernel.sym_name.data]))

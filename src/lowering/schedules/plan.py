@@ -48,7 +48,7 @@ class Draft:
         draft = self._copy()
         for rule in rules:
             try:
-                if rule(draft, draft.state.loop_of(axis)) and _has_fixed_tiles(draft.kernel):
+                if rule(draft, draft.state.loop_of(axis)) and has_fixed_tiles(draft.kernel):
                     draft.kernel.verify_()
                     return draft
             except _DeclinedError:
@@ -82,12 +82,12 @@ class Draft:
             raise _DeclinedError from error
 
     def extent(self, name: str) -> Index:
-        return self.kernel.axes[name].extent
+        owner = self.state.loop_of(name)
+        return owner.axes.data[owner.names.index(name)].extent
 
     def size(self, *names: str) -> int:
         """The typical number of iterations of the axes together."""
-        axes = self.kernel.axes
-        return index.size_hint(index.product(axes[name].extent for name in names))
+        return index.size_hint(index.product(map(self.extent, names)))
 
     def split(self, name: str, factor: int, outer: str, inner: str) -> tuple[str, str]:
         names = self.unused(outer), self.unused(inner)
@@ -180,7 +180,7 @@ def is_contiguous(access: loop.AccessOp, name: str) -> bool:
     return index.stride_along(access.offset, name) in (0, 1)
 
 
-def _has_fixed_tiles(kernel: loop.KernelOp) -> bool:
+def has_fixed_tiles(kernel: loop.KernelOp) -> bool:
     """In a triangular loop, a rule may have unrolled an axis on which another's extent depends."""
     axes = kernel.axes
     bounding = index.variables(*(axis.extent for axis in axes.values()))

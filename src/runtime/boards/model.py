@@ -21,7 +21,7 @@ from nnopt.abi import Manifest, TensorSpec
 from nnopt.abi.entropy import draw_entropy
 from nnopt.abi.names import Outputs
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.runtime.boards.toolchains import EMULATED, GUARDS
+from nnopt.runtime.boards.toolchains import EMULATED, GUARDS, Toolchain
 from nnopt.runtime.callable import Model
 from nnopt.runtime.faults import bad_index, failed_condition
 from nnopt.runtime.inputs import Array, bind_inputs
@@ -29,6 +29,11 @@ from nnopt.runtime.measurement import HardwareCounter, Measurement
 
 _STATUS, _FAULT_INDEX, _FAULT_EXTENT, _COUNTS_INSTRUCTIONS, _TOTAL, _LAYERS = range(6)
 """These index the words of a reply. Each layer has two: its count, and how often it ran."""
+
+_BAD_REQUEST = 3
+"""The runner ends with this status if the request is too short."""
+
+STARTING_SECONDS = 20
 
 
 def _last(specs: Sequence[TensorSpec], names: Sequence[str]) -> list[TensorSpec]:
@@ -40,16 +45,23 @@ class EmulatedModel(Model):
     manifest: Manifest
 
     def __init__(
-        self, manifest: Manifest, target: str, threads: int, files: Mapping[str, bytes]
+        self,
+        manifest: Manifest,
+        target: str,
+        toolchain: Toolchain,
+        threads: int,
+        files: Mapping[str, bytes],
     ) -> None:
         self.manifest, self.threads = manifest, threads
         self.inputs, self.outputs = manifest.inputs, manifest.outputs
         self.kernels = manifest.kernels
-        self._target, self._toolchain = target, EMULATED[target]
+        self._target, self._toolchain = target, toolchain
         self._toolchain.check_installed(target)
         self._executable = self._link(files)
         self._files = files
         self._run_numbers = itertools.count()
+        if target not in EMULATED:
+            self._check_starts()
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
         return self._run(self._executable, inputs)[1]
@@ -89,6 +101,19 @@ class EmulatedModel(Model):
             raise toolchain.not_installed(self._target, f"the C library ({lacking[1]})")
         raise ModelError(f"cannot link the model for {self._target}: {done.stdout.strip()}")
 
+    def _check_starts(self) -> None:
+        """With a wrong memory map QEMU may never end, so try an empty request under a timer."""
+        try:
+            status, output, _ = self._start(self._executable, b"", STARTING_SECONDS)
+        except subprocess.TimeoutExpired:
+            status, output = None, f"it gave no answer in {STARTING_SECONDS} s"
+        if status != _BAD_REQUEST:
+            reason = " ".join(output.strip().splitlines()[:3]) or f"it ended with status {status}"
+            raise ModelError(
+                f"a program for {self._target} does not start under QEMU; check the emulator, "
+                f"the flash and the ram in its definition: {reason}"
+            )
+
     def _run(
         self, executable: bytes, inputs: Mapping[str, object]
     ) -> tuple[list[int], dict[str, Array]]:
@@ -112,20 +137,30 @@ class EmulatedModel(Model):
         return words, Outputs((spec.name, outputs[spec.name]) for spec in self.outputs)
 
     def _emulate(self, executable: bytes, request: bytes) -> bytes:
+        status, output, reply = self._start(executable, request)
+        if status != 0 or reply is None:
+            raise ModelError(
+                f"the model stopped under QEMU for {self._target} with status "
+                f"{status}: {output.strip()}"
+            )
+        return reply
+
+    def _start(
+        self, executable: bytes, request: bytes, seconds: float | None = None
+    ) -> tuple[int | None, str, bytes | None]:
+        """Run the emulator, and give its status, what it printed and the reply."""
         assert self._toolchain.emulator is not None
         with tempfile.TemporaryDirectory(prefix="nnopt-") as folder:
             Path(folder, "runner").write_bytes(executable)
             Path(folder, "runner").chmod(0o700)
             Path(folder, "request").write_bytes(request)
-            done = self._call([*self._toolchain.emulator.command, "runner"], folder)
-            if done.returncode != 0 or not Path(folder, "reply").exists():
-                raise ModelError(
-                    f"the model stopped under QEMU for {self._target} with status "
-                    f"{done.returncode}: {done.stdout.strip()}"
-                )
-            return Path(folder, "reply").read_bytes()
+            done = self._call([*self._toolchain.emulator.command, "runner"], folder, seconds)
+            reply = Path(folder, "reply")
+            return done.returncode, done.stdout, reply.read_bytes() if reply.exists() else None
 
-    def _call(self, command: Sequence[str], folder: str) -> subprocess.CompletedProcess[str]:
+    def _call(
+        self, command: Sequence[str], folder: str, seconds: float | None = None
+    ) -> subprocess.CompletedProcess[str]:
         try:
             return subprocess.run(
                 command,
@@ -135,6 +170,7 @@ class EmulatedModel(Model):
                 stderr=subprocess.STDOUT,
                 text=True,
                 errors="replace",
+                timeout=seconds,
             )
         except OSError as error:
             raise UnsupportedError(f"cannot start {command[0]}: {error.strerror}") from error

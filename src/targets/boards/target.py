@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from nnopt import abi
 from nnopt.errors import UsageError
 from nnopt.machine import Machine
 from nnopt.runtime.boards.toolchains import EMULATED, NATIVE, Toolchain
+from nnopt.support.serialization import from_json, to_json
 from nnopt.targets.cpu import KIB, Cpu, host
 from nnopt.targets.target import Target, unknown_target
 
@@ -20,7 +22,7 @@ class LibraryTarget(Target):
     name: str
     cpu: Cpu
     machine: Machine
-    toolchain: Toolchain = field(repr=False)
+    toolchain: Toolchain
     is_bare: bool = False
     """Whether it is a 32-bit core with no operating system."""
     has_fpu: bool = True
@@ -47,27 +49,33 @@ class LibraryTarget(Target):
         self.toolchain.check_installed(self.name)
 
 
-def _board(name: str, triple: str, core: str, features: str, registers: int) -> LibraryTarget:
+def board(
+    name: str,
+    triple: str,
+    core: str,
+    features: str,
+    registers: int,
+    tools: Toolchain,
+    has_fpu: bool,
+) -> LibraryTarget:
     """`registers` is how many are left for a tile, beside the pointers and counters of its loops.
 
     A vector of 4 bytes has one lane, which makes every schedule scalar.
     """
     machine = Machine(4, registers, l1_bytes=64 * KIB, l2_bytes=512 * KIB, threads=1)
     cpu = Cpu(name, triple, core, machine, features)
-    return LibraryTarget(
-        name, cpu, machine, EMULATED[name], is_bare=True, has_fpu=triple.endswith("hf")
-    )
+    return LibraryTarget(name, cpu, machine, tools, is_bare=True, has_fpu=has_fpu)
 
 
 _RV32IMAC = "+m,+a,+c,+disable-latency-sched-heuristic"
 """Left alone, LLVM does all of a tile's multiplications first, and spills the products."""
 
 BOARDS = {
-    board.name: board
-    for board in (
-        _board("riscv32", "riscv32-unknown-none-elf", "generic-rv32", _RV32IMAC, 21),
-        _board("cortex-m4", "thumbv7em-unknown-none-eabi", "cortex-m4", "+soft-float,-fpregs", 9),
-        _board("cortex-m4f", "thumbv7em-unknown-none-eabihf", "cortex-m4", "", 9),
+    name: board(name, triple, core, features, registers, EMULATED[name], triple.endswith("hf"))
+    for name, triple, core, features, registers in (
+        ("riscv32", "riscv32-unknown-none-elf", "generic-rv32", _RV32IMAC, 21),
+        ("cortex-m4", "thumbv7em-unknown-none-eabi", "cortex-m4", "+soft-float,-fpregs", 9),
+        ("cortex-m4f", "thumbv7em-unknown-none-eabihf", "cortex-m4", "", 9),
     )
 }
 
@@ -84,8 +92,9 @@ def as_library(target: Target) -> LibraryTarget:
         return target
     if not isinstance(target, Cpu):
         raise UsageError(f"C libraries are for CPUs and boards, and not for {target.name}")
-    is_native = target.triple.partition("-")[0] == host().triple.partition("-")[0]
-    toolchain = NATIVE if is_native else EMULATED.get(target.name, NATIVE)
+    architecture = target.triple.partition("-")[0]
+    is_native = architecture == host().triple.partition("-")[0]
+    toolchain = NATIVE if is_native else EMULATED.get(architecture, NATIVE)
     return LibraryTarget(target.name, target, target.machine, toolchain)
 
 
@@ -94,3 +103,17 @@ def runnable(target: Target) -> Target:
     if isinstance(target, Cpu) and (library := as_library(target)).toolchain.emulator is not None:
         return library
     return target
+
+
+def definition_of(target: Target) -> Mapping[str, Any]:
+    """Describe a plugin's target as plain data, so that an artifact can do without the plugin."""
+    library = as_library(target)
+    if library.is_bare:
+        return {"board": to_json(library)}
+    return {"cpu": to_json(library.cpu.with_threads(1))}
+
+
+def from_definition(plain: Mapping[str, Any]) -> Target:
+    if "board" in plain:
+        return from_json(LibraryTarget, plain["board"])
+    return from_json(Cpu, plain["cpu"])

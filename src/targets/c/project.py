@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import shlex
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -58,7 +59,7 @@ class Project:
             f"{prefix}.h": text.encode(),
         }
         if script := target.toolchain.linker_script:
-            files[LINKER_SCRIPT] = template(script).encode()
+            files[LINKER_SCRIPT] = script.encode()
         return files
 
     def example_files(self, programs: Sequence[str]) -> Files:
@@ -125,16 +126,16 @@ class Project:
         rules = _RULES | {"selftest": " ".join([_RULES["selftest"], *self._guard_files()])}
         compiler, *flags = toolchain.compiler.command
         if toolchain.emulator is not None:
-            qemu = template("emulator.mk", command=" ".join(toolchain.emulator.command))
+            qemu = template("emulator.mk", command=shlex.join(toolchain.emulator.command))
         return self._filled(
             "Makefile",
             target=self.target.name,
             programs=" ".join(["example", *programs]),
             how_run=" under QEMU" if qemu else "",
             packages=" ".join(toolchain.packages),
-            compiler=compiler,
-            archiver=compiler.removesuffix("cc").removesuffix("g") + "ar",
-            target_flags="".join(f" {flag}" for flag in flags),
+            compiler=shlex.quote(compiler),
+            archiver=shlex.quote(compiler.removesuffix("cc").removesuffix("g") + "ar"),
+            target_flags="".join(f" {shlex.quote(flag)}" for flag in flags),
             link_flags=" ".join(toolchain.link_flags),
             qemu=qemu,
             linker_script=f" {LINKER_SCRIPT}" if toolchain.linker_script else "",
@@ -193,4 +194,6 @@ def emulated_program(module: ModuleOp, target: LibraryTarget) -> BoardProgram:
     project = Project(module, target, "model")
     files = project.library_files() | project.runner_files()
     weights = Weights.place(take_weights(module))
-    return BoardProgram(project.manifest, weights, target.name, target.threads, files)
+    return BoardProgram(
+        project.manifest, weights, target.name, target.threads, files, target.toolchain
+    )

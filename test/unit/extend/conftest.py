@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import nnopt
 from nnopt.importers.onnx.registry import CONVERTERS
 from nnopt.support import plugins
 
@@ -21,3 +22,14 @@ def _no_plugins(monkeypatch):
 @pytest.fixture
 def example():
     return EXAMPLE
+
+
+@pytest.fixture
+def load_example():
+    return lambda name: nnopt.load_plugin(EXAMPLE.with_name(name))
+
+
+@pytest.fixture
+def forget_plugins(monkeypatch):
+    """What follows runs as in a new process that loads no plugin."""
+    return lambda: monkeypatch.setattr(plugins, "_registry", plugins.Registry())

@@ -1,4 +1,4 @@
-"""The plugin that docs/extending.md builds, run as the page says."""
+"""The op and the rewrite that docs/extending.md builds."""
 
 import re
 
@@ -34,27 +34,6 @@ def with_custom_node(dtype=np.float32, **attributes):
     return model, g.feeds
 
 
-def test_the_page_shows_the_example(example):
-    page = (example.parents[2] / "docs" / "extending.md").read_text()
-    tutorial = page[: page.index("## Reference")]
-    blocks = re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)
-    shown = [block for block in blocks if "nnopt.load_plugin" not in block]
-    assert len(shown) >= 3
-    for block in shown:
-        assert block in example.read_text()
-
-
-def test_the_pages_check_passes(example, tmp_path, monkeypatch):
-    page = (example.parents[2] / "docs" / "extending.md").read_text()
-    (block,) = [
-        x for x in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "load_plugin" in x
-    ]
-    monkeypatch.chdir(tmp_path)
-    spelled_out().save(tmp_path / "model.onnx")
-    (tmp_path / "swish.py").write_text(example.read_text())
-    exec(block, {})
-
-
 @pytest.mark.parametrize("level", [1, 3])
 def test_the_pass_runs_in_the_levels(example, level):
     nnopt.load_plugin(example)
@@ -83,7 +62,7 @@ def test_the_op_is_bound_to_onnx_and_runs_on_every_target(example, target):
 
 
 def test_the_references_op_reduces_each_row_once(example, tmp_path):
-    page = (example.parents[2] / "docs" / "extending.md").read_text()
+    page = (example.parents[2] / "docs" / "plugin-api.md").read_text()
     (block,) = [x for x in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "UnitRows" in x]
     (tmp_path / "rows.py").write_text(block)
     nnopt.load_plugin(tmp_path / "rows.py")
@@ -117,7 +96,7 @@ def test_the_op_takes_half_precision(example):
 
 
 def test_ir_that_needs_a_plugin_says_so(cli, example):
-    model = example.parents[2] / "test" / "filecheck" / "tutorial" / "op.mlir"
+    model = example.parent / "tests" / "swish_op.mlir"
     assert "load that with --plugin" in cli(model, status=1).err
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from xdsl.ir import Block
@@ -19,7 +20,9 @@ from nnopt.lowering.schedules.plan import CpuPlan
 from nnopt.lowering.schedules.preferences import Preferences
 from nnopt.lowering.schedules.primitives.core import ScheduleState
 
-CPU_RULES = (
+Rule = Callable[[CpuPlan, loop.LoopOp], bool]
+
+CPU_RULES: tuple[Rule, ...] = (
     schedule_ordered,
     schedule_contraction,
     schedule_choices,
@@ -30,24 +33,31 @@ CPU_RULES = (
 """Tried in order on each outermost loop. A loop that no rule can take runs as written."""
 
 
-def plan_kernel(state: ScheduleState, machine: loop.Machine, preferences: Preferences) -> CpuPlan:
+def plan_kernel(
+    state: ScheduleState,
+    machine: loop.Machine,
+    preferences: Preferences,
+    rules: Sequence[Rule] | None = None,
+) -> CpuPlan:
     if state.kernel.is_tiled:  # L1 is full, so no schedule may take scratch memory.
         machine, preferences = replace(machine, threads=1), replace(preferences, chunk_scale=0)
-    return _schedule_nests(CpuPlan(state, machine, preferences), state.kernel.body.block)
+    return _schedule_nests(
+        CpuPlan(state, machine, preferences), state.kernel.body.block, rules or CPU_RULES
+    )
 
 
-def _schedule_nests(plan: CpuPlan, block: Block) -> CpuPlan:
+def _schedule_nests(plan: CpuPlan, block: Block, rules: Sequence[Rule]) -> CpuPlan:
     for nest in block.ops:
         if not isinstance(nest, loop.LoopOp) or not nest.names:
             continue
         if any(isinstance(op, loop.TransferOp) for op in nest.walk()):
-            plan = _schedule_nests(plan, nest.body.block)
+            plan = _schedule_nests(plan, nest.body.block, rules)
         elif _is_chain(nest):
             shared = plan.attempt([_share_tiles], nest.names[0])
             alone = replace(shared, machine=replace(plan.machine, threads=1))
-            plan = replace(_schedule_nests(alone, nest.body.block), machine=plan.machine)
+            plan = replace(_schedule_nests(alone, nest.body.block, rules), machine=plan.machine)
         else:
-            plan = plan.attempt(CPU_RULES, nest.names[0])
+            plan = plan.attempt(rules, nest.names[0])
     return plan
 
 

@@ -22,6 +22,7 @@ from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.primitives import REDUCTIONS
 from nnopt.errors import ModelError
 from nnopt.lowering.schedules.primitives.packing import Packing
+from nnopt.support import plugins
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
@@ -40,9 +41,13 @@ class ScheduleState:
 
     def apply(self, step: loop.Step) -> None:
         try:
-            _checked_primitive(step)(self, *step.args)
+            self.step(step.primitive, *step.args)
         except ModelError as error:
             raise ModelError(f"@{self.kernel.sym_name.data}: {step}: {error}") from None
+
+    def step(self, primitive: str, *args: str | int) -> None:
+        """Apply one primitive as a part of another."""
+        _checked_primitive(loop.Step(primitive, args))(self, *args)
 
     def loop_of(self, name: str) -> loop.LoopOp:
         for candidate in self.kernel.loops():
@@ -98,10 +103,14 @@ def primitive(function: Function) -> Function:
 
 
 def _checked_primitive(step: loop.Step) -> Callable[..., None]:
-    function = PRIMITIVES.get(step.primitive)
+    outside = plugins.registry().primitives
+    function = PRIMITIVES.get(step.primitive) or outside.get(step.primitive)
     if function is None:
-        raise ModelError(f"the primitives are {', '.join(PRIMITIVES)}")
-    signature, types = _parameters_of(function)
+        raise ModelError(
+            f"the primitives are {', '.join([*PRIMITIVES, *outside])}; "
+            "if a plugin defines this one, load that with --plugin"
+        )
+    signature, types = parameters_of(function)
     usage = f"expected {step.primitive}({', '.join(list(signature.parameters)[1:])})"
     try:
         _, *given = signature.bind(None, *step.args).arguments.items()
@@ -114,7 +123,7 @@ def _checked_primitive(step: loop.Step) -> Callable[..., None]:
 
 
 @cache_result
-def _parameters_of(function: Callable[..., None]) -> tuple[inspect.Signature, dict[str, type]]:
+def parameters_of(function: Callable[..., None]) -> tuple[inspect.Signature, dict[str, type]]:
     return inspect.signature(function), get_type_hints(function)
 
 

@@ -50,10 +50,10 @@ static counter_t counter_read(void) {
     return (counter_t)high << 32 | low;
 }
 
-#elif defined(__ARM_ARCH_7EM__) && defined(NNOPT_QEMU)
+#elif defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M' && defined(NNOPT_QEMU)
 
 /* QEMU has no DWT. Its SysTick runs at 25 MHz, and with -icount shift=0 an instruction is 1 ns. */
-#define COUNTER_LOOP "1: subs %0, #1\nbne 1b"
+#define COUNTER_LOOP ".syntax unified\n1: subs %0, #1\nbne 1b"
 #define SYSTICK ((volatile uint32_t *)0xE000E010) /* Control, reload value, current value. */
 typedef uint64_t counter_t;
 static volatile uint32_t counter_wraps;
@@ -76,7 +76,7 @@ static counter_t counter_read(void) {
     return 40 * (((counter_t)wraps << 24) + (-left & 0xFFFFFF));
 }
 
-#elif defined(__ARM_ARCH_7EM__)
+#elif defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M'
 
 #define NNOPT_COUNTER_UNIT "cycles"
 typedef uint32_t counter_t;

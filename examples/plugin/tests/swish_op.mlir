@@ -1,4 +1,4 @@
-// RUN: nnopt %s --plugin %S/../../../examples/plugin/swish.py -p fuse --emit loop | filecheck %s
+// RUN: nnopt %s --plugin %S/../swish.py -p fuse --emit loop | filecheck %s
 
 func.func @main(%x: !nn.tensor<f32[4, 8]>, %w: !nn.tensor<f32[8, 16]>) -> !nn.tensor<f32[4, 16]> {
   %product = nn.matmul %x, %w : f32[4, 16]

@@ -1,4 +1,4 @@
-// RUN: nnopt %s --plugin %S/../../../examples/plugin/swish.py -O2 --target x86-64-v3 --emit loop | filecheck %s
+// RUN: nnopt %s --plugin %S/../swish.py -O2 --target x86-64-v3 --emit loop | filecheck %s
 
 func.func @main(%x: !nn.tensor<f32[100]>, %y: !nn.tensor<f32[100]>) -> (!nn.tensor<f32[100]>, !nn.tensor<f32[100]>) {
   %swish = example.swish %x : f32[100]

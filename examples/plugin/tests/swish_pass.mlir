@@ -1,4 +1,4 @@
-// RUN: nnopt %s --plugin %S/../../../examples/plugin/swish.py -p use-swish | filecheck %s
+// RUN: nnopt %s --plugin %S/../swish.py -p use-swish | filecheck %s
 
 func.func @main(%x: !nn.tensor<f32[4]>, %y: !nn.tensor<f32[4]>) -> (!nn.tensor<f32[4]>, !nn.tensor<f32[4]>, !nn.tensor<f32[4]>) {
   %gate = nn.sigmoid %x : f32[4] loc("gate")
