@@ -162,6 +162,20 @@ case(
     "reduce for",
 )
 case(
+    "elementwise_beside_a_sum",
+    [M, V],
+    [M, V],
+    generic(
+        "i, K",
+        ["i, K", "i"],
+        {},
+        {"%a": M, "%b": V},
+        "%p = math.exp %e0 : f32\n%s = arith.addf %p, %e1 : f32\nlinalg.yield %p, %s : f32, f32",
+        "%r0, %r1",
+    ),
+    "exp reduce",
+)
+case(
     "recurrence",
     [t("?x4"), W],
     [W],
@@ -171,6 +185,19 @@ case(
         {"%a": t("?x4")},
         {"%b": W},
         "%m = math.fma %e1, %e0, %e0 : f32\nlinalg.yield %m : f32",
+    ),
+    "for",
+)
+case(
+    "alternating_sum_over_two_axes",
+    [t("?x3x4"), V],
+    [V],
+    generic(
+        "J, i, K",
+        ["J, i, K", "i"],
+        {"%a": t("?x3x4")},
+        {"%b": V},
+        "%s = arith.subf %e0, %e1 : f32\nlinalg.yield %s : f32",
     ),
     "for",
 )

@@ -15,6 +15,7 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.index_parser import IndexParser
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.linalg import elements
+from nnopt.importers.linalg.advice import advice_on
 from nnopt.importers.linalg.scanner import INTEGER, WORD, Scanner
 from nnopt.importers.linalg.tree import AffineMap, Constant, Type
 
@@ -69,8 +70,7 @@ class AttributeParser(Scanner):
         return Signature(inputs, self.types())
 
     def _refuse_type(self, name: str) -> NoReturn:
-        advice = "; give the file as it was before bufferization" * (name == "memref")
-        self.fail(f"the type {name} is not supported{advice}", UnsupportedError)
+        self.fail(f"the type {name} is not supported; {advice_on(name)}", UnsupportedError)
 
     # Attributes
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from nnopt.dialects import formula, index, nn
 from nnopt.dialects.dtypes import BOOL, I64, widened
 from nnopt.dialects.formula import Axes, Checked, Scalar, apply, index_value
-from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.index import Index
 from nnopt.dialects.index_ranges import is_inside
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor
@@ -29,7 +29,7 @@ class Body:
 
     scope: LinalgScope
     axes: Axes = field(default_factory=dict)
-    point: Shape = ()
+    point: Sequence[Scalar] = ()
     guard: Scalar | None = None
     """In an `scf.if`, both branches are computed, and this says whether the present one counts."""
 
@@ -56,7 +56,7 @@ class Body:
                 dtype = value.type.dtype
                 return [literal(value.data.astype(widened(dtype)).item(), dtype)]
             case "linalg.index":
-                return [index_value(self.point[op.integers("dim")[0]])]
+                return [self.point[op.integers("dim")[0]]]
             case "tensor.dim":
                 return [self._dimension(scope.tensor(op.operands[0]), scope.scalar(op.operands[1]))]
             case "tensor.extract":

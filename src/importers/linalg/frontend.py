@@ -19,6 +19,7 @@ from nnopt.errors import InputError, ModelError, UnsupportedError, UsageError
 from nnopt.importers.context import ImportContext
 from nnopt.importers.frontend import Declared, Frontend, Imported, InputBindings
 from nnopt.importers.inputs import bind_inputs
+from nnopt.importers.linalg.advice import advice_on
 from nnopt.importers.linalg.attributes import Signature
 from nnopt.importers.linalg.scope import CONVERTERS, TERMINATORS, LinalgScope, as_tensor
 from nnopt.importers.linalg.tree import Op, SourceFile, Type
@@ -26,13 +27,6 @@ from nnopt.importers.linalg.tree import Op, SourceFile, Type
 T = TypeVar("T")
 
 _NAME_ATTRIBUTES = ("nn.name", "onnx.name", "iree.abi.name")
-_ADVICE = {
-    "tosa": "convert it with mlir-opt's tosa-to-linalg passes",
-    "stablehlo": "convert it with stablehlo-opt --stablehlo-legalize-to-linalg",
-    "torch": "export it with torch-mlir's output type linalg-on-tensors",
-    "memref": "give the file as it was before bufferization",
-    "bufferization": "give the file as it was before bufferization",
-}
 _LISTED = 8
 
 
@@ -181,7 +175,7 @@ def _check_ops(file: SourceFile, entry: Op) -> None:
             lines.setdefault(op.name, op.line)
     if lines:
         (first, line), *others = lines.items()
-        advice = _ADVICE.get(first.partition(".")[0], "docs/linalg.md lists the ops that are")
+        advice = advice_on(first)
         more = ", ".join(f"{name} (line {line})" for name, line in others[:_LISTED])
         more = more and f", nor is {more}"
         raise UnsupportedError(f"{file.name}:{line}: {first} is not supported{more}; {advice}")

@@ -348,14 +348,25 @@ def _compare_floats(op: Op, a: Scalar, b: Scalar) -> Scalar:
 def _affine(op: Op, *args: Scalar) -> Scalar:
     _require_count(args, op["map"].inputs)
 
-    def value(expression: Index) -> Scalar:
-        found: Scalar | int = index.interpret(expression, atom_value)
-        return found if isinstance(found, Scalar) else Literal(I64, found)
+    values = (affine_value(result, args) for result in op["map"].results)
+    return reduce(partial(apply, op.name[-3:]), values)
+
+
+def affine_value(expression: Index, args: Sequence[Scalar]) -> Scalar:
+    """Evaluate an expression in `d0`, `d1` and so on, whose values may be data."""
 
     def atom_value(atom: index.Atom) -> Scalar:
-        if not atom.args:
+        if atom.kind == "symbol":
+            return index_value(index.symbol(atom.name))
+        if atom.kind == "variable":
             return args[int(atom.name[1:])]
-        a, b = map(value, atom.args)
-        return _floor_divide(a, b) if atom.kind == "floordiv" else a - b * _floor_divide(a, b)
+        values = [affine_value(arg, args) for arg in atom.args]
+        if atom.kind in ("min", "max"):
+            return reduce(partial(apply, atom.kind), values)
+        quotient = _floor_divide(*values)
+        return quotient if atom.kind == "floordiv" else values[0] - values[1] * quotient
 
-    return reduce(partial(apply, op.name[-3:]), map(value, op["map"].results))
+    if (atom := index.as_atom(expression)) is not None:
+        return atom_value(atom)
+    found: Scalar | int = index.interpret(expression, atom_value)
+    return found if isinstance(found, Scalar) else Literal(I64, found)

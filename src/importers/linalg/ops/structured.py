@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from nnopt.dialects import formula, index, nn
 from nnopt.dialects.dtypes import BOOL, WIDER, unsigned_like, widened
 from nnopt.dialects.formula import Axes, Scalar, apply, index_value
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build
-from nnopt.dialects.nn.control_builder import as_size, repeat
+from nnopt.dialects.nn.control_builder import repeat
 from nnopt.dialects.primitives import REDUCTIONS
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.linalg.bodies import Body
 from nnopt.importers.linalg.formulas import generic, read, uniform
 from nnopt.importers.linalg.named_ops import STRUCTURED_OPS, definition
+from nnopt.importers.linalg.scalars import affine_value
 from nnopt.importers.linalg.scope import LinalgScope, Value, converts
 from nnopt.importers.linalg.tree import AffineMap, Op, Region
 
@@ -95,25 +96,28 @@ class Loops:
 
     def results(self, step: Step) -> list[Tensor]:
         reduced = [{n: x for n, x in self.axes.items() if n not in at} for at in self.places]
-        body = Body(self.scope, self.axes, tuple(map(index.variable, self.axes)))
         starts = [*map(_element, self.outputs, self.places)]
-        if not any(reduced):
-            return [*map(generic, self.places, self._step(step, body, starts))]
-        running = [Scalar(x.dtype) for x in self.outputs]
-        updates = self._step(step, body, running)
-        results: list[Tensor | None] = []
-        for place, axes, start, own, update in zip(
-            self.places, reduced, starts, running, updates, strict=True
-        ):
-            total = _reduction(update, own, running, start, axes)
-            results.append(None if total is None else generic(place, total))
-        if None in results:
-            in_order = self._in_order(step, reduced)
-            return [a or b for a, b in zip(results, in_order, strict=True)]
-        return [x for x in results if x is not None]
+        # Only an output that is reduced has a running value. Any other is visited once.
+        before = [Scalar(x.dtype) if axes else x for x, axes in zip(starts, reduced, strict=True)]
+        running = [x for x, axes in zip(before, reduced, strict=True) if axes]
+        updates = self._step(step, {}, before)
+        totals = [
+            _reduction(update, own, running, start, axes)
+            for update, own, start, axes in zip(updates, before, starts, reduced, strict=True)
+        ]
+        in_order = self._in_order(step, reduced) if None in totals else []
+        return [
+            in_order[n] if total is None else generic(self.places[n], total)
+            for n, total in enumerate(totals)
+        ]
 
-    def _step(self, step: Step, body: Body, outputs: Sequence[Scalar]) -> Sequence[Scalar]:
-        point = dict(zip(self.axes, body.point, strict=True))
+    def _step(
+        self, step: Step, fixed: Mapping[str, Scalar], outputs: Sequence[Scalar]
+    ) -> Sequence[Scalar]:
+        """Give the outputs' new elements, with some of the loops at a `fixed` iteration."""
+        point = [fixed.get(name) or index_value(index.variable(name)) for name in self.axes]
+        axes = {name: size for name, size in self.axes.items() if name not in fixed}
+        body = Body(self.scope, axes, point)
         is_reduction = any(self.axes.keys() - place.keys() for place in self.places)
 
         def element(x: Value, positions: AffineMap) -> Scalar:
@@ -122,7 +126,10 @@ class Loops:
             # A splat that is summed over stays a tensor, for it may be a layer's weights.
             if (x.size == 1 or not is_reduction) and (number := uniform(x)) is not None:
                 return number
-            at = (index_value(index.substitute(i, point)) for i in positions.results)
+            at = (
+                affine_value(i, point) if index.variables(i) & fixed.keys() else index_value(i)
+                for i in positions.results
+            )
             return read(x, [*map(body.position, at, x.shape)])
 
         results = step(body, [*map(element, self.inputs, self.input_maps), *outputs])
@@ -135,14 +142,11 @@ class Loops:
         axes = reduced[0]
         if any(other != axes for other in reduced):
             raise UnsupportedError("its outputs must all be reduced along the same loops")
-        parallel = {name: size for name, size in self.axes.items() if name not in axes}
+        at = index.delinearize(index.variable("d0"), tuple(axes.values()))
 
         def iteration(number: Tensor, *outputs: Tensor) -> list[Tensor]:
-            at = index.delinearize(as_size(number, "step"), tuple(axes.values()))
-            fixed = dict(zip(axes, at, strict=True))
-            point = tuple(fixed.get(name, index.variable(name)) for name in self.axes)
-            elements = [*map(_element, outputs, self.places)]
-            updates = self._step(step, Body(self.scope, parallel, point), elements)
+            fixed = {x: affine_value(i, [read(number, ())]) for x, i in zip(axes, at, strict=True)}
+            updates = self._step(step, fixed, [*map(_element, outputs, self.places)])
             return [*map(generic, self.places, updates)]
 
         initial = [x.reshape(at.values()) for x, at in zip(self.outputs, self.places, strict=True)]
@@ -157,6 +161,8 @@ def _reduction(
     def is_free(node: Scalar) -> bool:
         return not any(x in running for x in formula.nodes(node))
 
+    if not axes:
+        return update if is_free(update) else None
     # The arithmetic may be unsigned, or wider than a narrow type.
     inner = update.children[0] if _is_cast(update) else update
     is_unsigned = own.dtype.kind == "i" and inner.dtype == unsigned_like(own.dtype)
@@ -181,7 +187,7 @@ def _reduction(
         return None
 
     function = _combiner(inner) if isinstance(inner, formula.Apply) else ""
-    if not axes or function not in REDUCTIONS or (term := term_of(inner, function)) is None:
+    if function not in REDUCTIONS or (term := term_of(inner, function)) is None:
         return None
     is_number = _is_cast(start) and isinstance(start.children[0], formula.Literal)
     first = (start.children[0] if is_number and start.dtype in WIDER else start).cast(term.dtype)

@@ -62,8 +62,8 @@ def generate(scope: LinalgScope, op: Op) -> Tensor:
 def _element_of(scope: LinalgScope, region: Region, shape: Shape) -> tuple[Axes, Scalar]:
     """Give the formula of a region that takes an element's indices."""
     axes = {f"d{axis}": size for axis, size in enumerate(shape)}
-    at = tuple(map(index.variable, axes))
-    (element,) = Body(scope, axes, at).run(region, [*map(index_value, at)])
+    at = [index_value(index.variable(name)) for name in axes]
+    (element,) = Body(scope, axes, at).run(region, at)
     return axes, element
 
 

@@ -122,6 +122,14 @@ def test_quantized_layers(tmp_path):
     check_graph(g, tmp_path)
 
 
+@pytest.mark.slow
+def test_winograd_and_its_guard_go_out_by_their_formulas(tmp_path):
+    g = Graph("winograd")
+    x = g.input("x", g.normal(1, 64, 28, 28))
+    g.output("y", "Conv", x, g.normal(64, 64, 3, 3) / 500, pads=[1, 1, 1, 1])
+    assert "scf.if" in check_graph(g, tmp_path, "layout,winograd")
+
+
 def module_of(function, feeds):
     context = ImportContext()
     with context.building():

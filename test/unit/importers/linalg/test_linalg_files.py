@@ -149,6 +149,11 @@ def test_a_loop_that_fills_rows_does_not_carry_them(write):
     assert (len(loop.operands), len(loop.results)) == (1, 2)
 
 
+def test_an_argmax_needs_no_size_from_data(write):
+    """A C library has no heap, so it refuses any such size."""
+    assert "nn.bind" not in {op.name for op in nnopt.load(write(CASES["argmax"][0])).walk()}
+
+
 def test_a_long_body(write):
     steps = "".join(f"%e{n + 1} = math.sin %e{n} : f32\n" for n in range(1, 1500))
     chain = generic("i, j", ["i, j"] * 2, {"%a": M}, {"%b": M}, f"{steps}linalg.yield %e1500 : f32")
@@ -165,6 +170,7 @@ REFUSED = {
     ),
     f'%r0 = "stablehlo.abs"(%a) : ({M}) -> {M}': ":2: stablehlo.abs .*legalize-to-linalg",
     "%r0 = tensor.empty() : memref<3x4xf32>": r":2:\d+: the type memref .*before bufferization",
+    '%r0 = "torch.none"() : () -> !torch.vtensor<[3],f32>': "!torch.vtensor .*linalg-on-tensors",
     "%r0 = tensor.empty() : tensor<*xf32>": "unknown rank",
     "%r0 = tensor.empty() : tensor<3xcomplex<f32>>": "the type complex",
     "%r0 = tensor.empty() : tensor<3xf32, #sparse>": "with an encoding",
