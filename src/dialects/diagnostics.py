@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -45,6 +45,12 @@ def position_of(op: Operation | None) -> Position | None:
         return None
     known = (POSITIONS[x] for x in chain([op], op.walk(reverse=True)) if x in POSITIONS)
     return next(known, None) or position_of(op.parent_op())
+
+
+def inherit_position(new: Operation, originals: Iterable[Operation]) -> None:
+    """Give a new op the position of the first original that has one."""
+    if POSITIONS and (known := next(filter(None, map(POSITIONS.get, originals)), None)):
+        POSITIONS.setdefault(new, known)
 
 
 def name_of(op: Operation) -> str:

@@ -15,7 +15,7 @@ from xdsl.ir import Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import loop, nn
-from nnopt.dialects.diagnostics import POSITIONS, Diagnostic, DiagnosticError, position_of
+from nnopt.dialects.diagnostics import Diagnostic, DiagnosticError, inherit_position, position_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import ModelError, UsageError
 
@@ -168,8 +168,7 @@ def _inline_calls(function: func.FuncOp, functions: Mapping[str, Function]) -> N
         *body, last = callee.body.block.ops
         copies = [op.clone(values) for op in body]
         for original, copy in zip(_within(body), _within(copies), strict=True):
-            if original in POSITIONS:
-                POSITIONS[copy] = POSITIONS[original]
+            inherit_position(copy, [original])
             if isinstance(copy, func.CallOp):
                 pending.append((copy, [*callers, callee]))
             elif isinstance(copy, nn.BindOp):

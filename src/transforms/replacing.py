@@ -18,6 +18,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.abi import FIRST_RUN
 from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info import provenance
+from nnopt.dialects.diagnostics import inherit_position
 from nnopt.dialects.nn.builder import Tensor, as_tensor, building, builds_into
 from nnopt.dialects.nn.graph import symbols_used
 from nnopt.errors import ModelError, UsageError
@@ -90,10 +91,11 @@ def erase_unused(root: object, erase: Callable[[Operation], object]) -> list[nn.
     return erased
 
 
-def hand_on_sources(originals: Iterable[Operation], new_ops: Iterable[Operation]) -> None:
+def hand_on_sources(originals: Sequence[Operation], new_ops: Iterable[Operation]) -> None:
     """FLOPs are counted by source node, so they follow too."""
     location = provenance.merged(*originals)
     for new in new_ops:
+        inherit_position(new, reversed(originals))
         if isinstance(new.location, UnknownLoc) and not isinstance(new, nn.ConstantOp):
             new.location = location
 

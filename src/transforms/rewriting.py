@@ -60,7 +60,7 @@ class Rewrite(RewritePattern):
         rewriter.replace_all_uses_with(op.result, replacement.value)
         erased = erase_unused(op, rewriter.erase)
         if not self.keeps_sources:
-            hand_on_sources(reversed(erased), built)
+            hand_on_sources(erased[::-1], built)
 
 
 @overload

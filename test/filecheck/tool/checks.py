@@ -38,6 +38,8 @@ class Review(GraphPass):
                 emit_warning(op, "may overflow", notes={op.operands[0].owner: "makes its operand"})
             elif isinstance(op, nn.ReluOp):
                 emit_remark(op, f"has {op.type.size} elements")
+            elif isinstance(op, nn.TransposeOp):
+                emit_remark(op, f"has the order {op.order.data}")
             elif isinstance(op, nn.LogOp):
                 emit_error(op, "is not allowed")
 

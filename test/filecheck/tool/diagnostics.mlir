@@ -1,5 +1,5 @@
-// RUN: nnopt %s --plugin %S/checks.py -p review,refuse -split-input-file -verify-diagnostics | filecheck %s
-// RUN: not nnopt %s --plugin %S/checks.py -p review,refuse --split-input-file 2>&1 | filecheck %s --check-prefix=SHOWN
+// RUN: nnopt %s --plugin %S/checks.py -p canonicalize,review,refuse -split-input-file -verify-diagnostics | filecheck %s
+// RUN: not nnopt %s --plugin %S/checks.py -p canonicalize,review,refuse --split-input-file 2>&1 | filecheck %s --check-prefix=SHOWN
 
 // -----
 
@@ -52,4 +52,14 @@ func.func @raises(%x: !nn.tensor<f32[4]>) -> !nn.tensor<f32[4]> {
   // expected-error@+1 {{the pass 'refuse' failed: ValueError: no tanh here}}
   %y = nn.tanh %x : f32[4]
   func.return %y : !nn.tensor<f32[4]>
+}
+
+// -----
+
+// An op that a rewrite has built takes the place of the one that it replaced.
+func.func @rewritten(%x: !nn.tensor<f32[2, 3, 4]>) -> !nn.tensor<f32[3, 4, 2]> {
+  %y = nn.transpose %x {order = [1, 0, 2]} : f32[3, 2, 4]
+  // expected-remark@+1 {{has the order (1, 2, 0)}}
+  %z = nn.transpose %y {order = [0, 2, 1]} : f32[3, 4, 2]
+  func.return %z : !nn.tensor<f32[3, 4, 2]>
 }
