@@ -61,7 +61,8 @@ class Build:
 def random_build(choose, kind, gpu=None):
     """For this processor, or else for the GPU target that is named."""
     if kind in LEVELS:
-        passes = level_passes(find_target(gpu or "cpu"), LEVELS.index(kind))
+        # All GPUs have the same levels. Finding a real one would start its driver before a fork.
+        passes = level_passes(find_target("cuda:sm_80" if gpu else "cpu"), LEVELS.index(kind))
     elif kind == "chains":
         passes = [
             name for name in level_passes(find_cpu("cpu"), 2) if name != "fuse" or choose.one_in(2)

@@ -137,11 +137,7 @@ class Device(ABC, Generic[Memory, Kernel]):
     @contextmanager
     def active(self) -> Iterator[None]:
         """One thread at a time has the queue."""
-        if os.getpid() != self._process:
-            raise DeviceError(
-                f"{self.name} was opened before this process forked, and drivers do not survive "
-                "that; start processes with multiprocessing's 'spawn' method"
-            )
+        require_process(self._process, self.name)
         try:
             with self._lock, self.entered():
                 yield
@@ -184,3 +180,12 @@ class Device(ABC, Generic[Memory, Kernel]):
                         box.clear()
             finally:
                 self._lock.release()
+
+
+def require_process(opener: int, what: str) -> None:
+    """A driver's threads are not copied into a forked child, whose calls would wait for ever."""
+    if os.getpid() != opener:
+        raise DeviceError(
+            f"{what} was opened before this process forked, and drivers do not survive that; "
+            "start processes with multiprocessing's 'spawn' method"
+        )

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from nnopt.errors import DeviceError, InputError
-from nnopt.runtime.gpu.device import Command, Device, Scalar
+from nnopt.runtime.gpu.device import Command, Device, Scalar, require_process
 from nnopt.runtime.memory import Bytes
 
 _WAY_OUT = "install your GPU's OpenCL driver, or pip install 'pyopencl[pocl]' to use the CPU"
@@ -25,8 +26,15 @@ def _pyopencl() -> Any:
     return pyopencl
 
 
+@cache
+def _first_process() -> int:
+    """Return the process that started the drivers, which listing their devices does."""
+    return os.getpid()
+
+
 def _all_devices() -> list[Any]:
     cl, devices = _pyopencl(), []
+    _first_process()
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
@@ -63,6 +71,7 @@ _opening = threading.Lock()
 
 def open_device(choice: str) -> OpenClDevice:
     device = find_device(choice)
+    require_process(_first_process(), "OpenCL")
     with _opening:
         if device not in _opened:
             _opened[device] = OpenClDevice(device)

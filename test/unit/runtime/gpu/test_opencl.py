@@ -93,6 +93,17 @@ def test_a_forked_child_gets_an_error_and_does_not_hang():
     assert os.waitpid(child, 0)[1] == 0
 
 
+def test_a_child_forked_after_only_listing_devices_gets_an_error(tmp_path):
+    script = """import os, signal, sys, nnopt
+nnopt.inspect(sys.argv[1], target="opencl")
+if os.fork() == 0:
+    signal.alarm(60)
+    nnopt.compile(sys.argv[1], target="opencl")([4])
+os.wait()"""
+    result = run_python("-c", script, lookup().save(tmp_path / "model.onnx"))
+    assert "DeviceError: OpenCL was opened before this process forked" in result.stderr
+
+
 def test_a_hit_in_the_cache_loads_no_compiler(tmp_path, monkeypatch):
     monkeypatch.delenv("NNOPT_CACHE_SIZE")
     monkeypatch.setenv("NNOPT_CACHE_DIR", str(tmp_path / "cache"))
