@@ -336,7 +336,20 @@ def _as_operand(given: object, dtype: DType | None) -> Tensor:
         )
     if dtype is None:
         raise UsageError("one operand must be a tensor, to give the others a type; use constant")
+    if dtype.kind in "biu" and not _holds(dtype, given):
+        raise ModelError(
+            f"the tensor is {NAMES[dtype]}, which cannot hold "
+            f"{'the values of the array' if np.ndim(given) else given}; cast the tensor first"
+        )
     return constant(given, dtype)
+
+
+def _holds(dtype: DType, values: npt.ArrayLike) -> bool:
+    try:
+        with np.errstate(invalid="ignore"):
+            return bool(np.all(np.asarray(values, dtype) == values))
+    except (OverflowError, ValueError):
+        return False
 
 
 def _kind_of(given: object) -> str:
@@ -410,6 +423,9 @@ def minimum(a: Operand, b: Operand) -> Tensor:
 
 
 def where(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
+    """Of two numbers, neither gives the other a type, so they would take the condition's."""
+    if not any(isinstance(x, Tensor | SSAValue | bool) for x in (if_true, if_false)):
+        raise UsageError("one of where's choices must be a tensor, to give a type; use constant")
     return build(nn.SelectOp, condition, if_true, if_false)
 
 

@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_same
 
 import nnopt
-from nnopt.extend import Tensor, build, build_model, concat, constant, named, nn
+from nnopt.extend import Tensor, build, build_model, concat, constant, named, nn, where
 
 X = np.random.default_rng(0).normal(size=(4, 5, 6)).astype(np.float32)
 S = np.s_
@@ -87,6 +87,11 @@ def test_a_named_node_takes_a_schedule():
         (lambda x: build(nn.UnaryOp, x), "a family of ops"),
         (lambda x: build(nn.AddOp, 1, 2), "one operand must be a tensor"),
         (lambda x: build(nn.ReluOp, (-x).producer), "an op's result is op.result"),
+        (lambda x: x.cast("int32") * 0.5, "is i32, which cannot hold 0.5"),
+        (lambda x: x.cast("int32") < np.inf, "cannot hold inf"),
+        (lambda x: x.cast("uint8") + 256, "cannot hold 256"),
+        (lambda x: x.cast("int8") + np.arange(6) * 100, "cannot hold the values of the array"),
+        (lambda x: where(x > 0, 1.0, 0.0), "one of where's choices must be a tensor"),
         (lambda x: Tensor(None), "not None"),
         (lambda x: x.reshape(4), "a list of sizes, not 4"),
         (lambda x: x.cast("float"[:-1]), "an element type"),
