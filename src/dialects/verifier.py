@@ -57,4 +57,4 @@ def _check_definitions(op: Operation, defined: set[SSAValue]) -> None:
             for inner in region.ops:
                 _check_definitions(inner, defined)
                 defined.update(inner.results)
-            defined.difference_update(x for inner in region.ops for x in inner.results)
+            defined.difference_update(region.block.args, *(x.results for x in region.ops))

@@ -57,6 +57,8 @@ class Rewrite(RewritePattern):
                 unused.erase()
             return
         rewriter.insert(built)
+        # The rewriter must not hear of the readers that a pass has built and not yet placed.
+        op.result.replace_uses_with_if(replacement.value, lambda use: use.operation.parent is None)
         rewriter.replace_all_uses_with(op.result, replacement.value)
         erased = erase_unused(op, rewriter.erase)
         if not self.keeps_sources:

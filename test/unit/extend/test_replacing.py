@@ -236,3 +236,35 @@ def test_the_example_merges_attention_in_minilm(load_example):
         for report in (plain, merged)
     ]
     assert products[0] - products[1] == 2 * 6  # Three become one, in each layer.
+
+
+def test_rewrites_leave_alone_the_ops_that_are_not_in_the_graph_yet():
+    @rewrite
+    def negate_by_product(op: nn.NegOp):
+        return Tensor(op.input) * -1
+
+    def change(graph, results):
+        pending = -results["neg_q"]
+        apply_rewrites(graph, [negate_by_product])
+        graph.set_outputs({"y": pending.value})
+
+    g = parallel()
+    assert_same(nnopt.evaluate(edit(nnopt.load(g.model()), change), g.feeds), {"y": g.feeds["wq"]})
+
+
+def test_a_loops_argument_cannot_be_read_after_the_loop():
+    module = parse("""
+    func.func @main(%x: !nn.tensor<f32[2]>) -> !nn.tensor<f32[2]> {
+      %y = nn.for [3] (%x) {
+      ^bb0(%i: !nn.tensor<i64[]>, %carried: !nn.tensor<f32[2]>):
+        %next = nn.neg %carried : f32[2]
+        nn.yield %next
+      }
+      func.return %y : !nn.tensor<f32[2]>
+    }""")
+
+    def change(graph, results):
+        graph.set_outputs({"y": graph.ops(nn.NegOp)[0].input, "z": graph.outputs["output0"]})
+
+    with pytest.raises(nnopt.ModelError, match="uses a value before it is defined"):
+        edit(module, change)
