@@ -2,6 +2,7 @@
 
 import pickle
 import platform
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,6 +43,7 @@ def test_a_model_for_a_plugins_target_needs_no_plugin(cli, load_example, forget_
     g = small_cnn()
     model = check(nnopt.compile(g.model(), target=target), g)
     model.save("net.nnx")
+    assert Path("net.nnx").read_bytes()[8] == 2  # Releases that read only version 1 refuse it.
     forget_plugins()
     check(pickle.loads(pickle.dumps(model)), g)
     check(nnopt.load_compiled("net.nnx"), g)
