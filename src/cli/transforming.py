@@ -119,6 +119,8 @@ class _Job:
         """A file is written only if every part has succeeded."""
         if self.output is not None or self.emit == "onnx":
             results = list(results)
+            if self.emit == "onnx" and results == [None]:  # Its error was expected.
+                return None
             if isinstance(module := results[0], ModuleOp) and len(results) == 1:
                 if self.emit == "onnx":
                     return _write_onnx(module, self.output)

@@ -155,12 +155,10 @@ def _finish_import(found: Format, observers: Sequence[Observer], module: ModuleO
 
 def _is_upstream(document: Document, unregistered: bool) -> bool:
     """Tell a model in upstream's dialects from our own IR, which may hold unregistered ops."""
-    text = document.text
-    if "func.func" not in text or any(x in text for x in ("!nn.tensor<", "!loop.buffer<")):
+    has = document.has_code
+    if not has("func.func") or has("!nn.tensor<") or has("!loop.buffer<"):
         return False
-    return any(
-        x in text for x in (("linalg.",) if unregistered else ("tensor<", "memref<", "arith."))
-    )
+    return has("linalg.") if unregistered else any(map(has, ("tensor<", "memref<", "arith.")))
 
 
 def document_of(source: ResolvedSource) -> Document:

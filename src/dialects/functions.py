@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from nnopt.dialects import loop, nn
+from nnopt.dialects import index, loop, nn
 from nnopt.dialects.diagnostics import Diagnostic, DiagnosticError, inherit_position, position_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import ModelError, UsageError
@@ -50,9 +50,10 @@ def is_one_model(module: ModuleOp) -> bool:
 
 
 def _public(functions: Mapping[str, Function]) -> list[str]:
+    """`@main` always counts, so that it is the one that runs both before and after lowering."""
     private = StringAttr("private")
-    public = [x for x, op in functions.items() if op.properties.get("sym_visibility") != private]
-    return public or list(functions)
+    hidden = {x for x, op in functions.items() if op.properties.get("sym_visibility") == private}
+    return [x for x in functions if x not in hidden or x == MAIN] or list(functions)
 
 
 def keep_one(module: ModuleOp, name: str | None = None) -> None:
@@ -156,6 +157,8 @@ def _calls_in(op: Operation) -> list[func.CallOp]:
 def _inline_calls(function: func.FuncOp, functions: Mapping[str, Function]) -> None:
     pending = [(call, [function]) for call in _calls_in(function)]
     bound = {op.symbol for op in function.walk() if isinstance(op, nn.BindOp)}
+    inputs = (x.type for x in function.args if isinstance(x.type, nn.TensorType))
+    bound |= index.symbols(*(size for tensor in inputs for size in tensor.shape))
     budget = MAX_INLINED_OPS
     while pending:
         call, callers = pending.pop()
@@ -173,7 +176,8 @@ def _inline_calls(function: func.FuncOp, functions: Mapping[str, Function]) -> N
                 pending.append((copy, [*callers, callee]))
             elif isinstance(copy, nn.BindOp):
                 if copy.symbol in bound:
-                    raise _refusal(call, f"which would bind the size {copy.symbol} a second time")
+                    size = index.symbol(copy.symbol)
+                    raise _refusal(call, f"which would bind the size {size} a second time")
                 bound.add(copy.symbol)
             budget -= 1
         if budget < 0:

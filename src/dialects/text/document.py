@@ -24,6 +24,7 @@ ALIGNMENT_BYTES = 4
 _PIECE = 1 << 18
 _RESOURCE = re.compile(r'\s*(?:[\w$.]+|"[^"]*")\s*:\s*"(?=0x)')
 _SPLIT = re.compile(rf"^(?=[ \t]*{SPLIT_MARKER}(?!-))", re.MULTILINE)
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\]+|\\.)*+"|//.*')
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,17 @@ class Document:
         finally:
             stream.detach()  # The file is the caller's to close.
             buffered.detach()
+
+    def has_code(self, word: str) -> bool:
+        """Tell whether a word occurs outside comments, such as the CHECK lines of a test."""
+        end = 0
+        while (at := self.text.find(word, end)) >= 0:
+            before = self.text[self.text.rfind("\n", 0, at) + 1 : at]
+            if not any(x[0].startswith("//") for x in _STRING_OR_COMMENT.finditer(before)):
+                return True
+            if (end := self.text.find("\n", at)) < 0:
+                break
+        return False
 
     def split(self) -> Iterator[Document]:
         """Yield the parts between the marker lines, with the line numbers of the whole."""

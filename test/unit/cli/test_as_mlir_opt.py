@@ -72,6 +72,22 @@ def test_a_part_that_fails_leaves_the_others_and_the_output_file(cli):
     assert not Path("out.mlir").exists()
 
 
+def test_comments_do_not_decide_which_dialects_a_file_is_in(cli):
+    path = written(f"""// CHECK: func.func @main(%0: {T})
+    func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {{  // CHECK: !loop.buffer<
+      %y = arith.negf %x : tensor<2xf32>
+      return %y : tensor<2xf32>
+    }}""")
+    assert "nn.neg" in cli(path).out
+    assert "@f()" in cli(written("func.func @f() {\n  func.return\n}  // Not arith.")).out
+
+
+def test_an_expected_error_writes_no_onnx_file(cli):
+    path = written(BAD.replace("COMMENT", "// expected-error {{the result}}"))
+    cli(path, "--verify-diagnostics", "-o", "out.onnx")
+    assert not Path("out.onnx").exists()
+
+
 def test_each_part_keeps_its_own_weights(cli, pipe):
     parts = [cli("net.onnx", level).out for level in ("-O0", "-O1")]
     assert (
@@ -124,6 +140,7 @@ ABS = "%y = nn.abs %x : f32[2]"
     [
         ([function("@other", ABS), function("@main")], None, [-1, 2]),
         ([function("@other", ABS), function("@main")], "other", [1, 2]),
+        ([function("@other", ABS), function("private @main")], None, [-1, 2]),
         ([function("private @inner", ABS), function("@outer", calling("@inner"))], None, [1, 2]),
     ],
 )
@@ -160,3 +177,17 @@ def test_a_call_that_cannot_be_inlined(cli, others, reason):
     path = written(function("@main", calling("@inner")), others)
     cli(path, "-O1")
     assert reason in cli("run", path, status=1).err
+
+
+def test_a_callee_cannot_bind_a_size_of_its_callers_inputs(cli):
+    path = written("""
+    func.func private @count(%k: !nn.tensor<i64[]>) {
+      nn.bind @n = %k
+      func.return
+    }
+    func.func @main(%x: !nn.tensor<f32[@n]>, %k: !nn.tensor<i64[]>) -> !nn.tensor<f32[1]> {
+      func.call @count(%k) : (!nn.tensor<i64[]>) -> ()
+      %y = nn.reduce %x {kind = sum, axes = [0]} : f32[1]
+      func.return %y : !nn.tensor<f32[1]>
+    }""")
+    assert "would bind the size @n a second time" in cli("run", path, status=1).err
