@@ -27,9 +27,9 @@ class Machine:
     dot: str = ""
     """This names its integer dot-product instructions, if it has any: see `dialects/dots.py`."""
 
-    def lanes(self, dtype: np.dtype[Any]) -> int:
+    def lanes(self, dtype: np.dtype[Any] | type[np.generic] | str) -> int:
         # Narrow types share loops with 32-bit ones, and a register tile is sized for those.
-        return max(self.vector_bytes // max(dtype.itemsize, 4), 1)
+        return max(self.vector_bytes // max(np.dtype(dtype).itemsize, 4), 1)
 
 
 @dataclass(frozen=True)

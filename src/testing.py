@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -89,6 +90,9 @@ def configure_lit(config: Any, config_file: str) -> None:
     # The tools beside lit's own Python come first, so its environment need not be activated.
     tools = str(Path(sys.executable).parent)
     config.environment["PATH"] = os.pathsep.join([tools, os.environ.get("PATH", os.defpath)])
+    if not shutil.which("FileCheck", path=config.environment["PATH"]):
+        # PyPI's port has a name in lower case. Paths and names such as FileCheck-22 are left alone.
+        config.substitutions.append((r"(?<!\S)FileCheck(?!\S)", "filecheck"))
     if "PYTHONPATH" in os.environ:  # lit drops it, but the plugin's imports may rest on it.
         paths = os.environ["PYTHONPATH"].split(os.pathsep)
         config.environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))

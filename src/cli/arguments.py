@@ -18,6 +18,18 @@ COMMANDS = {
     "passes": "list the passes, or those of one level",
 }
 
+_IN_PLACE_OF_MLIR_OPTIONS = {
+    "pass-pipeline": "-p PASS,PASS, with no nesting",
+    "canonicalize": "-p canonicalize",
+    "cse": "-p canonicalize",
+    "mlir-timing": "--time-passes",
+    "mlir-print-ir-after": "--print-ir-after PASS",
+    "mlir-print-ir-after-all": "--print-ir-after-all",
+    "mlir-print-debuginfo": "no option, as locations are always printed",
+    "load-pass-plugin": "--plugin FILE.py",
+    "load-dialect-plugin": "--plugin FILE.py",
+}
+
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     if argv and argv[0] in COMMANDS:
@@ -27,6 +39,10 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser.epilog = "other commands (each has its own --help):\n" + "".join(
         f"  nnopt {name:<10}{summary}\n" for name, summary in COMMANDS.items()
     )
+    # This comes before parsing, which would take -pass-pipeline for -p and its value.
+    for option in (word.partition("=")[0] for word in argv if word.startswith("-")):
+        if ours := _IN_PLACE_OF_MLIR_OPTIONS.get(option.lstrip("-")):
+            parser.exit(2, f"error: in place of {option}, use {ours}\n")
     arguments, extra = parser.parse_known_args(argv)
     if extra and arguments.model in COMMANDS:
         parser.error(f"the command comes first, as in: nnopt {arguments.model} MODEL -O2")

@@ -38,6 +38,7 @@ def watching(arguments: Namespace) -> Iterator[None]:
     if arguments.time_passes or arguments.summarize_passes:
         arguments.observers.append(log)
     yield
+    sys.stdout.flush()  # Where both streams share a pipe, the report must not cut into a line.
     lines = [
         f"note: the pass '{name}' did not run" for name in names if name not in printer.printed
     ]

@@ -14,7 +14,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from nnopt.dialects import syntax
-from nnopt.dialects.dtypes import Array, DType
+from nnopt.dialects.dtypes import Array, DType, Number
 from nnopt.errors import ModelError
 
 INLINE_LIMIT = 16
@@ -94,9 +94,17 @@ def print_blob(printer: Printer, blob: Blob) -> None:
     printer.print_string(f" : {syntax.Shaped(blob.dtype, blob.shape)}")
 
 
+def _parse_element(parser: AttrParser) -> Number:
+    start = parser.pos
+    if parser.parse_optional_punctuation("["):
+        message = "a constant of any rank is one flat list, as in [1, 2, 3, 4] : i32[2, 2]"
+        parser.raise_error(message, start)
+    return syntax.parse_number(parser)
+
+
 def parse_blob(parser: AttrParser) -> Blob:
     name = parser.parse_optional_str_literal()
-    values = syntax.parse_list(parser, lambda: syntax.parse_number(parser)) if name is None else ()
+    values = syntax.parse_list(parser, lambda: _parse_element(parser)) if name is None else ()
     parser.parse_punctuation(":")
     shaped = syntax.parse_shaped(parser)
     shape = tuple(size for size in shaped.shape if isinstance(size, int))

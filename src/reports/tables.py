@@ -141,7 +141,8 @@ def _how_measured(report: Plain, unit: str) -> Iterator[str]:
         yield f"The kernels take {_time(report['kernel_seconds'])}, {share:.1%} of the whole run."
         runs = f"averaged over the {report['runs']} fastest runs"
         runs = "in the fastest run" if report["runs"] == 1 else runs
-        yield f"Times are from {report['clock']}, {runs}. Host threads: {report['threads']}."
+        yield f"Times are from {report['clock']}, {runs}."
+        yield f"Host threads: {report['threads']}."
     if report["counter"]:
         yield f"The {unit} are from the counter: {report['counter']}."
     else:

@@ -29,7 +29,8 @@ def main(arguments: Namespace) -> None:
         ]
     else:
         kinds = [*map(find_pass, level_passes(target, chosen_level(arguments)))]
+    width = max((len(kind.name) for kind in kinds), default=0)
     for kind in kinds:
-        tell(f"{kind.name:<15}  {summary(kind)}", sys.stdout)
+        tell(f"{kind.name:<{width}}  {summary(kind)}", sys.stdout)
     if not kinds:
         note("this level runs no passes: each op becomes one plain kernel")

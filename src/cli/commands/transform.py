@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
 
 from nnopt.cli.choices import add_model
@@ -26,13 +26,9 @@ def grammar(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("as in mlir-opt")
     for name, text in _FLAGS.items():
         group.add_argument(f"--{name}", f"-{name}", action="store_true", help=text)
-    group.add_argument(
-        *(f"--{_ELIDE}", f"-{_ELIDE}"),
-        type=int,
-        metavar="BYTES",
-        dest="elide",
-        help="leave larger weights out of standard output",
-    )
+    # Listed together, the two spellings would be wider than a terminal.
+    for dashes, text in (("--", "leave larger weights out of standard output"), ("-", SUPPRESS)):
+        group.add_argument(dashes + _ELIDE, type=int, metavar="BYTES", dest="elide", help=text)
 
 
 def main(arguments: Namespace) -> None:

@@ -90,7 +90,9 @@ class Requirements:
         self.that(largest <= MAX_TERM, f"{largest:,} is too large for a size or an offset")
 
     def axis(self, axis: int, rank: int) -> None:
-        self.that(0 <= axis < rank, f"axis {axis} does not exist in a tensor of rank {rank}")
+        message = f"axis {axis} does not exist in a tensor of rank {rank}"
+        self.that(axis >= 0, f"{message}; an op counts its axes from 0, and not from the end")
+        self.that(axis < rank, message)
 
     def same_dtype(self, *types: TensorType, kinds: str = "fiubn") -> DType:
         names = " and ".join(dict.fromkeys(NAMES[t.dtype] for t in types))
@@ -278,7 +280,8 @@ def _properties(op: type[TensorOp], parameters: Mapping[str, Any]) -> dict[str, 
         except UsageError as error:
             raise UsageError(f"the parameter '{name}' of {op.name}: {error}") from None
     if missing := [name for name in kinds if name not in properties]:
-        raise UsageError(f"{op.name} needs the parameter '{missing[0]}'")
+        names = ", ".join(map(repr, missing))
+        raise UsageError(f"{op.name} needs the parameter{'s' * (len(missing) > 1)} {names}")
     return properties
 
 

@@ -173,6 +173,12 @@ class Tensor:
     def __rtruediv__(self, other: Operand) -> Tensor:
         return build(nn.DivOp, other, self)
 
+    def __pow__(self, other: Operand) -> Tensor:
+        return build(nn.PowOp, self, other)
+
+    def __rpow__(self, other: Operand) -> Tensor:
+        return build(nn.PowOp, other, self)
+
     def __neg__(self) -> Tensor:
         return build(nn.NegOp, self)
 

@@ -191,3 +191,29 @@ def test_a_callee_cannot_bind_a_size_of_its_callers_inputs(cli):
       func.return %y : !nn.tensor<f32[1]>
     }""")
     assert "would bind the size @n a second time" in cli("run", path, status=1).err
+
+
+@pytest.mark.parametrize(
+    ("option", "advice"),
+    [
+        ("--canonicalize", "in place of --canonicalize, use -p canonicalize"),
+        ("-cse", "use -p canonicalize"),
+        ("--pass-pipeline=builtin.module(fold)", "in place of --pass-pipeline, use -p PASS,PASS"),
+        ("-pass-pipeline=builtin.module(fold)", "in place of -pass-pipeline, use -p"),
+        ("--mlir-timing", "use --time-passes"),
+        ("--mlir-print-ir-after=fold", "use --print-ir-after PASS"),
+        ("--no-such-option", "unrecognized arguments: --no-such-option"),
+    ],
+)
+def test_an_option_that_is_spelled_differently_is_named(cli, option, advice):
+    assert advice in cli("net.onnx", option, status=2).err
+
+
+def test_the_help_fits_80_columns(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert max(map(len, cli("--help").out.splitlines())) <= 80
+
+
+def test_a_nested_constant_is_explained(cli):
+    path = written(function("@main", "%y = nn.constant [[1.0], [2.0]] : f32[2, 1]"))
+    assert "in.mlir:2:21: a constant of any rank is one flat list" in cli(path, status=1).err

@@ -30,6 +30,13 @@ def test_exit_status(tmp_path, arguments, status):
     assert bool(done.stdout) == (status == 0)
 
 
+def test_the_times_follow_the_output_in_a_shared_pipe(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    command = [sys.executable, "-m", "nnopt", "inspect", "net.onnx", "-O0", "--time-passes"]
+    shown = subprocess.check_output(command, cwd=tmp_path, stderr=subprocess.STDOUT, text=True)
+    assert shown.index("peak activation memory") < shown.index("\npass ")
+
+
 def test_output_does_not_vary_between_processes(cli, tmp_path):
     cli("net.onnx", "-o", "plain.mlir")
     options, text = ["-O3", "--emit", "llvm-ir"], (tmp_path / "plain.mlir").read_text()

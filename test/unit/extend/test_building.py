@@ -55,6 +55,14 @@ def test_splitting_joining_and_reducing():
     assert_same(nnopt.compile(module).run({"x": X}), expected)
 
 
+def test_powers_are_numpys():
+    def forward(x):
+        return {"square": x**2, "cube": x**3, "base": 2**x, "both": abs(x) ** x}
+
+    module = build_model(forward, {"x": (np.float32, X.shape)})
+    assert_same(nnopt.compile(module).run({"x": X}), forward(X))
+
+
 def test_outputs_may_be_inputs_and_constants_under_any_name():
     def forward(x, unused):
         return {'a "b"': x, "again": x, "é": constant([1, 2], "int32")}
@@ -81,6 +89,8 @@ def test_a_named_node_takes_a_schedule():
     [
         (lambda x: build(nn.SoftmaxOp, x, dim=1), "no parameter 'dim'; it has axis"),
         (lambda x: build(nn.SoftmaxOp, x), "needs the parameter 'axis'"),
+        (lambda x: build(nn.MaxPoolOp, x, window=[2]), "parameters 'strides', 'pads', 'dilations'"),
+        (lambda x: build(nn.SoftmaxOp, x, axis=-1), "counts its axes from 0"),
         (lambda x: build(nn.SoftmaxOp, x, axis="1"), "'axis' of nn.softmax: expected a whole"),
         (lambda x: build(nn.MatmulOp, x), r"operands \(input, weights, bias\?\), but got 1"),
         (lambda x: build("relu", x), "a class of ops first"),

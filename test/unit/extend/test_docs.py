@@ -19,6 +19,7 @@ from toolchains import require_tools
 import nnopt
 from nnopt import extend, testing
 from nnopt.extend import nn
+from nnopt.options import choose_target
 
 ROOT = Path(__file__).parents[3]
 EXAMPLES = ROOT / "examples"
@@ -105,6 +106,15 @@ def test_the_table_of_ops_names_their_operands_and_parameters():
             definition = getattr(nn, name).get_irdl_definition()
             assert re.findall(r"\w+", operands) == [x for x, _ in definition.operands]
             assert set(re.findall(r"\w+", parameters)) <= definition.properties.keys()
+            required = {
+                x for x, kind in definition.properties.items() if kind.default_value is None
+            }
+            assert set(re.findall(r"`(\w+)`", parameters)) == required - {"value"}, name
+
+
+@pytest.mark.parametrize("dtype", ["float64", np.float64, np.dtype("float64")])
+def test_lanes_takes_any_spelling_of_a_type(dtype):
+    assert choose_target("x86-64-v3", None).machine.lanes(dtype) == 4
 
 
 def test_the_lit_suite_runs_outside_the_repository(folder):
@@ -112,6 +122,16 @@ def test_the_lit_suite_runs_outside_the_repository(folder):
     done = subprocess.run([lit, "--verbose", "tests"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("PASS: ") == len([*folder.glob("tests/*.mlir")]) > 0
+
+
+def test_a_lit_test_may_call_filecheck_by_llvms_name(folder):
+    for name, word in (("right", "one"), ("wrong", "two")):
+        Path(f"tests/{name}.mlir").write_text(
+            f"// RUN: echo one | FileCheck %s\n// CHECK: {word}\n"
+        )
+    command = [Path(sys.executable).with_name("lit"), "-a", "tests/right.mlir", "tests/wrong.mlir"]
+    shown = subprocess.run(command, capture_output=True, text=True).stdout
+    assert "PASS: tests :: right.mlir" in shown and "FAIL: tests :: wrong.mlir" in shown
 
 
 def test_the_model_from_nothing(tmp_path, monkeypatch):
