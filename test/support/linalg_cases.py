@@ -70,7 +70,7 @@ named(
 )
 named("matmul", "3x8 8x4 3x4", "matmul", "", "i8", "i32")
 named("matmul", "3x8 8x4 3x4", "matmul", "{cast = #linalg.type_fn<cast_unsigned>}", "i8", "i32")
-named("matmul", "3x8 8x4 3x4", "matmul", "", "f16", "f32")
+named("matmul", "3x8 8x4 3x4", "matmul", "{vendor.flag}", "f16", "f32")
 named(
     "contract",
     "2x5x3 3x4x2 4x5",
@@ -200,6 +200,44 @@ case(
         "%s = arith.subf %e0, %e1 : f32\nlinalg.yield %s : f32",
     ),
     "for",
+)
+case(
+    "maxnumf_from_nan",
+    [t("9x2"), t("9")],
+    [t("9"), t("9")],
+    f"""%nan = arith.constant dense<0xFFC00000> : {t("9")}
+    %x = math.log %a : {t("9x2")}
+    %y = math.log %b : {t("9")}
+    """
+    + "".join(
+        f"%r{n} = linalg.reduce {{ arith.maxnumf }} ins(%x : {t('9x2')}) outs({start} : {t('9')})"
+        " dimensions = [1]\n"
+        for n, start in enumerate(("%nan", "%y"))
+    ),
+    "reduce",
+)
+case(
+    "indices_that_wrap",
+    [t("7"), t("300"), t("300", "i32")],
+    [t("300"), t("300", "i32")],
+    generic(
+        "i",
+        "ii",
+        {},
+        {"%b": t("300"), "%c": t("300", "i32")},
+        f"""%i = linalg.index 0 : index
+        %n = arith.index_cast %i : index to i32
+        %odd = arith.constant 60001 : i32
+        %seven = arith.constant 7 : i32
+        %square = arith.muli %n, %n : i32
+        %hash = arith.muli %square, %odd : i32
+        %quotient = arith.floordivsi %hash, %seven : i32
+        %rest = arith.remui %hash, %seven : i32
+        %at = arith.index_cast %rest : i32 to index
+        %x = tensor.extract %a[%at] : {t("7")}
+        linalg.yield %x, %quotient : f32, i32""",
+        "%r0, %r1",
+    ),
 )
 case(
     "distances",
@@ -429,6 +467,12 @@ scalar_ops(
     + [f"{_SMALL}arith.{x} %x, %d : i8" for x in ("shli", "shrsi", "shrui")]
     + [f"%low, %r = arith.{x}_extended %x, %y : i8" for x in ("mulsi", "mului")]
     + [
+        f"%p = arith.trunci %x : i8 to {kind}\n%q = math.{name} %p : {kind}\n"
+        f"%r = arith.extui %q : {kind} to i8"
+        for name in ("ctlz", "cttz")
+        for kind in ("i1", "i4")
+    ]
+    + [
         f"%p = arith.trunci %x : i8 to i1\n%r = arith.{x} %p : i1 to i8" for x in ("extsi", "extui")
     ],
 )
@@ -446,6 +490,8 @@ scalar_ops(
         "%w = arith.extui %x : i8 to i32\n%r = arith.bitcast %w : i32 to f32",
         "%w = arith.sitofp %x : i8 to f32\n%v = math.sin %w : f32\n"
         "%h = arith.truncf %v : f32 to f16\n%r = arith.extf %h : f16 to f32",
+        "%w = arith.sitofp %x : i8 to f16\n%v = arith.mulf %w, %w : f16\n"
+        "%r = arith.extf %v : f16 to f32",
         "%w = arith.uitofp %x : i8 to f32\n%v = arith.fptoui %w : f32 to i8\n"
         "%r = arith.sitofp %v : i8 to f32",
     ],

@@ -43,9 +43,20 @@ class _GraphWriter(Writer):
         with self.region(f"func.func @main({inputs}) -> ({outputs}) {{"):
             for symbol in map(index.symbol, input_symbols(types)):
                 x = next(x for x in args if symbol in x.shape)
-                axis = self.size(x.shape.index(symbol))
-                self.define(symbol, self.op(f"tensor.dim {x.name}, {axis} : {x.type}"))
+                self.define(symbol, self.dimension(x, x.shape.index(symbol)))
+            for name, x in zip(types, args, strict=True):
+                self.check_shape(name, x)
             self.line(f"return {typed(self.block(graph.block, args))}")
+
+    def dimension(self, x: Value, axis: int) -> str:
+        return self.scalar(f"tensor.dim {x.name}, {self.size(axis)} : {x.type}")
+
+    def check_shape(self, name: str, x: Value) -> None:
+        """Assert the dynamic sizes of an input that other inputs, or other axes, have given."""
+        for axis, size in enumerate(x.shape):
+            if index.symbols(size) and (actual := self.dimension(x, axis)) != self.size(size):
+                holds = self.scalar(f"arith.cmpi eq, {actual}, {self.size(size)} : index")
+                self.check(holds, f"axis {axis} of the input '{name}' must have the size {size}")
 
     def block(self, block: Block, args: Sequence[Value] = ()) -> list[Value]:
         """Write a block's ops, and give what it yields."""

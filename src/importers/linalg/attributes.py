@@ -108,6 +108,8 @@ class AttributeParser(Scanner):
                 return self._affine_map()
             case "dense" | "dense_resource":
                 return self._elements(is_resource=word != "dense")
+            case "sparse":
+                self.fail("a sparse constant is not supported; write it dense", UnsupportedError)
             case "array":
                 return [*map(int, re.findall(r"(?<![\w.])-?\d{1,30}\b", self.skip_brackets()))]
         if self.sees("<") or (word == "loc" and self.sees("(")):

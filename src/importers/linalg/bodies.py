@@ -92,7 +92,7 @@ class Body:
         """Reading at `min(i, n - 1)` is a broadcast, if n was asserted to be 1 or i's extent."""
         shape = list(tensor.shape)
         for axis, size in enumerate(tensor.shape):
-            known = None if isinstance(size, int) else as_index(at[axis], self.scope.bound)
+            known = None if isinstance(size, int) else self._index(at[axis])
             for name in index.variables(known or 0):
                 whole, full = index.variable(name), self.axes[name]
                 is_asserted = (size - 1) * (size - full) in self.scope.zeros
@@ -102,7 +102,7 @@ class Body:
 
     def position(self, value: Scalar, size: Index) -> Index | Checked:
         """An index that cannot be bounded before the loops run is checked in each iteration."""
-        known = as_index(value, self.scope.bound)
+        known = self._index(value)
         if known is not None:
             is_exact = index.is_affine(known) and self.guard is None
             if is_exact or is_inside(known, size, self.axes):
@@ -111,13 +111,16 @@ class Body:
         guarded = value if self.guard is None else apply("select", self.guard, value, 0)
         return Checked(I64, guarded, size)
 
+    def _index(self, value: Scalar) -> Index | None:
+        return as_index(value, self.scope.bound, self.axes)
+
     def _dimension(self, tensor: Tensor, axis: Scalar) -> Scalar:
         if not isinstance(number := as_index(axis), int):
             raise UnsupportedError("the axis must be a constant")
         return index_value(tensor.shape[tensor.axis(number)])
 
     def _branch(self, condition: Scalar, arms: Sequence[Region]) -> list[Scalar]:
-        if (decided := as_index(condition, self.scope.bound)) is not None:
+        if (decided := self._index(condition)) is not None:
             return self.run(arms[0 if decided else 1], [])
         results = []
         for arm, taken in zip(arms, (condition, apply("xor", condition, True)), strict=True):
@@ -128,7 +131,7 @@ class Body:
     def _assert(self, holds: Scalar, message: str) -> None:
         if self.guard is not None:
             holds = apply("or", apply("xor", self.guard, True), holds)
-        if as_index(holds, self.scope.bound) or (not self.axes and self._constrain(holds, message)):
+        if self._index(holds) or (not self.axes and self._constrain(holds, message)):
             return
         if any(type(node) is Scalar for node in formula.nodes(holds)):
             raise UnsupportedError("it cannot depend on the running result of a reduction")
@@ -140,7 +143,7 @@ class Body:
         """State an assertion on sizes without a kernel, and tell whether that was possible."""
         if not isinstance(holds, formula.Apply) or holds.function not in ("eq", "le", "lt"):
             return False
-        a, b = (as_index(x, self.scope.bound) for x in holds.args)
+        a, b = (self._index(x) for x in holds.args)
         if (holds.function, a, b) == ("le", 0, None) and holds.args[1].dtype == I64:
             self.scope.size(holds.args[1])  # All the sizes that follow from it share its symbol.
             return False

@@ -11,6 +11,7 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.known_values import constant_value
+from nnopt.errors import UnsupportedError
 from nnopt.importers.linalg.scalars import literal
 
 
@@ -38,4 +39,9 @@ def generic(axes: Axes, element: Scalar) -> Tensor:
             .cast(element.dtype)
             .broadcast(axes.values())
         )
-    return builder.add(nn.GenericOp.computing(axes, element))[0]
+    try:
+        return builder.add(nn.GenericOp.computing(axes, element))[0]
+    except RecursionError:
+        raise UnsupportedError(
+            "its reduction has too long a chain of ops; compute the terms in an op of their own"
+        ) from None

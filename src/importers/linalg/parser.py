@@ -30,6 +30,8 @@ _PAYLOAD = re.compile(r"\{\s*\w+\.[\w.]+\s*[{}]")
 _BODY = re.compile(r"\{\s*\^")
 _FLAG = re.compile(r"\w+(<[^>]*>)?")
 
+_WITH_PAYLOAD = ("linalg.map", "linalg.reduce")
+
 _FORMATS = {
     "func.return": "{} %* :T*",
     "func.call": "@callee ( %* ) {} : F",
@@ -325,7 +327,7 @@ class _Parser(AttributeParser):
                 self.follow(op, f"= ={self.match(WORD)}")
             elif self.sees(_BODY):
                 op.regions = [self.region()]
-            elif self.sees(_PAYLOAD) and not op.operands:
+            elif self.sees(_PAYLOAD) and not op.operands and op.name in _WITH_PAYLOAD:
                 self.expect("{")
                 payload = Op(self.require(WORD, "an op"), self.line, attributes=self.dictionary())
                 self.expect("}")

@@ -60,9 +60,11 @@ def narrowed(x: Scalar, dtype: DType) -> Scalar:
 
 
 def convert(x: Scalar, dtype: DType, is_signed: bool = True) -> Scalar:
-    """Convert a value as any of arith's casts does."""
+    """Convert a value as any of arith's casts does. A narrow float is rounded first."""
     if x.dtype == dtype:
         return x
+    if isinstance(x, _Narrowed) and not isinstance(x.args[0], Literal):
+        x = x.args[0].cast(x.dtype)
     wide = signed(x) if is_signed else unsigned(x)
     if wide.dtype.kind == "f" and widened(dtype).kind == "i" and not is_signed:
         wide = wide.cast(BY_NAME[f"u{NAMES[dtype]}"])
@@ -152,11 +154,18 @@ def _count_bits(x: Scalar) -> Scalar:
     return reduce(operator.add, bits)
 
 
-def _leading_zeros(x: Scalar) -> Scalar:
-    width = 8 * x.dtype.itemsize
-    for step in range(int(math.log2(width))):
-        x = apply("or", x, apply("shr", x, 1 << step))
-    return width - _count_bits(x)
+def _logarithm(base: int, x: Scalar) -> Scalar:
+    """The result is exact at a power of the base, because models round it to count digits."""
+    rough = apply("log", x) / math.log(base)
+    whole = apply("round", rough if base == 2 else apply("max", rough, 0))
+    return _select(apply("eq", apply("pow", base, whole), x), whole, rough)
+
+
+def _cube_root(x: Scalar) -> Scalar:
+    """The result is exact at the cube of an integer."""
+    rough = apply("copysign", apply("pow", abs(x), 1 / 3), x)
+    whole = apply("round", rough)
+    return _select(apply("eq", whole * whole * whole, x), whole, rough)
 
 
 _UNARY = {
@@ -198,10 +207,10 @@ _arithmetic("arith.ceildivsi", 2, _ceil_divide)
 _arithmetic("arith.ceildivui", 2, _ceil_divide, unsigned)
 _arithmetic("math.fma", 3, partial(apply, "fma"))
 _arithmetic("math.rsqrt", 1, lambda x: 1 / apply("sqrt", x))
-_arithmetic("math.cbrt", 1, lambda x: apply("copysign", apply("pow", abs(x), 1 / 3), x))
+_arithmetic("math.cbrt", 1, _cube_root)
 _arithmetic("math.exp2", 1, lambda x: apply("pow", 2.0, x))
-_arithmetic("math.log2", 1, lambda x: apply("log", x) / math.log(2))
-_arithmetic("math.log10", 1, lambda x: apply("log", x) / math.log(10))
+_arithmetic("math.log2", 1, partial(_logarithm, 2))
+_arithmetic("math.log10", 1, partial(_logarithm, 10))
 _arithmetic("math.erfc", 1, nn.erfc)
 _arithmetic("math.round", 1, _round_half_away)
 _arithmetic("math.trunc", 1, lambda x: _select(x < 0, apply("ceil", x), apply("floor", x)))
@@ -209,11 +218,21 @@ _arithmetic("math.clampf", 3, lambda x, low, high: apply("min", apply("max", x, 
 _arithmetic("math.fpowi", 2, lambda x, n: apply("pow", x, n.cast(x.dtype)))
 _arithmetic("math.ipowi", 2, _integer_power)
 _arithmetic("math.ctpop", 1, _count_bits, unsigned)
-_arithmetic("math.ctlz", 1, _leading_zeros, unsigned)
-_arithmetic("math.cttz", 1, lambda x: _count_bits(apply("and", x, -x) - 1), unsigned)
 _arithmetic("math.isnan", 1, lambda x: _not(apply("eq", x, x)))
 _arithmetic("math.isinf", 1, lambda x: apply("eq", abs(x), math.inf))
 _arithmetic("math.isfinite", 1, lambda x: abs(x) < math.inf)
+
+
+@_special(1, "math.ctlz", "math.cttz")
+def _count_zeros(op: Op, x: Scalar) -> Scalar:
+    """Copy each set bit into all those behind it, and count the bits that stay clear."""
+    width, bits = int(NAMES[x.dtype].lstrip("ui")), unsigned(x)
+    if op.name == "math.cttz":
+        bits = unsigned(narrowed(apply("or", bits, -bits), x.dtype))
+    else:
+        for step in range(int(math.log2(width))):
+            bits = apply("or", bits, apply("shr", bits, 1 << step))
+    return narrowed(width - _count_bits(bits), x.dtype)
 
 
 @partial(_arithmetic, "math.atan2", 2)

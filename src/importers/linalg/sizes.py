@@ -9,7 +9,7 @@ from types import MappingProxyType
 from nnopt.abi import MAX_ELEMENTS
 from nnopt.dialects import formula, index
 from nnopt.dialects.dtypes import highest, lowest
-from nnopt.dialects.formula import Scalar
+from nnopt.dialects.formula import Axes, Scalar
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.known_values import is_equal, is_less, quotient, remainder
 
@@ -31,12 +31,17 @@ _FUNCTIONS: dict[str, Callable[..., Index | None]] = {
 _LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
 
-def as_index(root: Scalar, bound: Mapping[Scalar, Index] = MappingProxyType({})) -> Index | None:
-    """Give a scalar as an index, or a condition as 0 or 1. `bound` has symbols for some data."""
+def as_index(
+    root: Scalar, bound: Mapping[Scalar, Index] = MappingProxyType({}), axes: Axes | None = None
+) -> Index | None:
+    """Give a scalar as an index, or a condition as 0 or 1.
+
+    `bound` has symbols for some data, and `axes` are the loops that the scalar is computed in.
+    """
     found: dict[Scalar, Index | None] = {}
     for node in formula.nodes(root) if root.dtype.kind in "iub" else ():
         value = bound[node] if node in bound else _derive(node, found)
-        found[node] = value if value is not None and _fits(value, node) else None
+        found[node] = value if value is not None and _fits(value, node, axes or {}) else None
     return found.get(root)
 
 
@@ -75,12 +80,22 @@ def _selected(node: formula.Apply, found: Mapping[Scalar, Index | None]) -> Inde
     )
 
 
-def _fits(value: Index, node: Scalar) -> bool:
+def _fits(value: Index, node: Scalar, axes: Axes) -> bool:
     """Index arithmetic does not wrap, so it stands only for types that hold any size."""
     if node.dtype.kind not in "iub" or index.largest_number(value) > MAX_ELEMENTS:
         return False
     if isinstance(value, int):
         return bool(lowest(node.dtype) <= value <= highest(node.dtype))
-    if node.dtype.itemsize < 8 and index.largest_number(value) >= 1 << 16:
-        return False  # This is rather a hash, which is meant to wrap.
+    if node.dtype.itemsize < 8 and _may_wrap(value, node, axes):
+        return False
     return node.dtype.itemsize >= 4 and (node.dtype.kind == "i" or index.at_most(0, value))
+
+
+def _may_wrap(value: Index, node: Scalar, axes: Axes) -> bool:
+    names = index.variables(value)
+    if not names <= axes.keys():
+        return True
+    if index.symbols(value, *(axes[name] for name in names)):
+        return index.largest_number(value) >= 1 << 16  # This is a hash, which is meant to wrap.
+    span = index.bounds(value, axes)
+    return not lowest(node.dtype) <= span.low <= span.high <= highest(node.dtype)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nnopt.dialects.formula import Scalar
+from nnopt.dialects.dtypes import widened
+from nnopt.dialects.formula import Read, Scalar, nodes
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError
 from nnopt.importers.linalg import elements
 from nnopt.importers.linalg.bodies import BODY_OPS, Body
+from nnopt.importers.linalg.formulas import generic, read
 from nnopt.importers.linalg.ops.structured import Loops
 from nnopt.importers.linalg.scalars import SCALAR_OPS
 from nnopt.importers.linalg.scope import LinalgScope, Value, converts
@@ -39,7 +41,7 @@ def elementwise(scope: LinalgScope, op: Op) -> Sequence[Value]:
     operands, convert = scope.operands(op), SCALAR_OPS[op.name]
     tensors = [x for x in operands if isinstance(x, Tensor)]
     if not tensors:
-        return Body(scope).op(op)
+        return [*map(_computed_once, Body(scope).op(op))]
     rank, shape = tensors[0].rank, tensors[0].shape
     outputs = [
         builder.full(shape, 0, x.dtype) for x in convert(op, [Scalar(x.dtype) for x in operands])
@@ -49,3 +51,9 @@ def elementwise(scope: LinalgScope, op: Op) -> Sequence[Value]:
     ]
     loops = Loops(scope, maps, operands, outputs)
     return loops.results(lambda _, args: convert(op, args[: len(operands)]))
+
+
+def _computed_once(x: Scalar) -> Scalar:
+    """Store a float that comes from data. As a formula, each of its readers would repeat it."""
+    is_data = widened(x.dtype).kind == "f" and any(isinstance(y, Read) for y in nodes(x))
+    return read(generic({}, x), ()) if is_data else x

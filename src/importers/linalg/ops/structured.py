@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 
 from nnopt.dialects import formula, index, nn
 from nnopt.dialects.dtypes import BOOL, WIDER, unsigned_like, widened
@@ -102,8 +104,8 @@ class Loops:
         running = [x for x, axes in zip(before, reduced, strict=True) if axes]
         updates = self._step(step, {}, before)
         totals = [
-            _reduction(update, own, running, start, axes)
-            for update, own, start, axes in zip(updates, before, starts, reduced, strict=True)
+            _reduction(running, *output)
+            for output in zip(updates, before, starts, self.places, reduced, strict=True)
         ]
         in_order = self._in_order(step, reduced) if None in totals else []
         return [
@@ -154,49 +156,50 @@ class Loops:
 
 
 def _reduction(
-    update: Scalar, own: Scalar, running: Sequence[Scalar], start: Scalar, axes: Axes
+    running: Sequence[Scalar], update: Scalar, own: Scalar, start: Scalar, place: Axes, axes: Axes
 ) -> Scalar | None:
     """Write `own = update`, repeated over `axes`, as a reduction if it is one that we have."""
-
-    def is_free(node: Scalar) -> bool:
-        return not any(x in running for x in formula.nodes(node))
-
+    dependent = set(running)
+    for node in formula.nodes(update):
+        if dependent.intersection(node.children):
+            dependent.add(node)
     if not axes:
-        return update if is_free(update) else None
+        return None if update in dependent else update
     # The arithmetic may be unsigned, or wider than a narrow type.
     inner = update.children[0] if _is_cast(update) else update
     is_unsigned = own.dtype.kind == "i" and inner.dtype == unsigned_like(own.dtype)
     if inner.dtype != widened(own.dtype) and not is_unsigned:
         return None
-
-    def term_of(node: Scalar, function: str) -> Scalar | None:
-        """Give t, if the node is `own` combined with t."""
-        if not isinstance(node, formula.Apply) or _combiner(node) != function:
-            return None
-        if node.function == "fma":
-            pairs = [(node.args[2], node.args[0] * node.args[1])]
-        elif node.function == "sub":
-            pairs = [(node.args[0], -node.args[1])]
-        else:
-            pairs = [(node.args[0], node.args[1]), (node.args[1], node.args[0])]
-        for earlier, term in (pair for pair in pairs if is_free(pair[1])):
-            if earlier is own or (_is_cast(earlier) and earlier.children[0] is own):
-                return term
-            if (more := term_of(earlier, function)) is not None:
-                return apply(function, more, term)
-        return None
-
     function = _combiner(inner) if isinstance(inner, formula.Apply) else ""
-    if function not in REDUCTIONS or (term := term_of(inner, function)) is None:
+    if function not in REDUCTIONS or (term := _term(inner, function, own, dependent)) is None:
         return None
     is_number = _is_cast(start) and isinstance(start.children[0], formula.Literal)
     first = (start.children[0] if is_number and start.dtype in WIDER else start).cast(term.dtype)
     number = first.value if isinstance(first, formula.Literal) else math.nan
-    if function == "fmax" and math.isnan(number):
-        return None  # Ours starts from minus infinity, so it cannot give NaN.
     total: Scalar = formula.Reduce(term.dtype, axes, term, function)
-    is_neutral = number == REDUCTIONS[function](term.dtype)
-    return (total if is_neutral else apply(function, total, first)).cast(own.dtype)
+    if number != REDUCTIONS[function](term.dtype):
+        total = apply(function, total, first)
+    if function == "fmax" and math.isnan(number):
+        # Ours starts from minus infinity, but the result is `first` if all terms are NaN.
+        has_number = generic(place, formula.Reduce(BOOL, axes, apply("eq", term, term), "max"))
+        total = apply("select", _element(has_number, place), total, first)
+    return total.cast(own.dtype)
+
+
+def _term(node: Scalar, function: str, own: Scalar, dependent: set[Scalar]) -> Scalar | None:
+    """Give t, if the node is `own` combined with t, and t is not among the `dependent` nodes."""
+    terms: list[Scalar] = []
+    while isinstance(node, formula.Apply) and _combiner(node) == function:
+        *others, last = node.args
+        is_last = node.function == "fma" or (node.function != "sub" and last in dependent)
+        earlier, parts = (last, others) if is_last else (others[0], [last])
+        if dependent.intersection(parts):
+            return None
+        term = reduce(operator.mul, parts)
+        terms.append(-term if node.function == "sub" else term)
+        node = earlier
+    is_own = node is own or (_is_cast(node) and node.children[0] is own)
+    return reduce(partial(apply, function), reversed(terms)) if is_own else None
 
 
 def _combiner(node: formula.Apply) -> str:

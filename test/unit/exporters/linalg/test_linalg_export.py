@@ -175,6 +175,17 @@ def test_an_index_out_of_range_is_still_an_error(tmp_path):
         nnopt.compile(through_upstream(text, tmp_path)).run(feeds)
 
 
+def test_inputs_that_share_a_size_are_checked(tmp_path):
+    g = Graph("shared")
+    g.output("y", "Add", *(g.input(name, g.normal(3), ["n"]) for name in "ab"))
+    text = exported(nnopt.load(g.model()))
+    assert text.count("cf.assert") == 1
+    assert "axis 0 of the input 'b' must have the size @n" in text
+    unnamed = through_upstream(text.replace('nn.dims = ["n"]', "other.flag"), tmp_path)
+    with pytest.raises(nnopt.Error, match="'b'"):
+        nnopt.compile(unnamed).run({"a": f32([1, 2]), "b": f32([1, 2, 3])})
+
+
 def test_a_plugins_op_needs_no_code_of_its_own(tmp_path):
     @irdl_op_definition
     class MirroredShare(nn.TensorOp):

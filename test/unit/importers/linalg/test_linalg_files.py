@@ -13,6 +13,7 @@ from linalg_cases import CASES, M, function, generic, t
 from oracles import read_npz, run_onnxruntime
 
 import nnopt
+from nnopt.dialects.debug_info import provenance
 from nnopt.errors import InputError, ModelError, UnsupportedError, UsageError
 
 LAYER = """#map = affine_map<(d0, d1) -> (d0, d1)>
@@ -164,7 +165,37 @@ def test_a_long_body(write):
     np.testing.assert_allclose(got["output0"], expected, 1e-4)
 
 
+def test_a_long_chain_of_additions_is_a_reduction_or_is_refused_as_too_long(write):
+    def total(count):
+        steps = "".join(f"%e{n + 2} = arith.addf %e{n + 1}, %e0 : f32\n" for n in range(count))
+        body = f"{steps}linalg.yield %e{count + 1} : f32"
+        op = generic("i, K", ["i, K", "i"], {"%a": M}, {"%b": t("3")}, body)
+        return nnopt.load(write(function([M, t("3")], [t("3")], op)))
+
+    module = total(50)
+    assert "nn.reduce" in {op.name for op in module.walk()}
+    got = nnopt.evaluate(module, {"input0": X, "input1": X[:, 0]})
+    np.testing.assert_allclose(got["output0"], X[:, 0] + 50 * X.sum(1), 1e-4)
+    with pytest.raises(UnsupportedError, match=r"model\.mlir:2: .*too long a chain"):
+        total(2000)
+
+
+def test_a_scalar_is_computed_once_for_all_its_readers(write):
+    steps = "".join(
+        f"%s{n + 1} = math.sin %s{n} : f32\n%r{n} = tensor.splat %s{n + 1} : {t('1')}\n"
+        for n in range(8)
+    )
+    path = write(function(["f32"], [t("1")] * 8, steps).replace("%a:", "%s0:"))
+    module = nnopt.load(path)
+    sines = [op for op in module.walk() if op.name == "nn.sin"]
+    assert [[*provenance.sources(op)] for op in sines] == [[f"%s{n + 1}"] for n in range(8)]
+    expected = 1.0
+    for got in nnopt.evaluate(module, {"input0": np.float32(1)}).values():
+        np.testing.assert_allclose(got, [expected := np.sin(expected)], 1e-5)
+
+
 REFUSED = {
+    f"%r0 = arith.constant sparse<[[0, 1]], [2.0]> : {M}": "a sparse constant is not supported",
     f"%r0 = tosa.abs %a : ({M}) -> {M}\n%b = other.op %a {{\n}}": (
         r":2: tosa.abs is not supported, nor is other.op \(line 3\); .*tosa-to-linalg"
     ),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from linalg_cases import CASES
+from linalg_cases import CASES, function, t
 from oracles import assert_same
 from upstream import mlir_opt
 from upstream_runner import random_inputs, run_upstream
@@ -70,6 +70,17 @@ def test_softmax(tmp_path):
     (x,) = random_inputs(text)
     expected = np.exp(x) / np.exp(x).sum(1, keepdims=True)
     np.testing.assert_allclose(imported(tmp_path, text)(x), expected, 1e-5)
+
+
+@pytest.mark.parametrize("element", ["f32", "f64"])
+def test_logarithms_and_roots_are_exact_at_powers(element, tmp_path):
+    kind, n = t("3x10", element), np.arange(10)
+    names = ("log2", "log10", "cbrt")
+    body = "".join(f"%r{row} = math.{name} %a : {kind}\n" for row, name in enumerate(names))
+    powers = np.array([2.0 ** (13 * n - 39), 10.0**n, (5.0 - n) ** 3], f"float{element[1:]}")
+    results = imported(tmp_path, function([kind], [kind] * 3, body))(powers)
+    for row, expected in enumerate((13 * n - 39, n, 5 - n)):
+        np.testing.assert_array_equal(results[row][row], expected)
 
 
 @pytest.mark.parametrize("form", FORMS)
