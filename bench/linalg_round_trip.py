@@ -54,7 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.linalg_round_trip", description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS, metavar="MODEL")
     parser.add_argument("--generalize", action="store_true", help="drop the ops' names first")
-    parser.add_argument("--dynamic", action="store_true", help="leave dynamic sizes open")
+    parser.add_argument("--dynamic", action="store_true", help="do not fix the dynamic sizes")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--runs", type=int, default=15)
     arguments = parser.parse_args()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from abc import abstractmethod
 from types import UnionType
@@ -135,6 +136,17 @@ class Real(Parameter[Number]):
     @staticmethod
     def convert(value: Any) -> Any:
         return _one_of(int | float, value)
+
+    def __eq__(self, other: object) -> bool:
+        """The two zeros differ, or -0.0 would be dropped as a default and merged with 0.0."""
+        return isinstance(other, Real) and self._signed == other._signed
+
+    def __hash__(self) -> int:
+        return hash(self._signed)
+
+    @property
+    def _signed(self) -> tuple[Number, bool]:
+        return self.data, self.data == 0 and math.copysign(1, self.data) < 0
 
     @classmethod
     def parse_value(cls, parser: AttrParser) -> Number:

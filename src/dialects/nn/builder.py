@@ -304,8 +304,11 @@ class Tensor:
     def split(self, parts: int | Sequence[Index], axis: int) -> list[Tensor]:
         """Cut an axis into a number of equal parts, or into parts of the given sizes."""
         length = self.shape[self.axis(axis)]
-        is_count = isinstance(parts, int)
-        sizes = [length // parts for _ in range(parts)] if isinstance(parts, int) else list(parts)
+        is_count = not isinstance(parts, Iterable)
+        if isinstance(parts, Iterable):
+            sizes = list(parts)
+        else:
+            sizes = [length // int(parts) for _ in range(parts)]
         if index.total(sizes) != length or not sizes:
             wanted = f"{parts} equal parts" if is_count else f"parts of sizes {listed(sizes)}"
             raise ModelError(f"an axis of size {length} does not split into {wanted}")

@@ -35,7 +35,7 @@ def test_splitting_joining_and_reducing():
     def forward(x):
         a, b, c = x.split([1, 2, 3], -1)
         n = x.shape[0]
-        head, tail = concat([x, -x], 0).split(2, 0)
+        head, tail = concat([x, -x], 0).split(np.int64(2), 0)
         return {
             "joined": concat([c, a, b], 2).reshape([-1, 3]),
             "peak": x.reduce("max", [0, -1]),
