@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nnopt.dialects.dtypes import widened
 from nnopt.dialects.formula import Read, Scalar, nodes
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor
@@ -15,7 +14,10 @@ from nnopt.importers.linalg.formulas import generic, read
 from nnopt.importers.linalg.ops.structured import Loops
 from nnopt.importers.linalg.scalars import SCALAR_OPS
 from nnopt.importers.linalg.scope import LinalgScope, Value, converts
+from nnopt.importers.linalg.sizes import as_index
 from nnopt.importers.linalg.tree import AffineMap, Constant, Op
+
+MAX_SCALAR_NODES = 16
 
 
 @converts(*BODY_OPS)
@@ -41,7 +43,7 @@ def elementwise(scope: LinalgScope, op: Op) -> Sequence[Value]:
     operands, convert = scope.operands(op), SCALAR_OPS[op.name]
     tensors = [x for x in operands if isinstance(x, Tensor)]
     if not tensors:
-        return [*map(_computed_once, Body(scope).op(op))]
+        return [_kept_short(scope, x) for x in Body(scope).op(op)]
     rank, shape = tensors[0].rank, tensors[0].shape
     outputs = [
         builder.full(shape, 0, x.dtype) for x in convert(op, [Scalar(x.dtype) for x in operands])
@@ -53,7 +55,8 @@ def elementwise(scope: LinalgScope, op: Op) -> Sequence[Value]:
     return loops.results(lambda _, args: convert(op, args[: len(operands)]))
 
 
-def _computed_once(x: Scalar) -> Scalar:
-    """Store a float that comes from data. As a formula, each of its readers would repeat it."""
-    is_data = widened(x.dtype).kind == "f" and any(isinstance(y, Read) for y in nodes(x))
-    return read(generic({}, x), ()) if is_data else x
+def _kept_short(scope: LinalgScope, x: Scalar) -> Scalar:
+    """Store a scalar that comes from data once its formula is long, for each reader repeats it."""
+    parts = list(nodes(x))
+    is_long = len(parts) > MAX_SCALAR_NODES and any(isinstance(y, Read) for y in parts)
+    return read(generic({}, x), ()) if is_long and as_index(x, scope.bound) is None else x

@@ -13,7 +13,8 @@ from linalg_cases import CASES, M, function, generic, t
 from oracles import read_npz, run_onnxruntime
 
 import nnopt
-from nnopt.dialects.debug_info import provenance
+from nnopt.dialects import formula, nn
+from nnopt.dialects.dtypes import BY_NAME
 from nnopt.errors import InputError, ModelError, UnsupportedError, UsageError
 
 LAYER = """#map = affine_map<(d0, d1) -> (d0, d1)>
@@ -180,18 +181,24 @@ def test_a_long_chain_of_additions_is_a_reduction_or_is_refused_as_too_long(writ
         total(2000)
 
 
-def test_a_scalar_is_computed_once_for_all_its_readers(write):
+@pytest.mark.parametrize(("element", "add"), [("f32", "addf"), ("i32", "addi")])
+def test_readers_of_a_chain_of_scalars_do_not_each_repeat_it(write, monkeypatch, element, add):
+    kind, count, lengths = t("1", element), 60, []
     steps = "".join(
-        f"%s{n + 1} = math.sin %s{n} : f32\n%r{n} = tensor.splat %s{n + 1} : {t('1')}\n"
-        for n in range(8)
+        f"%s{n + 1} = arith.{add} %s{n}, %s0 : {element}\n%r{n} = tensor.splat %s{n + 1} : {kind}\n"
+        for n in range(count)
     )
-    path = write(function(["f32"], [t("1")] * 8, steps).replace("%a:", "%s0:"))
-    module = nnopt.load(path)
-    sines = [op for op in module.walk() if op.name == "nn.sin"]
-    assert [[*provenance.sources(op)] for op in sines] == [[f"%s{n + 1}"] for n in range(8)]
-    expected = 1.0
-    for got in nnopt.evaluate(module, {"input0": np.float32(1)}).values():
-        np.testing.assert_allclose(got, [expected := np.sin(expected)], 1e-5)
+    path = write(function([element], [kind] * count, steps).replace("%a:", "%s0:"))
+    computing = nn.GenericOp.computing
+
+    def measured(axes, root):
+        lengths.append(len([*formula.nodes(root)]))
+        return computing(axes, root)
+
+    monkeypatch.setattr(nn.GenericOp, "computing", measured)
+    got = nnopt.evaluate(path, {"input0": np.array(3, BY_NAME[element])})
+    assert [x.item() for x in got.values()] == [3 * (n + 2) for n in range(count)]
+    assert max(lengths) < count / 2
 
 
 REFUSED = {
