@@ -77,6 +77,8 @@ class Body:
         if (number := uniform(tensor)) is not None:
             return number
         tensor, at = self._broadcast(tensor, list(at))
+        if self.guard is not None and (padded := self._padded_read(tensor, at)) is not None:
+            return padded
         positions = [self.position(x, size) for x, size in zip(at, tensor.shape, strict=True)]
         numbers = tuple(x for x in positions if isinstance(x, int))
         if len(numbers) == len(at) and tensor.dtype.kind in "iu":
@@ -87,6 +89,18 @@ class Body:
                 entry = known[numbers]
                 return index_value(entry if known.dtype == object else int(entry), tensor.dtype)
         return read(tensor, positions)
+
+    def _padded_read(self, tensor: Tensor, at: Sequence[Scalar]) -> Scalar | None:
+        """Where its branch is not taken, a read may fall outside, even of an empty tensor."""
+        known = tuple(i for i in map(self._index, at) if i is not None)
+        if len(known) < len(at):
+            return None
+        pairs = enumerate(zip(known, tensor.shape, strict=True))
+        axes = tuple(axis for axis, (i, size) in pairs if not is_inside(i, size, self.axes))
+        if not axes:
+            return None
+        wide, padding = tensor.cast(widened(tensor.dtype)), formula.Padding(axes, 0)
+        return formula.Read(wide.dtype, wide.value, wide.shape, known, padding).cast(tensor.dtype)
 
     def _broadcast(self, tensor: Tensor, at: list[Scalar]) -> tuple[Tensor, list[Scalar]]:
         """Reading at `min(i, n - 1)` is a broadcast, if n was asserted to be 1 or i's extent."""

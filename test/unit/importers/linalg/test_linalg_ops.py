@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from linalg_cases import CASES, function, t
+from linalg_cases import CASES, function, generic, t
 from oracles import assert_same
 from upstream import mlir_opt
 from upstream_runner import random_inputs, run_upstream
@@ -81,6 +81,35 @@ def test_logarithms_and_roots_are_exact_at_powers(element, tmp_path):
     results = imported(tmp_path, function([kind], [kind] * 3, body))(powers)
     for row, expected in enumerate((13 * n - 39, n, 5 - n)):
         np.testing.assert_array_equal(results[row][row], expected)
+
+
+@pytest.mark.parametrize("element", ["f32", "f16", "i1"])
+def test_a_concatenation_by_branches_may_have_an_empty_part(element, tmp_path):
+    kind = t("?x2", element)
+    body = f"""%i = linalg.index 0 : index
+    %j = linalg.index 1 : index
+    %is_first = arith.cmpi ult, %i, %n : index
+    %y = scf.if %is_first -> {element} {{
+      %x = tensor.extract %a[%i, %j] : {kind}
+      scf.yield %x : {element}
+    }} else {{
+      %rest = arith.subi %i, %n : index
+      %x = tensor.extract %b[%rest, %j] : {kind}
+      scf.yield %x : {element}
+    }}
+    linalg.yield %y : {element}"""
+    sizes = f"""%c0 = arith.constant 0 : index
+    %n = tensor.dim %a, %c0 : {kind}
+    %m = tensor.dim %b, %c0 : {kind}
+    %total = arith.addi %n, %m : index
+    %place = tensor.empty(%total) : {kind}
+    """
+    text = function(
+        [kind] * 2, [kind], sizes + generic("i, j", ["i, j"], {}, {"%place": kind}, body)
+    )
+    model, (whole, _) = imported(tmp_path, text), random_inputs(text, dynamic=5)
+    for split in (0, 2, 5):
+        np.testing.assert_array_equal(model(whole[:split], whole[split:]), whole, strict=True)
 
 
 @pytest.mark.parametrize("form", FORMS)
