@@ -14,6 +14,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # TensorFlow turns oneDNN on by the processor's features. Its other kernels refuse dilated
 # transposed convolutions and leave some outputs of batch norm unset, so they are no reference.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+# Reports wrap to the terminal, whose width must not matter to a test.
+os.environ["COLUMNS"] = "100"
 # A schedule rule that goes wrong only warns users, but fails a test, also in a child process.
 os.environ["PYTHONWARNINGS"] = "error:internal error"
 
