@@ -22,6 +22,9 @@ _SAVED_MODEL_PARTS = (
     "keras_metadata.pb",
 )
 
+_SHARED_STORE_MARKER = ".huggingface-shared-blobs"
+"""Hugging Face's cache spreads a model's files over the subfolders of the folder with this file."""
+
 _MLIR_WEIGHTS = re.compile(r'\bnn\.weights"?\s*=\s*"((?:[^"\\]|\\.)*)"')
 
 _ONNX_FIELDS = {
@@ -55,7 +58,9 @@ def _climbs(name: str) -> bool:
 
 def lies_beside(path: Path, model: Path) -> bool:
     # A download cache may hold the model and its weights as links into one other folder.
-    homes = (model.parent.resolve(), model.resolve().parent)
+    homes = [model.parent.resolve(), model.resolve().parent]
+    if os.path.isfile((store := homes[1].parent) / _SHARED_STORE_MARKER):
+        homes.append(store)
     target = Path(os.path.realpath(path))  # `resolve` may raise on a loop of links.
     return any(target.is_relative_to(home) for home in homes)
 

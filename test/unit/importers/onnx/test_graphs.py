@@ -33,6 +33,23 @@ def test_external_data_behind_the_links_of_a_download_cache(tmp_path):
     assert_same(got, run_onnxruntime(g.model(), g.feeds))
 
 
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_external_data_in_another_folder_of_the_shared_store(tmp_path, is_marked):
+    g, snapshot, store = small_cnn(), tmp_path / "snapshot", tmp_path / "blobs"
+    save_external(g, snapshot / "net.onnx")
+    for name, folder in (("net.onnx", store / "aa"), ("weights.bin", store / "bb")):
+        folder.mkdir(parents=True)
+        (snapshot / name).symlink_to((snapshot / name).rename(folder / "blob"))
+    if is_marked:
+        (store / ".huggingface-shared-blobs").touch()
+        got = nnopt.compile(snapshot / "net.onnx", 0).run(g.feeds)
+        assert_same(got, run_onnxruntime(g.model(), g.feeds))
+        (snapshot / "weights.bin").unlink()
+        (snapshot / "weights.bin").symlink_to((store / "bb/blob").rename(tmp_path / "private"))
+    with pytest.raises(nnopt.ModelError, match="outside the model's folder"):
+        nnopt.load(snapshot / "net.onnx")
+
+
 @pytest.mark.parametrize("kept", [0, 100])
 def test_truncated_external_data(tmp_path, kept):
     path, weights = save_external(small_cnn(), tmp_path / "net.onnx"), tmp_path / "weights.bin"
