@@ -100,6 +100,8 @@ class Takes(Enum):
 
     The results are narrowed again.
     """
+    FLOATS = auto()
+    """As `WIDE`, for an ONNX operator with no schema whose floats are all of one type."""
     NARROW = auto()
     """Tensors of any element type, as they are."""
     OPERANDS = auto()

@@ -22,6 +22,9 @@ from nnopt.importers.traversal import scan_operators
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
+_AHEAD_OF_THEIR_OPSET = {"LayerNormalization": 17}
+"""onnxruntime's optimizers write these into models of any opset, as the given one defines them."""
+
 Opsets = Mapping[str, int]
 
 
@@ -123,8 +126,12 @@ class OnnxOperators:
         if not domain and "" not in opsets:
             raise ModelError("the model is incomplete: it does not say which opset it uses")
         schema = _schema(node.op_type, opsets[domain], domain) if domain in opsets else None
-        if local is not None or (schema is None and not domain):
+        if local is not None:
             return OperatorDefinition(local=local)
+        if schema is None and not domain and onnx.defs.has(node.op_type):
+            if node.op_type not in _AHEAD_OF_THEIR_OPSET:
+                return OperatorDefinition()
+            schema = _schema(node.op_type, _AHEAD_OF_THEIR_OPSET[node.op_type], domain)
         name = f"{domain}.{node.op_type}" if domain else node.op_type
         return OperatorDefinition(schema, CONVERTERS.find(name, opsets.get(domain, 1)))
 

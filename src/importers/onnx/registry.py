@@ -6,13 +6,15 @@ Outside the standard domain, an operator is named as in "com.microsoft.QGemm".
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
-from nnopt.importers.nodes import Node
+from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.onnx.values import Value
 from nnopt.importers.registry import ConverterTable
 
 CONVERTERS = ConverterTable[Value]()
 converts = CONVERTERS.register
+converts_fused = partial(converts, takes=Takes.FLOATS)
 
 
 @dataclass(frozen=True)

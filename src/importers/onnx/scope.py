@@ -151,16 +151,14 @@ class OnnxScope(Scope):
         values = {
             key: self._plain(attribute, (name, *outputs)) for key, attribute in attributes.items()
         }
-        if takes != Takes.WIDE or operator.schema is None:
+        if takes != (Takes.FLOATS if operator.schema is None else Takes.WIDE):
             return operator.converter(view, inputs, values)
-        narrow = _narrow_types(operator.schema, inputs)
         wide = [
             x.cast(WIDER[x.dtype]) if isinstance(x, Tensor) and x.dtype in WIDER else x
             for x in inputs
         ]
         results = operator.converter(view, wide, values)
-        kinds = (narrow.get(parameter) for parameter in _type_parameters(operator.schema.outputs))
-        pairs = zip(results, kinds, strict=False)
+        pairs = zip(results, _result_types(operator.schema, inputs, results), strict=False)
         return [
             x.declared_as(dtype) if dtype is not None and isinstance(x, Tensor) else x
             for x, dtype in pairs
@@ -270,8 +268,17 @@ def _type_parameters(formals: Sequence[OpSchema.FormalParameter]) -> Iterator[st
     return itertools.chain(names, itertools.cycle(names[-1:]))
 
 
-def _narrow_types(schema: OpSchema, inputs: Sequence[Value | None]) -> dict[str, DType]:
-    if not any(isinstance(x, Tensor) and x.dtype in WIDER for x in inputs):
-        return {}
-    pairs = zip(inputs, _type_parameters(schema.inputs), strict=False)
-    return {name: x.dtype for x, name in pairs if isinstance(x, Tensor) and x.dtype in WIDER}
+def _result_types(
+    schema: OpSchema | None, inputs: Sequence[Value | None], results: Sequence[Value]
+) -> Iterable[DType | None]:
+    """Give the narrow type that each result is declared with, or None if it keeps its own."""
+    narrow = [x.dtype if isinstance(x, Tensor) and x.dtype in WIDER else None for x in inputs]
+    if (first := next((x for x in narrow if x is not None), None)) is None:
+        return itertools.repeat(None)
+    if schema is None:
+        return (
+            first if isinstance(x, Tensor) and x.dtype == WIDER[first] else None for x in results
+        )
+    pairs = zip(_type_parameters(schema.inputs), narrow, strict=False)
+    named = {name: dtype for name, dtype in pairs if dtype is not None}
+    return map(named.get, _type_parameters(schema.outputs))

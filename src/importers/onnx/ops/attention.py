@@ -23,7 +23,7 @@ from nnopt.importers.onnx.tensors import element_type
 _UNBOUNDED = -1
 
 
-def _split_heads(x: Tensor, heads: int, attribute: str) -> Tensor:
+def split_heads(x: Tensor, heads: int, attribute: str) -> Tensor:
     """[batch, sequence, hidden] as [batch, sequence, heads, size]."""
     if heads < 1:
         raise ModelError(f"inputs with three axes need a positive {attribute}")
@@ -61,8 +61,8 @@ def attention(
         raise ModelError("a window size must be -1 or more")
     joined, dtype = q.rank == 3, widened(q.dtype)
     if joined:
-        q = _split_heads(q, q_num_heads, "q_num_heads").move_axis(2, 1)
-        k, v = (_split_heads(x, kv_num_heads, "kv_num_heads").move_axis(2, 1) for x in (k, v))
+        q = split_heads(q, q_num_heads, "q_num_heads").move_axis(2, 1)
+        k, v = (split_heads(x, kv_num_heads, "kv_num_heads").move_axis(2, 1) for x in (k, v))
 
     batch, heads, queries, _ = q.shape
     offset = constant(0, I64)
@@ -156,7 +156,7 @@ def rotary_embedding(
 ) -> Tensor:
     if x.rank not in (3, 4):
         raise ModelError(f"the input must have three or four axes, not {listed(x.shape)}")
-    heads, head_axis = (x, 1) if x.rank == 4 else (_split_heads(x, num_heads, "num_heads"), 2)
+    heads, head_axis = (x, 1) if x.rank == 4 else (split_heads(x, num_heads, "num_heads"), 2)
     size = heads.shape[3]
     turned = rotary_embedding_dim or size
     message = f"{turned} of a head's {size} elements cannot be rotated in pairs"

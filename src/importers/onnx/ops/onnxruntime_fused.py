@@ -1,0 +1,193 @@
+"""The fused operators that onnxruntime's optimizers write, taken apart into standard ones.
+
+The graph passes then fuse them again, as they do in a model that was never optimized.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx import TensorProto
+
+from nnopt.dialects import nn
+from nnopt.dialects.dtypes import I32, I64
+from nnopt.dialects.nn.builder import Tensor, constant, equal, sqrt
+from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.syntax import listed
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.onnx.ops.arithmetic import gelu, swish
+from nnopt.importers.onnx.ops.convolutions import ConvAttributes, conv
+from nnopt.importers.onnx.ops.linear_algebra import gemm
+from nnopt.importers.onnx.ops.norms import layer_normalization, rms_normalization
+from nnopt.importers.onnx.registry import CONVERTERS, OnnxNode, converts_fused
+
+_ACTIVATION_PARAMETERS = {"Clip": ("min", "max")}
+"""These name the `activation_params` of FusedConv, which otherwise are alpha and beta."""
+
+
+def _plus(x: Tensor, addend: Tensor | None) -> Tensor:
+    if addend is None:
+        return x
+    nn.Requirements().broadcasts_to(addend.shape, x.shape)
+    return x + addend
+
+
+@converts_fused("com.microsoft.Gelu", "com.microsoft.BiasGelu")
+def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return gelu(_plus(x, bias))
+
+
+@converts_fused("com.microsoft.FastGelu")
+def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return gelu(_plus(x, bias), approximate="tanh")
+
+
+@converts_fused("com.microsoft.QuickGelu")
+def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return swish(x, alpha=alpha)
+
+
+@converts_fused("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> list[Tensor]:
+    mean_square = (x * x).reduce("mean", range(x.axis(axis), x.rank))
+    y = rms_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    return [y, 1 / sqrt(mean_square + epsilon)]
+
+
+@converts_fused("com.microsoft.SkipLayerNormalization")
+def skip_layer_normalization(
+    node: OnnxNode,
+    x: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    beta: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Tensor]:
+    total = _plus(_plus(x, bias), skip)
+    return [*layer_normalization(node, total, gamma, beta, epsilon=epsilon), total]
+
+
+@converts_fused("com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_simplified_layer_normalization(
+    x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
+) -> list[Tensor]:
+    total = _plus(_plus(x, bias), skip)
+    y, inverse_root = simplified_layer_normalization(total, gamma, epsilon=epsilon)
+    return [y, constant(0, y.dtype).broadcast(inverse_root.shape), inverse_root, total]
+
+
+@converts_fused("com.microsoft.EmbedLayerNormalization", ignores=["mask_index_type"])
+def embed_layer_normalization(
+    node: OnnxNode,
+    ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Tensor]:
+    """The second result counts each text's tokens, and the third is the sum of the embeddings."""
+    if ids.rank != 2:
+        raise ModelError(f"the tokens must have two axes, not {listed(ids.shape)}")
+    if (segment_ids is None) != (segments is None):
+        raise ModelError("segment_ids and segment_embedding go together")
+    batch, length = ids.shape
+    if position_ids is None:
+        message = f"the text is longer than the model's {positions.shape[0]} positions"
+        nn.Requirements().at_most(length, positions.shape[0], message)
+        places = positions.narrow(0, 0, length)
+    else:
+        places = positions.take(position_ids.cast(I64))
+    total = _plus(words.take(ids.cast(I64)), places)
+    if segment_ids is not None and segments is not None:
+        total = _plus(total, segments.take(segment_ids.cast(I64)))
+    if mask is None:
+        counts = constant(0, I32).broadcast([batch])
+    else:
+        counts = equal(with_shape(mask, ids.shape, "mask"), 1).cast(I32).reduce("sum", [1])
+    y, *_ = layer_normalization(node, total, gamma, beta, epsilon=epsilon)
+    return [y, counts.reshape([batch]), total]
+
+
+@converts_fused("com.microsoft.FusedMatMul")
+def fused_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    def arranged(x: Tensor, rotates_batch: int, transposes: int) -> Tensor:
+        x = x.move_axis(0, -2) if rotates_batch else x
+        return x.move_axis(-1, -2) if transposes and x.rank > 1 else x
+
+    product = arranged(a, transBatchA, transA) @ arranged(b, transBatchB, transB)
+    return product if alpha == 1 else product * alpha
+
+
+def _activated(node: OnnxNode, x: Tensor, name: str, parameters: dict[str, float]) -> Tensor:
+    """Apply a standard activation, as it was when its parameters were all attributes."""
+    if not name:
+        return x
+    if (activation := CONVERTERS.find(name, 1)) is None:
+        raise UnsupportedError(f"the activation '{name}' is not supported")
+    (result,) = activation(node, [x], parameters)
+    assert isinstance(result, Tensor)
+    return result
+
+
+@converts_fused("com.microsoft.FusedGemm")
+def fused_gemm(
+    node: OnnxNode,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+) -> Tensor:
+    product = gemm(node, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return _activated(node, product, activation, {k: x for k, x in given.items() if x is not None})
+
+
+@converts_fused("com.microsoft.FusedConv")
+def fused_conv(
+    node: OnnxNode,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    addend: Tensor | None = None,
+    *,
+    attrs: ConvAttributes,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+) -> Tensor:
+    names = _ACTIVATION_PARAMETERS.get(activation, ("alpha", "beta"))
+    parameters = dict(zip(names, activation_params, strict=False))
+    return _activated(
+        node, _plus(conv(x, weights, bias, attrs=attrs), addend), activation, parameters
+    )

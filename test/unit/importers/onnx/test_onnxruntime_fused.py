@@ -1,0 +1,188 @@
+"""The fused operators of onnxruntime, against onnxruntime."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from engines import ENGINES
+from onnx import helper
+from onnx_graph import Graph
+from oracles import assert_near_in_norm, assert_same, run_onnxruntime
+
+import nnopt
+from bench.models import MODELS
+
+RNG = np.random.default_rng(0)
+BATCH, LENGTH, WIDTH, HEADS, CACHED = 2, 5, 12, 3, 4
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+def i32(values):
+    return np.asarray(values, np.int32)
+
+
+def one_node(kind, inputs, outputs, attributes, opset=17):
+    """Every array is an input of the model. `outputs` has a letter for each, or _ to omit one."""
+    g = Graph(opset=opset)
+    names = ["" if x is None else g.input(f"x{n}", x) for n, x in enumerate(inputs)]
+    domain, _, kind = kind.rpartition(".")
+    results = [letter.strip("_") for letter in outputs]
+    g.nodes.append(helper.make_node(kind, names, results, "node", domain=domain, **attributes))
+    g.outputs = list(filter(None, results))
+    model = g.model()
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    return model, g.feeds
+
+
+def case(kind, *inputs, outputs="y", **attributes):
+    is_standard = kind == "SimplifiedLayerNormalization"
+    return kind if is_standard else f"com.microsoft.{kind}", inputs, outputs, attributes
+
+
+X, VECTOR = normal(BATCH, LENGTH, WIDTH), normal(WIDTH)
+PROJECTION = X, normal(WIDTH, 3 * WIDTH) / 3, normal(3 * WIDTH)
+IDS, PADDING = i32(RNG.integers(0, 9, (BATCH, LENGTH))), i32([[1, 1, 1, 0, 0], [1] * 5])
+TABLES = normal(9, WIDTH), normal(8, WIDTH)
+CACHE = normal(2, BATCH, HEADS, CACHED, WIDTH // HEADS)
+MEMORY = normal(2, BATCH, 7, WIDTH)
+IMAGE = normal(1, 3, 6, 6), normal(4, 3, 3, 3), normal(4)
+
+
+def attention(*rest, **options):
+    return case("Attention", *PROJECTION, *rest, num_heads=HEADS, **options)
+
+
+def multi_head(*rest, **options):
+    return case("MultiHeadAttention", X, *rest, num_heads=HEADS, **options)
+
+
+CASES = {
+    "gelu": case("Gelu", X),
+    "bias gelu": case("BiasGelu", X, VECTOR),
+    "fast gelu": case("FastGelu", X, VECTOR),
+    "quick gelu": case("QuickGelu", X),
+    "rms norm": case("SimplifiedLayerNormalization", X, VECTOR, epsilon=0.1),
+    "skip": case("SkipLayerNormalization", X, X[::-1], VECTOR, -VECTOR, VECTOR, outputs="y__s"),
+    "shared skip": case("SkipLayerNormalization", X, X[:1], VECTOR, epsilon=0.1),
+    "rms skip": case(
+        "SkipSimplifiedLayerNormalization", X, X[::-1], VECTOR, VECTOR, outputs="y__s"
+    ),
+    "embedding": case(
+        "EmbedLayerNormalization",
+        IDS,
+        IDS % 2,
+        *TABLES,
+        normal(2, WIDTH),
+        VECTOR,
+        -VECTOR,
+        PADDING,
+        outputs="yms",
+    ),
+    "embedding at positions": case(
+        "EmbedLayerNormalization",
+        IDS,
+        None,
+        *TABLES,
+        None,
+        VECTOR,
+        -VECTOR,
+        None,
+        IDS[:1] % 8,
+        outputs="ym",
+    ),
+    "matmul": case("FusedMatMul", X, X, transB=1, alpha=0.5),
+    "matmul of batches": case(
+        "FusedMatMul", normal(4, 2, 3), normal(4, 2, 5), transA=1, transBatchA=1, transBatchB=1
+    ),
+    "gemm": case(
+        "FusedGemm",
+        X[0],
+        normal(3, WIDTH),
+        normal(3),
+        transB=1,
+        activation="LeakyRelu",
+        activation_alpha=0.3,
+    ),
+    "conv": case(
+        "FusedConv", *IMAGE, activation="Clip", activation_params=[-1.0, 2.0], pads=[1] * 4
+    ),
+    "conv and sum": case(
+        "FusedConv",
+        *IMAGE,
+        normal(1, 4, 4, 4),
+        activation="HardSigmoid",
+        activation_params=[0.1, 0.4],
+    ),
+    "attention": attention(scale=0.2),
+    "lengths": attention(i32([3, 5])),
+    "starts": attention(i32([4, 5, 1, 2])),
+    "padding": attention(PADDING, mask_filter_value=-2.0),
+    "mask and bias": attention(
+        i32(normal(BATCH, LENGTH, LENGTH) > -1), None, normal(1, HEADS, LENGTH, LENGTH)
+    ),
+    "causal": attention(PADDING, unidirectional=1),
+    "cache": attention(None, CACHE, outputs="yp", unidirectional=1),
+    "unequal sizes": attention(qkv_hidden_sizes=[15, 15, 6]),
+    "cross": multi_head(*MEMORY, PROJECTION[2], i32([3, 7])),
+    "causal cross": multi_head(*MEMORY, unidirectional=1),
+    "causal with few keys": multi_head(*MEMORY[:, :, :3], unidirectional=1),
+    "causal with a bias": attention(None, None, normal(1, 1, LENGTH, LENGTH), unidirectional=1),
+    "left padding": attention(PADDING[:, ::-1], unidirectional=1, mask_filter_value=-50.0),
+    "no key": attention(i32([0, 9]), mask_filter_value=-50.0),
+    "bias and caches": multi_head(-X, X, PROJECTION[2], None, None, *CACHE, outputs="ykv"),
+    "keys in heads": multi_head(*CACHE, PROJECTION[2]),
+    "two caches": multi_head(-X, X, None, None, None, *CACHE, outputs="ykv", unidirectional=1),
+}
+
+
+@pytest.mark.parametrize("engine", ["evaluate", "O3"])
+@pytest.mark.parametrize("name", CASES)
+def test_matches_onnxruntime(name, engine):
+    model, feeds = one_node(*CASES[name])
+    assert_same(ENGINES[engine](model)(feeds), run_onnxruntime(model, feeds))
+
+
+@pytest.mark.parametrize("name", ["skip", "embedding", "padding"])
+def test_float16_gives_float16(name):
+    kind, inputs, *rest = CASES[name]
+    halves = [x.astype(np.float16) if x is not None and x.dtype.kind == "f" else x for x in inputs]
+    model, feeds = one_node(kind, halves, *rest)
+    assert_same(nnopt.compile(model).run(feeds), run_onnxruntime(model, feeds), 4e-3, 4e-3)
+
+
+def test_layer_normalization_before_its_opset():
+    model, feeds = one_node("LayerNormalization", [X, VECTOR, VECTOR], "y", {}, opset=12)
+    assert_same(nnopt.evaluate(model, feeds), run_onnxruntime(model, feeds))
+
+
+def test_other_operators_stay_refused_before_their_opset():
+    with pytest.raises(nnopt.UnsupportedError, match="Mish"):
+        nnopt.load(one_node("Mish", [X], "y", {}, opset=12)[0])
+
+
+def test_rotary_attention_is_refused_by_name():
+    with pytest.raises(nnopt.UnsupportedError, match="do_rotary"):
+        nnopt.load(one_node(*attention(do_rotary=1))[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["session", "transformers"])
+def test_minilm_after_the_optimizers(tool, tmp_path):
+    model, path = MODELS["minilm"], str(tmp_path / "optimized.onnx")
+    if tool == "session":
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = path
+        ort.InferenceSession(model.path(), options)
+    else:
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        optimize_model(str(model.path()), "bert", 12, 384).save_model_to_file(path)
+    assert "com.microsoft" in {node.domain for node in onnx.load(path).graph.node}
+    run = nnopt.compile(nnopt.load(path)).run
+    for shape in ((1, 128), (3, 17)):
+        feeds = model.draw_inputs(dict.fromkeys(model.shapes, shape), RNG)
+        assert_near_in_norm(run(feeds), run_onnxruntime(path, feeds))
