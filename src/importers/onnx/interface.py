@@ -40,7 +40,7 @@ def declared_inputs(model: ModelProto) -> list[Declared]:
     stored.update(sparse.values.name for sparse in model.graph.sparse_initializer)
     inputs: dict[str, Declared] = {}
     for info in model.graph.input:
-        if info.name in inputs:
+        if info.name in inputs and info.name not in stored:  # A shared weight may be listed twice.
             raise ModelError(f"two inputs of the model are called '{info.name}'")
         try:
             inputs[info.name] = declaration_of(info, info.name in stored)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nnopt.abi import MAX_ELEMENTS
 from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.dialects.nn.builder import (
     Tensor,
@@ -112,7 +113,8 @@ def non_max_suppression(
     if max_output_boxes_per_class is None or 0 in scores.shape:
         return full([0, 3], 0, I64)
     floor = None if score_threshold is None else score_threshold.reshape(())
-    wanted = max_output_boxes_per_class.reshape(()).cast(I64)
+    # Exporters write the largest int64 for "no limit", and no tensor has so many boxes.
+    wanted = minimum(max_output_boxes_per_class.reshape(()).cast(I64), MAX_ELEMENTS)
     (limit,) = node.sizes(minimum(maximum(wanted, 0), size_value(count)), "number of boxes")
     rows = scores.reshape([batch * classes, count])
 

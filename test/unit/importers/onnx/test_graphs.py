@@ -2,7 +2,7 @@
 
 import onnx
 import pytest
-from onnx_graph import small_cnn
+from onnx_graph import Graph, describe, small_cnn
 from oracles import assert_same, run_onnxruntime
 
 import nnopt
@@ -139,3 +139,11 @@ def test_outputs_can_cut_off_an_unsupported_tail():
     expected = run_onnxruntime(g.model(), g.feeds)
     g.output("boxes", "DecodeBoxes", "y")
     assert_same(nnopt.compile(g.model(), outputs=["y"]).run(g.feeds), expected)
+
+
+def test_a_weight_may_be_listed_twice_among_the_inputs():
+    g = Graph()
+    x, values = g.input("x", g.normal(2, 3)), g.normal(3, 3)
+    g.inputs += [describe(g.constant(values, "w"), values)] * 2
+    g.output("y", "MatMul", g.op("MatMul", x, "w"), "w")
+    assert_same(nnopt.compile(g.model(), 0).run(g.feeds), run_onnxruntime(g.model(), g.feeds))

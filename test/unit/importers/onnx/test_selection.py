@@ -144,3 +144,13 @@ def test_counts_that_depend_on_data(engine):
     g.output("rows", "Compress", x, g.input("mask", np.array([True, False, True]), ["k"]), axis=-1)
     g.output("hard", "Hardmax", x)
     check(engine, g, {"x": np.zeros((1, 2, 5), "f4"), "mask": np.array([False])})
+
+
+@every_engine
+def test_suppression_with_no_limit_on_a_dynamic_number_of_boxes(engine):
+    g = Graph()
+    corners = g.uniform(0, 1, 1, 12, 4)
+    boxes = g.input("boxes", corners, [1, "count", 4])
+    scores = g.input("scores", g.uniform(0, 1, 1, 2, 12), [1, 2, "count"])
+    g.output("kept", "NonMaxSuppression", boxes, scores, i64([2**63 - 1]), f32([0.3]))
+    check(engine, g, {"boxes": corners[:, :5], "scores": g.uniform(0, 1, 1, 2, 5)})
