@@ -12,12 +12,9 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
-import numpy as np
-
-from nnopt.dialects.dtypes import I64, Array
 from nnopt.errors import ModelError, UsageError
 
 AtomKind = Literal["variable", "symbol", "floordiv", "mod", "min", "max"]
@@ -28,7 +25,6 @@ DEFAULT_SIZE_HINT = 64
 _remembered = lru_cache(maxsize=1 << 14)
 """Unrolling a tile asks the same small questions thousands of times."""
 
-_FUNCTIONS = {"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
 _NONE: frozenset[str] = frozenset()
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -412,26 +408,6 @@ def interpret(index: Index, atom_value: Callable[[Atom], Any]) -> Any:
             term = term * atom_value(atom)
         result = result + term
     return result
-
-
-def evaluate(index: Index, points: Mapping[str, Array], sizes: Mapping[str, int]) -> Array:
-    """Compute an index at many points at once. The arrays of the variables broadcast."""
-
-    def atom_value(atom: Atom) -> Array | int:
-        if not atom.args:
-            return (sizes if atom.kind == "symbol" else points)[atom.name]
-        return reduce(_FUNCTIONS[atom.kind], (evaluate(x, points, sizes) for x in atom.args))
-
-    return np.asarray(interpret(index, atom_value), I64)
-
-
-def on_grid(index: Index, extents: Mapping[str, int], sizes: Mapping[str, int]) -> Array:
-    """Compute an index at every point of some loops, with one array axis for each of them."""
-    points = {
-        name: np.arange(extents[name]).reshape([-1 if x == name else 1 for x in extents])
-        for name in variables(index)
-    }
-    return np.array(evaluate(index, points, sizes), ndmin=len(extents))
 
 
 # The canonical form

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from xdsl.ir import SSAValue
 
-from nnopt.dialects import formula, index, nn
+from nnopt.dialects import formula, index, index_evaluation, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F64, I32, I64, Array, unsigned_like
 from nnopt.dialects.formula import Scalar
@@ -123,7 +123,9 @@ class _Interpreter:
         raise AssertionError(f"{type(node).__name__} has no value of its own")
 
     def at(self, value: Index) -> Array:
-        return index.on_grid(index.substitute(value, self.fixed), self.extents, self.sizes)
+        return index_evaluation.on_grid(
+            index.substitute(value, self.fixed), self.extents, self.sizes
+        )
 
     @staticmethod
     def checked(positions: Array, extent: int) -> Array:

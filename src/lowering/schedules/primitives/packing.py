@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnopt.dialects import index
+from nnopt.dialects import index, index_evaluation
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import Array, unsigned_like
 from nnopt.dialects.index import Index
@@ -67,7 +67,7 @@ class Packing:
 
     def _offsets(self) -> Array:
         extents = dict(zip(self.axes, self.shape, strict=True))
-        return np.broadcast_to(index.on_grid(self.offset, extents, {}), self.shape)
+        return np.broadcast_to(index_evaluation.on_grid(self.offset, extents, {}), self.shape)
 
 
 @dataclass(eq=False, kw_only=True)
