@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.decompositions.addressing import with_shape
@@ -10,6 +12,7 @@ from nnopt.dialects.nn.decompositions.einsum import einsum
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.onnx.registry import OnnxNode, converts
+from nnopt.importers.registry import AttributeGroup
 
 
 @converts("MatMul")
@@ -17,24 +20,25 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
+@dataclass(frozen=True, kw_only=True)
+class GemmAttributes(AttributeGroup):
+    alpha: float = 1.0
+    beta: float = 1.0
+    transA: int = 0
+    transB: int = 0
+
+
 @converts("Gemm")
 def gemm(
-    node: OnnxNode,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    node: OnnxNode, a: Tensor, b: Tensor, c: Tensor | None = None, *, attrs: GemmAttributes
 ) -> Tensor:
+    alpha, beta = attrs.alpha, attrs.beta
     if b.rank != 2 or (a.rank != 2 if node.opset < 29 else a.rank == 0):
         raise ModelError(f"expected matrices, not shapes {listed(a.shape)} and {listed(b.shape)}")
     if a.dtype.kind != "f" and not (alpha.is_integer() and beta.is_integer()):
         raise UnsupportedError("integer matrices need whole numbers for alpha and beta")
-    product = (a.move_axis(-1, -2) if transA and a.rank > 1 else a) @ (
-        b.transpose([1, 0]) if transB else b
+    product = (a.move_axis(-1, -2) if attrs.transA and a.rank > 1 else a) @ (
+        b.transpose([1, 0]) if attrs.transB else b
     )
     product = product if alpha == 1 else product * alpha
     if c is None or beta == 0:

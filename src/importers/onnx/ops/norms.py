@@ -117,8 +117,12 @@ def rms_normalization(
 ) -> Tensor:
     nn.Requirements().broadcasts_to(scale.shape, x.shape)
     x = _stashed(x, stash_type)
-    mean_square = (x * x).reduce("mean", range(x.axis(axis), x.rank))
-    return (x * (1 / sqrt(mean_square + epsilon))).cast(scale.dtype) * scale
+    return (x * inverse_rms(x, axis, epsilon)).cast(scale.dtype) * scale
+
+
+def inverse_rms(x: Tensor, axis: int, epsilon: float) -> Tensor:
+    """Return the reciprocal of the root mean square over the axes from `axis` on."""
+    return 1 / sqrt((x * x).reduce("mean", range(x.axis(axis), x.rank)) + epsilon)
 
 
 @converts("InstanceNormalization")

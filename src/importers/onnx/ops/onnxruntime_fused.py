@@ -11,14 +11,14 @@ from onnx import TensorProto
 
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import I32, I64
-from nnopt.dialects.nn.builder import Tensor, constant, equal, sqrt
+from nnopt.dialects.nn.builder import Tensor, constant, equal
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.onnx.ops.arithmetic import gelu, swish
 from nnopt.importers.onnx.ops.convolutions import ConvAttributes, conv
-from nnopt.importers.onnx.ops.linear_algebra import gemm
-from nnopt.importers.onnx.ops.norms import layer_normalization, rms_normalization
+from nnopt.importers.onnx.ops.linear_algebra import GemmAttributes, gemm
+from nnopt.importers.onnx.ops.norms import inverse_rms, layer_normalization, rms_normalization
 from nnopt.importers.onnx.registry import CONVERTERS, OnnxNode, converts_fused
 
 _ACTIVATION_PARAMETERS = {"Clip": ("min", "max")}
@@ -56,9 +56,8 @@ def simplified_layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = TensorProto.FLOAT,
 ) -> list[Tensor]:
-    mean_square = (x * x).reduce("mean", range(x.axis(axis), x.rank))
     y = rms_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
-    return [y, 1 / sqrt(mean_square + epsilon)]
+    return [y, inverse_rms(x, axis, epsilon)]
 
 
 @converts_fused("com.microsoft.SkipLayerNormalization")
@@ -160,16 +159,13 @@ def fused_gemm(
     b: Tensor,
     c: Tensor | None = None,
     *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    attrs: GemmAttributes,
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
 ) -> Tensor:
-    product = gemm(node, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    product = gemm(node, a, b, c, attrs=attrs)
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     return _activated(node, product, activation, {k: x for k, x in given.items() if x is not None})
 
