@@ -105,6 +105,8 @@ def _allows_none(kind: object) -> bool:
 class ConverterTable(Generic[Value]):
     versions: dict[str, dict[int, Converter[Value]]] = field(default_factory=dict)
     """Each operator's converters, by the first opset that they apply to."""
+    former: dict[str, dict[int, Converter[Value]]] = field(default_factory=dict)
+    """The converters of an operator's early forms, by the opset that replaced them."""
 
     def __contains__(self, op_type: str) -> bool:
         return op_type in self.versions
@@ -114,7 +116,9 @@ class ConverterTable(Generic[Value]):
         return self.versions[op_type][1]
 
     def find(self, op_type: str, opset: int) -> Converter[Value] | None:
-        versions = self.versions.get(op_type, {})
+        versions, former = self.versions.get(op_type, {}), self.former.get(op_type, {})
+        if replaced_in := min((n for n in former if opset < n), default=None):
+            return former[replaced_in]
         since = max((n for n in versions if n <= opset), default=None)
         return None if since is None else versions[since]
 
@@ -122,15 +126,20 @@ class ConverterTable(Generic[Value]):
         self,
         *op_types: str,
         since: int = 1,
+        before: int | None = None,
         takes: Takes = Takes.WIDE,
         ignores: Collection[str] = (),
     ) -> Callable[[Function], Function]:
-        """Register a converter for the operators as they are from opset `since` on."""
+        """Register a converter for the operators as they are from opset `since` on.
+
+        With `before`, it is instead for the operators as they were until that opset.
+        """
+        table, opset = (self.versions, since) if before is None else (self.former, before)
 
         def decorate(function: Any) -> Any:
             converter = Converter[Value](function, takes, ignores)
             for op_type in op_types:
-                self.versions.setdefault(op_type, {})[since] = converter
+                table.setdefault(op_type, {})[opset] = converter
             return function
 
         return decorate

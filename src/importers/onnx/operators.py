@@ -20,10 +20,12 @@ from nnopt.importers.onnx.values import TensorSequence, Value
 from nnopt.importers.registry import Converter
 from nnopt.importers.traversal import scan_operators
 
-OLDEST_OPSET, NEWEST_OPSET = 7, 29
+OLDEST_OPSET, NEWEST_OPSET = 1, 29
 
-_AHEAD_OF_THEIR_OPSET = {"LayerNormalization": 17}
-"""onnxruntime's optimizers write these into models of any opset, as the given one defines them."""
+_AHEAD_OF_THEIR_OPSET = {"LayerNormalization": 17, "ThresholdedRelu": 10}
+"""onnxruntime runs these in models of any opset, as the given one defines them."""
+
+_FIRST_IR_WITH_OPSETS = 3
 
 Opsets = Mapping[str, int]
 
@@ -110,6 +112,10 @@ class OnnxOperators:
 
     def __init__(self, model: ModelProto) -> None:
         self.opsets = opsets_of(model.opset_import)
+        if 0 < model.ir_version < _FIRST_IR_WITH_OPSETS:
+            self.opsets.setdefault("", OLDEST_OPSET)
+        elif self.opsets:  # It lists only other domains. onnxruntime then takes the newest.
+            self.opsets.setdefault("", NEWEST_OPSET)
         self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         for function in model.functions:
             check_names(function.node, *function.input, *function.output)
@@ -129,9 +135,10 @@ class OnnxOperators:
         if local is not None:
             return OperatorDefinition(local=local)
         if schema is None and not domain and onnx.defs.has(node.op_type):
-            if node.op_type not in _AHEAD_OF_THEIR_OPSET:
+            if node.op_type in _AHEAD_OF_THEIR_OPSET:
+                schema = _schema(node.op_type, _AHEAD_OF_THEIR_OPSET[node.op_type], domain)
+            elif node.op_type not in CONVERTERS.former:
                 return OperatorDefinition()
-            schema = _schema(node.op_type, _AHEAD_OF_THEIR_OPSET[node.op_type], domain)
         name = f"{domain}.{node.op_type}" if domain else node.op_type
         return OperatorDefinition(schema, CONVERTERS.find(name, opsets.get(domain, 1)))
 

@@ -37,6 +37,9 @@ from nnopt.importers.onnx.validation import validate
 from nnopt.importers.onnx.values import Value
 from nnopt.importers.scope import Scope
 
+_OBSOLETE_ATTRIBUTES = ("consumed_inputs", "output_sequence")
+"""Before opset 7, these told a runtime which buffers it could reuse or leave out."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class OnnxScope(Scope):
@@ -222,7 +225,8 @@ class OnnxScope(Scope):
                 )
             if declared is not None and attribute.type != int(declared[name].type):  # type: ignore[call-overload]
                 raise ModelError(f"the attribute '{name}' has the wrong type")
-            yield name, attribute
+            if declared is None or name not in _OBSOLETE_ATTRIBUTES:
+                yield name, attribute
 
     def _plain(self, attribute: AttributeProto, node: tuple[str, ...]) -> Any:
         match attribute.type:

@@ -59,12 +59,27 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> list[Tensor]:
-    image, parameters = x, [scale, bias, mean, variance]
+    # Before opset 14, a node asks for training by having more outputs.
+    is_training = training_mode if node.opset >= 14 else node.output_count > 1
+    parameters = scale, bias, mean, variance
+    results = normalize_batch(x, parameters, epsilon, momentum, spatial, is_training)
+    return results[:3] if node.opset >= 14 else results
+
+
+def normalize_batch(
+    x: Tensor,
+    parameters: Sequence[Tensor],
+    epsilon: float,
+    momentum: float,
+    spatial: int,
+    is_training: int,
+) -> list[Tensor]:
+    """In training, the running mean and variance and the batch's mean follow the result."""
+    image, (_, _, mean, variance) = x, parameters
     if x.rank == 1 or (x.rank > 2 and not spatial):  # Each position is a channel of its own.
         image, parameters = merge_last(x, x.rank - 1), [p.reshape([p.size]) for p in parameters]
     _require_channels(image)
-    # Before opset 14, a node asks for training by having more outputs.
-    if not (training_mode if node.opset >= 14 else node.output_count > 1):
+    if not is_training:
         vectors = (p.cast(x.dtype) for p in parameters)
         return [build(nn.BatchNormOp, image, *vectors, axis=1, epsilon=epsilon).reshape(x.shape)]
 
@@ -75,13 +90,12 @@ def batch_normalization(
     def running(old: Tensor, new: Tensor) -> Tensor:
         return old * momentum + new.reshape(old.shape).cast(old.dtype) * (1 - momentum)
 
-    results = [
+    return [
         result.reshape(x.shape),
         running(mean, batch_mean),
         running(variance, batch_variance),
+        batch_mean.reshape(mean.shape).cast(x.dtype),
     ]
-    saved_mean = [batch_mean.reshape(mean.shape).cast(x.dtype)] if node.opset < 14 else []
-    return results + saved_mean
 
 
 @converts("LayerNormalization")

@@ -73,13 +73,6 @@ def test_every_unsupported_operator_is_listed_at_once():
         nnopt.load(g.model())
 
 
-def test_opset_6_is_too_old():
-    g = Graph(opset=6)
-    g.output("y", "Relu", g.input("x", MATRIX))
-    with pytest.raises(nnopt.UnsupportedError, match="opset 6"):
-        nnopt.load(g.model())
-
-
 def test_a_tensor_that_nothing_makes_is_named():
     g = Graph()
     g.output("y", "Add", g.input("x", MATRIX), "ghost")
