@@ -54,7 +54,7 @@ SPELLINGS = [
     old_and_new(6, "Dropout", IMAGES, is_test=1, ratio=0.4, new={}),
     old_and_new(1, "Cast", IMAGES * 9, to="INT32", new={"to": 6}),
     old_and_new(1, "Concat", ROWS, ROWS * 2, new={"axis": 1}),
-    old_and_new(4, "Reshape", IMAGES, shape=[0, -1], modern=[IMAGES, i64([0, -1])], new={}),
+    old_and_new(1, "Reshape", IMAGES, shape=[0, -1], modern=[IMAGES, i64([0, -1])], new={}),
     old_and_new(1, "Tile", ROWS, f32(3), f32(1), modern=[ROWS, i64([1, 3])]),
     old_and_new(1, "Split", ROWS, f32([3]), modern=[ROWS]),
     old_and_new(1, "Pad", ROWS, paddings=[0, 1, 2, 3], new={"pads": [0, 1, 2, 3]}),
