@@ -1,0 +1,1 @@
+"""The operators of onnxruntime's own domains, which its optimizers, quantizers and builders write."""
