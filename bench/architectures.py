@@ -1,6 +1,6 @@
 """Whole architectures with seeded weights, exported with dynamic shapes. Needs the `export` extra.
 
-Nothing is downloaded. A builder gives a module and, for each input, an example and its dynamic axes.
+A builder gives a module and, for each input, an example and its dynamic axes.
 """
 
 import warnings

@@ -9,8 +9,11 @@ Divisors are positive, and variables and symbols are never negative.
 from __future__ import annotations
 
 import math
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
@@ -56,32 +59,40 @@ class Atom(str):
         atom.symbols = frozenset([name]) if kind == "symbol" else symbols(*args)
         return atom
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Atom, (self.kind, self.name, self.args)
+
 
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
 class Expr:
-    """A sum of monomials with integer coefficients, plus a constant. Never a bare constant."""
+    """A sum of monomials with integer coefficients, plus a constant. Never a bare constant.
 
-    __slots__ = ("_hash", "constant", "symbols", "terms", "variables")
+    Expressions are interned: equal ones are one object, so they hash and compare by identity.
+    """
 
-    def __init__(self, terms: tuple[tuple[Monomial, int], ...], constant: int) -> None:
-        self.terms, self.constant, self._hash = terms, constant, hash((terms, constant))
-        self.variables = self.symbols = _NONE
-        for monomial, _ in terms:
-            for atom in monomial:
-                self.variables |= atom.variables
-                self.symbols |= atom.symbols
+    __slots__ = ("__weakref__", "_text", "constant", "symbols", "terms", "variables")
 
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Expr)
-            and self.constant == other.constant
-            and self.terms == other.terms
-        )
+    terms: tuple[tuple[Monomial, int], ...]
+    constant: int
+    variables: frozenset[str]
+    symbols: frozenset[str]
+    _text: str
 
-    def __hash__(self) -> int:
-        return self._hash
+    def __new__(cls, terms: tuple[tuple[Monomial, int], ...], constant: int) -> Expr:
+        if (known := _interned.get((terms, constant))) is not None:
+            return known
+        self = super().__new__(cls)
+        self.terms, self.constant, self._text = terms, constant, ""
+        factors = [atom for monomial, _ in terms for atom in monomial]
+        self.variables = _NONE.union(*[atom.variables for atom in factors]) or _NONE
+        self.symbols = _NONE.union(*[atom.symbols for atom in factors]) or _NONE
+        with _interning:
+            return _interned.setdefault((terms, constant), self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.terms, self.constant)
 
     def _unordered(self, other: object) -> NoReturn:
         raise UsageError(
@@ -112,22 +123,23 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, other: Index) -> Index:
-        return _floordiv(self, other, {})
+        return _applied("floordiv", (self, other))
 
     def __rfloordiv__(self, other: Index) -> Index:
-        return _floordiv(other, self, {})
+        return _applied("floordiv", (other, self))
 
     def __mod__(self, other: Index) -> Index:
-        return _mod(self, other, {})
+        return _applied("mod", (self, other))
 
     def __rmod__(self, other: Index) -> Index:
-        return _mod(other, self, {})
+        return _applied("mod", (other, self))
 
     def __repr__(self) -> str:
         def factor(atom: Atom, is_term: bool) -> str:
             return f"({atom})" if atom.kind in ("floordiv", "mod") and not is_term else atom
 
-        return self.spelled(factor)
+        self._text = self._text or self.spelled(factor)
+        return self._text
 
     def spelled(self, factor: Callable[[Atom, bool], str]) -> str:
         """Write the sum out. `factor` spells an atom, and is told if that is a whole term."""
@@ -149,10 +161,24 @@ class Expr:
         return text
 
 
+_interned: weakref.WeakValueDictionary[object, Expr] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _interning
+    _interning = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
 Index: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Index, ...]
 Extents: TypeAlias = Mapping[str, Index]
 """The loop variables in scope: each runs from zero up to, but not including, its extent."""
+
+_Bindings: TypeAlias = tuple[tuple[str, Index], ...]
+"""The items of a mapping, in a form that a remembered function can take."""
 
 
 # Building
@@ -163,16 +189,17 @@ def variable(name: str) -> Expr:
     return _of(Atom("variable", name))
 
 
+@_remembered
 def symbol(name: str) -> Expr:
     return _of(Atom("symbol", name))
 
 
 def minimum(a: Index, b: Index, extents: Extents | None = None) -> Index:
-    return _extreme("min", (a, b), extents or {})
+    return _applied("min", (a, b), _limits(variables(a, b), extents))
 
 
 def maximum(a: Index, b: Index, extents: Extents | None = None) -> Index:
-    return _extreme("max", (a, b), extents or {})
+    return _applied("max", (a, b), _limits(variables(a, b), extents))
 
 
 def ceil_div(a: Index, b: Index) -> Index:
@@ -187,7 +214,7 @@ def product(factors: Iterable[Index]) -> Index:
 
 
 def total(addends: Iterable[Index]) -> Index:
-    return sum(addends)
+    return _polynomial([term for addend in addends for term in _terms(addend)])
 
 
 @_remembered
@@ -213,21 +240,26 @@ def delinearize(offset: Index, shape: Shape) -> Shape:
 @_remembered
 def rejoin(index: Index) -> Index:
     """Turn `n * (x floordiv n) + x mod n` back into `x`."""
-    return rejoin_within(index, {})
+    return _rejoin(index, ())
 
 
 def rejoin_within(index: Index, extents: Extents) -> Index:
     """`rejoin`, also where the quotient was simplified with what these extents say."""
+    return _rejoin(index, _limits(variables(index), extents))
+
+
+@_remembered
+def _rejoin(index: Index, limits: _Bindings) -> Index:
     for monomial, coefficient in _terms(index):
         for position, atom in enumerate(monomial):
             if atom.kind != "mod":
                 continue
             whole, divisor = atom.args
             scale = _polynomial([(monomial[:position] + monomial[position + 1 :], coefficient)])
-            for quotient in _spellings_of_quotient(whole, divisor, extents):
+            for quotient in _spellings_of_quotient(whole, divisor, dict(limits)):
                 joined = index + scale * (whole - divisor * quotient - _of(atom))
                 if _count_divisions(joined) < _count_divisions(index):
-                    return rejoin_within(joined, extents)
+                    return _rejoin(joined, limits)
     return index
 
 
@@ -244,6 +276,8 @@ def _spellings_of_quotient(a: Index, b: Index, extents: Extents) -> Iterator[Ind
 
 
 def variables(*indices: Index) -> frozenset[str]:
+    if len(indices) == 1:
+        return indices[0].variables if isinstance(indices[0], Expr) else _NONE
     return _NONE.union(*[index.variables for index in indices if isinstance(index, Expr)])
 
 
@@ -260,13 +294,14 @@ def as_atom(index: Index) -> Atom | None:
     return None
 
 
-def atoms(index: Index) -> Iterator[Atom]:
+@_remembered
+def atoms(index: Index) -> tuple[Atom, ...]:
     """Every atom in `index`, nested ones too."""
+    found: list[Atom] = []
     for monomial, _ in _terms(index):
         for atom in monomial:
-            yield atom
-            for arg in atom.args:
-                yield from atoms(arg)
+            found += [atom, *(inner for arg in atom.args for inner in atoms(arg))]
+    return tuple(found)
 
 
 @_remembered
@@ -311,18 +346,42 @@ class Interval:
 def bounds(index: Index, extents: Extents | None = None) -> Interval:
     if isinstance(index, int):
         return Interval(index, index)
+    return _bounds(index, _limits(index.variables, extents))
+
+
+def _limits(names: Iterable[str], extents: Extents | None) -> _Bindings:
+    """Lists the variables' largest extents, where finite. The algebra uses no more than that."""
+    limits = []
+    for name in names if extents else ():
+        if (extent := extents.get(name)) is None:  # type: ignore[union-attr]
+            continue
+        if isinstance(extent, int):
+            limits.append((name, extent))
+        elif (high := bounds(extent, extents).high) < math.inf:
+            limits.append((name, int(high)))
+    return tuple(limits)
+
+
+@_remembered
+def _bounds(index: Expr, limits: _Bindings) -> Interval:
     low: float = index.constant
-    high = low
+    high, extents = low, dict(limits)
     for monomial, coefficient in index.terms:
-        term = Interval(coefficient, coefficient)
-        for atom in monomial:
-            term *= _atom_bounds(atom, extents or {}) if atom.variables else _fixed_bounds(atom)
-        low, high = low + term.low, high + term.high
+        term, *others = [
+            _atom_bounds(atom, extents) if atom.variables else _fixed_bounds(atom)
+            for atom in monomial
+        ]
+        for other in others:
+            term *= other
+        least, most = (term.low, term.high) if coefficient > 0 else (term.high, term.low)
+        low, high = low + coefficient * least, high + coefficient * most
     return Interval(low, high)
 
 
 def at_most(a: Index, b: Index, extents: Extents | None = None) -> bool:
     """Whether `a <= b` can be proved."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
     if bounds(b - a, extents).low >= 0:
         return True
     left, right = as_atom(a), as_atom(b)
@@ -343,18 +402,46 @@ def substitute(index: Index, values: Mapping[str, Index], extents: Extents | Non
     """Replace loop variables, and simplify with what `extents` says about the remaining ones."""
     if isinstance(index, int) or not index.variables:
         return index
+    given = tuple([(name, values[name]) for name in index.variables if name in values])
+    if not extents or all(atom.kind == "variable" or not atom.variables for atom in atoms(index)):
+        return _substitute(index, given, ())
+    names = index.variables.difference(values) | variables(*[value for _, value in given])
+    return _substitute(index, given, _limits(names, extents))
 
-    def leaf(atom: Atom) -> Index:
-        return values.get(atom.name, _of(atom)) if atom.kind == "variable" else _of(atom)
 
-    return _rebuild(index, leaf, extents or {})
+@_remembered
+def _substitute(index: Expr, given: _Bindings, limits: _Bindings) -> Index:
+    values, extents = dict(given), dict(limits)
+
+    def changed(atom: Atom) -> Index:
+        if atom.kind == "variable":
+            return values.get(atom.name, _of(atom))
+        if not atom.variables:
+            return _of(atom)
+        return _with_args(atom, [substitute(arg, values, extents) for arg in atom.args], extents)
+
+    return _map_atoms(index, changed)
 
 
 def bind_symbols(index: Index, sizes: Mapping[str, Index]) -> Index:
-    def leaf(atom: Atom) -> Index:
-        return sizes.get(atom.name, _of(atom)) if atom.kind == "symbol" else _of(atom)
+    return replace_atoms(
+        index, lambda atom: sizes.get(atom.name) if atom.kind == "symbol" else None
+    )
 
-    return _rebuild(index, leaf, {})
+
+def replace_atoms(index: Index, replacement: Callable[[Atom], Index | None]) -> Index:
+    """Replace atoms, from the outside in. Where `replacement` gives None, it looks inside."""
+    done: dict[Atom, Index] = {}
+
+    def changed(atom: Atom) -> Index:
+        if atom not in done:
+            value = replacement(atom)
+            if value is None and atom.args:
+                value = _with_args(atom, [_map_atoms(arg, changed) for arg in atom.args], {})
+            done[atom] = _of(atom) if value is None else value
+        return done[atom]
+
+    return _map_atoms(index, changed)
 
 
 def static_size(size: Index, sizes: Mapping[str, int] | None = None) -> int:
@@ -370,6 +457,7 @@ def at_origin(index: Index) -> int:
     return static_size(substitute(index, dict.fromkeys(variables(index), 0)))
 
 
+@_remembered
 def size_hint(index: Index) -> int:
     """Guess a typical value of a size. Variables are zero.
 
@@ -384,11 +472,12 @@ def size_hint(index: Index) -> int:
 
 
 def _with_symbols_at(index: Index, size: int) -> int:
-    value = _rebuild(index, lambda atom: size if atom.kind == "symbol" else 0, {})
+    value = replace_atoms(index, lambda atom: {"symbol": size, "variable": 0}.get(atom.kind))
     assert isinstance(value, int)
     return value
 
 
+@_remembered
 def largest_number(index: Index) -> int:
     """The greatest magnitude among the constants and coefficients, nested ones too."""
     if isinstance(index, int):
@@ -415,11 +504,15 @@ def interpret(index: Index, atom_value: Callable[[Atom], Any]) -> Any:
 
 @_remembered
 def _add(a: Expr, b: Index) -> Index:
+    if isinstance(b, int):
+        return Expr(a.terms, a.constant + b)
     return _polynomial([*_terms(a), *_terms(b)])
 
 
 @_remembered
 def _multiply(a: Expr, b: Index) -> Index:
+    if isinstance(b, int) and b:
+        return Expr(tuple([(x, m * b) for x, m in a.terms]), a.constant * b)
     return _polynomial((tuple(sorted(x + y)), m * n) for x, m in _terms(a) for y, n in _terms(b))
 
 
@@ -439,25 +532,31 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Index:
     for monomial, coefficient in terms:
         merged[monomial] = merged.get(monomial, 0) + coefficient
     constant = merged.pop((), 0)
-    kept = sorted(term for term in merged.items() if term[1])
+    kept = sorted([term for term in merged.items() if term[1]])
     return Expr(tuple(kept), constant) if kept else constant
 
 
-def _rebuild(index: Index, leaf: Callable[[Atom], Index], extents: Extents) -> Index:
-    def rebuilt(atom: Atom) -> Index:
-        if not atom.args:
-            return leaf(atom)
-        args = tuple(_rebuild(arg, leaf, extents) for arg in atom.args)
-        if atom.kind == "floordiv":
-            return _floordiv(args[0], args[1], extents)
-        if atom.kind == "mod":
-            return _mod(args[0], args[1], extents)
-        return _extreme(atom.kind, args, extents)
-
-    result: Index = interpret(index, rebuilt)
-    return result
+def _map_atoms(index: Index, changed: Callable[[Atom], Index]) -> Index:
+    if isinstance(index, int):
+        return index
+    terms = [product([*map(changed, monomial), factor]) for monomial, factor in index.terms]
+    return total([*terms, index.constant])
 
 
+def _with_args(atom: Atom, args: Sequence[Index], extents: Extents) -> Index:
+    return _applied(atom.kind, tuple(args), _limits(variables(*args), extents))
+
+
+@_remembered
+def _applied(kind: AtomKind, args: tuple[Index, ...], limits: _Bindings = ()) -> Index:
+    if kind == "floordiv":
+        return _floordiv(args[0], args[1], dict(limits))
+    if kind == "mod":
+        return _mod(args[0], args[1], dict(limits))
+    return _extreme(kind, args, dict(limits))
+
+
+@_remembered
 def _split_multiples(a: Index, b: Index) -> tuple[Index, Index]:
     """Write `a` as `whole * b + rest`, moving every evident multiple of `b` into `whole`."""
     if a == b:
