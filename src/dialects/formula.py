@@ -245,6 +245,35 @@ class RowRead(Scalar):
         return self.row.variables | index.variables(self.position)
 
 
+@dataclass(frozen=True, eq=False)
+class Carried(Scalar):
+    """The value that the steps of an `Iterate` have reached so far."""
+
+    varies_with: frozenset[str]
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return self.varies_with
+
+
+@dataclass(frozen=True, eq=False)
+class Iterate(Binder):
+    """The body, applied to its own result once for each point of its one axis."""
+
+    initial: Scalar
+    carried: Carried
+    moving: Scalar
+    """Where this is false, the body gives back the value that it was given."""
+
+    @property
+    def children(self) -> tuple[Scalar, ...]:
+        return self.initial, self.body, self.moving
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return self.carried.variables.difference(self.axes)
+
+
 @dataclass(frozen=True)
 class Write:
     """`result[at] = value` for every point of `axes`."""
@@ -350,6 +379,17 @@ def keep_row(extent: Index, element: Callable[[Index], Scalar]) -> Callable[[Ind
     if isinstance(body, Read) and body.plain_indices is not None:
         return element  # It is in memory already.
     return Row(body.dtype, axes, body).__getitem__
+
+
+def iterate(count: int, initial: Scalar, step: Callable[[Scalar], tuple[Scalar, Scalar]]) -> Scalar:
+    """Take `count` steps from `initial`. Each gives the next value, and whether it may differ."""
+    level = f"level#{next(_serial_numbers)}"
+    trial = step(Carried(initial.dtype, frozenset([level])))
+    carried = Carried(
+        initial.dtype, initial.variables.union([level], *(x.variables for x in trial))
+    )
+    following, moving = step(carried)
+    return Iterate(initial.dtype, {level: count}, following, initial, carried, moving)
 
 
 def nodes(*roots: Scalar) -> Iterator[Scalar]:

@@ -180,6 +180,8 @@ class _Kernel:
                 return None
             case loop.ReduceOp():
                 return self.reduce(op, points)
+            case loop.IterateOp():
+                return self.iterate(op, points)
             case loop.AllocOp():
                 self.owners[op.result] = points.grid
                 return _unwritten(op.result, self.sizes, [len(axis) for axis in points.grid])
@@ -214,6 +216,15 @@ class _Kernel:
                 self.transfer(op, points)
                 return None
         raise UnsupportedError(f"{op.name} has no meaning in NumPy")
+
+    def iterate(self, op: loop.IterateOp, points: _Points) -> Array:
+        self.values[op.carried] = self.values[op.initial]
+        for _ in range(op.count.data):
+            self.block(op.body.block, points, skipped=op.advance)
+            if not self.values[op.advance.moving].any():
+                break
+            self.values[op.carried] = self.values[op.advance.following]
+        return self.values[op.carried]
 
     def nest(
         self, axes: Sequence[loop.Axis], points: _Points, body: Callable[[_Points], None]

@@ -6,6 +6,7 @@ from nnopt.dialects.loop.accesses import *
 from nnopt.dialects.loop.attributes import *
 from nnopt.dialects.loop.body import *
 from nnopt.dialects.loop.control import *
+from nnopt.dialects.loop.iteration import *
 from nnopt.dialects.loop.program import *
 from nnopt.dialects.loop.transfers import *
 from nnopt.dialects.records import RecordAttr
@@ -18,7 +19,7 @@ LOOP = Dialect(
         *(ProgramOp, KernelOp, CallOp, AllocOp, ConstantOp, ViewOp, RequireOp),
         *(CopyOp, PublishOp, IfOp, WhileOp, RepeatOp, BindOp),
         *(ForOp, ReduceOp, YieldOp, LoadOp, StoreOp, PrefetchOp, FetchOp, PutOp, WaitOp),
-        *(LiteralOp, IndexOp, ComputeOp, ChooseOp, CheckOp),
+        *(LiteralOp, IndexOp, ComputeOp, ChooseOp, CheckOp, IterateOp, AdvanceOp),
     ],
     [BufferType, AxesAttr, PositionsAttr, ScheduleAttr, MachineAttr, RecordAttr],
 )

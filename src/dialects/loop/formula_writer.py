@@ -101,7 +101,18 @@ class FormulaWriter:
                 return row
             case formula.RowRead():
                 return self._add(loop.LoadOp.of(self.value(node.row), [self._index(node.position)]))
+            case formula.Iterate():
+                return self._iterate(node)
         raise AssertionError(f"cannot write {type(node).__name__}")
+
+    def _iterate(self, node: formula.Iterate) -> SSAValue:
+        initial, (count,) = self.value(node.initial), node.axes.values()
+        body = Block(arg_types=[initial.type])
+        self._values[node.carried] = body.args[0]
+        self._levels.append(_LoopLevel(node.axes, body))
+        body.add_op(loop.AdvanceOp.create(operands=[*map(self.value, (node.body, node.moving))]))
+        self._levels.pop()
+        return self._add(loop.IterateOp.of(index.static_size(count), initial, body))
 
     def _read(self, read: formula.Read) -> SSAValue:
         padded, fill = (read.padding.axes, read.padding.fill) if read.padding else ((), None)

@@ -9,13 +9,13 @@ from xdsl.utils.exceptions import VerifyException
 from nnopt.dialects import index
 from nnopt.dialects.diagnostics import OpError
 from nnopt.dialects.index import Index
-from nnopt.dialects.loop import body, transfers
+from nnopt.dialects.loop import body, iteration, transfers
 from nnopt.dialects.loop.attributes import Axis, AxisKind
 
 MAX_TILE = 1 << 14
 """The most iterations that the unroll and vector axes around one op may have together."""
 
-_PLAIN_OPS = (body.LiteralOp, body.ComputeOp, body.YieldOp)
+_PLAIN_OPS = (body.LiteralOp, body.ComputeOp, body.YieldOp, iteration.AdvanceOp)
 
 
 def verify_nesting(kernel: Block) -> None:
@@ -42,6 +42,9 @@ def _verify_block(block: Block, around: dict[str, Axis], seen: set[str]) -> None
 
 def _verify_op(op: Operation, around: dict[str, Axis]) -> None:
     if isinstance(op, UnregisteredOp):
+        return
+    if isinstance(op, iteration.IterateOp):
+        _verify_block(op.body.block, around, set())
         return
     allocates = op.name == "loop.alloc"
     if op.name == "loop.require" or not isinstance(op, (body.IndexedOp, *_PLAIN_OPS)):

@@ -22,10 +22,19 @@ class Dataflow:
         self._places: dict[loop.AccessOp, Place] = {}
         self._axes: dict[Operation | Block, frozenset[str]] = {kernel.body.block: frozenset()}
         for op in kernel.body.walk(region_first=True):
+            if op.prev_op is None and isinstance(around := op.parent_op(), loop.IterateOp):
+                self._axes[around.body.block] = self._axes_carried(around)
             sources = [op.term] if isinstance(op, loop.ReduceOp) else op.operands
+            sources = [op.carried] if isinstance(op, loop.IterateOp) else sources
             axes = index.variables(*op.indices) if isinstance(op, loop.IndexedOp) else frozenset()
             axes = axes.union(*(self._axes[value.owner] for value in sources))
             self._axes[op] = axes.difference(op.names) if isinstance(op, loop.LoopOp) else axes
+
+    def _axes_carried(self, op: loop.IterateOp) -> frozenset[str]:
+        """The carried value depends on all that any step depends on."""
+        indices = (i for x in op.body.ops if isinstance(x, loop.IndexedOp) for i in x.indices)
+        sources = (self._axes[x.owner] for x in (op.initial, *self.captures(op)))
+        return index.variables(*indices).union(*sources)
 
     def axes_of(self, op: Operation | Block) -> frozenset[str]:
         """The loop axes that an op's value, or a store's effect, depends on."""
@@ -57,9 +66,10 @@ class Dataflow:
         return self._settled[load]
 
     @staticmethod
-    def captures(op: loop.LoopOp) -> list[SSAValue]:
+    def captures(op: loop.LoopOp | loop.IterateOp) -> list[SSAValue]:
         """Lists the values from outside that a loop uses, except literals, which cost nothing."""
-        inside = {result for inner in op.body.walk() for result in inner.results}
+        inside: set[SSAValue] = {result for inner in op.body.walk() for result in inner.results}
+        inside |= {x.carried for x in op.walk() if isinstance(x, loop.IterateOp)}
         used = dict.fromkeys(value for inner in op.body.walk() for value in inner.operands)
         return [x for x in used if x not in inside and not isinstance(x.owner, loop.LiteralOp)]
 

@@ -7,7 +7,8 @@ from xdsl.dialects.builtin import i64
 from xdsl.ir import SSAValue
 
 from nnopt.abi import Context
-from nnopt.dialects import index, loop
+from nnopt.dialects import loop
+from nnopt.lowering.analysis.value_ranges import always_passes
 from nnopt.lowering.llvm.function import IrBuilder, State, element_of, lanes_of
 from nnopt.lowering.llvm.memory import Lanes, MemoryEmitter
 
@@ -18,7 +19,7 @@ def checked_position(
     """A negative position counts from the end. One that lies outside the axis becomes 0."""
     function, context = memory.function, memory.indices.context
     zero = function.constant(0, i64)
-    if _is_inside(op):
+    if always_passes(op):
         return given
     extent = function.as_word(memory.indices.value(op.extent.data))
     in_use = memory.any_active if lanes_of(given) is None else memory.mask
@@ -50,12 +51,3 @@ def from_start(function: IrBuilder, given: SSAValue, extent: SSAValue) -> tuple[
     wrapped, zero = function.binary(llvm.AddOp, given, extent), function.constant(0, i64)
     position = function.select(function.compare("slt", given, zero), wrapped, given)
     return position, function.compare("uge", position, extent)
-
-
-def _is_inside(check: loop.CheckOp) -> bool:
-    """Whether the position's type is too narrow to leave the axis, as a byte in a table of 256."""
-    cast = check.position.owner
-    if not isinstance(cast, loop.ComputeOp) or cast.function.data != "cast":
-        return False
-    dtype = loop.dtype_of(cast.args[0])
-    return dtype.kind == "u" and index.at_most(256**dtype.itemsize, check.extent.data)

@@ -173,8 +173,12 @@ class IrBuilder:
         state: State,
         body: Callable[[SSAValue, State], State],
         runs_once: bool = False,
+        goes_on: Callable[[State], SSAValue] | None = None,
     ) -> State:
-        """Count from `start` to `stop`. With `runs_once` there is no test before the first trip."""
+        """Count from `start` to `stop`. With `runs_once` there is no test before the first trip.
+
+        `goes_on` sees the state after each trip, and may end the loop early.
+        """
         types = [value.type for value in state]
         first = self._new_block([self.index, *types])
         after = Block(arg_types=[] if runs_once else types)
@@ -187,6 +191,8 @@ class IrBuilder:
         carried = body(first.args[0], list(first.args[1:]))
         following = self.binary(llvm.AddOp, first.args[0], self.integer(1))
         again = self.compare("slt", following, stop)
+        if goes_on is not None:
+            again = self.binary(llvm.AndOp, again, goes_on(carried))
         self.add(
             llvm.CondBrOp(again, first, [following, *carried], after, [] if runs_once else carried)
         )

@@ -40,6 +40,7 @@ from nnopt.lowering.llvm.function import (
     vector_type,
 )
 from nnopt.lowering.llvm.indices import Indices
+from nnopt.lowering.llvm.iteration import emit_steps
 from nnopt.lowering.llvm.memory import Access, Lanes, MemoryEmitter
 from nnopt.lowering.llvm.transfers import emit_transfer
 from nnopt.lowering.llvm.transposition import column_of
@@ -93,6 +94,9 @@ class BodyEmitter:
             case loop.ReduceOp():
                 self._emit_operands_of(op)
                 self._reduce(op)
+            case loop.IterateOp():
+                self._emit_operands_of(op)
+                self._iterate(op)
             case loop.StoreOp():
                 self._store(op)
             case loop.TransferOp() | loop.WaitOp():
@@ -187,6 +191,23 @@ class BodyEmitter:
         while lanes // 2 >= max(longest, 2):
             lanes //= 2
         return lanes
+
+    def _iterate(self, op: loop.IterateOp) -> None:
+        """All the points of the tile take each step together, which overlaps their loads."""
+        axes = self.dataflow.axes_of(op)
+        points = list(self._points(axes))
+
+        def computed(value: SSAValue, state: State) -> State:
+            with self._own_values():
+                for point, carried in zip(points, state, strict=True):
+                    self._values[self._key(op.carried, point)] = carried
+                return [self.function.splat(self.value(value, x), lanes) for x in points]
+
+        lanes = next((m.lanes for name, m in self._tile.items() if name in axes and m.lanes), None)
+        start = [self.function.splat(self.value(op.initial, x), lanes) for x in points]
+        results = emit_steps(self.function, op, start, computed)
+        for point, result in zip(points, results, strict=True):
+            self._values[self._key(op.result, point)] = result
 
     # Reductions
 
@@ -308,7 +329,7 @@ class BodyEmitter:
         for point in self._points(self.dataflow.axes_of(value.owner)):
             self.value(value, point)
 
-    def _emit_operands_of(self, op: loop.LoopOp) -> None:
+    def _emit_operands_of(self, op: loop.LoopOp | loop.IterateOp) -> None:
         """Emits the values that a loop takes from outside, which must not wait until inside it."""
         for value in self.dataflow.captures(op):
             self._emit_everywhere(value)

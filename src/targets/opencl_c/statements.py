@@ -53,6 +53,7 @@ class KernelPrinter:
             loop.ComputeOp: self._compute,
             loop.ForOp: self._for,
             loop.IndexOp: lambda op: self._define(op.result, self._indices.text(op.value.data)),
+            loop.IterateOp: self._iterate,
             loop.LiteralOp: self._literal,
             loop.LoadOp: self._load,
             loop.ReduceOp: self._reduce,
@@ -187,6 +188,15 @@ class KernelPrinter:
             terms = [self._values[x] for x in ([op.term] if product is None else product.args)]
             step = primitive_text("fma" if product else function, [*terms, total], dtype, dtype)
             self._write(f"{total} = {step};")
+
+    def _iterate(self, op: loop.IterateOp) -> None:
+        carried = self._values[op.result] = self._values[op.carried] = self._numbered("carried")
+        step, kind = self._numbered("step"), type_name(loop.dtype_of(op.result))
+        self._write(f"{kind} {carried} = {self._values[op.initial]};")
+        with self._braces(f"for (long {step} = 0; {step} < {op.count.data}; {step}++)"):
+            self._block(op.body.block, skipped=[op.advance])
+            self._write(f"if (!{self._values[op.advance.moving]}) break;")
+            self._write(f"{carried} = {self._values[op.advance.following]};")
 
     # Values
 

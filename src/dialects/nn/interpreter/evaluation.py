@@ -114,6 +114,8 @@ class _Interpreter:
                 return self.read(node)
             case formula.Reduce():
                 return self.reduce(node)
+            case formula.Iterate():
+                return self.iterate(node)
             case formula.RowRead():
                 (name,) = node.row.axes
                 at = self.at(node.position)
@@ -121,6 +123,18 @@ class _Interpreter:
                     self.spread(node.row.body, node.row), at, self.position[name]
                 )
         raise AssertionError(f"{type(node).__name__} has no value of its own")
+
+    def iterate(self, node: formula.Iterate) -> Array:
+        (level,), value = node.axes, self.value(node.initial)
+        inner = [x for x in formula.nodes(node.body, node.moving) if level in x.variables]
+        for _ in range(self.extents[level]):
+            for stale in inner:
+                self.values.pop(stale, None)
+            self.values[node.carried] = value
+            if not self.value(node.moving).any():
+                break
+            value = self.value(node.body)
+        return value
 
     def at(self, value: Index) -> Array:
         return index_evaluation.on_grid(

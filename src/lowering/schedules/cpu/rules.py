@@ -16,6 +16,7 @@ from nnopt.lowering.schedules.cpu.streaming import (
     vectorize_inner,
     vectorize_outer,
 )
+from nnopt.lowering.schedules.cpu.walks import schedule_walks
 from nnopt.lowering.schedules.plan import CpuPlan
 from nnopt.lowering.schedules.preferences import Preferences
 from nnopt.lowering.schedules.primitives.core import ScheduleState
@@ -23,6 +24,7 @@ from nnopt.lowering.schedules.primitives.core import ScheduleState
 Rule = Callable[[CpuPlan, loop.LoopOp], bool]
 
 CPU_RULES: tuple[Rule, ...] = (
+    schedule_walks,
     schedule_ordered,
     schedule_contraction,
     schedule_choices,

@@ -183,6 +183,13 @@ def reorder(state: ScheduleState, first: str, *others: str) -> None:
 
 
 @primitive
+def innermost(state: ScheduleState, axis: str) -> None:
+    """Make an axis the last of its loop. Its iterations then take each ordered step together."""
+    owner, moved = state.loop_of(axis), state.axis(axis)
+    owner.set_axes([*(other for other in owner.axes.data if other.name != axis), moved])
+
+
+@primitive
 def parallel(state: ScheduleState, *axes: str) -> None:
     """Share the leading axes of an outermost loop among the threads."""
     for name in axes:
