@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from nnopt.importers.nodes import Node, Takes
+from nnopt.importers.onnx.labels import Vocabulary
 from nnopt.importers.onnx.values import Value
 from nnopt.importers.registry import ConverterTable
 
@@ -23,3 +24,4 @@ class OnnxNode(Node):
     outputs: tuple[str, ...]
     precedes_layer: bool
     """Whether a convolution or a matrix product may depend on its results."""
+    vocabulary: Vocabulary

@@ -14,13 +14,14 @@ from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, Tenso
 from onnx.defs import OpSchema
 
 from nnopt.dialects.dtypes import WIDER, DType
-from nnopt.dialects.nn.builder import Tensor, constant
+from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.diagnostics import (
     check_argument_count,
     diagnosing,
 )
 from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.labels import Vocabulary, check_labels, keeping_labels
 from nnopt.importers.onnx.operators import OnnxOperators, OperatorDefinition, Opsets, opsets_of
 from nnopt.importers.onnx.registry import OnnxNode
 from nnopt.importers.onnx.structure import (
@@ -47,6 +48,7 @@ class OnnxScope(Scope):
     reader: OnnxTensorReader
     opsets: Opsets
     names: NodeNames = field(default_factory=NodeNames)
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
     values: dict[str, Value | None] = field(default_factory=dict)
     """None stands for an optional input that a function's caller left out."""
     stored: dict[str, TensorProto | SparseTensorProto] = field(default_factory=dict)
@@ -71,7 +73,7 @@ class OnnxScope(Scope):
         if name not in self.stored:
             return self.parent.lookup(name) if self.parent is not None and name else None
         with self.context.at_top():
-            self.values[name] = constant(self.reader.read(self.stored[name]), name=name)
+            self.values[name] = self.vocabulary.constant(self.reader.read(self.stored[name]), name)
         return self.values[name]
 
     def add_initializers(self, graph: GraphProto) -> None:
@@ -135,6 +137,7 @@ class OnnxScope(Scope):
         attributes = dict(self._attributes(node, operator.schema))
         if operator.converter is None:
             return self._inline(operator, node, name, inputs, attributes, needed)
+        check_labels(node.op_type, inputs)
         takes = operator.converter.takes
         if takes != Takes.ANYTHING and not all(x is None or isinstance(x, Tensor) for x in inputs):
             raise ModelError("its inputs must be tensors, not sequences or optionals")
@@ -150,17 +153,18 @@ class OnnxScope(Scope):
             self.opsets.get(domain_of(node), 1),
             outputs,
             self.precedes_layer,
+            self.vocabulary,
         )
         values = {
             key: self._plain(attribute, (name, *outputs)) for key, attribute in attributes.items()
         }
         if takes != (Takes.FLOATS if operator.schema is None else Takes.WIDE):
-            return operator.converter(view, inputs, values)
+            return keeping_labels(node.op_type, inputs, operator.converter(view, inputs, values))
         wide = [
             x.cast(WIDER[x.dtype]) if isinstance(x, Tensor) and x.dtype in WIDER else x
             for x in inputs
         ]
-        results = operator.converter(view, wide, values)
+        results = keeping_labels(node.op_type, inputs, operator.converter(view, wide, values))
         pairs = zip(results, _result_types(operator.schema, inputs, results), strict=False)
         return [
             x.declared_as(dtype) if dtype is not None and isinstance(x, Tensor) else x
@@ -263,7 +267,9 @@ class GraphAttribute:
         scope = replace(scope, values=values, stored={}, parent=self.outer)
         scope.add_initializers(self.graph)
         outputs = [x.name for x in self.graph.output]
-        return scope.run(scope.needed_nodes(self.graph.node, outputs), outputs)
+        results = scope.run(scope.needed_nodes(self.graph.node, outputs), outputs)
+        check_labels("a loop or a branch", results)
+        return results
 
 
 def _type_parameters(formals: Sequence[OpSchema.FormalParameter]) -> Iterator[str]:

@@ -95,7 +95,8 @@ class OnnxTensorReader:
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         if isinstance(tensor, SparseTensorProto):
             return self._read_sparse(tensor)
-        dtype = element_type(tensor.data_type)
+        is_text = tensor.data_type == TensorProto.STRING and not tensor.external_data
+        dtype = np.dtype(object) if is_text else element_type(tensor.data_type)
         try:
             if min(tensor.dims, default=0) < 0:
                 raise ValueError("its shape has a negative size")

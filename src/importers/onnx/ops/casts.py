@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from onnx import TensorProto
+
 from nnopt.dialects.dtypes import BOOL, BY_NAME, F64, I64, NAMES, U8, DType
 from nnopt.dialects.nn.builder import Tensor, equal, maximum, minimum, where
 from nnopt.dialects.nn.decompositions.quantization import saturating_cast
-from nnopt.errors import ModelError
+from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.nodes import Takes
+from nnopt.importers.onnx.labels import Strings
 from nnopt.importers.onnx.registry import converts
 from nnopt.importers.onnx.tensors import bit_width, element_type
 
@@ -35,6 +38,10 @@ def _to_power_of_two(x: Tensor, saturate: int, round_mode: str) -> Tensor:
 
 @converts("Cast", takes=Takes.NARROW)
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    if isinstance(x, Strings):
+        if to != TensorProto.STRING:
+            raise UnsupportedError("strings can be labels and categories, but cannot be parsed")
+        return x
     return convert(x, element_type(to), saturate, round_mode)
 
 
