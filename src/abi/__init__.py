@@ -113,6 +113,14 @@ READINGS_ROW, OTHER_ROW, FIRST_KERNEL_ROW = range(3)
 
 
 @dataclass(frozen=True)
+class Unread:
+    """Says that an input is not read while the boolean input `flag` has `value`, or else never."""
+
+    flag: str = ""
+    value: bool = False
+
+
+@dataclass(frozen=True)
 class TensorSpec:
     """An input or output. A dynamic dimension is a string that names it."""
 
@@ -120,6 +128,7 @@ class TensorSpec:
     shape: tuple[int | str, ...]
     dtype: np.dtype[Any]
     encoding: QuantParams | None = field(default=None, metadata=OPTIONAL)
+    unread: Unread | None = field(default=None, repr=False, compare=False, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         if self.encoding is not None:  # Files store the element type once, with the tensor.

@@ -30,11 +30,15 @@ _WORTH_SHARING = 16 << 20
 
 @dataclass(frozen=True)
 class Outline:
-    """Holds what importing reveals about a model that needs only one program."""
+    """Holds what importing reveals about a model that has one program for its usual calls."""
 
     inputs: tuple[TensorSpec, ...]
-    overridable: tuple[str, ...]
+    overridable: tuple[str, ...] = ()
     """These initializers are inputs too."""
+    assumes_shapes: bool = False
+    """Whether the model allows shapes of its inputs that the program does not."""
+    assumes_data: bool = False
+    """Whether the program has a guard that depends on data."""
 
 
 class ModelCache:

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
 
 from nnopt.abi import TensorSpec
 from nnopt.cli import arrays
 from nnopt.cli.choices import chosen_source, is_as_built, note
 from nnopt.compilation import compile_model, load_compiled
-from nnopt.errors import Error, InputError
+from nnopt.errors import Error, InputError, ModelError
 from nnopt.options import Options
 from nnopt.runtime.callable import Model
-from nnopt.runtime.inputs import SEED, Array, bind_inputs, seeded_inputs
+from nnopt.runtime.inputs import SEED, Array, LooseShapeError, bind_inputs, seeded_inputs
+from nnopt.sources.resolved import ResolvedSource
+from nnopt.sources.sniff import Format
 
 
 def compile_for_inputs(
@@ -22,10 +28,12 @@ def compile_for_inputs(
     given = None if arguments.inputs is None else arrays.read_arrays(arguments.inputs)
     inputs: dict[str, Array] = {}
     sizes: dict[str, int] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
 
     def choose_sizes(specs: Sequence[TensorSpec]) -> dict[str, int]:
         names = [spec.name for spec in specs]
         chosen = choose_inputs(given, specs, arguments)
+        shapes.update({x.name: np.shape(chosen.get(x.name, ())) for x in specs if x.shape != (0,)})
         has_more = chosen.keys() > set(names)  # Those may override initializers.
         converted, found = bind_inputs(specs, {x: chosen[x] for x in names} if has_more else chosen)
         if not has_more:
@@ -33,12 +41,26 @@ def compile_for_inputs(
         sizes.update(found)
         return sizes
 
+    def compile_for_sizes(source: ResolvedSource) -> Model:
+        try:
+            return compile_model(source, options, choose_sizes)
+        except InputError as error:
+            is_unusual = sizes or isinstance(error, LooseShapeError)
+            if given is None or source.format != Format.ONNX or not is_unusual:
+                raise
+            # The importer assumed the usual shapes, so it starts again from the given ones.
+            inputs.clear()
+            with suppress(ModelError, InputError):
+                fixed = replace(options.fixed, shapes=shapes)
+                return compile_model(source, replace(options, fixed=fixed))
+            raise
+
     try:
         if is_as_built(arguments):
             model = load_compiled(chosen_source(arguments), arguments.threads)
             model = model.with_timers() if options.timed else model
         else:
-            model = compile_model(chosen_source(arguments), options, choose_sizes)
+            model = compile_for_sizes(chosen_source(arguments))
     except Error as error:
         if given is None and sizes:
             error.args = (

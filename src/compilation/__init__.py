@@ -6,7 +6,6 @@ cache. Pickles come back in through the two `unpickle_` functions.
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +16,11 @@ from nnopt.abi import TensorSpec
 from nnopt.artifacts.artifact import Artifact, read_artifact, read_build
 from nnopt.artifacts.processor import Processor
 from nnopt.artifacts.provenance import Provenance
-from nnopt.compilation.overridable import OverridableModel
+from nnopt.compilation.fallback import FallbackModel
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.options import Options, choose_target
 from nnopt.runtime.callable import Model, Origin
-from nnopt.runtime.state import carrying_state
+from nnopt.runtime.state import StatefulModel, carrying_state
 from nnopt.sources import SAVED_MODEL_FILES, Serialized, Source, path_of
 from nnopt.sources.files import ModelFiles, WatchedFile
 from nnopt.sources.resolved import ResolvedSource, resolve
@@ -32,8 +31,9 @@ from nnopt.targets.cpu import host
 from nnopt.targets.target import is_built_in
 
 if TYPE_CHECKING:
-    from nnopt.cache.entries import ModelCache
+    from nnopt.cache.entries import ModelCache, Outline
     from nnopt.cache.model_copy import Bundle
+    from nnopt.compilation.variants import VariantModel
 
 ChooseSizes = Callable[[Sequence[TensorSpec]], Mapping[str, int]]
 """It sees the inputs before any code is made, and may fix the sizes that are still dynamic."""
@@ -117,10 +117,17 @@ def _compile(
     model = built.load()
     if artifact.program.weights.block.size >= _WORTH_TRIMMING:
         trim_heap()
-    if outline.overridable:
-        origin = _Recompilable(_hold(source, cache), options, cache, built)
-        model = OverridableModel(model, outline.overridable, origin.general_model)
-        model.origin = origin
+    if outline.overridable or outline.assumes_shapes or outline.assumes_data:
+        held = _hold(source, cache, copies=bool(outline.overridable))
+        model = _with_fallback(model, outline, _Recompilable(held, options, cache, built))
+    return model
+
+
+def _with_fallback(usual: Model, outline: Outline, origin: _Recompilable) -> Model:
+    step = usual.step if isinstance(usual, StatefulModel) else usual
+    states = usual.feedback.states if isinstance(usual, StatefulModel) else ()
+    model = carrying_state(FallbackModel(step, outline.overridable, origin.general_model), states)
+    model.origin = replace(origin, pickles_source=bool(outline.overridable or outline.assumes_data))
     return model
 
 
@@ -221,13 +228,15 @@ class _Recompilable(Origin):
     cache: ModelCache
     usual: _Built | None
     why_specialized: str | None = None
+    pickles_source: bool = True
+    """Otherwise a pickle holds the usual program, which loads without the compiler."""
 
     @property
     def source_path(self) -> Path | None:
         return self.cache.files.main.path if self.cache.files else None
 
     @api_call()
-    def general_model(self) -> Model:
+    def general_model(self) -> VariantModel:
         from nnopt.cache.model_copy import unpacked
         from nnopt.compilation.steps import Steps
 
@@ -240,6 +249,8 @@ class _Recompilable(Origin):
         self.usual.save(path)
 
     def reduce(self) -> tuple[Any, ...]:
+        if self.usual is not None and not self.pickles_source:
+            return self.usual.reduce()
         return unpickle_source, (self.source(), self.options)
 
     def with_timers(self) -> Model | None:
@@ -278,15 +289,20 @@ def _still_holds(path: Path | None, beside: Sequence[str], content: object) -> b
         return False
 
 
-def _hold(source: ResolvedSource, cache: ModelCache) -> Callable[[], Source | Bundle]:
-    """Return a function that gives the model again later, whatever becomes of the source."""
-    from nnopt.cache.model_copy import keep_copy
+def _hold(
+    source: ResolvedSource, cache: ModelCache, copies: bool = True
+) -> Callable[[], Source | Bundle]:
+    """Return a function that gives the model again later, whatever becomes of the source.
 
-    if source.files is not None:
+    Most dynamic models might need it and hardly any does, so those make no copy of a large file.
+    """
+    from nnopt.cache.model_copy import keep_copy, keep_message, keep_open
+
+    if source.files is None:
+        return keep_message(source.given, source.format)
+    if copies or source.format not in (Format.ONNX, Format.GRAPH_DEF, Format.TFLITE):
         return keep_copy(source.files, source.format, cache)
-    is_message = source.format in (Format.ONNX, Format.GRAPH_DEF)
-    kept = copy.deepcopy(source.given) if is_message else source.given
-    return lambda: kept
+    return keep_open(source.files, source.format)
 
 
 def _no_single_program(why: str | None) -> UnsupportedError:

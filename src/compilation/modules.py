@@ -72,7 +72,7 @@ def reference_model(source: ResolvedSource, fixed: Fixed) -> Model:
     if isinstance(frontend, ModuleOp):
         return _evaluated(frontend)
     first = frontend.try_plain_import()
-    if (module := frontend.sole_module(first)) is not None and not frontend.overridable:
+    if (module := frontend.sole_module(first)) is not None and states_of(module):
         return _evaluated(module)
     return specializing_model(frontend, lambda module, key: _Evaluated(module), 1, first)
 

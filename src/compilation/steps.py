@@ -20,6 +20,9 @@ from nnopt.compilation.variants import VariantModel, specializing_model
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
+from nnopt.importers.assumptions import Guards
+from nnopt.importers.frontend import Frontend
+from nnopt.importers.state_pairs import PairedFrontend
 from nnopt.lowering.manifest import lowered_weights
 from nnopt.lowering.schedules.choose import choose_schedules
 from nnopt.lowering.schedules.preferences import Preferences
@@ -65,17 +68,18 @@ class Steps:
             progress("load")
             model = read(source, options.fixed, self.cache.watch, options.observers)
             if isinstance(model, ModuleOp):
-                return model, Outline(feedback_of(model).inputs, ())
+                return model, Outline(feedback_of(model).inputs)
             first = model.try_plain_import()
         if (module := model.sole_module(first)) is not None:
-            return module, Outline(feedback_of(module).inputs, model.overridable)
+            return module, _outline_of(module, model)
         model = model.apart_from(source.given)  # Later specializations are imported from it.
         return specializing_model(model, self._specialization, options.threads, first)
 
-    def import_lazily(self, source: ResolvedSource) -> Model:
-        """Give a model that compiles nothing until it is called."""
+    def import_lazily(self, source: ResolvedSource) -> VariantModel:
+        """Give a model that compiles nothing until it is called. It keeps no state itself."""
         frontend = read(source, self.options.fixed, self.cache.watch, self.options.observers)
         assert not isinstance(frontend, ModuleOp)
+        frontend = frontend.step if isinstance(frontend, PairedFrontend) else frontend
         frontend = frontend.apart_from(source.given)
         return VariantModel(frontend, self._specialization, self.options.threads, None)
 
@@ -134,3 +138,11 @@ class Steps:
                 artifact = self.emit(self.optimize(module, key))
             self.cache.store_artifact(key, artifact)
         return artifact.program.load()
+
+
+def _outline_of(module: ModuleOp, frontend: Frontend) -> Outline:
+    inputs, guards = feedback_of(module).inputs, Guards.of(module)
+    names = [size for spec in inputs for size in spec.shape if isinstance(size, str)]
+    may_differ = len(set(names)) < len(names) or any(not spec.shape for spec in inputs)
+    assumes_shapes = bool(guards.zeros) or (may_differ and frontend.has_loose_shapes)
+    return Outline(inputs, frontend.overridable, assumes_shapes, bool(guards.claims))

@@ -3,6 +3,8 @@
 That is so when a rank or an axis comes from an input's value, when an input is a sequence, an
 optional or of unknown rank, and when the caller overrides an initializer. The importer says what
 it lacks, and only that is fixed: an input that merely carries data never becomes a constant.
+A specialization is also made for a call that has looser shapes than the declared ones, or for which
+an assumption of the importer is wrong.
 """
 
 from __future__ import annotations
@@ -12,21 +14,25 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.abi import TensorSpec
+from nnopt.abi import TensorSpec, Unread
+from nnopt.abi.assumptions import claim_in
 from nnopt.abi.names import Outputs, respelled
+from nnopt.compilation.loosening import LoosenedShapes, symbol_sizes
 from nnopt.dialects import index, nn
+from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.signature import Specialization, describe_tensor
-from nnopt.errors import InputError, UndeterminedError, UnsupportedError
+from nnopt.errors import InputError, ModelError, UndeterminedError, UnsupportedError
+from nnopt.importers.assumptions import Evidence, Guards
 from nnopt.importers.context import MAX_STRUCTURAL_INPUT
 from nnopt.importers.frontend import Declared, Form, Frontend, Imported, InputBindings, item_name
 from nnopt.importers.state_pairs import PairedFrontend
 from nnopt.runtime.callable import Model
-from nnopt.runtime.inputs import Array, bind_inputs, checked_names, convert
+from nnopt.runtime.inputs import Array, LooseShapeError, checked_names, convert, match_shape
 from nnopt.runtime.measurement import Measurement
 from nnopt.runtime.state import StatefulModel
 from nnopt.support.api_calls import api_call
@@ -37,6 +43,9 @@ MAX_VARIANTS = 32
 
 Build = Callable[[ModuleOp, Hashable], Model]
 """Makes a model from the module for one specialization, which the key names."""
+
+Values = Mapping[str, Array | list[Array] | None]
+Result = TypeVar("Result")
 
 
 class _Compiling:
@@ -53,15 +62,22 @@ class _Compiling:
 _compiling = _Compiling()
 
 
-@dataclass
-class _Variant:
+@dataclass(eq=False)
+class _Variant(Model):
+    """One specialization. It gathers the tensors of each sequence among the outputs."""
+
     program: Model
-    outputs: tuple[str, ...]
+    key: Hashable
+    guards: Guards
+    names: tuple[str, ...]
     lengths: Mapping[str, int | None]
     last_use: int
 
-    def run(self, tensors: Mapping[str, Array]) -> dict[str, Any]:
-        results = self.program.run(tensors)
+    def measure(self, inputs: Mapping[str, object]) -> Measurement:
+        return self.program.measure(inputs)
+
+    def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
+        results = self.program.run(inputs)
 
         def gather(name: str) -> Array | list[Array] | None:
             if name not in self.lengths:
@@ -69,7 +85,7 @@ class _Variant:
             length = self.lengths[name]
             return None if length is None else [results[item_name(name, n)] for n in range(length)]
 
-        return Outputs((name, gather(name)) for name in self.outputs)
+        return Outputs((name, gather(name)) for name in self.names)
 
 
 class VariantModel(Model):
@@ -84,7 +100,10 @@ class VariantModel(Model):
     ) -> None:
         self._frontend, self._build = frontend, build
         self._declared = _with_fixed_sizes(frontend.inputs(), frontend.fixed)
-        self._variants: dict[Hashable, _Variant] = {}
+        self._symbols = index.symbols(*(n for x in self._declared.values() for n in x.shape or ()))
+        self._specs = {name: _describe(x) for name, x in self._declared.items()}
+        self._variants: list[_Variant] = []
+        self._loosened = LoosenedShapes()
         self._clock = itertools.count()
         self._constants: frozenset[str] = frozenset()
         self._fixes_shapes = False
@@ -101,26 +120,40 @@ class VariantModel(Model):
             self.outputs = self.outputs if first.lengths else program.outputs
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
-        variant, tensors = self._choose(inputs)
-        return variant.run(tensors)
+        return self.serve(inputs, lambda model, given: model.run(given))
 
     def measure(self, inputs: Mapping[str, object]) -> Measurement:
-        variant, tensors = self._choose(inputs)
-        return variant.program.measure(tensors)
+        return self.serve(inputs, lambda model, given: model.measure(given))
 
-    def _choose(self, inputs: Mapping[str, object]) -> tuple[_Variant, dict[str, Array]]:
+    def serve(
+        self,
+        inputs: Mapping[str, object],
+        call: Callable[[Model, Mapping[str, object]], Result],
+        refuted_claim: str | None = None,
+    ) -> Result:
+        """Call one variant after another, until one's guards hold."""
+        values, mismatch = self._convert(inputs)
+        refuted = frozenset(filter(None, [refuted_claim]))
+        while True:
+            try:
+                return call(*self._choose(values, refuted))
+            except (InputError, ModelError) as error:
+                if (claim := claim_in(str(error))) is not None and claim not in refuted:
+                    refuted |= {claim}
+                elif mismatch is not None:
+                    raise InputError(f"{mismatch}; with those shapes, {error}") from None
+                else:
+                    raise
+
+    def _choose(self, values: Values, refuted: frozenset[str]) -> tuple[_Variant, dict[str, Array]]:
         """Give the variant for a call, compiled if need be, and the tensors that it takes."""
-        values = self._convert(inputs)
-        variant = self._variants.get(_key(self._bindings(values)))
+        variant = self._find(self._bindings(values, refuted))
         if variant is None:
             with allowing_forks(), _compiling.lock, api_call():  # Its holder may wait for a fork.
-                variant = self._compile(values)
+                variant = self._compile(values, refuted)
         variant.last_use = next(self._clock)
         self.kernels, self.manifest = variant.program.kernels, variant.program.manifest
-        tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
-        for name, value in values.items():
-            if isinstance(value, list):
-                tensors.update({item_name(name, n): item for n, item in enumerate(value)})
+        tensors = _tensors_in(values)
         if missing := [x.name for x in variant.program.inputs if x.name not in tensors]:
             raise UnsupportedError(
                 f"a model that keeps state, as this one does in '{missing[0]}', must have one "
@@ -128,13 +161,19 @@ class VariantModel(Model):
             )
         return variant, {spec.name: tensors[spec.name] for spec in variant.program.inputs}
 
-    def _convert(self, inputs: Mapping[str, object]) -> dict[str, Array | list[Array] | None]:
-        declared = self._declared
+    def _find(self, bindings: InputBindings) -> _Variant | None:
+        key = _key(bindings)
+        fitting = (x for x in self._variants if x.key == key and x.guards.allow(bindings.evidence))
+        return max(fitting, key=lambda variant: variant.last_use, default=None)
+
+    def _convert(self, inputs: Mapping[str, object]) -> tuple[Values, str | None]:
+        """Return the inputs as arrays, and how their shapes are looser than the declared ones."""
+        declared, mismatch, sizes = self._declared, None, dict[str, int]()
         required = [name for name, x in declared.items() if not x.has_default and not x.is_optional]
         inputs = checked_names(inputs, required, list(declared))
         values: dict[str, Array | list[Array] | None] = {}
         for name, x in declared.items():
-            given, spec = inputs.get(name), _describe(x)
+            given, spec = inputs.get(name), self._specs[name]
             if given is None and x.is_optional:
                 values[name] = None
             elif x.is_sequence:
@@ -142,22 +181,23 @@ class VariantModel(Model):
                     raise InputError(f"input '{name}' takes a list of arrays")
                 values[name] = [convert(spec, item) for item in given]
             elif name in inputs:
-                values[name] = convert(spec, given)
-        ranked = {
-            name: v
-            for name, v in values.items()
-            if isinstance(v, np.ndarray) and declared[name].shape is not None
-        }
-        bind_inputs([_describe(declared[name]) for name in ranked], ranked)
-        return values
+                array = values[name] = convert(spec, given)
+                try:
+                    if x.shape is not None:
+                        match_shape(spec, array.shape, sizes)
+                except LooseShapeError as error:
+                    if not self._frontend.has_loose_shapes:
+                        raise
+                    mismatch = mismatch or str(error)
+        return values, mismatch
 
-    def _compile(self, values: Mapping[str, Array | list[Array] | None]) -> _Variant:
+    def _compile(self, values: Values, refuted: frozenset[str]) -> _Variant:
         while True:
-            bindings = self._bindings(values)
-            if (key := _key(bindings)) in self._variants:
-                return self._variants[key]
+            bindings = self._bindings(values, refuted)
+            if (variant := self._find(bindings)) is not None:
+                return variant
             try:
-                return self._add(key, self._frontend.specialize(bindings))
+                return self._add(_key(bindings), self._frontend.specialize(bindings))
             except UndeterminedError as lack:
                 if not lack.inputs <= self._constants and lack.inputs <= values.keys():
                     self._constants |= lack.inputs
@@ -166,20 +206,19 @@ class VariantModel(Model):
                 else:
                     raise UnsupportedError(str(lack)) from None
 
-    def _bindings(self, values: Mapping[str, Array | list[Array] | None]) -> InputBindings:
+    def _bindings(self, values: Values, refuted: frozenset[str]) -> InputBindings:
+        actual = {name: x.shape for name, x in _tensors_in(values).items()}
+        shapes = actual if self._fixes_shapes else self._shapes(values, actual)
         forms: dict[str, Form] = {}
         constants: dict[str, Array] = {}
         for name, value in values.items():
-            declared = self._declared[name]
             if value is None:
                 forms[name] = "absent"
             elif isinstance(value, list):
-                shapes = {item_name(name, n): item.shape for n, item in enumerate(value)}
-                dynamic = map(declared.item_shape, shapes, shapes.values())
-                forms[name] = tuple(shapes.values() if self._fixes_shapes else dynamic)
+                forms[name] = tuple(shapes[item_name(name, n)] for n in range(len(value)))
             else:
-                exact = self._fixes_shapes or declared.shape is None
-                forms[name] = (value.shape,) if exact else "declared"
+                is_declared = shapes[name] == self._declared[name].shape
+                forms[name] = "declared" if is_declared else (shapes[name],)
                 if name in self._constants:
                     if value.size > MAX_STRUCTURAL_INPUT:
                         raise UnsupportedError(
@@ -187,16 +226,41 @@ class VariantModel(Model):
                             f"which has over {MAX_STRUCTURAL_INPUT} elements"
                         )
                     constants[name] = value.copy()
-        return InputBindings(forms, constants)
+        return InputBindings(forms, constants, Evidence(symbol_sizes(shapes, actual), refuted))
+
+    def _shapes(self, values: Values, actual: Mapping[str, tuple[int, ...]]) -> Mapping[str, Shape]:
+        """Give the shape to compile for, of each tensor and of each item of a sequence."""
+        declared: dict[str, Shape] = {}
+        others: dict[str, Shape] = {}
+        for name, value in values.items():
+            x = self._declared[name]
+            if isinstance(value, list):
+                items = (item_name(name, n) for n in range(len(value)))
+                others.update({item: x.item_shape(item, actual[item]) for item in items})
+            elif value is not None and x.shape is not None and len(x.shape) == value.ndim:
+                declared[name] = x.shape
+            elif value is not None:
+                others[name] = self._loosened.of_undeclared(name, value.shape, self._symbols)
+        return {**self._loosened.with_names_split(declared, actual), **others}
 
     def _add(self, key: Hashable, imported: Imported) -> _Variant:
-        program = self._build(imported.module, key)
-        variant = _Variant(program, imported.outputs, imported.lengths, next(self._clock))
-        if len(self._variants) == MAX_VARIANTS:
-            del self._variants[min(self._variants, key=lambda old: self._variants[old].last_use)]
-        self._variants[key], self.kernels = variant, program.kernels
-        self.manifest = program.manifest
+        guards = Guards.of(imported.module)
+        program = self._build(imported.module, (key, guards.zeros, *sorted(guards.claims)))
+        variant = _Variant(
+            program, key, guards, imported.outputs, imported.lengths, next(self._clock)
+        )
+        recent = sorted(self._variants, key=lambda old: old.last_use, reverse=True)
+        self._variants = [variant, *recent[: MAX_VARIANTS - 1]]  # Other threads read the old list.
+        self.kernels, self.manifest = program.kernels, program.manifest
         return variant
+
+
+def _tensors_in(values: Values) -> dict[str, Array]:
+    tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    for name, value in values.items():
+        if isinstance(value, list):
+            tensors.update({item_name(name, n): item for n, item in enumerate(value)})
+    return tensors
 
 
 def specializing_model(
@@ -233,7 +297,8 @@ def _with_fixed_sizes(inputs: Sequence[Declared], fixed: Specialization) -> dict
 
 
 def _describe(declared: Declared) -> TensorSpec:
-    return describe_tensor(declared.name, nn.TensorType.of(declared.dtype, declared.shape or ()))
+    spec = describe_tensor(declared.name, nn.TensorType.of(declared.dtype, declared.shape or ()))
+    return replace(spec, unread=Unread()) if declared.refusal else spec
 
 
 def _describe_output(name: str, declared: Declared | None) -> TensorSpec:

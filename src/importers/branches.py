@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
+from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import BOOL
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.control_builder import Body, ShapeChangeError, as_size, choose
+from nnopt.dialects.nn.control_builder import Body, ShapeChangeError, as_size, choose, trace_block
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.importers.assumptions import one_if_zero
+from nnopt.importers.context import VariesInLoopError
 from nnopt.importers.diagnostics import LimitError
 from nnopt.importers.nodes import Node
 
@@ -23,20 +28,87 @@ def decide(
     at_run_time: Callable[[], Results],
 ) -> Results:
     """Convert one branch with `pick` if `selector` is known, or else all with `at_run_time`."""
-    if (known := node.peek(selector)) is None:
-        try:
-            return at_run_time()
-        except (UndeterminedError, LimitError):
+    if (known := node.peek(selector)) is not None:
+        return pick(int(known))
+    try:
+        return at_run_time()
+    except (UndeterminedError, LimitError):
+        raise
+    except ModelError as error:
+        # The branches differ in rank, or one makes no sense for the inputs that never take it.
+        obstacle = error
+    try:
+        node.value(selector, "condition")
+    except UndeterminedError as lack:
+        if selector.dtype != BOOL or _are_flags(node, lack.inputs):
             raise
-        except ModelError as obstacle:
-            # A branch may make no sense for the inputs with which it is never taken.
-            try:
-                known = node.value(selector, "condition")
-            except UndeterminedError:
-                raise
-            except UnsupportedError:
-                raise obstacle from None
-    return pick(int(known))
+    except UnsupportedError as lack:
+        if selector.dtype != BOOL or isinstance(lack, VariesInLoopError):
+            raise obstacle from None
+    return pick(_assumed(node, selector, pick, obstacle))
+
+
+def _are_flags(node: Node, names: frozenset[str]) -> bool:
+    """Tell whether these inputs are single booleans, so that each value can have a program."""
+    types = [nn.type_of(x) for x, name in node.context.input_names.items() if name in names]
+    return bool(types) and all(x.dtype == BOOL and x.size == 1 for x in types)
+
+
+def _assumed(
+    node: Node, condition: Tensor, pick: Callable[[int], object], obstacle: ModelError
+) -> bool:
+    """Choose the branch to compile behind a guard. The usual one is that which gives the most."""
+    weights = [_weight(partial(pick, arm)) for arm in (False, True)]
+    if max(weights) < 0:
+        raise obstacle
+    what, usually = "the condition holds", weights[True] >= weights[False]
+    if (truth := _truth_of(node, condition)) is None:
+        return node.assume_true(condition, what, usually)
+    return node.assume_zero(1 - truth, what, usually, lazily=min(weights) >= 0)
+
+
+def _weight(arm: Callable[[], object]) -> int:
+    """Count the ops that a branch computes from data, or return -1 if it cannot be converted."""
+
+    def convert() -> list[Tensor]:
+        arm()
+        return []
+
+    try:
+        block = trace_block([], convert)
+    except (UndeterminedError, LimitError):
+        raise
+    except ModelError:
+        return -1
+    count = sum(not isinstance(op, nn.ConstantOp | nn.SizesOp) for op in block.walk())
+    block.erase(safe_erase=False)
+    return count
+
+
+def _truth_of(node: Node, condition: Tensor) -> Index | None:
+    """Write a comparison of sizes as an expression that is 1 if it holds, and 0 if not."""
+    if (known := node.context.values[condition.value]) is not None:
+        value: Index = known.item()
+        return int(value) if isinstance(value, bool) else value
+    op = condition.producer
+    if condition.dtype != BOOL or condition.size != 1 or (rule := _ON_TRUTHS.get(type(op))) is None:
+        return None
+    assert op is not None
+    operands = [_truth_of(node, Tensor(x)) for x in op.operands]
+    is_exact = all(isinstance(x, int | index.Expr) for x in operands)
+    return rule(*operands) if is_exact else None
+
+
+_ON_TRUTHS: dict[type, Callable[..., Index]] = {
+    nn.ReshapeOp: lambda a: a,
+    nn.CastOp: lambda a: 1 - one_if_zero(a),
+    nn.EqualOp: lambda a, b: one_if_zero(a - b),
+    nn.LessOp: lambda a, b: one_if_zero(index.maximum(a + 1 - b, 0)),
+    nn.LessEqualOp: lambda a, b: one_if_zero(index.maximum(a - b, 0)),
+    nn.AndOp: index.minimum,
+    nn.OrOp: index.maximum,
+    nn.XorOp: lambda a, b: 1 - one_if_zero(a - b),
+}
 
 
 def run_time_branch(condition: Tensor, *arms: Body) -> list[Tensor]:

@@ -18,6 +18,7 @@ from nnopt.dialects.nn.builder import Tensor, building
 from nnopt.dialects.nn.graph import symbols_used
 from nnopt.dialects.nn.known_values import KnownValues
 from nnopt.errors import UndeterminedError, UnsupportedError
+from nnopt.importers.assumptions import Assumptions
 from nnopt.importers.diagnostics import MAX_NODES, LimitError
 from nnopt.importers.node_log import NodeLog
 
@@ -33,6 +34,7 @@ class ImportContext:
     def __init__(self) -> None:
         self.values = KnownValues()
         self.log = NodeLog()
+        self.assumptions = Assumptions()
         self.conversions: Counter[Hashable] = Counter()
         self.input_names: dict[SSAValue, str] = {}
         self.data_dependent_sizes: dict[str, SSAValue] = {}
@@ -50,6 +52,7 @@ class ImportContext:
         arg = self._top.insert_arg(nn.TensorType.of(dtype, shape), len(self._top.args))
         arg.name_hint = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_0123456789") or None
         self.input_names[arg] = name
+        self.assumptions.input_symbols |= index.symbols(*shape)
         return Tensor(arg)
 
     def at_top(self) -> AbstractContextManager[object]:

@@ -33,6 +33,15 @@ def counted(node: Node, start: Tensor, limit: Tensor, delta: Tensor, real: DType
     return iota(count).cast(start.dtype) * delta + start
 
 
+def squeezed(node: Node, x: Tensor) -> Tensor:
+    """Drop every axis of size 1. A size that depends on data is assumed to be another."""
+    return x.reshape(
+        size
+        for axis, size in enumerate(x.shape)
+        if not node.assume_zero(size - 1, f"axis {axis} has size 1", usually=False, lazily=True)
+    )
+
+
 def count_up_to(node: Node, given: Tensor | Sequence[int], length: Index) -> Index:
     """Return the `k` of a top-k, checked against the length of the axis."""
     entries = node.entries(given, "k")

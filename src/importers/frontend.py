@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -14,6 +14,7 @@ from nnopt.dialects.dtypes import Array, DType
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import UndeterminedError
+from nnopt.importers.assumptions import Evidence
 
 Form: TypeAlias = Literal["declared", "absent"] | tuple[Shape, ...]
 """How one call gives an input. The tuple holds the shape of a tensor, or those of a sequence."""
@@ -29,6 +30,8 @@ class Declared:
     is_optional: bool = False
     has_default: bool = False
     """Whether it is also an initializer, which the caller may override."""
+    refusal: str | None = None
+    """Why no node may read it, if it is text or the like. An empty tensor then stands for it."""
 
     def item_shape(self, item: str, shape: tuple[int, ...]) -> Shape:
         """Return the shape of a sequence's item, with a symbol for each dynamic dimension."""
@@ -47,6 +50,7 @@ class InputBindings:
     forms: Mapping[str, Form] = field(default_factory=dict)
     """An initializer that is named here becomes an input."""
     constants: Mapping[str, Array] = field(default_factory=dict)
+    evidence: Evidence = field(default_factory=Evidence)
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Frontend(ABC):
     """A model that has been read, and can be imported for any specialization of its inputs."""
 
     fixed: Specialization
+    has_loose_shapes: ClassVar[bool] = False
+    """Whether a call may give two sizes to one name, and any shape to an input declared scalar."""
 
     @abstractmethod
     def inputs(self) -> list[Declared]: ...

@@ -43,6 +43,24 @@ class Node:
             self.context.demand(role, tensor.value)
         return value
 
+    def assume_zero(
+        self, size: Index, what: str, usually: bool = True, lazily: bool = False
+    ) -> bool:
+        """Tell whether an expression of sizes is 0, which means that `what` holds for this node.
+
+        The answer is guarded, and a call for which it is wrong has the model compiled again.
+        """
+        return self.context.assumptions.is_zero(size, self._claims(what), usually, lazily)
+
+    def assume_true(self, condition: Tensor, what: str, usually: bool) -> bool:
+        """Do as `assume_zero` does, for a condition on data."""
+        return self.context.assumptions.is_true(condition, self._claims(what), usually)
+
+    def _claims(self, what: str) -> tuple[str, str]:
+        steps = "".join(f"[{n}]" for n in map(self.peek, self.iterations) if n is not None)
+        claim = f"{what} in '{self.name}'{steps}"
+        return f"it is not so that {claim}", claim
+
     def ints(self, given: Tensor | Sequence[int], role: str) -> list[int]:
         """Return the value of an integer input, or of the attribute that it replaced."""
         if not isinstance(given, Tensor):

@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from nnopt.abi import TensorSpec
+from nnopt.abi import TensorSpec, Unread
 from nnopt.abi.names import respelled
 from nnopt.errors import InputError, OutOfMemoryError
 
 Array = npt.NDArray[Any]
 
 SEED = 0
+
+
+class LooseShapeError(InputError):
+    """A name stands for two sizes, or a scalar is given as a tensor. ONNX models may allow both."""
 
 
 def checked_names(
@@ -59,12 +63,43 @@ def bind_inputs(
     given = checked_names(given, names, names)
     sizes: dict[str, int] = {}
     tensors = [accept(spec, given[spec.name]) for spec in specs]
-    for spec, tensor in zip(specs, tensors, strict=True):
-        match_shape(spec, tensor.shape, sizes)
+    try:
+        for spec, tensor in zip(specs, tensors, strict=True):
+            match_shape(spec, tensor.shape, sizes)
+    except LooseShapeError:
+        return _with_placeholders_resized(specs, dict(zip(names, tensors, strict=True)), accept)
     return tensors, sizes
 
 
+def _with_placeholders_resized(
+    specs: Sequence[TensorSpec],
+    tensors: dict[str, Any],
+    accept: Callable[[TensorSpec, object], Any],
+) -> tuple[list[Any], dict[str, int]]:
+    """Let only the inputs that this call reads give the sizes. The others become zeros."""
+
+    def is_unread(spec: TensorSpec) -> bool:
+        if spec.unread is None or not _fits(spec, tensors[spec.name].shape):
+            return False
+        flag = tensors.get(spec.unread.flag)
+        is_set = isinstance(flag, np.ndarray) and bool((flag == spec.unread.value).all())
+        return is_set or not spec.unread.flag
+
+    sizes: dict[str, int] = {}
+    for spec in sorted(specs, key=is_unread):
+        shape = tensors[spec.name].shape
+        if is_unread(spec):
+            pairs = zip(spec.shape, shape, strict=True)
+            shape = [sizes.setdefault(x, n) if isinstance(x, str) else n for x, n in pairs]
+            tensors[spec.name] = accept(spec, np.zeros(shape, spec.dtype))
+        else:
+            match_shape(spec, shape, sizes)
+    return list(tensors.values()), sizes
+
+
 def _converted(spec: TensorSpec, value: Any) -> Array:
+    if spec.unread == Unread() and spec.shape == (0,):  # It stands for text that nothing reads.
+        return np.empty(0, spec.dtype)
     try:
         only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
         array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
@@ -105,10 +140,11 @@ def match_shape(spec: TensorSpec, shape: tuple[int, ...], sizes: dict[str, int])
             hint = "; it looks like NCHW data for an NHWC input, so transpose it"
         elif _fits(spec, (1, *shape)):
             hint = "; it seems to lack the batch axis"
-        raise InputError(_mismatch(spec, shape) + hint)
+        raise (InputError if spec.shape else LooseShapeError)(_mismatch(spec, shape) + hint)
     for wanted, size in zip(spec.shape, shape, strict=True):
         if isinstance(wanted, str) and sizes.setdefault(wanted, size) != size:
-            raise InputError(f"{_mismatch(spec, shape)}, and {wanted} is {sizes[wanted]} elsewhere")
+            elsewhere = f"{wanted} is {sizes[wanted]} elsewhere"
+            raise LooseShapeError(f"{_mismatch(spec, shape)}, and {elsewhere}")
 
 
 def _fits(spec: TensorSpec, shape: tuple[int, ...]) -> bool:

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.abi import TensorSpec
+from nnopt.abi import FIRST_RUN, TensorSpec
 from nnopt.compilation.readers import read
 from nnopt.compilation.variants import specializing_model
 from nnopt.dialects import nn
+from nnopt.dialects.nn.interpreter.reference import evaluate_graph
 from nnopt.dialects.nn.signature import describe_tensor
 from nnopt.dialects.nn.state import declare_states, states_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
+from nnopt.importers.assumptions import Guards
 from nnopt.importers.frontend import Frontend
 from nnopt.options import Fixed
 from nnopt.runtime.callable import Model
@@ -52,32 +54,26 @@ def read_subject(source: ResolvedSource, fixed: Fixed, choose: ChooseInputs) -> 
     first = frontend.try_plain_import()
     if (module := frontend.sole_module(first)) is not None and states_of(module):
         return _subject_of(source, fixed, module, choose)
-    made: list[_StandIn] = []
-
-    def build(module: ModuleOp, key: object) -> Model:
-        made.append(_StandIn(module))
-        return made[-1]
-
-    model = specializing_model(frontend, build, 1, first)
+    cases: list[Case] = []
+    model = specializing_model(frontend, lambda x, key: _StandIn(x, cases.append), 1, first)
     given, feedback = dict(choose(model.inputs)), None
     if isinstance(model, StatefulModel):
         given, feedback, model = model.feedback.step_inputs(given, {}), model.feedback, model.step
     outputs = list(model.run(given))
     for spec in (spec for spec in model.inputs if spec.name in given):
-        if (value := given[spec.name]) is not None and spec.name not in _sequences(frontend):
+        if (value := given[spec.name]) is not None and spec.name not in _not_arrays(frontend):
             given[spec.name] = convert(spec, value)
-    return Subject(
-        source, fixed, made[-1].case, given, outputs, _first_frame(made[-1].case, feedback)
-    )
+    return Subject(source, fixed, cases[-1], given, outputs, _first_frame(cases[-1], feedback))
 
 
 def _subject_of(
     source: ResolvedSource, fixed: Fixed, module: ModuleOp, choose: ChooseInputs
 ) -> Subject:
-    feedback, stand_in = feedback_of(module), _StandIn(module)
+    cases: list[Case] = []
+    feedback, stand_in = feedback_of(module), _StandIn(module, cases.append)
     declare_states(module, ())  # A case is one step, so that any part of it can be cut out.
     outputs = list(stand_in.run(feedback.step_inputs(choose(feedback.inputs), {})))
-    case = stand_in.case
+    (case,) = cases
     return Subject(source, fixed, case, case.inputs, outputs, _first_frame(case, feedback))
 
 
@@ -89,25 +85,25 @@ def _first_frame(case: Case, feedback: Feedback | None) -> Frames:
     return Frames(feedback, [{x.name: case.inputs[x.name] for x in feedback.inputs}])
 
 
-def _sequences(frontend: Frontend) -> list[str]:
-    return [declared.name for declared in frontend.inputs() if declared.is_sequence]
+def _not_arrays(frontend: Frontend) -> list[str]:
+    return [x.name for x in frontend.inputs() if x.is_sequence or x.refusal]
 
 
 class _StandIn(Model):
     """Takes the place of a compiled model, only to learn what that would be given."""
 
-    case: Case
-
-    def __init__(self, module: ModuleOp) -> None:
+    def __init__(self, module: ModuleOp, note: Callable[[Case], None]) -> None:
         name_ops(module)
-        self._module, self.inputs = module, input_specs(module)
+        self._module, self._note, self.inputs = module, note, input_specs(module)
         outputs = nn.Graph.of(module).outputs.items()
         self.outputs = tuple(describe_tensor(name, nn.type_of(value)) for name, value in outputs)
         self.kernels, self.threads = (), 1
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
-        arrays, _ = bind_inputs(self.inputs, inputs)
-        self.case = Case(
-            self._module, {x.name: a for x, a in zip(self.inputs, arrays, strict=True)}
+        arrays, sizes = bind_inputs(self.inputs, inputs)
+        if Guards.of(self._module).claims:  # Only a run shows whether the data fit this module.
+            evaluate_graph(nn.Graph.of(self._module), arrays, {**sizes, **FIRST_RUN})
+        self._note(
+            Case(self._module, {x.name: a for x, a in zip(self.inputs, arrays, strict=True)})
         )
         return {spec.name: np.empty(0) for spec in self.outputs}

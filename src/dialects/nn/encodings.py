@@ -19,6 +19,7 @@ from nnopt.abi import TensorSpec
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import syntax
 from nnopt.dialects.nn.signature import describe_tensor
+from nnopt.dialects.nn.unread_inputs import unread_inputs
 from nnopt.dialects.quantization_report import REPORT_ATTRIBUTE, Report
 from nnopt.dialects.records import RecordAttr
 from nnopt.errors import ModelError
@@ -58,10 +59,12 @@ def stated_encodings(module: ModuleOp) -> dict[tuple[Side, str], QuantParams]:
 def describe_tensors(
     module: ModuleOp, side: Side, tensors: Mapping[str, syntax.ShapedType]
 ) -> tuple[TensorSpec, ...]:
-    encodings = stated_encodings(module)
+    encodings, unread = stated_encodings(module), unread_inputs(module) if side == "input" else {}
     return tuple(
-        replace(describe_tensor(name, tensor), encoding=encodings.get((side, name)))
-        for name, tensor in tensors.items()
+        replace(
+            describe_tensor(name, x), encoding=encodings.get((side, name)), unread=unread.get(name)
+        )
+        for name, x in tensors.items()
     )
 
 

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import ClassVar
 
 from onnx import ModelProto
 from xdsl.dialects.builtin import ModuleOp
@@ -31,9 +32,10 @@ class OnnxFrontend(Frontend):
     """Runs on each module that is imported."""
     held: Mapping[str, Array] = field(default_factory=dict)
     """The files of external data that have been read whole."""
+    has_loose_shapes: ClassVar[bool] = True
 
     def inputs(self) -> list[Declared]:
-        return declared_inputs(self.model)
+        return declared_inputs(self.model, self.fixed)
 
     def outputs(self) -> dict[str, Declared | None]:
         graph = self.model.graph

@@ -9,11 +9,12 @@ from onnx import ModelProto
 
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.signature import Specialization
+from nnopt.dialects.nn.unread_inputs import declare_unread
 from nnopt.errors import ModelError
 from nnopt.importers.context import ImportContext
 from nnopt.importers.frontend import Imported, InputBindings, item_name
 from nnopt.importers.inputs import bind_inputs
-from nnopt.importers.onnx.interface import declared_inputs
+from nnopt.importers.onnx.interface import declared_inputs, find_unread
 from nnopt.importers.onnx.operators import OnnxOperators
 from nnopt.importers.onnx.scope import OnnxScope
 from nnopt.importers.onnx.structure import check_names
@@ -55,10 +56,11 @@ def import_model(
     nodes = scope.needed_nodes(graph.node, outputs)
     operators.check(nodes)
 
+    inputs = declared_inputs(model, fixed)
+    inputs = [x for x in inputs if not x.has_default or x.name in bindings.forms]
+    unread = find_unread(inputs, nodes, outputs)
+
     with context.building():
-        inputs = [
-            x for x in declared_inputs(model) if not x.has_default or x.name in bindings.forms
-        ]
         bound = bind_inputs(context, inputs, fixed, bindings)
         for x in inputs:
             if bindings.forms.get(x.name) == "absent":
@@ -78,4 +80,6 @@ def import_model(
         else:
             lengths[name] = None
     sources = {name: name if name in outputs else name.rpartition("[")[0] for name in tensors}
-    return Imported(context.module(tensors, sources), lengths, outputs)
+    module = context.module(tensors, sources)
+    declare_unread(module, unread)
+    return Imported(module, lengths, outputs)

@@ -47,17 +47,17 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
 
 def reads_of(node: NodeProto) -> list[str]:
     """List the node's inputs, and the outer tensors that its subgraphs capture."""
-    names = [name for name in node.input if name]
-    for graph in subgraphs(node):
-        own = {x.name for x in (*graph.input, *graph.initializer)}
-        own.update(x.values.name for x in graph.sparse_initializer)
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [
-            *(x for inner in graph.node for x in reads_of(inner)),
-            *(x.name for x in graph.output),
-        ]
-        names += [name for name in used if name not in own]
-    return names
+    captured = (name for graph in subgraphs(node) for name in captured_by(graph))
+    return [*filter(None, node.input), *captured]
+
+
+def captured_by(graph: GraphProto) -> list[str]:
+    """List the outer tensors that a subgraph reads."""
+    own = {x.name for x in (*graph.input, *graph.initializer)}
+    own.update(x.values.name for x in graph.sparse_initializer)
+    own.update(name for inner in graph.node for name in inner.output)
+    used = [*(x for inner in graph.node for x in reads_of(inner)), *(x.name for x in graph.output)]
+    return [name for name in used if name not in own]
 
 
 def in_order(

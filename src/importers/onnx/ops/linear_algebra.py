@@ -33,6 +33,8 @@ def gemm(
     node: OnnxNode, a: Tensor, b: Tensor, c: Tensor | None = None, *, attrs: GemmAttributes
 ) -> Tensor:
     alpha, beta = attrs.alpha, attrs.beta
+    if a.rank == 1 and node.opset < 29:  # onnxruntime takes a vector as one row.
+        a = a.unsqueeze([0])
     if b.rank != 2 or (a.rank != 2 if node.opset < 29 else a.rank == 0):
         raise ModelError(f"expected matrices, not shapes {listed(a.shape)} and {listed(b.shape)}")
     if a.dtype.kind != "f" and not (alpha.is_integer() and beta.is_integer()):

@@ -10,7 +10,8 @@ from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.decompositions.slicing import sliced, split_into, tiled
 from nnopt.errors import ModelError
-from nnopt.importers.extents import counted
+from nnopt.importers.assumptions import one_if_zero
+from nnopt.importers.extents import counted, squeezed
 from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.registry import OnnxNode, converts
 
@@ -77,7 +78,7 @@ def squeeze(
 ) -> Tensor:
     if chosen := node.ints(axes_input or axes, "axes"):
         return x.squeeze(chosen)
-    return x.reshape(size for size in node.static(x.shape, "rank") if size != 1)
+    return squeezed(node, x)
 
 
 @converts("Unsqueeze", takes=Takes.NARROW)
@@ -103,8 +104,20 @@ def tile(node: OnnxNode, x: Tensor, repeats: Tensor) -> Tensor:
 
 
 @converts("Concat", takes=Takes.NARROW)
-def concat(first: Tensor, *rest: Tensor, axis: int) -> Tensor:
-    return builder.concat([first, *rest], axis)
+def concat(node: OnnxNode, first: Tensor, *rest: Tensor, axis: int) -> Tensor:
+    """As in onnxruntime, a part that adds nothing to the axis may have any other sizes."""
+    parts, axis = [first, *rest], first.axis(axis)
+    others = [nn.replaced(x.shape, axis) for x in parts]
+    if len(set(others)) > 1 and all(x.rank == first.rank for x in rest):
+        gaps = {a - b for shape in others for a, b in zip(others[0], shape, strict=True)}
+        differ = 1 - one_if_zero(index.total(index.maximum(gap, -gap) for gap in gaps))
+        parts = [
+            x
+            for n, x in enumerate(parts)
+            if x.shape[axis] != 0
+            and node.assume_zero(differ * one_if_zero(x.shape[axis]), f"input {n} is joined")
+        ]
+    return builder.concat(parts or [first], axis)
 
 
 @converts("Split", takes=Takes.NARROW)

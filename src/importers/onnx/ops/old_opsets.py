@@ -144,8 +144,8 @@ def _whole(p: float) -> int:
 
 
 @converts("LpPool", before=2)
-def lp_pool(x: Tensor, *, attrs: pools.PoolAttributes, p: float = 2.0) -> Tensor:
-    return pools.lp_pool(x, attrs=attrs, p=_whole(p))
+def lp_pool(node: OnnxNode, x: Tensor, *, attrs: pools.PoolAttributes, p: float = 2.0) -> Tensor:
+    return pools.lp_pool(node, x, attrs=attrs, p=_whole(p))
 
 
 @converts("GlobalLpPool", before=2)

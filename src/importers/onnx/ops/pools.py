@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from nnopt.dialects import index, nn
-from nnopt.dialects.index import Shape
+from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build, full, iota, size_value, sqrt, where
 from nnopt.dialects.nn.decompositions.addressing import (
     checked_from_start,
@@ -38,31 +38,65 @@ class PoolAttributes(WindowAttributes):
         return replace(window, pads=(*window.pads[: window.rank], *ends))
 
 
-def _average(x: Tensor, window: Window, counted_pads: Shape) -> Tensor:
-    return build(
-        nn.AveragePoolOp, x, window=window.shape, counted_pads=counted_pads, **window.parameters
-    )
+@dataclass(frozen=True)
+class _Fitted:
+    """A window that fits its image at least once, and how often it really does, if it hangs over.
+
+    onnxruntime rounds the count of windows towards zero. So a window that hangs over by less than
+    its stride still gives one result, and one that hangs over by less than two gives none.
+    """
+
+    window: Window
+    counts: Mapping[int, Index]
+
+    @staticmethod
+    def of(node: OnnxNode, x: Tensor, attrs: PoolAttributes) -> _Fitted:
+        window, counts = attrs.window(x), {}
+        for axis, size in enumerate(x.shape[2:]):
+            stride, excess = window.strides[axis], window.span(axis) - size - window.padding(axis)
+            hangs = index.maximum(index.minimum(excess, 2 * stride - excess), 0)
+            if not node.assume_zero(hangs, f"the window fits axis {axis + 2}"):
+                end = window.rank + axis
+                pads = nn.replaced(window.pads, end, window.pads[end] + excess)
+                window, counts[axis + 2] = replace(window, pads=pads), 1 - excess // stride
+        return _Fitted(window, counts)
+
+    def trimmed(self, pooled: Tensor) -> Tensor:
+        for axis, count in self.counts.items():
+            pooled = pooled.narrow(axis, 0, count)
+        return pooled
+
+    def average(self, x: Tensor, counted_pads: Shape) -> Tensor:
+        shape, parameters = self.window.shape, self.window.parameters
+        pooled = build(nn.AveragePoolOp, x, window=shape, counted_pads=counted_pads, **parameters)
+        return self.trimmed(pooled)
 
 
 @converts("AveragePool")
-def average_pool(x: Tensor, *, attrs: PoolAttributes, count_include_pad: int = 0) -> Tensor:
+def average_pool(
+    node: OnnxNode, x: Tensor, *, attrs: PoolAttributes, count_include_pad: int = 0
+) -> Tensor:
+    fitted = _Fitted.of(node, x, attrs)
     pads = attrs.sliding(x.shape, attrs.kernel_shape).pads  # Those of `ceil_mode` never count.
-    return _average(x, attrs.window(x), pads if count_include_pad else (0,) * len(pads))
+    if node.opset < 19 and not attrs.ceil_mode:  # onnxruntime then counts what hangs over.
+        pads = fitted.window.pads
+    return fitted.average(x, pads if count_include_pad else (0,) * len(pads))
 
 
 @converts("MaxPool")
 def max_pool(
     node: OnnxNode, x: Tensor, *, attrs: PoolAttributes, storage_order: int = 0
 ) -> list[Tensor]:
-    space, window = x.shape[2:], attrs.window(x)
+    fitted = _Fitted.of(node, x, attrs)
+    space, window = x.shape[2:], fitted.window
     peaks = build(nn.MaxPoolOp, x, window=window.shape, **window.parameters)
     if node.output_count < 2:
-        return [peaks]
+        return [fitted.trimmed(peaks)]
     area = size_value(index.product(space))
     found = find_peaks(x, peaks, window)
     planes = iota(x.shape[0] * x.shape[1]).reshape([*x.shape[:2], *[1] * window.rank])
     indices = planes * area + (_column_major(found, space) if storage_order else found)
-    return [peaks, where(found < area, indices, OUTSIDE)]
+    return [fitted.trimmed(peaks), fitted.trimmed(where(found < area, indices, OUTSIDE))]
 
 
 def _column_major(row_major: Tensor, space: Shape) -> Tensor:
@@ -101,10 +135,10 @@ def _lp_norm(x: Tensor, p: int, add_up: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 @converts("LpPool")
-def lp_pool(x: Tensor, *, attrs: PoolAttributes, p: int = 2) -> Tensor:
-    window = attrs.window(x)
-    cells = float(index.static_size(index.product(window.shape)))
-    return _lp_norm(x, p, lambda powers: _average(powers, window, window.pads) * cells)
+def lp_pool(node: OnnxNode, x: Tensor, *, attrs: PoolAttributes, p: int = 2) -> Tensor:
+    fitted = _Fitted.of(node, x, attrs)
+    cells = float(index.static_size(index.product(fitted.window.shape)))
+    return _lp_norm(x, p, lambda powers: fitted.average(powers, fitted.window.pads) * cells)
 
 
 @converts("GlobalLpPool")

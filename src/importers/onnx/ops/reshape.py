@@ -2,8 +2,8 @@
 
 A dynamic size may turn out to be 0 too. Its exact value is then `size + old * is_zero(size)`, but
 no later op can tell that this equals `size`, and the -1 beside it is no longer a constant. So where
-that would cost speed for the sake of an empty tensor, the size stays as it is, and a check at run
-time refuses the inputs for which ONNX would give another shape.
+that would cost speed for the sake of an empty tensor, the size is assumed to stay as it is. The
+model is compiled again for inputs with which it does not.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from nnopt.dialects import index
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, equal, size_value, where
-from nnopt.dialects.nn.control_builder import require_zero
 from nnopt.dialects.nn.decompositions.slicing import reshape_error, reshaped
+from nnopt.importers.assumptions import one_if_zero
 from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.registry import OnnxNode, converts
 
@@ -37,10 +37,9 @@ def reshape(node: OnnxNode, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> 
             continue
         others = [*exact[:axis], *exact[axis + 1 :]]
         if not _is_worth_copying(node, x, size, others):
-            sizes[axis] = size
-            differs = _is_zero(size) * (1 - _is_zero(old))
-            message = f"size {axis} of the shape is 0, and nnopt cannot copy the input's size here"
-            require_zero(differs * _allows_copy(x, size, others), message)
+            copies = one_if_zero(size) * (1 - one_if_zero(old)) * _allows_copy(x, size, others)
+            stays = node.assume_zero(copies, f"size {axis} of the shape copies nothing")
+            sizes[axis] = size if stays else old
     return reshaped(x, sizes)
 
 
@@ -49,7 +48,7 @@ def _copying(size: Index | Tensor, old: Index) -> Index | Tensor:
         return where(equal(size, 0), size_value(old), size)
     if isinstance(size, int):
         return size or old
-    return size if _zero_implies(size, old) else size + old * _is_zero(size)
+    return size if _zero_implies(size, old) else size + old * one_if_zero(size)
 
 
 def _is_worth_copying(
@@ -69,12 +68,7 @@ def _allows_copy(x: Tensor, size: Index, others: Sequence[Index | Tensor]) -> In
     known = [n for n in others if not isinstance(n, Tensor)]
     if -1 in others or len(known) < len(others) or not _zero_implies(size, x.size):
         return 1
-    return 1 - index.product(1 - _is_zero(n) for n in known)
-
-
-def _is_zero(size: Index) -> Index:
-    magnitude = size if index.at_most(0, size) else index.maximum(size, -size)
-    return 1 - index.minimum(magnitude, 1)
+    return 1 - index.product(1 - one_if_zero(n) for n in known)
 
 
 def _zero_implies(size: Index, other: Index) -> bool:

@@ -11,7 +11,7 @@ from nnopt.dialects.nn.builder import Tensor, constant, equal, full, iota, size_
 from nnopt.dialects.nn.decompositions.padding import pad_from_border
 from nnopt.dialects.nn.decompositions.slicing import reshaped, tiled
 from nnopt.errors import ModelError
-from nnopt.importers.extents import counted, filled_around, with_plain_sizes
+from nnopt.importers.extents import counted, filled_around, squeezed, with_plain_sizes
 from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.arguments import Ints, one_int, one_size, paired_sizes
 from nnopt.importers.tensorflow.registry import converts
@@ -91,7 +91,7 @@ def expand_dims(node: Node, x: Tensor, dim: Tensor) -> Tensor:
 def squeeze(node: Node, x: Tensor, *, squeeze_dims: Ints) -> Tensor:
     if squeeze_dims:
         return x.squeeze(squeeze_dims)
-    return x.reshape(size for size in node.static(x.shape, "rank") if size != 1)
+    return squeezed(node, x)
 
 
 @converts("Transpose", "ConjugateTranspose", takes=Takes.NARROW)

@@ -63,7 +63,25 @@ def test_a_layer_after_it_keeps_its_plain_sizes():
 
 
 @every_engine
-def test_an_empty_tensor_before_a_layer_is_refused_and_not_misshapen(engine):
-    run = check(one_program(engine), g := tokens_as_rows())
-    with pytest.raises(nnopt.InputError, match="size 0 of the shape is 0"):
-        run({"x": g.normal(2, 0, 4)})
+def test_an_empty_tensor_before_a_layer_is_compiled_for(engine):
+    g = Graph()
+    x = g.input("x", g.normal(2, 3, 4), ["batch", "length", 4])
+    rows = reshape(g, x, (x, 1), -1)
+    g.output("y", "MatMul", rows, g.op("Transpose", rows))
+    check(engine, g, {"x": g.normal(2, 0, 4)}, {})
+
+
+@every_engine
+def test_a_size_that_is_also_an_images(engine):
+    g = Graph()
+    x = g.input("x", g.normal(1, 2, 3, 3), [1, 2, "height", "width"])
+    g.output("image", "MaxPool", x, kernel_shape=[2, 2])
+    corner = g.op("Slice", x, i64([3]), i64([99]), i64([2]))
+    g.output("y", "Neg", reshape(g, g.input("rows", g.normal(4, 3)), (corner, 2), -1))
+    check(engine, g, {"x": g.normal(1, 2, 5, 5)})
+
+
+def test_one_program_refuses_what_it_would_misshape():
+    g = tokens_as_rows()
+    with pytest.raises(nnopt.InputError, match="assumes that size 0 of the shape copies nothing"):
+        nnopt.evaluate(nnopt.load(g.model()), {"x": g.normal(2, 0, 4)})

@@ -84,6 +84,7 @@ def unary(
 
 @converts("com.microsoft.QLinearAveragePool")
 def pool(
+    node: OnnxNode,
     x: Tensor,
     x_scale: Tensor,
     x_zero_point: Tensor | None,
@@ -96,7 +97,7 @@ def pool(
 ) -> Tensor:
     channels = -1 if channels_last else 1
     image = dequantize_linear(x.move_axis(channels, 1), x_scale, x_zero_point)
-    y = average_pool(image, attrs=attrs, count_include_pad=count_include_pad)
+    y = average_pool(node, image, attrs=attrs, count_include_pad=count_include_pad)
     return _encoded(y, y_scale, y_zero_point, x).move_axis(1, channels)
 
 
