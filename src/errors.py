@@ -26,11 +26,11 @@ class UndeterminedError(UnsupportedError):
         self.inputs = inputs
 
 
-class InputError(Error):
+class InputError(Error, ValueError):
     """The data given to a model does not fit it."""
 
 
-class UsageError(Error):
+class UsageError(Error, ValueError):
     """An option or argument is wrong, such as the name of a pass."""
 
 

@@ -70,6 +70,8 @@ def parse_passes(text: str) -> tuple[StagePass, ...]:
     for spec in specs:
         try:
             passes.append(as_step(find_pass(spec.name).from_spec(spec)))
+        except UsageError:
+            raise
         except ValueError as error:
             raise UsageError(f"wrong options for the pass '{spec.name}': {error}") from error
     return tuple(passes)
