@@ -68,6 +68,15 @@ class Model(Runnable):
     why_specialized: str | None = None
     """If the model has several specializations, this says why one program cannot serve."""
 
+    def run_reusing(
+        self, inputs: Mapping[str, object], buffers: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Run, and where possible compute an output in the array that `buffers` has for it.
+
+        That array is then among the results. No buffer may overlap an input or another buffer.
+        """
+        return self.run(inputs)
+
     def stream(self) -> Stream | Model:
         """Return a stream with a state of its own. A model without state needs none."""
         return self

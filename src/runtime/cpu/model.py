@@ -47,9 +47,14 @@ class CompiledModel(Model):
         self._run_numbers = itertools.count()
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
+        return self.run_reusing(inputs, {})
+
+    def run_reusing(
+        self, inputs: Mapping[str, object], buffers: Mapping[str, Array]
+    ) -> dict[str, Array]:
         workspace = self._take_workspace()
         try:
-            return self._run_in(workspace, inputs, self._run)
+            return self._run_in(workspace, inputs, buffers, self._run)
         finally:
             self._release(workspace)
 
@@ -67,7 +72,7 @@ class CompiledModel(Model):
         try:
             workspace.times[:] = 0
             workspace.context[Context.COUNTER] = counter_address()
-            self._run_in(workspace, inputs, run_timed)
+            self._run_in(workspace, inputs, {}, run_timed)
             laps, sizes = workspace.times[abi.FIRST_KERNEL_ROW :].copy(), self._sizes(workspace)
         finally:
             self._release(workspace)
@@ -106,7 +111,11 @@ class CompiledModel(Model):
             self._idle.append(workspace)
 
     def _run_in(
-        self, workspace: Workspace, inputs: Mapping[str, object], entry: Callable[..., int]
+        self,
+        workspace: Workspace,
+        inputs: Mapping[str, object],
+        buffers: Mapping[str, Array],
+        entry: Callable[..., int],
     ) -> dict[str, Array]:
         arrays, sizes = bind_inputs(self.inputs, inputs)
         if workspace.sizes != sizes:
@@ -115,7 +124,7 @@ class CompiledModel(Model):
                 workspace.context[Context.SYMBOLS + position] = sizes[name]
             workspace.reserve(*self._find_sizes(workspace))
             workspace.sizes = sizes
-        outputs = self._infer(workspace, arrays, entry)
+        outputs = self._infer(workspace, arrays, buffers, entry)
         return Outputs(zip((spec.name for spec in self.outputs), outputs, strict=True))
 
     def _find_sizes(self, workspace: Workspace) -> tuple[int, int]:
@@ -128,11 +137,15 @@ class CompiledModel(Model):
         return arena, scratch
 
     def _infer(
-        self, workspace: Workspace, inputs: Sequence[Array], entry: Callable[..., int]
+        self,
+        workspace: Workspace,
+        inputs: Sequence[Array],
+        buffers: Mapping[str, Array],
+        entry: Callable[..., int],
     ) -> list[Array]:
         context, published = workspace.context, self.manifest.data_dependent_outputs
         outputs = [
-            self._allocate(position, (0,) if position in published else shape)
+            self._allocate(position, (0,) if position in published else shape, buffers)
             for position, shape in enumerate(workspace.output_shapes)
         ]
         for position, array in enumerate([*inputs, *outputs], start=1):
@@ -147,14 +160,25 @@ class CompiledModel(Model):
         if published:
             self._find_sizes(workspace)
         for position in published:
-            output = outputs[position] = self._allocate(position, workspace.output_shapes[position])
+            shape = workspace.output_shapes[position]
+            output = outputs[position] = self._allocate(position, shape, buffers)
             ctypes.memmove(
                 output.ctypes.data, workspace.buffers[1 + len(inputs) + position], output.nbytes
             )
         return outputs
 
-    def _allocate(self, position: int, shape: tuple[int, ...]) -> Array:
-        return empty_output(shape, self.outputs[position].dtype)
+    def _allocate(
+        self, position: int, shape: tuple[int, ...], buffers: Mapping[str, Array]
+    ) -> Array:
+        spec = self.outputs[position]
+        given = buffers.get(spec.name)
+        if (
+            given is not None
+            and given.flags.carray
+            and (given.shape, given.dtype) == (shape, spec.dtype)
+        ):
+            return given
+        return empty_output(shape, spec.dtype)
 
     def _check(self, status: int, workspace: Workspace) -> None:
         if status == 0:
