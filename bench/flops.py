@@ -12,6 +12,7 @@ import onnxruntime
 from onnx import TensorProto, helper
 
 from bench.models import Model, Shapes
+from nnopt.support.real_onnxruntime import real_session
 
 
 def count_flops(model: Model) -> int:
@@ -41,8 +42,6 @@ def _observe_shapes(proto: onnx.ModelProto, model: Model, values: Iterable[str])
         proto.graph.output.append(helper.make_tensor_value_info(probe, TensorProto.INT64, None))
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(
-        proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    session = real_session(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
     results = session.run(list(probes.values()), model.inputs())
     return {value: tuple(shape.tolist()) for value, shape in zip(probes, results, strict=True)}

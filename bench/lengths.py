@@ -9,6 +9,7 @@ import onnxruntime
 import nnopt
 from bench.models import MODELS
 from nnopt.reports.timing import paired_rounds, speed_ratio
+from nnopt.support.real_onnxruntime import real_session
 from nnopt.verification.onnxruntime_peer import relative_error
 
 LENGTHS = (7, 11, 19, 33, 64, 101, 160)
@@ -22,7 +23,7 @@ def main() -> None:
     ours = nnopt.compile(model.path(), threads=threads)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    theirs = onnxruntime.InferenceSession(model.path(), options)
+    theirs = real_session(model.path(), options)
     print("length  speed  error")
     for length in LENGTHS:
         inputs = model.draw_inputs(

@@ -39,6 +39,8 @@ def load_nnopt(setup: Setup) -> Runner:
 def load_onnxruntime(setup: Setup, settings: Mapping[str, str] | None = None) -> Runner:
     import onnxruntime
 
+    from nnopt.support.real_onnxruntime import real_session
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = setup.threads
     options.inter_op_num_threads = 1
@@ -47,9 +49,7 @@ def load_onnxruntime(setup: Setup, settings: Mapping[str, str] | None = None) ->
     # With its dimensions fixed, onnxruntime can fold the shape arithmetic as the others do.
     for name, size in setup.model.dimensions.items():
         options.add_free_dimension_override_by_name(name, size)
-    session = onnxruntime.InferenceSession(
-        setup.model.path(), options, providers=["CPUExecutionProvider"]
-    )
+    session = real_session(setup.model.path(), options, providers=["CPUExecutionProvider"])
     for declared in session.get_inputs():
         if tuple(declared.shape) != setup.model.shapes[declared.name]:
             raise BenchError(

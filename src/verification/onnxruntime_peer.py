@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 from nnopt.errors import ModelError, UsageError
 from nnopt.runtime.inputs import Array
 from nnopt.support.files import as_utf8, utf8_folder
+from nnopt.support.real_onnxruntime import import_onnxruntime, real_session
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -35,7 +35,7 @@ def onnxruntime_runner(
         options.add_free_dimension_override_by_name(name, size)
     try:
         if path == as_utf8(path):
-            session = onnxruntime.InferenceSession(path, options, _PROVIDERS)
+            session = real_session(path, options, _PROVIDERS)
         else:
             session = _session_of(Path(path).read_bytes(), Path(path).parent, options)
         session.run(outputs, inputs)
@@ -82,15 +82,13 @@ def _session_of(model: bytes, folder: Path | None, options: Any) -> Any:
         if folder is not None:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, stack.enter_context(utf8_folder(folder)))
-        return _library().InferenceSession(model, options, _PROVIDERS)
+        return real_session(model, options, _PROVIDERS)
 
 
 def _library() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
-        import onnxruntime
+        return import_onnxruntime()
     except ImportError as error:
         raise UsageError(
             "--against onnxruntime needs it installed: pip install onnxruntime"
         ) from error
-    return onnxruntime
