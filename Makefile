@@ -22,7 +22,7 @@ endif
 
 .PHONY: demo test test-models test-tensorflow test-install test-conformance conformance
 .PHONY: fuzz lint format bench bench-tensorflow clean
-.PHONY: test-opencl test-ptx test-binding test-gpu bench-gpu
+.PHONY: test-opencl test-ptx test-binding test-gpu bench-gpu test-torch bench-torch
 
 demo: $(VENV)/has-core
 	"$(BIN)/python" examples/demo.py
@@ -39,6 +39,10 @@ test-models: $(VENV)/has-test $(VENV)/has-export
 # A model of every family in keras.applications, with random weights. It prints each one's error.
 test-tensorflow: $(VENV)/has-test $(VENV)/has-tensorflow
 	"$(BIN)/pytest" -q -m slow -rP test/unit/importers/tensorflow
+
+# PyTorch's modules, exported programs and torch.compile. PyPI's build of PyTorch is several GB.
+test-torch: $(VENV)/has-test $(VENV)/has-torch
+	"$(BIN)/pytest" -q --numprocesses auto --maxprocesses 4 test/pytorch
 
 # The hard cases, real models and random graphs on OpenCL, and every schedule under Oclgrind.
 test-opencl: $(VENV)/has-test
@@ -90,6 +94,10 @@ bench: $(VENV)/has-bench $(VENV)/has-export
 
 bench-tensorflow: $(VENV)/has-tensorflow
 	"$(BIN)/python" -m bench.keras_models $(ARGS)
+
+# Inductor needs a C++ compiler.
+bench-torch: $(VENV)/has-export $(VENV)/has-bench
+	"$(BIN)/python" -m bench.pytorch $(ARGS)
 
 bench-gpu: $(GPU_PACKAGES)
 	"$(GPU_PYTHON)" -m bench.gpu $(ARGS)

@@ -14,8 +14,9 @@ from nnopt.errors import UsageError
 from nnopt.options import Fixed, Options
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import seeded_inputs
-from nnopt.sources import Source
+from nnopt.sources import Source, is_torch_module
 from nnopt.sources.resolved import resolve
+from nnopt.sources.sniff import Format
 from nnopt.support.api_calls import api_call
 
 if TYPE_CHECKING:
@@ -102,6 +103,8 @@ def compile(
     profile: bool = False,
     memory: str | Mapping[str, int | str] | None = None,
     state: StateRequest | None = None,
+    example_inputs: object = None,
+    dynamic_shapes: object = None,
 ) -> Model:
     """Compile a model to native code, or find it in the cache.
 
@@ -109,12 +112,28 @@ def compile(
     searching for faster schedules. `schedules` overrides those of single kernels, each given
     by its name or by a source node's. With `profile`, the model has timers for `nnopt.profile`.
     `memory` is as for `build_c`. `state` maps outputs to the inputs that they feed in the next
-    call, and "auto" pairs them by their names.
+    call, and "auto" pairs them by their names. A PyTorch module needs `example_inputs`, a tuple
+    of its arguments or a dict of them by name, and takes `dynamic_shapes` as `torch.export` does.
     """
     fixed = Fixed.checked(shapes, dims, outputs, signature, state)
     options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
     options = replace(options.within(memory), timed=bool(profile))
-    return compilation.compile_model(resolve(source, options.threads), options)
+    if example_inputs is None or not is_torch_module(source):
+        resolved = resolve(source, options.threads)
+        if example_inputs is not None or dynamic_shapes is not None:
+            raise UsageError("example_inputs and dynamic_shapes are only for a torch.nn.Module")
+        is_flat = resolved.path and (fixed.outputs or fixed.state)
+        if resolved.format != Format.PYTORCH or is_flat:
+            return compilation.compile_model(resolved, options)
+
+    from nnopt.importers.pytorch.library import require
+
+    torch = require("torch")
+    from nnopt.compat.pytorch.model import compile_pytorch
+
+    if threads is None and memory is None:
+        options = replace(options, target=options.target.with_threads(torch.get_num_threads()))
+    return compile_pytorch(source, example_inputs, dynamic_shapes, options)
 
 
 @api_call()

@@ -14,7 +14,7 @@ from pathlib import Path
 import nnopt
 
 _PACKAGES = ("nnopt", "llvmlite", "xdsl", "onnx", "numpy", "ml_dtypes")
-_OPTIONAL = ("tensorflow", "tf_", "keras")
+_OPTIONAL = ("tensorflow", "tf_", "keras", "torch", "onnxscript", "onnx_ir")
 """These prefixes match packages that may be absent, or be installed as a variant."""
 
 _RECORD = re.compile(r"(\w+)-(.+)\.dist-info")

@@ -20,7 +20,7 @@ from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.targets.target import TARGET_NAMES
 
 _MODEL = (
-    "an .onnx, .mlir, .nnx, .tflite, .pb, .pbtxt, .keras or .h5 file, a SavedModel folder, "
+    "an .onnx, .mlir, .nnx, .tflite, .pt2, .pb, .pbtxt, .keras or .h5 file, a SavedModel folder, "
     "or - for MLIR on standard input"
 )
 

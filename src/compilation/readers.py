@@ -138,6 +138,10 @@ def _read(
             from nnopt.importers.tflite import TFLiteFrontend, read_model
 
             return TFLiteFrontend(read_model(source.given), fixed.signature, wanted, finish)
+        case Format.PYTORCH:
+            from nnopt.importers.pytorch.frontend import pytorch_frontend
+
+            return pytorch_frontend(source, wanted, finish)
         case _:
             from nnopt.importers.tensorflow.frontend import TensorFlowFrontend
             from nnopt.importers.tensorflow.sources import freeze

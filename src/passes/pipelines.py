@@ -55,7 +55,7 @@ def import_passes(format: Format, module: ModuleOp) -> Iterator[StagePass]:
         yield RaiseGenericsPass()
     if computes_in_16_bits(module):
         yield KeepFloat32Pass()
-    if format in (Format.ONNX, Format.TFLITE) and is_quantized(module):
+    if format in (Format.ONNX, Format.PYTORCH, Format.TFLITE) and is_quantized(module):
         # An int8 TFLite model is meant to run on processors without floating point too.
         yield IntegerLayersPass(fixed_point=format == Format.TFLITE)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import codecs
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard
 
 from nnopt.errors import ModelError
 
@@ -24,6 +25,18 @@ class Serialized:
     is_graph_def: bool = False
 
 
+@dataclass(frozen=True)
+class TorchGraph:
+    """A PyTorch program that has been exported to ONNX. Pickles name this class."""
+
+    onnx: bytes
+    weights: Mapping[str, Any]
+    """These arrays take the place of the graph's inputs of the same names."""
+    conditions: tuple[str, ...] = ()
+    """Tracing assumed these of the inputs' sizes."""
+    digest: str | None = None
+
+
 class Message(Protocol):
     """A protobuf, such as a GraphDef."""
 
@@ -37,8 +50,15 @@ class Traceable(Protocol):
     def name(self) -> object: ...
 
 
+class TorchObject(Protocol):
+    """A `torch.nn.Module` or an exported program."""
+
+    def named_parameters(self) -> object: ...
+
+
 Source: TypeAlias = (
     "str | os.PathLike[str] | ModelProto | ModuleOp | Serialized | Message | Traceable"
+    " | TorchGraph | TorchObject"
 )
 
 STANDARD_INPUT = "-"
@@ -110,6 +130,14 @@ def is_keras_model(source: object) -> bool:
 def is_tf_function(source: object) -> bool:
     """Tell whether it is a `tf.function`, concrete or not."""
     return _is_instance(source, "tensorflow.python.types.core", "Callable")
+
+
+def is_torch_module(source: object) -> bool:
+    return _is_instance(source, "torch.nn", "Module")
+
+
+def is_exported_program(source: object) -> bool:
+    return _is_instance(source, "torch.export", "ExportedProgram")
 
 
 def _is_instance(source: object, module: str, name: str) -> bool:

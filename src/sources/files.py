@@ -15,7 +15,7 @@ _READ_BYTES = 1 << 16
 """A read is small enough to stay in cache, and for the allocator to reuse one block."""
 
 
-def digest_of(data: bytes, threads: int) -> str:
+def digest_of(data: bytes | memoryview, threads: int) -> str:
     view = memoryview(data)
     return _digest(lambda start, end: view[start:end], len(data), threads)
 

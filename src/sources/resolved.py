@@ -34,6 +34,8 @@ class ResolvedSource:
         """Hash a source in memory. A module or a live model has no digest."""
         if isinstance(given := self.given, sources.Serialized):
             return digest_of(given.data, self.threads)
+        if isinstance(given, sources.TorchGraph):
+            return given.digest
         if sources.is_proto(given) or sources.is_graph_def(given):
             with suppress(Exception):  # Past 2 GiB; the type varies with protobuf's build.
                 return digest_of(given.SerializeToString(deterministic=True), self.threads)
@@ -68,5 +70,15 @@ def _format_in_memory(source: sources.Source) -> Format:
         return Format.KERAS
     if sources.is_tf_function(source):
         return Format.TF_FUNCTION
-    kinds = "a path, an onnx.ModelProto, a GraphDef, a Keras model, a tf.function or a module"
+    if isinstance(source, sources.TorchGraph) or sources.is_exported_program(source):
+        return Format.PYTORCH
+    if sources.is_torch_module(source):
+        raise UsageError(
+            "a PyTorch module needs examples of its inputs: use nnopt.compile(module, "
+            "example_inputs=(x,)), or elsewhere give torch.export.export(module, (x,))"
+        )
+    kinds = (
+        "a path, an onnx.ModelProto, a GraphDef, a Keras model, a tf.function, "
+        "a PyTorch exported program or a module"
+    )
     raise UsageError(f"a model is {kinds}, not {type(source).__name__}")

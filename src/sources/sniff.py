@@ -22,6 +22,7 @@ class Format(Enum):
     KERAS = auto()
     TF_FUNCTION = auto()
     TFLITE = auto()
+    PYTORCH = auto()
 
 
 HDF5_SIGNATURE = b"\x89HDF"
@@ -64,6 +65,7 @@ _SUFFIXES = {
     ".h5": Format.KERAS,
     ".hdf5": Format.KERAS,
     ".tflite": Format.TFLITE,
+    ".pt2": Format.PYTORCH,
 }
 """The suffix decides if the content does not, so that the right reader says what is wrong."""
 
@@ -74,8 +76,13 @@ def sniff(path: Path) -> Format:
     head, suffix = _head_of(path), path.suffix.lower()
     if sources.is_tflite(head):
         return Format.TFLITE
-    if head.startswith(b"PK") and (suffix == ".keras" or _is_keras_archive(path)):
-        return Format.KERAS
+    if head.startswith(b"PK"):
+        members = _members_of(path)
+        if suffix == ".keras" or {"config.json", "metadata.json"} <= members:
+            return Format.KERAS
+        is_pt2 = any(name.partition("/")[2] == "archive_format" for name in members)
+        if is_pt2 or (suffix == ".pt2" and not members):
+            return Format.PYTORCH
     text = head.decode("utf-16", "replace").encode() if text_encoding(head) == "utf-16" else head
     text = text.removeprefix(codecs.BOM_UTF8)
     for pattern, found in _OPENINGS.items():
@@ -120,12 +127,12 @@ def _head_of(path: Path) -> bytes:
     return head
 
 
-def _is_keras_archive(path: Path) -> bool:
+def _members_of(path: Path) -> set[str]:
     try:
         with zipfile.ZipFile(path) as archive:
-            return {"config.json", "metadata.json"} <= set(archive.namelist())
+            return set(archive.namelist())
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
-        return False
+        return set()
 
 
 def _checkpoint_error(path: Path) -> ModelError:

@@ -1,0 +1,1 @@
+"""Ways into nnopt that follow another library's interface."""

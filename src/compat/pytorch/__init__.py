@@ -1,0 +1,1 @@
+"""Running PyTorch's modules, exported programs and `torch.compile` graphs on its own tensors."""
