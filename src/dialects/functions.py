@@ -156,7 +156,7 @@ def _calls_in(op: Operation) -> list[func.CallOp]:
 
 def _inline_calls(function: func.FuncOp, functions: Mapping[str, Function]) -> None:
     pending = [(call, [function]) for call in _calls_in(function)]
-    bound = {op.symbol for op in function.walk() if isinstance(op, nn.BindOp)}
+    bound = nn.symbols_bound_in(function)
     inputs = (x.type for x in function.args if isinstance(x.type, nn.TensorType))
     bound |= index.symbols(*(size for tensor in inputs for size in tensor.shape))
     budget = MAX_INLINED_OPS
@@ -174,11 +174,11 @@ def _inline_calls(function: func.FuncOp, functions: Mapping[str, Function]) -> N
             inherit_position(copy, [original])
             if isinstance(copy, func.CallOp):
                 pending.append((copy, [*callers, callee]))
-            elif isinstance(copy, nn.BindOp):
-                if copy.symbol in bound:
-                    size = index.symbol(copy.symbol)
+            for symbol in nn.symbols_bound(copy):
+                if symbol in bound:
+                    size = index.symbol(symbol)
                     raise _refusal(call, f"which would bind the size {size} a second time")
-                bound.add(copy.symbol)
+                bound.add(symbol)
             budget -= 1
         if budget < 0:
             raise _refusal(call, f"which takes the model past {MAX_INLINED_OPS:,} ops")

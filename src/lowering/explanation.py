@@ -94,7 +94,7 @@ def _buffers(program: loop.ProgramOp) -> dict[SSAValue, dict[str, Any]]:
 
 def _steps(block: Block) -> Iterator[Operation]:
     for op in block.ops:
-        if not isinstance(op, loop.ViewOp):
+        if not isinstance(op, loop.AliasOp):
             yield op
         for region in op.regions:
             yield from _steps(region.block)

@@ -37,13 +37,18 @@ class KernelLibrary:
     def kernels(self) -> list[loop.KernelOp]:
         return [shared.kernel for shared in self._shared.values()]
 
-    def find(self, members: Sequence[nn.TensorOp]) -> tuple[str, list[SSAValue]]:
-        """Returns the name of the kernel that computes a group, and the tensors that it reads."""
+    def find(
+        self, members: Sequence[nn.TensorOp], in_place: bool = False
+    ) -> tuple[str, list[SSAValue]]:
+        """Returns the name of the kernel that computes a group, and the tensors that it reads.
+
+        A kernel that works `in_place` finds its tied operand in the result's memory.
+        """
         stem, inputs = group_stem(members), inputs_of(members)
-        key = stem, _structure(members, inputs)
+        key = stem, in_place, _structure(members, inputs)
         if key not in self._shared:
             self._names.add(name := unique_name(stem, self._names))
-            self._shared[key] = _build_kernel(name, members, inputs)
+            self._shared[key] = _build_kernel(name, members, inputs, in_place)
         shared = self._shared[key]
         return shared.kernel.sym_name.data, [inputs[position] for position in shared.reads]
 
@@ -72,9 +77,9 @@ def _parameters(op: nn.TensorOp) -> str:
 
 
 def _build_kernel(
-    name: str, members: Sequence[nn.TensorOp], inputs: Sequence[SSAValue]
+    name: str, members: Sequence[nn.TensorOp], inputs: Sequence[SSAValue], in_place: bool
 ) -> _SharedKernel:
-    writes = [write for write in trace(members) if 0 not in write.axes.values()]
+    writes = [write for write in trace(members)[in_place:] if 0 not in write.axes.values()]
     nodes = (node for write in writes for node in formula.nodes(*write.roots))
     read = {node.tensor for node in nodes if isinstance(node, formula.Read)}
     tensors = [tensor for tensor in inputs if tensor in read]

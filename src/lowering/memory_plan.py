@@ -67,7 +67,8 @@ def place_buffers(module: ModuleOp, alignment: int = ALIGNMENT) -> None:
             _pack_tightly(live_ranges(op), alignment)
         elif isinstance(op, loop.ProgramOp):
             lives, symbols = live_ranges(op), set(op.data_dependent_symbols)
-            heap = {x: lives.pop(x) for x in list(lives) if symbols & _symbols(x)}
+            resized = {x.allocation for x in op.walk() if isinstance(x, loop.ResizeOp)}
+            heap = {x: lives.pop(x) for x in list(lives) if symbols & _symbols(x) or x in resized}
             for number, slot in enumerate(_share(heap, on_heap=True)):
                 for alloc in slot.tenants:
                     alloc.slot = Int(number)

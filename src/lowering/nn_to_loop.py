@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
@@ -16,9 +16,11 @@ from nnopt.dialects import index, loop, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.index import Index
+from nnopt.dialects.nn.ties import lineage, updater
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError
 from nnopt.lowering.flop_attribution import FlopAttribution
+from nnopt.lowering.in_place import Occupancy
 from nnopt.lowering.kernels import KernelLibrary, buffer_for
 
 
@@ -45,22 +47,28 @@ def _behind_reshapes(value: SSAValue) -> SSAValue:
     return value
 
 
+def _is_resized_by(op: Operation, result: SSAValue) -> bool:
+    return not index.symbols(*nn.type_of(result).shape).isdisjoint(nn.symbols_bound(op))
+
+
 class _ProgramBuilder:
     def __init__(self, graph: nn.Graph) -> None:
         self.graph, self.library = graph, KernelLibrary()
-        self.attribution = FlopAttribution(graph)
+        self.attribution, self._occupancy = FlopAttribution(graph), Occupancy(graph)
         inputs, outputs = list(graph.inputs.values()), list(graph.outputs.values())
         self._main = self._block = Block(arg_types=map(buffer_for, inputs + outputs))
         self._buffers: dict[SSAValue, SSAValue] = {}
         for tensor, arg in zip(inputs, self._main.args, strict=False):
             self._buffers[tensor], arg.name_hint = arg, tensor.name_hint
-        self._data_dependent = {x.symbol for x in graph.block.walk() if isinstance(x, nn.BindOp)}
+        self._data_dependent = nn.symbols_bound_in(graph.block)
         self._outputs = list(zip(outputs, self._main.args[len(inputs) :], strict=True))
+        for _, arg in self._outputs:
+            self._occupancy.add_memory(arg)
         self._homes: dict[SSAValue, SSAValue]
         self._homes = {
             _behind_reshapes(x): arg for x, arg in self._outputs if not self._is_data_dependent(x)
         }
-        """The tensors that are computed straight into an output's or a branch result's memory."""
+        """The tensors that may be computed straight into an output or a region's result."""
         self._required: set[Index] = set()
 
     def build(self) -> loop.ProgramOp:
@@ -81,11 +89,11 @@ class _ProgramBuilder:
                     self._require([op])
                     view = loop.ViewOp.of(self._buffer(op.input), buffer_for(op.result))
                     view.location = op.location
-                    self._buffers[op.result] = self._add(view)
+                    self._place(op.result, self._add(view))
                 case nn.TensorOp():
-                    self._call([op], op.result)
+                    self._call(op, [op])
                 case nn.FusedOp():
-                    self._call(op.members, op.result)
+                    self._call(op, op.members)
                 case nn.BindOp():
                     message = f"{provenance.describe(op)}: {op.symbol} cannot be a size"
                     self._block.add_op(loop.BindOp.of(self._buffer(op.value), op.symbol, message))
@@ -98,16 +106,22 @@ class _ProgramBuilder:
                     self._block.add_op(loop.IfOp.on(condition, blocks=(Block(), failure)))
                 case nn.IfOp():
                     self._branch(op)
-                case nn.ForOp() | nn.WhileOp():
+                case nn.LoopOp():
                     self._loop(op)
                 case _ if op is not block.last_op:
                     raise ModelError(f"{op.name} cannot be part of a model")
 
-    def _call(self, members: Sequence[nn.TensorOp], result: SSAValue) -> None:
+    def _call(self, op: Operation, members: Sequence[nn.TensorOp]) -> None:
         self._require(members)
-        output = self._allocate(result)
-        if nn.type_of(result).size != 0:
-            name, reads = self.library.find(members)
+        (result,), last = op.results, updater(op)
+        tied = self._buffers.get(last.operands[0]) if last else None
+        if in_place := bool(last and tied and self._occupancy.can_update(tied, op, last)):
+            assert tied is not None
+            output = self._place(result, self._alias(tied, result))
+        else:
+            output = self._allocate(result, op)
+        if nn.type_of(result).size != 0 and not (in_place and isinstance(last, nn.SliceOp)):
+            name, reads = self.library.find(members, in_place)
             ops = self.attribution.records(members)
             self._block.add_op(loop.CallOp.of(name, [*map(self._buffer, reads), output], ops))
 
@@ -130,53 +144,81 @@ class _ProgramBuilder:
         self._block, self._required = outer
 
     def _branch(self, op: nn.IfOp) -> None:
-        results, arms = [self._allocate(result) for result in op.results], []
+        places: list[SSAValue] = []
+        for result in op.results:
+            outer = (x for x in lineage(result) if not op.is_ancestor(x.owner))
+            places.append(self._taken_over(next(outer, None), op, result, places))
+        arms = []
         for region in op.regions:
-            yielded = list(zip(nn.yielded(region.block), results, strict=True))
-            for value, result in yielded:
-                if (source := _behind_reshapes(value)).owner.parent is region.block:
-                    self._homes[source] = result
             with self._region() as arm:
-                self._lower_ops(region.block)
-                for value, result in yielded:
-                    if loop.underlying(self._buffer(value)) is not loop.underlying(result):
-                        self._copy(self._buffer(value), result)
+                self._lower_region(region.block, places)
+                self._copy_all(nn.yielded(region.block), places)
             arms.append(arm)
         self._block.add_op(loop.IfOp.on(self._buffer(op.condition), blocks=tuple(arms)))
+        for result, place in zip(op.results, places, strict=True):
+            self._place(result, self._alias(place, result))
 
-    def _loop(self, op: nn.ForOp | nn.WhileOp) -> None:
+    def _loop(self, op: nn.LoopOp) -> None:
         """The carried values live in the results' buffers from the start."""
-        source, results = op.body.block, [self._allocate(result) for result in op.results]
-        state, stacks = results[: len(op.initial)], results[len(op.initial) :]
-        for value, place in zip(op.initial, state, strict=True):
-            self._copy(self._buffer(value), place)
-        counter = [self._allocate(source.args[0])] if isinstance(op, nn.ForOp) else []
-        self._buffers.update(zip(source.args, counter + state, strict=True))
+        source, state = op.body.block, list[SSAValue]()
+        self._assign({size.symbol: size.initial for size in op.carried_sizes})
+        for value, result in zip(op.initial, op.results, strict=False):
+            state.append(self._alias(self._taken_over(value, op, result, state), result))
+        stacks = [self._allocate(result, op) for result in op.results[len(state) :]]
+        self._copy_all(op.initial, state)
+        for arg, result, place in zip(op.carried, op.results, state, strict=False):
+            self._place(arg, self._place(result, place))
+        counter = []
+        if isinstance(op, nn.ForOp):  # It is read-only, as the rows are placed by it.
+            counter.append(self._add(loop.AllocOp.of(buffer_for(source.args[0]))))
+            self._place(source.args[0], counter[0])
         with self._region() as body:
-            self._lower_ops(source)
-            yielded = [self._buffer(value) for value in nn.yielded(source)]
-            for row, stack in zip(yielded[len(state) :], stacks, strict=True):
-                self._block.add_op(loop.CopyOp.on(row, stack, *counter))
-            self._copy_all(yielded[: len(state)], state)
+            self._lower_region(source, state)
+            for row, stack in zip(nn.yielded(source)[len(state) :], stacks, strict=True):
+                self._block.add_op(loop.CopyOp.on(self._buffer(row), stack, *counter))
+            self._copy_all(nn.yielded(source)[: len(state)], state)
+            self._assign({size.symbol: size.following for size in op.carried_sizes})
         if isinstance(op, nn.ForOp):
             self._block.add_op(loop.RepeatOp.of(counter[0], op.count.data, body))
         else:
             self._block.add_op(loop.WhileOp.on(state[0], blocks=(body,)))
 
-    def _copy_all(self, sources: Sequence[SSAValue], places: Sequence[SSAValue]) -> None:
+    def _taken_over(
+        self, start: SSAValue | None, op: nn.ControlOp, result: SSAValue, taken: Sequence[SSAValue]
+    ) -> SSAValue:
+        """Gives a region's result the buffer of the tensor that it starts as, or a new one."""
+        buffer = self._buffers.get(start) if start else None
+        if (
+            buffer is not None
+            and loop.underlying(buffer) not in map(loop.underlying, taken)
+            and self._occupancy.can_take_over(buffer, op, result)
+            and (self._occupancy.can_grow(buffer) or not _is_resized_by(op, result))
+        ):
+            return buffer
+        return self._allocate(result, op)
+
+    def _lower_region(self, block: Block, places: Sequence[SSAValue]) -> None:
+        for value, place in zip(nn.yielded(block), places, strict=False):
+            if (source := _behind_reshapes(value)).owner.parent is block:
+                self._homes[source] = place
+        self._lower_ops(block)
+
+    def _assign(self, sizes: Mapping[str, Index]) -> None:
+        if sizes:
+            self._block.add_op(loop.AssignOp.of(sizes))
+
+    def _copy_all(self, tensors: Sequence[SSAValue], places: Sequence[SSAValue]) -> None:
         """Copies as if all at once, because a carried value may be moving to another's place."""
-        overwritten = {loop.underlying(place) for place in places}
-        moves = []
-        for source, place in zip(sources, places, strict=True):
-            if loop.underlying(source) is loop.underlying(place):
-                continue
+        pairs = zip(tensors, map(self._buffer, tensors), places, strict=True)
+        moves = [x for x in pairs if loop.underlying(x[1]) is not loop.underlying(x[2])]
+        overwritten = {loop.underlying(place) for *_, place in moves}
+        for number, (tensor, source, place) in enumerate(moves):
             if loop.underlying(source) in overwritten:
                 spare = self._add(loop.AllocOp.of(loop.buffer_type(source)))
                 self._copy(source, spare)
-                source = spare
-            moves.append((source, place))
-        for move in moves:
-            self._copy(*move)
+                moves[number] = tensor, spare, place
+        for tensor, source, place in moves:
+            self._copy(source, self._alias(place, tensor))
 
     # Buffers
 
@@ -198,12 +240,29 @@ class _ProgramBuilder:
             self._buffers[tensor] = constant.result
         return self._buffers[tensor]
 
-    def _allocate(self, tensor: SSAValue) -> SSAValue:
-        wanted, home = buffer_for(tensor), self._homes.get(tensor)
-        if home is None or loop.buffer_type(home).size != wanted.size:
-            self._buffers[tensor] = self._add(loop.AllocOp.of(wanted))
-        else:
-            self._buffers[tensor] = (
-                home if home.type == wanted else self._add(loop.ViewOp.of(home, wanted))
-            )
-        return self._buffers[tensor]
+    def _place(self, tensor: SSAValue, buffer: SSAValue) -> SSAValue:
+        self._buffers[tensor] = buffer
+        self._occupancy.add_tenant(tensor, buffer)
+        return buffer
+
+    def _alias(self, buffer: SSAValue, tensor: SSAValue) -> SSAValue:
+        if buffer.type == (wanted := buffer_for(tensor)):
+            return buffer
+        resizes = self._occupancy.can_grow(buffer) and loop.buffer_type(buffer).size != wanted.size
+        return self._add((loop.ResizeOp if resizes else loop.ViewOp).of(buffer, wanted))
+
+    def _allocate(self, tensor: SSAValue, op: Operation) -> SSAValue:
+        """Finds memory for a result of `op`: the place that it is bound for, if that is free."""
+        wanted, home, grows = (
+            buffer_for(tensor),
+            self._homes.get(tensor),
+            _is_resized_by(op, tensor),
+        )
+        if (
+            home
+            and loop.buffer_type(home).size == wanted.size
+            and self._occupancy.is_free(home, op)
+        ):
+            return self._place(tensor, self._alias(home, tensor))
+        self._occupancy.add_memory(buffer := self._add(loop.AllocOp.of(wanted)), grows)
+        return self._place(tensor, buffer)

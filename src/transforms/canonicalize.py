@@ -18,6 +18,7 @@ from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, rebuild, sqrt
 from nnopt.dialects.nn.decompositions.normalization import channel_moments
 from nnopt.dialects.nn.known_values import constant_value, scalar_constant
+from nnopt.transforms.appending import append_outermost
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.hoisting import hoist_projections
 from nnopt.transforms.matching import either_order, producer
@@ -31,6 +32,7 @@ class CanonicalizePass(GraphPass):
     name = "canonicalize"
 
     def transform(self, graph: nn.Graph) -> None:
+        append_outermost(graph)
         apply_rewrites(graph, [merge_transposes])  # Before any of them becomes a reshape.
         arithmetic = [drop_neutral, expand_small_power, separate_statistics]
         layers = [unflatten_product, pad_in_conv, pad_in_max_pool]

@@ -33,6 +33,7 @@ from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.dots import DOT_TYPES, I16
 from nnopt.dialects.formula import Axes, Binder, Checked, Padding, Read, Scalar
 from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.nn.ties import carried_origin, overwrites, updater
 from nnopt.dialects.stages import Stage, StagePass
 
 MAX_GROUP = 32
@@ -82,13 +83,13 @@ def fusion_groups(graph: nn.Graph, obstacles: dict[Hashable, str]) -> list[list[
     `obstacles` receives the reason why each producer was turned away, for `nnopt inspect`.
     """
     positions = {op: position for position, op in enumerate(graph.block.walk())}
-    groups, taken = [], set[Operation]()
+    groups, taken, updates = [], set[Operation](), _CarriedUpdates(positions)
     for op in reversed(positions):
         # A reshape on its own costs nothing, so it would only spoil its producer's loops.
         leads = isinstance(op, nn.TensorOp) and not isinstance(op, nn.ConstantOp | nn.ReshapeOp)
         if leads and op not in taken:
             assert isinstance(op, nn.TensorOp)
-            groups.append(_grow_group(op, positions, obstacles))
+            groups.append(_grow_group(op, positions, updates, obstacles))
             taken.update(groups[-1])
     return [members for members in groups if len(members) > 1]
 
@@ -106,8 +107,34 @@ def dissolve_groups(graph: nn.Graph) -> bool:
     return bool(groups)
 
 
+class _CarriedUpdates:
+    """The updates of loop-carried tensors, which fusion must leave free to happen in place."""
+
+    def __init__(self, positions: Mapping[Operation, int]) -> None:
+        self._positions = positions
+        self._tied: dict[Operation, SSAValue] = {}
+        self._overwrites: dict[SSAValue | None, list[int]] = defaultdict(list)
+        for op, position in positions.items():
+            in_region = isinstance(op, nn.TensorOp) and isinstance(op.parent_op(), nn.ControlOp)
+            if in_region and (last := updater(op)) and (origin := carried_origin(last.operands[0])):
+                self._tied[op] = last.operands[0]
+                self._overwrites[origin] += [position] * overwrites(last)
+
+    def obstacle(self, op: nn.TensorOp, last: nn.TensorOp) -> str | None:
+        """An update needs its operand in memory, and no read of the old value may be put off."""
+        delay = range(self._positions[op] + 1, self._positions[last] + 1)
+        origins = map(carried_origin, op.operands if any(self._overwrites.values()) else ())
+        is_late = any(n in delay for origin in origins for n in self._overwrites.get(origin, ()))
+        if is_late or self._tied.get(last) is op.result:
+            return "a tensor that the loop carries could then not be updated in place"
+        return None
+
+
 def _grow_group(
-    last: nn.TensorOp, positions: Mapping[Operation, int], obstacles: dict[Hashable, str]
+    last: nn.TensorOp,
+    positions: Mapping[Operation, int],
+    updates: _CarriedUpdates,
+    obstacles: dict[Hashable, str],
 ) -> list[nn.TensorOp]:
     """Returns an op and every producer that may join it, in the graph's order."""
     # Latest first, so that all the readers of a candidate have been decided before it.
@@ -124,7 +151,7 @@ def _grow_group(
     queue_producers(last)
     while queue:
         _, candidate = heapq.heappop(queue)
-        if (obstacle := group.obstacle(candidate)) is None:
+        if (obstacle := updates.obstacle(candidate, last) or group.obstacle(candidate)) is None:
             group.add(candidate)
             queue_producers(candidate)
         elif not isinstance(candidate, nn.ConstantOp):

@@ -216,9 +216,10 @@ def _require_sizes(op: Operation, place: Operation) -> None:
     known = index.symbols(*(n for x in types if isinstance(x, nn.TensorType) for n in x.shape))
     missing = set(symbols_used(op) - known - FIRST_RUN.keys())
     for earlier in around.values():
+        if earlier is not place:
+            missing.difference_update(nn.symbols_bound(earlier))
         while missing and (previous := earlier.prev_op) is not None:
-            if isinstance(earlier := previous, nn.BindOp):
-                missing.discard(earlier.symbol)
+            missing.difference_update(nn.symbols_bound(earlier := previous))
     if missing:
         raise ModelError(
             f"{provenance.describe(op)} needs the size {index.symbol(min(missing))}, "

@@ -156,9 +156,9 @@ def _defining_op(value: SSAValue) -> Operation | None:
 
 
 def _free_symbols(block: Block) -> set[str]:
-    """Returns the symbols that neither an input's shape nor an `nn.bind` defines."""
+    """Returns the symbols that neither an input's shape nor an op defines."""
     given = {*FIRST_RUN, *index.symbols(*(n for x in block.args for n in nn.type_of(x).shape))}
-    given |= {op.symbol for op in block.walk() if isinstance(op, nn.BindOp)}
+    given |= nn.symbols_bound_in(block)
     return {symbol for op in block.walk() for symbol in symbols_used(op)} - given
 
 

@@ -70,7 +70,14 @@ class _LoopProgram:
 
     def block(self, block: Block) -> None:
         for op in block.ops:
-            self.op(op, [self.buffers.get(x, np.empty(0)) for x in op.operands])
+            self.op(op, [] if isinstance(op, loop.AliasOp) else [*map(self.contents, op.operands)])
+
+    def contents(self, buffer: SSAValue) -> Array:
+        """Aliases are made at each use, because the memory behind them may have moved."""
+        if (memory := self.buffers.get(loop.underlying(buffer))) is None:
+            return np.empty(0)
+        shape = _shape(buffer, self.sizes)
+        return memory.reshape(-1)[: math.prod(shape)].reshape(shape)
 
     def op(self, op: Operation, args: list[Array]) -> None:
         match op:
@@ -79,7 +86,11 @@ class _LoopProgram:
             case loop.AllocOp():
                 self.buffers[op.result] = self.allocate(op)
             case loop.ViewOp():
-                self.buffers[op.result] = args[0].reshape(_shape(op.result, self.sizes))
+                pass
+            case loop.ResizeOp():
+                self.reserve(op)
+            case loop.AssignOp():
+                self.sizes |= {name: static_size(n, self.sizes) for name, n in op.sizes.items()}
             case loop.RequireOp():
                 if static_size(op.zero.data, self.sizes):
                     raise InputError(op.message.data)
@@ -117,6 +128,12 @@ class _LoopProgram:
             self.arena = np.zeros(max(self.span(alloc).stop for alloc in planned), U8)
         memory = self.arena[self.span(op)].view(loop.buffer_type(op.result).dtype)
         return memory.reshape(_shape(op.result, self.sizes))
+
+    def reserve(self, op: loop.ResizeOp) -> None:
+        memory = loop.underlying(op.source)
+        if (held := self.buffers[memory]).size < math.prod(_shape(op.result, self.sizes)):
+            self.buffers[memory] = larger = _unwritten(op.result, self.sizes, [2]).reshape(-1)
+            larger[: held.size] = held.reshape(-1)
 
     def span(self, op: loop.AllocOp) -> slice:
         if op.offset is None:

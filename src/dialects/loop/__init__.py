@@ -17,7 +17,7 @@ LOOP = Dialect(
     "loop",
     [
         *(ProgramOp, KernelOp, CallOp, AllocOp, ConstantOp, ViewOp, RequireOp),
-        *(CopyOp, PublishOp, IfOp, WhileOp, RepeatOp, BindOp),
+        *(CopyOp, PublishOp, IfOp, WhileOp, RepeatOp, BindOp, AssignOp, ResizeOp),
         *(ForOp, ReduceOp, YieldOp, LoadOp, StoreOp, PrefetchOp, FetchOp, PutOp, WaitOp),
         *(LiteralOp, IndexOp, ComputeOp, ChooseOp, CheckOp, IterateOp, AdvanceOp),
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC
+from collections.abc import Mapping
 from typing import Self
 
 from xdsl.dialects.builtin import StringAttr
@@ -21,11 +22,11 @@ from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
-from nnopt.dialects import syntax
+from nnopt.dialects import index, syntax
 from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop.attributes import BufferType, buffer_type
-from nnopt.dialects.parameters import Dim
+from nnopt.dialects.parameters import Dim, Dims
 
 BAND_SYMBOLS = ("#band0", "#band1")
 """The compiler's own loops over bands of a batch and of an image bind their counters to these."""
@@ -161,6 +162,44 @@ class BindOp(StepOp):
         self.sym = parser.parse_symbol_name()
         parser.parse_punctuation(",")
         self.message = StringAttr(parser.parse_str_literal())
+
+
+@irdl_op_definition
+class AssignOp(StepOp):
+    """`loop.assign [@n = @n + 1, @m = @n]` gives symbols new values, all at once."""
+
+    name = "loop.assign"
+    symbols = prop_def(Dims)
+    values = prop_def(Dims)
+
+    @classmethod
+    def of(cls, sizes: Mapping[str, Index]) -> Self:
+        op = cls.on()
+        op.symbols, op.values = Dims(tuple(map(index.symbol, sizes))), Dims(tuple(sizes.values()))
+        return op
+
+    @property
+    def sizes(self) -> dict[str, Index]:
+        names = (min(index.symbols(symbol), default="") for symbol in self.symbols.data)
+        return dict(zip(names, self.values.data, strict=False))
+
+    def verify_(self) -> None:
+        is_plain = self.symbols.data == tuple(map(index.symbol, self.sizes))
+        if not is_plain or index.variables(*self.values.data):
+            raise VerifyException("each symbol is assigned one size")
+
+    def print(self, printer: Printer) -> None:
+        entries = (f"{index.symbol(name)} = {size}" for name, size in self.sizes.items())
+        printer.print_string(f" {syntax.listed(entries)}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        def entry() -> tuple[str, Index]:
+            name = parser.parse_symbol_name().data
+            parser.parse_punctuation("=")
+            return name, syntax.parse_index(parser)
+
+        return cls.of(dict(syntax.parse_list(parser, entry)))
 
 
 def is_band_number(op: Operation | None) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredOp
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -31,7 +31,7 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.loop.accesses import AccessOp
 from nnopt.dialects.loop.attributes import Axis, BufferType, ScheduleAttr, buffer_type
 from nnopt.dialects.loop.body import IndexedOp, LoopOp
-from nnopt.dialects.loop.control import BindOp, StepOp
+from nnopt.dialects.loop.control import AssignOp, BindOp, StepOp
 from nnopt.dialects.loop.nesting import verify_nesting
 from nnopt.dialects.loop.transfers import L1, TransferOp
 from nnopt.dialects.parameters import Dim, Int, Word
@@ -168,7 +168,11 @@ class ProgramOp(_Function):
     @property
     def data_dependent_symbols(self) -> list[str]:
         """The symbols that get their values from data."""
-        return list(dict.fromkeys(op.sym.data for op in self.walk() if isinstance(op, BindOp)))
+        names: list[str] = []
+        for op in self.walk():
+            if isinstance(op, BindOp | AssignOp):
+                names += [op.sym.data] if isinstance(op, BindOp) else op.sizes
+        return list(dict.fromkeys(names))
 
     def verify_(self) -> None:
         if not all(_is_list_of(names.value, str) for names in (self.inputs, self.outputs)):
@@ -176,7 +180,7 @@ class ProgramOp(_Function):
         if len(self.inputs.value) + len(self.outputs.value) != len(self.args):
             raise VerifyException("each argument needs a name, as an input or as an output")
         for op in self.body.walk():
-            is_step = isinstance(op, AllocOp | CallOp | ConstantOp | RequireOp | ViewOp | StepOp)
+            is_step = isinstance(op, AllocOp | CallOp | ConstantOp | RequireOp | AliasOp | StepOp)
             if not is_step and not isinstance(op, UnregisteredOp):
                 raise OpError(op, "cannot stand in a program")
 
@@ -265,23 +269,15 @@ class ConstantOp(BlobOp):
         return cls.of(parse_blob(parser))
 
 
-@irdl_op_definition
-class ViewOp(IRDLOperation):
-    """The same memory under another shape."""
+class AliasOp(IRDLOperation, ABC):
+    """The result is the memory of the source, from its start, under another shape."""
 
-    name = "loop.view"
     source = operand_def(BufferType)
     result = result_def(BufferType)
 
     @classmethod
     def of(cls, source: SSAValue, buffer: BufferType) -> Self:
         return cls.create(operands=[source], result_types=[buffer])
-
-    def verify_(self) -> None:
-        source, result = buffer_type(self.source), buffer_type(self.result)
-        gap = index.bounds(source.size - result.size)
-        if source.dtype != result.dtype or not gap.low <= 0 <= gap.high:
-            raise VerifyException(f"{source.data} cannot be seen as {result.data}")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
@@ -294,9 +290,43 @@ class ViewOp(IRDLOperation):
         return cls.of(syntax.parse_value(parser), _parse_buffer_type(parser))
 
 
+@irdl_op_definition
+class ViewOp(AliasOp):
+    """An alias with the same number of elements."""
+
+    name = "loop.view"
+
+    def verify_(self) -> None:
+        source, result = buffer_type(self.source), buffer_type(self.result)
+        gap = index.bounds(source.size - result.size)
+        if source.dtype != result.dtype or not gap.low <= 0 <= gap.high:
+            raise VerifyException(f"{source.data} cannot be seen as {result.data}")
+
+
+@irdl_op_definition
+class ResizeOp(AliasOp):
+    """An alias with any number of elements, of an allocation that so has a capacity of its own.
+
+    If that is too small, the memory grows geometrically and keeps its contents. Should it move,
+    all its aliases move with it.
+    """
+
+    name = "loop.resize"
+
+    def verify_(self) -> None:
+        if buffer_type(self.source).dtype != buffer_type(self.result).dtype:
+            raise VerifyException("a buffer keeps its element type when it is resized")
+        if not isinstance(self.allocation, AllocOp) or self.allocation.offset is not None:
+            raise VerifyException("only an allocation on the heap can be resized")
+
+    @property
+    def allocation(self) -> Operation | Block:
+        return underlying(self.source).owner
+
+
 def underlying(buffer: SSAValue) -> SSAValue:
-    """The argument, constant or allocation behind any views."""
-    while isinstance(buffer.owner, ViewOp):
+    """The argument, constant or allocation behind any aliases."""
+    while isinstance(buffer.owner, AliasOp):
         buffer = buffer.owner.source
     return buffer
 

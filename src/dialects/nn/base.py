@@ -159,6 +159,14 @@ class TensorOp(IRDLOperation, ABC):
         axes, at = fresh_axes(axis_names, self.type.shape)
         return [Write(axes, at, self.element(at, operands))]
 
+    def tied_operand(self) -> SSAValue | None:
+        """The operand whose memory the result may take over, as in destination-passing style.
+
+        The op's first write must do no more than copy it, element for element from the start,
+        and no other write may read it in that role. In place, that write is left out.
+        """
+        return None
+
     def axis_names(self) -> list[str]:
         """Names the loops over the result."""
         return [f"i{axis}" for axis in range(len(self.type.shape))]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -72,6 +73,11 @@ def _current_site() -> _Site:
             "or a function given to build_model"
         )
     return site
+
+
+def current_place() -> Callable[[], AbstractContextManager[None]]:
+    """Return a function that builds at the end of the present block, from a region inside it."""
+    return partial(building, _current_site().insert)
 
 
 def located(location: LocationAttr) -> AbstractContextManager[None]:

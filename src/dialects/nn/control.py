@@ -1,14 +1,14 @@
 """Control flow, run-time checks, and sizes that come from data.
 
-Regions use the values around them directly. Loops carry tensors of fixed types, and the branches
-of an `nn.if` yield equal types.
+Regions use the values around them directly, and the branches of an `nn.if` yield equal types. A
+loop carries tensors of fixed types, but it may carry symbols too, and so a tensor can grow.
 """
 
 from __future__ import annotations
 
 from abc import ABC
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
@@ -16,6 +16,7 @@ from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
     region_def,
     traits_def,
@@ -32,7 +33,7 @@ from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.base import TensorType, type_of
 from nnopt.dialects.nn.fused import YieldOp
-from nnopt.dialects.parameters import Dim
+from nnopt.dialects.parameters import Dim, Dims
 
 FLAG, COUNTER = TensorType.of(BOOL, ()), TensorType.of(I64, ())
 
@@ -47,15 +48,36 @@ def _yielded_types(block: Block) -> list[TensorType]:
     return [type_of(value) for value in yielded(block)]
 
 
+class CarriedSize(NamedTuple):
+    """A symbol that a loop binds anew for each iteration. It keeps its last value afterwards."""
+
+    symbol: str
+    initial: Index
+    following: Index
+    """Its next value, in terms of the sizes at the end of the body."""
+
+
 class ControlOp(IRDLOperation, ABC):
-    """Written `nn.name [count] %a, %b { ... } { ... }`. The regions give the results' types."""
+    """Written `nn.name [count] (%a, %b) sizes [@n = 0 then @n + 1] { ... } { ... }`.
+
+    The regions give the results' types.
+    """
 
     outputs = var_result_def(TensorType)
     traits = traits_def(RecursiveMemoryEffect())
 
     @classmethod
-    def of(cls, operands: Sequence[SSAValue], *blocks: Block, count: Index | None = None) -> Self:
+    def of(
+        cls,
+        operands: Sequence[SSAValue],
+        *blocks: Block,
+        count: Index | None = None,
+        sizes: Sequence[CarriedSize] = (),
+    ) -> Self:
         properties: dict[str, Attribute] = {} if count is None else {"count": Dim(count)}
+        if sizes:
+            entries = (n for x in sizes for n in (index.symbol(x.symbol), x.initial, x.following))
+            properties["sizes"] = Dims(tuple(entries))
         return cls.create(
             operands=operands,
             result_types=cls.infer(operands, blocks[0], count),
@@ -82,6 +104,9 @@ class ControlOp(IRDLOperation, ABC):
             printer.print_string(f" [{count.text}]")
         printer.print_string(" ")
         printer.print_operands(self.operands)
+        if isinstance(self, LoopOp) and (sizes := self.carried_sizes):
+            entries = (f"{index.symbol(x.symbol)} = {x.initial} then {x.following}" for x in sizes)
+            printer.print_string(f" sizes {syntax.listed(entries)}")
         for region in self.regions:
             printer.print_string(" ")
             printer.print_region(region)
@@ -96,10 +121,22 @@ class ControlOp(IRDLOperation, ABC):
         operands = parser.parse_comma_separated_list(
             parser.Delimiter.PAREN, lambda: syntax.parse_value(parser)
         )
+        sizes: Sequence[CarriedSize] = ()
+        if issubclass(cls, LoopOp) and parser.parse_optional_keyword("sizes"):
+            sizes = syntax.parse_list(parser, lambda: _parse_carried_size(parser))
         regions = [parser.parse_region() for _ in cls.get_irdl_definition().regions]
         if any(len(region.blocks) != 1 for region in regions):
             parser.raise_error("a region has one block")
-        return cls.of(operands, *(region.detach_block(0) for region in regions), count=count)
+        blocks = (region.detach_block(0) for region in regions)
+        return cls.of(operands, *blocks, count=count, sizes=sizes)
+
+
+def _parse_carried_size(parser: Parser) -> CarriedSize:
+    symbol = parser.parse_symbol_name().data
+    parser.parse_punctuation("=")
+    initial = syntax.parse_index(parser)
+    parser.parse_keyword("then")
+    return CarriedSize(symbol, initial, syntax.parse_index(parser))
 
 
 @irdl_op_definition
@@ -117,8 +154,69 @@ class IfOp(ControlOp):
             )
 
 
+class LoopOp(ControlOp, ABC):
+    """The body's last arguments are the carried values, and the first results their final ones."""
+
+    initial = var_operand_def(TensorType)
+    body = region_def("single_block")
+    sizes = opt_prop_def(Dims)
+    """The three fields of each `CarriedSize` in turn."""
+
+    @property
+    def carried(self) -> Sequence[SSAValue]:
+        return _last_arguments(self.body.block, len(self.initial))
+
+    @property
+    def carried_sizes(self) -> list[CarriedSize]:
+        entries = iter(() if self.sizes is None else self.sizes.data)
+        return [
+            CarriedSize(min(index.symbols(symbol), default=""), initial, following)
+            for symbol, initial, following in zip(entries, entries, entries, strict=False)
+        ]
+
+    @classmethod
+    def infer(
+        cls, operands: Sequence[SSAValue], block: Block, count: Index | None
+    ) -> list[TensorType]:
+        rows = _yielded_types(block)[len(operands) :]
+        stacks = [row.of(row.dtype, (count or 0, *row.shape)) for row in rows]
+        return [*map(type_of, _last_arguments(block, len(operands))), *stacks]
+
+    def verify_carried(self, leading: Sequence[TensorType], count: Index | None) -> None:
+        block, sizes = self.body.block, self.carried_sizes
+        names = {size.symbol for size in sizes}
+        stated = () if self.sizes is None else self.sizes.data
+        if len(names) != len(sizes) or stated[::3] != tuple(index.symbol(x.symbol) for x in sizes):
+            raise VerifyException("each carried size needs a symbol of its own")
+        if index.variables(*stated) or names & index.symbols(count or 0, *stated[1::3]):
+            raise VerifyException("the count and the initial sizes must be known before the loop")
+
+        def carried_types(values: dict[str, Index]) -> list[TensorType]:
+            return [
+                x.of(x.dtype, [index.bind_symbols(n, values) for n in x.shape])
+                for x in map(type_of, self.carried)
+            ]
+
+        first = carried_types({size.symbol: size.initial for size in sizes})
+        found = [*block.arg_types[: len(block.args) - len(first)], *first]
+        self.require_types("the arguments", found, [*leading, *self.operand_types])
+        following = carried_types({size.symbol: size.following for size in sizes})
+        found = list(_yielded_types(block))
+        if count is None:
+            self.require_types("the yielded values", found, following)
+        self.require_types("the carried values", found[: len(first)], following)
+        rows = _yielded_types(block)[len(first) :]
+        if names & index.symbols(*(n for row in rows for n in row.shape)):
+            raise VerifyException("the rows that are stacked cannot change in size")
+        self.require_types("the results", self.result_types, self.infer(self.initial, block, count))
+
+
+def _last_arguments(block: Block, count: int) -> Sequence[SSAValue]:
+    return block.args[max(len(block.args) - count, 0) :]
+
+
 @irdl_op_definition
-class ForOp(ControlOp):
+class ForOp(LoopOp):
     """The body takes the iteration's number and the carried values, and yields their next ones.
 
     Whatever else it yields is stacked along a new first axis.
@@ -126,42 +224,22 @@ class ForOp(ControlOp):
 
     name = "nn.for"
     count = prop_def(Dim)
-    initial = var_operand_def(TensorType)
-    body = region_def("single_block")
-
-    @classmethod
-    def infer(
-        cls, operands: Sequence[SSAValue], block: Block, count: Index | None
-    ) -> list[TensorType]:
-        types = _yielded_types(block)
-        stacks = [row.of(row.dtype, (count or 0, *row.shape)) for row in types[len(operands) :]]
-        return types[: len(operands)] + stacks
 
     def verify_(self) -> None:
-        block, carried = self.body.block, self.operand_types
         if index.variables(self.count.data) or not index.at_most(0, self.count.data):
             raise VerifyException("the count must be a size that cannot be negative")
-        self.require_types("the arguments", block.arg_types, [COUNTER, *carried])
-        self.require_types("the carried values", self.result_types[: len(carried)], carried)
-        self.require_types(
-            "the results", self.result_types, self.infer(self.initial, block, self.count.data)
-        )
+        self.verify_carried([COUNTER], self.count.data)
 
 
 @irdl_op_definition
-class WhileOp(ControlOp):
+class WhileOp(LoopOp):
     """The body runs for as long as the first carried value is true."""
 
     name = "nn.while"
-    initial = var_operand_def(TensorType)
-    body = region_def("single_block")
 
     def verify_(self) -> None:
-        carried = self.operand_types
-        self.require_types("the first carried value", carried[:1], [FLAG])
-        self.require_types("the arguments", self.body.block.arg_types, carried)
-        self.require_types("the yielded values", _yielded_types(self.body.block), carried)
-        self.require_types("the results", self.result_types, carried)
+        self.require_types("the first carried value", self.operand_types[:1], [FLAG])
+        self.verify_carried([], None)
 
 
 @irdl_op_definition
@@ -255,6 +333,17 @@ def _print_message(printer: Printer, op: Check) -> None:
 def _parse_message(parser: Parser) -> str:
     parser.parse_punctuation(",")
     return parser.parse_str_literal()
+
+
+def symbols_bound(op: Operation) -> list[str]:
+    """The symbols to which an op gives values, for the ops after it."""
+    if isinstance(op, LoopOp):
+        return [size.symbol for size in op.carried_sizes]
+    return [op.symbol] if isinstance(op, BindOp) else []
+
+
+def symbols_bound_in(within: Block | Operation) -> set[str]:
+    return {symbol for op in within.walk() for symbol in symbols_bound(op)}
 
 
 def has_checks(within: Block | Operation) -> bool:

@@ -74,7 +74,7 @@ def choose(condition: Tensor, if_true: Body, if_false: Body) -> list[Tensor]:
 
 def _require_types(blocks: Sequence[Block], types: Sequence[Attribute]) -> None:
     """Each block yields these types, and none of them has a size known only inside."""
-    inner = {op.symbol for block in blocks for op in block.walk() if isinstance(op, nn.BindOp)}
+    inner = {symbol for block in blocks for symbol in nn.symbols_bound_in(block)}
     found = [[nn.type_of(x) for x in nn.yielded(block)] for block in blocks]
     escapes = inner & index.symbols(*(size for tensor in found[0] for size in tensor.shape))
     if escapes or any(yielded != list(types) for yielded in found):

@@ -20,7 +20,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from nnopt.dialects import index
 from nnopt.dialects.nn.base import TensorOp, TensorType
-from nnopt.dialects.nn.control import AssertOp, BindOp, Check, ControlOp
+from nnopt.dialects.nn.control import AssertOp, BindOp, Check, ControlOp, symbols_bound
 from nnopt.dialects.nn.fused import FusedOp
 from nnopt.dialects.nn.generic import GenericOp
 from nnopt.dialects.nn.sources import ConstantOp
@@ -130,7 +130,8 @@ def _dce(block: Block, needed_symbols: set[str]) -> None:
             is_control = isinstance(op, ControlOp)
             unused = is_control or isinstance(op, TensorOp | FusedOp)
             unused = unused and all(result.first_use is None for result in op.results)
-            unused = unused and not (is_control and _may_fail(op))
+            if unused and is_control:
+                unused = needed_symbols.isdisjoint(symbols_bound(op)) and not _may_fail(op)
         if unused:
             block.erase_op(op)
             continue

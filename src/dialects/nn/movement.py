@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, prop_def, var_operand_def
 
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import I64, highest, lowest
 from nnopt.dialects.formula import Checked, Padding, Scalar, Source, Write, fresh_axes
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType
+from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType, type_of
 from nnopt.dialects.parameters import Dims, Int, Ints, Real
 from nnopt.dialects.syntax import listed
 
@@ -111,6 +112,13 @@ class SliceOp(TensorOp):
                 require.at_most(index.minimum(size, overshoot), 0, message)  # Unless it is empty.
         return TensorType.of(x.dtype, self.sizes.data)
 
+    def tied_operand(self) -> SSAValue | None:
+        """A slice of the first elements in memory is there already."""
+        pairs = zip(type_of(self.input).shape, self.sizes.data, strict=True)
+        cut = max((axis for axis, (whole, part) in enumerate(pairs) if whole != part), default=0)
+        leads = {*self.starts.data} <= {0} and {*self.steps.data} <= {1}
+        return self.input if leads and {*self.sizes.data[:cut]} <= {1} else None
+
     def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
         columns = zip(self.starts.data, at, self.steps.data, strict=True)
         return operands[0][[start + position * step for start, position, step in columns]]
@@ -161,6 +169,10 @@ class ConcatOp(TensorOp):
                 require.equal(a, b, message)
         length = index.total(operand.shape[axis] for operand in operands)
         return TensorType.of(require.same_dtype(*operands), replaced(first, axis, length))
+
+    def tied_operand(self) -> SSAValue | None:
+        is_outermost = all(size == 1 for size in self.type.shape[: self.axis.data])
+        return self.inputs[0] if is_outermost else None
 
     def writes(self, operands: Sequence[Source], axis_names: Sequence[str]) -> list[Write]:
         axis = self.axis.data

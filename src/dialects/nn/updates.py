@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, prop_def
 
 from nnopt.dialects import index
@@ -40,6 +41,9 @@ class ScatterOp(TensorOp):
         if self.combine.data != "replace":
             _check_combiner(require, self.combine.data, x)
         return TensorType.of(dtype, x.shape)
+
+    def tied_operand(self) -> SSAValue:
+        return self.input
 
     def writes(self, operands: Sequence[Source], axis_names: Sequence[str]) -> list[Write]:
         x, positions, updates = operands

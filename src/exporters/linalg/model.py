@@ -127,10 +127,11 @@ class _GraphWriter(Writer):
     def counted_loop(self, op: nn.ForOp, initial: list[Value]) -> list[Value]:
         """The stacked results are carried too, and each iteration inserts its rows."""
         count, types = len(initial), [*map(nn.type_of, op.results)]
-        initial = initial + [self.empty(x.dtype, x.shape) for x in types[count:]]
+        initial = self.loop_state(op, initial, is_first=True)
+        initial += [self.empty(x.dtype, x.shape) for x in types[count:]]
         (lead, results), (_, carried), counter = (
-            self.results(types),
-            self.results(types),
+            self.results(initial),
+            self.results(initial),
             self.fresh(),
         )
         bounds = f"{self.size(0)} to {self.size(op.count.data)} step {self.size(1)}"
@@ -138,24 +139,50 @@ class _GraphWriter(Writer):
         with self.region(f"{lead}scf.for {counter} = {bounds} {state}{{", "}" + self.location):
             number = self.scalar(f"arith.index_cast {counter} : index to i64")
             step = self.tensor(f"tensor.from_elements {number} :", I64, ())
+            carried = self.take_sizes(op, carried)
             yielded = self.block(op.body.block, [step, *carried[:count]])
             self.define(position := index.variable("step"), counter)
             for n, stack in enumerate(carried[count:], count):
                 row = self.reshape(yielded[n], (1, *yielded[n].shape))
                 starts = nn.replaced((0,) * len(row.shape), 0, position)
                 yielded[n] = self.insert(row, stack, starts, [1] * len(starts))
-            self.line(f"scf.yield {typed(yielded)}")
-        return results
+            following = self.loop_state(op, yielded[:count]) + yielded[count:]
+            self.line(f"scf.yield {typed(following)}")
+        return self.take_sizes(op, results)
 
     def while_loop(self, op: nn.WhileOp, initial: list[Value]) -> list[Value]:
+        initial, flag = self.loop_state(op, initial, is_first=True), len(op.carried_sizes)
         (lead, results), (_, before), (_, after) = (self.results(initial) for _ in range(3))
         signature = f"{_types(results)} -> {_types(results)}"
         with self.region(f"{lead}scf.while {_assignments(before, initial)} : {signature} {{", ""):
-            self.line(f"scf.condition({self.extract(before[0])}) {typed(before)}")
+            self.line(f"scf.condition({self.extract(before[flag])}) {typed(before)}")
         with self.region("} do {", "}" + self.location):
             self.line(f"^bb0({', '.join(f'{x.name}: {x.type}' for x in after)}):")
-            self.line(f"scf.yield {typed(self.block(op.body.block, after))}")
-        return results
+            yielded = self.block(op.body.block, self.take_sizes(op, after))
+            self.line(f"scf.yield {typed(self.loop_state(op, yielded))}")
+        return self.take_sizes(op, results)
+
+    def loop_state(self, op: nn.LoopOp, values: list[Value], is_first: bool = False) -> list[Value]:
+        """Give the carried sizes as scalars, and then the values in the types that are carried."""
+        state = []
+        for size in op.carried_sizes:
+            value = self.size(size.initial if is_first else size.following)
+            number = self.scalar(f"arith.index_cast {value} : index to i64")
+            state.append(self.tensor(f"tensor.from_elements {number} :", I64, ()))
+        for x, carried in zip(values, map(nn.type_of, op.carried), strict=True):
+            wanted = Value(x.name, x.dtype, carried.shape)
+            cast = f"tensor.cast {typed([x])} to"
+            state.append(
+                wanted if wanted.type == x.type else self.tensor(cast, x.dtype, wanted.shape)
+            )
+        return state
+
+    def take_sizes(self, op: nn.LoopOp, state: list[Value]) -> list[Value]:
+        """Define the symbols that a loop carries, and give the rest of its state."""
+        for size, x in zip(op.carried_sizes, state, strict=False):
+            value = self.scalar(f"arith.index_cast {self.extract(x)} : i64 to index")
+            self.define(index.symbol(size.symbol), value)
+        return state[len(op.carried_sizes) :]
 
 
 def _declaration(name: str, tensor: nn.TensorType) -> str:

@@ -97,5 +97,5 @@ def _invariant(node: Node, limit: Tensor, variable: Tensor) -> Tensor | Index | 
     if (known := node.context.values[limit.value]) is None:
         return None
     size: Index = known.item()
-    bound_inside = {op.symbol for op in block.ops if isinstance(op, nn.BindOp)}
+    bound_inside = nn.symbols_bound_in(block)
     return None if bound_inside & index.symbols(size) else size

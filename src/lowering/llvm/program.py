@@ -15,6 +15,7 @@ from nnopt import abi
 from nnopt.abi import Context
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.parameters import Int
 from nnopt.lowering.llvm import checkpoints
 from nnopt.lowering.llvm.function import POINTER, IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices
@@ -47,6 +48,8 @@ def _cut_up(ops: Sequence[Operation]) -> list[list[Operation]]:
             room = OPERANDS_PER_FUNCTION
         chunks[-1].append(op)
         room -= max(len(op.operands), 1)
+        if op.regions and any(isinstance(inner, loop.AssignOp) for inner in op.walk()):
+            room = 0  # A function reads each symbol once, and this loop has changed some.
     return chunks
 
 
@@ -159,10 +162,16 @@ class _StepFunction:
                 self.limit(loop.buffer_type(op.result).shape)
                 if isinstance(op, loop.AllocOp) and op.slot is not None:
                     self.reserve(op.slot.data, self.indices.value(aligned_size(op)))
+            case loop.ResizeOp(allocation=loop.AllocOp(slot=Int(data=slot))):
+                self.limit(loop.buffer_type(op.result).shape)
+                self.reserve(slot, self.indices.value(loop.buffer_type(op.result).bytes))
+            case loop.AssignOp():
+                values = {name: self.indices.value(size) for name, size in op.sizes.items()}
+                for name, value in values.items():
+                    self.set_symbol(name, value)
             case loop.BindOp():
                 value = function.load(self.pointer(op.value), i64)
-                word = Context.SYMBOLS + self.program.linkage.symbols.index(op.sym.data)
-                function.store_word(value, self.context, word)
+                self.set_symbol(op.sym.data, value)
                 unfit = function.compare("ugt", value, function.integer(abi.MAX_ELEMENTS))
                 function.return_if(unfit, self.program.status[op])
             case loop.CopyOp():
@@ -183,6 +192,10 @@ class _StepFunction:
                 function.loop_while(lambda: self.flag(op.condition), lambda: self.run(body))
             case loop.RepeatOp():
                 self.repeat(op)
+
+    def set_symbol(self, name: str, value: SSAValue) -> None:
+        word = Context.SYMBOLS + self.program.linkage.symbols.index(name)
+        self.function.store_word(value, self.context, word)
 
     def count_work(self, buffers: Sequence[SSAValue]) -> None:
         self.work = index.total([self.work, *(loop.buffer_type(x).bytes for x in buffers)])

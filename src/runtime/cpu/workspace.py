@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,7 +31,10 @@ class Workspace:
         heap: dict[int, Bytes] = {}
 
         def grow(wanted: _Growth) -> None:
-            memory = heap[wanted.slot] = aligned_bytes(wanted.size + wanted.size // 2)
+            memory = aligned_bytes(max(wanted.size + wanted.size // 2, mmap.PAGESIZE - 1))
+            if (old := heap.get(wanted.slot)) is not None:
+                memory[: old.size] = old
+            heap[wanted.slot] = memory
             word = manifest.heap_word(wanted.slot)
             context[word], context[word + 1] = memory.ctypes.data, memory.size
 

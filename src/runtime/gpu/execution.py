@@ -211,8 +211,11 @@ class Executor:
                     sizes.bind(symbol, value := self._read(buffer, np.int64))
                     if not 0 <= value <= MAX_ELEMENTS:
                         raise faults.failed_condition(message, sizes.symbols)
-                case steps.Reserve(buffer, size):
-                    self._reserve(buffer, sizes(size))
+                case steps.Assign(symbols, values):
+                    for symbol, value in [*zip(symbols, map(sizes, values), strict=True)]:
+                        sizes.bind(symbol, value)
+                case steps.Reserve(buffer, size, keeps_contents):
+                    self._reserve(buffer, sizes(size), keeps_contents)
                 case steps.Publish(buffer, output):
                     self._published[output] = buffer
                 case steps.If(flag, body, otherwise):
@@ -242,11 +245,14 @@ class Executor:
         self.finish()
         return int(value[0])
 
-    def _reserve(self, buffer: int, size: int) -> None:
+    def _reserve(self, buffer: int, size: int, keeps_contents: bool) -> None:
         if size > (held := self._heap_sizes.get(buffer, 0)):
             self._device.finish()
-            (self._buffers[buffer],) = self._allocate([room := _grown(held, size)])
-            self._heap_sizes[buffer] = room
+            (larger,) = self._allocate([room := _grown(held, size)])
+            if keeps_contents and held:
+                self._device.copy(larger, self._buffers[buffer], held, 0)()
+                self._device.finish()
+            self._buffers[buffer], self._heap_sizes[buffer] = larger, room
 
 
 def _grown(held: int, needed: int) -> int:

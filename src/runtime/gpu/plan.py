@@ -51,11 +51,20 @@ class Bind:
 
 
 @dataclass(frozen=True)
+class Assign:
+    """Give symbols new values, all at once."""
+
+    symbols: tuple[str, ...]
+    values: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
 class Reserve:
-    """Make a heap slot large enough. It need not keep its contents."""
+    """Make a heap slot large enough."""
 
     buffer: int
     size: Size
+    keeps_contents: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,7 +95,7 @@ class Repeat:
     body: tuple[Step, ...]
 
 
-Step: TypeAlias = Launch | Copy | Require | Bind | Reserve | Publish | If | While | Repeat
+Step: TypeAlias = Launch | Copy | Require | Bind | Assign | Reserve | Publish | If | While | Repeat
 
 
 @dataclass(frozen=True)
@@ -111,7 +120,7 @@ class Plan:
     @property
     def is_repeatable(self) -> bool:
         """Tell whether the inputs' shapes alone decide the launches and their arguments."""
-        steered = any(isinstance(step, If | While | Bind) for step in _walk(self.steps))
+        steered = any(isinstance(step, If | While | Bind | Assign) for step in _walk(self.steps))
         return not steered and all(RUN_NUMBER not in launch.symbols for launch in self.launches)
 
 

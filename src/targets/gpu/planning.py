@@ -113,6 +113,11 @@ class _LaunchPlanner:
                 yield plan.Bind(number(op.value), op.sym.data, op.message.data)
             case loop.AllocOp() if op.slot is not None:
                 yield plan.Reserve(number(op.result), size_of(_bytes(op.result)))
+            case loop.ResizeOp():
+                size = size_of(_bytes(op.result))
+                yield plan.Reserve(number(op.result), size, keeps_contents=True)
+            case loop.AssignOp():
+                yield plan.Assign(tuple(op.sizes), tuple(map(size_of, op.sizes.values())))
             case loop.PublishOp():
                 yield plan.Publish(
                     number(op.source), number(op.output) - len(self._manifest.inputs)

@@ -12,7 +12,7 @@ from nnopt.abi import FIRST_RUN, MAX_ELEMENTS
 from nnopt.dialects import nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import I64, Array
-from nnopt.dialects.index import static_size
+from nnopt.dialects.index import Index, static_size
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.errors import InputError, ModelError
 from nnopt.support.forks import let_forks_pass
@@ -73,8 +73,9 @@ class Evaluator:
             case nn.IfOp():
                 return self.block((op.if_true if operands[0] else op.if_false).block)
             case nn.WhileOp():
+                self.assign({x.symbol: x.initial for x in op.carried_sizes})
                 while operands[0]:
-                    operands = self.block(op.body.block, operands)
+                    operands = self.iteration(op, operands)
                 return operands
             case nn.ForOp():
                 return self.counted_loop(op, operands)
@@ -96,12 +97,21 @@ class Evaluator:
     def counted_loop(self, op: nn.ForOp, carried: list[Array]) -> list[Array]:
         types = map(nn.type_of, op.results[len(carried) :])
         stacks = [np.empty([static_size(n, self.sizes) for n in t.shape], t.dtype) for t in types]
+        self.assign({x.symbol: x.initial for x in op.carried_sizes})
         for step in range(static_size(op.count.data, self.sizes)):
-            results = self.block(op.body.block, [np.asarray(step, I64), *carried])
+            results = self.iteration(op, [np.asarray(step, I64), *carried])
             carried = results[: len(carried)]
             for stack, row in zip(stacks, results[len(carried) :], strict=True):
                 stack[step] = row
         return carried + stacks
+
+    def iteration(self, op: nn.LoopOp, args: Sequence[Array]) -> list[Array]:
+        results = self.block(op.body.block, args)
+        self.assign({x.symbol: x.following for x in op.carried_sizes})
+        return results
+
+    def assign(self, sizes: Mapping[str, Index]) -> None:
+        self.sizes.update({name: static_size(size, self.sizes) for name, size in sizes.items()})
 
     def fault(self, op: Operation, message: str) -> InputError:
         known = ", ".join(

@@ -53,7 +53,7 @@ def _checks_inside(op: nn.ControlOp, inner: GraphWriter) -> list[Typed]:
 def _control_node(
     op: nn.ControlOp, g: GraphWriter, kind: str, *inputs: str, **graphs: GraphProto
 ) -> list[str]:
-    count = len(op.results)
+    count = len(nn.symbols_bound(op)) + len(op.results)
     results = g.node_with(count + nn.has_checks(op), kind, *inputs, **graphs)
     g.checks += [g.node("ReduceSum", x, keepdims=0) for x in results[count:]]
     return results[:count]
@@ -71,28 +71,37 @@ def if_(op: nn.IfOp, g: GraphWriter) -> list[str]:
     return _control_node(op, g, "If", g[op.condition], then_branch=then, else_branch=otherwise)
 
 
+def _loop(op: nn.LoopOp, g: GraphWriter, count: str, condition: str) -> list[str]:
+    """The carried sizes travel as scalars, ahead of the carried tensors."""
+    inner, sizes = g.inner(), op.carried_sizes
+    is_counted = isinstance(op, nn.ForOp)
+    args = _arguments(op.body.block.args, inner)
+    counter = args.pop(0) if is_counted else (g.fresh("iteration"), nn.COUNTER)
+    going, scalars = (g.fresh("going"), nn.FLAG), [(g.fresh("size"), nn.COUNTER) for _ in sizes]
+    for size, (name, _) in zip(sizes, scalars, strict=True):
+        inner.bind(size.symbol, name)
+    values = _results(op.body.block, inner)
+    following = [(inner.size(size.following), nn.COUNTER) for size in sizes]
+    outputs = [going if is_counted else values[0], *following, *values, *_checks_inside(op, inner)]
+    body = inner.subgraph("body", [counter, going, *scalars, *args], outputs)
+    initial = [*(g.size(size.initial) for size in sizes), *(g[value] for value in op.initial)]
+    results = _control_node(op, g, "Loop", count, condition, *initial, body=body)
+    for size in sizes:
+        g.bind(size.symbol, results.pop(0))
+    return results
+
+
 @exports(nn.ForOp)
 def for_(op: nn.ForOp, g: GraphWriter) -> list[str]:
-    if not op.results and not nn.has_checks(op):
+    if not op.results and not op.carried_sizes and not nn.has_checks(op):
         return []
-    inner, going = g.inner(), (g.fresh("going"), nn.FLAG)
-    counter, *carried = _arguments(op.body.block.args, inner)
-    outputs = [going, *_results(op.body.block, inner), *_checks_inside(op, inner)]
-    body = inner.subgraph("body", [counter, going, *carried], outputs)
-    operands = g.size(op.count.data), g.constant(True), *(g[value] for value in op.initial)
-    results = _control_node(op, g, "Loop", *operands, body=body)
+    results = _loop(op, g, g.size(op.count.data), g.constant(True))
     if not index.at_most(1, op.count.data):  # With no iterations, a runtime cannot know a row.
-        for position in range(len(carried), len(results)):
+        for position in range(len(op.initial), len(results)):
             results[position] = g.reshape(results[position], nn.type_of(op.results[position]).shape)
     return results
 
 
 @exports(nn.WhileOp)
 def while_(op: nn.WhileOp, g: GraphWriter) -> list[str]:
-    inner = g.inner()
-    inputs = [(g.fresh("iteration"), nn.COUNTER), (g.fresh("going"), nn.FLAG)]
-    inputs += _arguments(op.body.block.args, inner)
-    outputs = _results(op.body.block, inner)
-    body = inner.subgraph("body", inputs, [outputs[0], *outputs, *_checks_inside(op, inner)])
-    initial = [g[value] for value in op.initial]
-    return _control_node(op, g, "Loop", "", initial[0], *initial, body=body)
+    return _loop(op, g, "", g[op.initial[0]])
