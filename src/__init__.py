@@ -24,30 +24,46 @@ from nnopt.support.forks import delaying_forks
 
 if TYPE_CHECKING:
     from nnopt.api import build_c, compile, evaluate, load, load_compiled, optimize, save
-    from nnopt.quantization.api import quantization_report, quantize
-    from nnopt.reports.inspection import inspect
-    from nnopt.reports.profiling import profile
-    from nnopt.session import (
+    from nnopt.compat.onnxruntime.interface import (
         ExecutionMode,
+        ExecutionOrder,
         GraphOptimizationLevel,
         InferenceSession,
+        IOBinding,
+        ModelMetadata,
+        NodeArg,
+        OrtValue,
         RunOptions,
         SessionOptions,
+        disable_telemetry_events,
         get_available_providers,
         get_device,
         set_default_logger_severity,
+        set_default_logger_verbosity,
+        set_seed,
     )
+    from nnopt.compat.onnxruntime.patch import patch_onnxruntime
+    from nnopt.quantization.api import quantization_report, quantize
+    from nnopt.reports.inspection import inspect
+    from nnopt.reports.profiling import profile
     from nnopt.support.plugins import load_plugin
     from nnopt.verification.api import verify
+
+__version__ = "0.1.0"
 
 __all__ = [
     "DeviceError",
     "Error",
     "ExecutionMode",
+    "ExecutionOrder",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InputError",
     "ModelError",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
     "OutOfMemoryError",
     "OutputError",
     "RunOptions",
@@ -57,6 +73,7 @@ __all__ = [
     "UsageError",
     "build_c",
     "compile",
+    "disable_telemetry_events",
     "evaluate",
     "get_available_providers",
     "get_device",
@@ -65,16 +82,20 @@ __all__ = [
     "load_compiled",
     "load_plugin",
     "optimize",
+    "patch_onnxruntime",
     "profile",
     "quantization_report",
     "quantize",
     "save",
     "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_seed",
     "verify",
 ]
 
 _HOMES = {
     "api": ("build_c", "compile", "evaluate", "load", "load_compiled", "optimize", "save"),
+    "compat.onnxruntime.patch": ("patch_onnxruntime",),
     "support.plugins": ("load_plugin",),
     "quantization.api": ("quantization_report", "quantize"),
     "reports.inspection": ("inspect",),
@@ -92,7 +113,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"nnopt.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'nnopt' has no attribute '{name}'")
-    home = next((home for home, names in _HOMES.items() if name in names), "session")
+    homes = (home for home, names in _HOMES.items() if name in names)
+    home = next(homes, "compat.onnxruntime.interface")
     return getattr(importlib.import_module(f"nnopt.{home}"), name)
 
 

@@ -7,6 +7,8 @@ import importlib
 import os
 from collections.abc import Sequence
 
+import nnopt
+
 COMMANDS = {
     "run": "compile a model and run it once",
     "bench": "compile a model and time it",
@@ -53,9 +55,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *ignored: object, **too: object) -> None:
-        from importlib.metadata import version  # Slow to load.
-
-        print(f"nnopt {version('nnopt')}")
+        print(f"nnopt {nnopt.__version__}")
         parser.exit()
 
 

@@ -41,6 +41,11 @@ class FallbackModel(Model):
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
         return self._serve(inputs, lambda model, given: model.run(given))
 
+    def run_reusing(
+        self, inputs: Mapping[str, object], buffers: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        return self._serve(inputs, lambda model, given: model.run_reusing(given, buffers))
+
     def measure(self, inputs: Mapping[str, object]) -> Measurement:
         return self._serve(inputs, lambda model, given: model.measure(given))
 

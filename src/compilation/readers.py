@@ -111,6 +111,19 @@ def read_header(source: ResolvedSource) -> Mapping[str, Any]:
     return header_of(_onnx_model(source))
 
 
+def read_with_weights(
+    source: ResolvedSource, given: Mapping[str, Any], path: Path | None
+) -> ModelProto:
+    """Give an ONNX model that holds the `given` weights, and those in files beside `path`."""
+    if source.format != Format.ONNX:
+        raise UsageError("only an ONNX model takes initializers from a session's options")
+
+    from nnopt.importers.onnx.initializers import embed_weights
+
+    embed_weights(model := _onnx_model(source), given, path)
+    return model
+
+
 def specialized(module: ModuleOp, fixed: Specialization) -> ModuleOp:
     if fixed != Specialization():
         if Stage.of(module) != Stage.NN:

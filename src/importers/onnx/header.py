@@ -10,6 +10,9 @@ from nnopt.dialects.dtypes import DType
 from nnopt.errors import Error
 from nnopt.importers.onnx.interface import declaration_of, declared_inputs
 
+_NO_VERSION = 2**63 - 1
+"""onnxruntime reports this for a model that states none."""
+
 
 def header_of(model: onnx.ModelProto) -> dict[str, Any]:
     """Each tensor is `[name, shape, type]`. The type is None for an output that has none."""
@@ -25,15 +28,14 @@ def header_of(model: onnx.ModelProto) -> dict[str, Any]:
             "domain": _text(model.domain),
             "description": _text(model.doc_string),
             "graph_description": _text(graph.doc_string),
-            "version": model.model_version,
+            "version": model.model_version if model.HasField("model_version") else _NO_VERSION,
             "custom_metadata_map": {_text(x.key): _text(x.value) for x in model.metadata_props},
         },
     }
 
 
 def type_name(dtype: DType) -> str:
-    # The dtype `object` stands for a type that is not known until the model is given its inputs.
-    code = 0 if dtype.hasobject else onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
     return f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
 
 

@@ -1,5 +1,8 @@
 """Code written for onnxruntime gives the same results when `nnopt` is imported in its place."""
 
+import contextlib
+import importlib.metadata
+import os
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +13,7 @@ from onnx_graph import Graph, describe, i64, small_cnn
 from oracles import assert_same, ort
 
 import nnopt
+from nnopt.support import progress
 
 
 def classifier():
@@ -101,7 +105,7 @@ def test_fixing_a_dimension():
 
 
 def test_a_provider_that_is_not_there_falls_back_to_the_cpu():
-    wanted = ["TensorrtExecutionProvider", ("CUDAExecutionProvider", {"device_id": 99})]
+    wanted = ["AzureExecutionProvider", ("CUDAExecutionProvider", {"device_id": 99})]
     with pytest.warns(UserWarning, match="runs on the CPU: .*(CUDA|NVIDIA)"):
         session = nnopt.InferenceSession(MODEL.SerializeToString(), providers=wanted)
     assert session.get_providers() == ["CPUExecutionProvider"]
@@ -114,6 +118,34 @@ def test_outputs_without_a_declared_type_or_listed_twice():
     session = nnopt.InferenceSession(g.model().SerializeToString())
     assert described(session.get_outputs()) == [("y", ["n", 3], "tensor(float)")] * 2
     assert_same_lists(session.run(None, g.feeds), [-g.feeds["x"]] * 2)
+
+
+@pytest.mark.parametrize("declared", [None, [None, None], ["a", "b"], ["n", 4], [-1, -1]], ids=str)
+def test_output_shapes_are_inferred(declared):
+    g = Graph()
+    x = g.input("x", g.normal(2, 3), ["n", 3])
+    g.output("same", "Neg", x)
+    g.output("longer", "Concat", x, x, axis=0)
+    model = g.model()
+    for output in model.graph.output:
+        output.CopyFrom(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, declared))
+    ours, theirs = (x.InferenceSession(model.SerializeToString()) for x in (nnopt, ort))
+    assert described(ours.get_outputs()) == described(theirs.get_outputs())
+    assert ours.get_modelmeta().version == theirs.get_modelmeta().version
+
+
+def test_progress_shows_on_a_terminal(monkeypatch, tmp_path):
+    onnx.save(MODEL, tmp_path / "net.onnx")
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    screen, terminal = os.openpty()
+    with open(terminal, "w") as stream, contextlib.redirect_stderr(stream):
+        nnopt.InferenceSession(tmp_path / "net.onnx")
+    with open(screen, "rb", buffering=0) as shown:
+        assert b"nnopt is compiling net.onnx" in shown.read(4096)
+
+
+def test_the_version_is_that_of_the_package():
+    assert nnopt.__version__ == importlib.metadata.version("nnopt")
 
 
 def test_a_saved_module(cli, sessions):

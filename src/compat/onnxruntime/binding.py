@@ -1,0 +1,149 @@
+"""`IOBinding`: inputs and outputs that stay attached to the caller's memory from run to run."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nnopt.abi.names import spelled
+from nnopt.compat.onnxruntime.values import OrtValue, array_at, array_of, require_host
+from nnopt.errors import InputError, UsageError
+from nnopt.runtime.inputs import Array
+
+if TYPE_CHECKING:
+    from nnopt.compat.onnxruntime.session import InferenceSession
+
+Infer = Callable[[Mapping[str, object], Mapping[str, Array]], Mapping[str, Any]]
+"""Runs the model on inputs, and may write results straight into the buffers that it is offered."""
+
+
+class IOBinding:
+    """Memory that is bound by its address must stay allocated for as long as it is bound."""
+
+    def __init__(self, session: InferenceSession) -> None:
+        self.session = session
+        inputs = (*session.get_inputs(), *session.get_overridable_initializers())
+        self._input_names = [arg.name for arg in inputs]
+        self._output_names = [arg.name for arg in session.get_outputs()]
+        self._inputs: dict[str, object] = {}
+        self._buffers: dict[str, Array] = {}
+        self._outputs: dict[str, Any] = {}
+        """These are in the order of binding. One without a buffer is None until it is computed."""
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: object) -> None:
+        self._inputs[_known(name, self._input_names, "input")] = arr_on_cpu
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        require_host(device_type)
+        self.bind_cpu_input(name, array_at(buffer_ptr, shape, element_type))
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.bind_cpu_input(name, array_of(ortvalue))
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        """Without `buffer_ptr`, each run allocates the output, in whatever shape it has."""
+        require_host(device_type)
+        if buffer_ptr is None:
+            self._bind_output(name, None)
+        elif element_type is None or shape is None:
+            raise UsageError(f"the buffer for output '{name}' needs an element_type and a shape")
+        else:
+            self._bind_output(name, array_at(buffer_ptr, shape, element_type))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        buffer = array_of(ortvalue)
+        if buffer is not None and not (isinstance(buffer, np.ndarray) and buffer.flags.writeable):
+            raise UsageError(f"the buffer for output '{name}' must be a tensor that can be written")
+        self._bind_output(name, buffer)
+
+    def get_outputs(self) -> list[OrtValue]:
+        return [OrtValue(result) for result in self._outputs.values()]
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [copy.deepcopy(result) for result in self._outputs.values()]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._buffers.clear()
+        self._outputs.clear()
+
+    def synchronize_inputs(self) -> None:
+        """Host memory has no pending copies to wait for."""
+
+    def synchronize_outputs(self) -> None:
+        """A run returns only once its outputs are complete."""
+
+    def run_with(self, infer: Infer) -> None:
+        """A result that was not written straight into its buffer is copied there afterwards."""
+        if not self._outputs:
+            raise UsageError("no output is bound; call bind_output first")
+        results = infer(self._inputs, _unaliased(self._buffers, self._inputs))
+        for name, buffer in self._buffers.items():
+            _check_fit(name, results[name], buffer)
+        for name in self._outputs:
+            if name not in self._buffers:
+                self._outputs[name] = results[name]
+            elif results[name] is not self._buffers[name]:
+                np.copyto(self._buffers[name], results[name])
+
+    def _bind_output(self, name: str, buffer: Array | None) -> None:
+        name = _known(name, self._output_names, "output")
+        self._outputs[name] = buffer
+        if buffer is None:
+            self._buffers.pop(name, None)
+        else:
+            self._buffers[name] = buffer
+
+
+def _known(name: str, names: Sequence[str], role: str) -> str:
+    if (name := spelled(name, names)) not in names:
+        raise InputError(f"the model has no {role} '{name}'; it has {', '.join(names)}")
+    return name
+
+
+def _check_fit(name: str, result: object, buffer: Array) -> None:
+    is_tensor = isinstance(result, np.ndarray)
+    if result is not buffer and not (is_tensor and _describe(result) == _describe(buffer)):
+        found = _describe(result) if is_tensor else "not a tensor"
+        raise InputError(f"output '{name}' is {found}, but its buffer is {_describe(buffer)}")
+
+
+def _describe(array: Any) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def _unaliased(buffers: Mapping[str, Array], inputs: Mapping[str, object]) -> dict[str, Array]:
+    """Keep the buffers that overlap no input and no other buffer, as kernels assume."""
+    given = [x for value in inputs.values() for x in (value if type(value) is list else [value])]
+    if not buffers or not all(isinstance(x, np.ndarray | int | float | None) for x in given):
+        return {}  # The memory of another library's tensor could be anywhere.
+    named = [*buffers.items(), *(("", x) for x in given if isinstance(x, np.ndarray))]
+    spans = sorted((np.lib.array_utils.byte_bounds(x), name) for name, x in named if x.size)
+    overlapping, furthest, reach = set(), "", 0
+    for (start, end), name in spans:
+        if start < reach:
+            overlapping |= {name, furthest}
+        if end > reach:
+            furthest, reach = name, end
+    return {name: buffer for name, buffer in buffers.items() if name not in overlapping}
