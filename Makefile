@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+LIBRARIES_VENV ?= build/libraries
 BIN := $(abspath $(VENV))/bin
 PIP := "$(BIN)/python" -m pip --quiet --disable-pip-version-check
 
@@ -21,7 +22,7 @@ GPU_PACKAGES := $(VENV)/has-test $(VENV)/has-export $(VENV)/has-cuda
 endif
 
 .PHONY: demo test test-models test-tensorflow test-install test-conformance conformance
-.PHONY: fuzz lint format bench bench-tensorflow clean
+.PHONY: fuzz lint format bench bench-tensorflow clean test-libraries
 .PHONY: test-opencl test-ptx test-binding test-gpu bench-gpu test-torch bench-torch
 
 demo: $(VENV)/has-core
@@ -43,6 +44,10 @@ test-tensorflow: $(VENV)/has-test $(VENV)/has-tensorflow
 # PyTorch's modules, exported programs and torch.compile. PyPI's build of PyTorch is several GB.
 test-torch: $(VENV)/has-test $(VENV)/has-torch
 	"$(BIN)/pytest" -q --numprocesses auto --maxprocesses 4 test/pytorch
+
+# Libraries that use onnxruntime, unchanged, on it and on nnopt. ARGS="magika rapidocr" picks some.
+test-libraries: $(LIBRARIES_VENV)/installed
+	"$(LIBRARIES_VENV)/bin/python" test/libraries/run.py $(ARGS)
 
 # The hard cases, real models and random graphs on OpenCL, and every schedule under Oclgrind.
 test-opencl: $(VENV)/has-test
@@ -112,6 +117,12 @@ $(VENV)/has-core: pyproject.toml
 
 $(VENV)/has-ptxas: $(VENV)/has-core
 	$(PIP) install --no-deps nvidia-cuda-nvcc==13.0.88
+	touch $@
+
+$(LIBRARIES_VENV)/installed: pyproject.toml test/libraries/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	"$(@D)/bin/python" -m pip --quiet --disable-pip-version-check install --editable . \
+		--requirement test/libraries/requirements.txt
 	touch $@
 
 build/binding/python: test/binding/build_pycuda.sh | $(VENV)/has-core
