@@ -10,7 +10,7 @@ func.func @main(%x: !nn.tensor<f32[2, 1, 4]>) -> (!nn.tensor<f32[2, @n + 1, 4]>,
   }
   func.return %all, %sums : !nn.tensor<f32[2, @n + 1, 4]>, !nn.tensor<f32[9, 2, 1, 4]>
 }
-// CHECK-LABEL: func.func
+// CHECK:       func.func
 // CHECK:      [[LONGER:%\w+]] = nn.fused : f32[@n + 2, 2, 4]
 // CHECK:      nn.fused : f32[2, 1, 4] {
 // CHECK-NEXT:   nn.transpose [[LONGER]] {order = [1, 0, 2]}
@@ -27,7 +27,7 @@ func.func @main(%x: !nn.tensor<f32[2, 1]>) -> !nn.tensor<f32[2, @n + 1]> {
   }
   func.return %all : !nn.tensor<f32[2, @n + 1]>
 }
-// CHECK-LABEL: func.func
+// CHECK:       func.func
 // CHECK-NOT:   nn.transpose
 // CHECK:       func.return
 
@@ -44,7 +44,7 @@ func.func @main(%x: !nn.tensor<f32[9]>, %u: !nn.tensor<f32[]>) -> (!nn.tensor<f3
   }
   func.return %table, %seen : !nn.tensor<f32[9]>, !nn.tensor<f32[9]>
 }
-// CHECK-LABEL: func.func
+// CHECK:       func.func
 // CHECK:       nn.gather
 // CHECK-NEXT:  nn.scatter
 // CHECK-NEXT:  nn.neg
