@@ -9,7 +9,7 @@ from nnopt.errors import Error, ModelError
 from nnopt.importers.tensorflow.library import quietly, tensorflow
 from nnopt.importers.tensorflow.sources.frozen import Frozen
 from nnopt.importers.tensorflow.sources.functions import freeze_function
-from nnopt.importers.tensorflow.sources.keras_models import freeze_keras, load_keras
+from nnopt.importers.tensorflow.sources.keras_models import freeze_keras, freeze_keras_file
 from nnopt.importers.tensorflow.sources.messages import cause_of, parse_message, read_message
 from nnopt.importers.tensorflow.sources.saved_models import freeze_saved_model
 from nnopt.sources import Serialized
@@ -35,7 +35,10 @@ def freeze(
             if found == Format.GRAPH_DEF:
                 return Frozen(read_message(path, tf.compat.v1.GraphDef) if path else source)
             if found == Format.KERAS:
-                return freeze_keras(load_keras(path, watch) if path else source, outputs or ())
+                wanted = outputs or ()
+                return (
+                    freeze_keras_file(path, wanted, watch) if path else freeze_keras(source, wanted)
+                )
             if path:
                 return freeze_saved_model(path, signature, outputs or (), watch)
             return freeze_function(source)

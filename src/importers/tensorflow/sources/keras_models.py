@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,11 +11,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nnopt.abi.names import spelled
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.tensorflow.library import keras, tensorflow
+from nnopt.importers.tensorflow.sources import keras2_models
 from nnopt.importers.tensorflow.sources.frozen import Frozen
 from nnopt.importers.tensorflow.sources.functions import distinct, freeze_function, keys_of
+from nnopt.importers.tensorflow.sources.keras2_layers import decoded, lost_settings
 from nnopt.importers.tensorflow.sources.messages import cause_of
 from nnopt.importers.tensorflow.sources.time_distributed import tracing_every_time_step
 from nnopt.sources.sniff import HDF5_SIGNATURE
@@ -23,25 +28,46 @@ from nnopt.support.files import Watch
 _WAY_OUT = "load it yourself, and pass the model to nnopt.compile or export it as a SavedModel"
 
 
-def load_keras(path: Path, watch: Watch) -> Any:
-    saving = keras().saving
+def freeze_keras_file(path: Path, wanted: Sequence[str], watch: Watch) -> Frozen:
     with path.open("rb") as file:
         suffix = ".h5" if file.read(len(HDF5_SIGNATURE)) == HDF5_SIGNATURE else ".keras"
-    entries = list(_entries(_read_config(path, suffix)))
-    for entry in entries:
-        if _holds_code(entry):
-            raise UnsupportedError(
-                f"{path} holds Python code in the Lambda layer '{entry.get('name')}', which "
-                f"safe mode does not run; if you trust the file, {_WAY_OUT}"
-            )
+    config, version = _read_config(path, suffix)
+    entries = list(_entries(config))
+    # Only Keras 3 writes these two keys.
+    is_keras_2 = (
+        suffix == ".h5"
+        and version < "3"
+        and not any("args" in x or "batch_shape" in x for x in entries)
+    )
+    if names := [f"'{x.get('name')}'" for x in entries if _holds_code(x)]:
+        raise UnsupportedError(
+            f"{path} holds Python code in the Lambda layer{'s' * (len(names) > 1)} "
+            f"{', '.join(reversed(names))}, which safe mode does not run; "
+            f"if you trust the file, {keras2_models.WAY_OUT if is_keras_2 else _WAY_OUT}"
+        )
     if _uses_custom_objects(entries):
         watch(None)
+    if is_keras_2:
+        return keras2_models.freeze_keras2(path, decoded(config), wanted)
+    lost = [(x["config"], name) for x in entries for name in lost_settings(x) if suffix == ".h5"]
+    for settings, name in lost:
+        del settings[name]
+    return freeze_keras(_load(path, suffix, config if lost else None), wanted)
+
+
+def _load(path: Path, suffix: str, new_config: object) -> Any:
+    import h5py
+
     # Keras goes by the suffix, and takes some paths for addresses to download from.
     with tempfile.TemporaryDirectory(prefix="nnopt-") as folder:
         link = Path(folder, f"model{suffix}")
-        link.symlink_to(path.resolve())
+        if new_config is None:
+            link.symlink_to(path.resolve())
+        else:
+            with h5py.File(shutil.copyfile(path, link), "r+") as file:
+                file.attrs["model_config"] = json.dumps(new_config)
         try:
-            return saving.load_model(link, compile=False, safe_mode=True)
+            return keras().saving.load_model(link, compile=False, safe_mode=True)
         except MemoryError:
             raise
         except Exception as error:  # Its exceptions share no narrower base.
@@ -73,16 +99,18 @@ def freeze_keras(model: Any, wanted: Sequence[str]) -> Frozen:
     return freeze_function(function, inputs, outputs)
 
 
-def _read_config(path: Path, suffix: str) -> Any:
+def _read_config(path: Path, suffix: str) -> tuple[Any, str]:
+    """Return the model's configuration, and the version of Keras that an `.h5` file names."""
     import h5py
 
     try:
         if suffix == ".keras":
             with zipfile.ZipFile(path) as archive:
-                return json.loads(archive.read("config.json"))
+                return json.loads(archive.read("config.json")), ""
         with h5py.File(path, "r") as file:
             if "model_config" in file.attrs:
-                return json.loads(file.attrs["model_config"])
+                version = np.asarray(file.attrs.get("keras_version", ""), str).item()
+                return json.loads(file.attrs["model_config"]), version
     except Exception as error:  # From the archive, its compression, HDF5 or JSON.
         raise ModelError(
             f"{path} is truncated or damaged, or is not a Keras model; copy or save it again"

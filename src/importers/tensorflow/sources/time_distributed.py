@@ -26,7 +26,7 @@ def tracing_every_time_step() -> Iterator[None]:
             return self.layer.call(x, **options, **({"mask": masks[0]} if masks else {}))
 
         tensors = [inputs, mask] if mask is not None and self.layer._call_has_mask_arg else [inputs]
-        return (_all_at_once if _keeps_examples_apart(self.layer) else _one_by_one)(apply, tensors)
+        return (all_at_once if _keeps_examples_apart(self.layer) else _one_by_one)(apply, tensors)
 
     with quietly():  # It lets one thread in at a time.
         original, kind.call = kind.call, call
@@ -36,7 +36,7 @@ def tracing_every_time_step() -> Iterator[None]:
             kind.call = original
 
 
-def _all_at_once(apply: Any, tensors: list[Any]) -> Any:
+def all_at_once(apply: Any, tensors: list[Any]) -> Any:
     """Merge time into the batch, so that the layer runs once, with no loop."""
     ops = keras().ops
     batch, steps = ops.shape(tensors[0])[:2]
