@@ -12,7 +12,7 @@ from nnopt.importers.tensorflow.conditionals import with_conditionals
 from nnopt.importers.tensorflow.definitions import Definition, definition_of
 from nnopt.importers.tensorflow.frames import INSIDE_LOOP, with_loops
 from nnopt.importers.tensorflow.protos import GraphDef
-from nnopt.importers.tensorflow.registry import CONVERTERS
+from nnopt.importers.tensorflow.registry import COMPLEX_FORMS, CONVERTERS
 from nnopt.importers.tensorflow.structure import CHECKS, FORWARDING, Body, GraphStep, Port, body_of
 from nnopt.importers.tensorflow.tensors import RESOURCE
 from nnopt.importers.traversal import scan_operators
@@ -47,7 +47,7 @@ class TensorFlowOperators:
         return name in self._functions
 
     def is_supported(self, op: str) -> bool:
-        return op in _BUILT_IN or op in CONVERTERS or op in self._functions
+        return any(op in ops for ops in (_BUILT_IN, CONVERTERS, COMPLEX_FORMS, self._functions))
 
     def definition(self, op: str) -> Definition | None:
         if op in self._functions:

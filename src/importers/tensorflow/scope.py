@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from nnopt.dialects.debug_info.history import Role
@@ -19,16 +19,23 @@ from nnopt.importers.diagnostics import LimitError
 from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.registry import Converter
 from nnopt.importers.scope import Scope
+from nnopt.importers.tensorflow.complex_numbers import (
+    Complex,
+    check_complex_inputs,
+    declared_as,
+    part_by_part,
+)
 from nnopt.importers.tensorflow.definitions import Definition
 from nnopt.importers.tensorflow.frames import INSIDE_LOOP
 from nnopt.importers.tensorflow.operators import PLACEHOLDERS, TensorFlowOperators, is_variable
 from nnopt.importers.tensorflow.protos import NodeDef
-from nnopt.importers.tensorflow.registry import CONVERTERS
+from nnopt.importers.tensorflow.registry import COMPLEX_FORMS, CONVERTERS, LINEAR_OPS
 from nnopt.importers.tensorflow.structure import FORWARDING, Body, GraphStep, Port
 from nnopt.importers.tensorflow.tensors import (
     TensorReader,
     element_type,
     numeric_type,
+    part_type,
     partial_shape,
 )
 from nnopt.importers.tensorflow.values import (
@@ -63,7 +70,7 @@ class TensorFlowScope(Scope):
         for_results = set(body.in_order(results) if checks else steps)
         values = dict(zip(body.parameters, args, strict=True))
         used: dict[str, set[int]] = defaultdict(set)
-        for port in itertools.chain(results, *(step.inputs for step in steps)):
+        for port in chain(results, *(step.inputs for step in steps)):
             if port not in values:
                 used[port.step].add(port.number)
         self.declare(steps)
@@ -109,7 +116,22 @@ class TensorFlowScope(Scope):
             return inputs if step.op == "IdentityN" else inputs[:1]
         if operators.is_function(step.op):
             return self._function(step, operators.function(step.op))(inputs, used)
-        return self._apply(CONVERTERS[step.op], step, inputs, frozenset(used))
+        return self._apply(self._converter(step), step, inputs, frozenset(used))
+
+    def _converter(self, step: GraphStep) -> Converter[Value]:
+        usual = CONVERTERS.find(step.op, 1)
+        if usual is None or (step.op in COMPLEX_FORMS and self._is_complex(step)):
+            return COMPLEX_FORMS[step.op]
+        if usual.takes != Takes.ANYTHING and step.op not in LINEAR_OPS and self._is_complex(step):
+            raise UnsupportedError("it is not supported on complex numbers")
+        return usual
+
+    def _is_complex(self, step: GraphStep) -> bool:
+        """Whether an input or an output of the node is complex."""
+        if step.node is None or (definition := self.operators.definition(step.op)) is None:
+            return False
+        codes = chain(definition.input_types(step.node), definition.output_types(step.node))
+        return any(part_type(code) is not None for code in codes)
 
     def _validate(self, step: GraphStep) -> None:
         if step.node is not None and (definition := self.operators.definition(step.op)):
@@ -124,7 +146,8 @@ class TensorFlowScope(Scope):
             if value is None or not value.HasField("tensor"):
                 raise ModelError("the attribute 'value' must hold a tensor")
             try:
-                element_type(value.tensor.dtype)
+                if part_type(value.tensor.dtype) is None:
+                    element_type(value.tensor.dtype)
             except UnsupportedError as error:
                 text = b" ".join(value.tensor.string_val).decode(errors="replace")
                 return replace(self._unavailable(step, error), text=text)
@@ -162,15 +185,23 @@ class TensorFlowScope(Scope):
         if max(used, default=-1) >= len(types):
             raise ModelError(f"its output {max(used)} is read, but it has only {len(types)}")
         attributes = self._attributes(converter, step, definition)
+
+        def call(args: Sequence[Value]) -> Sequence[Value]:
+            return converter(view(len(types)), definition.grouped(step.node, args), attributes)
+
         if passes_values_on:
-            return converter(view(len(types)), definition.grouped(step.node, inputs), attributes)
+            return call(inputs)
+        if step.op not in CONVERTERS or self._is_complex(step):
+            if step.op in LINEAR_OPS:
+                return list(map(_typed, part_by_part(call, inputs), types))
+            check_complex_inputs(converter, inputs)
+            return list(map(_typed, call(inputs), types))
         tensors = [as_tensor(x, "input") for x in inputs]
         if converter.takes == Takes.WIDE:
             tensors = [x.cast(widened(x.dtype)) for x in tensors]
-        results = converter(view(len(types)), definition.grouped(step.node, tensors), attributes)
         return [
             as_tensor(x, "output").declared_as(element_type(code)) if number in used else x
-            for number, (x, code) in enumerate(zip(results, types, strict=False))
+            for number, (x, code) in enumerate(zip(call(tensors), types, strict=False))
         ]
 
     def _bodies(self, step: GraphStep) -> dict[str, Any]:
@@ -225,11 +256,19 @@ def _output(outputs: Sequence[Value] | Unavailable, number: int) -> Value:
     return outputs[number]
 
 
+def _typed(x: Value, code: int) -> Value:
+    assert isinstance(x, Tensor | Complex)
+    part = part_type(code)
+    return declared_as(x, element_type(code) if part is None else part, part is not None)
+
+
 def _check_inputs(inputs: Sequence[Value], types: Sequence[int]) -> None:
     if len(inputs) != len(types):
         raise ModelError(f"it takes {len(types)} input{'s' * (len(types) != 1)}, not {len(inputs)}")
-    for position, (x, dtype) in enumerate(zip(inputs, map(numeric_type, types), strict=True)):
-        if isinstance(x, Tensor) and dtype is not None and x.dtype != dtype:
+    for position, (x, code) in enumerate(zip(inputs, types, strict=True)):
+        if isinstance(x, Tensor | Complex) and isinstance(x, Complex) == (part_type(code) is None):
+            raise ModelError(f"its input {position} has the wrong element type")
+        if isinstance(x, Tensor) and (dtype := numeric_type(code)) is not None and x.dtype != dtype:
             raise ModelError(f"its input {position} is declared as {dtype}, but is {x.dtype}")
 
 

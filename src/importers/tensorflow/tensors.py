@@ -11,6 +11,7 @@ from nnopt.dialects import dtypes, nn
 from nnopt.dialects.dtypes import Array, DType
 from nnopt.dialects.nn.builder import Tensor, constant
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.tensorflow.complex_numbers import PART_TYPES, Complex
 from nnopt.importers.tensorflow.library import tensorflow
 from nnopt.importers.tensorflow.protos import TensorProto, TensorShapeProto
 
@@ -45,6 +46,13 @@ _TYPES = {
 }
 """Maps a `DataType` to its name here, and to the field that lists a tensor's elements."""
 
+_COMPLEX_TYPES = {8: ("complex64", "scomplex_val"), 18: ("complex128", "dcomplex_val")}
+
+
+def part_type(code: int) -> DType | None:
+    """Return the type of the parts of a complex type, and None for any other type."""
+    return PART_TYPES[_COMPLEX_TYPES[code][0]] if code in _COMPLEX_TYPES else None
+
 
 def numeric_type(code: int) -> DType | None:
     """Return None for strings, handles and the other types that nnopt's tensors cannot have."""
@@ -76,11 +84,15 @@ class TensorReader:
     def __init__(self) -> None:
         self._padding = 0
 
-    def build(self, tensor: TensorProto, name: str) -> Tensor:
+    def build(self, tensor: TensorProto, name: str) -> Tensor | Complex:
         shape, listed = _shape_of(tensor), _listed_elements(tensor)
-        if listed.size == 1 and math.prod(shape) > 1:
-            return constant(listed.reshape(()), name=name).broadcast(shape)
-        return constant(self._padded(listed, shape), name=name)
+
+        def whole(elements: Array) -> Tensor:
+            if elements.size == 1 and math.prod(shape) > 1:
+                return constant(elements.reshape(()), name=name).broadcast(shape)
+            return constant(self._padded(elements, shape), name=name)
+
+        return Complex.stored(listed, whole) if listed.dtype.kind == "c" else whole(listed)
 
     def read(self, tensor: TensorProto) -> Array:
         return self._padded(_listed_elements(tensor), _shape_of(tensor))
@@ -107,7 +119,8 @@ def _shape_of(tensor: TensorProto) -> tuple[int, ...]:
 
 
 def _listed_elements(tensor: TensorProto) -> Array:
-    dtype, size = element_type(tensor.dtype), math.prod(_shape_of(tensor))
+    size, stored = math.prod(_shape_of(tensor)), _COMPLEX_TYPES.get(tensor.dtype)
+    dtype = np.dtype(stored[0]) if stored else element_type(tensor.dtype)
     if content := tensor.tensor_content:
         if len(content) != size * dtype.itemsize:
             raise ModelError(
@@ -117,7 +130,8 @@ def _listed_elements(tensor: TensorProto) -> Array:
         if dtype == dtypes.BOOL:
             return np.frombuffer(content, np.uint8).astype(dtype)
         return np.frombuffer(content, dtype)
-    listed = list(getattr(tensor, _TYPES[tensor.dtype][1]))[:size]
+    listed = list(getattr(tensor, (stored or _TYPES[tensor.dtype])[1]))
+    listed = list(map(complex, listed[::2], listed[1::2]) if stored else listed)[:size]
     if not listed:
         return np.zeros(min(size, 1), dtype)
     if dtype in dtypes.WIDER:  # These are listed by their bits.

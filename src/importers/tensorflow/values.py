@@ -11,6 +11,7 @@ from typing import TypeAlias
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.diagnostics import check_argument_count
+from nnopt.importers.tensorflow.complex_numbers import Complex
 from nnopt.importers.tensorflow.lists import Journal, TensorList
 
 
@@ -30,7 +31,7 @@ class Unavailable:
     """The value of a string constant, which an assertion shows in its message."""
 
 
-Value: TypeAlias = Tensor | TensorList | Journal | Unavailable
+Value: TypeAlias = Tensor | TensorList | Journal | Complex | Unavailable
 
 UNWANTED = Unavailable("a result is read that was not asked for")
 
@@ -80,6 +81,11 @@ class Function(ABC):
 def available(value: Value) -> Tensor | TensorList:
     if isinstance(value, Unavailable):
         raise UnavailableError(value.reason)
+    if isinstance(value, Complex):
+        raise UnsupportedError(
+            "complex numbers cannot be an output of the model, a branch or a loop, or be kept in "
+            "a list; pass their real and imaginary parts"
+        )
     return value.contents() if isinstance(value, Journal) else value
 
 

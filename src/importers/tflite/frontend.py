@@ -21,7 +21,7 @@ from nnopt.importers.inputs import bind_inputs
 from nnopt.importers.tensorflow.values import as_tensor
 from nnopt.importers.tflite.interface import Interface
 from nnopt.importers.tflite.model import CUSTOM, Subgraph, TFLiteModel
-from nnopt.importers.tflite.registry import CONVERTERS
+from nnopt.importers.tflite.registry import COMPLEX_FORMS, CONVERTERS
 from nnopt.importers.tflite.scope import TFLiteScope
 from nnopt.importers.tflite.states import States
 from nnopt.importers.tflite.variables import PureModel, without_variables
@@ -118,7 +118,8 @@ def _check_operators(model: TFLiteModel, entry: Subgraph) -> None:
         for operator in graph.needed_for(graph.outputs)[0]:
             with blaming(operator.name, operator.op):
                 callees = [model.subgraph(number) for number in operator.subgraphs]
-            yield operator.name, None if operator.op in CONVERTERS else operator.op, callees
+            is_supported = operator.op in CONVERTERS or operator.op in COMPLEX_FORMS
+            yield operator.name, None if is_supported else operator.op, callees
 
     unsupported = scan_operators(entry, nodes_of)
     has_flex = any(op.startswith(f"{CUSTOM}Flex") for op in unsupported)

@@ -31,6 +31,18 @@ returns None, the ordinary converter is used.
 """
 in_integers = INTEGER_FORMS.register
 
+COMPLEX_FORMS = ConverterTable[Value]()
+"""The converters for operators that have a complex input or output."""
+
+LINEAR_OPERATORS = frozenset(
+    """
+    ADD BROADCAST_TO CONCATENATION EXPAND_DIMS FILL GATHER GATHER_ND NEG PACK PAD PADV2 RANK RESHAPE
+    REVERSE_V2 SELECT SELECT_V2 SHAPE SLICE SPLIT SPLIT_V SQUEEZE STRIDED_SLICE SUB SUM TILE
+    TRANSPOSE UNPACK ZEROS_LIKE
+    """.split()  # noqa: SIM905
+)
+"""The operators whose ordinary converter serves each part of a complex tensor."""
+
 BOUNDS = {
     "RELU": (0.0, math.inf),
     "RELU6": (0.0, 6.0),
@@ -46,7 +58,7 @@ class TFLiteNode(Node):
     activation: str
     model: TFLiteModel
     states: States
-    constant: Callable[[TensorInfo], Tensor]
+    constant: Callable[[TensorInfo], Value]
     """Builds a tensor that the file stores."""
     function: Callable[[Subgraph, str], Function]
     """Makes a subgraph callable. The second argument, its role, precedes the names of its nodes."""

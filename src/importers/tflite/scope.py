@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import NAMES, lowest
@@ -14,10 +15,24 @@ from nnopt.importers.diagnostics import diagnosing
 from nnopt.importers.nodes import Takes
 from nnopt.importers.registry import Converter
 from nnopt.importers.scope import Scope
+from nnopt.importers.tensorflow.complex_numbers import (
+    PART_TYPES,
+    Complex,
+    check_complex_inputs,
+    declared_as,
+    part_by_part,
+)
 from nnopt.importers.tensorflow.values import Function, Value, as_tensor, stacked
 from nnopt.importers.tflite.model import ABSENT, Operator, Subgraph, TFLiteModel
 from nnopt.importers.tflite.operands import Operand, quantized
-from nnopt.importers.tflite.registry import BOUNDS, CONVERTERS, INTEGER_FORMS, TFLiteNode
+from nnopt.importers.tflite.registry import (
+    BOUNDS,
+    COMPLEX_FORMS,
+    CONVERTERS,
+    INTEGER_FORMS,
+    LINEAR_OPERATORS,
+    TFLiteNode,
+)
 from nnopt.importers.tflite.states import States
 from nnopt.importers.tflite.tensors import TensorInfo
 
@@ -26,12 +41,14 @@ from nnopt.importers.tflite.tensors import TensorInfo
 class TFLiteScope(Scope):
     model: TFLiteModel
     states: States
-    constants: dict[TensorInfo, Tensor] = field(default_factory=dict)
+    constants: dict[TensorInfo, Value] = field(default_factory=dict)
 
-    def constant(self, info: TensorInfo) -> Tensor:
+    def constant(self, info: TensorInfo) -> Value:
         if info not in self.constants:
             with self.context.at_top(), diagnosing(f"tensor '{info.name}'"):
-                self.constants[info] = constant(info.contents(), name=info.name)
+                array, named = info.contents(), partial(constant, name=info.name)
+                is_complex = array.dtype.kind == "c"
+                self.constants[info] = Complex.stored(array, named) if is_complex else named(array)
         return self.constants[info]
 
     def run(
@@ -94,9 +111,26 @@ def _convert(
         options.pop("activation", None)
         return converter(node, args, options)
 
-    converter, form = CONVERTERS[operator.op], INTEGER_FORMS.find(operator.op, 1)
-    if converter.takes == Takes.ANYTHING:
+    converter, form = CONVERTERS.find(operator.op, 1), INTEGER_FORMS.find(operator.op, 1)
+    if converter and converter.takes == Takes.ANYTHING:
         return call(converter, inputs)
+    is_complex = any(isinstance(x, Complex) for x in inputs) or node.result.is_complex
+    if converter is None or is_complex:
+        if converter and operator.op in LINEAR_OPERATORS:
+            found = part_by_part(partial(call, converter), inputs)
+        elif operator.op in COMPLEX_FORMS:
+            check_complex_inputs(COMPLEX_FORMS[operator.op], inputs)
+            found = list(call(COMPLEX_FORMS[operator.op], inputs))
+        else:
+            raise UnsupportedError("it is not supported on complex numbers")
+        if len(found) != node.output_count or node.activation != "NONE":
+            raise ModelError("its outputs or its activation do not suit complex numbers")
+        return [
+            declared_as(
+                x, PART_TYPES[info.type_name] if info.is_complex else info.dtype, info.is_complex
+            )
+            for x, info in zip(found, node.results, strict=True)
+        ]
     operands = [
         None if x is None else Operand.of(stacked(x), graph.tensors[number])
         for x, number in zip(inputs, operator.inputs, strict=True)

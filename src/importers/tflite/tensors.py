@@ -16,6 +16,7 @@ from nnopt.dialects.nn.decompositions.quantization import is_quantized_type
 from nnopt.dialects.nn.decompositions.requantization import PerAxisQuantParams
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.tensorflow.complex_numbers import PART_TYPES
 from nnopt.importers.tflite import schema
 from nnopt.importers.tflite.sparsity import Sparsity
 from nnopt.importers.tflite.tables import Table
@@ -49,6 +50,10 @@ class TensorInfo:
         return BY_NAME[self.type_name]
 
     @property
+    def is_complex(self) -> bool:
+        return self.type_name in PART_TYPES
+
+    @property
     def is_resource(self) -> bool:
         return self.type_name == "resource"
 
@@ -56,7 +61,7 @@ class TensorInfo:
     def quantization(self) -> PerAxisQuantParams | None:
         """The checked parameters. Stray scales on floats, and scales of 0, count as none."""
         found = self.stated_quantization
-        if found is None or self.is_resource or self.dtype.kind not in "iu":
+        if found is None or self.is_resource or self.is_complex or self.dtype.kind not in "iu":
             return None
         scale, zero_point = found.scale, found.zero_point
         if not scale.any():
@@ -110,7 +115,7 @@ class TensorInfo:
         return elements[:count].reshape(self.shape)
 
     def _elements(self) -> Array:
-        dtype, stored = self.dtype, self.stored
+        dtype, stored = np.dtype(self.type_name) if self.is_complex else self.dtype, self.stored
         if self.type_name in schema.PACKED_TYPES:  # The lowest bits come first.
             bits = schema.PACKED_TYPES[self.type_name][0]
             at_the_top = stored[:, None] << np.arange(8 - bits, -1, -bits).astype(np.uint8)

@@ -50,7 +50,7 @@ def load(
         return node.states.add(variable, like.dtype, shape, fill)
     if variable.tensor is None:
         raise ModelError(f"nothing gives the variable '{variable.name}' a value")
-    return node.constant(like)
+    return as_tensor(node.constant(like), "variable")
 
 
 def _starting_as(node: TFLiteNode, variable: Variable, first: Tensor) -> Tensor:

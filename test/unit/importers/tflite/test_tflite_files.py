@@ -193,14 +193,14 @@ def test_sparse_weights_are_filled_in():
 
 def test_unsupported_operators_are_listed_at_once():
     x, ops = given(X), []
-    for name in ("Mine", "FlexErf", "RFFT2D"):
+    for name in ("Mine", "FlexErf", "SKIP_GRAM"):
         ops.append(Op(name, [x], [x := result(name=name.lower())]))
     with pytest.raises(nnopt.Error) as caught:
         evaluated(packed(model_of(Graph(ops))), [X])
     for part in (
         "custom Mine (node 'mine')",
         "FlexErf",
-        "RFFT2D (node 'rfft2d')",
+        "SKIP_GRAM (node 'skip_gram')",
         "the SavedModel",
     ):
         assert part in str(caught.value)
