@@ -28,6 +28,7 @@ import numpy as np
 import numpy.typing as npt
 
 from nnopt.abi.entropy import FIXED_ENTROPY
+from nnopt.abi.labels import Labels
 from nnopt.abi.quantization import QuantParams
 from nnopt.errors import InputError, UsageError
 from nnopt.support.api_calls import reporting_memory
@@ -207,6 +208,7 @@ class Manifest:
     heap_slots: int
     states: tuple[State, ...] = field(default=(), metadata=OPTIONAL)
     """Their tensors are among the inputs and the outputs. The widest element types come first."""
+    labels: Labels = field(default=Labels(), repr=False, metadata=OPTIONAL)
     timed: bool = field(default=False, metadata=OPTIONAL)
     """Whether the code exports `TIMED_FUNCTION`."""
     needs_entropy: bool = field(default=False, metadata=OPTIONAL)

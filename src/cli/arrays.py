@@ -14,7 +14,8 @@ import numpy as np
 from nnopt.abi import TensorSpec
 from nnopt.abi.names import respelled
 from nnopt.errors import InputError
-from nnopt.runtime.inputs import Array
+from nnopt.runtime.inputs import STRING, Array
+from nnopt.runtime.labels import keys_name, score_matrix
 
 
 def read_arrays(path: Path) -> dict[str, Array] | Array:
@@ -29,11 +30,19 @@ def read_arrays(path: Path) -> dict[str, Array] | Array:
         raise InputError(f"{path} is damaged, or is not an .npz file of plain arrays") from error
 
 
-def flatten(outputs: Mapping[str, Array | list[Array] | None]) -> dict[str, Array]:
-    """A sequence gives one array for each of its tensors, and an absent optional none."""
+def flatten(outputs: Mapping[str, Array | list[Any] | None]) -> dict[str, Array]:
+    """A sequence gives one array for each of its tensors, and an absent optional none.
+
+    A ZipMap gives its scores as a matrix, and its keys under a name that ends in `.keys`.
+    """
     arrays = {}
     for name, value in outputs.items():
-        if isinstance(value, list):
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            keys = list(value[0])
+            arrays.update({name: score_matrix(value, keys), keys_name(name): np.array(keys)})
+        elif isinstance(value, np.ndarray) and value.dtype == STRING:
+            arrays[name] = value.astype(str)  # A file could hold objects only as pickles.
+        elif isinstance(value, list):
             arrays.update({f"{name}[{position}]": item for position, item in enumerate(value)})
         elif value is not None:
             arrays[name] = value

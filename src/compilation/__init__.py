@@ -20,6 +20,7 @@ from nnopt.compilation.fallback import FallbackModel
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.options import Options, choose_target
 from nnopt.runtime.callable import Model, Origin
+from nnopt.runtime.labels import with_labels
 from nnopt.runtime.state import StatefulModel, carrying_state
 from nnopt.sources import SAVED_MODEL_FILES, Serialized, Source, path_of
 from nnopt.sources.files import ModelFiles, WatchedFile
@@ -187,7 +188,8 @@ class _Built(Origin):
 
     def load(self) -> Model:
         program = self.artifact.program
-        model = carrying_state(program.load(), program.manifest.states)
+        step = with_labels(program.load(), program.manifest.labels)
+        model = carrying_state(step, program.manifest.states)
         model.origin = self
         return model
 

@@ -18,6 +18,7 @@ from nnopt.dialects import nn, storage
 from nnopt.dialects.functions import is_one_model
 from nnopt.dialects.nn.encodings import describe_tensors
 from nnopt.dialects.nn.interpreter.reference import evaluate_graph
+from nnopt.dialects.nn.labels import labels_for
 from nnopt.dialects.nn.state import states_of
 from nnopt.errors import UsageError
 from nnopt.options import Fixed, choose_passes, choose_target
@@ -25,6 +26,7 @@ from nnopt.passes.instrumentation import Observer, PassLog, timing
 from nnopt.passes.manager import Pipeline
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs
+from nnopt.runtime.labels import with_labels
 from nnopt.runtime.state import carrying_state
 from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.targets.signatures import input_specs
@@ -74,11 +76,16 @@ def reference_model(source: ResolvedSource, fixed: Fixed) -> Model:
     first = frontend.try_plain_import()
     if (module := frontend.sole_module(first)) is not None and states_of(module):
         return _evaluated(module)
-    return specializing_model(frontend, lambda module, key: _Evaluated(module), 1, first)
+    return specializing_model(frontend, lambda module, key: _evaluated_step(module), 1, first)
 
 
 def _evaluated(module: ModuleOp) -> Model:
-    return carrying_state(_Evaluated(module), states_of(module))
+    return carrying_state(_evaluated_step(module), states_of(module))
+
+
+def _evaluated_step(module: ModuleOp) -> Model:
+    step = _Evaluated(module)
+    return with_labels(step, labels_for(module, step.outputs))
 
 
 class _Evaluated(Model):

@@ -10,6 +10,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from nnopt.abi import TensorSpec
 from nnopt.artifacts.artifact import Artifact, Build
 from nnopt.artifacts.kept_ir import Snapshot
 from nnopt.cache.entries import ModelCache, Outline
@@ -17,6 +18,7 @@ from nnopt.compilation.codegen import make_program
 from nnopt.compilation.readers import read, specialized
 from nnopt.compilation.tuning import search
 from nnopt.compilation.variants import VariantModel, specializing_model
+from nnopt.dialects.nn.labels import declared_labels
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
@@ -30,6 +32,7 @@ from nnopt.options import Options
 from nnopt.passes.instrumentation import Observer, announcing, timing
 from nnopt.passes.manager import Pipeline
 from nnopt.runtime.callable import Model
+from nnopt.runtime.labels import with_labels, with_strings
 from nnopt.sources.resolved import ResolvedSource
 from nnopt.support.garbage_collection import collector_paused
 from nnopt.support.progress import progress_display
@@ -68,7 +71,7 @@ class Steps:
             progress("load")
             model = read(source, options.fixed, self.cache.watch, options.observers)
             if isinstance(model, ModuleOp):
-                return model, Outline(feedback_of(model).inputs)
+                return model, Outline(_given_inputs(model))
             first = model.try_plain_import()
         if (module := model.sole_module(first)) is not None:
             return module, _outline_of(module, model)
@@ -137,12 +140,17 @@ class Steps:
             with progress_display(), collector_paused():
                 artifact = self.emit(self.optimize(module, key))
             self.cache.store_artifact(key, artifact)
-        return artifact.program.load()
+        return with_labels(artifact.program.load(), artifact.program.manifest.labels)
 
 
 def _outline_of(module: ModuleOp, frontend: Frontend) -> Outline:
-    inputs, guards = feedback_of(module).inputs, Guards.of(module)
+    inputs, guards = _given_inputs(module), Guards.of(module)
     names = [size for spec in inputs for size in spec.shape if isinstance(size, str)]
     may_differ = len(set(names)) < len(names) or any(not spec.shape for spec in inputs)
     assumes_shapes = bool(guards.zeros) or (may_differ and frontend.has_loose_shapes)
     return Outline(inputs, frontend.overridable, assumes_shapes, bool(guards.claims))
+
+
+def _given_inputs(module: ModuleOp) -> tuple[TensorSpec, ...]:
+    """Describe the inputs that a caller gives."""
+    return with_strings(feedback_of(module).inputs, declared_labels(module).string_inputs)

@@ -81,7 +81,8 @@ class _Variant(Model):
 
         def gather(name: str) -> Array | list[Array] | None:
             if name not in self.lengths:
-                return np.asarray(results[name])
+                result = results[name]  # A ZipMap gives a list.
+                return result if isinstance(result, list) else np.asarray(result)
             length = self.lengths[name]
             return None if length is None else [results[item_name(name, n)] for n in range(length)]
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from nnopt.abi.names import respelled
 from nnopt.dialects import index
+from nnopt.dialects.dtypes import I64
 from nnopt.dialects.nn.builder import Tensor, constant
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import UndeterminedError
@@ -27,7 +28,9 @@ def bind_inputs(
 
     def bind(declared: Declared) -> list[Tensor]:
         name, dtype, form = declared.name, declared.dtype, bindings.forms.get(declared.name)
-        if name in bindings.constants:
+        if dtype.hasobject:  # Strings reach the program as their numbers in a vocabulary.
+            dtype = I64
+        elif name in bindings.constants:
             return [constant(bindings.constants[name], dtype, name)]
         if form == "absent":
             return []

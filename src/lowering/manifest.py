@@ -12,6 +12,7 @@ from nnopt.dialects.blob import Blob, BlobAttr
 from nnopt.dialects.debug_info.history import amend_history, history_of
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.encodings import describe_tensors
+from nnopt.dialects.nn.labels import labels_for
 from nnopt.dialects.nn.signature import input_symbols
 from nnopt.dialects.nn.state import check_states, states_of
 from nnopt.dialects.records import RecordAttr
@@ -67,7 +68,9 @@ def manifest_of(program: loop.ProgramOp) -> abi.Manifest:
     )
     check_states(states := states_of(module), manifest.inputs, manifest.outputs)
     widest_first = sorted(states, key=lambda state: -inputs[state.input].dtype.itemsize)
-    return replace(manifest, states=tuple(widest_first))
+    return replace(
+        manifest, states=tuple(widest_first), labels=labels_for(module, manifest.outputs)
+    )
 
 
 def record_manifest(module: ModuleOp, timed: bool | None = None) -> abi.Manifest:

@@ -16,6 +16,9 @@ Array = npt.NDArray[Any]
 
 SEED = 0
 
+STRING = np.dtype(object)
+"""Strings are Python objects in an array, as in onnxruntime."""
+
 
 class LooseShapeError(InputError):
     """A name stands for two sizes, or a scalar is given as a tensor. ONNX models may allow both."""
@@ -45,7 +48,7 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def convert(spec: TensorSpec, value: Any) -> Array:
-    if type(value) is np.ndarray and value.dtype == spec.dtype and value.flags.carray:
+    if type(value) is np.ndarray and value.dtype == spec.dtype != STRING and value.flags.carray:
         return value  # The general way takes a tenth of a small model's call.
     try:
         return _converted(spec, value)
@@ -100,6 +103,8 @@ def _with_placeholders_resized(
 def _converted(spec: TensorSpec, value: Any) -> Array:
     if spec.unread == Unread() and spec.shape == (0,):  # It stands for text that nothing reads.
         return np.empty(0, spec.dtype)
+    if spec.dtype == STRING:
+        return _as_strings(spec, value)
     try:
         only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
         array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
@@ -117,6 +122,21 @@ def _converted(spec: TensorSpec, value: Any) -> Array:
     if not takes_floats and not np.array_equal(converted, array):
         raise InputError(f"{mismatch} with values that do not fit{quantizing_advice(spec)}")
     return converted
+
+
+def _as_strings(spec: TensorSpec, value: Any) -> Array:
+    """Any other object among strings is spelled out, as pandas' NaN becomes "nan"."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"input '{spec.name}' is not an array: {error}") from error
+    if array.size and array.dtype.kind not in "OUST":
+        raise InputError(f"input '{spec.name}' takes strings, but was given {array.dtype}")
+    items = array.ravel().tolist()
+    if {*map(type, items)} <= {str}:
+        return array.astype(STRING, copy=False)
+    texts = [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in items]
+    return np.array(texts, STRING).reshape(array.shape)
 
 
 def quantizing_advice(spec: TensorSpec) -> str:
@@ -176,5 +196,7 @@ def seeded_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
         )
         if spec.encoding is not None:
             values = spec.quantize(random.standard_normal(shape))
-        arrays[spec.name] = np.asarray(values, spec.dtype)
+        arrays[spec.name] = np.asarray(
+            values.astype(str) if spec.dtype == STRING else values, spec.dtype
+        )
     return arrays

@@ -45,9 +45,14 @@ def onnxruntime_runner(
 
 
 def relative_error(ours: Array, theirs: Array) -> float:
-    """Returns the relative L2 error. Equal NaNs and infinities count as no error."""
+    """Returns the relative L2 error. Equal NaNs and infinities count as no error.
+
+    For strings, it is the share that differ.
+    """
     if ours.shape != theirs.shape:
         return float("inf")
+    if theirs.dtype.kind == "U":
+        return float(np.count_nonzero(ours != theirs) / max(theirs.size, 1))
     a, b = ours.astype(np.float64), theirs.astype(np.float64)
     differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
     if not differs.any():

@@ -28,6 +28,7 @@ from nnopt.options import Options
 from nnopt.reports.description import Plain
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import bind_inputs
+from nnopt.runtime.labels import LabelledModel
 from nnopt.runtime.state import StatefulModel
 from nnopt.sources.resolved import ResolvedSource
 from nnopt.support.garbage_collection import collector_paused
@@ -136,6 +137,7 @@ class _Verification:
             if read_build(source.given).serves(self._options):
                 model = load_compiled(source)
                 step = model.step if isinstance(model, StatefulModel) else model
+                step = step.program if isinstance(step, LabelledModel) else step
                 yield _CompiledCase(case, case.module, step)
                 return
             self.notes.append(_NOT_THE_STORED_CODE)

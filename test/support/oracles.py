@@ -12,14 +12,19 @@ from onnx.reference import ReferenceEvaluator
 from tolerances import small_magnitude
 
 
-def run_onnxruntime(model, feeds):
-    """The outputs by name of a model or a path, with graph optimisations off."""
+def onnxruntime_session(model):
+    """A session for a model or a path, with graph optimisations off."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    session = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
+    return ort.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+
+def run_onnxruntime(model, feeds):
+    """The outputs by name."""
+    session = onnxruntime_session(model)
     return _by_name([x.name for x in session.get_outputs()], session.run(None, feeds))
 
 

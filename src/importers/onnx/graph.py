@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from nnopt.dialects.nn.builder import Tensor
+from nnopt.dialects.nn.labels import declare_labels
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.unread_inputs import declare_unread
 from nnopt.errors import ModelError
@@ -15,6 +16,7 @@ from nnopt.importers.context import ImportContext
 from nnopt.importers.frontend import Imported, InputBindings, item_name
 from nnopt.importers.inputs import bind_inputs
 from nnopt.importers.onnx.interface import declared_inputs, find_unread
+from nnopt.importers.onnx.labels import Strings
 from nnopt.importers.onnx.operators import OnnxOperators
 from nnopt.importers.onnx.scope import OnnxScope
 from nnopt.importers.onnx.structure import check_names
@@ -66,7 +68,7 @@ def import_model(
             if bindings.forms.get(x.name) == "absent":
                 scope.values[x.name] = ABSENT
             else:
-                items = tuple(bound[x.name])
+                items = tuple(Strings(t.value) if x.dtype.hasobject else t for t in bound[x.name])
                 scope.values[x.name] = TensorSequence(items) if x.is_sequence else items[0]
         values = scope.run(nodes, outputs)
     tensors: dict[str, Tensor] = {}
@@ -82,4 +84,6 @@ def import_model(
     sources = {name: name if name in outputs else name.rpartition("[")[0] for name in tensors}
     module = context.module(tensors, sources)
     declare_unread(module, unread)
+    texts = [x.name for x in inputs if x.dtype.hasobject and bound[x.name]]
+    declare_labels(module, scope.vocabulary.labels(texts, tensors))
     return Imported(module, lengths, outputs)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from onnx import ModelProto, NodeProto, ValueInfoProto
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from nnopt.abi import Unread
 from nnopt.abi.names import respelled
@@ -42,7 +42,8 @@ def declaration_of(
             unnamed = name in _PLACEHOLDER_NAMES or name in placeholders or name.startswith("#")
             shape.append(index.symbol(f"{info.name}_{axis}" if unnamed else name))
     ranked = tuple(shape) if kind.tensor_type.HasField("shape") else None
-    dtype = element_type(kind.tensor_type.elem_type)
+    is_text = kind.tensor_type.elem_type == TensorProto.STRING and not is_sequence
+    dtype = np.dtype(object) if is_text else element_type(kind.tensor_type.elem_type)
     return Declared(info.name, dtype, ranked, is_sequence, is_optional, has_default)
 
 

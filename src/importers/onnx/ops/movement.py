@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, F64, I64, Array
 from nnopt.dialects.nn import builder
@@ -27,6 +29,8 @@ def literal(
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Ints | None = None,
+    value_string: str | None = None,
+    value_strings: Sequence[str] | None = None,
     sparse_value: Array | None = None,
 ) -> Tensor:
     forms = [
@@ -36,10 +40,12 @@ def literal(
         (value_floats, F32),
         (value_int, I64),
         (value_ints, I64),
+        (value_string, np.dtype(object)),
+        (value_strings, np.dtype(object)),
     ]
     for given, dtype in forms:
         if given is not None:
-            return constant(given, dtype, node.outputs[0])
+            return node.vocabulary.constant(np.asarray(given, dtype), node.outputs[0])
     raise ModelError("the constant has no value")
 
 
