@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 
 from nnopt.dialects.dtypes import F64, I64
 from nnopt.dialects.formula import Literal, Operand, Scalar, apply, polynomial
+from nnopt.lowering.math.trigonometry import two_over_pi
 
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 """The first has so few bits that its product with any exponent is exact."""
@@ -179,17 +179,6 @@ def _erf(x: Scalar) -> Scalar:
 # Trigonometry
 
 
-@cache
-def _two_over_pi(bits: int) -> int:
-    """2^bits times 2 / pi, by Machin's formula."""
-    one = 1 << (bits + 64)
-
-    def arccot(n: int) -> int:
-        return sum((-1) ** k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(bits // 4))
-
-    return (one << (bits + 1)) // (16 * arccot(5) - 4 * arccot(239))
-
-
 def _modulo_four(x: Scalar) -> Scalar:
     return apply("fma", apply("round", x * 0.25), -4.0, x)
 
@@ -200,7 +189,7 @@ def _quarter_turns(x: Scalar, largest_exponent: int) -> tuple[Scalar, Scalar]:
     Each 52 bits of 2 / pi give an exact product with x, from which whole turns drop out exactly.
     """
     pieces = largest_exponent // 52 + 3
-    digits = _two_over_pi(52 * pieces)
+    digits = two_over_pi(52 * pieces)
     high: Scalar = Literal(F64, 0.0)
     low = high
     for piece in range(1, pieces + 1):

@@ -1,4 +1,4 @@
-"""float32 exp, erf and tanh as plain arithmetic, which vectorises on every target.
+"""float32 exp, erf, tanh, sin and cos as plain arithmetic, which vectorises on every target.
 
 The coefficients are minimax fits for relative error, found with Lawson's iteration. Each result
 is within 4e-7 of the true value, relatively, and NaN and the infinities keep their meaning.
@@ -32,6 +32,7 @@ from nnopt.dialects.formula import Known, Scalar, apply, polynomial
 from nnopt.dialects.loop.formula_writer import FormulaWriter
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.analysis.softmax_kernels import SoftmaxKernels
+from nnopt.lowering.math import trigonometry
 from nnopt.lowering.math.narrow_casts import narrow_cast
 
 
@@ -60,6 +61,8 @@ class ExpandMath(RewritePattern):
             value = self._choose_exp(op)(Known(F32, op.args[0]))
         elif op.function.data in _EXPANSIONS and target == F32:
             value = _EXPANSIONS[op.function.data](Known(F32, op.args[0]))
+        elif op.function.data in _IN_VECTORS and target == F32 and _has_vectors(op):
+            value = _IN_VECTORS[op.function.data](Known(F32, op.args[0]))
         else:
             return
         block = Block()
@@ -85,9 +88,17 @@ def _adds_one(op: Operation) -> bool:
     return any(isinstance(x.owner, loop.LiteralOp) and x.owner.value.data == 1 for x in terms)
 
 
+def _has_vectors(op: Operation) -> bool:
+    loops = (x for x in loop.ancestors(op) if isinstance(x, loop.LoopOp))
+    return any(axis.kind == loop.AxisKind.VECTOR for x in loops for axis in x.axes.data)
+
+
 def _kernel_name(op: Operation) -> str | None:
     return next((x.sym_name.data for x in loop.ancestors(op) if isinstance(x, loop.KernelOp)), None)
 
+
+_IN_VECTORS = {"sin": trigonometry.sin, "cos": trigonometry.cos}
+"""For one number at a time, the C library is as fast, and needs no float64 on a board."""
 
 _EXP = (1.0, 1.00000003, 0.499999942, 0.166664307, 0.0416680056, 0.00837420809, 0.00138435924)
 _LN2_HIGH = 0.693359375  # So few bits that a product with n is exact.

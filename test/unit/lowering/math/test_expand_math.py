@@ -1,4 +1,4 @@
-"""The polynomials for exp, erf and tanh against float64, over the whole range of float32."""
+"""The polynomials for exp, erf, tanh, sin and cos against float64, over all of float32."""
 
 import math
 
@@ -14,6 +14,8 @@ FUNCTIONS = {
     "exp": (nn.ExpOp, np.exp),
     "erf": (nn.ErfOp, np.vectorize(math.erf)),
     "tanh": (nn.TanhOp, np.tanh),
+    "sin": (nn.SinOp, np.sin),
+    "cos": (nn.CosOp, np.cos),
 }
 STATED_ERROR = 4e-7
 TINIEST = float(np.finfo(np.float32).smallest_subnormal)
@@ -40,6 +42,7 @@ def test_accuracy(name, level):
 
 def test_special_values_are_exact(name, level):
     x = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 3e38, -3e38], np.float32)
-    with np.errstate(over="ignore"):
+    x = x[:6] if name in ("sin", "cos") else x
+    with np.errstate(over="ignore", invalid="ignore"):
         expected = FUNCTIONS[name][1](x.astype(float))
     assert list(map(str, compiled(name, level)(x))) == list(map(str, expected))
