@@ -17,7 +17,7 @@ from nnopt.runtime.cpu.counter import counter_address, host_counter
 from nnopt.runtime.cpu.library import Library
 from nnopt.runtime.cpu.pool import pool_address, pool_functions
 from nnopt.runtime.cpu.workspace import Workspace
-from nnopt.runtime.faults import bad_index, empty_output, failed_condition, too_large
+from nnopt.runtime.faults import bad_index, failed_condition, too_large
 from nnopt.runtime.inputs import Array, bind_inputs
 from nnopt.runtime.interruption import may_be_stopped
 from nnopt.runtime.measurement import Measurement
@@ -143,9 +143,10 @@ class CompiledModel(Model):
         buffers: Mapping[str, Array],
         entry: Callable[..., int],
     ) -> list[Array]:
+        workspace.outputs.begin_run()
         context, published = workspace.context, self.manifest.data_dependent_outputs
         outputs = [
-            self._allocate(position, (0,) if position in published else shape, buffers)
+            self._allocate(workspace, position, (0,) if position in published else shape, buffers)
             for position, shape in enumerate(workspace.output_shapes)
         ]
         for position, array in enumerate([*inputs, *outputs], start=1):
@@ -161,14 +162,18 @@ class CompiledModel(Model):
             self._find_sizes(workspace)
         for position in published:
             shape = workspace.output_shapes[position]
-            output = outputs[position] = self._allocate(position, shape, buffers)
+            output = outputs[position] = self._allocate(workspace, position, shape, buffers)
             ctypes.memmove(
                 output.ctypes.data, workspace.buffers[1 + len(inputs) + position], output.nbytes
             )
         return outputs
 
     def _allocate(
-        self, position: int, shape: tuple[int, ...], buffers: Mapping[str, Array]
+        self,
+        workspace: Workspace,
+        position: int,
+        shape: tuple[int, ...],
+        buffers: Mapping[str, Array],
     ) -> Array:
         spec = self.outputs[position]
         given = buffers.get(spec.name)
@@ -178,7 +183,7 @@ class CompiledModel(Model):
             and (given.shape, given.dtype) == (shape, spec.dtype)
         ):
             return given
-        return empty_output(shape, spec.dtype)
+        return workspace.outputs.empty(shape, spec.dtype)
 
     def _check(self, status: int, workspace: Workspace) -> None:
         if status == 0:

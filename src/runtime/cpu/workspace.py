@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnopt.abi import FIRST_KERNEL_ROW, Context, Lap, Manifest
+from nnopt.runtime.cpu.outputs import OutputPool
 from nnopt.runtime.interruption import Callback, check_stop
 from nnopt.runtime.memory import Bytes, aligned_bytes
 
@@ -27,6 +28,7 @@ class Workspace:
         self.sizes: dict[str, int] | None = None
         """The workspace was last set up for these values of the input symbols."""
         self.output_shapes: Sequence[tuple[int, ...]] = ()
+        self.outputs = OutputPool()
         self._arena = aligned_bytes(0)
         heap: dict[int, Bytes] = {}
 
@@ -50,6 +52,7 @@ class Workspace:
     def reserve(self, arena: int, scratch: int) -> None:
         size = arena + self.context[Context.THREADS] * scratch
         if self._arena.size < size:
-            self._arena = aligned_bytes(size)
+            # It leaves room to grow, or each step of a decoder would start on fresh pages.
+            self._arena = aligned_bytes(max(size, self._arena.size * 5 // 4))
         self.buffers[0] = start = self._arena.ctypes.data
         self.context[Context.SCRATCH], self.context[Context.SCRATCH_STRIDE] = start + arena, scratch

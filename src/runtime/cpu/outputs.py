@@ -1,0 +1,61 @@
+"""Memory for a run's outputs, which is used again once the caller has dropped them.
+
+The C library returns large blocks to the system when they are freed. Each run would then take a
+page fault for every 4 KB of its outputs, which can cost more than computing them, as with the KV
+cache of a language model.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from nnopt.runtime.faults import empty_output
+from nnopt.runtime.memory import Bytes
+
+SMALLEST = 32 << 10
+"""The C library keeps smaller blocks by itself."""
+
+IDLE_RUNS = 4
+"""A free block that this many runs had no use for is given back."""
+
+
+@dataclass
+class OutputPool:
+    """Serves one run at a time, but any thread may drop an output at any time."""
+
+    _dropped: deque[Bytes] = field(default_factory=deque)
+    _free: dict[int, list[Bytes]] = field(default_factory=dict)
+    _last_wanted: dict[int, int] = field(default_factory=dict)
+    """Maps each size of block to the last run that asked for it."""
+    _run: int = 0
+
+    def begin_run(self) -> None:
+        self._run += 1
+        while self._dropped:
+            block = self._dropped.popleft()
+            self._free.setdefault(block.size, []).append(block)
+        self._last_wanted = {
+            size: run for size, run in self._last_wanted.items() if self._run - run <= IDLE_RUNS
+        }
+        self._free = {size: x for size, x in self._free.items() if size in self._last_wanted}
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
+        needed = math.prod(shape) * dtype.itemsize
+        if needed < SMALLEST:
+            return empty_output(shape, dtype)
+        # With eight sizes to each doubling, an output that grows a little keeps its block.
+        size = needed + -needed % (1 << needed.bit_length() - 4)
+        self._last_wanted[size] = self._run
+        free = self._free.get(size)
+        block = free.pop() if free else empty_output([size], np.dtype(np.uint8))
+        # Every view of an array that is not another array's view keeps that array alive.
+        lease = np.frombuffer(block.data, np.uint8, needed)
+        weakref.finalize(lease, self._dropped.append, block).atexit = False
+        return lease.view(dtype).reshape(shape)

@@ -1,0 +1,36 @@
+"""Outputs take the memory of earlier ones, but only once nobody can see those."""
+
+import numpy as np
+
+from nnopt.runtime.cpu.outputs import IDLE_RUNS, OutputPool
+
+F32 = np.dtype(np.float32)
+
+
+def allocate(pool, rows=1000):
+    pool.begin_run()
+    return pool.empty((rows, 64), F32)
+
+
+def test_a_dropped_output_serves_a_slightly_larger_one():
+    pool = OutputPool()
+    address = allocate(pool).ctypes.data
+    unrelated = np.empty((1000, 64), F32)
+    later = allocate(pool, 1001)
+    assert later.ctypes.data == address != unrelated.ctypes.data
+    assert (later.shape, later.dtype, later.flags.carray) == ((1001, 64), F32, True)
+
+
+def test_any_view_keeps_an_output():
+    pool = OutputPool()
+    views = [allocate(pool)[3:].T, memoryview(allocate(pool)), np.from_dlpack(allocate(pool))]
+    fresh = [allocate(pool) for _ in views]
+    assert not any(np.shares_memory(view, array) for view in views for array in fresh)
+
+
+def test_unwanted_blocks_are_given_back():
+    pool = OutputPool()
+    allocate(pool)
+    for _ in range(IDLE_RUNS + 1):
+        allocate(pool, 1)
+    assert not pool._free
