@@ -18,6 +18,7 @@ from nnopt.abi import Context
 from nnopt.dialects import index, loop
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.analysis.dataflow import Dataflow
+from nnopt.lowering.analysis.work import PARALLEL_WORK, work_at_run_time
 from nnopt.lowering.llvm.function import POINTER, IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices, index_type
 from nnopt.lowering.llvm.kernel import BodyEmitter
@@ -92,6 +93,9 @@ def _hand_to_pool(nest: loop.ForOp, caller: BodyEmitter, name: str) -> llvm.Func
         function.store_word(value, frame, position)
     count = caller.indices.value(index.product(axis.extent for axis in _parallel_axes(nest)))
     pool = function.load_word(context, Context.POOL, POINTER)
+    if index.symbols(work := work_at_run_time(nest)):  # With no pool, the caller runs the task.
+        is_small = caller.indices.is_below(work, PARALLEL_WORK)
+        pool = function.select(is_small, function.null(), pool)
     caller.indices.linkage.imported(abi.PARALLEL_FOR, [POINTER, POINTER, POINTER, i64], None)
     function.call(
         abi.PARALLEL_FOR, [pool, function.address_of(name), frame, function.as_word(count)]

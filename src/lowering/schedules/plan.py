@@ -13,11 +13,9 @@ from xdsl.utils.exceptions import VerifyException
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.errors import ModelError
+from nnopt.lowering.analysis.work import PARALLEL_WORK, work_of
 from nnopt.lowering.schedules.preferences import Preferences
 from nnopt.lowering.schedules.primitives.core import ScheduleState
-
-PARALLEL_WORK = 20_000
-"""Fewer scalar operations than this take less time than handing them to another thread."""
 
 OVERLAP_WASTE = 0.0125
 """The share of results worth computing twice. A short tile would run below full speed anyway."""
@@ -166,7 +164,8 @@ class CpuPlan(Draft):
 
     def run_in_parallel(self, nest: loop.LoopOp, names: Sequence[str]) -> None:
         """Share leading axes among the threads, if the work is worth it."""
-        worthwhile = _work(nest) >= PARALLEL_WORK or index.symbols(*self.kernel.extents.values())
+        is_dynamic = index.symbols(*self.kernel.extents.values())  # Then each run decides.
+        worthwhile = is_dynamic or index.size_hint(work_of(nest, index.size_hint)) >= PARALLEL_WORK
         if self.machine.threads > 1 and self.size(*names) > 1 and worthwhile:
             self.step("parallel", *names)
 
@@ -185,10 +184,3 @@ def has_fixed_tiles(kernel: loop.KernelOp) -> bool:
     axes = kernel.axes
     bounding = index.variables(*(axis.extent for axis in axes.values()))
     return not any(axes[name].in_registers for name in bounding & axes.keys())
-
-
-def _work(op: Operation) -> int:
-    if not isinstance(op, loop.LoopOp):
-        return 1
-    trips = index.size_hint(index.product(axis.extent for axis in op.axes.data))
-    return trips * sum(map(_work, op.body.block.ops))
