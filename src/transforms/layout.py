@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, nn
-from nnopt.dialects.nn.builder import Tensor, build, rebuild
+from nnopt.dialects.nn.builder import Tensor, build, located, rebuild
+from nnopt.dialects.nn.decompositions.normalization import standardized
 from nnopt.transforms.canonicalize import VIEW_REWRITES, cse
 from nnopt.transforms.fold import constant_folding
 from nnopt.transforms.graph_pass import GraphPass
@@ -50,6 +51,7 @@ class LayoutPass(GraphPass):
         rewrites = [
             Rewrite(sweep.convert, (nn.WindowOp,)),
             Rewrite(sweep.follow, _FOLLOWERS),
+            Rewrite(sweep.normalize, (nn.LayerNormOp,)),
             Rewrite(sweep.note, (nn.TransposeOp,)),
         ]
         apply_rewrites(graph, [replace(r, keeps_sources=True) for r in rewrites], repeat=False)
@@ -110,6 +112,15 @@ class _LayoutSweep:
             elif name in ("starts", "sizes", "steps"):
                 changes[name] = _to_last(value)
         return self.leave(rebuild(op, *operands, **changes), op)
+
+    def normalize(self, op: nn.LayerNormOp) -> Tensor | None:
+        """An instance norm of a signal would otherwise transpose it twice, to reach its rows."""
+        x = self.channels_last.get(op.input)
+        if x is None or x.rank != 3 or index.size_hint(x.shape[2]) < FEW_CHANNELS:
+            return None
+        with located(op.location):
+            result = standardized(x, 1, op.epsilon.data)
+        return self.leave(result, op)
 
     def enter(self, x: Tensor, rank: int) -> Tensor:
         if x.value in self.channels_last and x.rank == rank:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F64
 from nnopt.dialects.nn.builder import Tensor, build, sqrt
@@ -12,10 +14,14 @@ def channel_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     others = [other for other in range(x.rank) if other != axis]
     # Rows are averaged first, so that all threads take part and each reads straight on.
     rows = others[axis:] or others[-1:]
-    rest = others[: len(others) - len(rows)]
+    return moments(x, rows, others[: len(others) - len(rows)])
+
+
+def moments(x: Tensor, first: Sequence[int], then: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+    """The mean and biased variance in float64, averaged over some axes and `then` over others."""
 
     def average(terms: Tensor) -> Tensor:
-        return terms.reduce("mean", rows).reduce("mean", rest)
+        return terms.reduce("mean", first).reduce("mean", then)
 
     mean = average(x.cast(F64))
     # A second pass, as the mean of squares cancels when the mean is large. It subtracts in the
@@ -23,6 +29,12 @@ def channel_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     centre = mean.cast(x.dtype)
     deviation, rounding = (centre - x).cast(F64), mean - centre.cast(F64)
     return mean, average(deviation * deviation) - rounding * rounding
+
+
+def standardized(x: Tensor, axis: int, epsilon: float) -> Tensor:
+    """Give an axis zero mean and unit variance, with vectors that run along the later axes."""
+    mean, variance = moments(x, [axis])
+    return (x - mean.cast(x.dtype)) * (1 / sqrt(variance + epsilon)).cast(x.dtype)
 
 
 def local_response(
