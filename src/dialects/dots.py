@@ -15,6 +15,9 @@ I8, I16 = BY_NAME["i8"], BY_NAME["i16"]
 DOT_TYPES = (I8, U8, I16)
 """The operands of a widening product have these types, in any combination."""
 
+WORD = 4
+"""The bytes of one lane."""
+
 SMALL_WEIGHT = 64
 """Two products of an unsigned byte and a weight of this size still sum to an i16."""
 

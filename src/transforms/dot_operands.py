@@ -26,6 +26,8 @@ from nnopt.dialects.nn.decompositions.integer_products import (
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.errors import UsageError
 from nnopt.machine import GpuMachine, Machine
+from nnopt.transforms.block_products import multiply_blocks
+from nnopt.transforms.canonicalize import cse
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.insertion import building_after, building_before
 from nnopt.transforms.integer.matching import Layer
@@ -59,6 +61,9 @@ class DotOperandsPass(FamilyPass):
     def transform(self, graph: nn.Graph) -> None:
         if self.family is None:
             return
+        if dot := next((x for x in self.instructions() if x.depth == dots.WORD), None):
+            apply_rewrites(graph, [multiply_blocks(dot.input)], repeat=False)
+            cse(graph)  # Products of one input share its sums.
         sweep = _DotSweep(self.instructions())
         rewrite = Rewrite(sweep.adapt, (nn.ConvOp, nn.MatmulOp), keeps_sources=True)
         apply_rewrites(graph, [rewrite], repeat=False)

@@ -47,6 +47,8 @@ def flops_of(op: nn.TensorOp) -> Index:
         return 2 * op.type.size * index.product(nn.type_of(op.weights).shape[1:])
     if isinstance(op, nn.MatmulOp | nn.PackedMatmulOp):
         return 2 * op.type.size * nn.type_of(op.input).shape[-1]
+    if isinstance(op, nn.BlockMatmulOp):
+        return 2 * op.type.size * index.product(nn.type_of(op.input).shape[-2:])
     if isinstance(op, nn.ReshapeOp | nn.TransposeOp | nn.ConcatOp | nn.SizesOp | nn.ConstantOp):
         return 0
     total: Index = 0

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, prop_def
 
 from nnopt.dialects import index
+from nnopt.dialects.dots import I8, WORD
 from nnopt.dialects.dtypes import F32, I32, U8
 from nnopt.dialects.formula import Scalar, Source, apply, broadcast_indices, index_value, reduce
 from nnopt.dialects.index import Index, Shape
@@ -111,3 +112,67 @@ class PackedMatmulOp(TensorOp):
             return x[(*at[:-1], index.linearize(k, steps))] * (centred.cast(F32) * scale)
 
         return reduce("add", ["group", "byte", "field"], steps, term)
+
+
+@irdl_op_definition
+class BlockMatmulOp(TensorOp):
+    """Bytes times weights of `bits` bits, summed in integers within each block and then scaled.
+
+    `input` ends in blocks and their elements; `input_scales` and `input_sums` have one number for
+    each block. The weights are as in `packed_matmul`, but for the order within a word of 4 bytes:
+    field `f` of byte `j` is weight `4 * f + j`. One mask thus gives four neighbouring weights.
+    """
+
+    name = "nn.block_matmul"
+    input = operand_def(TensorType)
+    input_scales = operand_def(TensorType)
+    input_sums = operand_def(TensorType)
+    codes = operand_def(TensorType)
+    scales = operand_def(TensorType)
+    zero_points = operand_def(TensorType)
+    bits = prop_def(Int)
+
+    def axis_names(self) -> list[str]:
+        return [*super().axis_names()[:-1], "n"]
+
+    def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
+        x, x_scales, x_sums, codes, scales, zero_points = operands
+        require.that(self.bits.data in (2, 4), f"a weight has 2 or 4 bits, not {self.bits.data}")
+        require.that(x.dtype == I8 and codes.dtype in (I8, U8), "it multiplies bytes")
+        require.that(x_scales.dtype == x_sums.dtype == scales.dtype == F32, "it scales in f32")
+        require.that(zero_points.dtype in (U8, F32), "the zero points must be ui8 or f32")
+        require.that(len(codes.shape) == 3 and len(x.shape) >= 2, "both must come in blocks")
+        columns, blocks, length = codes.shape
+        message = f"the weights {listed(codes.shape)} do not suit the input {listed(x.shape)}"
+        require.equal(length % WORD, 0, "a block must be whole words")
+        require.equal(x.shape[-2], blocks, message)
+        require.equal(x.shape[-1], length * (8 // self.bits.data), message)
+        for parameter in (x_scales, x_sums):
+            require.broadcasts_to(parameter.shape, x.shape[:-1])
+        for parameter in (scales, zero_points):
+            require.broadcasts_to(parameter.shape, (columns, blocks))
+        return TensorType.of(F32, (*x.shape[:-2], columns))
+
+    def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
+        x, x_scales, x_sums, codes, scales, zero_points = operands
+        bits, (*row, column) = self.bits.data, at
+        steps = (codes.shape[2] // WORD, 8 // bits, WORD)
+
+        def scaled_sum(k: Shape) -> Scalar:
+            (block,) = k
+
+            def term(within: Shape) -> Scalar:
+                word, field, byte = within
+                shift = index_value(field * bits, codes.dtype)
+                code = apply("shr", codes[column, block, WORD * word + byte], shift)
+                weight = apply("and", code, 2**bits - 1).cast(I32)
+                return x[(*row, block, index.linearize(within, steps))].cast(I32) * weight
+
+            x_scale, x_sum = (y.broadcast((*row, block), x.shape[:-1]) for y in (x_scales, x_sums))
+            zero, scale = (
+                y.broadcast((column, block), codes.shape[:2]) for y in (zero_points, scales)
+            )
+            total = reduce("add", ["words", "field", "word"], steps, term).cast(F32)
+            return (total - zero.cast(F32) * x_sum) * (x_scale * scale)
+
+        return reduce("add", ["group"], codes.shape[1:2], scaled_sum)

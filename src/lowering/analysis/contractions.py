@@ -7,11 +7,12 @@ instructions can take them. Schedule rules, primitives and emitters all ask here
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, loop
-from nnopt.dialects.dots import DOT_TYPES
+from nnopt.dialects.dots import DOT_TYPES, SMALL_WEIGHT
 from nnopt.dialects.dtypes import I32
 
 OperandLoads = tuple[loop.LoadOp, loop.LoadOp]
@@ -77,9 +78,47 @@ def integer_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
     return loads if small else None
 
 
+def field_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
+    """Matches bytes times a field of a few bits, `(load >> shift) & mask`, summed in i32.
+
+    The shift is the same along the last axis, so it can be applied to a whole word at once.
+    """
+    operands = [_unwidened(x) for x in operands_of(reduction)]
+    if not operands or not reduction.names or (field := bit_field(operands[1])) is None:
+        return None
+    a, shift = operands[0].owner, _uncast(field.shift).owner
+    if not isinstance(a, loop.LoadOp) or not isinstance(shift, loop.IndexOp):
+        return None
+    is_plain = all(x.parent_op() is reduction and not x.lookups for x in (a, field.load))
+    is_even = index.variables(shift.value.data) <= {*reduction.names[:-1]}
+    are_bytes = all(loop.dtype_of(x).itemsize == 1 for x in operands)
+    return (a, field.load) if is_plain and is_even and are_bytes else None
+
+
+@dataclass(frozen=True)
+class BitField:
+    load: loop.LoadOp
+    shift: SSAValue
+    mask: SSAValue
+
+
+def bit_field(value: SSAValue) -> BitField | None:
+    """Matches `(load >> shift) & mask`, perhaps widened, with a mask of up to `SMALL_WEIGHT`."""
+    masked = _unwidened(value).owner
+    if not isinstance(masked, loop.ComputeOp) or masked.function.data != "and":
+        return None
+    shifted, mask = (x.owner for x in masked.args)
+    if not isinstance(shifted, loop.ComputeOp) or shifted.function.data != "shr":
+        return None
+    if not isinstance(mask, loop.LiteralOp) or not 0 <= mask.value.data <= SMALL_WEIGHT:
+        return None
+    load = shifted.args[0].owner
+    return BitField(load, shifted.args[1], mask.result) if isinstance(load, loop.LoadOp) else None
+
+
 def dot_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
     """Matches a contraction whose last axis a CPU's dot-product instruction can sum."""
-    loads, axes = integer_loads(reduction), reduction.axes.data
+    loads, axes = integer_loads(reduction) or field_loads(reduction), reduction.axes.data
     if loads is None or not axes or (depth := axes[-1].extent) not in (1, 2, 4):
         return None
     assert isinstance(depth, int)

@@ -24,11 +24,19 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.abi import Context
 from nnopt.dialects import index, llvmx, loop
-from nnopt.dialects.dtypes import NAMES
+from nnopt.dialects.dtypes import NAMES, U8
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.primitives import REDUCTIONS
-from nnopt.lowering.analysis.contractions import OperandLoads, dot_loads, fills_word, fused_product
+from nnopt.lowering.analysis.contractions import (
+    BitField,
+    OperandLoads,
+    bit_field,
+    dot_loads,
+    fills_word,
+    fused_product,
+    operands_of,
+)
 from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.llvm.arithmetic import Arithmetic
 from nnopt.lowering.llvm.checks import checked_position
@@ -238,7 +246,7 @@ class BodyEmitter:
                     self.statement(inner)
                 for number, point in enumerate(points):
                     if dot and loads:
-                        state[number] = self._add_dot(dot, loads, state[number], point)
+                        state[number] = self._add_dot(op, loads, state[number], point)
                         continue
                     for part in range(self._tile[own.name].count if own else 1):
                         at = {**point, own.name: part} if own else point
@@ -273,7 +281,10 @@ class BodyEmitter:
         mask = self.memory.mask(self._vector(point)) if masked else None
         return updated if mask is None else self.function.select(mask, updated, total)
 
-    def _add_dot(self, axis: Axis, loads: OperandLoads, total: SSAValue, point: Point) -> SSAValue:
+    def _add_dot(
+        self, op: loop.ReduceOp, loads: OperandLoads, total: SSAValue, point: Point
+    ) -> SSAValue:
+        axis = op.axes.data[-1]
         function, depth, lanes = self.function, index.static_size(axis.extent), lanes_of(total)
 
         def elements(load: loop.LoadOp) -> SSAValue:
@@ -292,8 +303,20 @@ class BodyEmitter:
         factors = tuple(NAMES[loop.dtype_of(load.result)] for load in loads)
         dot = llvmx.Dot(factors, short_pairs=axis.kind == AxisKind.DOT16)
         operands = [total, *map(elements, loads)]
+        if field := bit_field(operands_of(op)[1]):
+            operands[2] = self._field_of(operands[2], field, point)
         name = self.indices.linkage.dot(dot, [operand.type for operand in operands])
         return function.call(name, operands, total.type).results[0]
+
+    def _field_of(self, words: SSAValue, field: BitField, point: Point) -> SSAValue:
+        """Takes one field from every byte of a dot's operand. The rows of a tile share it."""
+        shift, mask = (self.value(x, point) for x in (field.shift, field.mask))
+
+        def extract() -> SSAValue:
+            shifted = self.arithmetic.apply("shr", [words, shift], U8, U8)
+            return self.arithmetic.apply("and", [shifted, mask], U8, U8)
+
+        return self.function.once((words, tuple(self._fixed.items()), "field"), extract)
 
     def _across(
         self, vector: SSAValue, combine: Callable[[SSAValue, SSAValue], SSAValue]

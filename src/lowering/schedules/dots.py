@@ -8,7 +8,7 @@ from nnopt.dialects import dots, loop
 from nnopt.dialects.dots import I8, Dot
 from nnopt.dialects.dtypes import U8, Array
 from nnopt.errors import ModelError
-from nnopt.lowering.analysis.contractions import OperandLoads, dot_loads, integer_loads
+from nnopt.lowering.analysis.contractions import OperandLoads, dot_loads, field_loads, integer_loads
 from nnopt.lowering.schedules.plan import CpuPlan
 from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive
 
@@ -17,7 +17,8 @@ from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive
 def dot(state: ScheduleState, axis: str) -> None:
     """Sum the products along the last axis of a reduction in one instruction.
 
-    The axis becomes `dot16` where the signed operand is a constant small enough for that.
+    The axis becomes `dot16` where one operand is small enough for that: a field of a few bits, or
+    signed constants.
     """
     reduction = state.loop_of(axis)
     is_last = reduction.names[-1] == axis
@@ -27,8 +28,9 @@ def dot(state: ScheduleState, axis: str) -> None:
             f"{axis} must end an i32 sum of products of small integers, "
             "and go through 1, 2 or 4 neighbouring elements of each"
         )
-    small = state.axis(axis).extent == 4 and dots.are_small(_signed_values(state, operands))
-    kind = loop.AxisKind.DOT16 if small else loop.AxisKind.DOT
+    assert isinstance(reduction, loop.ReduceOp)
+    small = field_loads(reduction) or dots.are_small(_signed_values(state, operands))
+    kind = loop.AxisKind.DOT16 if small and state.axis(axis).extent == 4 else loop.AxisKind.DOT
     state.replace_axes([axis], [replace(state.axis(axis), kind=kind)])
 
 

@@ -47,6 +47,32 @@ def test_values(bits, zero_type, rows, machine):
     assert_close(nnopt.evaluate(module, {"x0": x})["y0"], x.astype(float) @ weights.T)
 
 
+@pytest.mark.parametrize(
+    ("bits", "zero_type", "rows", "machine"),
+    [(4, None, "m", None), (4, np.uint8, 1, None), (2, np.float32, 11, AVX512)],
+)
+def test_rounded_inputs_multiply_as_integers(bits, zero_type, rows, machine):
+    rng = np.random.default_rng(bits)
+    codes, scales = rng.integers(0, 2**bits, (21, 3, 16)), normal(21, 3)
+    zeros = rng.integers(0, 2**bits, (21, 3)) if zero_type else np.full((21, 3), 8)
+    packed = (codes.reshape(21, 3, -1, 8 // bits) << np.arange(0, 8, bits)).sum(-1)
+
+    def layer(x):
+        given = constant(zeros, zero_type) if zero_type else 8
+        weights = constant(packed, np.uint8), constant(scales), given
+        return packed_matmul(x, *weights, bits, rounds_input=True)
+
+    weights = ((codes - zeros[..., None]) * scales[..., None]).reshape(21, 48)
+    model = compiled_as(traced(layer, tensor(rows, 48)), machine)
+    assert any(kernel.name.startswith("block_matmul") for kernel in model.kernels)
+    for count in (1, 4, 67) if rows == "m" else (rows,):
+        x = normal(count, 3, 16)
+        x[0, 1] = 0
+        steps = abs(x).max(-1, keepdims=True) / np.float32(127)
+        rounded = np.rint(x / np.where(steps == 0, 1, steps)) * steps.astype(float)
+        assert_close(model(x.reshape(count, 48)), rounded.reshape(count, 48) @ weights.T)
+
+
 def weight_only_model(dtype, shape, axis, block, transposed=False):
     rng, info = np.random.default_rng(0), ml_dtypes.iinfo(dtype)
     codes = rng.integers(info.min, info.max + 1, shape).astype(dtype)

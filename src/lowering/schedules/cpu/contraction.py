@@ -30,6 +30,7 @@ from nnopt.lowering.analysis.contractions import (
 from nnopt.lowering.schedules.dots import best_dot, multiply_singly
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives.decoding import decode, decode_if_full
+from nnopt.lowering.schedules.primitives.versions import few_rows
 
 MAX_ROWS = 8
 """Each row may need an address register, and rows a power of two apart share an L1 set."""
@@ -45,6 +46,9 @@ DECODING_REGISTERS = 3
 
 MANY_ROWS = 12
 """With this many rows, it pays to decode a panel of weights once, and read it for each tile."""
+
+FEW_ROWS = 3
+"""So few rows do not pay for transposing an operand while the model runs."""
 
 TASKS_PER_THREAD = 4
 """With this many tasks each, other threads can take over from one that falls behind."""
@@ -91,11 +95,17 @@ def register_tile(registers: int, rows: int, vectors: int, rank: int = 0) -> Reg
 
 
 @dataclass(frozen=True)
-class _Contraction:
+class Contraction:
     reduction: loop.ReduceOp
     a: loop.LoadOp
     b: loop.LoadOp
     column: str
+
+    @property
+    def summed(self) -> list[str]:
+        """Lists the axes of the sum, and of any sum within it."""
+        sums = (op for op in self.reduction.walk() if isinstance(op, loop.ReduceOp))
+        return [name for op in sums for name in op.names]
 
     @property
     def scales(self) -> list[loop.LoadOp]:
@@ -122,6 +132,9 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     rows = [name for name in nest.names if name not in in_b]
     if len(rows) > 1 and index.variables(*map(plan.extent, rows)):
         return False  # Rows of a short last tile cannot be merged.
+    along_sum = _suits_dot_products(plan, match, lanes)
+    if along_sum and not index.symbols(*map(plan.extent, rows)) and plan.size(*rows) <= FEW_ROWS:
+        return False
     plan.reorder([*batch, *rows, match.column])
 
     vectors = index.size_hint(ceil_div(plan.size(match.column), lanes))
@@ -134,14 +147,17 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     registers = plan.machine.vector_registers - spare
     tile = register_tile(registers, plan.size(*rows), vectors, plan.preferences.tile_rank)
     panel, lane = plan.split(match.column, tile.vectors * lanes, "panel", "lane")
-    blocks, tiles, tile_rows = _tile_rows(plan, match, rows, tile, batch, panel, lane)
+    blocks, tiles, tile_rows = block_rows(plan, match, rows, tile, batch, panel, lane)
     plan.reorder([*batch, *blocks, panel, *tiles, *tile_rows, lane])
     plan.run_in_parallel(nest, [*batch, *blocks, panel])
     position, packs = plan.argument_of(match.b), plan.can_pack(match.b)
     lies_badly = not in_words and (bool(dot) or not is_contiguous(match.b, lane))
     copies = position is not None and tiles and not packs and lies_badly
     if copies:
-        _copy_panels(plan, match, panel, lane, word, lanes)
+        within = panel
+        if along_sum and index.symbols(plan.extent(tile_rows[0])):
+            within = _spare_few_rows(plan, match, panel, tile_rows[0], lanes)
+        _copy_panels(plan, match, within, lane, word, lanes)
     if not dot:
         multiply_singly(plan, match.reduction)
     _unroll_sum(plan, match.reduction, tile, word)
@@ -150,7 +166,7 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
         if plan.can_pack(scales) and lane in index.variables(scales.offset):
             plan.pack(scales, lane)
     if packs:
-        _pack_panels(plan, match.b, [lane, *word])
+        pack_panels(plan, match.b, [lane, *word])
     if word:
         plan.step("dot", *word)
     if tile_rows:
@@ -170,7 +186,27 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def _split_for_dot(plan: CpuPlan, match: _Contraction, has_rows: bool) -> Dot | None:
+def _suits_dot_products(plan: CpuPlan, match: Contraction, lanes: int) -> bool:
+    """Whether both operands lie along the sum, as queries and keys do, and `b` cannot be packed."""
+    last = match.reduction.names[-1]
+    if plan.can_pack(match.b) or is_contiguous(match.b, match.column) or plan.size(last) < lanes:
+        return False
+    is_float = loop.dtype_of(match.reduction.result).kind == "f"
+    return is_float and lanes > 1 and all(is_contiguous(x, last) for x in (match.a, match.b))
+
+
+def _spare_few_rows(plan: CpuPlan, match: Contraction, panel: str, row: str, lanes: int) -> str:
+    """Run the vectors along the sum if the rows turn out to be few, as when decoding one token.
+
+    Returns the axis under which the usual tiles lie.
+    """
+    plan.step(few_rows.__name__, panel, row)
+    _, along = plan.split(f"{match.reduction.names[-1]}_few", 2 * lanes, "strip", "lane")
+    plan.step("vectorize", along, lanes)
+    return f"{panel}_full"
+
+
+def _split_for_dot(plan: CpuPlan, match: Contraction, has_rows: bool) -> Dot | None:
     """Chooses a dot instruction, and splits its depth off as the sum's last axis."""
     dot, last = best_dot(plan, (match.a, match.b)), match.reduction.names[-1]
     if dot is None or not integer_loads(match.reduction):
@@ -193,7 +229,7 @@ def _sums_words(load: loop.LoadOp, axis: str, dot: Dot) -> bool:
     return fits
 
 
-def _lies_in_words(match: _Contraction, dot: Dot | None) -> bool:
+def _lies_in_words(match: Contraction, dot: Dot | None) -> bool:
     """Whether `b` has the neighbours along the sum side by side in each lane already."""
     if dot is None or not index.stride_along(match.b.offset, match.column) == dot.depth > 1:
         return False
@@ -201,7 +237,7 @@ def _lies_in_words(match: _Contraction, dot: Dot | None) -> bool:
 
 
 def _decode_panels(
-    plan: CpuPlan, match: _Contraction, position: int, panel: str, row: str, lane: str
+    plan: CpuPlan, match: Contraction, position: int, panel: str, row: str, lane: str
 ) -> None:
     lanes = plan.machine.lanes(loop.dtype_of(match.reduction.result))
     *_, last = names = match.reduction.names
@@ -216,7 +252,7 @@ def _decode_panels(
     plan.step("vectorize", f"{lane}_copy{position}", lanes)
 
 
-def _pack_panels(plan: CpuPlan, b: loop.LoadOp, innermost: list[str]) -> None:
+def pack_panels(plan: CpuPlan, b: loop.LoadOp, innermost: list[str]) -> None:
     used = index.variables(b.offset).difference(innermost)
     position = plan.argument_of(b)
     assert position is not None
@@ -227,7 +263,7 @@ def _itemsize(load: loop.LoadOp) -> int:
     return loop.buffer_type(load.buffer).dtype.itemsize
 
 
-def _cut_long_sum(plan: CpuPlan, match: _Contraction, tiles: list[str], lane: str) -> str | None:
+def _cut_long_sum(plan: CpuPlan, match: Contraction, tiles: list[str], lane: str) -> str | None:
     """If a panel would not stay in L2 between tiles, cut the sum into chunks that do."""
     first, *rest = match.reduction.names
     panel_bytes = plan.size(first, *rest, lane) * _itemsize(match.b)
@@ -239,9 +275,9 @@ def _cut_long_sum(plan: CpuPlan, match: _Contraction, tiles: list[str], lane: st
 
 def _choose_columns(
     plan: CpuPlan, nest: loop.LoopOp, reduction: loop.ReduceOp, loads: OperandLoads
-) -> _Contraction | None:
+) -> Contraction | None:
     candidates = [
-        _Contraction(reduction, a, b, name)
+        Contraction(reduction, a, b, name)
         for a, b in ([loads, loads[::-1]] if operand_loads(reduction) else [loads])
         for name in nest.names
         if name in index.variables(*b.indices) - index.variables(*a.indices) and not b.is_padded
@@ -249,7 +285,7 @@ def _choose_columns(
     others = [access for access in accesses(nest) if access.parent_op() is not reduction]
     steps = plan.size(*reduction.names)
 
-    def merit(match: _Contraction) -> float:
+    def merit(match: Contraction) -> float:
         """Scores the busy lanes per cycle, counting an epilogue that gathers and scatters."""
         lanes = plan.machine.lanes(loop.dtype_of(reduction.result))
         scattered = sum(not is_contiguous(access, match.column) for access in others)
@@ -262,9 +298,9 @@ def _choose_columns(
     return max(candidates, key=merit, default=None)
 
 
-def _tile_rows(
+def block_rows(
     plan: CpuPlan,
-    match: _Contraction,
+    match: Contraction,
     rows: list[str],
     tile: RegisterTile,
     batch: list[str],
@@ -278,8 +314,8 @@ def _tile_rows(
     machine = plan.machine
     tile_count, panels, batches = plan.size(tiles), plan.size(panel), plan.size(*batch)
     a_bytes = index.size_hint(loop.buffer_type(match.a.buffer).bytes) // batches
-    a_bytes = min(a_bytes, plan.size(tiles, row, *match.reduction.names) * _itemsize(match.a))
-    b_bytes = plan.size(*match.reduction.names, panel, lane) * _itemsize(match.b)
+    a_bytes = min(a_bytes, plan.size(tiles, row, *match.summed) * _itemsize(match.a))
+    b_bytes = plan.size(*match.summed, panel, lane) * _itemsize(match.b)
 
     # A block of `a` is read once for each panel, so it should stay in L2 beside two panels.
     blocks = ceil_div(a_bytes, machine.l2_bytes // 2)
@@ -314,7 +350,7 @@ def _unroll_sum(
 
 
 def _copy_panels(
-    plan: CpuPlan, match: _Contraction, panel: str, lane: str, word: list[str], lanes: int
+    plan: CpuPlan, match: Contraction, panel: str, lane: str, word: list[str], lanes: int
 ) -> None:
     """Make the rows of each panel contiguous at run time, in scratch memory."""
     position, offset = plan.argument_of(match.b), match.b.offset

@@ -8,6 +8,7 @@ from dataclasses import replace
 from xdsl.ir import Block
 
 from nnopt.dialects import loop
+from nnopt.lowering.schedules.cpu.block_products import schedule_block_product
 from nnopt.lowering.schedules.cpu.contraction import schedule_contraction
 from nnopt.lowering.schedules.cpu.streaming import (
     schedule_choices,
@@ -27,6 +28,7 @@ CPU_RULES: tuple[Rule, ...] = (
     schedule_walks,
     schedule_ordered,
     schedule_contraction,
+    schedule_block_product,
     schedule_choices,
     schedule_transpose,
     vectorize_outer,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xdsl.ir import Block
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, loop
 from nnopt.lowering.analysis.contractions import decoded_loads, product_in
@@ -16,7 +16,8 @@ from nnopt.lowering.schedules.primitives.core import (
     primitive,
     require,
 )
-from nnopt.lowering.schedules.primitives.editing import copy_value, rename_axes, sources
+from nnopt.lowering.schedules.primitives.editing import copy_value, sources
+from nnopt.lowering.schedules.primitives.versions import few_rows
 
 
 @primitive
@@ -27,32 +28,13 @@ def decode(state: ScheduleState, argument: int, within: str, *axes: str) -> None
 
 @primitive
 def decode_if_full(state: ScheduleState, argument: int, within: str, row: str, *axes: str) -> None:
-    """`decode`, unless the first tile after `within` has fewer rows than `row` can hold.
+    """`decode`, unless there are `few_rows`.
 
     Those few rows then run one after another, and each decodes for itself in registers.
     """
-    owner, reduction = state.loop_of(within), _decoding_sum(state, argument)
-    require(isinstance(owner, loop.ForOp), "a copy cannot be made inside a reduction")
-    later = owner.names[owner.names.index(within) + 1 :]
-    require(row in later, f"{row} must follow {within} in its loop")
-    tiles = dict.fromkeys(later[: later.index(row)], 0)
-    extent = state.kernel.extents[row]
-    require(
-        len(tiles) == 1 and {*tiles} <= index.variables(extent),
-        f"{row} must be split off the axis after {within}",
-    )
-    first = index.substitute(extent, tiles)
-    is_full, place = first // state.largest_extent(row), cut_after(owner, within)
-
-    many = place.block.first_op
-    assert isinstance(many, loop.ForOp)
-    few = many.clone()
-    few.set_axes([loop.Axis(row, (1 - is_full) * first), *few.axes.data[len(tiles) + 1 :]])
-    map_indices(few, lambda i: index.substitute(i, tiles))
-    rename_axes(few, "few")
-    many.set_axes([loop.Axis(f"{within}_full", is_full), *many.axes.data])
+    reduction = _decoding_sum(state, argument)
+    few_rows(state, within, row)
     _decode(state, argument, reduction, f"{within}_full", axes)
-    Rewriter.insert_op(few, InsertPoint.after(many))
 
 
 def _decoding_sum(state: ScheduleState, argument: int) -> loop.ReduceOp:

@@ -26,7 +26,7 @@ func.func @main(%x: !nn.tensor<f32[@n, 256]>, %y: !nn.tensor<f32[96, 256]>, %lon
 // An operand that is neither constant nor contiguous is copied, a panel at a time.
 // CHECK-LABEL: loop.kernel @matmul_v2(
 // CHECK-NOT:     pack(
-// CHECK:         cache({{[01]}}, panel,
+// CHECK:         cache({{[01]}}, panel_full,
 // CHECK-NOT:     pack(
 
 // A sum too long for the cache is cut into chunks.

@@ -1,0 +1,45 @@
+"""Two versions of a loop nest, of which a dynamic size chooses one when the model runs."""
+
+from __future__ import annotations
+
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from nnopt.dialects import index, loop
+from nnopt.lowering.schedules.primitives.core import (
+    ScheduleState,
+    cut_after,
+    map_indices,
+    primitive,
+    require,
+)
+from nnopt.lowering.schedules.primitives.editing import rename_axes
+
+
+@primitive
+def few_rows(state: ScheduleState, within: str, row: str) -> None:
+    """Copy the loops after `within`, for the runs in which all the rows do not fill one tile.
+
+    The copy's axes end in `_few`. The original goes into a loop `WITHIN_full` of at most one step,
+    where work that pays only for many rows can be placed.
+    """
+    owner = state.loop_of(within)
+    require(isinstance(owner, loop.ForOp), "a reduction cannot have versions")
+    later = owner.names[owner.names.index(within) + 1 :]
+    require(row in later, f"{row} must follow {within} in its loop")
+    tiles = dict.fromkeys(later[: later.index(row)], 0)
+    extent = state.kernel.extents[row]
+    require(
+        len(tiles) == 1 and {*tiles} <= index.variables(extent),
+        f"{row} must be split off the axis after {within}",
+    )
+    first = index.substitute(extent, dict.fromkeys(index.variables(extent), 0))
+    is_full, place = first // state.largest_extent(row), cut_after(owner, within)
+
+    many = place.block.first_op
+    assert isinstance(many, loop.ForOp)
+    few = many.clone()
+    few.set_axes([loop.Axis(row, (1 - is_full) * first), *few.axes.data[len(tiles) + 1 :]])
+    map_indices(few, lambda i: index.substitute(i, tiles))
+    rename_axes(few, "few")
+    many.set_axes([loop.Axis(f"{within}_full", is_full), *many.axes.data])
+    Rewriter.insert_op(few, InsertPoint.after(many))
