@@ -60,7 +60,7 @@ def gru_cell(
 
 
 def lstm_cell(
-    weights: Tensor,
+    recur: Callable[[Tensor], Tensor],
     gate: Activation,
     squash_input: Activation,
     squash_output: Activation,
@@ -69,11 +69,12 @@ def lstm_cell(
 ) -> Cell:
     """The columns and peepholes are those of the input, output and forget gates, in that order.
 
-    The candidate's columns come last. A `coupled` cell forgets as much as it admits.
+    The candidate's columns come last. `recur` multiplies the hidden state by its weights.
+    A `coupled` cell forgets as much as it admits.
     """
 
     def step(projected: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
-        admit, emit, keep, candidate = split_gates(projected + hidden @ weights, 4)
+        admit, emit, keep, candidate = split_gates(projected + recur(hidden), 4)
         if peepholes:
             admit, keep = admit + peepholes[0] * memory, keep + peepholes[2] * memory
         admit = gate(admit)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from typing import Any
 
 from nnopt.abi import MAX_ELEMENTS
 from nnopt.dialects import index, nn
@@ -12,7 +13,7 @@ from nnopt.dialects.dtypes import BOOL, I64, DType, widened
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build, concat, constant, iota, size_value, where
 from nnopt.dialects.nn.decompositions.addressing import with_shape
-from nnopt.dialects.nn.decompositions.attention import attend, rotate_pairs
+from nnopt.dialects.nn.decompositions.attention import Attention, attend, rotate_pairs
 from nnopt.dialects.nn.decompositions.quantization import widen
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
@@ -20,7 +21,7 @@ from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.tensors import element_type
 
-_UNBOUNDED = -1
+UNBOUNDED = -1
 
 
 def split_heads(x: Tensor, heads: int, attribute: str) -> Tensor:
@@ -30,6 +31,30 @@ def split_heads(x: Tensor, heads: int, attribute: str) -> Tensor:
     batch, length, hidden = x.shape
     nn.Requirements().equal(hidden % heads, 0, f"a size of {hidden} does not make {heads} heads")
     return x.reshape([batch, length, heads, hidden // heads])
+
+
+def heads_first(x: Tensor, heads: int, attribute: str) -> Tensor:
+    """Turn [batch, sequence, hidden] into [batch, heads, sequence, size]."""
+    if x.rank != 3:
+        raise ModelError(f"expected batch, sequence and hidden size, not {listed(x.shape)}")
+    return split_heads(x, heads, attribute).move_axis(2, 1)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    """Turn [batch, heads, sequence, size] into [batch, sequence, hidden]."""
+    batch, heads, length, size = x.shape
+    return x.move_axis(1, 2).reshape([batch, length, heads * size])
+
+
+def attend_in_groups(
+    node: OnnxNode, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any
+) -> Attention:
+    """Call `attend` on four axes, where several query heads may share a head of keys."""
+    batch, heads, queries, _ = q.shape
+    shared = functools.partial(_grouped, groups=_count_groups(node, q, k), heads=heads)
+    bias = bias and shared(bias.unsqueeze(range(4 - bias.rank)))
+    stages = vars(attend(shared(q), shared(k), shared(v), bias, **options)).values()
+    return Attention(*(x.reshape([batch, heads, queries, x.shape[-1]]) for x in stages))
 
 
 @converts("Attention", takes=Takes.NARROW)
@@ -45,10 +70,10 @@ def attention(
     *,
     is_causal: int = 0,
     kv_num_heads: int = 0,
-    left_window_size: int = _UNBOUNDED,
+    left_window_size: int = UNBOUNDED,
     q_num_heads: int = 0,
     qk_matmul_output_mode: int = 0,
-    right_window_size: int = _UNBOUNDED,
+    right_window_size: int = UNBOUNDED,
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int = 0,
@@ -57,12 +82,12 @@ def attention(
         raise ModelError("query, key and value must all have three axes, or all have four")
     if qk_matmul_output_mode not in range(4):
         raise ModelError(f"qk_matmul_output_mode must be 0 to 3, not {qk_matmul_output_mode}")
-    if min(left_window_size, right_window_size) < _UNBOUNDED:
+    if min(left_window_size, right_window_size) < UNBOUNDED:
         raise ModelError("a window size must be -1 or more")
     joined, dtype = q.rank == 3, widened(q.dtype)
     if joined:
-        q = split_heads(q, q_num_heads, "q_num_heads").move_axis(2, 1)
-        k, v = (split_heads(x, kv_num_heads, "kv_num_heads").move_axis(2, 1) for x in (k, v))
+        q = heads_first(q, q_num_heads, "q_num_heads")
+        k, v = (heads_first(x, kv_num_heads, "kv_num_heads") for x in (k, v))
 
     batch, heads, queries, _ = q.shape
     offset = constant(0, I64)
@@ -78,25 +103,23 @@ def attention(
     scores = (batch, heads, queries, k.shape[2])
     reach = (left_window_size, 0 if is_causal else right_window_size)
     bias = None if mask is None else _mask_as_bias(node, mask, scores, dtype)
-    if (visible := _visible_keys(scores, offset, *reach, key_counts)) is not None:
+    if (visible := visible_keys(scores, offset, *reach, key_counts)) is not None:
         bias = where(visible, constant(0, dtype) if bias is None else bias, -math.inf)
 
-    shared = functools.partial(_grouped, groups=_count_groups(node, q, k), heads=heads)
-    stages = attend(
-        shared(widen(q)),
-        shared(widen(k)),
-        shared(v.cast(dtype)),
-        bias and shared(bias.unsqueeze(range(4 - bias.rank))),
+    stages = attend_in_groups(
+        node,
+        widen(q),
+        widen(k),
+        v.cast(dtype),
+        bias,
         scale=scale,
         softcap=softcap,
         softmax_dtype=element_type(softmax_precision) if softmax_precision else None,
-        may_hide_all=mask is not None or key_counts is not None or left_window_size != _UNBOUNDED,
+        may_hide_all=mask is not None or key_counts is not None or left_window_size != UNBOUNDED,
     )
-    y = stages.output.reshape([batch, heads, queries, v.shape[3]])
-    if joined:
-        y = y.move_axis(1, 2).reshape([batch, queries, heads * v.shape[3]])
+    y = join_heads(stages.output) if joined else stages.output
     shown = (stages.scaled, stages.capped, stages.biased, stages.weights)[qk_matmul_output_mode]
-    return [y.declared_as(q.dtype), k, v, shown.reshape(scores).declared_as(q.dtype)]
+    return [y.declared_as(q.dtype), k, v, shown.declared_as(q.dtype)]
 
 
 def _mask_as_bias(node: OnnxNode, mask: Tensor, scores: Shape, dtype: DType) -> Tensor:
@@ -110,15 +133,15 @@ def _mask_as_bias(node: OnnxNode, mask: Tensor, scores: Shape, dtype: DType) -> 
     return bias
 
 
-def _visible_keys(
+def visible_keys(
     scores: Shape, offset: Tensor, before: int, after: int, key_counts: Tensor | None
 ) -> Tensor | None:
     """Return the mask of visible keys, or None for all. The first query is at `offset`."""
     key, query = iota(scores[3]), iota(scores[2]).unsqueeze([1]) + offset
     conditions = [] if key_counts is None else [key < key_counts]
-    if before != _UNBOUNDED:
+    if before != UNBOUNDED:
         conditions.append(key >= query - min(before, MAX_ELEMENTS))
-    if after != _UNBOUNDED:
+    if after != UNBOUNDED:
         conditions.append(key <= query + min(after, MAX_ELEMENTS))
     return functools.reduce(operator.and_, conditions) if conditions else None
 

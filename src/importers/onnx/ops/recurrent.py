@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 from nnopt.dialects import nn
 from nnopt.dialects.index import Index
@@ -84,7 +85,7 @@ def _row(x: Tensor, number: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Layer:
+class RecurrentLayer:
     """The checked inputs that RNN, GRU and LSTM share. Time is the first axis of `x`."""
 
     x: Tensor
@@ -103,7 +104,7 @@ class _Layer:
         b: Tensor | None,
         gates: int,
         attrs: RecurrentAttributes,
-    ) -> _Layer:
+    ) -> Self:
         direction, layout = attrs.direction, attrs.layout
         if direction not in _RUNS_BACKWARD:
             raise ModelError(f"there is no direction '{direction}'")
@@ -131,6 +132,15 @@ class _Layer:
     def recurrence(self, direction: int) -> Tensor:
         return _row(self.r, direction).transpose([1, 0])
 
+    def times_input(self, direction: int) -> Tensor:
+        """Multiply every step's input by its weights."""
+        return self.x @ _row(self.w, direction).transpose([1, 0])
+
+    def times_hidden(self, direction: int) -> Callable[[Tensor], Tensor]:
+        """Return the function that multiplies a hidden state by its weights."""
+        weights = self.recurrence(direction)
+        return lambda hidden: hidden @ weights
+
     def biases(self, direction: int) -> list[Tensor]:
         """Return the input's bias and the recurrence's."""
         return split_gates(_row(self.b, direction), 2)
@@ -156,7 +166,7 @@ class _Layer:
         runs = []
         for direction, backward in enumerate(self.runs_backward):
             cell, bias = cell_and_bias(direction)
-            projected = self.x @ _row(self.w, direction).transpose([1, 0]) + bias
+            projected = self.times_input(direction) + bias
             start = [_row(state, direction) for state in initial]
             runs.append(run_cell(cell, projected, start, lengths, backward))
         outputs, *states = zip(*runs, strict=True)
@@ -184,7 +194,7 @@ def rnn(
     *,
     attrs: RecurrentAttributes,
 ) -> list[Tensor]:
-    layer = _Layer.of(x, w, r, b, 1, attrs)
+    layer = RecurrentLayer.of(x, w, r, b, 1, attrs)
     if len(attrs.activations) == 2:  # The specification's default lists two for one direction too.
         attrs = replace(attrs, activations=attrs.activations[: layer.directions])
     functions = attrs.functions(["Tanh"] * layer.directions)
@@ -207,7 +217,7 @@ def gru(
     attrs: RecurrentAttributes,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
-    layer = _Layer.of(x, w, r, b, 3, attrs)
+    layer = RecurrentLayer.of(x, w, r, b, 3, attrs)
     functions = attrs.functions(["Sigmoid", "Tanh"] * layer.directions)
 
     def cell_and_bias(n: int) -> tuple[Cell, Tensor]:
@@ -234,7 +244,19 @@ def lstm(
     attrs: RecurrentAttributes,
     input_forget: int = 0,
 ) -> list[Tensor]:
-    layer = _Layer.of(x, w, r, b, 4, attrs)
+    layer = RecurrentLayer.of(x, w, r, b, 4, attrs)
+    return run_lstm(layer, sequence_lens, initial_h, initial_c, p, attrs, bool(input_forget))
+
+
+def run_lstm(
+    layer: RecurrentLayer,
+    sequence_lens: Tensor | None,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    p: Tensor | None,
+    attrs: RecurrentAttributes,
+    coupled: bool,
+) -> list[Tensor]:
     functions = attrs.functions(["Sigmoid", "Tanh", "Tanh"] * layer.directions)
     if p is not None:
         p = with_shape(p, [layer.directions, 3 * layer.hidden_size], "peephole weights")
@@ -243,7 +265,7 @@ def lstm(
         f, g, h = functions[3 * n : 3 * n + 3]
         f, g = attrs.clipped(f), attrs.clipped(g)  # As in onnxruntime, `h` sees the whole state.
         peepholes = [] if p is None else split_gates(_row(p, n), 3)
-        cell = lstm_cell(layer.recurrence(n), f, g, h, peepholes, coupled=bool(input_forget))
+        cell = lstm_cell(layer.times_hidden(n), f, g, h, peepholes, coupled)
         return cell, layer.whole_bias(n)
 
     return layer.run(cell_and_bias, sequence_lens, initial_h, initial_c)

@@ -4,42 +4,14 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from contrib_nodes import RNG, case, codes, f32, i32, normal, one_node, scales
 from engines import ENGINES
-from onnx import helper
-from onnx_graph import Graph
 from oracles import assert_near_in_norm, assert_same, run_onnxruntime
 
 import nnopt
 from bench.models import MODELS
 
-RNG = np.random.default_rng(0)
 BATCH, LENGTH, WIDTH, HEADS, CACHED = 2, 5, 12, 3, 4
-
-
-def normal(*shape):
-    return RNG.standard_normal(shape, np.float32)
-
-
-def i32(values):
-    return np.asarray(values, np.int32)
-
-
-def one_node(kind, inputs, outputs, attributes, opset=17):
-    """Every array is an input of the model. `outputs` has a letter for each, or _ to omit one."""
-    g = Graph(opset=opset)
-    names = ["" if x is None else g.input(f"x{n}", x) for n, x in enumerate(inputs)]
-    domain, _, kind = kind.rpartition(".")
-    results = [letter.strip("_") for letter in outputs]
-    g.nodes.append(helper.make_node(kind, names, results, "node", domain=domain, **attributes))
-    g.outputs = list(filter(None, results))
-    model = g.model()
-    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-    return model, g.feeds
-
-
-def case(kind, *inputs, outputs="y", **attributes):
-    is_standard = kind == "SimplifiedLayerNormalization"
-    return kind if is_standard else f"com.microsoft.{kind}", inputs, outputs, attributes
 
 
 X, VECTOR = normal(BATCH, LENGTH, WIDTH), normal(WIDTH)
@@ -109,6 +81,7 @@ CASES = {
     "conv": case(
         "FusedConv", *IMAGE, activation="Clip", activation_params=[-1.0, 2.0], pads=[1] * 4
     ),
+    "conv and relu": case("FusedConv", *IMAGE, activation="Relu"),
     "conv and sum": case(
         "FusedConv",
         *IMAGE,
@@ -135,6 +108,36 @@ CASES = {
     "bias and caches": multi_head(-X, X, PROJECTION[2], None, None, *CACHE, outputs="ykv"),
     "keys in heads": multi_head(*CACHE, PROJECTION[2]),
     "two caches": multi_head(-X, X, None, None, None, *CACHE, outputs="ykv", unidirectional=1),
+    "quantized attention": case(
+        "QAttention",
+        *(codes(*X.shape), codes(WIDTH, 3 * WIDTH), PROJECTION[2], f32(0.01), scales(3 * WIDTH)),
+        *(i32([7, 9]), codes(), codes(3 * WIDTH), CACHE),
+        outputs="yp",
+        num_heads=HEADS,
+        unidirectional=1,
+    ),
+    "quantized embedding": case(
+        "QEmbedLayerNormalization",
+        *(IDS, IDS % 2, codes(9, WIDTH), codes(8, WIDTH), codes(2, WIDTH)),
+        *(codes(WIDTH), codes(WIDTH), PADDING),
+        *(scales() for _ in range(5)),
+        *(codes() for _ in range(5)),
+        outputs="ym",
+    ),
+    "quantized lstm": case(
+        "DynamicQuantizeLSTM",
+        *(X, codes(2, WIDTH, 12), codes(2, 3, 12), normal(2, 24), None, normal(2, LENGTH, 3)),
+        *(None, normal(2, 9), scales(2, 12), np.full((2, 12), 120, np.uint8), scales(2), codes(2)),
+        outputs="yhc",
+        hidden_size=3,
+        direction="bidirectional",
+    ),
+    **{
+        name: case(
+            "MatMulBnb4", X, codes(30), scales(4), K=WIDTH, N=5, block_size=16, quant_type=kind
+        )
+        for kind, name in enumerate(["fp4", "nf4"])
+    },
 }
 
 
@@ -161,6 +164,17 @@ def test_layer_normalization_before_its_opset():
 def test_other_operators_stay_refused_before_their_opset():
     with pytest.raises(nnopt.UnsupportedError, match="Mish"):
         nnopt.load(one_node("Mish", [X], "y", {}, opset=12)[0])
+
+
+@pytest.mark.parametrize("together", [2, 3])
+def test_packed_inputs_match_separate_ones(together):
+    """onnxruntime takes them packed only on a GPU."""
+    parts = [X, -X, X[::-1]]
+    packed = np.stack([x.reshape(BATCH, LENGTH, HEADS, -1) for x in parts[-together:]], 3)
+    model, feeds = one_node(
+        *case("MultiHeadAttention", *parts[:-together], packed, num_heads=HEADS)
+    )
+    assert_same(nnopt.evaluate(model, feeds), run_onnxruntime(*one_node(*multi_head(*parts[1:]))))
 
 
 def test_rotary_attention_is_refused_by_name():

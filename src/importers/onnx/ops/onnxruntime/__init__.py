@@ -1,1 +1,1 @@
-"""The operators of onnxruntime's own domains, which its optimizers, quantizers and builders write."""
+"""The operators that onnxruntime's optimizers, quantizers and model builder write."""

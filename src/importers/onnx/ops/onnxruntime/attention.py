@@ -1,19 +1,21 @@
-"""Attention and MultiHeadAttention of the domain com.microsoft, as optimized transformers have."""
+"""The attention operators of the domain com.microsoft that optimized transformers have."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I64, DType
 from nnopt.dialects.index import Shape
-from nnopt.dialects.nn.builder import Tensor, concat, constant, iota, size_value, where
+from nnopt.dialects.nn.builder import Tensor, concat, constant, iota, size_value, stack, where
 from nnopt.dialects.nn.decompositions.addressing import with_shape
-from nnopt.dialects.nn.decompositions.attention import attend
+from nnopt.dialects.nn.decompositions.attention import Attention, attend
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.onnx.ops.attention import split_heads
+from nnopt.importers.onnx.ops.attention import heads_first, join_heads
+from nnopt.importers.onnx.ops.onnxruntime.quantized import matmul_to_float
 from nnopt.importers.onnx.registry import OnnxNode, converts_fused
 from nnopt.importers.onnx.windows import Ints
 from nnopt.importers.registry import AttributeGroup
@@ -28,15 +30,12 @@ class AttentionAttributes(AttributeGroup):
     unidirectional: int = 0
 
     def heads_of(self, x: Tensor) -> Tensor:
-        """Turn [batch, sequence, hidden] into [batch, heads, sequence, size]."""
-        if x.rank != 3:
-            raise UnsupportedError(f"expected three axes, not {listed(x.shape)}")
-        return split_heads(x, self.num_heads, "num_heads").move_axis(2, 1)
+        return heads_first(x, self.num_heads, "num_heads")
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None
-    ) -> Tensor:
-        """Return the heads' results side by side. `k` and `v` include any cached rows."""
+    ) -> Attention:
+        """`k` and `v` include any cached rows."""
         batch, heads, queries, _ = q.shape
         scores = (batch, heads, queries, k.shape[2])
         if bias is not None:
@@ -44,8 +43,27 @@ class AttentionAttributes(AttributeGroup):
         if mask is not None:
             penalty = self._penalty(mask, scores, q.dtype)
             bias = penalty if bias is None else penalty + bias
-        y = attend(q, k, v, bias, scale=self.scale or None, may_hide_all=False).output
-        return y.move_axis(1, 2).reshape([batch, queries, heads * v.shape[3]])
+        return attend(q, k, v, bias, scale=self.scale or None, may_hide_all=False)
+
+    def attend_to_self(
+        self,
+        node: OnnxNode,
+        projections: Sequence[Tensor],
+        mask: Tensor | None,
+        past: Tensor | None,
+        bias: Tensor | None,
+    ) -> list[Tensor]:
+        """Return the result and the new cache, which stacks the keys on the values."""
+        q, k, v = map(self.heads_of, projections)
+        cached: index.Index = 0
+        if past is not None:
+            if past.rank != 5:
+                raise ModelError(f"the cache must have five axes, not {listed(past.shape)}")
+            past_keys, past_values = (half.squeeze([0]) for half in past.split([1, 1], 0))
+            k, v, cached = concat([past_keys, k], 2), concat([past_values, v], 2), past.shape[3]
+        bias = self.with_causal_mask(bias, q, k, cached)
+        y = join_heads(self.attend(q, k, v, mask, bias).output)
+        return [y, stack([k, v])] if 1 in node.used_outputs else [y]
 
     def with_causal_mask(
         self, bias: Tensor | None, q: Tensor, k: Tensor, cached: index.Index
@@ -77,7 +95,7 @@ class AttentionAttributes(AttributeGroup):
         return where(visible, constant(0, dtype), self.mask_filter_value)
 
 
-@converts_fused("com.microsoft.Attention", ignores=["rotary_embedding_dim"])
+@converts_fused("com.microsoft.Attention")
 def attention(
     node: OnnxNode,
     x: Tensor,
@@ -91,26 +109,49 @@ def attention(
     attrs: AttentionAttributes,
     qkv_hidden_sizes: Ints = (),
     do_rotary: int = 0,
+    rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
 ) -> list[Tensor]:
-    """It projects its own queries, keys and values. A cache stacks the keys on the values."""
-    if do_rotary or past_present_share_buffer or past_length is not None:
-        raise UnsupportedError("do_rotary and past_present_share_buffer are not supported")
+    """It projects its own queries, keys and values."""
+    _refuse_gpu_forms(do_rotary, past_present_share_buffer or past_length is not None)
     if len(qkv_hidden_sizes) not in (0, 3):
         raise ModelError(f"qkv_hidden_sizes needs three sizes, not {listed(qkv_hidden_sizes)}")
     parts = qkv_hidden_sizes or 3
     products = [x @ part for part in weights.split(parts, -1)]
     if bias is not None:
         products = [y + part for y, part in zip(products, bias.split(parts, 0), strict=True)]
-    q, k, v = map(attrs.heads_of, products)
-    cached: index.Index = 0
-    if past is not None:
-        past_keys, past_values = (half.squeeze([0]) for half in past.split([1, 1], 0))
-        k, v, cached = concat([past_keys, k], 2), concat([past_values, v], 2), past.shape[3]
-    y = attrs.attend(q, k, v, mask, attrs.with_causal_mask(attention_bias, q, k, cached))
-    if 1 not in node.used_outputs:
-        return [y]
-    return [y, concat([k.unsqueeze([0]), v.unsqueeze([0])], 0)]
+    return attrs.attend_to_self(node, products, mask, past, attention_bias)
+
+
+@converts_fused("com.microsoft.QAttention")
+def quantized_attention(
+    node: OnnxNode,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero_point: Tensor | None = None,
+    weight_zero_point: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    attrs: AttentionAttributes,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+) -> list[Tensor]:
+    """Only the projection is in integers."""
+    _refuse_gpu_forms(do_rotary, past_present_share_buffer)
+    y = matmul_to_float(x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point, bias)
+    return attrs.attend_to_self(node, y.split(3, -1), mask, past, None)
+
+
+def _refuse_gpu_forms(rotates: int, shares_buffer: int) -> None:
+    if rotates or shares_buffer:
+        raise UnsupportedError(
+            "do_rotary and past_present_share_buffer are for onnxruntime's GPU providers; "
+            "optimize the model for a CPU"
+        )
 
 
 @converts_fused("com.microsoft.MultiHeadAttention")
@@ -124,14 +165,13 @@ def multi_head_attention(
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
     past_length: Tensor | None = None,
-    cache_indirection: Tensor | None = None,
+    beams: Tensor | None = None,
     *,
     attrs: AttentionAttributes,
 ) -> list[Tensor]:
     """Keys and values with four axes are in heads already, and have had their bias."""
-    if k is None or v is None:
-        raise UnsupportedError("packed queries, keys and values are not supported")
-    if past_length is not None or cache_indirection is not None:
+    q, k, v = _unpacked(q, k, v)
+    if past_length is not None or beams is not None:
         raise UnsupportedError("a cache that is shared with the next step is not supported")
     if (past_key is None) != (past_value is None):
         raise ModelError("past_key and past_value go together")
@@ -144,4 +184,17 @@ def multi_head_attention(
     cached: index.Index = 0
     if past_key is not None and past_value is not None:
         k, v, cached = concat([past_key, k], 2), concat([past_value, v], 2), past_key.shape[2]
-    return [attrs.attend(q, k, v, mask, attrs.with_causal_mask(attention_bias, q, k, cached)), k, v]
+    stages = attrs.attend(q, k, v, mask, attrs.with_causal_mask(attention_bias, q, k, cached))
+    return [join_heads(stages.output), k, v]
+
+
+def _unpacked(q: Tensor, k: Tensor | None, v: Tensor | None) -> Sequence[Tensor]:
+    """Take apart an input of [batch, sequence, heads, parts, size] that stands for several."""
+    if k is not None and v is not None:
+        return q, k, v
+    packed, alone = (q, []) if k is None else (k, [q])
+    if packed.rank != 5 or v is not None:
+        raise ModelError("the keys or the values are missing")
+    batch, length, heads, _, size = packed.shape
+    parts = packed.split([1] * (3 - len(alone)), 3)
+    return [*alone, *(x.reshape([batch, length, heads * size]) for x in parts)]

@@ -5,7 +5,9 @@ The graph passes then fuse them again, as they do in a model that was never opti
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnx import TensorProto
 
@@ -21,11 +23,12 @@ from nnopt.importers.onnx.ops.linear_algebra import GemmAttributes, gemm
 from nnopt.importers.onnx.ops.norms import inverse_rms, layer_normalization, rms_normalization
 from nnopt.importers.onnx.registry import CONVERTERS, OnnxNode, converts_fused
 
-_ACTIVATION_PARAMETERS = {"Clip": ("min", "max")}
+_ACTIVATION_OPSET = 7
+_ACTIVATION_PARAMETERS = {"Clip": ("min", "max"), "HardSwish": ()}
 """These name the `activation_params` of FusedConv, which otherwise are alpha and beta."""
 
 
-def _plus(x: Tensor, addend: Tensor | None) -> Tensor:
+def plus(x: Tensor, addend: Tensor | None) -> Tensor:
     if addend is None:
         return x
     nn.Requirements().broadcasts_to(addend.shape, x.shape)
@@ -34,12 +37,12 @@ def _plus(x: Tensor, addend: Tensor | None) -> Tensor:
 
 @converts_fused("com.microsoft.Gelu", "com.microsoft.BiasGelu")
 def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return gelu(_plus(x, bias))
+    return gelu(plus(x, bias))
 
 
 @converts_fused("com.microsoft.FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return gelu(_plus(x, bias), approximate="tanh")
+    return gelu(plus(x, bias), approximate="tanh")
 
 
 @converts_fused("com.microsoft.QuickGelu")
@@ -71,7 +74,7 @@ def skip_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
-    total = _plus(_plus(x, bias), skip)
+    total = plus(plus(x, bias), skip)
     return [*layer_normalization(node, total, gamma, beta, epsilon=epsilon), total]
 
 
@@ -79,12 +82,12 @@ def skip_layer_normalization(
 def skip_simplified_layer_normalization(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> list[Tensor]:
-    total = _plus(_plus(x, bias), skip)
+    total = plus(plus(x, bias), skip)
     y, inverse_root = simplified_layer_normalization(total, gamma, epsilon=epsilon)
     return [y, constant(0, y.dtype).broadcast(inverse_root.shape), inverse_root, total]
 
 
-@converts_fused("com.microsoft.EmbedLayerNormalization", ignores=["mask_index_type"])
+@converts_fused("com.microsoft.EmbedLayerNormalization")
 def embed_layer_normalization(
     node: OnnxNode,
     ids: Tensor,
@@ -97,32 +100,56 @@ def embed_layer_normalization(
     mask: Tensor | None = None,
     position_ids: Tensor | None = None,
     *,
+    mask_index_type: int = 0,
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
     """The second result counts each text's tokens, and the third is the sum of the embeddings."""
+    terms = embedding_rows(ids, segment_ids, position_ids, words, positions, segments)
+    return normalized_embedding(node, terms, gamma, beta, mask, epsilon)
+
+
+def embedding_rows(
+    ids: Tensor,
+    segment_ids: Tensor | None,
+    position_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+) -> list[Tensor]:
+    """Look up each token's word, its position and, if there is a table for it, its segment."""
     if ids.rank != 2:
         raise ModelError(f"the tokens must have two axes, not {listed(ids.shape)}")
     if (segment_ids is None) != (segments is None):
         raise ModelError("segment_ids and segment_embedding go together")
-    batch, length = ids.shape
     if position_ids is None:
         message = f"the text is longer than the model's {positions.shape[0]} positions"
-        nn.Requirements().at_most(length, positions.shape[0], message)
-        places = positions.narrow(0, 0, length)
+        nn.Requirements().at_most(ids.shape[1], positions.shape[0], message)
+        places = positions.narrow(0, 0, ids.shape[1])
     else:
         places = positions.take(position_ids.cast(I64))
-    total = _plus(words.take(ids.cast(I64)), places)
-    if segment_ids is not None and segments is not None:
-        total = _plus(total, segments.take(segment_ids.cast(I64)))
+    rows = [words.take(ids.cast(I64)), places]
+    return [*rows, segments.take(segment_ids.cast(I64))] if segments and segment_ids else rows
+
+
+def normalized_embedding(
+    node: OnnxNode,
+    terms: Sequence[Tensor],
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None,
+    epsilon: float,
+) -> list[Tensor]:
+    total = functools.reduce(plus, terms)
+    batch, length = total.shape[:2]
     if mask is None:
         counts = constant(0, I32).broadcast([batch])
     else:
-        counts = equal(with_shape(mask, ids.shape, "mask"), 1).cast(I32).reduce("sum", [1])
+        counts = equal(with_shape(mask, [batch, length], "mask"), 1).cast(I32).reduce("sum", [1])
     y, *_ = layer_normalization(node, total, gamma, beta, epsilon=epsilon)
     return [y, counts.reshape([batch]), total]
 
 
-@converts_fused("com.microsoft.FusedMatMul")
+@converts_fused("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(
     a: Tensor,
     b: Tensor,
@@ -145,9 +172,9 @@ def _activated(node: OnnxNode, x: Tensor, name: str, parameters: dict[str, float
     """Apply a standard activation, as it was when its parameters were all attributes."""
     if not name:
         return x
-    if (activation := CONVERTERS.find(name, 1)) is None:
+    if (activation := CONVERTERS.find(name, _ACTIVATION_OPSET)) is None:
         raise UnsupportedError(f"the activation '{name}' is not supported")
-    (result,) = activation(node, [x], parameters)
+    (result,) = activation(replace(node, op_type=name, opset=_ACTIVATION_OPSET), [x], parameters)
     assert isinstance(result, Tensor)
     return result
 
@@ -185,5 +212,5 @@ def fused_conv(
     names = _ACTIVATION_PARAMETERS.get(activation, ("alpha", "beta"))
     parameters = dict(zip(names, activation_params, strict=False))
     return _activated(
-        node, _plus(conv(x, weights, bias, attrs=attrs), addend), activation, parameters
+        node, plus(conv(x, weights, bias, attrs=attrs), addend), activation, parameters
     )

@@ -6,21 +6,23 @@ Most are a float operator between dequantize and quantize, and are imported as j
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from nnopt.dialects import nn
-from nnopt.dialects.dtypes import F32, I32, NAMES, U8, widened
-from nnopt.dialects.nn.builder import Tensor, build, concat, constant, iota, stack, where
+from nnopt.dialects.dtypes import F32, I32
+from nnopt.dialects.nn.builder import Tensor, build, concat, constant, where
 from nnopt.dialects.nn.decompositions import quantization
-from nnopt.dialects.nn.decompositions.addressing import with_shape
-from nnopt.dialects.nn.decompositions.packed_products import packed_matmul
 from nnopt.dialects.nn.decompositions.patches import merge_last
-from nnopt.errors import ModelError, UnsupportedError
+from nnopt.errors import ModelError
 from nnopt.importers.elementwise import leaky_relu
 from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.ops import quantized
+from nnopt.importers.onnx.ops.convolutions import ConvAttributes
+from nnopt.importers.onnx.ops.onnxruntime.fused import embedding_rows, normalized_embedding
 from nnopt.importers.onnx.ops.pools import PoolAttributes, average_pool
 from nnopt.importers.onnx.ops.quantized import dequantize_linear, quantize_linear
+from nnopt.importers.onnx.ops.recurrent import RecurrentAttributes, RecurrentLayer, run_lstm
 from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.registry import Converter
 
@@ -195,87 +197,89 @@ def dynamic_matmul(
     return matmul_to_float(values, b, scale, b_scale, zero_point, b_zero_point, bias)
 
 
-@converts("com.microsoft.MatMulNBits")
-def matmul_n_bits(
-    a: Tensor,
-    b: Tensor,
-    scales: Tensor,
-    zero_points: Tensor | None = None,
-    groups: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
+@converts("com.microsoft.MatMulInteger16")
+def matmul_of_16_bits(a: Tensor, b: Tensor) -> Tensor:
+    return quantized.matmul_integer(a, b)
+
+
+@converts("com.microsoft.QLinearConv")
+def quantized_conv(
+    node: OnnxNode, x: Tensor, *rest: Tensor, attrs: ConvAttributes, channels_last: int = 0
 ) -> Tensor:
-    """`accuracy_level` permits rounding the activations, which we do not."""
-    if block_size < 8 or block_size % 8 or min(K, N) < 1:
-        raise ModelError(f"{K} by {N} weights cannot come in blocks of {block_size}")
-    if widened(a.dtype).kind != "f" or not a.rank:
-        raise ModelError(f"the input must be a tensor of floats, not of {NAMES[a.dtype]}")
-    blocks = -(-K // block_size)
-    x = with_shape(a.cast(F32), [*a.shape[:-1], K], "input")
-    values = _bytes(b, bits).reshape([N, blocks, block_size * bits // 8])
-    scales = scales.cast(F32).reshape([N, blocks])
-    zeros: Tensor | int = 1 << bits - 1
-    if zero_points is not None and zero_points.dtype == U8:
-        zeros = _unpacked(zero_points.reshape([N, -(-blocks * bits // 8)]), bits).narrow(
-            1, 0, blocks
-        )
-    elif zero_points is not None:
-        zeros = zero_points.cast(F32).reshape([N, blocks])
-    bias = bias and bias.cast(F32)
-    if groups is None:
-        return packed_matmul(x, values, scales, zeros, bits, bias).declared_as(a.dtype)
-    owners = groups.reshape([groups.size]).narrow(0, 0, K)
-    steps = _unpacked(values.reshape([N, blocks * block_size * bits // 8]), bits).narrow(1, 0, K)
-    offsets = zeros if isinstance(zeros, int) else zeros.cast(F32).take(owners, 1)
-    y = x @ ((steps.cast(F32) - offsets) * scales.take(owners, 1)).transpose([1, 0])
-    return (y if bias is None else y + bias).declared_as(a.dtype)
+    if len(rest) not in (7, 8):
+        raise ModelError(f"it takes 8 or 9 inputs, not {len(rest) + 1}")
+    channels = -1 if channels_last else 1
+    y = quantized.quantized_conv(node, x.move_axis(channels, 1), *rest, attrs=attrs)
+    return y.move_axis(1, channels)
 
 
-@converts("com.microsoft.GatherBlockQuantized")
-def gather_blocks(
-    data: Tensor,
+@converts("com.microsoft.QEmbedLayerNormalization")
+def embedding(
+    node: OnnxNode,
+    ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
     positions: Tensor,
-    scales: Tensor,
-    zero_points: Tensor | None = None,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None,
+    *parameters: Tensor | None,
+    epsilon: float = 1e-12,
+) -> list[Tensor]:
+    """The parameters are the scales of the five quantized inputs, and then their zero points."""
+    if len(parameters) != 10:
+        raise ModelError(f"it takes 18 inputs, not {8 + len(parameters)}")
+
+    def decode(number: int, values: Tensor) -> Tensor:
+        scale, zero_point = parameters[number::5]
+        if scale is None:
+            raise ModelError("each quantized input needs its scale")
+        return dequantize_linear(values, scale, zero_point)
+
+    rows = embedding_rows(ids, segment_ids, None, words, positions, segments)
+    terms = [decode(number, values) for number, values in enumerate(rows)]
+    return normalized_embedding(node, terms, decode(3, gamma), decode(4, beta), mask, epsilon)[:2]
+
+
+@dataclass(frozen=True)
+class _QuantizedLayer(RecurrentLayer):
+    """A layer that quantizes the whole input at once, and the hidden state at each step."""
+
+    parameters: Sequence[Tensor] = ()
+    """The scales and zero points of `w`, and then of `r`, with a row for each direction."""
+
+    def times_input(self, direction: int) -> Tensor:
+        return self._product(direction, self.w, *self.parameters[:2])(self.x)
+
+    def times_hidden(self, direction: int) -> Callable[[Tensor], Tensor]:
+        return self._product(direction, self.r, *self.parameters[2:])
+
+    def _product(self, direction: int, *stacked: Tensor) -> Callable[[Tensor], Tensor]:
+        weights, scale, zero_point = (x[direction] for x in stacked)
+        weights = weights.transpose([1, 0])
+        return lambda x: dynamic_matmul(x, weights, scale, zero_point)
+
+
+@converts("com.microsoft.DynamicQuantizeLSTM")
+def dynamic_lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None,
+    sequence_lens: Tensor | None,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    p: Tensor | None,
+    w_scale: Tensor,
+    w_zero_point: Tensor,
+    r_scale: Tensor,
+    r_zero_point: Tensor,
     *,
-    bits: int = 4,
-    block_size: int = 128,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
-) -> Tensor:
-    """Only the rows that are picked are decoded."""
-    picked, blocked = data.axis(gather_axis), data.axis(quantize_axis)
-    is_packed = data.dtype == U8
-    if picked == blocked or block_size < 1 or (is_packed and blocked != data.rank - 1):
-        raise UnsupportedError("its blocks must run along the rows that it gathers")
-    axis = blocked + (positions.rank - 1) * (blocked > picked)
-    values, steps = data.take(positions, picked), scales.take(positions, picked).cast(F32)
-    zeros = zero_points and zero_points.take(positions, picked)
-    if is_packed:
-        values = _unpacked(values, bits)
-        zeros = zeros and _unpacked(zeros, bits).narrow(axis, 0, steps.shape[axis])
-    owners = iota(values.shape[axis]) / block_size
-    middle = constant(1 << bits - 1 if is_packed else 0, values.dtype)
-    offsets = middle if zeros is None else zeros.take(owners, axis)
-    rows = quantization.dequantize(values, steps.take(owners, axis), offsets)
-    return rows.declared_as(scales.dtype)
-
-
-def _bytes(packed: Tensor, bits: int) -> Tensor:
-    if bits not in (2, 4, 8):
-        raise UnsupportedError(f"weights of {bits} bits are not supported; use 2, 4 or 8")
-    if packed.dtype != U8:
-        raise ModelError(f"packed weights must be ui8, not {NAMES[packed.dtype]}")
-    return packed
-
-
-def _unpacked(packed: Tensor, bits: int) -> Tensor:
-    """The fields of each byte, lowest first, along the last axis."""
-    packed = _bytes(packed, bits)
-    fields = [(packed >> at) & (1 << bits) - 1 for at in range(0, 8, bits)]
-    return stack(fields, -1).reshape([*packed.shape[:-1], packed.shape[-1] * len(fields)])
+    attrs: RecurrentAttributes,
+    input_forget: int = 0,
+) -> list[Tensor]:
+    """Unlike LSTM's, its weights have the gates along their last axis."""
+    layer = _QuantizedLayer.of(x, w.move_axis(-1, -2), r.move_axis(-1, -2), b, 4, attrs)
+    layer = replace(layer, parameters=(w_scale, w_zero_point, r_scale, r_zero_point))
+    return run_lstm(layer, sequence_lens, initial_h, initial_c, p, attrs, bool(input_forget))
