@@ -1,4 +1,7 @@
-"""Code generation: a module at its target's last stage becomes a program, or text."""
+"""Code generation: a module at its target's last stage becomes a program, or text.
+
+The generators for boards and GPUs are imported only for those targets.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,8 @@ from nnopt.passes.manager import run_passes
 from nnopt.passes.pipelines import codegen_passes
 from nnopt.runtime.program import Program
 from nnopt.targets.boards.target import LibraryTarget, as_library
-from nnopt.targets.c.project import emulated_program
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.cpu_backend import cpu_program, cpu_text
-from nnopt.targets.gpu.backends import cuda_program, cuda_text, opencl_program
-from nnopt.targets.gpu.devices import Cuda, OpenCl
-from nnopt.targets.opencl_c import opencl_text
 from nnopt.targets.target import Target
 
 
@@ -27,7 +26,12 @@ def make_program(module: ModuleOp, target: Target, observers: Sequence[Observer]
         if isinstance(target, Cpu):
             return cpu_program(module, target)
         if isinstance(target, LibraryTarget):
+            from nnopt.targets.c.project import emulated_program
+
             return emulated_program(module, target)
+        from nnopt.targets.gpu.backends import cuda_program, opencl_program
+        from nnopt.targets.gpu.devices import Cuda, OpenCl
+
         if isinstance(target, Cuda):
             return cuda_program(module, target)
         assert isinstance(target, OpenCl)
@@ -36,6 +40,8 @@ def make_program(module: ModuleOp, target: Target, observers: Sequence[Observer]
 
 def text_forms(target: Target) -> tuple[str, ...]:
     """List the choices of `--emit` that are not stages."""
+    from nnopt.targets.gpu.devices import Cuda, OpenCl
+
     if isinstance(target, OpenCl):
         return ("opencl",)
     return ("llvm-ir", "ptx", "asm") if isinstance(target, Cuda) else ("llvm-ir", "asm")
@@ -44,6 +50,10 @@ def text_forms(target: Target) -> tuple[str, ...]:
 def make_text(
     module: ModuleOp, target: Target, form: str, observers: Sequence[Observer] = ()
 ) -> str:
+    from nnopt.targets.gpu.backends import cuda_text
+    from nnopt.targets.gpu.devices import Cuda, OpenCl
+    from nnopt.targets.opencl_c import opencl_text
+
     with generating_code(module, target, observers):
         if isinstance(target, OpenCl):
             return opencl_text(module)

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Sequence
 from enum import IntEnum
+from functools import partial
 from typing import ClassVar, Self
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
 from xdsl.dialects.func import Func
-from xdsl.dialects.gpu import GPU
 from xdsl.passes import ModulePass
 
-from nnopt.dialects.gpux import GPUX
-from nnopt.dialects.llvmx import LLVM
 from nnopt.dialects.loop import LOOP
 from nnopt.dialects.nn import NN
 from nnopt.machine import GpuMachine, Machine
 
-OUR_DIALECTS = (NN, LOOP, GPUX)
+_LATE_DIALECTS = {
+    "gpu": "xdsl.dialects.gpu:GPU",
+    "gpux": "nnopt.dialects.gpux:GPUX",
+    "llvm": "nnopt.dialects.llvmx:LLVM",
+}
+"""These are slow to import, so a context loads each only when it is asked for one of its ops."""
 
 
 class Stage(IntEnum):
@@ -60,6 +64,8 @@ class StagePass(ModulePass):
 
 def new_context() -> Context:
     context = Context()
-    for dialect in (Builtin, Func, GPU, LLVM, *OUR_DIALECTS):
+    for dialect in (Builtin, Func, NN, LOOP):
         context.load_dialect(dialect)
+    for name, home in _LATE_DIALECTS.items():
+        context.register_dialect(name, partial(pkgutil.resolve_name, home))
     return context

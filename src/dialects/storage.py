@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from xdsl.dialects.builtin import (
     DenseResourceAttr,
@@ -23,10 +23,9 @@ from xdsl.ir import Attribute
 from nnopt.dialects.diagnostics import DiagnosticError
 from nnopt.dialects.nn.state import STATE_ATTRIBUTE
 from nnopt.dialects.stages import Stage, new_context
-from nnopt.dialects.text import format1, weights
+from nnopt.dialects.text import weights
 from nnopt.dialects.text.document import Document, write_resource
 from nnopt.dialects.text.host_part import unquote_host_part
-from nnopt.dialects.text.parser import TextParser
 from nnopt.dialects.text.printer import print_module
 from nnopt.dialects.text.weights import stored_blobs as stored_blobs
 from nnopt.dialects.verifier import verify as verify
@@ -34,6 +33,9 @@ from nnopt.errors import ModelError
 from nnopt.support import plugins
 from nnopt.support.files import Watch, unwatched
 from nnopt.support.weight_files import WeightsFormat, write_with_weights
+
+if TYPE_CHECKING:
+    from nnopt.dialects.text.parser import TextParser
 
 FORMAT_VERSION = 2
 """Version 2 adds state and weights in the text, and suits upstream's tools.
@@ -106,6 +108,8 @@ def load(
 
     With `unregistered`, the module may hold ops, types and attributes of unknown dialects.
     """
+    from nnopt.dialects.text import format1
+
     name, parser = document.name, _parser(document, unregistered)
     try:
         module = parser.module()
@@ -133,7 +137,13 @@ def load(
 
 
 def _parser(document: Document, unregistered: bool = False) -> TextParser:
+    """Only reading needs the parser, and with it the dialects of every stage."""
+    from nnopt.dialects.text import format1
+    from nnopt.dialects.text.parser import TextParser
+
     context = new_context()
+    for name in context.registered_dialect_names:
+        context.get_dialect(name)
     format1.register_dialects(context)
     for kind in plugins.registry().ops.values():
         context.load_op(kind)

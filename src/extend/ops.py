@@ -41,7 +41,7 @@ def define_op(*, onnx: str | None = None, tensorflow: str | None = None) -> Call
         if not (isinstance(kind, type) and issubclass(kind, nn.TensorOp)):
             raise UsageError(f"an op is a subclass of nn.TensorOp, not {kind!r}")
         name = getattr(kind, "name", "")
-        dialects = [dialect.name for dialect in new_context().loaded_dialects]
+        dialects = new_context().registered_dialect_names
         if "." not in name or name.partition(".")[0] in dialects:
             raise UsageError(
                 f"an op needs a name with a prefix of its own, as in 'my.swish': {name!r}"

@@ -18,7 +18,6 @@ from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE, MachinePass
 from nnopt.lowering.schedules.choose import SchedulePass
 from nnopt.lowering.schedules.outside_rules import ScheduleRule
 from nnopt.lowering.schedules.overrides import SetSchedulePass
-from nnopt.lowering.scratchpad.tile_memory import TileMemoryPass
 from nnopt.machine import Memory
 from nnopt.options import Options
 from nnopt.passes.instrumentation import Observer
@@ -101,6 +100,8 @@ class Pipeline:
         placed = Pipeline(fitted, target)._placed(Stage.NN)
         if memory is None:
             return Pipeline(placed, target)
+        from nnopt.lowering.scratchpad.tile_memory import TileMemoryPass
+
         others = tuple(step for step in placed if not isinstance(step, TileMemoryPass))
         return Pipeline(others, target)._before_scheduling([TileMemoryPass(**asdict(memory))])
 

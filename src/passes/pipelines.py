@@ -1,7 +1,8 @@
 """The pass order of every target. A model goes through these four lists, from top to bottom.
 
 `-O` chooses among the optimization passes, and `-p` replaces them. The other lists always run, as
-far as the stage that is asked for.
+far as the stage that is asked for. A pass that only some models or targets need is imported where
+it is listed, since importing them all would take longer than compiling a small model.
 """
 
 from __future__ import annotations
@@ -10,19 +11,11 @@ from collections.abc import Iterator
 
 from xdsl.dialects.builtin import ModuleOp
 
+from nnopt.dialects import nn
 from nnopt.dialects.stages import Stage, StagePass
-from nnopt.lowering.gpu.convert import (
-    BindThreadsPass,
-    ExpandGpuMathPass,
-    LoopToGpuPass,
-    PassScratchPass,
-)
-from nnopt.lowering.gpu.to_llvm import GpuToLlvmPass
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
-from nnopt.lowering.llvm.library import LoopToLibraryPass
 from nnopt.lowering.llvm.select_dots import SelectDotsPass
 from nnopt.lowering.math.expand_math import ExpandMathPass
-from nnopt.lowering.math.integer_rounding import IntegerRoundingPass
 from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.nn_to_loop import NnToLoopPass
 from nnopt.lowering.schedules.apply import ApplySchedulesPass
@@ -31,17 +24,13 @@ from nnopt.lowering.tile_and_fuse.chain_pass import ChainPass
 from nnopt.machine import GpuMachine
 from nnopt.sources.sniff import Format
 from nnopt.targets.boards.target import LibraryTarget
-from nnopt.targets.gpu.devices import Cuda, OpenCl
 from nnopt.targets.target import Target
 from nnopt.transforms.canonicalize import CanonicalizePass
 from nnopt.transforms.dot_operands import DotOperandsPass
 from nnopt.transforms.fold import FoldPass
 from nnopt.transforms.fuse import FusePass
-from nnopt.transforms.half_products import HalfProductsPass
-from nnopt.transforms.integer.layers import IntegerLayersPass, is_quantized
 from nnopt.transforms.keep_float32 import KeepFloat32Pass, computes_in_16_bits
 from nnopt.transforms.layout import LayoutPass
-from nnopt.transforms.raising.raise_pass import RaiseGenericsPass
 from nnopt.transforms.recognize import RecognizePass
 from nnopt.transforms.winograd import WinogradPass
 
@@ -52,10 +41,14 @@ FOR_CACHES = (WinogradPass.name, ChainPass.name)
 def import_passes(format: Format, module: ModuleOp) -> Iterator[StagePass]:
     """Finish a module that an importer has just built. These are the same for every target."""
     if format == Format.MLIR:
+        from nnopt.transforms.raising.raise_pass import RaiseGenericsPass
+
         yield RaiseGenericsPass()
     if computes_in_16_bits(module):
         yield KeepFloat32Pass()
     if format in (Format.ONNX, Format.PYTORCH, Format.TFLITE) and is_quantized(module):
+        from nnopt.transforms.integer.layers import IntegerLayersPass
+
         # An int8 TFLite model is meant to run on processors without floating point too.
         yield IntegerLayersPass(fixed_point=format == Format.TFLITE)
 
@@ -72,7 +65,12 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
         yield LayoutPass()
         if level >= 3 and not is_gpu and not is_board:
             yield WinogradPass()
-        yield HalfProductsPass() if is_gpu else DotOperandsPass()
+        if is_gpu:
+            from nnopt.transforms.half_products import HalfProductsPass
+
+            yield HalfProductsPass()
+        else:
+            yield DotOperandsPass()
     if level >= 1:
         yield FusePass()
 
@@ -81,6 +79,8 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
         if not is_board:
             yield ChainPass()
         if isinstance(target, LibraryTarget) and not target.has_fpu:
+            from nnopt.lowering.math.integer_rounding import IntegerRoundingPass
+
             yield IntegerRoundingPass()
         # Here `--memory` inserts `tile-memory`, and `--schedule` inserts `set-schedule`.
         yield SchedulePass()
@@ -92,14 +92,20 @@ def lowering_passes(target: Target, timed: bool = False) -> Iterator[StagePass]:
     yield NnToLoopPass()
     yield ApplySchedulesPass()
     if isinstance(target.machine, GpuMachine):  # The device's events time any program.
-        yield BindThreadsPass()
-        yield ExpandGpuMathPass()
-        yield PassScratchPass()
+        from nnopt.lowering.gpu import convert
+
+        yield convert.BindThreadsPass()
+        yield convert.ExpandGpuMathPass()
+        yield convert.PassScratchPass()
         yield PlanMemoryPass()
-        yield LoopToGpuPass()
-        if isinstance(target, Cuda):
+        yield convert.LoopToGpuPass()
+        if last_stage(target) == Stage.LLVM:
+            from nnopt.lowering.gpu.to_llvm import GpuToLlvmPass
+
             yield GpuToLlvmPass()
     elif isinstance(target, LibraryTarget):  # Its observer sees each layer start and end.
+        from nnopt.lowering.llvm.library import LoopToLibraryPass
+
         yield ExpandMathPass()
         yield PlanMemoryPass(target.alignment)
         yield LoopToLibraryPass(target.pointer_bits, target.alignment, target.threads)
@@ -116,4 +122,12 @@ def codegen_passes(target: Target) -> Iterator[StagePass]:
 
 
 def last_stage(target: Target) -> Stage:
+    if not isinstance(target.machine, GpuMachine):
+        return Stage.LLVM
+    from nnopt.targets.gpu.devices import OpenCl
+
     return Stage.GPU if isinstance(target, OpenCl) else Stage.LLVM
+
+
+def is_quantized(module: ModuleOp) -> bool:
+    return any(isinstance(op, nn.QuantizedOp | nn.PackedMatmulOp) for op in module.walk())

@@ -6,12 +6,12 @@ import difflib
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -19,11 +19,11 @@ from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpec
 
 from nnopt import lowering, transforms
-from nnopt.dialects import storage
 from nnopt.dialects.debug_info.flop_count import noting_removals
 from nnopt.dialects.diagnostics import DiagnosticError, collecting_errors, culprit, error_about
 from nnopt.dialects.functions import is_one_model
 from nnopt.dialects.stages import Stage, StagePass
+from nnopt.dialects.verifier import verify
 from nnopt.errors import UsageError
 from nnopt.passes.pipelines import optimization_passes
 from nnopt.support import plugins
@@ -33,24 +33,42 @@ from nnopt.transforms.replacing import editing
 from nnopt.transforms.rewrite_pass import RewritePass
 from nnopt.transforms.rewriting import Rewrite
 
+_PACKAGES = (transforms, lowering)
+
 
 @cache
 def built_in_passes() -> Mapping[str, type[StagePass]]:
     """Find the built-in passes, in the order of the stages and with each conversion last."""
-    found: list[Any] = []
-    for package in (transforms, lowering):
+    for package in _PACKAGES:
         for entry in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            found += _passes_in(importlib.import_module(entry.name))
-    found.sort(key=lambda kind: (kind.stage, kind.converts, kind.name))
+            importlib.import_module(entry.name)
+    found = sorted(_imported_passes(), key=lambda kind: (kind.stage, kind.converts, kind.name))
     return {kind.name: kind for kind in found}
 
 
+def _imported_passes(base: type[StagePass] = StagePass) -> Iterator[type[StagePass]]:
+    """Yield the built-in passes that have been imported so far, as those of a level are."""
+    for kind in base.__subclasses__():
+        if _is_built_in(kind):
+            yield kind
+        yield from _imported_passes(kind)
+
+
+def _is_built_in(kind: type) -> bool:
+    homes = tuple(f"{package.__name__}." for package in _PACKAGES)
+    return "name" in vars(kind) and kind.__module__.startswith(homes)
+
+
 def known_passes() -> Mapping[str, type[ModulePass]]:
+    return {**built_in_passes(), **_outside_passes()}
+
+
+def _outside_passes() -> Mapping[str, type[ModulePass]]:
     registry = plugins.registry()
     outside = _passes_of_plugins(registry.modules) | registry.passes
-    if taken := sorted(outside.keys() & built_in_passes().keys()):
+    if taken := sorted(name for name in outside if name in built_in_passes()):
         raise UsageError(f"a plugin defines the pass '{taken[0]}', but that name is built in")
-    return {**built_in_passes(), **outside}
+    return outside
 
 
 def _passes_of_plugins(modules: Sequence[ModuleType]) -> dict[str, type[ModulePass]]:
@@ -76,7 +94,8 @@ def _passes_in(module: ModuleType) -> list[type[ModulePass]]:
 
 
 def find_pass(name: str) -> type[ModulePass]:
-    known = known_passes()
+    at_hand = {**{kind.name: kind for kind in _imported_passes()}, **_outside_passes()}
+    known = at_hand if name in at_hand else known_passes()
     if name not in known:
         near = difflib.get_close_matches(name, known, 1)
         hint = f"did you mean '{near[0]}'?" if near else f"the passes are {', '.join(known)}."
@@ -114,7 +133,7 @@ def as_step(given: object) -> StagePass:
     if not isinstance(given, ModulePass):
         raise UsageError(f"a pass is a name, a ModulePass or a rewrite, not {given!r}")
     name = getattr(given, "name", type(given).__name__)
-    if isinstance(given, StagePass) and built_in_passes().get(name) is type(given):
+    if isinstance(given, StagePass) and _is_built_in(type(given)):
         return given
     if isinstance(given, _OutsidePass):
         return given
@@ -163,7 +182,7 @@ class _OutsidePass(StagePass):
                 raise UsageError(message) from error
             raise error_about(culprit(error), message) from error
         try:
-            storage.verify(op)
+            verify(op)
         except DiagnosticError as error:
             lead = f"the pass '{self.name}' left invalid IR: "
             errors = (replace(x, message=lead + x.message) for x in error.diagnostics)

@@ -10,7 +10,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.universe import Universe
 
-from nnopt.dialects.stages import OUR_DIALECTS, StagePass
+from nnopt.dialects.gpux import GPUX
+from nnopt.dialects.loop import LOOP
+from nnopt.dialects.nn import NN
+from nnopt.dialects.stages import StagePass
 from nnopt.passes.manager import run_passes
 from nnopt.passes.registry import built_in_passes
 
@@ -32,6 +35,6 @@ def _prefixed(kind: type[StagePass]) -> type[ModulePass]:
 
 
 UNIVERSE = Universe(
-    all_dialects={dialect.name: _giving(dialect) for dialect in OUR_DIALECTS},
+    all_dialects={dialect.name: _giving(dialect) for dialect in (NN, LOOP, GPUX)},
     all_passes={kind.name: _giving(kind) for kind in map(_prefixed, built_in_passes().values())},
 )

@@ -9,11 +9,9 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import loop
 from nnopt.lowering.machine_pass import MachinePass
+from nnopt.lowering.schedules import gpu as gpu  # A stored schedule may use its primitives.
 from nnopt.lowering.schedules.apply import calls_by_kernel, constant_arguments
 from nnopt.lowering.schedules.cpu.rules import plan_kernel
-from nnopt.lowering.schedules.gpu.fallback import plan_launches
-from nnopt.lowering.schedules.gpu.plan import GpuPlan
-from nnopt.lowering.schedules.gpu.rules import GPU_RULES
 from nnopt.lowering.schedules.preferences import Preferences
 from nnopt.lowering.schedules.primitives.core import ScheduleState
 
@@ -39,6 +37,10 @@ def choose_schedules(
     for state in unscheduled_kernels(module):
         kernel = state.kernel
         if isinstance(machine, loop.GpuMachine):
+            from nnopt.lowering.schedules.gpu.fallback import plan_launches
+            from nnopt.lowering.schedules.gpu.plan import GpuPlan
+            from nnopt.lowering.schedules.gpu.rules import GPU_RULES
+
             draft = GpuPlan(ScheduleState(kernel.clone(), state.constants), machine)
             steps = plan_launches(draft, GPU_RULES).steps
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.exceptions import VerifyException
@@ -14,12 +14,12 @@ from nnopt.errors import ModelError, UsageError
 from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.schedules.choose import unscheduled_kernels
 from nnopt.lowering.schedules.cpu.rules import CPU_RULES, plan_kernel
-from nnopt.lowering.schedules.gpu.fallback import plan_launches
-from nnopt.lowering.schedules.gpu.plan import GpuPlan
-from nnopt.lowering.schedules.gpu.rules import GPU_RULES
 from nnopt.lowering.schedules.plan import CpuPlan, Draft, has_fixed_tiles
 from nnopt.lowering.schedules.preferences import Preferences
 from nnopt.lowering.schedules.primitives.core import ScheduleState
+
+if TYPE_CHECKING:
+    from nnopt.lowering.schedules.gpu.plan import GpuPlan
 
 Plan = TypeVar("Plan", bound=Draft)
 
@@ -52,6 +52,10 @@ class ScheduleRule(MachinePass):
                 state.kernel.schedule = loop.ScheduleAttr(tuple(plan.steps))
 
     def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
+        from nnopt.lowering.schedules.gpu.fallback import plan_launches
+        from nnopt.lowering.schedules.gpu.plan import GpuPlan
+        from nnopt.lowering.schedules.gpu.rules import GPU_RULES
+
         if type(self).schedule_for_gpu is ScheduleRule.schedule_for_gpu:
             return
         for state in unscheduled_kernels(module):

@@ -9,7 +9,6 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.dialects import loop
 from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.tile_and_fuse.calls import CallGraph
-from nnopt.lowering.tile_and_fuse.gpu.attention import merge_attention
 from nnopt.lowering.tile_and_fuse.merging import merge_chains
 
 
@@ -24,6 +23,8 @@ class ChainPass(MachinePass):
 
     def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
         """Shared memory is too small for whole rows or images, so only attention gains."""
+        from nnopt.lowering.tile_and_fuse.gpu.attention import merge_attention
+
         calls = CallGraph(module)
         for call in loop.ProgramOp.within(module).calls:
             merge_attention(calls, call, machine)

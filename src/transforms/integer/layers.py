@@ -59,10 +59,6 @@ class IntegerLayersPass(GraphPass):
         apply_rewrites(graph, [compare_quantized])
 
 
-def is_quantized(module: ModuleOp) -> bool:
-    return any(isinstance(op, nn.QuantizedOp | nn.PackedMatmulOp) for op in module.walk())
-
-
 def _settling_constants() -> Rewrite:
     """Exporters reshape and cast scales, zero points and bounds, which must be plain to see."""
     values = KnownValues()
