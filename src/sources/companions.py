@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nnopt.sources import MLIR_OPENINGS, SAVED_MODEL_FILES, text_encoding
+from nnopt.sources.protobuf import ONNX_FIELDS, bytes_at, delimited_fields
 
 _SAVED_MODEL_PARTS = (
     "variables/*",
@@ -27,16 +28,8 @@ _SHARED_STORE_MARKER = ".huggingface-shared-blobs"
 
 _MLIR_WEIGHTS = re.compile(r'\bnn\.weights"?\s*=\s*"((?:[^"\\]|\\.)*)"')
 
-_ONNX_FIELDS = {
-    "model": {7: "graph", 25: "function"},
-    "function": {7: "node", 11: "attribute"},
-    "graph": {1: "node", 5: "tensor", 15: "sparse"},
-    "node": {5: "attribute"},
-    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
-    "sparse": {1: "tensor", 2: "tensor"},
-    "tensor": {13: "external data"},
-}
-"""For each message of onnx.proto, these fields lead to external data."""
+_EXTERNAL_DATA = 13
+"""This is the number of that field in onnx.proto's tensor."""
 
 
 def companions_of(model: Path) -> list[str]:
@@ -95,41 +88,11 @@ def _python_escape(match: re.Match[str]) -> str:
 
 
 def _external_data(file: BinaryIO, message: str, start: int, end: int) -> Iterator[str]:
-    """Walks the protobuf by seeking, so that weights inside it are never read."""
-    for number, first, last in _delimited_fields(file, start, end):
-        inner = _ONNX_FIELDS[message].get(number)
-        if inner == "external data":
-            entry = {n: _bytes_at(file, a, b) for n, a, b in _delimited_fields(file, first, last)}
+    for number, _, first, last in delimited_fields(file, start, end):
+        if (message, number) == ("tensor", _EXTERNAL_DATA):
+            parts = delimited_fields(file, first, last)
+            entry = {x.number: bytes_at(file, x.start, x.end) for x in parts}
             if entry.get(1) == b"location":
                 yield os.fsdecode(entry.get(2, b""))
-        elif inner is not None:
+        elif inner := ONNX_FIELDS[message].get(number):
             yield from _external_data(file, inner, first, last)
-
-
-def _delimited_fields(file: BinaryIO, start: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """Give the number, start and end of each field that is a message or a string."""
-    while start < end:
-        file.seek(start)
-        number, kind = divmod(_varint(file), 8)
-        if kind not in (0, 1, 2, 5):
-            raise ValueError("not a protobuf")
-        value = _varint(file) if kind in (0, 2) else 0
-        first = file.tell()
-        start = first + {0: 0, 1: 8, 2: value, 5: 4}[kind]
-        if kind == 2 and start <= end:
-            yield number, first, start
-
-
-def _varint(file: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        (byte,) = file.read(1)
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value
-    raise ValueError("not a protobuf")
-
-
-def _bytes_at(file: BinaryIO, start: int, end: int) -> bytes:
-    file.seek(start)
-    return file.read(end - start)
