@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 from xdsl.ir import Data
-from xdsl.irdl import IRDLOperation, irdl_attr_definition, prop_def
+from xdsl.irdl import irdl_attr_definition, prop_def
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from nnopt.dialects import syntax
 from nnopt.dialects.dtypes import Array, DType, Number
+from nnopt.dialects.operation import DialectOp
 from nnopt.errors import ModelError
 
 INLINE_LIMIT = 16
@@ -74,7 +75,7 @@ class BlobAttr(Data[Blob]):
             print_blob(printer, self.data)
 
 
-class BlobOp(IRDLOperation, ABC):
+class BlobOp(DialectOp, ABC):
     """An op that holds a constant."""
 
     value = prop_def(BlobAttr)

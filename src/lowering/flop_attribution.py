@@ -17,9 +17,9 @@ from xdsl.ir import Operation, SSAValue
 from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.debug_info.flop_count import (
-    Operations,
     count_source_flops,
     edge_key,
+    flops_of,
     kind_of,
     ops_in_loops,
 )
@@ -44,7 +44,6 @@ class FlopAttribution:
         self._graph, self._history = graph, history_of(graph.function)
         self._trips = dict(ops_in_loops(graph.block))
         self._numbers = {op: number for number, op in enumerate(self._trips)}
-        self._own = Operations()
         self._sizes = _fixed_since(self._history.input_shapes, graph)
         self._charged = self._charge(self._history.ops or ())
         self._noted = {source.node for source in self._history.ops or ()}
@@ -58,7 +57,7 @@ class FlopAttribution:
             sources, charged = provenance.sources(op), self._charged.get(op, [])
             stated = {name: value for name, value in op.parameters.items() if value is not False}
             record = {"op": kind_of(op), "sources": sources, **stated}
-            count = self._own[op] if self._noted.isdisjoint(sources) else 0
+            count = flops_of(op) if self._noted.isdisjoint(sources) else 0
             if is_fallback(op):  # It repeats work that the other arm of its branch is charged with.
                 count = 0
                 record["op"] = "conv_fallback" if isinstance(op, nn.ConvOp) else record["op"]
@@ -109,7 +108,7 @@ class FlopAttribution:
         @cache
         def busiest(node: str) -> nn.TensorOp:
             layers = [op for op in named[node] if isinstance(op, _Layer)]
-            return max(layers or named[node], key=lambda op: index.size_hint(self._own[op]))
+            return max(layers or named[node], key=lambda op: index.size_hint(flops_of(op)))
 
         charged: dict[nn.TensorOp, list[SourceOp]] = defaultdict(list)
         turns: Counter[Hashable] = Counter()

@@ -18,16 +18,23 @@ from xdsl.ir import Attribute, Operation
 FEW_SOURCES = 64
 """Merging ops copies up to this many names. Longer lists are nested, to keep merging cheap."""
 
+_NOTHING = NoneAttr()
+
 
 def location_of(names: Iterable[str]) -> LocationAttr:
-    return _joined([NameLoc(StringAttr(name), NoneAttr()) for name in dict.fromkeys(names)])
+    return _joined([*map(_named, dict.fromkeys(names))])
+
+
+def _named(name: str) -> NameLoc:
+    return NameLoc(StringAttr(name), _NOTHING)
 
 
 def merged(*ops: Operation) -> LocationAttr:
     """The location of what replaces `ops`. Its cost does not grow with what they have absorbed."""
     locations = {id(op.location): op.location for op in ops}.values()
     if all(map(_is_short, locations)):
-        return location_of(sources(*ops))
+        parts = (part for x in locations for part in _parts(x) or [x])
+        return _joined([*{x.desc.data: x for x in parts if isinstance(x, NameLoc)}.values()])
     return _joined([x for x in locations if not isinstance(x, UnknownLoc)])
 
 
@@ -36,8 +43,9 @@ def flatten(ops: Sequence[Operation]) -> None:
     flat: dict[int, tuple[LocationAttr, LocationAttr]] = {}
     taken: set[int] = set()
     for op in reversed(ops):
-        nested = op.location
-        if id(nested) not in flat and any(map(_parts, _parts(nested))):
+        if not (parts := _parts(nested := op.location)):
+            continue
+        if id(nested) not in flat and any(map(_parts, parts)):
             taken.discard(id(nested))
             flat[id(nested)] = nested, location_of(_names(nested, taken))
         op.location = flat.get(id(nested), (nested, nested))[1]
@@ -45,8 +53,14 @@ def flatten(ops: Sequence[Operation]) -> None:
 
 def sources(*ops: Operation) -> tuple[str, ...]:
     """The names of the source nodes behind `ops`, each once."""
+    names: list[str] = []
     seen: set[int] = set()
-    return tuple(dict.fromkeys(name for op in ops for name in _names(op.location, seen)))
+    for op in ops:
+        if type(location := op.location) is NameLoc:
+            names.append(location.desc.data)
+        elif type(location) is FusedLoc:
+            names += _names(location, seen)
+    return tuple(dict.fromkeys(names))
 
 
 def describe(op: Operation) -> str:
@@ -65,19 +79,19 @@ def quoted_sources(op: Operation) -> str:
 
 def _joined(parts: Sequence[LocationAttr]) -> LocationAttr:
     if len(parts) > 1:
-        return FusedLoc(ArrayAttr(parts), NoneAttr())
+        return FusedLoc(ArrayAttr(parts), _NOTHING)
     return parts[0] if parts else UnknownLoc()
 
 
 def _parts(location: Attribute) -> Sequence[Attribute]:
-    if isinstance(location, FusedLoc) and isinstance(location.locations, ArrayAttr):
+    if type(location) is FusedLoc and isinstance(location.locations, ArrayAttr):
         return location.locations.data
     return ()
 
 
 def _is_short(location: Attribute) -> bool:
     parts = _parts(location)
-    return len(parts) <= FEW_SOURCES and not any(isinstance(part, FusedLoc) for part in parts)
+    return len(parts) <= FEW_SOURCES and FusedLoc not in map(type, parts)
 
 
 def _names(location: Attribute, seen: set[int]) -> Iterator[str]:

@@ -13,7 +13,6 @@ from typing import Self
 
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
-    IRDLOperation,
     irdl_op_definition,
     operand_def,
     prop_def,
@@ -39,12 +38,13 @@ from nnopt.dialects.loop.attributes import (
     PositionsAttr,
     dtype_of,
 )
+from nnopt.dialects.operation import DialectOp
 from nnopt.dialects.parameters import Dim, Dims, Real, Word
 from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
 from nnopt.errors import ModelError
 
 
-class IndexedOp(IRDLOperation, ABC):
+class IndexedOp(DialectOp, ABC):
     """An op whose attributes hold index expressions."""
 
     @property
@@ -128,7 +128,7 @@ class ForOp(LoopOp):
 
 
 @irdl_op_definition
-class YieldOp(IRDLOperation):
+class YieldOp(DialectOp):
     name = "loop.yield"
     value = operand_def()
     traits = traits_def(IsTerminator())
@@ -197,7 +197,7 @@ class ReduceOp(LoopOp):
 
 
 @irdl_op_definition
-class LiteralOp(IRDLOperation):
+class LiteralOp(DialectOp):
     name = "loop.literal"
     value = prop_def(Real)
     result = result_def()
@@ -248,7 +248,7 @@ class IndexOp(IndexedOp):
 
 
 @irdl_op_definition
-class ComputeOp(IRDLOperation):
+class ComputeOp(DialectOp):
     """`loop.compute max %a, %b : f32` applies one of the primitives."""
 
     name = "loop.compute"

@@ -9,7 +9,6 @@ from typing import Self
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.irdl import (
-    IRDLOperation,
     irdl_op_definition,
     operand_def,
     opt_operand_def,
@@ -26,6 +25,7 @@ from nnopt.dialects import index, syntax
 from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop.attributes import BufferType, buffer_type
+from nnopt.dialects.operation import DialectOp
 from nnopt.dialects.parameters import Dim, Dims
 
 BAND_SYMBOLS = ("#band0", "#band1")
@@ -34,7 +34,7 @@ BAND_SYMBOLS = ("#band0", "#band1")
 _FLAG, _COUNTER = BufferType.of(BOOL, ()), BufferType.of(I64, ())
 
 
-class StepOp(IRDLOperation, ABC):
+class StepOp(DialectOp, ABC):
     """Written `loop.name %a, %b { ... }`."""
 
     traits = traits_def(NoTerminator())

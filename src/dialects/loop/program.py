@@ -9,7 +9,6 @@ from typing import Any, Self
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
-    IRDLOperation,
     irdl_op_definition,
     operand_def,
     opt_prop_def,
@@ -34,6 +33,7 @@ from nnopt.dialects.loop.body import IndexedOp, LoopOp
 from nnopt.dialects.loop.control import AssignOp, BindOp, StepOp
 from nnopt.dialects.loop.nesting import verify_nesting
 from nnopt.dialects.loop.transfers import L1, TransferOp
+from nnopt.dialects.operation import DialectOp
 from nnopt.dialects.parameters import Dim, Int, Word
 from nnopt.dialects.records import RecordAttr, parse_record, print_record
 from nnopt.errors import ModelError
@@ -44,7 +44,7 @@ def _parse_buffer_type(parser: Parser) -> BufferType:
     return BufferType(syntax.parse_shaped(parser))
 
 
-class _Function(IRDLOperation, ABC):
+class _Function(DialectOp, ABC):
     sym_name = prop_def(StringAttr)
     body = region_def("single_block")
     traits = traits_def(IsolatedFromAbove(), NoTerminator(), SymbolOpInterface())
@@ -269,7 +269,7 @@ class ConstantOp(BlobOp):
         return cls.of(parse_blob(parser))
 
 
-class AliasOp(IRDLOperation, ABC):
+class AliasOp(DialectOp, ABC):
     """The result is the memory of the source, from its start, under another shape."""
 
     source = operand_def(BufferType)
@@ -357,7 +357,7 @@ class RequireOp(IndexedOp):
 
 
 @irdl_op_definition
-class CallOp(IRDLOperation):
+class CallOp(DialectOp):
     """Run a kernel. Equal layers share one, so `for [...]` says here what this call stands for."""
 
     name = "loop.call"

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from typing import Any, Self
@@ -17,7 +17,6 @@ from typing import Any, Self
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     BaseAttr,
-    IRDLOperation,
     OptionalDef,
     VariadicDef,
     irdl_attr_definition,
@@ -26,7 +25,6 @@ from xdsl.irdl import (
 )
 from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.rewriter import Rewriter
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
@@ -36,8 +34,10 @@ from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F32, NAMES, DType, kind_of
 from nnopt.dialects.formula import Scalar, Source, Write, fresh_axes
 from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.operation import DialectOp
 from nnopt.dialects.parameters import Parameter
 from nnopt.errors import ModelError, UsageError
+from nnopt.support.memo import Memo
 
 MAX_RANK = 32
 MAX_TERM = 256 * MAX_ELEMENTS
@@ -140,7 +140,7 @@ def _broadcast_parts(size: Index) -> Sequence[Index]:
     return next((parts for parts in lists if parts and _largest_or_zero(parts) == size), [size])
 
 
-class TensorOp(IRDLOperation, ABC):
+class TensorOp(DialectOp, ABC):
     """An op with one tensor result, written `nn.name %a, %b {parameter = ...} : f32[...]`."""
 
     result = result_def(TensorType)
@@ -176,7 +176,7 @@ class TensorOp(IRDLOperation, ABC):
 
     @property
     def type(self) -> TensorType:
-        return type_of(self.result)
+        return type_of(self.results[0])
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -197,13 +197,28 @@ class TensorOp(IRDLOperation, ABC):
         """Create the op from plain parameter values, inferring its result type."""
         properties = _properties(cls, parameters)
         _check_operand_count(cls, len(operands))
-        op = cls.create(operands=operands, result_types=[_UNTYPED], properties=properties)
-        try:
-            Rewriter.replace_value_with_new_type(op.result, op.check(Requirements()))
-        except ModelError:
-            op.erase()
-            raise
-        return op
+
+        def infer() -> _Inferred:
+            op = cls.create(operands=operands, result_types=[_UNTYPED], properties=properties)
+            try:
+                return op._infer()
+            finally:
+                op.erase()
+
+        inferred, _ = _inferences.recall(_signature(cls, operands, properties), infer)
+        return cls.create(operands=operands, result_types=[inferred], properties=properties)
+
+    @property
+    def signature(self) -> Hashable | None:
+        """A key that is equal for ops with the same type and formula. Not every op has one.
+
+        Work on an op that recurs in every block of a model is done once, under this key.
+        """
+        return None if self.regions else _signature(type(self), self.operands, self.properties)
+
+    def _infer(self) -> _Inferred:
+        require = Requirements()
+        return self.check(require), tuple(require.deferred)
 
     def check(self, require: Requirements) -> TensorType:
         inferred = self.infer(require, [type_of(operand) for operand in self.operands])
@@ -219,11 +234,9 @@ class TensorOp(IRDLOperation, ABC):
         require.computable(*inferred.shape, *(condition.zero for condition in require.deferred))
         return inferred
 
-    def conditions(self) -> list[Condition]:
+    def conditions(self) -> Sequence[Condition]:
         """Lists the conditions on dynamic shapes that must be checked at run time."""
-        require = Requirements()
-        self.check(require)
-        return require.deferred
+        return _inferences.recall(self.signature, self._infer)[1]
 
     def verify_(self) -> None:
         try:
@@ -275,6 +288,19 @@ class TensorOp(IRDLOperation, ABC):
 
 
 _UNTYPED = TensorType.of(F32, ())
+
+_Inferred = tuple[TensorType, Sequence[Condition]]
+_inferences = Memo[_Inferred]()
+
+
+def _signature(
+    kind: type[TensorOp], operands: Iterable[SSAValue], properties: Mapping[str, Attribute]
+) -> Hashable | None:
+    """A constant is more than its parameters, and a plugin's op may look at anything."""
+    if not kind.name.startswith("nn.") or len(properties) != len(_parameter_kinds(kind)):
+        return None
+    types = [type_of(operand) for operand in operands]
+    return kind, *[(x.dtype, x.shape) for x in types], *properties.items()
 
 
 def _properties(op: type[TensorOp], parameters: Mapping[str, Any]) -> dict[str, Attribute]:

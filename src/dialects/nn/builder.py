@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -34,8 +34,7 @@ MAX_JOINED = 32
 """More tensors are concatenated in stages: a kernel's compile time outgrows its length."""
 
 
-@dataclass(frozen=True)
-class _Site:
+class _Site(NamedTuple):
     insert: Callable[[Any], object]
     location: LocationAttr | None
     serial_numbers: Iterator[int]
@@ -45,13 +44,17 @@ class _Site:
 _site: ContextVar[_Site] = ContextVar("site")
 
 
-@contextmanager
-def _at(site: _Site) -> Iterator[None]:
-    token = _site.set(site)
-    try:
-        yield
-    finally:
-        _site.reset(token)
+class _At:
+    """Builds at a site within a block. It is entered for every node and every rewrite tried."""
+
+    def __init__(self, site: _Site) -> None:
+        self._site = site
+
+    def __enter__(self) -> None:
+        self._token = _site.set(self._site)
+
+    def __exit__(self, *details: object) -> None:
+        _site.reset(self._token)
 
 
 def building(
@@ -59,7 +62,7 @@ def building(
 ) -> AbstractContextManager[None]:
     """`observe` sees every op, also those that a nested `building` sends somewhere else."""
     outer = _site.get(None) or _Site(insert, None, itertools.count(1), None)
-    return _at(replace(outer, insert=insert, observe=observe or outer.observe))
+    return _At(_Site(insert, outer.location, outer.serial_numbers, observe or outer.observe))
 
 
 def builds_into(insert: Callable[[Any], object]) -> bool:
@@ -82,7 +85,7 @@ def current_place() -> Callable[[], AbstractContextManager[None]]:
 
 def located(location: LocationAttr) -> AbstractContextManager[None]:
     """Give a location to the ops that are built inside."""
-    return _at(replace(_current_site(), location=location))
+    return _At(_current_site()._replace(location=location))
 
 
 def named(name: str) -> AbstractContextManager[None]:

@@ -13,7 +13,6 @@ from typing import NamedTuple, Self
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
-    IRDLOperation,
     irdl_op_definition,
     operand_def,
     opt_prop_def,
@@ -33,6 +32,7 @@ from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.base import TensorType, type_of
 from nnopt.dialects.nn.fused import YieldOp
+from nnopt.dialects.operation import DialectOp
 from nnopt.dialects.parameters import Dim, Dims
 
 FLAG, COUNTER = TensorType.of(BOOL, ()), TensorType.of(I64, ())
@@ -57,7 +57,7 @@ class CarriedSize(NamedTuple):
     """Its next value, in terms of the sizes at the end of the body."""
 
 
-class ControlOp(IRDLOperation, ABC):
+class ControlOp(DialectOp, ABC):
     """Written `nn.name [count] (%a, %b) sizes [@n = 0 then @n + 1] { ... } { ... }`.
 
     The regions give the results' types.
@@ -243,7 +243,7 @@ class WhileOp(LoopOp):
 
 
 @irdl_op_definition
-class BindOp(IRDLOperation):
+class BindOp(DialectOp):
     """`nn.bind @n = %count` gives a symbol its value, for the ops after it in the same region."""
 
     name = "nn.bind"
@@ -271,7 +271,7 @@ class BindOp(IRDLOperation):
 
 
 @irdl_op_definition
-class AssertOp(IRDLOperation):
+class AssertOp(DialectOp):
     """`nn.assert %holds, "message"` stops the run with that error if the condition is false."""
 
     name = "nn.assert"
@@ -293,7 +293,7 @@ class AssertOp(IRDLOperation):
 
 
 @irdl_op_definition
-class RequireOp(IRDLOperation):
+class RequireOp(DialectOp):
     """`nn.require [@a - @b] == 0, "message"` is an assertion on sizes, which needs no kernel."""
 
     name = "nn.require"

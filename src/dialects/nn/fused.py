@@ -7,7 +7,6 @@ from typing import Self
 
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.irdl import (
-    IRDLOperation,
     irdl_op_definition,
     region_def,
     result_def,
@@ -22,10 +21,11 @@ from xdsl.utils.exceptions import VerifyException
 from nnopt.dialects import syntax
 from nnopt.dialects.nn.base import TensorOp, TensorType, type_of
 from nnopt.dialects.nn.sources import ConstantOp
+from nnopt.dialects.operation import DialectOp
 
 
 @irdl_op_definition
-class YieldOp(IRDLOperation):
+class YieldOp(DialectOp):
     name = "nn.yield"
     values = var_operand_def(TensorType)
     traits = traits_def(IsTerminator(), Pure())
@@ -43,7 +43,7 @@ class YieldOp(IRDLOperation):
 
 
 @irdl_op_definition
-class FusedOp(IRDLOperation):
+class FusedOp(DialectOp):
     """Only the last member's result reaches memory. Members use outside values directly."""
 
     name = "nn.fused"

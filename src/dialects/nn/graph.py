@@ -106,7 +106,7 @@ class Graph:
         return [op for op in self.block.walk() if isinstance(op, kind)]
 
     def dce(self) -> None:
-        _dce(self.block, set())
+        _dce(self.block, _NeededSymbols())
 
 
 def symbols_used(op: Operation) -> frozenset[str]:
@@ -120,27 +120,40 @@ def symbols_used(op: Operation) -> frozenset[str]:
     return index.symbols(*sizes)
 
 
-def _dce(block: Block, needed_symbols: set[str]) -> None:
+class _NeededSymbols:
+    """The symbols that some ops use. Few graphs bind a size, so they are collected on demand."""
+
+    def __init__(self) -> None:
+        self.users: list[Operation] = []
+        self._symbols: set[str] = set()
+
+    def __contains__(self, symbol: str) -> bool:
+        self._symbols.update(*map(symbols_used, self.users))
+        self.users.clear()
+        return symbol in self._symbols
+
+
+def _dce(block: Block, needed_symbols: _NeededSymbols) -> None:
     for op in reversed(list(block.ops)):
-        if isinstance(op, BindOp):
+        if isinstance(op, TensorOp | FusedOp):
+            unused = op.results[0].first_use is None
+        elif isinstance(op, BindOp):
             unused = op.symbol not in needed_symbols
         elif isinstance(op, AssertOp):
             unused = _always_holds(op)
         else:
-            is_control = isinstance(op, ControlOp)
-            unused = is_control or isinstance(op, TensorOp | FusedOp)
-            unused = unused and all(result.first_use is None for result in op.results)
-            if unused and is_control:
-                unused = needed_symbols.isdisjoint(symbols_bound(op)) and not _may_fail(op)
+            unused = isinstance(op, ControlOp) and all(x.first_use is None for x in op.results)
+            if unused:
+                is_sizing = any(symbol in needed_symbols for symbol in symbols_bound(op))
+                unused = not is_sizing and not _may_fail(op)
         if unused:
             block.erase_op(op)
-            continue
-        needed_symbols |= symbols_used(op)
-        if isinstance(op, UnregisteredOp | GenericOp):
-            needed_symbols.update(*map(symbols_used, op.walk()))
-            continue
-        for region in op.regions:
-            _dce(region.block, needed_symbols)
+        elif op.regions and isinstance(op, UnregisteredOp | GenericOp):
+            needed_symbols.users += op.walk()
+        else:
+            needed_symbols.users.append(op)
+            for region in op.regions:
+                _dce(region.block, needed_symbols)
 
 
 def _always_holds(op: Operation) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from nnopt.dialects.nn.graph import symbols_used
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.dialects.nn.tracing import trace
 from nnopt.errors import InputError
+from nnopt.support.memo import Memo
 
 Fact = TypeVar("Fact")
 
@@ -30,6 +31,9 @@ _SIZES_LIMIT = 64
 
 GROWTH_BUDGET = 1 << 24
 """The elements that all the results computed ahead may add to those of a model's own constants."""
+
+_folded = Memo[Array | None]()
+"""Its arrays are shared, so no caller may write to them."""
 
 
 def constant_value(value: SSAValue | None) -> Array | None:
@@ -79,7 +83,21 @@ def constant_fold(op: nn.TensorOp, operands: Sequence[Array], limit: int = 0) ->
     time, for it may stand in a branch that is never taken.
     """
     size, limit = op.type.size, max(limit, SMALL)
-    if not isinstance(size, int) or size > limit or symbols_used(op):
+    if not isinstance(size, int) or size > limit:
+        return None
+    # Every block of a model repeats the same arithmetic on shapes.
+    is_small = size <= _SIZES_LIMIT and all(x.size <= _SIZES_LIMIT for x in operands)
+    signature = op.signature if is_small else None
+    key = signature and (signature, *map(_contents, operands))
+    return _folded.recall(key, lambda: _fold(op, operands, size, limit))
+
+
+def _contents(array: Array) -> Hashable:
+    return tuple(array.flat) if array.dtype == object else array.tobytes()
+
+
+def _fold(op: nn.TensorOp, operands: Sequence[Array], size: int, limit: int) -> Array | None:
+    if symbols_used(op):
         return None
     try:
         if all(operand.dtype != object for operand in operands):

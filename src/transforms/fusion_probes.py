@@ -1,0 +1,181 @@
+"""What a group's formulas say about a producer that might join it.
+
+To judge a producer, we run the formulas of the members that read it and look at the indices they
+ask for and at how often they ask. Tensors are known here only by their numbers within the group,
+so one verdict serves every block of a model that has the same ops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from xdsl.ir import SSAValue
+
+from nnopt.dialects import formula, index, nn
+from nnopt.dialects.dots import DOT_TYPES, I16
+from nnopt.dialects.formula import Axes, Binder, Checked, Padding, Read, Scalar
+from nnopt.dialects.index import Index, Shape
+
+MANY_READS = 256
+"""A kernel that reads each element fewer times than this takes its operand in any layout."""
+
+WORD_READS = 16
+"""This is the limit for small integers, of which one instruction could sum up to four."""
+
+LARGE = 1 << 14
+"""A tensor of this many elements pays for a kernel of its own."""
+
+Numbers = Mapping[SSAValue, int]
+_Formulas = Sequence[tuple[Scalar, Axes]]
+"""Each formula comes with the loops around it."""
+
+
+@dataclass(frozen=True, eq=False)
+class ProbedKernel:
+    loops: Sequence[Axes]
+    """These are the loops of each of the last op's writes."""
+    demands: Mapping[int, Mapping[Shape | None, Axes]]
+    """For each tensor, where it is read and in which loops. None is a padded or checked place."""
+    has_reduction: bool = False
+    keeps_rows: bool = False
+
+    @staticmethod
+    def of(last: nn.TensorOp, numbers: Numbers) -> ProbedKernel:
+        writes = last.writes([*map(_Probing, last.operands)], last.axis_names())
+        formulas = [(root, write.axes) for write in writes for root in write.roots]
+        return ProbedKernel([write.axes for write in writes], {})._with(formulas, numbers)
+
+    def joined(self, op: nn.TensorOp, numbers: Numbers) -> ProbedKernel | str:
+        """Return the kernel with a producer computed in place, or why that would not pay."""
+        wanted = self.demands.get(numbers[op.result], {})
+        places = [(at, loops) for at, loops in wanted.items() if at is not None]
+        if not places or len(places) < len(wanted):
+            return "it is read with padding, or at positions that depend on data"
+        operands = [*map(_Probing, op.operands)]
+        formulas = [(op.element(at, operands), loops) for at, loops in places]
+        return self._obstacle(op, places[0][0], formulas) or self._with(formulas, numbers)
+
+    def _with(self, formulas: _Formulas, numbers: Numbers) -> ProbedKernel:
+        demands = dict(self.demands)
+        for read, loops in _reads(formulas):
+            number = numbers[read.tensor]
+            demands[number] = {**demands.get(number, {}), read.plain_indices: loops}
+        roots = [root for root, _ in formulas]
+        return replace(
+            self,
+            demands=demands,
+            has_reduction=self.has_reduction or any(map(_reduces, roots)),
+            keeps_rows=self.keeps_rows or any(_has(root, formula.Row) for root in roots),
+        )
+
+    def _obstacle(self, op: nn.TensorOp, at: Shape, formulas: _Formulas) -> str | None:
+        first = formulas[0][0]
+        if _reduces(first):
+            if self.has_reduction:
+                return "the kernel has a reduction already"
+            if len(formulas) > 1 or not self._is_visited_once(at, op.type.shape):
+                return "the ops after it do not use each of its elements once"
+            if _has(first, formula.Choice) and str(at[-1]) != self._column:
+                return "its vectors run along an axis that the ops after it move"
+            return None
+        reads = [read for read, _ in _reads(formulas)]
+        if not all(map(self._steps_evenly, reads)):
+            return "its operands would be read at uneven steps"
+        is_view = isinstance(first, _Probe) and first.read.plain_indices is not None
+        work = sum(index.size_hint(index.product(loops.values())) for _, loops in formulas)
+        if not is_view and work > index.size_hint(op.type.size):
+            return "its elements would be computed more than once"
+        return self._spoils_vectors(op, at, reads[0], work) if is_view else None
+
+    def _steps_evenly(self, read: Read) -> bool:
+        """A sum of i16 may also go through pairs that lie side by side, as `pmaddwd` reads them."""
+        offset, pair = _offset(read), index.variable("#")
+        if read.dtype == I16 and len(summed := self._summed(offset)) == 1:
+            in_pairs = {name: 2 * index.variable(name) + pair for name in summed}
+            offset = index.substitute(offset, in_pairs, {str(pair): 2})
+        return index.is_affine(offset)
+
+    def _summed(self, offset: Index) -> frozenset[str]:
+        return index.variables(offset).difference(*self.loops)
+
+    def _spoils_vectors(self, view: nn.TensorOp, at: Shape, source: Read, work: int) -> str | None:
+        """A view is free to follow, but its operand may lie badly for a kernel that cares."""
+        size = index.size_hint(view.type.size)
+        seen = index.linearize(at, view.type.shape)
+        along = [name for name in index.variables(seen) if index.stride_along(seen, name) == 1]
+        moves = index.variables(seen - _offset(source))
+        if self._column in along and moves and work >= MANY_READS * size:
+            return "it is read so often that it is better rearranged in memory once"
+        scatters = any(index.stride_along(_offset(source), name) not in (0, 1) for name in along)
+        is_summed = self._summed(seen).issuperset(along)
+        if scatters and is_summed and view.type.dtype in DOT_TYPES and work >= WORD_READS * size:
+            return "a dot instruction needs the neighbours along the sum side by side"
+        if self.keeps_rows and scatters and size >= LARGE:
+            return "its rows would have to be gathered, which is slower than transposing it"
+        return None
+
+    @property
+    def _column(self) -> str | None:
+        return next(reversed(self.loops[0]), None)
+
+    def _is_visited_once(self, at: Shape, shape: Shape) -> bool:
+        """Tell whether the group's loops are those of `shape`, in some order."""
+        visited = [(position, size) for position, size in zip(at, shape, strict=True) if size != 1]
+        loops = [(index.variable(name), size) for name, size in self.loops[0].items()]
+        return len(self.loops) == 1 and len(visited) == len(loops) and {*visited} == {*loops}
+
+
+@dataclass(frozen=True, eq=False)
+class _Probe(Scalar):
+    """Stands for an operand's element, whether it will be read or computed in place."""
+
+    read: Read
+
+    @property
+    def children(self) -> tuple[Scalar, ...]:
+        return self.read.children
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return self.read.variables
+
+
+class _Probing(formula.Source):
+    def __init__(self, value: SSAValue) -> None:
+        self.value, self.dtype, self.shape = value, nn.type_of(value).dtype, nn.type_of(value).shape
+
+    def read(self, at: Sequence[Index | Checked], padding: Padding | None = None) -> Scalar:
+        return _Probe(self.dtype, Read(self.dtype, self.value, self.shape, tuple(at), padding))
+
+
+def _reads(formulas: _Formulas) -> Iterator[tuple[Read, Axes]]:
+    """Yield each read of an operand, with the loops around it."""
+    for root in formulas:
+        seen: set[Scalar] = set()
+        pending = [root]
+        while pending:
+            node, around = pending.pop()
+            if node in seen:
+                continue
+            seen.add(node)
+            if isinstance(node, _Probe):
+                yield node.read, around
+            if isinstance(node, Binder):
+                around = {x: n for x, n in around.items() if x in node.variables} | node.axes
+            pending += [(child, around) for child in node.children]
+
+
+def _reduces(root: Scalar) -> bool:
+    """Tell whether an op reduces. A choice counts: it too is fast only in loops of its own."""
+    return _has(root, Binder, formula.Choice)
+
+
+def _has(root: Scalar, *kinds: type[Scalar]) -> bool:
+    return any(isinstance(node, kinds) for node in formula.nodes(root))
+
+
+def _offset(read: Read) -> Index:
+    direct = (0 if isinstance(position, Checked) else position for position in read.at)
+    return index.linearize(direct, read.shape)
