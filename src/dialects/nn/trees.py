@@ -18,6 +18,7 @@ from xdsl.irdl import irdl_op_definition, operand_def, prop_def
 
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import (
+    BOOL,
     F32,
     I32,
     I64,
@@ -42,7 +43,7 @@ from nnopt.dialects.formula import (
     keep_row,
 )
 from nnopt.dialects.index import Index, static_size
-from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType
+from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType, type_of
 from nnopt.dialects.nn.elementwise import UnaryOp
 from nnopt.dialects.parameters import Flag, Int, Word
 from nnopt.dialects.primitives import REDUCTIONS
@@ -143,18 +144,28 @@ class TreeEnsembleOp(TensorOp):
         empty = Literal(dtype, REDUCTIONS[combine](dtype))
         return [Write(all_axes, everywhere, empty), Write(axes, at, total, ordered)]
 
+    def link_fields(self, link: Scalar) -> tuple[Scalar, Scalar]:
+        """Split a link into its column and the slot of its first child."""
+        shift = 8 * link.dtype.itemsize - self._slot_mask.bit_length()
+        column = apply("and", link, static_size(type_of(self.keys).shape[1]) - 1)
+        return column.cast(I64), apply("shr", link, shift).cast(I64)
+
+    def root_slot(self, root: Scalar) -> Scalar:
+        return apply("and", root, self._slot_mask).cast(I64)
+
+    @property
+    def _slot_mask(self) -> int:
+        return static_size(type_of(self.nodes).shape[0]) - 2
+
     def _leaf(self, operands: Sequence[Source], row: Index, root: Scalar) -> Scalar:
         """Walk one tree for one row, and give the number of the leaf."""
         keys, nodes, _, _ = operands
-        columns, slots = static_size(keys.shape[1]), static_size(nodes.shape[0])
-        shift = 8 * nodes.dtype.itemsize - (slots - 2).bit_length()
 
         def step(slot: Scalar) -> tuple[Scalar, Scalar]:
-            node = Checked(I64, slot, slots)
-            threshold, link = nodes[node, 0], nodes[node, 1]
-            column = apply("and", link, columns - 1)
-            key = keys[row, Checked(I64, column.cast(I64), columns)]
-            return apply("shr", link, shift).cast(I64) + (key > threshold).cast(I64), column > 0
+            node = Checked(I64, slot, nodes.shape[0])
+            column, child = self.link_fields(nodes[node, 1])
+            key = keys[row, Checked(I64, column, keys.shape[1])]
+            return child + (key > nodes[node, 0]).cast(I64), column.cast(BOOL)
 
-        start = apply("and", root, slots - 2).cast(I64)
-        return nodes[Checked(I64, iterate(self.depth.data, start, step), slots), 0]
+        reached = iterate(self.depth.data, self.root_slot(root), step)
+        return nodes[Checked(I64, reached, nodes.shape[0]), 0]

@@ -11,6 +11,7 @@ from nnopt.dialects import index, nn, syntax
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import I64, widened
 from nnopt.dialects.index import Index
+from nnopt.dialects.nn.labels import declared_labels
 from nnopt.dialects.nn.signature import input_symbols
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UnsupportedError, UsageError
@@ -23,6 +24,9 @@ def export_text(module: ModuleOp) -> Iterator[str]:
     """Give the text in pieces, with the weights inside. Any error is raised before the first."""
     if (stage := Stage.of(module)) != Stage.NN:
         raise UsageError(f"linalg is written from the nn stage, and the module is at {stage}")
+    labels = declared_labels(module)
+    if strings := (*labels.string_inputs, *labels.string_outputs):
+        raise UnsupportedError(f"cannot export '{strings[0]}': linalg has no tensors of strings")
     writer = _GraphWriter()
     with writer.region("module {"):
         writer.function(nn.Graph.of(module))
@@ -81,6 +85,8 @@ class _GraphWriter(Writer):
         match op:
             case nn.ConstantOp():
                 return [self.constant(op.value.data.array)]
+            case nn.TreeEnsembleOp():
+                raise UnsupportedError("linalg has no form for a walk down a tree; use --emit onnx")
             case nn.TensorOp():
                 for condition in op.conditions():
                     self.require_zero(

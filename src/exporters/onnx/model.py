@@ -15,10 +15,12 @@ from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.encodings import report_as_metadata
-from nnopt.dialects.nn.signature import input_symbols
+from nnopt.dialects.nn.labels import labels_for
+from nnopt.dialects.nn.signature import describe_tensor, input_symbols
 from nnopt.dialects.nn.state import states_of
 from nnopt.dialects.stages import Stage
 from nnopt.errors import OutputError, UnsupportedError, UsageError
+from nnopt.exporters.onnx.labels import add_labels
 from nnopt.exporters.onnx.writer import GraphWriter, Names, Shared, all_nodes
 from nnopt.support.weight_files import WeightsFormat, write_with_weights
 from nnopt.transforms.fuse import dissolve_groups
@@ -121,7 +123,9 @@ def _without_constants(module: ModuleOp) -> tuple[ModelProto, dict[str, Array]]:
         ir_version=helper.find_min_ir_version_for(opsets), opset_import=opsets, graph=proto
     )
     model.producer_name = _PRODUCER
-    nodes = (node.SerializeToString() for node in proto.node)
+    specs = (describe_tensor(name, nn.type_of(value)) for name, value in graph.outputs.items())
+    add_labels(model, labels_for(module, specs), shared.tensor_names)
+    nodes = (node.SerializeToString() for node in model.graph.node)
     helper.set_model_props(model, report_as_metadata(module, nodes))
     used = {name for node in all_nodes(proto.node) for name in node.input}
     return model, {name: array for name, array in shared.constants.items() if name in used}

@@ -22,6 +22,7 @@ from nnopt.dialects.loop.nesting import MAX_TILE
 from nnopt.dialects.primitives import REDUCTIONS
 from nnopt.lowering.analysis.contractions import byte_loads
 from nnopt.lowering.analysis.dataflow import Dataflow
+from nnopt.lowering.analysis.value_ranges import always_passes
 from nnopt.lowering.gpu import accesses
 from nnopt.lowering.gpu.arithmetic import GpuArithmetic
 from nnopt.lowering.gpu.memory import DeviceAccess, DeviceMemory
@@ -265,6 +266,8 @@ class ThreadEmitter(BodyEmitter):
         self._epoch += 1
 
     def _check(self, op: loop.CheckOp, point: Point) -> SSAValue:
+        if always_passes(op):
+            return self.value(op.position, point)
         function, (fault, status) = self.function, self._fault
         given, zero = self.value(op.position, point), function.constant(0, i64)
         extent = function.as_word(self.indices.value(op.extent.data))

@@ -11,6 +11,7 @@ import numpy as np
 from nnopt.abi import STATE_ALIGNMENT, Manifest, TensorSpec
 from nnopt.lowering.llvm.library import LibraryLayout
 from nnopt.targets.boards.target import LibraryTarget
+from nnopt.targets.c.labels import label_macros, vocabulary_macros
 from nnopt.targets.c.spelling import (
     c_type,
     distinct_identifiers,
@@ -116,6 +117,11 @@ def header(
     parameters += (f"{x.element} *{x.variable}" for x in outputs)
     names = {"prefix": prefix, "PREFIX": prefix.upper()}
     state = template("state.h", **names, state_bytes=library.state_bytes, alignment=STATE_ALIGNMENT)
+    labels = manifest.labels
+    declarations = (
+        label_macros(x.macro, x.spec.name, x.role == "input", labels) + x.declarations()
+        for x in (*inputs, *outputs)
+    )
     return template(
         "model.h",
         **names,
@@ -128,7 +134,7 @@ def header(
         input_count=len(inputs),
         output_count=len(outputs),
         layer_count=len(manifest.kernels),
-        tensors="".join(x.declarations() for x in (*inputs, *outputs)).rstrip() + "\n",
+        tensors=vocabulary_macros(prefix.upper(), labels) + "".join(declarations).rstrip() + "\n",
         parameters=",".join(f"\n    {parameter}" for parameter in parameters),
         memories=", ".join(memories),
         tiles=template("tiles.h", **names, **asdict(library)) if library.l1_bytes else "",

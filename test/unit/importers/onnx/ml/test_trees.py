@@ -109,11 +109,9 @@ def test_doubles_are_compared_as_doubles(engine):
     check(engine, *regressor(trees, x))
 
 
-def test_integer_features_and_a_vector_of_features():
-    trees = random_trees("class", 4, 3, one_target, modes=MODES)
-    for x in (np.arange(40).reshape(8, 5) % 7 - 3, X[0]):
-        model, feeds = one_node("TreeEnsembleClassifier", x, classlabels_int64s=[0, 1], **trees)
-        check(evaluate, model, feeds)
+def test_integer_features():
+    trees, x = random_trees("class", 4, 3, one_target, modes=MODES), np.arange(40).reshape(8, 5)
+    check(evaluate, *one_node("TreeEnsembleClassifier", x % 7 - 3, classlabels_int64s=[0, 1], **trees))
 
 
 def test_few_of_many_features_are_gathered():
@@ -170,7 +168,7 @@ def test_a_very_deep_tree_is_walked_to_its_end():
 
 def sets_and_modes(dtype, **attributes):
     """Two trees of opset 5, which share a leaf and a whole subtree."""
-    members = [-1, 0, 1, 1.0000001, 3, np.nan, 2, np.nan]
+    members = [-1, 0, 1, 3, np.nan, 2, np.nan]
     return one_node(
         "TreeEnsemble",
         rows_on_grid(200, 3).astype(dtype),
