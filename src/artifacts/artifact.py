@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from nnopt.artifacts.provenance import Provenance
 from nnopt.errors import ModelError, UsageError
 from nnopt.options import Fixed, Options, choose_target
 from nnopt.runtime.container import Container, HeldContainer, Sections, map_file, write_container
-from nnopt.runtime.memory import Weights
+from nnopt.runtime.memory import Bytes, Weights
 from nnopt.runtime.program import Program
 from nnopt.sources import STANDARD_INPUT, Serialized, Source, path_of
 from nnopt.support.serialization import OPTIONAL, from_json, to_json
@@ -138,12 +138,18 @@ class Artifact:
             **self.program.sections(),
         }
 
+    def weight_sections(self) -> Mapping[str, Weights]:
+        return {"weights": self.program.weights, "ir_weights": self.ir.spare_weights}
+
     @staticmethod
-    def read(container: Container) -> Artifact:
+    def read(container: Container, read_weights: Callable[[str], Bytes] | None = None) -> Artifact:
+        """`read_weights` gives the `weight_sections`, if the container does not hold them whole."""
+        read_weights = read_weights or container.read_aligned
         layout = json.loads(container.read("ir_layout"))
-        spare = Weights(container.read_aligned("ir_weights"), tuple(layout["spare_offsets"]))
+        spare = Weights(read_weights("ir_weights"), tuple(layout["spare_offsets"]))
         ir = KeptIr(container.read("ir"), layout["places"], spare)
-        return Artifact(Program.read(container), _read_build(container), ir)
+        program = Program.read(container, read_weights("weights"))
+        return Artifact(program, _read_build(container), ir)
 
     def save(self, path: Path) -> None:
         from nnopt.support.files import write_whole  # Loading starts sooner without it.

@@ -51,7 +51,22 @@ class FileContents:
             return os.pread(file.fileno(), span.stop - span.start, span.start)
 
 
-Sections = Mapping[str, bytes | memoryview | FileContents]
+@dataclass(frozen=True)
+class Chunk:
+    """A section of one chunk at most, whose checksum is known already."""
+
+    data: memoryview
+    checksum: int
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, span: slice) -> memoryview:
+        return self.data[span]
+
+
+Contents = bytes | memoryview | FileContents | Chunk
+Sections = Mapping[str, Contents]
 
 
 def write_container(file: BinaryIO, sections: Sections, threads: int = 1, version: int = 1) -> None:
@@ -68,7 +83,9 @@ def write_container(file: BinaryIO, sections: Sections, threads: int = 1, versio
             end += file.write(data[start : start + CHUNK_BYTES])
 
 
-def _checksums(data: bytes | memoryview | FileContents, threads: int) -> list[int]:
+def _checksums(data: Contents, threads: int) -> list[int]:
+    if isinstance(data, Chunk):
+        return [data.checksum]
     return map_chunks(lambda start, end: zlib.crc32(data[start:end]), len(data), threads)
 
 
@@ -87,16 +104,20 @@ class Container:
         self._read_table(os.fstat(self._descriptor).st_size)
 
     def read(self, name: str) -> bytes:
-        section = self._section(name)
-        data = self._bytes_at(section.offset, section.size)
-        if _checksums(memoryview(data), self._threads) != section.checksums:
+        data = self.read_unchecked(name)
+        if _checksums(memoryview(data), self._threads) != self._section(name).checksums:
             raise _damaged(name)
         return data
 
     def read_aligned(self, name: str) -> Bytes:
         """Read straight into the memory where weights stay. A mapped file would lack huge pages."""
-        section = self._section(name)
-        block = aligned_bytes(section.size)
+        block = aligned_bytes(self._section(name).size)
+        self.read_into(name, block)
+        return block
+
+    def read_into(self, name: str, block: Bytes) -> None:
+        if (section := self._section(name)).size != block.size:
+            raise _damaged(name)
 
         def read_chunk(start: int, end: int) -> None:
             chunk = block.data[start:end]
@@ -105,7 +126,15 @@ class Container:
                 raise _damaged(name)
 
         map_chunks(read_chunk, section.size, self._threads)
-        return block
+
+    def read_unchecked(self, name: str) -> bytes:
+        """Read a section that the caller will compare with what it should be."""
+        section = self._section(name)
+        return self._bytes_at(section.offset, section.size)
+
+    def listing(self) -> dict[str, tuple[int, ...]]:
+        """Give each section's size, followed by the checksums of its chunks."""
+        return {name: (x.size, *x.checksums) for name, x in self._sections.items()}
 
     def kept_open(self) -> Container:
         """Check every section now, and give a container that outlasts the caller's file."""

@@ -12,7 +12,7 @@ from nnopt.abi import Manifest
 from nnopt.errors import ModelError
 from nnopt.runtime.callable import Model
 from nnopt.runtime.container import Container, Sections
-from nnopt.runtime.memory import Weights
+from nnopt.runtime.memory import Bytes, Weights
 from nnopt.support.serialization import from_json, to_json
 
 _KINDS = {
@@ -52,11 +52,12 @@ class Program(ABC):
         }
 
     @staticmethod
-    def read(container: Container) -> Program:
+    def read(container: Container, weights: Bytes) -> Program:
+        """`weights` is the section of that name."""
         plain = json.loads(container.read("manifest"))
         if plain["kind"] not in _KINDS:
             raise ModelError(f"this nnopt cannot run a {plain['kind']} program; upgrade it")
         module, _, name = _KINDS[plain["kind"]].partition(":")
         kind: type[Program] = getattr(importlib.import_module(module), name)
-        weights = Weights(container.read_aligned("weights"), tuple(plain["weight_offsets"]))
-        return kind.from_sections(from_json(Manifest, plain), weights, container)
+        placed = Weights(weights, tuple(plain["weight_offsets"]))
+        return kind.from_sections(from_json(Manifest, plain), placed, container)
