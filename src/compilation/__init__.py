@@ -27,6 +27,7 @@ from nnopt.sources.files import ModelFiles, WatchedFile
 from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.sources.sniff import Format
 from nnopt.support.api_calls import api_call
+from nnopt.support.garbage_collection import collector_paused
 from nnopt.support.system import trim_heap, usable_cores
 from nnopt.targets.cpu import host
 from nnopt.targets.target import is_built_in
@@ -87,9 +88,10 @@ def _compile(
     artifact = cache.artifact(dict(choose_sizes(outline.inputs))) if outline else None
 
     if outline is None or artifact is None:
-        from nnopt.compilation.steps import Steps
+        with collector_paused():  # Importing makes many objects, and all of them stay.
+            from nnopt.compilation.steps import Steps
 
-        steps = Steps(options, cache)
+            steps = Steps(options, cache)
         with steps.running():
             # Import.
             imported = steps.import_model(source)

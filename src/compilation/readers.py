@@ -32,8 +32,6 @@ from nnopt.sources.resolved import ResolvedSource
 from nnopt.sources.sniff import Format
 from nnopt.support import plugins
 from nnopt.support.files import Watch, unwatched
-from nnopt.transforms.integer.layers import IntegerLayersPass
-from nnopt.transforms.integer.survey import survey
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -166,7 +164,9 @@ def _read(
 def _finish_import(found: Format, observers: Sequence[Observer], module: ModuleOp) -> None:
     steps = list(import_passes(found, module))
     run_passes(steps, module, observers)
-    if any(isinstance(step, IntegerLayersPass) for step in steps):
+    if any(step.name == "integer-layers" for step in steps):
+        from nnopt.transforms.integer.survey import survey
+
         attach_report(module, Report.of(module) or survey(module))
 
 

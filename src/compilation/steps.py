@@ -16,7 +16,6 @@ from nnopt.artifacts.kept_ir import Snapshot
 from nnopt.cache.entries import ModelCache, Outline
 from nnopt.compilation.codegen import make_program
 from nnopt.compilation.readers import read, specialized
-from nnopt.compilation.tuning import search
 from nnopt.compilation.variants import VariantModel, specializing_model
 from nnopt.dialects.nn.labels import declared_labels
 from nnopt.dialects.nn.signature import Specialization
@@ -118,6 +117,8 @@ class Steps:
                 before, pipeline = pipeline.cut_at_scheduling(module)
                 before.run(module, Stage.LOOP, observers)
                 if found is None:
+                    from nnopt.compilation.tuning import search
+
                     with timing("tuning", self.options.observers):
                         best = search(module, cpu, self.options.tune, progress)
                     self.cache.store_tuning(key, found := {k: asdict(x) for k, x in best.items()})

@@ -14,8 +14,11 @@ from nnopt.dialects.debug_info.history import SourceNode, SourceOp, amend_histor
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.known_values import Constness
 from nnopt.dialects.nn.tracing import trace
+from nnopt.support.memo import Memo
 
 _CONVERSIONS = ("cast", "bitcast")
+
+_counts = Memo[Index]()
 
 
 def kind_of(op: Operation) -> str:
@@ -27,21 +30,8 @@ def edge_key(producer: nn.TensorOp, reader: nn.TensorOp) -> Hashable:
     return tuple((op.name, op.type, provenance.sources(op)[-1:]) for op in (producer, reader))
 
 
-class Operations:
-    """`Operations()[op]` counts one for each primitive of the formula: two for a multiply-add."""
-
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Index] = {}
-
-    def __getitem__(self, op: nn.TensorOp) -> Index:
-        key = (op.name, *op.operand_types, *op.properties.values(), *op.regions)
-        if key not in self._known:
-            self._known[key] = flops_of(op)
-        return self._known[key]
-
-
 def flops_of(op: nn.TensorOp) -> Index:
-    """Count the arithmetic of one op as it stands."""
+    """Count one for each primitive of an op's formula as it stands: two for a multiply-add."""
     # A layer's bias is what its first multiply-add adds to, so it costs nothing more.
     if isinstance(op, nn.ConvOp):
         return 2 * op.type.size * index.product(nn.type_of(op.weights).shape[1:])
@@ -51,6 +41,10 @@ def flops_of(op: nn.TensorOp) -> Index:
         return 2 * op.type.size * index.product(nn.type_of(op.input).shape[-2:])
     if isinstance(op, nn.ReshapeOp | nn.TransposeOp | nn.ConcatOp | nn.SizesOp | nn.ConstantOp):
         return 0
+    return _counts.recall(op.signature, lambda: _count_primitives(op))
+
+
+def _count_primitives(op: nn.TensorOp) -> Index:
     total: Index = 0
     for write in trace([op]):
         nodes, extents = list(formula.nodes(*write.roots)), dict(write.axes)
@@ -79,12 +73,12 @@ def count_source_flops(graph: nn.Graph) -> None:
     history = history_of(graph.function)
     if history.ops is not None:
         return
-    operations, constants, noted = Operations(), Constness(), []
+    constants, noted = Constness(), []
     for op, trips in ops_in_loops(graph.block):
         window = op.parameters if isinstance(op, nn.WindowOp) else None
         for node in provenance.sources(op)[:1]:
             is_constant = op.result in constants
-            noted.append(SourceOp(node, kind_of(op), operations[op], trips, is_constant, window))
+            noted.append(SourceOp(node, kind_of(op), flops_of(op), trips, is_constant, window))
     inputs = graph.inputs.items()
     shapes = {name: x.type.shape for name, x in inputs if isinstance(x.type, nn.TensorType)}
     amend_history(graph.function, ops=tuple(noted), input_shapes=shapes)
