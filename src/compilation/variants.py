@@ -10,6 +10,7 @@ an assumption of the importer is wrong.
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -29,7 +30,16 @@ from nnopt.dialects.nn.signature import Specialization, describe_tensor
 from nnopt.errors import InputError, ModelError, UndeterminedError, UnsupportedError
 from nnopt.importers.assumptions import Evidence, Guards
 from nnopt.importers.context import MAX_STRUCTURAL_INPUT
-from nnopt.importers.frontend import Declared, Form, Frontend, Imported, InputBindings, item_name
+from nnopt.importers.frontend import (
+    Declared,
+    Form,
+    Frontend,
+    Imported,
+    InputBindings,
+    Length,
+    item_name,
+    packed_names,
+)
 from nnopt.importers.state_pairs import PairedFrontend
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import Array, LooseShapeError, checked_names, convert, match_shape
@@ -70,7 +80,7 @@ class _Variant(Model):
     key: Hashable
     guards: Guards
     names: tuple[str, ...]
-    lengths: Mapping[str, int | None]
+    lengths: Mapping[str, Length]
     last_use: int
 
     def measure(self, inputs: Mapping[str, object]) -> Measurement:
@@ -83,10 +93,17 @@ class _Variant(Model):
             if name not in self.lengths:
                 result = results[name]  # A ZipMap gives a list.
                 return result if isinstance(result, list) else np.asarray(result)
-            length = self.lengths[name]
+            if (length := self.lengths[name]) == "packed":
+                return _unpacked(*(results[x] for x in packed_names(name)))
             return None if length is None else [results[item_name(name, n)] for n in range(length)]
 
         return Outputs((name, gather(name)) for name in self.names)
+
+
+def _unpacked(values: Array, shapes: Array) -> list[Array]:
+    ends = list(itertools.accumulate(map(math.prod, shapes.tolist())))
+    spans = zip([0, *ends], ends, shapes.tolist(), strict=False)
+    return [values[start:end].reshape(shape) for start, end, shape in spans]
 
 
 class VariantModel(Model):
@@ -198,7 +215,7 @@ class VariantModel(Model):
             if (variant := self._find(bindings)) is not None:
                 return variant
             try:
-                return self._add(_key(bindings), self._frontend.specialize(bindings))
+                return self._add(_key(bindings), self._frontend.imported(bindings))
             except UndeterminedError as lack:
                 if not lack.inputs <= self._constants and lack.inputs <= values.keys():
                     self._constants |= lack.inputs

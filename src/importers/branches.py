@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.control_builder import Body, ShapeChangeError, as_size, choose, trace_block
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
 from nnopt.importers.assumptions import one_if_zero
+from nnopt.importers.carrying import Carrier
 from nnopt.importers.context import VariesInLoopError
 from nnopt.importers.diagnostics import LimitError
 from nnopt.importers.nodes import Node
@@ -43,7 +44,7 @@ def decide(
         if selector.dtype != BOOL or _are_flags(node, lack.inputs):
             raise
     except UnsupportedError as lack:
-        if selector.dtype != BOOL or isinstance(lack, VariesInLoopError):
+        if selector.dtype != BOOL or (isinstance(lack, VariesInLoopError) and node.iterations):
             raise obstacle from None
     return pick(_assumed(node, selector, pick, obstacle))
 
@@ -137,3 +138,17 @@ def run_time_branch(condition: Tensor, *arms: Body) -> list[Tensor]:
 
     shapes = [tuple(map(common, a.shape, b.shape)) for a, b in pairs]
     return through(lambda results: list(map(Tensor.reshape, results, shapes)))
+
+
+def branch_with_lists(
+    node: Node, condition: Tensor, *arms: Callable[[], Sequence[Results | Tensor]]
+) -> list[Results | Tensor]:
+    """Like `run_time_branch`, for arms that may give lists too."""
+    carrier = Carrier[Results](node.context)
+
+    def flattened(arm: Callable[[], Sequence[Results | Tensor]]) -> list[Tensor]:
+        return carrier.flatten(arm())
+
+    return carrier.settle(
+        lambda: run_time_branch(condition, *(partial(flattened, x) for x in arms))
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
@@ -30,6 +30,10 @@ class VariesInLoopError(UnsupportedError):
     """Something that must be known while importing changes from one iteration to the next."""
 
 
+class RolledUpError(VariesInLoopError):
+    """Something that must be known while importing would be, if loops and lists were unrolled."""
+
+
 class ImportContext:
     def __init__(self) -> None:
         self.values = KnownValues()
@@ -41,6 +45,9 @@ class ImportContext:
         """The value that each data-dependent size is bound to."""
         self.image_symbols: set[str] = set()
         """The symbols in the sizes of the axes along which some window slides."""
+        self.unrolls = False
+        """Whether to unroll, where possible, the loops that change a shape or a list."""
+        self._rolled: set[SSAValue] = set()
         self._top = Block()
         self._node_count = 0
 
@@ -71,9 +78,16 @@ class ImportContext:
         graph.dce()
         return self.log.attach(ModuleOp([graph.function]), sources)
 
+    def note_rolled(self, tensors: Iterable[Tensor]) -> None:
+        """Record tensors that might be constants, or have static shapes, if `unrolls` were set."""
+        self._rolled.update(x.value for x in tensors)
+
     def _note(self, op: object) -> None:
         if isinstance(op, nn.BindOp):
             self.data_dependent_sizes[op.symbol] = op.value
+        elif isinstance(op, nn.LoopOp) and (symbols := nn.symbols_bound(op)) and op.results:
+            self.data_dependent_sizes |= dict.fromkeys(symbols, op.results[0])
+            self._rolled.update(op.results)
         elif isinstance(op, nn.WindowOp):
             self.image_symbols |= index.symbols(*op.type.shape[2:])
 
@@ -97,6 +111,8 @@ class ImportContext:
             if value in seen:
                 continue
             seen.add(value)
+            if value in self._rolled:
+                raise RolledUpError(f"{needed}, but comes from a loop or a list that changes")
             if value in self.input_names:
                 size = nn.type_of(value).size
                 if index.bounds(size).low > MAX_STRUCTURAL_INPUT:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, TypeAlias
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.dialects import index
+from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import Array, DType
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.signature import Specialization
-from nnopt.errors import UndeterminedError
+from nnopt.errors import UndeterminedError, UnsupportedError
 from nnopt.importers.assumptions import Evidence
+from nnopt.importers.context import RolledUpError
 
 Form: TypeAlias = Literal["declared", "absent"] | tuple[Shape, ...]
 """How one call gives an input. The tuple holds the shape of a tensor, or those of a sequence."""
+
+Length: TypeAlias = int | Literal["packed"] | None
 
 
 @dataclass(frozen=True)
@@ -51,15 +55,18 @@ class InputBindings:
     """An initializer that is named here becomes an input."""
     constants: Mapping[str, Array] = field(default_factory=dict)
     evidence: Evidence = field(default_factory=Evidence)
+    unrolls: bool = False
+    """Whether to unroll, where possible, the loops that change a shape or a list."""
 
 
 @dataclass(frozen=True)
 class Imported:
     module: ModuleOp
-    lengths: Mapping[str, int | None]
-    """Maps each sequence output to its length, and each absent optional to None.
+    lengths: Mapping[str, Length]
+    """Maps each sequence output to its length or to "packed", and each absent optional to None.
 
-    The module has an output for each tensor of a sequence, named by `item_name`.
+    The module has an output for each tensor of a sequence, named by `item_name`. A packed one has
+    two, named by `packed_names`.
     """
     outputs: tuple[str, ...]
 
@@ -93,14 +100,29 @@ class Frontend(ABC):
     def overridable(self) -> tuple[str, ...]:
         return tuple(x.name for x in self.inputs() if x.has_default)
 
+    def imported(self, bindings: InputBindings) -> Imported:
+        """Specialize with loops rolled, unless a constant is needed that only unrolling gives."""
+        try:
+            return self.specialize(bindings)
+        except RolledUpError:
+            return self.specialize(replace(bindings, unrolls=True))
+
+    def heapless_module(self) -> ModuleOp:
+        """Import for a target that has no heap, where a loop that grows must be unrolled."""
+        imported = self.with_stated_sizes().imported(InputBindings())
+        if nn.symbols_bound_in(imported.module) or "packed" in imported.lengths.values():
+            with suppress(UnsupportedError):
+                return self.with_stated_sizes().specialize(InputBindings(unrolls=True)).module
+        return imported.module
+
     def plain_module(self) -> ModuleOp:
         """Import the module that assumes nothing about a call."""
-        return self.specialize(InputBindings()).module
+        return self.imported(InputBindings()).module
 
     def try_plain_import(self) -> Imported | UndeterminedError:
         """Import with no assumption about a call, or return the error that says what is needed."""
         try:
-            return self.specialize(InputBindings())
+            return self.imported(InputBindings())
         except UndeterminedError as lack:
             return lack
 
@@ -112,3 +134,8 @@ class Frontend(ABC):
 
 def item_name(sequence: str, position: int) -> str:
     return f"{sequence}[{position}]"
+
+
+def packed_names(sequence: str) -> tuple[str, str]:
+    """Names a vector of all the items' elements in order, and a matrix of the items' shapes."""
+    return f"{sequence}[values]", f"{sequence}[shapes]"

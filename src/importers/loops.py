@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
 
+from nnopt.dialects import index
 from nnopt.dialects.dtypes import I64
-from nnopt.dialects.index import Index
-from nnopt.dialects.nn import builder
-from nnopt.dialects.nn.builder import Tensor, constant, maximum, where
-from nnopt.dialects.nn.control_builder import Body, as_size, repeat, repeat_while
-from nnopt.importers.growing import GrowingBuffers
+from nnopt.dialects.nn.builder import Tensor, constant, maximum
+from nnopt.dialects.nn.control_builder import Body, ShapeChangeError
+from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.importers.carrying import Carrier
+from nnopt.importers.context import ImportContext, VariesInLoopError
+from nnopt.importers.diagnostics import LimitError
+from nnopt.importers.growing import repeat_growing, repeat_while_growing
 from nnopt.importers.nodes import Node
 
-MAX_UNROLLED = 4096
+Value = TypeVar("Value")
+Results = TypeVar("Results")
 
-_FIRST_CAPACITY = 1024
+MAX_UNROLLED = 4096
 
 
 @dataclass(frozen=True)
@@ -37,63 +42,93 @@ class _MayStopEarlyError(Exception):
     pass
 
 
+def rolled_or_unrolled(
+    context: ImportContext, rolled: Callable[[], Results], unrolled: Callable[[], Results]
+) -> Results:
+    """Convert a loop that changes a shape or a list. It is unrolled only if it has to be."""
+    if not context.unrolls:
+        try:
+            return rolled()
+        except (ShapeChangeError, VariesInLoopError):
+            return unrolled()
+        except (UnsupportedError, LimitError):
+            raise
+        except ModelError:  # A branch may make no sense in the iterations that do not take it.
+            with suppress(UnsupportedError):
+                return unrolled()
+            raise
+    try:
+        return unrolled()
+    except LimitError:
+        raise
+    except UnsupportedError as obstacle:
+        try:
+            return rolled()
+        except (ShapeChangeError, VariesInLoopError, UndeterminedError):
+            raise obstacle from None
+
+
 def run_time_loop(
-    header: Header, initial: Sequence[Tensor], step: Body, stacks: bool
-) -> list[Tensor]:
-    """`step(number, *carried)` gives a condition, the next carried values and rows to stack."""
+    header: Header,
+    initial: Sequence[Value | Tensor],
+    step: Callable[..., tuple[Tensor, Sequence[Value | Tensor], Sequence[Tensor]]],
+    grows: bool,
+) -> list[Value | Tensor]:
+    """`step(number, *carried)` gives a condition, the next carried values and rows to stack.
+
+    Unless the loop `grows`, the values must be tensors that keep their shapes.
+    """
+    context = header.node.context
+    carrier, changes = Carrier[Value](context), False
+
+    def build() -> list[Tensor]:
+        first = carrier.flatten(initial)
+        known = index.symbols(*(size for x in first for size in x.shape))
+
+        def flat_step(number: Tensor, *tensors: Tensor) -> list[Tensor]:
+            nonlocal changes
+            for x in tensors:
+                context.data_dependent_sizes |= dict.fromkeys(
+                    index.symbols(*x.shape) - known, x.value
+                )
+            again, values, rows = step(number, *carrier.unflatten(tensors))
+            following = carrier.flatten(values)
+            changes |= [x.value.type for x in following] != [x.value.type for x in tensors]
+            if changes and not grows:
+                raise ShapeChangeError("the shapes differ from one iteration to another")
+            return [again, *following, *rows]
+
+        results = _flat_loop(header, first, flat_step)
+        if changes or has_lists:
+            context.note_rolled(results)
+        return results
+
+    has_lists = not all(isinstance(x, Tensor) for x in initial)
+    if has_lists and not grows:
+        raise ShapeChangeError("the loop carries a list")
+    return carrier.settle(build)
+
+
+def _flat_loop(header: Header, initial: Sequence[Tensor], step: Body) -> list[Tensor]:
     trips, condition = header.trips, header.condition
 
     def counted_step(number: Tensor, *carried: Tensor) -> list[Tensor]:
         again, *results = step(number, *carried)
         if condition is not None and not header.always_true(again):
             raise _MayStopEarlyError
-        return results if stacks else results[: len(initial)]
+        return results
 
     if trips is not None and (condition is None or header.always_true(condition)):
         try:
             (count,) = header.node.sizes(maximum(trips, 0), "trip count")
-            return repeat(count, initial, counted_step)
+            return repeat_growing(count, initial, counted_step)
         except _MayStopEarlyError:
             pass
 
     def while_step(_: Tensor, number: Tensor, *carried: Tensor) -> list[Tensor]:
         again, *results = step(number, *carried)
-        return [header.goes_on(again, number + 1), number + 1, *results[: len(initial)]]
+        return [header.goes_on(again, number + 1), number + 1, *results]
 
     assert condition is not None
     zero = constant(0, I64)
-    _, taken, *final = repeat_while([header.goes_on(condition, zero), zero, *initial], while_step)
-    if not stacks:
-        return final
-    # Stacked results need their length first, so the loop runs again now that it is known.
-    again = repeat(as_size(taken, "trips"), initial, lambda *args: step(*args)[1:])
-    return final + again[len(initial) :]
-
-
-def growing_loop(
-    header: Header, initial: Sequence[Tensor], step: Body, stacks: bool
-) -> list[Tensor]:
-    """Carry tensors that change size in buffers, whose capacity is found by trial runs."""
-    buffers = GrowingBuffers.of(initial, lambda *args: step(*args)[1 : 1 + len(initial)])
-    stoppable = replace(header, condition=header.condition or constant(True))
-
-    def packed_step(capacity: Index, number: Tensor, _: Tensor, *packed: Tensor) -> list[Tensor]:
-        again, *results = step(number, *buffers.unpack(packed))
-        carried, rows = results[: len(initial)], results[len(initial) :]
-        needed = buffers.room_for(carried)
-        fits = needed <= builder.size_value(capacity)
-        again = fits if header.condition is None else fits & again.reshape(())
-        return [again, needed, *buffers.pack(carried, capacity), *rows]
-
-    def run(capacity: Tensor, stacks: bool) -> list[Tensor]:
-        room = as_size(capacity, "capacity")
-        start = [constant(0, I64), *buffers.pack(initial, room)]
-        return run_time_loop(stoppable, start, partial(packed_step, room), stacks)
-
-    def trial(_: Tensor, capacity: Tensor) -> list[Tensor]:
-        needed = run(capacity, stacks=False)[0]
-        return [needed > capacity, where(needed > capacity, 2 * needed, capacity)]
-
-    _, enough = repeat_while([constant(True), buffers.room_for(initial) + _FIRST_CAPACITY], trial)
-    _, *results = run(enough, stacks)
-    return [*buffers.unpack(results[: buffers.length]), *results[buffers.length :]]
+    return repeat_while_growing([header.goes_on(condition, zero), zero, *initial], while_step)[2:]

@@ -13,13 +13,13 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from nnopt.abi import FIRST_RUN
-from nnopt.dialects import nn
+from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.graph import symbols_used
 from nnopt.dialects.nn.rounding import Leeway
 from nnopt.errors import Error, UsageError
-from nnopt.importers.frontend import item_name
+from nnopt.importers.frontend import item_name, packed_names
 from nnopt.options import Fixed
 from nnopt.runtime.state import Feedback
 from nnopt.sources.resolved import ResolvedSource
@@ -94,9 +94,9 @@ class _Onnxruntime(Peer):
         if self.model is None:
             names = list(case.graph.outputs)
             results = onnxruntime_results(export_model(case.module), None, case.inputs, names)
-            return _flat(names, results)
+            return _flat(subject, names, results)
         results = onnxruntime_results(self.model, self.folder, subject.given, subject.outputs)
-        return _flat(subject.outputs, results)
+        return _flat(subject, subject.outputs, results)
 
     def tensors_of(self, nodes: Sequence[str]) -> dict[str, str]:
         made = self.model.graph.node if self.model is not None else ()
@@ -121,7 +121,7 @@ class _TensorFlow(Peer):
         from nnopt.importers.tensorflow.sources.session import session_runner
 
         runner = session_runner(self.frozen, 1, subject.given, subject.outputs)
-        return _flat(subject.outputs, runner())
+        return _flat(subject, subject.outputs, runner())
 
     def tensors_of(self, nodes: Sequence[str]) -> dict[str, str]:
         present = {node.name for node in self.frozen.graph.node}
@@ -144,7 +144,7 @@ class _LiteRT(Peer):
         specs = [x for x in input_specs(subject.case.module) if x.name not in hidden]
         feedback = Feedback([x for x in frames.feedback.states if x not in inside], specs)
         steps = replace(frames, feedback=feedback)
-        return steps.run(lambda inputs: _flat(names, runner({**subject.given, **inputs})))
+        return steps.run(lambda inputs: _flat(subject, names, runner({**subject.given, **inputs})))
 
     @property
     def keeps_state(self) -> bool:
@@ -182,10 +182,16 @@ def find_peer(
     return None
 
 
-def _flat(names: Sequence[str], values: Sequence[Any]) -> dict[str, Array]:
+def _flat(subject: Subject, names: Sequence[str], values: Sequence[Any]) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
     for name, value in zip(names, values, strict=True):
-        if isinstance(value, list):
+        flat, shapes = packed_names(name)
+        if isinstance(value, list) and flat in (outputs := subject.case.graph.outputs):
+            dtype, rank = nn.type_of(outputs[flat]).dtype, nn.type_of(outputs[shapes]).shape[1]
+            arrays[flat] = np.concatenate([np.empty(0, dtype), *map(np.ravel, value)])
+            listed = np.array([item.shape for item in value], np.int64)
+            arrays[shapes] = listed.reshape(len(value), index.static_size(rank))
+        elif isinstance(value, list):
             arrays.update({item_name(name, n): item for n, item in enumerate(value)})
         elif value is not None:
             arrays[name] = np.asarray(value)
@@ -203,7 +209,7 @@ def random_outputs(graph: nn.Graph) -> list[str]:
     for op in graph.block.ops:
         if any(map(is_random, op.walk())):
             tainted.update(op.results)
-            symbols.update(bind.symbol for bind in op.walk() if isinstance(bind, nn.BindOp))
+            symbols |= nn.symbols_bound_in(op)
     return [name for name, value in graph.outputs.items() if value in tainted]
 
 

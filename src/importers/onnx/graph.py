@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -13,15 +14,16 @@ from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.unread_inputs import declare_unread
 from nnopt.errors import ModelError
 from nnopt.importers.context import ImportContext
-from nnopt.importers.frontend import Imported, InputBindings, item_name
+from nnopt.importers.frontend import Imported, InputBindings, Length, item_name, packed_names
 from nnopt.importers.inputs import bind_inputs
+from nnopt.importers.lists import PackedList
 from nnopt.importers.onnx.interface import declared_inputs, find_unread
 from nnopt.importers.onnx.labels import Strings
 from nnopt.importers.onnx.operators import OnnxOperators
 from nnopt.importers.onnx.scope import OnnxScope
 from nnopt.importers.onnx.structure import check_names
 from nnopt.importers.onnx.tensors import ExternalData, OnnxTensorReader
-from nnopt.importers.onnx.values import ABSENT, TensorSequence
+from nnopt.importers.onnx.values import ABSENT, TensorSequence, Value
 
 
 def read_model(path: Path) -> ModelProto:
@@ -70,20 +72,27 @@ def import_model(
             else:
                 items = tuple(Strings(t.value) if x.dtype.hasobject else t for t in bound[x.name])
                 scope.values[x.name] = TensorSequence(items) if x.is_sequence else items[0]
-        values = scope.run(nodes, outputs)
-    tensors: dict[str, Tensor] = {}
-    lengths: dict[str, int | None] = {}
-    for name, value in zip(outputs, values, strict=True):
-        if isinstance(value, Tensor):
-            tensors[name] = value
-        elif isinstance(value, TensorSequence):
-            lengths[name] = len(value.items)
-            tensors.update({item_name(name, n): item for n, item in enumerate(value.items)})
-        else:
-            lengths[name] = None
+        tensors, lengths = _as_outputs(dict(zip(outputs, scope.run(nodes, outputs), strict=True)))
     sources = {name: name if name in outputs else name.rpartition("[")[0] for name in tensors}
     module = context.module(tensors, sources)
     declare_unread(module, unread)
     texts = [x.name for x in inputs if x.dtype.hasobject and bound[x.name]]
     declare_labels(module, scope.vocabulary.labels(texts, tensors))
     return Imported(module, lengths, outputs)
+
+
+def _as_outputs(values: Mapping[str, Value]) -> tuple[dict[str, Tensor], dict[str, Length]]:
+    tensors: dict[str, Tensor] = {}
+    lengths: dict[str, Length] = {}
+    for name, value in values.items():
+        if isinstance(value, Tensor):
+            tensors[name] = value
+        elif not isinstance(value, TensorSequence):
+            lengths[name] = None
+        elif isinstance(items := value.outputs(), PackedList):
+            lengths[name] = "packed"
+            tensors.update(zip(packed_names(name), items.flattened(), strict=True))
+        else:
+            lengths[name] = len(items)
+            tensors.update({item_name(name, n): item for n, item in enumerate(items)})
+    return tensors, lengths

@@ -92,7 +92,10 @@ class OperatorDefinition:
 
 def type_proto(value: Value | None) -> TypeProto:
     if isinstance(value, TensorSequence):
-        return onnx.helper.make_sequence_type_proto(type_proto(next(iter(value.items), None)))
+        first = (
+            value.contents[0] if value.loose_items and isinstance(value.contents, tuple) else None
+        )
+        return onnx.helper.make_sequence_type_proto(type_proto(first))
     if not isinstance(value, Tensor):
         return TypeProto()
     shape = [size if isinstance(size, int) else str(size) for size in value.shape]

@@ -1,7 +1,8 @@
-"""Tensor lists. They never reach the IR: a list is one tensor with a row for each element."""
+"""Tensor lists, whose elements may be unwritten. They never reach the IR, but are `PackedList`s."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -10,8 +11,10 @@ from nnopt.dialects.dtypes import I64, DType
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.decompositions.addressing import checked_from_start, scatter, with_shape
+from nnopt.dialects.nn.decompositions.addressing import checked_from_start, with_shape
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.carrying import ListValue
+from nnopt.importers.lists import ListLayout, PackedList
 from nnopt.importers.nodes import Node
 
 ElementShape = tuple[Index | None, ...] | None
@@ -19,50 +22,80 @@ ElementShape = tuple[Index | None, ...] | None
 
 
 @dataclass(frozen=True)
-class TensorList:
+class TensorList(ListValue):
     dtype: DType
     length: Index
     item_shape: ElementShape = None
-    rows: Tensor | None = None
+    contents: PackedList | None = None
     """None until something is written. An element that was never written reads as zeros."""
     grows: bool = False
     """Whether any write past the end makes it longer, as in TensorFlow 1's dynamic arrays."""
 
     @staticmethod
     def of(rows: Tensor) -> TensorList:
-        return TensorList(rows.dtype, rows.shape[rows.axis(0)], rows.shape[1:], rows)
+        return TensorList(rows.dtype, rows.shape[rows.axis(0)]).holding(rows)
+
+    @property
+    def loose_items(self) -> Sequence[Tensor] | None:
+        return () if self.contents is None else None
+
+    @property
+    def layout(self) -> ListLayout | None:
+        return self.contents.layout if self.contents else None
+
+    @property
+    def ragged(self) -> PackedList | None:
+        """The contents, if the elements may differ in shape."""
+        return self.contents if self.contents and self.contents.layout.ragged_axes else None
+
+    def packed(self, layout: ListLayout) -> PackedList:
+        if self.contents is None:
+            return PackedList.blank(layout, self.length)
+        return self.contents.widened(layout)
+
+    def with_contents(self, contents: Sequence[Tensor] | PackedList) -> TensorList:
+        if not isinstance(contents, PackedList):
+            return self
+        if (layout := contents.layout).dtype != self.dtype:
+            raise ModelError(f"the list holds {self.dtype}, not {layout.dtype}")
+        return TensorList(self.dtype, contents.length, layout.item_shape, contents, self.grows)
 
     def holding(self, rows: Tensor) -> TensorList:
-        if rows.dtype != self.dtype:
-            raise ModelError(f"the list holds {self.dtype}, not {rows.dtype}")
-        return replace(TensorList.of(rows), grows=self.grows)
+        return self.with_contents(PackedList.of_rows(rows))
+
+    def items(self, shape: ElementShape = None) -> PackedList:
+        """The elements. `shape` may add to what is known of their shape."""
+        return self.contents or self.packed(
+            ListLayout(self.dtype, _completed(self.item_shape, shape))
+        )
 
     def stacked(self, shape: ElementShape = None) -> Tensor:
-        """Stack all the elements. `shape` may add to what is known of their shape."""
-        if self.rows is not None:
-            return self.rows
-        return builder.full([self.length, *_completed(self.item_shape, shape)], 0, self.dtype)
+        return self.items(shape).stacked()
 
-    def ready_for(self, shape: Shape) -> Tensor:
-        """Stack all the elements, in preparation for writing ones of this shape."""
-        if self.rows is None or self.length == 0:
-            return builder.full([self.length, *shape], 0, self.dtype)
-        try:
-            return with_shape(self.rows, [self.length, *shape], "list")
-        except ModelError as error:
-            raise UnsupportedError("the elements of a list must all have one shape") from error
+    def ready_for(self, shape: Shape) -> PackedList:
+        """The elements, in a layout that also takes new ones of this shape."""
+        layout = ListLayout(self.dtype, shape)
+        if self.contents is None or self.length == 0:
+            return PackedList.blank(layout, self.length)
+        if len(shape) != len(held := self.contents.layout.item_shape):
+            raise UnsupportedError("the elements of a list must all have one rank")
+        if all(map(_is_meant_to_equal, held, shape)):
+            return PackedList.of_rows(with_shape(self.stacked(), [self.length, *shape], "list"))
+        return self.contents.widened(self.contents.layout.joined(layout))
 
     def resized(self, length: Index) -> TensorList:
-        if self.rows is None or length == self.length:
+        if self.contents is None or length == self.length:
             return replace(self, length=length)
-        kept = index.minimum(length, self.length)
-        added = builder.full([length - kept, *self.rows.shape[1:]], 0, self.dtype)
-        return self.holding(builder.concat([self.rows.narrow(0, 0, kept), added], 0))
+        return self.with_contents(self.contents.resized(length))
+
+    def appended(self, item: Tensor) -> TensorList:
+        return self.with_contents(self.ready_for(item.shape).inserted(self.length, item))
 
     def extended(self, rows: Tensor) -> TensorList:
         if self.length == 0:
             return self.holding(rows)
-        return self.holding(builder.concat([self.ready_for(rows.shape[1:]), rows], 0))
+        positions = builder.iota(rows.shape[0]) + builder.size_value(self.length)
+        return self.resized(self.length + rows.shape[0])._scattered(positions, rows)
 
     def covered(self, rows: Tensor, grows: bool) -> TensorList:
         """Return the list with `rows` as its first elements."""
@@ -70,8 +103,7 @@ class TensorList:
         length = index.maximum(self.length, count) if grows or self.grows else self.length
         if length == count:
             return self.holding(rows)
-        before = self.resized(length).ready_for(rows.shape[1:])
-        return self.holding(scatter(before, builder.iota(count), rows))
+        return self.resized(length)._scattered(builder.iota(count), rows)
 
     def written(self, node: Node, positions: Tensor, items: Tensor, grows: bool) -> TensorList:
         """Write an item at each position. If a position repeats, the later item wins."""
@@ -81,8 +113,22 @@ class TensorList:
             length = index.maximum(length, node.sizes(ends, "length of the list")[0])
         if length == 1 and not positions.rank and node.peek(positions) == 0:
             return self.holding(items.unsqueeze([0]))
-        before = self.resized(length).ready_for(items.shape[positions.rank :])
-        return self.holding(scatter(before, checked_from_start(positions, length), items))
+        return self.resized(length)._scattered(checked_from_start(positions, length), items)
+
+    def _scattered(self, positions: Tensor, items: Tensor) -> TensorList:
+        before = self.ready_for(items.shape[positions.rank :])
+        return self.with_contents(before.written(positions, items))
+
+
+def _is_meant_to_equal(held: Index | None, new: Index) -> bool:
+    """Sizes that broadcasting has mixed are taken to be equal, which is checked when they run."""
+    if held is None or held == new:
+        return held is not None
+    is_mixed = any(atom.kind == "max" for size in (held, new) for atom in index.atoms(size))
+    names = index.symbols(held, new)
+    samples = [dict.fromkeys(names, size) for size in (1, 1009, 4096)]
+    agree = all(index.bind_symbols(held, x) == index.bind_symbols(new, x) for x in samples)
+    return is_mixed and agree and not any("#" in name for name in names)
 
 
 def _completed(*shapes: ElementShape) -> Shape:

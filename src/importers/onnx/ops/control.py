@@ -1,6 +1,6 @@
 """If and Scan, which become `nn.if` and `nn.for`.
 
-Where the branches differ in rank, or give sequences, one of them is picked while importing.
+Where the branches differ in rank, one of them is picked while importing.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from nnopt.dialects.nn.control_builder import (
     repeat,
 )
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.branches import decide, run_time_branch
+from nnopt.importers.branches import branch_with_lists, decide
 from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.scope import GraphAttribute
@@ -31,9 +31,7 @@ def branch(
     condition = condition.reshape(())
 
     def at_run_time() -> Sequence[Value]:
-        return run_time_branch(
-            condition, lambda: only_tensors(then_branch()), lambda: only_tensors(else_branch())
-        )
+        return branch_with_lists(node, condition, then_branch, else_branch)
 
     return decide(node, condition, lambda holds: (else_branch, then_branch)[holds](), at_run_time)
 

@@ -1,28 +1,29 @@
-"""Loop. It takes the first of three forms that fits:
+"""Loop, as `nn.for` or `nn.while`, also if it grows tensors or sequences.
 
-1. `nn.for` or `nn.while`, if the carried values are tensors that keep their shapes.
-2. Unrolled, if the number of iterations is a constant.
-3. `nn.while` on buffers with room to spare, if the carried tensors keep at least their ranks.
-
-Failing all three, it is unrolled for each value of the inputs that decide its length.
+If that fails, its first iteration is peeled off. It is unrolled only if a rank keeps changing, or
+if its body needs a constant that varies with the iteration. The model is then compiled for each
+value of the inputs that decide the loop's length.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, constant
 from nnopt.dialects.nn.control_builder import ShapeChangeError
-from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.context import VariesInLoopError
 from nnopt.importers.diagnostics import LimitError
-from nnopt.importers.loops import MAX_UNROLLED, Header, growing_loop, run_time_loop
+from nnopt.importers.loops import MAX_UNROLLED, Header, rolled_or_unrolled, run_time_loop
 from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.scope import GraphAttribute
 from nnopt.importers.onnx.values import Value, only_tensors
+
+_Step = Callable[..., tuple[Tensor, list[Value], list[Tensor]]]
 
 
 @converts("Loop", takes=Takes.ANYTHING)
@@ -41,33 +42,62 @@ def loop(
     header = Header(node, _scalar(trips, "trip count", "iu"), _scalar(condition, "condition", "b"))
     stacks = node.output_count > len(initial)
 
-    def step(number: Tensor, *carried: Tensor) -> list[Tensor]:
-        results = only_tensors(_iteration(body, number, carried))
-        if is_bare and header.always_true(results[0]):
+    def step(number: Tensor, *carried: Value) -> tuple[Tensor, list[Value], list[Tensor]]:
+        again, values, rows = _iteration(body, number, carried)
+        if is_bare and header.always_true(again):
             raise ModelError("with no trip count and no condition, the loop would never end")
-        return results
+        return again, values, rows if stacks else []
 
-    try:
-        return run_time_loop(header, only_tensors(initial), step, stacks)
-    except (ShapeChangeError, VariesInLoopError):
-        pass
-    try:
-        return _unrolled_loop(header, initial, body, stacks)
-    except LimitError:
-        raise
-    except UnsupportedError as obstacle:
+    def rolled() -> Sequence[Value]:
         try:
-            return growing_loop(header, only_tensors(initial), step, stacks)
-        except (ShapeChangeError, VariesInLoopError, UndeterminedError):
-            raise obstacle from None
+            return run_time_loop(header, initial, step, grows=True)
+        except (UnsupportedError, LimitError):
+            raise
+        except ModelError:
+            if not _runs_once(header):
+                raise
+        return _peeled_loop(header, initial, step)
+
+    if node.context.unrolls:  # A loop that keeps its shapes stays rolled even then.
+        with suppress(ShapeChangeError, VariesInLoopError):
+            return run_time_loop(header, initial, step, grows=False)
+    return rolled_or_unrolled(
+        node.context, rolled, lambda: _unrolled_loop(header, initial, body, stacks)
+    )
 
 
-def _iteration(body: GraphAttribute, number: Tensor, carried: Sequence[Value]) -> list[Value]:
-    """The body gets its counter and its condition as vectors if it declares them so."""
+def _runs_once(header: Header) -> bool:
+    """Tell whether the loop has a first iteration. Outside other loops, that is assumed."""
+    node, runs = header.node, header.goes_on(header.condition or constant(True), constant(0, I64))
+    if (known := node.peek(runs)) is not None:
+        return bool(known)
+    return not node.iterations and node.assume_true(runs, "the loop has an iteration", True)
+
+
+def _peeled_loop(header: Header, initial: Sequence[Value], step: _Step) -> list[Value]:
+    """Convert the first iteration apart, as it often replaces a placeholder with a real value."""
+    again, values, rows = step(constant(0, I64), *initial)
+    rest = Header(
+        header.node, header.trips and header.trips - 1, header.condition and again.reshape(())
+    )
+    results = run_time_loop(rest, values, lambda n, *args: step(n + 1, *args), grows=True)
+    stacks = zip(rows, only_tensors(results[len(values) :]), strict=True)
+    return [*results[: len(values)], *(builder.concat([x.unsqueeze([0]), y], 0) for x, y in stacks)]
+
+
+def _iteration(
+    body: GraphAttribute, number: Tensor, carried: Sequence[Value]
+) -> tuple[Tensor, list[Value], list[Tensor]]:
+    """Give the condition, the next carried values and the rows to stack.
+
+    The body gets its counter and its condition as vectors if it declares them so.
+    """
     declared = (len(x.type.tensor_type.shape.dim) for x in body.graph.input)
     scalars = (number, constant(True))
     header = (x.reshape([1]) if next(declared, 0) else x for x in scalars)
-    return body(*header, *carried, iteration=number)
+    again, *results = body(*header, *carried, iteration=number)
+    condition, *rows = only_tensors([again, *results[len(carried) :]])
+    return condition, results[: len(carried)], rows
 
 
 def _scalar(value: Value | None, role: str, kinds: str) -> Tensor | None:
@@ -81,21 +111,20 @@ def _scalar(value: Value | None, role: str, kinds: str) -> Tensor | None:
 def _unrolled_loop(
     header: Header, initial: Sequence[Value], body: GraphAttribute, stacks: bool
 ) -> list[Value]:
-    role = "number of iterations of a loop that changes a shape or a sequence"
+    role = "number of iterations of a loop that must be unrolled"
     node, condition = header.node, header.condition
     limit = MAX_UNROLLED + 1 if header.trips is None else int(node.value(header.trips, role))
     carried, rows = list(initial), list[list[Tensor]]()
 
-    def step() -> tuple[Value, list[Value], list[Tensor]]:
+    def step() -> tuple[Tensor, list[Value], list[Tensor]]:
         number = constant(len(rows), I64)
-        again, *results = _iteration(body, number, carried)
-        return again, results[: len(initial)], only_tensors(results[len(initial) :])
+        return _iteration(body, number, carried)
 
     while len(rows) < limit and (condition is None or node.value(condition, role).all()):
         if len(rows) == MAX_UNROLLED:
             raise UnsupportedError(f"the {role} may be at most {MAX_UNROLLED}")
         again, carried, row = step()
-        condition = None if condition is None else only_tensors([again])[0]
+        condition = None if condition is None else again
         rows.append(row)
     if stacks and not rows:  # The body is needed only for the types of its rows.
         return [*carried, *(builder.full([0, *x.shape], 0, x.dtype) for x in step()[2])]

@@ -7,11 +7,9 @@ from functools import partial
 
 from nnopt.dialects.dtypes import BOOL
 from nnopt.dialects.nn.builder import Tensor, size_value
-from nnopt.dialects.nn.control_builder import trace_block
 from nnopt.errors import ModelError
-from nnopt.importers.branches import decide, run_time_branch
+from nnopt.importers.branches import branch_with_lists, decide
 from nnopt.importers.nodes import Node, Takes
-from nnopt.importers.tensorflow.lists import TensorList
 from nnopt.importers.tensorflow.registry import converts
 from nnopt.importers.tensorflow.values import Function, Unavailable, Value, as_tensor, available
 
@@ -72,52 +70,22 @@ def _one_of(
     def pick(number: int) -> list[Value]:
         return branches[number if 0 <= number < last else last](args, wanted)
 
+    def among(low: int, high: int) -> list[Value]:
+        if low == high:
+            results = pick(low)
+            return [available(results[n]) for n in wanted]
+        middle = (low + high + 1) // 2
+        is_high = selector if selector.dtype == BOOL else (selector < 0) | (selector >= middle)
+        return branch_with_lists(
+            node, is_high, partial(among, middle, high), partial(among, low, middle - 1)
+        )
+
     def at_run_time() -> list[Value]:
-        lists = _written_lists(branches, args, wanted)
-
-        def arm(number: int) -> list[Tensor]:
-            results = pick(number)
-            return [_flattened(results[n], n, lists) for n in wanted]
-
-        def among(low: int, high: int) -> list[Tensor]:
-            if low == high:
-                return arm(low)
-            middle = (low + high + 1) // 2
-            is_high = selector if selector.dtype == BOOL else (selector < 0) | (selector >= middle)
-            return run_time_branch(
-                is_high, partial(among, middle, high), partial(among, low, middle - 1)
-            )
-
         found = dict(zip(wanted, among(0, last), strict=True))
         return [
-            lists[n].holding(found[n]) if n in lists else found.get(n, Unavailable("it is unused"))
-            for n in range(max(wanted, default=-1) + 1)
+            found.get(n, Unavailable("it is unused")) for n in range(max(wanted, default=-1) + 1)
         ]
 
     if selector.dtype == BOOL and last != 1:
         raise ModelError("a condition needs two branches")
     return decide(node, selector, pick, at_run_time)
-
-
-def _written_lists(
-    branches: Sequence[Function], args: list[Value], wanted: Sequence[int]
-) -> dict[int, TensorList]:
-    """Trace the branches to learn the element shapes of lists that some leave unwritten."""
-    lists: dict[int, TensorList] = {}
-
-    def trial(function: Function) -> list[Tensor]:
-        for position, x in enumerate(function(args, wanted)):
-            if isinstance(x, TensorList) and x.rows is not None:
-                lists[position] = x
-        return []
-
-    if any(isinstance(x, TensorList) and x.rows is None for x in args):
-        for function in branches:
-            trace_block([], partial(trial, function)).erase(safe_erase=False)
-    return lists
-
-
-def _flattened(value: Value, position: int, lists: dict[int, TensorList]) -> Tensor:
-    if isinstance(found := available(value), Tensor):
-        return found
-    return found.stacked(lists.setdefault(position, found).item_shape)

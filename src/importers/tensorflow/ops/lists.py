@@ -10,7 +10,8 @@ from nnopt.dialects.dtypes import I32, I64, DType
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, constant, maximum, size_value, sizes
 from nnopt.dialects.nn.decompositions.addressing import checked_from_start, with_shape
-from nnopt.errors import ModelError, UnsupportedError
+from nnopt.errors import ModelError
+from nnopt.importers.lists import PackedList
 from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.lists import ElementShape, Entry, Journal, TensorList
 from nnopt.importers.tensorflow.registry import converts
@@ -40,10 +41,11 @@ def _behind_casts(x: Tensor) -> Tensor:
     return x
 
 
-def _picked(node: Node, rows: Tensor, positions: Tensor) -> Tensor:
-    if (number := _behind_casts(positions)) in node.iterations:
-        return rows.take(number)  # It cannot be negative.
-    return rows.take(checked_from_start(positions, rows.shape[0]))
+def _picked(node: Node, items: PackedList, position: Value) -> Tensor:
+    chosen = as_tensor(position, "index").reshape(())
+    if (number := _behind_casts(chosen)) in node.iterations:
+        return items.item(number)  # It cannot be negative.
+    return items.item(checked_from_start(chosen, items.length))
 
 
 def _counts_from_zero(node: Node, positions: Tensor) -> bool:
@@ -60,11 +62,11 @@ def _counts_from_zero(node: Node, positions: Tensor) -> bool:
     return isinstance(_behind_casts(positions).value.owner, nn.IotaOp)
 
 
-def _gathered(node: Node, rows: Tensor, indices: Value) -> Tensor:
+def _gathered(node: Node, items: PackedList, indices: Value) -> Tensor:
     positions = as_tensor(indices, "indices")
-    if _counts_from_zero(node, positions):
-        return rows.narrow(0, 0, positions.size)
-    return _picked(node, rows, positions)
+    if items.table is None and _counts_from_zero(node, positions):
+        return items.data.narrow(0, 0, positions.size)
+    return items.gathered(checked_from_start(positions, items.length)).stacked()
 
 
 def _scattered(node: Node, items: TensorList, indices: Value, value: Value, grows: bool) -> Value:
@@ -75,19 +77,18 @@ def _scattered(node: Node, items: TensorList, indices: Value, value: Value, grow
     return items.written(node, positions, rows, grows)
 
 
-def _concatenated(rows: Tensor) -> list[Value]:
+def _concatenated(items: PackedList) -> list[Value]:
     """The elements joined on their first axis, and the length of each."""
-    if rows.rank < 2:
+    if not items.layout.item_shape:
         raise ModelError("scalars cannot be concatenated")
-    count, each, *rest = rows.shape
-    return [rows.reshape([count * each, *rest]), size_value(each).broadcast([count])]
+    return [items.concatenated(0), items.lengths(0)]
 
 
-def _split(node: Node, value: Value, lengths: Value) -> Tensor:
-    x, parts = as_tensor(value, "value"), node.ints(as_tensor(lengths, "lengths"), "lengths")
-    if len(set(parts)) > 1:
-        raise UnsupportedError("the elements of a list must all have one shape")
-    return x.reshape([len(parts), max(parts, default=0), *x.shape[1:]])
+def _split(node: Node, value: Value, lengths: Value) -> PackedList:
+    x, parts = as_tensor(value, "value"), as_tensor(lengths, "lengths")
+    if (known := node.peek(parts)) is None or len(set(known.flat)) > 1:
+        return PackedList.of_pieces(x, x.axis(0), parts)
+    return PackedList.of_rows(x.reshape([known.size, int(known.max(initial=0)), *x.shape[1:]]))
 
 
 @converts("TensorListReserve", takes=Takes.ANYTHING)
@@ -116,8 +117,7 @@ def stack_list(node: Node, handle: Value, element_shape: Value, *, num_elements:
 
 @converts("TensorListGetItem", takes=Takes.ANYTHING)
 def get_item(node: Node, handle: Value, position: Value, element_shape: Value) -> Value:
-    rows = as_list(handle).stacked(_stated_shape(node, element_shape))
-    return _picked(node, rows, as_tensor(position, "index").reshape(()))
+    return _picked(node, as_list(handle).items(_stated_shape(node, element_shape)), position)
 
 
 @converts("TensorListSetItem", takes=Takes.ANYTHING)
@@ -140,13 +140,13 @@ def push_back(handle: Value, item: Value) -> Value:
     row = as_tensor(item, "item")
     if isinstance(handle, Journal):
         return handle.noting(Entry(None, row))
-    return as_list(handle).extended(row.unsqueeze([0]))
+    return as_list(handle).appended(row)
 
 
 @converts("TensorListPopBack", takes=Takes.ANYTHING)
 def pop_back(node: Node, handle: Value, element_shape: Value) -> list[Value]:
     items = as_list(handle)
-    last = items.stacked(_stated_shape(node, element_shape)).take(constant(-1, I64))
+    last = items.items(_stated_shape(node, element_shape)).item(constant(-1, I64))
     return [items.resized(index.maximum(items.length - 1, 0)), last]
 
 
@@ -169,7 +169,7 @@ def resize_list(node: Node, handle: Value, size: Value) -> Value:
 
 @converts("TensorListGather", takes=Takes.ANYTHING)
 def gather_list(node: Node, handle: Value, indices: Value, element_shape: Value) -> Value:
-    return _gathered(node, as_list(handle).stacked(_stated_shape(node, element_shape)), indices)
+    return _gathered(node, as_list(handle).items(_stated_shape(node, element_shape)), indices)
 
 
 @converts("TensorListScatter", "TensorListScatterV2", takes=Takes.ANYTHING)
@@ -188,17 +188,18 @@ def scatter_into(node: Node, handle: Value, tensor: Value, indices: Value) -> Va
 
 @converts("TensorListConcat", takes=Takes.ANYTHING)
 def concat_list(handle: Value, *, element_shape: PartialShape) -> list[Value]:
-    return _concatenated(as_list(handle).stacked(element_shape))
+    return _concatenated(as_list(handle).items(element_shape))
 
 
 @converts("TensorListConcatV2", takes=Takes.ANYTHING)
 def concat_list_v2(node: Node, handle: Value, element_shape: Value, _leading: Value) -> list[Value]:
-    return _concatenated(as_list(handle).stacked(_stated_shape(node, element_shape)))
+    return _concatenated(as_list(handle).items(_stated_shape(node, element_shape)))
 
 
 @converts("TensorListSplit", takes=Takes.ANYTHING)
 def split_list(node: Node, tensor: Value, _element_shape: Value, lengths: Value) -> Value:
-    return TensorList.of(_split(node, tensor, lengths))
+    pieces = _split(node, tensor, lengths)
+    return TensorList(pieces.layout.dtype, pieces.length).with_contents(pieces)
 
 
 @converts(
@@ -215,7 +216,7 @@ def array(
 
 @converts("TensorArrayReadV3", takes=Takes.ANYTHING)
 def read_array(node: Node, _handle: Value, position: Value, flow: Value) -> Value:
-    return _picked(node, as_list(flow).stacked(), as_tensor(position, "index").reshape(()))
+    return _picked(node, as_list(flow).items(), position)
 
 
 @converts("TensorArrayWriteV3", takes=Takes.ANYTHING)
@@ -227,7 +228,7 @@ def write_array(node: Node, _handle: Value, position: Value, value: Value, flow:
 def gather_array(
     node: Node, _handle: Value, indices: Value, flow: Value, *, element_shape: PartialShape
 ) -> Value:
-    return _gathered(node, as_list(flow).stacked(element_shape), indices)
+    return _gathered(node, as_list(flow).items(element_shape), indices)
 
 
 @converts("TensorArrayScatterV3", takes=Takes.ANYTHING)
@@ -237,12 +238,15 @@ def scatter_array(node: Node, _handle: Value, indices: Value, value: Value, flow
 
 @converts("TensorArrayConcatV3", takes=Takes.ANYTHING, ignores=["element_shape_except0"])
 def concat_array(_handle: Value, flow: Value) -> list[Value]:
-    return _concatenated(as_list(flow).stacked())
+    return _concatenated(as_list(flow).items())
 
 
 @converts("TensorArraySplitV3", takes=Takes.ANYTHING)
 def split_array(node: Node, _handle: Value, value: Value, lengths: Value, flow: Value) -> Value:
-    return as_list(flow).covered(_split(node, value, lengths), grows=False)
+    items, pieces = as_list(flow), _split(node, value, lengths)
+    if pieces.table is None:
+        return items.covered(pieces.data, grows=False)
+    return items.with_contents(pieces).resized(index.maximum(items.length, pieces.length))
 
 
 @converts("TensorArraySizeV3", takes=Takes.ANYTHING)

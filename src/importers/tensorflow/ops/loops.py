@@ -1,15 +1,14 @@
 """While. One trial iteration shows what each variable is, and the loop takes a form to suit:
 
-1. `nn.for`, if the condition only compares counters with limits, or else `nn.while`.
-2. Unrolled, if a shape changes and the number of iterations is a constant.
-3. `nn.while` on buffers with room to spare, if the variables keep at least their ranks.
-
-A list that the loop only writes to is not carried. Its items are stacked, as a `Journal` says.
+1. If the variables keep their shapes: `nn.for` if the condition only compares counters with limits,
+   or else `nn.while`. A list that the loop only writes to is not carried, but is a `Journal`.
+2. If they keep their ranks: the same, with sizes and lists carried too.
+3. Unrolled, if the number of iterations is a constant.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,10 +17,9 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, constant, size_value, stack
 from nnopt.dialects.nn.control_builder import ShapeChangeError, repeat, trace_block
 from nnopt.dialects.nn.decompositions.addressing import with_shape
-from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.context import VariesInLoopError
-from nnopt.importers.diagnostics import LimitError
-from nnopt.importers.loops import MAX_UNROLLED, Header, growing_loop, run_time_loop
+from nnopt.importers.loops import MAX_UNROLLED, Header, rolled_or_unrolled, run_time_loop
 from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.counting import Bound, InductionVariable, bounds_in, trip_count
 from nnopt.importers.tensorflow.lists import ContentsNeededError, Journal, TensorList
@@ -29,7 +27,6 @@ from nnopt.importers.tensorflow.ops.control import truth
 from nnopt.importers.tensorflow.registry import converts
 from nnopt.importers.tensorflow.values import (
     Function,
-    UnavailableError,
     Value,
     as_list,
     as_tensor,
@@ -64,16 +61,9 @@ def while_loop(node: Node, inputs: list[Value], *, cond: Function, body: Functio
         return plan.counted() if plan.bounds else plan.open_ended(flag)
     except (ShapeChangeError, VariesInLoopError):
         pass
-    try:
-        return loop.unrolled(inputs)
-    except (LimitError, UnavailableError):
-        raise
-    except UnsupportedError as obstacle:
-        try:
-            plan.settle()
-            return plan.open_ended(flag, grows=True)
-        except (ShapeChangeError, VariesInLoopError, UndeterminedError):
-            raise obstacle from None
+    return rolled_or_unrolled(
+        node.context, partial(plan.growing, inputs, flag), partial(loop.unrolled, inputs)
+    )
 
 
 @dataclass(frozen=True)
@@ -93,8 +83,13 @@ class _Loop:
             following[position] = results[position]
         return following
 
+    def ignores_shapes(self, positions: Iterable[int]) -> bool:
+        """Whether, of the variables that change, the condition and these read only these."""
+        own = set(positions)
+        return own.issuperset((self.cond.reads([0]) | self.body.reads(own)) & {*self.varying})
+
     def unrolled(self, values: list[Value]) -> list[Value]:
-        role = "number of iterations of a loop that changes a shape"
+        role = "number of iterations of a loop that must be unrolled"
         for number in range(MAX_UNROLLED):
             if not self.node.value(self.goes_on(values), role):
                 return values
@@ -177,7 +172,9 @@ class _LoopPlan:
                 del self.journaled[origins[error.origin]]
             for position, rows in first_rows.items():
                 unwritten = as_list(self.initial[position])
-                self.initial[position] = unwritten.holding(unwritten.ready_for(rows.shape[1:]))
+                self.initial[position] = unwritten.with_contents(
+                    unwritten.ready_for(rows.shape[1:])
+                )
 
     def _trial(self, first_rows: dict[int, Tensor], number: Tensor, *args: Tensor) -> list[Tensor]:
         """Either settle the plan, or find a list that must be carried after all."""
@@ -189,6 +186,9 @@ class _LoopPlan:
         for position in set(loop.varying).difference(self.journaled):
             if (rows := _tensor_of(after[position])) is not None and position not in carried:
                 first_rows[position] = rows
+        inner = nn.symbols_bound_in(number.value.owner)
+        if inner & index.symbols(*(n for rows in first_rows.values() for n in rows.shape[1:])):
+            raise ShapeChangeError("the elements of a list differ in shape")
         if first_rows:
             return []
         counters = {
@@ -215,26 +215,43 @@ class _LoopPlan:
         values = self._final(repeat(count, list(self.carried().values()), step))
         return self._with_counters(values, size_value(count))
 
-    def open_ended(self, flag: Tensor, grows: bool = False) -> list[Value]:
-        def step(number: Tensor, *carried: Tensor) -> list[Tensor]:
-            following = self._advanced(number, carried, conforms=not grows)
-            return [self.loop.goes_on(following, number), *self._results(following)]
+    def open_ended(self, flag: Tensor) -> list[Value]:
+        def step(number: Tensor, *carried: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+            following = self._advanced(number, carried)
+            results, count = self._results(following), len(carried)
+            return self.loop.goes_on(following, number), results[:count], results[count:]
 
-        self.counters = {}  # Any bounds held only for the first iteration's shapes.
         header, initial = Header(self.loop.node, None, flag), list(self.carried().values())
-        form = growing_loop if grows else run_time_loop
-        return self._final(form(header, initial, step, any(self.journaled.values())))
+        return self._final(run_time_loop(header, initial, step, grows=False))
+
+    def growing(self, inputs: Sequence[Value], flag: Tensor) -> list[Value]:
+        """Carry every variable, as its shape may change. Lists are then updated in place."""
+        loop, positions = self.loop, self.loop.varying
+        # The trial has seen only the first iteration's shapes.
+        is_counted = bool(self.bounds) and loop.ignores_shapes(self.counters)
+
+        def among_inputs(carried: Sequence[Value]) -> list[Value]:
+            found = dict(zip(positions, carried, strict=True))
+            return [found.get(position, x) for position, x in enumerate(inputs)]
+
+        def step(number: Tensor, *carried: Value) -> tuple[Tensor, list[Value], list[Tensor]]:
+            following = loop.advanced(among_inputs(carried), number)
+            again = flag if is_counted else loop.goes_on(following, number)
+            return again, [available(following[n]) for n in positions], []
+
+        trips = size_value(trip_count(loop.node, self.bounds)) if is_counted else None
+        header = Header(loop.node, trips, None if is_counted else flag)
+        initial = [available(inputs[n]) for n in positions]
+        return among_inputs(run_time_loop(header, initial, step, grows=True))
 
     def _with_counters(self, values: list[Value], number: Tensor) -> list[Value]:
         counters = self.counters
         return [counters[n].after(number) if n in counters else x for n, x in enumerate(values)]
 
-    def _advanced(
-        self, number: Tensor, carried: Sequence[Tensor], conforms: bool = True
-    ) -> list[Value]:
+    def _advanced(self, number: Tensor, carried: Sequence[Tensor]) -> list[Value]:
         following = self.loop.advanced(self._with_counters(self.values(carried), number), number)
         for position, before in zip(self.carried(), carried, strict=True):
-            if conforms and (after := _tensor_of(following[position])) is not None:
+            if (after := _tensor_of(following[position])) is not None:
                 kept = _conformed(self.loop.node, after, before)
                 following[position] = _holding(following[position], kept)
         return following
@@ -258,7 +275,11 @@ class _LoopPlan:
 
 
 def _tensor_of(value: Value) -> Tensor | None:
-    return found if isinstance(found := available(value), Tensor) else found.rows
+    if isinstance(found := available(value), Tensor):
+        return found
+    if found.ragged:
+        raise ShapeChangeError("the elements of a list differ in shape")
+    return found.contents.data if found.contents else None
 
 
 def _holding(value: Value, tensor: Tensor) -> Value:

@@ -65,11 +65,10 @@ def test_loops_nest_as_deep_as_real_models_need():
     assert nnopt.compile(g.model())(**g.feeds) == 1 + 2**12
 
 
-def test_nested_unrolling():
+def test_nested_loops_that_grow_a_tensor_stay_rolled():
     g = Graph()
     nested_loops(g, 3, lambda body, x: body.op("Concat", x, f32([1]), axis=0), i64(4000), "")
-    with quickly_refused("too many copies"):
-        nnopt.load(g.model())
+    assert sum(1 for _ in nnopt.load(g.model()).walk()) < 100
 
 
 def test_loops_that_are_each_converted_several_times():
@@ -82,7 +81,7 @@ def test_loops_that_are_each_converted_several_times():
 
 def test_length_of_a_sequence():
     g = Graph()
-    g.output("y", "SplitToSequence", g.input("x", f32([1]), [10**9]))
+    g.output("y", "SplitToSequence", g.input("x", f32([1]), [10**9]), i64(3))
     with quickly_refused("cannot be cut"):
         nnopt.load(g.model())
 
