@@ -26,6 +26,16 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", os.environ["PYTHONWARNINGS"])
 
 
+@pytest.fixture
+def compilations(monkeypatch):
+    """Grows by one each time machine code is made."""
+    from nnopt.compilation import steps
+
+    made, make = [], steps.make_program
+    monkeypatch.setattr(steps, "make_program", lambda *args: made.append(1) or make(*args))
+    return made
+
+
 @dataclass(frozen=True)
 class Outcome:
     status: int

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
 from nnopt.abi import TensorSpec
@@ -13,6 +13,8 @@ from nnopt.abi.names import respelled, spelled
 from nnopt.dialects import index, nn, syntax
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.nn.builder import Tensor, full
+from nnopt.dialects.nn.control_builder import require_zero, trace_block
 from nnopt.dialects.parameters import Dim, Dims
 from nnopt.errors import InputError, ModelError
 
@@ -110,7 +112,12 @@ def bind_symbols(graph: nn.Graph, values: Mapping[str, Index]) -> None:
                 op.bind_symbols(values)
             else:
                 for region in op.regions:
-                    visit(region.block)
+                    try:
+                        visit(region.block)
+                    except InputError as error:
+                        if not isinstance(op, nn.IfOp):
+                            raise
+                        make_fail(region, str(error), map(nn.type_of, op.results))
             if not isinstance(op, nn.TensorOp):
                 for result in op.results:
                     bind_type(result)
@@ -119,6 +126,20 @@ def bind_symbols(graph: nn.Graph, values: Mapping[str, Index]) -> None:
                 retype(op.result, op.check(nn.Requirements()))
             except ModelError as error:
                 raise InputError(f"{provenance.describe(op)}: {error}") from error
+
+    def make_fail(branch: Region, message: str, results: Iterable[nn.TensorType]) -> None:
+        """Replace a branch that cannot run with these sizes. It may never be taken."""
+        checks = (x for x in branch.block.ops if isinstance(x, nn.RequireOp))
+        failing = (x for x in checks if isinstance(x.zero.data, int) and x.zero.data)
+        message = next((x.message.data for x in failing), message)
+
+        def fail() -> list[Tensor]:
+            require_zero(1, message)
+            return [full(bound(x.shape), 0, x.dtype) for x in results]
+
+        block = trace_block([], fail)
+        branch.erase_block(0, safe_erase=False)
+        branch.add_block(block)
 
     visit(graph.block)
     graph.update_type()

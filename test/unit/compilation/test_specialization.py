@@ -11,7 +11,7 @@ from oracles import assert_same, read_npz, run_onnxruntime
 from processes import run_python
 
 import nnopt
-from nnopt.compilation import steps, variants
+from nnopt.compilation import variants
 
 SIZES_FROM_DATA = {
     "Reshape": ("x", [[3, -1]], [[0, 6]], [[-1, 1]]),
@@ -23,14 +23,6 @@ SIZES_FROM_DATA = {
     "Range": (None, [0, 5, 2], [9, -3, -4], [4, 4, 1]),
 }
 """An operator's first input, and several sets of values for its others."""
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    """Grows by one each time machine code is made."""
-    made, load = [], steps.make_program
-    monkeypatch.setattr(steps, "make_program", lambda *args: made.append(1) or load(*args))
-    return made
 
 
 @every_engine
