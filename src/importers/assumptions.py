@@ -7,8 +7,9 @@ usual case behind a check. If that fails, `compilation/variants.py` imports the 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -18,7 +19,12 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, add
 from nnopt.dialects.nn.control_builder import require_zero
 from nnopt.dialects.nn.signature import input_symbols
-from nnopt.errors import UndeterminedError, UnsupportedError
+from nnopt.errors import ModelError, UndeterminedError
+from nnopt.importers.diagnostics import LimitError
+
+Result = TypeVar("Result")
+
+MAX_SECOND_GUESSES = 8
 
 
 @dataclass(frozen=True)
@@ -29,20 +35,38 @@ class Evidence:
     """The values of the inputs' symbols."""
     refuted: frozenset[str] = frozenset()
     """The claims whose guards have failed."""
+    guesses: list[str] = field(default_factory=list, compare=False)
+    """An import adds the claims that it made with no better reason than for their opposites."""
+
+
+def with_second_guesses(attempt: Callable[[Evidence], Result], evidence: Evidence) -> Result:
+    """Import a model, and take back the latest guess for as long as the nodes after it fail."""
+    errors, refuted = [], evidence.refuted
+    for _ in range(1 + MAX_SECOND_GUESSES):
+        try:
+            return attempt(trial := Evidence(evidence.sizes, refuted))
+        except (UndeterminedError, LimitError):
+            raise
+        except ModelError as error:
+            errors.append(error)
+        if not trial.guesses:
+            break
+        refuted |= {trial.guesses[-1]}
+    raise errors[0]
 
 
 class Assumptions:
-    """Answers one import's questions. A `subject` completes a claim, as in "`subject` is true"."""
+    """Answers one import's questions."""
 
     def __init__(self) -> None:
         self.evidence = Evidence()
         self.input_symbols: set[str] = set()
         self._answers: dict[Index, tuple[bool, str]] = {}
 
-    def is_zero(self, size: Index, claims: tuple[str, str], usually: bool, lazily: bool) -> bool:
+    def is_zero(self, size: Index, claims: tuple[str, str], usually: bool, is_guess: bool) -> bool:
         """Tell whether an expression of sizes is 0. `claims` say that it is not, and that it is.
 
-        If it follows from the inputs' shapes, `lazily` waits for a call and assumes nothing.
+        With `is_guess`, both cases are common. If the inputs' shapes decide, it waits for a call.
         """
         span = index.bounds(size)
         if size == 0 or not span.low <= 0 <= span.high:
@@ -50,13 +74,13 @@ class Assumptions:
         if size not in self._answers:
             if isinstance(actual := index.bind_symbols(size, self.evidence.sizes), int):
                 answer = actual == 0
-            elif lazily and index.symbols(size) <= self.input_symbols:
+            elif is_guess and index.symbols(size) <= self.input_symbols:
                 raise UndeterminedError(
                     f"it must be known at compile time whether {claims[True]}, but that depends on "
                     "symbolic sizes; fix them with --shape or shapes="
                 )
             else:
-                answer = self._unrefuted(claims, usually)
+                answer = self._unrefuted(claims, usually, is_guess)
             self._answers[size] = answer, claims[answer]
         answer, claim = self._answers[size]
         require_zero(size if answer else one_if_zero(size), guard_message(claim))
@@ -64,17 +88,18 @@ class Assumptions:
 
     def is_true(self, condition: Tensor, claims: tuple[str, str], usually: bool) -> bool:
         """Tell whether a scalar is true. `claims` say that it is not, and that it is."""
-        answer = self._unrefuted(claims, usually)
+        answer = self._unrefuted(claims, usually, is_guess=True)
         holds = condition if answer else ~condition
         add(nn.AssertOp.of(holds.reshape(()).value, guard_message(claims[answer])))
         return answer
 
-    def _unrefuted(self, claims: tuple[str, str], usually: bool) -> bool:
-        if self.evidence.refuted.issuperset(claims):
-            raise UnsupportedError(
-                f"it must be known at compile time whether {claims[True]}, "
-                "but that changes within a run"
-            )
+    def guess(self, claim: str) -> bool:
+        """Tell whether to go by a claim that needs no guard. A failed import takes it back."""
+        return self._unrefuted((f"not {claim}", claim), usually=True, is_guess=True)
+
+    def _unrefuted(self, claims: tuple[str, str], usually: bool, is_guess: bool) -> bool:
+        if is_guess and self.evidence.refuted.isdisjoint(claims):
+            self.evidence.guesses.append(claims[usually])
         return usually != (claims[usually] in self.evidence.refuted)
 
 

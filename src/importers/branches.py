@@ -44,7 +44,11 @@ def decide(
         if selector.dtype != BOOL or _are_flags(node, lack.inputs):
             raise
     except UnsupportedError as lack:
-        if selector.dtype != BOOL or (isinstance(lack, VariesInLoopError) and node.iterations):
+        # A loop around the branch may yet find shapes, or an unrolling, that suit both arms.
+        in_loop = isinstance(lack, VariesInLoopError) and node.iterations
+        if selector.dtype != BOOL or (
+            in_loop and node.context.assumptions.guess(f"both branches of '{node.name}' can run")
+        ):
             raise obstacle from None
     return pick(_assumed(node, selector, pick, obstacle))
 
@@ -65,7 +69,7 @@ def _assumed(
     what, usually = "the condition holds", weights[True] >= weights[False]
     if (truth := _truth_of(node, condition)) is None:
         return node.assume_true(condition, what, usually)
-    return node.assume_zero(1 - truth, what, usually, lazily=min(weights) >= 0)
+    return node.assume_zero(1 - truth, what, usually, is_guess=min(weights) >= 0)
 
 
 def _weight(arm: Callable[[], object]) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from nnopt.abi import MAX_ELEMENTS
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I64, DType
 from nnopt.dialects.index import Index, Shape
@@ -23,7 +24,12 @@ def counted(node: Node, start: Tensor, limit: Tensor, delta: Tensor, real: DType
     first, last, step = (None if value is None else value.item() for value in known)
     if step == 0:
         raise ModelError("the step of a range cannot be 0")
-    if isinstance(step, int) and first is not None and last is not None:
+    if (
+        isinstance(step, int)
+        and abs(step) <= MAX_ELEMENTS
+        and first is not None
+        and last is not None
+    ):
         count = index.maximum(
             index.ceil_div(last - first if step > 0 else first - last, abs(step)), 0
         )
@@ -38,7 +44,7 @@ def squeezed(node: Node, x: Tensor) -> Tensor:
     return x.reshape(
         size
         for axis, size in enumerate(x.shape)
-        if not node.assume_zero(size - 1, f"axis {axis} has size 1", usually=False, lazily=True)
+        if not node.assume_zero(size - 1, f"axis {axis} has size 1", usually=False, is_guess=True)
     )
 
 

@@ -13,7 +13,7 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, constant, maximum, minimum
 from nnopt.dialects.nn.control_builder import as_size
 from nnopt.errors import ModelError
-from nnopt.importers.context import ImportContext
+from nnopt.importers.context import ImportContext, VariesInLoopError
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ class Node:
         return value
 
     def assume_zero(
-        self, size: Index, what: str, usually: bool = True, lazily: bool = False
+        self, size: Index, what: str, usually: bool = True, is_guess: bool = False
     ) -> bool:
         """Tell whether an expression of sizes is 0, which means that `what` holds for this node.
 
         The answer is guarded, and a call for which it is wrong has the model compiled again.
         """
-        return self.context.assumptions.is_zero(size, self._claims(what), usually, lazily)
+        return self.context.assumptions.is_zero(size, self._claims(what), usually, is_guess)
 
     def assume_true(self, condition: Tensor, what: str, usually: bool) -> bool:
         """Do as `assume_zero` does, for a condition on data."""
@@ -59,7 +59,12 @@ class Node:
     def _claims(self, what: str) -> tuple[str, str]:
         steps = "".join(f"[{n}]" for n in map(self.peek, self.iterations) if n is not None)
         claim = f"{what} in '{self.name}'{steps}"
-        return f"it is not so that {claim}", claim
+        claims = f"it is not so that {claim}", claim
+        if self.context.assumptions.evidence.refuted.issuperset(claims):
+            raise VariesInLoopError(
+                f"it must be known at compile time whether {what}, but that changes within a loop"
+            )
+        return claims
 
     def ints(self, given: Tensor | Sequence[int], role: str) -> list[int]:
         """Return the value of an integer input, or of the attribute that it replaced."""

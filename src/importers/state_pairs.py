@@ -173,6 +173,10 @@ class PairedFrontend(Frontend):
     def fixed(self) -> Specialization:  # type: ignore[override]
         return self.step.fixed
 
+    @property
+    def has_loose_shapes(self) -> bool:  # type: ignore[override]
+        return self.step.has_loose_shapes
+
     def inputs(self) -> list[Declared]:
         return [x for x in self.step.inputs() if not x.has_default]
 

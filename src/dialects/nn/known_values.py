@@ -13,6 +13,7 @@ from nnopt.dialects import formula, index, nn
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import BOOL, I32, I64, Array, highest, lowest
 from nnopt.dialects.index import Index
+from nnopt.dialects.nn.base import MAX_TERM
 from nnopt.dialects.nn.graph import symbols_used
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.dialects.nn.tracing import trace
@@ -28,6 +29,8 @@ _STEPS_LIMIT = 1 << 10
 """This limits the iterations of ordered axes, which the evaluator takes one by one."""
 
 _SIZES_LIMIT = 64
+
+_NO_LIMIT = (2**63 - 1, 2**63)
 
 GROWTH_BUDGET = 1 << 24
 """The elements that all the results computed ahead may add to those of a model's own constants."""
@@ -189,6 +192,18 @@ def is_equal(a: Index, b: Index) -> bool | None:
     return True if a == b else False if is_less(a, b) or is_less(b, a) else None
 
 
+def _smaller(a: Index, b: Index) -> Index:
+    """Exporters write the largest int64 for "no limit", and no size exceeds it."""
+    if index.symbols(a, b) and (a in _NO_LIMIT or b in _NO_LIMIT):
+        return b if a in _NO_LIMIT else a
+    return index.minimum(a, b)
+
+
+def _could_overflow(size: Index | None) -> bool:
+    """Such an expression cannot be a size, so it is left for the model to compute as data."""
+    return isinstance(size, index.Expr) and index.largest_number(size) > MAX_TERM
+
+
 _ON_SIZES: dict[type[nn.TensorOp], Callable[..., Index | None]] = {
     nn.AddOp: lambda a, b: a + b,
     nn.SubOp: lambda a, b: a - b,
@@ -196,8 +211,8 @@ _ON_SIZES: dict[type[nn.TensorOp], Callable[..., Index | None]] = {
     nn.NegOp: lambda a: -a,
     nn.DivOp: quotient,
     nn.RemOp: remainder,
-    nn.MinOp: index.minimum,
-    nn.MaxOp: index.maximum,
+    nn.MinOp: _smaller,
+    nn.MaxOp: lambda a, b: -_smaller(-a, -b),
     nn.EqualOp: is_equal,
     nn.LessOp: is_less,
     nn.LessEqualOp: lambda a, b: is_less(a, b + 1),
@@ -214,7 +229,8 @@ def _compute_sizes(op: nn.TensorOp, operands: Sequence[Array]) -> Array | None:
         return None
     if function := _ON_SIZES.get(type(op)):
         args = (operand.astype(object) for operand in operands)
-        return _settled(np.array(np.frompyfunc(function, len(operands), 1)(*args), object), op)
+        results = np.array(np.frompyfunc(function, len(operands), 1)(*args), object)
+        return None if any(map(_could_overflow, results.flat)) else _settled(results, op)
     if isinstance(op, nn.ReduceOp) and op.kind.data in ("sum", "product"):
         combine = np.add if op.kind.data == "sum" else np.multiply
         return _settled(

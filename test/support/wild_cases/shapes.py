@@ -54,7 +54,9 @@ def avgpool_taller_than_image(g: Graph):
 def reshape_open_zero_copies_size(g: Graph):
     """A 0 in Reshape's shape copies the input's size also when it came from a Shape node."""
     x = g.input("x", g.normal(0, 4), ["count", 4])
-    g.output("y", "Reshape", x, g.op("Concat", i64([1]), g.op("Shape", x, end=1), i64([-1]), axis=0))
+    g.output(
+        "y", "Reshape", x, g.op("Concat", i64([1]), g.op("Shape", x, end=1), i64([-1]), axis=0)
+    )
     return [{"x": g.normal(3, 4)}]
 
 

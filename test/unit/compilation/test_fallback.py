@@ -143,7 +143,9 @@ def test_declared_shapes_of_results_are_ignored():
     g.output("y", "Relu", g.op("Neg", g.input("x", g.normal(2, 3), ["n", 3]), name="negated"))
     model = g.model()
     model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", TensorProto.FLOAT, [1, 7, 2]))
-    model.graph.value_info.append(helper.make_tensor_value_info("negated", TensorProto.FLOAT, [9, 9]))
+    model.graph.value_info.append(
+        helper.make_tensor_value_info("negated", TensorProto.FLOAT, [9, 9])
+    )
     assert_same(compiled(model)(g.feeds), run_onnxruntime(model, g.feeds))
 
 
@@ -153,7 +155,10 @@ class TestRanksFromData:
         g = Graph()
         x, inner = g.input("x", g.normal(300)), g.inner("inner")
         peak = g.op("ReduceMax", x, keepdims=0)
-        cube, rows = branch(g, "Reshape", x, i64([3, 10, 10])), branch(g, "Reshape", x, i64([3, -1]))
+        cube, rows = (
+            branch(g, "Reshape", x, i64([3, 10, 10])),
+            branch(g, "Reshape", x, i64([3, -1])),
+        )
         shaped = inner.op("If", g.op("Greater", peak, f32(9)), then_branch=cube, else_branch=rows)
         arms = {"then_branch": inner.giving(shaped), "else_branch": branch(g, "Identity", f32([]))}
         g.output("y", "If", g.op("Greater", peak, f32(0)), **arms)

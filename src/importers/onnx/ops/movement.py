@@ -8,6 +8,7 @@ import numpy as np
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, F64, I64, Array
+from nnopt.dialects.index import Index
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.decompositions.slicing import sliced, split_into, tiled
@@ -18,6 +19,8 @@ from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.registry import OnnxNode, converts
 
 Ints = Sequence[int]
+
+_ENDLESS = (2**31 - 1, 2**63 - 1)
 
 
 @converts("Constant")
@@ -163,5 +166,21 @@ def slice_by_inputs(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    bounds = node.sizes(starts, "starts", signed=True), node.sizes(ends, "ends", signed=True)
-    return sliced(x, *bounds, node.ints(axes or (), "axes"), node.ints(steps or (), "steps"))
+    strides = node.ints(steps or (), "steps")
+    firsts = node.sizes(starts, "starts", signed=True)
+    lasts = node.sizes(_open_backwards(node, ends, strides), "ends", signed=True)
+    return sliced(x, firsts, lasts, node.ints(axes or (), "axes"), strides)
+
+
+def _open_backwards(node: OnnxNode, ends: Tensor, steps: Ints) -> Tensor:
+    """In onnxruntime, the largest int32 or int64 means "to the end" whatever the step's sign."""
+    if min(steps, default=1) > 0 or len(entries := node.entries(ends, "ends")) != len(steps):
+        return ends
+
+    def opened(end: Index | Tensor, step: int) -> Tensor:
+        if not isinstance(end, Tensor):
+            return builder.sizes([-_ENDLESS[1] if step < 0 and end in _ENDLESS else end])
+        is_endless = builder.equal(end, _ENDLESS[0]) | builder.equal(end, _ENDLESS[1])
+        return (builder.where(is_endless, -_ENDLESS[1], end) if step < 0 else end).reshape([1])
+
+    return builder.concat(list(map(opened, entries, steps)), 0)
