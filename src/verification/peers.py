@@ -72,10 +72,10 @@ class _Given(Peer):
     outputs: Mapping[str, Any]
 
     def run(self, subject: Subject) -> dict[str, Array]:
-        known = list(subject.case.graph.outputs)
-        if not self.outputs or not self.outputs.keys() <= set(known):
-            raise UsageError(f"the expected arrays are {[*self.outputs]}, but the outputs {known}")
-        return {name: np.asarray(value) for name, value in self.outputs.items()}
+        known, expected = list(subject.case.graph.outputs), subject.as_numbers(self.outputs)
+        if not expected or not expected.keys() <= set(known):
+            raise UsageError(f"the expected arrays are {[*expected]}, but the outputs {known}")
+        return {name: np.asarray(value) for name, value in expected.items()}
 
     def run_frames(self, subject: Subject, frames: Frames) -> dict[str, Array]:
         return self.run(subject)
@@ -96,7 +96,8 @@ class _Onnxruntime(Peer):
             results = onnxruntime_results(export_model(case.module), None, case.inputs, names)
             return _flat(subject, names, results)
         results = onnxruntime_results(self.model, self.folder, subject.given, subject.outputs)
-        return _flat(subject, subject.outputs, results)
+        numbers = subject.as_numbers(dict(zip(subject.outputs, results, strict=True)))
+        return _flat(subject, subject.outputs, list(numbers.values()))
 
     def tensors_of(self, nodes: Sequence[str]) -> dict[str, str]:
         made = self.model.graph.node if self.model is not None else ()

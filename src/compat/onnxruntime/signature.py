@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnopt.abi import TensorSpec
+from nnopt.abi.labels import Labels
 from nnopt.compat.onnxruntime.values import type_name
 from nnopt.runtime.callable import Model
 
@@ -42,20 +43,21 @@ class Signature:
 
     def inputs(self) -> list[NodeArg]:
         if not self.header:
-            return [_from_spec(spec) for spec in self.model.inputs]
+            return [_from_spec(x, self._labels.string_inputs) for x in self.model.inputs]
         return [self._declared(*row) for row in self.header["inputs"]]
 
     def overridable(self) -> list[NodeArg]:
         return [self._declared(*row) for row in self.header.get("overridable", ())]
 
     def outputs(self) -> list[NodeArg]:
-        if not self.header:
-            return [_from_spec(spec) for spec in self.model.outputs]
         found = {spec.name: spec for spec in self.model.outputs}
+        inferred = {name: self._output(spec) for name, spec in found.items()}
+        if not self.header:
+            return list(inferred.values())
         symbols = {size for _, shape, _ in self.header["inputs"] for size in shape}
         outputs = []
         for name, shape, kind in self.header["outputs"]:
-            arg = self._declared(name, shape, kind or type_name(found[name].dtype))
+            arg = self._declared(name, shape, kind or inferred[name].type)
             if arg.type.startswith("tensor(") and name in found:
                 arg = NodeArg(name, _merged(arg.shape, found[name].shape, symbols), arg.type)
             outputs.append(arg)
@@ -70,9 +72,20 @@ class Signature:
     def _declared(self, name: str, shape: Sequence[Any], kind: str) -> NodeArg:
         return NodeArg(name, [self.dims.get(size, size) for size in shape], kind)
 
+    @property
+    def _labels(self) -> Labels:
+        return self.model.manifest.labels if self.model.manifest else Labels()
 
-def _from_spec(spec: TensorSpec) -> NodeArg:
-    return NodeArg(spec.name, list(spec.shape), type_name(spec.dtype))
+    def _output(self, spec: TensorSpec) -> NodeArg:
+        for zipped in (x for x in self._labels.maps if x.output == spec.name):
+            key = "string" if isinstance(zipped.keys[0], str) else "int64"
+            return NodeArg(spec.name, [], f"seq(map({key},tensor(float)))")
+        return _from_spec(spec, self._labels.string_outputs)
+
+
+def _from_spec(spec: TensorSpec, strings: Container[str]) -> NodeArg:
+    kind = "tensor(string)" if spec.name in strings else type_name(spec.dtype)
+    return NodeArg(spec.name, list(spec.shape), kind)
 
 
 def _merged(

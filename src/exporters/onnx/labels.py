@@ -25,14 +25,21 @@ def add_labels(model: ModelProto, labels: Labels, names: Names) -> None:
                 listed[:] = [numbers if x == name else x for x in listed]
         if name in keys:
             is_text = isinstance(keys[name][0], str)
-            kind, table = "ZipMap", {"classlabels_" + ("strings" if is_text else "int64s"): keys[name]}
+            kind, table = (
+                "ZipMap",
+                {"classlabels_" + ("strings" if is_text else "int64s"): keys[name]},
+            )
             score = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
-            row = helper.make_map_type_proto(TensorProto.STRING if is_text else TensorProto.INT64, score)
+            row = helper.make_map_type_proto(
+                TensorProto.STRING if is_text else TensorProto.INT64, score
+            )
             output.type.CopyFrom(helper.make_sequence_type_proto(row))
         else:
             strings, kind = labels.vocabulary, "LabelEncoder"
             table = {"keys_int64s": tuple(range(len(strings))), "values_strings": strings}
             output.type.tensor_type.elem_type = TensorProto.STRING
-        model.graph.node.append(helper.make_node(kind, [numbers], [name], None, None, _DOMAIN, None, **table))
+        model.graph.node.append(
+            helper.make_node(kind, [numbers], [name], None, None, _DOMAIN, None, **table)
+        )
     if labels:
         model.opset_import.append(helper.make_opsetid(_DOMAIN, _OPSET))

@@ -40,6 +40,9 @@ def type_name(dtype: DType) -> str:
 
 
 def _describe(info: onnx.ValueInfoProto) -> list[Any]:
+    if (row := info.type.sequence_type.elem_type).HasField("map_type"):  # A ZipMap's result.
+        key = "string" if row.map_type.key_type == onnx.TensorProto.STRING else "int64"
+        return [_text(info.name), [], f"seq(map({key},tensor(float)))"]
     try:
         declared = declaration_of(info)
     except Error:

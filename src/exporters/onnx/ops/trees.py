@@ -22,7 +22,9 @@ def tree_ensemble(op: nn.TreeEnsembleOp, g: GraphWriter) -> str:
     first = write_formula(g, op.root_slot(link), {link: g.reshape(g[op.roots], [roots.size])})
 
     inner, slots = g.inner(), g.fresh("slots")
-    column, threshold, child = (inner.node("Gather", x, slots) for x in (columns, thresholds, children))
+    column, threshold, child = (
+        inner.node("Gather", x, slots) for x in (columns, thresholds, children)
+    )
     key = inner.node("GatherElements", g[op.keys], column, axis=1)
     is_above = primitive(inner, "lt", word, threshold, key)
     following = inner.node("Add", child, inner.cast(is_above, BOOL, I64))

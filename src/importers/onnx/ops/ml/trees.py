@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, F64, I64, Array
 from nnopt.dialects.index import static_size
-from nnopt.dialects.nn.builder import Tensor, concat, constant, equal, full, where
+from nnopt.dialects.nn.builder import Tensor, build, concat, constant, equal, full, where
 from nnopt.dialects.nn.decompositions.trees.forest import Branches, Forest, Mode, Votes
 from nnopt.dialects.nn.decompositions.trees.tables import tree_scores
 from nnopt.dialects.primitives import REDUCTIONS
@@ -183,9 +184,10 @@ def tree_ensemble(
     roots = within(np.array(tree_roots, I64), len(modes), "node")
     forest = Forest(roots, branches, votes, len(weights), n_targets)
     totals = _aggregated(node, x, forest, _numbered([*_AGGREGATES], aggregate_function))
-    return scores.transformed(totals, _numbered(scores.POST_TRANSFORMS, post_transform)).cast(
-        x.dtype
-    )
+    transform = _numbered(scores.POST_TRANSFORMS, post_transform)
+    if transform == "LOGISTIC":  # Unlike the older operators, this one transforms a lone score too.
+        return build(nn.SigmoidOp, totals).cast(x.dtype)
+    return scores.transformed(totals, transform).cast(x.dtype)
 
 
 def _numbered(names: Sequence[str], number: int) -> str:

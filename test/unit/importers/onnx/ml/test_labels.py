@@ -126,7 +126,9 @@ def test_strings_that_the_model_has_never_seen_are_moved_and_compared():
     [("Cast", {"to": 1}, "cannot be parsed"), ("ReduceMax", {}, "ReduceMax cannot work on them")],
 )
 def test_work_on_text_is_refused_by_name(kind, attributes, message):
-    model = model_of([helper.make_node(kind, ["s"], ["y"], "it", **attributes)], {"s": COLOURS}, "y")
+    model = model_of(
+        [helper.make_node(kind, ["s"], ["y"], "it", **attributes)], {"s": COLOURS}, "y"
+    )
     with pytest.raises(nnopt.Error, match=f"node 'it' .*({message}|specification)"):
         nnopt.load(model)
 
@@ -174,6 +176,8 @@ def test_a_c_library_lists_its_strings_and_its_classes(tmp_path):
     (tmp_path / "user.c").write_text(C_PROGRAM)
     subprocess.run(["cc", "user.c", "m.o", "-lm", "-o", "user"], cwd=tmp_path, check=True)
     label, second, chance = subprocess.check_output(tmp_path / "user").decode().splitlines()
-    labels, (chances,) = expected_of(MODEL, {"x": np.float32([[1, -1, 0.5]]), "colour": COLOURS[:1]})
+    labels, (chances,) = expected_of(
+        MODEL, {"x": np.float32([[1, -1, 0.5]]), "colour": COLOURS[:1]}
+    )
     assert (label, second) == (labels[0], CLASSES[1])
     assert float(chance) == pytest.approx(chances[second], abs=1e-5)

@@ -88,7 +88,11 @@ def test_many_classes_take_several_vectors():
 def test_two_classes(voted, lowest):
     trees = random_trees("class", 3, 3, lambda rng, _: {n: rng.uniform(lowest, 0.3) for n in voted})
     for base, transform in itertools.product([[], [0.1], [0.1, 0.2]], ["NONE", "LOGISTIC"]):
-        attributes = {"classlabels_int64s": [4, 7], "base_values": base, "post_transform": transform}
+        attributes = {
+            "classlabels_int64s": [4, 7],
+            "base_values": base,
+            "post_transform": transform,
+        }
         check(evaluate, *one_node("TreeEnsembleClassifier", X, **trees, **attributes))
 
 
@@ -111,7 +115,9 @@ def test_doubles_are_compared_as_doubles(engine):
 
 def test_integer_features():
     trees, x = random_trees("class", 4, 3, one_target, modes=MODES), np.arange(40).reshape(8, 5)
-    check(evaluate, *one_node("TreeEnsembleClassifier", x % 7 - 3, classlabels_int64s=[0, 1], **trees))
+    check(
+        evaluate, *one_node("TreeEnsembleClassifier", x % 7 - 3, classlabels_int64s=[0, 1], **trees)
+    )
 
 
 def test_few_of_many_features_are_gathered():
@@ -171,7 +177,7 @@ def sets_and_modes(dtype, **attributes):
     members = [-1, 0, 1, 3, np.nan, 2, np.nan]
     return one_node(
         "TreeEnsemble",
-        rows_on_grid(200, 3).astype(dtype),
+        rows_on_grid(200, 3).round().astype(dtype),  # onnxruntime truncates before a set's test.
         ml_opset=5,
         n_targets=2,
         tree_roots=[0, 3],
@@ -191,10 +197,20 @@ def sets_and_modes(dtype, **attributes):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(("aggregate", "transform"), [(1, 0), (0, 2), (2, 1), (3, 4)])
+@pytest.mark.parametrize(("aggregate", "transform"), [(1, 0), (0, 4), (2, 3), (3, 0)])
 def test_opset_5(dtype, aggregate, transform):
     case = sets_and_modes(dtype, aggregate_function=aggregate, post_transform=transform)
     check(optimized if aggregate == 1 else evaluate, *case)
+
+
+def test_opset_5_numbers_its_transforms_as_specified():
+    """onnxruntime has SOFTMAX and LOGISTIC the other way round."""
+    powers = np.exp(expected_of(*sets_and_modes(np.float32))[0])
+    for number, expected in {
+        1: powers / powers.sum(1, keepdims=True),
+        2: powers / (1 + powers),
+    }.items():
+        assert_like(nnopt.evaluate(*sets_and_modes(np.float32, post_transform=number)), [expected])
 
 
 @pytest.mark.parametrize(
