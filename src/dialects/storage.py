@@ -18,8 +18,9 @@ from xdsl.dialects.builtin import (
     i8,
     i64,
 )
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, Operation
 
+from nnopt.dialects import loop, nn
 from nnopt.dialects.diagnostics import DiagnosticError
 from nnopt.dialects.nn.state import STATE_ATTRIBUTE
 from nnopt.dialects.stages import Stage, new_context
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from nnopt.dialects.text.parser import TextParser
 
 FORMAT_VERSION = 2
-"""Version 2 adds state and weights in the text, and suits upstream's tools.
+"""Version 2 adds state, sizes that loops carry and weights in the text, and suits upstream's tools.
 
 Text that needs none of that is written as 1, which older releases read too.
 """
@@ -93,8 +94,13 @@ def _print(
         or STATE_ATTRIBUTE in module.attributes
         or Stage.of(module) == Stage.LLVM
         or isinstance(header.get(_WEIGHTS), DenseResourceAttr)
+        or any(map(_carries_sizes, module.walk()))
     )
     print_module(module, stream, {_VERSION: IntegerAttr(1 + is_new, i64), **header}, generic)
+
+
+def _carries_sizes(op: Operation) -> bool:
+    return isinstance(op, loop.AssignOp) or (isinstance(op, nn.LoopOp) and op.sizes is not None)
 
 
 def parse(text: str, name: str, folder: Path, watch: Watch = unwatched) -> ModuleOp:

@@ -59,17 +59,26 @@ class Carrier(Generic[Value]):
             except _WidenedError:
                 continue
 
-    def flatten(self, values: Sequence[Value | Tensor]) -> list[Tensor]:
-        """Return the tensors that stand for the values. Only `settle` may lead here."""
+    def flatten(
+        self, values: Sequence[Value | Tensor], before: Sequence[Value | Tensor] = ()
+    ) -> list[Tensor]:
+        """Return the tensors that stand for the values. Only `settle` may lead here.
+
+        At the end of an iteration, `before` holds the values with which it began.
+        """
         if any([self._widen(position, x) for position, x in enumerate(values)]):  # noqa: C419
             raise _WidenedError
         tensors: list[Tensor] = []
         for position, x in enumerate(values):
             if isinstance(x, Tensor):
                 tensors.append(x)
+            elif isinstance(x, ListValue) and (layout := self._layouts.get(position)):
+                packed = x.packed(layout)
+                if before and isinstance(earlier := before[position], ListValue):
+                    packed = packed.collected(earlier.packed(layout))
+                tensors += packed.parts
             elif isinstance(x, ListValue):
-                layout = self._layouts.get(position)
-                tensors += x.packed(layout).parts if layout else x.loose_items or ()
+                tensors += x.loose_items or ()
         return tensors
 
     def unflatten(self, tensors: Sequence[Tensor]) -> list[Value | Tensor]:

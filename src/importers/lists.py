@@ -13,7 +13,7 @@ from typing import Self
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import I64, DType
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.nn.builder import Tensor, concat, constant, full, sizes, stack
+from nnopt.dialects.nn.builder import Tensor, concat, constant, full, size_value, sizes, stack, where
 from nnopt.dialects.nn.control_builder import ShapeChangeError, as_size, repeat, require_zero
 from nnopt.dialects.nn.decompositions.addressing import running, scatter
 from nnopt.importers.growing import joined_rows, repeat_growing
@@ -150,12 +150,25 @@ class PackedList:
         """The same list in a layout that has been joined with its own."""
         if layout.item_shape == self.layout.item_shape:
             return replace(self, layout=layout)
+        return self._repacked(layout)
 
-        def append(item: Tensor, *parts: Tensor) -> list[Tensor]:
-            items = PackedList(layout, *parts)
-            return items._spliced(items.length, items.length, [item]).parts
+    def collected(self, before: PackedList) -> PackedList:
+        """Free the rows of items that were erased or overwritten, in amortized constant time.
 
-        return PackedList(layout, *self._fold(PackedList.blank(layout).parts, append))
+        They are counted whenever the data has grown past a power of two since `before`, and
+        freed if they are the greater part. At other times the ops here work on no items.
+        """
+        if self.table is None or self.layout.is_compact or self.data == before.data:
+            return self
+        length, rows, earlier = map(size_value, (self.length, *(x.data.shape[0] for x in (self, before))))
+        counted = self.table.narrow(0, 0, as_size(where((rows ^ earlier) > earlier, length, 0)))
+        live = counted[:, 1:].reduce("product", 1).reduce("sum", [0, 1]).reshape(())
+        frees = (size_value(counted.shape[0]) > 0) & (rows > 2 * live + length)
+        count = as_size(where(frees, length, 0))
+        moved = replace(self, table=self.table.narrow(0, 0, count))._repacked(self.layout)
+        kept = as_size(where(frees, 0, rows)), self.length - count
+        pieces = zip(self.parts, kept, moved.parts, strict=True)
+        return PackedList(self.layout, *(concat([x.narrow(0, 0, n), y], 0) for x, n, y in pieces))
 
     def stacked(self) -> Tensor:
         """The items, which must turn out to have one shape, along a new first axis."""
@@ -233,6 +246,13 @@ class PackedList:
         tail = [] if end == self.length else [old.narrow(0, end, self.length - end)]
         pieces = [*head, *entries, *tail]
         return stored._with_entries(concat(pieces, 0) if pieces[1:] else pieces[0], appends)
+
+    def _repacked(self, layout: ListLayout) -> PackedList:
+        def append(item: Tensor, *parts: Tensor) -> list[Tensor]:
+            items = PackedList(layout, *parts)
+            return items._spliced(items.length, items.length, [item]).parts
+
+        return PackedList(layout, *self._fold(PackedList.blank(layout).parts, append))
 
     def _fold(self, initial: list[Tensor], step: Callable[..., list[Tensor]]) -> list[Tensor]:
         """Run a loop in which `step(item, *carried)` gives the next carried values."""

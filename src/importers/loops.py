@@ -91,8 +91,8 @@ def run_time_loop(
                 context.data_dependent_sizes |= dict.fromkeys(
                     index.symbols(*x.shape) - known, x.value
                 )
-            again, values, rows = step(number, *carrier.unflatten(tensors))
-            following = carrier.flatten(values)
+            again, values, rows = step(number, *(before := carrier.unflatten(tensors)))
+            following = carrier.flatten(values, before)
             changes |= [x.value.type for x in following] != [x.value.type for x in tensors]
             if changes and not grows:
                 raise ShapeChangeError("the shapes differ from one iteration to another")

@@ -247,3 +247,16 @@ def first_iteration_finds_the_list_empty(g, n):
     items, rows = loop(g, n, [empty_list(g)], step, stacks=1)
     g.output("y", "ConcatFromSequence", items, axis=0)
     g.output("rows", "Identity", rows)
+
+
+@case
+def caches_in_a_list_are_replaced(g, n):
+    def step(b, i, caches):
+        at = b.op("Mod", i, i64(2))
+        cache = b.op("SequenceAt", caches, at)
+        longer = b.op("Concat", cache, b.op("Cos", last_row(b, cache, axis=1)), axis=1)
+        return [b.op("SequenceInsert", b.op("SequenceErase", caches, at), longer, at)]
+
+    x = g.input("x", g.normal(2, 1, 3))
+    (caches,) = loop(g, n, [(g.op("SequenceConstruct", x, g.op("Neg", x)), None)], step)
+    g.output("y", "ConcatFromSequence", caches, axis=1)

@@ -110,6 +110,12 @@ def test_a_constant_count_is_not_unrolled_and_gives_a_static_shape():
     assert nn.type_of(nn.Graph.of(long).outputs["y"]).shape == (100_001, 3)
 
 
+def test_items_that_were_replaced_are_freed():
+    g = CASES["caches_in_a_list_are_replaced"]()
+    sizes = nnopt.compile(g.model(), 1).measure(g.feeds | {"n": i64(1000)}).sizes
+    assert 1000 <= max(sizes.values()) < 10_000  # All the items ever stored have 250,000 rows.
+
+
 def test_no_iterations():
     for name in ("tensor_that_reads_its_last_row", "greedy_decoding", "append_under_a_condition"):
         check(ENGINES["evaluate"], CASES[name](), {"n": i64(0)})
