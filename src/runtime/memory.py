@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import mmap
 from dataclasses import dataclass
@@ -18,6 +19,14 @@ Bytes = npt.NDArray[np.uint8]
 
 _HUGE_PAGE = 2 << 20
 _TRIM_INTERVAL = 16 << 20
+
+
+def address_of(array: npt.NDArray[Any]) -> int:
+    """Give `array.ctypes.data` in a fifth of the time, which counts with a KV cache's many tensors.
+
+    In NumPy's C ABI, the pointer to the data directly follows the object's header.
+    """
+    return ctypes.c_int64.from_address(id(array) + object.__basicsize__).value
 
 
 def round_up(size: int) -> int:

@@ -21,6 +21,7 @@ from nnopt.runtime.faults import bad_index, failed_condition, too_large
 from nnopt.runtime.inputs import Array, bind_inputs
 from nnopt.runtime.interruption import may_be_stopped
 from nnopt.runtime.measurement import Measurement
+from nnopt.runtime.memory import address_of
 
 if TYPE_CHECKING:
     from nnopt.runtime.cpu.native import NativeProgram
@@ -43,6 +44,9 @@ class CompiledModel(Model):
         self._library = Library(program.code, exports, pool_functions(program.pool_code))
         entries = [_Entry(self._library.address(name)) for name in exports]
         self._compute_sizes, self._run, self._run_timed = entries[0], entries[1], entries[-1]
+        ranks = (len(spec.shape) for spec in self.outputs)
+        self._shape_starts = list(itertools.accumulate(ranks, initial=2))
+        self._output_names = [spec.name for spec in self.outputs]
         self._idle: list[Workspace] = []
         self._run_numbers = itertools.count()
 
@@ -125,16 +129,15 @@ class CompiledModel(Model):
             workspace.reserve(*self._find_sizes(workspace))
             workspace.sizes = sizes
         outputs = self._infer(workspace, arrays, buffers, entry)
-        return Outputs(zip((spec.name for spec in self.outputs), outputs, strict=True))
+        return Outputs(zip(self._output_names, outputs, strict=True))
 
     def _find_sizes(self, workspace: Workspace) -> tuple[int, int]:
         """Note the outputs' shapes, and give the sizes of the arena and of the scratch memory."""
-        results = (ctypes.c_int64 * (2 + sum(len(spec.shape) for spec in self.outputs)))()
+        results = (ctypes.c_int64 * self._shape_starts[-1])()
         self._check(self._compute_sizes(workspace.context, results), workspace)
-        values = iter(results)
-        arena, scratch = next(values), next(values)
-        workspace.output_shapes = [tuple(next(values) for _ in spec.shape) for spec in self.outputs]
-        return arena, scratch
+        values = tuple(results[:])
+        workspace.output_shapes = [values[a:b] for a, b in itertools.pairwise(self._shape_starts)]
+        return values[0], values[1]
 
     def _infer(
         self,
@@ -149,8 +152,8 @@ class CompiledModel(Model):
             self._allocate(workspace, position, (0,) if position in published else shape, buffers)
             for position, shape in enumerate(workspace.output_shapes)
         ]
-        for position, array in enumerate([*inputs, *outputs], start=1):
-            workspace.buffers[position] = array.ctypes.data
+        addresses = list(map(address_of, (*inputs, *outputs)))
+        workspace.buffers[1 : 1 + len(addresses)] = addresses
         context[Context.POOL] = pool_address(self._pool_code, self.threads)
         context[Context.FAULT] = 0
         context[Context.RUN_NUMBER] = next(self._run_numbers)
@@ -164,7 +167,7 @@ class CompiledModel(Model):
             shape = workspace.output_shapes[position]
             output = outputs[position] = self._allocate(workspace, position, shape, buffers)
             ctypes.memmove(
-                output.ctypes.data, workspace.buffers[1 + len(inputs) + position], output.nbytes
+                address_of(output), workspace.buffers[1 + len(inputs) + position], output.nbytes
             )
         return outputs
 

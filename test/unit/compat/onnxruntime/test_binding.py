@@ -9,7 +9,7 @@ from oracles import ort
 import nnopt
 from nnopt.compat.onnxruntime.values import type_name
 from nnopt.dialects import dtypes
-from nnopt.runtime.cpu import model as cpu_model
+from nnopt.runtime.cpu.outputs import OutputPool
 
 X = np.arange(-40, 41, dtype=np.float32).reshape(9, 9)
 either_runtime = pytest.mark.parametrize("runtime", [nnopt, ort], ids=["nnopt", "onnxruntime"])
@@ -63,10 +63,8 @@ def test_outputs_without_buffers_come_in_the_order_of_binding(sessions, runtime)
 
 
 def test_kernels_write_straight_into_a_buffer(sessions, monkeypatch):
-    allocated, allocate = [], cpu_model.empty_output
-    monkeypatch.setattr(
-        cpu_model, "empty_output", lambda *x: allocated.append(x[0]) or allocate(*x)
-    )
+    allocated, allocate = [], OutputPool.empty
+    monkeypatch.setattr(OutputPool, "empty", lambda *x: allocated.append(x[1]) or allocate(*x))
     binding, turned = sessions[nnopt].io_binding(), np.empty((9, 4), np.float32)
     binding.bind_cpu_input("x", X[:4])
     bind(binding.bind_output, "turned", turned)
