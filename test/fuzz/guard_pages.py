@@ -73,8 +73,9 @@ class Guards:
             addresses = [copy.ctypes.data for copy in copies]
             return SimpleNamespace(block=np.empty(0), addresses=addresses, copies=copies)
 
-        def allocate_output(compiled, position, shape):
-            return self.empty(shape, allocate(compiled, position, shape).dtype)
+        def allocate_output(*arguments):
+            array = allocate(*arguments)
+            return self.empty(array.shape, array.dtype)
 
         with (
             mock.patch.object(workspace, "aligned_bytes", self.bytes),
