@@ -18,9 +18,11 @@ def header_of(model: onnx.ModelProto) -> dict[str, Any]:
     """Each tensor is `[name, shape, type]`. The type is None for an output that has none."""
     graph = model.graph
     infos, inputs = {info.name: info for info in graph.input}, declared_inputs(model)
+    # Before IR version 4 every initializer had to be an input, so onnxruntime lists none of them.
+    overridable = [x for x in inputs if x.has_default and model.ir_version >= 4]
     return {
         "inputs": [_describe(infos[x.name]) for x in inputs if not x.has_default],
-        "overridable": [_describe(infos[x.name]) for x in inputs if x.has_default],
+        "overridable": [_describe(infos[x.name]) for x in overridable],
         "outputs": [_describe(info) for info in graph.output],
         "metadata": {
             "producer_name": _text(model.producer_name),
