@@ -13,7 +13,17 @@ from typing import Self
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import I64, DType
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.nn.builder import Tensor, concat, constant, full, size_value, sizes, stack, where
+from nnopt.dialects.nn.builder import (
+    Tensor,
+    concat,
+    constant,
+    full,
+    iota,
+    size_value,
+    sizes,
+    stack,
+    where,
+)
 from nnopt.dialects.nn.control_builder import ShapeChangeError, as_size, repeat, require_zero
 from nnopt.dialects.nn.decompositions.addressing import running, scatter
 from nnopt.importers.growing import joined_rows, repeat_growing
@@ -160,15 +170,17 @@ class PackedList:
         """
         if self.table is None or self.layout.is_compact or self.data == before.data:
             return self
-        length, rows, earlier = map(size_value, (self.length, *(x.data.shape[0] for x in (self, before))))
+        length, rows, earlier = map(
+            size_value, (self.length, *(x.data.shape[0] for x in (self, before)))
+        )
         counted = self.table.narrow(0, 0, as_size(where((rows ^ earlier) > earlier, length, 0)))
         live = counted[:, 1:].reduce("product", 1).reduce("sum", [0, 1]).reshape(())
         frees = (size_value(counted.shape[0]) > 0) & (rows > 2 * live + length)
         count = as_size(where(frees, length, 0))
         moved = replace(self, table=self.table.narrow(0, 0, count))._repacked(self.layout)
-        kept = as_size(where(frees, 0, rows)), self.length - count
-        pieces = zip(self.parts, kept, moved.parts, strict=True)
-        return PackedList(self.layout, *(concat([x.narrow(0, 0, n), y], 0) for x, n, y in pieces))
+        kept = self.data.narrow(0, 0, as_size(where(frees, 0, rows)))
+        table = scatter(self.table, iota(count), moved._entries)
+        return PackedList(self.layout, concat([kept, moved.data], 0), table)
 
     def stacked(self) -> Tensor:
         """The items, which must turn out to have one shape, along a new first axis."""
