@@ -139,7 +139,8 @@ def _gains_as_constant(weight: Node) -> bool:
     value = weight.meta["val"]
     if not torch.is_tensor(value) or not all(isinstance(size, int) for size in value.shape):
         return False
-    return not all(user.target is torch.ops.aten.embedding.default for user in weight.users)
+    is_table = all(user.target is torch.ops.aten.embedding.default for user in weight.users)
+    return not (is_table and value.is_contiguous())
 
 
 class _CompiledCore:

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from nnopt.errors import UnsupportedError, UsageError
 from nnopt.importers.pytorch.interface import weights_of
 from nnopt.importers.pytorch.library import root_cause, tracing
-from nnopt.importers.pytorch.tensors import check_tensor, to_tensor
+from nnopt.importers.pytorch.tensors import check_tensor, read_only_array, to_tensor
 
 _ATTRIBUTES = (
     "__dict__",
@@ -45,7 +45,7 @@ class Trace:
         self.program, self.weights, self._attributes = program, weights, list(attributes)
         self.parameters = parameters
         for weight in weights.values():
-            check_tensor(weight)
+            read_only_array(weight)  # This refuses one that is elsewhere, or has no plain values.
         self._objects, self._layouts = self._present_objects(), self._present_layouts()
 
     def is_current(self) -> bool:

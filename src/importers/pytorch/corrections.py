@@ -112,9 +112,11 @@ def _attention(
     """The exporter takes only four axes, omits dropout, and gets wholly masked rows wrong."""
     if enable_gqa and (group := query.size(-3) // key.size(-3)) != 1:
         key, value = (_repeated_heads(x, group) for x in (key, value))
-    if scale is None:
-        scale = 1 / torch.sym_sqrt(query.size(-1))
-    scores = query @ key.transpose(-1, -2) * scale
+    scores = query @ key.transpose(-1, -2)
+    if scale is None and not isinstance(query.size(-1), int):
+        scores = scores * torch.scalar_tensor(query.size(-1), dtype=torch.float64).rsqrt()
+    else:
+        scores = scores * (query.size(-1) ** -0.5 if scale is None else scale)
     if is_causal:
         rows, columns = (torch.arange(size) for size in scores.shape[-2:])
         scores = scores + _additive(rows[:, None] >= columns, scores.dtype)

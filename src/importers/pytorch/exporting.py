@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from nnopt.errors import UnsupportedError
 from nnopt.importers.pytorch.corrections import corrected
 from nnopt.importers.pytorch.interface import Interface
 from nnopt.importers.pytorch.library import require, root_cause, tracing
+
+_OPSET = 20
 
 UPDATED = "{}.updated"
 """This names the output with the new value of an operand that the program changes."""
@@ -48,8 +51,13 @@ def export_onnx(program: ExportedProgram, interface: Interface) -> Export:
 
 
 def _run_exporter(program: ExportedProgram) -> Any:
+    """This is `torch.onnx.export`, except that it does not build its registry anew each time."""
+    from torch.onnx._internal.exporter import _core
+
     try:
-        return torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
+        return _core.export(
+            program, registry=_registry(), opset_version=_OPSET, optimize=False, verbose=False
+        )
     except torch.onnx.OnnxExporterError as error:
         if lacking := _operators_lacking(program):
             raise UnsupportedError(
@@ -59,12 +67,19 @@ def _run_exporter(program: ExportedProgram) -> Any:
         raise UnsupportedError(f"PyTorch's ONNX exporter failed: {root_cause(error)}") from error
 
 
+@cache
+def _registry() -> Any:
+    from torch.onnx._internal.exporter import _registration
+
+    return _registration.ONNXRegistry.from_torchlib(_OPSET)
+
+
 def _operators_lacking(program: ExportedProgram) -> list[str]:
     """The exporter stops at the first. Its internals can name them all."""
     with suppress(Exception):
-        from torch.onnx._internal.exporter import _core, _dispatching, _registration
+        from torch.onnx._internal.exporter import _core, _dispatching
 
-        registry = _registration.ONNXRegistry.from_torchlib()
+        registry = _registry()
         lowered = _core._prepare_exported_program_for_export(program, registry=registry)
         nodes = (node for part in lowered.graph_module.modules() for node in part.graph.nodes)
         operators = (node for node in nodes if isinstance(node.target, torch._ops.OpOverload))

@@ -81,6 +81,10 @@ def check_tensor(tensor: torch.Tensor) -> None:
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """Give a real tensor whose memory holds its values, which a lazy negation's does not."""
     check_tensor(tensor)
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise UnsupportedError(
+            f"a {type(tensor).__name__} holds no plain values that nnopt can read"
+        )
     if tensor.is_complex():
         return torch.view_as_real(tensor.detach().resolve_conj())
     return tensor.resolve_neg() if tensor.is_neg() else tensor
