@@ -73,7 +73,7 @@ def _with_searches(splits: Splits, branches: Branches, numbers: Array, dtype: DT
         keys = set(_constant_keys(members[~np.isnan(members)].astype(dtype)).tolist())
         ends = keys ^ {key - 1 for key in keys}
         if branches.missing_is_true[number] and mode != Mode.NEQ:
-            ends.add(infinity)  # NaN lies above it, and counts as a member.
+            ends ^= {infinity}  # NaN lies above it, and counts as a member.
         sides = [int(branches.if_false[number]), int(branches.if_true[number])]
         outcomes = [sides[(n + (mode == Mode.NEQ)) % 2] for n in range(len(ends) + 1)]
         search(number, sorted(ends) or [infinity], outcomes if ends else outcomes * 2)

@@ -107,7 +107,7 @@ def test_the_command_line_saves_plain_arrays_and_verifies_against_them(cli, file
 
 
 def test_verify_notices_a_wrong_label():
-    assert not nnopt.verify(MODEL, FEEDS, against={"label": EXPECTED[0][::-1]}).passed
+    assert not nnopt.verify(MODEL, FEEDS, against={"label": EXPECTED[0][::-1]})["ok"]
 
 
 def test_strings_that_the_model_has_never_seen_are_moved_and_compared():

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from engines import ENGINES, every_engine
-from ml_models import MODES, assert_like, expected_of, one_node, random_trees, rows_on_grid
+from ml_models import GRID, MODES, assert_like, expected_of, one_node, random_trees, rows_on_grid
 
 import nnopt
 
@@ -34,11 +34,14 @@ def test_every_mode_treats_ties_zeros_infinities_and_missing_values_as_onnxrunti
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("missing", [False, True])
-def test_one_mode(mode, missing):
-    trees = random_trees("target", 4, 4, one_target, modes=[mode], missing=missing)
-    trees["nodes_values"][0] = float("nan")
-    check(evaluate, *regressor(trees))
+def test_each_threshold_with_each_feature(mode):
+    values = [*GRID.tolist(), float("nan")]
+    tests = list(itertools.product(values, [0, 1]))
+    trees = random_trees("target", len(tests), 1, lambda rng, tree: {tree: rng.normal()}, 1, [mode])
+    trees["nodes_values"][::3], trees["nodes_missing_value_tracks_true"][::3] = zip(
+        *tests, strict=True
+    )
+    check(evaluate, *regressor(trees, np.array(values, np.float32)[:, None], len(tests)))
 
 
 @pytest.mark.parametrize(
