@@ -168,8 +168,7 @@ class Artifact:
             self._write(file)
 
     def _write(self, file: BinaryIO) -> None:
-        version = 2 if self.program.manifest.states or self.build.definition else 1
-        write_container(file, self.sections(), usable_cores(), version)
+        write_container(file, self.sections(), usable_cores())
 
 
 def read_artifact(source: Source, mapped: bool = False) -> Artifact:

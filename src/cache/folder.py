@@ -12,7 +12,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -29,10 +29,13 @@ DEFAULT_SIZE = "4G"
 MAX_ENTRIES = 4096
 """Every write looks at every entry, and tiny models would never reach the bound on size."""
 
+MAX_OBJECTS = 8192
+"""Kernels' objects are counted apart, since one model may bring hundreds."""
+
 _ABANDONED_SECONDS = 3600
 """A draft that has not grown for this long has lost its writer."""
 
-_OWN_FILE = re.compile(r"[0-9a-f]{64}\.entry|" + DRAFT_PATTERN)
+_OWN_FILE = re.compile(r"[0-9a-f]{64}\.(entry|object)|" + DRAFT_PATTERN)
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
@@ -54,7 +57,12 @@ class CacheFolder:
             return None
 
     def load(self, key: str, read: Callable[[Container], T]) -> T | None:
-        path = self._entry(key)
+        return self._load(self._entry(key), key, read)
+
+    def load_object(self, key: str) -> bytes | None:
+        return self._load(self._entry(key, "object"), key, lambda entry: entry.read("code"))
+
+    def _load(self, path: Path, key: str, read: Callable[[Container], T]) -> T | None:
         with contextlib.suppress(OSError, ModelError), open(path, "rb", opener=_open) as file:
             # An entry is executable code, so it must be one that this user wrote under this key.
             if not _is_private(os.fstat(file.fileno())):
@@ -72,9 +80,25 @@ class CacheFolder:
         self, key: str, sections: Sections, before_keeping: Callable[[], object] = lambda: None
     ) -> None:
         """`before_keeping` is called once the sections have been read, and may raise."""
-        if sum(map(len, sections.values())) > self.max_bytes:
-            return
+        if sum(map(len, sections.values())) <= self.max_bytes:
+            with contextlib.suppress(OSError):
+                self._make_private()
+                self._write(self._entry(key), key, sections, before_keeping)
+                self._evict()
 
+    def store_objects(self, objects: Mapping[str, bytes]) -> None:
+        self._make_private()
+        for key, code in objects.items():
+            self._write(self._entry(key, "object"), key, {"code": code})
+        self._evict()
+
+    def _write(
+        self,
+        path: Path,
+        key: str,
+        sections: Sections,
+        before_keeping: Callable[[], object] = lambda: None,
+    ) -> None:
         def write(draft: Path) -> None:
             with open(draft, "xb", opener=_open) as file:
                 write_container(file, {"key": key.encode(), **sections}, self.threads)
@@ -83,14 +107,11 @@ class CacheFolder:
                 raise OSError("the entry is larger than the cache")
             _mark_used(draft)
 
-        with contextlib.suppress(OSError):
-            self._make_private()
-            with contextlib.suppress(OutputError):
-                replace_files([(self._entry(key), write)])
-            self._evict()
+        with contextlib.suppress(OutputError):
+            replace_files([(path, write)])
 
-    def _entry(self, key: str) -> Path:
-        return self.path / f"{key}.entry"
+    def _entry(self, key: str, kind: str = "entry") -> Path:
+        return self.path / f"{key}.{kind}"
 
     def _make_private(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -101,11 +122,11 @@ class CacheFolder:
             self.path.chmod(status.st_mode & 0o700)
 
     def _evict(self) -> None:
-        entries, total, now = 0, 0, time.time()
+        room, total, now = {"entry": MAX_ENTRIES, "object": MAX_OBJECTS}, 0, time.time()
         for name, status in sorted(self._own_files(), key=lambda x: -x[1].st_mtime_ns):
-            if name.endswith(".entry"):
-                entries, total = entries + 1, total + status.st_size
-                unwanted = entries > MAX_ENTRIES or total > self.max_bytes
+            if (kind := name.rpartition(".")[2]) in room:
+                room[kind], total = room[kind] - 1, total + status.st_size
+                unwanted = room[kind] < 0 or total > self.max_bytes
             else:
                 unwanted = now - status.st_mtime > _ABANDONED_SECONDS
             if unwanted:

@@ -10,18 +10,31 @@ from contextlib import contextmanager
 
 from xdsl.dialects.builtin import ModuleOp
 
+from nnopt.dialects.stages import Stage
 from nnopt.passes.instrumentation import Observer, timing
 from nnopt.passes.manager import run_passes
 from nnopt.passes.pipelines import codegen_passes
 from nnopt.runtime.program import Program
 from nnopt.targets.boards.target import LibraryTarget, as_library
 from nnopt.targets.cpu import Cpu
-from nnopt.targets.cpu_backend import cpu_program, cpu_text
+from nnopt.targets.cpu_backend import ObjectStore, cpu_program, cpu_program_of_loops, cpu_text
 from nnopt.targets.target import Target
 
 
-def make_program(module: ModuleOp, target: Target, observers: Sequence[Observer] = ()) -> Program:
-    """The module is used up: its weights move into the program."""
+def make_program(
+    module: ModuleOp,
+    target: Target,
+    observers: Sequence[Observer] = (),
+    timed: bool = False,
+    cache: ObjectStore | None = None,
+) -> Program:
+    """The module is used up: its weights move into the program.
+
+    For a CPU it may still be at the loop stage, as `Pipeline.for_code` leaves it. Only then do the
+    last two arguments matter.
+    """
+    if isinstance(target, Cpu) and Stage.of(module) == Stage.LOOP:
+        return cpu_program_of_loops(module, target, timed, cache, lambda x: timing(x, observers))
     with generating_code(module, target, observers):
         if isinstance(target, Cpu):
             return cpu_program(module, target)

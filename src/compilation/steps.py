@@ -14,6 +14,7 @@ from nnopt.abi import TensorSpec
 from nnopt.artifacts.artifact import Artifact, Build
 from nnopt.artifacts.kept_ir import Snapshot
 from nnopt.cache.entries import ModelCache, Outline
+from nnopt.cache.objects import ObjectCache
 from nnopt.compilation.codegen import make_program
 from nnopt.compilation.readers import read, specialized
 from nnopt.compilation.variants import VariantModel, specializing_model
@@ -41,7 +42,7 @@ from nnopt.targets.signatures import feedback_of
 
 @dataclass(frozen=True)
 class Optimized:
-    """A module at its target's last stage, with what its artifact must record."""
+    """A module that is ready for code generation, with what its artifact must record."""
 
     module: ModuleOp
     after_graph_passes: Snapshot
@@ -97,7 +98,7 @@ class Steps:
         with progress_display() as progress:
             on_graph.run(module, start, [announcing(progress)])
         snapshot = Snapshot(module)
-        return Optimized(module, snapshot, self.lower(module, goal, key, later))
+        return Optimized(module, snapshot, self.lower(module, goal, key, later.for_code()))
 
     def lower(
         self,
@@ -132,7 +133,10 @@ class Steps:
         ir = optimized.after_graph_passes.kept_beside(lowered_weights(module))
         with progress_display() as progress:
             progress("machine code")
-            program = make_program(module, options.target, options.observers)
+            objects = None if options.observers else ObjectCache.of(options.target)
+            program = make_program(
+                module, options.target, options.observers, options.timed, objects
+            )
         passes, later = str(self.pipeline), str(self.pipeline.cut_at_lowering()[1])
         return Artifact(program, Build.of(options, passes, later, optimized.tuned), ir)
 

@@ -47,8 +47,8 @@ def compile_timed(module: ModuleOp, cpu: Cpu, choices: Choices) -> CompiledModel
     """Compile a copy of a module in the loop dialect, with a clock around each of its calls."""
     module = module.clone()
     choose_schedules(module, cpu.machine, choices)
-    Pipeline((), cpu, timed=True).run(module, Stage.LLVM)
-    model = make_program(module, cpu).load()
+    Pipeline((), cpu, timed=True).for_code().run(module, Stage.LLVM)
+    model = make_program(module, cpu, timed=True).load()
     assert isinstance(model, CompiledModel)
     return model
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from nnopt.dialects.dtypes import BY_NAME, U8, Array, DType
 
@@ -70,3 +71,31 @@ FAMILIES: dict[str, tuple[Dot, ...]] = {
 
 def dots_of(family: str) -> tuple[Dot, ...]:
     return FAMILIES.get(family, ())
+
+
+@dataclass(frozen=True)
+class DotFunction:
+    """A function that adds to each i32 lane of a total its share of two vectors' products.
+
+    The module defines it in plain arithmetic, and `select-dots` replaces its calls with the
+    processor's instructions. Its name says all that this needs.
+    """
+
+    factors: tuple[str, ...]
+    """The element types of the two vectors, such as `ui8` and `i8`."""
+    short_pairs: bool
+    """Whether two neighbouring products always sum to an i16."""
+
+    PREFIX: ClassVar = "nnopt.dot."
+
+    def symbol(self, total: str, lhs: str) -> str:
+        """It takes two types, as the names of intrinsics spell them."""
+        promise = ["short_pairs"] * self.short_pairs
+        return self.PREFIX + ".".join([*self.factors, *promise, total, lhs])
+
+    @staticmethod
+    def named(symbol: str) -> DotFunction | None:
+        if not symbol.startswith(DotFunction.PREFIX):
+            return None
+        words = symbol.removeprefix(DotFunction.PREFIX).split(".")
+        return DotFunction(tuple(words[:2]), "short_pairs" in words)

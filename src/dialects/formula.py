@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from xdsl.ir import SSAValue
 
@@ -99,9 +99,9 @@ class Literal(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Known(Scalar):
-    """A scalar that the IR already holds."""
+    """A scalar that the IR already holds: a value of xDSL's, or of the LLVM code being built."""
 
-    value: SSAValue
+    value: Any
 
 
 @dataclass(frozen=True, eq=False)

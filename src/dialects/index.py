@@ -186,12 +186,17 @@ _Bindings: TypeAlias = tuple[tuple[str, Index], ...]
 
 @_remembered
 def variable(name: str) -> Expr:
-    return _of(Atom("variable", name))
+    return of_atom(Atom("variable", name))
 
 
 @_remembered
 def symbol(name: str) -> Expr:
-    return _of(Atom("symbol", name))
+    return of_atom(Atom("symbol", name))
+
+
+@_remembered
+def of_atom(atom: Atom) -> Expr:
+    return Expr((((atom,), 1),), 0)
 
 
 def minimum(a: Index, b: Index, extents: Extents | None = None) -> Index:
@@ -257,7 +262,7 @@ def _rejoin(index: Index, limits: _Bindings) -> Index:
             whole, divisor = atom.args
             scale = _polynomial([(monomial[:position] + monomial[position + 1 :], coefficient)])
             for quotient in _spellings_of_quotient(whole, divisor, dict(limits)):
-                joined = index + scale * (whole - divisor * quotient - _of(atom))
+                joined = index + scale * (whole - divisor * quotient - of_atom(atom))
                 if _count_divisions(joined) < _count_divisions(index):
                     return _rejoin(joined, limits)
     return index
@@ -415,9 +420,9 @@ def _substitute(index: Expr, given: _Bindings, limits: _Bindings) -> Index:
 
     def changed(atom: Atom) -> Index:
         if atom.kind == "variable":
-            return values.get(atom.name, _of(atom))
+            return values.get(atom.name, of_atom(atom))
         if not atom.variables:
-            return _of(atom)
+            return of_atom(atom)
         return _with_args(atom, [substitute(arg, values, extents) for arg in atom.args], extents)
 
     return _map_atoms(index, changed)
@@ -438,7 +443,7 @@ def replace_atoms(index: Index, replacement: Callable[[Atom], Index | None]) -> 
             value = replacement(atom)
             if value is None and atom.args:
                 value = _with_args(atom, [_map_atoms(arg, changed) for arg in atom.args], {})
-            done[atom] = _of(atom) if value is None else value
+            done[atom] = of_atom(atom) if value is None else value
         return done[atom]
 
     return _map_atoms(index, changed)
@@ -514,11 +519,6 @@ def _multiply(a: Expr, b: Index) -> Index:
     if isinstance(b, int) and b:
         return Expr(tuple([(x, m * b) for x, m in a.terms]), a.constant * b)
     return _polynomial((tuple(sorted(x + y)), m * n) for x, m in _terms(a) for y, n in _terms(b))
-
-
-@_remembered
-def _of(atom: Atom) -> Expr:
-    return Expr((((atom,), 1),), 0)
 
 
 def _terms(index: Index) -> Iterable[tuple[Monomial, int]]:
@@ -608,7 +608,7 @@ def _floordiv(a: Index, b: Index, extents: Extents) -> Index:
     inner = as_atom(rest)
     if inner is not None and inner.kind == "floordiv":
         return whole + _floordiv(inner.args[0], inner.args[1] * b, extents)
-    return whole + _of(Atom("floordiv", args=(rest, b)))
+    return whole + of_atom(Atom("floordiv", args=(rest, b)))
 
 
 def _mod(a: Index, b: Index, extents: Extents) -> Index:
@@ -622,7 +622,7 @@ def _mod(a: Index, b: Index, extents: Extents) -> Index:
         if split := _split_fine_part(rest, b, extents):
             step, coarse, fine = split
             return step * _mod(coarse, b // step, extents) + fine
-    return _of(Atom("mod", args=(rest, b)))
+    return of_atom(Atom("mod", args=(rest, b)))
 
 
 def _extreme(kind: AtomKind, args: Iterable[Index], extents: Extents) -> Index:
@@ -638,7 +638,7 @@ def _extreme(kind: AtomKind, args: Iterable[Index], extents: Extents) -> Index:
     if len(kept) == 1:
         return kept[0]
     kept.sort(key=lambda arg: (isinstance(arg, Expr), str(arg)))
-    return _of(Atom(kind, args=tuple(kept)))
+    return of_atom(Atom(kind, args=tuple(kept)))
 
 
 @_remembered

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from xdsl.dialects import llvm
@@ -42,7 +41,7 @@ from nnopt.dialects import syntax
 POINTER = llvm.LLVMPointerType()
 
 _NO_FLAGS, _STRICT = IntegerAttr(0, i32), llvm.FastMathAttr(None)
-_MONOTONIC = IntegerAttr(2, i64)
+MONOTONIC = IntegerAttr(2, i64)
 
 
 @irdl_op_definition
@@ -173,8 +172,8 @@ class CompareExchangeOp(IRDLOperation):
     """A relaxed `cmpxchg`. It gives the old value, and whether it stored the new one."""
 
     name = "llvm.cmpxchg"
-    success_ordering = prop_def(_MONOTONIC)
-    failure_ordering = prop_def(_MONOTONIC)
+    success_ordering = prop_def(MONOTONIC)
+    failure_ordering = prop_def(MONOTONIC)
     pointer = operand_def(llvm.LLVMPointerType)
     expected = operand_def()
     replacement = operand_def()
@@ -185,7 +184,7 @@ class CompareExchangeOp(IRDLOperation):
         return cls.create(
             operands=operands,
             result_types=[llvm.LLVMStructType.from_type_list([operands[-1].type, i1])],
-            properties={"success_ordering": _MONOTONIC, "failure_ordering": _MONOTONIC},
+            properties={"success_ordering": MONOTONIC, "failure_ordering": MONOTONIC},
         )
 
     def print(self, printer: Printer) -> None:
@@ -243,30 +242,3 @@ def filled_array(name: str, value: IntegerAttr | FloatAttr, count: int) -> llvm.
     contents = DenseIntOrFPElementsAttr.from_list(kind, [value.value.data])  # type: ignore[type-var]
     array = llvm.LLVMArrayType(IntAttr(count), value.type)
     return llvm.GlobalOp(array, name, "internal", constant=True, value=contents, alignment=64)
-
-
-@dataclass(frozen=True)
-class Dot:
-    """A function that adds to each i32 lane of a total its share of two vectors' products.
-
-    The module defines it in plain arithmetic, and `select-dots` replaces its calls with the
-    processor's instructions. Its name says all that this needs.
-    """
-
-    factors: tuple[str, ...]
-    """The element types of the two vectors, such as `ui8` and `i8`."""
-    short_pairs: bool
-    """Whether two neighbouring products always sum to an i16."""
-
-    PREFIX: ClassVar = "nnopt.dot."
-
-    def symbol(self, total: Attribute, lhs: Attribute) -> str:
-        promise = ["short_pairs"] * self.short_pairs
-        return self.PREFIX + ".".join([*self.factors, *promise, *map(type_suffix, (total, lhs))])
-
-    @staticmethod
-    def named(symbol: str) -> Dot | None:
-        if not symbol.startswith(Dot.PREFIX):
-            return None
-        words = symbol.removeprefix(Dot.PREFIX).split(".")
-        return Dot(tuple(words[:2]), "short_pairs" in words)

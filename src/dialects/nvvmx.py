@@ -18,7 +18,7 @@ BLOCK_SIZE = "nvvm.reqntid"
 RESIDENT_BLOCKS = "nvvm.minctasm"
 """The attribute that makes ptxas leave registers for that many blocks on a multiprocessor."""
 
-_SHARED_SPACE = 3
+SHARED_SPACE = 3
 
 
 def mark_as_kernel(function: llvm.FuncOp, threads: int) -> None:
@@ -28,6 +28,6 @@ def mark_as_kernel(function: llvm.FuncOp, threads: int) -> None:
 
 def shared_array(name: str, array: llvm.LLVMArrayType) -> tuple[llvm.GlobalOp, list[Operation]]:
     """Give an array in each block's shared memory, and ops that make a generic pointer to it."""
-    address = llvm.AddressOfOp(name, llvm.LLVMPointerType(IntAttr(_SHARED_SPACE)))
-    definition = llvm.GlobalOp(array, name, "internal", _SHARED_SPACE, alignment=16)
+    address = llvm.AddressOfOp(name, llvm.LLVMPointerType(IntAttr(SHARED_SPACE)))
+    definition = llvm.GlobalOp(array, name, "internal", SHARED_SPACE, alignment=16)
     return definition, [address, llvmx.AddrSpaceCastOp(address, llvmx.POINTER)]

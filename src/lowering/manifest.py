@@ -98,7 +98,9 @@ def stored_manifest(module: ModuleOp) -> abi.Manifest:
 
 
 def lowered_weights(module: ModuleOp) -> list[Blob]:
-    """List the constants of a module at the last stage, in the order of `Program.weights`."""
+    """List the constants of a module that is ready for code, in the order of `Program.weights`."""
+    if WEIGHTS_ATTRIBUTE not in module.attributes:
+        return [op.value.data for op in _constants(module)]
     listed = module.attributes.get(WEIGHTS_ATTRIBUTE)
     items = listed.data if isinstance(listed, ArrayAttr) else ()
     return [item.data for item in items if isinstance(item, BlobAttr)]
@@ -108,4 +110,10 @@ def take_weights(module: ModuleOp) -> list[Array]:
     """Take the last references to the weights, so that each array is freed once it is copied."""
     arrays = [blob.array for blob in lowered_weights(module)]
     module.attributes.pop(WEIGHTS_ATTRIBUTE, None)
+    for op in _constants(module):
+        op.properties.clear()
     return arrays
+
+
+def _constants(module: ModuleOp) -> list[loop.ConstantOp]:
+    return [x for op in module.ops if isinstance(op, loop.ProgramOp) for x in weights_of(op)]

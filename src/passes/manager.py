@@ -20,8 +20,8 @@ from nnopt.lowering.schedules.outside_rules import ScheduleRule
 from nnopt.lowering.schedules.overrides import SetSchedulePass
 from nnopt.machine import Memory
 from nnopt.options import Options
-from nnopt.passes.instrumentation import Observer
-from nnopt.passes.pipelines import FOR_CACHES, last_stage, lowering_passes
+from nnopt.passes.instrumentation import IrPrinter, Observer
+from nnopt.passes.pipelines import FOR_CACHES, last_stage, lowering_passes, shortened
 from nnopt.passes.registry import as_step, find_pass, fits_any_stage, is_instance, level_passes
 from nnopt.support.forks import let_forks_pass
 from nnopt.targets.target import Target
@@ -84,6 +84,7 @@ class Pipeline:
     observers: tuple[Observer, ...] = ()
     overrides: tuple[StagePass, ...] = ()
     """The passes that came from the option `schedules`, which an artifact stores apart."""
+    takes_shortcuts: bool = False
 
     @staticmethod
     def of(
@@ -115,6 +116,11 @@ class Pipeline:
     @property
     def last_stage(self) -> Stage:
         return last_stage(self.target)
+
+    def for_code(self) -> Pipeline:
+        """Say that only machine code is wanted, so that IR which nobody prints need not be made."""
+        prints = any(isinstance(observer, IrPrinter) for observer in self.observers)
+        return replace(self, takes_shortcuts=not prints)
 
     def _before_scheduling(self, steps: Sequence[StagePass]) -> Pipeline:
         is_late = (
@@ -177,7 +183,10 @@ class Pipeline:
         return with_required([*steps, *_still_to_run(self._way(stage, goal), steps)])
 
     def run(self, module: ModuleOp, goal: Stage, observers: Sequence[Observer] = ()) -> None:
-        self.apply(self.steps(Stage.of(module), goal), module, observers)
+        steps = self.steps(Stage.of(module), goal)
+        self.apply(
+            shortened(steps, self.timed) if self.takes_shortcuts else steps, module, observers
+        )
 
     def apply(
         self, steps: Sequence[StagePass], module: ModuleOp, observers: Sequence[Observer] = ()

@@ -7,7 +7,8 @@ it is listed, since importing them all would take longer than compiling a small 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -113,6 +114,16 @@ def lowering_passes(target: Target, timed: bool = False) -> Iterator[StagePass]:
         yield ExpandMathPass()
         yield PlanMemoryPass()
         yield LoopToLlvmPass(timed=timed)
+
+
+def shortened(steps: Sequence[StagePass], timed: bool) -> list[StagePass]:
+    """Leave out the work that only serves to show the IR. The machine code stays the same."""
+    steps = list(steps)
+    for position, pair in enumerate(pairwise(steps)):
+        if pair == (SchedulePass(), ApplySchedulesPass()):
+            steps[position] = SchedulePass(at_once=True)
+    # The code generator converts each kernel itself, and makes no ops of the llvm dialect.
+    return steps[:-1] if steps[-1:] == [LoopToLlvmPass(timed)] else steps
 
 
 def codegen_passes(target: Target) -> Iterator[StagePass]:

@@ -121,5 +121,5 @@ def _probing(module: ModuleOp, values: list[SSAValue]) -> Model:
         fed = {state.output: graph.outputs[state.output] for state in states_of(module)}
         graph.set_outputs({f"#{n}": twins[value] for n, value in enumerate(values)} | fed)
     target = choose_target("cpu", None)
-    Pipeline.of(2, target).run(copy, Stage.LLVM)
+    Pipeline.of(2, target).for_code().run(copy, Stage.LLVM)
     return make_program(copy, target).load()

@@ -32,7 +32,7 @@ from nnopt.support.system import advise_huge_pages
 
 MAGIC = ARTIFACT_MAGIC
 VERSION = 2
-"""Format 2 adds state. A model without any is written as format 1, for older releases."""
+"""Format 2 adds state, and object code in several sections."""
 
 _HEADER = struct.Struct("<8sIII")
 
@@ -69,14 +69,14 @@ Contents = bytes | memoryview | FileContents | Chunk
 Sections = Mapping[str, Contents]
 
 
-def write_container(file: BinaryIO, sections: Sections, threads: int = 1, version: int = 1) -> None:
+def write_container(file: BinaryIO, sections: Sections, threads: int = 1) -> None:
     rows = {
         name: {"size": len(data), "checksums": _checksums(data, threads)}
         for name, data in sections.items()
     }
     table = json.dumps(rows).encode()
     # The bytes are counted here, since a pipe cannot tell its position.
-    end = file.write(_HEADER.pack(MAGIC, version, len(table), zlib.crc32(table)) + table)
+    end = file.write(_HEADER.pack(MAGIC, VERSION, len(table), zlib.crc32(table)) + table)
     for data in sections.values():
         end += file.write(bytes(-end % ALIGNMENT))
         for start in range(0, len(data), CHUNK_BYTES):
@@ -102,6 +102,9 @@ class Container:
     def __init__(self, file: BinaryIO, threads: int = 1) -> None:
         self._descriptor, self._threads = file.fileno(), threads
         self._read_table(os.fstat(self._descriptor).st_size)
+
+    def has(self, name: str) -> bool:
+        return name in self._sections
 
     def read(self, name: str) -> bytes:
         data = self.read_unchecked(name)

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 CUDA_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
@@ -36,6 +37,15 @@ def trim_heap() -> None:
     """Return freed memory to the system. glibc keeps blocks of up to 32 MiB unless it is asked."""
     if hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(ctypes.c_size_t(0))
+
+
+def anonymous_file() -> IO[bytes]:
+    """Open a file that has no name. On Linux it is in memory, and needs no writable folder."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("nnopt"), "w+b")
+    import tempfile
+
+    return tempfile.TemporaryFile()
 
 
 def user_cache_folder() -> Path:

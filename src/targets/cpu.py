@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
@@ -13,6 +14,7 @@ import llvmlite.binding as llvm
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.machine import Machine
 from nnopt.support.system import arm_features, data_cache_sizes
+from nnopt.targets.llvm_backend import CodeGenerator, target_machine
 from nnopt.targets.target import Target, unknown_target
 
 KIB = 1024
@@ -64,30 +66,29 @@ class Cpu(Target):
         if missing := [name for name in self.needs if not _host_features().get(name)]:
             raise UnsupportedError(f"this processor cannot run {self.name}: it lacks {missing[0]}")
 
-    def parse(self, text: str) -> llvm.ModuleRef:
-        try:
-            module = llvm.parse_assembly(text)
-            module.triple = self.triple
-            module.data_layout = str(self._target_machine().target_data)
-            module.verify()
-        except RuntimeError as error:
-            raise ModelError(f"LLVM rejects the module: {error}") from error
-        return module
-
-    def assembly(self, text: str) -> str:
-        return str(self._target_machine().emit_assembly(self.parse(text)))
-
-    def object_code(self, text: str) -> bytes:
-        return bytes(self._target_machine().emit_object(self.parse(text)))
-
-    def _target_machine(self) -> llvm.TargetMachine:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
+    @property
+    def generator(self) -> CodeGenerator:
         # LLVM would split `vpdpwssd` in two to shorten a chain, but a tile has many chains.
         features = self.features + ",+fast-dpwssd" * (self.machine.dot == "vnni")
-        return llvm.Target.from_triple(self.triple).create_target_machine(
-            self.llvm_cpu, features, opt=2, reloc="pic", codemodel="small"
-        )
+        return CodeGenerator(self.triple, self.llvm_cpu, features)
+
+    def parse(self, text: str) -> llvm.ModuleRef:
+        with reporting_rejection():
+            return self.generator.parse(text)
+
+    def assembly(self, text: str) -> str:
+        return str(target_machine(self.generator).emit_assembly(self.parse(text)))
+
+    def object_code(self, text: str) -> bytes:
+        return bytes(target_machine(self.generator).emit_object(self.parse(text)))
+
+
+@contextmanager
+def reporting_rejection() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ModelError(f"LLVM rejects the module: {error}") from error
 
 
 _V3_NEEDS = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")

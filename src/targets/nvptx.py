@@ -15,7 +15,8 @@ from xdsl.ir import Operation
 
 from nnopt.dialects.nvvmx import TRIPLE
 from nnopt.errors import ModelError, UnsupportedError, UsageError
-from nnopt.targets.llvm_text import assembly_of
+from nnopt.lowering.llvm.assembly import assembly_of
+from nnopt.lowering.llvm.from_dialect import definitions_of
 
 ARCHITECTURES = {
     **dict.fromkeys(("sm_50", "sm_52", "sm_53", "sm_60", "sm_61", "sm_62", "sm_70"), 60),
@@ -49,7 +50,7 @@ def _parse(module: ModuleOp, architecture: str) -> binding.ModuleRef:
     for definition in definitions:
         _check(definition, architecture)
     try:
-        parsed = binding.parse_assembly(assembly_of(definitions))
+        parsed = binding.parse_assembly(assembly_of(definitions_of(definitions)))
         parsed.triple, parsed.data_layout = TRIPLE, layout
         parsed.verify()
     except RuntimeError as error:

@@ -96,7 +96,7 @@ class HostDevice(Device):
         fibres = _fibres()
         imports = {name: _address(fibres[name]) for name in (*_FUNCTIONS.values(), *_HOOKS)}
         self.library = Library(
-            _object_code("\n".join([_for_host(code.decode()), *entries])),
+            [_object_code("\n".join([_for_host(code.decode()), *entries]))],
             [f"run.{name}" for name in threads],
             imports,
         )

@@ -72,6 +72,7 @@ class FormulaWriter:
     def _emit(self, node: Scalar) -> SSAValue:
         match node:
             case formula.Known():
+                assert isinstance(node.value, SSAValue)
                 return node.value
             case formula.Literal():
                 key = f"{node.value!r} {node.dtype}"

@@ -31,6 +31,7 @@ from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import gpux, llvmx, nvvmx
 from nnopt.dialects.diagnostics import Diagnostic, DiagnosticError
+from nnopt.dialects.dots import DotFunction
 from nnopt.dialects.stages import Stage
 
 _DIALECTS = ("llvmx", "nvvmx")
@@ -117,8 +118,11 @@ def _upgraded(op: Any, definitions: dict[str, Operation]) -> Operation | Sequenc
             indices = llvmx.GEPOp.BY_ONE_OPERAND
             return same(llvmx.GEPOp, elem_type=op.element_type, rawConstantIndices=indices)
         case "dot":  # A declaration is enough, as `select-dots` replaces every call.
-            dot = llvmx.Dot(tuple(op.factors.data.split()), op.short_pairs is not None)
-            name, result = dot.symbol(*op.operand_types[:2]), op.result_types[0]
+            dot = DotFunction(tuple(op.factors.data.split()), op.short_pairs is not None)
+            name, result = (
+                dot.symbol(*map(llvmx.type_suffix, op.operand_types[:2])),
+                op.result_types[0],
+            )
             signature = llvm.LLVMFunctionType(op.operand_types, result)
             definitions[name] = llvm.FuncOp(name, signature, llvm.LinkageAttr("external"))
             return llvm.CallOp(name, *op.operands, return_type=result)

@@ -5,59 +5,57 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import f16, f32, i16, i32, i64
-from xdsl.ir import SSAValue
-
 from nnopt.dialects import formula
 from nnopt.dialects.dtypes import F64, NAMES, WIDER, DType
 from nnopt.dialects.formula import Known, Scalar
 from nnopt.lowering.gpu import math_library
 from nnopt.lowering.llvm.arithmetic import Arithmetic
-from nnopt.lowering.llvm.function import IrBuilder, State, scalar_type, vector_type
+from nnopt.lowering.llvm.code import Function, Value
+from nnopt.lowering.llvm.function import IrBuilder, State
+from nnopt.lowering.llvm.types import f16, f32, i16, i32, i64, scalar_type, vector_type
 
 _EVERY_LANE, _LAST_LANE = -1, 31
 
 
 @dataclass(frozen=True)
 class GpuArithmetic(Arithmetic):
-    library: dict[str, llvm.FuncOp] = field(default_factory=dict)
+    library: dict[str, Function] = field(default_factory=dict)
     """The math functions that the module's kernels have called so far."""
 
-    def apply(self, name: str, args: Sequence[SSAValue], dtype: DType, result: DType) -> SSAValue:
+    def apply(self, name: str, args: Sequence[Value], dtype: DType, result: DType) -> Value:
         function = self.function
         if name == "cast" and dtype in WIDER:
-            half = function.convert(llvm.BitcastOp, args[0], f16)
-            return function.convert(llvm.FPExtOp, half, f32)
+            half = function.convert("bitcast", args[0], f16)
+            return function.convert("fpext", half, f32)
         if name == "cast" and result in WIDER:
-            half = function.convert(llvm.FPTruncOp, args[0], f16)
-            return function.convert(llvm.BitcastOp, half, i16)
+            half = function.convert("fptrunc", args[0], f16)
+            return function.convert("bitcast", half, i16)
         if name == "fma":  # The library counts on one rounding, which `fmuladd` does not promise.
             return function.uniform_intrinsic("fma", *args)
         if dtype.kind == "f" and name in (*math_library.FUNCTIONS, "rem"):
             callee = self._library_function(name, len(args), dtype)
-            return function.call(callee, args, scalar_type(dtype)).results[0]
+            return function.call(callee, args, scalar_type(dtype))
         return super().apply(name, args, dtype, result)
 
-    def shuffle(self, value: SSAValue, distance: int) -> SSAValue:
+    def shuffle(self, value: Value, distance: int) -> Value:
         """Swaps a value with the thread `distance` lanes away, in words of 32 bits."""
         function, kind = self.function, value.type
-        size = kind.bitwidth  # type: ignore[attr-defined]
+        size = kind.bits
 
-        def word(bits: SSAValue) -> SSAValue:
+        def word(bits: Value) -> Value:
             mask, *rest = (function.constant(x, i32) for x in (_EVERY_LANE, distance, _LAST_LANE))
             return function.intrinsic("nvvm.shfl.sync.bfly.i32", [mask, bits, *rest], i32)
 
         if size < 32:
-            moved = word(function.convert(llvm.ZExtOp, value, i32))
-            return function.convert(llvm.TruncOp, moved, kind)
+            moved = word(function.convert("zext", value, i32))
+            return function.convert("trunc", moved, kind)
         if size == 32:
-            moved = word(function.convert(llvm.BitcastOp, value, i32))
+            moved = word(function.convert("bitcast", value, i32))
         else:
-            moved = halves = function.emit(llvm.BitcastOp, [value], vector_type(i32, 2))
+            moved = halves = function.emit("bitcast", [value], vector_type(i32, 2))
             for lane in range(2):
                 moved = function.insert(moved, word(function.extract(halves, lane)), lane)
-        return function.emit(llvm.BitcastOp, [moved], kind)
+        return function.emit("bitcast", [moved], kind)
 
     def _library_function(self, name: str, arity: int, dtype: DType) -> str:
         symbol, kind = f"nnopt_{name}_{NAMES[dtype]}", scalar_type(dtype)
@@ -75,21 +73,22 @@ class GpuArithmetic(Arithmetic):
     def _remainder(self, x: Scalar, y: Scalar) -> Scalar:
         """NVPTX's `frem` subtracts a rounded product, which is wrong for large quotients."""
 
-        def step(_: SSAValue, state: State) -> State:
+        def step(_: Value, state: State) -> State:
             return [self._evaluate(math_library.remainder_step(Known(F64, state[0]), y))]
 
         count, start = self._evaluate(math_library.remainder_steps(x, y)), self._evaluate(abs(x))
         (rest,) = self.function.loop(self.function.integer(0), count, [start], step)
         return math_library.remainder_result(Known(F64, rest), x, y)
 
-    def _evaluate(self, root: Scalar) -> SSAValue:
-        values: dict[Scalar, SSAValue] = {}
+    def _evaluate(self, root: Scalar) -> Value:
+        values: dict[Scalar, Value] = {}
         for node in formula.nodes(root):
             values[node] = self._node(node, values)
         return values[root]
 
-    def _node(self, node: Scalar, values: Mapping[Scalar, SSAValue]) -> SSAValue:
+    def _node(self, node: Scalar, values: Mapping[Scalar, Value]) -> Value:
         if isinstance(node, Known):
+            assert isinstance(node.value, Value)
             return node.value
         if isinstance(node, formula.Literal):
             return self.literal(node.value, node.dtype)

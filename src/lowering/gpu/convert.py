@@ -136,7 +136,7 @@ def _function(name: str, body: Block, axes: Sequence[loop.Axis]) -> gpu.FuncOp:
     body.add_ops([*ids, scope, gpu.ReturnOp([])])
     whole = loop.KernelOp.of(name, body)
     if not names:
-        scope.bits = Int(index_type(whole, 32).bitwidth)
+        scope.bits = Int(index_type(whole, 32).bits)
     function = gpu.FuncOp(name, (body.arg_types, ()), Region(whole.body.detach_block(0)))
     function.attributes[gpux.KERNEL_ATTRIBUTE] = UnitAttr()
     return function

@@ -11,11 +11,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
-from xdsl.dialects import gpu, llvm
-from xdsl.dialects.builtin import DenseArrayBase, f16, f32, i32, i64
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects import gpu
+from xdsl.ir import Operation
 
-from nnopt.dialects import gpux, index, llvmx, loop
+from nnopt.dialects import gpux, index, loop
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.loop.nesting import MAX_TILE
@@ -28,9 +27,11 @@ from nnopt.lowering.gpu.arithmetic import GpuArithmetic
 from nnopt.lowering.gpu.memory import DeviceAccess, DeviceMemory
 from nnopt.lowering.gpu.tensor_cores import INTRINSICS, WarpProduct, warp_product
 from nnopt.lowering.llvm.checks import from_start
+from nnopt.lowering.llvm.code import Value
 from nnopt.lowering.llvm.function import State
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.kernel import Body, BodyEmitter, Point
+from nnopt.lowering.llvm.types import f16, f32, i1, i32, i64, struct_type
 
 
 class ThreadEmitter(BodyEmitter):
@@ -42,7 +43,7 @@ class ThreadEmitter(BodyEmitter):
         indices: Indices,
         arithmetic: GpuArithmetic,
         machine: loop.GpuMachine,
-        fault: Sequence[SSAValue],
+        fault: Sequence[Value],
     ) -> None:
         """`fault` is the fault buffer and the status to put there, if the kernel has checks."""
         super().__init__(indices, Dataflow(kernel), indices.function.integer(0))
@@ -146,7 +147,7 @@ class ThreadEmitter(BodyEmitter):
     def _mma(self, product: WarpProduct, points: Sequence[Point], state: State) -> State:
         """Each four points in a row differ only in the last two axes, and take one instruction."""
         function, name = self.function, INTRINSICS[index.static_size(product.depth.extent)]
-        four_sums, totals = llvm.LLVMStructType.from_type_list([f32] * 4), []
+        four_sums, totals = struct_type(f32, f32, f32, f32), []
         for first in range(0, len(points), 4):
             operands = [
                 self._fragment(product, load, points[first], at)
@@ -162,11 +163,11 @@ class ThreadEmitter(BodyEmitter):
 
     def _fragment(
         self, product: WarpProduct, load: loop.LoadOp, point: Point, at: Mapping[str, Index]
-    ) -> SSAValue:
+    ) -> Value:
         function = self.function
         value = self._register(load, point, at, replace(product.depth, kind=AxisKind.UNROLL))
         if product.per_register == 2:
-            return function.convert(llvm.BitcastOp, value, f16)
+            return function.convert("bitcast", value, f16)
         return function.once(
             ("tf32", value), lambda: function.intrinsic("nvvm.f2tf32.rna", [value], i32)
         )
@@ -177,9 +178,9 @@ class ThreadEmitter(BodyEmitter):
         function = self.function
         signs = ".".join("s" if loop.dtype_of(x.result).kind == "i" else "u" for x in loads)
 
-        def word(load: loop.LoadOp, point: Point) -> SSAValue:
+        def word(load: loop.LoadOp, point: Point) -> Value:
             four = self._register(load, point, {axis.name: 0}, axis)
-            return function.once(("word", four), lambda: function.emit(llvm.BitcastOp, [four], i32))
+            return function.once(("word", four), lambda: function.emit("bitcast", [four], i32))
 
         return [
             function.intrinsic(f"nvvm.idp4a.{signs}", [*(word(x, at) for x in loads), total], i32)
@@ -188,11 +189,11 @@ class ThreadEmitter(BodyEmitter):
 
     def _register(
         self, load: loop.LoadOp, point: Point, at: Mapping[str, Index], along: Axis
-    ) -> SSAValue:
+    ) -> Value:
         """Loads as many neighbouring elements as fill 32 bits."""
         function, count = self.function, 4 // loop.dtype_of(load.result).itemsize
 
-        def read(step: int, width: int) -> SSAValue:
+        def read(step: int, width: int) -> Value:
             with self._all_fixed({**at, along.name: at[along.name] + step}):
                 return self._read(load, self._place(load, point, width=width))
 
@@ -208,10 +209,10 @@ class ThreadEmitter(BodyEmitter):
                 scope.enter_context(self.fixed(name, value))
             yield
 
-    def _member(self, struct: SSAValue, position: int) -> SSAValue:
-        assert isinstance(struct.type, llvm.LLVMStructType)
-        kind, path = struct.type.types.data[position], DenseArrayBase.from_list(i64, [position])
-        return self.function.emit(llvm.ExtractValueOp, [struct], kind, position=path)
+    def _member(self, struct: Value, position: int) -> Value:
+        return self.function.emit(
+            "extractvalue", [struct], struct.type.members[position], (position,)
+        )
 
     # Memory
 
@@ -240,13 +241,13 @@ class ThreadEmitter(BodyEmitter):
             width,
         )
 
-    def _read(self, op: loop.LoadOp, place: DeviceAccess) -> SSAValue:
+    def _read(self, op: loop.LoadOp, place: DeviceAccess) -> Value:
         fill, epoch = accesses.fill_of(op), self._epoch * (op.buffer in self._written)
         return self.function.once(
             (place, repr(fill), epoch), lambda: self._device.load(place, fill)
         )
 
-    def _load(self, op: loop.LoadOp, point: Point) -> SSAValue:
+    def _load(self, op: loop.LoadOp, point: Point) -> Value:
         along, width = self._vector_axis(op)
         if width == 1:
             return self._read(op, self._place(op, point))
@@ -265,7 +266,7 @@ class ThreadEmitter(BodyEmitter):
                 self._device.store(self._place(op, point, 0, width), values)
         self._epoch += 1
 
-    def _check(self, op: loop.CheckOp, point: Point) -> SSAValue:
+    def _check(self, op: loop.CheckOp, point: Point) -> Value:
         if always_passes(op):
             return self.value(op.position, point)
         function, (fault, status) = self.function, self._fault
@@ -280,8 +281,8 @@ class ThreadEmitter(BodyEmitter):
 
         def report() -> State:
             operands = [fault, function.constant(0, i32), status]
-            exchange = function.add(llvmx.CompareExchangeOp.of(operands))
-            is_first = self._member(exchange.results[0], 1)
+            exchange = function.emit("cmpxchg", operands, struct_type(i32, i1))
+            is_first = self._member(exchange, 1)
             return function.branch(is_first, describe, list)
 
         function.branch(outside, report, list)

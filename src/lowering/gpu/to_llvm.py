@@ -2,23 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from xdsl.dialects import gpu, llvm
-from xdsl.dialects.builtin import (
-    ArrayAttr,
-    DictionaryAttr,
-    IntAttr,
-    IntegerAttr,
-    ModuleOp,
-    StringAttr,
-    UnitAttr,
-    i32,
-    i64,
-)
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.dialects import gpu
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.rewriter import Rewriter
 
 from nnopt.abi.gpu import VECTOR_BYTES
@@ -27,10 +15,13 @@ from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
 from nnopt.lowering.gpu.arithmetic import GpuArithmetic
 from nnopt.lowering.gpu.kernel import ThreadEmitter
-from nnopt.lowering.llvm.function import POINTER, IrBuilder
+from nnopt.lowering.llvm.code import Definition, Function, Global, Value
+from nnopt.lowering.llvm.function import IrBuilder
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.linkage import Linkage
 from nnopt.lowering.llvm.memory import stored_type
+from nnopt.lowering.llvm.to_dialect import ops_of
+from nnopt.lowering.llvm.types import POINTER, Type, array_type, i32, i64, pointer_type
 from nnopt.lowering.machine_pass import MachinePass
 
 
@@ -46,43 +37,37 @@ class GpuToLlvmPass(MachinePass):
         raise UsageError("the module's loop.machine is a CPU, but its kernels are for a GPU")
 
     def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
-        library: dict[str, llvm.FuncOp] = {}
+        library: dict[str, Function] = {}
         for op in [op for op in module.ops if isinstance(op, gpu.ModuleOp)]:
             entries = [gpux.KernelEntry(x) for x in op.body.ops if isinstance(x, gpu.FuncOp)]
             kernels = [x for entry in entries for x in _lower_entry(entry, machine, library)]
-            Rewriter.replace_op(op, [*library.values(), *kernels])
+            Rewriter.replace_op(op, ops_of([*library.values(), *kernels]))
         module.attributes["llvm.target_triple"] = StringAttr(nvvmx.TRIPLE)
 
 
-class _Arguments(Indices):
-    """Symbols are arguments of the kernel, which has no context."""
-
-    def __init__(self, function: IrBuilder, symbols: Mapping[str, SSAValue]) -> None:
-        super().__init__(function, Linkage(()), function.undefined(POINTER))
-        self._symbols = symbols
-
-    def symbol(self, name: str) -> SSAValue:
-        return self.function.as_index(self._symbols[name])
-
-
 def _lower_entry(
-    entry: gpux.KernelEntry, machine: loop.GpuMachine, library: dict[str, llvm.FuncOp]
-) -> list[Operation]:
+    entry: gpux.KernelEntry, machine: loop.GpuMachine, library: dict[str, Function]
+) -> list[Definition]:
     """Gives the kernel's shared arrays and its function. The math functions go to `library`."""
     ids, buffers, symbols = entry.ids, entry.buffers, entry.symbol_names
-    parameters: list[Attribute] = [*(POINTER for _ in buffers), *(i64 for _ in symbols)]
+    parameters: list[Type] = [*(POINTER for _ in buffers), *(i64 for _ in symbols)]
     parameters += [POINTER, i32] if entry.is_checked else []
     word = i32 if ids.bits.data == 32 else i64
     function = IrBuilder(entry.name, parameters, exported=True, index=word)
-    _mark_as_entry(function.op, entry)
+    _mark_as_entry(function.built, entry)
     scalars = function.args[len(buffers) :]
-    indices = _Arguments(function, dict(zip(symbols, scalars, strict=False)))
+    indices = Indices(
+        function,
+        Linkage(),
+        function.undefined(POINTER),
+        dict(zip(symbols, scalars, strict=False)).__getitem__,
+    )
     arithmetic = GpuArithmetic(function, indices.linkage, library)
     kernel = loop.KernelOp.of(entry.name, entry.function.body.detach_block(0))
     emitter = ThreadEmitter(kernel, indices, arithmetic, machine, scalars[len(symbols) :])
     for buffer, pointer in zip(buffers, function.args, strict=False):
         emitter.define(buffer, pointer)
-    shared: list[Operation] = []
+    shared: list[Definition] = []
     for number, alloc in enumerate(x for x in ids.walk() if isinstance(x, loop.AllocOp)):
         emitter.define(alloc.result, _allocate(function, alloc, number, shared))
     block, thread = ids.axes.data
@@ -94,19 +79,17 @@ def _lower_entry(
     return [*shared, function.finish()]
 
 
-def _mark_as_entry(function: llvm.FuncOp, entry: gpux.KernelEntry) -> None:
+def _mark_as_entry(function: Function, entry: gpux.KernelEntry) -> None:
     """Buffers that are known to stay as they are can be read through the faster cache."""
-    described: list[dict[str, Attribute]] = [{} for _ in function.function_type.inputs]
+    described: list[dict[str, int | None]] = [{} for _ in function.parameters]
     for buffer, attributes in zip(entry.buffers, described, strict=False):
-        attributes["llvm.align"] = IntegerAttr(VECTOR_BYTES, i64)
+        attributes["align"] = VECTOR_BYTES
         if entry.may_restrict(buffer):
-            attributes["llvm.noalias"] = UnitAttr()
+            attributes["noalias"] = None
         if buffer not in entry.written:
-            attributes["llvm.readonly"] = UnitAttr()
-    function.properties["arg_attrs"] = ArrayAttr(map(DictionaryAttr, described))
-    nvvmx.mark_as_kernel(function, entry.threads)
-    if (blocks := _resident_blocks(entry)) is not None:
-        function.attributes[nvvmx.RESIDENT_BLOCKS] = IntegerAttr(blocks, i32)
+            attributes["readonly"] = None
+    function.parameter_attributes, function.is_gpu_kernel = described, True
+    function.block_size, function.resident_blocks = (entry.threads,), _resident_blocks(entry)
 
 
 def _resident_blocks(entry: gpux.KernelEntry) -> int | None:
@@ -124,21 +107,20 @@ def _resident_blocks(entry: gpux.KernelEntry) -> int | None:
     return 2 if entry.threads == 256 and 64 <= words <= 72 else None
 
 
-def _special_register(function: IrBuilder, name: str) -> SSAValue:
+def _special_register(function: IrBuilder, name: str) -> Value:
     value = function.intrinsic(f"nvvm.read.ptx.sreg.{name}", [], i32)
-    return value if function.index is i32 else function.convert(llvm.ZExtOp, value, i64)
+    return value if function.index is i32 else function.convert("zext", value, i64)
 
 
 def _allocate(
-    function: IrBuilder, alloc: loop.AllocOp, number: int, shared: list[Operation]
-) -> SSAValue:
+    function: IrBuilder, alloc: loop.AllocOp, number: int, shared: list[Definition]
+) -> Value:
     """NVPTX turns an array into registers if all its indices are constants."""
     buffer = loop.buffer_type(alloc.result)
-    size = IntAttr(max(index.static_size(buffer.size), 1))
-    array = llvm.LLVMArrayType(size, stored_type(buffer.dtype))
+    array = array_type(stored_type(buffer.dtype), max(index.static_size(buffer.size), 1))
     if gpux.space_of(alloc.result) == "shared":
-        definition, pointer = nvvmx.shared_array(f"{function.name}_shared{number}", array)
-        shared.append(definition)
-        return [function.add(op) for op in pointer][-1].results[0]
-    one = function.constant(1, i32)
-    return function.add(llvm.AllocaOp(one, array, alignment=VECTOR_BYTES)).results[0]
+        name, space = f"{function.name}_shared{number}", nvvmx.SHARED_SPACE
+        shared.append(Global(name, array, VECTOR_BYTES, space=space))
+        address = function.address_of(name, pointer_type(space))
+        return function.emit("addrspacecast", [address], POINTER)
+    return function.emit("alloca", [function.constant(1, i32)], POINTER, (array, VECTOR_BYTES))

@@ -6,29 +6,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import IntegerType
-from xdsl.ir import Operation, SSAValue
-
-from nnopt.dialects import llvmx
 from nnopt.dialects.dtypes import DType, Number
-from nnopt.lowering.llvm.function import IrBuilder, lanes_of, scalar_type, vector_type
+from nnopt.lowering.llvm.code import Value, lanes_of
+from nnopt.lowering.llvm.function import IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
+from nnopt.lowering.llvm.types import integer_type, scalar_type, vector_type
 
-_FLOAT_INSTRUCTIONS: dict[str, type[Operation]] = {
-    "add": llvm.FAddOp,
-    "sub": llvm.FSubOp,
-    "mul": llvm.FMulOp,
-    "div": llvm.FDivOp,
-    "rem": llvm.FRemOp,
+_FLOAT_INSTRUCTIONS: dict[str, str] = {
+    "add": "fadd",
+    "sub": "fsub",
+    "mul": "fmul",
+    "div": "fdiv",
+    "rem": "frem",
 }
-_INTEGER_INSTRUCTIONS: dict[str, type[Operation]] = {
-    "add": llvm.AddOp,
-    "sub": llvm.SubOp,
-    "mul": llvm.MulOp,
-    "and": llvm.AndOp,
-    "or": llvm.OrOp,
-    "xor": llvm.XOrOp,
+_INTEGER_INSTRUCTIONS: dict[str, str] = {
+    "add": "add",
+    "sub": "sub",
+    "mul": "mul",
+    "and": "and",
+    "or": "or",
+    "xor": "xor",
 }
 _FLOAT_INTRINSICS = {
     "abs": "fabs",
@@ -46,17 +43,17 @@ class Arithmetic:
     function: IrBuilder
     linkage: Linkage
 
-    def literal(self, value: Number, dtype: DType) -> SSAValue:
+    def literal(self, value: Number, dtype: DType) -> Value:
         return self.function.constant(value, scalar_type(dtype))
 
-    def apply(self, name: str, args: Sequence[SSAValue], dtype: DType, result: DType) -> SSAValue:
+    def apply(self, name: str, args: Sequence[Value], dtype: DType, result: DType) -> Value:
         """`dtype` is that of the last argument. Scalars mix freely with vectors."""
         if name == "select":
             return self.function.select(*args)
         if name == "cast":
             return self._cast(args[0], dtype, result)
         if name == "bitcast":
-            return self.function.convert(llvm.BitcastOp, args[0], scalar_type(result))
+            return self.function.convert("bitcast", args[0], scalar_type(result))
         if name in ("eq", "lt", "le"):
             prefix = "o" if dtype.kind == "f" else "" if name == "eq" else _signedness(dtype)
             return self.function.compare(prefix + name, *args)
@@ -66,23 +63,23 @@ class Arithmetic:
             else self._integer(name, args, dtype)
         )
 
-    def join(self, parts: Sequence[SSAValue], dtype: DType) -> SSAValue:
+    def join(self, parts: Sequence[Value], dtype: DType) -> Value:
         """Packs integers side by side in one word, with the first in the lowest bits."""
         function, bits = self.function, 8 * dtype.itemsize
-        kind = IntegerType(bits * len(parts))
-        word, *others = (function.convert(llvm.ZExtOp, part, kind) for part in parts)
+        kind = integer_type(bits * len(parts))
+        word, *others = (function.convert("zext", part, kind) for part in parts)
         for number, part in enumerate(others, start=1):
-            shifted = function.binary(llvm.ShlOp, part, function.constant(number * bits, kind))
-            word = function.binary(llvm.OrOp, word, shifted)
+            shifted = function.binary("shl", part, function.constant(number * bits, kind))
+            word = function.binary("or", word, shifted)
         return word
 
-    def _float(self, name: str, args: Sequence[SSAValue], dtype: DType) -> SSAValue:
+    def _float(self, name: str, args: Sequence[Value], dtype: DType) -> Value:
         if name in _FLOAT_INSTRUCTIONS:
             return self.function.binary(_FLOAT_INSTRUCTIONS[name], *args)
         if name in _FLOAT_INTRINSICS:
             return self.function.uniform_intrinsic(_FLOAT_INTRINSICS[name], *args)
         if name == "neg":
-            return self.function.emit(llvm.FNegOp, args, args[0].type)
+            return self.function.emit("fneg", args, args[0].type)
         if name in ("max", "min"):
             return self._extreme("ogt" if name == "max" else "olt", *args)
         if name == "fmax":
@@ -93,11 +90,11 @@ class Arithmetic:
         # The other primitives are named after their functions in the C library.
         return self._lane_by_lane(name + "f" * (dtype.itemsize == 4), args, dtype)
 
-    def greater(self, a: SSAValue, b: SSAValue) -> SSAValue:
+    def greater(self, a: Value, b: Value) -> Value:
         """`fmax` in one instruction, for a `b` that is not NaN."""
         return self.function.select(self.function.compare("ogt", a, b), a, b)
 
-    def _extreme(self, predicate: str, a: SSAValue, b: SSAValue) -> SSAValue:
+    def _extreme(self, predicate: str, a: Value, b: Value) -> Value:
         """`a > b ? a : b` is one instruction and keeps a NaN in `b`. One in `a` costs two more."""
         function = self.function
         if function.number_of(b) is not None:
@@ -107,37 +104,35 @@ class Arithmetic:
             return picked
         return function.select(function.compare("uno", a, a), a, picked)
 
-    def _lane_by_lane(self, name: str, args: Sequence[SSAValue], dtype: DType) -> SSAValue:
+    def _lane_by_lane(self, name: str, args: Sequence[Value], dtype: DType) -> Value:
         function, kind, lanes = self.function, scalar_type(dtype), lanes_of(*args)
         self.linkage.imported(name, [kind] * len(args), kind)
         if lanes is None:
-            return function.call(name, args, kind).results[0]
+            return function.call(name, args, kind)
         result = function.undefined(vector_type(kind, lanes))
         for lane in range(lanes):
             scalars = [x if lanes_of(x) is None else function.extract(x, lane) for x in args]
-            result = function.insert(result, function.call(name, scalars, kind).results[0], lane)
+            result = function.insert(result, function.call(name, scalars, kind), lane)
         return result
 
-    def _integer(self, name: str, args: Sequence[SSAValue], dtype: DType) -> SSAValue:
+    def _integer(self, name: str, args: Sequence[Value], dtype: DType) -> Value:
         function, signed = self.function, dtype.kind == "i"
         if name in _INTEGER_INSTRUCTIONS:
             return function.binary(_INTEGER_INSTRUCTIONS[name], *args)
         if name in ("max", "min"):
             return function.uniform_intrinsic(_signedness(dtype) + name, *args)
         if name in ("shl", "shr"):
-            count = function.binary(
-                llvm.AndOp, args[1], self.literal(8 * dtype.itemsize - 1, dtype)
-            )
-            shift = llvm.ShlOp if name == "shl" else llvm.AShrOp if signed else llvm.LShrOp
+            count = function.binary("and", args[1], self.literal(8 * dtype.itemsize - 1, dtype))
+            shift = "shl" if name == "shl" else "ashr" if signed else "lshr"
             return function.binary(shift, args[0], count)
         if name in ("div", "rem"):
             return self._divide(name, args[0], args[1], dtype)
-        negated = function.binary(llvm.SubOp, self.literal(0, dtype), args[0])
+        negated = function.binary("sub", self.literal(0, dtype), args[0])
         if name == "neg":
             return negated
         return function.uniform_intrinsic("smax", args[0], negated) if signed else args[0]
 
-    def _divide(self, name: str, a: SSAValue, b: SSAValue, dtype: DType) -> SSAValue:
+    def _divide(self, name: str, a: Value, b: Value, dtype: DType) -> Value:
         """The processor traps on a divisor of 0, and of -1 under the lowest integer."""
         function, zero, one = self.function, self.literal(0, dtype), self.literal(1, dtype)
         by_zero = function.compare("eq", b, zero)
@@ -145,13 +140,13 @@ class Arithmetic:
         if dtype.kind == "i":
             by_minus_one = function.compare("eq", b, self.literal(-1, dtype))
             divisor = function.select(by_minus_one, one, divisor)
-            a = function.select(by_minus_one, function.binary(llvm.SubOp, zero, a), a)
-            instruction: type[Operation] = llvm.SDivOp if name == "div" else llvm.SRemOp
+            a = function.select(by_minus_one, function.binary("sub", zero, a), a)
+            instruction: str = "sdiv" if name == "div" else "srem"
         else:
-            instruction = llvm.UDivOp if name == "div" else llvm.URemOp
+            instruction = "udiv" if name == "div" else "urem"
         return function.select(by_zero, zero, function.binary(instruction, a, divisor))
 
-    def _cast(self, value: SSAValue, source: DType, target: DType) -> SSAValue:
+    def _cast(self, value: Value, source: DType, target: DType) -> Value:
         function, kind = self.function, scalar_type(target)
         if scalar_type(source) == kind:
             return value
@@ -167,15 +162,15 @@ class Arithmetic:
             result = vector_type(kind, lanes_of(value))
             name = f"fpto{_signedness(target)}i.sat"
             return function.intrinsic(name, [value], result, result, value.type)
-        instruction: type[Operation]
+        instruction: str
         if source.kind == "f":
-            instruction = llvm.FPExtOp if target.itemsize > source.itemsize else llvm.FPTruncOp
+            instruction = "fpext" if target.itemsize > source.itemsize else "fptrunc"
         elif target.kind == "f":
-            instruction = llvm.SIToFPOp if source.kind == "i" else llvmx.UIToFPOp
+            instruction = "sitofp" if source.kind == "i" else "uitofp"
         elif target.itemsize < source.itemsize:
-            instruction = llvm.TruncOp
+            instruction = "trunc"
         else:
-            instruction = llvm.SExtOp if source.kind == "i" else llvm.ZExtOp
+            instruction = "sext" if source.kind == "i" else "zext"
         return function.convert(instruction, value, kind)
 
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import i64
-from xdsl.ir import SSAValue
-
 from nnopt.abi import Context
 from nnopt.dialects import loop
 from nnopt.lowering.analysis.value_ranges import always_passes
-from nnopt.lowering.llvm.function import IrBuilder, State, element_of, lanes_of
+from nnopt.lowering.llvm.code import Value, lanes_of
+from nnopt.lowering.llvm.function import IrBuilder, State
 from nnopt.lowering.llvm.memory import Lanes, MemoryEmitter
+from nnopt.lowering.llvm.types import i64
 
 
 def checked_position(
-    op: loop.CheckOp, given: SSAValue, memory: MemoryEmitter, lanes: Lanes | None
-) -> SSAValue:
+    op: loop.CheckOp, given: Value, memory: MemoryEmitter, lanes: Lanes | None
+) -> Value:
     """A negative position counts from the end. One that lies outside the axis becomes 0."""
     function, context = memory.function, memory.indices.context
     zero = function.constant(0, i64)
@@ -29,7 +27,7 @@ def checked_position(
     faulty = outside
     if lanes_of(given) is not None:
         faulty = function.intrinsic(
-            "vector.reduce.or", [outside], element_of(outside), outside.type
+            "vector.reduce.or", [outside], outside.type.element, outside.type
         )
 
     def record() -> State:
@@ -46,8 +44,8 @@ def checked_position(
     return function.select(outside, zero, position)
 
 
-def from_start(function: IrBuilder, given: SSAValue, extent: SSAValue) -> tuple[SSAValue, SSAValue]:
+def from_start(function: IrBuilder, given: Value, extent: Value) -> tuple[Value, Value]:
     """Returns a position as counted from the start of its axis, and whether it lies outside."""
-    wrapped, zero = function.binary(llvm.AddOp, given, extent), function.constant(0, i64)
+    wrapped, zero = function.binary("add", given, extent), function.constant(0, i64)
     position = function.select(function.compare("slt", given, zero), wrapped, given)
     return position, function.compare("uge", position, extent)

@@ -2,33 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from xdsl.context import Context as DialectContext
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import IntegerType, ModuleOp, i64
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.rewriter import Rewriter
 
-from nnopt import abi
-from nnopt.abi import Context
-from nnopt.dialects import index, loop
+from nnopt.dialects import loop
 from nnopt.dialects.stages import Stage, StagePass
-from nnopt.lowering.analysis.dataflow import Dataflow
-from nnopt.lowering.analysis.work import PARALLEL_WORK, work_at_run_time
-from nnopt.lowering.llvm.function import POINTER, IrBuilder, State
-from nnopt.lowering.llvm.indices import Indices, index_type
-from nnopt.lowering.llvm.kernel import BodyEmitter
-from nnopt.lowering.llvm.linkage import Linkage, kernel_symbol
-from nnopt.lowering.llvm.program import KernelNeeds, ProgramEmitter
+from nnopt.lowering.llvm.code import Definition, Function
+from nnopt.lowering.llvm.linkage import Linkage
+from nnopt.lowering.llvm.program import ProgramEmitter
+from nnopt.lowering.llvm.tasks import kernel_functions
 from nnopt.lowering.llvm.transfers import default_hooks
 from nnopt.lowering.manifest import record_manifest
 from nnopt.lowering.math.expand_math import ExpandMathPass
 from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.schedules.apply import ApplySchedulesPass
+from nnopt.lowering.standalone import StandaloneKernel
 
 
 @dataclass(frozen=True)
@@ -46,91 +39,68 @@ class LoopToLlvmPass(StagePass):
         return ApplySchedulesPass(), ExpandMathPass(), PlanMemoryPass()
 
     def apply(self, ctx: DialectContext, op: ModuleOp) -> None:
-        emit_llvm(op, timed=self.timed)
+        conversion, linkage = Conversion(op, self.timed), Linkage()
+        conversion.replace_ops(linkage.completed(conversion.functions(linkage)))
 
 
-def emit_llvm(
-    op: ModuleOp, timed: bool = False, observed: bool = False, index_bits: int = 64
-) -> None:
-    """Convert a module whose memory is planned. Observed code shows results to `abi.OBSERVE`."""
-    manifest = record_manifest(op, timed)
-    symbols = ("#observer",) * observed + manifest.symbols + manifest.data_dependent_symbols
-    linkage = Linkage(symbols, IntegerType(index_bits))
-    is_tiled = any(isinstance(kernel, loop.KernelOp) and kernel.is_tiled for kernel in op.ops)
-    kernels = {k.sym_name.data: KernelNeeds.of(k) for k in op.ops if isinstance(k, loop.KernelOp)}
-    for old in list(op.ops):
-        if isinstance(old, loop.KernelOp):
-            Rewriter.replace_op(old, _lower_kernel(old, linkage, index_bits))
-        elif isinstance(old, loop.ProgramOp):
-            emitter = ProgramEmitter(old, linkage, manifest, kernels, observed)
-            Rewriter.replace_op(old, emitter.emit())
-    op.body.block.add_ops(default_hooks(linkage.size_type) if is_tiled else [])
-    op.body.block.add_ops(linkage.declarations)
+class Conversion:
+    """Converts a module whose memory is planned, as a whole or in parts that compile apart.
+
+    Observed code shows its results to `abi.OBSERVE`.
+    """
+
+    def __init__(self, module: ModuleOp, timed: bool = False, observed: bool = False) -> None:
+        self._module, self._observed = module, observed
+        self._manifest = record_manifest(module, timed)
+        kernels = [op for op in module.ops if isinstance(op, loop.KernelOp)]
+        self._by_name = {op.sym_name.data: StandaloneKernel.of(op) for op in kernels}
+        self.kernels: dict[str, StandaloneKernel] = {}
+        """The first kernel with each key."""
+        for kernel in self._by_name.values():
+            self.kernels.setdefault(kernel.key, kernel)
+
+    def functions(self, linkage: Linkage) -> list[Function]:
+        """Emit the whole module. The prefix keeps a kernel `exp` apart from the C library's."""
+        names = {key: f"kernel.{x.op.sym_name.data}" for key, x in self.kernels.items()}
+        return [
+            *(
+                function
+                for key, kernel in self.kernels.items()
+                for function in kernel_functions(kernel, names[key], linkage, exported=False)
+            ),
+            *self._program(linkage, names),
+            *_hooks(self.kernels.values(), linkage),
+        ]
+
+    def replace_ops(self, definitions: Sequence[Definition]) -> None:
+        """Put the module at the llvm stage."""
+        from nnopt.lowering.llvm.to_dialect import ops_of  # Object code is made without it.
+
+        for op in list(self._module.ops):
+            if isinstance(op, loop.KernelOp | loop.ProgramOp):
+                Rewriter.erase_op(op)
+        self._module.body.block.add_ops(ops_of(definitions))
+
+    def kernel_alone(self, key: str) -> list[Definition]:
+        """Emit code that follows from the key alone, and so can serve any model."""
+        kernel, linkage = self.kernels[key], Linkage()
+        functions = kernel_functions(kernel, _exported_name(key), linkage, exported=True)
+        return linkage.completed([*functions, *_hooks([kernel], linkage)])
+
+    def program_alone(self) -> list[Definition]:
+        linkage, names = Linkage(), {key: _exported_name(key) for key in self.kernels}
+        return linkage.completed(self._program(linkage, names))
+
+    def _program(self, linkage: Linkage, names: dict[str, str]) -> list[Function]:
+        program = loop.ProgramOp.within(self._module)
+        return ProgramEmitter(
+            program, linkage, self._manifest, self._by_name, names, self._observed
+        ).emit()
 
 
-def _lower_kernel(kernel: loop.KernelOp, linkage: Linkage, index_bits: int) -> list[llvm.FuncOp]:
-    """A kernel becomes `(context, buffers...)`, and each parallel loop in it a task function."""
-    name, parameters = kernel_symbol(kernel.sym_name.data), [POINTER] * (1 + len(kernel.args))
-    function = IrBuilder(name, parameters, index=index_type(kernel, index_bits))
-    indices = Indices(function, linkage, function.args[0])
-    emitter = BodyEmitter(indices, Dataflow(kernel), thread=function.integer(0))
-    for buffer, pointer in zip(kernel.args, function.args[1:], strict=True):
-        emitter.define(buffer, pointer)
-    tasks: list[llvm.FuncOp] = []
-    for op in kernel.body.block.ops:
-        if isinstance(op, loop.ForOp) and _parallel_axes(op):
-            tasks.append(_hand_to_pool(op, emitter, f"{function.name}.task{len(tasks)}"))
-        else:
-            emitter.statement(op)
-    return [*tasks, function.finish()]
+def _exported_name(key: str) -> str:
+    return f"kernel.{key[:32]}"
 
 
-def _hand_to_pool(nest: loop.ForOp, caller: BodyEmitter, name: str) -> llvm.FuncOp:
-    function, context = caller.function, caller.indices.context
-    captured = {value: caller.value(value, {}) for value in Dataflow.captures(nest)}
-    frame = function.stack_words(1 + len(captured))
-    for position, value in enumerate([context, *captured.values()]):
-        function.store_word(value, frame, position)
-    count = caller.indices.value(index.product(axis.extent for axis in _parallel_axes(nest)))
-    pool = function.load_word(context, Context.POOL, POINTER)
-    if index.symbols(work := work_at_run_time(nest)):  # With no pool, the caller runs the task.
-        is_small = caller.indices.is_below(work, PARALLEL_WORK)
-        pool = function.select(is_small, function.null(), pool)
-    caller.indices.linkage.imported(abi.PARALLEL_FOR, [POINTER, POINTER, POINTER, i64], None)
-    function.call(
-        abi.PARALLEL_FOR, [pool, function.address_of(name), frame, function.as_word(count)]
-    )
-    return _task(nest, name, captured, caller)
-
-
-def _task(
-    nest: loop.ForOp, name: str, captured: dict[SSAValue, SSAValue], caller: BodyEmitter
-) -> llvm.FuncOp:
-    function = IrBuilder(name, [POINTER, i64, i64, i64])
-    frame, begin, end, thread = function.args
-    indices = Indices(function, caller.indices.linkage, function.load_word(frame, 0, POINTER))
-    emitter = BodyEmitter(indices, caller.dataflow, thread)
-    for position, (value, passed) in enumerate(captured.items(), start=1):
-        emitter.define(value, function.load_word(frame, position, passed.type))
-    axes = _parallel_axes(nest)
-    extents = tuple(axis.extent for axis in axes)
-
-    def iteration(number: SSAValue, state: State) -> State:
-        with ExitStack() as scope:
-            scope.enter_context(indices.bound("#task", number, index.product(extents)))
-            positions = index.delinearize(index.variable("#task"), extents)
-            for axis, position in zip(axes, positions, strict=True):
-                if axis.extent == 1:
-                    scope.enter_context(emitter.fixed(axis.name, 0))
-                else:
-                    emitted = indices.value(position)
-                    scope.enter_context(indices.bound(axis.name, emitted, axis.extent))
-            rest = nest.axes.data[len(axes) :]
-            return emitter.loops(nest, rest, state, lambda _: emitter.block(nest.body.block))
-
-    function.loop(begin, end, [], iteration, runs_once=True)
-    return function.finish()
-
-
-def _parallel_axes(nest: loop.ForOp) -> list[loop.Axis]:
-    return [axis for axis in nest.axes.data if axis.kind == loop.AxisKind.PARALLEL]
+def _hooks(kernels: Iterable[StandaloneKernel], linkage: Linkage) -> list[Function]:
+    return default_hooks(linkage.size_type) if any(x.op.is_tiled for x in kernels) else []

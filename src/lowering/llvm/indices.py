@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, reduce
 
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import IntegerType, i32, i64
-from xdsl.ir import SSAValue
-
-from nnopt.abi import ENTROPY, RUN_NUMBER, Context
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Atom, Expr, Index
-from nnopt.errors import ModelError
+from nnopt.lowering.llvm.code import Value
 from nnopt.lowering.llvm.function import IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
+from nnopt.lowering.llvm.types import Type, i32, i64
 
 
-def index_type(kernel: loop.KernelOp, bits: int) -> IntegerType:
+def index_type(kernel: loop.KernelOp, bits: int) -> Type:
     """Chooses 32-bit indices if `bits` asks for them and every index of the kernel fits."""
     if bits == 64:
         return i64
@@ -35,10 +31,14 @@ def index_type(kernel: loop.KernelOp, bits: int) -> IntegerType:
 class Indices:
     """Emits index expressions over the counters of real loops and a vector's lane number."""
 
-    def __init__(self, function: IrBuilder, linkage: Linkage, context: SSAValue) -> None:
+    def __init__(
+        self, function: IrBuilder, linkage: Linkage, context: Value, symbol: Callable[[str], Value]
+    ) -> None:
+        """`symbol` gives a symbol's value as a word."""
+        self._symbol = symbol
         self.function, self.linkage, self.context = function, linkage, context
         self.extents: dict[str, Index] = {}
-        self._variables: dict[str, tuple[SSAValue, int]] = {}
+        self._variables: dict[str, tuple[Value, int]] = {}
         self._forget()
 
     def _forget(self) -> None:
@@ -49,7 +49,7 @@ class Indices:
         self.depth = cache(self._depth)
 
     @contextmanager
-    def bound(self, name: str, value: SSAValue, extent: Index) -> Iterator[None]:
+    def bound(self, name: str, value: Value, extent: Index) -> Iterator[None]:
         """Let a variable, defined in the current scope, have a value."""
         self._variables[name], self.extents[name] = (value, self.function.depth), extent
         self._forget()
@@ -68,7 +68,7 @@ class Indices:
     def _depth(self, expression: Index) -> int:
         return max((self._variables[name][1] for name in index.variables(expression)), default=0)
 
-    def value(self, expression: Index) -> SSAValue:
+    def value(self, expression: Index) -> Value:
         if isinstance(expression, int):
             return self.function.integer(expression)
         return self.function.once(expression, lambda: self._sum(expression), self.depth(expression))
@@ -81,63 +81,52 @@ class Indices:
         """Whether `0 <= position < size` is sure to fail."""
         return self.at_most(position, -1) or self.at_most(size, position)
 
-    def is_below(self, expression: Index, limit: Index) -> SSAValue:
+    def is_below(self, expression: Index, limit: Index) -> Value:
         """Emits the test `0 <= expression < limit`, for a limit that is not negative."""
 
-        def compare() -> SSAValue:
+        def compare() -> Value:
             return self.function.compare("ult", self.value(expression), self.value(limit))
 
         depth = max(self.depth(expression), self.depth(limit))
         return self.function.once(("below", expression, limit), compare, depth)
 
-    def _sum(self, expression: Expr) -> SSAValue:
+    def _sum(self, expression: Expr) -> Value:
         addends = sorted(index.addends(expression), key=self._order)
         if len(addends) > 1:
             # One term at a time shares the most, but would recurse too deep for a long sum.
             cut = -1 if len(addends) <= 16 else len(addends) // 2
             parts = (self.value(index.total(part)) for part in (addends[:cut], addends[cut:]))
-            return self.function.binary(llvm.AddOp, *parts)
+            return self.function.binary("add", *parts)
         ((monomial, coefficient),) = expression.terms
         factors = [self._atom(atom) for atom in monomial]
         if coefficient != 1:
             factors.append(self.function.integer(coefficient))
-        return reduce(partial(self.function.binary, llvm.MulOp), factors)
+        return reduce(partial(self.function.binary, "mul"), factors)
 
     def _order(self, addend: Index) -> tuple[bool, int]:
         """Sorts outer terms first and the constant last, so that partial sums are shared."""
         return isinstance(addend, int), self.depth(addend)
 
-    def _atom(self, atom: Atom) -> SSAValue:
+    def _atom(self, atom: Atom) -> Value:
         if atom.kind == "variable":
             return self._variables[atom.name][0]
         depth = max(map(self.depth, atom.args), default=0)
         return self.function.once(atom, lambda: self._compute(atom), depth)
 
-    def symbol(self, name: str) -> SSAValue:
-        if name == RUN_NUMBER:
-            word: int = Context.RUN_NUMBER
-        elif name == ENTROPY:
-            word = Context.ENTROPY
-        elif name in self.linkage.symbols:
-            word = Context.SYMBOLS + self.linkage.symbols.index(name)
-        else:
-            raise ModelError(f"no input has the dimension {index.symbol(name)}, so it has no value")
-        return self.function.as_index(self.function.load_word(self.context, word))
-
-    def _compute(self, atom: Atom) -> SSAValue:
+    def _compute(self, atom: Atom) -> Value:
         function = self.function
         if atom.kind == "symbol":
-            return self.symbol(atom.name)
+            return function.as_index(self._symbol(atom.name))
         if atom.kind in ("min", "max"):
             pick = partial(function.uniform_intrinsic, f"s{atom.kind}")
             return reduce(pick, map(self.value, atom.args))
         # A hoisted division may run although its loop, over an empty tensor, does not.
         a, b = self.value(atom.args[0]), self.value(index.maximum(atom.args[1], 1))
         if self.at_most(0, atom.args[0]):
-            return function.binary(llvm.UDivOp if atom.kind == "floordiv" else llvm.URemOp, a, b)
-        remainder = function.binary(llvm.SRemOp, a, b)
-        sign_bit = function.integer(function.index.bitwidth - 1)
-        sign = function.binary(llvm.AShrOp, remainder, sign_bit)
+            return function.binary("udiv" if atom.kind == "floordiv" else "urem", a, b)
+        remainder = function.binary("srem", a, b)
+        sign_bit = function.integer(function.index.bits - 1)
+        sign = function.binary("ashr", remainder, sign_bit)
         if atom.kind == "floordiv":
-            return function.binary(llvm.AddOp, function.binary(llvm.SDivOp, a, b), sign)
-        return function.binary(llvm.AddOp, remainder, function.binary(llvm.AndOp, sign, b))
+            return function.binary("add", function.binary("sdiv", a, b), sign)
+        return function.binary("add", remainder, function.binary("and", sign, b))

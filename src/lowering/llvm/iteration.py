@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import i1
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import loop
-from nnopt.lowering.llvm.function import IrBuilder, State, lanes_of
+from nnopt.lowering.llvm.code import Value, lanes_of
+from nnopt.lowering.llvm.function import IrBuilder, State
+from nnopt.lowering.llvm.types import i1
 
 UNTESTED_STEPS = 4
 """Up to this count, a mispredicted exit would cost more than the steps that it could save."""
@@ -32,8 +32,8 @@ def emit_steps(
             state = computed(op.advance.following, state)
         return state
 
-    def is_moving(state: State) -> SSAValue:
-        flag = reduce(partial(function.binary, llvm.OrOp), computed(op.advance.moving, state))
+    def is_moving(state: State) -> Value:
+        flag = reduce(partial(function.binary, "or"), computed(op.advance.moving, state))
         if lanes_of(flag) is None:
             return flag
         return function.intrinsic("vector.reduce.or", [flag], i1, flag.type)

@@ -18,12 +18,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import i8
 from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.abi import Context
-from nnopt.dialects import index, llvmx, loop
+from nnopt.dialects import index, loop
+from nnopt.dialects.dots import DotFunction
 from nnopt.dialects.dtypes import NAMES, U8
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
@@ -40,18 +39,19 @@ from nnopt.lowering.analysis.contractions import (
 from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.llvm.arithmetic import Arithmetic
 from nnopt.lowering.llvm.checks import checked_position
-from nnopt.lowering.llvm.function import (
-    POINTER,
-    State,
-    lanes_of,
-    scalar_type,
-    vector_type,
-)
+from nnopt.lowering.llvm.code import Value, lanes_of
+from nnopt.lowering.llvm.function import State
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.iteration import emit_steps
 from nnopt.lowering.llvm.memory import Access, Lanes, MemoryEmitter
 from nnopt.lowering.llvm.transfers import emit_transfer
 from nnopt.lowering.llvm.transposition import column_of
+from nnopt.lowering.llvm.types import (
+    POINTER,
+    i8,
+    scalar_type,
+    vector_type,
+)
 
 Point = Mapping[str, int]
 """A point gives each tile axis its value, and the vector axis the number of its register."""
@@ -73,7 +73,7 @@ class _TileAxis:
 class BodyEmitter:
     """Emits the ops of a kernel into one function."""
 
-    def __init__(self, indices: Indices, dataflow: Dataflow, thread: SSAValue) -> None:
+    def __init__(self, indices: Indices, dataflow: Dataflow, thread: Value) -> None:
         self.indices, self.function, self.dataflow = indices, indices.function, dataflow
         self.memory = MemoryEmitter(indices)
         self.arithmetic = Arithmetic(indices.function, indices.linkage)
@@ -81,12 +81,12 @@ class BodyEmitter:
         self._tile: dict[str, _TileAxis] = {}
         self._fixed: dict[str, Index] = {}
         """Axes that have one known value in the code being emitted."""
-        self._values: ChainMap[tuple[SSAValue, tuple[int, ...]], SSAValue] = ChainMap()
+        self._values: ChainMap[tuple[SSAValue, tuple[int, ...]], Value] = ChainMap()
 
-    def define(self, value: SSAValue, emitted: SSAValue) -> None:
+    def define(self, value: SSAValue, emitted: Value) -> None:
         self._values[value, ()] = emitted
 
-    def value(self, value: SSAValue, point: Point) -> SSAValue:
+    def value(self, value: SSAValue, point: Point) -> Value:
         key = self._key(value, point)
         if key not in self._values:
             assert isinstance(value.owner, Operation)
@@ -165,7 +165,7 @@ class BodyEmitter:
         if extent == 1:
             return self._at(axis, 0, state, inner)
 
-        def iteration(counter: SSAValue, state: State) -> State:
+        def iteration(counter: Value, state: State) -> State:
             with self.indices.bound(axis.name, counter, extent):
                 return inner(state)
 
@@ -233,7 +233,7 @@ class BodyEmitter:
             lanes = self._lanes(own)
             parts = max(-(-int(index.bounds(own.extent, self.dataflow.extents).high) // lanes), 1)
 
-        def combine(a: SSAValue, b: SSAValue) -> SSAValue:
+        def combine(a: Value, b: Value) -> Value:
             return self.arithmetic.apply(op.function.data, [a, b], dtype, dtype)
 
         dot = op.axes.data[-1] if op.axes.data and op.axes.data[-1].is_dot and not own else None
@@ -266,9 +266,7 @@ class BodyEmitter:
                 self._across(total, combine) if own else total
             )
 
-    def _accumulate(
-        self, op: loop.ReduceOp, total: SSAValue, point: Point, masked: bool
-    ) -> SSAValue:
+    def _accumulate(self, op: loop.ReduceOp, total: Value, point: Point, masked: bool) -> Value:
         dtype = loop.dtype_of(op.result)
         if product := fused_product(op):
             name, args = "fma", [*(self.value(x, point) for x in product.args), total]
@@ -281,46 +279,42 @@ class BodyEmitter:
         mask = self.memory.mask(self._vector(point)) if masked else None
         return updated if mask is None else self.function.select(mask, updated, total)
 
-    def _add_dot(
-        self, op: loop.ReduceOp, loads: OperandLoads, total: SSAValue, point: Point
-    ) -> SSAValue:
+    def _add_dot(self, op: loop.ReduceOp, loads: OperandLoads, total: Value, point: Point) -> Value:
         axis = op.axes.data[-1]
         function, depth, lanes = self.function, index.static_size(axis.extent), lanes_of(total)
 
-        def elements(load: loop.LoadOp) -> SSAValue:
+        def elements(load: loop.LoadOp) -> Value:
             if depth == 1:
                 return function.splat(self.value(load.result, point), lanes)
             access = self._access(load, point).in_words(depth)
             kind = vector_type(scalar_type(loop.dtype_of(load.result)), depth * (lanes or 1))
 
-            def unpack() -> SSAValue:
+            def unpack() -> Value:
                 return function.emit(
-                    llvm.BitcastOp, [function.splat(self.memory.load(access), lanes)], kind
+                    "bitcast", [function.splat(self.memory.load(access), lanes)], kind
                 )
 
             return function.once((self.dataflow.settled_within(load), access, kind), unpack)
 
         factors = tuple(NAMES[loop.dtype_of(load.result)] for load in loads)
-        dot = llvmx.Dot(factors, short_pairs=axis.kind == AxisKind.DOT16)
+        dot = DotFunction(factors, short_pairs=axis.kind == AxisKind.DOT16)
         operands = [total, *map(elements, loads)]
         if field := bit_field(operands_of(op)[1]):
             operands[2] = self._field_of(operands[2], field, point)
         name = self.indices.linkage.dot(dot, [operand.type for operand in operands])
-        return function.call(name, operands, total.type).results[0]
+        return function.call(name, operands, total.type)
 
-    def _field_of(self, words: SSAValue, field: BitField, point: Point) -> SSAValue:
+    def _field_of(self, words: Value, field: BitField, point: Point) -> Value:
         """Takes one field from every byte of a dot's operand. The rows of a tile share it."""
         shift, mask = (self.value(x, point) for x in (field.shift, field.mask))
 
-        def extract() -> SSAValue:
+        def extract() -> Value:
             shifted = self.arithmetic.apply("shr", [words, shift], U8, U8)
             return self.arithmetic.apply("and", [shifted, mask], U8, U8)
 
         return self.function.once((words, tuple(self._fixed.items()), "field"), extract)
 
-    def _across(
-        self, vector: SSAValue, combine: Callable[[SSAValue, SSAValue], SSAValue]
-    ) -> SSAValue:
+    def _across(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine the lanes of a vector, by halves, and the last two as scalars.
 
         If a sum of byte products ends in a vector of one lane, LLVM 22 selects `vpdpbusd` for it
@@ -357,7 +351,7 @@ class BodyEmitter:
         for value in self.dataflow.captures(op):
             self._emit_everywhere(value)
 
-    def _compute(self, op: Operation, point: Point) -> SSAValue:
+    def _compute(self, op: Operation, point: Point) -> Value:
         match op:
             case loop.LiteralOp():
                 return self.arithmetic.literal(op.value.data, loop.dtype_of(op.result))
@@ -379,7 +373,7 @@ class BodyEmitter:
                 return self._scratch(op)
         raise AssertionError(f"{op.name} has not been emitted")
 
-    def _load(self, op: loop.LoadOp, point: Point) -> SSAValue:
+    def _load(self, op: loop.LoadOp, point: Point) -> Value:
         access, scope = self._access(op, point), self.dataflow.settled_within(op)
         if scope is None:
             return self.memory.load(access)
@@ -414,14 +408,14 @@ class BodyEmitter:
 
     def _load_transposed(
         self, op: loop.LoadOp, point: Point, across: str, scope: Operation
-    ) -> SSAValue:
+    ) -> Value:
         first = self._access(op, {**point, across: 0})
         assert first.lanes is not None
         lane, width = first.lanes.number, first.lanes.width
         (vector,) = (name for name, member in self._tile.items() if member.lanes)
         last = min(index.at_origin(first.lanes.active), width) - 1
 
-        def row(number: int) -> SSAValue:
+        def row(number: int) -> Value:
             turned: dict[str, Index] = {
                 across: index.variable(lane),
                 vector: point[vector] * width + min(number, last),
@@ -433,7 +427,7 @@ class BodyEmitter:
 
         return column_of(self.function, (scope, first, across), row, width, point[across])
 
-    def _choose(self, op: loop.ChooseOp, point: Point) -> SSAValue:
+    def _choose(self, op: loop.ChooseOp, point: Point) -> Value:
         function, position = self.function, self._resolve(op.position.data, point)
         *options, last = op.options
         if isinstance(position, int):
@@ -476,27 +470,27 @@ class BodyEmitter:
             self._vector(own),
         )
 
-    def _scratch(self, op: loop.AllocOp) -> SSAValue:
+    def _scratch(self, op: loop.AllocOp) -> Value:
         function, context = self.function, self.indices.context
         assert op.offset is not None
 
-        def own_scratch() -> SSAValue:
+        def own_scratch() -> Value:
             stride = function.as_index(function.load_word(context, Context.SCRATCH_STRIDE))
-            offset = function.binary(llvm.MulOp, stride, self._thread)
+            offset = function.binary("mul", stride, self._thread)
             return function.advance(
                 function.load_word(context, Context.SCRATCH, POINTER), offset, i8
             )
 
         start = op.offset.data
 
-        def place() -> SSAValue:
+        def place() -> Value:
             return function.advance(
                 function.once("scratch", own_scratch), self.indices.value(start), i8
             )
 
         return function.once(op, place, 0)
 
-    def _check(self, op: loop.CheckOp, point: Point) -> SSAValue:
+    def _check(self, op: loop.CheckOp, point: Point) -> Value:
         own = {name: point[name] for name in self.dataflow.axes_of(op) if name in self._tile}
         return checked_position(op, self.value(op.position, point), self.memory, self._vector(own))
 

@@ -16,9 +16,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from xdsl.context import Context as DialectContext
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import IntegerType, ModuleOp, StringAttr, i1, i8, i32, i64
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from nnopt import abi
 from nnopt.abi import Context
@@ -27,9 +25,11 @@ from nnopt.dialects.records import RecordAttr
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError, UnsupportedError, UsageError
 from nnopt.lowering.fixed_sizes import require_fixed_sizes
-from nnopt.lowering.llvm.convert import emit_llvm
-from nnopt.lowering.llvm.function import POINTER, IrBuilder
+from nnopt.lowering.llvm.code import Function, Value
+from nnopt.lowering.llvm.convert import Conversion
+from nnopt.lowering.llvm.function import IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
+from nnopt.lowering.llvm.types import POINTER, Type, i1, i8, i32, i64, integer_type
 from nnopt.lowering.manifest import manifest_of, reads_symbol, weights_of
 from nnopt.lowering.math.expand_math import ExpandMathPass
 from nnopt.lowering.memory_plan import (
@@ -139,13 +139,11 @@ class LoopToLibraryPass(StagePass):
         if limits is not None:  # A schedule of the user's may have taken more since the tiling.
             budget.require_fit(op, limits)
         entries = _Entries(op, options)
-        emit_llvm(op, observed=True, index_bits=options.pointer_bits)
-        for function in list(op.ops):
-            if isinstance(function, llvm.FuncOp) and function.sym_name.data == abi.SIZES_FUNCTION:
-                op.body.block.erase_op(function)
-        op.body.block.add_ops([entries.run_observed(), entries.run()])
-        op.body.block.add_ops([entries.reset()] if entries.states else [])
-        op.body.block.add_ops(entries.linkage.declarations)
+        conversion, linkage = Conversion(op, observed=True), entries.linkage
+        functions = [x for x in conversion.functions(linkage) if x.name != abi.SIZES_FUNCTION]
+        functions += [entries.run_observed(), entries.run()]
+        functions += [entries.reset()] if entries.states else []
+        conversion.replace_ops(linkage.completed(functions))
         op.attributes[LIBRARY_ATTRIBUTE] = RecordAttr.of(to_json(entries.library))
         if self.pointer_bits != 64:  # Other tools take pointers to have 64 bits.
             layout = f"p:{self.pointer_bits}:{self.pointer_bits}"
@@ -176,7 +174,7 @@ class _Entries:
 
     def __init__(self, module: ModuleOp, options: LoopToLibraryPass) -> None:
         program, self.options = loop.ProgramOp.within(module), options
-        self.linkage = Linkage(())
+        self.linkage = Linkage(integer_type(options.pointer_bits))
         self.manifest = manifest = manifest_of(program)
         self.states, self.state_sizes = manifest.states, manifest.state_sizes()
         self.inputs, self.outputs = (
@@ -229,19 +227,19 @@ class _Entries:
         """How many blocks of memory a run takes before its tensors."""
         return 1 + self.is_tiled + bool(self.states)
 
-    def _align(self, function: IrBuilder, memory: SSAValue, alignment: int) -> SSAValue:
-        size_type = IntegerType(self.options.pointer_bits)
+    def _align(self, function: IrBuilder, memory: Value, alignment: int) -> Value:
+        size_type = integer_type(self.options.pointer_bits)
         unaligned = function.advance(memory, alignment - 1, i8)
         mask = function.constant(-alignment, size_type)
         return function.intrinsic("ptrmask", [unaligned, mask], POINTER, POINTER, size_type)
 
-    def _state_tensors(self, function: IrBuilder, block: SSAValue) -> dict[abi.State, SSAValue]:
+    def _state_tensors(self, function: IrBuilder, block: Value) -> dict[abi.State, Value]:
         offsets = itertools.accumulate(self.state_sizes, initial=0)
         return {
             x: function.advance(block, n, i8) for x, n in zip(self.states, offsets, strict=False)
         }
 
-    def reset(self) -> llvm.FuncOp:
+    def reset(self) -> Function:
         function = IrBuilder(RESET, [POINTER], None, exported=True)
         block = self._align(function, function.args[0], abi.STATE_ALIGNMENT)
         tensors = self._state_tensors(function, block)
@@ -256,32 +254,32 @@ class _Entries:
             function.intrinsic("memset", args, None, POINTER, i64)
         return function.finish()
 
-    def run_observed(self) -> llvm.FuncOp:
-        size_type = IntegerType(self.options.pointer_bits)
+    def run_observed(self) -> Function:
+        size_type = integer_type(self.options.pointer_bits)
         function = IrBuilder(RUN_OBSERVED, [POINTER] * (self._memories + 3), i32, exported=True)
         *memories, inputs, outputs, observer = function.args
 
-        def imported(name: str, result: IntegerType | llvm.LLVMPointerType) -> SSAValue:
-            return function.call(self.linkage.imported(name, [], result), [], result).results[0]
+        def imported(name: str, result: Type) -> Value:
+            return function.call(self.linkage.imported(name, [], result), [], result)
 
         def listed(
-            specs: Sequence[abi.TensorSpec], array: SSAValue, own: Mapping[str, SSAValue]
-        ) -> list[SSAValue]:
+            specs: Sequence[abi.TensorSpec], array: Value, own: Mapping[str, Value]
+        ) -> list[Value]:
             """The caller's array holds the tensors that are not the state's own."""
             places = (function.advance(array, n, POINTER) for n in itertools.count())
-            given = (function.load(x, POINTER, size_type.bitwidth // 8) for x in places)
+            given = (function.load(x, POINTER, size_type.bits // 8) for x in places)
             return [own[spec.name] if spec.name in own else next(given) for spec in specs]
 
         state = self._align(function, memories.pop(), abi.STATE_ALIGNMENT) if self.states else None
         context, *l1 = (self._align(function, x, self.options.alignment) for x in memories)
-        old, new = dict[str, SSAValue](), dict[str, SSAValue]()
+        old, new = dict[str, Value](), dict[str, Value]()
         if state is not None:
             next_state = function.advance(context, self.next_state_start, i8)
             old = {x.input: place for x, place in self._state_tensors(function, state).items()}
             new = {
                 x.output: place for x, place in self._state_tensors(function, next_state).items()
             }
-        words: dict[int, SSAValue] = {
+        words: dict[int, Value] = {
             Context.POOL: imported(POOL, POINTER),
             Context.SCRATCH: l1[0] if l1 else function.advance(context, self.scratch_start, i8),
             Context.SCRATCH_STRIDE: function.integer(self.scratch_stride),
@@ -302,7 +300,7 @@ class _Entries:
         buffers += (function.advance(weights, offset, i8) for offset in self.library.weight_offsets)
         for position, buffer in enumerate(buffers):
             function.store_word(buffer, table, position)
-        status = function.call(abi.RUN_FUNCTION, [context, table], i64).results[0]
+        status = function.call(abi.RUN_FUNCTION, [context, table], i64)
         if state is not None:
             failed, nothing = (
                 function.compare("ne", status, function.integer(0)),
@@ -311,9 +309,9 @@ class _Entries:
             size = function.select(failed, nothing, function.integer(sum(self.state_sizes)))
             args = [state, next_state, size, function.constant(False, i1)]
             function.intrinsic("memcpy", args, None, POINTER, POINTER, i64)
-        return function.finish(function.convert(llvm.TruncOp, status, i32))
+        return function.finish(function.convert("trunc", status, i32))
 
-    def run(self) -> llvm.FuncOp:
+    def run(self) -> Function:
         count = self._memories
         function = IrBuilder(RUN, [POINTER] * (count + self.inputs + self.outputs), i32, True)
         memories, tensors = function.args[:count], function.args[count:]
@@ -322,4 +320,4 @@ class _Entries:
             place = function.advance(array, position, POINTER)
             function.store(tensor, place, self.options.pointer_bits // 8)
         args = [*memories, array, function.advance(array, self.inputs, POINTER), function.null()]
-        return function.finish(function.call(RUN_OBSERVED, args, i32).results[0])
+        return function.finish(function.call(RUN_OBSERVED, args, i32))

@@ -13,15 +13,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import i1, i8, i32
-from xdsl.ir import Attribute, SSAValue
-
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import BY_NAME, DType, Number
 from nnopt.dialects.index import Index
-from nnopt.lowering.llvm.function import POINTER, State, lanes_of, scalar_type, vector_type
+from nnopt.lowering.llvm.code import Value, lanes_of
+from nnopt.lowering.llvm.function import State
 from nnopt.lowering.llvm.indices import Indices
+from nnopt.lowering.llvm.types import POINTER, Type, i1, i8, i32, scalar_type, vector_type
 
 MAX_PADDING = 1 << 16
 """The most elements in an array of fill values."""
@@ -40,21 +38,21 @@ class Lanes(NamedTuple):
 class Access(NamedTuple):
     """One instance of a load or store, with the unrolled axes replaced by their values."""
 
-    base: SSAValue
+    base: Value
     buffer: loop.BufferType
-    at: tuple[Index | SSAValue, ...]
+    at: tuple[Index | Value, ...]
     padded: tuple[int, ...]
     fill: Number
     lanes: Lanes | None
 
     @property
-    def element(self) -> Attribute:
+    def element(self) -> Type:
         return stored_type(self.buffer.dtype)
 
     def in_words(self, depth: int) -> Access:
         """The access to the `depth` integers from here on, as one unsigned little-endian word."""
         bits, (*outer, length) = 8 * self.buffer.dtype.itemsize, self.buffer.shape
-        assert not isinstance(self.at[-1], SSAValue)
+        assert not isinstance(self.at[-1], Value)
         kept = len(outer) + (length != depth)  # A packed panel's lanes then come last again.
         shape, at = (*outer, length // depth)[:kept], (*self.at[:-1], self.at[-1] // depth)[:kept]
         fill = self.fill and sum(int(self.fill) % 2**bits << n * bits for n in range(depth))
@@ -72,10 +70,10 @@ class _AddressLink(NamedTuple):
 
 
 class _Address(NamedTuple):
-    pointer: SSAValue
+    pointer: Value
     """A vector of pointers if the lanes are scattered."""
     lanes: int | None
-    mask: SSAValue | None
+    mask: Value | None
     """If `lanes` is None, one flag for the whole access."""
 
 
@@ -83,12 +81,12 @@ class MemoryEmitter:
     def __init__(self, indices: Indices) -> None:
         self.indices, self.function = indices, indices.function
 
-    def mask(self, lanes: Lanes | None) -> SSAValue | None:
+    def mask(self, lanes: Lanes | None) -> Value | None:
         if lanes is None or self.indices.at_most(lanes.width, lanes.active):
             return None
         return self.indices.is_below(index.variable(lanes.number), index.maximum(lanes.active, 0))
 
-    def any_active(self, lanes: Lanes | None) -> SSAValue | None:
+    def any_active(self, lanes: Lanes | None) -> Value | None:
         """A tile whose length is known only at run time may leave whole registers idle.
 
         Their indices lie past the end, even those that are the same in every lane.
@@ -97,7 +95,7 @@ class MemoryEmitter:
             return None
         return self.indices.is_below(0, index.maximum(lanes.active, 0))
 
-    def load(self, access: Access) -> SSAValue:
+    def load(self, access: Access) -> Value:
         function, dtype = self.function, access.buffer.dtype
         if self._is_outside(access):
             return function.constant(access.fill, scalar_type(dtype))
@@ -122,11 +120,11 @@ class MemoryEmitter:
             function.compare("ne", value, function.constant(0, i8)) if dtype.kind == "b" else value
         )
 
-    def store(self, access: Access, value: SSAValue) -> None:
+    def store(self, access: Access, value: Value) -> None:
         function, dtype = self.function, access.buffer.dtype
         address = self._address(access, may_overrun=False)
         if dtype.kind == "b":
-            value = function.convert(llvm.ZExtOp, value, i8)
+            value = function.convert("zext", value, i8)
         if address.lanes is None and lanes_of(value) is not None:
             value = function.extract(value, 0)  # Every lane writes one place, so any one may win.
         value = function.splat(value, address.lanes)
@@ -167,8 +165,8 @@ class MemoryEmitter:
             self.function.intrinsic("vector.reduce.and", [mask], i1, mask.type), plain, masked
         )
 
-    def prefetch(self, base: SSAValue, buffer: loop.BufferType, offset: Index) -> None:
-        def hint() -> SSAValue:
+    def prefetch(self, base: Value, buffer: loop.BufferType, offset: Index) -> None:
+        def hint() -> Value:
             pointer = self._address(
                 Access(base, buffer.of(buffer.dtype, [1]), (offset,), (), 0, None), False
             ).pointer
@@ -179,14 +177,14 @@ class MemoryEmitter:
 
         self.function.once(("prefetch", base, offset), hint)
 
-    def _full_mask(self, address: _Address) -> SSAValue:
+    def _full_mask(self, address: _Address) -> Value:
         mask = address.mask or self.function.constant(True, i1)
         return self.function.splat(mask, address.lanes)
 
     def _is_outside(self, access: Access) -> bool:
         for axis in access.padded:
             position = access.at[axis]
-            assert not isinstance(position, SSAValue)
+            assert not isinstance(position, Value)
             if self.indices.is_outside(position, access.buffer.shape[axis]):
                 return True
         return False
@@ -196,13 +194,13 @@ class MemoryEmitter:
         lane = access.lanes.number if access.lanes else ""
         strides = index.row_major_strides(access.buffer.shape)
         guarded: list[_AddressLink] = []
-        lookups: list[SSAValue] = []
+        lookups: list[Value] = []
         plain: list[Index] = []
         mask = None
         for axis, (position, size) in enumerate(zip(access.at, access.buffer.shape, strict=True)):
-            if isinstance(position, SSAValue):
+            if isinstance(position, Value):
                 stride = indices.value(strides[axis])
-                lookups.append(function.binary(llvm.MulOp, function.as_index(position), stride))
+                lookups.append(function.binary("mul", function.as_index(position), stride))
             elif axis not in access.padded or self.indices.is_inside(position, size):
                 plain.append(position * strides[axis])
             elif lane in index.variables(position):
@@ -238,7 +236,7 @@ class MemoryEmitter:
             return _Address(pointer, access.lanes.width, mask)
         offsets = indices.value(across)
         for offset in scattered:
-            offsets = function.binary(llvm.AddOp, offsets, offset)
+            offsets = function.binary("add", offsets, offset)
         pointers = function.advance(pointer, offsets, element)
         return _Address(pointers, access.lanes.width, function.both(mask, self.mask(access.lanes)))
 
@@ -257,12 +255,12 @@ class MemoryEmitter:
 
     def _follow(
         self, access: Access, links: Sequence[_AddressLink], tail: index.Interval
-    ) -> tuple[SSAValue, SSAValue | None]:
+    ) -> tuple[Value, Value | None]:
         """Returns the pointer after all the links, and any guard that no fill array replaces."""
         function, indices, element = self.function, self.indices, access.element
         pointer, pending = access.base, None
 
-        def step(link: _AddressLink) -> SSAValue:
+        def step(link: _AddressLink) -> Value:
             return function.advance(pointer, indices.value(link.offset), element)
 
         for position, link in enumerate(links):
@@ -282,13 +280,13 @@ class MemoryEmitter:
                     pointer, pending = self._choose(pending, pointer, fill), None
         return pointer, pending
 
-    def _choose(self, inside: SSAValue, pointer: SSAValue, fill: SSAValue) -> SSAValue:
+    def _choose(self, inside: Value, pointer: Value, fill: Value) -> Value:
         function = self.function
         return function.once(
             (inside, pointer, fill), lambda: function.select(inside, pointer, fill)
         )
 
-    def _fill_array(self, access: Access, low: int, high: int) -> SSAValue:
+    def _fill_array(self, access: Access, low: int, high: int) -> Value:
         """A pointer around which offsets from `low` to `high` all give the fill value."""
         function, element, fill = self.function, access.element, access.fill
         start = function.address_of(self.indices.linkage.filled(fill, element, high - low + 1))
@@ -296,7 +294,7 @@ class MemoryEmitter:
 
     def _always_inside(self, access: Access) -> bool:
         return all(
-            not isinstance(position, SSAValue) and self.indices.is_inside(position, size)
+            not isinstance(position, Value) and self.indices.is_inside(position, size)
             for position, size in zip(access.at, access.buffer.shape, strict=True)
         )
 
@@ -304,13 +302,13 @@ class MemoryEmitter:
         """Whether the unused lanes lie inside the buffer too, as at a packed panel's end."""
         *outer, last = access.at
         assert access.lanes is not None
-        moving = index.variables(*(x for x in outer if not isinstance(x, SSAValue)))
-        if isinstance(last, SSAValue) or access.lanes.number in moving:
+        moving = index.variables(*(x for x in outer if not isinstance(x, Value)))
+        if isinstance(last, Value) or access.lanes.number in moving:
             return False
         if self.indices.at_most(1, access.lanes.active):
             return self.indices.is_inside(last, access.buffer.shape[-1])
         return self._always_inside(access)
 
 
-def stored_type(dtype: DType) -> Attribute:
+def stored_type(dtype: DType) -> Type:
     return i8 if dtype.kind == "b" else scalar_type(dtype)

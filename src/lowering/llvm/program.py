@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import filterfalse
 
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import f64, i1, i8, i64
 from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt import abi
@@ -16,27 +13,20 @@ from nnopt.abi import Context
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.parameters import Int
+from nnopt.errors import ModelError
 from nnopt.lowering.llvm import checkpoints
-from nnopt.lowering.llvm.function import POINTER, IrBuilder, State
+from nnopt.lowering.llvm.code import Function, Value
+from nnopt.lowering.llvm.function import IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices
-from nnopt.lowering.llvm.linkage import Linkage, kernel_symbol
+from nnopt.lowering.llvm.linkage import Linkage
 from nnopt.lowering.llvm.timing import lap, lap_function
+from nnopt.lowering.llvm.types import POINTER, f64, i1, i8, i64
 from nnopt.lowering.manifest import checked_up_front, conditions_of, is_data_dependent, weights_of
 from nnopt.lowering.memory_plan import aligned_size, allocations, planned_size
+from nnopt.lowering.standalone import StandaloneKernel
 
 OPERANDS_PER_FUNCTION = 512
 """LLVM's time on one function grows faster than its length, so a long program is cut up."""
-
-
-@dataclass(frozen=True)
-class KernelNeeds:
-    may_fault: bool
-    scratch_size: Index
-
-    @staticmethod
-    def of(kernel: loop.KernelOp) -> KernelNeeds:
-        checks = any(isinstance(op, loop.CheckOp) for op in kernel.walk())
-        return KernelNeeds(checks, planned_size(allocations(kernel)))
 
 
 def _cut_up(ops: Sequence[Operation]) -> list[list[Operation]]:
@@ -59,24 +49,30 @@ class ProgramEmitter:
         program: loop.ProgramOp,
         linkage: Linkage,
         manifest: abi.Manifest,
-        kernels: Mapping[str, KernelNeeds],
+        kernels: Mapping[str, StandaloneKernel],
+        names: Mapping[str, str],
         observed: bool,
     ) -> None:
+        """`kernels` goes by the names in the calls, and `names` gives each key its function."""
         self.program, self.linkage, self.manifest = program, linkage, manifest
-        self.kernels, self.observed = kernels, observed
+        self.kernels, self.names, self.observed = kernels, names, observed
+        symbols = ("#observer",) * observed + manifest.symbols + manifest.data_dependent_symbols
+        self.words = {name: word for word, name in enumerate(symbols, Context.SYMBOLS)}
+        """These words of the context hold the symbols."""
+        self.words |= {abi.RUN_NUMBER: Context.RUN_NUMBER, abi.ENTROPY: Context.ENTROPY}
         self.timed = False
         """Whether the steps being emitted are those of the timed entry."""
         self.has_checkpoints = False
-        self.functions: list[llvm.FuncOp] = []
+        self.functions: list[Function] = []
         given = [*program.args, *(constant.result for constant in weights_of(program))]
         self.table = {buffer: position for position, buffer in enumerate(given, start=1)}
         self.status: dict[Operation, int] = {op: n for n, op in enumerate(program.calls, start=1)}
         self.status |= {op: -n for n, op in enumerate(conditions_of(program), start=1)}
         self.up_front = dict.fromkeys(checked_up_front(program, manifest))
         self.is_data_dependent = partial(is_data_dependent, manifest)
-        self._names = 0
+        self._outlined = 0
 
-    def emit(self) -> list[llvm.FuncOp]:
+    def emit(self) -> list[Function]:
         """Returns the entry functions, and all that they call but the kernels."""
         self.emit_sizes()
         self.emit_steps(list(self.program.body.block.ops), abi.RUN_FUNCTION)
@@ -114,8 +110,8 @@ class ProgramEmitter:
 
     def emit_steps(self, ops: Sequence[Operation], name: str | None = None) -> str:
         """A function that runs `ops`. It needs no captures: every buffer has a fixed place."""
-        self._names += 1
-        steps = _StepFunction(self, name or f"steps.{self._names}")
+        self._outlined += 1
+        steps = _StepFunction(self, name or f"steps.{self._outlined}")
         if len(chunks := _cut_up(ops)) > 1:
             for chunk in chunks:
                 steps.run(self.emit_steps(chunk))
@@ -136,11 +132,16 @@ class _StepFunction:
         exported = name in (abi.SIZES_FUNCTION, abi.RUN_FUNCTION, abi.TIMED_FUNCTION)
         self.function = IrBuilder(name, [POINTER, POINTER], i64, exported)
         self.context, self.table = self.function.args
-        self.indices = Indices(self.function, program.linkage, self.context)
+        self.indices = Indices(self.function, program.linkage, self.context, self.symbol)
         self.work: Index = checkpoints.LEAST_WORK
         """The bytes that the steps since the last checkpoint touch."""
         if name in (abi.RUN_FUNCTION, abi.TIMED_FUNCTION) and not program.observed:
             checkpoints.start_counting(self.function)
+
+    def symbol(self, name: str) -> Value:
+        if name not in self.program.words:
+            raise ModelError(f"no input has the dimension {index.symbol(name)}, so it has no value")
+        return self.function.load_word(self.context, self.program.words[name])
 
     def finish(self) -> None:
         self.program.functions.append(self.function.finish(self.function.integer(0)))
@@ -193,9 +194,8 @@ class _StepFunction:
             case loop.RepeatOp():
                 self.repeat(op)
 
-    def set_symbol(self, name: str, value: SSAValue) -> None:
-        word = Context.SYMBOLS + self.program.linkage.symbols.index(name)
-        self.function.store_word(value, self.context, word)
+    def set_symbol(self, name: str, value: Value) -> None:
+        self.function.store_word(value, self.context, self.program.words[name])
 
     def count_work(self, buffers: Sequence[SSAValue]) -> None:
         self.work = index.total([self.work, *(loop.buffer_type(x).bytes for x in buffers)])
@@ -213,11 +213,11 @@ class _StepFunction:
         return self.program.emit_steps(list(block.ops))
 
     def run(self, steps: str) -> State:
-        status = self.function.call(steps, [self.context, self.table], i64).results[0]
+        status = self.function.call(steps, [self.context, self.table], i64)
         self.fail_unless_zero(status, status)
         return []
 
-    def fail_unless_zero(self, value: SSAValue, status: SSAValue | int) -> None:
+    def fail_unless_zero(self, value: Value, status: Value | int) -> None:
         self.function.return_if(
             self.function.compare("ne", value, self.function.integer(0)), status
         )
@@ -232,18 +232,16 @@ class _StepFunction:
         function = self.function
         count = function.constant(1.0, f64)
         for size in shape:
-            factor = function.convert(
-                llvm.SIToFPOp, self.indices.value(index.maximum(size, 1)), f64
-            )
-            count = function.binary(llvm.FMulOp, count, factor)
+            factor = function.convert("sitofp", self.indices.value(index.maximum(size, 1)), f64)
+            count = function.binary("fmul", count, factor)
         too_many = function.compare("ogt", count, function.constant(float(abi.MAX_ELEMENTS), f64))
         function.return_if(too_many, abi.NO_MEMORY)
 
-    def flag(self, buffer: SSAValue) -> SSAValue:
+    def flag(self, buffer: SSAValue) -> Value:
         byte = self.function.load(self.pointer(buffer), i8, alignment=1)
         return self.function.compare("ne", byte, self.function.constant(0, i8))
 
-    def pointer(self, buffer: SSAValue) -> SSAValue:
+    def pointer(self, buffer: SSAValue) -> Value:
         function, root = self.function, loop.underlying(buffer)
         if not isinstance(alloc := root.owner, loop.AllocOp):
             return function.load_word(self.table, self.program.table[root], POINTER)
@@ -255,7 +253,7 @@ class _StepFunction:
         arena = function.load_word(self.table, 0, POINTER)
         return function.advance(arena, self.indices.value(alloc.offset.data), i8)
 
-    def reserve(self, slot: int, size: SSAValue) -> None:
+    def reserve(self, slot: int, size: Value) -> None:
         function = self.function
 
         def grow() -> State:
@@ -268,16 +266,18 @@ class _StepFunction:
         function.branch(function.compare("sge", size, capacity), grow, list)
 
     def call(self, op: loop.CallOp) -> None:
-        function, needs = self.function, self.program.kernels[op.callee.data]
+        function, kernel = self.function, self.program.kernels[op.callee.data]
         saved = {}
-        if self.program.is_data_dependent(needs.scratch_size):
+        if self.program.is_data_dependent(kernel.scratch_size):
             words = (Context.SCRATCH, Context.SCRATCH_STRIDE)
             saved = {word: function.load_word(self.context, word) for word in words}
-            self.lend_scratch(self.indices.value(needs.scratch_size))
-        function.call(kernel_symbol(op.callee.data), [self.context, *map(self.pointer, op.args)])
+            self.lend_scratch(self.indices.value(kernel.scratch_size))
+        args = [self.context, *map(self.pointer, op.args), *map(self.indices.value, kernel.sizes)]
+        name = self.program.names[kernel.key]
+        function.call(self.program.linkage.imported(name, [x.type for x in args], None), args)
         for word, value in saved.items():
             function.store_word(value, self.context, word)
-        if needs.may_fault:
+        if kernel.may_fault:
             self.fail_unless_zero(
                 function.load_word(self.context, Context.FAULT), self.program.status[op]
             )
@@ -294,10 +294,10 @@ class _StepFunction:
         if self.program.timed:
             lap(self.function, row)
 
-    def lend_scratch(self, size: SSAValue) -> None:
+    def lend_scratch(self, size: Value) -> None:
         function, manifest = self.function, self.program.manifest
         slot, threads = manifest.heap_slots - 1, function.load_word(self.context, Context.THREADS)
-        self.reserve(slot, function.binary(llvm.MulOp, size, threads))
+        self.reserve(slot, function.binary("mul", size, threads))
         start = function.load_word(self.context, manifest.heap_word(slot))
         function.store_word(start, self.context, Context.SCRATCH)
         function.store_word(size, self.context, Context.SCRATCH_STRIDE)
@@ -307,14 +307,14 @@ class _StepFunction:
         place = self.pointer(op.destination)
         if op.row is not None:
             row = function.load(self.pointer(op.row), i64)
-            place = function.advance(place, function.binary(llvm.MulOp, row, size), i8)
+            place = function.advance(place, function.binary("mul", row, size), i8)
         args = [place, self.pointer(op.source), size, function.constant(False, i1)]
         function.intrinsic("memcpy", args, None, POINTER, POINTER, i64)
 
     def repeat(self, op: loop.RepeatOp) -> None:
         body, counter = self.outline(op.body.block), self.pointer(op.counter)
 
-        def iteration(number: SSAValue, state: State) -> State:
+        def iteration(number: Value, state: State) -> State:
             self.function.store(number, counter)
             return self.run(body)
 

@@ -6,19 +6,21 @@ for. So a module at any stage runs on any processor, at worst through plain vect
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 from xdsl.context import Context
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import ModuleOp, f32, i16, i32
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Block
 
-from nnopt.dialects import dots, llvmx, loop
+from nnopt.dialects import dots, loop
+from nnopt.dialects.dots import DotFunction
 from nnopt.dialects.dtypes import BY_NAME, DType
 from nnopt.dialects.stages import Stage, StagePass
-from nnopt.lowering.llvm.function import IrBuilder, element_of, lanes_of, vector_type
+from nnopt.lowering.llvm.code import Definition, Function, Value, lanes_of
+from nnopt.lowering.llvm.function import IrBuilder
+from nnopt.lowering.llvm.types import Type, f32, i16, i32, vector_type
 
 _PMADDWD = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
@@ -41,49 +43,41 @@ class SelectDotsPass(StagePass):
         return replace(self, family=self.family or machine.dot, vector_bytes=machine.vector_bytes)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        functions = {x.sym_name.data: x for x in op.ops if isinstance(x, llvm.FuncOp)}
-        known = {name: dot for name in functions if (dot := llvmx.Dot.named(name))}
-        for name in known:
-            op.body.block.erase_op(functions.pop(name))
-        for block in (x for function in functions.values() for x in function.body.blocks if known):
-            selector = None
-            for call in [x for x in block.ops if isinstance(x, llvm.CallOp)]:
-                if call.callee and (dot := known.get(call.callee.root_reference.data)):
-                    selector = selector or _Selector(self.family, self.vector_bytes)
-                    selector.replace(call, dot, block)
+        from nnopt.lowering.llvm.from_dialect import definitions_of
+        from nnopt.lowering.llvm.to_dialect import ops_of
+
+        names = (x.properties.get("sym_name") for x in op.ops)
+        if any(isinstance(name, StringAttr) and DotFunction.named(name.data) for name in names):
+            selected = self.select(definitions_of(op.ops))
+            op.body.erase_block(0, safe_erase=False)
+            op.body.add_block(Block(ops_of(selected)))
+
+    def select(self, definitions: Sequence[Definition]) -> list[Definition]:
+        """This changes the functions that call dot products, and leaves out the products' own."""
+        known = {x.name: dot for x in definitions if (dot := DotFunction.named(x.name))}
+        kept = [x for x in definitions if x.name not in known]
+        for function in (x for x in kept if isinstance(x, Function) and known):
+            for block in function.blocks:
+                selector = _Selector(self.family, self.vector_bytes)
+                block.instructions = selector.rewrite(block.instructions, known)
+        return kept
 
 
-def define_dot(dot: llvmx.Dot, parameters: Sequence[Attribute]) -> llvm.FuncOp:
+def define_dot(dot: DotFunction, parameters: Sequence[Type]) -> Function:
     """Define a dot product in plain arithmetic, for the tools that know nothing of this pass."""
-    function = IrBuilder(dot.symbol(*parameters[:2]), parameters, parameters[0])
+    function = IrBuilder(dot.symbol(*(x.suffix for x in parameters[:2])), parameters, parameters[0])
     total, *vectors = function.args
     return function.finish(_plain(function, total, *_factors(dot, vectors)))
 
 
 @dataclass(frozen=True)
 class _Operand:
-    value: SSAValue
+    value: Value
     dtype: DType
 
 
-def _factors(dot: llvmx.Dot, values: Sequence[SSAValue]) -> list[_Operand]:
+def _factors(dot: DotFunction, values: Sequence[Value]) -> list[_Operand]:
     return [_Operand(x, BY_NAME[name]) for x, name in zip(values, dot.factors, strict=True)]
-
-
-class _Before(IrBuilder):
-    """Builds instructions in front of an op of a finished function."""
-
-    def __init__(self) -> None:
-        super().__init__("", [])
-        self.successor: Operation | None = None
-
-    def add(self, op: Operation) -> Operation:
-        assert self.successor is not None and self.successor.parent is not None
-        self.successor.parent.insert_op_before(op, self.successor)
-        return op
-
-    def _in_entry(self, op: Operation) -> SSAValue:
-        return self.add(op).results[0]
 
 
 @dataclass
@@ -92,19 +86,35 @@ class _Selector:
 
     family: str
     vector_bytes: int
-    code: _Before = field(default_factory=_Before)
-    halves: dict[SSAValue, tuple[SSAValue, SSAValue]] = field(default_factory=dict)
+    code: IrBuilder = field(default_factory=lambda: IrBuilder("", []))
+    halves: dict[Value, tuple[Value, Value]] = field(default_factory=dict)
 
-    def replace(self, call: llvm.CallOp, dot: llvmx.Dot, block: Block) -> None:
-        self.code.successor = call
+    def rewrite(
+        self, instructions: Sequence[Value], known: Mapping[str, DotFunction]
+    ) -> list[Value]:
+        (block,) = self.code.built.blocks
+        for instruction in instructions:
+            if instruction.opcode == "call" and instruction.detail in known:
+                total = self._replacement(instruction, known[instruction.detail])
+                # The call becomes the last of the new instructions, and so keeps its uses.
+                last = block.instructions.pop()
+                assert last is total
+                instruction.opcode, instruction.operands = total.opcode, total.operands
+                instruction.detail = total.detail
+                if total in self.halves:
+                    self.halves[instruction] = self.halves[total]
+            block.instructions.append(instruction)
+        self.code.finish()
+        return block.instructions
+
+    def _replacement(self, call: Value, dot: DotFunction) -> Value:
         total, *vectors = call.operands
         a, b = _factors(dot, vectors)
         if b.dtype.kind == "u":  # The instructions that mix the two take the unsigned one first.
             a, b = b, a
-        call.results[0].replace_all_uses_with(self._sum(dot, total, a, b))
-        block.erase_op(call)
+        return self._sum(dot, total, a, b)
 
-    def _sum(self, dot: llvmx.Dot, total: SSAValue, a: _Operand, b: _Operand) -> SSAValue:
+    def _sum(self, dot: DotFunction, total: Value, a: _Operand, b: _Operand) -> Value:
         """LLVM splits its own instructions into registers, but not intrinsics."""
         lanes = lanes_of(total) or 1
         if 4 * lanes <= max(self.vector_bytes, 16):
@@ -117,7 +127,7 @@ class _Selector:
         self.halves[whole] = low, high
         return whole
 
-    def _halves(self, vector: SSAValue) -> tuple[SSAValue, SSAValue]:
+    def _halves(self, vector: Value) -> tuple[Value, Value]:
         if vector not in self.halves:
             count = (lanes_of(vector) or 2) // 2
             low = self.code.shuffle(vector, range(count))
@@ -125,7 +135,7 @@ class _Selector:
             self.halves[vector] = low, high
         return self.halves[vector]
 
-    def _native(self, dot: llvmx.Dot, total: SSAValue, a: _Operand, b: _Operand) -> SSAValue | None:
+    def _native(self, dot: DotFunction, total: Value, a: _Operand, b: _Operand) -> Value | None:
         code, lanes = self.code, lanes_of(total)
         depth, size = (lanes_of(a.value) or 1) // (lanes or 1), 4 * (lanes or 1)
         family = [x for x in dots.dots_of(self.family) if x.takes(a.dtype, b.dtype)]
@@ -155,7 +165,7 @@ class _Selector:
             return self._add_pairs(total, [self._as(x, words) for x in wide])
         return None
 
-    def _add_pairs(self, total: SSAValue, words: Sequence[SSAValue]) -> SSAValue:
+    def _add_pairs(self, total: Value, words: Sequence[Value]) -> Value:
         """With VNNI, LLVM joins the two instructions into `vpdpwssd`.
 
         It would also regroup a chain of additions, which takes more registers than a tile leaves.
@@ -163,16 +173,16 @@ class _Selector:
         """
         code, lanes = self.code, lanes_of(total) or 1
         pairs = code.intrinsic(f"x86.{_PMADDWD[4 * lanes]}", words, total.type)
-        bits = code.convert(llvm.BitcastOp, code.binary(llvm.AddOp, total, pairs), f32)
-        return code.convert(llvm.BitcastOp, code.uniform_intrinsic("arithmetic.fence", bits), i32)
+        bits = code.convert("bitcast", code.binary("add", total, pairs), f32)
+        return code.convert("bitcast", code.uniform_intrinsic("arithmetic.fence", bits), i32)
 
-    def _as(self, value: SSAValue, kind: Attribute) -> SSAValue:
-        return self.code.once((value, "as"), lambda: self.code.emit(llvm.BitcastOp, [value], kind))
+    def _as(self, value: Value, kind: Type) -> Value:
+        return self.code.once((value, "as"), lambda: self.code.emit("bitcast", [value], kind))
 
 
-def _plain(code: IrBuilder, total: SSAValue, a: _Operand, b: _Operand) -> SSAValue:
+def _plain(code: IrBuilder, total: Value, a: _Operand, b: _Operand) -> Value:
     lanes = lanes_of(total)
-    products = code.binary(llvm.MulOp, _widened(code, a, i32), _widened(code, b, i32))
+    products = code.binary("mul", _widened(code, a, i32), _widened(code, b, i32))
     count = lanes_of(products) or 1
     depth = count // (lanes or 1)
     for first in range(depth):
@@ -182,20 +192,18 @@ def _plain(code: IrBuilder, total: SSAValue, a: _Operand, b: _Operand) -> SSAVal
             part = code.extract(products, first)
         else:
             part = code.shuffle(products, range(first, count, depth))
-        total = code.binary(llvm.AddOp, total, part)
+        total = code.binary("add", total, part)
     return total
 
 
-def _widened(code: IrBuilder, x: _Operand, element: Attribute) -> SSAValue:
-    if element_of(x.value) == element:
+def _widened(code: IrBuilder, x: _Operand, element: Type) -> Value:
+    if x.value.type.element == element:
         return x.value
-    extend = llvm.SExtOp if x.dtype.kind == "i" else llvm.ZExtOp
+    extend = "sext" if x.dtype.kind == "i" else "zext"
     return code.once((x, element), lambda: code.convert(extend, x.value, element))
 
 
-def _repeats(vector: SSAValue) -> bool:
+def _repeats(vector: Value) -> bool:
     """Whether it is one word in every lane."""
-    op = (
-        vector.owner.operands[0].owner if isinstance(vector.owner, llvm.BitcastOp) else vector.owner
-    )
-    return isinstance(op, llvm.ShuffleVectorOp) and not any(op.mask.get_values())
+    source = vector.operands[0] if vector.opcode == "bitcast" else vector
+    return source.opcode == "shufflevector" and not any(source.detail)

@@ -6,14 +6,12 @@ their cost, and no time is lost between two kernels.
 
 from __future__ import annotations
 
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import i64
-from xdsl.ir import SSAValue
-
 from nnopt import abi
 from nnopt.abi import Context, Lap
-from nnopt.lowering.llvm.function import POINTER, IrBuilder
+from nnopt.lowering.llvm.code import Function, Value
+from nnopt.lowering.llvm.function import IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
+from nnopt.lowering.llvm.types import POINTER, i64
 
 _LAP = "timer.lap"
 
@@ -23,25 +21,25 @@ def lap(function: IrBuilder, row: int) -> None:
     function.call(_LAP, [function.args[0], function.constant(row * len(Lap), i64)])
 
 
-def lap_function(linkage: Linkage) -> llvm.FuncOp:
+def lap_function(linkage: Linkage) -> Function:
     """Builds the function that `lap` calls, which takes the context and the row's first word."""
     function = IrBuilder(_LAP, [POINTER, i64])
     readings = function.load_word(function.args[0], Context.TIMES, POINTER)
     row = function.advance(readings, function.args[1], i64)
 
-    def word(start: SSAValue, number: int) -> SSAValue:
+    def word(start: Value, number: int) -> Value:
         return function.advance(start, function.constant(int(number), i64), i64)
 
-    def add(column: Lap, amount: SSAValue) -> None:
+    def add(column: Lap, amount: Value) -> None:
         place = word(row, column)
-        function.store(function.binary(llvm.AddOp, function.load(place, i64), amount), place)
+        function.store(function.binary("add", function.load(place, i64), amount), place)
 
     counter = function.load_word(function.args[0], Context.COUNTER, POINTER)
-    nanoseconds = function.call(linkage.imported(abi.CLOCK, [], i64), [], i64).results[0]
+    nanoseconds = function.call(linkage.imported(abi.CLOCK, [], i64), [], i64)
     count = function.call_pointer(counter)
     for column, now in ((Lap.NANOSECONDS, nanoseconds), (Lap.COUNT, count)):
         latest = word(readings, column)
-        add(column, function.binary(llvm.SubOp, now, function.load(latest, i64)))
+        add(column, function.binary("sub", now, function.load(latest, i64)))
         function.store(now, latest)
     add(Lap.CALLS, function.constant(1, i64))
     return function.finish()

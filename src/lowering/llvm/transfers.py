@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from xdsl.dialects import llvm
-from xdsl.dialects.builtin import IntegerType, i1, i8, i32
 from xdsl.ir import SSAValue
 
 from nnopt import abi
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
-from nnopt.lowering.llvm.function import POINTER, IrBuilder, State
+from nnopt.lowering.llvm.code import Function, Value
+from nnopt.lowering.llvm.function import IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices
+from nnopt.lowering.llvm.types import POINTER, Type, i1, i8, i32
 
 
 class _CopyAxis(NamedTuple):
@@ -27,7 +27,7 @@ class _CopyAxis(NamedTuple):
 def emit_transfer(
     op: loop.TransferOp | loop.WaitOp,
     indices: Indices,
-    value_of: Callable[[SSAValue], SSAValue],
+    value_of: Callable[[SSAValue], Value],
     resolve: Callable[[Index], Index],
 ) -> None:
     """A hook takes rows of bytes, as a 2-D DMA does. A box with more axes takes several calls."""
@@ -47,7 +47,7 @@ def emit_transfer(
     looked_up = (x for x, p in zip(buffer_strides, op.at.data, strict=True) if p.index is None)
     for lookup, stride in zip(op.lookups, looked_up, strict=True):
         row = function.as_index(value_of(lookup))
-        offset = function.binary(llvm.MulOp, row, indices.value(stride))
+        offset = function.binary("mul", row, indices.value(stride))
         places[0] = function.advance(places[0], offset, i8)
 
     sizes = [resolve(size) for size in op.sizes.data]
@@ -57,9 +57,9 @@ def emit_transfer(
     rows = outer.pop() if outer else _CopyAxis(1, run.size, run.size)
     order = -1 if isinstance(op, loop.FetchOp) else 1
 
-    def start(axes: Sequence[_CopyAxis], places: Sequence[SSAValue]) -> State:
-        def one(number: SSAValue, state: State) -> State:
-            steps = (function.binary(llvm.MulOp, number, indices.value(x)) for x in axes[0][1:])
+    def start(axes: Sequence[_CopyAxis], places: Sequence[Value]) -> State:
+        def one(number: Value, state: State) -> State:
+            steps = (function.binary("mul", number, indices.value(x)) for x in axes[0][1:])
             moved = [function.advance(x, n, i8) for x, n in zip(places, steps, strict=True)]
             return start(axes[1:], moved)
 
@@ -102,16 +102,16 @@ def _joined(axes: Sequence[_CopyAxis]) -> list[_CopyAxis]:
     return joined
 
 
-def _as_size(function: IrBuilder, value: SSAValue, size_type: IntegerType) -> SSAValue:
-    return value if value.type == size_type else function.convert(llvm.TruncOp, value, size_type)
+def _as_size(function: IrBuilder, value: Value, size_type: Type) -> Value:
+    return value if value.type == size_type else function.convert("trunc", value, size_type)
 
 
-def default_hooks(size_type: IntegerType) -> list[llvm.FuncOp]:
+def default_hooks(size_type: Type) -> list[Function]:
     """Each copy is made at once, so there is nothing to wait for."""
     start = IrBuilder(abi.COPY_START, [i32, POINTER, POINTER, *[size_type] * 4], index=size_type)
     _, to, source, size, rows, *strides = start.args
 
-    def row(_: SSAValue, places: State) -> State:
+    def row(_: Value, places: State) -> State:
         args = [*places, size, start.constant(False, i1)]
         start.intrinsic("memcpy", args, None, POINTER, POINTER, size_type)
         return [start.advance(x, stride, i8) for x, stride in zip(places, strides, strict=True)]

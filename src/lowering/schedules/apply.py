@@ -45,9 +45,20 @@ def _apply_schedule(
     except VerifyException as error:
         reason = str(error).splitlines()[0]
         raise ModelError(f"@{kernel.sym_name.data}: the schedule is illegal: {reason}") from None
+    adopt(kernel, state, steps, calls)
+
+
+def adopt(
+    kernel: loop.KernelOp,
+    state: ScheduleState,
+    steps: Sequence[loop.Step],
+    calls: list[loop.CallOp],
+) -> None:
+    """Put in a kernel's place what the steps have made of it."""
     state.kernel.schedule = None
     record_steps(state.kernel, steps)
-    Rewriter.replace_op(kernel, state.kernel)
+    if state.kernel is not kernel:
+        Rewriter.replace_op(kernel, state.kernel)
     repack(calls, state.packings)
 
 

@@ -10,8 +10,9 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.dialects import loop
 from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.schedules import gpu as gpu  # A stored schedule may use its primitives.
-from nnopt.lowering.schedules.apply import calls_by_kernel, constant_arguments
+from nnopt.lowering.schedules.apply import adopt, calls_by_kernel, constant_arguments
 from nnopt.lowering.schedules.cpu.rules import plan_kernel
+from nnopt.lowering.schedules.plan import Draft
 from nnopt.lowering.schedules.preferences import Preferences
 from nnopt.lowering.schedules.primitives.core import ScheduleState
 
@@ -22,19 +23,25 @@ class SchedulePass(MachinePass):
 
     name = "schedule"
 
+    at_once: bool = False
+    """Whether to keep the loops that the rules worked on, so that nothing is left to apply."""
+
     def transform(self, module: ModuleOp, machine: loop.Machine) -> None:
-        choose_schedules(module, machine, {})
+        choose_schedules(module, machine, {}, self.at_once)
 
     def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
-        choose_schedules(module, machine, {})
+        choose_schedules(module, machine, {}, self.at_once)
 
 
 def choose_schedules(
     module: ModuleOp,
     machine: loop.Machine | loop.GpuMachine,
     preferences: Mapping[str, Preferences],
+    at_once: bool = False,
 ) -> None:
-    for state in unscheduled_kernels(module):
+    calls = calls_by_kernel(module)
+    for state in list(unscheduled_kernels(module)):
+        plan: Draft
         kernel = state.kernel
         if isinstance(machine, loop.GpuMachine):
             from nnopt.lowering.schedules.gpu.fallback import plan_launches
@@ -42,11 +49,14 @@ def choose_schedules(
             from nnopt.lowering.schedules.gpu.rules import GPU_RULES
 
             draft = GpuPlan(ScheduleState(kernel.clone(), state.constants), machine)
-            steps = plan_launches(draft, GPU_RULES).steps
+            plan = plan_launches(draft, GPU_RULES)
         else:
             preferred = preferences.get(kernel.sym_name.data, Preferences())
-            steps = plan_kernel(state, machine, preferred).steps
-        kernel.schedule = loop.ScheduleAttr(tuple(steps))
+            plan = plan_kernel(state, machine, preferred)
+        if at_once:
+            adopt(kernel, plan.state, plan.steps, calls[kernel.sym_name.data])
+        else:
+            kernel.schedule = loop.ScheduleAttr(tuple(plan.steps))
 
 
 def unscheduled_kernels(module: ModuleOp) -> Iterator[ScheduleState]:

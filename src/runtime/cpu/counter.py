@@ -25,4 +25,4 @@ def counter_address() -> int:
 def _library() -> Library:
     reading = "call i64 @llvm.readcyclecounter()" if host_counter() else "add i64 0, 0"
     text = f"define i64 @count() nounwind {{\n%n = {reading}\nret i64 %n\n}}"
-    return Library(assemble(text, llvm.get_process_triple()), ["count"])
+    return Library([assemble(text, llvm.get_process_triple())], ["count"])

@@ -20,10 +20,15 @@ class Library:
     """Code that stays loaded as long as this object lives. It may call the C library."""
 
     def __init__(
-        self, code: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None
+        self,
+        objects: Sequence[bytes],
+        exports: Sequence[str],
+        imports: Mapping[str, int] | None = None,
     ) -> None:
         # ORC raises on a damaged object or a missing symbol, where MCJIT would crash.
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         for name in exports:

@@ -41,7 +41,7 @@ class CompiledModel(Model):
         exports = [abi.SIZES_FUNCTION, abi.RUN_FUNCTION]
         exports += [abi.TIMED_FUNCTION] * manifest.timed
         self._pool_code = program.pool_code
-        self._library = Library(program.code, exports, pool_functions(program.pool_code))
+        self._library = Library(program.objects, exports, pool_functions(program.pool_code))
         entries = [_Entry(self._library.address(name)) for name in exports]
         self._compute_sizes, self._run, self._run_timed = entries[0], entries[1], entries[-1]
         ranks = (len(spec.shape) for spec in self.outputs)

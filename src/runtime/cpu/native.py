@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,8 +18,8 @@ from nnopt.runtime.program import Program
 @dataclass(frozen=True)
 class NativeProgram(Program):
     kind = "native"
-    code: bytes
-    """This is an object file, as is the code of the thread pool that it calls."""
+    objects: tuple[bytes, ...]
+    """These object files hold the entry functions, and then the kernels, if compiled apart."""
     pool_code: bytes
     threads: int
 
@@ -28,9 +30,15 @@ class NativeProgram(Program):
         return replace(self, threads=threads)
 
     def own_sections(self) -> Sections:
-        return {"code": self.code, "pool": self.pool_code, "threads": str(self.threads).encode()}
+        objects = dict(zip(_object_sections(), self.objects, strict=False))
+        return {**objects, "pool": self.pool_code, "threads": str(self.threads).encode()}
 
     @classmethod
     def from_sections(cls, manifest: Manifest, weights: Weights, container: Container) -> Self:
-        code, pool_code, threads = map(container.read, ("code", "pool", "threads"))
-        return cls(manifest, weights, code, pool_code, int(threads))
+        names = itertools.takewhile(container.has, _object_sections())
+        pool_code, threads = map(container.read, ("pool", "threads"))
+        return cls(manifest, weights, tuple(map(container.read, names)), pool_code, int(threads))
+
+
+def _object_sections() -> Iterator[str]:
+    return (f"code.{number}" if number else "code" for number in itertools.count())

@@ -58,7 +58,7 @@ def _library(code: bytes) -> Library:
     with _starting:
         if code not in _libraries:
             exports = [PARALLEL_FOR, CLOCK, "nnopt_pool_bytes", "nnopt_pool_start"]
-            _libraries[code] = _immortal(Library(code, exports))
+            _libraries[code] = _immortal(Library([code], exports))
         return _libraries[code]
 
 

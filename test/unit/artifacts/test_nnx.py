@@ -145,7 +145,7 @@ def test_other_files_are_told_apart(net, tmp_path):
 def for_another_processor(saved, path):
     artifact, here = read_artifact(saved), Processor.of(host())
     other = replace(here, name="future", features=(*here.features, "avx1024"))
-    broken = replace(artifact.program, code=b"not for this processor")
+    broken = replace(artifact.program, objects=(b"not for this processor",))
     replace(artifact, program=broken, build=replace(artifact.build, processor=other)).save(path)
     return path
 
@@ -164,7 +164,7 @@ def test_code_for_another_architecture_builds_and_is_refused(cli, net, tmp_path)
     with pytest.raises(nnopt.UnsupportedError, match="this machine is"):
         nnopt.load_compiled("other.nnx")
     program, machine = read_artifact("other.nnx").program, slice(18, 20)  # ELF's e_machine.
-    assert program.pool_code[machine] == program.code[machine]
+    assert program.pool_code[machine] == program.objects[0][machine]
 
 
 def test_an_arm_processor_is_known_by_its_name_too(monkeypatch):
@@ -261,7 +261,7 @@ def test_a_build_that_is_killed_while_writing_leaves_the_earlier_file(saved, tmp
     code = f"""
 import sys, time, pathlib, nnopt.artifacts.artifact as artifact
 from nnopt.cli.main import main
-def write_half(file, sections, threads, version):
+def write_half(file, sections, threads):
     file.write(bytes(100000)); file.flush()
     pathlib.Path({str(tmp_path / "writing")!r}).touch()
     time.sleep(60)

@@ -72,9 +72,9 @@ def test_protos_and_bytes_are_cached(layer, compilations):
     check(nnopt.compile(layer(2.0).model()), layer(2.0))
 
 
-def test_modules_are_not_cached(path, layer, folder):
+def test_of_a_module_only_the_kernels_are_cached(path, layer, folder):
     check(nnopt.compile(nnopt.load(path)), layer())
-    assert not folder.exists()
+    assert {entry.suffix for entry in folder.iterdir()} == {".object"}
 
 
 def test_every_option_is_in_the_key(path, compilations):

@@ -72,7 +72,7 @@ def test_an_edited_compiler_gets_no_old_code(path, folder):
 def test_processes_may_compile_one_model_at_once(path, folder):
     with ThreadPoolExecutor(3) as pool:
         runs = list(pool.map(output_and_imports, [USES["compile"]] * 3, [path.parent] * 3))
-    assert [entry.suffix for entry in folder.iterdir()] == [".entry"] * 2
+    assert [x.suffix for x in folder.iterdir() if x.suffix != ".object"] == [".entry"] * 2
     output, imports = output_and_imports(USES["compile"], path.parent)
     assert imports == NO_COMPILER
     assert [run[0] for run in runs] == [output] * 3

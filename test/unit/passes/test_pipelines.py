@@ -55,7 +55,7 @@ def test_every_step_is_timed(cli, tmp_path):
     table = cli("run", path, "-O1", "--time-passes").err.partition("share\n")[2]
     assert [line[:20].strip() for line in table.splitlines()] == [
         *("import", "integer-layers", "fold", "canonicalize", "recognize", "fuse", "nn-to-loop"),
-        *("apply-schedules", "expand-math", "plan-memory", "loop-to-llvm", "select-dots"),
+        *("apply-schedules", "expand-math", "plan-memory", "loop-to-llvm"),
         *("code generation", "total"),
     ]
 

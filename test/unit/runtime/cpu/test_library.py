@@ -19,13 +19,13 @@ code = find_cpu("cpu").object_code("""
 @table = private constant [65536 x i8] zeroinitializer
 define ptr @find() { ret ptr @table }
 """)
-first = Library(code, ["find"])
+first = Library([code], ["find"])
 # One hole is left. The code would fit in it, but the table only 2 GiB away.
 kept = [reserve(4096) for _ in range(20000)]
 hole = reserve(8192)
 kept += [reserve(4096), reserve(2 << 30), *(reserve(4096) for _ in range(1000))]
 hole.close()
-library = Library(code, ["find"])
+library = Library([code], ["find"])
 address = library.address("find")
 print(abs(ctypes.CFUNCTYPE(ctypes.c_int64)(address)() - address))
 '''
@@ -43,4 +43,4 @@ def test_a_missing_symbol_or_damaged_code_is_an_error():
     )
     for faulty in (code, code[: len(code) // 2]):
         with pytest.raises(ModelError, match="cannot load the compiled code"):
-            Library(faulty, ["run"])
+            Library([faulty], ["run"])

@@ -1,0 +1,105 @@
+"""The functions of one kernel: its entry, and a task for each loop that the threads share."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from xdsl.ir import SSAValue
+
+from nnopt import abi
+from nnopt.abi import Context
+from nnopt.dialects import index, loop
+from nnopt.lowering.analysis.dataflow import Dataflow
+from nnopt.lowering.analysis.work import PARALLEL_WORK, work_at_run_time
+from nnopt.lowering.llvm.code import Function, Value
+from nnopt.lowering.llvm.function import IrBuilder, State
+from nnopt.lowering.llvm.indices import Indices, index_type
+from nnopt.lowering.llvm.kernel import BodyEmitter
+from nnopt.lowering.llvm.linkage import Linkage
+from nnopt.lowering.llvm.types import POINTER, i64
+from nnopt.lowering.standalone import StandaloneKernel
+
+
+def kernel_functions(
+    kernel: StandaloneKernel, name: str, linkage: Linkage, exported: bool
+) -> list[Function]:
+    """The entry, which comes last, takes the context, the buffers and the sizes."""
+    op, count = kernel.op, len(kernel.op.args)
+    parameters = [POINTER] * (1 + count) + [i64] * len(kernel.sizes)
+    function = IrBuilder(name, parameters, None, exported, index_type(op, linkage.size_type.bits))
+    context, *args = function.args
+    sizes = dict(zip(kernel.parameters, args[count:], strict=True))
+    indices = Indices(function, linkage, context, sizes.__getitem__)
+    emitter = BodyEmitter(indices, Dataflow(op), thread=function.integer(0))
+    for buffer, pointer in zip(op.args, args, strict=False):
+        emitter.define(buffer, pointer)
+    tasks: list[Function] = []
+    for inner in op.body.block.ops:
+        if isinstance(inner, loop.ForOp) and _parallel_axes(inner):
+            tasks.append(_hand_to_pool(inner, emitter, sizes, f"{name}.task{len(tasks)}"))
+        else:
+            emitter.statement(inner)
+    return [*tasks, function.finish()]
+
+
+def _hand_to_pool(
+    nest: loop.ForOp, caller: BodyEmitter, sizes: dict[str, Value], name: str
+) -> Function:
+    function, context = caller.function, caller.indices.context
+    captured: dict[SSAValue | str, Value] = {
+        x: caller.value(x, {}) for x in Dataflow.captures(nest)
+    }
+    captured.update(sizes.items())
+    frame = function.stack_words(1 + len(captured))
+    for position, value in enumerate([context, *captured.values()]):
+        function.store_word(value, frame, position)
+    count = caller.indices.value(index.product(axis.extent for axis in _parallel_axes(nest)))
+    pool = function.load_word(context, Context.POOL, POINTER)
+    if index.symbols(work := work_at_run_time(nest)):  # With no pool, the caller runs the task.
+        is_small = caller.indices.is_below(work, PARALLEL_WORK)
+        pool = function.select(is_small, function.null(), pool)
+    caller.indices.linkage.imported(abi.PARALLEL_FOR, [POINTER, POINTER, POINTER, i64], None)
+    function.call(
+        abi.PARALLEL_FOR, [pool, function.address_of(name), frame, function.as_word(count)]
+    )
+    return _task(nest, name, captured, caller)
+
+
+def _task(
+    nest: loop.ForOp, name: str, captured: dict[SSAValue | str, Value], caller: BodyEmitter
+) -> Function:
+    """`captured` holds the kernel's values that the loop uses, and its sizes by name."""
+    function = IrBuilder(name, [POINTER, i64, i64, i64])
+    frame, begin, end, thread = function.args
+    context = function.load_word(frame, 0, POINTER)
+    received = {
+        key: function.load_word(frame, position, passed.type)
+        for position, (key, passed) in enumerate(captured.items(), start=1)
+    }
+    indices = Indices(function, caller.indices.linkage, context, received.__getitem__)
+    emitter = BodyEmitter(indices, caller.dataflow, thread)
+    for key, value in received.items():
+        if not isinstance(key, str):
+            emitter.define(key, value)
+    axes = _parallel_axes(nest)
+    extents = tuple(axis.extent for axis in axes)
+
+    def iteration(number: Value, state: State) -> State:
+        with ExitStack() as scope:
+            scope.enter_context(indices.bound("#task", number, index.product(extents)))
+            positions = index.delinearize(index.variable("#task"), extents)
+            for axis, position in zip(axes, positions, strict=True):
+                if axis.extent == 1:
+                    scope.enter_context(emitter.fixed(axis.name, 0))
+                else:
+                    emitted = indices.value(position)
+                    scope.enter_context(indices.bound(axis.name, emitted, axis.extent))
+            rest = nest.axes.data[len(axes) :]
+            return emitter.loops(nest, rest, state, lambda _: emitter.block(nest.body.block))
+
+    function.loop(begin, end, [], iteration, runs_once=True)
+    return function.finish()
+
+
+def _parallel_axes(nest: loop.ForOp) -> list[loop.Axis]:
+    return [axis for axis in nest.axes.data if axis.kind == loop.AxisKind.PARALLEL]
