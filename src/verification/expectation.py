@@ -11,6 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from nnopt.abi import FIRST_RUN
 from nnopt.dialects import nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F64, Array, widened
 from nnopt.dialects.nn.interpreter.reference import Evaluator
 from nnopt.dialects.nn.rounding import Inexactness, Jitter, Leeway, half_epsilon
@@ -59,6 +60,8 @@ class _CaseEvaluator(Evaluator):
     forced: Mapping[SSAValue, Array] = field(default_factory=dict)
     """Later ops read these in place of what was computed."""
     computed: dict[SSAValue, Array] = field(default_factory=dict)
+    decisions: dict[Operation, Array] = field(default_factory=dict)
+    """The latest result of each op that jumps where its operand crosses a threshold."""
     steps: int = 0
     most_steps: float = np.inf
 
@@ -70,6 +73,8 @@ class _CaseEvaluator(Evaluator):
             results = [self.noise.evaluate(op, self.rounding_of(op), operands, self.sizes)]
         else:
             results = super().op(op, operands)
+        if _decides(op):
+            self.decisions[op] = results[0]
         for position, value in enumerate(op.results):
             if (actual := self.forced.get(value)) is not None:
                 ours = self.computed[value] = results[position]
@@ -91,7 +96,8 @@ class Expectation:
         self._case, self.leeway, self._rounding_of = case, leeway, cache(Inexactness.of)
         self._tensors, self._half_epsilon = case.graph.outputs, half_epsilon(case.module)
         self._forced = {x: actual[n] for n, x in self._tensors.items() if actual and n in actual}
-        self.outputs, self._steps = self._run(None, np.inf)
+        self.outputs, self._exact = self._run(None, np.inf)
+        self._flips: dict[Operation, float] = {}
         self._spreads: dict[str, Array] = {}
         self._unstable: set[str] = set()
         self._runs = 0
@@ -113,7 +119,12 @@ class Expectation:
                 return found
             self._sample()
 
-    def _run(self, noise: Jitter | None, most_steps: float) -> tuple[dict[str, Array], int]:
+    def tipping_nodes(self) -> dict[str, float]:
+        """Maps the source nodes whose decisions noise has changed to the share that it changed."""
+        ranked = sorted(self._flips.items(), key=lambda item: -item[1])
+        return {name: share for op, share in ranked for name in provenance.sources(op)[:1]}
+
+    def _run(self, noise: Jitter | None, most_steps: float) -> tuple[dict[str, Array], _CaseEvaluator]:
         run = _CaseEvaluator({}, {}, self._rounding_of, noise, self._forced)
         run.most_steps = most_steps
 
@@ -124,17 +135,22 @@ class Expectation:
             results = zip(self._tensors.items(), values, strict=True)
             return {name: np.asarray(run.computed.get(x, y)) for (name, x), y in results}
 
-        return self._frames.run(step) if self._frames else step(self._case.inputs), run.steps
+        return self._frames.run(step) if self._frames else step(self._case.inputs), run
 
     def _sample(self) -> None:
         rounds, place = divmod(self._runs, ROUND)
         mirrored, seed = divmod(place, ROUND // 2)
         self._runs += 1
         try:
-            noise = Jitter(self.leeway, self._half_epsilon, rounds * ROUND + seed, bool(mirrored))
-            results, _ = self._run(noise, 4 * self._steps + 1000)
+            leeway = self.leeway.within(self._case.module)
+            noise = Jitter(leeway, self._half_epsilon, rounds * ROUND + seed, bool(mirrored))
+            results, run = self._run(noise, 4 * self._exact.steps + 1000)
         except (InputError, _Runaway):
             return
+        for op, exact in self._exact.decisions.items():
+            moved = run.decisions.get(op, exact)
+            if moved.shape == exact.shape and (flipped := distance(moved, exact) >= 1).any():
+                self._flips[op] = max(self._flips.get(op, 0), float(flipped.mean()))
         for name, result in results.items():
             if result.shape != self.outputs[name].shape:
                 self._unstable.add(name)
@@ -225,6 +241,14 @@ def unchecked(got: Array, wanted: Array) -> int:
 
 def _is_real(x: Array) -> bool:
     return bool(widened(x.dtype).kind == "f")
+
+
+def _decides(op: Operation) -> bool:
+    if isinstance(op, nn.RoundOp | nn.FloorOp | nn.CeilOp):
+        return True
+    if not isinstance(op, nn.TensorOp) or widened(op.type.dtype).kind == "f" or _quantizes(op):
+        return False
+    return any(nn.type_of(operand).dtype.kind == "f" for operand in op.operands)
 
 
 def _quantizes(op: Operation) -> bool:

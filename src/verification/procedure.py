@@ -49,6 +49,8 @@ _FLIPPED_VALUES = (
     "rounding flips quantized values in this model, so its outputs can be compared only loosely; "
     "every kernel is right on the inputs that it really got"
 )
+_TIPPING = "rounding decides {1:.2g}% of the results of node '{0}', so runtimes may differ after it"
+_NAMED_NODES = 3
 _FEW_FRAMES = "only {} of {} frames ran: inputs like the first do not suit the state after that"
 _NOT_THE_STORED_CODE = (
     "the file's own code is not for this machine or these options, "
@@ -128,7 +130,14 @@ class _Verification:
             if self.wrong:
                 self._progress("find the cause")
                 return self._blame(expectation)
+        assert expectation is not None
+        self._name_tipping_nodes(expectation)
         return self._check_integer_layers()
+
+    def _name_tipping_nodes(self, expectation: Expectation) -> None:
+        if any(unchecked(self.got[name], array) for name, array in self.wanted.items()):
+            nodes = list(expectation.tipping_nodes().items())[:_NAMED_NODES]
+            self.notes += [_TIPPING.format(name, 100 * share) for name, share in nodes]
 
     def _builds(self) -> Iterator[_CompiledCase]:
         """Builds with dynamic shapes, as `compile` does, then with fixed ones, as `run` does."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +18,7 @@ from xdsl.passes import ModulePass
 
 from nnopt.dialects import formula, index, nn
 from nnopt.dialects.debug_info import provenance
+from nnopt.dialects.debug_info.history import history_of
 from nnopt.dialects.dtypes import F32, F64, HALVES, WIDER, Array
 from nnopt.dialects.index import Index, static_size
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
@@ -55,6 +56,14 @@ class Leeway:
     strassen: bool = False
     foreign: bool = False
     """Whether the other result is another runtime's."""
+    fourier: frozenset[str] = frozenset()
+    """The Fourier transforms among the source nodes, if the other runtime has them in float32."""
+
+    def within(self, module: ModuleOp) -> Leeway:
+        """Adds what follows from the kinds of a model's source nodes."""
+        nodes = history_of(module).nodes if self.foreign else ()
+        names = (x.name for x in nodes if x.op in ("DFT", "STFT") or "FFT" in x.op)
+        return replace(self, fourier=frozenset(names))
 
     @staticmethod
     def of(optimized: ModuleOp, passes: Sequence[ModulePass], foreign: bool = False) -> Leeway:
@@ -135,6 +144,10 @@ class Jitter:
                 nearby = np.fmin(nearby, WINOGRAD_RANGE * own)
             moved[position] = moved[position] + self._error(nearby, WINOGRAD_ULPS)
         result = self._relative(evaluate_op(op, moved, sizes), ulps)
+        if isinstance(op, nn.MatmulOp) and self._leeway.fourier & {*provenance.sources(op)}:
+            # An FFT's error follows the largest bin, even in a part that should be exactly zero.
+            largest = _largest_nearby(result, range(-1, 0), math.inf).astype(F32)
+            result = result + self._error(largest, ULPS * static_size(rounds.terms, sizes))
         if rounds.is_bounded:
             size = np.nan_to_num(abs(args[0]), posinf=0) if isinstance(op, nn.GeluOp) else 1
             result = result + self._error(np.ones_like(result) * size, 1)
