@@ -124,7 +124,9 @@ class Expectation:
         ranked = sorted(self._flips.items(), key=lambda item: -item[1])
         return {name: share for op, share in ranked for name in provenance.sources(op)[:1]}
 
-    def _run(self, noise: Jitter | None, most_steps: float) -> tuple[dict[str, Array], _CaseEvaluator]:
+    def _run(
+        self, noise: Jitter | None, most_steps: float
+    ) -> tuple[dict[str, Array], _CaseEvaluator]:
         run = _CaseEvaluator({}, {}, self._rounding_of, noise, self._forced)
         run.most_steps = most_steps
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from contrib_nodes import RNG, case, i32, normal, one_node
+from contrib_nodes import RNG, case, codes, i32, normal, one_node, scales
 from engines import ENGINES
 from oracles import assert_same, run_onnxruntime
 
@@ -36,6 +36,25 @@ def sliding(end, new, capacity, *rest, **attributes):
     )
 
 
+def recurrent(rule, queries, keys, decays, **attributes):
+    """Four heads of values, and so many of queries and of keys."""
+    q, k, v = (normal(2, 3, heads * 4) / 2 for heads in (queries, keys, 4))
+    rest = normal(2, 4, 4, 4), -abs(normal(2, 3, decays)), abs(normal(2, 3, 4)) / 2
+    settings = {"q_num_heads": queries, "kv_num_heads": 4, "update_rule": rule}
+    return case("LinearAttention", q, k, v, *rest, outputs="ys", **settings, **attributes)
+
+
+def experts(kind, *weights, **attributes):
+    return case(kind, normal(1, 5, 32), normal(5, 6), *weights, k=2, **attributes)
+
+
+def float_experts(rows, **attributes):
+    weights = normal(6, rows, 32) / 6, normal(6, rows), normal(6, 32, 16) / 4, normal(6, 32)
+    return experts("MoE", *weights, **attributes)
+
+
+SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1, "swiglu_limit": 1.5}
+SWIGLU |= {"activation_alpha": 1.7, "activation_beta": 1.0}
 PLAIN = None, None, None
 CASES = {
     "prompt": grouped([5, 5], 5),
@@ -58,6 +77,39 @@ CASES = {
     "rotary": rotary(normal(2, 3, 2 * SIZE), RNG.integers(0, 40, (2, 3))),
     "rotary from a start": rotary(normal(2, 2, 3, SIZE), [7], interleaved=1, scale=2.0),
     "rotary in part": rotary(normal(1, 3, 48), [[4, 0, 9]], num_heads=2, rotary_embedding_dim=SIZE),
+    **{
+        f"multimodal rotary {layout}": case(
+            "MRotaryEmbedding",
+            *(normal(2, 3, 2 * SIZE), RNG.integers(0, 40, (3, 2, 3)), *TABLES),
+            mrope_section=[4, 2, 2],
+            mrope_layout=layout,
+            num_heads=2,
+            scale=0.5,
+        )
+        for layout in (0, 1)
+    },
+    "causal conv": case(
+        "CausalConvWithState",
+        *(normal(2, 3, 5), normal(3, 1, 4), normal(3), normal(2, 3, 3)),
+        outputs="ys",
+        activation="silu",
+        ndim=1,
+    ),
+    "gated sum": case("GatedAdd", *normal(2, 3, 4), normal(3, 1)),
+    "gated norm": case("GatedRMSNorm", normal(2, 3, 8), normal(4), normal(2, 3, 8)),
+    "gates": case(
+        "LinearAttentionGate", normal(1, 3, 4), *normal(2, 4), normal(1, 3, 4), outputs="db"
+    ),
+    "delta rule": recurrent("gated_delta", 2, 2, 4),
+    "decay by key": recurrent("gated", 8, 4, 16, scale=0.3),
+    "experts": float_experts(32, normalize_routing_weights=1, **SWIGLU),
+    "plain experts": float_experts(16, activation_type="gelu"),
+    "quantized experts": experts(
+        "QMoE",
+        *(codes(6, 32, 16), scales(6, 32, 2) * 9, normal(6, 32), codes(6, 32, 8), scales(6, 32, 1)),
+        block_size=16,
+        **SWIGLU,
+    ),
 }
 
 
@@ -67,7 +119,7 @@ def test_matches_onnxruntime(name):
     assert_same(nnopt.evaluate(model, feeds), run_onnxruntime(model, feeds))
 
 
-@pytest.mark.parametrize("name", ["next token", "sink"])
+@pytest.mark.parametrize("name", ["next token", "experts", "delta rule"])
 def test_compiled_matches_onnxruntime(name):
     model, feeds = one_node(*CASES[name])
     assert_same(ENGINES["O3"](model)(feeds), run_onnxruntime(model, feeds))

@@ -10,7 +10,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I64, DType
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, concat, constant, iota, size_value, stack, where
-from nnopt.dialects.nn.decompositions.addressing import with_shape
+from nnopt.dialects.nn.decompositions.addressing import checked_from_start, take_along, with_shape
 from nnopt.dialects.nn.decompositions.attention import Attention, attend
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
@@ -156,6 +156,7 @@ def _refuse_gpu_forms(rotates: int, shares_buffer: int) -> None:
 
 @converts_fused("com.microsoft.MultiHeadAttention")
 def multi_head_attention(
+    node: OnnxNode,
     q: Tensor,
     k: Tensor | None = None,
     v: Tensor | None = None,
@@ -171,8 +172,6 @@ def multi_head_attention(
 ) -> list[Tensor]:
     """Keys and values with four axes are in heads already, and have had their bias."""
     q, k, v = _unpacked(q, k, v)
-    if past_length is not None or beams is not None:
-        raise UnsupportedError("a cache that is shared with the next step is not supported")
     if (past_key is None) != (past_value is None):
         raise ModelError("past_key and past_value go together")
     if bias is not None:
@@ -182,10 +181,37 @@ def multi_head_attention(
     q = attrs.heads_of(q)
     k, v = (k, v) if k.rank == 4 else (attrs.heads_of(k), attrs.heads_of(v))
     cached: index.Index = 0
+    present: Sequence[Tensor] = [k, v]
     if past_key is not None and past_value is not None:
-        k, v, cached = concat([past_key, k], 2), concat([past_value, v], 2), past_key.shape[2]
+        pairs, cached = [(past_key, k), (past_value, v)], past_key.shape[2]
+        if past_length is None:
+            k, v = present = [concat(pair, 2) for pair in pairs]
+        else:
+            (cached,) = node.sizes(past_length.reshape(()), "past_sequence_length")
+            (k, v), present = zip(
+                *(_in_buffer(*pair, cached, beams) for pair in pairs), strict=True
+            )
     stages = attrs.attend(q, k, v, mask, attrs.with_causal_mask(attention_bias, q, k, cached))
-    return [join_heads(stages.output), k, v]
+    return [join_heads(stages.output), *present]
+
+
+def _in_buffer(
+    buffer: Tensor, new: Tensor, cached: index.Index, beams: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns the rows that a step sees, and the buffer with the `new` ones after those `cached`.
+
+    In a beam search, `beams` says for each beam and position which beam's row is meant.
+    """
+    end, (texts, _, capacity, _) = cached + new.shape[2], buffer.shape
+    nn.Requirements().at_most(end, capacity, f"the cache has room for only {capacity} rows")
+    old = buffer.narrow(2, 0, cached)
+    present = concat([old, new, buffer.narrow(2, end, capacity - end)], 2)
+    if beams is not None:
+        batch, width = beams.shape[:2]
+        beams = checked_from_start(beams.narrow(2, 0, cached), width)
+        sources = beams + iota(batch).along(0, 3) * size_value(width)
+        old = take_along(old, sources.reshape([texts, 1, cached, 1]).broadcast(old.shape), 0)
+    return concat([old, new], 2), present
 
 
 def _unpacked(q: Tensor, k: Tensor | None, v: Tensor | None) -> Sequence[Tensor]:

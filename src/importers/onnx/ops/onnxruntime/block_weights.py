@@ -77,7 +77,7 @@ def matmul_n_bits(
     scales = scales.cast(F32).reshape([N, blocks])
     zeros: Tensor | int = 1 << bits - 1
     if zero_points is not None and zero_points.dtype == U8:
-        zeros = _unpacked(zero_points.reshape([N, -(-blocks * bits // 8)]), bits).narrow(
+        zeros = unpacked(zero_points.reshape([N, -(-blocks * bits // 8)]), bits).narrow(
             1, 0, blocks
         )
     elif zero_points is not None:
@@ -87,7 +87,7 @@ def matmul_n_bits(
         y = packed_matmul(x, values, scales, zeros, bits, bias, rounds_input=accuracy_level == 4)
         return y.declared_as(a.dtype)
     owners = groups.reshape([groups.size]).narrow(0, 0, K)
-    steps = _unpacked(values.reshape([N, blocks * block_size * bits // 8]), bits).narrow(1, 0, K)
+    steps = unpacked(values.reshape([N, blocks * block_size * bits // 8]), bits).narrow(1, 0, K)
     offsets = zeros if isinstance(zeros, int) else zeros.cast(F32).take(owners, 1)
     y = x @ ((steps.cast(F32) - offsets) * scales.take(owners, 1)).transpose([1, 0])
     return (y if bias is None else y + bias).declared_as(a.dtype)
@@ -114,8 +114,8 @@ def gather_blocks(
     values, steps = data.take(positions, picked), scales.take(positions, picked).cast(F32)
     zeros = zero_points and zero_points.take(positions, picked)
     if is_packed:
-        values = _unpacked(values, bits)
-        zeros = zeros and _unpacked(zeros, bits).narrow(axis, 0, steps.shape[axis])
+        values = unpacked(values, bits)
+        zeros = zeros and unpacked(zeros, bits).narrow(axis, 0, steps.shape[axis])
     owners = iota(values.shape[axis]) / block_size
     middle = constant(1 << bits - 1 if is_packed else 0, values.dtype)
     offsets = middle if zeros is None else zeros.take(owners, axis)
@@ -131,7 +131,7 @@ def _bytes(packed: Tensor, bits: int) -> Tensor:
     return packed
 
 
-def _unpacked(packed: Tensor, bits: int) -> Tensor:
+def unpacked(packed: Tensor, bits: int) -> Tensor:
     """The fields of each byte, lowest first, along the last axis."""
     packed = _bytes(packed, bits)
     fields = [(packed >> at) & (1 << bits) - 1 for at in range(0, 8, bits)]

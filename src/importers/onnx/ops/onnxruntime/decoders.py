@@ -27,6 +27,7 @@ from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.onnx.ops import attention
 from nnopt.importers.onnx.ops.attention import UNBOUNDED, attend_in_groups, heads_first, join_heads
 from nnopt.importers.onnx.registry import OnnxNode, converts_fused
+from nnopt.importers.onnx.windows import Ints
 from nnopt.importers.registry import AttributeGroup
 
 
@@ -48,15 +49,57 @@ def rotary_embedding(
         raise ModelError("the input must have three or four axes, and the caches two")
     if positions.rank < 2:
         positions = (positions.reshape(()) + iota(x.shape[-2])).unsqueeze([0])
-    if x.rank == 3 and not num_heads:
-        num_heads = index.static_size(x.shape[2] // (2 * cos_cache.shape[1]))
     return attention.rotary_embedding(
         x,
         cos_cache,
         sin_cache,
         checked_from_start(positions, cos_cache.shape[0]),
         interleaved=interleaved,
-        num_heads=num_heads,
+        num_heads=num_heads or _count_heads(x, cos_cache),
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
+
+
+def _count_heads(x: Tensor, cache: Tensor) -> int:
+    """Without `num_heads`, whole heads are rotated, so the cache tells their size."""
+    return index.static_size(x.shape[2] // (2 * cache.shape[1])) if x.rank == 3 else 0
+
+
+@converts_fused("com.microsoft.MRotaryEmbedding")
+def multimodal_rotary_embedding(
+    x: Tensor,
+    positions: Tensor,
+    cos_cache: Tensor,
+    sin_cache: Tensor,
+    *,
+    mrope_section: Ints,
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    """A token has a time, a row and a column, and each frequency goes by one of the three."""
+    if len(mrope_section) != 3 or positions.rank != 3 or cos_cache.rank != 2:
+        raise ModelError("it takes three sections, positions of rank 3 and caches of rank 2")
+    frequency, (times, rows, columns) = iota(cos_cache.shape[1]), mrope_section
+    if mrope_layout:
+        by_row = equal(frequency % 3, 1) & (frequency < 3 * rows)
+        by_column = equal(frequency % 3, 2) & (frequency < 3 * columns)
+    else:
+        by_row, by_column = frequency >= times, frequency >= times + rows
+    inside = checked_from_start(positions, cos_cache.shape[0])
+    cos, sin = (
+        where(by_column, each[2], where(by_row, each[1], each[0])) * scale
+        for each in (cos_cache.take(inside), sin_cache.take(inside))
+    )
+    return attention.rotary_embedding(
+        x,
+        cos,
+        sin,
+        interleaved=interleaved,
+        num_heads=num_heads or _count_heads(x, cos_cache),
         rotary_embedding_dim=rotary_embedding_dim,
     )
 
