@@ -22,7 +22,7 @@ GPU_PACKAGES := $(VENV)/has-test $(VENV)/has-export $(VENV)/has-cuda
 endif
 
 .PHONY: demo test test-models test-tensorflow test-install test-conformance conformance
-.PHONY: fuzz lint format bench bench-tensorflow clean test-libraries
+.PHONY: fuzz lint format bench bench-tensorflow bench-trees clean test-libraries
 .PHONY: test-opencl test-ptx test-binding test-gpu bench-gpu test-torch bench-torch
 
 demo: $(VENV)/has-core
@@ -96,6 +96,9 @@ format: $(VENV)/has-lint
 bench: $(VENV)/has-bench $(VENV)/has-export
 	$(PIP) --quiet uninstall --yes openvino-telemetry
 	"$(BIN)/python" -m bench $(ARGS)
+
+bench-trees: $(VENV)/has-test
+	"$(BIN)/python" -m bench.trees $(ARGS)
 
 bench-tensorflow: $(VENV)/has-tensorflow
 	"$(BIN)/python" -m bench.keras_models $(ARGS)

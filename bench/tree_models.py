@@ -17,7 +17,8 @@ from sklearn.ensemble import (
 )
 from xgboost import XGBClassifier
 
-FOLDER = Path(__file__).parent.parent / "build" / "models" / "trees"
+from bench.models import Model
+
 TEST_ROWS = 10_000
 
 
@@ -46,7 +47,14 @@ class Ensemble:
         x[np.random.default_rng(0).random(x.shape) < self.missing] = np.nan
         return x.astype(np.float32), target
 
-    def converted(self) -> bytes:
+    def test_rows(self) -> np.ndarray:
+        return self.data()[0][self.training_rows :]
+
+    def path(self, name: str) -> Path:
+        """Train it, unless the cache of models has it."""
+        return Model(f"trees-{name}", {}, self._write, lambda shapes, random: {}).path()
+
+    def _write(self, path: Path) -> None:
         x, y = (values[: self.training_rows] for values in self.data())
         fitted, types = self.estimator.fit(x, y), [("X", FloatTensorType([None, self.features]))]
         if isinstance(fitted, XGBClassifier):
@@ -57,7 +65,7 @@ class Ensemble:
             model = to_onnx(
                 fitted, x[:1], options={"zipmap": self.zip_map} if self.classes else None
             )
-        return model.SerializeToString()
+        path.write_bytes(model.SerializeToString())
 
 
 ENSEMBLES = {
@@ -76,12 +84,3 @@ ENSEMBLES = {
         RandomForestRegressor(100, max_features=0.2, random_state=0), 20, 0, 10_000
     ),
 }
-
-
-def path_of(name: str) -> Path:
-    """Train the ensemble unless its file is there."""
-    if not (path := FOLDER / f"{name}.onnx").exists():
-        data = ENSEMBLES[name].converted()
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
-    return path

@@ -22,6 +22,13 @@ GROUP = 10
 TOP_LEVELS = 6
 """Most rows pass through these levels, which are stored together to take few cache lines."""
 
+FEW_FEATURES = 32
+"""A row of up to this many features is converted whole, whichever of them the trees test."""
+
+SMALL_TABLE = 1 << 12
+"""Some models have a node for each of a hundred trees. Below this many slots, sizes are rounded up
+to powers of two, so that those nodes share a few kernels."""
+
 
 def tree_scores(x: Tensor, forest: Forest, combine: str, name: str) -> Tensor:
     """Combine each target's weights for every row of a matrix of floats.
@@ -55,13 +62,17 @@ def tree_scores(x: Tensor, forest: Forest, combine: str, name: str) -> Tensor:
     links[is_split] |= columns[split].astype(word)
 
     groups = _groups(len(forest.roots), targets, forest.target_count)
+    depth = len(levels)
+    if len(forest.roots) == 1 and len(held) <= SMALL_TABLE:
+        leaves = np.resize(leaves, (max(2**slot_bits // 2 + 1, len(leaves)), leaves.shape[1]))
+        depth = 2 ** (depth - 1).bit_length() if depth else 0
     scores = build(
         nn.TreeEnsembleOp,
         keys,
         constant(nodes, name=f"{name}.nodes"),
         constant(groups, word, name=f"{name}.roots"),
         constant(leaves, name=f"{name}.leaves"),
-        depth=len(levels),
+        depth=depth,
         combine=combine,
     )
     return scores.reshape([x.shape[0], forest.target_count])
@@ -105,9 +116,11 @@ def _key_columns(x: Tensor, splits: Splits) -> tuple[Tensor, Array]:
         if used[0] < 0 or (isinstance(features, int) and used[-1] >= features):
             wrong = used[0] if used[0] < 0 else used[-1]
             raise ModelError(f"a tree tests feature {wrong}, but the input has {features}")
-        span = int(used[-1] - used[0]) + 1
-        if span <= 2 * len(used):  # Converting a few spare features is faster than gathering.
-            source, places = x.narrow(1, int(used[0]), span), splits.features[chosen] - used[0]
+        is_short = isinstance(features, int) and features <= FEW_FEATURES
+        start = 0 if is_short else int(used[0])
+        span = static_size(features) if is_short else int(used[-1]) + 1 - start
+        if is_short or span <= 2 * len(used):  # Converting spare features beats gathering.
+            source, places = x.narrow(1, start, span), splits.features[chosen] - start
         else:
             source, span = x.take(constant(used), axis=1), len(used)
         parts.append(build(nn.OrderKeyOp, source, nan_is_high=nan_is_high))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnopt.dialects.dtypes import F32, I64, Array, highest
-from nnopt.dialects.nn.builder import Tensor, constant, equal, maximum, minimum, where
+from nnopt.dialects.dtypes import F32, I64, U64, Array, highest
+from nnopt.dialects.nn.builder import Tensor, constant, equal, minimum, where
 from nnopt.errors import ModelError
 from nnopt.importers.checks import assert_all
 from nnopt.importers.onnx.labels import Strings, like
@@ -17,6 +17,11 @@ SPARE_ENTRIES = 1024
 """Integer keys index a table directly if that takes no more entries than this, and 4 per key."""
 
 _UNUSED = "_Unused"
+
+
+def _rounded_up(size: int) -> int:
+    """Tables have few different sizes, so that the encoders of a wide model share kernels."""
+    return 1 << (size - 1).bit_length()
 
 
 def _positions(node: OnnxNode, x: Tensor, keys: Array) -> Tensor:
@@ -42,10 +47,10 @@ def _search(x: Tensor, keys: Array, places: Array, absent: int) -> Tensor:
         return constant(absent, I64).broadcast(x.shape)
     low, high = keys[0].item(), keys[-1].item()
     if keys.dtype == I64 and high - low < 4 * len(keys) + SPARE_ENTRIES:
-        table = np.full(high - low + 1, absent)
+        low = 0 if 0 <= low < SPARE_ENTRIES else low
+        table = np.full(_rounded_up(high - low + 2), absent)
         table[keys - low] = places
-        nearest = minimum(maximum(x, low), high)
-        return where(equal(x, nearest), constant(table).take(nearest - low), absent)
+        return constant(table).take(minimum((x - low).bitcast(U64), len(table) - 1).bitcast(I64))
     steps = (len(keys) - 1).bit_length()
     padded = constant(np.pad(keys, (0, 2**steps - len(keys)), constant_values=highest(keys.dtype)))
     found = constant(0, I64).broadcast(x.shape)
@@ -58,7 +63,8 @@ def _search(x: Tensor, keys: Array, places: Array, absent: int) -> Tensor:
 def _mapped(node: OnnxNode, x: Tensor, keys: Array, values: Array, default: object) -> Tensor:
     if keys.size != values.size:
         raise ModelError(f"it has {keys.size} keys and {values.size} values")
-    table = node.vocabulary.constant(np.append(values, np.array(default, values.dtype)))
+    defaults = np.full(_rounded_up(values.size + 1) - values.size, default, values.dtype)
+    table = node.vocabulary.constant(np.append(values, defaults))
     return like(table, table.take(_positions(node, x, keys.ravel())))
 
 
