@@ -216,6 +216,8 @@ def _transformed(weights: Array, tile: int) -> Array:
     """Build a channels-by-filters matrix for each point, shaped to broadcast over the tiles."""
     filters, channels, *window = weights.shape
     matrix = functools.reduce(np.kron, [winograd_filter_matrix(tile)] * len(window))
-    cells = weights.swapaxes(0, 1).reshape(channels * filters, -1)
-    values: Array = matrix.astype(F32) @ cells.T
+    cells = weights.reshape(filters, channels, -1).transpose(1, 2, 0)
+    values = np.empty((len(matrix), channels, filters), F32)
+    # One large product would be no faster, and would leave BLAS's threads spinning long after it.
+    np.matmul(matrix.astype(F32), cells, out=values.swapaxes(0, 1))
     return values.reshape([tile + 2] * len(window) + [1] * len(window) + [channels, filters])
