@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -66,7 +66,7 @@ class NodeLog:
             role = "identity"
         # A loop's body is converted several times, and may at first be given constants.
         if (node := self._nodes[name]).role not in ("work", "control"):
-            self._nodes[name] = replace(node, role=role)
+            self._nodes[name] = SourceNode(name, node.op, node.reads, role, node.parent)
 
     def attach(self, module: ModuleOp, outputs: Mapping[str, str]) -> ModuleOp:
         """`outputs` gives the tensor behind each of the module's outputs."""
@@ -74,7 +74,8 @@ class NodeLog:
 
         def linked(node: SourceNode) -> SourceNode:
             reads = dict.fromkeys(makers.get(x, node.name) for x in node.reads)
-            return replace(node, reads=tuple(x for x in reads if x != node.name))
+            reads.pop(node.name, None)
+            return SourceNode(node.name, node.op, tuple(reads), node.role, node.parent)
 
         nodes = tuple(map(linked, self._nodes.values()))
         made = {name: makers[tensor] for name, tensor in outputs.items() if tensor in makers}

@@ -36,7 +36,7 @@ from nnopt.transforms.fusion_probes import ProbedKernel
 MAX_GROUP = 32
 """Longer chains are cut. That costs one trip through memory, and bounds the size of a kernel."""
 
-_Verdicts = Memo[ProbedKernel | str]
+_verdicts = Memo[ProbedKernel | str]()
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,12 @@ def fusion_groups(graph: nn.Graph, obstacles: dict[Hashable, str]) -> list[list[
     """
     positions = {op: position for position, op in enumerate(graph.block.walk())}
     groups, taken, updates = [], set[Operation](), _CarriedUpdates(positions)
-    verdicts = _Verdicts()
     for op in reversed(positions):
         # A reshape on its own costs nothing, so it would only spoil its producer's loops.
         leads = isinstance(op, nn.TensorOp) and not isinstance(op, nn.ConstantOp | nn.ReshapeOp)
         if leads and op not in taken:
             assert isinstance(op, nn.TensorOp)
-            groups.append(_grow_group(_Group(op, verdicts), positions, updates, obstacles))
+            groups.append(_grow_group(op, positions, updates, obstacles))
             taken.update(groups[-1])
     return [members for members in groups if len(members) > 1]
 
@@ -122,14 +121,14 @@ class _CarriedUpdates:
 
 
 def _grow_group(
-    group: _Group,
+    last: nn.TensorOp,
     positions: Mapping[Operation, int],
     updates: _CarriedUpdates,
     obstacles: dict[Hashable, str],
 ) -> list[nn.TensorOp]:
     """Returns an op and every producer that may join it, in the graph's order."""
     # Latest first, so that all the readers of a candidate have been decided before it.
-    (last,) = group.members
+    group = _Group(last)
     queue: list[tuple[int, nn.TensorOp]] = []
     queued: set[Operation] = set()
 
@@ -161,11 +160,10 @@ def _layer_behind(op: nn.TensorOp) -> nn.TensorOp | None:
 
 
 class _Group:
-    def __init__(self, last: nn.TensorOp, verdicts: _Verdicts) -> None:
+    def __init__(self, last: nn.TensorOp) -> None:
         self.members = [last]
         self._awaited = _layer_behind(last)
         """The group quantizes this layer's result, so the layer is to become its reduction."""
-        self._verdicts = verdicts
         self._numbers: dict[SSAValue, int] = {}
         self._kernel: ProbedKernel | None = None
 
@@ -198,4 +196,4 @@ class _Group:
         wiring = [numbers.setdefault(x, len(numbers)) for x in (*op.results, *op.operands)]
         key = (signature := op.signature) and (kernel, signature, *wiring)
         probe = kernel.joined if kernel else ProbedKernel.of
-        return self._verdicts.recall(key, lambda: probe(op, numbers))
+        return _verdicts.recall(key, lambda: probe(op, numbers))

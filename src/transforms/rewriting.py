@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cache, partial, wraps
 from typing import Any, TypeVar, get_args, get_type_hints, overload
 
-from xdsl.ir import Operation
+from xdsl.ir import Block, Operation, Region
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
 from nnopt.dialects import nn
@@ -112,8 +112,18 @@ def apply_rewrites(graph: nn.Graph, rewrites: Sequence[Rewrite], repeat: bool = 
     size = sum(1 for _ in graph.function.walk())
     # Moving each op past every other is the most that rewrites which do end could take.
     pattern = _ByOpType(rewrites, budget=1000 + size * size)
-    PatternRewriteWalker(pattern, apply_recursively=repeat).rewrite_region(graph.function.body)
-    graph.dce()
+    if _Walker(pattern, apply_recursively=repeat).rewrite_region(graph.function.body):
+        graph.dce()
+
+
+class _Walker(PatternRewriteWalker):
+    pattern: _ByOpType
+
+    def _populate_worklist(self, op: Operation | Region | Block) -> None:
+        """A sweep visits only the ops that some rewrite is for."""
+        for inner in reversed(list(op.walk())):
+            if self.pattern.candidates(type(inner)):
+                self._worklist.push(inner)
 
 
 class _ByOpType(RewritePattern):

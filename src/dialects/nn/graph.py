@@ -111,9 +111,10 @@ class Graph:
 
 def symbols_used(op: Operation) -> frozenset[str]:
     """The symbols in an op's own parameters, formula and result types."""
-    tensors = (kind for kind in op.result_types if isinstance(kind, TensorType))
-    sizes = [size for tensor in tensors for size in tensor.shape]
-    sizes += op.indices if isinstance(op, GenericOp) else []
+    sizes = [*op.indices] if isinstance(op, GenericOp) else []
+    for result in op.results:
+        if isinstance(tensor := result.type, TensorType):
+            sizes += tensor.data.shape
     for parameter in op.properties.values():
         if isinstance(parameter, Dim | Dims):
             sizes += parameter.data if isinstance(parameter, Dims) else [parameter.data]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Mapping
 from typing import IO
 
@@ -13,8 +14,17 @@ from xdsl.printer import Printer
 from nnopt.dialects import syntax
 from nnopt.dialects.text.host_part import host_part_quoted
 
+_NEEDS_NO_ESCAPE = re.compile(r"[ !#-\[\]-~]*")
+
 
 class TextPrinter(Printer):
+    def print_string_literal(self, string: str) -> None:
+        """xDSL prints one character at a time, and the names of nodes are most of a module."""
+        if _NEEDS_NO_ESCAPE.fullmatch(string):
+            self.print_string(f'"{string}"')
+        else:
+            super().print_string_literal(string)
+
     def print_op_with_default_format(self, op: Operation) -> None:
         super().print_op_with_default_format(op)
         if not isinstance(op, ModuleOp):  # Its location is its history.

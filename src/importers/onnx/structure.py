@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import cache
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
@@ -76,6 +77,7 @@ def in_order(
                 raise ModelError(f"{user} '{name}', but the model has no such tensor")
         return [makers[name] for name in names if name in makers]
 
+    @cache
     def needs(position: int) -> list[int]:
         return makers_of(reads_of(nodes[position]), f"node '{name_of(nodes[position])}' reads")
 

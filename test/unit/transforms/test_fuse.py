@@ -1,6 +1,7 @@
 """Fused groups compute what NumPy does, in as many kernels as the rules of fusion allow."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,7 +19,9 @@ from ir_text import (
 import nnopt
 from nnopt.dialects import loop, nn
 from nnopt.dialects.nn.builder import build, constant, exp
+from nnopt.support.memo import Memo
 from nnopt.transforms.fuse import MAX_GROUP
+from nnopt.transforms.fusion_probes import ProbedKernel
 
 X = normal(6, 6)
 PICKS = np.array([5, -1, 0, 2])
@@ -153,3 +156,21 @@ def test_random_graphs_compile_at_every_level(seed):
         y = nnopt.compile(module, level, threads=2)(data)
         np.testing.assert_allclose(y, values[-1][1], rtol=1e-4, atol=1e-5)
         assert y.shape == values[-1][1].shape
+
+
+def test_a_repeated_block_is_probed_once(monkeypatch):
+    def probes(blocks):
+        monkeypatch.setattr("nnopt.transforms.fuse._verdicts", Memo())
+
+        def model(x):
+            for _ in range(blocks):
+                x = relu(x @ x - x)
+            return x
+
+        module, real = traced(model, X), ProbedKernel.joined
+        with mock.patch.object(ProbedKernel, "joined", autospec=True, side_effect=real) as joined:
+            nnopt.optimize(module, "fuse")
+        assert sum(isinstance(op, nn.FusedOp) for op in module.walk()) == blocks
+        return joined.call_count
+
+    assert probes(2) == probes(8) > 0
