@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 import stat
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from nnopt.sources.companions import lies_beside
 from nnopt.support.chunks import map_chunks
 
-_READ_BYTES = 1 << 16
-"""A read is small enough to stay in cache, and for the allocator to reuse one block."""
+_READ_BYTES = 1 << 20
+"""A read stays in cache, yet threads seldom need the GIL."""
+
+_GLANCE_BYTES = 1 << 16
 
 
 def digest_of(data: bytes | memoryview, threads: int) -> str:
@@ -40,15 +44,43 @@ class WatchedFile:
         self._status = path.stat()
         if not stat.S_ISREG(self._status.st_mode):
             raise OSError(f"{path} is not a regular file")
+        self._digest: str | None = None
+        self._hashing: threading.Thread | None = None
+
+    @property
+    def size(self) -> int:
+        return self._status.st_size
+
+    @property
+    def digest(self) -> str:
+        if self._hashing is not None:
+            self._hashing.join()
+        self._digest = self._digest or self._hash(self._threads)
+        return self._digest
+
+    def hash_ahead(self) -> None:
+        """Start to hash the file on a spare core, for a caller that has other work to do first."""
+
+        def work() -> None:
+            with suppress(OSError):  # `digest` will try again, and raise it.
+                self._digest = self._hash(1)
+
+        if self._threads > 1 and not (self._digest or self._hashing):
+            with suppress(RuntimeError):  # There is no thread to be had.
+                (thread := threading.Thread(target=work, daemon=True)).start()
+                self._hashing = thread
+
+    def _hash(self, threads: int) -> str:
+        with self.path.open("rb") as file:
+            return _digest(lambda a, b: os.pread(file.fileno(), b - a, a), self.size, threads)
 
     @cached_property
-    def digest(self) -> str:
+    def glance(self) -> str:
+        """Hash the size and the two ends. That shows only that two files differ."""
         with self.path.open("rb") as file:
-            return _digest(
-                lambda start, end: os.pread(file.fileno(), end - start, start),
-                self._status.st_size,
-                self._threads,
-            )
+            ends = (0, max(self.size - _GLANCE_BYTES, 0))
+            parts = [os.pread(file.fileno(), _GLANCE_BYTES, start) for start in ends]
+        return digest_of(b"".join([b"%d " % self.size, *parts]), 1)
 
     @cached_property
     def sha256(self) -> str | None:

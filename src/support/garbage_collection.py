@@ -26,6 +26,16 @@ def collector_paused() -> Iterator[bool]:
             _pausing_threads.discard(threading.get_ident())
 
 
+@contextmanager
+def making_long_lived() -> Iterator[None]:
+    """Importing modules makes objects that all stay, so they skip the young generations."""
+    with collector_paused() as was_running:
+        yield
+        if was_running and not gc.get_freeze_count():  # The caller's frozen objects stay frozen.
+            gc.freeze()
+            gc.unfreeze()
+
+
 def _resume_collector() -> None:
     """A thread that paused it does not exist in a forked child."""
     if _pausing_threads - {threading.get_ident()}:

@@ -20,7 +20,7 @@ from typing import BinaryIO
 import numpy as np
 import numpy.typing as npt
 
-from nnopt.support.chunks import map_chunks
+from nnopt.support.chunks import CHUNK_BYTES, map_chunks
 from nnopt.support.system import HAS_HUGE_PAGES, advise_huge_pages
 
 Bytes = npt.NDArray[np.uint8]
@@ -48,7 +48,8 @@ class Slabs:
                 skipped = max(start - starts[n], 0)
                 _fill(arrays[n][skipped : end - starts[n]].data, file, spans[n][0] + skipped)
 
-        map_chunks(read_chunk, total, self._threads)
+        # Two threads on a short read would both fault in the same huge page.
+        map_chunks(read_chunk, total, min(self._threads, total // (2 * CHUNK_BYTES)))
         for array in arrays:
             array.flags.writeable = False
         return arrays
