@@ -16,6 +16,9 @@ from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import STRING, Array, convert
 from nnopt.runtime.measurement import Measurement
 
+FEW_ROWS = 16
+"""From this many rows on, it is up to twice as fast to copy a dict and fill it in by columns."""
+
 
 class LabelledModel(Model):
     """Takes and gives strings as arrays of objects, and gives each ZipMap as a list of dicts."""
@@ -40,8 +43,7 @@ class LabelledModel(Model):
             numbers = np.asarray(results[name])
             results[name] = strings.take(numbers.ravel()).reshape(numbers.shape)
         for zipped in self._labels.maps:
-            rows = np.asarray(results[zipped.output]).tolist()
-            results[zipped.output] = list(map(dict, map(zip, repeat(zipped.keys), rows)))
+            results[zipped.output] = _score_maps(np.asarray(results[zipped.output]), zipped.keys)
         return results
 
     def measure(self, inputs: Mapping[str, object]) -> Measurement:
@@ -93,6 +95,16 @@ def with_strings(specs: Iterable[TensorSpec], names: Sequence[str]) -> tuple[Ten
 def keys_name(output: str) -> str:
     """A file of arrays holds a map's scores as a matrix, and its keys under this name."""
     return f"{output}.keys"
+
+
+def _score_maps(scores: Array, keys: Sequence[int | str]) -> list[dict[int | str, float]]:
+    if len(scores) < FEW_ROWS:
+        return list(map(dict, map(zip, repeat(keys), scores.tolist())))
+    maps = list(map(dict.copy, repeat(dict.fromkeys(keys, 0.0), len(scores))))
+    for key, column in zip(keys, scores.T, strict=True):
+        for row, score in zip(maps, column.tolist(), strict=True):
+            row[key] = score
+    return maps
 
 
 def score_matrix(maps: Sequence[Mapping[Any, float]], keys: Sequence[int | str]) -> Array:
