@@ -111,7 +111,7 @@ def test_smollm2_from_the_builder(precision, tolerance):
 
 
 def test_quantized_kokoro():
-    """One flipped byte changes its durations, even in onnxruntime, so samples cannot be compared."""
+    """One flipped byte changes its durations, even in onnxruntime, so no sample is comparable."""
     workload = WORKLOADS["kokoro-quantized"]
     ours, theirs = sessions(workload.model.path(), 2)
     _, feeds = next(workload.cases(theirs))
