@@ -78,12 +78,13 @@ class FlopAttribution:
             self._values[self._numbers[op]] = self._describe(op, members)
         return replaced + records
 
-    def plain(self) -> dict[str, Any]:
+    def plain(self, aliased: Sequence[nn.TensorOp]) -> dict[str, Any]:
+        """`aliased` lists the ops that, like reshapes, have become views of their operands."""
         ops = list(self._graph.block.walk())
         views = [op for op in ops if isinstance(op, nn.ReshapeOp)]
         return {
             "values": self._values,
-            "views": provenance.sources(*views),
+            "views": provenance.sources(*views, *aliased),
             "empty": provenance.sources(*(op for op in self._trips if op.type.size == 0)),
             "control": provenance.sources(
                 *(op for op in ops if isinstance(op, nn.ControlOp | nn.BindOp | nn.Check))

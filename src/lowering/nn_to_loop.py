@@ -37,7 +37,7 @@ class NnToLoopPass(StagePass):
         graph.dce()
         builder = _ProgramBuilder(graph)
         program = builder.build()
-        amend_history(graph.function, lowered=builder.attribution.plain())
+        amend_history(graph.function, lowered=builder.attribution.plain(builder.aliased))
         Rewriter.replace_op(graph.function, [*builder.library.kernels, program])
 
 
@@ -70,6 +70,7 @@ class _ProgramBuilder:
         }
         """The tensors that may be computed straight into an output or a region's result."""
         self._required: set[Index] = set()
+        self.aliased: list[nn.TensorOp] = []
 
     def build(self) -> loop.ProgramOp:
         self._lower_ops(self.graph.block)
@@ -120,7 +121,9 @@ class _ProgramBuilder:
             output = self._place(result, self._alias(tied, result))
         else:
             output = self._allocate(result, op)
-        if nn.type_of(result).size != 0 and not (in_place and isinstance(last, nn.SliceOp)):
+        if in_place and isinstance(last, nn.SliceOp):
+            self.aliased += members
+        elif nn.type_of(result).size != 0:
             name, reads = self.library.find(members, in_place)
             ops = self.attribution.records(members)
             self._block.add_op(loop.CallOp.of(name, [*map(self._buffer, reads), output], ops))

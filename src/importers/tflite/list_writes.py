@@ -1,7 +1,7 @@
 """Finding the tensor lists in a loop's body again.
 
 The converter spells `rows[i] = item` as `concat(rows[:i], item, rows[i + 1:])`. Taken literally,
-that has sizes which change in every iteration, and the loop would have to be unrolled.
+that has sizes which change in every iteration, and each would copy the whole list.
 """
 
 from __future__ import annotations

@@ -121,8 +121,8 @@ def writing_rows(skipped, reads_back):
 def test_a_loop_that_writes_rows_stays_rolled(skipped, reads_back):
     data, inputs = writing_rows(skipped, reads_back)
     check(data, inputs)
-    is_rolled = any(isinstance(op, nn.ForOp) for op in nnopt.load(Serialized(data)).walk())
-    assert is_rolled == (skipped == 1)
+    (loop,) = nn.Graph.of(nnopt.load(Serialized(data))).ops(nn.ForOp)
+    assert bool(loop.carried_sizes) == (skipped != 1)
 
 
 def test_a_composite_is_its_decomposition():
