@@ -1,10 +1,11 @@
 """Discrete Fourier transforms, as products with small matrices.
 
-A signal is float64 of shape [..., length, parts]. A real one has one part and a complex one two.
+A signal is floats of shape [..., length, parts]. A real one has one part and a complex one two.
 
 A short transform is one matrix product. A long one is split into transforms of the rows and
 columns of a rectangle (Cooley and Tukey). A length that has no factors, or is not known until the
-model runs, becomes a convolution of a square length (Bluestein). Memory is linear in the length.
+model runs, becomes a convolution whose length is a power of two (Bluestein). Time grows as
+n log n and memory as n. The roots of unity are computed in float64, whatever the signal's type.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import math
 from collections.abc import Callable
 
 from nnopt.dialects import index, nn
-from nnopt.dialects.dtypes import F64
+from nnopt.dialects.dtypes import F64, I64, DType
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import (
     Tensor,
@@ -21,14 +22,13 @@ from nnopt.dialects.nn.builder import (
     constant,
     equal,
     iota,
-    maximum,
     minimum,
     size_value,
-    sqrt,
     where,
 )
-from nnopt.dialects.nn.control_builder import as_size
+from nnopt.dialects.nn.control_builder import as_size, repeat
 from nnopt.dialects.nn.decompositions.padding import pad_axis
+from nnopt.dialects.nn.known_values import SMALL
 
 FORWARD, INVERSE = -1, 1
 """The signs of the exponent."""
@@ -47,17 +47,21 @@ def resized(x: Tensor, length: Index) -> Tensor:
     return pad_axis(x, axis, 0, length - kept)
 
 
-def transform(x: Tensor, sign: int = FORWARD) -> Tensor:
-    """The complex sums over the axis before the last, not normalised."""
+def transform(x: Tensor, sign: int = FORWARD, bins: Index | None = None) -> Tensor:
+    """The complex sums over the axis before the last, not normalised: all, or the first `bins`."""
     length = x.shape[-2]
-    if not isinstance(length, int):
-        return _by_convolution(x, sign)
-    if length <= _SHORT:
-        return _by_matrix(x, sign)
-    rows = next(n for n in range(min(math.isqrt(length), _LARGEST_FACTOR), 0, -1) if not length % n)
-    if rows == 1:
-        return _by_convolution(x, sign)
-    return _by_rectangle(x, sign, rows, length // rows, transform)
+    bins = length if bins is None else bins
+    if isinstance(length, int) and isinstance(bins, int):
+        if length <= _SHORT:
+            return _by_matrix(x, sign, bins)
+        if (rows := _middle_factor(length)) > 1:
+            return _by_rectangle(x, sign, rows, length // rows, bins)
+    return _by_convolution(x, sign, bins)
+
+
+def first_half(x: Tensor) -> Tensor:
+    """The bins up to half the length, which are all that the spectrum of a real signal needs."""
+    return transform(x, FORWARD, x.shape[-2] // 2 + 1)
 
 
 def inverse_of_half(spectrum: Tensor, length: Index) -> Tensor:
@@ -68,6 +72,11 @@ def inverse_of_half(spectrum: Tensor, length: Index) -> Tensor:
     half = resized(resized(spectrum, length // 2 + 1), length)
     signal = transform(where(alone, half, half * 2), INVERSE)
     return signal.narrow(signal.rank - 1, 0, 1)
+
+
+def _middle_factor(length: int) -> int:
+    """Find the largest factor that is no more than the square root."""
+    return next(n for n in range(min(math.isqrt(length), _LARGEST_FACTOR), 0, -1) if not length % n)
 
 
 def _angles(steps: Tensor, period: Index, sign: int) -> Tensor:
@@ -82,52 +91,83 @@ def _roots(steps: Tensor, period: Index, sign: int) -> Tensor:
 
 
 def _times(a: Tensor, b: Tensor) -> Tensor:
-    """The product of a real or complex `a` and a complex `b`."""
+    """The product of a real or complex `a` and a complex `b`, in the type of `a`."""
+    b = b.cast(a.dtype)
     if a.shape[-1] == 1:
         return a * b
     real, imaginary = (a.narrow(a.rank - 1, part, 1) for part in (0, 1))
-    return real * b + imaginary * (b.flip(b.rank - 1) * constant([-1, 1], F64))
+    return real * b + imaginary * (b.flip(b.rank - 1) * constant([-1, 1], a.dtype))
 
 
-def _by_matrix(x: Tensor, sign: int) -> Tensor:
+def _by_matrix(x: Tensor, sign: int, bins: int) -> Tensor:
     *batch, length, parts = x.shape
-    time, part = iota(length).along(0, 4), iota(parts).along(1, 4)
+    time, part = iota(length).along(0, 3), iota(parts).along(1, 3)
     # An imaginary part is a real one a quarter turn on, so the matrix is made of roots too.
-    steps = time * iota(length).along(2, 4) * 4 + part * size_value(sign * length)
-    matrix = _roots(steps.squeeze([3]), 4 * length, sign).reshape([length * parts, length * 2])
-    return (x.reshape([index.product(batch), length * parts]) @ matrix).reshape([*batch, length, 2])
+    steps = time * iota(bins) * 4 + part * size_value(sign * length)
+    matrix = _roots(steps, 4 * length, sign).reshape([length * parts, bins * 2]).cast(x.dtype)
+    return (x.reshape([index.product(batch), length * parts]) @ matrix).reshape([*batch, bins, 2])
 
 
-def _by_rectangle(
-    x: Tensor, sign: int, rows: Index, columns: Index, inner: Callable[[Tensor, int], Tensor]
-) -> Tensor:
-    *batch, length, parts = x.shape
+def _twiddles(rows: int, columns: int, sign: int, dtype: DType) -> Tensor:
+    """A table too large to fold is the product of two small ones, which saves most cosines."""
+
+    def table(count: int, step: int) -> Tensor:
+        return _roots(iota(count).unsqueeze([1]) * step * iota(rows), rows * columns, sign).cast(
+            dtype
+        )
+
+    if 2 * rows * columns <= SMALL or (fine := _middle_factor(columns)) == 1:
+        return table(columns, 1)
+    coarse = table(columns // fine, fine).unsqueeze([1])
+    return _times(coarse, table(fine, 1)).reshape([columns, rows, 2])
+
+
+def _by_rectangle(x: Tensor, sign: int, rows: int, columns: int, bins: int) -> Tensor:
+    *batch, _, parts = x.shape
     rectangle = x.reshape([index.product(batch), rows, columns, parts])
-    twiddles = _roots(iota(columns).unsqueeze([1]) * iota(rows), length, sign)
-    halfway = _times(inner(rectangle.move_axis(1, 2), sign), twiddles)
-    return inner(halfway.move_axis(1, 2), sign).move_axis(1, 2).reshape([*batch, length, 2])
+    twiddles = _twiddles(rows, columns, sign, x.dtype)
+    halfway = _times(transform(rectangle.move_axis(1, 2), sign), twiddles)
+    kept = -(-bins // rows)
+    spectrum = transform(halfway.move_axis(1, 2), sign, kept).move_axis(1, 2)
+    return resized(spectrum.reshape([*batch, kept * rows, 2]), bins)
 
 
-def _by_convolution(x: Tensor, sign: int) -> Tensor:
+def _by_convolution(x: Tensor, sign: int, bins: Index) -> Tensor:
     """As 2nk = n^2 + k^2 - (k - n)^2, the transform is a convolution between two chirps."""
     length = x.shape[-2]
-    side = _side_of_square(2 * length)
-    period = side * side
-
-    def square_transform(signal: Tensor, direction: int) -> Tensor:
-        return _by_rectangle(signal, direction, side, side, _by_matrix)
+    period, padded = _padded_transform(2 * length)
 
     def chirp(time: Tensor, direction: int) -> Tensor:
         return _roots(time * time, 2 * length, direction)
 
     lag = minimum(iota(period), size_value(period) - iota(period))
-    response = square_transform(chirp(lag, -sign), FORWARD) / size_value(period, F64)
+    response = padded(chirp(lag, -sign), FORWARD) / size_value(period, F64)
     twist = chirp(iota(length), sign)
-    spectrum = square_transform(resized(_times(x, twist), period), FORWARD)
-    return _times(resized(square_transform(_times(spectrum, response), INVERSE), length), twist)
+    spectrum = padded(resized(_times(x, twist), period), FORWARD)
+    convolved = padded(_times(spectrum, response), INVERSE)
+    return _times(resized(convolved, bins), resized(twist, bins))
 
 
-def _side_of_square(area: Index) -> Index:
-    if isinstance(area, int):
-        return math.isqrt(area - 1) + 1
-    return as_size(maximum(build(nn.CeilOp, sqrt(size_value(area, F64))), 1), "side")
+def _padded_transform(least: Index) -> tuple[Index, Callable[[Tensor, int], Tensor]]:
+    """Return a length of at least `least` that is quick to transform, and its transform."""
+    if isinstance(least, int):
+        return 1 << (least - 1).bit_length(), transform
+    passes = (constant([1 << n for n in range(48)], I64) < size_value(least)).cast(I64)
+    count = as_size(passes.reduce("sum", [0]), "passes")
+    period = as_size(constant(1, I64) << size_value(count), "period")
+    return period, lambda x, sign: _by_passes(x, sign, count)
+
+
+def _by_passes(x: Tensor, sign: int, passes: Index) -> Tensor:
+    """Stockham's loop for a length of 2^passes. Each pass joins pairs of transforms into one."""
+    length, axis = x.shape[-2], x.rank - 2
+    place, half = iota(length), size_value(length // 2)
+    roots = _roots(place, length, sign).cast(x.dtype)
+
+    def join(step: Tensor, signal: Tensor) -> list[Tensor]:
+        span = constant(1, I64) << step
+        source = ((place >> (step + 1)) << step) | (place & (span - 1))
+        twiddles = roots.take((place & (span * 2 - 1)) * (half >> step))
+        return [signal.take(source, axis) + _times(signal.take(source + half, axis), twiddles)]
+
+    return repeat(passes, [x], join)[0]

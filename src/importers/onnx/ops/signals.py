@@ -77,8 +77,7 @@ def dft(
 
 
 def _spectrum(signal: Tensor, onesided: int) -> Tensor:
-    whole = fourier.transform(signal)
-    return whole.narrow(whole.rank - 2, 0, whole.shape[-2] // 2 + 1) if onesided else whole
+    return fourier.first_half(signal) if onesided else fourier.transform(signal)
 
 
 @converts("STFT")

@@ -58,12 +58,8 @@ def _transformed(signal: Tensor, lengths: dict[int, Index], sign: int) -> Tensor
     return signal
 
 
-def _first_half(signal: Tensor) -> Tensor:
-    return fourier.resized(fourier.transform(signal.cast(F64)), signal.shape[-2] // 2 + 1)
-
-
 def _interleaved(z: Complex) -> Tensor:
-    return stack([z.real, z.imag], -1).cast(F64)
+    return stack([z.real, z.imag], -1)
 
 
 def _parts(signal: Tensor) -> Complex:
@@ -86,7 +82,7 @@ def fft(node: Node, z: Complex) -> Complex:
 def rfft(node: Node, x: Tensor, fft_length: Tensor) -> Complex:
     lengths = _lengths(node, _axes(node, x), fft_length)
     _, last = lengths.popitem()
-    half = _first_half(fourier.resized(x.unsqueeze([-1]), last))
+    half = fourier.first_half(fourier.resized(x.unsqueeze([-1]), last))
     return _parts(_transformed(half, lengths, fourier.FORWARD))
 
 
@@ -108,7 +104,7 @@ def spectrogram(audio: Tensor, *, window_size: int, stride: int, magnitude_squar
     frames = audio.transpose([1, 0]).take(starts.unsqueeze([1]) + iota(window_size), axis=1)
     window = 0.5 - 0.5 * build(nn.CosOp, iota(window_size).cast(F64) * (math.tau / window_size))
     signal = (frames.cast(F64) * window).unsqueeze([-1])
-    z = _parts(_first_half(fourier.resized(signal, 1 << (window_size - 1).bit_length())))
+    z = _parts(fourier.first_half(fourier.resized(signal, 1 << (window_size - 1).bit_length())))
     power = (z.real * z.real + z.imag * z.imag).cast(F32)
     return power if magnitude_squared else sqrt(power)
 
