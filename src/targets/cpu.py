@@ -15,6 +15,7 @@ from nnopt.errors import ModelError, UnsupportedError
 from nnopt.machine import Machine
 from nnopt.support.system import arm_features, data_cache_sizes
 from nnopt.targets.llvm_backend import CodeGenerator, target_machine
+from nnopt.targets.older_llvm import for_installed_llvm
 from nnopt.targets.target import Target, unknown_target
 
 KIB = 1024
@@ -74,7 +75,7 @@ class Cpu(Target):
 
     def parse(self, text: str) -> llvm.ModuleRef:
         with reporting_rejection():
-            return self.generator.parse(text)
+            return self.generator.parse(for_installed_llvm(text))
 
     def assembly(self, text: str) -> str:
         return str(target_machine(self.generator).emit_assembly(self.parse(text)))

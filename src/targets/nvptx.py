@@ -17,6 +17,7 @@ from nnopt.dialects.nvvmx import TRIPLE
 from nnopt.errors import ModelError, UnsupportedError, UsageError
 from nnopt.lowering.llvm.assembly import assembly_of
 from nnopt.lowering.llvm.from_dialect import definitions_of
+from nnopt.targets.older_llvm import for_installed_llvm
 
 ARCHITECTURES = {
     **dict.fromkeys(("sm_50", "sm_52", "sm_53", "sm_60", "sm_61", "sm_62", "sm_70"), 60),
@@ -50,7 +51,9 @@ def _parse(module: ModuleOp, architecture: str) -> binding.ModuleRef:
     for definition in definitions:
         _check(definition, architecture)
     try:
-        parsed = binding.parse_assembly(assembly_of(definitions_of(definitions)))
+        parsed = binding.parse_assembly(
+            for_installed_llvm(assembly_of(definitions_of(definitions)))
+        )
         parsed.triple, parsed.data_layout = TRIPLE, layout
         parsed.verify()
     except RuntimeError as error:

@@ -28,6 +28,7 @@ from nnopt.support.system import anonymous_file, usable_cores
 from nnopt.targets import llvm_backend
 from nnopt.targets.cpu import reporting_rejection
 from nnopt.targets.llvm_backend import TICKET, CodeGenerator
+from nnopt.targets.older_llvm import for_installed_llvm
 
 BYTES_PER_WORKER = 48 << 10
 """LLVM compiles this much assembly in the time that a worker takes to start."""
@@ -69,7 +70,8 @@ class CodeQueue:
 
     def submit(self, generator: CodeGenerator, text: str) -> None:
         let_forks_pass()
-        job, position = marshal.dumps((tuple(generator), text)), self._jobs.tell()
+        job = marshal.dumps((tuple(generator), for_installed_llvm(text)))
+        position = self._jobs.tell()
         self._jobs.write(job)
         self._jobs.flush()
         self._positions.append(position)

@@ -38,6 +38,7 @@ _FUNCTIONS = {
     "read.ptx.sreg.ctaid.x": "host_block_id",
     "read.ptx.sreg.tid.x": "host_thread_id",
     "barrier.cta.sync.aligned.all": "host_barrier",
+    "bar.sync": "host_barrier",  # As LLVM 20 spells it.
     "shfl.sync.bfly.i32": "host_shuffle",
     "f2tf32.rna": "host_to_tf32",
 }
@@ -100,7 +101,7 @@ class HostDevice(Device):
             [f"run.{name}" for name in threads],
             imports,
         )
-        meeting = re.compile(r"nvvm\.(barrier|shfl|mma)")
+        meeting = re.compile(r"nvvm\.(bar|shfl|mma)")
         return {
             name: (name, self.library.address(f"run.{name}"), bool(meeting.search(bodies[name])))
             for name in threads

@@ -69,6 +69,7 @@ def test_a_large_product_loads_vectors_and_keeps_its_sums_in_registers():
     assert_all_in_registers(usage := assembled(module, "sm_80"))
     # With more, only one block would fit a multiprocessor.
     assert max(x.registers for x in usage.values()) <= 128
+    ptx = ptx.replace(".f32", ".b32")  # LLVM 20 gives its loads a type.
     assert set(re.findall(r"(?:ld|st)\.(?:global|shared)\S*", ptx)) >= {"ld.global.nc.v4.b32"}
     assert not re.search(r"ld\.(global\.nc|shared)\.b32|(div|rem)\.[su]64", ptx)
 
