@@ -39,6 +39,8 @@ class Outline:
     """Whether the model allows shapes of its inputs that the program does not."""
     assumes_data: bool = False
     """Whether the program has a guard that depends on data."""
+    is_resizable: bool = False
+    """Whether the model allows other sizes on the fixed axes of its inputs."""
 
 
 class ModelCache:

@@ -13,10 +13,17 @@ from nnopt.abi import TensorSpec
 from nnopt.cli import arrays
 from nnopt.cli.choices import chosen_source, is_as_built, note
 from nnopt.compilation import compile_model, load_compiled
-from nnopt.errors import Error, InputError, ModelError
+from nnopt.errors import Error, InputError, ModelError, UnsupportedError, UsageError
 from nnopt.options import Options
 from nnopt.runtime.callable import Model
-from nnopt.runtime.inputs import SEED, Array, LooseShapeError, bind_inputs, seeded_inputs
+from nnopt.runtime.inputs import (
+    SEED,
+    Array,
+    LooseShapeError,
+    OtherSizeError,
+    bind_inputs,
+    seeded_inputs,
+)
 from nnopt.sources.resolved import ResolvedSource
 from nnopt.sources.sniff import Format
 
@@ -45,8 +52,11 @@ def compile_for_inputs(
         try:
             return compile_model(source, options, choose_sizes)
         except InputError as error:
-            is_unusual = sizes or isinstance(error, LooseShapeError)
-            if given is None or source.format != Format.ONNX or not is_unusual:
+            is_loose = source.format == Format.ONNX and (
+                sizes or isinstance(error, LooseShapeError)
+            )
+            is_resized = source.format == Format.TFLITE and isinstance(error, OtherSizeError)
+            if given is None or not (is_loose or (is_resized and not options.fixed.shapes)):
                 raise
             # The importer assumed the usual shapes, so it starts again from the given ones.
             inputs.clear()
@@ -62,7 +72,7 @@ def compile_for_inputs(
         else:
             model = compile_for_sizes(chosen_source(arguments))
     except Error as error:
-        if given is None and sizes:
+        if given is None and sizes and not isinstance(error, UnsupportedError | UsageError):
             error.args = (
                 f"{error}; with no -i, {', '.join(sizes)} became 1: use --shape or --dim",
             )

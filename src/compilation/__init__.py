@@ -120,7 +120,12 @@ def _compile(
     model = built.load()
     if artifact.program.weights.block.size >= _WORTH_TRIMMING:
         trim_heap()
-    if outline.overridable or outline.assumes_shapes or outline.assumes_data:
+    if (
+        outline.overridable
+        or outline.assumes_shapes
+        or outline.assumes_data
+        or outline.is_resizable
+    ):
         held = _hold(source, cache, copies=bool(outline.overridable))
         model = _with_fallback(model, outline, _Recompilable(held, options, cache, built))
     return model
@@ -129,7 +134,9 @@ def _compile(
 def _with_fallback(usual: Model, outline: Outline, origin: _Recompilable) -> Model:
     step = usual.step if isinstance(usual, StatefulModel) else usual
     states = usual.feedback.states if isinstance(usual, StatefulModel) else ()
-    model = carrying_state(FallbackModel(step, outline.overridable, origin.general_model), states)
+    model = carrying_state(
+        FallbackModel(step, outline.overridable, origin.general_model, outline.is_resizable), states
+    )
     model.origin = replace(origin, pickles_source=bool(outline.overridable or outline.assumes_data))
     return model
 

@@ -13,7 +13,7 @@ from nnopt.abi.assumptions import claim_in
 from nnopt.abi.names import spelled
 from nnopt.errors import InputError
 from nnopt.runtime.callable import Model
-from nnopt.runtime.inputs import LooseShapeError
+from nnopt.runtime.inputs import LooseShapeError, OtherSizeError
 from nnopt.runtime.measurement import Measurement
 
 if TYPE_CHECKING:
@@ -26,8 +26,13 @@ class FallbackModel(Model):
     """The first unusual call makes `general`. Until then, the compiler need not be imported."""
 
     def __init__(
-        self, usual: Model, overridable: Iterable[str], general: Callable[[], VariantModel]
+        self,
+        usual: Model,
+        overridable: Iterable[str],
+        general: Callable[[], VariantModel],
+        is_resizable: bool,
     ) -> None:
+        self._unusual = (LooseShapeError, OtherSizeError) if is_resizable else LooseShapeError
         self.usual, self._overridable, self._make_general = usual, frozenset(overridable), general
         self.inputs, self.outputs = usual.inputs, usual.outputs
         self.kernels, self.threads = usual.kernels, usual.threads
@@ -62,7 +67,7 @@ class FallbackModel(Model):
                 result = call(self.usual, inputs)
             except InputError as error:
                 claim = claim_in(str(error))
-                if claim is None and not isinstance(error, LooseShapeError):
+                if claim is None and not isinstance(error, self._unusual):
                     raise
             else:
                 self.kernels, self.manifest = self.usual.kernels, self.usual.manifest

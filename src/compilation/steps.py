@@ -153,7 +153,8 @@ def _outline_of(module: ModuleOp, frontend: Frontend) -> Outline:
     names = [size for spec in inputs for size in spec.shape if isinstance(size, str)]
     may_differ = len(set(names)) < len(names) or any(not spec.shape for spec in inputs)
     assumes_shapes = bool(guards.zeros) or (may_differ and frontend.has_loose_shapes)
-    return Outline(inputs, frontend.overridable, assumes_shapes, bool(guards.claims))
+    is_resizable = any(frontend.can_resize(spec.name) for spec in inputs)
+    return Outline(inputs, frontend.overridable, assumes_shapes, bool(guards.claims), is_resizable)
 
 
 def _given_inputs(module: ModuleOp) -> tuple[TensorSpec, ...]:

@@ -42,7 +42,15 @@ from nnopt.importers.frontend import (
 )
 from nnopt.importers.state_pairs import PairedFrontend
 from nnopt.runtime.callable import Model
-from nnopt.runtime.inputs import Array, LooseShapeError, checked_names, convert, match_shape
+from nnopt.runtime.inputs import (
+    Array,
+    LooseShapeError,
+    OtherSizeError,
+    checked_names,
+    convert,
+    fits,
+    match_shape,
+)
 from nnopt.runtime.measurement import Measurement
 from nnopt.runtime.state import StatefulModel
 from nnopt.support.api_calls import api_call
@@ -203,8 +211,9 @@ class VariantModel(Model):
                 try:
                     if x.shape is not None:
                         match_shape(spec, array.shape, sizes)
-                except LooseShapeError as error:
-                    if not self._frontend.has_loose_shapes:
+                except (LooseShapeError, OtherSizeError) as error:
+                    is_resized, frontend = isinstance(error, OtherSizeError), self._frontend
+                    if not (frontend.can_resize(name) if is_resized else frontend.has_loose_shapes):
                         raise
                     mismatch = mismatch or str(error)
         return values, mismatch
@@ -255,7 +264,7 @@ class VariantModel(Model):
             if isinstance(value, list):
                 items = (item_name(name, n) for n in range(len(value)))
                 others.update({item: x.item_shape(item, actual[item]) for item in items})
-            elif value is not None and x.shape is not None and len(x.shape) == value.ndim:
+            elif value is not None and x.shape is not None and fits(self._specs[name], value.shape):
                 declared[name] = x.shape
             elif value is not None:
                 others[name] = self._loosened.of_undeclared(name, value.shape, self._symbols)

@@ -78,6 +78,10 @@ class Frontend(ABC):
     has_loose_shapes: ClassVar[bool] = False
     """Whether a call may give two sizes to one name, and any shape to an input declared scalar."""
 
+    def can_resize(self, name: str) -> bool:
+        """Whether a call may give an input other sizes than its fixed ones."""
+        return False
+
     @abstractmethod
     def inputs(self) -> list[Declared]: ...
 

@@ -24,6 +24,10 @@ class LooseShapeError(InputError):
     """A name stands for two sizes, or a scalar is given as a tensor. ONNX models may allow both."""
 
 
+class OtherSizeError(InputError):
+    """An axis of fixed size is given another. TFLite models may allow that."""
+
+
 def checked_names(
     given: Mapping[str, object], required: Sequence[str], known: Sequence[str]
 ) -> Mapping[str, object]:
@@ -82,7 +86,7 @@ def _with_placeholders_resized(
     """Let only the inputs that this call reads give the sizes. The others become zeros."""
 
     def is_unread(spec: TensorSpec) -> bool:
-        if spec.unread is None or not _fits(spec, tensors[spec.name].shape):
+        if spec.unread is None or not fits(spec, tensors[spec.name].shape):
             return False
         flag = tensors.get(spec.unread.flag)
         is_set = isinstance(flag, np.ndarray) and bool((flag == spec.unread.value).all())
@@ -152,22 +156,23 @@ def quantizing_advice(spec: TensorSpec) -> str:
 def match_shape(spec: TensorSpec, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
     if shape == spec.shape:
         return
-    if not _fits(spec, shape):
+    if not fits(spec, shape):
         hint = ""
-        if len(shape) >= 3 and _fits(spec, (shape[0], shape[-1], *shape[1:-1])):
+        if len(shape) >= 3 and fits(spec, (shape[0], shape[-1], *shape[1:-1])):
             hint = "; it looks like NHWC data for an NCHW input, so transpose it"
-        elif len(shape) >= 3 and _fits(spec, (shape[0], *shape[2:], shape[1])):
+        elif len(shape) >= 3 and fits(spec, (shape[0], *shape[2:], shape[1])):
             hint = "; it looks like NCHW data for an NHWC input, so transpose it"
-        elif _fits(spec, (1, *shape)):
+        elif fits(spec, (1, *shape)):
             hint = "; it seems to lack the batch axis"
-        raise (InputError if spec.shape else LooseShapeError)(_mismatch(spec, shape) + hint)
+        kind = OtherSizeError if len(shape) == len(spec.shape) and not hint else InputError
+        raise (kind if spec.shape else LooseShapeError)(_mismatch(spec, shape) + hint)
     for wanted, size in zip(spec.shape, shape, strict=True):
         if isinstance(wanted, str) and sizes.setdefault(wanted, size) != size:
             elsewhere = f"{wanted} is {sizes[wanted]} elsewhere"
             raise LooseShapeError(f"{_mismatch(spec, shape)}, and {elsewhere}")
 
 
-def _fits(spec: TensorSpec, shape: tuple[int, ...]) -> bool:
+def fits(spec: TensorSpec, shape: tuple[int, ...]) -> bool:
     pairs = zip(spec.shape, shape, strict=False)
     return len(shape) == len(spec.shape) and all(isinstance(a, str) or a == b for a, b in pairs)
 
