@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from nnopt.errors import Error, ModelError, UnsupportedError
@@ -35,7 +35,7 @@ def blaming(node: str, op: str) -> Iterator[None]:
 
 
 @contextmanager
-def diagnosing(subject: str, validate: Callable[[], None] = lambda: None) -> Iterator[None]:
+def diagnosing(subject: str, validate: Callable[[], object] = lambda: None) -> Iterator[None]:
     """Tell a damaged node from a bug in its converter, if converting it raises unexpectedly.
 
     `validate` checks the node against its specification, and raises `ModelError` if it breaks it.
@@ -64,13 +64,6 @@ def check_depth(depth: int) -> None:
 def check_argument_count(parameters: int, arguments: int) -> None:
     if parameters != arguments:
         raise ModelError(f"its subgraph takes {parameters} inputs, but is given {arguments}")
-
-
-def refuse_unsupported(nodes: Mapping[str, Sequence[str]], advice: str = "") -> None:
-    """Raise one error that lists the nodes of every unsupported operator, if there are any."""
-    if nodes:
-        listed = "; ".join(f"{op} ({some_nodes(names)})" for op, names in nodes.items())
-        raise UnsupportedError(f"unsupported operator{'s' * (len(nodes) > 1)}: {listed}{advice}")
 
 
 def some_nodes(names: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ receives the `Node`. An input is optional if its parameter has a default or its 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from inspect import Parameter
@@ -42,8 +42,7 @@ class Converter(Generic[Value]):
     ) -> Sequence[Value]:
         """Build the node's ops. An input that the node omits is None."""
         parameters = self._signature.parameters
-        if unknown := sorted(name for name in attributes if not self.accepts(name)):
-            raise UnsupportedError(f"the attribute '{unknown[0]}' is not supported")
+        refuse_attributes(name for name in attributes if not self.accepts(name))
         args = [node, *inputs] if "node" in parameters else inputs
         try:
             bound = self._signature.bind(*args, **attributes)
@@ -94,6 +93,12 @@ class Converter(Generic[Value]):
             return inspect.signature(self.function, eval_str=True)
         except Exception:  # A plugin's annotations may make sense only to a type checker.
             return inspect.signature(self.function)
+
+
+def refuse_attributes(names: Iterable[str]) -> None:
+    if quoted := [f"'{name}'" for name in sorted(names)]:
+        plural, verb = ("s", "are") if len(quoted) > 1 else ("", "is")
+        raise UnsupportedError(f"the attribute{plural} {', '.join(quoted)} {verb} not supported")
 
 
 def _allows_none(kind: object) -> bool:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
 
+from nnopt.dialects import index
 from nnopt.dialects.debug_info import provenance
-from nnopt.dialects.nn.builder import Tensor, located
-from nnopt.importers.context import ImportContext
+from nnopt.dialects.dtypes import DType
+from nnopt.dialects.index import Index
+from nnopt.dialects.nn.builder import Tensor, fresh_symbol, located
+from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.importers.causes import AttributeFault, ReportedError, current_survey
+from nnopt.importers.context import ImportContext, VariesInLoopError
 from nnopt.importers.diagnostics import (
     MAX_CONVERSIONS,
     MAX_EXPANDED_NESTING,
@@ -45,7 +50,7 @@ class Scope:
 
     @contextmanager
     def converting(
-        self, name: str, op: str, validate: Callable[[], None] = lambda: None
+        self, name: str, op: str, validate: Callable[[], object] = lambda: None
     ) -> Iterator[None]:
         """Attribute the ops that are built inside, and any error, to a source node."""
         with (
@@ -55,3 +60,35 @@ class Scope:
             self.context.log.converting(name),
         ):
             yield
+
+    @contextmanager
+    def surviving(
+        self, name: str, reads: Sequence[str], writes: Sequence[str], recover: Callable[[], bool]
+    ) -> Iterator[None]:
+        """During a survey, record the error of a node and go on.
+
+        `recover` gives the node's outputs stand-ins, and tells whether their types are certain.
+        """
+        if (survey := current_survey()) is None:
+            yield
+            return
+        is_doubtful = any(self.prefix + x in survey.doubtful for x in reads)
+        try:
+            yield
+        except LimitError:
+            raise
+        except Exception as error:
+            is_open = isinstance(error, UndeterminedError | VariesInLoopError)
+            is_certain = isinstance(error, UnsupportedError | AttributeFault) and not is_open
+            if self.depth and not (is_certain or isinstance(error, ReportedError)):
+                raise  # The loop or the branch around it may find another way.
+            if is_certain or (isinstance(error, ModelError) and not (is_open or is_doubtful)):
+                survey.record(str(error), name)
+            is_doubtful |= not recover()
+        if is_doubtful:
+            survey.doubtful.update(self.prefix + x for x in writes)
+
+    def stand_in(self, name: str, dtype: DType, shape: Sequence[Index | None]) -> Tensor:
+        """Make a tensor of unknown contents for a survey. None is a dynamic size."""
+        sizes = (index.symbol(fresh_symbol("size")) if n is None else n for n in shape)
+        return self.context.add_input(name, dtype, tuple(sizes))

@@ -19,6 +19,7 @@ from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import I64, Array, DType
 from nnopt.dialects.index import Atom, Index
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.support.onnx_release import require_narrow_types, require_opset
 
 BASE_OPSET = 21
 """The first with 4-bit types. A model gets a later one only if it uses something newer."""
@@ -164,10 +165,13 @@ class GraphWriter:
         return self.shared.tensor_names.fresh(stem)
 
     def needs_opset(self, version: int) -> None:
+        require_opset(version, f"writing opset {version}")
         self.shared.opset = max(self.shared.opset, version)
 
     def element_type(self, dtype: DType) -> int:
         self.needs_opset(_TYPE_OPSETS.get(dtype.name, BASE_OPSET))
+        if dtype.type.__module__ != "numpy":
+            require_narrow_types(dtype.name)
         try:
             return int(helper.np_dtype_to_tensor_dtype(dtype))
         except (KeyError, ValueError):

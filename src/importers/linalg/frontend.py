@@ -15,7 +15,8 @@ from nnopt.dialects.dtypes import BY_NAME, NAMES, DType
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.tracing import stored
-from nnopt.errors import InputError, ModelError, UnsupportedError, UsageError
+from nnopt.errors import InputError, ModelError, UsageError
+from nnopt.importers.causes import end_survey, refuse, reporting_every_cause
 from nnopt.importers.context import ImportContext
 from nnopt.importers.frontend import Declared, Frontend, Imported, InputBindings
 from nnopt.importers.inputs import bind_inputs
@@ -43,7 +44,6 @@ class LinalgFrontend(Frontend):
         entry = _entry_function(self.file, self.function and self.function.removeprefix("@"))
         if not isinstance(entry.attributes.get("function_type"), Signature):
             raise ModelError(f"{self.file.name}:{entry.line}: the function has no type")
-        _check_ops(self.file, entry)
         return entry
 
     @property
@@ -78,9 +78,11 @@ class LinalgFrontend(Frontend):
                     merged = {x: index.bind_symbols(n, {name: size}) for x, n in merged.items()}
                     merged[name] = size
 
+    @reporting_every_cause
     def _import(
         self, bindings: InputBindings, merged: Mapping[str, Index]
     ) -> tuple[ModuleOp, dict[str, Index]]:
+        _check_ops(self.file, self.entry)
         context, found, declared = ImportContext(), dict[str, Index](), self.inputs()
         scope = LinalgScope(context=context, file=self.file, same_sizes=found)
         sizes = self.fixed.symbol_values({x.name: x.shape or () for x in declared})
@@ -100,6 +102,7 @@ class LinalgFrontend(Frontend):
             if len(body.args) != len(args):
                 raise ModelError(f"{place}: the function's arguments do not match its type")
             values = scope.run(body, args)
+            end_survey()
             if not kinds or len(values) != len(kinds):
                 raise ModelError(f"{place}: the function must return {len(kinds) or 'its'} results")
             with scope.at(body.ops[-1]):
@@ -175,10 +178,10 @@ def _check_ops(file: SourceFile, entry: Op) -> None:
             lines.setdefault(op.name, op.line)
     if lines:
         (first, line), *others = lines.items()
-        advice = advice_on(first)
+        advice = "; ".join(dict.fromkeys(map(advice_on, lines)))
         more = ", ".join(f"{name} (line {line})" for name, line in others[:_LISTED])
         more = more and f", nor is {more}"
-        raise UnsupportedError(f"{file.name}:{line}: {first} is not supported{more}; {advice}")
+        refuse([f"{file.name}:{line}: {first} is not supported{more}; {advice}"])
 
 
 def _quoted(names: Sequence[str]) -> str:

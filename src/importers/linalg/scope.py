@@ -11,6 +11,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self, TypeAlias, TypeVar
 
 from nnopt.dialects import index, nn
@@ -22,6 +23,7 @@ from nnopt.dialects.nn.control_builder import as_size, require_zero
 from nnopt.dialects.nn.tracing import stored
 from nnopt.dialects.syntax import listed
 from nnopt.errors import Error, ModelError
+from nnopt.importers.causes import ReportedError
 from nnopt.importers.linalg.formulas import generic
 from nnopt.importers.linalg.scanner import Scanner
 from nnopt.importers.linalg.sizes import as_index
@@ -69,9 +71,15 @@ class LinalgScope(Scope):
         """Convert a region's ops, and give the operands of its terminator."""
         scope = replace(self, values=self.values.new_child(named_arguments(region, args)))
         for op in region.ops:
-            with scope.at(op):
+            recover = partial(scope._recover, op)
+            with (
+                scope.surviving(scope._name_of(op), op.operands, op.results, recover),
+                scope.at(op),
+            ):
                 if op.name in TERMINATORS:
                     return scope.operands(op)
+                if op.name not in CONVERTERS:
+                    raise ReportedError  # The scan has listed it, and this is a survey.
                 self.context.count_node()
                 made = CONVERTERS[op.name](scope, op)
                 results = made if isinstance(made, Sequence) else [] if made is None else [made]
@@ -80,16 +88,23 @@ class LinalgScope(Scope):
                 scope.values.update(named_results(op, results))
         return []
 
+    def _recover(self, op: Op) -> bool:
+        tensors = [(self.stand_in(op.name, x.dtype, x.shape or ()), x.shape) for x in op.types]
+        results = [stored(x.value)[()] if shape is None else x for x, shape in tensors]
+        self.values.update(named_results(op, results))
+        return True
+
+    def _name_of(self, op: Op) -> str:
+        location = self.file.locations.get(op.location, op.location)
+        if named := _NAMED_LOCATION.fullmatch(location):
+            return Scanner(f'"{named[1]}"', self.file.name).string()
+        return self.prefix + (op.results[0] if op.results else f"line {op.line}")
+
     @contextmanager
     def at(self, op: Op) -> Iterator[None]:
         """Attribute what is built inside to an op, and put its line in front of any error."""
-        location = self.file.locations.get(op.location, op.location)
-        if named := _NAMED_LOCATION.fullmatch(location):
-            name = Scanner(f'"{named[1]}"', self.file.name).string()
-        else:
-            name = self.prefix + (op.results[0] if op.results else f"line {op.line}")
         try:
-            with self.converting(name, op.name, _blame_file):
+            with self.converting(self._name_of(op), op.name, _blame_file):
                 yield
         except Error as error:
             error.args = (f"{self.file.name}:{op.line}: {error}",)

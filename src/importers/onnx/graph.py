@@ -13,6 +13,7 @@ from nnopt.dialects.nn.labels import declare_labels
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.unread_inputs import declare_unread
 from nnopt.errors import ModelError
+from nnopt.importers.causes import doubt, end_survey, reporting_every_cause
 from nnopt.importers.context import ImportContext
 from nnopt.importers.frontend import Imported, InputBindings, Length, item_name, packed_names
 from nnopt.importers.inputs import bind_inputs
@@ -40,6 +41,7 @@ def parse_model(data: bytes, name: str = "the model") -> ModelProto:
     return model
 
 
+@reporting_every_cause
 def import_model(
     model: ModelProto, external: ExternalData, fixed: Specialization, bindings: InputBindings
 ) -> Imported:
@@ -63,6 +65,7 @@ def import_model(
     inputs = declared_inputs(model, fixed)
     inputs = [x for x in inputs if not x.has_default or x.name in bindings.forms]
     unread = find_unread(inputs, nodes, outputs)
+    doubt(x.name for x in inputs if x.refusal)
 
     with context.building():
         bound = bind_inputs(context, inputs, fixed, bindings)
@@ -73,6 +76,7 @@ def import_model(
                 items = tuple(Strings(t.value) if x.dtype.hasobject else t for t in bound[x.name])
                 scope.values[x.name] = TensorSequence(items) if x.is_sequence else items[0]
         tensors, lengths = _as_outputs(dict(zip(outputs, scope.run(nodes, outputs), strict=True)))
+    end_survey()
     sources = {name: name if name in outputs else name.rpartition("[")[0] for name in tensors}
     module = context.module(tensors, sources)
     declare_unread(module, unread)

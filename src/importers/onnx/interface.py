@@ -15,6 +15,7 @@ from nnopt.dialects import index
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import Error, ModelError, UnsupportedError
+from nnopt.importers.causes import refuse
 from nnopt.importers.frontend import Declared
 from nnopt.importers.onnx.structure import captured_by, domain_of, reads_of
 from nnopt.importers.onnx.tensors import element_type
@@ -102,10 +103,9 @@ def find_unread(
                 readers.setdefault(name, set()).add((node.input[0], arm.name == "then_branch"))
     uses = Counter(name for x in inputs for size in x.shape or () for name in index.symbols(size))
     flags = {x.name for x in inputs if x.dtype == bool and x.shape in ((), (1,))}
+    refuse(x.refusal for x in inputs if x.refusal and x.name in readers)
     found = {}
     for x in inputs:
-        if x.refusal and x.name in readers:
-            raise UnsupportedError(x.refusal)
         if x.refusal or any(uses[name] > 1 for name in index.symbols(*x.shape or ())):
             match list(readers.get(x.name, ())):
                 case []:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import onnx
@@ -13,14 +13,16 @@ from onnx.defs import OpSchema
 
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.diagnostics import refuse_unsupported
+from nnopt.importers.causes import refuse, refuse_unsupported
 from nnopt.importers.onnx.registry import CONVERTERS
 from nnopt.importers.onnx.structure import check_names, domain_of, name_of, subgraphs
 from nnopt.importers.onnx.values import TensorSequence, Value
 from nnopt.importers.registry import Converter
 from nnopt.importers.traversal import scan_operators
+from nnopt.support.onnx_release import KNOWN_OPSET, upgrade_advice
 
-OLDEST_OPSET, NEWEST_OPSET = 1, 29
+OLDEST_OPSET, _NEWEST_CONVERTED = 1, 29
+NEWEST_OPSET = min(_NEWEST_CONVERTED, KNOWN_OPSET)
 
 _AHEAD_OF_THEIR_OPSET = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 """onnxruntime runs these in models of any opset, as the given one defines them."""
@@ -110,6 +112,28 @@ class _NodeList:
     opsets: Opsets
 
 
+def _opset_faults(version: int) -> Iterator[str]:
+    if not OLDEST_OPSET <= version <= _NEWEST_CONVERTED:
+        yield (
+            f"the model uses opset {version}, and nnopt reads opsets {OLDEST_OPSET} to "
+            f"{NEWEST_OPSET}; export it again with one of those"
+        )
+    elif version > NEWEST_OPSET:
+        yield upgrade_advice(f"the model's opset, {version},")
+
+
+def _named(node: NodeProto, opsets: Opsets) -> str:
+    """Name an unsupported operator, and the opset that it needs if a later one would do."""
+    if domain := domain_of(node):
+        return f"{domain}.{node.op_type}"
+    for version in range(max(opsets[""], OLDEST_OPSET), NEWEST_OPSET + 1):
+        if schema := _schema(node.op_type, version, ""):
+            later = OperatorDefinition(schema, CONVERTERS.find(node.op_type, version))
+            if later.is_supported:
+                return f"{node.op_type} in opset {opsets['']}, as it exists only from {version} on"
+    return str(node.op_type)
+
+
 class OnnxOperators:
     """The operators that one model can use."""
 
@@ -122,12 +146,16 @@ class OnnxOperators:
         self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         for function in model.functions:
             check_names(function.node, *function.input, *function.output)
-        version = self.opsets.get("")
-        if version is not None and not OLDEST_OPSET <= version <= NEWEST_OPSET:
-            raise UnsupportedError(
-                f"the model uses opset {version}, and nnopt reads opsets {OLDEST_OPSET} to "
-                f"{NEWEST_OPSET}; export it again with one of those"
-            )
+        self._model = model
+        refuse(_opset_faults(self.opsets.get("", NEWEST_OPSET)))
+
+    @cached_property
+    def declared_types(self) -> dict[str, TypeProto]:
+        """The types that the model states for its tensors, in any of its graphs."""
+        graphs = [self._model.graph]
+        for graph in graphs:
+            graphs += (inner for node in graph.node for inner in subgraphs(node))
+        return {x.name: x.type for graph in graphs for x in (*graph.value_info, *graph.output)}
 
     def find(self, node: NodeProto, opsets: Opsets) -> OperatorDefinition:
         domain = domain_of(node)
@@ -156,7 +184,10 @@ class OnnxOperators:
                 if (local := operator.local) is not None:
                     opsets = {**body.opsets, **opsets_of(local.opset_import)}
                     callees.append(functions.setdefault(id(local), _NodeList(local.node, opsets)))
-                op = f"{domain_of(node)}.{node.op_type}".lstrip(".")
-                yield name_of(node), None if operator.is_supported else op, callees
+                yield (
+                    name_of(node),
+                    None if operator.is_supported else _named(node, body.opsets),
+                    callees,
+                )
 
         refuse_unsupported(scan_operators(_NodeList(nodes, self.opsets), nodes_of))

@@ -5,17 +5,19 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, TypeProto
 from onnx.defs import OpSchema
 
-from nnopt.dialects.dtypes import WIDER, DType
+from nnopt.dialects.dtypes import F32, WIDER, DType
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.errors import ModelError, UnsupportedError
+from nnopt.errors import Error, ModelError, UnsupportedError
+from nnopt.importers.causes import AttributeFault, ReportedError
 from nnopt.importers.diagnostics import (
     check_argument_count,
     diagnosing,
@@ -33,7 +35,7 @@ from nnopt.importers.onnx.structure import (
     subgraphs,
     trimmed,
 )
-from nnopt.importers.onnx.tensors import OnnxTensorReader
+from nnopt.importers.onnx.tensors import OnnxTensorReader, tensor_type_of
 from nnopt.importers.onnx.validation import validate
 from nnopt.importers.onnx.values import Value
 from nnopt.importers.scope import Scope
@@ -110,7 +112,10 @@ class OnnxScope(Scope):
                 with diagnosing(f"node '{name}' ({node.op_type})", partial(self._validate, node)):
                     self._define(node, scope._convert(node, name, needed), needed)
                 continue
-            with self.converting(name, node.op_type, partial(self._validate, node)):
+            with (
+                self.surviving(name, node.input, node.output, partial(self._recover, node)),
+                self.converting(name, node.op_type, partial(self._validate, node)),
+            ):
                 made = scope._convert(node, name, needed)
                 self.context.log.converted(name, map(self.lookup, node.input), made)
                 self._define(node, made, needed)
@@ -118,6 +123,23 @@ class OnnxScope(Scope):
         if None in results:
             raise ModelError(f"the output '{outputs[results.index(None)]}' has no value")
         return [result for result in results if result is not None]
+
+    def _recover(self, node: NodeProto) -> bool:
+        """Take each output's type from the model or from ONNX, or else from the first input."""
+        inferred: Mapping[str, TypeProto] = {}
+        with suppress(Error):
+            inferred = self._validate(node)
+        inputs = (self.values.get(name) for name in node.input)
+        like = next((x for x in inputs if isinstance(x, Tensor) and x.dtype.kind == "f"), None)
+        is_certain = True
+        for name in filter(None, node.output):
+            kinds = (types.get(name) for types in (self.operators.declared_types, inferred))
+            if known := next(filter(None, map(tensor_type_of, kinds)), None):
+                self.values[name] = self.stand_in(name, *known)
+            else:
+                guess = (like.dtype, like.shape) if like else (F32, ())
+                self.values[name], is_certain = self.stand_in(name, *guess), False
+        return is_certain
 
     def _define(self, node: NodeProto, results: Sequence[Value | None], needed: set[str]) -> None:
         for position, output in enumerate(node.output):
@@ -130,6 +152,8 @@ class OnnxScope(Scope):
         self.context.count_node()
         operator = self.operators.find(node, self.opsets)
         if not operator.is_supported:
+            if not self.in_standard_body:
+                raise ReportedError  # The scan has listed it, and this is a survey.
             raise UnsupportedError(f"its definition needs {node.op_type}, which is not supported")
         inputs = [self.lookup(name) for name in node.input]
         while inputs and inputs[-1] is None:
@@ -171,12 +195,12 @@ class OnnxScope(Scope):
             for x, dtype in pairs
         ]
 
-    def _validate(self, node: NodeProto) -> None:
-        operator = self.operators.find(node, self.opsets)
-        if operator.schema is not None:
-            attributes = dict(self._attributes(node, operator.schema))
-            inputs = [self.lookup(name) for name in node.input]
-            validate(operator.schema, node, inputs, attributes, self.context)
+    def _validate(self, node: NodeProto) -> Mapping[str, TypeProto]:
+        if (schema := self.operators.find(node, self.opsets).schema) is None:
+            return {}
+        attributes = dict(self._attributes(node, schema))
+        inputs = [self.lookup(name) for name in node.input]
+        return validate(schema, node, inputs, attributes, self.context)
 
     def _inline(
         self,
@@ -224,11 +248,11 @@ class OnnxScope(Scope):
                 attribute = copy.copy(self.bindings[attribute.ref_attr_name])
                 attribute.name = name
             if declared is not None and name not in declared:
-                raise ModelError(
+                raise AttributeFault(
                     f"there is no attribute '{name}' in opset {self.opsets.get(domain_of(node))}"
                 )
             if declared is not None and attribute.type != int(declared[name].type):  # type: ignore[call-overload]
-                raise ModelError(f"the attribute '{name}' has the wrong type")
+                raise AttributeFault(f"the attribute '{name}' has the wrong type")
             if declared is None or name not in _OBSOLETE_ATTRIBUTES:
                 yield name, attribute
 

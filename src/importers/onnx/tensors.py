@@ -12,7 +12,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import onnx
-from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx import SparseTensorProto, TensorProto, TypeProto, numpy_helper
 
 from nnopt.dialects import dtypes
 from nnopt.dialects.blob import read_block
@@ -20,6 +20,7 @@ from nnopt.dialects.dtypes import Array, DType
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.sources.companions import companions_of, may_be_external_data
 from nnopt.support.files import Watch, unwatched
+from nnopt.support.onnx_release import require_narrow_types
 
 MAX_SPARSE_ELEMENTS = 1 << 28
 """Limits the total size of a model's sparse tensors, because they are made dense."""
@@ -28,11 +29,26 @@ MAX_SPARSE_ELEMENTS = 1 << 28
 def element_type(code: int) -> DType:
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{code} is not an ONNX element type")
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
+    dtype, name = (
+        onnx.helper.tensor_dtype_to_np_dtype(code),
+        TensorProto.DataType.Name(code).lower(),
+    )
+    if code >= TensorProto.BFLOAT16:
+        require_narrow_types(name)
     if dtype not in dtypes.NAMES:
-        name = TensorProto.DataType.Name(code).lower()
         raise UnsupportedError(f"the element type {name} is not supported")
     return dtype
+
+
+def tensor_type_of(kind: TypeProto | None) -> tuple[DType, list[int | None]] | None:
+    """Return the element type and the static sizes, if this is a tensor of numbers with a rank."""
+    if kind is not None and kind.tensor_type.HasField("shape"):
+        dims = kind.tensor_type.shape.dim
+        with suppress(ModelError):
+            return element_type(kind.tensor_type.elem_type), [
+                max(x.dim_value, 0) or None for x in dims
+            ]
+    return None
 
 
 def bit_width(dtype: DType) -> int:

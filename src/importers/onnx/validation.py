@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from onnx import AttributeProto, NodeProto, checker, numpy_helper, shape_inference
+from onnx import AttributeProto, NodeProto, TypeProto, checker, numpy_helper, shape_inference
 from onnx.defs import OpSchema, SchemaError
 
 from nnopt.dialects.nn.builder import Tensor
@@ -22,10 +22,10 @@ def validate(
     inputs: Sequence[Value | None],
     attributes: Mapping[str, AttributeProto],
     context: ImportContext,
-) -> None:
-    """Raise `ModelError` if ONNX rejects the node's inputs or attributes."""
+) -> dict[str, TypeProto]:
+    """Infer the outputs' types, or raise `ModelError` if ONNX rejects the node."""
     if any(x.type == AttributeProto.GRAPH for x in attributes.values()):
-        return  # A subgraph reads outer tensors, which ONNX would take for undefined.
+        return {}  # A subgraph reads outer tensors, which ONNX would take for undefined.
     given = {name: x for name, x in zip(node.input, inputs, strict=True) if x is not None}
     call = NodeProto(
         op_type=node.op_type,
@@ -42,7 +42,7 @@ def validate(
     }
     types = {name: type_proto(x) for name, x in given.items()}
     try:
-        shape_inference.infer_node_outputs(schema, call, types, constants)
+        return shape_inference.infer_node_outputs(schema, call, types, constants)
     except _REJECTIONS as error:
         reason = str(error).partition("\n")[0].rpartition("Error] ")[2]
         raise ModelError(f"it breaks the specification: {reason}") from None

@@ -10,6 +10,13 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.importers.causes import (
+    ReportedError,
+    current_survey,
+    end_survey,
+    refuse,
+    reporting_every_cause,
+)
 from nnopt.importers.context import ImportContext
 from nnopt.importers.frontend import Declared, InputBindings
 from nnopt.importers.inputs import bind_inputs
@@ -24,7 +31,7 @@ from nnopt.importers.tensorflow.operators import TensorFlowOperators, refuse_sca
 from nnopt.importers.tensorflow.protos import GraphDef
 from nnopt.importers.tensorflow.scope import TensorFlowScope
 from nnopt.importers.tensorflow.structure import Body, Port, steps_of
-from nnopt.importers.tensorflow.values import UnavailableError, Value, available
+from nnopt.importers.tensorflow.values import REPORTED, UnavailableError, Value, available
 
 
 class Importer:
@@ -58,17 +65,34 @@ class Importer:
         def declared(name: str, port: Port) -> Declared:
             return declare_input(name, port, nodes, self.operators, graph.versions.producer)
 
-        self.inputs = {name: declared(name, port) for name, port in given.items()}
+        self.input_names, self.inputs, self.refused_inputs = (
+            list(given),
+            dict[str, Declared](),
+            dict[str, str](),
+        )
+        for name, port in given.items():
+            try:
+                self.inputs[name] = declared(name, port)
+            except UnsupportedError as error:
+                self.refused_inputs[name] = str(error)
         self.overridable = [replace(declared(*x), has_default=True) for x in defaults.items()]
 
+    @reporting_every_cause
     def build(self, bindings: InputBindings) -> ModuleOp:
+        if current_survey():
+            refuse_scanned(self.unsupported)
+        refuse(self.refused_inputs.values())
         context, body = ImportContext(), self.operators.structured(self.body)
         scope = TensorFlowScope(context=context, operators=self.operators)
         scope.declare(self.nodes.values())
         try:
             with context.building():
                 inputs = bind_inputs(context, list(self.inputs.values()), self.fixed, bindings)
-                results = scope.run(body, [x for (x,) in inputs.values()], body.results)
+                args = [inputs[x][0] if x in inputs else REPORTED for x in self.input_names]
+                results = scope.run(body, args, body.results)
+                if current_survey():
+                    refuse(filter(None, map(_output_fault, self.outputs, results)))
+                end_survey()
                 tensors = dict(zip(self.outputs, map(_output, self.outputs, results), strict=True))
         except (UnavailableError, UndeterminedError):
             refuse_scanned(self.unsupported)
@@ -80,6 +104,16 @@ def _output(name: str, value: Value) -> Tensor:
     if not isinstance(tensor := available(value), Tensor):
         raise UnsupportedError(f"the output '{name}' is a list; stack it into a tensor")
     return tensor
+
+
+def _output_fault(name: str, value: Value) -> str | None:
+    try:
+        _output(name, value)
+    except UnsupportedError as error:
+        return str(error)
+    except ReportedError:
+        pass
+    return None
 
 
 def _ports(tensors: Mapping[str, str]) -> dict[str, Port]:

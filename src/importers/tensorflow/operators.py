@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from nnopt.errors import ModelError, UnsupportedError
-from nnopt.importers.diagnostics import blaming, check_depth, refuse_unsupported, some_nodes
+from nnopt.errors import ModelError
+from nnopt.importers.causes import refuse, refuse_unsupported
+from nnopt.importers.diagnostics import blaming, check_depth, some_nodes
 from nnopt.importers.tensorflow.conditionals import with_conditionals
 from nnopt.importers.tensorflow.definitions import Definition, definition_of
 from nnopt.importers.tensorflow.frames import INSIDE_LOOP, with_loops
@@ -22,7 +24,13 @@ PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _VARIABLE = "a variable"
 """The operator scan lists every kind of variable under this name."""
 
+_READS_VARIABLE = re.compile("Variable|^Resource")
+
 _BUILT_IN = FORWARDING | {"Const", "HostConst", INSIDE_LOOP, *PLACEHOLDERS}
+
+
+def is_built_in(op: str) -> bool:
+    return op in _BUILT_IN or op in CONVERTERS or op in COMPLEX_FORMS
 
 
 def is_variable(step: GraphStep) -> bool:
@@ -47,7 +55,7 @@ class TensorFlowOperators:
         return name in self._functions
 
     def is_supported(self, op: str) -> bool:
-        return any(op in ops for ops in (_BUILT_IN, CONVERTERS, COMPLEX_FORMS, self._functions))
+        return is_built_in(op) or op in self._functions
 
     def definition(self, op: str) -> Definition | None:
         if op in self._functions:
@@ -117,11 +125,16 @@ class TensorFlowOperators:
 
 
 def refuse_scanned(unsupported: Mapping[str, Sequence[str]]) -> None:
-    """Raise one error for all that `scan` found, if it found anything."""
+    """Refuse all that `scan` found, if it found anything."""
     if variables := unsupported.get(_VARIABLE):
-        raise UnsupportedError(
+        message = (
             f"the graph is not frozen, so it lacks the values of its variables "
             f"({some_nodes(variables)}); give the SavedModel instead, or freeze the graph "
             "with tf.compat.v1.graph_util.convert_variables_to_constants"
         )
-    refuse_unsupported(unsupported)
+        refuse([message])
+    # Freezing removes the ops that read variables too.
+    others = {op: x for op, x in unsupported.items() if op != _VARIABLE}
+    refuse_unsupported(
+        {op: x for op, x in others.items() if not (variables and _READS_VARIABLE.search(op))}
+    )

@@ -5,19 +5,21 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeGuard
 
 from nnopt.dialects.debug_info.history import Role
 from nnopt.dialects.dtypes import widened
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
+from nnopt.importers.causes import AttributeFault, ReportedError, current_survey, refuse
 from nnopt.importers.context import VariesInLoopError
 from nnopt.importers.diagnostics import LimitError
 from nnopt.importers.nodes import Node, Takes
-from nnopt.importers.registry import Converter
+from nnopt.importers.registry import Converter, refuse_attributes
 from nnopt.importers.scope import Scope
 from nnopt.importers.tensorflow.complex_numbers import (
     Complex,
@@ -39,6 +41,8 @@ from nnopt.importers.tensorflow.tensors import (
     partial_shape,
 )
 from nnopt.importers.tensorflow.values import (
+    REPORTED,
+    UNWANTED,
     Function,
     Unavailable,
     UnavailableError,
@@ -76,15 +80,55 @@ class TensorFlowScope(Scope):
         self.declare(steps)
         for step in steps:
             name, inputs = self.prefix + step.name, [values[x] for x in step.inputs]
-            with self.converting(name, step.op, partial(self._validate, step)):
+            recover = partial(self._recover, step, inputs, used[step.name], values)
+            with (
+                self.surviving(name, [x.step for x in step.inputs], [step.name], recover),
+                self.converting(name, step.op, partial(self._validate, step)),
+            ):
                 convert = self._convert if step in for_results else self._convert_for_check
                 outputs = convert(step, inputs, used[step.name])
-                if step in checks and isinstance(outputs, Unavailable):
+                if current_survey():
+                    if step in for_results:
+                        self._record_loss(step, inputs, outputs)
+                elif step in checks and isinstance(outputs, Unavailable):
                     warnings.warn(f"node '{name}' is not checked: {outputs.reason}", stacklevel=1)
                 results_used = {Port(step.name, n): _output(outputs, n) for n in used[step.name]}
-            values.update(results_used)
-            self.context.log.converted(name, inputs, results_used.values())
+                values.update(results_used)
+                self.context.log.converted(name, inputs, results_used.values())
         return [values[port] for port in results]
+
+    def _record_loss(self, step: GraphStep, inputs: Sequence[Value], outputs: object) -> None:
+        """In a survey, record why a needed step has no value, so that it gets stand-ins."""
+        if is_variable(step) or not self.operators.is_supported(step.op):
+            # The scan has listed it. A string constant that it reads is no further cause.
+            refuse(x.reason for x in inputs if _is_cause(x) and x.text is None)
+            raise ReportedError
+        if isinstance(outputs, Unavailable) and outputs in inputs:
+            refuse(x.reason for x in inputs if _is_cause(x))
+            raise ReportedError
+
+    def _recover(
+        self,
+        step: GraphStep,
+        inputs: Sequence[Value],
+        used: Collection[int],
+        values: dict[Port, Value],
+    ) -> bool:
+        """A graph seldom states shapes, so each stand-in has that of the node's first input."""
+        types: Sequence[int] = ()
+        if step.node is not None and (definition := self.operators.definition(step.op)):
+            with suppress(ModelError):
+                types = definition.output_types(step.node)
+        like = next((x for x in inputs if isinstance(x, Tensor)), None)
+        for n in used:
+            dtype = numeric_type(types[n]) if n < len(types) else like.dtype if like else None
+            stand_in = (
+                None
+                if dtype is None
+                else self.stand_in(step.name, dtype, like.shape if like else ())
+            )
+            values[Port(step.name, n)] = stand_in or REPORTED
+        return False
 
     def _convert_for_check(
         self, step: GraphStep, inputs: list[Value], used: Collection[int]
@@ -94,7 +138,7 @@ class TensorFlowScope(Scope):
             return self._convert(step, inputs, used)
         except (LimitError, UndeterminedError, VariesInLoopError):
             raise
-        except UnavailableError as error:
+        except (UnavailableError, ReportedError) as error:
             return Unavailable(str(error))
         except UnsupportedError as error:
             return self._unavailable(step, error)
@@ -217,13 +261,12 @@ class TensorFlowScope(Scope):
     ) -> dict[str, Any]:
         node: NodeDef = step.node
         taken = converter.attributes.intersection(definition.attributes)
-        for name in sorted(set(node.attr).difference(taken, definition.implied, converter.ignores)):
-            if name.startswith("_"):
-                continue  # A note to TensorFlow's own runtime.
+        others = set(node.attr).difference(taken, definition.implied, converter.ignores)
+        others = {x for x in others if not x.startswith("_")}  # Notes to TensorFlow's own runtime.
+        for name in sorted(others):
             if name not in definition.attributes:
-                raise ModelError(f"there is no attribute '{name}'")
-            if not definition.is_default(node, name):
-                raise UnsupportedError(f"the attribute '{name}' is not supported")
+                raise AttributeFault(f"there is no attribute '{name}'")
+        refuse_attributes(name for name in others if not definition.is_default(node, name))
         return {name: self._plain(step, definition, name) for name in taken}
 
     def _plain(self, step: GraphStep, definition: Definition, name: str) -> Any:
@@ -246,6 +289,10 @@ class TensorFlowScope(Scope):
         if definition.attributes[name].type.startswith("list("):
             return [read(item) for item in getattr(value.list, kind)]
         return read(getattr(value, kind))
+
+
+def _is_cause(x: Value) -> TypeGuard[Unavailable]:
+    return isinstance(x, Unavailable) and x is not REPORTED and x is not UNWANTED
 
 
 def _output(outputs: Sequence[Value] | Unavailable, number: int) -> Value:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.causes import ReportedError
 from nnopt.importers.diagnostics import check_argument_count
 from nnopt.importers.tensorflow.complex_numbers import Complex
 from nnopt.importers.tensorflow.lists import Journal, TensorList
@@ -32,6 +33,14 @@ class Unavailable:
 
 
 Value: TypeAlias = Tensor | TensorList | Journal | Complex | Unavailable
+
+COMPLEX_OUTPUT = (
+    "complex numbers cannot be an output of the model, a branch or a loop, or be kept in a list; "
+    "pass their real and imaginary parts"
+)
+
+REPORTED = Unavailable("it has no value")
+"""During a survey, this stands for a value whose cause is recorded already."""
 
 UNWANTED = Unavailable("a result is read that was not asked for")
 
@@ -79,13 +88,12 @@ class Function(ABC):
 
 
 def available(value: Value) -> Tensor | TensorList:
+    if value is REPORTED:
+        raise ReportedError
     if isinstance(value, Unavailable):
         raise UnavailableError(value.reason)
     if isinstance(value, Complex):
-        raise UnsupportedError(
-            "complex numbers cannot be an output of the model, a branch or a loop, or be kept in "
-            "a list; pass their real and imaginary parts"
-        )
+        raise UnsupportedError(COMPLEX_OUTPUT)
     return value.contents() if isinstance(value, Journal) else value
 
 

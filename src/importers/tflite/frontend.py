@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
 
+from nnopt.abi.names import respelled
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import index, nn
 from nnopt.dialects.nn.encodings import Side, state_encodings
 from nnopt.dialects.nn.layouts import image_layouts
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import declare_states
+from nnopt.importers.causes import end_survey, refuse, refuse_unsupported, reporting_every_cause
 from nnopt.importers.context import ImportContext
-from nnopt.importers.diagnostics import blaming, refuse_unsupported
+from nnopt.importers.diagnostics import blaming
 from nnopt.importers.frontend import Declared, Frontend, Imported, InputBindings
 from nnopt.importers.inputs import bind_inputs
-from nnopt.importers.tensorflow.values import as_tensor
+from nnopt.importers.tensorflow.complex_numbers import Complex
+from nnopt.importers.tensorflow.operators import is_built_in
+from nnopt.importers.tensorflow.values import COMPLEX_OUTPUT, REPORTED, Value, as_tensor
 from nnopt.importers.tflite.interface import Interface
 from nnopt.importers.tflite.model import CUSTOM, Subgraph, TFLiteModel
 from nnopt.importers.tflite.registry import COMPLEX_FORMS, CONVERTERS
@@ -27,10 +31,7 @@ from nnopt.importers.tflite.states import States
 from nnopt.importers.tflite.variables import PureModel, without_variables
 from nnopt.importers.traversal import scan_operators
 
-_FLEX_ADVICE = (
-    ". Flex operators call into TensorFlow; give the SavedModel or Keras model that the file was "
-    "made from, or convert it with a fixed batch size and no SELECT_TF_OPS"
-)
+_FLEX = f"{CUSTOM}Flex"
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,23 @@ class TFLiteFrontend(Frontend):
 
     @cached_property
     def pure(self) -> PureModel:
-        pure = without_variables(self.model, self.interface.graph, self.interface.outputs.values())
-        _check_operators(
-            pure.model, replace(pure.entry, outputs=(*pure.outputs, *pure.updates.values()))
-        )
-        return pure
+        return without_variables(self.model, self.interface.graph, self.interface.outputs.values())
 
     def inputs(self) -> list[Declared]:
-        return [self.interface.declared(name) for name in self.interface.inputs]
+        return [*map(self._declared, self.interface.inputs)]
+
+    def _declared(self, name: str) -> Declared:
+        """As in LiteRT, an input can be resized, even along an axis that the file has fixed."""
+        declared = self.interface.declared(name)
+        given, shape = respelled(self.fixed.shapes, self.interface.inputs).get(name), declared.shape
+        if given is None or shape is None or len(given) != len(shape):
+            return declared
+        pairs = zip(shape, given, strict=True)
+        return replace(declared, shape=tuple(n if isinstance(x, int) else x for x, n in pairs))
+
+    def can_resize(self, name: str) -> bool:
+        """A state has the sizes of the first call, and the user's own sizes are meant to hold."""
+        return not self.pure.updates and name not in respelled(self.fixed.shapes, [name])
 
     def outputs(self) -> dict[str, Declared | None]:
         return dict.fromkeys(self.interface.outputs)
@@ -75,14 +85,23 @@ class TFLiteFrontend(Frontend):
         dims = stated | self.fixed.symbol_values(declared)
         return replace(self, fixed=replace(self.fixed, dims=dims))
 
+    @reporting_every_cause
     def specialize(self, bindings: InputBindings) -> Imported:
         interface, pure, context = self.interface, self.pure, ImportContext()
+        wanted = (*pure.outputs, *pure.updates.values())
+        _check_operators(pure.model, replace(pure.entry, outputs=wanted))
+        refusals = {name: x for name in interface.inputs if (x := interface.tensor(name).refusal)}
+        refuse(refusals.values())
         carried = States(context, [*interface.inputs, *interface.outputs])
         scope = TFLiteScope(context=context, model=pure.model, states=carried)
         with context.building():
-            inputs = bind_inputs(context, self.inputs(), self.fixed, bindings)
-            given = {interface.inputs[name]: x for name, (x,) in inputs.items()}
-            values = scope.run(pure.entry, given, [*pure.outputs, *pure.updates.values()])
+            declared = [self._declared(name) for name in interface.inputs if name not in refusals]
+            inputs = bind_inputs(context, declared, self.fixed, bindings)
+            given: dict[int, Value] = dict.fromkeys(interface.inputs.values(), REPORTED)
+            given |= {interface.inputs[name]: x for name, (x,) in inputs.items()}
+            values = scope.run(pure.entry, given, wanted)
+            refuse(COMPLEX_OUTPUT for x in values if isinstance(x, Complex))
+            end_survey()
             results = (as_tensor(x, "output") for x in values)
             outputs = {name: next(results) for name in interface.outputs}
             states = carried.outputs(dict(zip(pure.updates, results, strict=True)))
@@ -122,5 +141,16 @@ def _check_operators(model: TFLiteModel, entry: Subgraph) -> None:
             yield operator.name, None if is_supported else operator.op, callees
 
     unsupported = scan_operators(entry, nodes_of)
-    has_flex = any(op.startswith(f"{CUSTOM}Flex") for op in unsupported)
-    refuse_unsupported(unsupported, _FLEX_ADVICE if has_flex else "")
+    refuse_unsupported(unsupported, _flex_advice(unsupported))
+
+
+def _flex_advice(unsupported: Collection[str]) -> str:
+    if not (ops := [op.removeprefix(_FLEX) for op in unsupported if op.startswith(_FLEX)]):
+        return ""
+    if lacking := [op for op in ops if not is_built_in(op)]:
+        return (
+            f". Flex operators are TensorFlow's ops, and nnopt lacks {', '.join(lacking)} there too"
+        )
+    advice = ". Flex operators are TensorFlow's ops; give the SavedModel or Keras model instead"
+    are_lists = all(op.startswith("TensorList") for op in ops)
+    return advice + ", or convert it with a fixed batch size and no SELECT_TF_OPS" * are_lists

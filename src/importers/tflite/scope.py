@@ -11,6 +11,7 @@ from nnopt.dialects.dtypes import NAMES, lowest
 from nnopt.dialects.nn.builder import Tensor, build, constant, maximum, minimum
 from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.causes import ReportedError
 from nnopt.importers.diagnostics import diagnosing
 from nnopt.importers.nodes import Takes
 from nnopt.importers.registry import Converter
@@ -22,7 +23,7 @@ from nnopt.importers.tensorflow.complex_numbers import (
     declared_as,
     part_by_part,
 )
-from nnopt.importers.tensorflow.values import Function, Value, as_tensor, stacked
+from nnopt.importers.tensorflow.values import REPORTED, Function, Value, as_tensor, stacked
 from nnopt.importers.tflite.model import ABSENT, Operator, Subgraph, TFLiteModel
 from nnopt.importers.tflite.operands import Operand, quantized
 from nnopt.importers.tflite.registry import (
@@ -68,7 +69,9 @@ class TFLiteScope(Scope):
         operators, needed = graph.needed_for(results)
         for operator in operators:
             name = self.prefix + operator.name
-            with self.converting(name, operator.op):
+            reads, writes = names(operator.inputs), names(operator.outputs)
+            recover = partial(self._recover, graph, operator, values)
+            with self.surviving(name, reads, writes, recover), self.converting(name, operator.op):
                 inputs = [None if n == ABSENT else value(n) for n in operator.inputs]
                 node = self._view(graph, operator, needed)
                 outputs = _convert(node, operator, graph, inputs)
@@ -76,9 +79,20 @@ class TFLiteScope(Scope):
                     operator.outputs[n]: _finished(node, outputs[n], node.results[n])
                     for n in sorted(node.used_outputs)
                 }
-            values.update(used)
-            log.converted(name, inputs, used.values())
+                values.update(used)
+                log.converted(name, inputs, used.values())
         return [value(number) for number in results]
+
+    def _recover(self, graph: Subgraph, operator: Operator, values: dict[int, Value]) -> bool:
+        """The file's shapes are only examples, so the stand-ins are never certain."""
+        for number in operator.outputs:
+            info = graph.tensors[number]
+            shape = [None if n in info.dynamic_axes else x for n, x in enumerate(info.shape)]
+            try:
+                values[number] = self.stand_in(info.name, info.dtype, shape)
+            except ModelError:
+                values[number] = REPORTED
+        return False
 
     def _view(self, graph: Subgraph, operator: Operator, needed: Collection[int]) -> TFLiteNode:
         name = self.prefix + operator.name
@@ -112,8 +126,12 @@ def _convert(
         return converter(node, args, options)
 
     converter, form = CONVERTERS.find(operator.op, 1), INTEGER_FORMS.find(operator.op, 1)
+    if converter is None and operator.op not in COMPLEX_FORMS:
+        raise ReportedError  # The scan has listed it.
     if converter and converter.takes == Takes.ANYTHING:
         return call(converter, inputs)
+    if any(x is REPORTED for x in inputs):
+        raise ReportedError
     is_complex = any(isinstance(x, Complex) for x in inputs) or node.result.is_complex
     if converter is None or is_complex:
         if converter and operator.op in LINEAR_OPERATORS:

@@ -38,15 +38,20 @@ class TensorInfo:
     """Says why the tensor cannot be read. That is an error only if the tensor is needed."""
 
     @property
-    def dtype(self) -> DType:
+    def refusal(self) -> str | None:
+        """Why no tensor of ours can stand for it."""
         if self.obstacle is not None:
-            raise UnsupportedError(f"the tensor '{self.name}' {self.obstacle}")
+            return f"the tensor '{self.name}' {self.obstacle}"
+        if self.type_name not in BY_NAME and self.type_name not in schema.PACKED_TYPES:
+            return f"the tensor '{self.name}' has the type {self.type_name}, which is not supported"
+        return None
+
+    @property
+    def dtype(self) -> DType:
+        if refusal := self.refusal:
+            raise UnsupportedError(refusal)
         if self.type_name in schema.PACKED_TYPES:
             return schema.PACKED_TYPES[self.type_name][1]
-        if self.type_name not in BY_NAME:
-            raise UnsupportedError(
-                f"the tensor '{self.name}' has the type {self.type_name}, which is not supported"
-            )
         return BY_NAME[self.type_name]
 
     @property
