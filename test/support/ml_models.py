@@ -85,7 +85,7 @@ def as_matrix(result):
     """ZipMap's list of dicts as its keys and a matrix. Anything else stays as it is."""
     if not isinstance(result, list):
         return None, result
-    keys = sorted(result[0]) if result else []
+    keys = list(result[0]) if result else []
     return keys, np.array([[row[key] for key in keys] for row in result], np.float32)
 
 

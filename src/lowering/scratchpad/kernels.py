@@ -46,12 +46,14 @@ class TiledKernel:
 
     def _fit(self, op: Operation) -> int | None:
         nest = Nest(op, self.kernel, self._constants)
-        found = None if _looks_up_rows(nest) else Search(nest).best(self._budget)
+        # No copy can start in the middle of a walk down a tree, so its tables must fit whole.
+        walks = any(isinstance(x, loop.IterateOp) and x.parent_op() is op for x in op.walk())
+        found = None if _looks_up_rows(nest) and not walks else Search(nest).best(self._budget)
         if isinstance(found, Tiling):
             self.packings |= write_tiles(found)
             return None
         is_innermost = not editing.inner_loops(op) and not any(x.lookups for x in nest.accesses)
-        if found is not None and (found <= SMALL_TILE or is_innermost or not op.regions):
+        if found is not None and (found <= SMALL_TILE or is_innermost or walks or not op.regions):
             return found
         assert isinstance(op, loop.LoopOp)
         inside = self._open_for(op) if isinstance(op, loop.ForOp) else self._open_reduction(op)

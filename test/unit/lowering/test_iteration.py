@@ -93,3 +93,12 @@ def test_trees_in_a_loop_nest_that_numpy_evaluates():
     assert_like(
         evaluate_program(module, [*feeds.values()], {"x0_0": 70}), expected_of(model, feeds)
     )
+
+
+def test_trees_in_a_small_memory_need_their_nodes_in_l1():
+    model, feeds = forest()
+    shapes = {"x0": feeds["x0"].shape}
+    compiled = nnopt.compile(model, shapes=shapes, memory="l1=24K,l2=256K")
+    assert_like(compiled.run(feeds), expected_of(model, feeds))
+    with pytest.raises(nnopt.Error, match="tree_ensemble"):
+        nnopt.compile(model, shapes=shapes, memory="l1=2K,l2=256K")

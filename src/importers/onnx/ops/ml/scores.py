@@ -115,4 +115,7 @@ def zip_map(
 ) -> Tensor:
     keys, scores = class_labels(classlabels_int64s, classlabels_strings), as_rows(x)
     scores = with_shape(scores, [scores.shape[0], len(keys)], "scores")
-    return ZippedScores(scores.value, tuple(keys))
+    order = np.argsort(np.array(keys, object), kind="stable")  # onnxruntime's maps are sorted.
+    if (np.diff(order) < 0).any():
+        scores = scores.take(constant(order, I64), axis=1)
+    return ZippedScores(scores.value, tuple(keys[n] for n in order))

@@ -100,8 +100,8 @@ def test_a_session_describes_strings_and_maps():
 def test_the_command_line_saves_plain_arrays_and_verifies_against_them(cli, files):
     assert "fig" in cli("run", "m.onnx", "-i", "in.npz", "-o", "out.npz").out
     saved = read_npz("out.npz")
-    assert (saved["label"].tolist(), [*saved["chances.keys"]]) == ([*EXPECTED[0]], CLASSES)
-    np.testing.assert_allclose(saved["chances"][:, 2], [x["fig"] for x in EXPECTED[1]], 1e-5)
+    assert (saved["label"].tolist(), [*saved["chances.keys"]]) == ([*EXPECTED[0]], sorted(CLASSES))
+    np.testing.assert_allclose(saved["chances"][:, 1], [x["fig"] for x in EXPECTED[1]], 1e-5)
     for against in ("onnxruntime", "out.npz"):
         cli("verify", "m.onnx", "-i", "in.npz", "--against", against)
 
@@ -166,7 +166,7 @@ int main(void) {
     int64_t colour = -1, label;
     for (int n = 0; n < M_STRING_COUNT; n++) if (!strcmp(strings[n], "red")) colour = n;
     if (m_run(arena, x, &colour, &label, chances)) return 1;
-    return printf("%s\n%s\n%f\n", strings[label], classes[1], chances[1]) < 0;
+    return printf("%s\n%s\n%f\n", strings[label], classes[0], chances[0]) < 0;
 }
 """
 
@@ -175,9 +175,9 @@ def test_a_c_library_lists_its_strings_and_its_classes(tmp_path):
     nnopt.build_c(MODEL, tmp_path, name="m", threads=1, shapes={"x": (1, 3), "colour": (1, 1)})
     (tmp_path / "user.c").write_text(C_PROGRAM)
     subprocess.run(["cc", "user.c", "m.o", "-lm", "-o", "user"], cwd=tmp_path, check=True)
-    label, second, chance = subprocess.check_output(tmp_path / "user").decode().splitlines()
+    label, first, chance = subprocess.check_output(tmp_path / "user").decode().splitlines()
     labels, (chances,) = expected_of(
         MODEL, {"x": np.float32([[1, -1, 0.5]]), "colour": COLOURS[:1]}
     )
-    assert (label, second) == (labels[0], CLASSES[1])
-    assert float(chance) == pytest.approx(chances[second], abs=1e-5)
+    assert (label, first) == (labels[0], CLASSES[1])
+    assert float(chance) == pytest.approx(chances[first], abs=1e-5)
