@@ -80,3 +80,30 @@ def test_multi_head_attention(compiled):
     layer, x = nn.MultiheadAttention(16, 2, batch_first=True).eval(), torch.randn(2, 5, 16)
     inputs = x, x, x, None, True, torch.ones(5, 5, dtype=torch.bool).triu(1)
     assert_close(compiled(layer, *inputs)(*inputs), layer(*inputs))
+
+
+class Settings(nn.Module):
+    def forward(self, x, index):
+        table, ones = x[0, 0], torch.ones(2, 5)
+        ones[:1].scatter_reduce_(1, index[:1], table, "mean")
+        return (
+            nn.functional.avg_pool2d(x, 3, 2, 1, ceil_mode=True, divisor_override=5),
+            nn.functional.avg_pool3d(x, 2, divisor_override=1),
+            ones.scatter_reduce(1, index, table, "mean", include_self=False),
+            nn.functional.cross_entropy(table[:3], index[0], label_smoothing=0.2),
+        )
+
+
+def test_settings_that_the_exporter_ignores(compiled):
+    inputs = torch.randn(1, 2, 6, 7), torch.tensor([[1, 1, 4], [0, 3, 0]])
+    assert_close(compiled(Settings(), *inputs)(*inputs), Settings()(*inputs))
+
+
+class Sampling(nn.Module):
+    def forward(self, x):
+        return x.multinomial(3)
+
+
+def test_a_setting_without_a_correction_is_refused(compiled):
+    with pytest.raises(nnopt.UnsupportedError, match="without replacement"):
+        compiled(Sampling(), torch.ones(2, 4))(torch.ones(2, 4))

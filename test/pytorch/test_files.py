@@ -110,6 +110,16 @@ def test_code_in_the_graph_is_refused(saved, tmp_path, old, new, message):
     assert not (tmp_path / "marker").exists()
 
 
+def test_code_cannot_hide_behind_the_name_of_a_field(saved, tmp_path):
+    def renamed(data):
+        code = f"open('{tmp_path / 'marker'}', 'w') or Symbol("
+        return data.replace(b'"x"', b'"as_string"').replace(b"Symbol(", code.encode(), 1)
+
+    with pytest.raises(nnopt.ModelError, match="not an expression of sizes"):
+        nnopt.compile(edited(saved[1], tmp_path, {"models/model.json": renamed}))
+    assert not (tmp_path / "marker").exists()
+
+
 def test_a_guard_is_never_evaluated(saved, tmp_path):
     def with_guard(data):
         guard = f"open('{tmp_path / 'marker'}', 'w')"

@@ -1,7 +1,10 @@
 """`nnopt.compile` of modules and exported programs, against eager PyTorch."""
 
 import copy
+import os
 import pickle
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -202,3 +205,21 @@ def test_mistakes_are_explained():
         nnopt.compile(nn.ReLU(), example_inputs=3)
     with pytest.raises(nnopt.UnsupportedError, match="cannot trace the module"):
         nnopt.compile(Function(lambda x: x if x.sum() > 0 else -x), example_inputs=(torch.ones(2),))
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="it counts Linux's tasks")
+def test_kernels_run_on_pytorchs_threads_except_in_a_forked_child():
+    before = torch.get_num_threads()
+    torch.set_num_threads(5)
+    try:
+        net, x = nn.Linear(256, 512), torch.randn(256, 256)
+        model, expected = nnopt.compile(net, example_inputs=(x,)), net(x).relu_().numpy()
+        tasks = set(os.listdir("/proc/self/task"))
+        assert_close(model(x).relu_().numpy(), expected)
+        assert set(os.listdir("/proc/self/task")) <= tasks
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(not np.allclose(np.maximum(model(x.numpy()), 0), expected, atol=1e-5))
+        assert os.waitpid(child, 0)[1] == 0
+    finally:
+        torch.set_num_threads(before)

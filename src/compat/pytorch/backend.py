@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from nnopt.compat.pytorch import caching, gradients
 from nnopt.compat.pytorch.executable import Executable
 from nnopt.compat.pytorch.splitting import Core, split
+from nnopt.compat.pytorch.threads import run_beside_pytorch
 from nnopt.errors import UnsupportedError, UsageError
 from nnopt.importers.pytorch.exporting import export_onnx
 from nnopt.importers.pytorch.interface import Interface, user_inputs
@@ -160,7 +161,7 @@ class _CompiledCore:
             with exclusively():
                 executable = self._executable_for(operands, sizes)
         model, inputs = executable.prepare(operands)
-        results = list(map(to_tensor, model.run(inputs).values()))
+        results = list(map(to_tensor, run_beside_pytorch(model, inputs)))
         for position in self._complex:
             results[position] = torch.view_as_complex(results[position])
         return results
@@ -188,8 +189,8 @@ class _CompiledCore:
         for position, axis in self._dynamic:
             if axis is not None:
                 shapes[position][axis] = auto
-            elif operands[position] >= 0:  # `torch.export` has no negative dynamic integers.
-                shapes[position] = auto
+            elif type(number := operands[position]) is int and number >= 0:
+                shapes[position] = auto  # `torch.export` fixes any other number.
         with tracing():
             examples = tuple(map(_blank_like, operands))
             try:
@@ -211,9 +212,9 @@ class _CompiledCore:
 
 
 def _dynamic_sizes(examples: Sequence[Any]) -> Iterator[tuple[int, int | None]]:
-    """Give the position and axis of each dynamic size. An integer input has no axis."""
+    """Give the position and axis of each dynamic size. An input that is a number has no axis."""
     for position, example in enumerate(examples):
-        if isinstance(example, torch.SymInt):
+        if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
             yield position, None
         for axis, size in enumerate(getattr(example, "shape", ())):
             if isinstance(size, torch.SymInt):

@@ -16,6 +16,7 @@ from nnopt.abi.names import Outputs
 from nnopt.compat.pytorch import caching, gradients
 from nnopt.compat.pytorch.calling import CallingConvention
 from nnopt.compat.pytorch.executable import Executable
+from nnopt.compat.pytorch.threads import run_beside_pytorch
 from nnopt.compat.pytorch.tracing import ModuleTracer, Trace, Tracer, trace_program
 from nnopt.errors import InputError, UsageError
 from nnopt.importers.pytorch.exporting import export_onnx
@@ -137,7 +138,7 @@ class TorchModel(Model):
             self._describe(model)
         for position in compiled.updated:
             _check_updatable(operands, position)
-        results = list(model.run(arrays).values())
+        results = run_beside_pytorch(model, arrays)
         sources = gradients.needing_gradients(operands) if torch.is_grad_enabled() else []
         for position in reversed(compiled.updated):
             _write_back(operands[position], results.pop(), sources)

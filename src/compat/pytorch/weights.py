@@ -28,7 +28,7 @@ from nnopt.sources.files import digest_of
 SMALL_WEIGHT = 4096
 """A weight of up to this many elements that cannot be marked is compared whole at each call."""
 
-SAMPLES = 64
+SAMPLES = 16
 """About this many elements of a larger one are compared."""
 
 _is_marked = torch._C._is_cow_tensor

@@ -47,6 +47,15 @@ _ONLY_DATA = (
 )
 """These may hold any text, because we never let them reach generated source unquoted."""
 
+_SOURCE = ("name", "as_name", "target", "as_operator", "expr_str")
+"""PyTorch evaluates these, or writes them into Python source."""
+
+_BY_NAME = (
+    *("tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values"),
+    *("custom_obj_values", "range_constraints", "opset_version", "as_string_to_argument"),
+)
+"""The keys in these are the model's own names, and not fields of the schema."""
+
 _UNUSED = ("metadata", "treespec_namedtuple_fields")
 
 
@@ -112,17 +121,17 @@ def _pickled(what: str) -> Error:
 
 def _checked(key: str, value: Any) -> Any:
     """Copy a part of the graph's JSON, refusing any text that PyTorch could run as code."""
-    if key in _ONLY_DATA:
-        return value
     if key in _UNUSED:
         return {}
     if key in ("device", "as_device"):
         return {"type": "cpu", "index": None}
+    if key in _SOURCE and isinstance(value, dict | list):
+        raise ModelError(f"a {key} in its graph is not text")
     if isinstance(value, dict):
-        return {name: _checked(name, item) for name, item in value.items()}
+        return {name: _checked("" if key in _BY_NAME else name, x) for name, x in value.items()}
     if isinstance(value, list):
         return [_checked(key, item) for item in value]
-    if not isinstance(value, str):
+    if not isinstance(value, str) or key in _ONLY_DATA:
         return value
     if key in ("in_spec", "out_spec"):
         leaves = _containers(json.loads(value)[1])

@@ -37,6 +37,10 @@ def corrected(module: GraphModule) -> GraphModule:
         if isinstance(child, GraphModule):
             setattr(result, name, corrected(child))
     for node in list(result.graph.nodes):
+        if (fault := _MISTRANSLATED.get(node.target)) and fault[1](node):
+            raise UnsupportedError(
+                f"PyTorch's ONNX exporter cannot translate {node.target} with {fault[0]}"
+            )
         correction, applies = _CORRECTIONS.get(node.target, (None, bool))
         if correction and applies(node):
             _replace(node, correction)
@@ -55,6 +59,8 @@ def _replace(node: Node, correction: Correction) -> None:
         arguments = (known[x] if isinstance(x, Node) else x for x in leaves)
         args, kwargs = structure.unflatten(arguments)
         results = correction(*values[: correction is _as_strided], *args, **kwargs)
+        if _is_in_place(node) and results is not args[0]:
+            results = args[0].copy_(results)
         return tuple(map(_strided_like, _listed(results), _listed(node.meta["val"])))
 
     with operands[0].meta["val"].fake_mode, enable_python_dispatcher():
@@ -71,6 +77,10 @@ def _replace(node: Node, correction: Correction) -> None:
         graph.erase_node(old)
     if is_tuple:
         graph.erase_node(node)
+
+
+def _is_in_place(node: Node) -> bool:
+    return bool(node.target.overloadpacket.__name__.endswith("_"))
 
 
 def _listed(results: Any) -> Any:
@@ -95,6 +105,43 @@ def _corrects(*operators: Any, when: Callable[[Node], object] = bool) -> Callabl
         return correction
 
     return register
+
+
+def _has(argument: str) -> Callable[[Node], object]:
+    """Make a test of whether a node gives this argument a true value."""
+
+    def value_in(node: Node) -> object:
+        names = (x.name for x in node.target._schema.arguments)
+        return {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get(argument)
+
+    return value_in
+
+
+def _stretches_unevenly(node: Node) -> bool:
+    scales, sizes = (
+        node.args[3:],
+        zip(node.args[0].meta["val"].shape[2:], node.args[1], strict=True),
+    )
+    pairs = zip(scales, sizes, strict=False)
+    return not node.args[2] and any(k and k * old != new for k, (old, new) in pairs)
+
+
+_SCALES = "a scale factor that gives a fractional size", _stretches_unevenly
+
+_MISTRANSLATED = {
+    aten.allclose.default: ("equal_nan", _has("equal_nan")),
+    aten.multinomial.default: (
+        "several samples without replacement",
+        lambda node: node.args[1] != 1 and not _has("replacement")(node),
+    ),
+    aten.upsample_linear1d.default: _SCALES,
+    aten.upsample_bilinear2d.default: _SCALES,
+    aten.upsample_bicubic2d.default: _SCALES,
+    aten.upsample_trilinear3d.default: _SCALES,
+    aten._upsample_bilinear2d_aa.default: _SCALES,
+    aten._upsample_bicubic2d_aa.default: _SCALES,
+}
+"""The exporter would ignore these settings, and we have no correction for them."""
 
 
 @_corrects(aten.scaled_dot_product_attention.default)
@@ -221,6 +268,40 @@ def _instance_norm(
     mean.lerp_(cells.mean(2).mean(0), momentum)
     variance.lerp_(cells.var(2).mean(0), momentum)
     return functional.instance_norm(x, weight=weight, bias=bias, eps=epsilon)
+
+
+@_corrects(aten.avg_pool2d.default, aten.avg_pool3d.default, when=_has("divisor_override"))
+def _pool_with_divisor(
+    x: Tensor, window: Any, strides: Any, pads: Any, ceil: bool, with_pads: bool, divisor: int
+) -> Tensor:
+    """The exporter ignores the divisor. Zeros stand for all that a window finds outside."""
+    pool = aten.avg_pool3d if len(window) == 3 else aten.avg_pool2d
+    counts = pool(x, window, strides, pads, ceil).shape[-len(window) :]
+    steps = strides or window
+    axes = zip(x.shape[-len(window) :], counts, window, steps, pads, strict=True)
+    sides = [(pad, (n - 1) * step + k - size - pad) for size, n, k, step, pad in axes]
+    padded = functional.pad(x, [side for pair in reversed(sides) for side in pair])
+    return pool(padded, window, steps) * (math.prod(window) / divisor)
+
+
+@_corrects(
+    aten.scatter_reduce.two, aten.scatter_reduce_.two, when=lambda node: node.args[4] == "mean"
+)
+def _scatter_mean(
+    x: Tensor, dim: int, index: Tensor, new: Tensor, _: str, *, include_self: bool = True
+) -> Tensor:
+    """The exporter overwrites where it should average."""
+    new = new[tuple(map(slice, index.shape))]
+    sums = x.scatter_reduce(dim, index, new, "sum", include_self=include_self)
+    counts = torch.full_like(x, include_self).scatter_add(dim, index, torch.ones_like(new))
+    rounding = None if x.is_floating_point() else "floor"
+    return sums.div(counts.clamp(min=1), rounding_mode=rounding)
+
+
+@_corrects(aten.cross_entropy_loss.default, when=_has("label_smoothing"))
+def _smoothed_cross_entropy(*args: Any, **kwargs: Any) -> Any:
+    """The exporter ignores the smoothing."""
+    return aten.cross_entropy_loss.default.decompose(*args, **kwargs)
 
 
 @_corrects(aten.copy.default)

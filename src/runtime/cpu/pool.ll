@@ -14,7 +14,7 @@
   ptr,        ; 2 frame
   i64,        ; 3 epoch: counts the jobs
   i64,        ; 4 sleepers
-  [3 x i64],
+  [3 x ptr],  ; 5 GOMP_parallel and omp_get_thread_num, if OpenMP's threads are the workers
   i64,        ; 6 chunks not yet finished
   [7 x i64],
   i64,        ; 8 whether a caller is using the pool
@@ -113,7 +113,16 @@ deal:
   %slot = getelementptr %Pool, ptr %pool, i32 0, i32 12, i64 %thread
   store atomic i64 %range, ptr %slot release, align 8
   %dealt = icmp eq i64 %thread.next, %threads
-  br i1 %dealt, label %announce, label %deal
+  br i1 %dealt, label %choose, label %deal
+choose:
+  %parallel.at = getelementptr %Pool, ptr %pool, i32 0, i32 5, i32 0
+  %parallel = load ptr, ptr %parallel.at
+  %has.workers = icmp eq ptr %parallel, null
+  br i1 %has.workers, label %announce, label %borrow
+borrow:
+  %team = trunc i64 %threads to i32
+  call void %parallel(ptr @work_as_guest, ptr %pool, i32 %team, i32 0)
+  br label %release
 announce:
   %epoch = getelementptr %Pool, ptr %pool, i32 0, i32 3
   %sleepers = getelementptr %Pool, ptr %pool, i32 0, i32 4
@@ -144,6 +153,16 @@ release:
   store atomic i64 0, ptr %busy release, align 8
   br label %done
 done:
+  ret void
+}
+
+; Each thread of an OpenMP team runs this once for a job.
+define internal void @work_as_guest(ptr %pool) nounwind {
+  %number.at = getelementptr %Pool, ptr %pool, i32 0, i32 5, i32 1
+  %number = load ptr, ptr %number.at
+  %narrow = call i32 %number()
+  %thread = zext i32 %narrow to i64
+  call void @drain(ptr %pool, i64 %thread)
   ret void
 }
 

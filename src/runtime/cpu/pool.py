@@ -5,9 +5,10 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from nnopt.abi import CLOCK, PARALLEL_FOR
 from nnopt.runtime.cpu.library import Library, assemble
@@ -21,8 +22,22 @@ _SPIN_HINTS = {
     "arm64": "call void @llvm.aarch64.hint(i32 1)",
 }
 
+_OPENMP_WORD = 5
+"""`%Pool` has OpenMP's two functions at this word."""
+
+
+class OpenMp(NamedTuple):
+    """The addresses of `GOMP_parallel` and `omp_get_thread_num`."""
+
+    parallel: int
+    thread_number: int
+
+
+borrowed_threads = ContextVar[OpenMp | None]("borrowed_threads", default=None)
+"""A caller that uses OpenMP lends its threads, whose idle spinning would otherwise slow ours."""
+
 _libraries: dict[bytes, Library] = {}
-_pools: dict[tuple[bytes, int], int] = {}
+_pools: dict[tuple[bytes, int, OpenMp | None], int] = {}
 _starting = threading.RLock()
 
 
@@ -33,11 +48,11 @@ def pool_functions(code: bytes) -> dict[str, int]:
 
 def pool_address(code: bytes, threads: int) -> int:
     """Return the pool, which starts on first use, or a null pointer for one thread."""
-    key = code, threads
+    key = code, threads, (openmp := borrowed_threads.get())
     if threads > 1 and key not in _pools:
         with _starting:
             if key not in _pools:
-                _pools[key] = _start(_library(code), threads)
+                _pools[key] = _start(_library(code), threads, openmp)
     return _pools.get(key, 0)
 
 
@@ -62,10 +77,15 @@ def _library(code: bytes) -> Library:
         return _libraries[code]
 
 
-def _start(library: Library, threads: int) -> int:
+def _start(library: Library, threads: int, openmp: OpenMp | None) -> int:
     word = ctypes.c_int64
     size = ctypes.CFUNCTYPE(word, word)(library.address("nnopt_pool_bytes"))(threads)
-    address: int = _immortal(aligned_bytes(size)).ctypes.data
+    memory = _immortal(aligned_bytes(size))
+    address: int = memory.ctypes.data
+    if openmp:
+        words = memory.view("u8")
+        words[0], words[_OPENMP_WORD : _OPENMP_WORD + 2] = threads, openmp
+        return address
     ctypes.CFUNCTYPE(None, ctypes.c_void_p, word)(library.address("nnopt_pool_start"))(
         address, threads
     )
