@@ -260,3 +260,15 @@ def caches_in_a_list_are_replaced(g, n):
     x = g.input("x", g.normal(2, 1, 3))
     (caches,) = loop(g, n, [(g.op("SequenceConstruct", x, g.op("Neg", x)), None)], step)
     g.output("y", "ConcatFromSequence", caches, axis=1)
+
+
+@case
+def placeholder_of_another_rank(g, n):
+    def step(b, i, rows):
+        def longer(arm):
+            return arm.op("Concat", rows, arm.op("Mul", x, real(arm, i)), axis=0)
+
+        return [branch(b, b.op("Equal", i, i64(0)), lambda _: x, longer)]
+
+    x = g.input("x", g.normal(1, 3))
+    g.output("y", "Identity", *loop(g, n, [(f32([]), np.float32)], step))

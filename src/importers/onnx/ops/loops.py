@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.dialects.nn import builder
@@ -54,9 +55,11 @@ def loop(
         except (UnsupportedError, LimitError):
             raise
         except ModelError:
-            if not _runs_once(header):
+            if (runs := _has_an_iteration(header)) is None:
                 raise
-        return _peeled_loop(header, initial, step)
+        if runs:
+            return _peeled_loop(header, initial, step)
+        return _unrolled_loop(replace(header, trips=constant(0, I64)), initial, body, stacks)
 
     if node.context.unrolls:  # A loop that keeps its shapes stays rolled even then.
         with suppress(ShapeChangeError, VariesInLoopError):
@@ -66,12 +69,12 @@ def loop(
     )
 
 
-def _runs_once(header: Header) -> bool:
-    """Tell whether the loop has a first iteration. Outside other loops, that is assumed."""
+def _has_an_iteration(header: Header) -> bool | None:
+    """Tell whether the loop runs at all. If that is unknown, it is assumed, except in a loop."""
     node, runs = header.node, header.goes_on(header.condition or constant(True), constant(0, I64))
     if (known := node.peek(runs)) is not None:
         return bool(known)
-    return not node.iterations and node.assume_true(runs, "the loop has an iteration", True)
+    return None if node.iterations else node.assume_true(runs, "the loop has an iteration", True)
 
 
 def _peeled_loop(header: Header, initial: Sequence[Value], step: _Step) -> list[Value]:

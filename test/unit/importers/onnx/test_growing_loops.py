@@ -117,7 +117,7 @@ def test_items_that_were_replaced_are_freed():
 
 
 def test_no_iterations():
-    for name in ("tensor_that_reads_its_last_row", "greedy_decoding", "append_under_a_condition"):
+    for name in ("greedy_decoding", "append_under_a_condition", "placeholder_of_another_rank"):
         check(ENGINES["evaluate"], CASES[name](), {"n": i64(0)})
     model = nnopt.compile((g := CASES["list_until_done"]()).model(), 0)
     with pytest.raises(nnopt.InputError, match="the sequence is empty"):
