@@ -137,6 +137,7 @@ def _with_fallback(usual: Model, outline: Outline, origin: _Recompilable) -> Mod
     model = carrying_state(
         FallbackModel(step, outline.overridable, origin.general_model, outline.is_resizable), states
     )
+    model.assumes_data = outline.assumes_data
     model.origin = replace(origin, pickles_source=bool(outline.overridable or outline.assumes_data))
     return model
 

@@ -67,6 +67,8 @@ class Model(Runnable):
     origin: Origin | None = None
     why_specialized: str | None = None
     """If the model has several specializations, this says why one program cannot serve."""
+    assumes_data: bool = False
+    """If so, `outputs` describes the usual case, and other data can give other ranks or sizes."""
 
     def run_reusing(
         self, inputs: Mapping[str, object], buffers: Mapping[str, Any]

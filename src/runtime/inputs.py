@@ -71,8 +71,11 @@ def bind_inputs(
     sizes: dict[str, int] = {}
     tensors = [accept(spec, given[spec.name]) for spec in specs]
     try:
+        matched: dict[object, object] = {}  # A KV cache has dozens of tensors of one shape.
         for spec, tensor in zip(specs, tensors, strict=True):
-            match_shape(spec, tensor.shape, sizes)
+            if matched.get(spec.shape) != tensor.shape:
+                match_shape(spec, tensor.shape, sizes)
+                matched[spec.shape] = tensor.shape
     except LooseShapeError:
         return _with_placeholders_resized(specs, dict(zip(names, tensors, strict=True)), accept)
     return tensors, sizes

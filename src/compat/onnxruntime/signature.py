@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnopt.abi import TensorSpec
-from nnopt.abi.assumptions import claim_in
 from nnopt.abi.labels import Labels
 from nnopt.compat.onnxruntime.values import type_name
 from nnopt.runtime.callable import Model
@@ -56,13 +55,10 @@ class Signature:
         if not self.header:
             return list(inferred.values())
         symbols = {size for _, shape, _ in self.header["inputs"] for size in shape}
-        # A program that assumes something of its data knows the shapes of its own case only.
-        conditions = self.model.manifest.conditions if self.model.manifest else ()
-        is_general = not any(map(claim_in, conditions))
         outputs = []
         for name, shape, kind in self.header["outputs"]:
             arg = self._declared(name, shape, kind or inferred[name].type)
-            if arg.type.startswith("tensor(") and name in found and is_general:
+            if arg.type.startswith("tensor(") and name in found and not self.model.assumes_data:
                 arg = NodeArg(name, _merged(arg.shape, found[name].shape, symbols), arg.type)
             outputs.append(arg)
         return outputs

@@ -152,7 +152,7 @@ class CompiledModel(Model):
             self._allocate(workspace, position, (0,) if position in published else shape, buffers)
             for position, shape in enumerate(workspace.output_shapes)
         ]
-        addresses = list(map(address_of, (*inputs, *outputs)))
+        addresses: list[ctypes.c_int64 | int] = list(map(address_of, (*inputs, *outputs)))
         workspace.buffers[1 : 1 + len(addresses)] = addresses
         context[Context.POOL] = pool_address(self._pool_code, self.threads)
         context[Context.FAULT] = 0

@@ -134,6 +134,15 @@ def test_output_shapes_are_inferred(declared):
     assert ours.get_modelmeta().version == theirs.get_modelmeta().version
 
 
+def test_no_shape_is_inferred_for_a_rank_that_depends_on_data():
+    g = Graph()
+    g.output("y", "Squeeze", g.op("NonZero", g.input("x", g.normal(5))))
+    model = g.model()
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", TensorProto.INT64, None))
+    ours, theirs = (x.InferenceSession(model.SerializeToString()) for x in (nnopt, ort))
+    assert described(ours.get_outputs()) == described(theirs.get_outputs())
+
+
 def test_progress_shows_on_a_terminal(monkeypatch, tmp_path):
     onnx.save(MODEL, tmp_path / "net.onnx")
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
