@@ -316,6 +316,12 @@ def addends(index: Index) -> tuple[Index, ...]:
 
 
 @_remembered
+def without_constant(index: Index) -> tuple[Index, int]:
+    """Split a sum into its constant, which comes second, and the rest."""
+    return (Expr(index.terms, 0), index.constant) if isinstance(index, Expr) else (0, index)
+
+
+@_remembered
 def stride_along(index: Index, name: str) -> Index | None:
     """How far `index` moves with each step of a variable, or None if the steps are uneven."""
     steps = []

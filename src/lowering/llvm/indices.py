@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial, reduce
+from functools import partial, reduce
+from typing import Any, TypeVar
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Atom, Expr, Index
@@ -12,6 +13,8 @@ from nnopt.lowering.llvm.code import Value
 from nnopt.lowering.llvm.function import IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
 from nnopt.lowering.llvm.types import Type, i32, i64
+
+T = TypeVar("T")
 
 
 def index_type(kernel: loop.KernelOp, bits: int) -> Type:
@@ -39,23 +42,41 @@ class Indices:
         self.function, self.linkage, self.context = function, linkage, context
         self.extents: dict[str, Index] = {}
         self._variables: dict[str, tuple[Value, int]] = {}
-        self._forget()
+        self._answers: dict[Hashable, Any] = {}
 
-    def _forget(self) -> None:
-        """The answers below hold only while the same variables are in scope."""
-        self.substitute = cache(lambda x, values: index.substitute(x, dict(values), self.extents))
-        self.bounds = cache(lambda x: index.bounds(x, self.extents))
-        self.at_most = cache(lambda a, b: index.at_most(a, b, self.extents))
-        self.depth = cache(self._depth)
+    def remembered(self, question: Callable[..., T], *args: Hashable) -> T:
+        """Asks only once, for as long as the same variables are in scope."""
+        if (answer := self._answers.get((question, args))) is None:
+            answer = self._answers[question, args] = question(*args)
+        return answer
+
+    def substitute(self, expression: Index, values: tuple[tuple[str, Index], ...]) -> Index:
+        return self.remembered(self._substitute, expression, values)
+
+    def bounds(self, expression: Index) -> index.Interval:
+        return index.bounds(expression, self.extents)
+
+    def at_most(self, a: Index, b: Index) -> bool:
+        return self.remembered(self._at_most, a, b)
+
+    def depth(self, expression: Index) -> int:
+        """Gives the depth of the innermost scope that an expression depends on."""
+        return max([self._variables[name][1] for name in index.variables(expression)], default=0)
+
+    def _substitute(self, expression: Index, values: tuple[tuple[str, Index], ...]) -> Index:
+        return index.substitute(expression, dict(values), self.extents)
+
+    def _at_most(self, a: Index, b: Index) -> bool:
+        return index.at_most(a, b, self.extents)
 
     @contextmanager
     def bound(self, name: str, value: Value, extent: Index) -> Iterator[None]:
         """Let a variable, defined in the current scope, have a value."""
         self._variables[name], self.extents[name] = (value, self.function.depth), extent
-        self._forget()
+        outer, self._answers = self._answers, {}
         yield
         del self._variables[name], self.extents[name]
-        self._forget()
+        self._answers = outer
 
     def lane_number(self, lanes: int) -> Expr:
         """A variable that is 0, 1, 2 and so on across a vector."""
@@ -64,9 +85,6 @@ class Indices:
             self._variables[name] = (self.function.vector(range(lanes), self.function.index), 0)
             self.extents[name] = lanes
         return index.variable(name)
-
-    def _depth(self, expression: Index) -> int:
-        return max((self._variables[name][1] for name in index.variables(expression)), default=0)
 
     def value(self, expression: Index) -> Value:
         if isinstance(expression, int):

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from nnopt.abi import Context
 from nnopt.dialects import index, loop
 from nnopt.dialects.dots import DotFunction
-from nnopt.dialects.dtypes import NAMES, U8
+from nnopt.dialects.dtypes import NAMES, U8, DType
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.primitives import REDUCTIONS
@@ -34,6 +33,7 @@ from nnopt.lowering.analysis.contractions import (
     dot_loads,
     fills_word,
     fused_product,
+    operand_loads,
     operands_of,
 )
 from nnopt.lowering.analysis.dataflow import Dataflow
@@ -78,20 +78,27 @@ class BodyEmitter:
         self.memory = MemoryEmitter(indices)
         self.arithmetic = Arithmetic(indices.function, indices.linkage)
         self._thread = thread
+        # Reading an op is slow, and happens for each point of a tile.
+        self._described, self._product = functools.cache(_described), functools.cache(_product)
+        self._plain_offset = functools.cache(_plain_offset)
         self._tile: dict[str, _TileAxis] = {}
+        self._in_remainder = False
+        """Whether this is a last tile of dynamic length, where compact code is worth more."""
         self._fixed: dict[str, Index] = {}
         """Axes that have one known value in the code being emitted."""
-        self._values: ChainMap[tuple[SSAValue, tuple[int, ...]], Value] = ChainMap()
+        self._values: dict[tuple[SSAValue, tuple[int, ...]], Value] = {}
+        self._moving: dict[SSAValue, list[str]] = {}
+        """Each value depends on these axes of the current tile."""
 
     def define(self, value: SSAValue, emitted: Value) -> None:
         self._values[value, ()] = emitted
 
     def value(self, value: SSAValue, point: Point) -> Value:
         key = self._key(value, point)
-        if key not in self._values:
+        if (emitted := self._values.get(key)) is None:
             assert isinstance(value.owner, Operation)
-            self._values[key] = self._compute(value.owner, point)
-        return self._values[key]
+            emitted = self._values[key] = self._compute(value.owner, point)
+        return emitted
 
     def statement(self, op: Operation) -> None:
         """Emit `op` now, unless it can wait until its value is needed."""
@@ -133,7 +140,7 @@ class BodyEmitter:
         def inner(state: State) -> State:
             return self.loops(op, axes[1:], state, body)
 
-        if not axis.in_registers:
+        if not axis.in_registers or (self._in_remainder and _is_only_unrolled(op, axis)):
             return self._serial(axis, extent, state, inner)
 
         def tile(extent: Index, limit: int) -> State:
@@ -157,9 +164,14 @@ class BodyEmitter:
         is_full = self.function.compare(
             "sge", self.indices.value(extent), self.function.integer(full)
         )
-        return self.function.branch(
-            is_full, lambda: tile(full, full), lambda: tile(short or extent, short or full)
-        )
+
+        def last_tile() -> State:
+            outer, self._in_remainder = self._in_remainder, self._in_remainder or short is None
+            after = tile(short or extent, short or full)
+            self._in_remainder = outer
+            return after
+
+        return self.function.branch(is_full, lambda: tile(full, full), last_tile)
 
     def _serial(self, axis: Axis, extent: Index, state: State, inner: Body) -> State:
         if extent == 1:
@@ -184,9 +196,10 @@ class BodyEmitter:
         del self._fixed[name]
 
     def _join_tile(self, axis: Axis, member: _TileAxis, state: State, inner: Body) -> State:
-        self._tile[axis.name] = member
+        outer, self._moving, self._tile[axis.name] = self._moving, {}, member
         state = inner(state) if member.count > 0 else state
         del self._tile[axis.name]
+        self._moving = outer
         return state
 
     def _largest(self, extent: Index) -> int:
@@ -268,8 +281,8 @@ class BodyEmitter:
 
     def _accumulate(self, op: loop.ReduceOp, total: Value, point: Point, masked: bool) -> Value:
         dtype = loop.dtype_of(op.result)
-        if product := fused_product(op):
-            name, args = "fma", [*(self.value(x, point) for x in product.args), total]
+        if factors := self._product(op):
+            name, args = "fma", [*(self.value(x, point) for x in factors), total]
         else:
             name, args = op.function.data, [self.value(op.term, point), total]
         if name == "fmax":  # It skips NaN, so the total never is one.
@@ -329,13 +342,15 @@ class BodyEmitter:
 
     @contextmanager
     def _own_values(self) -> Iterator[None]:
-        self._values = self._values.new_child()
+        outer, self._values = self._values, self._values.copy()
         yield
-        self._values = self._values.parents
+        self._values = outer
 
     def _key(self, value: SSAValue, point: Point) -> tuple[SSAValue, tuple[int, ...]]:
-        axes = self.dataflow.axes_of(value.owner)
-        return value, tuple(point[name] for name in self._tile if name in axes)
+        if (names := self._moving.get(value)) is None:
+            axes = self.dataflow.axes_of(value.owner)
+            names = self._moving[value] = [name for name in self._tile if name in axes]
+        return value, tuple([point[name] for name in names])
 
     def _points(self, axes: frozenset[str]) -> Iterator[Point]:
         names = [name for name in self._tile if name in axes]
@@ -353,12 +368,13 @@ class BodyEmitter:
 
     def _compute(self, op: Operation, point: Point) -> Value:
         match op:
+            case loop.ComputeOp():
+                name, args, source, result = self._described(op)
+                return self.arithmetic.apply(
+                    name, [self.value(x, point) for x in args], source, result
+                )
             case loop.LiteralOp():
                 return self.arithmetic.literal(op.value.data, loop.dtype_of(op.result))
-            case loop.ComputeOp():
-                args = [self.value(arg, point) for arg in op.args]
-                dtypes = loop.dtype_of(op.args[-1]), loop.dtype_of(op.result)
-                return self.arithmetic.apply(op.function.data, args, *dtypes)
             case loop.LoadOp():
                 return self._load(op, point)
             case loop.IndexOp():
@@ -398,9 +414,11 @@ class BodyEmitter:
     def _transposing_axis(self, op: loop.LoadOp, access: Access) -> str | None:
         """For a load that is strided across the lanes, finds a contiguous unrolled axis."""
         lanes = access.lanes
-        if lanes is None or not isinstance(lanes.active, int) or op.lookups or op.is_padded:
+        if lanes is None or not isinstance(lanes.active, int):
             return None
-        strides = {name: index.stride_along(op.offset, name) for name in self._tile}
+        if (offset := self._plain_offset(op)) is None:
+            return None
+        strides = {name: index.stride_along(offset, name) for name in self._tile}
         if any(x.lanes and strides[name] in (0, 1) for name, x in self._tile.items()):
             return None
         fitting = (n for n, x in self._tile.items() if MIN_TRANSPOSED <= x.count <= lanes.width)
@@ -463,7 +481,8 @@ class BodyEmitter:
         buffer, at = self.dataflow.place_of(op)
         return Access(
             self.value(op.buffer, point),
-            buffer,
+            buffer.dtype,
+            buffer.shape,
             tuple(next(lookups) if p.index is None else self._resolve(p.index, own) for p in at),
             tuple(axis for axis, position in enumerate(at) if position.padded),
             op.fill.data if isinstance(op, loop.LoadOp) and op.fill is not None else 0,
@@ -493,6 +512,24 @@ class BodyEmitter:
     def _check(self, op: loop.CheckOp, point: Point) -> Value:
         own = {name: point[name] for name in self.dataflow.axes_of(op) if name in self._tile}
         return checked_position(op, self.value(op.position, point), self.memory, self._vector(own))
+
+
+def _described(op: loop.ComputeOp) -> tuple[str, tuple[SSAValue, ...], DType, DType]:
+    return op.function.data, tuple(op.args), loop.dtype_of(op.args[-1]), loop.dtype_of(op.result)
+
+
+def _product(op: loop.ReduceOp) -> tuple[SSAValue, ...]:
+    return tuple(product.args) if (product := fused_product(op)) else ()
+
+
+def _plain_offset(op: loop.LoadOp) -> Index | None:
+    return None if op.lookups or op.is_padded else op.offset
+
+
+def _is_only_unrolled(op: loop.LoopOp, axis: Axis) -> bool:
+    """Whether unrolling this axis of a product of plain loads saves no more than a branch."""
+    is_plain = isinstance(op, loop.ReduceOp) and fused_product(op) and operand_loads(op)
+    return bool(is_plain) and axis.kind == AxisKind.UNROLL
 
 
 def _remainder(extent: Index, full: int) -> int | None:

@@ -11,11 +11,12 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import BY_NAME, DType, Number
-from nnopt.dialects.index import Index
+from nnopt.dialects.index import Index, Shape
 from nnopt.lowering.llvm.code import Value, lanes_of
 from nnopt.lowering.llvm.function import State
 from nnopt.lowering.llvm.indices import Indices
@@ -39,7 +40,8 @@ class Access(NamedTuple):
     """One instance of a load or store, with the unrolled axes replaced by their values."""
 
     base: Value
-    buffer: loop.BufferType
+    dtype: DType
+    shape: Shape
     at: tuple[Index | Value, ...]
     padded: tuple[int, ...]
     fill: Number
@@ -47,17 +49,16 @@ class Access(NamedTuple):
 
     @property
     def element(self) -> Type:
-        return stored_type(self.buffer.dtype)
+        return stored_type(self.dtype)
 
     def in_words(self, depth: int) -> Access:
         """The access to the `depth` integers from here on, as one unsigned little-endian word."""
-        bits, (*outer, length) = 8 * self.buffer.dtype.itemsize, self.buffer.shape
+        bits, (*outer, length) = 8 * self.dtype.itemsize, self.shape
         assert not isinstance(self.at[-1], Value)
         kept = len(outer) + (length != depth)  # A packed panel's lanes then come last again.
         shape, at = (*outer, length // depth)[:kept], (*self.at[:-1], self.at[-1] // depth)[:kept]
         fill = self.fill and sum(int(self.fill) % 2**bits << n * bits for n in range(depth))
-        buffer = self.buffer.of(BY_NAME[f"ui{bits * depth}"], shape)
-        return self._replace(buffer=buffer, at=at, fill=fill)
+        return self._replace(dtype=BY_NAME[f"ui{bits * depth}"], shape=shape, at=at, fill=fill)
 
 
 class _AddressLink(NamedTuple):
@@ -67,6 +68,16 @@ class _AddressLink(NamedTuple):
     """An index and the size that it must stay below."""
     reach: index.Interval
     """The values that the offset can have where the guard holds."""
+
+
+class _Route(NamedTuple):
+    links: Sequence[_AddressLink]
+    """These go from the outer loop in."""
+    constant: int
+    across: Index
+    """This part of the offset differs from lane to lane."""
+    masks: Sequence[tuple[Index, Index]]
+    """These padded indices differ from lane to lane too, and must stay below these sizes."""
 
 
 class _Address(NamedTuple):
@@ -96,7 +107,7 @@ class MemoryEmitter:
         return self.indices.is_below(0, index.maximum(lanes.active, 0))
 
     def load(self, access: Access) -> Value:
-        function, dtype = self.function, access.buffer.dtype
+        function, dtype = self.function, access.dtype
         if self._is_outside(access):
             return function.constant(access.fill, scalar_type(dtype))
         address = self._address(access, may_overrun=True)
@@ -121,7 +132,7 @@ class MemoryEmitter:
         )
 
     def store(self, access: Access, value: Value) -> None:
-        function, dtype = self.function, access.buffer.dtype
+        function, dtype = self.function, access.dtype
         address = self._address(access, may_overrun=False)
         if dtype.kind == "b":
             value = function.convert("zext", value, i8)
@@ -158,7 +169,7 @@ class MemoryEmitter:
         assert access.lanes is not None
         active = access.lanes.active
         is_short = isinstance(active, int) and active < access.lanes.width
-        if access.buffer.dtype.itemsize >= 4 or lanes_of(address.pointer) or is_short:
+        if access.dtype.itemsize >= 4 or lanes_of(address.pointer) or is_short:
             return masked()
         mask = self._full_mask(address)
         return self.function.branch(
@@ -168,7 +179,7 @@ class MemoryEmitter:
     def prefetch(self, base: Value, buffer: loop.BufferType, offset: Index) -> None:
         def hint() -> Value:
             pointer = self._address(
-                Access(base, buffer.of(buffer.dtype, [1]), (offset,), (), 0, None), False
+                Access(base, buffer.dtype, (1,), (offset,), (), 0, None), False
             ).pointer
             read, into_l2, data = (self.function.constant(flag, i32) for flag in (0, 2, 1))
             return self.function.intrinsic(
@@ -185,37 +196,63 @@ class MemoryEmitter:
         for axis in access.padded:
             position = access.at[axis]
             assert not isinstance(position, Value)
-            if self.indices.is_outside(position, access.buffer.shape[axis]):
+            if self.indices.is_outside(position, access.shape[axis]):
                 return True
         return False
 
-    def _address(self, access: Access, may_overrun: bool) -> _Address:
-        function, indices, element = self.function, self.indices, access.element
-        lane = access.lanes.number if access.lanes else ""
-        strides = index.row_major_strides(access.buffer.shape)
+    def _route(
+        self, shape: Shape, at: tuple[Index | None, ...], padded: tuple[int, ...], lane: str
+    ) -> _Route:
+        """Works out an address, but for the positions that are data and so are None here."""
+        indices, strides = self.indices, index.row_major_strides(shape)
         guarded: list[_AddressLink] = []
-        lookups: list[Value] = []
         plain: list[Index] = []
-        mask = None
-        for axis, (position, size) in enumerate(zip(access.at, access.buffer.shape, strict=True)):
-            if isinstance(position, Value):
-                stride = indices.value(strides[axis])
-                lookups.append(function.binary("mul", function.as_index(position), stride))
-            elif axis not in access.padded or self.indices.is_inside(position, size):
-                plain.append(position * strides[axis])
+        masks: list[tuple[Index, Index]] = []
+        for axis, (position, size) in enumerate(zip(at, shape, strict=True)):
+            if position is None:
+                continue
+            step = position * strides[axis]
+            if axis not in padded or indices.is_inside(position, size):
+                plain.append(step)
             elif lane in index.variables(position):
-                mask = function.both(mask, indices.is_below(position, size))
-                plain.append(position * strides[axis])
+                masks.append((position, size))
+                plain.append(step)
             else:
                 reach = index.Interval(0, index.bounds((size - 1) * strides[axis]).high)
-                step = position * strides[axis]
                 guarded.append(_AddressLink(indices.depth(position), step, (position, size), reach))
+        offset, constant = index.without_constant(index.rejoin(index.total(plain)))
+        by_depth: dict[int, list[Index]] = defaultdict(list)
+        for term in index.addends(offset):
+            by_depth[-1 if lane in index.variables(term) else indices.depth(term)].append(term)
+        across = index.total(by_depth.pop(-1, []))
+        sums = ((depth, index.total(terms)) for depth, terms in by_depth.items())
+        links = [_AddressLink(depth, x, None, indices.bounds(x)) for depth, x in sums]
+        return _Route(sorted([*links, *guarded], key=lambda x: x.depth), constant, across, masks)
 
-        addends = index.addends(index.rejoin(index.total(plain)))
-        across = index.total(term for term in addends if lane in index.variables(term))
-        links = self._links(
-            [term for term in addends if lane not in index.variables(term)], guarded
-        )
+    def _address(self, access: Access, may_overrun: bool) -> _Address:
+        """Most points of a tile differ only by a constant, and so share one route."""
+        function, indices, element = self.function, self.indices, access.element
+        lane = access.lanes.number if access.lanes else ""
+        strides, constant = index.row_major_strides(access.shape), 0
+        at: list[Index | None] = []
+        lookups: list[Value] = []
+        for axis, (position, stride) in enumerate(zip(access.at, strides, strict=True)):
+            if isinstance(position, Value):
+                lookups.append(
+                    function.binary("mul", function.as_index(position), indices.value(stride))
+                )
+                at.append(None)
+            elif isinstance(stride, int) and axis not in access.padded:
+                rest, steps = index.without_constant(position)
+                constant += steps * stride
+                at.append(rest)
+            else:
+                at.append(position)
+        route = indices.remembered(self._route, access.shape, tuple(at), access.padded, lane)
+        links, across = route.links, route.across
+        if constant := constant + route.constant:  # It comes last, to fold into the instruction.
+            links = [*links, _AddressLink(function.depth, constant, None, index.bounds(constant))]
+        mask = reduce(function.both, (indices.is_below(*x) for x in route.masks), None)
         tail = index.Interval(0, math.inf) if lookups else self.indices.bounds(across)
         pointer, pending = self._follow(access, links, tail)
         for offset in (x for x in lookups if lanes_of(x) is None):
@@ -239,19 +276,6 @@ class MemoryEmitter:
             offsets = function.binary("add", offsets, offset)
         pointers = function.advance(pointer, offsets, element)
         return _Address(pointers, access.lanes.width, function.both(mask, self.mask(access.lanes)))
-
-    def _links(self, terms: Sequence[Index], guarded: Sequence[_AddressLink]) -> list[_AddressLink]:
-        """Orders the links from the outer loop in. The constant is last, to fold into the load."""
-        by_depth: dict[int, Index] = defaultdict(int)
-        for term in terms:
-            by_depth[
-                self.function.depth + 1 if isinstance(term, int) else self.indices.depth(term)
-            ] += term
-        links = [
-            _AddressLink(depth, offset, None, self.indices.bounds(offset))
-            for depth, offset in by_depth.items()
-        ]
-        return sorted([*links, *guarded], key=lambda link: link.depth)
 
     def _follow(
         self, access: Access, links: Sequence[_AddressLink], tail: index.Interval
@@ -295,7 +319,7 @@ class MemoryEmitter:
     def _always_inside(self, access: Access) -> bool:
         return all(
             not isinstance(position, Value) and self.indices.is_inside(position, size)
-            for position, size in zip(access.at, access.buffer.shape, strict=True)
+            for position, size in zip(access.at, access.shape, strict=True)
         )
 
     def _row_holds_every_lane(self, access: Access) -> bool:
@@ -306,7 +330,7 @@ class MemoryEmitter:
         if isinstance(last, Value) or access.lanes.number in moving:
             return False
         if self.indices.at_most(1, access.lanes.active):
-            return self.indices.is_inside(last, access.buffer.shape[-1])
+            return self.indices.is_inside(last, access.shape[-1])
         return self._always_inside(access)
 
 

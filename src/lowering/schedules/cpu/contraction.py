@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dots import Dot
@@ -30,6 +31,7 @@ from nnopt.lowering.analysis.contractions import (
 from nnopt.lowering.schedules.dots import best_dot, multiply_singly
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives.decoding import decode, decode_if_full
+from nnopt.lowering.schedules.primitives.partial_results import chunk, spill
 from nnopt.lowering.schedules.primitives.versions import few_rows
 
 MAX_ROWS = 8
@@ -40,6 +42,9 @@ MAX_VECTORS = 4
 FMA_LATENCY = 4
 UNITS = 2
 """Current cores start two FMAs and two loads in each cycle."""
+
+SECOND_VERSION = 1.03
+"""A narrower last panel doubles a kernel's code, so a tile must gain this much to be worth one."""
 
 DECODING_REGISTERS = 3
 """Decoding holds a mask, a zero point and the quantized values that wait for the next step."""
@@ -55,6 +60,15 @@ TASKS_PER_THREAD = 4
 
 MIN_TILES_PER_BLOCK = 4
 """With fewer tiles, a panel would come from memory almost as often as it is used."""
+
+LONG_EPILOGUE = 150
+"""From this many instructions on, a tile's epilogue is a loop, which compiles much sooner."""
+
+LONG_SUM = 16
+"""After this many steps, storing the sums and loading them again costs next to nothing."""
+
+EXPANDED_LENGTH = 20
+"""`expand-math` makes about this many instructions of one function."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +92,11 @@ class RegisterTile:
     def cycles_to_cover(self, rows: int, vectors: int) -> float:
         row_parts = ((rows // self.rows, self.rows), (1, rows % self.rows))
         vector_parts = ((vectors // self.vectors, self.vectors), (1, vectors % self.vectors))
-        return sum(m * n * RegisterTile(r, v).cycles for m, r in row_parts for n, v in vector_parts)
+        cycles = (m * n * RegisterTile(r, v).cycles for m, r in row_parts for n, v in vector_parts)
+        return sum(cycles) * (SECOND_VERSION if vectors % self.vectors else 1)
 
 
+@cache
 def register_tile(registers: int, rows: int, vectors: int, rank: int = 0) -> RegisterTile:
     """The tile that covers a result of this size, remainders included, in the fewest cycles."""
     widest = MAX_VECTORS * (2 if rows == 1 else 1)  # One row needs more vectors to hide latency.
@@ -177,7 +193,11 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
         assert position is not None
         _decode_panels(plan, match, position, panel, tile_rows[0], lane)
     if chunks is not None:
-        plan.step("chunk", chunks, panel)
+        plan.step(chunk.__name__, chunks, panel)
+    elif (
+        tile.rows > 1 and lanes > 1 and not decodes and _has_long_epilogue(plan, match, tile, lane)
+    ):
+        plan.step(spill.__name__, match.reduction.names[-1], *tiles)
     # With fewer passes over a panel, there is too little arithmetic to hide the fetch behind.
     streams = (chunks or plan.size(*batch, panel) > 1) and plan.size(*tiles) > 2 and not decodes
     if packs and streams and plan.preferences.prefetches and lanes > 1:
@@ -204,6 +224,20 @@ def _spare_few_rows(plan: CpuPlan, match: Contraction, panel: str, row: str, lan
     _, along = plan.split(f"{match.reduction.names[-1]}_few", 2 * lanes, "strip", "lane")
     plan.step("vectorize", along, lanes)
     return f"{panel}_full"
+
+
+def _has_long_epilogue(plan: CpuPlan, match: Contraction, tile: RegisterTile, lane: str) -> bool:
+    """Tells whether the epilogue, unrolled over the tile, would be most of the kernel's code."""
+    assert match.reduction.parent is not None
+    epilogue = [op for op in match.reduction.parent.ops if op is not match.reduction]
+    used = {operand.owner for op in match.reduction.walk() for operand in op.operands}
+    if plan.kernel.is_tiled or plan.size(*match.summed) < LONG_SUM or not used.isdisjoint(epilogue):
+        return False
+    if not all(is_contiguous(op, lane) for op in epilogue if isinstance(op, loop.AccessOp)):
+        return False
+    functions = (op.function.data for op in epilogue if isinstance(op, loop.ComputeOp))
+    length = sum(EXPANDED_LENGTH if name in ("exp", "erf", "tanh") else 1 for name in functions)
+    return length * tile.rows * tile.vectors >= LONG_EPILOGUE
 
 
 def _split_for_dot(plan: CpuPlan, match: Contraction, has_rows: bool) -> Dot | None:

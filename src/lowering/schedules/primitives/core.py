@@ -19,7 +19,6 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
-from nnopt.dialects.primitives import REDUCTIONS
 from nnopt.errors import ModelError
 from nnopt.lowering.schedules.primitives.packing import Packing
 from nnopt.support import plugins
@@ -247,46 +246,6 @@ def cache(state: ScheduleState, argument: int, within: str, *axes: str) -> None:
     loops = [Axis(str(copies[name]), index.substitute(extents[name], copies)) for name in axes]
     Rewriter.insert_op([scratch, loop.ForOp.of(loops, Block([source, store]))], inner)
     _redirect(load, scratch.result, axes)
-
-
-@primitive
-def chunk(state: ScheduleState, axis: str, within: str) -> None:
-    """Move the first axis of a reduction out to just inside `within`, for cache blocking.
-
-    The axes after `within` then go over one chunk of the sum at a time, keeping partial results
-    in scratch, and once more at the end for whatever follows the reduction.
-    """
-    reduction, owner = state.loop_of(axis), state.loop_of(within)
-    leads = reduction.names[0] == axis and len(reduction.names) > 1
-    require(isinstance(reduction, loop.ReduceOp) and leads, f"{axis} must lead a deeper reduction")
-    require(
-        reduction.parent_op() is owner and owner.names[-1] != within, "the loops do not nest so"
-    )
-    require(isinstance(owner, loop.ForOp), "partial results cannot be kept inside a reduction")
-    assert isinstance(reduction, loop.ReduceOp)
-    computed = (x.owner.parent_op() for op in reduction.walk() for x in op.operands)
-    require(owner not in computed, "the reduction uses a value from the loop around it")
-    chunks = replace(state.axis(axis), kind=AxisKind.ORDERED)
-    start, finish = cut_after(owner, within), reduction.parent_op()
-    assert isinstance(finish, loop.ForOp)
-    dtype, combine = loop.dtype_of(reduction.result), reduction.function.data
-    shape = [state.largest_extent(name) for name in finish.names]
-    partial, at = (
-        loop.AllocOp.of(loop.BufferType.of(dtype, shape)),
-        [*map(index.variable, finish.names)],
-    )
-
-    identity = loop.LiteralOp.of(REDUCTIONS[combine](dtype), dtype)
-    clear = Block([identity, loop.StoreOp.of(identity.result, partial.result, at)])
-    share, before = reduction.clone(), loop.LoadOp.of(partial.result, at)
-    share.set_axes(share.axes.data[1:])
-    after = loop.ComputeOp.of(combine, [before.result, share.result], dtype)
-    add = Block([share, before, after, loop.StoreOp.of(after.result, partial.result, at)])
-    clearing = renamed(loop.ForOp.of(finish.axes.data, clear), "clear")
-    adding = loop.ForOp.of([chunks, *finish.axes.data], add)
-    Rewriter.insert_op([partial, clearing, adding], start)
-    Rewriter.replace_op(reduction, loop.LoadOp.of(partial.result, at))
-    renamed(finish, "finish")
 
 
 def renamed(nest: loop.LoopOp, suffix: str) -> loop.LoopOp:
