@@ -12,6 +12,7 @@ from nnopt.dialects.dtypes import U64, Array, DType
 from nnopt.dialects.index import static_size
 from nnopt.dialects.nn.builder import Tensor, build, concat, constant, full
 from nnopt.dialects.nn.decompositions.trees.forest import Forest
+from nnopt.dialects.nn.decompositions.trees.sets import with_sets
 from nnopt.dialects.nn.decompositions.trees.splits import Splits, as_splits
 from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
 from nnopt.errors import ModelError
@@ -35,11 +36,14 @@ def tree_scores(x: Tensor, forest: Forest, combine: str, name: str) -> Tensor:
 
     A target that gets no weight has the value that `combine` starts from.
     """
+    children = np.stack([forest.branches.if_true, forest.branches.if_false], axis=1)
+    levels = _levels(children)
+    targets = _sole_targets(forest, children, levels)
+    leaves, leaf_rows = _leaf_table(forest, combine, x.dtype, by_target=targets is None)
+    forest = with_sets(forest, levels, leaf_rows)
     splits = as_splits(forest.branches, x.dtype)
     levels = _levels(splits.children)
     keys, columns = _key_columns(x, splits)
-    targets = _sole_targets(forest, splits.children, levels)
-    leaves, leaf_rows = _leaf_table(forest, combine, x.dtype, by_target=targets is None)
 
     # The tree after the last is one leaf with no votes. It fills up the groups.
     roots = np.append(forest.roots, ~forest.leaf_count)

@@ -175,6 +175,20 @@ def test_a_very_deep_tree_is_walked_to_its_end():
     assert compiled(x).ravel().tolist() == [0, 1, 1234, 3000, 2999]
 
 
+@pytest.mark.parametrize(("period", "depth"), [(1, 8), (2, 64)], ids=["a set", "no set"])
+def test_a_chain_of_equalities_becomes_a_set_if_its_subtrees_are_equal(period, depth):
+    trees = chain(30) | {"target_weights": [1.0 + n % period for n in range(30)] + [9.0]}
+    trees["nodes_modes"][:30] = ["BRANCH_EQ"] * 30
+    trees["nodes_values"][:30] = [n * 7 % 45 - 5.0 for n in range(30)]
+    trees["nodes_missing_value_tracks_true"] = [int(n == 11) for n in range(61)]
+    x = np.append(np.arange(-8, 45, 0.5), np.nan).astype(np.float32)[:, None]
+    model = regressor(trees, x)[0]
+    assert f"depth = {depth}}}" in str(nnopt.load(model))
+    weights = dict(zip(trees["nodes_values"][:30], trees["target_weights"], strict=False))
+    expected = [weights.get(value, 9) for value in x[:-1, 0].tolist()] + [1 + 11 % period]
+    assert nnopt.evaluate(model, {"x0": x})["y"].ravel().tolist() == expected
+
+
 def sets_and_modes(dtype, **attributes):
     """Two trees of opset 5, which share a leaf and a whole subtree."""
     members = [-1, 0, 1, 3, np.nan, 2, np.nan]
