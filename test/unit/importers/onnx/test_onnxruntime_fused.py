@@ -118,6 +118,14 @@ CASES = {
         outputs="ykv",
         num_heads=HEADS,
     ),
+    "one token": case(
+        "DecoderMaskedMultiHeadAttention",
+        *(*normal(3, BATCH, 1, WIDTH), i32([[0, 1, 1], [1, 1, 1]]), normal(1, HEADS, 1, 3)),
+        *(*CACHE, i32([2]), i32([2]), i32([[[1, 0, 0, 0], [1, 1, 0, 0]]])),
+        outputs="ykv",
+        num_heads=HEADS,
+        past_present_share_buffer=1,
+    ),
     "two caches": multi_head(-X, X, None, None, None, *CACHE, outputs="ykv", unidirectional=1),
     "quantized attention": case(
         "QAttention",
@@ -186,6 +194,12 @@ def test_packed_inputs_match_separate_ones(together):
         *case("MultiHeadAttention", *parts[:-together], packed, num_heads=HEADS)
     )
     assert_same(nnopt.evaluate(model, feeds), run_onnxruntime(*one_node(*multi_head(*parts[1:]))))
+
+
+def test_scores_are_those_before_the_softmax():
+    model, feeds = one_node(*multi_head(*MEMORY, None, i32([3, 7]), outputs="ykvs"))
+    model.graph.output[3].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    assert_same(nnopt.evaluate(model, feeds), run_onnxruntime(model, feeds))
 
 
 def test_rotary_attention_is_refused_by_name():

@@ -192,7 +192,31 @@ def multi_head_attention(
                 *(_in_buffer(*pair, cached, beams) for pair in pairs), strict=True
             )
     stages = attrs.attend(q, k, v, mask, attrs.with_causal_mask(attention_bias, q, k, cached))
-    return [join_heads(stages.output), *present]
+    return [join_heads(stages.output), *present, stages.biased]
+
+
+@converts_fused("com.microsoft.DecoderMaskedMultiHeadAttention")
+def decoder_attention(
+    node: OnnxNode,
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    mask: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    past_length: Tensor | None = None,
+    beam_width: Tensor | None = None,
+    beams: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    attrs: AttentionAttributes,
+    output_qk: int = 0,
+    past_present_share_buffer: int = 0,
+) -> list[Tensor]:
+    """This is MultiHeadAttention for one token, with its inputs in another order."""
+    caches = past_key, past_value, past_length, beams
+    return multi_head_attention(node, q, k, v, bias, mask, attention_bias, *caches, attrs=attrs)
 
 
 def _in_buffer(
