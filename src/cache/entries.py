@@ -3,6 +3,9 @@
 A program's key covers the files that hold the weights, but only an importer can tell which those
 are. So each model also has a small entry, its outline, whose key covers the model's own file alone
 and which names the others. Models that differ only in their weights share an outline.
+
+Hashing a large file takes a while. So the cache also keeps a mark for each such file, under a
+glance at it. A file with no mark has no entries, and is hashed while the compiler works.
 """
 
 from __future__ import annotations
@@ -10,15 +13,18 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from nnopt.abi import TensorSpec
 from nnopt.artifacts.artifact import Artifact
+from nnopt.cache import shared_weights
 from nnopt.cache.compiler_version import compiler_version, source_is_as_imported
 from nnopt.cache.folder import CacheFolder
 from nnopt.options import Options
 from nnopt.runtime.container import Container, FileContents
+from nnopt.sources.files import WatchedFile
 from nnopt.sources.resolved import ResolvedSource
 from nnopt.support import plugins
 from nnopt.support.serialization import from_json, to_json
@@ -26,6 +32,9 @@ from nnopt.targets.cpu import host
 
 _WORTH_SHARING = 16 << 20
 """A source of this many bytes is shared. Each process copies a smaller one in milliseconds."""
+
+_WORTH_MARKING = 16 << 20
+"""A smaller file is hashed in milliseconds."""
 
 
 @dataclass(frozen=True)
@@ -82,12 +91,15 @@ class ModelCache:
         self._store_plain(f"tuning {variant!a}", {"seconds": self._options.tune, "found": found})
 
     def artifact(self, variant: object) -> Artifact | None:
+        if self._unmarked_files(with_weights=True):
+            return None
         key = self._program_key(variant)
-        return self._folder.load(key, Artifact.read) if self._folder and key else None
+        return shared_weights.load_artifact(self._folder, key) if self._folder and key else None
 
     def store_artifact(self, variant: object, artifact: Artifact) -> None:
         if self._folder and (key := self._program_key(variant)):
-            self._folder.store(key, artifact.sections())
+            self._mark_files(with_weights=True)
+            shared_weights.store_artifact(self._folder, key, artifact)
 
     def remember(self, topic: str, work_out: Callable[[], Any]) -> Any:
         """Cache any other fact that follows from the model's own file, as JSON data."""
@@ -119,13 +131,33 @@ class ModelCache:
         found = self.tuning(variant)
         return None if found is None else self._key(("program", variant, found), with_weights=True)
 
+    def _unmarked_files(self, with_weights: bool) -> list[WatchedFile]:
+        """List the large files that no entry rests on, and start to hash them."""
+        if not (self._folder and self.files):
+            return []
+        unmarked, companions = [], self.files.companions.values() if with_weights else ()
+        for file in filter(None, [self.files.main, *companions]):
+            with suppress(OSError):
+                if file.size >= _WORTH_MARKING and not self._folder.load(file.glance, bool):
+                    unmarked.append(file)
+                    file.hash_ahead()
+        return unmarked
+
+    def _mark_files(self, with_weights: bool) -> None:
+        for file in self._unmarked_files(with_weights):
+            assert self._folder is not None
+            self._folder.store(file.glance, {})
+
     def _load_plain(self, topic: str) -> Any:
+        if self._unmarked_files(with_weights=False):
+            return None
         if self._folder and (key := self._key(topic, with_weights=False)):
             return self._folder.load(key, lambda container: json.loads(container.read("json")))
         return None
 
     def _store_plain(self, topic: str, plain: object) -> None:
         if self._folder and (key := self._key(topic, with_weights=False)):
+            self._mark_files(with_weights=False)
             self._folder.store(key, {"json": json.dumps(plain).encode()})
 
     def _key(self, subject: object, with_weights: bool) -> str | None:

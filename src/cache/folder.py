@@ -20,6 +20,7 @@ from typing import TypeVar
 from nnopt.errors import ModelError, OutputError, UsageError
 from nnopt.runtime.container import Container, Sections, write_container
 from nnopt.support.atomic import DRAFT_PATTERN, replace_files
+from nnopt.support.chunks import map_in_threads
 from nnopt.support.system import user_cache_folder
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ MAX_OBJECTS = 8192
 _ABANDONED_SECONDS = 3600
 """A draft that has not grown for this long has lost its writer."""
 
-_OWN_FILE = re.compile(r"[0-9a-f]{64}\.(entry|object)|" + DRAFT_PATTERN)
+_OWN_FILE = re.compile(r"[0-9a-f]{64}\.(entry|object|pack)|" + DRAFT_PATTERN)
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
@@ -62,7 +63,18 @@ class CacheFolder:
     def load_object(self, key: str) -> bytes | None:
         return self._load(self._entry(key, "object"), key, lambda entry: entry.read("code"))
 
-    def _load(self, path: Path, key: str, read: Callable[[Container], T]) -> T | None:
+    def load_pack(self, key: str, read: Callable[[Container], T]) -> T | None:
+        return self._load(self._entry(key, "pack"), key, read)
+
+    def list_packs(self) -> Iterator[tuple[str, Mapping[str, tuple[int, ...]]]]:
+        """Yield each pack's key and its table of sections. This does not count as a use."""
+        for path in self.path.glob("*.pack"):
+            if listing := self._load(path, path.stem, Container.listing, is_use=False):
+                yield path.stem, listing
+
+    def _load(
+        self, path: Path, key: str, read: Callable[[Container], T], is_use: bool = True
+    ) -> T | None:
         with contextlib.suppress(OSError, ModelError), open(path, "rb", opener=_open) as file:
             # An entry is executable code, so it must be one that this user wrote under this key.
             if not _is_private(os.fstat(file.fileno())):
@@ -72,7 +84,8 @@ class CacheFolder:
                 return None
             found = read(container)
             with contextlib.suppress(OSError):  # A read-only cache still serves.
-                _mark_used(path)
+                if is_use:
+                    _mark_used(path)
             return found
         return None
 
@@ -91,6 +104,16 @@ class CacheFolder:
         for key, code in objects.items():
             self._write(self._entry(key, "object"), key, {"code": code})
         self._evict()
+
+    def store_packs(self, packs: Mapping[str, Sections]) -> None:
+        """Nothing is evicted until the entry that needs them is stored."""
+
+        def store(key: str) -> None:
+            self._write(self._entry(key, "pack"), key, packs[key])
+
+        with contextlib.suppress(OSError):
+            self._make_private()
+            map_in_threads(store, list(packs), self.threads)
 
     def _write(
         self,
@@ -122,7 +145,8 @@ class CacheFolder:
             self.path.chmod(status.st_mode & 0o700)
 
     def _evict(self) -> None:
-        room, total, now = {"entry": MAX_ENTRIES, "object": MAX_OBJECTS}, 0, time.time()
+        room = {"entry": MAX_ENTRIES, "object": MAX_OBJECTS, "pack": MAX_ENTRIES}
+        total, now = 0, time.time()
         for name, status in sorted(self._own_files(), key=lambda x: -x[1].st_mtime_ns):
             if (kind := name.rpartition(".")[2]) in room:
                 room[kind], total = room[kind] - 1, total + status.st_size
