@@ -15,3 +15,5 @@ FIRST_BLOCK = "#first_block"
 
 FAULT_WORDS = 3
 """The 64-bit words are the number of the first faulting call, the index and the extent."""
+
+WARP = 32

@@ -27,7 +27,7 @@ from nnopt.options import Fixed
 from nnopt.passes.instrumentation import Observer
 from nnopt.passes.manager import run_passes
 from nnopt.passes.pipelines import import_passes
-from nnopt.sources import Serialized, is_proto
+from nnopt.sources import Serialized, contents_of, is_proto
 from nnopt.sources.resolved import ResolvedSource
 from nnopt.sources.sniff import Format
 from nnopt.support import plugins
@@ -35,6 +35,8 @@ from nnopt.support.files import Watch, unwatched
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+    from nnopt.importers.onnx import OnnxFile
 
 _WITH_SIGNATURES = (Format.SAVED_MODEL, Format.TFLITE, Format.MLIR)
 
@@ -106,7 +108,7 @@ def read_header(source: ResolvedSource) -> Mapping[str, Any]:
 
     from nnopt.importers.onnx.header import header_of
 
-    return header_of(_onnx_model(source))
+    return header_of(_onnx_file(source, with_weights=False).model)
 
 
 def read_with_weights(
@@ -116,9 +118,12 @@ def read_with_weights(
     if source.format != Format.ONNX:
         raise UsageError("only an ONNX model takes initializers from a session's options")
 
+    from nnopt.importers.onnx import parse_model
     from nnopt.importers.onnx.initializers import embed_weights
 
-    embed_weights(model := _onnx_model(source), given, path)
+    name = str(source.path or "the model")
+    model = source.given if is_proto(source.given) else parse_model(contents_of(source.given), name)
+    embed_weights(model, given, path)
     return model
 
 
@@ -144,7 +149,8 @@ def _read(
         case Format.ONNX:
             from nnopt.importers.onnx import OnnxFrontend
 
-            return OnnxFrontend(_onnx_model(source), source.path, wanted, watch, finish)
+            file, threads = _onnx_file(source), source.threads
+            return OnnxFrontend(file.model, source.path, wanted, watch, finish, file.held, threads)
         case Format.TFLITE:
             from nnopt.importers.tflite import TFLiteFrontend, read_model
 
@@ -214,12 +220,12 @@ def _read_mlir(
     return module
 
 
-def _onnx_model(source: ResolvedSource) -> ModelProto:
-    from nnopt.importers.onnx import parse_model, read_model
+def _onnx_file(source: ResolvedSource, with_weights: bool = True) -> OnnxFile:
+    from nnopt.importers.onnx import OnnxFile, read_onnx
 
     if isinstance(source.given, Serialized):
-        return parse_model(source.given.data)
+        return read_onnx(source.given.data, source.threads, with_weights)
     if path := source.path:
-        return read_model(path)
+        return read_onnx(path, source.threads, with_weights)
     assert is_proto(source.given)
-    return source.given
+    return OnnxFile(source.given)

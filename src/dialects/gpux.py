@@ -29,13 +29,12 @@ from xdsl.printer import Printer
 from xdsl.traits import HasParent, NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
+from nnopt.abi.gpu import WARP as WARP
 from nnopt.dialects import index, loop, syntax
 from nnopt.dialects.diagnostics import OpError
 from nnopt.dialects.index import Index
 from nnopt.dialects.parameters import Dim, Dims, Int
 from nnopt.errors import ModelError
-
-WARP = 32
 
 KERNEL_ATTRIBUTE = "gpu.kernel"
 """Upstream marks a kernel with this attribute, and not with the property that xDSL has."""

@@ -60,8 +60,9 @@ def define_op(*, onnx: str | None = None, tensorflow: str | None = None) -> Call
 
 def converts_onnx(operator: str, since: int = 1) -> Callable[[Function], Function]:
     """Register a function that builds a node: inputs by position, and attributes by keyword."""
-    from nnopt.importers.onnx.registry import converts
+    from nnopt.importers.onnx.registry import converts, load_converters
 
+    load_converters(all_domains=True)  # Or a built-in one could later take this one's place.
     return _registering(converts(operator, since=since))
 
 

@@ -18,6 +18,7 @@ from typing import Any, Generic, TypeVar, get_args
 
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.nodes import Node, Takes
+from nnopt.support.memo import Memo
 
 Value = TypeVar("Value")
 """What an edge of the format's graphs can carry."""
@@ -36,29 +37,37 @@ class Converter(Generic[Value]):
     takes: Takes
     ignores: Collection[str]
     """The attributes that have no effect on the results."""
+    _calls: Memo[Mapping[int, object]] = field(default_factory=Memo, init=False, compare=False)
+    """The forms of call that have been checked."""
 
     def __call__(
         self, node: Node, inputs: Sequence[object], attributes: Mapping[str, object]
     ) -> Sequence[Value]:
         """Build the node's ops. An input that the node omits is None."""
-        parameters = self._signature.parameters
-        refuse_attributes(name for name in attributes if not self.accepts(name))
-        args = [node, *inputs] if "node" in parameters else inputs
-        try:
-            bound = self._signature.bind(*args, **attributes)
-        except TypeError as error:
-            raise ModelError(f"the inputs or attributes are wrong: {error}") from None
-        for omitted in (self.parameter(n) for n, x in enumerate(inputs) if x is None):
-            if omitted.default is not Parameter.empty:
-                bound.arguments[omitted.name] = omitted.default
-            elif not _allows_none(omitted.annotation):
-                raise ModelError(f"the input '{omitted.name}' is missing")
-        keywords = bound.kwargs
+        form = (*[x is None for x in inputs], *attributes)
+        defaults = self._calls.recall(form, lambda: self._check_call(inputs, attributes))
+        args = [defaults.get(n, x) for n, x in enumerate(inputs)]
+        keywords = dict(attributes)
         for name, group in self._groups.items():
             given = [x.name for x in fields(group) if x.name in keywords]
             keywords[name] = group(**{key: keywords.pop(key) for key in given})
-        results = self.function(*bound.args, **keywords)
+        results = self.function(*[node] * self._takes_node, *args, **keywords)
         return results if isinstance(results, Sequence) else [] if results is None else [results]
+
+    def _check_call(
+        self, inputs: Sequence[object], attributes: Collection[str]
+    ) -> Mapping[int, object]:
+        """Check which inputs and attributes are given, and give the omitted inputs' defaults."""
+        refuse_attributes(name for name in attributes if not self.accepts(name))
+        try:
+            self._signature.bind(*[None] * self._takes_node, *inputs, **dict.fromkeys(attributes))
+        except TypeError as error:
+            raise ModelError(f"the inputs or attributes are wrong: {error}") from None
+        omitted = {n: self.parameter(n) for n, x in enumerate(inputs) if x is None}
+        for x in omitted.values():
+            if x.default is Parameter.empty and not _allows_none(x.annotation):
+                raise ModelError(f"the input '{x.name}' is missing")
+        return {n: x.default for n, x in omitted.items() if x.default is not Parameter.empty}
 
     def accepts(self, attribute: str) -> bool:
         parameters = self._signature.parameters
@@ -74,6 +83,10 @@ class Converter(Generic[Value]):
     def attributes(self) -> frozenset[str]:
         parameters = self._signature.parameters.values()
         return frozenset(x.name for x in parameters if x.kind == x.KEYWORD_ONLY)
+
+    @cached_property
+    def _takes_node(self) -> bool:
+        return "node" in self._signature.parameters
 
     @cached_property
     def _signature(self) -> inspect.Signature:

@@ -31,6 +31,7 @@ from nnopt.runtime.interruption import stopping_when
 from nnopt.sources import Serialized
 from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.support.api_calls import api_call
+from nnopt.support.garbage_collection import making_long_lived
 from nnopt.support.progress import progress_display
 
 if TYPE_CHECKING:
@@ -270,7 +271,8 @@ def _on_host(result: object) -> object:
 
 
 def _read_header(source: ResolvedSource) -> Mapping[str, Any]:
-    from nnopt.compilation import readers
+    with making_long_lived():
+        from nnopt.compilation import readers
 
     return readers.read_header(source)
 

@@ -1,13 +1,9 @@
-"""The ONNX importer. The modules in `ops` register their converters when imported."""
+"""The ONNX importer."""
 
-import importlib
-import pkgutil
-
-from nnopt.importers.onnx import ops
 from nnopt.importers.onnx.frontend import OnnxFrontend
-from nnopt.importers.onnx.graph import parse_model, read_model
+from nnopt.importers.onnx.reading import OnnxFile, parse_model, read_model, read_onnx
+from nnopt.importers.onnx.registry import load_converters
 
-for _module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
-    importlib.import_module(_module.name)
+load_converters(all_domains=False)
 
-__all__ = ["OnnxFrontend", "parse_model", "read_model"]
+__all__ = ["OnnxFile", "OnnxFrontend", "parse_model", "read_model", "read_onnx"]

@@ -20,6 +20,7 @@ from nnopt.importers.onnx.graph import import_model
 from nnopt.importers.onnx.interface import declaration_of, declared_inputs
 from nnopt.importers.onnx.tensors import ExternalData
 from nnopt.support.files import Watch
+from nnopt.support.slabs import Slabs
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class OnnxFrontend(Frontend):
     finish: Callable[[ModuleOp], None]
     """Runs on each module that is imported."""
     held: Mapping[str, Array] = field(default_factory=dict)
-    """The files of external data that have been read whole."""
+    """The external data that has been read: whole files, and tensors cut out of the model."""
+    threads: int = 1
+    """Reading weights uses this many."""
     has_loose_shapes: ClassVar[bool] = True
 
     def inputs(self) -> list[Declared]:
@@ -50,7 +53,7 @@ class OnnxFrontend(Frontend):
         return {x: declared(x) for x in self.fixed.outputs or [x.name for x in graph.output]}
 
     def specialize(self, bindings: InputBindings) -> Imported:
-        external = ExternalData(self.path, self.watch, self.held)
+        external = ExternalData(self.path, self.watch, self.held, Slabs(self.threads))
         imported = import_model(self.model, external, self.fixed, bindings)
         metadata = {entry.key: entry.value for entry in self.model.metadata_props}
         nodes = (node.SerializeToString() for node in self.model.graph.node)
@@ -60,4 +63,5 @@ class OnnxFrontend(Frontend):
 
     def apart_from(self, source: object) -> OnnxFrontend:
         model = copy.deepcopy(self.model) if self.model is source else self.model
-        return replace(self, model=model, held=ExternalData(self.path, self.watch).read_all())
+        held = {**self.held, **ExternalData(self.path, self.watch).read_all()}
+        return replace(self, model=model, held=held)

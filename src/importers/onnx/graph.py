@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 
-from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from nnopt.dialects.nn.builder import Tensor
@@ -13,7 +11,7 @@ from nnopt.dialects.nn.labels import declare_labels
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.unread_inputs import declare_unread
 from nnopt.errors import ModelError
-from nnopt.importers.causes import doubt, end_survey, reporting_every_cause
+from nnopt.importers.causes import doubt, end_survey
 from nnopt.importers.context import ImportContext
 from nnopt.importers.frontend import Imported, InputBindings, Length, item_name, packed_names
 from nnopt.importers.inputs import bind_inputs
@@ -27,21 +25,6 @@ from nnopt.importers.onnx.tensors import ExternalData, OnnxTensorReader
 from nnopt.importers.onnx.values import ABSENT, TensorSequence, Value
 
 
-def read_model(path: Path) -> ModelProto:
-    return parse_model(path.read_bytes(), str(path))
-
-
-def parse_model(data: bytes, name: str = "the model") -> ModelProto:
-    try:
-        model: ModelProto = ModelProto.FromString(data)
-    except DecodeError as error:
-        raise ModelError(f"{name} is truncated or damaged, or is not an ONNX model") from error
-    if not model.HasField("graph"):
-        raise ModelError(f"{name} is incomplete, or is not an ONNX model: it holds no graph")
-    return model
-
-
-@reporting_every_cause
 def import_model(
     model: ModelProto, external: ExternalData, fixed: Specialization, bindings: InputBindings
 ) -> Imported:

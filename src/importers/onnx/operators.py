@@ -14,11 +14,12 @@ from onnx.defs import OpSchema
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.causes import refuse, refuse_unsupported
-from nnopt.importers.onnx.registry import CONVERTERS
+from nnopt.importers.onnx.registry import CONVERTERS, load_converters
 from nnopt.importers.onnx.structure import check_names, domain_of, name_of, subgraphs
 from nnopt.importers.onnx.values import TensorSequence, Value
 from nnopt.importers.registry import Converter
 from nnopt.importers.traversal import scan_operators
+from nnopt.support.memo import Memo
 from nnopt.support.onnx_release import KNOWN_OPSET, upgrade_advice
 
 OLDEST_OPSET, _NEWEST_CONVERTED = 1, 29
@@ -50,7 +51,13 @@ class OperatorDefinition:
     converter: Converter[Value] | None = None
     local: FunctionProto | None = None
 
-    @property
+    @cached_property
+    def attribute_types(self) -> Mapping[str, int] | None:
+        """Each attribute's type, if a schema declares them."""
+        schema: Any = self.schema
+        return schema and {name: int(x.type) for name, x in schema.attributes.items()}
+
+    @cached_property
     def is_supported(self) -> bool:
         schema: Any = self.schema  # Its stubs lack the function bodies.
         has_body = schema is not None and (
@@ -144,6 +151,7 @@ class OnnxOperators:
         elif self.opsets:  # It lists only other domains. onnxruntime then takes the newest.
             self.opsets.setdefault("", NEWEST_OPSET)
         self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
+        self._definitions = Memo[OperatorDefinition]()
         for function in model.functions:
             check_names(function.node, *function.input, *function.output)
         self._model = model
@@ -159,12 +167,17 @@ class OnnxOperators:
 
     def find(self, node: NodeProto, opsets: Opsets) -> OperatorDefinition:
         domain = domain_of(node)
-        local = self._functions.get((domain, node.op_type, node.overload))
         if not domain and "" not in opsets:
             raise ModelError("the model is incomplete: it does not say which opset it uses")
+        key = (domain, node.op_type, node.overload, opsets.get(domain))
+        return self._definitions.recall(key, lambda: self._look_up(node, domain, opsets))
+
+    def _look_up(self, node: NodeProto, domain: str, opsets: Opsets) -> OperatorDefinition:
+        local = self._functions.get((domain, node.op_type, node.overload))
         schema = _schema(node.op_type, opsets[domain], domain) if domain in opsets else None
         if local is not None:
             return OperatorDefinition(local=local)
+        load_converters(all_domains=bool(domain) or schema is None)
         if schema is None and not domain and onnx.defs.has(node.op_type):
             if node.op_type in _AHEAD_OF_THEIR_OPSET:
                 schema = _schema(node.op_type, _AHEAD_OF_THEIR_OPSET[node.op_type], domain)

@@ -42,7 +42,7 @@ def read_onnx(source: Path | bytes, threads: int = 1, with_weights: bool = True)
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
             encoded, cut = _skim(file)
-            model = _parse(encoded, name)
+            model = parse_model(encoded, name)
             if not with_weights:
                 return OnnxFile(model)
             arrays = Slabs(threads).read(file, [(x.start, x.size) for x in cut.values()])
@@ -53,10 +53,10 @@ def read_onnx(source: Path | bytes, threads: int = 1, with_weights: bool = True)
 
 def read_model(path: Path) -> ModelProto:
     """Read a model with its weights inside, as other runtimes need it."""
-    return _parse(path.read_bytes(), str(path))
+    return parse_model(path.read_bytes(), str(path))
 
 
-def _parse(data: bytes, name: str) -> ModelProto:
+def parse_model(data: bytes, name: str = "the model") -> ModelProto:
     try:
         model: ModelProto = ModelProto.FromString(data)
     except DecodeError as error:

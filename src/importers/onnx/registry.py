@@ -5,8 +5,10 @@ Outside the standard domain, an operator is named as in "com.microsoft.QGemm".
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.onnx.labels import Vocabulary
@@ -16,6 +18,16 @@ from nnopt.importers.registry import ConverterTable
 CONVERTERS = ConverterTable[Value]()
 converts = CONVERTERS.register
 converts_fused = partial(converts, takes=Takes.FLOATS)
+
+
+@cache
+def load_converters(all_domains: bool) -> None:
+    """The modules in `ops` register their converters. Its packages hold the other domains'."""
+    ops = importlib.import_module(f"{__package__}.ops")
+    find = pkgutil.walk_packages if all_domains else pkgutil.iter_modules
+    for module in find(ops.__path__, f"{ops.__name__}."):
+        if all_domains or not module.ispkg:
+            importlib.import_module(module.name)
 
 
 @dataclass(frozen=True)

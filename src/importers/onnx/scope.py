@@ -26,6 +26,7 @@ from nnopt.importers.nodes import Takes
 from nnopt.importers.onnx.labels import Vocabulary, check_labels, keeping_labels
 from nnopt.importers.onnx.operators import OnnxOperators, OperatorDefinition, Opsets, opsets_of
 from nnopt.importers.onnx.registry import OnnxNode
+from nnopt.importers.onnx.repeats import Repeats
 from nnopt.importers.onnx.structure import (
     NodeNames,
     before_layers,
@@ -105,12 +106,18 @@ class OnnxScope(Scope):
         """Convert `nodes`, which are in order, and give the values of `outputs`."""
         needed = {name for node in nodes for name in reads_of(node)}.union(outputs)
         early, before_layer = before_layers(nodes), replace(self, precedes_layer=True)
+        repeats = Repeats(self.values)
         for node in nodes:
             scope = self if early.isdisjoint(node.output) else before_layer
             name = self.names.of(node, self.prefix)
             if self.in_standard_body:
                 with diagnosing(f"node '{name}' ({node.op_type})", partial(self._validate, node)):
                     self._define(node, scope._convert(node, name, needed), needed)
+                continue
+            if (earlier := repeats.find(key := repeats.key(node))) is not None:
+                self.context.count_node()
+                self.context.log.converted(name, (), [earlier])
+                self._define(node, [earlier], needed)
                 continue
             with (
                 self.surviving(name, node.input, node.output, partial(self._recover, node)),
@@ -119,6 +126,7 @@ class OnnxScope(Scope):
                 made = scope._convert(node, name, needed)
                 self.context.log.converted(name, map(self.lookup, node.input), made)
                 self._define(node, made, needed)
+                repeats.keep(key, made)
         results = [self.lookup(name) for name in outputs]
         if None in results:
             raise ModelError(f"the output '{outputs[results.index(None)]}' has no value")
@@ -158,7 +166,7 @@ class OnnxScope(Scope):
         inputs = [self.lookup(name) for name in node.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        attributes = dict(self._attributes(node, operator.schema))
+        attributes = dict(self._attributes(node, operator))
         if operator.converter is None:
             return self._inline(operator, node, name, inputs, attributes, needed)
         check_labels(node.op_type, inputs)
@@ -196,9 +204,10 @@ class OnnxScope(Scope):
         ]
 
     def _validate(self, node: NodeProto) -> Mapping[str, TypeProto]:
-        if (schema := self.operators.find(node, self.opsets).schema) is None:
+        operator = self.operators.find(node, self.opsets)
+        if (schema := operator.schema) is None:
             return {}
-        attributes = dict(self._attributes(node, schema))
+        attributes = dict(self._attributes(node, operator))
         inputs = [self.lookup(name) for name in node.input]
         return validate(schema, node, inputs, attributes, self.context)
 
@@ -237,9 +246,9 @@ class OnnxScope(Scope):
         return [results.get(inner) for _, inner in pairs]
 
     def _attributes(
-        self, node: NodeProto, schema: OpSchema | None
+        self, node: NodeProto, operator: OperatorDefinition
     ) -> Iterator[tuple[str, AttributeProto]]:
-        declared = schema.attributes if schema is not None and node.attribute else None
+        declared = operator.attribute_types
         for attribute in node.attribute:
             name = attribute.name
             if attribute.ref_attr_name:
@@ -251,7 +260,7 @@ class OnnxScope(Scope):
                 raise AttributeFault(
                     f"there is no attribute '{name}' in opset {self.opsets.get(domain_of(node))}"
                 )
-            if declared is not None and attribute.type != int(declared[name].type):  # type: ignore[call-overload]
+            if declared is not None and attribute.type != declared[name]:
                 raise AttributeFault(f"the attribute '{name}' has the wrong type")
             if declared is None or name not in _OBSOLETE_ATTRIBUTES:
                 yield name, attribute

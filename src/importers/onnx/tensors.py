@@ -15,12 +15,12 @@ import onnx
 from onnx import SparseTensorProto, TensorProto, TypeProto, numpy_helper
 
 from nnopt.dialects import dtypes
-from nnopt.dialects.blob import read_block
 from nnopt.dialects.dtypes import Array, DType
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.sources.companions import companions_of, may_be_external_data
 from nnopt.support.files import Watch, unwatched
 from nnopt.support.onnx_release import require_narrow_types
+from nnopt.support.slabs import Slabs
 
 MAX_SPARSE_ELEMENTS = 1 << 28
 """Limits the total size of a model's sparse tensors, because they are made dense."""
@@ -70,7 +70,8 @@ class ExternalData:
     model: Path | None
     watch: Watch = unwatched
     held: Mapping[str, Array] = field(default_factory=dict)
-    """The files that have been read whole."""
+    """What has been read already, by its location."""
+    slabs: Slabs = field(default_factory=Slabs)
 
     def read_all(self) -> dict[str, Array]:
         held = {}
@@ -91,10 +92,11 @@ class ExternalData:
         path = folder / location
         self.watch(location)
         try:
-            if not path.stat().st_size:  # Opening a pipe would wait.
+            length = min(length, path.stat().st_size - offset)
+            if length <= 0:  # Opening a pipe would wait.
                 return np.empty(0, np.uint8)
             with path.open("rb") as file:
-                return read_block(file, offset, length)
+                return self.slabs.read(file, [(offset, length)])[0]
         except FileNotFoundError:
             raise ModelError(
                 f"the model keeps its weights in '{location}', which is missing from {folder}"

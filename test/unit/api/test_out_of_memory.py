@@ -36,7 +36,7 @@ def test_an_input_that_is_too_large_to_convert(relu):
     ],
 )
 def test_any_step_of_the_compiler(relu, call, monkeypatch):
-    monkeypatch.setattr("nnopt.compilation.readers._onnx_model", lambda source: np.empty(1 << 58))
+    monkeypatch.setattr("nnopt.compilation.readers._onnx_file", lambda *_, **__: np.empty(1 << 58))
     with pytest.raises(nnopt.Error, match="out of memory") as raised:
         call(relu)
     assert isinstance(raised.value, MemoryError)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import nnopt
-from nnopt.importers.onnx.registry import CONVERTERS
+from nnopt.importers.onnx.registry import CONVERTERS, load_converters
 from nnopt.support import plugins
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "plugin" / "swish.py"
@@ -14,6 +14,7 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "plugin" / "swish.py"
 
 @pytest.fixture(autouse=True)
 def _no_plugins(monkeypatch):
+    load_converters(all_domains=True)
     monkeypatch.setattr(plugins, "_registry", plugins.Registry())
     monkeypatch.setattr(CONVERTERS, "versions", {k: {**v} for k, v in CONVERTERS.versions.items()})
     monkeypatch.setattr(sys, "path", [*sys.path])

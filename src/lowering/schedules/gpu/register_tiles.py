@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from nnopt.abi.gpu import WARP
 from nnopt.dialects import index, loop
-from nnopt.dialects.gpux import WARP
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.lowering.schedules.gpu.binding import require_whole_block
