@@ -21,7 +21,7 @@ GPU_PYTHON := $(BIN)/python
 GPU_PACKAGES := $(VENV)/has-test $(VENV)/has-export $(VENV)/has-cuda
 endif
 
-.PHONY: demo test test-models test-tensorflow test-install test-conformance conformance
+.PHONY: demo test test-oldest test-models test-tensorflow test-install test-conformance conformance
 .PHONY: fuzz lint format bench bench-tensorflow bench-trees clean test-libraries
 .PHONY: test-opencl test-ptx test-binding test-gpu bench-gpu test-torch bench-torch
 
@@ -31,6 +31,14 @@ demo: $(VENV)/has-core
 test: $(VENV)/has-test $(VENV)/has-tensorflow $(VENV)/has-ptxas
 	"$(BIN)/lit" --succinct --verbose test/filecheck
 	"$(BIN)/pytest" -q --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# A sample of the tests on the oldest llvmlite and onnx that nnopt accepts. RELEASES tries others.
+RELEASES ?= llvmlite==0.45.0 onnx==1.17.0
+test-oldest: $(VENV)/has-test
+	rm -rf build/oldest
+	$(PIP) install --no-deps --target build/oldest $(RELEASES)
+	PYTHONPATH=build/oldest "$(BIN)/pytest" -q \
+		test/unit/test_dependency_ranges.py test/unit/targets/test_older_llvm.py
 
 # The larger real models. Building them takes PyTorch, and about 3 GB of downloads and exports.
 test-models: $(VENV)/has-test $(VENV)/has-export

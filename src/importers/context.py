@@ -138,6 +138,9 @@ class ImportContext:
             raise UndeterminedError(
                 f"{needed}, but depends on the value of {names}", frozenset(inputs)
             )
+        ops = (op for x in seen if not isinstance(x.owner, Block) for op in x.owner.walk())
+        if symbols.union(*map(symbols_used, ops)).isdisjoint(self.assumptions.input_symbols):
+            raise UndeterminedError(f"{needed}, but is computed only while the model runs")
         raise UndeterminedError(
             f"{needed}, but depends on symbolic sizes; fix them with --shape or shapes="
         )

@@ -75,7 +75,7 @@ def cause_of_refusal(error):
         return f"The operator is supported, but its cases use opset {opset[1]}"
     if "type string" in error:
         return "Strings"
-    return "Unsupported operator" if "unsupported operator" in error else error
+    return "Unsupported operator" if "unsupported operator" in error else " ".join(error.split())
 
 
 def write_table(verdicts):

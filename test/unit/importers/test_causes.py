@@ -137,3 +137,13 @@ def test_linalg(tmp_path):
         }"""
     )
     assert_causes(path, "tosa-to-linalg passes; convert it with stablehlo-opt", "--mlir-elide")
+
+
+@pytest.mark.parametrize(("size", "advice"), [(3, "while the model runs$"), ("n", "--shape")])
+def test_fixing_shapes_is_advised_only_where_it_helps(size, advice):
+    g = Graph()
+    x = g.input("x", f32([1, 2, 3]), [size])
+    drawn = g.op("Cast", g.op("RandomUniform", shape=[1]), to=TensorProto.INT64)
+    g.output("y", "Unsqueeze", x, drawn if size == 3 else g.op("Shape", x))
+    with pytest.raises(nnopt.UnsupportedError, match=advice):
+        nnopt.load(g.model())

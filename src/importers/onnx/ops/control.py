@@ -78,8 +78,10 @@ def scan_with_batch_axis(
     num_scan_inputs: int,
     directions: Sequence[int] = (),
 ) -> list[Tensor]:
-    if lengths is not None or not inputs:
-        raise UnsupportedError("sequence lengths are not supported; export with opset 9 or later")
+    if not inputs:
+        raise ModelError("it has nothing to scan")
+    if lengths is not None:
+        raise UnsupportedError("sequence lengths are not supported; write it as a Loop")
 
     def one_example(number: Tensor) -> list[Tensor]:
         examples = (x.take(number) for x in inputs)
