@@ -2,8 +2,9 @@
 
 import argparse
 import statistics
-import time
+from collections.abc import Iterable, Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -17,36 +18,37 @@ from nnopt.reports.timing import paired_rounds, speed_ratio
 BATCHES = (1, 100, 5000)
 
 
-def as_arrays(results: list) -> dict[str, np.ndarray]:
+def as_arrays(results: Iterable) -> dict[str, np.ndarray]:
     """Turn each ZipMap into a matrix."""
-    return {
-        f"output {n}": np.array([[x[key] for key in sorted(x)] for x in result], np.float32)
-        if isinstance(result, list)
-        else result
-        for n, result in enumerate(results)
-    }
+    matrices = (
+        np.array([[*row.values()] for row in x], np.float32) if isinstance(x, list) else x
+        for x in results
+    )
+    return {f"output {number}": x for number, x in enumerate(matrices)}
 
 
-def compare(name: str, threads: int, rounds: int) -> str:
-    ensemble = ENSEMBLES[name]
-    path, rows = ensemble.path(name), ensemble.test_rows()
+def session(path: Path, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    theirs = onnxruntime.InferenceSession(path, options)
-    started = time.perf_counter()
-    ours = nnopt.compile(path, threads=threads)
-    line = f"{name:<21}{threads:>7}{time.perf_counter() - started:>9.1f}"
-    for batch in BATCHES:
-        feed = {"X": rows[:batch]}
-        runs = {"nnopt": partial(ours.run, feed), "peer": partial(theirs.run, None, feed)}
-        if batch > 1:
-            check_outputs(
-                "nnopt", as_arrays([*runs["nnopt"]().values()]), as_arrays(runs["peer"]())
-            )
-        seconds = paired_rounds(runs, rounds)
-        line += f"{1e3 * statistics.median(seconds['nnopt']):>12.3f}"
-        line += f"{speed_ratio(*seconds.values()):>7.2f}"
-    return line
+    return onnxruntime.InferenceSession(path, options)
+
+
+def compare(name: str, thread_counts: Iterable[int], rounds: int) -> Iterator[str]:
+    path, rows = ENSEMBLES[name].path(name), ENSEMBLES[name].test_rows()
+    # On more threads onnxruntime sums in another order, which changes the labels of even votes.
+    alone, checked = session(path, 1), {"X": rows[: max(BATCHES)]}
+    expected = as_arrays(alone.run(None, checked))
+    for threads in thread_counts:
+        ours = nnopt.compile(path, threads=threads)
+        theirs = alone if threads == 1 else session(path, threads)
+        check_outputs("nnopt", as_arrays(ours.run(checked).values()), expected)
+        line = f"{name:<21}{threads:>7}"
+        for feed in ({"X": rows[:batch]} for batch in BATCHES):
+            runs = {"nnopt": partial(ours.run, feed), "peer": partial(theirs.run, None, feed)}
+            seconds = paired_rounds(runs, rounds)
+            line += f"{1e3 * statistics.median(seconds['nnopt']):>12.3f}"
+            line += f"{speed_ratio(*seconds.values()):>7.2f}"
+        yield line
 
 
 def main() -> None:
@@ -54,12 +56,12 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=ENSEMBLES, default=ENSEMBLES, metavar="NAME")
     add_timing_options(parser)
     arguments = parser.parse_args()
-    columns = "".join(f"{f'{batch} rows':>12}{'speed':>7}" for batch in BATCHES)
-    print("Start-up is in seconds, and batches are in ms. Speed is over onnxruntime's.")
-    print(f"{'model':<21}{'threads':>7}{'start-up':>9}{columns}")
+    print("Times are in ms, and speeds are over onnxruntime's.")
+    columns = "".join(f"{f'batch {batch}':>12}{'speed':>7}" for batch in BATCHES)
+    print(f"{'model':<21}{'threads':>7}{columns}")
     for name in arguments.models:
-        for threads in arguments.threads:
-            print(compare(name, threads, arguments.rounds), flush=True)
+        for line in compare(name, arguments.threads, arguments.rounds):
+            print(line, flush=True)
 
 
 if __name__ == "__main__":
