@@ -34,6 +34,9 @@ WINOGRAD_ULPS, WINOGRAD_REACH = 8, 5
 WINOGRAD_RANGE = 32
 """Its guard lets no input through that is larger than this many times its neighbours."""
 
+FOURIER_ULPS = 128
+"""A float32 FFT's error follows its largest bin, even in a part that should be exactly zero."""
+
 QUANTIZED_ULPS = 64
 """A scale may be this far off, as another runtime may compute an integer layer in floats."""
 
@@ -114,7 +117,17 @@ class Jitter:
         if self._half_epsilon and isinstance(op, nn.CastOp) and op.type.dtype in HALVES:
             args = [self._in_16_bits(args[0])]
         result = self._evaluate(op, rounds, args, sizes)
+        if self._gives_bins(op):
+            bins = range(-1 if isinstance(op, nn.MatmulOp) else -2, 0)
+            largest = _largest_nearby(result, bins, math.inf).astype(F32)
+            result = result + self._error(largest, FOURIER_ULPS)
         return self._in_16_bits(result) if self._half_epsilon and rounds else result
+
+    def _gives_bins(self, op: nn.TensorOp) -> bool:
+        """Matches the sums of a Fourier transform, and the step that makes some exactly real."""
+        is_step = isinstance(op, nn.MatmulOp | nn.SelectOp) and len(op.type.shape) > 1
+        is_inside = is_step and not self._leeway.fourier.isdisjoint(provenance.sources(op))
+        return is_inside and op.type.dtype in (F32, F64)
 
     def _in_16_bits(self, x: Array) -> Array:
         is_real = x.dtype in (F32, F64)
@@ -144,10 +157,6 @@ class Jitter:
                 nearby = np.fmin(nearby, WINOGRAD_RANGE * own)
             moved[position] = moved[position] + self._error(nearby, WINOGRAD_ULPS)
         result = self._relative(evaluate_op(op, moved, sizes), ulps)
-        if isinstance(op, nn.MatmulOp) and self._leeway.fourier & {*provenance.sources(op)}:
-            # An FFT's error follows the largest bin, even in a part that should be exactly zero.
-            largest = _largest_nearby(result, range(-1, 0), math.inf).astype(F32)
-            result = result + self._error(largest, ULPS * static_size(rounds.terms, sizes))
         if rounds.is_bounded:
             size = np.nan_to_num(abs(args[0]), posinf=0) if isinstance(op, nn.GeluOp) else 1
             result = result + self._error(np.ones_like(result) * size, 1)

@@ -49,6 +49,20 @@ def resized(x: Tensor, length: Index) -> Tensor:
 
 def transform(x: Tensor, sign: int = FORWARD, bins: Index | None = None) -> Tensor:
     """The complex sums over the axis before the last, not normalised: all, or the first `bins`."""
+    sums = _sums(x, sign, bins)
+    if x.shape[-1] != 1:
+        return sums
+    # These bins of a real signal are real. Noise in their other part would decide their phase.
+    is_real = _is_own_mirror(sums.shape[-2], x.shape[-2])
+    return where(is_real & constant([False, True]), 0, sums)
+
+
+def _is_own_mirror(bins: Index, length: Index) -> Tensor:
+    frequency = iota(bins).unsqueeze([1])
+    return equal(frequency, 0) | equal(frequency * 2, size_value(length))
+
+
+def _sums(x: Tensor, sign: int, bins: Index | None = None) -> Tensor:
     length = x.shape[-2]
     bins = length if bins is None else bins
     if isinstance(length, int) and isinstance(bins, int):
@@ -66,9 +80,8 @@ def first_half(x: Tensor) -> Tensor:
 
 def inverse_of_half(spectrum: Tensor, length: Index) -> Tensor:
     """The real signal whose spectrum starts like this, not normalised."""
-    frequency = iota(length).unsqueeze([1])
     # A bin stands for its mirror image too, unless it is its own.
-    alone = equal(frequency, 0) | equal(frequency * 2, size_value(length))
+    alone = _is_own_mirror(length, length)
     half = resized(resized(spectrum, length // 2 + 1), length)
     signal = transform(where(alone, half, half * 2), INVERSE)
     return signal.narrow(signal.rank - 1, 0, 1)
@@ -126,9 +139,9 @@ def _by_rectangle(x: Tensor, sign: int, rows: int, columns: int, bins: int) -> T
     *batch, _, parts = x.shape
     rectangle = x.reshape([index.product(batch), rows, columns, parts])
     twiddles = _twiddles(rows, columns, sign, x.dtype)
-    halfway = _times(transform(rectangle.move_axis(1, 2), sign), twiddles)
+    halfway = _times(_sums(rectangle.move_axis(1, 2), sign), twiddles)
     kept = -(-bins // rows)
-    spectrum = transform(halfway.move_axis(1, 2), sign, kept).move_axis(1, 2)
+    spectrum = _sums(halfway.move_axis(1, 2), sign, kept).move_axis(1, 2)
     return resized(spectrum.reshape([*batch, kept * rows, 2]), bins)
 
 
@@ -151,7 +164,7 @@ def _by_convolution(x: Tensor, sign: int, bins: Index) -> Tensor:
 def _padded_transform(least: Index) -> tuple[Index, Callable[[Tensor, int], Tensor]]:
     """Return a length of at least `least` that is quick to transform, and its transform."""
     if isinstance(least, int):
-        return 1 << (least - 1).bit_length(), transform
+        return 1 << (least - 1).bit_length(), _sums
     passes = (constant([1 << n for n in range(48)], I64) < size_value(least)).cast(I64)
     count = as_size(passes.reduce("sum", [0]), "passes")
     period = as_size(constant(1, I64) << size_value(count), "period")

@@ -62,6 +62,16 @@ def test_mel_spectrogram_of_any_length(engine):
         assert_same(run(feeds), run_reference(g.model(), feeds), atol=1e-4)
 
 
+@pytest.mark.parametrize("length", [20, 21, 131, 150])
+def test_the_real_bins_of_a_real_signal_have_no_noise_in_their_other_part(length):
+    g = Graph(opset=20)
+    g.output("y", "DFT", g.input("x", g.normal(3, length, 1)))
+    expected = as_parts(np.fft.fft(g.feeds["x"][..., 0].astype(float)))
+    got = nnopt.evaluate(g.model(), g.feeds)["y"]
+    np.testing.assert_allclose(got, expected, atol=1e-4)
+    assert not got[:, [0, 0 if length % 2 else length // 2], 1].any()
+
+
 def test_stft_of_a_signal_without_an_axis_of_parts():
     g = Graph(opset=17)
     g.output("y", "STFT", g.input("x", g.normal(2, 30)), i64(4), "", i64(8), onesided=0)
