@@ -21,6 +21,7 @@ from nnopt.errors import UndeterminedError, UnsupportedError
 from nnopt.importers.assumptions import Assumptions
 from nnopt.importers.diagnostics import MAX_NODES, LimitError
 from nnopt.importers.node_log import NodeLog
+from nnopt.importers.plain_sizes import PlainSizes
 
 MAX_STRUCTURAL_INPUT = 256
 """An input with more elements than this carries data, and is never made a constant."""
@@ -39,6 +40,7 @@ class ImportContext:
         self.values = KnownValues()
         self.log = NodeLog()
         self.assumptions = Assumptions()
+        self.plain_sizes = PlainSizes()
         self.conversions: Counter[Hashable] = Counter()
         self.input_names: dict[SSAValue, str] = {}
         self.data_dependent_sizes: dict[str, SSAValue] = {}

@@ -46,13 +46,15 @@ class Converter(Generic[Value]):
         """Build the node's ops. An input that the node omits is None."""
         form = (*[x is None for x in inputs], *attributes)
         defaults = self._calls.recall(form, lambda: self._check_call(inputs, attributes))
-        args = [defaults.get(n, x) for n, x in enumerate(inputs)]
+        sizes = node.context.plain_sizes
+        args = [defaults.get(n, x) for n, x in enumerate(sizes.of_inputs(inputs))]
         keywords = dict(attributes)
         for name, group in self._groups.items():
             given = [x.name for x in fields(group) if x.name in keywords]
             keywords[name] = group(**{key: keywords.pop(key) for key in given})
         results = self.function(*[node] * self._takes_node, *args, **keywords)
-        return results if isinstance(results, Sequence) else [] if results is None else [results]
+        listed = results if isinstance(results, Sequence) else [] if results is None else [results]
+        return sizes.of_results(listed)
 
     def _check_call(
         self, inputs: Sequence[object], attributes: Collection[str]

@@ -146,7 +146,9 @@ def _is_plain_python() -> bool:
 
 def _cause_of_death(worker: subprocess.Popen[bytes], messages: IO[bytes]) -> str:
     messages.seek(0)
-    said = messages.read().decode(errors="replace").strip().splitlines()
+    said = [
+        x for x in messages.read().decode(errors="replace").splitlines() if "error" in x.lower()
+    ]
     if worker.returncode == -signal.SIGKILL:
         return "was killed, perhaps for lack of memory"
     cause = signal.strsignal(-worker.returncode) if worker.returncode < 0 else "an error"

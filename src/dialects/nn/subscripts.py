@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nnopt.dialects import index
 from nnopt.dialects.index import Expr, Index, Shape
+from nnopt.dialects.index_cases import simplest
 from nnopt.errors import ModelError, UsageError
 
 ENDLESS = 2**31 - 1
@@ -28,12 +29,13 @@ def span(length: Index, start: Index, end: Index, step: int, lowest_start: int) 
     """
     if step > 0:
         first = _clamp(start, length, 0, length)
-        distance = _clamp(end, length, 0, length) - first
+        # A start past the end leaves nothing in any case, and so the size names the length once.
+        distance = _clamp(end, length, 0, length) - _clamp(start, length, 0, None)
     else:
         first = _clamp(start, length, lowest_start, length - 1)
         distance = first - _clamp(end, length, -1, length - 1)
     size = index.maximum(index.ceil_div(distance, min(abs(step), ENDLESS)), 0)
-    return Span(first, size, step if abs(step) < ENDLESS else 1)
+    return Span(simplest(first), simplest(size), step if abs(step) < ENDLESS else 1)
 
 
 def subscripted(shape: Shape, key: object) -> tuple[list[Span], Shape]:
@@ -86,8 +88,10 @@ def _from_start(position: Index, length: Index) -> Index:
     return position + length * index.minimum(index.maximum(-position, 0), 1)
 
 
-def _clamp(position: Index, length: Index, low: Index, high: Index) -> Index:
+def _clamp(position: Index, length: Index, low: Index, high: Index | None) -> Index:
     """A slice bound, counted from the start and brought into range."""
     if isinstance(position, int) and abs(position) >= ENDLESS and not isinstance(length, int):
-        return high if position > 0 else index.minimum(low, high)
-    return index.minimum(index.maximum(_from_start(position, length), low), high)
+        top = length if high is None else high
+        return top if position > 0 else index.minimum(low, top)
+    lowest = index.maximum(simplest(_from_start(position, length)), low)
+    return lowest if high is None else index.minimum(lowest, high)

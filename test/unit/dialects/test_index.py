@@ -1,7 +1,10 @@
 """The index algebra against plain Python integers, on seeded random expressions."""
 
+import copy
 import itertools
+import pickle
 import random
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from xdsl.context import Context
 from xdsl.parser import Parser
 
 from nnopt.dialects import index, syntax
+from nnopt.dialects.index_cases import simplest
 
 VARIABLES, SYMBOLS = "ijk", "nm"
 IN_ALGEBRA = {"min": index.minimum, "max": index.maximum}
@@ -158,3 +162,27 @@ def test_merged_axes_join_up_again_after_a_split_that_simplified_one_quotient():
     parts = index.delinearize(index.variable("k"), (50, 4, 4))
     a, b, c = (index.substitute(part, {"k": flat}, extents) for part in parts)
     assert index.rejoin_within(16 * a + 4 * b + c, extents) == flat
+
+
+@seeds
+def test_the_simplest_spelling_keeps_the_value_of_tiny_sizes_too(seed):
+    rng, shortened = random.Random(seed), 0
+    for _ in range(400):
+        source = random_source(rng).translate(str.maketrans({"j": "n", "k": "1"}))
+        source = re.sub(r"\bi\b", "min(1, n)", source)
+        simple = simplest(size := eval(source, dict(IN_ALGEBRA)))
+        shortened += simple != size
+        for n, m in itertools.product([0, 1, 2, 3, 17], [1, 2, 9]):
+            assert value_at(simple, {"n": n, "m": m}) == eval(source, {"n": n, "m": m}), source
+    assert shortened > 0
+
+
+def test_a_minimum_that_matters_only_for_zero_is_dropped_only_if_it_cancels():
+    n = index.symbol("n")
+    assert simplest(n * index.minimum(1, n)) == n
+    assert simplest(kept := (n + 1) * index.minimum(1, n)) == kept
+
+
+def test_an_expression_is_the_same_after_a_copy():
+    size = index.maximum(index.symbol("n") - 3, 0) // 2 + index.variable("i")
+    assert pickle.loads(pickle.dumps(size)) is copy.deepcopy(size) is size

@@ -217,3 +217,27 @@ loop.kernel @chunk(%w: f32[8, 40], %out: f32[8])
 // CHECK-NEXT:     }
 // CHECK-NEXT:   }
 // CHECK-NEXT: }
+
+// -----
+
+loop.kernel @spill(%w: f32[2, 8, 40], %out: f32[2, 8])
+    schedule [split(m, 2, tile, row), unroll(row), vectorize(i, 8), spill(k, tile)] {
+  loop.for [m < 2, i < 8] {
+    %sum = loop.reduce add [k < 40] : f32 {
+      %term = loop.load %w[m, i, k]
+      loop.yield %term
+    }
+    %result = loop.compute tanh %sum : f32
+    loop.store %result, %out[m, i]
+  }
+}
+// CHECK:      loop.kernel @spill
+// CHECK:        loop.for [tile < 1] {
+// CHECK-NEXT:     %[[SUMS:.*]] = loop.alloc : f32[2, 8]
+// CHECK-NEXT:     loop.for [row < 2 unroll, i < 8 vector 8] {
+// CHECK-NEXT:       loop.reduce add [k < 40]
+// CHECK:            loop.store %sum, %[[SUMS]][row, i]
+// CHECK-NEXT:     }
+// CHECK-NEXT:     loop.for [row_finish < 2, i_finish < 8 vector 8] {
+// CHECK-NEXT:       loop.load %[[SUMS]][row_finish, i_finish]
+// CHECK-NEXT:       loop.compute tanh

@@ -63,6 +63,7 @@ LEGAL = [
     f"{CHUNKS}, chunk(chunks, panel)",
     f"{CHUNKS}, pack(1, panel, chunks, part, lane), vectorize(lane, 8), chunk(chunks, panel)",
     f"{CHUNKS}, parallel(panel), chunk(chunks, panel)",
+    f"{CHUNKS}, vectorize(lane, 8), spill(part, panel)",
 ]
 
 ILLEGAL = {
@@ -95,6 +96,8 @@ ILLEGAL = {
     "cache(1, k, n)": "inside a reduction",
     "cache(0, m, n)": "exactly one load must use these axes",
     "cache(1, m, k)": "the schedule is illegal",
+    "spill(k, n)": "the loops do not nest so",
+    "spill(n, m)": "not an axis of a reduction",
     "chunk(k, m)": "must lead a deeper reduction",
     "split(k, 4, a, b), chunk(a, n)": "the loops do not nest so",
     "prefetch(1, m)": "m does not step over panels",
