@@ -22,7 +22,7 @@ GPU_PACKAGES := $(VENV)/has-test $(VENV)/has-export $(VENV)/has-cuda
 endif
 
 .PHONY: demo test test-oldest test-models test-tensorflow test-install test-conformance conformance
-.PHONY: fuzz lint format bench bench-tensorflow bench-trees clean test-libraries
+.PHONY: fuzz lint format bench bench-cold-start bench-tensorflow bench-trees clean test-libraries
 .PHONY: test-opencl test-ptx test-binding test-gpu bench-gpu test-torch bench-torch
 
 demo: $(VENV)/has-core
@@ -104,6 +104,9 @@ format: $(VENV)/has-lint
 bench: $(VENV)/has-bench $(VENV)/has-export
 	$(PIP) --quiet uninstall --yes openvino-telemetry
 	"$(BIN)/python" -m bench $(ARGS)
+
+bench-cold-start: $(VENV)/has-bench $(VENV)/has-export
+	"$(BIN)/python" -m bench.cold_start $(ARGS)
 
 bench-trees: $(VENV)/has-test
 	"$(BIN)/python" -m bench.trees $(ARGS)
