@@ -60,7 +60,6 @@ CASES: dict[str, Callable[[], tuple[torch.nn.Module, Inputs]]] = {
     "resnet18-b8": lambda: _resnet18(8),
     "minilm-16": lambda: _bert(_MINILM, 1, 16),
     "minilm-128": lambda: _bert(_MINILM, 1, 128),
-    "minilm-128-b8": lambda: _bert(_MINILM, 8, 128),
     "perceptron": _perceptron,
 }
 

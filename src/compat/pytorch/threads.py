@@ -1,7 +1,7 @@
 """Running our kernels on PyTorch's OpenMP threads.
 
-After each of PyTorch's operators, those threads spin for some milliseconds. Workers of our own would
-have to share the cores with them.
+After each of PyTorch's operators, those threads spin for some milliseconds. Workers of our own
+would have to share the cores with them.
 """
 
 from __future__ import annotations
