@@ -34,6 +34,7 @@ from nnopt.passes.manager import Pipeline
 from nnopt.runtime.callable import Model
 from nnopt.runtime.labels import with_labels, with_strings
 from nnopt.sources.resolved import ResolvedSource
+from nnopt.sources.sniff import Format
 from nnopt.support.garbage_collection import collector_paused
 from nnopt.support.progress import progress_display
 from nnopt.targets.cpu import Cpu
@@ -74,7 +75,11 @@ class Steps:
                 return model, Outline(_given_inputs(model))
             first = model.try_plain_import()
         if (module := model.sole_module(first)) is not None:
-            return module, _outline_of(module, model)
+            outline = _outline_of(module, model)
+            # A live model may be trained further, so its other cases come from today's weights.
+            is_live = source.format in (Format.KERAS, Format.TF_FUNCTION) and source.path is None
+            if not (is_live and (outline.assumes_shapes or outline.assumes_data)):
+                return module, outline
         model = model.apart_from(source.given)  # Later specializations are imported from it.
         return specializing_model(model, self._specialization, options.threads, first)
 

@@ -129,6 +129,8 @@ class VariantModel(Model):
         self._symbols = index.symbols(*(n for x in self._declared.values() for n in x.shape or ()))
         self._specs = {name: _describe(x) for name, x in self._declared.items()}
         self._variants: list[_Variant] = []
+        self._latest: tuple[object, _Variant | None] = None, None
+        """The last call's shapes and its variant. Testing guards takes longer than a small run."""
         self._loosened = LoosenedShapes()
         self._clock = itertools.count()
         self._constants: frozenset[str] = frozenset()
@@ -141,6 +143,8 @@ class VariantModel(Model):
         elif first is not None:
             if first.lengths:
                 self.why_specialized = f"output '{min(first.lengths)}' is a sequence or an optional"
+            elif claims := Guards.of(first.module).claims:
+                self.why_specialized = f"a call may break the assumption that {min(claims)}"
             usual: dict[str, Form] = {spec.name: "declared" for spec in self.inputs}
             program = self._add(_key(InputBindings(usual)), first).program
             self.outputs = self.outputs if first.lengths else program.outputs
@@ -173,13 +177,17 @@ class VariantModel(Model):
 
     def _choose(self, values: Values, refuted: frozenset[str]) -> tuple[_Variant, dict[str, Array]]:
         """Give the variant for a call, compiled if need be, and the tensors that it takes."""
-        variant = self._find(self._bindings(values, refuted))
+        tensors, (last_call, variant) = _tensors_in(values), self._latest
+        shapes = [(name, x.shape) for name, x in tensors.items()]
+        constants = {name: tensors[name].tobytes() for name in self._constants if name in tensors}
+        absent = [name for name, value in values.items() if value is None]
+        if (call := (shapes, constants, absent, refuted)) != last_call:
+            variant = self._find(self._bindings(values, refuted))
         if variant is None:
             with allowing_forks(), _compiling.lock, api_call():  # Its holder may wait for a fork.
                 variant = self._compile(values, refuted)
-        variant.last_use = next(self._clock)
+        self._latest, variant.last_use = (call, variant), next(self._clock)
         self.kernels, self.manifest = variant.program.kernels, variant.program.manifest
-        tensors = _tensors_in(values)
         if missing := [x.name for x in variant.program.inputs if x.name not in tensors]:
             raise UnsupportedError(
                 f"a model that keeps state, as this one does in '{missing[0]}', must have one "

@@ -20,6 +20,7 @@ from nnopt.dialects.nn.builder import Tensor, add
 from nnopt.dialects.nn.control_builder import require_zero
 from nnopt.dialects.nn.signature import input_symbols
 from nnopt.errors import ModelError, UndeterminedError
+from nnopt.importers.causes import current_survey
 from nnopt.importers.diagnostics import LimitError
 
 Result = TypeVar("Result")
@@ -86,9 +87,11 @@ class Assumptions:
         require_zero(size if answer else one_if_zero(size), guard_message(claim))
         return answer
 
-    def is_true(self, condition: Tensor, claims: tuple[str, str], usually: bool) -> bool:
+    def is_true(
+        self, condition: Tensor, claims: tuple[str, str], usually: bool, is_guess: bool
+    ) -> bool:
         """Tell whether a scalar is true. `claims` say that it is not, and that it is."""
-        answer = self._unrefuted(claims, usually, is_guess=True)
+        answer = self._unrefuted(claims, usually, is_guess)
         holds = condition if answer else ~condition
         add(nn.AssertOp.of(holds.reshape(()).value, guard_message(claims[answer])))
         return answer
@@ -98,7 +101,7 @@ class Assumptions:
         return self._unrefuted((f"not {claim}", claim), usually=True, is_guess=True)
 
     def _unrefuted(self, claims: tuple[str, str], usually: bool, is_guess: bool) -> bool:
-        if is_guess and self.evidence.refuted.isdisjoint(claims):
+        if is_guess and self.evidence.refuted.isdisjoint(claims) and current_survey() is None:
             self.evidence.guesses.append(claims[usually])
         return usually != (claims[usually] in self.evidence.refuted)
 

@@ -27,6 +27,7 @@ def decide(
     selector: Tensor,
     pick: Callable[[int], Results],
     at_run_time: Callable[[], Results],
+    count: int = 2,
 ) -> Results:
     """Convert one branch with `pick` if `selector` is known, or else all with `at_run_time`."""
     if (known := node.peek(selector)) is not None:
@@ -41,35 +42,37 @@ def decide(
     try:
         node.value(selector, "condition")
     except UndeterminedError as lack:
-        if selector.dtype != BOOL or _are_flags(node, lack.inputs):
+        if _are_selectors(node, lack.inputs, selector):
             raise
     except UnsupportedError as lack:
-        # A loop around the branch may yet find shapes, or an unrolling, that suit both arms.
+        # A loop around the branch may yet find shapes, or an unrolling, that suit all the arms.
         in_loop = isinstance(lack, VariesInLoopError) and node.iterations
-        if selector.dtype != BOOL or (
-            in_loop and node.context.assumptions.guess(f"both branches of '{node.name}' can run")
-        ):
+        if in_loop and node.context.assumptions.guess(f"all branches of '{node.name}' can run"):
             raise obstacle from None
-    return pick(_assumed(node, selector, pick, obstacle))
-
-
-def _are_flags(node: Node, names: frozenset[str]) -> bool:
-    """Tell whether these inputs are single booleans, so that each value can have a program."""
-    types = [nn.type_of(x) for x, name in node.context.input_names.items() if name in names]
-    return bool(types) and all(x.dtype == BOOL and x.size == 1 for x in types)
-
-
-def _assumed(
-    node: Node, condition: Tensor, pick: Callable[[int], object], obstacle: ModelError
-) -> bool:
-    """Choose the branch to compile behind a guard. The usual one is that which gives the most."""
-    weights = [_weight(partial(pick, arm)) for arm in (False, True)]
+    weights = [_weight(partial(pick, arm)) for arm in range(count)]
     if max(weights) < 0:
         raise obstacle
-    what, usually = "the condition holds", weights[True] >= weights[False]
-    if (truth := _truth_of(node, condition)) is None:
-        return node.assume_true(condition, what, usually)
-    return node.assume_zero(1 - truth, what, usually, is_guess=min(weights) >= 0)
+    return pick(_assumed(node, selector, weights))
+
+
+def _are_selectors(node: Node, names: frozenset[str], selector: Tensor) -> bool:
+    """Tell whether these inputs are like the selector, so that each value can have a program."""
+    types = [nn.type_of(x) for x, name in node.context.input_names.items() if name in names]
+    return bool(types) and all(x.dtype == selector.dtype and x.size == 1 for x in types)
+
+
+def _assumed(node: Node, selector: Tensor, weights: Sequence[int]) -> int:
+    """Choose the branch to compile behind a guard. The usual one is that which does the most."""
+    if selector.dtype != BOOL:  # A selector that is out of range picks the last branch.
+        for arm, weight in enumerate(weights[:-1]):
+            is_taken, usually = builder.equal(selector, arm), weight >= max(weights[arm:])
+            if node.assume_true(is_taken, f"branch {arm} is taken", usually, is_guess=weight >= 0):
+                return arm
+        return len(weights) - 1
+    what, usually, is_guess = "the condition holds", weights[1] >= weights[0], min(weights) >= 0
+    if (truth := _truth_of(node, selector)) is None:
+        return node.assume_true(selector, what, usually, is_guess)
+    return node.assume_zero(1 - truth, what, usually, is_guess)
 
 
 def _weight(arm: Callable[[], object]) -> int:

@@ -15,7 +15,7 @@ from nnopt.dialects.dtypes import Array, DType
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import UndeterminedError, UnsupportedError
-from nnopt.importers.assumptions import Evidence
+from nnopt.importers.assumptions import Evidence, with_second_guesses
 from nnopt.importers.context import RolledUpError
 
 Form: TypeAlias = Literal["declared", "absent"] | tuple[Shape, ...]
@@ -106,10 +106,14 @@ class Frontend(ABC):
 
     def imported(self, bindings: InputBindings) -> Imported:
         """Specialize with loops rolled, unless a constant is needed that only unrolling gives."""
-        try:
-            return self.specialize(bindings)
-        except RolledUpError:
-            return self.specialize(replace(bindings, unrolls=True))
+
+        def attempt(evidence: Evidence) -> Imported:
+            try:
+                return self.specialize(replace(bindings, evidence=evidence))
+            except RolledUpError:
+                return self.specialize(replace(bindings, evidence=evidence, unrolls=True))
+
+        return with_second_guesses(attempt, bindings.evidence)
 
     def heapless_module(self) -> ModuleOp:
         """Import for a target that has no heap, where a loop that grows must be unrolled."""

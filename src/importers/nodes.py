@@ -52,9 +52,11 @@ class Node:
         """
         return self.context.assumptions.is_zero(size, self._claims(what), usually, is_guess)
 
-    def assume_true(self, condition: Tensor, what: str, usually: bool) -> bool:
+    def assume_true(
+        self, condition: Tensor, what: str, usually: bool, is_guess: bool = False
+    ) -> bool:
         """Do as `assume_zero` does, for a condition on data."""
-        return self.context.assumptions.is_true(condition, self._claims(what), usually)
+        return self.context.assumptions.is_true(condition, self._claims(what), usually, is_guess)
 
     def _claims(self, what: str) -> tuple[str, str]:
         steps = "".join(f"[{n}]" for n in map(self.peek, self.iterations) if n is not None)

@@ -187,6 +187,49 @@ class TestRanksFromData:
             nnopt.load_compiled(tmp_path / "net.nnx").run(one_found)
 
 
+class TestSecondGuesses:
+    @every_engine
+    def test_a_squeeze_that_must_drop_its_axis(self, engine):
+        g = Graph()
+        x = g.input("x", f32(np.arange(300) == 7))
+        row = g.op("Gather", g.normal(300, 3), g.op("Squeeze", g.op("NonZero", x)))
+        g.output("y", "Concat", row, f32([1, 2]), axis=0)
+        check(engine, g, {"x": f32(np.arange(300) == 200)})
+
+    @staticmethod
+    def loop_around(step):
+        g = Graph()
+        body = g.inner("body", i=(np.int64, ()), go=(bool, ()), value=(np.float32, None))
+        header = g.input("trips", i64(3)), np.True_, g.input("x", g.normal(300))
+        g.output("y", "Loop", *header, body=body.giving("go", step(g, body)))
+        return g
+
+    @every_engine
+    def test_a_branch_in_a_loop_that_cannot_run(self, engine):
+        def step(g, body):
+            is_huge = body.op("Greater", body.op("ReduceMax", "value", keepdims=0), f32(1e9))
+            stale = branch(g, "Reshape", "value", g.op("Abs", i64([7, 7])))
+            return body.op("If", is_huge, then_branch=stale, else_branch=branch(g, "Neg", "value"))
+
+        check(engine, self.loop_around(step), {"trips": i64(4)})
+
+    @every_engine
+    def test_a_loop_that_cannot_run(self, engine):
+        g = self.loop_around(lambda g, body: body.op("Reshape", "value", g.op("Abs", i64([7, 7]))))
+        g.feeds["trips"] = i64(0)
+        with pytest.raises(nnopt.ModelError, match="cannot reshape"):
+            check(engine, g)(g.feeds | {"trips": i64(1)})
+
+    def test_a_rank_that_changes_within_a_loop(self):
+        g = Graph()
+        x = g.input("x", f32([[1, 2, 0], [0, 3, 0], [4, 5, 6]]))
+        body = g.inner("body", i=(np.int64, ()), go=(bool, ()))
+        found = body.op("Squeeze", body.op("NonZero", body.op("Gather", x, "i")))
+        rank = body.op("Size", body.op("Shape", found))
+        g.output("y", "Loop", i64(3), np.True_, body=body.giving("go", rank))
+        check(compiled, g)
+
+
 class TestTheSourceOfALargeModel:
     @pytest.fixture
     def g(self):

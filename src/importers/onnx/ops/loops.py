@@ -74,7 +74,11 @@ def _has_an_iteration(header: Header) -> bool | None:
     node, runs = header.node, header.goes_on(header.condition or constant(True), constant(0, I64))
     if (known := node.peek(runs)) is not None:
         return bool(known)
-    return None if node.iterations else node.assume_true(runs, "the loop has an iteration", True)
+    return (
+        None
+        if node.iterations
+        else node.assume_true(runs, "the loop has an iteration", True, is_guess=True)
+    )
 
 
 def _peeled_loop(header: Header, initial: Sequence[Value], step: _Step) -> list[Value]:

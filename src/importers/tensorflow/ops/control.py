@@ -88,4 +88,4 @@ def _one_of(
 
     if selector.dtype == BOOL and last != 1:
         raise ModelError("a condition needs two branches")
-    return decide(node, selector, pick, at_run_time)
+    return decide(node, selector, pick, at_run_time, len(branches))

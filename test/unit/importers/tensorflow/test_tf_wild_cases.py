@@ -51,6 +51,17 @@ def tf_squeeze_after_where(folder):
 
 
 @case
+def tf_case_of_three_ranks(folder):
+    """Each branch of a Case gives a tensor of another rank."""
+
+    def function(x):
+        number = tf.cast(tf.reduce_max(x), tf.int32)
+        return tf.switch_case(number, [lambda: x[0], lambda: -x, lambda: x[None]])
+
+    return frozen(function, *(np.linspace(0, top, 300, dtype=np.float32) for top in (0.5, 1.5, 9)))
+
+
+@case
 def tf_list_of_unequal_pieces(folder):
     """A loop writes each class's rows to a tensor array, whose elements so differ in length."""
 
@@ -115,6 +126,18 @@ def keras_tagger_open_length(folder):
     model = stack_of((None, 3), layers.LSTM(4, return_sequences=True), tags)
     model.save(path := folder / "model.keras")
     return path, [(x, np.asarray(model(x)))]
+
+
+def test_every_case_of_a_live_model_has_the_weights_that_it_was_compiled_with():
+    scale = tf.Variable(2.0)
+
+    @tf.function(input_signature=[tf.TensorSpec([3])])
+    def positives(x):
+        return scale * tf.squeeze(tf.boolean_mask(x, x > 0))
+
+    model = nnopt.compile(positives, 1)
+    scale.assign(3.0)
+    assert (model([1, -1, 2]).tolist(), model([-1, -1, 2]).tolist()) == ([2, 4], 4)
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda build: build.__name__)
