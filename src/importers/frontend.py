@@ -35,7 +35,7 @@ class Declared:
     has_default: bool = False
     """Whether it is also an initializer, which the caller may override."""
     refusal: str | None = None
-    """Why no node may read it, if it is text or the like. An empty tensor then stands for it."""
+    """Why no node may read it, if nnopt lacks its type. An empty tensor then stands for it."""
 
     def item_shape(self, item: str, shape: tuple[int, ...]) -> Shape:
         """Return the shape of a sequence's item, with a symbol for each dynamic dimension."""

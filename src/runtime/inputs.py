@@ -108,7 +108,7 @@ def _with_placeholders_resized(
 
 
 def _converted(spec: TensorSpec, value: Any) -> Array:
-    if spec.unread == Unread() and spec.shape == (0,):  # It stands for text that nothing reads.
+    if spec.unread == Unread() and spec.shape == (0,):  # It stands for a type that nnopt lacks.
         return np.empty(0, spec.dtype)
     if spec.dtype == STRING:
         return _as_strings(spec, value)

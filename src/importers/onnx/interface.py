@@ -91,7 +91,7 @@ def find_unread(
     """Find the inputs that are never read, or only by one branch of an `If` on another input.
 
     A merged decoder is given dummies for its KV cache in the first step. This matters only for
-    text, and for inputs that share a dimension's name.
+    types that nnopt lacks, and for inputs that share a dimension's name.
     """
     readers: dict[str, set[tuple[str, bool] | None]] = {name: {None} for name in outputs}
     for node in nodes:

@@ -254,3 +254,10 @@ class TestTheSourceOfALargeModel:
         model = nnopt.compile(message := g.model(), 1)
         message.graph.node[-1].op_type = "Sub"
         check(lambda _: model.run, g)
+
+
+def test_an_unread_input_may_have_a_type_that_nnopt_lacks():
+    g = masked_rows()
+    g.inputs.append(helper.make_tensor_value_info("spectrum", TensorProto.COMPLEX64, [2]))
+    given = g.feeds | {"spectrum": np.ones(2, np.complex64)}
+    assert_same(compiled(g.model())(given), {"y": g.feeds["x"] + g.feeds["mask"]})

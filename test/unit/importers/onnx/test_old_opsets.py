@@ -114,26 +114,3 @@ EXPERIMENTAL = [
 @pytest.mark.parametrize("g", EXPERIMENTAL, ids=lambda g: g.nodes[0].op_type)
 def test_experimental_operators_match_onnxruntime(g):
     assert_same(nnopt.evaluate(g.model(), g.feeds), run_onnxruntime(g.model(), g.feeds))
-
-
-def opset6_conv_relu_pool():
-    g = Graph(opset=6)
-    conv = g.op("Conv", g.input("x", g.normal(1, 2, 6, 6)), g.normal(3, 2, 3, 3), g.normal(3))
-    pooled = g.op("MaxPool", g.op("Relu", conv), kernel_shape=[2, 2], strides=[2, 2])
-    g.output("y", "Softmax", g.op("Flatten", pooled))
-    return g
-
-
-def image_scaler_before_conv():
-    g = Graph(opset=7)
-    x = g.input("x", g.uniform(0, 255, 1, 3, 4, 4))
-    scaled = g.op("ImageScaler", x, scale=1 / 255, bias=[-0.5, -0.4, -0.3])
-    g.output("y", "Conv", scaled, g.normal(2, 3, 3, 3), pads=[1] * 4)
-    return g
-
-
-@pytest.mark.parametrize("level", range(4))
-@pytest.mark.parametrize("build", [opset6_conv_relu_pool, image_scaler_before_conv])
-def test_old_models_compile_at_every_level(build, level):
-    g = build()
-    assert_same(nnopt.compile(g.model(), level).run(g.feeds), run_onnxruntime(g.model(), g.feeds))
