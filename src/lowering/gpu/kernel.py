@@ -30,7 +30,8 @@ from nnopt.lowering.llvm.checks import from_start
 from nnopt.lowering.llvm.code import Value
 from nnopt.lowering.llvm.function import State
 from nnopt.lowering.llvm.indices import Indices
-from nnopt.lowering.llvm.kernel import Body, BodyEmitter, Point
+from nnopt.lowering.llvm.kernel import BodyEmitter
+from nnopt.lowering.llvm.register_tiles import Body, Point
 from nnopt.lowering.llvm.types import f16, f32, i1, i32, i64, struct_type
 
 

@@ -97,6 +97,7 @@ PRIMITIVES: dict[str, Callable[..., None]] = {}
 
 
 def primitive(function: Function) -> Function:
+    assert function.__name__ not in PRIMITIVES, f"two primitives are called {function.__name__}"
     PRIMITIVES[function.__name__] = function
     return function
 

@@ -1,0 +1,221 @@
+"""Emitting a kernel's loops, with register tiles unrolled and vectorised.
+
+An `unroll` or `vector` axis of a `loop.for` opens no loop. It joins the current tile, and every
+op inside, through any depth of inner loops, is emitted once for each point of the tile axes that
+it depends on. In a matrix product with 6 rows by 4 vectors, that gives a microkernel of 6 scalar
+loads, 4 vector loads and 24 accumulators, with no code here knowing what a matrix is.
+
+Pure ops are emitted when first needed, so each accumulator runs through its whole epilogue
+before the next one starts, and few values are live at once.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from xdsl.ir import Operation, SSAValue
+
+from nnopt.dialects import index, loop
+from nnopt.dialects.index import Index
+from nnopt.dialects.loop import Axis, AxisKind
+from nnopt.lowering.analysis.contractions import (
+    fused_product,
+    operand_loads,
+)
+from nnopt.lowering.analysis.dataflow import Dataflow
+from nnopt.lowering.llvm.code import Value
+from nnopt.lowering.llvm.function import State
+from nnopt.lowering.llvm.indices import Indices
+from nnopt.lowering.llvm.memory import Lanes
+
+Point = Mapping[str, int]
+"""A point gives each tile axis its value, and the vector axis the number of its register."""
+
+Body = Callable[[State], State]
+
+
+@dataclass(frozen=True)
+class _TileAxis:
+    extent: Index
+    count: int
+    """This counts iterations or, for the vector axis, registers."""
+    lanes: int | None = None
+
+
+class TileEmitter(ABC):
+    """Opens loops and tiles, and keeps each value for the points of the tile where it is known."""
+
+    def __init__(self, indices: Indices, dataflow: Dataflow) -> None:
+        self.indices, self.function, self.dataflow = indices, indices.function, dataflow
+        self._tile: dict[str, _TileAxis] = {}
+        self._in_remainder = False
+        """Whether this is a last tile of dynamic length, where compact code is worth more."""
+        self._fixed: dict[str, Index] = {}
+        """Axes that have one known value in the code being emitted."""
+        self._values: dict[tuple[SSAValue, tuple[int, ...]], Value] = {}
+        self._moving: dict[SSAValue, list[str]] = {}
+        """Each value depends on these axes of the current tile."""
+
+    @abstractmethod
+    def _compute(self, op: Operation, point: Point) -> Value:
+        """Emits a pure op for one point."""
+
+    # Loops
+
+    def loops(self, op: loop.LoopOp, axes: Sequence[Axis], state: State, body: Body) -> State:
+        if not axes:
+            return body(state)
+        axis, extent = axes[0], self._resolve(axes[0].extent, {})
+
+        def inner(state: State) -> State:
+            return self.loops(op, axes[1:], state, body)
+
+        if not axis.in_registers or (self._in_remainder and _is_only_unrolled(op, axis)):
+            return self._serial(axis, extent, state, inner)
+
+        def tile(extent: Index, limit: int) -> State:
+            if axis.kind == AxisKind.VECTOR:
+                lanes = self._lanes(axis)
+                return self._join_tile(
+                    axis, _TileAxis(extent, -(-limit // lanes), lanes), state, inner
+                )
+            if not isinstance(extent, int):
+                return self._serial(axis, extent, state, inner)
+            if isinstance(op, loop.ForOp):
+                return self._join_tile(axis, _TileAxis(extent, extent), state, inner)
+            steps = range(extent)
+            return functools.reduce(lambda now, i: self._at(axis, i, now, inner), steps, state)
+
+        full = self._largest(extent)
+        if isinstance(extent, int):
+            return tile(extent, full)
+        # The last tile is short. It gets code of its own, so that the others pay nothing for it.
+        short = _remainder(extent, full)
+        is_full = self.function.compare(
+            "sge", self.indices.value(extent), self.function.integer(full)
+        )
+
+        def last_tile() -> State:
+            outer, self._in_remainder = self._in_remainder, self._in_remainder or short is None
+            after = tile(short or extent, short or full)
+            self._in_remainder = outer
+            return after
+
+        return self.function.branch(is_full, lambda: tile(full, full), last_tile)
+
+    def _serial(self, axis: Axis, extent: Index, state: State, inner: Body) -> State:
+        if extent == 1:
+            return self._at(axis, 0, state, inner)
+
+        def iteration(counter: Value, state: State) -> State:
+            with self.indices.bound(axis.name, counter, extent):
+                return inner(state)
+
+        start, stop = self.function.integer(0), self.indices.value(extent)
+        runs_once = self.indices.at_most(1, extent)
+        return self.function.loop(start, stop, state, iteration, runs_once)
+
+    def _at(self, axis: Axis, value: int, state: State, inner: Body) -> State:
+        with self.fixed(axis.name, value):
+            return inner(state)
+
+    @contextmanager
+    def fixed(self, name: str, value: Index) -> Iterator[None]:
+        self._fixed[name] = value
+        yield
+        del self._fixed[name]
+
+    def _join_tile(self, axis: Axis, member: _TileAxis, state: State, inner: Body) -> State:
+        outer, self._moving, self._tile[axis.name] = self._moving, {}, member
+        state = inner(state) if member.count > 0 else state
+        del self._tile[axis.name]
+        self._moving = outer
+        return state
+
+    def _largest(self, extent: Index) -> int:
+        return max(int(self.indices.bounds(extent).high), 0)
+
+    def _lanes(self, axis: Axis) -> int:
+        """A narrower register serves an axis that would leave half of the lanes idle."""
+        longest = index.bounds(axis.extent, self.dataflow.extents).high
+        lanes = axis.lanes
+        while lanes // 2 >= max(longest, 2):
+            lanes //= 2
+        return lanes
+
+    # Values
+
+    def define(self, value: SSAValue, emitted: Value) -> None:
+        self._values[value, ()] = emitted
+
+    def value(self, value: SSAValue, point: Point) -> Value:
+        key = self._key(value, point)
+        if (emitted := self._values.get(key)) is None:
+            assert isinstance(value.owner, Operation)
+            emitted = self._values[key] = self._compute(value.owner, point)
+        return emitted
+
+    @contextmanager
+    def _own_values(self) -> Iterator[None]:
+        outer, self._values = self._values, self._values.copy()
+        yield
+        self._values = outer
+
+    def _key(self, value: SSAValue, point: Point) -> tuple[SSAValue, tuple[int, ...]]:
+        if (names := self._moving.get(value)) is None:
+            axes = self.dataflow.axes_of(value.owner)
+            names = self._moving[value] = [name for name in self._tile if name in axes]
+        return value, tuple([point[name] for name in names])
+
+    def _points(self, axes: frozenset[str]) -> Iterator[Point]:
+        names = [name for name in self._tile if name in axes]
+        for values in itertools.product(*(range(self._tile[name].count) for name in names)):
+            yield dict(zip(names, values, strict=True))
+
+    def _emit_everywhere(self, value: SSAValue) -> None:
+        for point in self._points(self.dataflow.axes_of(value.owner)):
+            self.value(value, point)
+
+    def _emit_operands_of(self, op: loop.LoopOp | loop.IterateOp) -> None:
+        """Emits the values that a loop takes from outside, which must not wait until inside it."""
+        for value in self.dataflow.captures(op):
+            self._emit_everywhere(value)
+
+    def _vector(self, point: Point) -> Lanes | None:
+        for name, member in self._tile.items():
+            if member.lanes is not None and name in point:
+                active = member.extent - point[name] * member.lanes
+                return Lanes(member.lanes, str(self.indices.lane_number(member.lanes)), active)
+        return None
+
+    def _resolve(self, expression: Index, point: Point, lanes: bool = True) -> Index:
+        """The expression at one point of the tile, in terms of real loops and the lane number."""
+        values: list[tuple[str, Index]] = []
+        for name in index.variables(expression):
+            if name in self._fixed:
+                values.append((name, self._fixed[name]))
+            elif name in point:
+                width = self._tile[name].lanes
+                lane = self.indices.lane_number(width) if width and lanes else 0
+                values.append((name, point[name] * (width or 1) + lane))
+        return self.indices.substitute(expression, tuple(values))
+
+
+def _is_only_unrolled(op: loop.LoopOp, axis: Axis) -> bool:
+    """Whether unrolling this axis of a product of plain loads saves no more than a branch."""
+    is_plain = isinstance(op, loop.ReduceOp) and fused_product(op) and operand_loads(op)
+    return bool(is_plain) and axis.kind == AxisKind.UNROLL
+
+
+def _remainder(extent: Index, full: int) -> int | None:
+    """The length of the short tile, if `extent` is `min(full, n - full * i)` with `n` static."""
+    atom = index.as_atom(extent)
+    if atom is None or atom.kind != "min" or len(atom.args) != 2 or atom.args[0] != full:
+        return None
+    rest = atom.args[1] % full
+    return rest if isinstance(rest, int) and index.at_most(1, rest) else None
