@@ -44,8 +44,7 @@ def save_stack(path, width, external):
 @pytest.mark.parametrize("external", [False, True], ids=["one file", "external data"])
 def test_memory_grows_by_one_copy_of_the_weights(tmp_path, external):
     small, large = (save_stack(tmp_path / f"{n}.onnx", n, external) for n in (128, WIDTH))
-    for is_warm in (False, True):
+    for _ in ("cold", "warm"):
         peak, resident = (peak_and_resident(large) - peak_and_resident(small)) / WEIGHT_BYTES
         assert 0.9 < resident < 1.2
-        # Protobuf copies what it parses.
-        assert peak < (1.2 if is_warm or external else 2.2)
+        assert peak < 1.2
