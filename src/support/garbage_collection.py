@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,9 +30,11 @@ def collector_paused() -> Iterator[bool]:
 @contextmanager
 def making_long_lived() -> Iterator[None]:
     """Importing modules makes objects that all stay, so they skip the young generations."""
+    imported = len(sys.modules)
     with collector_paused() as was_running:
         yield
-        if was_running and not gc.get_freeze_count():  # The caller's frozen objects stay frozen.
+        # The caller's young garbage would age too, and its frozen objects would thaw.
+        if was_running and len(sys.modules) > imported and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()
 
