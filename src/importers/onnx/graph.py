@@ -11,7 +11,7 @@ from nnopt.dialects.nn.labels import declare_labels
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.unread_inputs import declare_unread
 from nnopt.errors import ModelError
-from nnopt.importers.causes import doubt, end_survey
+from nnopt.importers.causes import doubt, end_survey, reporting_every_cause
 from nnopt.importers.context import ImportContext
 from nnopt.importers.frontend import Imported, InputBindings, Length, item_name, packed_names
 from nnopt.importers.inputs import bind_inputs
@@ -25,6 +25,7 @@ from nnopt.importers.onnx.tensors import ExternalData, OnnxTensorReader
 from nnopt.importers.onnx.values import ABSENT, TensorSequence, Value
 
 
+@reporting_every_cause
 def import_model(
     model: ModelProto, external: ExternalData, fixed: Specialization, bindings: InputBindings
 ) -> Imported:
