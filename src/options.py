@@ -111,6 +111,11 @@ class Options:
         options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
         return options.within(memory)
 
+    @property
+    def has_heap(self) -> bool:
+        """Whether memory can be found during a run, and need not all be planned ahead."""
+        return self.memory is None and self.target.has_heap
+
     def within(self, memory: object) -> Options:
         """Add a memory budget as the user gives it, if there is one. One L1 serves one thread."""
         if memory is None:

@@ -74,7 +74,7 @@ def build_c(
         with timing("import", options.observers):
             module = read(source, options.fixed, observers=options.observers)
             if not isinstance(module, ModuleOp):
-                module = module.heapless_module()
+                module = module.with_stated_sizes().plain_module(has_heap=False)
         require_fixed_inputs(input_specs(module), states_of(module))
         is_graph = Stage.of(module) == Stage.NN
         layouts = image_layouts(nn.Graph.of(module)) if is_graph else {}

@@ -73,7 +73,7 @@ class Steps:
             model = read(source, options.fixed, self.cache.watch, options.observers)
             if isinstance(model, ModuleOp):
                 return model, Outline(_given_inputs(model))
-            first = model.try_plain_import()
+            first = model.try_plain_import(options.has_heap)
         if (module := model.sole_module(first)) is not None:
             outline = _outline_of(module, model)
             # A live model may be trained further, so its other cases come from today's weights.

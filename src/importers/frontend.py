@@ -70,6 +70,11 @@ class Imported:
     """
     outputs: tuple[str, ...]
 
+    @property
+    def has_data_dependent_sizes(self) -> bool:
+        """Whether a size is found during a run, or a sequence's sizes are among the outputs."""
+        return bool(nn.symbols_bound_in(self.module)) or "packed" in self.lengths.values()
+
 
 class Frontend(ABC):
     """A model that has been read, and can be imported for any specialization of its inputs."""
@@ -104,33 +109,30 @@ class Frontend(ABC):
     def overridable(self) -> tuple[str, ...]:
         return tuple(x.name for x in self.inputs() if x.has_default)
 
-    def imported(self, bindings: InputBindings) -> Imported:
-        """Specialize with loops rolled, unless a constant is needed that only unrolling gives."""
+    def imported(self, bindings: InputBindings, has_heap: bool = True) -> Imported:
+        """Specialize with loops rolled, unless that costs a needed constant or needs a heap."""
 
         def attempt(evidence: Evidence) -> Imported:
+            unrolling = replace(bindings, evidence=evidence, unrolls=True)
             try:
-                return self.specialize(replace(bindings, evidence=evidence))
+                rolled = self.specialize(replace(bindings, evidence=evidence))
             except RolledUpError:
-                return self.specialize(replace(bindings, evidence=evidence, unrolls=True))
+                return self.specialize(unrolling)
+            if not has_heap and rolled.has_data_dependent_sizes:
+                with suppress(UnsupportedError):  # Lowering then refuses it, and names the cause.
+                    return self.specialize(unrolling)
+            return rolled
 
         return with_second_guesses(attempt, bindings.evidence)
 
-    def heapless_module(self) -> ModuleOp:
-        """Import for a target that has no heap, where a loop that grows must be unrolled."""
-        imported = self.with_stated_sizes().imported(InputBindings())
-        if nn.symbols_bound_in(imported.module) or "packed" in imported.lengths.values():
-            with suppress(UnsupportedError):
-                return self.with_stated_sizes().specialize(InputBindings(unrolls=True)).module
-        return imported.module
-
-    def plain_module(self) -> ModuleOp:
+    def plain_module(self, has_heap: bool = True) -> ModuleOp:
         """Import the module that assumes nothing about a call."""
-        return self.imported(InputBindings()).module
+        return self.imported(InputBindings(), has_heap).module
 
-    def try_plain_import(self) -> Imported | UndeterminedError:
+    def try_plain_import(self, has_heap: bool = True) -> Imported | UndeterminedError:
         """Import with no assumption about a call, or return the error that says what is needed."""
         try:
-            return self.imported(InputBindings())
+            return self.imported(InputBindings(), has_heap)
         except UndeterminedError as lack:
             return lack
 

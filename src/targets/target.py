@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 from nnopt.errors import DeviceError, UsageError
 
@@ -26,6 +26,7 @@ class Target(ABC):
 
     name: str
     machine: Any
+    has_heap: ClassVar[bool] = True
     """This describes the target to the schedule rules: see `nnopt.machine`."""
 
     @property

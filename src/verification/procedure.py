@@ -79,7 +79,7 @@ def verify_model(
     with progress_display() as progress:
         progress("load")
         peer = find_peer(against, source, options.fixed)
-        subject = read_subject(source, options.fixed, choose)
+        subject = read_subject(source, options.fixed, choose, options.has_heap)
         check = _Verification(subject, options, peer, progress)
         fault = check.run()
     result: Plain = {

@@ -51,13 +51,15 @@ class Subject:
     """Turns the strings and the maps among a peer's outputs into the case's plain tensors."""
 
 
-def read_subject(source: ResolvedSource, fixed: Fixed, choose: ChooseInputs) -> Subject:
+def read_subject(
+    source: ResolvedSource, fixed: Fixed, choose: ChooseInputs, has_heap: bool = True
+) -> Subject:
     frontend = read(source, fixed)
     if isinstance(frontend, ModuleOp):
         if (stage := Stage.of(frontend)) != Stage.NN:
             raise UsageError(f"verifying starts from the nn stage, and this model is at {stage}")
         return _subject_of(source, fixed, frontend, choose)
-    first = frontend.try_plain_import()
+    first = frontend.try_plain_import(has_heap)
     if (module := frontend.sole_module(first)) is not None and states_of(module):
         return _subject_of(source, fixed, module, choose)
     cases: list[Case] = []

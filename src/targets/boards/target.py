@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from nnopt import abi
 from nnopt.errors import UsageError
@@ -26,6 +26,7 @@ class LibraryTarget(Target):
     is_bare: bool = False
     """Whether it is a 32-bit core with no operating system."""
     has_fpu: bool = True
+    has_heap: ClassVar[bool] = False
 
     @property
     def threads(self) -> int:

@@ -179,6 +179,11 @@ def test_a_list_that_is_only_appended_to_needs_no_heap():
     assert count_of(loops.RepeatOp, module) == 1
 
 
+def test_a_memory_budget_unrolls_a_constant_count():
+    autoregression(g := Graph(), i64(3))
+    check(lambda model: nnopt.compile(model, memory="l1=4K,l2=64K").run, g)
+
+
 def test_a_c_library_unrolls_a_constant_count_or_names_the_loop(cli, tmp_path):
     require_tools("cpu")
     autoregression(g := Graph(), i64(3))
