@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import aot_module_simplified
 from torch.export.graph_signature import ConstantArgument
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
@@ -58,8 +58,9 @@ def compile_graph(
     grad_mode = _remove_grad_modes(module)
     with torch.no_grad():
         inference = partial(_compile_functional, options=chosen)
-        compiler = aot_autograd(inference_compiler=inference, fw_compiler=_refuse_training)
-        forward = compiler(module, example_inputs)
+        forward = aot_module_simplified(
+            module, example_inputs, fw_compiler=_refuse_training, inference_compiler=inference
+        )
     if not (grad_mode or torch.is_grad_enabled() or traced or updated):
         return forward  # type: ignore[no-any-return]
 
