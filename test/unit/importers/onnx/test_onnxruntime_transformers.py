@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnx_graph import describe
 from oracles import assert_near_in_norm, run_onnxruntime
 
 import nnopt
@@ -110,16 +111,25 @@ def test_smollm2_from_the_builder(precision, tolerance):
             assert relative_error(got, expected) < tolerance
 
 
-def test_quantized_kokoro():
-    """One flipped byte changes its durations, even in onnxruntime, so no sample is comparable."""
+def test_quantized_kokoro_between_its_roundings():
+    """One flipped byte changes the whole sound, even between two runs of onnxruntime whose weights
+    differ in the last place. So each node that rounds is given onnxruntime's input, and ours is
+    compared with that.
+    """
     workload = WORKLOADS["kokoro-quantized"]
-    ours, theirs = sessions(workload.model.path(), 2)
-    _, feeds = next(workload.cases(theirs))
-    got, expected = (session.run(None, feeds)[0][0] for session in (ours, theirs))
-    assert abs(len(got) / len(expected) - 1) < 0.1
-
-    def decibels(sound):
-        frames = sound[: len(sound) // 100 * 100].reshape(-1, 100) * np.hanning(100)
-        return 10 * np.log10(np.square(abs(np.fft.rfft(frames))).mean(0))
-
-    assert abs(decibels(got) - decibels(expected)).mean() < 2
+    model, (_, feeds) = onnx.load(workload.model.path()), next(workload.cases(None))
+    graph, kinds = model.graph, ("DynamicQuantizeLinear", "DynamicQuantizeLSTM", "Round", "STFT")
+    cuts = [node for node in graph.node if node.op_type in kinds and node.input[0] not in feeds]
+    names = list(dict.fromkeys(node.input[0] for node in cuts))
+    graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    expected = run_onnxruntime(model, feeds)
+    for node in cuts:
+        node.input[0] += ".given"
+    given = {f"{name}.given": expected[name] for name in names}
+    graph.input.extend(describe(name, value) for name, value in given.items())
+    got = nnopt.compile(model).run(feeds | given)
+    # Its later rows are phases, which in a bin near zero are those of onnxruntime's own noise.
+    spectrogram = "/decoder/decoder/generator/Concat_3_output_0"
+    got[spectrogram], expected[spectrogram] = (x[spectrogram][:, :11] for x in (got, expected))
+    errors = {name: relative_error(got[name], value) for name, value in expected.items()}
+    assert {name: error for name, error in errors.items() if error > 1e-3} == {}
