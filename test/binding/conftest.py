@@ -55,7 +55,7 @@ class Binding:
             self._llvm_ir[program.code] = text.encode()
             return program
 
-        with mock.patch("nnopt.compilation.codegen.cuda_program", make_and_keep):
+        with mock.patch("nnopt.targets.gpu.backends.cuda_program", make_and_keep):
             return (yield)
 
     @pytest.fixture(autouse=True)

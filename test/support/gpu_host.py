@@ -74,7 +74,7 @@ def standing_in():
         return replace(cuda_program(module, target), code=code)
 
     with (
-        mock.patch("nnopt.compilation.codegen.cuda_program", program),
+        mock.patch("nnopt.targets.gpu.backends.cuda_program", program),
         mock.patch.object(Cuda, "check_runs_here"),
         mock.patch.object(cuda, "open_device", lambda _: HostDevice(backwards=False)),
     ):

@@ -15,7 +15,7 @@ SHAPES = {"x": (2, 32)}
 
 @pytest.fixture
 def searches():
-    with mock.patch("nnopt.compilation.steps.search", wraps=tuning.search) as counter:
+    with mock.patch("nnopt.compilation.tuning.search", wraps=tuning.search) as counter:
         yield counter
 
 
@@ -31,7 +31,7 @@ def test_the_ir_shows_the_schedule_that_was_found(cli, path):
     command = [path, "-O3", "--dim", "batch=2", "--emit", "loop"]
     assert "unroll(step)" in cli(*command).out
     found = {"matmul": Preferences(unrolled_fmas=1)}
-    with mock.patch("nnopt.compilation.steps.search", return_value=found):
+    with mock.patch("nnopt.compilation.tuning.search", return_value=found):
         assert "unroll(step)" not in cli(*command, "--tune", 1).out
     assert "unroll(step)" not in cli(*command).out
 
@@ -82,7 +82,7 @@ def test_what_cannot_be_tuned_is_refused(path, options, cause):
 def test_a_search_for_the_ir_reaches_the_cached_program(cli, path, compilations):
     nnopt.compile(path, dims={"batch": 2})
     with mock.patch(
-        "nnopt.compilation.steps.search", return_value={"matmul": Preferences(tile_rank=1)}
+        "nnopt.compilation.tuning.search", return_value={"matmul": Preferences(tile_rank=1)}
     ):
         cli(path, "-O3", "--dim", "batch=2", "--emit", "loop", "--tune", 1)
     nnopt.compile(path, dims={"batch": 2})
