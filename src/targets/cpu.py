@@ -81,7 +81,8 @@ class Cpu(Target):
         return str(target_machine(self.generator).emit_assembly(self.parse(text)))
 
     def object_code(self, text: str) -> bytes:
-        return bytes(target_machine(self.generator).emit_object(self.parse(text)))
+        with reporting_rejection():
+            return self.generator.object_code(for_installed_llvm(text))
 
 
 @contextmanager

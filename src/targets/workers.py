@@ -10,6 +10,7 @@ script, so threads, notebooks and daemonic processes make no difference.
 
 from __future__ import annotations
 
+import fcntl
 import marshal
 import os
 import signal
@@ -52,15 +53,13 @@ class CodeQueue:
     def __enter__(self) -> CodeQueue:
         self._spare = compile_processes() - 1 if _is_plain_python() else 0
         self._workers: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []
-        self._positions: list[int] = []
+        self._order: list[int] = []
+        """A job is known by its position in the file, or by a negative number if it has none."""
         self._done: dict[int, bytes] = {}
-        with ExitStack() as resources:
-            self._jobs = resources.enter_context(anonymous_file())
-            self._tickets, self._ticket_inlet = os.pipe()
-            resources.callback(os.close, self._tickets)
-            resources.callback(os.close, self._ticket_inlet)
-            os.set_blocking(self._ticket_inlet, False)
-            self._resources = resources.pop_all()
+        self._resources, self._is_open, self._size = ExitStack(), False, 0
+        if self._spare:
+            with suppress(OSError):  # This process then does it all.
+                self._open()
         return self
 
     def __exit__(
@@ -70,37 +69,63 @@ class CodeQueue:
 
     def submit(self, generator: CodeGenerator, text: str) -> None:
         let_forks_pass()
-        job = marshal.dumps((tuple(generator), for_installed_llvm(text)))
-        position = self._jobs.tell()
-        self._jobs.write(job)
-        self._jobs.flush()
-        self._positions.append(position)
-        self._issue(TICKET.pack(position, len(job)))
-        if self._spare and self._jobs.tell() > BYTES_PER_WORKER * 4 ** len(self._workers):
-            self._spare -= 1
-            with suppress(OSError):  # This process then does that share too.
-                self._start_worker()
+        text = for_installed_llvm(text)
+        if self._is_open and self._enqueue(marshal.dumps((tuple(generator), text))):
+            if self._spare and self._size > BYTES_PER_WORKER * 4 ** len(self._workers):
+                self._spare -= 1
+                with suppress(OSError):  # This process then does that share too.
+                    self._start_worker()
+            return
+        self._order.append(~len(self._order))
+        with reporting_rejection():
+            self._done[self._order[-1]] = generator.object_code(text)
 
     def results(self) -> list[bytes]:
         """Finish all the jobs. Their objects come in the order of submission."""
-        for _ in range(1 + len(self._workers)):
-            self._issue(TICKET.pack(0, 0))
-        while self._take_job():
-            let_forks_pass()
+        if self._is_open:
+            for _ in range(1 + len(self._workers)):
+                self._issue(TICKET.pack(0, 0))
+            while self._take_job():
+                let_forks_pass()
         complaints = []
         for worker, messages in self._workers:
-            if len(self._done) < len(self._positions):
-                objects, _ = worker.communicate()
-                if worker.returncode == 0 and objects:
-                    self._done |= marshal.loads(objects)
-                else:
+            if len(self._done) < len(self._order):
+                try:  # The exit status is no guide, as it is lost where SIGCHLD is ignored.
+                    self._done |= marshal.loads(worker.communicate()[0])
+                except EOFError:
                     complaints.append(_cause_of_death(worker, messages))
-        if len(self._done) < len(self._positions):
+        if len(self._done) < len(self._order):
             raise Error(
                 f"a process that generates machine code {' and another '.join(complaints)}; "
                 "NNOPT_COMPILE_JOBS=1 does without such processes"
             )
-        return [self._done[position] for position in self._positions]
+        return [self._done[job] for job in self._order]
+
+    def _open(self) -> None:
+        with ExitStack() as kept, ExitStack() as originals:
+            opened = [originals.enter_context(anonymous_file()).fileno(), *os.pipe()]
+            for end in opened[1:]:
+                originals.callback(os.close, end)
+            copies = []
+            for descriptor in opened:
+                # This process may have closed 0, 1 or 2. In a worker they would be other files.
+                copies.append(fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3))
+                kept.callback(os.close, copies[-1])
+            self._jobs, self._tickets, self._ticket_inlet = copies
+            os.set_blocking(self._ticket_inlet, False)
+            self._resources, self._is_open = kept.pop_all(), True
+
+    def _enqueue(self, job: bytes) -> bool:
+        """Return whether the file had room, which `ulimit -f` limits even in memory."""
+        try:
+            if os.pwrite(self._jobs, job, self._size) < len(job):
+                return False
+        except OSError:
+            return False
+        self._order.append(self._size)
+        self._issue(TICKET.pack(self._size, len(job)))
+        self._size += len(job)
+        return True
 
     def _issue(self, ticket: bytes) -> None:
         while True:
@@ -112,12 +137,12 @@ class CodeQueue:
 
     def _take_job(self) -> bool:
         with reporting_rejection():
-            done = llvm_backend.take_job(self._tickets, self._jobs.fileno())
+            done = llvm_backend.take_job(self._tickets, self._jobs)
         self._done.update([done] if done else [])
         return done is not None
 
     def _start_worker(self) -> None:
-        descriptors = self._tickets, self._jobs.fileno()
+        descriptors = self._tickets, self._jobs
         messages = self._resources.enter_context(anonymous_file())
         worker = subprocess.Popen(
             [

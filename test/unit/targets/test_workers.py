@@ -86,7 +86,7 @@ def test_a_worker_gives_the_bytes_that_this_process_would():
 
 
 def test_more_jobs_than_the_pipe_holds(monkeypatch):
-    monkeypatch.setenv("NNOPT_COMPILE_JOBS", "1")
+    monkeypatch.setattr(workers, "BYTES_PER_WORKER", 1 << 30)
     with CodeQueue() as queue:
         fcntl.fcntl(queue._tickets, fcntl.F_SETPIPE_SZ, 4096)
         for number in range(300):
@@ -116,6 +116,34 @@ def test_without_a_python_to_start_this_process_does_it_all(python, monkeypatch)
     monkeypatch.setattr(sys, "executable", python)
     g = layers()
     assert_same(nnopt.compile(g.model()).run(g.feeds), run_onnxruntime(g.model(), g.feeds))
+
+
+@pytest.mark.parametrize(
+    "hardship",
+    [
+        "os.close(0); os.close(1)",
+        "os.close(2)",
+        "signal.signal(signal.SIGCHLD, signal.SIG_IGN)",
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (5, 5))",
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (len(jobs[0]) + len(cpu.features) + 200,) * 2)",
+    ],
+)
+def test_a_process_that_is_short_of_something_compiles_all_the_same(hardship):
+    code = f"""{EAGER}
+import os, resource, select, signal, time
+from nnopt.targets.cpu import host
+cpu, jobs = host(), {[*map(function, range(3))]!r}
+expected = [*map(cpu.object_code, jobs)]
+{hardship}
+with w.CodeQueue() as queue:
+    for job in jobs:
+        queue.submit(cpu.generator, job)
+    while queue._workers and select.select([queue._tickets], [], [], 0)[0]:
+        assert queue._workers[0][0].poll() is None
+        time.sleep(0.01)
+    assert queue.results() == expected
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, timeout=120)
 
 
 def test_a_wrong_number_of_jobs_is_refused(monkeypatch):
