@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import struct
 from dataclasses import dataclass
 
 from xdsl.ir import Attribute, Data, SSAValue
@@ -15,6 +16,7 @@ from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Atom, Index
+from nnopt.dialects.parameters import Real
 from nnopt.lowering.memory_plan import allocations, planned_size
 
 
@@ -88,6 +90,8 @@ def _digest(kernel: loop.KernelOp) -> str:
 
 
 def _text(attribute: Attribute) -> str:
+    if isinstance(attribute, Real) and isinstance(attribute.data, float):
+        return repr(struct.pack("d", attribute.data))  # As text, all NaNs look alike.
     if isinstance(attribute, Data):
         return repr(attribute.data)
     return _SCALAR_NAMES.get(attribute) or str(attribute)

@@ -1,5 +1,6 @@
 """Object code is kept by kernel, so a model generates only the kernels that are new."""
 
+import numpy as np
 import pytest
 from onnx_graph import Graph, f32
 from oracles import assert_same, run_onnxruntime
@@ -57,6 +58,14 @@ def test_a_constant_that_is_compiled_in_is_in_the_key(generated):
             g.op("Mul", g.input("x", g.normal(9)), g.constant(f32(factor))),
         )
         assert generated(g, opt_level=0) > 0
+
+
+def test_the_sign_of_a_nan_is_in_the_key():
+    for fill in (np.nan, -np.nan):
+        g = Graph()
+        g.output("y", "Pad", g.input("x", g.normal(9)), np.array([0, 1]), f32(fill))
+        y = nnopt.compile(g.model()).run(g.feeds)["y"]
+        assert y[-1].tobytes() == f32(fill).tobytes()
 
 
 def test_each_processor_has_its_own_objects(cli, tmp_path, folder):
