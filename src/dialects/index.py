@@ -9,6 +9,7 @@ Divisors are positive, and variables and symbols are never negative.
 from __future__ import annotations
 
 import math
+import operator
 import os
 import re
 import threading
@@ -224,7 +225,7 @@ def total(addends: Iterable[Index]) -> Index:
 
 @_remembered
 def row_major_strides(shape: Shape) -> Shape:
-    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(product(_plain(shape[axis + 1 :])) for axis in range(len(shape)))
 
 
 def linearize(indices: Iterable[Index], shape: Shape) -> Index:
@@ -527,6 +528,11 @@ def _multiply(a: Expr, b: Index) -> Index:
     return _polynomial((tuple(sorted(x + y)), m * n) for x, m in _terms(a) for y, n in _terms(b))
 
 
+def _plain(indices: Iterable[Index]) -> Shape:
+    """`True` and NumPy's integers equal an `int`, whose remembered answers they would spoil."""
+    return tuple([x if isinstance(x, Expr) else operator.index(x) for x in indices])
+
+
 def _terms(index: Index) -> Iterable[tuple[Monomial, int]]:
     if isinstance(index, Expr):
         return (*index.terms, ((), index.constant))
@@ -555,6 +561,7 @@ def _with_args(atom: Atom, args: Sequence[Index], extents: Extents) -> Index:
 
 @_remembered
 def _applied(kind: AtomKind, args: tuple[Index, ...], limits: _Bindings = ()) -> Index:
+    args = _plain(args)
     if kind == "floordiv":
         return _floordiv(args[0], args[1], dict(limits))
     if kind == "mod":

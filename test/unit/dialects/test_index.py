@@ -186,3 +186,11 @@ def test_a_minimum_that_matters_only_for_zero_is_dropped_only_if_it_cancels():
 def test_an_expression_is_the_same_after_a_copy():
     size = index.maximum(index.symbol("n") - 3, 0) // 2 + index.variable("i")
     assert pickle.loads(pickle.dumps(size)) is copy.deepcopy(size) is size
+
+
+def test_other_kinds_of_integer_do_not_spoil_what_is_remembered():
+    n = index.symbol("asked_once")
+    assert str(n // np.int64(2)) == str(n // 2) == "@asked_once floordiv 2"
+    assert str(index.minimum(n, True)) == str(index.minimum(n, 1)) == "min(1, @asked_once)"
+    index.row_major_strides((np.int64(977), np.int64(983)))
+    assert [*map(type, index.row_major_strides((977, 983)))] == [int, int]
