@@ -16,12 +16,11 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from nnopt.errors import UnsupportedError
 
-aten = torch.ops.aten
+aten, functional = torch.ops.aten, torch.nn.functional
 
 _PADDING_MASK = 1
 
