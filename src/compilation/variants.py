@@ -95,7 +95,12 @@ class _Variant(Model):
         return self.program.measure(inputs)
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
-        results = self.program.run(inputs)
+        return self.run_reusing(inputs, {})
+
+    def run_reusing(
+        self, inputs: Mapping[str, object], buffers: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        results = self.program.run_reusing(inputs, buffers)
 
         def gather(name: str) -> Array | list[Array] | None:
             if name not in self.lengths:
@@ -151,6 +156,11 @@ class VariantModel(Model):
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
         return self.serve(inputs, lambda model, given: model.run(given))
+
+    def run_reusing(
+        self, inputs: Mapping[str, object], buffers: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        return self.serve(inputs, lambda model, given: model.run_reusing(given, buffers))
 
     def measure(self, inputs: Mapping[str, object]) -> Measurement:
         return self.serve(inputs, lambda model, given: model.measure(given))

@@ -74,6 +74,15 @@ def test_kernels_write_straight_into_a_buffer(sessions, monkeypatch):
     assert (9, 4) not in allocated
 
 
+def test_a_specialized_model_uses_the_buffer_that_it_is_offered():
+    g = Graph()
+    g.output("y", "ReduceSum", g.input("x", X), g.input("axes", np.array([1])), keepdims=0)
+    model, buffer = nnopt.compile(g.model()), np.empty(9, np.float32)
+    assert model.why_specialized
+    assert model.run_reusing(g.feeds, {"y": buffer})["y"] is buffer
+    np.testing.assert_array_equal(buffer, X.sum(1))
+
+
 @pytest.mark.parametrize("offset", [0, 5, 80, 81])
 def test_an_output_may_overlap_an_input(sessions, offset):
     memory = np.zeros(162, np.float32)
