@@ -80,7 +80,7 @@ def check(name, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--rounds", type=int, default=5, help="of timing")
+    parser.add_argument("--rounds", type=int, default=11, help="of timing")
     arguments = parser.parse_args()
     names = arguments.names or list(CASES)
     if unknown := set(names) - CASES.keys():
