@@ -56,22 +56,22 @@ def cpu_program_of_loops(
     with CodeQueue() as queue, ExitStack() as background:
         with step(LoopToLlvmPass.name):
             conversion = Conversion(module, timed)
-            program = assembly_of(conversion.program_alone())
             weights = background.enter_context(_placing_weights(module))
-            keys = [hashlib.sha256(program.encode()).hexdigest(), *conversion.kernels]
-            known = cache.load(keys) if cache else {}
-            missing = [key for key in keys if key not in known]
+            known = cache.load(conversion.kernels) if cache else {}
+            missing = [key for key in conversion.kernels if key not in known]
             for key in missing:
-                if key in conversion.kernels:
-                    text = assembly_of(dots.select(conversion.kernel_alone(key)))
-                    queue.submit(cpu.generator, text)
-                else:  # The program only makes calls, so LLVM's quickest code serves.
-                    queue.submit(cpu.generator._replace(level=0), program)
+                queue.submit(cpu.generator, assembly_of(dots.select(conversion.kernel_alone(key))))
+            program = assembly_of(conversion.program_alone())
+            entry = hashlib.sha256(program.encode()).hexdigest()
+            known |= cache.load([entry]) if cache else {}
+            if entry not in known:  # It only makes calls, so LLVM's quickest code serves.
+                queue.submit(cpu.generator._replace(level=0), program)
+                missing.append(entry)
         with step("code generation"):
             made = dict(zip(missing, queue.results(), strict=True))
             if cache:
                 cache.store(made)
-            objects = [known.get(key) or made[key] for key in keys]
+            objects = [known.get(key) or made[key] for key in (entry, *conversion.kernels)]
             return _program(module, cpu, weights.result(), objects)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial, reduce
 from itertools import filterfalse
 
@@ -70,14 +70,21 @@ class ProgramEmitter:
         self.status |= {op: -n for n, op in enumerate(conditions_of(program), start=1)}
         self.up_front = dict.fromkeys(checked_up_front(program, manifest))
         self.is_data_dependent = partial(is_data_dependent, manifest)
+        self.hoisted: dict[Index, int] = {}
+        """Sizes that the inputs decide are computed once, into a table, at these positions."""
         self._outlined = 0
 
     def emit(self) -> list[Function]:
         """Returns the entry functions, and all that they call but the kernels."""
         self.emit_sizes()
-        self.emit_steps(list(self.program.body.block.ops), abi.RUN_FUNCTION)
+        ops, is_dynamic = list(self.program.body.block.ops), bool(self.manifest.symbols)
+        first = self.emit_steps(ops, None if is_dynamic else abi.RUN_FUNCTION)
+        if is_dynamic:
+            self.emit_entry(abi.RUN_FUNCTION, first)
         if self.manifest.timed:
-            self.emit_timed()
+            self.timed = True
+            self.functions.append(lap_function(self.linkage))
+            self.emit_entry(abi.TIMED_FUNCTION, self.emit_steps(ops))
         if self.has_checkpoints:
             self.functions.append(checkpoints.checkpoint_function(self.linkage))
         return self.functions
@@ -100,12 +107,16 @@ class ProgramEmitter:
             steps.function.store_word(steps.indices.value(size), steps.table, position)
         steps.finish()
 
-    def emit_timed(self) -> None:
-        self.timed = True
-        self.functions.append(lap_function(self.linkage))
-        steps = _StepFunction(self, abi.TIMED_FUNCTION)
-        lap(steps.function, abi.OTHER_ROW)
-        steps.run(steps.outline(self.program.body.block))
+    def emit_entry(self, name: str, first: str) -> None:
+        """A function that fills in the hoisted sizes, and then runs the steps called `first`."""
+        steps = _StepFunction(self, name)
+        if self.timed:
+            lap(steps.function, abi.OTHER_ROW)
+        if self.manifest.symbols:
+            steps.passed.append(sizes := steps.function.stack_words(len(self.hoisted)))
+            for size, position in self.hoisted.items():
+                steps.function.store_word(steps.indices.value(size), sizes, position)
+        steps.run(first)
         steps.finish()
 
     def emit_steps(self, ops: Sequence[Operation], name: str | None = None) -> str:
@@ -125,13 +136,19 @@ class ProgramEmitter:
 
 
 class _StepFunction:
-    """One function of the form `(context, table) -> status`."""
+    """One function of the form `(context, table) -> status`.
+
+    With dynamic inputs, all but the exported ones also take the table of hoisted sizes.
+    """
 
     def __init__(self, program: ProgramEmitter, name: str) -> None:
         self.program = program
         exported = name in (abi.SIZES_FUNCTION, abi.RUN_FUNCTION, abi.TIMED_FUNCTION)
-        self.function = IrBuilder(name, [POINTER, POINTER], i64, exported)
-        self.context, self.table = self.function.args
+        takes_sizes = bool(program.manifest.symbols) and not exported
+        self.function = IrBuilder(name, [POINTER] * (2 + takes_sizes), i64, exported)
+        self.context, self.table, *self.hoisted = self.passed = list(self.function.args)
+        self.checked: set[Hashable] = set()
+        """Each symbol has one value throughout the function, so no check is needed twice."""
         self.indices = Indices(self.function, program.linkage, self.context, self.symbol)
         self.work: Index = checkpoints.LEAST_WORK
         """The bytes that the steps since the last checkpoint touch."""
@@ -142,6 +159,18 @@ class _StepFunction:
         if name not in self.program.words:
             raise ModelError(f"no input has the dimension {index.symbol(name)}, so it has no value")
         return self.function.load_word(self.context, self.program.words[name])
+
+    def size(self, size: Index) -> Value:
+        symbols, program = index.symbols(size), self.program
+        if not self.hoisted or not symbols or not symbols.issubset(program.manifest.symbols):
+            return self.indices.value(size)
+        position = program.hoisted.setdefault(size, len(program.hoisted))
+        return self.function.once(position, lambda: self.function.load_word(self.hoisted[0], position))
+
+    def is_new(self, check: Hashable) -> bool:
+        is_new = check not in self.checked
+        self.checked.add(check)
+        return is_new
 
     def finish(self) -> None:
         self.program.functions.append(self.function.finish(self.function.integer(0)))
@@ -162,12 +191,14 @@ class _StepFunction:
             ):
                 self.limit(loop.buffer_type(op.result).shape)
                 if isinstance(op, loop.AllocOp) and op.slot is not None:
-                    self.reserve(op.slot.data, self.indices.value(aligned_size(op)))
+                    slot, size = op.slot.data, aligned_size(op)
+                    if self.is_new(("room", slot, size)):
+                        self.reserve(slot, self.size(size))
             case loop.ResizeOp(allocation=loop.AllocOp(slot=Int(data=slot))):
                 self.limit(loop.buffer_type(op.result).shape)
-                self.reserve(slot, self.indices.value(loop.buffer_type(op.result).bytes))
+                self.reserve(slot, self.size(loop.buffer_type(op.result).bytes))
             case loop.AssignOp():
-                values = {name: self.indices.value(size) for name, size in op.sizes.items()}
+                values = {name: self.size(size) for name, size in op.sizes.items()}
                 for name, value in values.items():
                     self.set_symbol(name, value)
             case loop.BindOp():
@@ -205,7 +236,7 @@ class _StepFunction:
     def checkpoint(self) -> None:
         """A C library, whose code is observed, has no runtime to ask."""
         if self.work != 0 and not self.program.observed:
-            status = checkpoints.checkpoint(self.function, self.indices.value(self.work))
+            status = checkpoints.checkpoint(self.function, self.size(self.work))
             self.fail_unless_zero(status, status)
             self.work, self.program.has_checkpoints = 0, True
 
@@ -213,7 +244,7 @@ class _StepFunction:
         return self.program.emit_steps(list(block.ops))
 
     def run(self, steps: str) -> State:
-        status = self.function.call(steps, [self.context, self.table], i64)
+        status = self.function.call(steps, self.passed, i64)
         self.fail_unless_zero(status, status)
         return []
 
@@ -223,16 +254,16 @@ class _StepFunction:
         )
 
     def require(self, op: loop.RequireOp) -> None:
-        self.fail_unless_zero(self.indices.value(op.zero.data), self.program.status[op])
+        self.fail_unless_zero(self.size(op.zero.data), self.program.status[op])
 
     def limit(self, shape: Shape) -> None:
         """Refuse a shape whose size could overflow. The product is taken in floating point."""
-        if not index.symbols(*shape):
+        if not index.symbols(*shape) or not self.is_new(shape):
             return
         function = self.function
         count = function.constant(1.0, f64)
         for size in shape:
-            factor = function.convert("sitofp", self.indices.value(index.maximum(size, 1)), f64)
+            factor = function.convert("sitofp", self.size(index.maximum(size, 1)), f64)
             count = function.binary("fmul", count, factor)
         too_many = function.compare("ogt", count, function.constant(float(abi.MAX_ELEMENTS), f64))
         function.return_if(too_many, abi.NO_MEMORY)
@@ -251,7 +282,7 @@ class _StepFunction:
             )
         assert alloc.offset is not None
         arena = function.load_word(self.table, 0, POINTER)
-        return function.advance(arena, self.indices.value(alloc.offset.data), i8)
+        return function.advance(arena, self.size(alloc.offset.data), i8)
 
     def reserve(self, slot: int, size: Value) -> None:
         function = self.function
@@ -271,8 +302,8 @@ class _StepFunction:
         if self.program.is_data_dependent(kernel.scratch_size):
             words = (Context.SCRATCH, Context.SCRATCH_STRIDE)
             saved = {word: function.load_word(self.context, word) for word in words}
-            self.lend_scratch(self.indices.value(kernel.scratch_size))
-        args = [self.context, *map(self.pointer, op.args), *map(self.indices.value, kernel.sizes)]
+            self.lend_scratch(self.size(kernel.scratch_size))
+        args = [self.context, *map(self.pointer, op.args), *map(self.size, kernel.sizes)]
         name = self.program.names[kernel.key]
         function.call(self.program.linkage.imported(name, [x.type for x in args], None), args)
         for word, value in saved.items():
@@ -303,7 +334,7 @@ class _StepFunction:
         function.store_word(size, self.context, Context.SCRATCH_STRIDE)
 
     def copy(self, op: loop.CopyOp) -> None:
-        function, size = self.function, self.indices.value(loop.buffer_type(op.source).bytes)
+        function, size = self.function, self.size(loop.buffer_type(op.source).bytes)
         place = self.pointer(op.destination)
         if op.row is not None:
             row = function.load(self.pointer(op.row), i64)
@@ -319,5 +350,5 @@ class _StepFunction:
             return self.run(body)
 
         self.function.loop(
-            self.function.integer(0), self.indices.value(op.count.data), [], iteration
+            self.function.integer(0), self.size(op.count.data), [], iteration
         )
