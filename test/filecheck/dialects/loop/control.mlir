@@ -20,7 +20,9 @@ loop.program @main(%c: i1[], %k: i64[], %x: f32[4], %y: f32[4], %out: f32[@m, 4]
   loop.repeat %step < @m {
     loop.copy %x, %rows, %step
   }
-  loop.publish %rows, %out
+  loop.assign [@m = @m + 1]
+  %longer = loop.resize %rows : f32[@m, 4]
+  loop.publish %longer, %out
 }
 
 // CHECK:      loop.program @main(%c: i1[], %k: i64[], %x: f32[4], %y: f32[4], %out: f32[@m, 4]) inputs ["c", "k", "x"] outputs ["y", "out"] {
@@ -40,5 +42,7 @@ loop.program @main(%c: i1[], %k: i64[], %x: f32[4], %y: f32[4], %out: f32[@m, 4]
 // CHECK-NEXT:   loop.repeat %step < @m {
 // CHECK-NEXT:     loop.copy %x, %rows, %step
 // CHECK-NEXT:   }
-// CHECK-NEXT:   loop.publish %rows, %out
+// CHECK-NEXT:   loop.assign [@m = @m + 1]
+// CHECK-NEXT:   %longer = loop.resize %rows : f32[@m, 4]
+// CHECK-NEXT:   loop.publish %longer, %out
 // CHECK-NEXT: }
