@@ -88,7 +88,8 @@ class Executor:
             )
             for condition in self._plan.conditions:
                 _require(condition, prepared.sizes)
-            self._grow_arena([prepared.sizes(size) for size in self._plan.arena])
+            # The sizes in a branch that this call does not take can be negative.
+            self._grow_arena([max(prepared.sizes(size), 0) for size in self._plan.arena])
             if len(self._prepared) == MAX_SHAPES:
                 del self._prepared[next(iter(self._prepared))]
         self._current = self._prepared[key] = prepared

@@ -9,6 +9,7 @@ import pytest
 from gpu_target import gpu_target
 from onnx_graph import Graph, f32, i64, lookup, small_cnn
 from oracles import assert_same, run_onnxruntime
+from wild_cases.registry import branch
 
 import nnopt
 from nnopt.runtime.gpu import execution
@@ -63,6 +64,22 @@ def test_inputs_are_converted_and_checked_as_on_the_cpu(embedding):
     np.testing.assert_array_equal(embedding(strided), embedding(i64([7, 5, 3, 1])))
     with pytest.raises(nnopt.InputError, match=r"takes the shape \[n\], but was given \[1, 1\]"):
         embedding([[1]])
+
+
+def test_a_branch_that_is_not_taken_asks_for_no_negative_memory(compiled, monkeypatch):
+    """CUDA lays buffers end to end, so a negative size would make the later ones overlap."""
+    asked, allocate = [], execution.Executor._allocate
+    monkeypatch.setattr(
+        execution.Executor, "_allocate", lambda self, x: asked.extend(x) or allocate(self, x)
+    )
+    g = Graph()
+    x, arm = g.input("x", f32([[[-1, -2]]]), [1, 1, "length"]), g.inner("arm")
+    total = g.op("ReduceSum", x, keepdims=0)
+    peak = arm.op("ReduceMax", arm.op("Conv", x, g.normal(64, 1, 5)), keepdims=0)
+    arms = {"then_branch": arm.giving(peak), "else_branch": branch(g, "Identity", total)}
+    g.output("y", "If", g.op("Greater", total, f32(0)), **arms)
+    check(compiled(g), g)
+    assert min(asked) >= 0
 
 
 def test_conditions_on_sizes_are_checked_before_anything_runs(compiled):
