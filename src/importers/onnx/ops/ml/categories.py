@@ -30,11 +30,10 @@ def _positions(node: OnnxNode, x: Tensor, keys: Array) -> Tensor:
         kind = "strings" if isinstance(x, Strings) else "numbers"
         raise ModelError(f"the input holds {kind}, but the node has no such keys")
     count, keys = keys.size, node.vocabulary.encoded(keys) if keys.dtype == object else keys
-    if keys.dtype.kind != "f":
-        x, keys = x.cast(I64), keys.astype(I64)
     distinct, places = np.unique(keys, return_index=True)  # NaN comes last, and only once.
-    if x.dtype.kind != "f":
-        return _search(x, distinct.astype(I64), places, count)
+    if keys.dtype.kind != "f" or x.dtype.kind != "f":
+        found = _search(x.cast(I64), distinct.astype(I64), places, count)
+        return where(equal(x, x), found, count) if x.dtype.kind == "f" else found  # NaN casts to 0.
     is_nan = np.isnan(distinct)
     of_nan = int(places[-1]) if is_nan[-1] and node.opset >= 4 else count
     numbers = _search(x, distinct[~is_nan].astype(x.dtype), places[~is_nan], count)

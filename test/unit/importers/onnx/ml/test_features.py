@@ -32,6 +32,7 @@ CASES = {
     "columns of strings": one_node("ArrayFeatureExtractor", WORDS, np.array([2, 1])),
     "vectorizer": one_node("FeatureVectorizer", X, GAPS, inputdimensions=[2, 6]),
     "one-hot": one_node("OneHotEncoder", X, cats_int64s=[2, -3, 1, 2]),
+    "one-hot of NaN": one_node("OneHotEncoder", GAPS, cats_int64s=[0, 1]),
     "one-hot of sparse keys": one_node("OneHotEncoder", INTEGERS, cats_int64s=SPARSE),
     "one-hot of strings": one_node("OneHotEncoder", WORDS, cats_strings=["é", "b", ""]),
     "integers to floats": one_node(
