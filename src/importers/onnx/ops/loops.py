@@ -36,7 +36,7 @@ def loop(
     body: GraphAttribute,
 ) -> Sequence[Value]:
     is_bare = trips is None and condition is None
-    if is_bare:  # Then only the body's condition can end it, as in onnxruntime.
+    if condition is None:  # As in onnxruntime, the body can still end it. ONNX Script needs that.
         condition = constant(True)
     if len(body.graph.output) < 1 + max(len(initial), node.output_count):
         raise ModelError("its graph must give a condition and each of the loop's outputs")
@@ -84,9 +84,7 @@ def _has_an_iteration(header: Header) -> bool | None:
 def _peeled_loop(header: Header, initial: Sequence[Value], step: _Step) -> list[Value]:
     """Convert the first iteration apart, as it often replaces a placeholder with a real value."""
     again, values, rows = step(constant(0, I64), *initial)
-    rest = Header(
-        header.node, header.trips and header.trips - 1, header.condition and again.reshape(())
-    )
+    rest = Header(header.node, header.trips and header.trips - 1, again.reshape(()))
     results = run_time_loop(rest, values, lambda n, *args: step(n + 1, *args), grows=True)
     stacks = zip(rows, only_tensors(results[len(values) :]), strict=True)
     return [*results[: len(values)], *(builder.concat([x.unsqueeze([0]), y], 0) for x, y in stacks)]
@@ -130,8 +128,7 @@ def _unrolled_loop(
     while len(rows) < limit and (condition is None or node.value(condition, role).all()):
         if len(rows) == MAX_UNROLLED:
             raise UnsupportedError(f"the {role} may be at most {MAX_UNROLLED}")
-        again, carried, row = step()
-        condition = None if condition is None else again
+        condition, carried, row = step()
         rows.append(row)
     if stacks and not rows:  # The body is needed only for the types of its rows.
         return [*carried, *(builder.full([0, *x.shape], 0, x.dtype) for x in step()[2])]

@@ -214,12 +214,12 @@ class TestLoop:
         assert_same(run(g.feeds | {"count": i64(0)}), nothing)
 
     @every_engine
-    def test_without_a_condition_that_of_the_body_is_ignored(self, engine):
+    def test_the_body_can_break_out_of_a_counted_loop(self, engine):
         g = with_rows()
         body = g.inner("body", **HEADER, state=FLOATS)
-        graph = body.giving(body.constant(NO), body.op("Add", "state", "x"))
-        g.output("y", "Loop", i64(3), "", "x", body=graph)
-        assert_same(engine(g.model())(g.feeds), {"y": 4 * g.feeds["x"]})
+        graph = body.giving(body.op("Less", "i", i64(2)), body.op("Add", "state", "x"))
+        g.output("y", "Loop", g.input("count", i64(9)), "", "x", body=graph)
+        check(one_program(engine), g, *trips(0, 2))
 
     @every_engine
     def test_with_no_header_the_body_ends_it(self, engine):
