@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from nnopt.dialects import index, nn
-from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, build, full, iota, size_value, sqrt, where
 from nnopt.dialects.nn.decompositions.addressing import (
     checked_from_start,
@@ -18,6 +18,7 @@ from nnopt.dialects.nn.decompositions.patches import OUTSIDE, Window, find_peaks
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import OnnxNode, converts
 from nnopt.importers.onnx.windows import Ints, WindowAttributes
+from nnopt.importers.overhang import FittedWindow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,57 +38,32 @@ class PoolAttributes(WindowAttributes):
             ends.append(index.maximum(window.reach(axis, count) - filled, 0))
         return replace(window, pads=(*window.pads[: window.rank], *ends))
 
+    def fitted(self, node: OnnxNode, x: Tensor) -> FittedWindow:
+        return FittedWindow.of(node, x.shape, 2, self.window(x), may_hang=True)
 
-@dataclass(frozen=True)
-class _Fitted:
-    """A window that fits its image at least once, and how often it really does, if it hangs over.
 
-    onnxruntime rounds the count of windows towards zero. So a window that hangs over by less than
-    its stride still gives one result, and one that hangs over by less than two gives none.
-    """
-
-    window: Window
-    counts: Mapping[int, Index]
-
-    @staticmethod
-    def of(node: OnnxNode, x: Tensor, attrs: PoolAttributes) -> _Fitted:
-        window, counts = attrs.window(x), {}
-        for axis, size in enumerate(x.shape[2:]):
-            stride, excess = window.strides[axis], window.span(axis) - size - window.padding(axis)
-            hangs = index.maximum(index.minimum(excess, 2 * stride - excess), 0)
-            if not node.assume_zero(hangs, f"the window fits axis {axis + 2}"):
-                end = window.rank + axis
-                pads = nn.replaced(window.pads, end, window.pads[end] + excess)
-                window, counts[axis + 2] = replace(window, pads=pads), 1 - excess // stride
-        return _Fitted(window, counts)
-
-    def trimmed(self, pooled: Tensor) -> Tensor:
-        for axis, count in self.counts.items():
-            pooled = pooled.narrow(axis, 0, count)
-        return pooled
-
-    def average(self, x: Tensor, counted_pads: Shape) -> Tensor:
-        shape, parameters = self.window.shape, self.window.parameters
-        pooled = build(nn.AveragePoolOp, x, window=shape, counted_pads=counted_pads, **parameters)
-        return self.trimmed(pooled)
+def _average(x: Tensor, fitted: FittedWindow, counted_pads: Shape) -> Tensor:
+    shape, parameters = fitted.window.shape, fitted.window.parameters
+    pooled = build(nn.AveragePoolOp, x, window=shape, counted_pads=counted_pads, **parameters)
+    return fitted.trimmed(pooled)
 
 
 @converts("AveragePool")
 def average_pool(
     node: OnnxNode, x: Tensor, *, attrs: PoolAttributes, count_include_pad: int = 0
 ) -> Tensor:
-    fitted = _Fitted.of(node, x, attrs)
+    fitted = attrs.fitted(node, x)
     pads = attrs.sliding(x.shape, attrs.kernel_shape).pads  # Those of `ceil_mode` never count.
     if node.opset < 19 and not attrs.ceil_mode:  # onnxruntime then counts what hangs over.
         pads = fitted.window.pads
-    return fitted.average(x, pads if count_include_pad else (0,) * len(pads))
+    return _average(x, fitted, pads if count_include_pad else (0,) * len(pads))
 
 
 @converts("MaxPool")
 def max_pool(
     node: OnnxNode, x: Tensor, *, attrs: PoolAttributes, storage_order: int = 0
 ) -> list[Tensor]:
-    fitted = _Fitted.of(node, x, attrs)
+    fitted = attrs.fitted(node, x)
     space, window = x.shape[2:], fitted.window
     peaks = build(nn.MaxPoolOp, x, window=window.shape, **window.parameters)
     if node.output_count < 2:
@@ -136,9 +112,9 @@ def _lp_norm(x: Tensor, p: int, add_up: Callable[[Tensor], Tensor]) -> Tensor:
 
 @converts("LpPool")
 def lp_pool(node: OnnxNode, x: Tensor, *, attrs: PoolAttributes, p: int = 2) -> Tensor:
-    fitted = _Fitted.of(node, x, attrs)
+    fitted = attrs.fitted(node, x)
     cells = float(index.static_size(index.product(fitted.window.shape)))
-    return _lp_norm(x, p, lambda powers: fitted.average(powers, fitted.window.pads) * cells)
+    return _lp_norm(x, p, lambda powers: _average(powers, fitted, fitted.window.pads) * cells)
 
 
 @converts("GlobalLpPool")

@@ -12,6 +12,7 @@ from nnopt.dialects.nn.decompositions.addressing import coordinate
 from nnopt.dialects.nn.decompositions.patches import Window, find_peaks, merge_last
 from nnopt.errors import UnsupportedError
 from nnopt.importers.nodes import Node
+from nnopt.importers.overhang import FittedWindow
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
 from nnopt.importers.tensorflow.registry import converts
 from nnopt.importers.tensorflow.windows import Layout, WindowAttributes
@@ -22,11 +23,15 @@ def _pool_window(x: Tensor, layout: Layout, ksize: Ints, attrs: WindowAttributes
 
 
 @converts("AvgPool", "AvgPool3D")
-def average_pool(x: Tensor, *, ksize: Ints, attrs: WindowAttributes) -> Tensor:
+def average_pool(node: Node, x: Tensor, *, ksize: Ints, attrs: WindowAttributes) -> Tensor:
+    """Unlike `MaxPool`, it takes an image that is a little smaller than the window."""
     layout = Layout.of(x, attrs.data_format)
-    window = _pool_window(x, layout, ksize, attrs)
-    uncounted = (0,) * len(window.pads)
-    return layout.slide(nn.AveragePoolOp, window, x, window=window.shape, counted_pads=uncounted)
+    fitted = FittedWindow(_pool_window(x, layout, ksize, attrs), {})
+    if attrs.padding == "VALID":
+        fitted = FittedWindow.of(node, x.shape, layout.space.start, fitted.window, may_hang=False)
+    window, uncounted = fitted.window, (0,) * len(fitted.window.pads)
+    pooled = layout.slide(nn.AveragePoolOp, window, x, window=window.shape, counted_pads=uncounted)
+    return fitted.trimmed(pooled)
 
 
 @converts("MaxPool", "MaxPool3D")

@@ -10,6 +10,8 @@ from oracles import assert_same
 from tensorflow_graph import built, feeds_of, tf
 from tensorflow_tables import row, table_test
 
+import nnopt
+
 ops = tf.raw_ops
 X, VOLUME, W = normal(2, 7, 8, 4), normal(2, 4, 5, 6, 2), normal(3, 2, 4, 6)
 ANY_SIZE = {"shapes": [(None, None, None, 4)], "again": [[normal(1, 10, 9, 4)]]}
@@ -276,3 +278,10 @@ def test_training_mode_is_accurate_with_a_large_mean():
     results = ENGINES["O3"](built(lambda x: batch_norm(x)[:3], x).module())(feeds_of([x]))
     assert_close(results["y0"], (x - wide.mean(0)) / np.sqrt(wide.var(0) + 0.01) * SCALE + OFFSET)
     assert_close(results["y2"], wide.var(0, ddof=1))
+
+
+def test_an_average_over_a_window_that_is_larger_than_the_image_gives_nothing():
+    graph = built(lambda x: tf.nn.avg_pool2d(x, 4, 2, "VALID"), X, shapes=ANY_SIZE["shapes"])
+    model = nnopt.compile(graph.definition, 1)
+    for x in (X, normal(1, 3, 9, 4), normal(2, 6, 1, 4)):
+        assert_same({"y0": model(x)}, graph.expected(feeds_of([x])))
