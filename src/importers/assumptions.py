@@ -8,7 +8,7 @@ usual case behind a check. If that fails, `compilation/variants.py` imports the 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
@@ -99,6 +99,25 @@ class Assumptions:
     def guess(self, claim: str) -> bool:
         """Tell whether to go by a claim that needs no guard. A failed import takes it back."""
         return self._unrefuted((f"not {claim}", claim), usually=True, is_guess=True)
+
+    def rehearse(self, convert: Callable[[], Result]) -> Result:
+        """Convert a part of the model on trial, and take back for good the guesses that fail it.
+
+        This costs less than importing again, and keeps a wrong guess from spoiling a branch.
+        """
+        before, answers = self.evidence, self._answers
+
+        def attempt(evidence: Evidence) -> Result:
+            nonlocal before
+            self.evidence, self._answers = evidence, dict(answers)
+            result = convert()
+            before = replace(before, refuted=self.evidence.refuted)
+            return result
+
+        try:
+            return with_second_guesses(attempt, before)
+        finally:
+            self.evidence, self._answers = before, answers
 
     def _unrefuted(self, claims: tuple[str, str], usually: bool, is_guess: bool) -> bool:
         if is_guess and self.evidence.refuted.isdisjoint(claims) and current_survey() is None:

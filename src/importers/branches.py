@@ -13,7 +13,7 @@ from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.control_builder import Body, ShapeChangeError, as_size, choose, trace_block
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
-from nnopt.importers.assumptions import one_if_zero
+from nnopt.importers.assumptions import Assumptions, one_if_zero
 from nnopt.importers.carrying import Carrier
 from nnopt.importers.context import VariesInLoopError
 from nnopt.importers.diagnostics import LimitError
@@ -49,7 +49,11 @@ def decide(
         in_loop = isinstance(lack, VariesInLoopError) and node.iterations
         if in_loop and node.context.assumptions.guess(f"all branches of '{node.name}' can run"):
             raise obstacle from None
-    weights = [_weight(partial(pick, arm)) for arm in range(count)]
+    assumptions = node.context.assumptions
+    refuted = assumptions.evidence.refuted
+    weights = [_weight(assumptions, partial(pick, arm)) for arm in range(count)]
+    if assumptions.evidence.refuted != refuted:  # The obstacle may have been a guess in a branch.
+        return decide(node, selector, pick, at_run_time, count)
     if max(weights) < 0:
         raise obstacle
     return pick(_assumed(node, selector, weights))
@@ -75,7 +79,7 @@ def _assumed(node: Node, selector: Tensor, weights: Sequence[int]) -> int:
     return node.assume_zero(1 - truth, what, usually, is_guess)
 
 
-def _weight(arm: Callable[[], object]) -> int:
+def _weight(assumptions: Assumptions, arm: Callable[[], object]) -> int:
     """Count the ops that a branch computes from data, or return -1 if it cannot be converted."""
 
     def convert() -> list[Tensor]:
@@ -83,7 +87,7 @@ def _weight(arm: Callable[[], object]) -> int:
         return []
 
     try:
-        block = trace_block([], convert)
+        block = assumptions.rehearse(lambda: trace_block([], convert))
     except (UndeterminedError, LimitError):
         raise
     except ModelError:

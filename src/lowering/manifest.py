@@ -7,6 +7,7 @@ from dataclasses import replace
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp
 
 from nnopt import abi
+from nnopt.abi.assumptions import claim_in
 from nnopt.dialects import index, loop
 from nnopt.dialects.blob import Blob, BlobAttr
 from nnopt.dialects.debug_info.history import amend_history, history_of
@@ -37,9 +38,17 @@ def is_data_dependent(manifest: abi.Manifest, *sizes: index.Index) -> bool:
 
 
 def checked_up_front(program: loop.ProgramOp, manifest: abi.Manifest) -> list[loop.RequireOp]:
-    """Lists the conditions that the inputs' shapes alone decide, so that they precede a run."""
-    outermost = (op for op in program.body.block.ops if isinstance(op, loop.RequireOp))
-    return [op for op in outermost if not is_data_dependent(manifest, op.zero.data)]
+    """Lists the conditions that the inputs' shapes alone decide, so that they precede a run.
+
+    Those after a guard on data must wait for it. If it fails, they are not about this call.
+    """
+    conditions = []
+    for op in program.body.block.ops:
+        if isinstance(op, loop.RequireOp) and not is_data_dependent(manifest, op.zero.data):
+            conditions.append(op)
+        elif any(isinstance(x, loop.RequireOp) and claim_in(x.message.data) for x in op.walk()):
+            break
+    return conditions
 
 
 def reads_symbol(module: ModuleOp, symbol: str) -> bool:

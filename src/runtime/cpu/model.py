@@ -136,6 +136,8 @@ class CompiledModel(Model):
         results = (ctypes.c_int64 * self._shape_starts[-1])()
         self._check(self._compute_sizes(workspace.context, results), workspace)
         values = tuple(results[:])
+        if min(values) < 0:  # The run will fail, at a guard or at a condition that waits for one.
+            values = tuple(max(size, 0) for size in values)
         workspace.output_shapes = [values[a:b] for a, b in itertools.pairwise(self._shape_starts)]
         return values[0], values[1]
 

@@ -178,6 +178,17 @@ class TestRanksFromData:
         with pytest.raises(nnopt.ModelError, match=r"cannot reshape \[20, 20\] to \[16, 16\]"):
             compiled(model)({"x": -abs(feeds["x"])})
 
+    @every_engine
+    def test_the_assumed_branch_does_not_restrict_the_sizes_of_the_other(self, engine):
+        g = Graph()
+        x = g.input("x", abs(g.normal(1, 1, 8)), [1, 1, "length"])
+        total = g.op("ReduceSum", x, keepdims=0)
+        filtered, plain = branch(g, "Conv", x, g.normal(1, 1, 5)), branch(g, "Identity", total)
+        g.output("y", "If", g.op("Greater", total, f32(0)), then_branch=filtered, else_branch=plain)
+        run = check(engine, g, {"x": f32([[[-1, -2]]])}, {})
+        with pytest.raises(nnopt.InputError, match="larger than the padded input"):
+            run({"x": f32([[[1, 2]]])})
+
     def test_a_pickle_adapts_and_a_saved_program_refuses(self, tmp_path):
         model, (_, one_found, _) = CASES["squeeze_after_nonzero"].model_and_calls()
         (original := nnopt.compile(model, 1)).save(tmp_path / "net.nnx")
@@ -195,6 +206,20 @@ class TestSecondGuesses:
         row = g.op("Gather", g.normal(300, 3), g.op("Squeeze", g.op("NonZero", x)))
         g.output("y", "Concat", row, f32([1, 2]), axis=0)
         check(engine, g, {"x": f32(np.arange(300) == 200)})
+
+    def test_a_wrong_guess_within_a_branch_does_not_spoil_the_branch(self, compilations):
+        """scikit-learn's `KNNImputer` has such a branch for each feature."""
+        g = Graph()
+        x = g.input("x", f32(np.ones(300)))
+        for n in range(10):
+            arm = g.inner(f"arm{n}")
+            found = arm.op("Squeeze", arm.op("NonZero", arm.op("Slice", x, i64([n]), i64([n + 1]))))
+            row = arm.op("Concat", arm.op("Gather", g.normal(1, 2), found), f32([n]), axis=0)
+            is_set = g.op("Greater", g.op("Gather", x, i64(n)), f32(0))
+            nothing = branch(g, "Identity", f32([0, 0, 0]))
+            g.output(f"y{n}", "If", is_set, then_branch=arm.giving(row), else_branch=nothing)
+        check(compiled, g, {"x": f32(np.arange(300) % 2)})
+        assert len(compilations) == 1
 
     @staticmethod
     def loop_around(step):
