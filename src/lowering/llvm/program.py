@@ -165,7 +165,9 @@ class _StepFunction:
         if not self.hoisted or not symbols or not symbols.issubset(program.manifest.symbols):
             return self.indices.value(size)
         position = program.hoisted.setdefault(size, len(program.hoisted))
-        return self.function.once(position, lambda: self.function.load_word(self.hoisted[0], position))
+        return self.function.once(
+            position, lambda: self.function.load_word(self.hoisted[0], position)
+        )
 
     def is_new(self, check: Hashable) -> bool:
         is_new = check not in self.checked
@@ -349,6 +351,4 @@ class _StepFunction:
             self.function.store(number, counter)
             return self.run(body)
 
-        self.function.loop(
-            self.function.integer(0), self.size(op.count.data), [], iteration
-        )
+        self.function.loop(self.function.integer(0), self.size(op.count.data), [], iteration)
