@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from nnopt.abi import TensorSpec
-from nnopt.abi.names import respelled
 from nnopt.errors import InputError
+from nnopt.names import respelled
 from nnopt.runtime.inputs import STRING, Array
 from nnopt.runtime.labels import keys_name, score_matrix
 

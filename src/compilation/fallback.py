@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from nnopt.abi.assumptions import claim_in
-from nnopt.abi.names import spelled
 from nnopt.errors import InputError
+from nnopt.names import spelled
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import LooseShapeError, OtherSizeError
 from nnopt.runtime.measurement import Measurement

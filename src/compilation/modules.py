@@ -10,7 +10,6 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import ENTROPY
 from nnopt.abi.entropy import draw_entropy
-from nnopt.abi.names import Outputs
 from nnopt.compilation.readers import ONE_MODEL, read
 from nnopt.compilation.readers import Reading as Reading
 from nnopt.compilation.variants import specializing_model
@@ -21,6 +20,7 @@ from nnopt.dialects.nn.interpreter.reference import evaluate_graph
 from nnopt.dialects.nn.labels import labels_for
 from nnopt.dialects.nn.state import states_of
 from nnopt.errors import UsageError
+from nnopt.names import Outputs
 from nnopt.options import Fixed, choose_passes, choose_target
 from nnopt.passes.instrumentation import Observer, PassLog, timing
 from nnopt.passes.manager import Pipeline

@@ -22,7 +22,6 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import TensorSpec, Unread
 from nnopt.abi.assumptions import claim_in
-from nnopt.abi.names import Outputs, respelled
 from nnopt.compilation.loosening import LoosenedShapes, symbol_sizes
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Shape
@@ -41,6 +40,7 @@ from nnopt.importers.frontend import (
     packed_names,
 )
 from nnopt.importers.state_pairs import PairedFrontend
+from nnopt.names import Outputs, respelled
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import (
     Array,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nnopt.abi.names import respelled
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.nn.builder import Tensor, constant
@@ -12,6 +11,7 @@ from nnopt.dialects.nn.signature import Specialization
 from nnopt.errors import UndeterminedError
 from nnopt.importers.context import ImportContext
 from nnopt.importers.frontend import Declared, InputBindings, item_name
+from nnopt.names import respelled
 
 
 def bind_inputs(

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import State, StateRequest
-from nnopt.abi.names import spelled
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index, Shape
@@ -19,6 +18,7 @@ from nnopt.dialects.nn.state import check_module_states, declare_states, states_
 from nnopt.dialects.stages import Stage
 from nnopt.errors import InputError, UnsupportedError, UsageError
 from nnopt.importers.frontend import Declared, Frontend, Imported, InputBindings
+from nnopt.names import spelled
 
 _SURE = ("{}.next", "{}_next", "next_{}", "new_{}")
 """An output with such a name feeds the input that it names. Our own exports use the first."""

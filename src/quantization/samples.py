@@ -17,8 +17,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from nnopt.abi import TensorSpec
-from nnopt.abi.names import respelled
 from nnopt.errors import InputError, UsageError
+from nnopt.names import respelled
 from nnopt.runtime.inputs import Array, bind_inputs, checked_names, convert, is_float
 from nnopt.support.forks import allowing_forks
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from nnopt.abi import Manifest
-from nnopt.abi.names import spelled
 from nnopt.artifacts.artifact import read_build
 from nnopt.errors import InputError, UnsupportedError
+from nnopt.names import spelled
 from nnopt.reports.description import Plain, describe
 from nnopt.reports.page import write_page
 from nnopt.reports.subjects import (

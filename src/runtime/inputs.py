@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from nnopt.abi import TensorSpec, Unread
-from nnopt.abi.names import respelled
 from nnopt.errors import InputError, OutOfMemoryError
+from nnopt.names import respelled
 
 Array = npt.NDArray[Any]
 

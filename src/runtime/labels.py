@@ -11,7 +11,7 @@ import numpy as np
 
 from nnopt.abi import TensorSpec
 from nnopt.abi.labels import Labels
-from nnopt.abi.names import Outputs, respelled
+from nnopt.names import Outputs, respelled
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import STRING, Array, convert
 from nnopt.runtime.measurement import Measurement

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from nnopt.abi import State, TensorSpec
-from nnopt.abi.names import Outputs
 from nnopt.errors import InputError, UsageError
+from nnopt.names import Outputs
 from nnopt.runtime.callable import Model, Runnable
 from nnopt.runtime.inputs import checked_names, convert, match_shape
 from nnopt.runtime.measurement import Measurement

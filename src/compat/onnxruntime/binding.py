@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnopt.abi.names import spelled
 from nnopt.compat.onnxruntime.values import OrtValue, array_at, array_of, require_host
 from nnopt.errors import InputError, UsageError
+from nnopt.names import spelled
 from nnopt.runtime.inputs import Array
 
 if TYPE_CHECKING:

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnopt.abi.names import Outputs, spelled
 from nnopt.cache.entries import ModelCache
 from nnopt.compat.onnxruntime.binding import IOBinding
 from nnopt.compat.onnxruntime.options import WEIGHTS_FOLDER, SessionOptions, read_options
@@ -25,6 +24,7 @@ from nnopt.compat.onnxruntime.unhonoured import warn_once
 from nnopt.compat.onnxruntime.values import OrtValue, array_of, is_ort_value
 from nnopt.compilation import compile_model
 from nnopt.errors import InputError, UsageError
+from nnopt.names import Outputs, spelled
 from nnopt.options import Fixed, Options
 from nnopt.runtime.inputs import Array, checked_names
 from nnopt.runtime.interruption import stopping_when

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
-from nnopt.abi.names import Outputs
 from nnopt.compat.pytorch import caching, gradients
 from nnopt.compat.pytorch.calling import CallingConvention
 from nnopt.compat.pytorch.executable import Executable
@@ -23,6 +22,7 @@ from nnopt.importers.pytorch.exporting import export_onnx
 from nnopt.importers.pytorch.interface import Interface, user_outputs
 from nnopt.importers.pytorch.library import exclusively
 from nnopt.importers.pytorch.tensors import read_only_array, to_tensor
+from nnopt.names import Outputs
 from nnopt.options import Options
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import checked_names

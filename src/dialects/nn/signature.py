@@ -9,7 +9,6 @@ from xdsl.ir import Block, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
 from nnopt.abi import TensorSpec
-from nnopt.abi.names import respelled, spelled
 from nnopt.dialects import index, nn, syntax
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.index import Index, Shape
@@ -17,6 +16,7 @@ from nnopt.dialects.nn.builder import Tensor, full
 from nnopt.dialects.nn.control_builder import require_zero, trace_block
 from nnopt.dialects.parameters import Dim, Dims
 from nnopt.errors import InputError, ModelError
+from nnopt.names import respelled, spelled
 
 
 def describe_tensor(name: str, tensor: syntax.ShapedType) -> TensorSpec:

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.abi.names import spelled
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import BY_NAME, NAMES, DType
 from nnopt.dialects.index import Index
@@ -24,6 +23,7 @@ from nnopt.importers.linalg.advice import advice_on
 from nnopt.importers.linalg.attributes import Signature
 from nnopt.importers.linalg.scope import CONVERTERS, TERMINATORS, LinalgScope, as_tensor
 from nnopt.importers.linalg.tree import Op, SourceFile, Type
+from nnopt.names import spelled
 
 T = TypeVar("T")
 

@@ -10,7 +10,6 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from nnopt.abi import Unread
-from nnopt.abi.names import respelled
 from nnopt.dialects import index
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.signature import Specialization
@@ -19,6 +18,7 @@ from nnopt.importers.causes import refuse
 from nnopt.importers.frontend import Declared
 from nnopt.importers.onnx.structure import captured_by, domain_of, reads_of
 from nnopt.importers.onnx.tensors import element_type
+from nnopt.names import respelled
 
 _PLACEHOLDER_NAMES = ("", "?", "None", "-1")
 """Exporters give these names to unnamed dimensions, so two of them need not be equal."""

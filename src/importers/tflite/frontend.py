@@ -8,7 +8,6 @@ from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.abi.names import respelled
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import index, nn
 from nnopt.dialects.nn.encodings import Side, state_encodings
@@ -30,6 +29,7 @@ from nnopt.importers.tflite.scope import TFLiteScope
 from nnopt.importers.tflite.states import States
 from nnopt.importers.tflite.variables import PureModel, without_variables
 from nnopt.importers.traversal import scan_operators
+from nnopt.names import respelled
 
 _FLEX = f"{CUSTOM}Flex"
 

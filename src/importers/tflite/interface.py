@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from nnopt.abi.names import spelled
 from nnopt.dialects import index
 from nnopt.errors import InputError, ModelError
 from nnopt.importers.frontend import Declared
 from nnopt.importers.tflite.model import Signature, Subgraph, TFLiteModel
 from nnopt.importers.tflite.tensors import TensorInfo
+from nnopt.names import spelled
 
 DEFAULT_SIGNATURE = "serving_default"
 

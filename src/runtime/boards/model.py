@@ -19,8 +19,8 @@ import numpy as np
 
 from nnopt.abi import Manifest, TensorSpec
 from nnopt.abi.entropy import draw_entropy
-from nnopt.abi.names import Outputs
 from nnopt.errors import ModelError, UnsupportedError
+from nnopt.names import Outputs
 from nnopt.runtime.boards.toolchains import EMULATED, GUARDS, Toolchain
 from nnopt.runtime.callable import Model
 from nnopt.runtime.faults import bad_index, failed_condition

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from nnopt import abi
 from nnopt.abi import Context, Lap
 from nnopt.abi.entropy import draw_entropy
-from nnopt.abi.names import Outputs
+from nnopt.names import Outputs
 from nnopt.runtime.callable import Model
 from nnopt.runtime.cpu.counter import counter_address, host_counter
 from nnopt.runtime.cpu.library import Library

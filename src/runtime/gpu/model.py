@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnopt.abi.names import Outputs
+from nnopt.names import Outputs
 from nnopt.runtime.callable import Model
 from nnopt.runtime.gpu.device import Device, Resident, bytes_of
 from nnopt.runtime.gpu.execution import Executor

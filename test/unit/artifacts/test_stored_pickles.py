@@ -30,3 +30,7 @@ def test_a_session_runs():
     assert isinstance(session, nnopt.InferenceSession)
     assert [(x.name, x.shape) for x in session.get_inputs()] == [("x", [2, 3, 6, 5])]
     assert_same({"y": session.run(None, feeds)[0]}, expected)
+
+
+def test_the_results_of_a_run_open():
+    assert pickle.loads((FIXTURES / "results.pickle").read_bytes())["y:0"].tolist() == [0, 1, 2]

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnopt.abi.names import spelled
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.diagnostics import check_depth
 from nnopt.importers.tensorflow.library import keras, tensorflow
@@ -26,6 +25,7 @@ from nnopt.importers.tensorflow.sources.keras2_ops import OP_LAYERS
 from nnopt.importers.tensorflow.sources.messages import cause_of
 from nnopt.importers.tensorflow.sources.time_distributed import all_at_once
 from nnopt.importers.traversal import topological_order
+from nnopt.names import spelled
 
 WAY_OUT = "load it with the Keras 2 that wrote it, or with tf_keras, and export a SavedModel"
 

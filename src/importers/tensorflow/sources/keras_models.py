@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from nnopt.abi.names import spelled
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.tensorflow.library import keras, tensorflow
 from nnopt.importers.tensorflow.sources import keras2_models
@@ -22,6 +21,7 @@ from nnopt.importers.tensorflow.sources.functions import distinct, freeze_functi
 from nnopt.importers.tensorflow.sources.keras2_layers import decoded, lost_settings
 from nnopt.importers.tensorflow.sources.messages import cause_of
 from nnopt.importers.tensorflow.sources.time_distributed import tracing_every_time_step
+from nnopt.names import spelled
 from nnopt.sources.sniff import HDF5_SIGNATURE
 from nnopt.support.files import Watch
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from nnopt.abi.names import spelled
 from nnopt.dialects.dtypes import Array
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.library import quietly, tensorflow
 from nnopt.importers.tensorflow.sources.frozen import Frozen
 from nnopt.importers.tensorflow.sources.messages import cause_of
+from nnopt.names import spelled
 
 
 def session_runner(
