@@ -20,9 +20,10 @@ func.func @main(%x: !nn.tensor<f32[@n]>) -> !nn.tensor<f32[@n]> {
   %y = nn.neg %x : f32[@n]
   func.return %y : !nn.tensor<f32[@n]>
 }
-// CHECK-LABEL: llvm.func @nnopt_run(
+// CHECK-LABEL: llvm.func internal @steps.
 // CHECK:         llvm.call @kernel.neg(
 // CHECK:         llvm.call @run.checkpoint(
+// CHECK-LABEL: llvm.func @nnopt_run(
 // CHECK-LABEL: llvm.func internal @run.checkpoint(
 
 // -----
