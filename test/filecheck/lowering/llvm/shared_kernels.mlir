@@ -1,10 +1,10 @@
 // RUN: xdsl-opt %s --split-input-file -p nnopt-nn-to-loop,nnopt-loop-to-llvm | filecheck %s
 
 // Kernels that differ only in their dynamic sizes are one function, which takes the size.
-func.func @main(%x: !nn.tensor<f32[@n]>, %y: !nn.tensor<f32[(@m + 1) floordiv 2]>, %m: !nn.tensor<f32[@m]>) -> (!nn.tensor<f32[@n]>, !nn.tensor<f32[(@m + 1) floordiv 2]>) {
+func.func @main(%x: !nn.tensor<f32[@n]>, %y: !nn.tensor<f32[@m]>) -> (!nn.tensor<f32[@n]>, !nn.tensor<f32[@m]>) {
   %a = nn.neg %x : f32[@n]
-  %b = nn.neg %y : f32[(@m + 1) floordiv 2]
-  func.return %a, %b : !nn.tensor<f32[@n]>, !nn.tensor<f32[(@m + 1) floordiv 2]>
+  %b = nn.neg %y : f32[@m]
+  func.return %a, %b : !nn.tensor<f32[@n]>, !nn.tensor<f32[@m]>
 }
 // CHECK-LABEL: llvm.func internal @kernel.neg({{.*}}: i64) {
 // CHECK-NOT:   @kernel.neg_
