@@ -44,6 +44,8 @@ class Converter(Generic[Value]):
         self, node: Node, inputs: Sequence[object], attributes: Mapping[str, object]
     ) -> Sequence[Value]:
         """Build the node's ops. An input that the node omits is None."""
+        if self.ignores:
+            attributes = {name: x for name, x in attributes.items() if name not in self.ignores}
         form = (*[x is None for x in inputs], *attributes)
         defaults = self._calls.recall(form, lambda: self._check_call(inputs, attributes))
         sizes = node.context.plain_sizes

@@ -168,3 +168,9 @@ def test_lengths_beyond_the_buffers_are_errors(step):
 def test_quantized_cache_is_refused_by_name():
     with pytest.raises(nnopt.UnsupportedError, match="quantized cache"):
         nnopt.load(one_node(*grouped([2], 1, 1, k_quant_type="PER_TENSOR"))[0])
+
+
+def test_experts_whose_last_block_is_short_are_refused():
+    kind, inputs, outputs, attributes = CASES["quantized experts"]
+    with pytest.raises(nnopt.ModelError, match="not 2 blocks of 24"):
+        nnopt.load(one_node(kind, inputs, outputs, attributes | {"block_size": 24})[0])

@@ -95,7 +95,7 @@ class AttentionAttributes(AttributeGroup):
         return where(visible, constant(0, dtype), self.mask_filter_value)
 
 
-@converts_fused("com.microsoft.Attention")
+@converts_fused("com.microsoft.Attention", ignores=["rotary_embedding_dim"])
 def attention(
     node: OnnxNode,
     x: Tensor,
@@ -109,7 +109,6 @@ def attention(
     attrs: AttentionAttributes,
     qkv_hidden_sizes: Ints = (),
     do_rotary: int = 0,
-    rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
 ) -> list[Tensor]:
     """It projects its own queries, keys and values."""
@@ -195,7 +194,10 @@ def multi_head_attention(
     return [join_heads(stages.output), *present, stages.biased]
 
 
-@converts_fused("com.microsoft.DecoderMaskedMultiHeadAttention")
+@converts_fused(
+    "com.microsoft.DecoderMaskedMultiHeadAttention",
+    ignores=["output_qk", "past_present_share_buffer"],
+)
 def decoder_attention(
     node: OnnxNode,
     q: Tensor,
@@ -211,8 +213,6 @@ def decoder_attention(
     bias: Tensor | None = None,
     *,
     attrs: AttentionAttributes,
-    output_qk: int = 0,
-    past_present_share_buffer: int = 0,
 ) -> list[Tensor]:
     """This is MultiHeadAttention for one token, with its inputs in another order."""
     caches = past_key, past_value, past_length, beams

@@ -23,7 +23,7 @@ _BITSANDBYTES_LEVELS = {
 """These are the numbers that the 16 codes stand for, in FP4 and in NF4."""
 
 
-@converts_fused("com.microsoft.MatMulBnb4")
+@converts_fused("com.microsoft.MatMulBnb4", ignores=["training_mode"])
 def matmul_bitsandbytes(
     a: Tensor,
     b: Tensor,
@@ -33,7 +33,6 @@ def matmul_bitsandbytes(
     N: int,
     block_size: int,
     quant_type: int,
-    training_mode: int = 0,
     transB: int = 1,
 ) -> Tensor:
     """The blocks run on from one row of weights into the next, and a byte's high half is first."""

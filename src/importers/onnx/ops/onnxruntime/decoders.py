@@ -31,7 +31,7 @@ from nnopt.importers.onnx.windows import Ints
 from nnopt.importers.registry import AttributeGroup
 
 
-@converts_fused("com.microsoft.RotaryEmbedding")
+@converts_fused("com.microsoft.RotaryEmbedding", ignores=["is_packed_batching", "scale"])
 def rotary_embedding(
     x: Tensor,
     positions: Tensor,
@@ -41,8 +41,6 @@ def rotary_embedding(
     interleaved: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
-    is_packed_batching: int = 0,
-    scale: float = 1.0,
 ) -> Tensor:
     """A single position is that of each text's first token. onnxruntime ignores `scale`."""
     if x.rank not in (3, 4) or cos_cache.rank != 2:
@@ -65,7 +63,7 @@ def _count_heads(x: Tensor, cache: Tensor) -> int:
     return index.static_size(x.shape[2] // (2 * cache.shape[1])) if x.rank == 3 else 0
 
 
-@converts_fused("com.microsoft.MRotaryEmbedding")
+@converts_fused("com.microsoft.MRotaryEmbedding", ignores=["is_packed_batching"])
 def multimodal_rotary_embedding(
     x: Tensor,
     positions: Tensor,
@@ -77,7 +75,6 @@ def multimodal_rotary_embedding(
     interleaved: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
-    is_packed_batching: int = 0,
     scale: float = 1.0,
 ) -> Tensor:
     """A token has a time, a row and a column, and each frequency goes by one of the three."""
@@ -141,7 +138,9 @@ class GroupAttributes(AttributeGroup):
         return self.local_window_size >= 0
 
 
-@converts_fused("com.microsoft.GroupQueryAttention")
+@converts_fused(
+    "com.microsoft.GroupQueryAttention", ignores=["kv_cache_bit_width", "qk_norm_epsilon"]
+)
 def group_query_attention(
     node: OnnxNode,
     q: Tensor,
@@ -165,8 +164,6 @@ def group_query_attention(
     attrs: GroupAttributes,
     k_quant_type: str = "NONE",
     v_quant_type: str = "NONE",
-    kv_cache_bit_width: int = 0,
-    qk_norm_epsilon: float = 1e-6,
 ) -> list[Tensor]:
     """Each text has a length of its own, and its new rows follow its old ones in the cache."""
     if k_scale or v_scale or {k_quant_type, v_quant_type} != {"NONE"}:

@@ -103,7 +103,7 @@ def mixture(
     return attrs.mix(x, logits, *layers, bool(attrs.normalize_routing_weights))
 
 
-@converts_fused("com.microsoft.QMoE")
+@converts_fused("com.microsoft.QMoE", ignores=["accuracy_level", "weights_prepacked"])
 def quantized_mixture(
     x: Tensor,
     logits: Tensor,
@@ -115,10 +115,8 @@ def quantized_mixture(
     down_bias: Tensor | None = None,
     *,
     attrs: ExpertAttributes,
-    accuracy_level: int = 0,
     block_size: int = 0,
     expert_weight_bits: int = 4,
-    weights_prepacked: int = 0,
 ) -> Tensor:
     """The scales' shape tells the blocks. As in onnxruntime, the routing is always normalized."""
 
@@ -126,6 +124,11 @@ def quantized_mixture(
         def decode(expert: Tensor) -> Tensor:
             codes, steps = unpacked(packed.take(expert), expert_weight_bits), scales.take(expert)
             rows, blocks = codes.shape[0], steps.size // codes.shape[0]
+            if block_size > 0 and blocks != 1:
+                message = (
+                    f"rows of {codes.shape[1]} weights are not {blocks} blocks of {block_size}"
+                )
+                nn.Requirements().equal(codes.shape[1], blocks * block_size, message)
             values = codes.reshape([rows, blocks, codes.shape[1] // blocks]).cast(F32)
             centred = values - (1 << expert_weight_bits - 1)
             return (centred * steps.reshape([rows, blocks, 1])).reshape(codes.shape)

@@ -87,7 +87,7 @@ def skip_simplified_layer_normalization(
     return [y, constant(0, y.dtype).broadcast(inverse_root.shape), inverse_root, total]
 
 
-@converts_fused("com.microsoft.EmbedLayerNormalization")
+@converts_fused("com.microsoft.EmbedLayerNormalization", ignores=["mask_index_type"])
 def embed_layer_normalization(
     node: OnnxNode,
     ids: Tensor,
@@ -100,7 +100,6 @@ def embed_layer_normalization(
     mask: Tensor | None = None,
     position_ids: Tensor | None = None,
     *,
-    mask_index_type: int = 0,
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
     """The second result counts each text's tokens, and the third is the sum of the embeddings."""

@@ -69,7 +69,7 @@ def linear_attention_gate(
     return [decay] if b is None else [decay, build(nn.SigmoidOp, b)]
 
 
-@converts_fused("com.microsoft.LinearAttention")
+@converts_fused("com.microsoft.LinearAttention", ignores=["chunk_size"])
 def linear_attention(
     q: Tensor,
     k: Tensor,
@@ -80,12 +80,11 @@ def linear_attention(
     *,
     q_num_heads: int,
     kv_num_heads: int,
-    chunk_size: int = 64,
     scale: float = 0.0,
     state_window: int = 0,
     update_rule: str = "gated_delta",
 ) -> list[Tensor]:
-    """Each head's state is a matrix that maps keys to values. `chunk_size` is only a hint."""
+    """Each head's state is a matrix that maps keys to values."""
     _refuse_window(state_window)
     if update_rule not in _UPDATE_RULES:
         raise ModelError(f"update_rule must be one of {', '.join(_UPDATE_RULES)}")
