@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from onnx import ModelProto
 
@@ -16,6 +17,7 @@ from nnopt.importers.context import ImportContext
 from nnopt.importers.frontend import Imported, InputBindings, Length, item_name, packed_names
 from nnopt.importers.inputs import bind_inputs
 from nnopt.importers.lists import PackedList
+from nnopt.importers.onnx import channel_blocks
 from nnopt.importers.onnx.interface import declared_inputs, find_unread
 from nnopt.importers.onnx.labels import Strings
 from nnopt.importers.onnx.operators import OnnxOperators
@@ -41,6 +43,8 @@ def import_model(
         raise ModelError("the model has no outputs")
     context, operators, reader = ImportContext(), OnnxOperators(model), OnnxTensorReader(external)
     scope = OnnxScope(context=context, operators=operators, reader=reader, opsets=operators.opsets)
+    if channel_blocks.DOMAIN in operators.opsets:
+        scope = replace(scope, block_size=channel_blocks.block_size_of(graph, reader))
     scope.add_initializers(graph)
     scope.values.update({x.name: None for x in graph.input if x.name not in scope.stored})
     nodes = scope.needed_nodes(graph.node, outputs)

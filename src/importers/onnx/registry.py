@@ -37,3 +37,5 @@ class OnnxNode(Node):
     precedes_layer: bool
     """Whether a convolution or a matrix product may depend on its results."""
     vocabulary: Vocabulary
+    block_size: int
+    """The channels in a block, for the domain com.microsoft.nchwc."""

@@ -52,6 +52,7 @@ class OnnxScope(Scope):
     opsets: Opsets
     names: NodeNames = field(default_factory=NodeNames)
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    block_size: int = 0
     values: dict[str, Value | None] = field(default_factory=dict)
     """None stands for an optional input that a function's caller left out."""
     stored: dict[str, TensorProto | SparseTensorProto] = field(default_factory=dict)
@@ -186,6 +187,7 @@ class OnnxScope(Scope):
             outputs,
             self.precedes_layer,
             self.vocabulary,
+            self.block_size,
         )
         values = {
             key: self._plain(attribute, (name, *outputs)) for key, attribute in attributes.items()

@@ -5,7 +5,7 @@ elements lie as [batch, blocks, height, width, channels of a block]. Each operat
 apart, applies the standard operator and lays the result out in blocks again. Between two such
 operators the rearrangements cancel, so the graph passes see an ordinary network.
 
-The file does not state the size of a block. As in onnxruntime, it is that of the host's vectors.
+The file does not state the size of a block, so `channel_blocks.py` works it out.
 """
 
 from __future__ import annotations
@@ -13,14 +13,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-import numpy as np
-
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32
 from nnopt.dialects.nn.builder import Tensor, constant, rebuild
 from nnopt.dialects.nn.decompositions.padding import pad_axis
 from nnopt.dialects.syntax import listed
-from nnopt.errors import ModelError
+from nnopt.errors import ModelError, UnsupportedError
+from nnopt.importers.onnx.channel_blocks import WAY_OUT
 from nnopt.importers.onnx.ops import pools
 from nnopt.importers.onnx.ops.convolutions import ConvAttributes
 from nnopt.importers.onnx.ops.onnxruntime.fused import fused_conv
@@ -32,20 +31,16 @@ from nnopt.importers.onnx.windows import Ints
 _INTO_BLOCKS = (0, 1, 3, 4, 2)
 
 
-@functools.cache
-def block_size() -> int:
-    vectors = np.show_config("dicts")["SIMD Extensions"]
-    features = {*vectors.get("baseline", ()), *vectors.get("found", ())}
-    return 16 if features & {"AVX512F", "X86_V4", "NEON"} else 8
+def _block_size(node: OnnxNode) -> int:
+    if not node.block_size:
+        raise UnsupportedError(f"its blocks of channels are of an unknown size; {WAY_OUT}")
+    return node.block_size
 
 
-def _count_blocks(channels: index.Index) -> index.Index:
-    message = (
-        f"{channels} channels are not in this processor's blocks of {block_size()}; "
-        "optimize the model again on this machine, or at ORT_ENABLE_EXTENDED"
-    )
-    nn.Requirements().equal(channels % block_size(), 0, message)
-    return channels // block_size()
+def _count_blocks(channels: index.Index, size: int) -> index.Index:
+    message = f"{channels} channels are not in blocks of {size}; {WAY_OUT}"
+    nn.Requirements().equal(channels % size, 0, message)
+    return channels // size
 
 
 def _require_image(x: Tensor) -> None:
@@ -53,28 +48,29 @@ def _require_image(x: Tensor) -> None:
         raise ModelError(f"an image must have four axes, not {listed(x.shape)}")
 
 
-def _blocked(x: Tensor) -> Tensor:
-    batch, channels, *space = x.shape
-    blocks = x.reshape([batch, _count_blocks(channels), block_size(), *space])
+def _blocked(node: OnnxNode, x: Tensor) -> Tensor:
+    size, (batch, channels, *space) = _block_size(node), x.shape
+    blocks = x.reshape([batch, _count_blocks(channels, size), size, *space])
     return blocks.transpose(_INTO_BLOCKS).reshape(x.shape)
 
 
-def _plain(image: Tensor) -> Tensor:
+def _plain(node: OnnxNode, image: Tensor) -> Tensor:
     """Undoes `_blocked`, and looks for it behind the standard ops that work on blocks as well."""
     _require_image(image)
+    size = _block_size(node)
 
     def plain(x: Tensor) -> Tensor:
         batch, channels, *space = x.shape[:4]
-        blocks = _count_blocks(channels) if x.rank == 4 else channels
-        shape = (batch, blocks, *space, block_size())
+        blocks = _count_blocks(channels, size) if x.rank == 4 else channels
+        shape = (batch, blocks, *space, size)
         source = Tensor(x.producer.input) if isinstance(x.producer, nn.ReshapeOp) else x
-        op, whole = source.producer, (batch, blocks * block_size(), *space)
+        op, whole = source.producer, (batch, blocks * size, *space)
         if source.shape in (shape, whole):
             if isinstance(op, nn.TransposeOp) and op.order.data == _INTO_BLOCKS:
                 inner = Tensor(op.input).producer
                 root = inner.input if isinstance(inner, nn.ReshapeOp) else op.input
                 return Tensor(root).reshape(whole)
-            if isinstance(op, nn.TensorOp) and _works_on_blocks(op):
+            if isinstance(op, nn.TensorOp) and _works_on_blocks(op, size):
                 operands = map(Tensor, op.operands)
                 return rebuild(op, *(y.reshape(()) if y.size == 1 else known(y) for y in operands))
         return x.reshape(shape).transpose([0, 1, 4, 2, 3]).reshape(whole)
@@ -83,10 +79,10 @@ def _plain(image: Tensor) -> Tensor:
     return known(image)
 
 
-def _works_on_blocks(op: nn.TensorOp) -> bool:
+def _works_on_blocks(op: nn.TensorOp, size: int) -> bool:
     shape, others = op.type.shape, [nn.type_of(x).shape for x in op.operands]
     if isinstance(op, nn.ConcatOp):
-        whole_blocks = all(other[1] % block_size() == 0 for other in others)
+        whole_blocks = all(other[1] % size == 0 for other in others)
         return len(shape) == 4 and op.axis.data == 1 and whole_blocks
 
     def matches(other: index.Shape) -> bool:
@@ -98,15 +94,15 @@ def _works_on_blocks(op: nn.TensorOp) -> bool:
 
 
 @converts_fused("com.microsoft.nchwc.ReorderInput")
-def reorder_input(x: Tensor, *, channels_last: int = 0) -> Tensor:
+def reorder_input(node: OnnxNode, x: Tensor, *, channels_last: int = 0) -> Tensor:
     _require_image(x)
     x = x.move_axis(-1 if channels_last else 1, 1)
-    return _blocked(pad_axis(x, 1, 0, -x.shape[1] % block_size()))
+    return _blocked(node, pad_axis(x, 1, 0, -x.shape[1] % _block_size(node)))
 
 
 @converts_fused("com.microsoft.nchwc.ReorderOutput")
-def reorder_output(x: Tensor, *, channels: int, channels_last: int = 0) -> Tensor:
-    return _plain(x).narrow(1, 0, channels).move_axis(1, -1 if channels_last else 1)
+def reorder_output(node: OnnxNode, x: Tensor, *, channels: int, channels_last: int = 0) -> Tensor:
+    return _plain(node, x).narrow(1, 0, channels).move_axis(1, -1 if channels_last else 1)
 
 
 @converts_fused("com.microsoft.nchwc.Conv")
@@ -124,25 +120,26 @@ def conv(
     """The filters come in blocks. So do their channels and the image's, unless they are few."""
     _require_image(weights)
     filters, depth, *window = node.static(weights.shape, "shape of the weights")
-    inner = block_size() if depth >= block_size() else 1
-    outer = _count_blocks(depth) if inner > 1 else depth
-    blocks = weights.reshape([_count_blocks(filters), outer, *window, inner, block_size()])
+    size = _block_size(node)
+    inner = size if depth >= size else 1
+    outer = _count_blocks(depth, size) if inner > 1 else depth
+    blocks = weights.reshape([_count_blocks(filters, size), outer, *window, inner, size])
     y = fused_conv(
         node,
-        _plain(x) if inner > 1 or attrs.group > 1 else x,
+        _plain(node, x) if inner > 1 or attrs.group > 1 else x,
         blocks.transpose([0, 5, 1, 4, 2, 3]).reshape(weights.shape),
         bias,
-        addend and _plain(addend),
+        addend and _plain(node, addend),
         attrs=attrs,
         activation=activation,
         activation_params=activation_params,
     )
-    return _blocked(y)
+    return _blocked(node, y)
 
 
-@converts_fused("com.microsoft.nchwc.MaxPool")
-def max_pool(node: OnnxNode, x: Tensor, *, attrs: PoolAttributes, storage_order: int = 0) -> Tensor:
-    return _blocked(pools.max_pool(node, _plain(x), attrs=attrs)[0])
+@converts_fused("com.microsoft.nchwc.MaxPool", ignores=["storage_order"])
+def max_pool(node: OnnxNode, x: Tensor, *, attrs: PoolAttributes) -> Tensor:
+    return _blocked(node, pools.max_pool(node, _plain(node, x), attrs=attrs)[0])
 
 
 @converts_fused("com.microsoft.nchwc.AveragePool")
@@ -150,13 +147,14 @@ def average_pool(
     node: OnnxNode, x: Tensor, *, attrs: PoolAttributes, count_include_pad: int = 0
 ) -> Tensor:
     return _blocked(
-        pools.average_pool(node, _plain(x), attrs=attrs, count_include_pad=count_include_pad)
+        node,
+        pools.average_pool(node, _plain(node, x), attrs=attrs, count_include_pad=count_include_pad),
     )
 
 
 @converts_fused("com.microsoft.nchwc.GlobalAveragePool", "com.microsoft.nchwc.GlobalMaxPool")
 def global_pool(node: OnnxNode, x: Tensor) -> Tensor:
-    return _blocked(pools.global_pool(node, _plain(x)))
+    return _blocked(node, pools.global_pool(node, _plain(node, x)))
 
 
 @converts_fused("com.microsoft.nchwc.Upsample")
@@ -170,13 +168,13 @@ def upsample(
 ) -> Tensor:
     y = resize(
         node,
-        _plain(x),
+        _plain(node, x),
         scales=constant(scales, F32),
         mode=mode,
         coordinate_transformation_mode=coordinate_transformation_mode,
         nearest_mode="floor",
     )
-    return _blocked(y)
+    return _blocked(node, y)
 
 
 @converts("com.microsoft.NhwcMaxPool")
