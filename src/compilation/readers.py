@@ -111,6 +111,16 @@ def read_header(source: ResolvedSource) -> Mapping[str, Any]:
     return header_of(_onnx_file(source, with_weights=False).model)
 
 
+def read_probe(source: ResolvedSource, size_prefix: str) -> bytes:
+    """Give a model with only the names that a session's options can override, if there are any."""
+    if source.format != Format.ONNX:
+        return b""
+
+    from nnopt.importers.onnx.initializers import probe_of
+
+    return probe_of(_onnx_file(source, with_weights=False).model, size_prefix)
+
+
 def read_with_weights(
     source: ResolvedSource, given: Mapping[str, Any], path: Path | None
 ) -> ModelProto:

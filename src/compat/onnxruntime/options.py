@@ -143,7 +143,7 @@ class SessionOptions:
 
 
 recorded_calls: weakref.WeakKeyDictionary[object, SessionOptions] = weakref.WeakKeyDictionary()
-"""onnxruntime's options do not show what their methods were given, so the patch notes it here."""
+"""onnxruntime's options do not show what their methods were given, so it is noted here."""
 
 
 def read_options(given: Any) -> SessionOptions:

@@ -20,6 +20,7 @@ import numpy as np
 
 from nnopt.compat.onnxruntime import interface
 from nnopt.compat.onnxruntime.exceptions import translated
+from nnopt.compat.onnxruntime.hidden_options import made_under_patch
 from nnopt.compat.onnxruntime.hosted import HostedSession, warn_of_fallback, with_adapters
 from nnopt.compat.onnxruntime.options import SessionOptions, recorded_calls
 from nnopt.compat.onnxruntime.providers import CUDA_PROVIDER
@@ -157,6 +158,7 @@ class _Patch:
         def repeat(name: str, options: object, *arguments: Any) -> None:
             getattr(recorded_calls.setdefault(options, SessionOptions()), name)(*arguments)
 
+        _after(session_options, "__init__", made_under_patch.add)
         for name in vars(SessionOptions):
             if name.startswith(("add_", "register_")):
                 _after(session_options, name, functools.partial(repeat, name))

@@ -16,6 +16,7 @@ import numpy as np
 
 from nnopt.cache.entries import ModelCache
 from nnopt.compat.onnxruntime.binding import IOBinding
+from nnopt.compat.onnxruntime.hidden_options import SIZE_PREFIX, may_hide_calls, record_hidden_calls
 from nnopt.compat.onnxruntime.options import WEIGHTS_FOLDER, SessionOptions, read_options
 from nnopt.compat.onnxruntime.profiling import Trace
 from nnopt.compat.onnxruntime.providers import chosen_target, provider_options_of
@@ -86,7 +87,13 @@ class InferenceSession(metaclass=_SessionType):
         name = "a model" if isinstance(self._source, Serialized) else Path(self._source).name[-32:]
         with progress_display(f"nnopt is compiling {ascii(name)[1:-1]}") as progress:
             progress("load")
-            source = _with_weights(resolve(self._source, options.threads), settings)
+            source = resolve(self._source, options.threads)
+            if may_hide_calls(self._options):
+                probe = ModelCache(source, options).remember("probe", lambda: _make_probe(source))
+                if probe:
+                    record_hidden_calls(self._options, bytes.fromhex(probe))
+                    settings = read_options(self._options)
+            source = _with_weights(source, settings)
             header = ModelCache(source, options).remember("header", lambda: _read_header(source))
             dims = dict(settings.dims)
             if header:  # An override may name a dimension that the model lacks.
@@ -275,6 +282,13 @@ def _read_header(source: ResolvedSource) -> Mapping[str, Any]:
         from nnopt.compilation import readers
 
     return readers.read_header(source)
+
+
+def _make_probe(source: ResolvedSource) -> str:
+    with making_long_lived():
+        from nnopt.compilation import readers
+
+    return readers.read_probe(source, SIZE_PREFIX).hex()
 
 
 def _with_weights(source: ResolvedSource, settings: SessionOptions) -> ResolvedSource:

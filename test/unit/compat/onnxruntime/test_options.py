@@ -71,8 +71,31 @@ def test_without_fallback_a_missing_gpu_is_an_error():
 def test_initializers_from_the_options(runtime):
     options, value = runtime.SessionOptions(), runtime.OrtValue.ortvalue_from_numpy(-WEIGHTS)
     options.add_initializer("w", value)
-    session = runtime.InferenceSession(MODEL, options)
+    session = nnopt.InferenceSession(MODEL, options)
     np.testing.assert_array_equal(session.run(None, FEEDS), [1 - WEIGHTS])
+
+
+def test_what_onnxruntimes_options_do_not_show_takes_effect(tmp_path):
+    g, x, steps = Graph(), np.ones((2, 3), np.int64), np.int64([4, 5, 6])
+    g.output("y", "Add", g.input("x", x, ["n", "m"]), g.constant(x[0], "w"))
+    data, value = g.model().SerializeToString(), ort.OrtValue.ortvalue_from_numpy(steps)
+    options = ort.SessionOptions()
+    options.add_free_dimension_override_by_name("n", 2)
+    options.add_initializer("w", value)
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
+    ours = nnopt.InferenceSession(data, options)
+    assert options.enable_profiling
+    assert not list(tmp_path.iterdir())
+    for session in (ours, pickle.loads(pickle.dumps(ours)), ort.InferenceSession(data, options)):
+        assert session.get_inputs()[0].shape == [2, "m"]
+        np.testing.assert_array_equal(session.run(None, {"x": x}), [x + steps])
+
+
+def test_external_initializers_that_cannot_be_read_are_refused():
+    options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(-WEIGHTS)
+    options.add_external_initializers(["w"], [value])
+    with pytest.raises(nnopt.UnsupportedError, match="make them after patch_onnxruntime"):
+        nnopt.InferenceSession(MODEL, options)
 
 
 def test_an_initializer_of_another_shape_is_refused():
