@@ -160,12 +160,31 @@ def test_weights_in_foreign_memory_are_watched():
     weight, bias = net.weight.detach().numpy(), net.bias.detach().numpy()
     model = nnopt.compile(net, example_inputs=(x,))
     for change in (
-        lambda: np.negative(weight, out=weight),
+        lambda: weight.put(5051, 3),
+        lambda: net.weight.data[7, 9].add_(1),
         lambda: bias.put(37, 5),
-        lambda: net.weight[50, 51].add_(1),
     ):
         change()
         assert_close(model(x), net(x))
+
+
+@pytest.mark.parametrize("writer", ["tensor", "file"])
+def test_weights_that_map_a_file_are_watched(writer, tmp_path, compilations):
+    net, x, path = nn.Linear(100, 100, bias=False), torch.randn(2, 100), tmp_path / "weights"
+    net.weight.detach().numpy().tofile(path)
+    net.weight.data = torch.from_numpy(np.memmap(path, np.float32, "c", shape=(100, 100)))
+    fast = torch.compile(net, backend="nnopt")
+    before = fast(x)
+    assert_close(fast(x), net(x))
+    assert len(compilations) == 1
+    for position in (5051, 5052):
+        if writer == "tensor":
+            net.weight.data.view(-1)[position] = 3
+        else:
+            with path.open("r+b") as file:
+                os.pwrite(file.fileno(), np.float32(3).tobytes(), 4 * position)
+        assert not torch.equal(net(x), before)
+        assert_close(before := fast(x), net(x))
 
 
 def test_gradients_are_refused_and_never_dropped():

@@ -4,35 +4,28 @@ PyTorch's version counter misses writes through `.data`, and inference tensors h
 each storage as copy-on-write with no second owner. PyTorch clears that mark, and copies nothing,
 the first time that anything asks for a pointer to write through. Only then is the weight hashed.
 
-Memory that PyTorch does not own or has lent out, such as a mapped file or a NumPy array, cannot be
-marked. There the version counter and a sample of the elements must do.
+Memory that PyTorch does not own or has lent out cannot be marked. If it maps a file, as that of
+`from_pretrained` does, the system tells whether its pages were written. Any other, such as a NumPy
+array's, is compared with a copy at each call.
 """
 
 from __future__ import annotations
 
 import ctypes
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
-from operator import attrgetter
 
 import numpy as np
 import torch
 
-from nnopt.importers.pytorch.tensors import Array, read_only_array
+from nnopt.importers.pytorch.tensors import read_only_array
 from nnopt.sources.files import digest_of
-
-SMALL_WEIGHT = 4096
-"""A weight of up to this many elements that cannot be marked is compared whole at each call."""
-
-SAMPLES = 16
-"""About this many elements of a larger one are compared."""
+from nnopt.support.file_pages import FilePages, Mappings, PageWatch
 
 _is_marked = torch._C._is_cow_tensor
-_version = attrgetter("_version")
 
 _marks: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
 """Several models may watch one storage. A token tells each whether the mark is still its own."""
@@ -44,10 +37,9 @@ _latest_mark = object()
 class _Weight:
     digest: str
     mark: object | None
-    version: int | None
-    sample: bytes
-    copy: bytes | None = None
-    """Inductor, for one, asks to write to weights that it only reads. A copy spares hashing."""
+    pages: FilePages | None
+    copy: bytes | None
+    """It is also kept after a false alarm: Inductor asks to write to weights that it only reads."""
 
 
 class WeightWatch:
@@ -70,32 +62,36 @@ class WeightWatch:
         return (
             self._latest_mark is _latest_mark
             and all(map(_is_marked, compress(tensors, self._marked)))
-            and list(map(_version, compress(tensors, self._versioned))) == self._versions
-            and list(map(np.ndarray.tobytes, self._probes)) == self._samples
+            and self._pages.are_unwritten()
+            and all(map(_is_copy_of, self._copies, self._compared))
         )
 
     def refresh(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Bring the digests up to date, reading only the weights that may have changed."""
-        weights = [self._refreshed(x, old) for x, old in zip(tensors, self._weights, strict=True)]
+        """Bring the digests up to date, hashing only the weights that may have changed."""
+        mappings, pairs = Mappings(), zip(tensors, self._weights, strict=True)
+        weights = [self._refreshed(x, old, mappings) for x, old in pairs]
         self._weights, self._latest_mark = weights, _latest_mark
         self._marked = [weight.mark is not None for weight in weights]
-        self._versioned = [weight.version is not None for weight in weights]
-        self._versions = [weight.version for weight in weights if weight.version is not None]
-        self._probes = [_probe(x) for x, w in zip(tensors, weights, strict=True) if not w.mark]
-        self._samples = [weight.sample for weight in weights if not weight.mark]
+        self._pages = PageWatch([weight.pages for weight in weights if weight.pages])
+        is_compared = [not (weight.mark or weight.pages) for weight in weights]
+        self._copies = [weight.copy for weight in compress(weights, is_compared)]
+        self._compared = list(map(_memory, compress(tensors, is_compared)))
 
-    def _refreshed(self, tensor: torch.Tensor, old: _Weight | None) -> _Weight:
+    def _refreshed(self, tensor: torch.Tensor, old: _Weight | None, mappings: Mappings) -> _Weight:
         mark = _mark(tensor)
-        version = None if mark or tensor.is_inference() else tensor._version
-        sample = b"" if mark else _probe(tensor).tobytes()
-        if old and (old.mark, old.version, old.sample) == (mark, version, sample):
+        if old and mark and old.mark is mark:
             return old
+        if old and old.pages and PageWatch([old.pages]).are_unwritten():
+            return old
+        memory = _memory(tensor)
+        if old and _is_copy_of(old.copy, memory):
+            return _Weight(old.digest, mark, None, old.copy)
+        pages = None if mark else mappings.unwritten_pages(tensor.const_data_ptr(), len(memory))
         data = np.ascontiguousarray(read_only_array(tensor)).reshape(-1).view(np.uint8).data
-        if old and old.copy and old.copy.startswith(data):  # `==` would compare byte by byte.
-            return _Weight(old.digest, mark, version, sample, old.copy)
         digest = digest_of(data, self._threads)
         is_false_alarm = old is not None and old.digest == digest
-        return _Weight(digest, mark, version, sample, bytes(data) if is_false_alarm else None)
+        needs_copy = is_false_alarm if mark else not pages
+        return _Weight(digest, mark, pages, bytes(memory) if needs_copy else None)
 
 
 def _mark(tensor: torch.Tensor) -> object | None:
@@ -112,14 +108,14 @@ def _mark(tensor: torch.Tensor) -> object | None:
     return _marks.get(storage)
 
 
-def _probe(tensor: torch.Tensor) -> Array:
-    """View some of the elements. The view holds no reference, so it is valid only in a call."""
+def _memory(tensor: torch.Tensor) -> memoryview:
+    """View the bytes that a tensor spans. The view holds no reference, so use it only in a call."""
     if not tensor.numel():
-        return np.empty(0)
+        return memoryview(b"")
     count = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    step = 1 if count <= SMALL_WEIGHT else count // SAMPLES
-    while math.gcd(step, tensor.numel()) > 1:  # It would stay in a few of a matrix's columns.
-        step += 1
-    size = tensor.element_size()
-    memory = (ctypes.c_char * (count * size)).from_address(tensor.const_data_ptr())
-    return np.frombuffer(memory, f"V{size}")[::step]
+    kind = ctypes.c_char * (count * tensor.element_size())
+    return memoryview(kind.from_address(tensor.const_data_ptr()))
+
+
+def _is_copy_of(copy: bytes | None, memory: memoryview) -> bool:
+    return copy is not None and copy.startswith(memory)  # `==` would compare byte by byte.
