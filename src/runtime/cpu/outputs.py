@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,22 +24,25 @@ SMALLEST = 32 << 10
 IDLE_RUNS = 4
 """A free block that this many runs had no use for is given back."""
 
+SPARE_RUNS = 2
+"""Free blocks are kept for the outputs of this many runs, however many the caller drops at once."""
 
-@dataclass
+
 class OutputPool:
     """Serves one run at a time, but any thread may drop an output at any time."""
 
-    _dropped: deque[Bytes] = field(default_factory=deque)
-    _free: dict[int, list[Bytes]] = field(default_factory=dict)
-    _last_wanted: dict[int, int] = field(default_factory=dict)
-    """Maps each size of block to the last run that asked for it."""
-    _run: int = 0
+    def __init__(self, outputs: int) -> None:
+        self._dropped = deque[Bytes](maxlen=SPARE_RUNS * outputs)
+        self._free: dict[int, deque[Bytes]] = {}
+        self._last_wanted: dict[int, int] = {}
+        """Maps each size of block to the last run that asked for it."""
+        self._run = 0
 
     def begin_run(self) -> None:
         self._run += 1
         while self._dropped:
             block = self._dropped.popleft()
-            self._free.setdefault(block.size, []).append(block)
+            self._free.setdefault(block.size, deque(maxlen=self._dropped.maxlen)).append(block)
         self._last_wanted = {
             size: run for size, run in self._last_wanted.items() if self._run - run <= IDLE_RUNS
         }

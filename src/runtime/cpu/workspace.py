@@ -28,7 +28,7 @@ class Workspace:
         self.sizes: dict[str, int] | None = None
         """The workspace was last set up for these values of the input symbols."""
         self.output_shapes: Sequence[tuple[int, ...]] = ()
-        self.outputs = OutputPool()
+        self.outputs = OutputPool(len(manifest.outputs))
         self._arena = aligned_bytes(0)
         heap: dict[int, Bytes] = {}
 

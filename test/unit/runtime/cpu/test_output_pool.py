@@ -1,8 +1,10 @@
 """Outputs take the memory of earlier ones, but only once nobody can see those."""
 
+import weakref
+
 import numpy as np
 
-from nnopt.runtime.cpu.outputs import IDLE_RUNS, OutputPool
+from nnopt.runtime.cpu.outputs import IDLE_RUNS, SPARE_RUNS, OutputPool
 
 F32 = np.dtype(np.float32)
 
@@ -13,7 +15,7 @@ def allocate(pool, rows=1000):
 
 
 def test_a_dropped_output_serves_a_slightly_larger_one():
-    pool = OutputPool()
+    pool = OutputPool(1)
     address = allocate(pool).ctypes.data
     unrelated = np.empty((1000, 64), F32)
     later = allocate(pool, 1001)
@@ -22,15 +24,23 @@ def test_a_dropped_output_serves_a_slightly_larger_one():
 
 
 def test_any_view_keeps_an_output():
-    pool = OutputPool()
+    pool = OutputPool(1)
     views = [allocate(pool)[3:].T, memoryview(allocate(pool)), np.from_dlpack(allocate(pool))]
     fresh = [allocate(pool) for _ in views]
     assert not any(np.shares_memory(view, array) for view in views for array in fresh)
 
 
 def test_unwanted_blocks_are_given_back():
-    pool = OutputPool()
+    pool = OutputPool(1)
     allocate(pool)
     for _ in range(IDLE_RUNS + 1):
         allocate(pool, 1)
     assert not pool._free
+
+
+def test_outputs_that_were_collected_and_dropped_at_once_are_given_back():
+    pool, dtype = OutputPool(1), np.dtype(np.uint8)
+    outputs = [pool.empty((1 << 16,), dtype) for _ in range(50)]
+    blocks = [weakref.ref(x.base.base.obj) for x in outputs]
+    del outputs
+    assert sum(block() is not None for block in blocks) == SPARE_RUNS
