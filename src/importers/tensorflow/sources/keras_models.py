@@ -47,6 +47,11 @@ def freeze_keras_file(path: Path, wanted: Sequence[str], watch: Watch) -> Frozen
         )
     if _uses_custom_objects(entries):
         watch(None)
+    if suffix == ".keras" and version.startswith("2.") and (changed := _redefined(entries)):
+        raise UnsupportedError(
+            f"Keras 2 wrote {path}, and Keras 3 gives another meaning to {changed}; "
+            f"{keras2_models.WAY_OUT}, or save it there as an .h5 file"
+        )
     if is_keras_2:
         return keras2_models.freeze_keras2(path, decoded(config), wanted)
     lost = [(x["config"], name) for x in entries for name in lost_settings(x) if suffix == ".h5"]
@@ -100,13 +105,15 @@ def freeze_keras(model: Any, wanted: Sequence[str]) -> Frozen:
 
 
 def _read_config(path: Path, suffix: str) -> tuple[Any, str]:
-    """Return the model's configuration, and the version of Keras that an `.h5` file names."""
+    """Return the model's configuration, and the version of Keras that wrote it."""
     import h5py
 
     try:
         if suffix == ".keras":
             with zipfile.ZipFile(path) as archive:
-                return json.loads(archive.read("config.json")), ""
+                has_metadata = "metadata.json" in archive.namelist()
+                metadata = json.loads(archive.read("metadata.json")) if has_metadata else {}
+                return json.loads(archive.read("config.json")), str(metadata.get("keras_version"))
         with h5py.File(path, "r") as file:
             if "model_config" in file.attrs:
                 version = np.asarray(file.attrs.get("keras_version", ""), str).item()
@@ -139,6 +146,16 @@ def _holds_code(layer: Mapping[str, Any]) -> bool:
         isinstance(value, dict) and value.get("class_name") == "__lambda__"
         for value in layer.values()
     )
+
+
+def _redefined(entries: Sequence[Mapping[str, Any]]) -> str | None:
+    """Name something in a model of Keras 2 that Keras 3 would load, but compute differently."""
+    if any(x.get(key) == "hard_sigmoid" for x in entries for key in x if "activation" in key):
+        return "hard_sigmoid"
+    has_mask = any(x.get("mask_zero") or x.get("class_name") == "Masking" for x in entries)
+    if has_mask and any(x.get("return_sequences") for x in entries):
+        return "a mask behind a recurrent layer"
+    return None
 
 
 def _uses_custom_objects(entries: Sequence[Mapping[str, Any]]) -> bool:

@@ -1,6 +1,7 @@
 """`.h5` files as Keras 2 wrote them. The tests write that format, and compute with NumPy."""
 
 import json
+import zipfile
 
 import h5py
 import numpy as np
@@ -164,3 +165,18 @@ def test_a_newer_file_may_keep_a_setting_of_keras_2(tmp_path, level):
     before = path.read_bytes()
     assert_same(nnopt.compile(path, level).run({"x": x}), {"y": np.asarray(model(x))})
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("layers", "cause"),
+    [
+        ([layer("Activation", "y", activation="hard_sigmoid")], "hard_sigmoid"),
+        ([layer("Masking", "m"), layer("LSTM", "y", units=2, return_sequences=True)], "a mask"),
+    ],
+)
+def test_an_archive_that_keras_3_would_misread_is_refused(layers, cause, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "model.keras", "w") as archive:
+        archive.writestr("metadata.json", json.dumps({"keras_version": "2.15.0"}))
+        archive.writestr("config.json", json.dumps(sequential(given("x", 3, 2), *layers)))
+    with pytest.raises(nnopt.UnsupportedError, match=f"another meaning to {cause}"):
+        nnopt.load(path)
