@@ -16,7 +16,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from nnopt.dialects.dtypes import Array
 from nnopt.errors import UnsupportedError
-from nnopt.importers.onnx.structure import subgraphs
+from nnopt.importers.onnx.structure import all_graphs
 from nnopt.importers.onnx.tensors import OnnxTensorReader
 
 DOMAIN = "com.microsoft.nchwc"
@@ -36,9 +36,7 @@ def host_block_size() -> int:
 
 def block_size_of(graph: GraphProto, reader: OnnxTensorReader) -> int:
     """Give 0 for a model that has no blocks."""
-    graphs = [graph]
-    for each in graphs:
-        graphs += (inner for node in each.node for inner in subgraphs(node))
+    graphs = all_graphs(graph)
     nodes = [node for each in graphs for node in each.node if node.domain == DOMAIN]
     if not nodes:
         return 0

@@ -15,7 +15,7 @@ from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.causes import refuse, refuse_unsupported
 from nnopt.importers.onnx.registry import CONVERTERS, load_converters
-from nnopt.importers.onnx.structure import check_names, domain_of, name_of, subgraphs
+from nnopt.importers.onnx.structure import all_graphs, check_names, domain_of, name_of, subgraphs
 from nnopt.importers.onnx.values import TensorSequence, Value
 from nnopt.importers.registry import Converter
 from nnopt.importers.traversal import scan_operators
@@ -160,9 +160,7 @@ class OnnxOperators:
     @cached_property
     def declared_types(self) -> dict[str, TypeProto]:
         """The types that the model states for its tensors, in any of its graphs."""
-        graphs = [self._model.graph]
-        for graph in graphs:
-            graphs += (inner for node in graph.node for inner in subgraphs(node))
+        graphs = all_graphs(self._model.graph)
         return {x.name: x.type for graph in graphs for x in (*graph.value_info, *graph.output)}
 
     def find(self, node: NodeProto, opsets: Opsets) -> OperatorDefinition:

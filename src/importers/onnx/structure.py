@@ -42,6 +42,13 @@ class NodeNames:
         return self._given[key]
 
 
+def all_graphs(outermost: GraphProto) -> list[GraphProto]:
+    graphs = [outermost]
+    for graph in graphs:
+        graphs += (inner for node in graph.node for inner in subgraphs(node))
+    return graphs
+
+
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     return (a.g for a in node.attribute if a.type == AttributeProto.GRAPH and not a.ref_attr_name)
 
