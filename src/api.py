@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -115,6 +116,11 @@ def compile(
     call, and "auto" pairs them by their names. A PyTorch module needs `example_inputs`, a tuple
     of its arguments or a dict of them by name, and takes `dynamic_shapes` as `torch.export` does.
     """
+    if is_torch_module(source) and not isinstance(opt_level, Integral):
+        raise UsageError(
+            "the second argument is opt_level, a whole number; give a module's examples by name, "
+            "as in nnopt.compile(module, example_inputs=(x,))"
+        )
     fixed = Fixed.checked(shapes, dims, outputs, signature, state)
     options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
     options = replace(options.within(memory), timed=bool(profile))

@@ -140,6 +140,11 @@ def is_exported_program(source: object) -> bool:
     return _is_instance(source, "torch.export", "ExportedProgram")
 
 
+def is_estimator(source: object) -> bool:
+    """Tell whether it is a scikit-learn estimator or pipeline."""
+    return _is_instance(source, "sklearn.base", "BaseEstimator")
+
+
 def _is_instance(source: object, module: str, name: str) -> bool:
     home = sys.modules.get(module)  # Whoever holds such an object has imported its class.
     return isinstance(source, getattr(home, name, ()))

@@ -77,8 +77,13 @@ def _format_in_memory(source: sources.Source) -> Format:
             "a PyTorch module needs examples of its inputs: use nnopt.compile(module, "
             "example_inputs=(x,)), or elsewhere give torch.export.export(module, (x,))"
         )
+    if sources.is_estimator(source):
+        raise UsageError(
+            "convert a scikit-learn model to ONNX first, as with skl2onnx.to_onnx(model, X[:1]), "
+            "or with onnxmltools for LightGBM and XGBoost"
+        )
     kinds = (
         "a path, an onnx.ModelProto, a GraphDef, a Keras model, a tf.function, "
-        "a PyTorch exported program or a module"
+        "a PyTorch exported program or an xDSL module"
     )
     raise UsageError(f"a model is {kinds}, not {type(source).__name__}")

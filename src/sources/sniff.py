@@ -27,18 +27,21 @@ class Format(Enum):
 
 HDF5_SIGNATURE = b"\x89HDF"
 
+_SAVE_AS_PT2 = "load it in PyTorch, and write a .pt2 file with torch.export.save"
+_PICKLE = f"is a Python pickle; export it to ONNX, or if it is a PyTorch checkpoint, {_SAVE_AS_PT2}"
+
 _NOT_MODELS = {
     b"version https://git-lfs": "is a Git LFS pointer, not a model; run 'git lfs pull'",
     b"<!doctype html": "is a web page (HTML), not a model; the download probably failed",
     b"<html": "is a web page (HTML), not a model; the download probably failed",
     b"<?xml": "is an XML document, not a model",
-    b"pk\x03\x04": "is a zip archive, such as a PyTorch checkpoint; unpack it or export it to ONNX",
+    b"pk\x03\x04": "is a zip archive; unpack it first",
     b"\x1f\x8b": "is compressed with gzip; unpack it first",
     b"\x93numpy": "is a NumPy array, not a model",
     sources.MLIR_BYTECODE.lower(): sources.MLIR_BYTECODE_ADVICE,
     b"gguf": "is a GGUF file; export the model to ONNX",
-    b"\x80\x02": "is a Python pickle, such as a PyTorch checkpoint; export it to ONNX",
-    b"\x80\x04": "is a Python pickle, such as a PyTorch checkpoint; export it to ONNX",
+    b"\x80\x02": _PICKLE,
+    b"\x80\x04": _PICKLE,
 }
 
 # A protobuf has no magic number, but its first fields are always the same ones.
@@ -80,9 +83,13 @@ def sniff(path: Path) -> Format:
         members = _members_of(path)
         if suffix == ".keras" or {"config.json", "metadata.json"} <= members:
             return Format.KERAS
-        is_pt2 = any(name.partition("/")[2] == "archive_format" for name in members)
-        if is_pt2 or (suffix == ".pt2" and not members):
+        inner = {name.partition("/")[2] for name in members}
+        if "archive_format" in inner or (suffix == ".pt2" and not members):
             return Format.PYTORCH
+        if "constants.pkl" in inner:
+            raise ModelError(f"{path} is a TorchScript archive; export its module to ONNX")
+        if "data.pkl" in inner:
+            raise ModelError(f"{path} is a PyTorch checkpoint, with no graph; {_SAVE_AS_PT2}")
     text = head.decode("utf-16", "replace").encode() if text_encoding(head) == "utf-16" else head
     text = text.removeprefix(codecs.BOM_UTF8)
     for pattern, found in _OPENINGS.items():

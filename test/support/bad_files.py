@@ -113,16 +113,30 @@ def nothing_written(folder: Path) -> bytes:
     return b""
 
 
-@case("pytorch", "torch", "zip")
-def checkpoint_renamed(folder: Path) -> bytes:
-    """A zip archive laid out like a PyTorch checkpoint was renamed instead of exported."""
-    pickled_empty_dict = b"\x80\x02}q\x00."
-    members = {"data.pkl": pickled_empty_dict, "data/0": bytes(64), "version": b"3\n"}
+def _zipped(*names: str) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in members.items():
-            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
+        for name in names:
+            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), bytes(8))
     return buffer.getvalue()
+
+
+@case("torch.export.save")
+def checkpoint_renamed(folder: Path) -> bytes:
+    """A zip archive laid out like a PyTorch checkpoint was renamed instead of exported."""
+    return _zipped("data.pkl", "data/0", "version")
+
+
+@case("torchscript")
+def torchscript_renamed(folder: Path) -> bytes:
+    """The archive is laid out as `torch.jit.save` does it."""
+    return _zipped("data.pkl", "constants.pkl", "version")
+
+
+@case("unpack")
+def still_zipped(folder: Path) -> bytes:
+    """The download was not unpacked."""
+    return _zipped("model.onnx")
 
 
 @case("weights.bin")

@@ -6,6 +6,7 @@ import os
 import pytest
 from onnx_graph import small_cnn
 from oracles import assert_same, run_onnxruntime
+from sklearn.linear_model import LogisticRegression
 from xdsl.dialects.builtin import ModuleOp
 
 import nnopt
@@ -143,3 +144,8 @@ def test_a_failed_compilation_leaves_the_collector_running(tmp_path):
     with pytest.raises(nnopt.ModelError, match=r"absent\.onnx"):
         nnopt.compile(tmp_path / "absent.onnx")
     assert gc.isenabled()
+
+
+def test_an_estimator_is_sent_to_its_converter():
+    with pytest.raises(nnopt.UsageError, match=r"skl2onnx\.to_onnx"):
+        nnopt.compile(LogisticRegression())
