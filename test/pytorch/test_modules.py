@@ -220,6 +220,8 @@ def test_threads_follow_pytorch():
 def test_mistakes_are_explained():
     with pytest.raises(nnopt.UsageError, match="needs examples of its inputs"):
         nnopt.compile(nn.ReLU())
+    with pytest.raises(nnopt.UsageError, match="give a module's examples by name"):
+        nnopt.compile(nn.ReLU(), (torch.ones(2),))
     with pytest.raises(nnopt.UsageError, match="a tuple of the module's arguments"):
         nnopt.compile(nn.ReLU(), example_inputs=3)
     with pytest.raises(nnopt.UnsupportedError, match="cannot trace the module"):

@@ -208,4 +208,5 @@ def _result_class(base: Any) -> Any:
         def __dlpack__(self, **options: Any) -> Any:
             return self._ours.__dlpack__(**options)
 
+    Result.__name__ = base.__name__  # onnxruntime's `run` knows its values by the class's name.
     return Result

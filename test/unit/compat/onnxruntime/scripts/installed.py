@@ -78,6 +78,7 @@ def values():
     (value,) = session.run_with_ort_values(None, {"x": OrtValue.ortvalue_from_numpy(X)})
     assert isinstance(value, OrtValue)
     for each in (session, earlier):
+        np.testing.assert_array_equal(each.run(None, {"x": value}), [X + 2])
         binding, result = IOBinding(each), np.empty_like(X)
         binding.bind_ortvalue_input("x", value)
         binding.bind_output("y", "cpu", 0, np.float32, X.shape, result.ctypes.data)
