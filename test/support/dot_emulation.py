@@ -55,9 +55,9 @@ def _definition(match):
 
 @dataclass(frozen=True)
 class _Emulator(Cpu):
-    def parse(self, text):
+    def object_code(self, text):
         defined = _DECLARATION.sub(_definition, text)
-        return super().parse(re.sub(r"llvm\.(x86|aarch64)\.", r"emulated.\1.", defined))
+        return super().object_code(re.sub(r"llvm\.(x86|aarch64)\.", r"emulated.\1.", defined))
 
 
 def compiled_as(module, machine, level=2):

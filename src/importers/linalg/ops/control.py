@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
 from nnopt.dialects import nn
@@ -11,11 +10,12 @@ from nnopt.dialects.dtypes import I64
 from nnopt.dialects.formula import Apply, Read, Scalar, apply, fresh_axes, index_value
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor
-from nnopt.dialects.nn.control_builder import as_size, repeat, repeat_while
+from nnopt.dialects.nn.control_builder import as_size
 from nnopt.dialects.nn.tracing import stored
 from nnopt.errors import ModelError
 from nnopt.importers.branches import run_time_branch
 from nnopt.importers.diagnostics import check_depth
+from nnopt.importers.growing import repeat_growing, repeat_while_growing
 from nnopt.importers.linalg.ops.tensors import inserted
 from nnopt.importers.linalg.scalars import compute, convert
 from nnopt.importers.linalg.scope import LinalgScope, Value, as_tensor, converts, like
@@ -95,9 +95,9 @@ def counted_loop(scope: LinalgScope, op: Op) -> list[Value]:
         )
         pairs = zip(values[len(kept) :], rows.values(), strict=True)
         stacked = [as_tensor(row).reshape(shape) for row, (_, shape) in pairs]
-        return _reshaped(inner, values[: len(kept)], carried) + stacked
+        return [*map(as_tensor, values[: len(kept)]), *stacked]
 
-    results = repeat(count, [*map(as_tensor, kept.values())], iteration)
+    results = repeat_growing(count, [*map(as_tensor, kept.values())], iteration)
     found = dict(zip(kept, map(like, kept.values(), results), strict=True))
     for n, stack in zip(rows, results[len(kept) :], strict=True):
         found[n] = inserted(stack, as_tensor(initial[n]), (0,) * stack.rank, (1,) * stack.rank)
@@ -135,18 +135,6 @@ def while_loop(scope: LinalgScope, op: Op) -> list[Value]:
     def iteration(*carried: Tensor) -> list[Tensor]:
         inner = scope.inside(after)
         updated = inner.run(after, [*map(like, first, carried)][1:])
-        return _reshaped(inner, inner.run(before, updated), carried)
+        return [*map(as_tensor, inner.run(before, updated))]
 
-    return [*map(like, first, repeat_while([*map(as_tensor, first)], iteration))][1:]
-
-
-def _reshaped(
-    scope: LinalgScope, values: Sequence[Value], carried: Sequence[Tensor]
-) -> list[Tensor]:
-    """Give a loop's next values the shapes of the present ones."""
-    message = "a loop that changes the shape of a value that it carries is not supported"
-    results = [*map(as_tensor, values)]
-    for new, old in zip(results, carried, strict=True):
-        for a, b in zip(new.shape, old.shape, strict=True):
-            scope.equate(a, b, message)
-    return [new.reshape(old.shape) for new, old in zip(results, carried, strict=True)]
+    return [*map(like, first, repeat_while_growing([*map(as_tensor, first)], iteration))][1:]
