@@ -113,6 +113,9 @@ class SessionOptions:
         for name, value in zip(names, values, strict=True):
             self.add_initializer(name, value)
 
+    def add_external_initializers_from_files_in_memory(self, *files: object) -> None:
+        self.unhonoured_calls.append("add_external_initializers_from_files_in_memory")
+
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
         self.unhonoured_calls.append("add_free_dimension_override_by_denotation")
 

@@ -201,4 +201,5 @@ class OnnxOperators:
                     callees,
                 )
 
-        refuse_unsupported(scan_operators(_NodeList(nodes, self.opsets), nodes_of))
+        unsupported = scan_operators(_NodeList(nodes, self.opsets), nodes_of)
+        refuse_unsupported(unsupported, "; a plugin can define an operator (see docs/extending.md)")
