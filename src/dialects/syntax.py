@@ -16,7 +16,7 @@ from xdsl.printer import Printer
 from nnopt.dialects import dtypes, index
 from nnopt.dialects.dtypes import DType, Number
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.index_parser import IndexParser
+from nnopt.dialects.index.parser import IndexParser
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from xdsl.ir import Block
 
 from nnopt.dialects import index
 from nnopt.dialects.index import Expr, Index
-from nnopt.dialects.index_cases import simplest
+from nnopt.dialects.index.cases import simplest
 from nnopt.dialects.nn.builder import Tensor, size_value
 from nnopt.dialects.nn.control_builder import as_size
 from nnopt.dialects.nn.subscripts import Span

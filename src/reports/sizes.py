@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from nnopt.dialects import index
 from nnopt.dialects.index import Index
-from nnopt.dialects.index_parser import SizeParser
+from nnopt.dialects.index.parser import SizeParser
 from nnopt.support.serialization import dtype_named
 
 Size: TypeAlias = int | str

@@ -17,9 +17,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.abi import FIRST_RUN
-from nnopt.dialects import index, index_evaluation, loop
+from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import U8, Array
 from nnopt.dialects.index import Index, static_size
+from nnopt.dialects.index.evaluation import evaluate
 from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
 from nnopt.errors import InputError, UnsupportedError
 
@@ -187,7 +188,7 @@ class _Kernel:
 
     def index(self, value: Index, points: _Points) -> Array:
         _check_size([points.variables[name].size for name in index.variables(value)])
-        return index_evaluation.evaluate(value, points.variables, self.sizes)
+        return evaluate(value, points.variables, self.sizes)
 
     def op(self, op: Operation, points: _Points) -> Array | None:
         args = [self.values[x] for x in op.operands]

@@ -17,7 +17,7 @@ from nnopt.dialects import formula, index, loop, syntax
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.formula import Axes, Checked, Scalar, Source
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.index_ranges import reach
+from nnopt.dialects.index.ranges import reach
 from nnopt.dialects.loop.formula_writer import FormulaWriter
 from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType, type_of
 from nnopt.dialects.parameters import Dims

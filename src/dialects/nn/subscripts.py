@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nnopt.dialects import index
 from nnopt.dialects.index import Expr, Index, Shape
-from nnopt.dialects.index_cases import simplest
+from nnopt.dialects.index.cases import simplest
 from nnopt.errors import ModelError, UsageError
 
 ENDLESS = 2**31 - 1

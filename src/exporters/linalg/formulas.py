@@ -16,7 +16,7 @@ from nnopt.dialects import formula, index, nn, syntax
 from nnopt.dialects.dtypes import BOOL
 from nnopt.dialects.formula import Apply, Axes, Checked, Read, Scalar, Write, apply
 from nnopt.dialects.index import Index
-from nnopt.dialects.index_ranges import reach, strided
+from nnopt.dialects.index.ranges import reach, strided
 from nnopt.dialects.nn.tracing import trace
 from nnopt.dialects.primitives import REDUCTIONS
 from nnopt.errors import UnsupportedError

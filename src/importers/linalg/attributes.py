@@ -12,7 +12,7 @@ import numpy as np
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, BY_NAME, F64, I64, U8, Array
 from nnopt.dialects.index import Index
-from nnopt.dialects.index_parser import IndexParser
+from nnopt.dialects.index.parser import IndexParser
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.linalg import elements
 from nnopt.importers.linalg.advice import advice_on

@@ -9,7 +9,7 @@ from nnopt.dialects import formula, index, nn
 from nnopt.dialects.dtypes import BOOL, I64, widened
 from nnopt.dialects.formula import Axes, Checked, Scalar, apply, index_value
 from nnopt.dialects.index import Index
-from nnopt.dialects.index_ranges import is_inside
+from nnopt.dialects.index.ranges import is_inside
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UnsupportedError

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nnopt.dialects import formula, index
 from nnopt.dialects.formula import Axes, Read, Scalar
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.index_ranges import strided
+from nnopt.dialects.index.ranges import strided
 from nnopt.dialects.nn.builder import Tensor
 
 

@@ -13,7 +13,7 @@ from nnopt.dialects import formula, nn, syntax
 from nnopt.dialects.dtypes import DType, kind_of, unsigned_like
 from nnopt.dialects.formula import Apply, Checked, Literal, Read, Reduce, Scalar
 from nnopt.dialects.index import Index
-from nnopt.dialects.index_ranges import strided
+from nnopt.dialects.index.ranges import strided
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, build
 from nnopt.dialects.parameters import Flag

@@ -16,7 +16,7 @@ from nnopt.dialects.dots import DOT_TYPES, I16
 from nnopt.dialects.dtypes import I32, lowest
 from nnopt.dialects.formula import Apply, Axes, Read, Reduce, Scalar
 from nnopt.dialects.index import Index, Shape
-from nnopt.dialects.index_ranges import strided
+from nnopt.dialects.index.ranges import strided
 from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, build, rebuild
 from nnopt.dialects.nn.known_values import scalar_constant

@@ -12,7 +12,7 @@ from xdsl.context import Context
 from xdsl.parser import Parser
 
 from nnopt.dialects import index, syntax
-from nnopt.dialects.index_cases import simplest
+from nnopt.dialects.index.cases import simplest
 
 VARIABLES, SYMBOLS = "ijk", "nm"
 IN_ALGEBRA = {"min": index.minimum, "max": index.maximum}

@@ -12,11 +12,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from xdsl.ir import SSAValue
 
-from nnopt.dialects import formula, index, index_evaluation, nn
+from nnopt.dialects import formula, index, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F64, I32, I64, Array, unsigned_like
 from nnopt.dialects.formula import Scalar
 from nnopt.dialects.index import Index, static_size
+from nnopt.dialects.index.evaluation import on_grid
 from nnopt.dialects.nn.tracing import trace
 from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
 from nnopt.errors import InputError
@@ -137,9 +138,7 @@ class _Interpreter:
         return value
 
     def at(self, value: Index) -> Array:
-        return index_evaluation.on_grid(
-            index.substitute(value, self.fixed), self.extents, self.sizes
-        )
+        return on_grid(index.substitute(value, self.fixed), self.extents, self.sizes)
 
     @staticmethod
     def checked(positions: Array, extent: int) -> Array:

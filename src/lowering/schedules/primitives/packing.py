@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnopt.dialects import index, index_evaluation
+from nnopt.dialects import index
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import Array, unsigned_like
 from nnopt.dialects.index import Index
+from nnopt.dialects.index.evaluation import on_grid
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Packing:
 
     def _offsets(self) -> Array:
         extents = dict(zip(self.axes, self.shape, strict=True))
-        return np.broadcast_to(index_evaluation.on_grid(self.offset, extents, {}), self.shape)
+        return np.broadcast_to(on_grid(self.offset, extents, {}), self.shape)
 
 
 @dataclass(eq=False, kw_only=True)

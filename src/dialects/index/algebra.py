@@ -1,10 +1,4 @@
-"""The integer algebra of shapes and of array indices.
-
-An `Index` is a plain `int` or an `Expr`: a polynomial in canonical form whose atoms are loop
-variables, dimension symbols, floor divisions, remainders, minima and maxima. Whatever cancels
-to a constant comes back as an `int`, so a static shape is an ordinary tuple of numbers.
-Divisors are positive, and variables and symbols are never negative.
-"""
+"""Index expressions in canonical form, and their bounds, on which simplifying them rests."""
 
 from __future__ import annotations
 
@@ -14,19 +8,16 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
-from nnopt.errors import ModelError, UsageError
+from nnopt.errors import UsageError
 
 AtomKind = Literal["variable", "symbol", "floordiv", "mod", "min", "max"]
 
-DEFAULT_SIZE_HINT = 64
-"""The size that heuristics assume for a symbol. Correctness never rests on it."""
-
-_remembered = lru_cache(maxsize=1 << 14)
+remembered = lru_cache(maxsize=1 << 14)
 """Unrolling a tile asks the same small questions thousands of times."""
 
 _NONE: frozenset[str] = frozenset()
@@ -124,16 +115,16 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, other: Index) -> Index:
-        return _applied("floordiv", (self, other))
+        return applied("floordiv", (self, other))
 
     def __rfloordiv__(self, other: Index) -> Index:
-        return _applied("floordiv", (other, self))
+        return applied("floordiv", (other, self))
 
     def __mod__(self, other: Index) -> Index:
-        return _applied("mod", (self, other))
+        return applied("mod", (self, other))
 
     def __rmod__(self, other: Index) -> Index:
-        return _applied("mod", (other, self))
+        return applied("mod", (other, self))
 
     def __repr__(self) -> str:
         def factor(atom: Atom, is_term: bool) -> str:
@@ -178,34 +169,34 @@ Shape: TypeAlias = tuple[Index, ...]
 Extents: TypeAlias = Mapping[str, Index]
 """The loop variables in scope: each runs from zero up to, but not including, its extent."""
 
-_Bindings: TypeAlias = tuple[tuple[str, Index], ...]
+Bindings: TypeAlias = tuple[tuple[str, Index], ...]
 """The items of a mapping, in a form that a remembered function can take."""
 
 
 # Building
 
 
-@_remembered
+@remembered
 def variable(name: str) -> Expr:
     return of_atom(Atom("variable", name))
 
 
-@_remembered
+@remembered
 def symbol(name: str) -> Expr:
     return of_atom(Atom("symbol", name))
 
 
-@_remembered
+@remembered
 def of_atom(atom: Atom) -> Expr:
     return Expr((((atom,), 1),), 0)
 
 
 def minimum(a: Index, b: Index, extents: Extents | None = None) -> Index:
-    return _applied("min", (a, b), _limits(variables(a, b), extents))
+    return applied("min", (a, b), finite_extents(variables(a, b), extents))
 
 
 def maximum(a: Index, b: Index, extents: Extents | None = None) -> Index:
-    return _applied("max", (a, b), _limits(variables(a, b), extents))
+    return applied("max", (a, b), finite_extents(variables(a, b), extents))
 
 
 def ceil_div(a: Index, b: Index) -> Index:
@@ -220,62 +211,7 @@ def product(factors: Iterable[Index]) -> Index:
 
 
 def total(addends: Iterable[Index]) -> Index:
-    return _polynomial([term for addend in addends for term in _terms(addend)])
-
-
-@_remembered
-def row_major_strides(shape: Shape) -> Shape:
-    return tuple(product(_plain(shape[axis + 1 :])) for axis in range(len(shape)))
-
-
-def linearize(indices: Iterable[Index], shape: Shape) -> Index:
-    """The row-major offset of an element, with split indices joined up again."""
-    strides = row_major_strides(shape)
-    return rejoin(total(index * stride for index, stride in zip(indices, strides, strict=True)))
-
-
-def delinearize(offset: Index, shape: Shape) -> Shape:
-    """The indices of the element at a row-major offset that lies inside `shape`."""
-    quotients = [offset // stride if stride != 0 else 0 for stride in row_major_strides(shape)]
-    return tuple(
-        quotient % size if axis and size != 0 else quotient
-        for axis, (quotient, size) in enumerate(zip(quotients, shape, strict=True))
-    )
-
-
-@_remembered
-def rejoin(index: Index) -> Index:
-    """Turn `n * (x floordiv n) + x mod n` back into `x`."""
-    return _rejoin(index, ())
-
-
-def rejoin_within(index: Index, extents: Extents) -> Index:
-    """`rejoin`, also where the quotient was simplified with what these extents say."""
-    return _rejoin(index, _limits(variables(index), extents))
-
-
-@_remembered
-def _rejoin(index: Index, limits: _Bindings) -> Index:
-    for monomial, coefficient in _terms(index):
-        for position, atom in enumerate(monomial):
-            if atom.kind != "mod":
-                continue
-            whole, divisor = atom.args
-            scale = _polynomial([(monomial[:position] + monomial[position + 1 :], coefficient)])
-            for quotient in _spellings_of_quotient(whole, divisor, dict(limits)):
-                joined = index + scale * (whole - divisor * quotient - of_atom(atom))
-                if _count_divisions(joined) < _count_divisions(index):
-                    return _rejoin(joined, limits)
-    return index
-
-
-def _spellings_of_quotient(a: Index, b: Index, extents: Extents) -> Iterator[Index]:
-    """Yields `a floordiv b` and, if `a` is `k + x floordiv m`, also `(k m + x) floordiv (m b)`."""
-    yield _floordiv(a, b, extents)
-    for term in addends(a):
-        if (atom := as_atom(term)) is not None and atom.kind == "floordiv":
-            x, m = atom.args
-            yield _floordiv((a - term) * m + x, m * b, extents)
+    return polynomial_of([term for addend in addends for term in terms_of(addend)])
 
 
 # Looking inside
@@ -300,45 +236,26 @@ def as_atom(index: Index) -> Atom | None:
     return None
 
 
-@_remembered
+@remembered
 def atoms(index: Index) -> tuple[Atom, ...]:
     """Every atom in `index`, nested ones too."""
     found: list[Atom] = []
-    for monomial, _ in _terms(index):
+    for monomial, _ in terms_of(index):
         for atom in monomial:
             found += [atom, *(inner for arg in atom.args for inner in atoms(arg))]
     return tuple(found)
 
 
-@_remembered
+@remembered
 def addends(index: Index) -> tuple[Index, ...]:
     """The terms of the sum, one by one; the constant comes last unless it is zero."""
-    return tuple(_polynomial([term]) for term in _terms(index) if term[1])
+    return tuple(polynomial_of([term]) for term in terms_of(index) if term[1])
 
 
-@_remembered
+@remembered
 def without_constant(index: Index) -> tuple[Index, int]:
     """Split a sum into its constant, which comes second, and the rest."""
     return (Expr(index.terms, 0), index.constant) if isinstance(index, Expr) else (0, index)
-
-
-@_remembered
-def stride_along(index: Index, name: str) -> Index | None:
-    """How far `index` moves with each step of a variable, or None if the steps are uneven."""
-    steps = []
-    for monomial, coefficient in _terms(index):
-        moving = [atom for atom in monomial if name in atom.variables]
-        if not moving:
-            continue
-        rest = tuple(atom for atom in monomial if name not in atom.variables)
-        if len(moving) > 1 or moving[0].kind != "variable" or any(a.variables for a in rest):
-            return None
-        steps.append((rest, coefficient))
-    return _polynomial(steps)
-
-
-def is_affine(index: Index) -> bool:
-    return all(stride_along(index, name) is not None for name in variables(index))
 
 
 @dataclass(slots=True, unsafe_hash=True)  # Freezing would triple the cost of making one.
@@ -358,10 +275,10 @@ class Interval:
 def bounds(index: Index, extents: Extents | None = None) -> Interval:
     if isinstance(index, int):
         return Interval(index, index)
-    return _bounds(index, _limits(index.variables, extents))
+    return _bounds(index, finite_extents(index.variables, extents))
 
 
-def _limits(names: Iterable[str], extents: Extents | None) -> _Bindings:
+def finite_extents(names: Iterable[str], extents: Extents | None) -> Bindings:
     """Lists the variables' largest extents, where finite. The algebra uses no more than that."""
     limits = []
     for name in names if extents else ():
@@ -374,8 +291,8 @@ def _limits(names: Iterable[str], extents: Extents | None) -> _Bindings:
     return tuple(limits)
 
 
-@_remembered
-def _bounds(index: Expr, limits: _Bindings) -> Interval:
+@remembered
+def _bounds(index: Expr, limits: Bindings) -> Interval:
     low: float = index.constant
     high, extents = low, dict(limits)
     for monomial, coefficient in index.terms:
@@ -407,139 +324,37 @@ def at_most(a: Index, b: Index, extents: Extents | None = None) -> bool:
     return False
 
 
-# Rewriting and evaluating
-
-
-def substitute(index: Index, values: Mapping[str, Index], extents: Extents | None = None) -> Index:
-    """Replace loop variables, and simplify with what `extents` says about the remaining ones."""
-    if isinstance(index, int) or not index.variables:
-        return index
-    given = tuple([(name, values[name]) for name in index.variables if name in values])
-    if not extents or all(atom.kind == "variable" or not atom.variables for atom in atoms(index)):
-        return _substitute(index, given, ())
-    names = index.variables.difference(values) | variables(*[value for _, value in given])
-    return _substitute(index, given, _limits(names, extents))
-
-
-@_remembered
-def _substitute(index: Expr, given: _Bindings, limits: _Bindings) -> Index:
-    values, extents = dict(given), dict(limits)
-
-    def changed(atom: Atom) -> Index:
-        if atom.kind == "variable":
-            return values.get(atom.name, of_atom(atom))
-        if not atom.variables:
-            return of_atom(atom)
-        return _with_args(atom, [substitute(arg, values, extents) for arg in atom.args], extents)
-
-    return _map_atoms(index, changed)
-
-
-def bind_symbols(index: Index, sizes: Mapping[str, Index]) -> Index:
-    return replace_atoms(
-        index, lambda atom: sizes.get(atom.name) if atom.kind == "symbol" else None
-    )
-
-
-def replace_atoms(index: Index, replacement: Callable[[Atom], Index | None]) -> Index:
-    """Replace atoms, from the outside in. Where `replacement` gives None, it looks inside."""
-    done: dict[Atom, Index] = {}
-
-    def changed(atom: Atom) -> Index:
-        if atom not in done:
-            value = replacement(atom)
-            if value is None and atom.args:
-                value = _with_args(atom, [_map_atoms(arg, changed) for arg in atom.args], {})
-            done[atom] = of_atom(atom) if value is None else value
-        return done[atom]
-
-    return _map_atoms(index, changed)
-
-
-def static_size(size: Index, sizes: Mapping[str, int] | None = None) -> int:
-    """Give the exact value of a size, whose symbols must all have values in `sizes`."""
-    value = bind_symbols(size, sizes or {})
-    if not isinstance(value, int):
-        raise ModelError(f"nothing gives the size {value} a value")
-    return value
-
-
-def at_origin(index: Index) -> int:
-    """Give the value of an index that holds no symbol, where all its variables are zero."""
-    return static_size(substitute(index, dict.fromkeys(variables(index), 0)))
-
-
-@_remembered
-def size_hint(index: Index) -> int:
-    """Guess a typical value of a size. Variables are zero.
-
-    A guess may choose between correct programs. A proof needs `static_size` or `at_most`.
-    Symbols are `DEFAULT_SIZE_HINT`, or more where that would leave nothing, as after a long window.
-    """
-    for scale in (1, 16, 256, 4096):
-        value = _with_symbols_at(index, DEFAULT_SIZE_HINT * scale)
-        if value > 0 or not symbols(index):
-            return value
-    return 1
-
-
-def _with_symbols_at(index: Index, size: int) -> int:
-    value = replace_atoms(index, lambda atom: {"symbol": size, "variable": 0}.get(atom.kind))
-    assert isinstance(value, int)
-    return value
-
-
-@_remembered
-def largest_number(index: Index) -> int:
-    """The greatest magnitude among the constants and coefficients, nested ones too."""
-    if isinstance(index, int):
-        return abs(index)
-    inner = (arg for monomial, _ in index.terms for atom in monomial for arg in atom.args)
-    return max(map(largest_number, (index.constant, *(c for _, c in index.terms), *inner)))
-
-
-def interpret(index: Index, atom_value: Callable[[Atom], Any]) -> Any:
-    """Add up the polynomial in any number system that has `+` and `*`."""
-    if isinstance(index, int):
-        return index
-    result: Any = index.constant
-    for monomial, coefficient in index.terms:
-        term: Any = coefficient
-        for atom in monomial:
-            term = term * atom_value(atom)
-        result = result + term
-    return result
-
-
 # The canonical form
 
 
-@_remembered
+@remembered
 def _add(a: Expr, b: Index) -> Index:
     if isinstance(b, int):
         return Expr(a.terms, a.constant + b)
-    return _polynomial([*_terms(a), *_terms(b)])
+    return polynomial_of([*terms_of(a), *terms_of(b)])
 
 
-@_remembered
+@remembered
 def _multiply(a: Expr, b: Index) -> Index:
     if isinstance(b, int) and b:
         return Expr(tuple([(x, m * b) for x, m in a.terms]), a.constant * b)
-    return _polynomial((tuple(sorted(x + y)), m * n) for x, m in _terms(a) for y, n in _terms(b))
+    return polynomial_of(
+        (tuple(sorted(x + y)), m * n) for x, m in terms_of(a) for y, n in terms_of(b)
+    )
 
 
-def _plain(indices: Iterable[Index]) -> Shape:
+def plain_indices(indices: Iterable[Index]) -> Shape:
     """`True` and NumPy's integers equal an `int`, whose remembered answers they would spoil."""
     return tuple([x if isinstance(x, Expr) else operator.index(x) for x in indices])
 
 
-def _terms(index: Index) -> Iterable[tuple[Monomial, int]]:
+def terms_of(index: Index) -> Iterable[tuple[Monomial, int]]:
     if isinstance(index, Expr):
         return (*index.terms, ((), index.constant))
     return (((), int(index)),)
 
 
-def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Index:
+def polynomial_of(terms: Iterable[tuple[Monomial, int]]) -> Index:
     merged: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
         merged[monomial] = merged.get(monomial, 0) + coefficient
@@ -548,38 +363,27 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Index:
     return Expr(tuple(kept), constant) if kept else constant
 
 
-def _map_atoms(index: Index, changed: Callable[[Atom], Index]) -> Index:
-    if isinstance(index, int):
-        return index
-    terms = [product([*map(changed, monomial), factor]) for monomial, factor in index.terms]
-    return total([*terms, index.constant])
-
-
-def _with_args(atom: Atom, args: Sequence[Index], extents: Extents) -> Index:
-    return _applied(atom.kind, tuple(args), _limits(variables(*args), extents))
-
-
-@_remembered
-def _applied(kind: AtomKind, args: tuple[Index, ...], limits: _Bindings = ()) -> Index:
-    args = _plain(args)
+@remembered
+def applied(kind: AtomKind, args: tuple[Index, ...], limits: Bindings = ()) -> Index:
+    args = plain_indices(args)
     if kind == "floordiv":
-        return _floordiv(args[0], args[1], dict(limits))
+        return floor_divide(args[0], args[1], dict(limits))
     if kind == "mod":
         return _mod(args[0], args[1], dict(limits))
     return _extreme(kind, args, dict(limits))
 
 
-@_remembered
+@remembered
 def _split_multiples(a: Index, b: Index) -> tuple[Index, Index]:
     """Write `a` as `whole * b + rest`, moving every evident multiple of `b` into `whole`."""
     if a == b:
         return 1, 0
-    divisor = [term for term in _terms(b) if term[1]]
+    divisor = [term for term in terms_of(b) if term[1]]
     if len(divisor) != 1:
         return 0, a
     factors, scale = divisor[0]
     whole, rest = [], []
-    for monomial, coefficient in _terms(a):
+    for monomial, coefficient in terms_of(a):
         remaining = list(monomial)
         for factor in factors:
             if factor in remaining:
@@ -589,7 +393,7 @@ def _split_multiples(a: Index, b: Index) -> tuple[Index, Index]:
         else:
             whole.append((tuple(remaining), coefficient // scale))
             rest.append((monomial, coefficient % scale))
-    return _polynomial(whole), _polynomial(rest)
+    return polynomial_of(whole), polynomial_of(rest)
 
 
 def _split_fine_part(a: Index, b: int, extents: Extents) -> tuple[int, Index, Index] | None:
@@ -597,7 +401,7 @@ def _split_fine_part(a: Index, b: int, extents: Extents) -> tuple[int, Index, In
 
     The fine part, such as the lane within a vector, can then never carry into the quotient.
     """
-    steps = {math.gcd(coefficient, b) for monomial, coefficient in _terms(a) if monomial}
+    steps = {math.gcd(coefficient, b) for monomial, coefficient in terms_of(a) if monomial}
     for step in sorted(steps - {1}, reverse=True):
         coarse, fine = _split_multiples(a, step)
         span = bounds(fine, extents)
@@ -606,7 +410,7 @@ def _split_fine_part(a: Index, b: int, extents: Extents) -> tuple[int, Index, In
     return None
 
 
-def _floordiv(a: Index, b: Index, extents: Extents) -> Index:
+def floor_divide(a: Index, b: Index, extents: Extents) -> Index:
     if b == 0:
         return 0  # Only the shape of an empty tensor leads here, and it has no elements to index.
     whole, rest = _split_multiples(a, b)
@@ -617,10 +421,10 @@ def _floordiv(a: Index, b: Index, extents: Extents) -> Index:
         if math.isfinite(span.high - span.low) and span.low // b == span.high // b:
             return whole + int(span.low // b)
         if split := _split_fine_part(rest, b, extents):
-            return whole + _floordiv(split[1], b // split[0], extents)
+            return whole + floor_divide(split[1], b // split[0], extents)
     inner = as_atom(rest)
     if inner is not None and inner.kind == "floordiv":
-        return whole + _floordiv(inner.args[0], inner.args[1] * b, extents)
+        return whole + floor_divide(inner.args[0], inner.args[1] * b, extents)
     return whole + of_atom(Atom("floordiv", args=(rest, b)))
 
 
@@ -654,7 +458,7 @@ def _extreme(kind: AtomKind, args: Iterable[Index], extents: Extents) -> Index:
     return of_atom(Atom(kind, args=tuple(kept)))
 
 
-@_remembered
+@remembered
 def _fixed_bounds(atom: Atom) -> Interval:
     return _atom_bounds(atom, {})
 
@@ -675,11 +479,6 @@ def _atom_bounds(atom: Atom, extents: Extents) -> Interval:
         low, high = (end // step if math.isfinite(end) else end for end in (whole.low, whole.high))
         return Interval(low, high)
     return Interval(min(whole.low, 0), max(whole.high, 0))
-
-
-@_remembered
-def _count_divisions(index: Index) -> int:
-    return sum(atom.kind in ("floordiv", "mod") for atom in atoms(index))
 
 
 def _bracketed(index: Index) -> str:
