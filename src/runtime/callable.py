@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,13 +49,20 @@ class Runnable(ABC):
 
     def __call__(self, /, *inputs: object, **named: object) -> Any:
         """Take the inputs in order or by name, and return the one output or a tuple of them."""
-        names = [spec.name for spec in self.inputs]
+        names = self._input_names
         if len(inputs) > len(names):
             raise InputError(f"the model takes {len(names)} inputs, but was given {len(inputs)}")
-        if twice := named.keys() & names[: len(inputs)]:
-            raise InputError(f"input '{min(twice)}' was given twice")
-        results = tuple(self.run(dict(zip(names, inputs, strict=False)) | named).values())
+        given = dict(zip(names, inputs))  # noqa: B905 - a keyword doubles the cost of `zip`.
+        if named:
+            if twice := named.keys() & given.keys():
+                raise InputError(f"input '{min(twice)}' was given twice")
+            given |= named
+        results = tuple(self.run(given).values())
         return results[0] if len(results) == 1 else results
+
+    @cached_property
+    def _input_names(self) -> list[str]:
+        return [spec.name for spec in self.inputs]
 
 
 class Model(Runnable):

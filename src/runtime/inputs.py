@@ -13,6 +13,7 @@ from nnopt.errors import InputError, OutOfMemoryError
 from nnopt.names import respelled
 
 Array = npt.NDArray[Any]
+Shapes = tuple[tuple[int, ...], ...]
 
 SEED = 0
 
@@ -32,6 +33,8 @@ def checked_names(
     given: Mapping[str, object], required: Sequence[str], known: Sequence[str]
 ) -> Mapping[str, object]:
     """Return the inputs under the model's own spelling of their names."""
+    if type(given) is dict and given.keys() == set(known):
+        return given
     if not isinstance(given, Mapping):
         raise InputError(
             f"the inputs must be a dict from names to arrays, not {type(given).__name__}"
@@ -79,6 +82,27 @@ def bind_inputs(
     except LooseShapeError:
         return _with_placeholders_resized(specs, dict(zip(names, tensors, strict=True)), accept)
     return tensors, sizes
+
+
+def ready_inputs(
+    specs: Sequence[TensorSpec], given: Mapping[str, object]
+) -> tuple[list[Array], Shapes] | tuple[None, None]:
+    """Return the inputs in the model's order and their shapes, if none needs to be converted.
+
+    The shapes are not checked. This spares `bind_inputs` to a caller that has seen them before.
+    """
+    if type(given) is not dict or len(given) != len(specs):
+        return None, None
+    arrays, shapes = [], []
+    for spec in specs:
+        x = given.get(spec.name)
+        if type(x) is not np.ndarray or not x.flags.carray:
+            return None, None
+        if x.dtype is not spec.dtype and x.dtype != spec.dtype:
+            return None, None
+        arrays.append(x)
+        shapes.append(x.shape)
+    return arrays, tuple(shapes)
 
 
 def _with_placeholders_resized(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import mmap
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +22,19 @@ _HUGE_PAGE = 2 << 20
 _TRIM_INTERVAL = 16 << 20
 
 
-def address_of(array: npt.NDArray[Any]) -> int:
-    """Give `array.ctypes.data` in a fifth of the time, which counts with a KV cache's many tensors.
+_DATA_POINTERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
+"""In NumPy's C ABI, an array's pointer to its data directly follows the object's header.
 
-    In NumPy's C ABI, the pointer to the data directly follows the object's header.
-    """
-    return ctypes.c_int64.from_address(id(array) + object.__basicsize__).value
+So that pointer is the element `id(array) // 8` of this view of the process's memory. Reading it
+there takes a twentieth of the time of `array.ctypes.data`.
+"""
+
+
+def store_addresses(table: memoryview, first: int, arrays: Iterable[npt.NDArray[Any]]) -> None:
+    """Write the address of each array's data into a table of 64-bit words, from `first` on."""
+    for array in arrays:
+        table[first] = _DATA_POINTERS[id(array) >> 3]
+        first += 1
 
 
 def round_up(size: int) -> int:

@@ -10,13 +10,15 @@ import mmap
 import resource
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
 from nnopt.errors import InputError
-from nnopt.runtime.cpu import model, workspace
+from nnopt.runtime.cpu import workspace
+from nnopt.runtime.cpu.outputs import OutputPool
 from nnopt.runtime.gpu.opencl import OpenClDevice
 from nnopt.runtime.memory import Weights
 
@@ -66,21 +68,23 @@ class Guards:
     @contextmanager
     def installed(self):
         """The runtime takes its memory from here. Models must be compiled and run inside."""
-        allocate = model.CompiledModel._allocate
 
         def place_weights(weights):
             copies = [self.read_only_copy(array) for array in weights]
             addresses = [copy.ctypes.data for copy in copies]
             return SimpleNamespace(block=np.empty(0), addresses=addresses, copies=copies)
 
-        def allocate_output(*arguments):
-            array = allocate(*arguments)
-            return self.empty(array.shape, array.dtype)
+        def allocate_output(pool, shape, dtype):
+            return self.empty(shape, dtype)
+
+        def output_allocator(pool, shape, dtype):
+            return partial(self.empty, shape, dtype)
 
         with (
             mock.patch.object(workspace, "aligned_bytes", self.bytes),
             mock.patch.object(Weights, "place", place_weights),
-            mock.patch.object(model.CompiledModel, "_allocate", allocate_output),
+            mock.patch.object(OutputPool, "empty", allocate_output),
+            mock.patch.object(OutputPool, "allocator", output_allocator),
         ):
             yield self
 

@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 DELEGATE = "_nnopt"
 """An object of a patched class of onnxruntime's keeps its counterpart in this attribute."""
 
+_ARRAY_TYPES = frozenset([np.ndarray])
+
 
 class _SessionType(ABCMeta):
     def __instancecheck__(cls, instance: object) -> bool:
@@ -106,6 +108,7 @@ class InferenceSession(metaclass=_SessionType):
     def _describe(self) -> None:
         self._signature = Signature(self._header, self._dims, self._model)
         self._output_names = [arg.name for arg in self._signature.outputs()]
+        self._output_set = frozenset(self._output_names)
         # Libraries read these private attributes of onnxruntime's sessions.
         source = self._source
         self._model_path = None if isinstance(source, Serialized) else os.fspath(source)
@@ -189,6 +192,11 @@ class InferenceSession(metaclass=_SessionType):
         names = self._output_names
         if output_names is None or not len(output_names):
             return names
+        try:
+            if self._output_set.issuperset(output_names):
+                return output_names
+        except TypeError:
+            pass  # A name that cannot be hashed is reported below.
         if unknown := [name for name in output_names if spelled(name, names) not in names]:
             raise InputError(f"the model has no output '{unknown[0]}'; it has {', '.join(names)}")
         return output_names
@@ -209,7 +217,8 @@ class InferenceSession(metaclass=_SessionType):
     def _infer(
         self, feed: Mapping[str, object], buffers: Mapping[str, Array], run_options: object
     ) -> Mapping[str, Any]:
-        if isinstance(feed, Mapping) and any(map(is_ort_value, feed.values())):
+        only_arrays = type(feed) is dict and _ARRAY_TYPES.issuperset(map(type, feed.values()))
+        if not only_arrays and isinstance(feed, Mapping) and any(map(is_ort_value, feed.values())):
             feed = {name: array_of(x) if is_ort_value(x) else x for name, x in feed.items()}
         results = self._model.run_reusing(feed, buffers) if buffers else self._model.run(feed)
         if self._target == "cpu":

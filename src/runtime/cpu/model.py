@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import operator
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from nnopt import abi
@@ -16,18 +17,23 @@ from nnopt.runtime.callable import Model
 from nnopt.runtime.cpu.counter import counter_address, host_counter
 from nnopt.runtime.cpu.library import Library
 from nnopt.runtime.cpu.pool import pool_address, pool_functions
-from nnopt.runtime.cpu.workspace import Workspace
+from nnopt.runtime.cpu.workspace import Dimensions, Workspace
 from nnopt.runtime.faults import bad_index, failed_condition, too_large
-from nnopt.runtime.inputs import Array, bind_inputs
+from nnopt.runtime.inputs import Array, bind_inputs, ready_inputs
 from nnopt.runtime.interruption import may_be_stopped
 from nnopt.runtime.measurement import Measurement
-from nnopt.runtime.memory import address_of
+from nnopt.runtime.memory import store_addresses
 
 if TYPE_CHECKING:
     from nnopt.runtime.cpu.native import NativeProgram
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 """ctypes releases the GIL for the length of such a call."""
+
+# Every run writes these words, and looking up an enum's member would take longer than that.
+_POOL, _FAULT, _RUN_NUMBER, _POLL = map(
+    int, (Context.POOL, Context.FAULT, Context.RUN_NUMBER, Context.POLL)
+)
 
 
 class CompiledModel(Model):
@@ -121,84 +127,101 @@ class CompiledModel(Model):
         buffers: Mapping[str, Array],
         entry: Callable[..., int],
     ) -> dict[str, Array]:
-        arrays, sizes = bind_inputs(self.inputs, inputs)
-        if workspace.sizes != sizes:
-            workspace.sizes = None
-            for position, name in enumerate(self.manifest.symbols):
-                workspace.context[Context.SYMBOLS + position] = sizes[name]
-            workspace.reserve(*self._find_sizes(workspace))
-            workspace.sizes = sizes
-        outputs = self._infer(workspace, arrays, buffers, entry)
-        return Outputs(zip(self._output_names, outputs, strict=True))
+        """Run once. A small model spends most of its time here, so repeated work is kept out."""
+        arrays, shapes = ready_inputs(self.inputs, inputs)
+        dimensions = workspace.known.get(shapes)
+        if arrays is None or dimensions is None:
+            arrays, dimensions = self._bind(workspace, inputs)
+        if dimensions is not workspace.current:
+            workspace.switch_to(dimensions)
+        workspace.outputs.begin_run()
+        if buffers:
+            outputs = self._outputs_in(buffers, dimensions)
+        else:
+            outputs = [*map(operator.call, dimensions.allocators)]
+        store_addresses(workspace.buffers, 1, arrays + outputs)
+        context = workspace.context
+        context[_POOL] = pool_address(self._pool_code, self.threads)
+        context[_FAULT] = 0
+        context[_RUN_NUMBER] = next(self._run_numbers)
+        context[_POLL] = workspace.poll.address if may_be_stopped() else 0
+        if self.manifest.needs_entropy:
+            context[Context.ENTROPY] = draw_entropy()
+        if status := entry(workspace.context_address, workspace.buffers_address):
+            raise self._failure(status, workspace)
+        if self.manifest.data_dependent_outputs:
+            self._copy_data_dependent(workspace, outputs, buffers)
+        return Outputs(zip(self._output_names, outputs))  # noqa: B905 - a keyword costs time.
 
-    def _find_sizes(self, workspace: Workspace) -> tuple[int, int]:
-        """Note the outputs' shapes, and give the sizes of the arena and of the scratch memory."""
+    def _bind(
+        self, workspace: Workspace, inputs: Mapping[str, object]
+    ) -> tuple[list[Array], Dimensions]:
+        """Check and convert the inputs, and find what follows from their shapes."""
+        arrays, sizes = bind_inputs(self.inputs, inputs)
+        shapes = tuple([x.shape for x in arrays])
+        if (dimensions := workspace.known.get(shapes)) is None:
+            symbols = [sizes[name] for name in self.manifest.symbols]
+            workspace.set_symbols(symbols)
+            arena, scratch, output_shapes = self._find_sizes(workspace)
+            late, allocator = self.manifest.data_dependent_outputs, workspace.outputs.allocator
+            allocators = [
+                allocator((0,) if position in late else shape, self.outputs[position].dtype)
+                for position, shape in enumerate(output_shapes)
+            ]
+            dimensions = Dimensions(symbols, arena, scratch, output_shapes, allocators)
+            workspace.remember(shapes, dimensions)
+        return arrays, dimensions
+
+    def _find_sizes(self, workspace: Workspace) -> tuple[int, int, list[tuple[int, ...]]]:
+        """Return the sizes of the arena and of one thread's scratch, and the outputs' shapes."""
         results = (ctypes.c_int64 * self._shape_starts[-1])()
-        self._check(self._compute_sizes(workspace.context, results), workspace)
+        if status := self._compute_sizes(workspace.context_address, results):
+            raise self._failure(status, workspace)
         values = tuple(results[:])
         if min(values) < 0:  # The run will fail, at a guard or at a condition that waits for one.
             values = tuple(max(size, 0) for size in values)
-        workspace.output_shapes = [values[a:b] for a, b in itertools.pairwise(self._shape_starts)]
-        return values[0], values[1]
+        shapes = [values[a:b] for a, b in itertools.pairwise(self._shape_starts)]
+        return values[0], values[1], shapes
 
-    def _infer(
-        self,
-        workspace: Workspace,
-        inputs: Sequence[Array],
-        buffers: Mapping[str, Array],
-        entry: Callable[..., int],
-    ) -> list[Array]:
-        workspace.outputs.begin_run()
-        context, published = workspace.context, self.manifest.data_dependent_outputs
-        outputs = [
-            self._allocate(workspace, position, (0,) if position in published else shape, buffers)
-            for position, shape in enumerate(workspace.output_shapes)
-        ]
-        addresses: list[ctypes.c_int64 | int] = list(map(address_of, (*inputs, *outputs)))
-        workspace.buffers[1 : 1 + len(addresses)] = addresses
-        context[Context.POOL] = pool_address(self._pool_code, self.threads)
-        context[Context.FAULT] = 0
-        context[Context.RUN_NUMBER] = next(self._run_numbers)
-        context[Context.POLL] = workspace.poll.address if may_be_stopped() else 0
-        if self.manifest.needs_entropy:
-            context[Context.ENTROPY] = draw_entropy()
-        self._check(entry(context, workspace.buffers), workspace)
-        if published:
-            self._find_sizes(workspace)
-        for position in published:
-            shape = workspace.output_shapes[position]
-            output = outputs[position] = self._allocate(workspace, position, shape, buffers)
-            ctypes.memmove(
-                address_of(output), workspace.buffers[1 + len(inputs) + position], output.nbytes
-            )
+    def _outputs_in(self, buffers: Mapping[str, Array], dimensions: Dimensions) -> list[Array]:
+        """Return the caller's buffers wherever they fit, and new arrays for the other outputs."""
+        outputs = []
+        for position, shape in enumerate(dimensions.output_shapes):
+            given = _fitting_buffer(self.outputs[position], shape, buffers)
+            if given is None or position in self.manifest.data_dependent_outputs:
+                given = dimensions.allocators[position]()
+            outputs.append(given)
         return outputs
 
-    def _allocate(
-        self,
-        workspace: Workspace,
-        position: int,
-        shape: tuple[int, ...],
-        buffers: Mapping[str, Array],
-    ) -> Array:
-        spec = self.outputs[position]
-        given = buffers.get(spec.name)
-        if (
-            given is not None
-            and given.flags.carray
-            and (given.shape, given.dtype) == (shape, spec.dtype)
-        ):
-            return given
-        return workspace.outputs.empty(shape, spec.dtype)
+    def _copy_data_dependent(
+        self, workspace: Workspace, outputs: list[Array], buffers: Mapping[str, Array]
+    ) -> None:
+        """Fetch the outputs whose sizes the run has decided, which it left in its heap slots."""
+        _, _, shapes = self._find_sizes(workspace)
+        for position in self.manifest.data_dependent_outputs:
+            spec, shape = self.outputs[position], shapes[position]
+            if (output := _fitting_buffer(spec, shape, buffers)) is None:
+                output = workspace.outputs.empty(shape, spec.dtype)
+            source = workspace.buffers[1 + len(self.inputs) + position]
+            ctypes.memmove(output.ctypes.data, source, output.nbytes)
+            outputs[position] = output
 
-    def _check(self, status: int, workspace: Workspace) -> None:
-        if status == 0:
-            return
+    def _failure(self, status: int, workspace: Workspace) -> BaseException:
         context = workspace.context
         if workspace.errors:
-            raise workspace.errors[0]
+            return workspace.errors[0]
         if status == abi.NO_MEMORY:
-            raise too_large()
+            return too_large()
         if status > 0:
             index, extent = context[Context.FAULT_INDEX], context[Context.FAULT_EXTENT]
-            raise bad_index(self.kernels[status - 1], index, extent)
-        raise failed_condition(self.manifest.conditions[-status - 1], self._sizes(workspace))
+            return bad_index(self.kernels[status - 1], index, extent)
+        return failed_condition(self.manifest.conditions[-status - 1], self._sizes(workspace))
+
+
+def _fitting_buffer(
+    spec: abi.TensorSpec, shape: tuple[int, ...], buffers: Mapping[str, Array]
+) -> Array | None:
+    given = buffers.get(spec.name)
+    if given is None or not given.flags.carray or (given.shape, given.dtype) != (shape, spec.dtype):
+        return None
+    return given

@@ -48,12 +48,15 @@ def pool_functions(code: bytes) -> dict[str, int]:
 
 def pool_address(code: bytes, threads: int) -> int:
     """Return the pool, which starts on first use, or a null pointer for one thread."""
+    if threads <= 1:
+        return 0
     key = code, threads, (openmp := borrowed_threads.get())
-    if threads > 1 and key not in _pools:
-        with _starting:
-            if key not in _pools:
-                _pools[key] = _start(_library(code), threads, openmp)
-    return _pools.get(key, 0)
+    if address := _pools.get(key):
+        return address
+    with _starting:
+        if key not in _pools:
+            _pools[key] = _start(_library(code), threads, openmp)
+        return _pools[key]
 
 
 def pool_text(triple: str) -> str:

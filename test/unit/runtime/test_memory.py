@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nnopt.runtime.memory import address_of
+from nnopt.runtime.memory import store_addresses
 
 BLOCK = np.arange(24.0).reshape(4, 6)
 
@@ -14,4 +14,6 @@ BLOCK = np.arange(24.0).reshape(4, 6)
     ids=["whole", "view", "empty", "scalar", "read-only", "subclass"],
 )
 def test_the_address_of_an_array_is_numpys(array):
-    assert address_of(array) == array.ctypes.data
+    table = np.zeros(4, np.int64)
+    store_addresses(table.data, 1, [array, BLOCK])
+    assert table.tolist() == [0, array.ctypes.data, BLOCK.ctypes.data, 0]

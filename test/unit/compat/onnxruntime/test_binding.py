@@ -15,14 +15,18 @@ X = np.arange(-40, 41, dtype=np.float32).reshape(9, 9)
 either_runtime = pytest.mark.parametrize("runtime", [nnopt, ort], ids=["nnopt", "onnxruntime"])
 
 
-@pytest.fixture(scope="module")
-def sessions():
+def three_outputs():
     g = Graph()
     x = g.input("x", X, ["n", "m"])
     g.output("turned", "Transpose", x)
     g.output("square", "MatMul", x, "turned")
     g.output("places", "NonZero", x)
-    return {x: x.InferenceSession(g.model().SerializeToString()) for x in (nnopt, ort)}
+    return g.model().SerializeToString()
+
+
+@pytest.fixture(scope="module")
+def sessions():
+    return {x: x.InferenceSession(three_outputs()) for x in (nnopt, ort)}
 
 
 def bind(method, name, array):
@@ -62,13 +66,18 @@ def test_outputs_without_buffers_come_in_the_order_of_binding(sessions, runtime)
     assert binding.get_outputs() == []
 
 
-def test_kernels_write_straight_into_a_buffer(sessions, monkeypatch):
-    allocated, allocate = [], OutputPool.empty
-    monkeypatch.setattr(OutputPool, "empty", lambda *x: allocated.append(x[1]) or allocate(*x))
-    binding, turned = sessions[nnopt].io_binding(), np.empty((9, 4), np.float32)
+def test_kernels_write_straight_into_a_buffer(monkeypatch):
+    allocated = []
+
+    def allocator(pool, shape, dtype):
+        return lambda: allocated.append(shape) or np.empty(shape, dtype)
+
+    monkeypatch.setattr(OutputPool, "allocator", allocator)
+    session = nnopt.InferenceSession(three_outputs())
+    binding, turned = session.io_binding(), np.empty((9, 4), np.float32)
     binding.bind_cpu_input("x", X[:4])
     bind(binding.bind_output, "turned", turned)
-    sessions[nnopt].run_with_iobinding(binding)
+    session.run_with_iobinding(binding)
     np.testing.assert_array_equal(turned, X[:4].T)
     assert (4, 4) in allocated
     assert (9, 4) not in allocated

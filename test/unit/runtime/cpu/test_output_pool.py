@@ -23,6 +23,12 @@ def test_a_dropped_output_serves_a_slightly_larger_one():
     assert (later.shape, later.dtype, later.flags.carray) == ((1001, 64), F32, True)
 
 
+def test_outputs_start_at_a_cache_line():
+    pool = OutputPool(1)
+    outputs = [allocate(pool, rows) for rows in (128, 129, 1000, 100_000)]
+    assert [x.ctypes.data % 64 for x in outputs] == [0] * 4
+
+
 def test_any_view_keeps_an_output():
     pool = OutputPool(1)
     views = [allocate(pool)[3:].T, memoryview(allocate(pool)), np.from_dlpack(allocate(pool))]
