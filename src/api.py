@@ -35,16 +35,18 @@ def load(
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
     state: StateRequest | None = None,
+    typical: Mapping[str, int] | None = None,
 ) -> ModuleOp:
     """Read a model into a new module in the `nn` dialect.
 
     `shapes` fixes the shapes of inputs, and `dims` fixes dimensions by name. `outputs` chooses
     the tensors to compute; in an ONNX or TensorFlow model they may be any of its tensors.
-    `signature` chooses one function of a SavedModel or of MLIR. `state` is as for `compile`.
+    `signature` chooses one function of a SavedModel or of MLIR. `state` and `typical` are as
+    for `compile`.
     """
     from nnopt.compilation import modules
 
-    fixed = Fixed.checked(shapes, dims, outputs, signature, state)
+    fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical)
     return modules.load(resolve(source), fixed, reading=modules.Reading(every_function=True))
 
 
@@ -104,6 +106,7 @@ def compile(
     profile: bool = False,
     memory: str | Mapping[str, int | str] | None = None,
     state: StateRequest | None = None,
+    typical: Mapping[str, int] | None = None,
     example_inputs: object = None,
     dynamic_shapes: object = None,
 ) -> Model:
@@ -113,15 +116,16 @@ def compile(
     searching for faster schedules. `schedules` overrides those of single kernels, each given
     by its name or by a source node's. With `profile`, the model has timers for `nnopt.profile`.
     `memory` is as for `build_c`. `state` maps outputs to the inputs that they feed in the next
-    call, and "auto" pairs them by their names. A PyTorch module needs `example_inputs`, a tuple
-    of its arguments or a dict of them by name, and takes `dynamic_shapes` as `torch.export` does.
+    call, and "auto" pairs them by their names. `typical` gives the usual values of dynamic
+    dimensions, as hints and never as limits. A PyTorch module needs `example_inputs`, a tuple of
+    its arguments or a dict of them by name, and takes `dynamic_shapes` as `torch.export` does.
     """
     if is_torch_module(source) and not isinstance(opt_level, Integral):
         raise UsageError(
             "the second argument is opt_level, a whole number; give a module's examples by name, "
             "as in nnopt.compile(module, example_inputs=(x,))"
         )
-    fixed = Fixed.checked(shapes, dims, outputs, signature, state)
+    fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical)
     options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
     options = replace(options.within(memory), timed=bool(profile))
     if example_inputs is None or not is_torch_module(source):

@@ -17,6 +17,8 @@ from nnopt.targets.target import Target, find_target
 
 HIGHEST_LEVEL = 3
 MAX_THREADS = 1024
+MAX_TYPICAL = 1 << 24
+"""No choice changes above this size, so a larger hint counts as this one."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Fixed:
     """This chooses one of a SavedModel's functions."""
     state: StateRequest | None = field(default=None, metadata=OPTIONAL)
     """This maps each output to the input that it feeds next. "auto" pairs them by name."""
+    typical: Mapping[str, int] | None = field(default=None, metadata=OPTIONAL)
+    """The code is made fastest for these values of dimensions that stay dynamic."""
 
     @staticmethod
     def checked(
@@ -38,6 +42,7 @@ class Fixed:
         outputs: Sequence[str] | None = None,
         signature: str | None = None,
         state: StateRequest | None = None,
+        typical: Mapping[str, int] | None = None,
     ) -> Fixed:
         if not all(given is None or isinstance(given, Mapping) for given in (shapes, dims)):
             raise UsageError("shapes and dims are dicts, as in shapes={'input': (1, 3, 224, 224)}")
@@ -52,6 +57,7 @@ class Fixed:
             None if names is None else tuple(names),
             signature,
             _state(state),
+            _typical(typical),
         )
 
 
@@ -165,6 +171,16 @@ def _state(state: object) -> StateRequest | None:
             f"state is 'auto', or a dict from outputs to the inputs that they feed, not {state!r}"
         )
     return dict(state) or None
+
+
+def _typical(typical: object) -> dict[str, int] | None:
+    if typical is None:
+        return None
+    if not isinstance(typical, Mapping) or not all(isinstance(name, str) for name in typical):
+        raise UsageError("typical is a dict, as in typical={'batch': 1, 'length': 200}")
+    sizes = {name: _size(typical[name], name) for name in sorted(typical)}
+    # Any code is fast on an empty tensor, such as the cache before a first token.
+    return {name: min(max(size, 1), MAX_TYPICAL) for name, size in sizes.items()} or None
 
 
 def _shape(value: object, name: str) -> tuple[int, ...]:

@@ -30,6 +30,7 @@ class Provenance:
             now.outputs or was.outputs,
             was.signature,
             now.state or was.state,
+            {**(was.typical or {}), **(now.typical or {})} or None,
         )
         return replace(self, fixed=fixed, source=earlier.source, sha256=earlier.sha256)
 
@@ -42,10 +43,13 @@ class Provenance:
                     f"the model was built with {name}={built.dims[name]}; for {wanted.dims[name]}, "
                     f"build it again from {self.source or 'its source'}"
                 )
+        hints, used = (wanted.typical or {}).items(), (built.typical or {}).items()
         return Fixed(
             {name: x for name, x in wanted.shapes.items() if built.shapes.get(name) != x},
             {name: x for name, x in wanted.dims.items() if name not in built.dims},
             None if wanted.outputs == built.outputs else wanted.outputs,
             None if wanted.signature == built.signature else wanted.signature,
             None if wanted.state == built.state else wanted.state,
+            {name: x for name, x in hints if name not in built.dims and (name, x) not in used}
+            or None,
         )

@@ -48,6 +48,13 @@ def add_model(parser: ArgumentParser, level: int = 3) -> None:
     add("--tune", type=float, default=0, metavar="SECONDS", help="search for faster schedules")
     add("--shape", type=_shapes, action="extend", metavar="INPUT=1x3x224x224", help="fix a shape")
     add("--dim", type=_dims, action="extend", metavar="NAME=SIZE", help="fix a named dimension")
+    add(
+        "--typical",
+        type=_dims,
+        action="extend",
+        metavar="NAME=SIZE",
+        help="the usual size of a dynamic dimension: a hint, never a limit",
+    )
     add("--outputs", type=lambda text: text.split(","), metavar="A,B", help="compute these tensors")
     add("--signature", metavar="NAME", help="of a SavedModel or .tflite; a function of an .mlir")
     add(
@@ -106,7 +113,8 @@ def chosen_fixed(arguments: Namespace) -> Fixed:
     if pairs and "auto" in requests:
         raise UsageError("--state takes either auto or pairs of names, not both")
     state = "auto" if "auto" in requests else pairs
-    return Fixed.checked(shapes, dims, arguments.outputs, arguments.signature, state)
+    typical = dict(arguments.typical or ())
+    return Fixed.checked(shapes, dims, arguments.outputs, arguments.signature, state, typical)
 
 
 def chosen_options(arguments: Namespace) -> Options:

@@ -17,6 +17,7 @@ from nnopt.dialects import functions, nn, storage
 from nnopt.dialects.nn.encodings import attach_report
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import check_module_states, states_of
+from nnopt.dialects.nn.typical_sizes import declare_typical_sizes
 from nnopt.dialects.quantization_report import Report
 from nnopt.dialects.stages import Stage
 from nnopt.dialects.text.document import Document
@@ -67,9 +68,37 @@ def read(
     plugins.registry()  # Installed ones may bind operators.
     if source.is_artifact:
         fixed = read_build(source.given).still_to_fix(fixed)
+    model = _read_with_state(source, fixed, watch, observers, reading)
+    if fixed.typical:
+        _check_typical_names(model, fixed)
+        if isinstance(model, ModuleOp):
+            declare_typical_sizes(model, fixed.typical)
+    return model
+
+
+def _check_typical_names(model: ModuleOp | Frontend, fixed: Fixed) -> None:
+    """A hint for a dimension that has been fixed does no harm, but a misspelt one is an error."""
+    if isinstance(model, Frontend):
+        shapes = [x.shape for x in model.inputs()]
+    elif Stage.of(model) == Stage.NN:
+        shapes = [nn.type_of(x).shape for x in nn.Graph.of(model).inputs.values()]
+    else:
+        return
+    if not fixed.shapes and None not in shapes:  # Otherwise the names are not all known here.
+        hints = {name: x for name, x in (fixed.typical or {}).items() if name not in fixed.dims}
+        Specialization(dims=hints).symbol_values({str(n): x or () for n, x in enumerate(shapes)})
+
+
+def _read_with_state(
+    source: ResolvedSource,
+    fixed: Fixed,
+    watch: Watch,
+    observers: Sequence[Observer],
+    reading: Reading,
+) -> ModuleOp | Frontend:
     if fixed.signature is not None and source.format not in _WITH_SIGNATURES:
         raise UsageError("only a SavedModel, a TFLite model or MLIR has signatures to choose from")
-    finish = partial(_finish_import, source.format, observers)
+    finish = partial(_finish_import, source.format, fixed, observers)
     reader: Callable[[Fixed], ModuleOp | Frontend] = partial(_read, source, watch, finish)
     if source.format == Format.MLIR:
         text = None if isinstance(source.given, ModuleOp) else reading.part or document_of(source)
@@ -177,7 +206,10 @@ def _read(
             return TensorFlowFrontend(frozen, wanted, finish)
 
 
-def _finish_import(found: Format, observers: Sequence[Observer], module: ModuleOp) -> None:
+def _finish_import(
+    found: Format, fixed: Fixed, observers: Sequence[Observer], module: ModuleOp
+) -> None:
+    declare_typical_sizes(module, fixed.typical or {})
     steps = list(import_passes(found, module))
     run_passes(steps, module, observers)
     if any(step.name == "integer-layers" for step in steps):

@@ -7,11 +7,13 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.arg_spec import parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
-from nnopt.dialects import functions, loop
+from nnopt.dialects import functions, index, loop
+from nnopt.dialects.nn.typical_sizes import complete_typical_sizes, typical_sizes
 from nnopt.dialects.stages import Stage, StagePass, new_context
 from nnopt.errors import UsageError
 from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE, MachinePass
@@ -41,7 +43,13 @@ def run_passes(
             if fits_any_stage(step):  # A plain xDSL pass sees the whole module, as it would there.
                 step.apply(context, module)
             else:
-                functions.for_each(module, partial(step.apply, context))
+                functions.for_each(module, partial(_apply_with_hints, step, context))
+
+
+def _apply_with_hints(step: StagePass, context: Context, module: ModuleOp) -> None:
+    is_graph = step.stage == Stage.NN
+    with index.using_hints((complete_typical_sizes if is_graph else typical_sizes)(module)):
+        step.apply(context, module)
 
 
 def with_required(steps: Iterable[StagePass]) -> list[StagePass]:

@@ -25,7 +25,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from nnopt.dialects import nn
+from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info.flop_count import edge_key
 from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.nn.ties import carried_origin, overwrites, updater
@@ -194,6 +194,6 @@ class _Group:
         """Probe an op as a part of a kernel, or as the last op of a new one."""
         numbers = self._numbers
         wiring = [numbers.setdefault(x, len(numbers)) for x in (*op.results, *op.operands)]
-        key = (signature := op.signature) and (kernel, signature, *wiring)
+        key = (signature := op.signature) and (kernel, signature, index.hints_in_force(), *wiring)
         probe = kernel.joined if kernel else ProbedKernel.of
         return _verdicts.recall(key, lambda: probe(op, numbers))

@@ -97,10 +97,10 @@ def _largest_sum(weights: Array, low: int, high: int) -> int:
 
 
 def tile_count(conv: nn.ConvOp, tile: int) -> int:
-    """Estimate how many tiles the result has. A dynamic batch counts as 1."""
+    """Estimate how many tiles the result has."""
     batch, _, space = conv.take_apart(conv.type.shape)
     per_image = math.prod(-(-index.size_hint(size) // tile) for size in space)
-    return per_image * (batch if isinstance(batch, int) else 1)
+    return per_image * index.size_hint(batch)
 
 
 def _cost(conv: nn.ConvOp, tile: int) -> float:

@@ -35,6 +35,7 @@ def verify(
     schedules: Mapping[str, str] | None = None,
     memory: str | Mapping[str, int | str] | None = None,
     state: StateRequest | None = None,
+    typical: Mapping[str, int] | None = None,
     reproducer: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Compile a model as `compile` does, run it, and compare every element of its results.
@@ -45,7 +46,7 @@ def verify(
     "reproducer" describes the files written to that folder, or else to a temporary one.
     A model with state runs for several frames, of which `inputs` are the first.
     """
-    fixed = Fixed.checked(shapes, dims, outputs, signature, state)
+    fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical)
     resolved = resolve(source)
     build = read_build(source) if resolved.is_artifact else None
     chosen = target if target is not None else build.built_for() if build else "cpu"

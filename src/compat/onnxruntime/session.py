@@ -58,6 +58,7 @@ class InferenceSession(metaclass=_SessionType):
     runs_on_nnopt = True
     _enable_fallback = True
     _trace: Trace | None = None
+    _typical: Mapping[str, int] | None = None
 
     @api_call()
     def __init__(
@@ -73,6 +74,7 @@ class InferenceSession(metaclass=_SessionType):
         source = Serialized(path_or_bytes) if isinstance(path_or_bytes, bytes) else path_or_bytes
         self._source, self._options = source, sess_options or SessionOptions()
         self._enable_fallback = bool(int(more.get("enable_fallback", 1)))
+        self._typical = more.get("typical")
         settings = read_options(self._options)
         if settings.enable_profiling:
             self._trace = Trace(settings.profile_file_prefix)
@@ -101,7 +103,8 @@ class InferenceSession(metaclass=_SessionType):
             if header:  # An override may name a dimension that the model lacks.
                 known = {size for _, shape, _ in header["inputs"] for size in shape}
                 dims = {name: size for name, size in dims.items() if name in known}
-            self._model = compile_model(source, replace(options, fixed=Fixed.checked(dims=dims)))
+            fixed = Fixed.checked(dims=dims, typical=self._typical)
+            self._model = compile_model(source, replace(options, fixed=fixed))
         self._header, self._dims, self._target = header, dims, target
         self._describe()
 

@@ -7,5 +7,6 @@ Divisors are positive, and variables and symbols are never negative.
 """
 
 from nnopt.dialects.index.algebra import *
+from nnopt.dialects.index.hints import *
 from nnopt.dialects.index.rewriting import *
 from nnopt.dialects.index.strides import *

@@ -1,4 +1,4 @@
-"""Replacing the variables and symbols in an index, and finding its value or a typical one."""
+"""Replacing the variables and symbols in an index, and finding its value."""
 
 from __future__ import annotations
 
@@ -17,14 +17,10 @@ from nnopt.dialects.index.algebra import (
     of_atom,
     product,
     remembered,
-    symbols,
     total,
     variables,
 )
 from nnopt.errors import ModelError
-
-DEFAULT_SIZE_HINT = 64
-"""The size that heuristics assume for a symbol. Correctness never rests on it."""
 
 
 def substitute(index: Index, values: Mapping[str, Index], extents: Extents | None = None) -> Index:
@@ -84,26 +80,6 @@ def static_size(size: Index, sizes: Mapping[str, int] | None = None) -> int:
 def at_origin(index: Index) -> int:
     """Give the value of an index that holds no symbol, where all its variables are zero."""
     return static_size(substitute(index, dict.fromkeys(variables(index), 0)))
-
-
-@remembered
-def size_hint(index: Index) -> int:
-    """Guess a typical value of a size. Variables are zero.
-
-    A guess may choose between correct programs. A proof needs `static_size` or `at_most`.
-    Symbols are `DEFAULT_SIZE_HINT`, or more where that would leave nothing, as after a long window.
-    """
-    for scale in (1, 16, 256, 4096):
-        value = _with_symbols_at(index, DEFAULT_SIZE_HINT * scale)
-        if value > 0 or not symbols(index):
-            return value
-    return 1
-
-
-def _with_symbols_at(index: Index, size: int) -> int:
-    value = replace_atoms(index, lambda atom: {"symbol": size, "variable": 0}.get(atom.kind))
-    assert isinstance(value, int)
-    return value
 
 
 @remembered

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.dialects import loop
+from nnopt.dialects import index, loop
 from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.schedules import gpu as gpu  # A stored schedule may use its primitives.
+from nnopt.lowering.schedules.ample_hints import ample_hints
 from nnopt.lowering.schedules.apply import adopt, calls_by_kernel, constant_arguments
 from nnopt.lowering.schedules.cpu.rules import plan_kernel
 from nnopt.lowering.schedules.plan import Draft
@@ -43,16 +44,17 @@ def choose_schedules(
     for state in list(unscheduled_kernels(module)):
         plan: Draft
         kernel = state.kernel
-        if isinstance(machine, loop.GpuMachine):
-            from nnopt.lowering.schedules.gpu.fallback import plan_launches
-            from nnopt.lowering.schedules.gpu.plan import GpuPlan
-            from nnopt.lowering.schedules.gpu.rules import GPU_RULES
+        with index.using_hints(ample_hints(kernel, machine)):
+            if isinstance(machine, loop.GpuMachine):
+                from nnopt.lowering.schedules.gpu.fallback import plan_launches
+                from nnopt.lowering.schedules.gpu.plan import GpuPlan
+                from nnopt.lowering.schedules.gpu.rules import GPU_RULES
 
-            draft = GpuPlan(ScheduleState(kernel.clone(), state.constants), machine)
-            plan = plan_launches(draft, GPU_RULES)
-        else:
-            preferred = preferences.get(kernel.sym_name.data, Preferences())
-            plan = plan_kernel(state, machine, preferred)
+                draft = GpuPlan(ScheduleState(kernel.clone(), state.constants), machine)
+                plan = plan_launches(draft, GPU_RULES)
+            else:
+                preferred = preferences.get(kernel.sym_name.data, Preferences())
+                plan = plan_kernel(state, machine, preferred)
         if at_once:
             adopt(kernel, plan.state, plan.steps, calls[kernel.sym_name.data])
         else:

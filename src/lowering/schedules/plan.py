@@ -166,7 +166,8 @@ class CpuPlan(Draft):
         """Share leading axes among the threads, if the work is worth it."""
         is_dynamic = index.symbols(*self.kernel.extents.values())  # Then each run decides.
         worthwhile = is_dynamic or index.size_hint(work_of(nest, index.size_hint)) >= PARALLEL_WORK
-        if self.machine.threads > 1 and self.size(*names) > 1 and worthwhile:
+        may_be_several = self.size(*names) > 1 or index.symbols(*map(self.extent, names))
+        if self.machine.threads > 1 and may_be_several and worthwhile:
             self.step("parallel", *names)
 
 
