@@ -46,7 +46,7 @@ def size_hint(index: Index) -> int:
 
 
 def hints_reaching(size: Index, least: int) -> dict[str, int]:
-    """Give the hints in force, with the smallest ones in `size` doubled until it reaches `least`."""
+    """Give the hints in force, with the smallest in `size` doubled until it reaches `least`."""
     hints, names = dict(_hints.get()), sorted(symbols(size))
     while names and _size_hint(size, frozenset(hints.items())) < least:
         hint, name = min((hints.get(name, DEFAULT_SIZE_HINT), name) for name in names)

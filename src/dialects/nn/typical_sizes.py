@@ -106,7 +106,7 @@ class _AxisUses:
 
 
 def _guesses(tensor: nn.TensorType, uses: _AxisUses, known: Mapping[str, int]) -> dict[str, int]:
-    """Guess the sizes of one input. An axis that shows no role, such as a table's rows, gets none."""
+    """Guess the sizes of one input. An axis with no clear role, such as a table's rows, gets none."""
     batch = uses.batch_of(tensor.shape)
     others = sorted(index.symbols(*tensor.shape) - batch)
     guesses = dict.fromkeys(batch, BATCH)
@@ -121,7 +121,7 @@ def _guesses(tensor: nn.TensorType, uses: _AxisUses, known: Mapping[str, int]) -
 
 
 def _side(tensor: nn.TensorType, dynamic_axes: int) -> int:
-    """Give the power of two for each dynamic axis that brings a sample nearest to the usual size."""
+    """Give the power of two for the dynamic axes that brings a sample nearest its usual size."""
     channels = math.prod(size for size in tensor.shape[1:] if isinstance(size, int))
     exponent = round(math.log2(SAMPLE_ELEMENTS / max(channels, 1)) / dynamic_axes)
     longest = LONGEST_SIDES[min(dynamic_axes, len(LONGEST_SIDES)) - 1]
