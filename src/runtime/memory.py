@@ -18,7 +18,7 @@ from nnopt.support.system import HAS_HUGE_PAGES, advise_huge_pages, trim_heap
 
 Bytes = npt.NDArray[np.uint8]
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _TRIM_INTERVAL = 16 << 20
 
 
@@ -43,15 +43,15 @@ def round_up(size: int) -> int:
 
 def aligned_bytes(size: int) -> Bytes:
     """Allocate zeroed, page-aligned memory. Huge pages spare a large model most TLB misses."""
-    huge = size >= _HUGE_PAGE // 2 and HAS_HUGE_PAGES
+    huge = size >= HUGE_PAGE // 2 and HAS_HUGE_PAGES
     try:
-        memory = mmap.mmap(-1, size + (2 * _HUGE_PAGE if huge else 1), flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size + (2 * HUGE_PAGE if huge else 1), flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise InputError(
             f"the model needs {size:,} bytes of memory, which are not there"
         ) from error
     array = np.frombuffer(memory, np.uint8)
-    start = -array.ctypes.data % _HUGE_PAGE if huge else 0
+    start = -array.ctypes.data % HUGE_PAGE if huge else 0
     if huge:
         advise_huge_pages(memory)
     return array[start : start + size]

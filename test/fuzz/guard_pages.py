@@ -74,16 +74,12 @@ class Guards:
             addresses = [copy.ctypes.data for copy in copies]
             return SimpleNamespace(block=np.empty(0), addresses=addresses, copies=copies)
 
-        def allocate_output(pool, shape, dtype):
-            return self.empty(shape, dtype)
-
         def output_allocator(pool, shape, dtype):
             return partial(self.empty, shape, dtype)
 
         with (
             mock.patch.object(workspace, "aligned_bytes", self.bytes),
             mock.patch.object(Weights, "place", place_weights),
-            mock.patch.object(OutputPool, "empty", allocate_output),
             mock.patch.object(OutputPool, "allocator", output_allocator),
         ):
             yield self

@@ -201,7 +201,7 @@ class CompiledModel(Model):
         for position in self.manifest.data_dependent_outputs:
             spec, shape = self.outputs[position], shapes[position]
             if (output := _fitting_buffer(spec, shape, buffers)) is None:
-                output = workspace.outputs.empty(shape, spec.dtype)
+                output = workspace.outputs.allocator(shape, spec.dtype)()
             source = workspace.buffers[1 + len(self.inputs) + position]
             ctypes.memmove(output.ctypes.data, source, output.nbytes)
             outputs[position] = output

@@ -11,7 +11,7 @@ F32 = np.dtype(np.float32)
 
 def allocate(pool, rows=1000):
     pool.begin_run()
-    return pool.empty((rows, 64), F32)
+    return pool.allocator((rows, 64), F32)()
 
 
 def test_a_dropped_output_serves_a_slightly_larger_one():
@@ -46,7 +46,7 @@ def test_unwanted_blocks_are_given_back():
 
 def test_outputs_that_were_collected_and_dropped_at_once_are_given_back():
     pool, dtype = OutputPool(1), np.dtype(np.uint8)
-    outputs = [pool.empty((1 << 16,), dtype) for _ in range(50)]
+    outputs = [pool.allocator((1 << 16,), dtype)() for _ in range(50)]
     blocks = [weakref.ref(x.base.base.obj) for x in outputs]
     del outputs
     assert sum(block() is not None for block in blocks) == SPARE_RUNS
