@@ -24,6 +24,7 @@ endif
 .PHONY: demo test test-oldest test-models test-tensorflow test-install test-conformance conformance
 .PHONY: fuzz lint format bench bench-cold-start bench-tensorflow bench-trees clean test-libraries
 .PHONY: test-opencl test-ptx test-binding test-gpu bench-gpu test-torch bench-torch
+.PHONY: bench-layers bench-architectures
 
 demo: $(VENV)/has-core
 	"$(BIN)/python" examples/demo.py
@@ -104,6 +105,14 @@ format: $(VENV)/has-lint
 bench: $(VENV)/has-bench $(VENV)/has-export
 	$(PIP) --quiet uninstall --yes openvino-telemetry
 	"$(BIN)/python" -m bench $(ARGS)
+
+# Single layers beside onnxruntime. ARGS="'conv*' --fixed --threads 1" picks some, and other settings.
+bench-layers: $(VENV)/has-test
+	"$(BIN)/python" -m bench.layers $(ARGS)
+
+bench-architectures: $(VENV)/has-bench $(VENV)/has-export
+	$(PIP) --quiet uninstall --yes openvino-telemetry
+	"$(BIN)/python" -m bench.architecture_speed $(ARGS)
 
 bench-cold-start: $(VENV)/has-bench $(VENV)/has-export
 	"$(BIN)/python" -m bench.cold_start $(ARGS)

@@ -5,11 +5,10 @@ import json
 import sys
 from dataclasses import asdict
 from importlib import metadata
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from bench.arguments import add_timing_options
+from bench.arguments import add_json_option, add_timing_options
 from bench.comparison import compare
 from bench.flops import count_flops
 from bench.fma_peak import measure_fma_peak
@@ -71,14 +70,12 @@ def _parse_arguments() -> argparse.Namespace:
     )
     add_timing_options(parser)
     parser.add_argument("--target", default="cpu", help="nnopt's target; the peers stay on the CPU")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    add_json_option(parser)
     options = parser.parse_args()
     # Not `choices`: before Python 3.12 it rejects an empty list.
     for name in options.names:
         if name not in MODELS:
             parser.error(f"no model is called '{name}'; choose from {', '.join(MODELS)}")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        parser.error(f"--json needs a file in a folder that exists, not '{options.json}'")
     return options
 
 

@@ -4,6 +4,7 @@ A builder gives a module and, for each input, an example and its dynamic axes.
 """
 
 import warnings
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -238,6 +239,44 @@ def detr():
         backbone_config=hf.ResNetConfig(out_features=["stage4"]), attn_implementation="eager"
     )
     return FirstOutput(hf.DetrForObjectDetection(config)), image(320)
+
+
+@architecture
+def swin():
+    config = hf.SwinConfig(embed_dim=64, depths=[2, 2, 2, 2], num_heads=[2, 4, 8, 16])
+    return FirstOutput(hf.SwinForImageClassification(config)), image(224, axes={0: "batch"})
+
+
+class UNet(nn.Module):
+    """Three levels, with group norms, pools on the way down and transposed convolutions back up."""
+
+    def __init__(self, widths=(16, 32, 64, 128)):
+        super().__init__()
+
+        def block(channels, filters):
+            return nn.Sequential(
+                *(nn.Conv2d(channels, filters, 3, 1, 1), nn.GroupNorm(8, filters), nn.SiLU()),
+                *(nn.Conv2d(filters, filters, 3, 1, 1), nn.GroupNorm(8, filters), nn.SiLU()),
+            )
+
+        self.down = nn.ModuleList(block(a, b) for a, b in pairwise((3, *widths)))
+        self.grow = nn.ModuleList(nn.ConvTranspose2d(a, b, 2, 2) for a, b in pairwise(widths[::-1]))
+        self.up = nn.ModuleList(block(a, b) for a, b in pairwise(widths[::-1]))
+        self.classes = nn.Conv2d(widths[0], 4, 1)
+
+    def forward(self, x):
+        skips = [self.down[0](x)]
+        for block in self.down[1:]:
+            skips.append(block(F.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for grow, block in zip(self.grow, self.up, strict=True):
+            x = block(torch.cat([skips.pop(), grow(x)], 1))
+        return self.classes(x).softmax(1)
+
+
+@architecture
+def unet():
+    return UNet(), image(192)
 
 
 def export(name: str, path: Path) -> None:

@@ -2,23 +2,39 @@
 
 import argparse
 import os
+from collections.abc import Sequence
+from pathlib import Path
 
 
-def add_timing_options(parser: argparse.ArgumentParser) -> None:
+def add_timing_options(
+    parser: argparse.ArgumentParser, threads: Sequence[int] = (1, 2), rounds: int = 21
+) -> None:
+    possible = dict.fromkeys(min(count, os.cpu_count() or 1) for count in threads)
     parser.add_argument(
         "--threads",
         type=_counts,
-        default="1,2" if (os.cpu_count() or 1) > 1 else "1",
+        default=",".join(map(str, possible)),
         metavar="N,N",
         help="thread counts (default: %(default)s)",
     )
     parser.add_argument(
         "--rounds",
         type=_count,
-        default=21,
+        default=rounds,
         metavar="N",
         help="paired rounds (default: %(default)s)",
     )
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=_file, metavar="FILE", help="also write every figure here")
+
+
+def _file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"'{text}' is not a file in a folder that exists")
+    return path
 
 
 def _count(text: str) -> int:

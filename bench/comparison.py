@@ -52,7 +52,7 @@ class Comparison:
 def compare(setup: Setup, rounds: int, flops: int) -> Comparison:
     inputs = setup.model.inputs()
     # The first fresh process pays for a whole compilation, and the others find it in the cache.
-    with _empty_compile_cache():
+    with empty_compile_cache():
         footprints = {runtime: measure_footprint(runtime, setup) for runtime in LOADERS}
         warm = measure_footprint("nnopt", setup)
         runners = {runtime: load(setup) for runtime, load in LOADERS.items()}
@@ -79,7 +79,11 @@ def compare(setup: Setup, rounds: int, flops: int) -> Comparison:
 
 
 def check_outputs(
-    runtime: str, actual: Arrays, expected: Arrays, reference: str = REFERENCE
+    runtime: str,
+    actual: Arrays,
+    expected: Arrays,
+    reference: str = REFERENCE,
+    tolerance: float = TOLERANCE,
 ) -> float:
     """Returns the largest relative L2 error of any output, or raises if one is wrong."""
     if actual.keys() != expected.keys():
@@ -94,18 +98,18 @@ def check_outputs(
             )
         # Not linalg.norm: it would wake the BLAS's own pool of spinning threads.
         exact = wanted.astype(np.float64)
-        error = float(np.sqrt(np.square(got - exact).sum() / np.square(exact).sum()))
-        if np.isnan(error) or error > TOLERANCE:
+        error = float(np.sqrt(np.square(got - exact).sum() / (np.square(exact).sum() or 1)))
+        if np.isnan(error) or error > tolerance:
             raise BenchError(
                 f"{runtime}'s '{name}' differs from {reference}'s by a relative L2 error of "
-                f"{error:.1e}; the limit is {TOLERANCE:.0e}"
+                f"{error:.1e}; the limit is {tolerance:.0e}"
             )
         errors.append(error)
     return max(errors)
 
 
 @contextmanager
-def _empty_compile_cache() -> Iterator[None]:
+def empty_compile_cache() -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory(prefix="nnopt-bench-") as folder,
         mock.patch.dict(os.environ, NNOPT_CACHE_DIR=folder, NNOPT_CACHE_SIZE=""),

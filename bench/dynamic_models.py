@@ -1,12 +1,16 @@
 """Models that nnopt was not tuned for, with the dynamic shapes that their files leave open."""
 
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from bench.models import Arrays, Model
+from bench.models import Arrays, Model, Shapes
+
+MODEL_TOLERANCE = 1e-3
+"""The relative L2 error against onnxruntime that a whole model with random weights may have."""
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,24 @@ class Architecture(Model):
 
     def inputs(self, seed: int = 0) -> Arrays:
         return dict(np.load(self.path().with_suffix(".npz")))
+
+
+@dataclass(frozen=True)
+class ModelFile(Architecture):
+    """A model that lies outside the cache, with its inputs in an `.npz` file beside it."""
+
+    file: Path = field(kw_only=True)
+
+    @staticmethod
+    def at(file: Path) -> "ModelFile":
+        return ModelFile(file.stem, {}, partial(shutil.copy, file), _draw_nothing, file=file)
+
+    def path(self) -> Path:
+        return self.file
+
+
+def _draw_nothing(shapes: Shapes, rng: np.random.Generator) -> Arrays:
+    return {}
 
 
 def _export(name: str, path: Path) -> None:
@@ -51,10 +73,10 @@ def write_wavenet(path: Path, blocks: int = 30) -> None:
 
 _NAMES = (
     *("t5-encoder", "detr", "smollm2", "yolo", "convnext", "segformer", "superres"),
-    *("conformer", "deberta", "llama-decode", "llama-prefill"),
+    *("conformer", "deberta", "llama-decode", "llama-prefill", "swin", "unet"),
 )
 _WRITERS = {name: partial(_export, name) for name in _NAMES} | {"wavenet": write_wavenet}
 
 DYNAMIC_MODELS: dict[str, Model] = {
-    name: Architecture(name, {}, write, lambda shapes, rng: {}) for name, write in _WRITERS.items()
+    name: Architecture(name, {}, write, _draw_nothing) for name, write in _WRITERS.items()
 }

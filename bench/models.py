@@ -22,7 +22,10 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Model:
-    """An ONNX model, and the fixed shapes at which every runtime is given it."""
+    """An ONNX model, and the fixed shapes at which every runtime is given it.
+
+    With no `shapes`, each runtime gets the shapes that the file declares.
+    """
 
     name: str
     shapes: Shapes

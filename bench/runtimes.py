@@ -6,6 +6,7 @@ Each loader imports its own runtime, so that a process measured for one holds no
 import importlib.util
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from bench.models import Arrays, Model
 
@@ -36,26 +37,42 @@ def load_nnopt(setup: Setup) -> Runner:
     return runner
 
 
+def load_session(setup: Setup) -> Runner:
+    """Load the model into nnopt as a user of onnxruntime would."""
+    import nnopt
+
+    options = _configured(nnopt.SessionOptions(), setup)
+    return _session_runner(nnopt.InferenceSession(setup.model.path(), options))
+
+
 def load_onnxruntime(setup: Setup, settings: Mapping[str, str] | None = None) -> Runner:
     import onnxruntime
 
     from nnopt.support.real_onnxruntime import real_session
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = setup.threads
+    options = _configured(onnxruntime.SessionOptions(), setup)
     options.inter_op_num_threads = 1
     for key, value in (settings or {}).items():
         options.add_session_config_entry(key, value)
-    # With its dimensions fixed, onnxruntime can fold the shape arithmetic as the others do.
-    for name, size in setup.model.dimensions.items():
-        options.add_free_dimension_override_by_name(name, size)
     session = real_session(setup.model.path(), options, providers=["CPUExecutionProvider"])
-    for declared in session.get_inputs():
+    for declared in session.get_inputs() if setup.model.shapes else ():
         if tuple(declared.shape) != setup.model.shapes[declared.name]:
             raise BenchError(
                 f"onnxruntime sees '{declared.name}' as {declared.shape}; "
                 "name its free dimensions in the model's `dimensions`"
             )
+    return _session_runner(session)
+
+
+def _configured(options: Any, setup: Setup) -> Any:
+    options.intra_op_num_threads = setup.threads
+    # With its dimensions fixed, a session can fold the shape arithmetic as the others do.
+    for name, size in setup.model.dimensions.items():
+        options.add_free_dimension_override_by_name(name, size)
+    return options
+
+
+def _session_runner(session: Any) -> Runner:
     names = [output.name for output in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
@@ -66,7 +83,8 @@ def load_openvino(setup: Setup) -> Runner:
 
     core = openvino.Core()
     graph = core.read_model(setup.model.path())
-    graph.reshape({name: list(shape) for name, shape in setup.model.shapes.items()})
+    if setup.model.shapes:
+        graph.reshape({name: list(shape) for name, shape in setup.model.shapes.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         # The default is bfloat16 wherever the processor has it.

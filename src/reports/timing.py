@@ -16,11 +16,11 @@ _NAP_SECONDS = 0.02
 _MOST_NAPS = 15
 # After the pause the pool is asleep and the caches hold another contender's weights.
 _WARM_UP_SECONDS = 0.02
-_TURN_SECONDS = 0.05
+TURN_SECONDS = 0.05
 
 
 def paired_rounds(
-    contenders: Mapping[str, Callable[[], object]], rounds: int
+    contenders: Mapping[str, Callable[[], object]], rounds: int, turn_seconds: float = TURN_SECONDS
 ) -> dict[str, list[float]]:
     """Gives each contender one turn per round; returns its seconds per call in each round."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
@@ -31,7 +31,7 @@ def paired_rounds(
         for name in order:
             _pause_until_idle()
             _call_for(_WARM_UP_SECONDS, contenders[name])
-            seconds[name].append(statistics.median(_call_for(_TURN_SECONDS, contenders[name])))
+            seconds[name].append(statistics.median(_call_for(turn_seconds, contenders[name])))
     return seconds
 
 
