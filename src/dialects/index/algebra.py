@@ -422,6 +422,10 @@ def floor_divide(a: Index, b: Index, extents: Extents) -> Index:
             return whole + int(span.low // b)
         if split := _split_fine_part(rest, b, extents):
             return whole + floor_divide(split[1], b // split[0], extents)
+    elif variables(rest) and len(terms := [x for x in terms_of(b) if x[1]]) == 1:
+        number = terms[0][1]  # The divisor is this times dynamic sizes.
+        if number > 1 and (split := _split_fine_part(rest, number, extents)):
+            return whole + floor_divide(split[1], _split_multiples(b, split[0])[0], extents)
     inner = as_atom(rest)
     if inner is not None and inner.kind == "floordiv":
         return whole + floor_divide(inner.args[0], inner.args[1] * b, extents)
