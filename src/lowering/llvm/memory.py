@@ -17,9 +17,11 @@ from typing import NamedTuple
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import BY_NAME, DType, Number
 from nnopt.dialects.index import Index, Shape
+from nnopt.lowering.analysis.lanes import LanePattern
 from nnopt.lowering.llvm.code import Value, lanes_of
 from nnopt.lowering.llvm.function import State
 from nnopt.lowering.llvm.indices import Indices
+from nnopt.lowering.llvm.shuffled_access import load_shuffled, store_shuffled
 from nnopt.lowering.llvm.types import POINTER, Type, i1, i8, i32, scalar_type, vector_type
 
 MAX_PADDING = 1 << 16
@@ -86,6 +88,8 @@ class _Address(NamedTuple):
     lanes: int | None
     mask: Value | None
     """If `lanes` is None, one flag for the whole access."""
+    pattern: LanePattern | None = None
+    """Where the lanes lie from `pointer`, if they are near one another but not contiguous."""
 
 
 class MemoryEmitter:
@@ -110,9 +114,15 @@ class MemoryEmitter:
         function, dtype = self.function, access.dtype
         if self._is_outside(access):
             return function.constant(access.fill, scalar_type(dtype))
-        address = self._address(access, may_overrun=True)
+        address = self._address(access, is_load=True)
         kind = vector_type(access.element, address.lanes)
-        if address.lanes is None and address.mask is not None:
+        if address.pattern is not None:
+            fill = function.constant(access.fill, access.element)
+            mask = address.mask and self._full_mask(address)
+            value = load_shuffled(
+                function, address.pointer, address.pattern, mask, fill, dtype.itemsize
+            )
+        elif address.lanes is None and address.mask is not None:
             pointer = function.select(address.mask, address.pointer, self._fill_array(access, 0, 0))
             value = function.load(pointer, kind, dtype.itemsize)
         elif address.mask is None and lanes_of(address.pointer) is None:
@@ -133,7 +143,7 @@ class MemoryEmitter:
 
     def store(self, access: Access, value: Value) -> None:
         function, dtype = self.function, access.dtype
-        address = self._address(access, may_overrun=False)
+        address = self._address(access, is_load=False)
         if dtype.kind == "b":
             value = function.convert("zext", value, i8)
         if address.lanes is None and lanes_of(value) is not None:
@@ -144,7 +154,11 @@ class MemoryEmitter:
             function.store(value, address.pointer, dtype.itemsize)
             return []
 
-        if address.lanes is None and address.mask is not None:
+        if address.pattern is not None:
+            store_shuffled(
+                function, address.pointer, address.pattern, self._full_mask(address), value
+            )
+        elif address.lanes is None and address.mask is not None:
             function.branch(address.mask, plain_store, list)
         elif address.mask is None and lanes_of(address.pointer) is None:
             plain_store()
@@ -229,7 +243,7 @@ class MemoryEmitter:
         links = [_AddressLink(depth, x, None, indices.bounds(x)) for depth, x in sums]
         return _Route(sorted([*links, *guarded], key=lambda x: x.depth), constant, across, masks)
 
-    def _address(self, access: Access, may_overrun: bool) -> _Address:
+    def _address(self, access: Access, is_load: bool) -> _Address:
         """Most points of a tile differ only by a constant, and so share one route."""
         function, indices, element = self.function, self.indices, access.element
         lane = access.lanes.number if access.lanes else ""
@@ -262,20 +276,24 @@ class MemoryEmitter:
         if across == 0 and not scattered:
             # The lanes that a padded index turns off have no address of their own to differ in.
             assert mask is None
-            if not (may_overrun and self._always_inside(access)):
+            if not (is_load and self._always_inside(access)):
                 pending = function.both(pending, self.any_active(access.lanes))
             return _Address(pointer, None, pending)
         assert access.lanes is not None
         mask = function.both(mask, pending)
         if across == index.variable(lane) and not scattered:
-            if not (may_overrun and self._row_holds_every_lane(access)):
+            if not (is_load and self._row_holds_every_lane(access)):
                 mask = function.both(mask, self.mask(access.lanes))
             return _Address(pointer, access.lanes.width, mask)
+        width, mask = access.lanes.width, function.both(mask, self.mask(access.lanes))
+        if not scattered and (pattern := indices.remembered(LanePattern.of, across, lane, width)):
+            size = access.dtype.itemsize
+            if pattern.can_load(size, mask is not None) if is_load else pattern.can_store(size):
+                return _Address(pointer, width, mask, pattern)
         offsets = indices.value(across)
         for offset in scattered:
             offsets = function.binary("add", offsets, offset)
-        pointers = function.advance(pointer, offsets, element)
-        return _Address(pointers, access.lanes.width, function.both(mask, self.mask(access.lanes)))
+        return _Address(function.advance(pointer, offsets, element), width, mask)
 
     def _follow(
         self, access: Access, links: Sequence[_AddressLink], tail: index.Interval

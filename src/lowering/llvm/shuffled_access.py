@@ -1,0 +1,61 @@
+"""Loading and storing nearby lanes as whole vectors and shuffles, in place of a gather."""
+
+from __future__ import annotations
+
+from nnopt.lowering.analysis.lanes import LanePattern
+from nnopt.lowering.llvm.code import Value
+from nnopt.lowering.llvm.function import IrBuilder
+from nnopt.lowering.llvm.types import POINTER, i1, vector_type
+
+
+def load_shuffled(
+    function: IrBuilder,
+    pointer: Value,
+    pattern: LanePattern,
+    mask: Value | None,
+    fill: Value,
+    alignment: int,
+) -> Value:
+    """The lanes that `mask` turns off touch no memory, and get the scalar `fill`."""
+    width, result = len(pattern.offsets), None
+    for run in pattern.runs:
+        start, kind = (
+            function.advance(pointer, run.start, fill.type),
+            vector_type(fill.type, len(run)),
+        )
+        if mask is None:
+            part = function.load(start, kind, alignment)
+        else:
+            args = [start, _mask_of(function, run, pattern, mask), function.splat(fill, len(run))]
+            part = function.intrinsic("masked.load", args, kind, kind, POINTER)
+        if result is None:
+            result = function.shuffle(
+                part, [run.index(x) if x in run else 0 for x in pattern.offsets]
+            )
+        else:
+            places = enumerate(pattern.offsets)
+            picks = [width + run.index(x) if x in run else lane for lane, x in places]
+            result = function.shuffle(result, picks, part)
+    assert result is not None
+    return result
+
+
+def store_shuffled(
+    function: IrBuilder, pointer: Value, pattern: LanePattern, mask: Value, value: Value
+) -> None:
+    for run in pattern.runs:
+        part = function.shuffle(value, _lanes_in(run, pattern, 0))
+        start = function.advance(pointer, run.start, value.type.element)
+        args = [part, start, _mask_of(function, run, pattern, mask)]
+        function.intrinsic("masked.store", args, None, part.type, POINTER)
+
+
+def _mask_of(function: IrBuilder, run: range, pattern: LanePattern, mask: Value) -> Value:
+    """An element is on if it belongs to a lane that is on."""
+    width = len(pattern.offsets)
+    off = function.splat(function.constant(False, i1), width)
+    return function.shuffle(mask, _lanes_in(run, pattern, width), off)
+
+
+def _lanes_in(run: range, pattern: LanePattern, gap: int) -> list[int]:
+    return [pattern.offsets.index(x) if x in pattern.offsets else gap for x in run]

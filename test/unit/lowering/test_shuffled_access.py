@@ -1,0 +1,49 @@
+"""Lanes at a small constant stride are loaded as whole vectors, and shuffled."""
+
+import numpy as np
+import pytest
+from ir_text import tensor, traced
+
+import nnopt
+from nnopt.compilation.codegen import make_text
+from nnopt.dialects import index
+from nnopt.dialects.stages import Stage
+from nnopt.lowering.analysis.lanes import LanePattern
+from nnopt.passes.manager import Pipeline
+from nnopt.targets.cpu import NAMED_CPUS
+
+LANE = index.variable("lane")
+
+
+def llvm_ir(module, cpu="x86-64-v4"):
+    Pipeline.of(2, NAMED_CPUS[cpu]).run(module, Stage.LLVM)
+    return make_text(module, NAMED_CPUS[cpu], "llvm-ir")
+
+
+@pytest.mark.parametrize("across", [2 * LANE, 3 * LANE, 4 * LANE, -LANE, LANE // 2, LANE % 3])
+def test_the_runs_cover_the_lanes_and_nothing_beyond(across):
+    pattern = LanePattern.of(across, "lane", 8)
+    covered = {offset for run in pattern.runs for offset in run}
+    assert covered == set(range(min(pattern.offsets), max(pattern.offsets) + 1))
+
+
+@pytest.mark.parametrize(
+    "across", [5 * LANE, LANE * index.symbol("n"), (LANE + index.variable("i")) // 2]
+)
+def test_distant_or_varying_lanes_have_no_pattern(across):
+    assert LanePattern.of(across, "lane", 8) is None
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, np.int64])
+@pytest.mark.parametrize("step", [2, 3, -1, -2])
+def test_strided_slices_of_any_length(step, dtype):
+    model = nnopt.compile(traced(lambda x: x[:, ::step], tensor(3, index.symbol("n"), dtype=dtype)))
+    for length in (1, 2, 15, 16, 33, 200, 257):
+        x = np.random.default_rng(length).integers(0, 250, (3, length)).astype(dtype)
+        np.testing.assert_array_equal(model(x), x[:, ::step])
+
+
+@pytest.mark.parametrize("step, gathers", [(2, False), (-1, False), (9, True)])
+def test_only_a_long_stride_is_gathered(step, gathers):
+    x = np.zeros((1, 9 * 128), np.float32)
+    assert ("gather" in llvm_ir(traced(lambda x: x[:, ::step], x))) == gathers
