@@ -61,6 +61,15 @@ TASKS_PER_THREAD = 4
 MIN_TILES_PER_BLOCK = 4
 """With fewer tiles, a panel would come from memory almost as often as it is used."""
 
+MAX_TILES_PER_BLOCK = 64
+"""More would save little, and a block may keep its partial results in scratch."""
+
+COPIED_ROWS = 24
+"""So many rows pay for copying a panel whose own rows lie far apart."""
+
+LARGE_PANEL = 16 << 10
+"""A panel of fewer bytes stays in L1 wherever its rows lie."""
+
 LONG_EPILOGUE = 150
 """From this many instructions on, a tile's epilogue is a loop, which compiles much sooner."""
 
@@ -168,6 +177,7 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     plan.run_in_parallel(nest, [*batch, *blocks, panel])
     position, packs = plan.argument_of(match.b), plan.can_pack(match.b)
     lies_badly = not in_words and (bool(dot) or not is_contiguous(match.b, lane))
+    lies_badly |= plan.size(*tiles, *tile_rows) >= COPIED_ROWS and _is_far_apart(plan, match, lane)
     copies = position is not None and tiles and not packs and lies_badly
     if copies:
         within = panel
@@ -204,6 +214,17 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
         assert position is not None
         plan.step("prefetch", position, chunks or panel, *tiles)
     return True
+
+
+def _is_far_apart(plan: CpuPlan, match: Contraction, lane: str) -> bool:
+    """Whether a panel's rows lie far apart, where they share cache sets and are not prefetched."""
+    stride = index.stride_along(match.b.offset, match.reduction.names[-1])
+    if stride is None or plan.kernel.is_tiled or plan.machine.vector_bytes <= 4:
+        return False
+    is_float = loop.dtype_of(match.reduction.result).kind == "f"
+    is_wide = index.symbols(stride) or index.size_hint(stride) > 4 * plan.size(lane)
+    panel_bytes = plan.size(*match.summed, lane) * _itemsize(match.b)
+    return is_float and bool(is_wide) and LARGE_PANEL <= panel_bytes <= plan.machine.l2_bytes // 2
 
 
 def _suits_dot_products(plan: CpuPlan, match: Contraction, lanes: int) -> bool:
@@ -352,18 +373,24 @@ def block_rows(
     b_bytes = plan.size(*match.summed, panel, lane) * _itemsize(match.b)
 
     # A block of `a` is read once for each panel, so it should stay in L2 beside two panels.
-    blocks = ceil_div(a_bytes, machine.l2_bytes // 2)
+    room = machine.l2_bytes // 2
     if b_bytes <= machine.l2_bytes // 4 and plan.can_pack(match.b):
         # All of `b` stays in L2, so small blocks cost nothing and keep `a` in L1.
-        blocks = ceil_div(a_bytes, machine.l1_bytes // 3)
-    blocks = index.minimum(blocks, ceil_div(tile_count, MIN_TILES_PER_BLOCK))
-    blocks = math.ceil(index.size_hint(blocks) * plan.preferences.block_scale)
-    if machine.threads > 1:
-        blocks = index.maximum(
-            blocks, ceil_div(TASKS_PER_THREAD * machine.threads, batches * panels)
+        room = machine.l1_bytes // 3
+    blocks = min(math.ceil(a_bytes / room), math.ceil(tile_count / MIN_TILES_PER_BLOCK))
+    blocks = math.ceil(blocks * plan.preferences.block_scale)
+    tasks = TASKS_PER_THREAD * machine.threads if machine.threads > 1 else 1
+    parts = math.ceil(tasks / (batches * panels))
+    if index.symbols(plan.extent(tiles)):
+        # The rows may be far more or fewer than is typical, so only the cache limits a block.
+        fitting = room * tile_count / max(a_bytes, 1) / plan.preferences.block_scale
+        most = min(max(int(fitting), MIN_TILES_PER_BLOCK), MAX_TILES_PER_BLOCK)
+        block, within = plan.unused("block"), plan.unused("tile")
+        plan.step("divide", tiles, parts, most, block, within)
+    else:
+        block, within = plan.split(
+            tiles, math.ceil(tile_count / max(blocks, parts)), "block", "tile"
         )
-    per_block = index.size_hint(ceil_div(tile_count, index.maximum(blocks, 1)))
-    block, within = plan.split(tiles, per_block, "block", "tile")
     return [block], [within], [row]
 
 

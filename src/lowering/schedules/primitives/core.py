@@ -148,6 +148,19 @@ def split(state: ScheduleState, axis: str, factor: int, outer: str, inner: str) 
 
 
 @primitive
+def divide(state: ScheduleState, axis: str, parts: int, most: int, outer: str, inner: str) -> None:
+    """Like `split`, but each run works out a factor, up to `most`, that gives `parts` tiles."""
+    require(parts > 0 and most > 0, "the count and the limit must be positive")
+    extent = state.axis(axis).extent
+    require(not index.variables(extent), "the extent must not depend on other axes")
+    factor = index.minimum(most, index.ceil_div(extent, parts))
+    start = factor * index.variable(outer)
+    count = index.ceil_div(extent, index.maximum(factor, 1))
+    tiles = [Axis(outer, count), Axis(inner, index.minimum(factor, extent - start))]
+    state.replace_axes([axis], tiles, {axis: start + index.variable(inner)})
+
+
+@primitive
 def overlap(state: ScheduleState, axis: str, factor: int, outer: str, inner: str) -> None:
     """Like `split`, but the last tile moves back to be full, and computes some results again.
 
