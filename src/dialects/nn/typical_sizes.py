@@ -106,7 +106,7 @@ class _AxisUses:
 
 
 def _guesses(tensor: nn.TensorType, uses: _AxisUses, known: Mapping[str, int]) -> dict[str, int]:
-    """Guess the sizes of one input. An axis with no clear role, such as a table's rows, gets none."""
+    """Guess the sizes of one input. An axis with no clear role, as in a table, gets none."""
     batch = uses.batch_of(tensor.shape)
     others = sorted(index.symbols(*tensor.shape) - batch)
     guesses = dict.fromkeys(batch, BATCH)
