@@ -5,6 +5,7 @@ Every rule holds for NaN, infinities and negative zero, so `x * 0`, `x - x` and 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import F64
 from nnopt.dialects.index import Shape
-from nnopt.dialects.nn.builder import Tensor, rebuild, sqrt
+from nnopt.dialects.nn.builder import Tensor, equal, rebuild, sqrt, where
 from nnopt.dialects.nn.decompositions.normalization import channel_moments
 from nnopt.dialects.nn.known_values import constant_value, scalar_constant
 from nnopt.transforms.appending import append_outermost
@@ -93,7 +94,7 @@ def drop_neutral(op: nn.AddOp | nn.SubOp | nn.MulOp | nn.DivOp) -> Tensor | None
 
 @rewrite
 def expand_small_power(op: nn.PowOp) -> Tensor | None:
-    """pow(x, 2)  ->  x * x, and likewise for 1 and 3."""
+    """pow(x, 2)  ->  x * x, and likewise for other small whole exponents and for square roots."""
     x = Tensor(op.lhs)
     match scalar_constant(op.rhs):
         case 1:
@@ -102,7 +103,22 @@ def expand_small_power(op: nn.PowOp) -> Tensor | None:
             return x * x
         case 3:
             return x * x * x
+        case 4:
+            return (square := x * x) * square
+        case -1:
+            return 1 / x
+        case -2:  # The square of x would overflow while the result is still a subnormal number.
+            return (inverse := 1 / x) * inverse
+        case 0.5:
+            return _root_as_power(x)
+        case -0.5:
+            return 1 / _root_as_power(x)
     return None
+
+
+def _root_as_power(x: Tensor) -> Tensor:
+    """Unlike a square root, the power is positive at -0 and at minus infinity."""
+    return abs(sqrt(where(equal(x, -math.inf), math.inf, x)))
 
 
 @rewrite

@@ -128,6 +128,18 @@ func.func @small_powers(%x: !nn.tensor<f32[2]>) -> !nn.tensor<f32[2]> {
 
 // -----
 
+func.func @inverse_root(%x: !nn.tensor<f32[2]>) -> !nn.tensor<f32[2]> {
+  %exponent = nn.constant [-0.5] : f32[]
+  %y = nn.pow %x, %exponent : f32[2]
+  func.return %y : !nn.tensor<f32[2]>
+}
+// CHECK-LABEL: @inverse_root(
+// CHECK-NOT:    nn.pow
+// CHECK:        nn.sqrt
+// CHECK:        %y = nn.div
+
+// -----
+
 func.func @other_powers_stay(%x: !nn.tensor<f32[2]>) -> !nn.tensor<f32[2]> {
   %fraction = nn.constant [2.5] : f32[]
   %mixed = nn.constant [2.0, 3.0] : f32[2]

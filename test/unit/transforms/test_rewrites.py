@@ -184,12 +184,14 @@ class TestCanonicalize:
         assert (ops == []) == dropped
         assert list(map(str, y)) == list(map(str, expected))
 
-    @pytest.mark.parametrize("power", [1, 2, 3, 4, -1])
+    @pytest.mark.parametrize("power", [1, 2, 3, 4, 5, -1, -2, 0.5, -0.5, 1.5])
     def test_powers(self, power):
         ops, y = rewritten("canonicalize", lambda x: build(nn.PowOp, x, power), EDGES)
-        assert ("pow" not in ops) == (power in (1, 2, 3))
+        assert ("pow" not in ops) == (power not in (5, 1.5))
         with np.errstate(all="ignore"):
-            assert_close(y, EDGES.astype(float) ** power)
+            expected = np.array([x**power for x in EDGES.astype(float).flat]).reshape(y.shape)
+            assert_close(y, expected)
+            assert (np.signbit(y) == np.signbit(expected))[~np.isnan(y)].all()
 
     @pytest.mark.parametrize("fill", [0, -1])
     def test_padding(self, fill):
