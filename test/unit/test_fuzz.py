@@ -63,15 +63,15 @@ def test_random_graphs_on_a_gpu(tmp_path, graphs):
 def test_a_small_error_is_found_shrunk_and_replayed(tmp_path):
     script = """
         import onnx_graphs
-        from nnopt.lowering.math.expand_math import _EXPANSIONS
+        from nnopt.lowering.math.functions import FUNCTIONS
         from onnx_graphs import views
 
         def tanh(g):
             return g.op("Tanh", g.pick(dtypes=["float32"], filled=True))
 
         onnx_graphs._STEPS[:] = [tanh, tanh, views.transpose, views.concat]
-        right = _EXPANSIONS["tanh"]
-        _EXPANSIONS["tanh"] = lambda x: right(x) * 1.0001
+        right = FUNCTIONS["tanh"]
+        FUNCTIONS["tanh"] = lambda x: right(x) * 1.0001
         raise SystemExit(run.main())
     """
     result = in_fuzz_folder(script, "--graphs", 1, "--seed", 3, "--out", tmp_path)

@@ -80,11 +80,23 @@ class GpuArithmetic(Arithmetic):
         (rest,) = self.function.loop(self.function.integer(0), count, [start], step)
         return math_library.remainder_result(Known(F64, rest), x, y)
 
-    def _evaluate(self, root: Scalar) -> Value:
-        values: dict[Scalar, Value] = {}
+    def _evaluate(self, root: Scalar, known: Mapping[Scalar, Value] | None = None) -> Value:
+        """What depends on a carried value waits for its step, where that value is `known`."""
+        values = dict(known or {})
         for node in formula.nodes(root):
-            values[node] = self._node(node, values)
+            if node not in values and (known or not node.variables):
+                values[node] = self._node(node, values)
         return values[root]
+
+    def _rare_step(self, node: formula.Iterate, values: Mapping[Scalar, Value]) -> Value:
+        """The library iterates only to take one step that most arguments skip."""
+        start = values[node.initial]
+        (result,) = self.function.branch(
+            values[node.moving],
+            lambda: [self._evaluate(node.body, {**values, node.carried: start})],
+            lambda: [start],
+        )
+        return result
 
     def _node(self, node: Scalar, values: Mapping[Scalar, Value]) -> Value:
         if isinstance(node, Known):
@@ -92,6 +104,8 @@ class GpuArithmetic(Arithmetic):
             return node.value
         if isinstance(node, formula.Literal):
             return self.literal(node.value, node.dtype)
+        if isinstance(node, formula.Iterate):
+            return self._rare_step(node, values)
         assert isinstance(node, formula.Apply)
         args = [values[arg] for arg in node.args]
         return self.apply(node.function, args, node.args[-1].dtype, node.dtype)

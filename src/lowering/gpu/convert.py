@@ -25,6 +25,7 @@ from nnopt.lowering.llvm.indices import index_type
 from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.manifest import record_manifest
 from nnopt.lowering.math.expand_math import ExpandMath
+from nnopt.lowering.math.functions import USING_FLOAT64
 from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.schedules.apply import ApplySchedulesPass, calls_by_kernel
 from nnopt.lowering.schedules.gpu.fallback import bind_threads
@@ -116,6 +117,10 @@ class ExpandMathForGpu(ExpandMath):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if isinstance(op, loop.ComputeOp) and not converts_half(op):
             super().match_and_rewrite(op, rewriter)
+
+    def expands(self, op: loop.ComputeOp) -> bool:
+        """An OpenCL device may lack float64. PTX calls those formulas as functions."""
+        return op.function.data not in USING_FLOAT64
 
 
 def _unused_name(stem: str, taken: Container[str]) -> str:

@@ -1,17 +1,19 @@
-"""The primitives that a CPU takes from the C library, as float64 formulas.
+"""The float64 primitives that a CPU takes from the C library, as formulas.
 
 PTX has only rough approximations of them, and NVIDIA's own library comes with the CUDA toolkit,
-which compiling does not need. Each formula is within a few units in the last place, so float32
-results, which are rounded from them, are all but exact. None has a branch.
+which compiling does not need. Each formula is within a few units in the last place, and none has a
+branch. float32 has shorter ones, in `lowering/math/`, which a CPU's vectors use too.
 """
 
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 
-from nnopt.dialects.dtypes import F64, I64
+from nnopt.dialects.dtypes import F32, F64, I64
 from nnopt.dialects.formula import Literal, Operand, Scalar, apply, polynomial
+from nnopt.lowering.math import functions
 from nnopt.lowering.math.trigonometry import two_over_pi
 
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
@@ -183,12 +185,12 @@ def _modulo_four(x: Scalar) -> Scalar:
     return apply("fma", apply("round", x * 0.25), -4.0, x)
 
 
-def _quarter_turns(x: Scalar, largest_exponent: int) -> tuple[Scalar, Scalar]:
+def _quarter_turns(x: Scalar) -> tuple[Scalar, Scalar]:
     """n and r, such that x = n pi / 2 + r up to whole turns, and r is at most pi / 4.
 
     Each 52 bits of 2 / pi give an exact product with x, from which whole turns drop out exactly.
     """
-    pieces = largest_exponent // 52 + 3
+    pieces = sys.float_info.max_exp // 52 + 3
     digits = two_over_pi(52 * pieces)
     high: Scalar = Literal(F64, 0.0)
     low = high
@@ -213,8 +215,8 @@ def _sine(n: Scalar, r: Scalar) -> Scalar:
     return _select(apply("and", n, 2) > 0, -value, value)
 
 
-def _trigonometric(name: str, x: Scalar, largest_exponent: int) -> Scalar:
-    n, r = _quarter_turns(x, largest_exponent)
+def _trigonometric(name: str, x: Scalar) -> Scalar:
+    n, r = _quarter_turns(x)
     sine, cosine = _sine(n, r), _sine(n + 1, r)
     return {"sin": sine, "cos": cosine, "tan": sine / cosine}[name]
 
@@ -252,10 +254,9 @@ FUNCTIONS = (*_FORMULAS, "sin", "cos", "tan")
 
 
 def library_formula(name: str, args: Sequence[Scalar]) -> Scalar:
-    dtype, wide = args[0].dtype, [arg.cast(F64) for arg in args]
-    if name not in _FORMULAS:
-        return _trigonometric(name, wide[0], 1024 if dtype == F64 else 128).cast(dtype)
-    return _FORMULAS[name](*wide).cast(dtype)
+    if args[0].dtype == F32:
+        return functions.FUNCTIONS[name](*args)
+    return _FORMULAS[name](*args) if name in _FORMULAS else _trigonometric(name, *args)
 
 
 # The remainder, which alone needs a loop. All its steps are exact.

@@ -38,6 +38,10 @@ def emit_steps(
             return flag
         return function.intrinsic("vector.reduce.or", [flag], i1, flag.type)
 
+    if not op.is_ancestor(op.advance.moving.owner):  # One test then holds for every step.
+        return function.branch(
+            is_moving(state), lambda: advance(op.count.data, state), lambda: state
+        )
     if op.count.data <= UNTESTED_STEPS:
         return advance(op.count.data, state)
     rounds, spare = divmod(op.count.data, STEPS_PER_TEST)

@@ -42,6 +42,7 @@ loop.kernel @exp_f64(%x: f64[]) {
 // CHECK-NEXT:    loop.load
 // CHECK-NEXT:    %result = loop.compute exp %value : f64
 
+// One logarithm at a time is left to the C library.
 loop.kernel @log_f32(%x: f32[]) {
   %value = loop.load %x[]
   %result = loop.compute log %value : f32
@@ -50,6 +51,30 @@ loop.kernel @log_f32(%x: f32[]) {
 // CHECK-LABEL: @log_f32(
 // CHECK-NEXT:    loop.load
 // CHECK-NEXT:    %result = loop.compute log %value : f32
+
+loop.kernel @log_in_vectors(%x: f32[8]) {
+  loop.for [i < 8 vector 8] {
+    %value = loop.load %x[i]
+    %result = loop.compute log %value : f32
+    loop.store %result, %x[i]
+  }
+}
+// CHECK-LABEL: @log_in_vectors(
+// CHECK-NOT:     {{loop.compute log|f64}}
+// CHECK:         loop.store
+
+// Only the step for large angles has float64.
+loop.kernel @sin_in_vectors(%x: f32[8]) {
+  loop.for [i < 8 vector 8] {
+    %value = loop.load %x[i]
+    %result = loop.compute sin %value : f32
+    loop.store %result, %x[i]
+  }
+}
+// CHECK-LABEL: @sin_in_vectors(
+// CHECK-NOT:     {{loop.compute (sin|.*f64)}}
+// CHECK:         loop.iterate 1 times
+// CHECK:         f64
 
 // Beside 1, a subnormal number is lost, so exp stops where those begin.
 loop.kernel @exp_plus_one(%x: f32[]) {

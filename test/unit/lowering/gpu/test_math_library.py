@@ -48,14 +48,14 @@ def assert_within(units, got, exact):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(name, F64) for name in FUNCTIONS if name != "pow"]
-    + [(x, F32) for x in ("log", "sin", "tan")],
+    + [(x, F32) for x in ("log", "sin", "cos", "tan")],
 )
 def test_accuracy(name, dtype):
     x = samples(dtype)
     with np.errstate(all="ignore"):
         reference = np.vectorize(math.erf) if name == "erf" else getattr(np, name)
         exact = reference(x if name == "erf" else x.astype(np.longdouble))
-        units = 0.501 if dtype == F32 else 16 if name == "erf" else 4
+        units = 3 if dtype == F32 else 16 if name == "erf" else 4
         assert_within(units, applied(name, x), exact)
 
 
@@ -68,7 +68,7 @@ def test_pow(dtype):
             np.log(np.finfo(dtype).max) * np.linspace(-1, 1, COUNT // 3) / np.log(abs(x[1::3]))
         )
         exact = np.power(x.astype(np.longdouble), y)
-        assert_within(0.501 if dtype == F32 else 16, applied("pow", x, y), exact)
+        assert_within(0.55 if dtype == F32 else 16, applied("pow", x, y), exact)
 
 
 def test_whole_powers_are_exact():
