@@ -127,6 +127,8 @@ class BodyEmitter(TileEmitter):
             with self._own_values():
                 for inner in op.body.block.ops:
                     self.statement(inner)
+                for value in () if loads else self._product(op) or [op.term]:
+                    self._interleave(value)
                 for number, point in enumerate(points):
                     if dot and loads:
                         state[number] = self._add_dot(op, loads, state[number], point)
@@ -246,6 +248,7 @@ class BodyEmitter(TileEmitter):
         unrolled = {n: x.count for n, x in self._tile.items() if n in axes and not x.lanes}
         inner = next((n for n, count in unrolled.items() if fills_word(op, n, count)), None)
         if inner is None or not any(x.lanes for x in self._tile.values()):
+            self._interleave(op.value)
             for point in self._points(axes):
                 value = self.value(op.value, point)
                 self.memory.store(self._access(op, point), value)

@@ -6,7 +6,7 @@ it depends on. In a matrix product with 6 rows by 4 vectors, that gives a microk
 loads, 4 vector loads and 24 accumulators, with no code here knowing what a matrix is.
 
 Pure ops are emitted when first needed, so each accumulator runs through its whole epilogue
-before the next one starts, and few values are live at once.
+before the next one starts, and few values are live at once. Only a small tile is interleaved.
 """
 
 from __future__ import annotations
@@ -37,6 +37,9 @@ Point = Mapping[str, int]
 """A point gives each tile axis its value, and the vector axis the number of its register."""
 
 Body = Callable[[State], State]
+
+INTERLEAVED = 4
+"""The intermediate values of more vectors than this would not fit in the registers."""
 
 
 @dataclass(frozen=True)
@@ -177,7 +180,23 @@ class TileEmitter(ABC):
         for values in itertools.product(*(range(self._tile[name].count) for name in names)):
             yield dict(zip(names, values, strict=True))
 
+    def _interleave(self, value: SSAValue) -> None:
+        """In a tile of a few vectors, emits each step of the arithmetic for all before the next.
+
+        A processor looks only so far ahead, so it cannot overlap long formulas that lie end to end.
+        """
+        op, members = value.owner, list(self._tile.values())
+        if len(members) != 1 or not members[0].lanes or not 1 < members[0].count <= INTERLEAVED:
+            return
+        first = dict.fromkeys(self._tile, 0)
+        if isinstance(op, loop.ComputeOp) and self._key(value, first) not in self._values:
+            for operand in op.args:
+                self._interleave(operand)
+            for point in self._points(self.dataflow.axes_of(op)):
+                self.value(value, point)
+
     def _emit_everywhere(self, value: SSAValue) -> None:
+        self._interleave(value)
         for point in self._points(self.dataflow.axes_of(value.owner)):
             self.value(value, point)
 
