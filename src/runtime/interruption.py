@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from nnopt.errors import TerminatedError
+
+T = TypeVar("T")
 
 _should_stop: ContextVar[Callable[[], object] | None] = ContextVar("should_stop", default=None)
 
 
-@contextmanager
-def stopping_when(should_stop: Callable[[], object]) -> Iterator[None]:
-    """This thread's runs ask `should_stop` now and then, and raise once it answers yes."""
+def stop_when(should_stop: Callable[[], object], run: Callable[[], T]) -> T:
+    """Call `run`, whose inferences ask `should_stop` now and then and raise once it answers yes.
+
+    A context manager would add half to the time of a small model's call.
+    """
     token = _should_stop.set(should_stop)
     try:
         check_stop()
-        yield
+        return run()
     finally:
         _should_stop.reset(token)
 

@@ -6,7 +6,7 @@ import os
 import traceback
 from abc import ABCMeta
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -28,7 +28,7 @@ from nnopt.errors import InputError, UsageError
 from nnopt.names import Outputs, spelled
 from nnopt.options import Fixed, Options
 from nnopt.runtime.inputs import Array, checked_names
-from nnopt.runtime.interruption import stopping_when
+from nnopt.runtime.interruption import stop_when
 from nnopt.sources import Serialized
 from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.support.api_calls import api_call
@@ -210,12 +210,13 @@ class InferenceSession(metaclass=_SessionType):
         """Run once, under the profiler and the `terminate` flag if there are such."""
         if run_options is None and self._trace is None:
             return self._infer(feed, buffers, None)
-        with ExitStack() as stack:
-            if self._trace is not None:
-                stack.enter_context(self._trace.event("model_run"))
-            if run_options is not None:
-                stack.enter_context(stopping_when(lambda: getattr(run_options, "terminate", False)))
-            return self._infer(feed, buffers, run_options)
+        run = partial(self._infer, feed, buffers, run_options)
+        if run_options is not None:
+            run = partial(stop_when, lambda: getattr(run_options, "terminate", False), run)
+        if (trace := self._trace) is None:
+            return run()
+        with trace.event("model_run"):
+            return run()
 
     def _infer(
         self, feed: Mapping[str, object], buffers: Mapping[str, Array], run_options: object

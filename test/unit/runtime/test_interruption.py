@@ -10,7 +10,7 @@ import pytest
 from onnx_graph import Graph, f32, i64
 
 import nnopt
-from nnopt.runtime.interruption import stopping_when
+from nnopt.runtime.interruption import stop_when
 from nnopt.targets.target import runs_here
 
 
@@ -69,8 +69,8 @@ def test_a_loop_stops_both_ways(loop, target):
     with pytest.raises(KeyboardInterrupt), soon(press_ctrl_c):
         model.run(endless)
     assert model.run(g.feeds)["y"] == expected
-    with pytest.raises(nnopt.TerminatedError), soon(stop.set), stopping_when(stop.is_set):
-        model.run(endless)
+    with pytest.raises(nnopt.TerminatedError), soon(stop.set):
+        stop_when(stop.is_set, lambda: model.run(endless))
     assert model.run(g.feeds)["y"] == expected
 
 
@@ -104,8 +104,8 @@ def test_a_run_with_no_loop_stops_between_its_kernels():
         x = g.op("MatMul", x, w)
     g.outputs.append(x)
     model, questions = nnopt.compile(g.model(), 0), iter([False, True])
-    with pytest.raises(nnopt.TerminatedError), stopping_when(lambda: next(questions)):
-        model(np.eye(400, dtype=np.float32))
+    with pytest.raises(nnopt.TerminatedError):
+        stop_when(lambda: next(questions), lambda: model(np.eye(400, dtype=np.float32)))
     assert model(f32([[1]])) == 1
 
 
