@@ -83,23 +83,57 @@ def span_inside(positions: Sequence[loop.Position], length: Index, extents: inde
     padded index is outside the span exactly when it is outside the axis.
     """
     whole, indices = Span(0, length), [position.index or 0 for position in positions]
-    if len(shifts := {_tile_shift(x, extents) for x in indices}) != 1 or 0 in shifts:
+    shift, *others = {_tile_shift(x, extents) for x in indices}
+    if others or shift == 0:
         return whole
-    spans = (span_of(x, frozenset(extents), extents) for x in indices)
-    span = reduce(lambda a, b: hull(a, b, extents), spans)
-    if all(not p.padded and index.is_affine((p.index or 0) - span.start) for p in positions):
+    rests = [x - shift for x in indices]
+    inner, is_padded = index.variables(*rests), any(p.padded for p in positions)
+    if index.symbols(*rests, *(extents[name] for name in inner)):
+        if (reach := _rising_span(rests, extents)) is None:
+            return whole
+        span = Span(shift + reach.start, reach.size)
+        reads_ends = len(inner) == 1  # Of several loops, one could be empty.
+    else:
+        spans = (span_of(x, frozenset(extents), extents) for x in indices)
+        span = reduce(lambda a, b: hull(a, b, extents), spans)
+        reads_ends = all(index.is_affine(x - span.start) for x in indices)
+    if reads_ends and not is_padded:
         return span  # Both ends are really read, so they are inside.
-    if not index.at_most(span.size + 1, length):
+    if index.at_most(length, span.size):
         return whole
-    return Span(index.minimum(index.maximum(span.start, 0), length - span.size), span.size)
+    size = index.minimum(span.size, length)
+    return Span(index.minimum(index.maximum(span.start, 0), length - size), size)
 
 
 def _tile_shift(position: Index, extents: index.Extents) -> Index:
-    """Returns the part of an index that only the tile moves, or 0 unless the rest is bounded."""
+    """Returns the part of an index that only the tile moves, or 0 if no such part stands apart."""
     shift = index.total(x for x in index.addends(position) if index.variables(x) - extents.keys())
-    rest = position - shift
-    is_dynamic = index.symbols(rest, *(extents[name] for name in index.variables(rest)))
-    return 0 if is_dynamic or index.variables(shift) & extents.keys() else shift
+    return 0 if index.variables(shift) & extents.keys() else shift
+
+
+def _rising_span(indices: Sequence[Index], extents: index.Extents) -> Span | None:
+    """Bounds indices that never fall as their variables rise, by their values at the loops' ends.
+
+    That works for dynamic extents too, as long as the indices stay a fixed distance apart.
+    """
+    first = indices[0]
+    distances = [distance for x in indices if isinstance(distance := x - first, int)]
+    if len(distances) < len(indices) or not _never_falls(first):
+        return None
+    names = index.variables(first)
+    low = index.substitute(first, dict.fromkeys(names, 0)) + min(distances)
+    high = index.substitute(first, {name: extents[name] - 1 for name in names}) + max(distances)
+    return Span(low, index.maximum(high - low + 1, 0))
+
+
+def _never_falls(position: Index) -> bool:
+    def rises(atom: index.Atom) -> bool:
+        if atom.kind == "floordiv":
+            return isinstance(atom.args[1], int) and _never_falls(atom.args[0])
+        return atom.kind == "variable"
+
+    terms = [term for term in index.terms_of(position) if any(x.variables for x in term[0])]
+    return all(factor > 0 and len(atoms) == 1 and rises(atoms[0]) for atoms, factor in terms)
 
 
 @dataclass(frozen=True)

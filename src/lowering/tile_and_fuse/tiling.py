@@ -7,11 +7,13 @@ the weights again for every tile, computing halos twice, and coarser tasks for t
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32
+from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.regions import Region, Span, elements
 from nnopt.lowering.tile_and_fuse.stages import ChainStage, StageTile
 
@@ -32,6 +34,15 @@ L3_SHARE = 8 << 20
 
 MAX_TILES = 64
 """An axis is cut into at most this many tiles, unless they have size 1."""
+
+MAY_GROW = 1.02
+"""Of two equal tilings, this prefers the one whose tiles do not grow with a dynamic size."""
+
+SERIAL_CYCLES = 100_000
+"""A chain may be left with fewer tiles than threads, at small sizes, if it then takes no longer."""
+
+Counts = dict[int, Index]
+"""The number of tiles along each axis of the result that is cut, from the outermost loop in."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,7 @@ def best_tiling(chain: Chain, machine: loop.Machine) -> ChainTiling | None:
     if loss >= sum(3 * (_reading(size, machine) - FROM_L2 * size) for size in between):
         return None  # No tiling could gain, so the search is spared.
     best = None
-    for sequence in _candidates(chain.stages[-1]):
+    for sequence in _candidates(chain.stages[-1], machine.threads):
         for counts in sequence:
             tiling = _estimate(chain, counts, machine)
             if tiling is None:
@@ -79,7 +90,7 @@ def best_tiling(chain: Chain, machine: loop.Machine) -> ChainTiling | None:
     return best
 
 
-def _candidates(last: ChainStage) -> Iterator[list[dict[int, index.Index]]]:
+def _candidates(last: ChainStage, threads: int) -> Iterator[Iterable[Counts]]:
     """Yields series of tile counts by axis, in each of which one axis is cut ever finer.
 
     Some others are cut into single positions. The last axis stays whole, for the vectors.
@@ -90,18 +101,40 @@ def _candidates(last: ChainStage) -> Iterator[list[dict[int, index.Index]]]:
         yield [groups]
     for axis in axes:
         others = [other for other in axes if other != axis and last.periods[other] == 1]
-        counts: Sequence[index.Index] = [shape[axis]] if last.periods[axis] == 1 else []
-        if isinstance(size := shape[axis], int) and size % last.periods[axis] == 0:
-            steps = size // last.periods[axis]
-            tile_sizes = {-(-steps // count) for count in range(2, min(steps, MAX_TILES) + 1)}
-            counts = _thinned(sorted({steps, *(-(-steps // each) for each in tile_sizes)}))
-            counts = [count for count in counts if count != 1]
+        # A batch that is typically 1 may be 32, which must make more tiles and not larger ones.
+        batches = [other for other in others if index.size_hint(shape[other]) == 1]
+        others = [other for other in others if other not in batches]
         for number in range(len(others) + 1):
-            for single in itertools.combinations(others, number):
-                yield [{**{x: shape[x] for x in single}, axis: count} for count in counts]
+            for chosen in itertools.combinations(others, number):
+                singles = {x: shape[x] for x in sorted([*batches, *chosen])}
+                yield _series(last, singles, axis, threads)
 
 
-def _groups(last: ChainStage) -> dict[int, index.Index]:
+def _series(last: ChainStage, singles: Counts, axis: int, threads: int) -> Iterator[Counts]:
+    size, period = last.buffer(-1).shape[axis], last.periods[axis]
+    if isinstance(size, int) and size % period:
+        return
+    steps = index.size_hint(index.ceil_div(size, period))
+    tile_sizes = {-(-steps // count) for count in range(2, min(steps, MAX_TILES) + 1)}
+    counts = _thinned(sorted({steps, *(-(-steps // each) for each in tile_sizes)}))
+    if isinstance(size, int):
+        yield from ({**singles, axis: count} for count in counts if count != 1)
+        return
+    all_steps = index.ceil_div(size, period)
+    for each in (-(-steps // count) for count in sorted({1, *counts})):
+        # The tiles stay about this high at any size, and there are enough of them for the threads.
+        number = index.ceil_div(all_steps, max(each, 1))
+        if each > 1 and _fewest(singles.values()) < threads:
+            number = index.minimum(threads * index.ceil_div(number, threads), all_steps)
+        yield {**singles, axis: number}
+
+
+def _fewest(counts: Iterable[Index]) -> int:
+    """Gives the number of tiles when each dynamic axis has one."""
+    return math.prod(count for count in counts if isinstance(count, int))
+
+
+def _groups(last: ChainStage) -> Counts:
     """Proposes a tile for each group, if the columns come in groups behind three other axes.
 
     Such a tile has the same loops as the whole, and needs only its own part of the weights.
@@ -120,7 +153,7 @@ def _thinned(counts: Sequence[int]) -> list[int]:
     return kept[1:]
 
 
-def _cut(last: ChainStage, counts: dict[int, index.Index]) -> tuple[tuple[loop.Axis, ...], Region]:
+def _cut(last: ChainStage, counts: Counts) -> tuple[tuple[loop.Axis, ...], Region]:
     """Cuts the result into tiles of one size. The last on an axis moves back to be full.
 
     Two threads may then store one element. They store the same bits, as the order of a sum does
@@ -129,8 +162,8 @@ def _cut(last: ChainStage, counts: dict[int, index.Index]) -> tuple[tuple[loop.A
     axes, region = [], [Span(0, size) for size in last.buffer(-1).shape]
     for axis, count in counts.items():
         name, period = f"{last.result_axes[axis]}_tile", last.periods[axis]
-        steps = region[axis].size // period
-        each = 1 if count == steps else index.ceil_div(steps, count)
+        steps = index.ceil_div(region[axis].size, period)
+        each = 1 if count == steps else index.ceil_div(steps, index.maximum(count, 1))
         start = each * index.variable(name)
         start = start if each * count == steps else index.minimum(start, steps - each)
         region[axis] = Span(period * start, period * each)
@@ -139,19 +172,18 @@ def _cut(last: ChainStage, counts: dict[int, index.Index]) -> tuple[tuple[loop.A
 
 
 def _estimate(
-    chain: Chain, counts: dict[int, index.Index], machine: loop.Machine
+    chain: Chain, counts: Counts, machine: loop.Machine
 ) -> ChainTiling | None:
     """Prices a tiling, unless its tiles are too large for the cache or too few for the threads."""
     axes, region = _cut(chain.stages[-1], counts)
-    fewest = index.size_hint(index.product(x.extent for x in axes if isinstance(x.extent, int)))
-    if fewest < machine.threads or any(a.name in s.extents for a in axes for s in chain.stages):
+    count = index.size_hint(index.product(counts.values()))
+    if count < machine.threads or any(a.name in s.extents for a in axes for s in chain.stages):
         return None
     tiles = chain.tiles(region)
     *between, result = (elements(x.result) * x.stage.buffer(-1).dtype.itemsize for x in tiles)
     if sum(between) > machine.l2_bytes or not all(x.keeps_groups for x in tiles):
         return None
 
-    count = index.size_hint(index.product(axis.extent for axis in axes))
     operands = [
         (tile.needs(argument), tile.stage.buffer(argument))
         for tile, link in zip(tiles, [None, *chain.links], strict=True)
@@ -171,8 +203,39 @@ def _estimate(
         rate = FROM_MEMORY if size > L3_SHARE else again if stays else STREAMED
         cycles += _reading(whole, machine) + max(count * size - whole, 0) * rate
     # The threads take equal numbers of tiles, and on average the last ends half a tile late.
-    turns = -(-fewest // machine.threads) + (0.25 if machine.threads > 1 else 0)
-    return ChainTiling(axes, tiles, cycles * turns * machine.threads / fewest)
+    turns = -(-count // machine.threads) + (0.25 if machine.threads > 1 else 0)
+    cycles *= turns * machine.threads / count
+    if _fewest(counts.values()) < machine.threads and _smallest_run(chain, machine) > SERIAL_CYCLES:
+        return None
+    uncut = (size for axis, size in enumerate(chain.stages[-1].buffer(-1).shape) if axis not in counts)
+    cycles *= MAY_GROW ** sum(not isinstance(size, int) for size in uncut)
+    within_result = _without_overhang(chain, tiles)
+    return ChainTiling(axes, within_result, cycles) if within_result else None
+
+
+def _without_overhang(chain: Chain, tiles: list[StageTile]) -> list[StageTile] | None:
+    """Ends the last stage's loops with its result, where a tile's last group may stick out.
+
+    The stage before it must have one element for each group, or it would stick out as well.
+    """
+    last, stage = tiles[-1], chain.stages[-1]
+    ends: dict[str, Index] = {}
+    for name, span, period in zip(stage.result_axes, last.result, stage.periods, strict=True):
+        if name is None or span.start == 0 or stage.extents[name] % period == 0:
+            continue
+        group = loop.Position(index.variable(name) // period)
+        read = {x for axis in stage.reads[chain.links[-1]] for x in axis}
+        if {x for x in read if name in index.variables(x.index or 0)} != {group}:
+            return None
+        ends[name] = index.minimum(span.size, stage.extents[name] - span.start)
+    return [*tiles[:-1], replace(last, extents={**last.extents, **ends})]
+
+
+def _smallest_run(chain: Chain, machine: loop.Machine) -> float:
+    """Prices the chain with every symbol at 1, as when a language model writes one token."""
+    sizes = (size for stage in chain.stages for size in stage.extents.values())
+    with index.using_hints(dict.fromkeys(index.symbols(*sizes), 1)):
+        return sum(cycles_alone(stage, machine) for stage in chain.stages)
 
 
 def _whole(stage: ChainStage) -> StageTile:
