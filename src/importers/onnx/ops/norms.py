@@ -144,7 +144,9 @@ def instance_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
     _require_channels(x)
-    return _scale_channels(_standardize(x, 2, epsilon), scale, bias)
+    # Scaled before they get their shape back, the rows need only one kernel.
+    rows = build(nn.LayerNormOp, merge_last(x, x.rank - 2), epsilon=epsilon)
+    return _scale_channels(rows, scale, bias).reshape(x.shape)
 
 
 @converts("GroupNormalization")
