@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
@@ -41,6 +42,31 @@ def recognize_layer_norm(op: nn.DivOp | nn.MulOp) -> Tensor | None:
             result = build(nn.LayerNormOp, rows, epsilon=spread.epsilon).reshape(x.shape)
             return result if spread.scale is None else result * Tensor(spread.scale)
     return None
+
+
+@rewrite
+def recognize_rms_norm(op: nn.DivOp | nn.MulOp) -> Tensor | None:
+    """x / sqrt(mean(x * x) + epsilon) over the last axis, or x times that root's reciprocal."""
+    for x, other in either_order(op):
+        if isinstance(op, nn.MulOp):
+            if (inverse := _RECIPROCAL.find(other)) is None:
+                continue
+            other = inverse["x"].value
+        for mean, epsilon in _means_under_root(other):
+            is_last = mean.axes.data == (len(op.type.shape) - 1,) and x.type == op.type
+            if is_last and _Product.of(mean.input, whole=x) == _Product(1.0, (x, x)):
+                return build(nn.RmsNormOp, Tensor(x), epsilon=epsilon)
+    return None
+
+
+def _means_under_root(value: SSAValue) -> Iterator[tuple[nn.ReduceOp, float]]:
+    """Yield the ways to read a value as sqrt(mean + epsilon)."""
+    root = producer(value, nn.SqrtOp)
+    shifted = producer(root.input, nn.AddOp) if root else None
+    for variance, offset in either_order(shifted) if shifted else ():
+        mean, epsilon = _mean(_uncorrected(variance)), scalar_constant(offset)
+        if mean is not None and epsilon is not None:
+            yield mean, epsilon
 
 
 @rewrite
@@ -86,12 +112,7 @@ class _Spread:
 
     @staticmethod
     def of(value: SSAValue) -> _Spread | None:
-        root = producer(value, nn.SqrtOp)
-        shifted = producer(root.input, nn.AddOp) if root else None
-        for variance, offset in either_order(shifted) if shifted else ():
-            mean, epsilon = _mean(_uncorrected(variance)), scalar_constant(offset)
-            if mean is None or epsilon is None:
-                continue
+        for mean, epsilon in _means_under_root(value):
             squares = _Product.of(mean.input)
             match [*map(_centred, squares.factors)]:
                 case [(x, axes), same] if same == (x, axes) and axes == mean.axes.data:
@@ -217,7 +238,10 @@ def _uncorrected(variance: SSAValue) -> SSAValue:
 
 @dataclass(frozen=True)
 class RecognizePass(RewritePass):
-    """Turn spelled-out layer norm and GELU into single ops, and steady log-softmax."""
+    """Turn spelled-out layer norm, RMS norm, GELU and log-softmax into single ops."""
 
     name = "recognize"
-    rewrites = (centre_first, recognize_layer_norm, recognize_gelu, recognize_log_softmax)
+    rewrites = (
+        *(centre_first, recognize_layer_norm, recognize_rms_norm),
+        *(recognize_gelu, recognize_log_softmax),
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC
 from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
@@ -100,18 +101,58 @@ class SoftmaxOp(TensorOp):
         return powers(at[axis]) * (1 / _along("add", size, powers))
 
 
-@irdl_op_definition
-class LayerNormOp(TensorOp):
-    """Give the last axis zero mean and unit variance. Scale and shift are ops of their own."""
+class RowOp(TensorOp, ABC):
+    """Normalises each row along the last axis, in one kernel, so the row is read from the cache."""
 
-    name = "nn.layer_norm"
     input = operand_def(TensorType)
-    epsilon = prop_def(Real)
 
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
         require.axis(0, len(operands[0].shape))
         require.same_dtype(*operands, kinds="f")
         return operands[0]
+
+
+@irdl_op_definition
+class LogSoftmaxOp(RowOp):
+    name = "nn.log_softmax"
+
+    def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
+        (x,) = operands
+        size = x.shape[-1]
+        row = keep_row(size, lambda j: x[(*at[:-1], j)])
+        peak = _along("fmax", size, row)  # It is faster, and a NaN still reaches the sum.
+
+        def lesser_power(j: Index) -> Scalar:
+            shifted = row(j) - peak
+            return apply("select", apply("eq", shifted, 0), 0, apply("exp", shifted))
+
+        # The largest term is exactly 1. Left in the sum, it would round away the small ones, which
+        # are all there is to the logarithm of a near certainty.
+        peaks = _along("add", size, lambda j: apply("eq", row(j), peak).cast(x.dtype))
+        return row(at[-1]) - peak - apply("log1p", _along("add", size, lesser_power) + (peaks - 1))
+
+
+@irdl_op_definition
+class RmsNormOp(RowOp):
+    """Divide the last axis by its root mean square. The scale is an op of its own."""
+
+    name = "nn.rms_norm"
+    epsilon = prop_def(Real)
+
+    def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
+        (x,) = operands
+        size = x.shape[-1]
+        row = keep_row(size, lambda j: x[(*at[:-1], j)])
+        mean_square = _along("add", size, lambda j: row(j) ** 2) / index_value(size, x.dtype)
+        return row(at[-1]) * (1 / apply("sqrt", mean_square + self.epsilon.data))
+
+
+@irdl_op_definition
+class LayerNormOp(RowOp):
+    """Give the last axis zero mean and unit variance. Scale and shift are ops of their own."""
+
+    name = "nn.layer_norm"
+    epsilon = prop_def(Real)
 
     def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
         (x,) = operands

@@ -9,6 +9,8 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import loop
 
+_SOFTMAXES = ("softmax", "log_softmax")
+
 
 @dataclass(frozen=True)
 class SoftmaxKernels:
@@ -33,8 +35,8 @@ class SoftmaxKernels:
 
 def _is_softmax(call: loop.CallOp) -> bool:
     names = {op.get("op") for op in call.ops.value}
-    return "softmax" in names and "exp" not in names
+    return not names.isdisjoint(_SOFTMAXES) and "exp" not in names
 
 
 def _is_attention(call: loop.CallOp) -> bool:
-    return all(op.get("attention") for op in call.ops.value if op.get("op") == "softmax")
+    return all(op.get("attention") for op in call.ops.value if op.get("op") in _SOFTMAXES)

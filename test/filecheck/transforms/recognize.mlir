@@ -250,6 +250,41 @@ func.func @log_softmax(%x: !nn.tensor<f32[2, 5]>) -> (!nn.tensor<f32[2, 5]>, !nn
 
 // -----
 
+func.func @log_softmax_of_wide_rows(%x: !nn.tensor<f32[2, 50]>) -> !nn.tensor<f32[2, 50]> {
+  %peak = nn.reduce %x {kind = max, axes = [1]} : f32[2, 1]
+  %shifted = nn.sub %x, %peak : f32[2, 50]
+  %powers = nn.exp %shifted : f32[2, 50]
+  %total = nn.reduce %powers {kind = sum, axes = [1]} : f32[2, 1]
+  %log = nn.log %total : f32[2, 1]
+  %y = nn.sub %shifted, %log : f32[2, 50]
+  func.return %y : !nn.tensor<f32[2, 50]>
+}
+// CHECK-LABEL: @log_softmax_of_wide_rows(
+// CHECK-NEXT:   %y = nn.log_softmax %x : f32[2, 50]
+
+// -----
+
+func.func @rms_norm(%x: !nn.tensor<f32[5, 5]>, %z: !nn.tensor<f32[5, 5]>) -> (!nn.tensor<f32[5, 5]>, !nn.tensor<f32[5, 5]>, !nn.tensor<f32[5, 5]>) {
+  %epsilon = nn.constant [0.25] : f32[]
+  %square = nn.mul %x, %x : f32[5, 5]
+  %mean = nn.reduce %square {kind = mean, axes = [1]} : f32[5, 1]
+  %shifted = nn.add %mean, %epsilon : f32[5, 1]
+  %root = nn.sqrt %shifted : f32[5, 1]
+  %y = nn.div %x, %root : f32[5, 5]
+  %other_tensor = nn.div %z, %root : f32[5, 5]
+  %column_mean = nn.reduce %square {kind = mean, axes = [0]} : f32[1, 5]
+  %column_shifted = nn.add %column_mean, %epsilon : f32[1, 5]
+  %column_root = nn.sqrt %column_shifted : f32[1, 5]
+  %other_axis = nn.div %x, %column_root : f32[5, 5]
+  func.return %y, %other_tensor, %other_axis : !nn.tensor<f32[5, 5]>, !nn.tensor<f32[5, 5]>, !nn.tensor<f32[5, 5]>
+}
+// CHECK-LABEL: @rms_norm(
+// CHECK:        %y = nn.rms_norm %x {epsilon = 0.25} : f32[5, 5]
+// CHECK:        %other_tensor = nn.div %z, %root
+// CHECK:        %other_axis = nn.div %x, %column_root
+
+// -----
+
 func.func @gelu_with_erfc(%x: !nn.tensor<f32[4]>) -> (!nn.tensor<f32[4]>, !nn.tensor<f32[4]>) {
   %half = nn.constant [0.5] : f32[]
   %root = nn.constant [0.70710678] : f32[]

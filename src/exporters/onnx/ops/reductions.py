@@ -70,6 +70,21 @@ def softmax(op: nn.SoftmaxOp, g: GraphWriter) -> str:
     return g.node("Softmax", g[op.input], axis=op.axis.data)
 
 
+@exports(nn.LogSoftmaxOp)
+def log_softmax(op: nn.LogSoftmaxOp, g: GraphWriter) -> str:
+    return g.node("LogSoftmax", g[op.input], axis=-1)
+
+
+@exports(nn.RmsNormOp)
+def rms_norm(op: nn.RmsNormOp, g: GraphWriter) -> str:
+    """RMSNormalization would need opset 23, which fewer runtimes read."""
+    x, dtype = g[op.input], op.type.dtype
+    last = g.sizes([len(op.type.shape) - 1])
+    mean_square = g.node("ReduceMean", g.node("Pow", x, g.constant(2, dtype)), last)
+    root = g.node("Sqrt", g.node("Add", mean_square, g.constant(op.epsilon.data, dtype)))
+    return g.node("Div", x, root)
+
+
 @exports(nn.LayerNormOp)
 def layer_norm(op: nn.LayerNormOp, g: GraphWriter) -> str:
     width, dtype = op.type.shape[-1], op.type.dtype
