@@ -14,9 +14,8 @@ from nnopt.lowering.schedules.cpu.streaming import (
     schedule_choices,
     schedule_ordered,
     schedule_transpose,
-    vectorize_inner,
-    vectorize_outer,
 )
+from nnopt.lowering.schedules.cpu.vectorization import vectorize_cheapest
 from nnopt.lowering.schedules.cpu.walks import schedule_walks
 from nnopt.lowering.schedules.plan import CpuPlan
 from nnopt.lowering.schedules.preferences import Preferences
@@ -31,8 +30,7 @@ CPU_RULES: tuple[Rule, ...] = (
     schedule_block_product,
     schedule_choices,
     schedule_transpose,
-    vectorize_outer,
-    vectorize_inner,
+    vectorize_cheapest,
 )
 """Tried in order on each outermost loop. A loop that no rule can take runs as written."""
 

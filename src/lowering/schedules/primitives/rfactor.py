@@ -1,4 +1,4 @@
-"""The primitives that cut a reduction into parts for different blocks: rfactor, or split-K."""
+"""The primitives that cut a reduction into parts that run side by side: rfactor, or split-K."""
 
 from __future__ import annotations
 
@@ -36,26 +36,34 @@ def rfactor(state: ScheduleState, axis: str) -> None:
     them and does the rest.
     """
     reduction, slices = editing.reduction_of(state, axis), state.axis(axis)
-    nest = reduction.parent_op()
-    outermost = isinstance(nest, loop.ForOp) and nest.parent_op() is state.kernel
-    require(outermost and reduction.names[0] == axis, f"{axis} must lead an outermost reduction")
-    assert isinstance(nest, loop.ForOp)
-    axes = [slices, *map(state.axis, nest.names)]
+    require(reduction.names[0] == axis, f"{axis} must lead its reduction")
+    require(can_factor(state, reduction), "the reduction must be outermost, and stand on its own")
+    around = reduction.parent_op()
+    nest = around if isinstance(around, loop.ForOp) else None
+    axes = [slices, *map(state.axis, nest.names if nest else [])]
     require(not index.variables(*(x.extent for x in axes)), "the extents must be fixed")
-    alone = editing.sources(reduction.result, nest) == [reduction]
-    steady = not any(editing.is_written(op.buffer) for op in editing.loads_in(reduction))
-    require(alone and steady, "the reduction uses a value from the loop around it")
 
     shape, at = [x.extent for x in axes], editing.variables_of(axes)
     results = loop.AllocOp.of(loop.BufferType.of(loop.dtype_of(reduction.result), shape))
     share = reduction.clone()
     share.set_axes(share.axes.data[1:])
     first = loop.ForOp.of(axes, Block([share, loop.StoreOp.of(share.result, results.result, at)]))
-    Rewriter.insert_op([results, first], InsertPoint.before(nest))
+    Rewriter.insert_op([results, first], InsertPoint.before(nest or reduction))
     term = loop.LoadOp.of(results.result, at)
     total = loop.ReduceOp.of(reduction.function.data, [slices], Block([term]), term.result)
     Rewriter.replace_op(reduction, total)
-    editing.rename_axes(nest, "sum")
+    editing.rename_axes(nest or total, "sum")
+
+
+def can_factor(state: ScheduleState, reduction: loop.ReduceOp) -> bool:
+    """Whether a reduction is in at most one loop, and takes no value from that loop's body."""
+    nest = reduction.parent_op()
+    if nest is not state.kernel:
+        if not isinstance(nest, loop.ForOp) or nest.parent_op() is not state.kernel:
+            return False
+        if editing.sources(reduction.result, nest) != [reduction]:
+            return False
+    return not any(editing.is_written(op.buffer) for op in editing.loads_in(reduction))
 
 
 PRIMITIVES["partial"] = rfactor  # Stored schedules know it by this name.

@@ -1,0 +1,129 @@
+"""The cycles that a loop nest would take, with its vectors along one axis or another.
+
+It counts instructions and idle lanes, and knows nothing of caches. That serves to rank the ways to
+vectorize one nest, which all move the same data.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from xdsl.ir import Operation
+
+from nnopt.dialects import index, loop
+from nnopt.lowering.analysis.dataflow import Dataflow
+from nnopt.lowering.analysis.lanes import LanePattern
+from nnopt.lowering.schedules.plan import CpuPlan, accesses
+
+ARITHMETIC = 0.5
+FUNCTION = 10
+"""A function such as `exp` expands to about twenty instructions."""
+
+GATHER = 1.25
+SCATTER = 2
+"""These two are for each lane."""
+
+SHUFFLED = 1.5
+"""This is for each whole vector that is loaded or stored, with its shuffle."""
+
+COMBINING = 4
+"""Each halving of a vector's lanes waits for a shuffle and then for the operation."""
+
+_FUNCTIONS = {"exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "sin", "cos", "atan"}
+
+
+@dataclass(frozen=True)
+class VectorAxis:
+    """Neighbouring axes of one loop that would be merged, and run across the lanes."""
+
+    names: tuple[str, ...]
+    lanes: int
+
+
+@dataclass
+class CostModel:
+    plan: CpuPlan
+    nest: loop.LoopOp
+
+    def outer_cycles(self, vector: VectorAxis) -> float:
+        """The lanes hold different results, and each runs the inner loops for itself."""
+        return self._cycles(self.nest, vector)
+
+    def inner_cycles(self, vectors: dict[loop.LoopOp, VectorAxis]) -> float:
+        """Each innermost loop has its own vector axis, and all else is scalar."""
+
+        def cycles(op: Operation) -> float:
+            if not isinstance(op, loop.LoopOp):
+                return self._cycles(op, None)
+            if (vector := vectors.get(op)) is None:
+                return self.plan.size(*op.names) * sum(map(cycles, op.body.block.ops))
+            halvings = math.log2(vector.lanes) * isinstance(op, loop.ReduceOp)
+            return self._cycles(op, vector) + COMBINING * halvings
+
+        return cycles(self.nest)
+
+    @cached_property
+    def _dataflow(self) -> Dataflow:
+        return Dataflow(self.plan.kernel)
+
+    def _cycles(self, op: Operation, vector: VectorAxis | None) -> float:
+        if isinstance(op, loop.LoopOp):
+            trips = self.plan.size(*(x for x in op.names if not vector or x not in vector.names))
+            if vector and vector.names[-1] in op.names:
+                trips *= math.ceil(self.plan.size(*vector.names) / vector.lanes)
+            return trips * sum(self._cycles(inner, vector) for inner in op.body.block.ops)
+        if isinstance(op, loop.AccessOp):
+            return self._access_cycles(op, vector) if vector else 1
+        if isinstance(op, loop.ComputeOp):
+            return FUNCTION if op.function.data in _FUNCTIONS else ARITHMETIC
+        return 0
+
+    def _access_cycles(self, op: loop.AccessOp, vector: VectorAxis) -> float:
+        axis, lanes, is_load = vector.names[-1], vector.lanes, isinstance(op, loop.LoadOp)
+        one_by_one = 1 + lanes * (GATHER if is_load else SCATTER)
+        if any(axis in self._dataflow.axes_of(x.owner) for x in op.lookups):
+            return one_by_one
+        if index.stride_along(op.offset, axis) in (0, 1) or self._is_laid_out_at_will(op):
+            return 1
+        start, lane = lanes * index.variable("#strip"), index.variable("#lane")
+        offset = index.rejoin(index.substitute(op.offset, {axis: start + lane}, {"#lane": lanes}))
+        across = index.total(x for x in index.addends(offset) if "#lane" in index.variables(x))
+        if across in (0, lane):
+            return 1
+        pattern = LanePattern.of(across, "#lane", lanes)
+        size = loop.buffer_type(op.buffer).dtype.itemsize
+        if pattern and (
+            pattern.can_load(size, op.is_padded) if is_load else pattern.can_store(size)
+        ):
+            return SHUFFLED * len(pattern.runs)
+        return one_by_one
+
+    def _is_laid_out_at_will(self, op: loop.AccessOp) -> bool:
+        """Under outer vectorization, constants get packed and scratch gets a row for each lane."""
+        owner = op.buffer.owner
+        is_scratch = isinstance(owner, loop.AllocOp) and self.nest.is_ancestor(owner)
+        return is_scratch or (isinstance(op, loop.LoadOp) and self.plan.can_pack(op))
+
+
+def contiguous_run(plan: CpuPlan, op: loop.LoopOp, names: Sequence[str]) -> tuple[str, ...]:
+    """Gives the last axes, as far as every access runs straight on from one into the next."""
+    count = 1
+    while count < len(names):
+        outer, inner = names[-count - 1], names[-count]
+        if index.variables(plan.extent(outer), plan.extent(inner)):
+            break  # As in the short last tile of an outer loop.
+        if not all(runs_on(plan, access, outer, inner) for access in accesses(op)):
+            break
+        count += 1
+    return tuple(names[-count:])
+
+
+def runs_on(plan: CpuPlan, access: loop.AccessOp, outer: str, inner: str) -> bool:
+    padded = index.variables(*(p.index or 0 for p in access.at.data if p.padded))
+    steps = [index.stride_along(access.offset, name) for name in (outer, inner)]
+    if steps[1] is None or {outer, inner} & padded:
+        return False
+    return steps[0] == steps[1] * plan.extent(inner)

@@ -1,0 +1,189 @@
+"""The fallback schedule: any loop nest gets vectors along its cheapest axis, and the threads.
+
+Outer vectorization runs the lanes across the results. It suits neighbouring results that read
+neighbouring elements, as in an elementwise op, a pool or a depthwise convolution. Inner
+vectorization runs them along each result's own loops, as in a softmax or a sum over the last axis.
+The cost model chooses between them, and among the axes of the results.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from nnopt.dialects import index, loop
+from nnopt.dialects.dots import DOT_TYPES
+from nnopt.dialects.dtypes import I32, widened
+from nnopt.lowering.schedules.cpu.cost_model import CostModel, VectorAxis, contiguous_run
+from nnopt.lowering.schedules.dots import multiply_singly
+from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
+from nnopt.lowering.schedules.primitives import rfactor
+from nnopt.lowering.schedules.primitives.editing import inner_loops
+from nnopt.lowering.schedules.primitives.privatization import privatize
+
+SMALL_WINDOW = 7
+"""A window's last axis is unrolled up to this size, so that neighbouring results share loads."""
+
+OUT_OF_ORDER = 1.3
+"""Vectors along any axis but the last go over each cache line several times, which costs this."""
+
+SLICE = 1 << 15
+"""A long reduction with few results is cut into slices of this many terms, for the threads."""
+
+FEW_RESULTS = 4
+
+
+def vectorize_cheapest(plan: CpuPlan, nest: loop.LoopOp) -> bool:
+    nest = _sliced(plan, nest)
+    model, innermost = CostModel(plan, nest), _innermost_axes(plan, nest)
+    cycles: dict[VectorAxis | None, float] = {}
+    for vector in _axes_of_results(plan, nest):
+        penalty = 1 if vector.names[-1] == nest.names[-1] else OUT_OF_ORDER
+        cycles[vector] = penalty * model.outer_cycles(vector)
+    if nest not in innermost or not cycles:
+        cycles[None] = model.inner_cycles(innermost)
+    if best := min(cycles, key=cycles.__getitem__):
+        _vectorize_outer(plan, nest, best)
+    else:
+        _vectorize_inner(plan, nest, innermost)
+    return True
+
+
+def _sliced(plan: CpuPlan, nest: loop.LoopOp) -> loop.LoopOp:
+    """Cuts up a long reduction that has too few results for the threads. Gives the slices' loop.
+
+    One thread gets the same slices, so that it rounds the same way.
+    """
+    reductions = [op for op in nest.walk() if isinstance(op, loop.ReduceOp)]
+    if len(reductions) != 1 or plan.machine.lanes(I32) == 1 or plan.kernel.is_tiled:
+        return nest
+    (reduction,) = reductions
+    extents = [axis.extent for axis in (*nest.axes.data, *reduction.axes.data)]
+    results = 1 if reduction is nest else plan.size(*nest.names)
+    is_long = plan.size(*reduction.names) >= 2 * SLICE
+    if results >= FEW_RESULTS or not is_long or index.variables(*extents):
+        return nest
+    if not rfactor.can_factor(plan.state, reduction):
+        return nest
+    plan.merge(contiguous_run(plan, reduction, reduction.names), "flat")
+    first, *rest = reduction.names
+    slices, _ = plan.split(first, math.ceil(SLICE / max(plan.size(*rest), 1)), "slice", "part")
+    plan.step("partial", slices)
+    return plan.state.loop_of(slices)
+
+
+def _axes_of_results(plan: CpuPlan, nest: loop.LoopOp) -> list[VectorAxis]:
+    """Lists the candidates for outer vectorization, the last axis first."""
+    if not isinstance(nest, loop.ForOp):
+        return []
+    lanes, names, found = lanes_for(plan, nest), nest.names, []
+    inner = [op for op in nest.body.walk() if isinstance(op, loop.ForOp | loop.AllocOp)]
+    is_free = lanes > 1 and not plan.kernel.is_tiled
+    if inner and (not is_free or index.variables(*map(plan.extent, names))):
+        return []
+    bounding = index.variables(
+        *(axis.extent for op in (nest, *inner_loops(nest)) for axis in op.axes.data)
+    )
+    while names:
+        run = contiguous_run(plan, nest, names)
+        if bounding.isdisjoint(run):
+            found.append(VectorAxis(run, lanes))
+        names = names[: -len(run)] if is_free else []
+    return found
+
+
+def _innermost_axes(plan: CpuPlan, nest: loop.LoopOp) -> dict[loop.LoopOp, VectorAxis]:
+    leaves = (op for op in (nest, *inner_loops(nest)) if op.names and not inner_loops(op))
+    return {
+        op: VectorAxis(contiguous_run(plan, op, op.names), lanes_for(plan, op)) for op in leaves
+    }
+
+
+def _vectorize_outer(plan: CpuPlan, nest: loop.LoopOp, vector: VectorAxis) -> None:
+    reductions = [op for op in nest.body.walk() if isinstance(op, loop.ReduceOp)]
+    has_scratch = any(isinstance(op, loop.AllocOp) for op in nest.walk())
+    column, lanes = plan.merge(vector.names, "flat"), vector.lanes
+    place = nest.names.index(column)
+    outer, later = nest.names[:place], nest.names[place + 1 :]
+    slides = bool(outer) and not later and not has_scratch
+    slides &= any(len(op.names) > 1 for op in reductions)
+    vectors = _window_vectors(plan, column, lanes) if slides else plan.preferences.vectors
+    if not (reductions or later) and _narrows(plan, nest, lanes) and plan.size(column) >= 4 * lanes:
+        vectors, lanes = 1, 4 * lanes  # LLVM then packs four registers at once.
+    strip, lane = plan.split(column, _strip(plan, column, vectors, lanes), "strip", "lane")
+    if slides:
+        tiles, row = plan.split(outer[-1], _window_rows(plan, outer[-1], vectors), "tile", "row")
+        outer = [*outer[:-1], tiles]
+        plan.reorder([*outer, strip, row, lane])
+        plan.step("unroll", row)
+    elif later:
+        plan.step("innermost", lane)
+    for reduction in reductions:
+        multiply_singly(plan, reduction)
+        last = [axis for axis in reduction.axes.data if not axis.is_dot][-1]
+        if slides and isinstance(last.extent, int) and last.extent <= SMALL_WINDOW:
+            plan.step("unroll", last.name)
+    for load in accesses(nest):
+        if isinstance(load, loop.LoadOp) and not is_contiguous(load, lane) and plan.can_pack(load):
+            plan.pack(load, lane)
+    if has_scratch:
+        plan.step_or_decline(privatize.__name__, lane)
+    share_out(plan, nest, [*outer, strip])
+    plan.step("vectorize", lane, lanes)
+
+
+def _vectorize_inner(
+    plan: CpuPlan, nest: loop.LoopOp, innermost: dict[loop.LoopOp, VectorAxis]
+) -> None:
+    for vector in innermost.values():
+        column, lanes = plan.merge(vector.names, "flat"), vector.lanes
+        length = _strip(plan, column, plan.preferences.vectors, lanes)
+        plan.step("vectorize", plan.split(column, length, "strip", "lane")[1], lanes)
+    if isinstance(nest, loop.ForOp):
+        share_out(plan, nest, [x.name for x in nest.axes.data if not x.in_registers])
+
+
+def _strip(plan: CpuPlan, column: str, vectors: int, lanes: int) -> int:
+    """A short strip of dynamic length still runs all its registers, so a short axis gets few."""
+    if isinstance(plan.extent(column), int):
+        return vectors * lanes
+    return min(vectors, max(math.ceil(plan.size(column) / lanes), 1)) * lanes
+
+
+def _narrows(plan: CpuPlan, nest: loop.LoopOp, lanes: int) -> bool:
+    """Whether a loop works in 32 bits and stores quantized values, with nothing to gather."""
+    stored = (loop.dtype_of(x.value) for x in accesses(nest) if isinstance(x, loop.StoreOp))
+    plain = all(is_contiguous(x, nest.names[-1]) and not x.lookups for x in accesses(nest))
+    return plain and 1 < lanes == plan.machine.lanes(I32) and {*stored} <= {*DOT_TYPES}
+
+
+def lanes_for(plan: CpuPlan, op: loop.LoopOp) -> int:
+    dtypes = [loop.buffer_type(access.buffer).dtype for access in accesses(op)]
+    floats = [dtype for dtype in dtypes if widened(dtype).kind == "f"]
+    values = [
+        x for inner in op.body.walk() for x in inner.results if not isinstance(inner, loop.AllocOp)
+    ]
+    widest = max((widened(loop.dtype_of(x)).itemsize for x in values), default=4)
+    if widest < 4 and plan.machine.lanes(I32) > 1:
+        # Nothing is widened, as in a copy or a maximum of bytes, so they can fill a register.
+        return plan.machine.vector_bytes // widest
+    return min(map(plan.machine.lanes, floats or dtypes), default=1)
+
+
+def _window_vectors(plan: CpuPlan, column: str, lanes: int) -> int:
+    return 2 if plan.machine.vector_registers >= 32 and plan.size(column) % (2 * lanes) == 0 else 1
+
+
+def _window_rows(plan: CpuPlan, axis: str, vectors: int) -> int:
+    """Chooses how many results to unroll, so that their sums and inputs fit in registers."""
+    most = max(min((plan.machine.vector_registers - 2 * vectors) // (2 * vectors), 8), 1)
+    return min(range(most, most // 2, -1), key=lambda rows: plan.size(axis) % rows != 0)
+
+
+def share_out(plan: CpuPlan, nest: loop.LoopOp, names: Sequence[str]) -> None:
+    """Take only as many leading axes as give every thread plenty of tasks."""
+    enough = 8 * plan.machine.threads
+    count = next((n for n in range(1, len(names)) if plan.size(*names[:n]) >= enough), len(names))
+    while count < len(names) and index.symbols(plan.extent(names[count - 1])):
+        count += 1  # A symbolic extent may turn out to be 1.
+    plan.run_in_parallel(nest, names[:count])
