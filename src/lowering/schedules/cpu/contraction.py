@@ -70,6 +70,9 @@ COPIED_ROWS = 24
 LARGE_PANEL = 16 << 10
 """A panel of fewer bytes stays in L1 wherever its rows lie."""
 
+SHORT_WINDOW = 160
+"""After more steps than this, the divisions that find a tile's pixels no longer show."""
+
 LONG_EPILOGUE = 150
 """From this many instructions on, a tile's epilogue is a loop, which compiles much sooner."""
 
@@ -365,6 +368,10 @@ def block_rows(
     """Cut the rows into cache blocks, the tiles of a block, and the rows of a tile."""
     if not rows:
         return [], [], []
+    if _keeps_lines_apart(plan, match, rows, tile):
+        lines = plan.merge(rows[:-1], "lines")
+        tiles, row = plan.tile(rows[-1], tile.rows, "tiles", "row")
+        return [lines], [tiles], [row]
     tiles, row = plan.tile(plan.merge(rows, "rows"), tile.rows, "tiles", "row")
     machine = plan.machine
     tile_count, panels, batches = plan.size(tiles), plan.size(panel), plan.size(*batch)
@@ -392,6 +399,15 @@ def block_rows(
             tiles, math.ceil(tile_count / max(blocks, parts)), "block", "tile"
         )
     return [block], [within], [row]
+
+
+def _keeps_lines_apart(
+    plan: CpuPlan, match: Contraction, rows: list[str], tile: RegisterTile
+) -> bool:
+    """Whether to tile each line of an image alone, which spares dividing by a dynamic width."""
+    if len(rows) < 3 or len(match.summed) < 2 or isinstance(plan.extent(rows[-1]), int):
+        return False
+    return plan.size(*match.summed) <= SHORT_WINDOW and plan.size(rows[-1]) >= 4 * tile.rows
 
 
 def _unroll_sum(
