@@ -171,9 +171,7 @@ def _cut(last: ChainStage, counts: Counts) -> tuple[tuple[loop.Axis, ...], Regio
     return tuple(axes), tuple(region)
 
 
-def _estimate(
-    chain: Chain, counts: Counts, machine: loop.Machine
-) -> ChainTiling | None:
+def _estimate(chain: Chain, counts: Counts, machine: loop.Machine) -> ChainTiling | None:
     """Prices a tiling, unless its tiles are too large for the cache or too few for the threads."""
     axes, region = _cut(chain.stages[-1], counts)
     count = index.size_hint(index.product(counts.values()))
@@ -207,7 +205,9 @@ def _estimate(
     cycles *= turns * machine.threads / count
     if _fewest(counts.values()) < machine.threads and _smallest_run(chain, machine) > SERIAL_CYCLES:
         return None
-    uncut = (size for axis, size in enumerate(chain.stages[-1].buffer(-1).shape) if axis not in counts)
+    uncut = (
+        size for axis, size in enumerate(chain.stages[-1].buffer(-1).shape) if axis not in counts
+    )
     cycles *= MAY_GROW ** sum(not isinstance(size, int) for size in uncut)
     within_result = _without_overhang(chain, tiles)
     return ChainTiling(axes, within_result, cycles) if within_result else None

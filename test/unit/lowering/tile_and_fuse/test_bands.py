@@ -54,3 +54,15 @@ def test_large_images_take_little_more_memory_than_the_direct_convolution(shape)
     direct, winograd = (nnopt.inspect(module, opt_level=level, threads=2) for level in (2, 3))
     assert any("winograd" in kernel["name"] for kernel in winograd["kernels"])
     assert winograd["peak_activation_bytes"] < 1.15 * direct["peak_activation_bytes"]
+
+
+def test_one_kernel_holds_the_transforms_where_a_dynamic_row_of_tiles_fits_the_cache():
+    module = traced(
+        lambda x: conv(x, WEIGHTS, pad=1).transpose([0, 2, 3, 1]), tensor("n", 40, "h", "w")
+    )
+    model = nnopt.compile(on_machine(module, replace(TINY, l2_bytes=1 << 20)), threads=2)
+    assert not any("bands" in kernel["within"] for kernel in nnopt.inspect(model)["kernels"])
+    for shape in [(1, 40, 1, 1), (1, 40, 53, 18), (3, 40, 22, 71)]:
+        x = normal(*shape)
+        expected = numpy_conv(x, WEIGHTS, pad=1).transpose(0, 2, 3, 1).astype(np.float32)
+        assert_near_in_norm({"y": model(x)}, {"y": expected}, relative_l2=2e-6)

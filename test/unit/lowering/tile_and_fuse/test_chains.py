@@ -25,9 +25,9 @@ from nnopt.dialects.nn.builder import build
 from nnopt.targets.cpu import AVX2
 
 
-def chained(function, *inputs, stages, l2_bytes=32 << 10):
+def chained(function, *inputs, stages, l2_bytes=32 << 10, **options):
     machine = replace(AVX2, l1_bytes=2048, l2_bytes=l2_bytes, threads=2)
-    model = nnopt.compile(on_machine(traced(function, *inputs), machine), 2, threads=2)
+    model = nnopt.compile(on_machine(traced(function, *inputs), machine), 2, threads=2, **options)
     layers = ("matmul", "softmax", "conv", "max_pool")
     assert max(sum(op["op"] in layers for op in x.ops) for x in model.kernels) == stages
     return model
@@ -136,3 +136,28 @@ def test_a_kernel_that_ignores_an_operand(read, added):
     x = normal(4096, 64)
     model = nnopt.compile(on_machine(module, replace(AVX2, l2_bytes=32 << 10)), 2)
     assert_close(model(x), x + added)
+
+
+@pytest.mark.parametrize(("stride", "pad"), [(1, 1), (2, 1), (2, 0)])
+def test_halos_in_an_image_of_dynamic_size(stride, pad):
+    wide, each, bias = normal(32, 2, 1, 1), normal(32, 1, 3, 3), normal(32)
+    window = {"pad": pad, "stride": stride, "groups": 32}
+
+    def layers(x):
+        return conv(relu(conv(x, wide, bias)), each, **window)
+
+    model = chained(layers, tensor("n", 2, "h", 6), stages=2)
+    for batch, height in [(1, 3), (1, 4), (2, 37), (1, 1001), (0, 9)]:
+        x = normal(batch, 2, height, 6)
+        expected = numpy_conv(np.maximum(numpy_conv(x, wide, bias), 0), each, **window)
+        assert_close(model(x), expected)
+
+
+@pytest.mark.parametrize("typical", [40, 1000])
+def test_attention_far_from_its_typical_length(typical):
+    types = [tensor("b", n, 4, 9) for n in "qkk"] + [tensor("q", "k")]
+    hints = {"q": typical, "k": 128}
+    model = chained(attention, *types, stages=3, l2_bytes=128 << 10, typical=hints)
+    for sizes in [(1, 1, 1), (3, 2, 70), (2, 1003, 33), (1, 0, 5)]:
+        inputs, expected = attention_case(*sizes)
+        assert_close(model(*inputs), expected)
