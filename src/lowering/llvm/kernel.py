@@ -117,6 +117,8 @@ class BodyEmitter(TileEmitter):
             parts = max(-(-int(index.bounds(own.extent, self.dataflow.extents).high) // lanes), 1)
 
         def combine(a: Value, b: Value) -> Value:
+            if op.function.data == "fmax":  # It skips NaN, so no total is one.
+                return self.arithmetic.greater(a, b)
             return self.arithmetic.apply(op.function.data, [a, b], dtype, dtype)
 
         dot = op.axes.data[-1] if op.axes.data and op.axes.data[-1].is_dot and not own else None
