@@ -35,7 +35,7 @@ L3_SHARE = 8 << 20
 MAX_TILES = 64
 """An axis is cut into at most this many tiles, unless they have size 1."""
 
-MAY_GROW = 1.02
+MAY_GROW = 1.001
 """Of two equal tilings, this prefers the one whose tiles do not grow with a dynamic size."""
 
 SERIAL_CYCLES = 100_000
@@ -96,14 +96,14 @@ def _candidates(last: ChainStage, threads: int) -> Iterator[Iterable[Counts]]:
     Some others are cut into single positions. The last axis stays whole, for the vectors.
     """
     shape = last.buffer(-1).shape
-    axes = [axis for axis, size in enumerate(shape[:-1]) if size != 1][:3]
+    axes = [axis for axis, size in enumerate(shape[:-1]) if size != 1]
+    # A batch that is typically 1 may be 32, which must make more tiles and not larger ones.
+    batches = [x for x in axes if index.size_hint(shape[x]) == 1 == last.periods[x]]
+    axes = [axis for axis in axes if axis not in batches][:3]
     if groups := _groups(last):
         yield [groups]
     for axis in axes:
         others = [other for other in axes if other != axis and last.periods[other] == 1]
-        # A batch that is typically 1 may be 32, which must make more tiles and not larger ones.
-        batches = [other for other in others if index.size_hint(shape[other]) == 1]
-        others = [other for other in others if other not in batches]
         for number in range(len(others) + 1):
             for chosen in itertools.combinations(others, number):
                 singles = {x: shape[x] for x in sorted([*batches, *chosen])}

@@ -60,7 +60,8 @@ def test_one_kernel_holds_the_transforms_where_a_dynamic_row_of_tiles_fits_the_c
     module = traced(
         lambda x: conv(x, WEIGHTS, pad=1).transpose([0, 2, 3, 1]), tensor("n", 40, "h", "w")
     )
-    model = nnopt.compile(on_machine(module, replace(TINY, l2_bytes=1 << 20)), threads=2)
+    module = on_machine(module, replace(TINY, l2_bytes=1 << 20))
+    model = nnopt.compile(module, threads=2, typical={"h": 512})
     assert not any("bands" in kernel["within"] for kernel in nnopt.inspect(model)["kernels"])
     for shape in [(1, 40, 1, 1), (1, 40, 53, 18), (3, 40, 22, 71)]:
         x = normal(*shape)
