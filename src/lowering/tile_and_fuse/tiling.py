@@ -181,6 +181,8 @@ def _estimate(chain: Chain, counts: Counts, machine: loop.Machine) -> ChainTilin
     *between, result = (elements(x.result) * x.stage.buffer(-1).dtype.itemsize for x in tiles)
     if sum(between) > machine.l2_bytes or not all(x.keeps_groups for x in tiles):
         return None
+    if any(_cuts_vectors(tile, machine) for tile in tiles):
+        return None
 
     operands = [
         (tile.needs(argument), tile.stage.buffer(argument))
@@ -236,6 +238,13 @@ def _smallest_run(chain: Chain, machine: loop.Machine) -> float:
     sizes = (size for stage in chain.stages for size in stage.extents.values())
     with index.using_hints(dict.fromkeys(index.symbols(*sizes), 1)):
         return sum(cycles_alone(stage, machine) for stage in chain.stages)
+
+
+def _cuts_vectors(tile: StageTile, machine: loop.Machine) -> bool:
+    """Tells whether a stage gets less than a vector of its last axis, as before a transpose."""
+    sizes = zip(tile.result[-1:], tile.stage.buffer(-1).shape[-1:], strict=True)
+    lanes = machine.lanes(F32)
+    return any(x.size != whole and index.size_hint(x.size) < lanes for x, whole in sizes)
 
 
 def _whole(stage: ChainStage) -> StageTile:
