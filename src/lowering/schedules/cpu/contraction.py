@@ -14,7 +14,7 @@ Weights of a few bits are packed as they are, beside their scales, and each step
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from nnopt.dialects import index, loop
@@ -39,6 +39,9 @@ MAX_ROWS = 8
 
 
 MAX_VECTORS = 4
+DYNAMIC_VECTORS = 2
+"""A short last panel takes as long as a full one, and every row of an image ends in one."""
+
 FMA_LATENCY = 4
 UNITS = 2
 """Current cores start two FMAs and two loads in each cycle."""
@@ -75,6 +78,9 @@ SHORT_WINDOW = 160
 
 LONG_EPILOGUE = 150
 """From this many instructions on, a tile's epilogue is a loop, which compiles much sooner."""
+
+SCATTER_STEPS = 8
+"""Scattering one lane takes as long as this many steps of the sum for a whole vector."""
 
 LONG_SUM = 16
 """After this many steps, storing the sums and loading them again costs next to nothing."""
@@ -154,6 +160,7 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     match = _choose_columns(plan, nest, reduction, loads)
     if match is None:
         return False
+    match = _merge_columns(plan, nest, match)
     lanes = plan.machine.lanes(loop.dtype_of(match.reduction.result))
     in_b = index.variables(*match.b.indices)
     batch = [name for name in nest.names if name in in_b and name != match.column]
@@ -166,6 +173,8 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     plan.reorder([*batch, *rows, match.column])
 
     vectors = index.size_hint(ceil_div(plan.size(match.column), lanes))
+    if match.b.is_padded and index.symbols(plan.extent(match.column)):
+        vectors = min(vectors, DYNAMIC_VECTORS)
     in_words = _lies_in_words(match, best_dot(plan, (match.a, match.b)))
     dot = _split_for_dot(plan, match, has_rows=bool(rows))
     word = match.reduction.names[-1:] if dot else []
@@ -338,7 +347,8 @@ def _choose_columns(
         Contraction(reduction, a, b, name)
         for a, b in ([loads, loads[::-1]] if operand_loads(reduction) else [loads])
         for name in nest.names
-        if name in index.variables(*b.indices) - index.variables(*a.indices) and not b.is_padded
+        if name in index.variables(*b.indices) - index.variables(*a.indices)
+        and (not b.is_padded or _takes_masks(plan, nest, a, b))
     ]
     others = [access for access in accesses(nest) if access.parent_op() is not reduction]
     steps = plan.size(*reduction.names)
@@ -350,10 +360,29 @@ def _choose_columns(
         ready = plan.can_pack(match.b) or is_contiguous(match.b, match.column)
         ready = ready or _lies_in_words(match, best_dot(plan, loads))
         reuse = plan.size(*(n for n in nest.names if n not in index.variables(*match.b.indices)))
-        cycles = steps * (1 if ready else 1 + 2 * lanes / reuse) + 4 * lanes * scattered
+        cycles = steps * (1 if ready else 1 + 2 * lanes / reuse) + SCATTER_STEPS * lanes * scattered
         return min(plan.size(match.column), lanes) / cycles
 
     return max(candidates, key=merit, default=None)
+
+
+def _takes_masks(plan: CpuPlan, nest: loop.LoopOp, a: loop.LoadOp, b: loop.LoadOp) -> bool:
+    """Whether a padded image can be `b`, with masked loads along its rows that filters share."""
+    filters = index.variables(a.offset).difference(index.variables(b.offset)) & {*nest.names}
+    return bool(filters) and _itemsize(b) >= 4 and plan.machine.vector_bytes >= 32
+
+
+def _merge_columns(plan: CpuPlan, nest: loop.LoopOp, match: Contraction) -> Contraction:
+    """Make one axis of the pixels of a channels-first image, if no window tells them apart."""
+    while (place := nest.names.index(match.column)) and not match.b.is_padded:
+        pair = outer, inner = nest.names[place - 1 : place + 1]
+        if index.variables(*map(plan.extent, pair)) or outer in index.variables(match.a.offset):
+            break
+        steps = ([index.stride_along(x.offset, name) for name in pair] for x in accesses(nest))
+        if not all(s is not None and step == s * plan.extent(inner) for step, s in steps):
+            break
+        match = replace(match, column=plan.merge(pair, "columns"))
+    return match
 
 
 def block_rows(

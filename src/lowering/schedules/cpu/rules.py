@@ -10,6 +10,7 @@ from xdsl.ir import Block
 from nnopt.dialects import loop
 from nnopt.lowering.schedules.cpu.block_products import schedule_block_product
 from nnopt.lowering.schedules.cpu.contraction import schedule_contraction
+from nnopt.lowering.schedules.cpu.narrow_products import schedule_narrow_product
 from nnopt.lowering.schedules.cpu.streaming import (
     schedule_choices,
     schedule_ordered,
@@ -26,6 +27,7 @@ Rule = Callable[[CpuPlan, loop.LoopOp], bool]
 CPU_RULES: tuple[Rule, ...] = (
     schedule_walks,
     schedule_ordered,
+    schedule_narrow_product,
     schedule_contraction,
     schedule_block_product,
     schedule_choices,
