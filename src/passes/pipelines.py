@@ -33,9 +33,10 @@ from nnopt.transforms.fuse import FusePass
 from nnopt.transforms.keep_float32 import KeepFloat32Pass, computes_in_16_bits
 from nnopt.transforms.layout import LayoutPass
 from nnopt.transforms.recognize import RecognizePass
+from nnopt.transforms.separate_pools import SeparatePoolsPass
 from nnopt.transforms.winograd import WinogradPass
 
-FOR_CACHES = (WinogradPass.name, ChainPass.name)
+FOR_CACHES = (SeparatePoolsPass.name, WinogradPass.name, ChainPass.name)
 """These spend flash and RAM to save multiplications and cache misses, so a budget drops them."""
 
 
@@ -63,6 +64,8 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
         yield CanonicalizePass()
         yield RecognizePass()
     if level >= 2:
+        if level >= 3 and not is_gpu and not is_board:
+            yield SeparatePoolsPass()
         yield LayoutPass()
         if level >= 3 and not is_gpu and not is_board:
             yield WinogradPass()
