@@ -7,6 +7,7 @@ knows one op from another, so a new op fuses according to what its formula does:
 - Arithmetic joins if no element of it would be computed twice.
 - An op with a reduction joins if the group has none yet and the ops after it use each of its
   elements exactly once. They become its epilogue, and the loops stay those of the reduction.
+- A transpose stays apart from a reduction if the cost model prices two kernels below one.
 
 The one exception is that quantizing stays with the layer whose sums it rounds, so that
 bytes reach memory and not 32-bit sums.
@@ -16,9 +17,10 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Self
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -30,8 +32,11 @@ from nnopt.dialects.debug_info.flop_count import edge_key
 from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.nn.ties import carried_origin, overwrites, updater
 from nnopt.dialects.stages import Stage, StagePass
+from nnopt.errors import UsageError
+from nnopt.machine import GpuMachine, Machine
 from nnopt.support.memo import Memo
-from nnopt.transforms.fusion_probes import ProbedKernel
+from nnopt.transforms.fusion_probes import MOVES_VECTORS, ProbedKernel, is_constant
+from nnopt.transforms.kernel_cost import DEFAULT_LANES, vector_lanes
 
 MAX_GROUP = 32
 """Longer chains are cut. That costs one trip through memory, and bounds the size of a kernel."""
@@ -40,7 +45,24 @@ _verdicts = Memo[ProbedKernel | str]()
 
 
 @dataclass(frozen=True)
-class FusePass(StagePass):
+class CostedPass(StagePass):
+    """A pass that asks the cost model."""
+
+    lanes: int | None = None
+    """A vector has this many lanes. By default the pipeline fills in the target's."""
+
+    def for_machine(self, machine: Machine | GpuMachine) -> Self:
+        return replace(self, lanes=vector_lanes(machine)) if self.lanes is None else self
+
+    @property
+    def known_lanes(self) -> int:
+        if self.lanes is not None and self.lanes < 1:
+            raise UsageError(f"the lanes of '{self.name}' must be positive, not {self.lanes}")
+        return self.lanes or DEFAULT_LANES
+
+
+@dataclass(frozen=True)
+class FusePass(CostedPass):
     """Group ops into kernels: chains, producers of reductions, epilogues of conv and matmul."""
 
     name = "fuse"
@@ -50,12 +72,12 @@ class FusePass(StagePass):
         graph = nn.Graph.of(op)
         dissolve_groups(graph)
         graph.dce()
-        form_groups(graph)
+        form_groups(graph, self.known_lanes)
 
 
-def form_groups(graph: nn.Graph) -> None:
+def form_groups(graph: nn.Graph, lanes: int = DEFAULT_LANES) -> None:
     obstacles: dict[Hashable, str] = {}
-    for members in fusion_groups(graph, obstacles):
+    for members in fusion_groups(graph, obstacles, lanes):
         last = members[-1]
         place, uses = last.next_op, list(last.result.uses)
         assert place is not None and place.parent is not None
@@ -67,7 +89,9 @@ def form_groups(graph: nn.Graph) -> None:
     amend_history(graph.function, obstacles=obstacles)
 
 
-def fusion_groups(graph: nn.Graph, obstacles: dict[Hashable, str]) -> list[list[nn.TensorOp]]:
+def fusion_groups(
+    graph: nn.Graph, obstacles: dict[Hashable, str], lanes: int = DEFAULT_LANES
+) -> list[list[nn.TensorOp]]:
     """Chooses the groups of two or more ops in a flat graph, without changing the graph.
 
     `obstacles` receives the reason why each producer was turned away, for `nnopt inspect`.
@@ -79,7 +103,7 @@ def fusion_groups(graph: nn.Graph, obstacles: dict[Hashable, str]) -> list[list[
         leads = isinstance(op, nn.TensorOp) and not isinstance(op, nn.ConstantOp | nn.ReshapeOp)
         if leads and op not in taken:
             assert isinstance(op, nn.TensorOp)
-            groups.append(_grow_group(op, positions, updates, obstacles))
+            groups.append(_grow_group(op, positions, updates, obstacles, lanes))
             taken.update(groups[-1])
     return [members for members in groups if len(members) > 1]
 
@@ -125,10 +149,15 @@ def _grow_group(
     positions: Mapping[Operation, int],
     updates: _CarriedUpdates,
     obstacles: dict[Hashable, str],
+    lanes: int,
+    reserved: frozenset[Operation] = frozenset(),
 ) -> list[nn.TensorOp]:
-    """Returns an op and every producer that may join it, in the graph's order."""
+    """Returns an op and every producer that may join it, in the graph's order.
+
+    The `reserved` ops are the epilogue of a reduction that has been turned away.
+    """
     # Latest first, so that all the readers of a candidate have been decided before it.
-    group = _Group(last)
+    group = _Group(last, lanes)
     queue: list[tuple[int, nn.TensorOp]] = []
     queued: set[Operation] = set()
 
@@ -141,11 +170,23 @@ def _grow_group(
     queue_producers(last)
     while queue:
         _, candidate = heapq.heappop(queue)
-        if (obstacle := updates.obstacle(candidate, last) or group.take(candidate)) is None:
+        obstacle = MOVES_VECTORS if candidate in reserved else updates.obstacle(candidate, last)
+        if (obstacle := obstacle or group.take(candidate)) is None:
             queue_producers(candidate)
+        elif obstacle == MOVES_VECTORS and (epilogue := _epilogue(candidate, group.members[1:])):
+            return _grow_group(last, positions, updates, obstacles, lanes, reserved | epilogue)
         elif not isinstance(candidate, nn.ConstantOp):
             obstacles[edge_key(candidate, last)] = obstacle
     return group.members[::-1]
+
+
+def _epilogue(op: nn.TensorOp, members: Sequence[nn.TensorOp]) -> set[Operation]:
+    """Returns the elementwise members that follow an op before any other kind of op does."""
+    found: set[Operation] = {op}
+    for member in reversed(members):
+        if isinstance(member, nn.ElementwiseOp) and any(x.owner in found for x in member.operands):
+            found.add(member)
+    return found - {op}
 
 
 def _layer_behind(op: nn.TensorOp) -> nn.TensorOp | None:
@@ -160,8 +201,8 @@ def _layer_behind(op: nn.TensorOp) -> nn.TensorOp | None:
 
 
 class _Group:
-    def __init__(self, last: nn.TensorOp) -> None:
-        self.members = [last]
+    def __init__(self, last: nn.TensorOp, lanes: int) -> None:
+        self.members, self._lanes = [last], lanes
         self._awaited = _layer_behind(last)
         """The group quantizes this layer's result, so the layer is to become its reduction."""
         self._numbers: dict[SSAValue, int] = {}
@@ -194,6 +235,7 @@ class _Group:
         """Probe an op as a part of a kernel, or as the last op of a new one."""
         numbers = self._numbers
         wiring = [numbers.setdefault(x, len(numbers)) for x in (*op.results, *op.operands)]
-        key = (signature := op.signature) and (kernel, signature, index.hints_in_force(), *wiring)
-        probe = kernel.joined if kernel else ProbedKernel.of
+        facts = (*wiring, *map(is_constant, op.operands), self._lanes, index.hints_in_force())
+        key = (signature := op.signature) and (kernel, signature, *facts)
+        probe = kernel.joined if kernel else partial(ProbedKernel.of, lanes=self._lanes)
         return _verdicts.recall(key, lambda: probe(op, numbers))

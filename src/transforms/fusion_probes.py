@@ -1,8 +1,9 @@
 """What a group's formulas say about a producer that might join it.
 
 To judge a producer, we run the formulas of the members that read it and look at the indices they
-ask for and at how often they ask. Tensors are known here only by their numbers within the group,
-so one verdict serves every block of a model that has the same ops.
+ask for and at how often they ask. Where joining changes the order of the elements, the cost model
+compares one kernel with two. Tensors are known here only by their numbers within the group, so one
+verdict serves every block of a model that has the same ops.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from nnopt.dialects import formula, index, nn
 from nnopt.dialects.dots import DOT_TYPES, I16
 from nnopt.dialects.formula import Axes, Binder, Checked, Padding, Read, Scalar
 from nnopt.dialects.index import Index, Shape
+from nnopt.transforms.kernel_cost import Access, kernel_cycles
 
 MANY_READS = 256
 """A kernel that reads each element fewer times than this takes its operand in any layout."""
@@ -26,6 +28,11 @@ WORD_READS = 16
 
 LARGE = 1 << 14
 """A tensor of this many elements pays for a kernel of its own."""
+
+MOVES_VECTORS = "its vectors run along an axis that the ops after it move"
+
+_RESULT = -1
+"""This is the number under which a kernel keeps its stores."""
 
 Numbers = Mapping[SSAValue, int]
 _Formulas = Sequence[tuple[Scalar, Axes]]
@@ -38,14 +45,24 @@ class ProbedKernel:
     """These are the loops of each of the last op's writes."""
     demands: Mapping[int, Mapping[Shape | None, Axes]]
     """For each tensor, where it is read and in which loops. None is a padded or checked place."""
+    accesses: Mapping[int, Sequence[Access]]
+    """For each tensor in memory, its loads or stores."""
+    lanes: int
     has_reduction: bool = False
     keeps_rows: bool = False
 
     @staticmethod
-    def of(last: nn.TensorOp, numbers: Numbers) -> ProbedKernel:
+    def of(last: nn.TensorOp, numbers: Numbers, lanes: int) -> ProbedKernel:
         writes = last.writes([*map(_Probing, last.operands)], last.axis_names())
         formulas = [(root, write.axes) for write in writes for root in write.roots]
-        return ProbedKernel([write.axes for write in writes], {})._with(formulas, numbers)
+        stores = [Access(write.at, last.type.shape, write.axes, is_store=True) for write in writes]
+        empty = ProbedKernel([write.axes for write in writes], {}, {_RESULT: stores}, lanes)
+        return empty._with(last, formulas, numbers)
+
+    @cached_property
+    def cycles(self) -> float:
+        accesses = [access for of_tensor in self.accesses.values() for access in of_tensor]
+        return kernel_cycles(self.loops[0], accesses, self.lanes)
 
     def joined(self, op: nn.TensorOp, numbers: Numbers) -> ProbedKernel | str:
         """Return the kernel with a producer computed in place, or why that would not pay."""
@@ -55,17 +72,41 @@ class ProbedKernel:
             return "it is read with padding, or at positions that depend on data"
         operands = [*map(_Probing, op.operands)]
         formulas = [(op.element(at, operands), loops) for at, loops in places]
-        return self._obstacle(op, places[0][0], formulas) or self._with(formulas, numbers)
+        if obstacle := self._obstacle(op, places[0][0], formulas):
+            return obstacle
+        joined = self._with(op, formulas, numbers)
+        reduces = joined.has_reduction and not self.has_reduction
+        if not self._may_spoil_vectors(op, places[0][0], reduces):
+            return joined
+        if joined.cycles <= self.cycles + ProbedKernel.of(op, numbers, self.lanes).cycles:
+            return joined
+        return MOVES_VECTORS if reduces else "its operand is read sooner once it is transposed"
 
-    def _with(self, formulas: _Formulas, numbers: Numbers) -> ProbedKernel:
-        demands = dict(self.demands)
+    def _may_spoil_vectors(self, op: nn.TensorOp, at: Shape, reduces: bool) -> bool:
+        """Tell whether a transpose of the last axis would share its kernel with a reduction."""
+        if self.lanes == 1 or len(self.loops) > 1 or not at:
+            return False
+        if reduces:
+            return index.stride_along(index.linearize(at, op.type.shape), self._column or "") != 1
+        is_turn = isinstance(op, nn.TransposeOp) and op.order.data[-1] != len(at) - 1
+        moving = index.variables(*at)
+        # A contraction's schedule copies such an operand into panels, see `_spoils_vectors`.
+        is_panel = self._column in moving and not moving.issuperset(self.loops[0])
+        return is_turn and self.has_reduction and not self.keeps_rows and not is_panel
+
+    def _with(self, op: nn.TensorOp, formulas: _Formulas, numbers: Numbers) -> ProbedKernel:
+        demands, accesses = dict(self.demands), dict(self.accesses)
+        accesses.pop(numbers[op.result], None)
         for read, loops in _reads(formulas):
             number = numbers[read.tensor]
             demands[number] = {**demands.get(number, {}), read.plain_indices: loops}
+            load = Access(read.at, read.shape, loops, is_constant=is_constant(read.tensor))
+            accesses[number] = [*accesses.get(number, ()), load]
         roots = [root for root, _ in formulas]
         return replace(
             self,
             demands=demands,
+            accesses=accesses,
             has_reduction=self.has_reduction or any(map(_reduces, roots)),
             keeps_rows=self.keeps_rows or any(_has(root, formula.Row) for root in roots),
         )
@@ -78,7 +119,7 @@ class ProbedKernel:
             if len(formulas) > 1 or not self._is_visited_once(at, op.type.shape):
                 return "the ops after it do not use each of its elements once"
             if _has(first, formula.Choice) and str(at[-1]) != self._column:
-                return "its vectors run along an axis that the ops after it move"
+                return MOVES_VECTORS
             return None
         reads = [read for read, _ in _reads(formulas)]
         if not all(map(self._steps_evenly, reads)):
@@ -125,6 +166,18 @@ class ProbedKernel:
         visited = [(position, size) for position, size in zip(at, shape, strict=True) if size != 1]
         loops = [(index.variable(name), size) for name, size in self.loops[0].items()]
         return len(self.loops) == 1 and len(visited) == len(loops) and {*visited} == {*loops}
+
+
+def is_constant(value: SSAValue) -> bool:
+    return isinstance(value.owner, nn.ConstantOp)
+
+
+def window_cycles(op: nn.WindowOp, order: Sequence[int], lanes: int) -> float:
+    """Estimates a convolution or pool whose input and result have their axes in another order."""
+    numbers = {x: number for number, x in enumerate((*op.results, *op.operands))}
+    kernel, images = ProbedKernel.of(op, numbers, lanes), (_RESULT, numbers[op.input])
+    turned = {n: [access.transposed(order) for access in kernel.accesses[n]] for n in images}
+    return replace(kernel, accesses={**kernel.accesses, **turned}).cycles
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,5 +230,4 @@ def _has(root: Scalar, *kinds: type[Scalar]) -> bool:
 
 
 def _offset(read: Read) -> Index:
-    direct = (0 if isinstance(position, Checked) else position for position in read.at)
-    return index.linearize(direct, read.shape)
+    return Access(read.at, read.shape, {}).offset

@@ -1,16 +1,18 @@
-"""Layout propagation: keeping images channels-last through the whole graph.
+"""Layout propagation: keeping images channels-last wherever that is faster.
 
 With channels last, the vector lanes of a convolution, a pool and an epilogue all run along the
 channels. One sweep wraps each window op in a pair of transposes, and pushes the second of them
 down through every op that can work in either layout, until it meets the next window op's first
 transpose and the two cancel.
+
+A layer with too few channels to fill a vector, or too little work to pay for its transposes, runs
+channels-first, with the lanes along its rows. `layout_gains.py` weighs the two.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -19,38 +21,30 @@ from nnopt.dialects.nn.builder import Tensor, build, located, rebuild
 from nnopt.dialects.nn.decompositions.normalization import standardized
 from nnopt.transforms.canonicalize import VIEW_REWRITES, cse
 from nnopt.transforms.fold import constant_folding
+from nnopt.transforms.fuse import CostedPass
 from nnopt.transforms.graph_pass import GraphPass
-from nnopt.transforms.rewriting import Rewrite, apply_rewrites
-
-T = TypeVar("T")
-
-FEW_CHANNELS = 8
-"""Below this many input channels, one window cell is too little work to pay for a bounds check."""
-
-_FOLLOWERS = (
-    nn.ElementwiseOp,
-    nn.BatchNormOp,
-    nn.ConcatOp,
-    nn.GatherOp,
-    nn.LookupOp,
-    nn.PadOp,
-    nn.ReduceOp,
-    nn.SliceOp,
-    nn.SoftmaxOp,
+from nnopt.transforms.layout_gains import (
+    FEW_CHANNELS,
+    FOLLOWERS,
+    LayoutGains,
+    has_few_channels,
+    to_first,
+    to_last,
 )
+from nnopt.transforms.rewriting import Rewrite, apply_rewrites
 
 
 @dataclass(frozen=True)
-class LayoutPass(GraphPass):
-    """Run convolutions and pools channels-last, and carry that layout through the graph."""
+class LayoutPass(GraphPass, CostedPass):
+    """Run convolutions and pools channels-last where that pays, and carry the layout along."""
 
     name = "layout"
 
     def transform(self, graph: nn.Graph) -> None:
-        sweep = _LayoutSweep()
+        sweep = _LayoutSweep(LayoutGains(graph, self.known_lanes))
         rewrites = [
             Rewrite(sweep.convert, (nn.WindowOp,)),
-            Rewrite(sweep.follow, _FOLLOWERS),
+            Rewrite(sweep.follow, FOLLOWERS),
             Rewrite(sweep.normalize, (nn.LayerNormOp,)),
             Rewrite(sweep.note, (nn.TransposeOp,)),
         ]
@@ -60,20 +54,23 @@ class LayoutPass(GraphPass):
         cse(graph)
 
 
-def _to_last(items: Sequence[T]) -> tuple[T, ...]:
-    """Put the per-axis data of a channels-first image in channels-last order."""
-    return (items[0], *items[2:], items[1])
-
-
 class _LayoutSweep:
-    def __init__(self) -> None:
+    def __init__(self, gains: LayoutGains) -> None:
+        self.gains = gains
         self.channels_last: dict[SSAValue, Tensor] = {}
         """This maps each transpose that restores the model's layout to the tensor before it."""
 
     def convert(self, op: nn.WindowOp) -> Tensor | None:
         x, changes = Tensor(op.input), dict[str, Any](channels_last=True)
         others, is_last = [*map(Tensor, op.operands[1:])], op.channels_last.data
-        if isinstance(op, nn.ConvOp) and _pads_better_in_memory(op):
+        if not self.gains.prefers_last(
+            op, has_last_input=is_last or op.input in self.channels_last
+        ):
+            if not is_last:
+                return None
+            result = rebuild(op, x.transpose(to_first(range(x.rank))), *others, channels_last=False)
+            return _located(result, op).transpose(to_last(range(x.rank)))
+        if isinstance(op, nn.ConvOp) and has_few_channels(op) and any(n != 0 for n in op.pads.data):
             spatial = x.rank - 2
             ends = op.pads.data[:spatial], op.pads.data[spatial:]
             changes["pads"] = (0,) * 2 * spatial
@@ -89,7 +86,7 @@ class _LayoutSweep:
     def note(self, op: nn.TransposeOp) -> None:
         """A model may work channels-last itself, and turn its images around for a convolution."""
         rank = len(op.order.data)
-        if rank >= 4 and _to_last(op.order.data) == tuple(range(rank)):
+        if rank >= 4 and to_last(op.order.data) == tuple(range(rank)):
             self.channels_last[op.result] = Tensor(op.input)
 
     def follow(self, op: nn.TensorOp) -> Tensor | None:
@@ -100,7 +97,7 @@ class _LayoutSweep:
             return None
         operands = [self.enter(Tensor(x), rank) for x in images]
         operands += map(Tensor, op.operands[len(images) :])
-        new_axis = _to_last(range(rank)).index
+        new_axis = to_last(range(rank)).index
         changes: dict[str, Any] = {}
         for name, value in op.parameters.items():
             if name == "axis":
@@ -108,9 +105,9 @@ class _LayoutSweep:
             elif name == "axes":
                 changes[name] = tuple(sorted(map(new_axis, value)))
             elif name == "pads":
-                changes[name] = _to_last(value[:rank]) + _to_last(value[rank:])
+                changes[name] = to_last(value[:rank]) + to_last(value[rank:])
             elif name in ("starts", "sizes", "steps"):
-                changes[name] = _to_last(value)
+                changes[name] = to_last(value)
         return self.leave(rebuild(op, *operands, **changes), op)
 
     def normalize(self, op: nn.LayerNormOp) -> Tensor | None:
@@ -127,12 +124,10 @@ class _LayoutSweep:
             return self.channels_last[x.value]
         if x.size == 1:
             return x
-        return x.reshape((1,) * (rank - x.rank) + x.shape).transpose(_to_last(range(rank)))
+        return x.reshape((1,) * (rank - x.rank) + x.shape).transpose(to_last(range(rank)))
 
     def leave(self, result: Tensor, original: nn.TensorOp) -> Tensor:
-        restored = _located(result, original).transpose(
-            (0, result.rank - 1, *range(1, result.rank - 1))
-        )
+        restored = _located(result, original).transpose(to_first(range(result.rank)))
         self.channels_last[restored.value] = result
         return restored
 
@@ -141,8 +136,3 @@ def _located(tensor: Tensor, original: nn.TensorOp) -> Tensor:
     assert isinstance(tensor.value.owner, nn.TensorOp)
     tensor.value.owner.location = original.location
     return tensor
-
-
-def _pads_better_in_memory(conv: nn.ConvOp) -> bool:
-    few = index.size_hint(nn.type_of(conv.input).shape[conv.channel_axis]) < FEW_CHANNELS
-    return few and conv.groups.data == 1 and any(pad != 0 for pad in conv.pads.data)

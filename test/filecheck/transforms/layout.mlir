@@ -1,4 +1,4 @@
-// RUN: xdsl-opt %s --split-input-file -p nnopt-layout | filecheck %s
+// RUN: xdsl-opt %s --split-input-file -p "nnopt-layout{lanes=1}" | filecheck %s
 
 // The transposes between the window ops cancel, and the constant is rearranged at compile time.
 func.func @whole_chain(%x: !nn.tensor<f32[@n, 8, 5, 6]>, %w: !nn.tensor<f32[2, 8, 3, 3]>) -> !nn.tensor<f32[@n, 2, 4, 5]> {

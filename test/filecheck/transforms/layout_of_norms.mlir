@@ -1,4 +1,4 @@
-// RUN: nnopt %s -p layout | filecheck %s
+// RUN: nnopt %s -p "layout{lanes=1}" | filecheck %s
 
 func.func @main(%x: !nn.tensor<f32[1, 8, @t]>, %w: !nn.tensor<f32[8, 8, 1]>) -> (!nn.tensor<f32[1, 8, @t]>, !nn.tensor<f32[1, 8, @t]>) {
   // A signal that is channels-last stays so through a norm over time.
