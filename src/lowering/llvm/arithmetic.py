@@ -102,7 +102,8 @@ class Arithmetic:
         picked = function.select(function.compare(predicate, a, b), a, b)
         if (number := function.number_of(a)) is not None and not math.isnan(number):
             return picked
-        return function.select(function.compare("uno", a, a), a, picked)
+        # In this order, AVX-512 makes the selection a mask of the first instruction.
+        return function.select(function.compare("ord", a, a), picked, a)
 
     def _lane_by_lane(self, name: str, args: Sequence[Value], dtype: DType) -> Value:
         function, kind, lanes = self.function, scalar_type(dtype), lanes_of(*args)
