@@ -16,6 +16,7 @@ from xdsl.ir import Operation
 from nnopt.dialects import index, loop
 from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.analysis.lanes import LanePattern
+from nnopt.lowering.math.functions import FUNCTIONS
 from nnopt.lowering.schedules.plan import CpuPlan, accesses
 
 ARITHMETIC = 0.5
@@ -31,8 +32,6 @@ SHUFFLED = 1.5
 
 COMBINING = 4
 """Each halving of a vector's lanes waits for a shuffle and then for the operation."""
-
-_FUNCTIONS = {"exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "sin", "cos", "atan"}
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class CostModel:
         if isinstance(op, loop.AccessOp):
             return self._access_cycles(op, vector) if vector else 1
         if isinstance(op, loop.ComputeOp):
-            return FUNCTION if op.function.data in _FUNCTIONS else ARITHMETIC
+            return FUNCTION if op.function.data in FUNCTIONS else ARITHMETIC
         return 0
 
     def _access_cycles(self, op: loop.AccessOp, vector: VectorAxis) -> float:
