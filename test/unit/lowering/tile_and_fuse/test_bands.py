@@ -61,7 +61,7 @@ def test_one_kernel_holds_the_transforms_where_a_dynamic_row_of_tiles_fits_the_c
         lambda x: conv(x, WEIGHTS, pad=1).transpose([0, 2, 3, 1]), tensor("n", 40, "h", "w")
     )
     module = on_machine(module, replace(TINY, l2_bytes=1 << 20))
-    model = nnopt.compile(module, threads=2, typical={"h": 512})
+    model = nnopt.compile(module, threads=2, typical={"h": 512, "w": 64})
     assert not any("bands" in kernel["within"] for kernel in nnopt.inspect(model)["kernels"])
     for shape in [(1, 40, 1, 1), (1, 40, 53, 18), (3, 40, 22, 71)]:
         x = normal(*shape)
