@@ -16,8 +16,11 @@ from xdsl.printer import Printer
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.debug_info.history import history_of
+from nnopt.dialects.nn.typical_sizes import typical_sizes
 from nnopt.dialects.records import RecordAttr
+from nnopt.lowering.analysis.slowdowns import slowdowns
 from nnopt.lowering.flop_attribution import plain_type
+from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE
 from nnopt.lowering.memory_plan import TIGHT_ALIGNMENT, allocations, budget_of, planned_size
 from nnopt.lowering.scratchpad.budget import l1_bytes, used_memory
 
@@ -37,12 +40,15 @@ def explain(module: ModuleOp, listings: bool) -> str:
             shapes = [loop.buffer_type(x).shape for x in op.args]
             calls.append({"buffers": used, "shapes": shapes, **_surroundings(op)})
     kernels = [op for op in module.ops if isinstance(op, loop.KernelOp)]
+    machine = getattr(module.attributes.get(MACHINE_ATTRIBUTE), "data", None)
+    with index.using_hints(typical_sizes(module)):
+        described = {x.sym_name.data: _kernel(x, machine, listings) for x in kernels}
     explanation: dict[str, Any] = {
         "nodes": [vars(node) for node in history.nodes],
         "outputs": history.outputs,
         "removed_by": history.removed_by,
         **history.lowered,
-        "kernels": {kernel.sym_name.data: _kernel(kernel, listings) for kernel in kernels},
+        "kernels": described,
         "calls": calls,
         "buffers": list(buffers.values()),
         "arena": planned_size(allocations(program)),
@@ -57,9 +63,11 @@ def explain(module: ModuleOp, listings: bool) -> str:
     return json.dumps(explanation, default=str, separators=(",", ":"))
 
 
-def _kernel(kernel: loop.KernelOp, listing: bool) -> dict[str, Any]:
+def _kernel(kernel: loop.KernelOp, machine: object, listing: bool) -> dict[str, Any]:
     steps = kernel.scheduled.data if kernel.scheduled else ()
     plain: dict[str, Any] = {"schedule": steps, "scratch": planned_size(allocations(kernel))}
+    if isinstance(machine, loop.Machine) and (causes := slowdowns(kernel, machine)):
+        plain["slow"] = causes
     if kernel.is_tiled:
         plain["tiles"] = _tiles(kernel)
     if not listing:

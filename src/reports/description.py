@@ -97,6 +97,7 @@ class _Describer:
             "ops": ops,
             "layout": next(layouts, ROW_MAJOR),
             "schedule": code.get("schedule", []),
+            "slow": code.get("slow", []),
             "tiles": code.get("tiles"),
             "operations": self._total([op.get("operations") for op in ops] or [None]),
             **self._traffic(number, call),

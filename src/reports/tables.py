@@ -168,6 +168,7 @@ def _kernel(kernel: Plain) -> Iterator[str]:
         yield from _field("tiles", [*loops, f"{tiles['l1_bytes']:,} bytes of L1"])
     cost = f"{_amount(kernel['operations'])} operations", f"{_bytes(kernel['bytes'])} of data"
     yield from _field("cost", cost)
+    yield from _field("slow", kernel["slow"])
     for entry in kernel["not_fused"]:
         producer = _op_label(entry["op"], entry["sources"])
         text = f"with #{entry['kernel']} {producer}: {entry['reason']}"

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nnopt.dialects import index
+from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 
 MAX_REGISTERS = 4
 """Lanes that are spread over more registers than this are gathered one by one."""
+
+
+GATHER = 1.25
+SCATTER = 2
+"""These two are the cycles for each lane."""
+
+SHUFFLED = 1.5
+"""These are the cycles for each whole vector that is loaded or stored, with its shuffle."""
 
 
 @dataclass(frozen=True)
@@ -48,3 +56,23 @@ class LanePattern:
     def _has_masks(self, itemsize: int, vector_bytes: int) -> bool:
         width = len(self.offsets)
         return itemsize >= 4 and itemsize * width >= vector_bytes and len({*self.offsets}) == width
+
+
+def access_cycles(op: loop.AccessOp, offset: Index, axis: str, lanes: int) -> float:
+    """Prices one vector of an access whose lanes run along `axis`, apart from its lookups."""
+    if index.stride_along(offset, axis) in (0, 1):
+        return 1
+    start, lane = lanes * index.variable("#strip"), index.variable("#lane")
+    offset = index.rejoin(index.substitute(offset, {axis: start + lane}, {"#lane": lanes}))
+    across = index.total(x for x in index.addends(offset) if "#lane" in index.variables(x))
+    if across in (0, lane):
+        return 1
+    if pattern := LanePattern.of(across, "#lane", lanes):
+        size, is_load = loop.buffer_type(op.buffer).dtype.itemsize, isinstance(op, loop.LoadOp)
+        if pattern.can_load(size, op.is_padded) if is_load else pattern.can_store(size):
+            return SHUFFLED * len(pattern.runs)
+    return gather_cycles(op, lanes)
+
+
+def gather_cycles(op: loop.AccessOp, lanes: int) -> float:
+    return 1 + lanes * (GATHER if isinstance(op, loop.LoadOp) else SCATTER)

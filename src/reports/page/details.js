@@ -60,6 +60,7 @@ function kernelDetails(kernel, kernels, choose) {
     chips("Source nodes", nodes(false), choose),
     chips("Absorbed with no code of their own", nodes(true), choose),
     part("Ops", data.ops.map(opLine)),
+    part("Expected to be slow", data.slow.map((cause) => html("p", {}, cause))),
     part("Not fused with", obstacles),
     part("Buffers", data.output ? [...buffers, buffer("writes", data.output)] : buffers),
     part("IR", [data.ir == null ? html("p", {}, missing) : html("pre", { id: "ir" }, data.ir)]),

@@ -15,20 +15,13 @@ from xdsl.ir import Operation
 
 from nnopt.dialects import index, loop
 from nnopt.lowering.analysis.dataflow import Dataflow
-from nnopt.lowering.analysis.lanes import LanePattern
+from nnopt.lowering.analysis.lanes import access_cycles, gather_cycles
 from nnopt.lowering.math.functions import FUNCTIONS
 from nnopt.lowering.schedules.plan import CpuPlan, accesses
 
 ARITHMETIC = 0.5
 FUNCTION = 10
 """A function such as `exp` expands to about twenty instructions."""
-
-GATHER = 1.25
-SCATTER = 2
-"""These two are for each lane."""
-
-SHUFFLED = 1.5
-"""This is for each whole vector that is loaded or stored, with its shuffle."""
 
 COMBINING = 4
 """Each halving of a vector's lanes waits for a shuffle and then for the operation."""
@@ -81,24 +74,11 @@ class CostModel:
         return 0
 
     def _access_cycles(self, op: loop.AccessOp, vector: VectorAxis) -> float:
-        axis, lanes, is_load = vector.names[-1], vector.lanes, isinstance(op, loop.LoadOp)
-        one_by_one = 1 + lanes * (GATHER if is_load else SCATTER)
+        axis = vector.names[-1]
         if any(axis in self._dataflow.axes_of(x.owner) for x in op.lookups):
-            return one_by_one
-        if index.stride_along(op.offset, axis) in (0, 1) or self._is_laid_out_at_will(op):
-            return 1
-        start, lane = lanes * index.variable("#strip"), index.variable("#lane")
-        offset = index.rejoin(index.substitute(op.offset, {axis: start + lane}, {"#lane": lanes}))
-        across = index.total(x for x in index.addends(offset) if "#lane" in index.variables(x))
-        if across in (0, lane):
-            return 1
-        pattern = LanePattern.of(across, "#lane", lanes)
-        size = loop.buffer_type(op.buffer).dtype.itemsize
-        if pattern and (
-            pattern.can_load(size, op.is_padded) if is_load else pattern.can_store(size)
-        ):
-            return SHUFFLED * len(pattern.runs)
-        return one_by_one
+            return gather_cycles(op, vector.lanes)
+        cycles = access_cycles(op, op.offset, axis, vector.lanes)
+        return 1 if cycles > 1 and self._is_laid_out_at_will(op) else cycles
 
     def _is_laid_out_at_will(self, op: loop.AccessOp) -> bool:
         """Under outer vectorization, constants get packed and scratch gets a row for each lane."""
