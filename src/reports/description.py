@@ -30,7 +30,7 @@ _KEEPS_NO_LAYOUT = ("transpose", "reshape", "matmul", "gather")
 _CONV_PARTS = ("conv_fallback", "block_energy", "range_check", "winograd_")
 _MAIN_OPS = (
     *("conv_transpose", "conv", "matmul", "packed_matmul", "softmax", "layer_norm"),
-    *("log_softmax", "rms_norm"),
+    *("log_softmax", "rms_norm", "extremes"),
     *("max_pool", "average_pool", "reduce", "gather", "scatter", "cumulative"),
 )
 

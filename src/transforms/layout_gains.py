@@ -26,6 +26,7 @@ FOLLOWERS = (
     nn.ElementwiseOp,
     nn.BatchNormOp,
     nn.ConcatOp,
+    nn.ExtremesOp,
     nn.GatherOp,
     nn.LookupOp,
     nn.PadOp,

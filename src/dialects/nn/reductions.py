@@ -81,6 +81,27 @@ def _along(function: str, size: Index, element: Callable[[Index], Scalar]) -> Sc
 
 
 @irdl_op_definition
+class ExtremesOp(TensorOp):
+    """The minimum and then the maximum along an axis, which keeps size 2. It takes one pass."""
+
+    name = "nn.extremes"
+    input = operand_def(TensorType)
+    axis = prop_def(Int)
+
+    def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
+        (x,) = operands
+        require.axis(self.axis.data, len(x.shape))
+        return TensorType.of(require.same_dtype(x, kinds="f"), replaced(x.shape, self.axis.data, 2))
+
+    def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
+        (x,) = operands
+        axis = self.axis.data
+        row = keep_row(x.shape[axis], lambda j: x[replaced(at, axis, j)])
+        low, high = (_along(function, x.shape[axis], row) for function in ("min", "max"))
+        return apply("select", index_value(at[axis]) > 0, high, low)
+
+
+@irdl_op_definition
 class SoftmaxOp(TensorOp):
     name = "nn.softmax"
     input = operand_def(TensorType)

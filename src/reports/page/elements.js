@@ -47,7 +47,7 @@ const definitions = (pairs) =>
 // Ops are coloured by what bounds them. Those not listed are elementwise.
 const KINDS = {
   product: ["conv", "conv_transpose", "matmul"],
-  reduction: ["reduce", "softmax", "log_softmax", "layer_norm", "rms_norm", "max_pool", "average_pool", "cumulative"],
+  reduction: ["reduce", "extremes", "softmax", "log_softmax", "layer_norm", "rms_norm", "max_pool", "average_pool", "cumulative"],
   elementwise: [],
   movement: [
     "reshape", "transpose", "broadcast", "slice", "pad", "concat", "gather", "scatter", "sizes",

@@ -1,4 +1,4 @@
-"""RMS norm and log-softmax as single ops, on the CPU and the GPU targets."""
+"""The ops that finish a row in one kernel, on the CPU and the GPU targets."""
 
 import numpy as np
 import pytest
@@ -39,6 +39,14 @@ def test_rms_norm(engine):
         with np.errstate(all="ignore"):
             expected = x / np.sqrt((x.astype(float) ** 2).mean(1, keepdims=True) + 0.25)
         np.testing.assert_allclose(model(x), expected, rtol=1e-5)
+
+
+@every_engine
+@pytest.mark.parametrize("axis", [0, 1])
+def test_extremes(engine, axis):
+    model = engine(traced(lambda x: build(nn.ExtremesOp, x, axis=axis), tensor(8, "n")))
+    for x in map(rows, (1, 150)):
+        np.testing.assert_array_equal(model(x), np.stack([x.min(axis), x.max(axis)], axis))
 
 
 @pytest.mark.parametrize("inverts", [False, True])

@@ -16,6 +16,9 @@ from nnopt.dialects.nn.decompositions.addressing import with_shape
 _SATURATING = {BY_NAME[name] for name in ("f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ")}
 """The types in which overflow can give either the largest number, or infinity or NaN."""
 
+LARGE, LONG_ROW = 1 << 17, 256
+"""From these sizes on, one pass for both ends of a range saves more than its rows' results cost."""
+
 
 def widen(x: Tensor) -> Tensor:
     return x.cast(widened(x.dtype))
@@ -83,8 +86,12 @@ def dequantize(q: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
 
 def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Bytes that span the range of `x` and hold zero exactly, their scale and their zero point."""
-    low = minimum(x.reduce("min", range(x.rank)).reshape(()), 0)
-    high = maximum(x.reduce("max", range(x.rank)).reshape(()), 0)
+    # A dynamic row may be empty, and its extremes would then be infinite.
+    has_long_rows = x.rank > 1 and index.at_most(LONG_ROW, x.shape[-1])
+    is_large = has_long_rows and index.size_hint(x.size) >= LARGE
+    ends = build(nn.ExtremesOp, x, axis=x.rank - 1) if is_large else x
+    low = minimum(ends.reduce("min", range(x.rank)).reshape(()), 0)
+    high = maximum(ends.reduce("max", range(x.rank)).reshape(()), 0)
     scale = where(equal(low, high), 1, (high - low) / 255)
     zero_point = encode(-low / scale, None, U8)
     return quantize(x, scale, zero_point, U8), scale, zero_point

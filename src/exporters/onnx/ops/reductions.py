@@ -50,6 +50,14 @@ def reduce(op: nn.ReduceOp, g: GraphWriter) -> str:
     return total
 
 
+@exports(nn.ExtremesOp)
+def extremes(op: nn.ExtremesOp, g: GraphWriter) -> str:
+    ends = (
+        g.node(name, g[op.input], g.sizes([op.axis.data])) for name in ("ReduceMin", "ReduceMax")
+    )
+    return g.node("Concat", *ends, axis=op.axis.data)
+
+
 @exports(nn.CumulativeOp)
 def cumulative(op: nn.CumulativeOp, g: GraphWriter) -> str:
     combine, axis, dtype = op.combine.data, op.axis.data, op.type.dtype

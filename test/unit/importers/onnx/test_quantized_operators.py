@@ -75,6 +75,16 @@ def test_dynamic_quantization(engine):
 
 
 @every_engine
+@pytest.mark.parametrize("after_pool", [False, True])
+def test_dynamic_quantization_of_a_large_tensor(engine, after_pool):
+    g = Graph(opset=11)
+    x = g.input("x", g.normal(1, 512, 300))
+    x = g.op("MaxPool", x, kernel_shape=[2]) if after_pool else x
+    g.outputs += g.ops("y s z", "DynamicQuantizeLinear", x)
+    check(engine, g)
+
+
+@every_engine
 def test_integer_products_are_exact_beyond_float32(engine):
     g = Graph(opset=10)
     a = g.input("a", g.integers(200, 255, np.uint8, 3, 2001), ["m", 2001])
