@@ -147,6 +147,12 @@ PRIMITIVES = {
     )
 }
 
+TRANSCENDENTALS = frozenset(
+    {"exp", "expm1", "log", "log1p", "pow", "erf"}
+    | {f"{arc}{name}{h}" for arc in ("", "a") for name in ("sin", "cos", "tan") for h in ("", "h")}
+)
+"""The primitives that take tens of instructions, and whose results are not rounded exactly."""
+
 REDUCTIONS: dict[str, Callable[[DType], Number]] = {
     "add": lambda dtype: 0,
     "mul": lambda dtype: 1,

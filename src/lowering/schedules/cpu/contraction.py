@@ -20,6 +20,7 @@ from functools import cache
 from nnopt.dialects import index, loop
 from nnopt.dialects.dots import Dot
 from nnopt.dialects.index import ceil_div
+from nnopt.dialects.primitives import TRANSCENDENTALS
 from nnopt.lowering.analysis.contractions import (
     OperandLoads,
     decoded_loads,
@@ -28,7 +29,6 @@ from nnopt.lowering.analysis.contractions import (
     reads_words,
     sole_contraction,
 )
-from nnopt.lowering.math.functions import FUNCTIONS
 from nnopt.lowering.schedules.dots import best_dot, multiply_singly
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives.decoding import decode, decode_if_full
@@ -270,7 +270,7 @@ def _has_long_epilogue(plan: CpuPlan, match: Contraction, tile: RegisterTile, la
     if not all(is_contiguous(op, lane) for op in epilogue if isinstance(op, loop.AccessOp)):
         return False
     functions = (op.function.data for op in epilogue if isinstance(op, loop.ComputeOp))
-    length = sum(EXPANDED_LENGTH if name in FUNCTIONS else 1 for name in functions)
+    length = sum(EXPANDED_LENGTH if name in TRANSCENDENTALS else 1 for name in functions)
     return length * tile.rows * tile.vectors >= LONG_EPILOGUE
 
 

@@ -14,9 +14,9 @@ from functools import cached_property
 from xdsl.ir import Operation
 
 from nnopt.dialects import index, loop
+from nnopt.dialects.primitives import TRANSCENDENTALS
 from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.analysis.lanes import access_cycles, gather_cycles
-from nnopt.lowering.math.functions import FUNCTIONS
 from nnopt.lowering.schedules.plan import CpuPlan, accesses
 
 ARITHMETIC = 0.5
@@ -70,7 +70,7 @@ class CostModel:
         if isinstance(op, loop.AccessOp):
             return self._access_cycles(op, vector) if vector else 1
         if isinstance(op, loop.ComputeOp):
-            return FUNCTION if op.function.data in FUNCTIONS else ARITHMETIC
+            return FUNCTION if op.function.data in TRANSCENDENTALS else ARITHMETIC
         return 0
 
     def _access_cycles(self, op: loop.AccessOp, vector: VectorAxis) -> float:

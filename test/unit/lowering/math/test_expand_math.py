@@ -12,6 +12,7 @@ from ir_text import tensor, traced
 import nnopt
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import build
+from nnopt.dialects.primitives import TRANSCENDENTALS
 from nnopt.lowering.math.functions import FUNCTIONS
 from nnopt.targets.cpu import NAMED_CPUS
 
@@ -65,6 +66,10 @@ SWEEP = both_signs(
     neighbours([0.5, 1, 6400, 8192, math.log(LARGEST), math.log(2 * LARGEST)], 500),
     neighbours(np.arange(1, 5000) * (math.pi / 2), 2),
 )
+
+
+def test_every_transcendental_has_a_formula():
+    assert FUNCTIONS.keys() == TRANSCENDENTALS
 
 
 @every_function
