@@ -27,6 +27,8 @@ ARITHMETIC = 0.5
 LOAD = 0.1
 UNALIGNED = 1
 """A window that slides along the lanes loads across cache lines, and with masks."""
+EVERY_OTHER = 3
+"""A stride of 2 takes two such loads and a shuffle."""
 MISS = 2
 """A long sum that takes each term from another cache line outruns L1 and the prefetcher."""
 
@@ -155,6 +157,8 @@ class _Kernel:
             price = LOAD + UNALIGNED * (stride == 1 and access.slides_along(axis))
             price += MISS * any(self._walks_far(access, name) for name in self.summed)
             return vectors * price / min(max(reuse / (1 if stride else busy), 1), TILE)
+        if stride == 2:
+            return vectors * EVERY_OTHER / min(reuse, TILE)
         # A schedule transposes squares in registers, for a sum into a panel that its rows share.
         rows = [name for name in self.summed or self.results if access.stride(name) == 1]
         if rows and 2 * self.sizes[rows[0]] >= self.lanes and (reuse > 1 or not self.summed):

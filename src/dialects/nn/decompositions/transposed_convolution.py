@@ -2,11 +2,13 @@
 
 With stride `s`, output `m * s + r` only meets the taps `r`, `r + s`, `r + 2s` and so on. So each
 phase `r` is an ordinary convolution of the input. Phases with equally many taps are computed
-together, as extra output channels of one `nn.conv`, and then all are interleaved.
+together, as extra output channels of one `nn.conv`, and then all are interleaved. In a depthwise
+layer each phase stays a convolution of its own, whose vectors can run across the groups.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +21,9 @@ from nnopt.dialects.nn.decompositions.patches import Window, add_patches
 
 _MAX_PHASED_RANK = 3
 """Each axis may double the number of convolutions."""
+
+_FEW_PHASES = 8
+"""More phases than this fill a vector themselves."""
 
 Convolve = Callable[..., Tensor]
 """A function that convolves an image with weights, given the parameters of `nn.conv`."""
@@ -69,11 +74,13 @@ class _Phases:
     stop: Index
 
     @staticmethod
-    def of(window: Window, axis: int, length: Index, size: Index) -> _Phases:
+    def of(window: Window, axis: int, length: Index, size: Index, apart: bool) -> _Phases:
         stride, dilation, skipped = window.strides[axis], window.dilations[axis], window.pads[axis]
         taps, longer = divmod(index.static_size(window.shape[axis]), stride)
         runs = [_PhaseRun(0, longer, taps + 1), _PhaseRun(longer, stride - longer, taps)]
         runs = [run for run in runs if run.count and run.taps]
+        if apart:
+            runs = [_PhaseRun(run.first + n, 1, run.taps) for run in runs for n in range(run.count)]
         # A convolution's pads cannot be negative, so a few steps may be computed and then cropped.
         start = index.minimum(skipped // stride, (runs[-1].taps - 1) * dilation)
         stop = index.maximum(index.ceil_div(skipped + size, stride), length)
@@ -90,18 +97,18 @@ def _by_phases(
 ) -> Tensor:
     # All this is done channels-last, where interleaving moves whole rows of channels.
     rank, (groups, _, filters) = window.rank, weights.shape[:3]
-    axes = [_Phases.of(window, axis, x.shape[2 + axis], size) for axis, size in enumerate(space)]
+    apart = groups != 1 and filters == 1 and math.prod(window.strides) <= _FEW_PHASES
+    axes = [_Phases.of(window, n, x.shape[2 + n], size, apart) for n, size in enumerate(space)]
 
     def phases(chosen: Sequence[_PhaseRun]) -> Tensor:
         if len(chosen) == rank:
             return _convolve(x, weights, axes, chosen, convolve)
-        axis, place = axes[len(chosen)], rank + 2 + len(chosen)
+        axis, place = axes[len(chosen)], 2 + 2 * len(chosen)
         parts = [phases([*chosen, run]) for run in axis.runs]
         joined = concat(parts, place) if len(parts) > 1 else parts[0]
         return pad_axis(joined, place, 0, axis.stride - joined.shape[place])  # No tap is there.
 
-    pairs = [place for axis in range(rank) for place in (1 + axis, rank + 2 + axis)]
-    result = phases([]).transpose([0, *pairs, rank + 1, 2 * rank + 2])
+    result = phases([])
     if bias is not None:
         result += bias.reshape([groups, filters])
     lengths = [(axis.stop - axis.start) * axis.stride for axis in axes]
@@ -118,7 +125,7 @@ def _convolve(
     runs: Sequence[_PhaseRun],
     convolve: Convolve,
 ) -> Tensor:
-    """One run of phases on each axis, as [batch, *steps, group, *phases, filter]."""
+    """One run of phases on each axis, as [batch, step, phase, step, phase, ..., group, filter]."""
     rank, (groups, depth, filters) = len(axes), weights.shape[:3]
     befores = []
     for number, (axis, run) in enumerate(zip(axes, runs, strict=True)):
@@ -135,7 +142,9 @@ def _convolve(
         dilations=tuple(axis.dilation for axis in axes),
         pads=(*befores, *(axis.stop - axis.length for axis in axes)),
     )
-    return result.move_axis(1, -1).reshape([x.shape[0], *result.shape[2:], *channels])
+    result = result.move_axis(1, -1).reshape([x.shape[0], *result.shape[2:], *channels])
+    pairs = [place for axis in range(rank) for place in (1 + axis, rank + 2 + axis)]
+    return result.transpose([0, *pairs, rank + 1, 2 * rank + 2])
 
 
 def _by_patches(x: Tensor, weights: Tensor, window: Window, space: Shape) -> Tensor:

@@ -15,14 +15,12 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dots import DOT_TYPES
 from nnopt.dialects.dtypes import I32, widened
 from nnopt.lowering.schedules.cpu.cost_model import CostModel, VectorAxis, contiguous_run
+from nnopt.lowering.schedules.cpu.windows import WindowTile
 from nnopt.lowering.schedules.dots import multiply_singly
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives import rfactor
 from nnopt.lowering.schedules.primitives.editing import inner_loops
 from nnopt.lowering.schedules.primitives.privatization import privatize
-
-SMALL_WINDOW = 7
-"""A window's last axis is unrolled up to this size, so that neighbouring results share loads."""
 
 OUT_OF_ORDER = 1.3
 """Vectors along any axis but the last go over each cache line several times, which costs this."""
@@ -106,13 +104,13 @@ def _vectorize_outer(plan: CpuPlan, nest: loop.LoopOp, vector: VectorAxis) -> No
     place = nest.names.index(column)
     outer, later = nest.names[:place], nest.names[place + 1 :]
     slides = bool(outer) and not later and not has_scratch
-    slides &= any(len(op.names) > 1 for op in reductions)
-    vectors = _window_vectors(plan, column, lanes) if slides else plan.preferences.vectors
+    window = WindowTile.of(plan, reductions, outer[-1], column, lanes) if slides else None
+    vectors = window.vectors if window else plan.preferences.vectors
     if not (reductions or later) and _narrows(plan, nest, lanes) and plan.size(column) >= 4 * lanes:
         vectors, lanes = 1, 4 * lanes  # LLVM then packs four registers at once.
     strip, lane = plan.split(column, _strip(plan, column, vectors, lanes), "strip", "lane")
-    if slides:
-        tiles, row = plan.split(outer[-1], _window_rows(plan, outer[-1], vectors), "tile", "row")
+    if window:
+        tiles, row = window.split_rows(plan, nest)
         outer = [*outer[:-1], tiles]
         plan.reorder([*outer, strip, row, lane])
         plan.step("unroll", row)
@@ -120,9 +118,8 @@ def _vectorize_outer(plan: CpuPlan, nest: loop.LoopOp, vector: VectorAxis) -> No
         plan.step("innermost", lane)
     for reduction in reductions:
         multiply_singly(plan, reduction)
-        last = [axis for axis in reduction.axes.data if not axis.is_dot][-1]
-        if slides and isinstance(last.extent, int) and last.extent <= SMALL_WINDOW:
-            plan.step("unroll", last.name)
+        if window:
+            window.unroll_side(plan, reduction)
     for load in accesses(nest):
         if isinstance(load, loop.LoadOp) and not is_contiguous(load, lane) and plan.can_pack(load):
             plan.pack(load, lane)
@@ -168,16 +165,6 @@ def lanes_for(plan: CpuPlan, op: loop.LoopOp) -> int:
         # Nothing is widened, as in a copy or a maximum of bytes, so they can fill a register.
         return plan.machine.vector_bytes // widest
     return min(map(plan.machine.lanes, floats or dtypes), default=1)
-
-
-def _window_vectors(plan: CpuPlan, column: str, lanes: int) -> int:
-    return 2 if plan.machine.vector_registers >= 32 and plan.size(column) % (2 * lanes) == 0 else 1
-
-
-def _window_rows(plan: CpuPlan, axis: str, vectors: int) -> int:
-    """Chooses how many results to unroll, so that their sums and inputs fit in registers."""
-    most = max(min((plan.machine.vector_registers - 2 * vectors) // (2 * vectors), 8), 1)
-    return min(range(most, most // 2, -1), key=lambda rows: plan.size(axis) % rows != 0)
 
 
 def share_out(plan: CpuPlan, nest: loop.LoopOp, names: Sequence[str]) -> None:

@@ -164,16 +164,24 @@ def divide(state: ScheduleState, axis: str, parts: int, most: int, outer: str, i
 def overlap(state: ScheduleState, axis: str, factor: int, outer: str, inner: str) -> None:
     """Like `split`, but the last tile moves back to be full, and computes some results again.
 
-    That halves the code, as no short tile needs a version of its own.
+    That halves the code, as no short tile needs a version of its own. A dynamic axis that turns
+    out shorter than `factor` is one short tile.
     """
     owner, extent = state.loop_of(axis), state.axis(axis).extent
-    require(factor > 0 and index.at_most(factor, extent), "the axis must hold one full tile")
-    stored = {op.buffer for op in owner.walk() if isinstance(op, loop.StoreOp)}
-    rereads = any(isinstance(op, loop.LoadOp) and op.buffer in stored for op in owner.walk())
-    require(isinstance(owner, loop.ForOp) and not rereads, "an iteration cannot safely run twice")
-    start = index.minimum(factor * index.variable(outer), extent - factor)
-    tiles = [Axis(outer, index.ceil_div(extent, factor)), Axis(inner, factor)]
+    may_fill = not isinstance(extent, int) or factor <= extent
+    require(factor > 0 and may_fill, "the axis must hold one full tile")
+    require(can_repeat(owner), "an iteration cannot safely run twice")
+    length = index.minimum(factor, extent)
+    start = index.minimum(factor * index.variable(outer), extent - length)
+    tiles = [Axis(outer, index.ceil_div(extent, factor)), Axis(inner, length)]
     state.replace_axes([axis], tiles, {axis: start + index.variable(inner)})
+
+
+def can_repeat(nest: loop.LoopOp) -> bool:
+    """Tells whether running an iteration twice leaves the same results."""
+    stored = {op.buffer for op in nest.walk() if isinstance(op, loop.StoreOp)}
+    rereads = any(isinstance(op, loop.LoadOp) and op.buffer in stored for op in nest.walk())
+    return isinstance(nest, loop.ForOp) and not rereads
 
 
 @primitive
