@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gpu_engines import GPU_ENGINES
-from ir_text import optimized, tensor, traced
+from ir_text import numpy_softmax, optimized, tensor, traced
 
 import nnopt
 from nnopt.dialects import nn
@@ -60,3 +60,10 @@ def test_a_spelled_out_rms_norm_is_recognized(inverts):
     assert any(isinstance(op, nn.RmsNormOp) for op in module.walk())
     expected = x / np.sqrt((x.astype(float) ** 2).mean(1, keepdims=True) + 0.25)
     np.testing.assert_allclose(nnopt.compile(module)(x), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_rows_that_are_long_enough_to_prefetch(count):
+    x = rows(1001)[-count:]
+    model = nnopt.compile(traced(lambda x: build(nn.SoftmaxOp, x, axis=1), tensor(count, 1001)))
+    np.testing.assert_allclose(model(x), numpy_softmax(x), rtol=1e-5)

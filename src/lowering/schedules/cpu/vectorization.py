@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from nnopt.dialects import index, loop
 from nnopt.dialects.dots import DOT_TYPES
 from nnopt.dialects.dtypes import I32, widened
+from nnopt.dialects.primitives import TRANSCENDENTALS
 from nnopt.lowering.schedules.cpu.cost_model import CostModel, VectorAxis, contiguous_run
 from nnopt.lowering.schedules.cpu.windows import WindowTile
 from nnopt.lowering.schedules.dots import multiply_singly
@@ -21,6 +22,7 @@ from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives import rfactor
 from nnopt.lowering.schedules.primitives.editing import inner_loops
 from nnopt.lowering.schedules.primitives.privatization import privatize
+from nnopt.lowering.schedules.primitives.row_prefetch import prefetch_rows
 
 OUT_OF_ORDER = 1.3
 """Vectors along any axis but the last go over each cache line several times, which costs this."""
@@ -29,6 +31,9 @@ SLICE = 1 << 15
 """A long reduction with few results is cut into slices of this many terms, for the threads."""
 
 FEW_RESULTS = 4
+
+LONG_ROW = 512
+"""On a shorter row, the processor's own prefetching is far enough ahead."""
 
 
 def vectorize_cheapest(plan: CpuPlan, nest: loop.LoopOp) -> bool:
@@ -132,12 +137,26 @@ def _vectorize_outer(plan: CpuPlan, nest: loop.LoopOp, vector: VectorAxis) -> No
 def _vectorize_inner(
     plan: CpuPlan, nest: loop.LoopOp, innermost: dict[loop.LoopOp, VectorAxis]
 ) -> None:
-    for vector in innermost.values():
+    for op, vector in innermost.items():
+        waits = len(innermost) > 1 and _computes_long_row(plan, op, vector)
         column, lanes = plan.merge(vector.names, "flat"), vector.lanes
         length = _strip(plan, column, plan.preferences.vectors, lanes)
-        plan.step("vectorize", plan.split(column, length, "strip", "lane")[1], lanes)
+        _, lane = plan.split(column, length, "strip", "lane")
+        plan.step("vectorize", lane, lanes)
+        if waits:
+            plan.step(prefetch_rows.__name__, lane)
     if isinstance(nest, loop.ForOp):
         share_out(plan, nest, [x.name for x in nest.axes.data if not x.in_registers])
+
+
+def _computes_long_row(plan: CpuPlan, op: loop.LoopOp, vector: VectorAxis) -> bool:
+    around = op.parent_op()
+    if not isinstance(around, loop.ForOp) or not around.names or len(op.names) > len(vector.names):
+        return False
+    in_memory = any(not isinstance(x.buffer.owner, loop.AllocOp) for x in accesses(around))
+    functions = {x.function.data for x in op.body.ops if isinstance(x, loop.ComputeOp)}
+    is_long = vector.lanes > 1 and plan.size(*vector.names) >= LONG_ROW
+    return in_memory and is_long and not functions.isdisjoint(TRANSCENDENTALS)
 
 
 def _strip(plan: CpuPlan, column: str, vectors: int, lanes: int) -> int:
