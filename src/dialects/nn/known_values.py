@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import formula, index, nn
 from nnopt.dialects.blob import Blob
-from nnopt.dialects.dtypes import BOOL, I32, I64, Array, highest, lowest
+from nnopt.dialects.dtypes import BOOL, F32, F64, I32, I64, Array, highest, lowest
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.base import MAX_TERM
 from nnopt.dialects.nn.graph import symbols_used
@@ -27,6 +27,9 @@ SMALL = 1 << 16
 
 _STEPS_LIMIT = 1 << 10
 """This limits the iterations of ordered axes, which the evaluator takes one by one."""
+
+_WORK, _PRODUCT_WORK = 64, 1024
+"""Folding may take this many steps for each element allowed. A matrix product's are far cheaper."""
 
 _SIZES_LIMIT = 64
 
@@ -113,6 +116,8 @@ def _fold(op: nn.TensorOp, operands: Sequence[Array], size: int, limit: int) -> 
 def _is_affordable(op: nn.TensorOp, limit: int) -> bool:
     if isinstance(op, nn.ElementwiseOp | nn.ReshapeOp | nn.TransposeOp | nn.ConcatOp):
         return True
+    uses_blas = isinstance(op, nn.MatmulOp) and op.type.dtype in (F32, F64)
+    most_work = limit * (_PRODUCT_WORK if uses_blas else _WORK)
     for write in trace([op]):
         extents = dict(write.axes)
         work = index.size_hint(index.product(extents.values()))
@@ -123,7 +128,7 @@ def _is_affordable(op: nn.TensorOp, limit: int) -> bool:
                 names = node.variables.union(node.axes)
                 work = max(work, index.size_hint(index.product(extents.get(n, 1) for n in names)))
         steps = index.size_hint(index.product(extents[name] for name in write.ordered))
-        if work > 64 * limit or steps > _STEPS_LIMIT:
+        if work > most_work or steps > _STEPS_LIMIT:
             return False
     return True
 
