@@ -23,6 +23,7 @@ from nnopt.transforms.appending import append_outermost
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.hoisting import hoist_projections
 from nnopt.transforms.matching import either_order, producer
+from nnopt.transforms.repeated_operands import broadcast_repeated_operand
 from nnopt.transforms.rewriting import apply_rewrites, rewrite
 
 
@@ -36,7 +37,7 @@ class CanonicalizePass(GraphPass):
         append_outermost(graph)
         apply_rewrites(graph, [merge_transposes])  # Before any of them becomes a reshape.
         arithmetic = [drop_neutral, expand_small_power, separate_statistics]
-        layers = [unflatten_product, pad_in_conv, pad_in_max_pool]
+        layers = [unflatten_product, broadcast_repeated_operand, pad_in_conv, pad_in_max_pool]
         apply_rewrites(graph, [*VIEW_REWRITES, *arithmetic, *layers])
         hoist_projections(graph)
         cse(graph)
