@@ -77,7 +77,8 @@ def _build(build: Plain) -> dict[str, str]:
     options += [f"--target {build['target']}", f"--threads {build['threads']}"]
     options += [f"--shape {name}={'x'.join(map(str, shape))}" for name, shape in shapes.items()]
     options += [f"--dim {name}={size}" for name, size in build.get("dims", {}).items()]
-    options += [f"--typical {name}={size}" for name, size in build.get("typical", {}).items()]
+    typical = build.get("typical") or {}
+    options += [f"--typical {name}={size}" for name, size in typical.items()]
     options += [f"--outputs {','.join(build['outputs'])}"] if build.get("outputs") else []
     options += [f"--{key} {build[key]}" for key in ("signature", "memory") if build.get(key)]
     rows = {
