@@ -46,12 +46,15 @@ class Graph:
         self._inputs: list[onnx.ValueInfoProto] = []
         self.rng = np.random.default_rng(0)
         self.feeds: Arrays = {}
+        self.sizes: dict[str, int] = {}
+        """The size that the feeds give to each named dimension."""
 
     def input(self, *dims: Dim, draw: Callable[[list[int]], Array] | None = None) -> str:
         """Add an input of normal values, or of `draw(shape)`."""
         parts = [str(dim).rpartition("=") for dim in dims]
         shape = [int(size) for _, _, size in parts]
         declared = [name if name and self._dynamic else int(size) for name, _, size in parts]
+        self.sizes |= {name: int(size) for name, _, size in parts if name}
         value = draw(shape) if draw else self.rng.standard_normal(shape)
         if value.dtype.kind == "f":
             value = value.astype(self._dtype)
