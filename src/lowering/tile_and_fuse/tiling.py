@@ -241,10 +241,10 @@ def _smallest_run(chain: Chain, machine: loop.Machine) -> float:
 
 
 def _cuts_vectors(tile: StageTile, machine: loop.Machine) -> bool:
-    """Tells whether a stage gets less than a vector of its last axis, as before a transpose."""
+    """Tells whether a stage gets a part of a vector of its last axis, as before a transpose."""
     sizes = zip(tile.result[-1:], tile.stage.buffer(-1).shape[-1:], strict=True)
     lanes = machine.lanes(F32)
-    return any(x.size != whole and index.size_hint(x.size) < lanes for x, whole in sizes)
+    return any(x.size != whole and index.size_hint(x.size) % lanes for x, whole in sizes)
 
 
 def _whole(stage: ChainStage) -> StageTile:
