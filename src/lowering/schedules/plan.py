@@ -15,7 +15,7 @@ from nnopt.dialects.index import Index
 from nnopt.errors import ModelError
 from nnopt.lowering.analysis.work import PARALLEL_WORK, work_of
 from nnopt.lowering.schedules.preferences import Preferences
-from nnopt.lowering.schedules.primitives.core import ScheduleState
+from nnopt.lowering.schedules.primitives.core import ScheduleState, can_repeat
 
 OVERLAP_WASTE = 0.0125
 """The share of results worth computing twice. A short tile would run below full speed anyway."""
@@ -142,9 +142,13 @@ class CpuPlan(Draft):
     def tile(self, name: str, factor: int, outer: str, inner: str) -> tuple[str, str]:
         """Split an axis of results, letting the last tile overlap if that wastes little."""
         extent, names = self.extent(name), (self.unused(outer), self.unused(inner))
+        is_dynamic = not isinstance(extent, int) and not index.variables(extent)
         cheap = isinstance(extent, int) and 0 < -extent % factor <= OVERLAP_WASTE * extent
         if cheap:
             self.step_or_decline("overlap", name, factor, *names)
+        elif factor > 1 and is_dynamic and can_repeat(self.state.loop_of(name)):
+            # A short tile of dynamic length runs row by row, which takes longer than a full one.
+            self.step("overlap", name, factor, *names)
         else:
             self.step("split", name, factor, *names)
         return names

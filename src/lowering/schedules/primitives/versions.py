@@ -28,8 +28,9 @@ def few_rows(state: ScheduleState, within: str, row: str) -> None:
     require(row in later, f"{row} must follow {within} in its loop")
     tiles = dict.fromkeys(later[: later.index(row)], 0)
     extent = state.kernel.extents[row]
+    is_overlapped = not isinstance(extent, int) and not index.variables(extent)
     require(
-        len(tiles) == 1 and {*tiles} <= index.variables(extent),
+        len(tiles) == 1 and ({*tiles} <= index.variables(extent) or is_overlapped),
         f"{row} must be split off the axis after {within}",
     )
     first = index.substitute(extent, dict.fromkeys(index.variables(extent), 0))
