@@ -147,7 +147,10 @@ class ProbedKernel:
         seen = index.linearize(at, view.type.shape)
         along = [name for name in index.variables(seen) if index.stride_along(seen, name) == 1]
         moves = index.variables(seen - _offset(source))
-        if self._column in along and moves and work >= MANY_READS * size:
+        # With dynamic rows there may be just one, as in decoding, and the schedule then decides.
+        rows = (n for name, n in self.loops[0].items() if name not in index.variables(seen))
+        is_often = work >= MANY_READS * size and not index.symbols(*rows)
+        if self._column in along and moves and is_often:
             return "it is read so often that it is better rearranged in memory once"
         scatters = any(index.stride_along(_offset(source), name) not in (0, 1) for name in along)
         is_summed = self._summed(seen).issuperset(along)
