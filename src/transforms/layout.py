@@ -17,6 +17,7 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, nn
+from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.nn.builder import Tensor, build, located, rebuild
 from nnopt.dialects.nn.decompositions.normalization import standardized
 from nnopt.transforms.canonicalize import VIEW_REWRITES, cse
@@ -32,6 +33,7 @@ from nnopt.transforms.layout_gains import (
     to_last,
 )
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites
+from nnopt.transforms.shuffles import Shuffle
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class LayoutPass(GraphPass, CostedPass):
             Rewrite(sweep.convert, (nn.WindowOp,)),
             Rewrite(sweep.follow, FOLLOWERS),
             Rewrite(sweep.normalize, (nn.LayerNormOp,)),
+            Rewrite(sweep.shuffle, (nn.ReshapeOp,)),
             Rewrite(sweep.note, (nn.TransposeOp,)),
         ]
         apply_rewrites(graph, [replace(r, keeps_sources=True) for r in rewrites], repeat=False)
@@ -118,6 +121,15 @@ class _LayoutSweep:
         with located(op.location):
             result = standardized(x, 1, op.epsilon.data)
         return self.leave(result, op)
+
+    def shuffle(self, op: nn.ReshapeOp) -> Tensor | None:
+        """A pixel shuffle between two convolutions would otherwise transpose the image twice."""
+        shuffle = Shuffle.ending_at(op)
+        x = self.channels_last.get(shuffle.split.input) if shuffle else None
+        if shuffle is None or x is None or not self.gains.is_wanted_last(op.result):
+            return None
+        with located(provenance.merged(shuffle.split, shuffle.turn, op)):
+            return self.leave(shuffle.in_order(x, to_last(range(x.rank))), op)
 
     def enter(self, x: Tensor, rank: int) -> Tensor:
         if x.value in self.channels_last and x.rank == rank:

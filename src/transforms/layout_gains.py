@@ -19,6 +19,7 @@ from nnopt.dialects.index import Shape
 from nnopt.support.memo import Memo
 from nnopt.transforms.fusion_probes import is_constant, window_cycles
 from nnopt.transforms.kernel_cost import transpose_cycles
+from nnopt.transforms.shuffles import Shuffle
 
 T = TypeVar("T")
 
@@ -83,6 +84,9 @@ class LayoutGains:
             into_last = 0
         return self._gains[op] + (into_first if has_last_input else -into_last) >= 0
 
+    def is_wanted_last(self, value: SSAValue) -> bool:
+        return self._of_tensor(value) > 0
+
     def _of_op(self, op: nn.TensorOp) -> float:
         if not isinstance(op, nn.WindowOp):
             return self._of_tensor(op.result) if len(op.type.shape) >= 3 else 0
@@ -106,6 +110,10 @@ class LayoutGains:
         for reader in dict.fromkeys(use.operation for use in value.uses):
             if reader in self._gains:
                 gain += self._gains[reader]
+            elif (shuffle := Shuffle.starting_at(reader)) and (
+                after := self._of_tensor(shuffle.merge.result)
+            ) > 0:
+                gain += after
             elif isinstance(reader, nn.TransposeOp | nn.ReshapeOp) and _turns_to_last(reader):
                 gain += into_last
             else:
