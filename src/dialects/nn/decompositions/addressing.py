@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from nnopt.dialects import index, nn
-from nnopt.dialects.dtypes import F64, I64, U64
+from nnopt.dialects.dtypes import F64, I32, I64, U64, highest
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import (
     Tensor,
@@ -21,6 +21,9 @@ from nnopt.dialects.nn.builder import (
 from nnopt.dialects.nn.control_builder import as_size
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
+
+_BLOCK = 32
+"""One vector instruction tests this many flags."""
 
 
 def coordinate(shape: Shape, axis: int) -> Tensor:
@@ -149,6 +152,12 @@ def accumulated(x: Tensor, combine: str, axis: int, exclusive: bool, reverse: bo
     return totals.flip(axis) if reverse else totals
 
 
+def count_true(mask: Tensor) -> Tensor:
+    """Counts along the last axis, which stays. Twice as many lanes count where 32 bits suffice."""
+    counter = I32 if index.at_most(mask.shape[-1], int(highest(I32))) else I64
+    return mask.cast(counter).reduce("sum", [-1]).cast(I64)
+
+
 def true_positions(mask: Tensor, count: Index | None = None) -> Tensor:
     """The row-major offsets at which `mask` is true, in order. Give their `count` if known."""
     flat = mask.reshape([mask.size])
@@ -158,6 +167,16 @@ def true_positions(mask: Tensor, count: Index | None = None) -> Tensor:
     # The false elements all go to one spare place at the end.
     places = where(flat, running(ones) - 1, size_value(count))
     return scatter(full([count + 1], 0, I64), places, iota(mask.size)).narrow(0, 0, count)
+
+
+def sparse_true_positions(mask: Tensor) -> Tensor:
+    """`true_positions` of a vector that is mostly false. Blocks with nothing true are skipped."""
+    count = index.ceil_div(mask.size, _BLOCK)
+    flags = build(nn.PadOp, mask, pads=(0, count * _BLOCK - mask.size))
+    flags = flags.reshape([count, _BLOCK])
+    blocks = true_positions(count_true(flags) > 0)
+    within = true_positions(flags.take(blocks))
+    return blocks.take(within / _BLOCK) * _BLOCK + within % _BLOCK
 
 
 def true_coordinates(mask: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Stable sorting, and what is built on it: the first k of a row, and the distinct rows of a matrix.
+"""Stable sorting, and finding the distinct rows of a matrix with it.
 
 Values of every type first become unsigned keys in the same order, so NaN, signs and direction
 are dealt with once. Long rows are then worked through bit by bit, which takes linear time and
@@ -8,11 +8,9 @@ needs no padding to a power of two, so their length may be symbolic.
 from __future__ import annotations
 
 from nnopt.dialects import index
-from nnopt.dialects.dtypes import BOOL, I64, highest, unsigned_like, widened
-from nnopt.dialects.index import Index
+from nnopt.dialects.dtypes import BOOL, I64, U64, highest, unsigned_like, widened
 from nnopt.dialects.nn.builder import (
     Tensor,
-    constant,
     equal,
     full,
     iota,
@@ -22,27 +20,27 @@ from nnopt.dialects.nn.builder import (
 )
 from nnopt.dialects.nn.control_builder import as_size, repeat
 from nnopt.dialects.nn.decompositions.addressing import (
-    checked_from_start,
     coordinate,
+    count_true,
     running,
     scatter,
     take_along,
     true_positions,
 )
-from nnopt.dialects.nn.decompositions.extremes import position_of_extreme
 
-SHORT_ROW = 256
-"""Up to this length, comparing all pairs in vectors is faster than a pass for each bit."""
+SHORT_ROW = {32: 1024, 64: 256}
+"""Up to this length, for keys of so many bits, comparing all pairs beats a pass for each bit."""
 
-TINY_ROW = 64
-"""Up to this length, sorting a whole row is faster than first selecting a few of its keys."""
+
+def bit_width(x: Tensor) -> int:
+    return 8 * x.dtype.itemsize
 
 
 def sort_keys(x: Tensor, descending: bool = False) -> Tensor:
     """Unsigned integers that order as `x` does. NaN is above every number, and -0 equals 0."""
     x = x.cast(widened(x.dtype))
     unsigned = unsigned_like(x.dtype)
-    sign = 1 << (_width(x) - 1)
+    sign = 1 << (bit_width(x) - 1)
     if x.dtype.kind == "f":
         magnitude = abs(x).bitcast(unsigned)
         keys = where(x < 0, sign - magnitude, sign + magnitude)
@@ -56,68 +54,36 @@ def sort_keys(x: Tensor, descending: bool = False) -> Tensor:
 
 def sorted_order(keys: Tensor) -> Tensor:
     """Returns the positions in each row of a matrix, from the smallest key to the largest."""
-    if index.at_most(keys.shape[1], SHORT_ROW):
+    if index.at_most(keys.shape[1], SHORT_ROW[max(bit_width(keys), 32)]):
         return _order_by_counting(keys)
     return _order_by_radix(keys)
 
 
 def _order_by_counting(keys: Tensor) -> Tensor:
     """An element's place is the number of elements that come before it."""
-    own, other = keys.unsqueeze([2]), keys.unsqueeze([1])
     position = iota(keys.shape[1])
-    is_before = (other < own) | equal(other, own) & (position < position.along(0, 2))
-    return _moved(position.broadcast(keys.shape), _count(is_before).squeeze([2]))
+    if bit_width(keys) <= 32:  # With its position below it, no key equals another.
+        distinct = keys.cast(U64) << 32 | position.cast(U64)
+        is_before = distinct.unsqueeze([1]) < distinct.unsqueeze([2])
+    else:
+        own, other = keys.unsqueeze([2]), keys.unsqueeze([1])
+        is_before = (other < own) | equal(other, own) & (position < position.along(0, 2))
+    return _moved(position.broadcast(keys.shape), count_true(is_before).squeeze([2]))
 
 
 def _order_by_radix(keys: Tensor) -> Tensor:
     """Radix sort: from the lowest bit up, move the keys that have it behind those that do not."""
     keys = keys - keys.reduce("min", [1])  # Integers in a narrow range then need few passes.
     largest = keys.reduce("max", [0, 1])
-    passes = as_size(_count((largest >> iota(_width(keys)).cast(keys.dtype)) > 0), "bits")
+    passes = as_size(count_true((largest >> iota(bit_width(keys)).cast(keys.dtype)) > 0), "bits")
 
     def partition(bit: Tensor, order: Tensor) -> list[Tensor]:
         is_clear = equal((take_along(keys, order, 1) >> bit.cast(keys.dtype)) & 1, 0)
         clear_so_far = running(is_clear.cast(I64), axis=1)
-        behind = _count(is_clear) + coordinate(keys.shape, 1) - clear_so_far
+        behind = count_true(is_clear) + coordinate(keys.shape, 1) - clear_so_far
         return [_moved(order, where(is_clear, clear_so_far - 1, behind))]
 
     return repeat(passes, [coordinate(keys.shape, 1).broadcast(keys.shape)], partition)[0]
-
-
-def first_in_order(keys: Tensor, count: Index) -> Tensor:
-    """The first `count` columns of `sorted_order`, without sorting the rest of a long row."""
-    length = keys.shape[1]
-    if count == 1 and index.at_most(1, length):
-        return position_of_extreme(keys, "min", 1)
-    if count == length or index.at_most(length, TINY_ROW):
-        return sorted_order(keys).narrow(1, 0, count)
-    chosen = _smallest_unsorted(keys, count)
-    return take_along(chosen, sorted_order(take_along(keys, chosen, 1)), 1)
-
-
-def extremes_of_rows(x: Tensor, count: Index, largest: bool) -> list[Tensor]:
-    """The `count` largest or smallest elements along the last axis, and their positions."""
-    *outer, length = x.shape
-    rows = x.reshape([index.product(outer), length])
-    positions = first_in_order(sort_keys(rows, descending=largest), count)
-    return [found.reshape([*outer, count]) for found in (take_along(rows, positions, 1), positions)]
-
-
-def _smallest_unsorted(keys: Tensor, count: Index) -> Tensor:
-    """The positions of each row's `count` smallest keys, from left to right."""
-    rows, length = keys.shape
-    wanted = checked_from_start(size_value(count), length + 1)
-    top_bit = 1 << (_width(keys) - 1)
-
-    def bisect(step: Tensor, cutoff: Tensor) -> list[Tensor]:
-        trial = cutoff | (constant(top_bit, keys.dtype) >> step.cast(keys.dtype))
-        return [where(_count(keys < trial) < wanted, trial, cutoff)]
-
-    # The cutoff ends as the largest key to be kept. Of those that equal it, the first ones are.
-    (cutoff,) = repeat(_width(keys), [full([rows, 1], 0, keys.dtype)], bisect)
-    below, tied = keys < cutoff, equal(keys, cutoff)
-    kept = below | tied & (running(tied.cast(I64), axis=1) <= wanted - _count(below))
-    return true_positions(kept, rows * count).reshape([rows, count]) % size_value(length)
 
 
 def distinct_rows(keys: Tensor, ascending: bool) -> tuple[Tensor, Tensor]:
@@ -158,14 +124,6 @@ def _lexicographic_order(keys: Tensor) -> Tensor:
         return [order.take(sorted_order(column.unsqueeze([0])).squeeze([0]))]
 
     return repeat(columns, [iota(rows)], sort_by_column)[0] if columns != 0 else iota(rows)
-
-
-def _width(x: Tensor) -> int:
-    return 8 * x.dtype.itemsize
-
-
-def _count(mask: Tensor) -> Tensor:
-    return mask.cast(I64).reduce("sum", [-1])
 
 
 def _numbered(mask: Tensor) -> Tensor:

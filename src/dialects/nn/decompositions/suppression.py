@@ -1,10 +1,17 @@
-"""Non-maximum suppression: keeping the best boxes, and dropping those that overlap them."""
+"""Non-maximum suppression: keeping the best boxes, and dropping those that overlap them.
+
+The candidates are taken in rounds, the best first. A round drops those of its boxes that overlap
+one kept earlier, and then keeps its best box again and again. So keeping a box costs a pass over
+one round, and once the limit is reached the other candidates are never compared.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from nnopt.dialects.dtypes import I64, highest
+from nnopt.dialects import index
+from nnopt.dialects.dtypes import I64, Number, highest
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import (
     Tensor,
@@ -15,44 +22,55 @@ from nnopt.dialects.nn.builder import (
     maximum,
     minimum,
     size_value,
+    stack,
     where,
 )
-from nnopt.dialects.nn.control_builder import repeat_while
-from nnopt.dialects.nn.decompositions.addressing import scatter, true_positions
+from nnopt.dialects.nn.control_builder import as_size, choose, repeat, repeat_while
+from nnopt.dialects.nn.decompositions.addressing import scatter, sparse_true_positions
 from nnopt.dialects.nn.decompositions.extremes import position_of_extreme
 from nnopt.dialects.nn.decompositions.sorting import sort_keys
+from nnopt.dialects.nn.decompositions.top_k import smallest_unsorted
+
+ROUNDS = 16
+"""Each round is picked out of all the candidates, so there must not be many."""
+
+SMALLEST_ROUND = 256
+"""A pass over fewer boxes than this takes no longer than starting it."""
 
 
 @dataclass(frozen=True)
 class Boxes:
-    """Each edge is a tensor of its own, so that the work on many boxes runs in vectors."""
+    """The rows are top, left, bottom, right and area, so that many boxes fill a vector."""
 
-    top: Tensor
-    left: Tensor
-    bottom: Tensor
-    right: Tensor
+    rows: Tensor
+
+    @staticmethod
+    def of(top: Tensor, left: Tensor, bottom: Tensor, right: Tensor) -> Boxes:
+        return Boxes(stack([top, left, bottom, right, _area(top, left, bottom, right)]))
 
     @staticmethod
     def between(y1: Tensor, x1: Tensor, y2: Tensor, x2: Tensor) -> Boxes:
         """Makes boxes from any two opposite corners."""
-        return Boxes(minimum(y1, y2), minimum(x1, x2), maximum(y1, y2), maximum(x1, x2))
-
-    @property
-    def area(self) -> Tensor:
-        return maximum(self.bottom - self.top, 0) * maximum(self.right - self.left, 0)
+        return Boxes.of(minimum(y1, y2), minimum(x1, x2), maximum(y1, y2), maximum(x1, x2))
 
     def take(self, positions: Tensor) -> Boxes:
-        edges = (self.top, self.left, self.bottom, self.right)
-        return Boxes(*(edge.take(positions) for edge in edges))
+        return Boxes(self.rows.take(positions, 1))
+
+    def as_row(self) -> Boxes:
+        return Boxes(self.rows.unsqueeze([1]))
+
+    def as_column(self) -> Boxes:
+        return Boxes(self.rows.unsqueeze([2]))
 
     def intersection_over_union(self, other: Boxes) -> Tensor:
-        shared = Boxes(
-            maximum(self.top, other.top),
-            maximum(self.left, other.left),
-            minimum(self.bottom, other.bottom),
-            minimum(self.right, other.right),
-        ).area
-        return shared / (self.area + other.area - shared)
+        ours, theirs = self.rows.split(5, 0), other.rows.split(5, 0)
+        starts, ends = map(maximum, ours[:2], theirs[:2]), map(minimum, ours[2:4], theirs[2:4])
+        shared = _area(*starts, *ends)
+        return (shared / (ours[4] + theirs[4] - shared)).squeeze([0])
+
+
+def _area(top: Tensor, left: Tensor, bottom: Tensor, right: Tensor) -> Tensor:
+    return maximum(bottom - top, 0) * maximum(right - left, 0)
 
 
 def suppress(
@@ -63,23 +81,95 @@ def suppress(
     A box is dropped unless it scores above `floor`, and if its intersection over union with a
     better box that was kept is above `overlap`. A box whose score is NaN is always dropped.
     """
-    # The loop sees only the boxes that score well enough, which as a rule are few.
-    candidates = true_positions(equal(scores, scores) if floor is None else scores > floor)
-    boxes, keys = boxes.take(candidates), sort_keys(scores.take(candidates), descending=True)
-    position, capacity = iota(candidates.size), size_value(limit)
-    dropped = highest(keys.dtype)  # Not even minus infinity has this key.
+    candidates = _candidates(scores, floor)
+    return _in_rounds(boxes.take, candidates, scores.take(candidates), overlap, limit)
 
-    def can_go_on(keys: Tensor, count: Tensor) -> Tensor:
-        return (keys.reduce("min", [0]).reshape(()) < dropped) & (count < capacity)
 
-    def keep_best(_: Tensor, keys: Tensor, count: Tensor, turns: Tensor) -> list[Tensor]:
-        best = position_of_extreme(keys, "min", 0)
-        is_best = equal(position, best)
-        is_covered = boxes.intersection_over_union(boxes.take(best)) > overlap
-        keys, next_count = where(is_best | is_covered, dropped, keys), count + 1
-        return [can_go_on(keys, next_count), keys, next_count, where(is_best, count, turns)]
+def suppress_each_class(
+    boxes: Boxes, scores: Tensor, overlap: Tensor, floor: Tensor | None, limit: Index
+) -> Tensor:
+    """`suppress` for scores [image, class, box], as [image * class, limit].
+
+    The classes of an image share its boxes, and `boxes` lists those of one image after another.
+    """
+    images, classes, count = scores.shape
+    rows, flat = scores.reshape([images * classes, count]), scores.reshape([scores.size])
+
+    def one_class(row: Tensor) -> list[Tensor]:
+        candidates = _candidates(rows.take(row), floor)
+        first_box = row / size_value(classes) * size_value(count)
+        own = flat.take(row * size_value(count) + candidates)
+        return [_in_rounds(lambda at: boxes.take(first_box + at), candidates, own, overlap, limit)]
+
+    return repeat(images * classes, [], one_class)[0]
+
+
+def _candidates(scores: Tensor, floor: Tensor | None) -> Tensor:
+    """The positions of the boxes that score well enough, which as a rule are few."""
+    return sparse_true_positions(equal(scores, scores) if floor is None else scores > floor)
+
+
+def _in_rounds(
+    boxes_at: Callable[[Tensor], Boxes],
+    candidates: Tensor,
+    scores: Tensor,
+    overlap: Tensor,
+    limit: Index,
+) -> Tensor:
+    """`scores` are those of the candidates."""
+    keys, capacity = sort_keys(scores, descending=True), size_value(limit)
+
+    def one_round(_: Tensor, keys: Tensor, count: Tensor, chosen: Tensor) -> list[Tensor]:
+        members = _best_share(keys)
+        positions = candidates.take(members)
+        own, kept = boxes_at(positions), boxes_at(chosen.narrow(0, 0, as_size(count, "kept")))
+        overlaps = own.as_row().intersection_over_union(kept.as_column()) > overlap
+        is_covered = overlaps.reduce("max", [0])
+        own_keys = where(is_covered.squeeze([0]), _dropped(keys), keys.take(members))
+        count, turns = _keep_best(own, own_keys, overlap, count, capacity)
+        keys = scatter(keys, members, full(members.shape, _dropped(keys), keys.dtype))
+        return [_can_go_on(keys, count, capacity), keys, count, scatter(chosen, turns, positions)]
 
     # A box whose turn never comes goes to one spare place at the end.
-    zero, never = constant(0, I64), capacity.broadcast(candidates.shape)
-    *_, turns = repeat_while([can_go_on(keys, zero), keys, zero, never], keep_best)
-    return scatter(full([limit + 1], -1, I64), turns, candidates).narrow(0, 0, limit)
+    zero, nothing = constant(0, I64), full([limit + 1], -1, I64)
+    *_, chosen = repeat_while([_can_go_on(keys, zero, capacity), keys, zero, nothing], one_round)
+    return chosen.narrow(0, 0, limit)
+
+
+def _best_share(keys: Tensor) -> Tensor:
+    """The positions of the smallest keys, as many as a round takes, from left to right."""
+    share = index.minimum(keys.size, index.maximum(SMALLEST_ROUND, keys.size // ROUNDS + 1))
+    return choose(
+        size_value(keys.size) <= SMALLEST_ROUND,
+        lambda: [iota(share)],
+        lambda: [smallest_unsorted(keys.unsqueeze([0]), share).squeeze([0])],
+    )[0]
+
+
+def _keep_best(
+    boxes: Boxes, keys: Tensor, overlap: Tensor, count: Tensor, capacity: Tensor
+) -> list[Tensor]:
+    """Keeps the best box that is left, again and again. Gives the new count and each box's turn.
+
+    The turn of a box that is not kept is `capacity`.
+    """
+
+    def step(_: Tensor, keys: Tensor, count: Tensor, turns: Tensor) -> list[Tensor]:
+        best = position_of_extreme(keys, "min", 0)
+        is_covered = boxes.intersection_over_union(boxes.take(best)) > overlap
+        is_best = equal(iota(keys.size), best)
+        keys, next_count = where(is_best | is_covered, _dropped(keys), keys), count + 1
+        goes_on = _can_go_on(keys, next_count, capacity)
+        return [goes_on, keys, next_count, scatter(turns, best, count.reshape([1]))]
+
+    never = capacity.broadcast(keys.shape)
+    return repeat_while([_can_go_on(keys, count, capacity), keys, count, never], step)[2:]
+
+
+def _can_go_on(keys: Tensor, count: Tensor, capacity: Tensor) -> Tensor:
+    return (keys.reduce("min", [0]).reshape(()) < _dropped(keys)) & (count < capacity)
+
+
+def _dropped(keys: Tensor) -> Number:
+    """The key of a box that is out. Not even a score of minus infinity has it."""
+    return highest(keys.dtype)

@@ -14,7 +14,6 @@ from nnopt.dialects.nn.builder import (
     size_value,
     stack,
 )
-from nnopt.dialects.nn.control_builder import repeat
 from nnopt.dialects.nn.decompositions.addressing import (
     coordinate,
     true_coordinates,
@@ -23,11 +22,9 @@ from nnopt.dialects.nn.decompositions.addressing import (
 )
 from nnopt.dialects.nn.decompositions.extremes import checked_extreme, position_of_extreme
 from nnopt.dialects.nn.decompositions.patches import merge_last
-from nnopt.dialects.nn.decompositions.sorting import (
-    distinct_slices,
-    extremes_of_rows,
-)
-from nnopt.dialects.nn.decompositions.suppression import Boxes, suppress
+from nnopt.dialects.nn.decompositions.sorting import distinct_slices
+from nnopt.dialects.nn.decompositions.suppression import Boxes, suppress_each_class
+from nnopt.dialects.nn.decompositions.top_k import extremes_of_rows
 from nnopt.errors import ModelError
 from nnopt.importers.extents import count_up_to
 from nnopt.importers.nodes import Takes
@@ -106,7 +103,8 @@ def non_max_suppression(
     if scores.rank != 3 or scores.dtype.kind != "f":
         raise ModelError("the scores must be floats of rank 3")
     batch, classes, count = scores.shape
-    every_box = _read_boxes(with_shape(boxes, [batch, count, 4], "boxes"), center_point_box)
+    corners = with_shape(boxes, [batch, count, 4], "boxes").reshape([batch * count, 4])
+    every_box = _read_boxes(corners, center_point_box)
     overlap = (iou_threshold or constant(0, boxes.dtype)).reshape(())
     if (known := node.peek(overlap)) is not None and not 0 <= known <= 1:
         raise ModelError(f"iou_threshold must be between 0 and 1, not {known}")
@@ -116,23 +114,18 @@ def non_max_suppression(
     # Exporters write the largest int64 for "no limit", and no tensor has so many boxes.
     wanted = minimum(max_output_boxes_per_class.reshape(()).cast(I64), MAX_ELEMENTS)
     (limit,) = node.sizes(minimum(maximum(wanted, 0), size_value(count)), "number of boxes")
-    rows = scores.reshape([batch * classes, count])
-
-    def select(row: Tensor) -> list[Tensor]:
-        image = row / size_value(classes)
-        return [suppress(every_box.take(image), rows.take(row), overlap, floor, limit)]
-
-    chosen = repeat(batch * classes, [], select)[0].reshape([batch * classes * limit])
+    chosen = suppress_each_class(every_box, scores, overlap, floor, limit)
+    chosen = chosen.reshape([chosen.size])
     filled = true_positions(chosen >= 0)
     row = filled / size_value(limit)
     return stack([row / size_value(classes), row % size_value(classes), chosen.take(filled)], 1)
 
 
 def _read_boxes(boxes: Tensor, center_point_box: int) -> Boxes:
-    columns = [boxes.narrow(2, column, 1).squeeze([2]) for column in range(4)]
+    columns = [boxes.narrow(1, column, 1).squeeze([1]) for column in range(4)]
     if center_point_box == 0:
         return Boxes.between(*columns)
     if center_point_box == 1:
         x, y, width, height = columns
-        return Boxes(y - height / 2, x - width / 2, y + height / 2, x + width / 2)
+        return Boxes.of(y - height / 2, x - width / 2, y + height / 2, x + width / 2)
     raise ModelError(f"center_point_box must be 0 or 1, not {center_point_box}")

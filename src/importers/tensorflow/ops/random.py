@@ -34,7 +34,7 @@ from nnopt.dialects.nn.decompositions.random_numbers import (
     seed_of,
     uniform,
 )
-from nnopt.dialects.nn.decompositions.sorting import extremes_of_rows
+from nnopt.dialects.nn.decompositions.top_k import extremes_of_rows
 from nnopt.errors import UnsupportedError
 from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.tensorflow.arguments import one_int, one_size, require_rank

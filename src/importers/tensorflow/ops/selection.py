@@ -16,7 +16,8 @@ from nnopt.dialects.nn.decompositions.addressing import (
 )
 from nnopt.dialects.nn.decompositions.extremes import checked_extreme
 from nnopt.dialects.nn.decompositions.padding import bring_inside
-from nnopt.dialects.nn.decompositions.sorting import distinct_slices, extremes_of_rows
+from nnopt.dialects.nn.decompositions.sorting import distinct_slices
+from nnopt.dialects.nn.decompositions.top_k import extremes_of_rows
 from nnopt.errors import ModelError
 from nnopt.importers.extents import count_up_to
 from nnopt.importers.nodes import Node, Takes

@@ -22,8 +22,8 @@ from nnopt.dialects.nn.decompositions.addressing import (
     with_shape,
 )
 from nnopt.dialects.nn.decompositions.padding import pad_axis
-from nnopt.dialects.nn.decompositions.sorting import extremes_of_rows
 from nnopt.dialects.nn.decompositions.suppression import Boxes, suppress
+from nnopt.dialects.nn.decompositions.top_k import extremes_of_rows
 from nnopt.errors import UnsupportedError
 from nnopt.importers.nodes import Node
 from nnopt.importers.tensorflow.arguments import one_size, require_rank

@@ -9,7 +9,7 @@ from nnopt.dialects.dtypes import F32
 from nnopt.dialects.nn.builder import Tensor, concat, constant, exp, iota, where
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.nn.decompositions.padding import pad_axis
-from nnopt.dialects.nn.decompositions.sorting import extremes_of_rows
+from nnopt.dialects.nn.decompositions.top_k import extremes_of_rows
 from nnopt.errors import ModelError
 from nnopt.importers.tensorflow.arguments import require_rank
 from nnopt.importers.tflite.model import CUSTOM

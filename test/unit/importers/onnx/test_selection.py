@@ -34,6 +34,20 @@ def test_top_k_is_stable_on_an_inner_axis(dtype, length, k):
     check(ENGINES["O3"], top_k(g, x, i64([k]), axis=0, largest=0))
 
 
+@pytest.mark.parametrize(("k", "largest"), [(1, 1), (3, 0), (16, 1), (17, 1), (300, 0)])
+def test_top_k_of_long_rows_finds_the_best_wherever_they_lie(k, largest):
+    g = Graph()
+    top_k(g, g.input("x", g.normal(2, 999), ["rows", "length"]), i64([k]), largest=largest)
+    run = ENGINES["O3"](g.model())
+    for length in (k, k + 14, 16 * k + 15, 40 * k + 7, 8192):
+        ramp, noise = np.arange(length), g.normal(length)
+        with_nan = np.where(noise > 1, np.nan, noise)
+        x = f32([noise, np.round(noise), ramp, -ramp, 0 * ramp, with_nan, with_nan + np.nan])
+        ranks = np.where(np.isnan(x), np.inf, x)
+        places = np.argsort(-ranks if largest else ranks, kind="stable")[:, :k]
+        assert_same(run({"x": x}), {"top": np.take_along_axis(x, places, 1), "places": places})
+
+
 @pytest.mark.parametrize("declared", [12, "length"])
 def test_top_k_puts_nan_above_every_number(declared):
     g = Graph()
@@ -116,6 +130,16 @@ def test_suppression_serves_every_count(engine):
     changes = [{"limit": i64([limit])} for limit in (INT64_MAX, 0, -3)]
     changes += [{"floor": f32([2])}, {"floor": f32([9])}, detections(g, 1, 1, 200)]
     check(engine, g, *changes, detections(g, 1, 2, 0))
+
+
+def test_suppression_carries_kept_boxes_from_round_to_round():
+    g = Graph()
+    first = detections(g, 2, 2, 700)
+    boxes = g.input("boxes", first["boxes"], ["batch", "count", 4])
+    scores = g.input("scores", first["scores"], ["batch", 2, "count"])
+    limit = g.input("limit", i64([INT64_MAX]))
+    g.output("kept", "NonMaxSuppression", boxes, scores, limit, f32([0.1]), f32([-1]))
+    check(ENGINES["O3"], g, {"limit": i64([70])}, detections(g, 1, 2, 5000))
 
 
 def test_suppression_of_centred_boxes_without_thresholds():
