@@ -39,6 +39,11 @@ class LanePattern:
         return max(self.offsets) - min(self.offsets) + 1
 
     @property
+    def sharing(self) -> int:
+        """The most lanes that lie at one offset."""
+        return max(map(self.offsets.count, self.offsets))
+
+    @property
     def runs(self) -> list[range]:
         """Covers the offsets with contiguous vectors. The last moves back, so none overruns."""
         length, end = min(self.span, len(self.offsets)), max(self.offsets) + 1
@@ -51,11 +56,10 @@ class LanePattern:
 
     def can_store(self, itemsize: int) -> bool:
         """A store must mask the gaps, and that is cheap only with AVX-512."""
-        return self._has_masks(itemsize, 64)
+        return self._has_masks(itemsize, 64) and self.sharing == 1
 
     def _has_masks(self, itemsize: int, vector_bytes: int) -> bool:
-        width = len(self.offsets)
-        return itemsize >= 4 and itemsize * width >= vector_bytes and len({*self.offsets}) == width
+        return itemsize >= 4 and itemsize * len(self.offsets) >= vector_bytes
 
 
 def access_cycles(op: loop.AccessOp, offset: Index, axis: str, lanes: int) -> float:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial, reduce
+
 from nnopt.lowering.analysis.lanes import LanePattern
 from nnopt.lowering.llvm.code import Value
 from nnopt.lowering.llvm.function import IrBuilder
@@ -37,6 +39,8 @@ def load_shuffled(
             picks = [width + run.index(x) if x in run else lane for lane, x in places]
             result = function.shuffle(result, picks, part)
     assert result is not None
+    if mask is not None and pattern.sharing > 1:  # A lane that is off may share what one loaded.
+        return function.select(mask, result, fill)
     return result
 
 
@@ -54,8 +58,11 @@ def _mask_of(function: IrBuilder, run: range, pattern: LanePattern, mask: Value)
     """An element is on if it belongs to a lane that is on."""
     width = len(pattern.offsets)
     off = function.splat(function.constant(False, i1), width)
-    return function.shuffle(mask, _lanes_in(run, pattern, width), off)
+    picks = (_lanes_in(run, pattern, width, nth) for nth in range(pattern.sharing))
+    return reduce(partial(function.binary, "or"), (function.shuffle(mask, x, off) for x in picks))
 
 
-def _lanes_in(run: range, pattern: LanePattern, gap: int) -> list[int]:
-    return [pattern.offsets.index(x) if x in pattern.offsets else gap for x in run]
+def _lanes_in(run: range, pattern: LanePattern, gap: int, nth: int = 0) -> list[int]:
+    """For each element of a run, the `nth` lane that lies there, or else `gap`."""
+    owners = ([lane for lane, at in enumerate(pattern.offsets) if at == x] for x in run)
+    return [lanes[nth] if nth < len(lanes) else gap for lanes in owners]
