@@ -26,6 +26,12 @@ FUNCTION = 10
 COMBINING = 4
 """Each halving of a vector's lanes waits for a shuffle and then for the operation."""
 
+DYNAMIC_REDUCTION = 64
+"""A reduction of dynamic length counts as at least this long, whatever its hint is.
+
+To gather across a long one loses far more than to run the lanes along a short one.
+"""
+
 
 @dataclass(frozen=True)
 class VectorAxis:
@@ -63,15 +69,21 @@ class CostModel:
 
     def _cycles(self, op: Operation, vector: VectorAxis | None) -> float:
         if isinstance(op, loop.LoopOp):
-            trips = self.plan.size(*(x for x in op.names if not vector or x not in vector.names))
-            if vector and vector.names[-1] in op.names:
-                trips *= math.ceil(self.plan.size(*vector.names) / vector.lanes)
+            across = vector.names if vector and vector.names[-1] in op.names else ()
+            trips = self._trips(op, [x for x in op.names if x not in across])
+            if vector and across:
+                trips *= math.ceil(self._trips(op, across) / vector.lanes)
             return trips * sum(self._cycles(inner, vector) for inner in op.body.block.ops)
         if isinstance(op, loop.AccessOp):
             return self._access_cycles(op, vector) if vector else 1
         if isinstance(op, loop.ComputeOp):
             return FUNCTION if op.function.data in TRANSCENDENTALS else ARITHMETIC
         return 0
+
+    def _trips(self, op: loop.LoopOp, names: Sequence[str]) -> int:
+        is_dynamic = index.symbols(*map(self.plan.extent, names))
+        least = DYNAMIC_REDUCTION if is_dynamic and isinstance(op, loop.ReduceOp) else 0
+        return max(self.plan.size(*names), least)
 
     def _access_cycles(self, op: loop.AccessOp, vector: VectorAxis) -> float:
         axis = vector.names[-1]

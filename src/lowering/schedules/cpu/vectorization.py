@@ -113,6 +113,9 @@ def _vectorize_outer(plan: CpuPlan, nest: loop.LoopOp, vector: VectorAxis) -> No
     vectors = window.vectors if window else plan.preferences.vectors
     if not (reductions or later) and _narrows(plan, nest, lanes) and plan.size(column) >= 4 * lanes:
         vectors, lanes = 1, 4 * lanes  # LLVM then packs four registers at once.
+    only_moves = not any(isinstance(op, loop.ComputeOp | loop.ReduceOp) for op in nest.walk())
+    if only_moves and outer and index.symbols(plan.extent(column)):
+        vectors = min(vectors, 2)  # Every row ends in a short strip, and a copy has no latency.
     strip, lane = plan.split(column, _strip(plan, column, vectors, lanes), "strip", "lane")
     if window:
         tiles, row = window.split_rows(plan, nest)
