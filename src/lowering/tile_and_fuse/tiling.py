@@ -181,7 +181,7 @@ def _estimate(chain: Chain, counts: Counts, machine: loop.Machine) -> ChainTilin
     *between, result = (elements(x.result) * x.stage.buffer(-1).dtype.itemsize for x in tiles)
     if sum(between) > machine.l2_bytes or not all(x.keeps_groups for x in tiles):
         return None
-    if any(_cuts_vectors(tile, machine) for tile in tiles):
+    if any(_cuts_vectors(tile, machine) for tile in tiles) or _remakes_table(chain, tiles, axes):
         return None
 
     operands = [
@@ -213,6 +213,19 @@ def _estimate(chain: Chain, counts: Counts, machine: loop.Machine) -> ChainTilin
     cycles *= MAY_GROW ** sum(not isinstance(size, int) for size in uncut)
     within_result = _without_overhang(chain, tiles)
     return ChainTiling(axes, within_result, cycles) if within_result else None
+
+
+def _remakes_table(chain: Chain, tiles: Sequence[StageTile], axes: Sequence[loop.Axis]) -> bool:
+    """Whether tiles would each compute all of a table that they read at data-dependent places.
+
+    That takes quadratic time, however small the hints make it look.
+    """
+    for tile, reader, link in zip(tiles, chain.stages[1:], chain.links, strict=False):
+        is_table = any(p.index is None for axis in reader.reads[link] for p in axis)
+        moves_with = index.variables(*(span.start for span in tile.result))
+        if is_table and not moves_with.issuperset(axis.name for axis in axes):
+            return True
+    return False
 
 
 def _without_overhang(chain: Chain, tiles: list[StageTile]) -> list[StageTile] | None:
