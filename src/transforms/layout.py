@@ -109,7 +109,7 @@ class _LayoutSweep:
                 changes[name] = tuple(sorted(map(new_axis, value)))
             elif name == "pads":
                 changes[name] = to_last(value[:rank]) + to_last(value[rank:])
-            elif name in ("starts", "sizes", "steps"):
+            elif name in ("starts", "sizes", "steps", "counts"):
                 changes[name] = to_last(value)
         return self.leave(rebuild(op, *operands, **changes), op)
 

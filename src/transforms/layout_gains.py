@@ -28,10 +28,12 @@ FOLLOWERS = (
     nn.BatchNormOp,
     nn.ConcatOp,
     nn.ExtremesOp,
+    nn.ExtendOp,
     nn.GatherOp,
     nn.LookupOp,
     nn.PadOp,
     nn.ReduceOp,
+    nn.RepeatOp,
     nn.SliceOp,
     nn.SoftmaxOp,
 )

@@ -13,6 +13,7 @@ from nnopt.dialects.nn.base import TensorType as TensorType
 from nnopt.dialects.nn.base import type_of as type_of
 from nnopt.dialects.nn.control import *
 from nnopt.dialects.nn.elementwise import *
+from nnopt.dialects.nn.extension import *
 from nnopt.dialects.nn.fused import FusedOp as FusedOp
 from nnopt.dialects.nn.fused import YieldOp as YieldOp
 from nnopt.dialects.nn.generic import GenericOp as GenericOp

@@ -27,6 +27,8 @@ _MOVES = (
     | nn.GatherOp
     | nn.ConcatOp
     | nn.PadOp
+    | nn.ExtendOp
+    | nn.RepeatOp
     | nn.MaxPoolOp
 )
 

@@ -234,6 +234,15 @@ class GraphWriter:
     def range(self, count: Index, start: Index = 0, step: int = 1) -> str:
         return self.node("Range", *map(self.size, (start, start + count * step, step)))
 
+    def tabulate(self, count: Index, function: Callable[[Index], Index]) -> str:
+        """The int64 vector of `function(0)`, `function(1)` and so on."""
+        position = index.symbol(self.fresh("position"))
+        self._sizes[position] = self.range(count)
+        value = function(position)
+        table = self._size(value)
+        is_vector = index.symbols(position) <= index.symbols(value)
+        return table if is_vector else self.node("Expand", table, self.sizes([count]))
+
     def bind(self, symbol: str, scalar: str) -> None:
         self._sizes = {x: name for x, name in self._sizes.items() if symbol not in index.symbols(x)}
         self._sizes[index.symbol(symbol)] = self.reshape(scalar, (1,))

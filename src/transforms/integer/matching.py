@@ -21,7 +21,16 @@ from nnopt.transforms.matching import producer
 
 Layer = nn.ConvOp | nn.MatmulOp
 
-MOVES = (nn.ReshapeOp, nn.TransposeOp, nn.BroadcastOp, nn.SliceOp, nn.GatherOp, nn.MaxPoolOp)
+MOVES = (
+    nn.ReshapeOp,
+    nn.TransposeOp,
+    nn.BroadcastOp,
+    nn.SliceOp,
+    nn.GatherOp,
+    nn.ExtendOp,
+    nn.RepeatOp,
+    nn.MaxPoolOp,
+)
 """These ops only pick elements of their first operand, so they work on quantized values too."""
 
 MAX_REGION = 32

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import BOOL
 from nnopt.dialects.index import Index
-from nnopt.dialects.nn.builder import Tensor, build, full, iota, maximum, minimum, size_value, where
-
-Border = Literal["edge", "wrap", "reflect", "symmetric"]
-"""How an axis goes on past its ends. The names are those of NumPy's `pad`."""
+from nnopt.dialects.nn.builder import Tensor, build, full, maximum, minimum, size_value, where
+from nnopt.dialects.nn.extension import Border
 
 
 def bring_inside(positions: Tensor, length: Index, border: Border) -> Tensor:
@@ -33,13 +30,11 @@ def bring_inside(positions: Tensor, length: Index, border: Border) -> Tensor:
 def pad_from_border(x: Tensor, pads: Sequence[Index], border: Border) -> Tensor:
     """`pads` is as in `nn.pad`. Negative ones crop before anything is repeated."""
     for axis, (before, after) in enumerate(zip(pads[: x.rank], pads[x.rank :], strict=True)):
-        if (before, after) == (0, 0):
-            continue
-        size, cropped = before + x.shape[axis] + after, index.maximum(-before, 0)
+        cropped = index.maximum(-before, 0)
         kept = x.shape[axis] - cropped - index.maximum(-after, 0)
-        positions = iota(size) - size_value(index.maximum(before, 0))
-        x = x.narrow(axis, cropped, kept).take(bring_inside(positions, kept, border), axis)
-    return x
+        x = x if kept == x.shape[axis] else x.narrow(axis, cropped, kept)
+    added = tuple(index.maximum(pad, 0) for pad in pads)
+    return x if {*added} <= {0} else build(nn.ExtendOp, x, pads=added, border=border)
 
 
 def pad_with(x: Tensor, pads: Sequence[Index], fill: Tensor) -> Tensor:

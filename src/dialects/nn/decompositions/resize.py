@@ -40,6 +40,15 @@ def blend_along(x: Tensor, axis: int, taps: Taps) -> Tensor:
     return functools.reduce(operator.add, terms)
 
 
+def blend_evenly(x: Tensor, axis: int, count: Index, first: float, step: int) -> Tensor:
+    """Linear interpolation at `first`, `first + step` and so on, all before the last cell.
+
+    Slices need no table and no gather, and the blends along several axes fuse into one pass.
+    """
+    below, above = (x.narrow(axis, int(first) + tap, count, step) for tap in (0, 1))
+    return below * (1 - first % 1) + above * (first % 1)
+
+
 def only_inside(taps: Taps, length: Index) -> Taps:
     """Take all weight from the cells beyond the ends."""
     inside = (taps.positions >= 0) & (taps.positions < size_value(length))

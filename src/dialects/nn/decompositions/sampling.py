@@ -15,8 +15,9 @@ from nnopt.dialects.dtypes import I64
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build, iota, maximum, minimum, size_value, where
 from nnopt.dialects.nn.decompositions.interpolation import Filter, Taps, blending_type, taps_around
-from nnopt.dialects.nn.decompositions.padding import Border, bring_inside, pad_axis
+from nnopt.dialects.nn.decompositions.padding import bring_inside, pad_axis
 from nnopt.dialects.nn.decompositions.patches import OUTSIDE, cell_offsets, crossed, merge_last
+from nnopt.dialects.nn.extension import Border
 
 _FAR = 2.0**48
 """Beyond any image, and yet safe to do integer arithmetic on."""

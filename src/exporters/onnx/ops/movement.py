@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from nnopt.dialects import index, nn
@@ -67,6 +69,26 @@ def pad(op: nn.PadOp, g: GraphWriter) -> str:
     dtype = op.type.dtype
     wide = dtype if dtype.itemsize != 2 else roomy(dtype)
     return g.cast(g.pad(g.as_type(op.input, wide), op.pads.data, op.fill.data, wide), wide, dtype)
+
+
+@exports(nn.ExtendOp)
+def extend(op: nn.ExtendOp, g: GraphWriter) -> str:
+    """ONNX's `Pad` has no symmetric mode, and runtimes limit how far it reflects."""
+    x = g[op.input]
+    for axis in op.padded_axes:
+        positions = g.tabulate(op.type.shape[axis], partial(op.source_position, axis))
+        x = g.node("Gather", x, positions, axis=axis)
+    return x
+
+
+@exports(nn.RepeatOp)
+def repeat(op: nn.RepeatOp, g: GraphWriter) -> str:
+    x = g[op.input]
+    for axis, count in enumerate(op.counts.data):
+        if count > 1:
+            positions = g.node("Div", g.range(op.type.shape[axis]), g.size(count))
+            x = g.node("Gather", x, positions, axis=axis)
+    return x
 
 
 @exports(nn.ConcatOp)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build, constant
-from nnopt.dialects.nn.decompositions.padding import Border, pad_from_border
+from nnopt.dialects.nn.decompositions.padding import pad_from_border
+from nnopt.dialects.nn.extension import Border
 from nnopt.errors import ModelError
 from nnopt.importers.extents import filled_around, with_plain_sizes
 from nnopt.importers.onnx.registry import OnnxNode, converts

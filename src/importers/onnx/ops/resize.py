@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, F64, I64, DType
@@ -28,7 +30,13 @@ from nnopt.dialects.nn.decompositions.interpolation import (
     blending_type,
     taps_around,
 )
-from nnopt.dialects.nn.decompositions.resize import blend_along, normalized, only_inside, pick_along
+from nnopt.dialects.nn.decompositions.resize import (
+    blend_along,
+    blend_evenly,
+    normalized,
+    only_inside,
+    pick_along,
+)
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import OnnxNode, converts
 
@@ -45,6 +53,15 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "ceil": lambda x: build(nn.CeilOp, x),
 }
 
+_REPEATING = {
+    *itertools.product(["asymmetric", "tf_half_pixel_for_nn"], ["floor"]),
+    *itertools.product(
+        ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"],
+        ["round_prefer_floor", "round_prefer_ceil"],
+    ),
+}
+"""With these transformations and roundings, a whole scale repeats every cell equally often."""
+
 
 @dataclass(frozen=True)
 class _Stretch:
@@ -55,6 +72,25 @@ class _Stretch:
     new: Index
     scale: Tensor
     region: tuple[Tensor, Tensor] | None = None
+    ratio: Fraction | None = None
+    """The scale, if it is known exactly."""
+
+    def repeats(self, transformation: str, rounding: str) -> int | None:
+        """How often each cell is the nearest, if that is the same for all."""
+        ratio = self.ratio
+        if ratio is None or ratio.denominator != 1 or (transformation, rounding) not in _REPEATING:
+            return None
+        return ratio.numerator
+
+    def even_steps(self, transformation: str) -> tuple[float, int] | None:
+        """The first coordinate and the step to the next, if that is a whole number above 1."""
+        if self.ratio is None or self.ratio.numerator != 1 or self.ratio == 1:
+            return None
+        step = self.ratio.denominator
+        is_centred = transformation == "pytorch_half_pixel" and index.at_most(2, self.new)
+        if is_centred or transformation == "half_pixel":
+            return (step - 1) / 2, step
+        return (0, step) if transformation == "asymmetric" else None
 
     def coordinates(self, transformation: str, dtype: DType) -> Tensor:
         """Return the input coordinate of each cell of the result."""
@@ -95,12 +131,18 @@ def _by_scale(node: OnnxNode, axis: int, old: Index, scale: Tensor) -> _Stretch:
     if (known := node.peek(scale)) is not None:
         if not 0 < float(known) < math.inf:
             raise ModelError(f"a scale must be positive, not {known}")
-        numerator, denominator = float(known).as_integer_ratio()
-        if denominator <= _MAX_DENOMINATOR:
-            return _Stretch(axis, old, old * numerator // denominator, scale)
+        if (ratio := Fraction(float(known))).denominator <= _MAX_DENOMINATOR:
+            new = old * ratio.numerator // ratio.denominator
+            return _Stretch(axis, old, new, scale, ratio=ratio)
     # In float32, as ONNX infers shapes: 10 cells at a scale of 0.7 give 7, not 6.
     (new,) = node.sizes(build(nn.FloorOp, size_value(old, F32) * scale.cast(F32)).cast(I64), "size")
     return _Stretch(axis, old, new, scale)
+
+
+def _exact_ratio(old: Index, new: Index) -> Fraction | None:
+    """The ratio of two sizes, if it is the same whatever values their symbols have."""
+    guess = Fraction(max(index.size_hint(new), 1), max(index.size_hint(old), 1))
+    return guess if new * guess.denominator == old * guess.numerator else None
 
 
 def _by_sizes(
@@ -113,7 +155,7 @@ def _by_sizes(
         for axis, new in zip(axes, sizes, strict=True)
     ]
     if policy == "stretch":
-        return stretches
+        return [replace(s, ratio=_exact_ratio(s.old, s.new)) for s in stretches]
     if policy not in ("not_larger", "not_smaller"):
         raise ModelError(f"'{policy}' is not a value of keep_aspect_ratio_policy")
     pick = minimum if policy == "not_larger" else maximum
@@ -183,6 +225,16 @@ def _antialiased(node: OnnxNode, at: Tensor, kernel: Filter, scale: Tensor) -> T
     return taps_around(at, kernel, reach, zoom)
 
 
+def _repeated(
+    x: Tensor, stretches: Sequence[_Stretch], transformation: str, rounding: str
+) -> tuple[Tensor, list[_Stretch]]:
+    """Resize in one pass the axes whose cells only repeat, and give the other stretches."""
+    counts = {s.axis: count for s in stretches if (count := s.repeats(transformation, rounding))}
+    if counts:
+        x = build(nn.RepeatOp, x, counts=[counts.get(axis, 1) for axis in range(x.rank)])
+    return x, [stretch for stretch in stretches if stretch.axis not in counts]
+
+
 @converts("Resize", since=11)
 def resize(
     node: OnnxNode,
@@ -213,7 +265,13 @@ def resize(
     kernel = Cubic(cubic_coeff_a) if mode == "cubic" else Linear()
     result = x if mode == "nearest" else x.cast(blending_type(x.dtype))
     beyond: list[Tensor] = []
-    for stretch in _stretches(node, x, scales, sizes, region, axes, keep_aspect_ratio_policy):
+    stretches = _stretches(node, x, scales, sizes, region, axes, keep_aspect_ratio_policy)
+    if mode == "nearest":
+        result, stretches = _repeated(x, stretches, transformation, nearest_mode)
+    for stretch in stretches:
+        if mode == "linear" and not antialias and (steps := stretch.even_steps(transformation)):
+            result = blend_evenly(result, stretch.axis, stretch.new, *steps)
+            continue
         # Which cell is nearest hangs on the last bit, and runtimes work that out in float32.
         at = stretch.coordinates(transformation, F32 if mode == "nearest" else F64)
         if mode == "nearest":
@@ -241,7 +299,8 @@ def resize_by_scales(node: OnnxNode, x: Tensor, scales: Tensor, *, mode: str = "
     if mode != "nearest":
         mode = "linear" if mode == "bilinear" else mode  # Early exporters wrote this.
         return resize(node, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric")
-    for stretch in _stretches(node, x, scales):
+    x, stretches = _repeated(x, _stretches(node, x, scales), "asymmetric", "floor")
+    for stretch in stretches:
         # These versions round up when an axis shrinks, and down when it grows.
         at = stretch.coordinates("asymmetric", F32)
         cells = where(stretch.scale < 1, build(nn.CeilOp, at), build(nn.FloorOp, at))

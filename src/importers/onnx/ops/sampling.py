@@ -10,9 +10,9 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, build, iota, maximum, size_value, where
 from nnopt.dialects.nn.decompositions.addressing import with_shape
 from nnopt.dialects.nn.decompositions.interpolation import Cubic, Filter, Linear
-from nnopt.dialects.nn.decompositions.padding import Border
 from nnopt.dialects.nn.decompositions.regions import align_regions, max_pool_regions
 from nnopt.dialects.nn.decompositions.sampling import sample
+from nnopt.dialects.nn.extension import Border
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.onnx.registry import OnnxNode, converts

@@ -32,9 +32,9 @@ from nnopt.dialects.nn.decompositions.interpolation import (
     Taps,
     taps_around,
 )
-from nnopt.dialects.nn.decompositions.padding import Border
 from nnopt.dialects.nn.decompositions.resize import blend_along, normalized, only_inside, pick_along
 from nnopt.dialects.nn.decompositions.sampling import Cells, sample
+from nnopt.dialects.nn.extension import Border
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 from nnopt.importers.nodes import Node

@@ -11,6 +11,7 @@ from nnopt.dialects import loop
 from nnopt.lowering.schedules.cpu.block_products import schedule_block_product
 from nnopt.lowering.schedules.cpu.contraction import schedule_contraction
 from nnopt.lowering.schedules.cpu.narrow_products import schedule_narrow_product
+from nnopt.lowering.schedules.cpu.pieces import join_pieces
 from nnopt.lowering.schedules.cpu.streaming import (
     schedule_choices,
     schedule_ordered,
@@ -45,9 +46,11 @@ def plan_kernel(
 ) -> CpuPlan:
     if state.kernel.is_tiled:  # L1 is full, so no schedule may take scratch memory.
         machine, preferences = replace(machine, threads=1), replace(preferences, chunk_scale=0)
-    return _schedule_nests(
-        CpuPlan(state, machine, preferences), state.kernel.body.block, rules or CPU_RULES
-    )
+    plan = CpuPlan(state, machine, preferences)
+    nests = [op for op in state.kernel.body.block.ops if isinstance(op, loop.ForOp) and op.names]
+    if len(nests) > 1:
+        plan = plan.attempt([join_pieces], nests[0].names[0])
+    return _schedule_nests(plan, plan.kernel.body.block, rules or CPU_RULES)
 
 
 def _schedule_nests(plan: CpuPlan, block: Block, rules: Sequence[Rule]) -> CpuPlan:

@@ -145,3 +145,45 @@ def test_causal_conv_takes_chunks_of_any_length():
     operands = x, g.normal(3, 1, 3), g.normal(3), past
     g.outputs += g.ops("y state", "CausalConvWithState", *operands, dilation=2, activation="silu")
     check(O3, g, {"x": g.normal(2, 3, 1)}, {"x": g.normal(2, 3, 0)}, oracle=run_reference)
+
+
+@pytest.mark.parametrize(
+    ("transformation", "rounding", "repeats"),
+    [
+        ("asymmetric", "floor", True),
+        ("half_pixel", "round_prefer_floor", True),
+        ("pytorch_half_pixel", "round_prefer_ceil", True),
+        ("half_pixel", "floor", False),
+        ("asymmetric", "round_prefer_floor", False),
+        ("align_corners", "floor", False),
+    ],
+)
+def test_a_whole_scale_repeats_cells_only_if_all_are_nearest_equally_often(
+    transformation, rounding, repeats
+):
+    g = Graph(opset=19)
+    modes = {"coordinate_transformation_mode": transformation, "nearest_mode": rounding}
+    g.output("y", "Resize", image(g), "", f32([1, 1, 3, 4]), **modes)
+    assert ("nn.repeat" in str(nnopt.load(g.model()))) == repeats
+    check(O3, g, *({"x": g.normal(1, 3, 2, width)} for width in (1, 8, 21)))
+
+
+@pytest.mark.parametrize("transformation", ["half_pixel", "asymmetric", "pytorch_half_pixel"])
+def test_linear_shrinking_by_a_whole_factor(transformation):
+    g = Graph(opset=19)
+    modes = {"mode": "linear", "coordinate_transformation_mode": transformation}
+    g.output("scaled", "Resize", image(g), "", f32([1, 1, 0.5, 0.25]), **modes)
+    fixed = g.input("fixed", g.normal(1, 2, 9, 60))
+    g.output("sized", "Resize", fixed, "", "", i64([1, 2, 3, 20]), **modes)
+    assert ("nn.gather" in str(nnopt.load(g.model()))) == (transformation == "pytorch_half_pixel")
+    check(O3, g, {"x": g.normal(1, 3, 9, 135)})
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_padding_and_repeating_follow_a_convolutions_layout(mode):
+    g = Graph(opset=19)
+    x = g.op("Conv", image(g, 16), g.normal(16, 16, 1, 1))
+    x = g.op("Pad", x, i64([0, 0, 1, 3, 0, 0, 2, 0]), mode=mode)
+    x = g.op("Resize", x, "", f32([1, 1, 2, 3]))
+    g.output("y", "Conv", x, g.normal(16, 16, 1, 1))
+    check(O3, g, another_image(g, 16))
