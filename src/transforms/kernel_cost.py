@@ -33,7 +33,7 @@ MISS = 2
 """A long sum that takes each term from another cache line outruns L1 and the prefetcher."""
 
 # These are cycles for each element.
-SHUFFLE = 0.7
+SHUFFLE = 1
 """An element passes through memory once more, and is transposed in registers on the way."""
 PANEL = 2
 """A contraction copies the element into a panel, as one of many short runs."""
@@ -155,8 +155,11 @@ class _Kernel:
         reuse = math.prod(access.group(name) for name in self.results)
         if stride in (0, 1):
             price = LOAD + UNALIGNED * (stride == 1 and access.slides_along(axis))
-            price += MISS * any(self._walks_far(access, name) for name in self.summed)
-            return vectors * price / min(max(reuse / (1 if stride else busy), 1), TILE)
+            price /= min(max(reuse / (1 if stride else busy), 1), TILE)
+            if any(self._walks_far(access, name) for name in self.summed):
+                # Vectors miss only for the first rows, and later ones find them in a panel.
+                price += MISS / (reuse if stride else min(max(reuse / busy, 1), TILE))
+            return vectors * price
         if stride == 2:
             return vectors * EVERY_OTHER / min(reuse, TILE)
         # A schedule transposes squares in registers, for a sum into a panel that its rows share.
