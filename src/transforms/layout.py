@@ -32,6 +32,7 @@ from nnopt.transforms.layout_gains import (
     to_first,
     to_last,
 )
+from nnopt.transforms.matching import producer
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites
 from nnopt.transforms.shuffles import Shuffle
 
@@ -49,6 +50,7 @@ class LayoutPass(GraphPass, CostedPass):
             Rewrite(sweep.follow, FOLLOWERS),
             Rewrite(sweep.normalize, (nn.LayerNormOp,)),
             Rewrite(sweep.shuffle, (nn.ReshapeOp,)),
+            Rewrite(sweep.regroup_pixels, (nn.ReshapeOp,)),
             Rewrite(sweep.note, (nn.TransposeOp,)),
         ]
         apply_rewrites(graph, [replace(r, keeps_sources=True) for r in rewrites], repeat=False)
@@ -130,6 +132,18 @@ class _LayoutSweep:
             return None
         with located(provenance.merged(shuffle.split, shuffle.turn, op)):
             return self.leave(shuffle.in_order(x, to_last(range(x.rank))), op)
+
+    def regroup_pixels(self, op: nn.ReshapeOp) -> Tensor | None:
+        """A vision transformer's tokens are a channels-last image, with the pixels in one axis."""
+        source, shape = Tensor(op.input), op.type.shape
+        if min(source.rank, len(shape)) < 3 or source.shape[:2] != shape[:2]:
+            return None
+        x, turn = self.channels_last.get(op.input), producer(op.input, nn.TransposeOp)
+        if x is None and turn is not None and turn.order.data == (0, 2, 1):
+            x = Tensor(turn.input)
+        if x is None or not self.gains.is_wanted_last(op.result):
+            return None
+        return self.leave(build(nn.ReshapeOp, x, shape=to_last(shape)), op)
 
     def enter(self, x: Tensor, rank: int) -> Tensor:
         if x.value in self.channels_last and x.rank == rank:

@@ -32,3 +32,17 @@ def test_a_shuffle_needs_only_its_own_transpose(shuffle, channels, sizes):
     assert sum(isinstance(op, nn.TransposeOp) for op in module.walk()) == 1
     x = normal(1, 5, 6, 32)
     assert_close(nnopt.compile(module, 2)(x), layers(x, numpy_conv), terms=1)
+
+
+def test_tokens_that_become_an_image_are_not_transposed():
+    weights = normal(32, 32, 3, 3) / 16
+
+    def layers(tokens, conv=conv):
+        image = tokens.transpose([0, 2, 1]).reshape([2, 32, 5, 6])
+        return conv(image * 0.5, weights, pad=1).transpose([0, 2, 3, 1])
+
+    x = normal(2, 30, 32)
+    module = traced(layers, x)
+    nnopt.optimize(module, "layout")
+    assert not any(isinstance(op, nn.TransposeOp) for op in module.walk())
+    assert_close(nnopt.compile(module, 2)(x), layers(x, numpy_conv), terms=1)
