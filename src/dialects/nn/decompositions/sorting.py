@@ -1,14 +1,14 @@
 """Stable sorting, and finding the distinct rows of a matrix with it.
 
 Values of every type first become unsigned keys in the same order, so NaN, signs and direction
-are dealt with once. Long rows are then worked through bit by bit, which takes linear time and
+are dealt with once. Long rows are then worked through digit by digit, which takes linear time and
 needs no padding to a power of two, so their length may be symbolic.
 """
 
 from __future__ import annotations
 
 from nnopt.dialects import index
-from nnopt.dialects.dtypes import BOOL, I64, U64, highest, unsigned_like, widened
+from nnopt.dialects.dtypes import BOOL, I32, I64, U64, highest, unsigned_like, widened
 from nnopt.dialects.nn.builder import (
     Tensor,
     equal,
@@ -27,9 +27,14 @@ from nnopt.dialects.nn.decompositions.addressing import (
     take_along,
     true_positions,
 )
+from nnopt.dialects.nn.decompositions.padding import pad_axis
 
 SHORT_ROW = {32: 1024, 64: 256}
-"""Up to this length, for keys of so many bits, comparing all pairs beats a pass for each bit."""
+"""Up to this length, for keys of so many bits, comparing all pairs beats radix sort."""
+
+DIGIT_BITS = 4
+RADIX = 1 << DIGIT_BITS
+"""A block of a row has this many keys too, so that its histogram is no larger than it is."""
 
 
 def bit_width(x: Tensor) -> int:
@@ -72,18 +77,36 @@ def _order_by_counting(keys: Tensor) -> Tensor:
 
 
 def _order_by_radix(keys: Tensor) -> Tensor:
-    """Radix sort: from the lowest bit up, move the keys that have it behind those that do not."""
+    """Radix sort: a stable pass for each digit, from the lowest up."""
+    rows, length = keys.shape
     keys = keys - keys.reduce("min", [1])  # Integers in a narrow range then need few passes.
-    largest = keys.reduce("max", [0, 1])
-    passes = as_size(count_true((largest >> iota(bit_width(keys)).cast(keys.dtype)) > 0), "bits")
+    shifts = (iota(bit_width(keys) // DIGIT_BITS) * DIGIT_BITS).cast(keys.dtype)
+    passes = as_size(count_true((keys.reduce("max", [0, 1]) >> shifts) > 0), "digits")
+    # Whole blocks are made up with the highest key, which stays at the end.
+    blocks = index.ceil_div(length, RADIX)
+    keys = ~pad_axis(~keys, 1, 0, blocks * RADIX - length)
 
-    def partition(bit: Tensor, order: Tensor) -> list[Tensor]:
-        is_clear = equal((take_along(keys, order, 1) >> bit.cast(keys.dtype)) & 1, 0)
-        clear_so_far = running(is_clear.cast(I64), axis=1)
-        behind = count_true(is_clear) + coordinate(keys.shape, 1) - clear_so_far
-        return [_moved(order, where(is_clear, clear_so_far - 1, behind))]
+    def by_digit(step: Tensor, order: Tensor) -> list[Tensor]:
+        shift = (step * DIGIT_BITS).cast(keys.dtype)
+        digits = (take_along(keys, order, 1) >> shift & RADIX - 1).cast(I32)
+        places = _stable_places(digits.reshape([rows, blocks, RADIX]))
+        return [_moved(order, places.reshape(keys.shape))]
 
-    return repeat(passes, [coordinate(keys.shape, 1).broadcast(keys.shape)], partition)[0]
+    (order,) = repeat(passes, [coordinate(keys.shape, 1).broadcast(keys.shape)], by_digit)
+    return order.narrow(1, 0, length)
+
+
+def _stable_places(digits: Tensor) -> Tensor:
+    """Where counting sort puts each of the digits [row, block, member] in its row.
+
+    Before a digit come all smaller ones, the equal ones of earlier blocks, and those of its own.
+    """
+    numbers, others = iota(RADIX).cast(I32), digits.unsqueeze([2])
+    counts = count_true(equal(others, numbers.along(0, 2))).squeeze([3])
+    totals = counts.reduce("sum", [1])
+    starts = running(totals, axis=2) - totals + running(counts, axis=1) - counts
+    is_ahead = equal(others, digits.unsqueeze([3])) & (numbers < numbers.along(0, 2))
+    return take_along(starts, digits, 2) + count_true(is_ahead).squeeze([3])
 
 
 def distinct_rows(keys: Tensor, ascending: bool) -> tuple[Tensor, Tensor]:

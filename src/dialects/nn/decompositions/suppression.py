@@ -27,7 +27,6 @@ from nnopt.dialects.nn.builder import (
 )
 from nnopt.dialects.nn.control_builder import as_size, choose, repeat, repeat_while
 from nnopt.dialects.nn.decompositions.addressing import scatter, sparse_true_positions
-from nnopt.dialects.nn.decompositions.extremes import position_of_extreme
 from nnopt.dialects.nn.decompositions.sorting import sort_keys
 from nnopt.dialects.nn.decompositions.top_k import smallest_unsorted
 
@@ -154,20 +153,24 @@ def _keep_best(
     The turn of a box that is not kept is `capacity`.
     """
 
-    def step(_: Tensor, keys: Tensor, count: Tensor, turns: Tensor) -> list[Tensor]:
-        best = position_of_extreme(keys, "min", 0)
-        is_covered = boxes.intersection_over_union(boxes.take(best)) > overlap
-        is_best = equal(iota(keys.size), best)
-        keys, next_count = where(is_best | is_covered, _dropped(keys), keys), count + 1
-        goes_on = _can_go_on(keys, next_count, capacity)
-        return [goes_on, keys, next_count, scatter(turns, best, count.reshape([1]))]
+    numbers, beyond = iota(keys.size), size_value(keys.size)
 
-    never = capacity.broadcast(keys.shape)
-    return repeat_while([_can_go_on(keys, count, capacity), keys, count, never], step)[2:]
+    def state(keys: Tensor, count: Tensor, turns: Tensor) -> list[Tensor]:
+        least = keys.reduce("min", [0])
+        return [_can_go_on(least, count, capacity), least, keys, count, turns]
+
+    def step(_: Tensor, least: Tensor, keys: Tensor, count: Tensor, turns: Tensor) -> list[Tensor]:
+        best = where(equal(keys, least), numbers, beyond).reduce("min", [0])
+        is_covered = boxes.intersection_over_union(boxes.take(best)) > overlap
+        keys = where(equal(numbers, best) | is_covered, _dropped(keys), keys)
+        return state(keys, count + 1, scatter(turns, best, count.reshape([1])))
+
+    return repeat_while(state(keys, count, capacity.broadcast(keys.shape)), step)[-2:]
 
 
 def _can_go_on(keys: Tensor, count: Tensor, capacity: Tensor) -> Tensor:
-    return (keys.reduce("min", [0]).reshape(()) < _dropped(keys)) & (count < capacity)
+    least = keys if keys.size == 1 else keys.reduce("min", [0])
+    return (least.reshape(()) < _dropped(keys)) & (count < capacity)
 
 
 def _dropped(keys: Tensor) -> Number:
