@@ -118,7 +118,7 @@ def _vectorize_outer(plan: CpuPlan, nest: loop.LoopOp, vector: VectorAxis) -> No
         vectors = min(vectors, 2)  # Every row ends in a short strip, and a copy has no latency.
     strip, lane = plan.split(column, _strip(plan, column, vectors, lanes), "strip", "lane")
     if window:
-        tiles, row = window.split_rows(plan, nest)
+        tiles, row = window.split_rows(plan)
         outer = [*outer[:-1], tiles]
         plan.reorder([*outer, strip, row, lane])
         plan.step("unroll", row)

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 from nnopt.dialects import index, loop
 from nnopt.lowering.schedules.plan import CpuPlan, accesses
-from nnopt.lowering.schedules.primitives.core import can_repeat
 
 MAX_ROWS = 8
 
@@ -56,19 +55,14 @@ class WindowTile:
         is_wide &= not across and plan.size(*sides) <= SHORT_SIDE
         return WindowTile(axis, frozenset(sides), 2 if is_wide else 1)
 
-    def split_rows(self, plan: CpuPlan, nest: loop.LoopOp) -> tuple[str, str]:
+    def split_rows(self, plan: CpuPlan) -> tuple[str, str]:
         """Takes as many results as leave registers for their sums and inputs."""
         registers = plan.machine.vector_registers
         most = max(min((registers - 2 * self.vectors) // (2 * self.vectors), MAX_ROWS), 1)
-        extent = plan.extent(self.axis)
-        if isinstance(extent, int) or index.variables(extent) or not can_repeat(nest):
-            size = plan.size(self.axis)
-            rows = min(range(most, most // 2, -1), key=lambda rows: size % rows != 0)
-            return plan.split(self.axis, rows, "tile", "row")
-        # A short tile of dynamic length would run one row at a time.
-        names = plan.unused("tile"), plan.unused("row")
-        plan.step("overlap", self.axis, min(most, DYNAMIC_ROWS), *names)
-        return names
+        if not isinstance(size := plan.extent(self.axis), int):
+            return plan.tile(self.axis, min(most, DYNAMIC_ROWS), "tile", "row")
+        rows = min(range(most, most // 2, -1), key=lambda rows: size % rows != 0)
+        return plan.split(self.axis, rows, "tile", "row")
 
     def unroll_side(self, plan: CpuPlan, reduction: loop.ReduceOp) -> None:
         axes = [axis for axis in reduction.axes.data if not axis.is_dot]
