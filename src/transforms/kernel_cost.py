@@ -46,6 +46,9 @@ START = 500
 TILE = 4
 """A register tile uses what it loads for about this many rows or vectors."""
 
+OVERLAP = 2
+"""The overlapping windows of a tile use each cell about this often."""
+
 LONG_SUM = 32
 FAR = 64
 """A stride of this many elements defeats the prefetcher for neighbouring cache lines."""
@@ -153,6 +156,8 @@ class _Kernel:
         if access.is_store:
             return vectors * LOAD if stride == 1 else access.count * SCATTER
         reuse = math.prod(access.group(name) for name in self.results)
+        if stride == 1 and sum(map(access.slides_along, self.results)) > 1:
+            reuse = max(reuse, OVERLAP)
         if stride in (0, 1):
             price = LOAD + UNALIGNED * (stride == 1 and access.slides_along(axis))
             price /= min(max(reuse / (1 if stride else busy), 1), TILE)
