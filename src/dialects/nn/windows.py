@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from abc import ABC
 from collections.abc import Sequence
 
@@ -186,7 +188,12 @@ class AveragePoolOp(PoolOp):
         (x,) = operands
         space, sizes = self.take_apart(at)[2], self.take_apart(x.shape)[2]
         counts = (self._cells(axis, space[axis], size) for axis, size in enumerate(sizes))
-        return self.over_window("add", x, at, 0) / index_value(index.product(counts), x.dtype)
+        if x.dtype.kind == "f" and x.dtype.itemsize >= 4:
+            # Each axis's count is then converted outside the loops of the others.
+            divisor = functools.reduce(operator.mul, (index_value(n, x.dtype) for n in counts))
+        else:
+            divisor = index_value(index.product(counts), x.dtype)
+        return self.over_window("add", x, at, 0) / divisor
 
     def _cells(self, axis: int, position: Index, size: Index) -> Index:
         window, dilation = self.window.data[axis], self.dilations.data[axis]
