@@ -87,7 +87,7 @@ def test_without_fuse_that_is_the_reason():
     ("channels", "attributes", "algorithm"),
     [
         (64, {"strides": [1, 1], "pads": [1, 1, 1, 1], "dilations": [1, 1]}, "winograd"),
-        (3, {"strides": [2, 1], "pads": [2, 1, 0, 1], "dilations": [1, 2]}, "pad"),
+        (3, {"strides": [2, 5], "pads": [2, 1, 0, 1], "dilations": [1, 2]}, "pad"),
     ],
 )
 def test_a_convolution_keeps_its_own_parameters_and_arithmetic(channels, attributes, algorithm):

@@ -41,6 +41,14 @@ def test_last_layer_of_a_decoder(filters):
     check(ENGINES["O3"], g, {"x": g.normal(1, 16, 2, 3)})
 
 
+@pytest.mark.parametrize(("window", "strides"), [([4, 4], [2, 2]), ([2, 3], [3, 2])])
+def test_depthwise_transposed_convolution(window, strides):
+    g = Graph("upsampling")
+    x, weights = image(g, 20, True), g.normal(20, 1, *window)
+    g.output("y", "ConvTranspose", x, weights, group=20, strides=strides, pads=[1, 0, 0, 1])
+    check(ENGINES["O3"], g, {"x": g.normal(1, 20, 1, 2)})
+
+
 @pytest.mark.parametrize("name", POOLS)
 def test_separated_pool(name):
     (operator, attributes), g = POOLS[name], Graph("pool")
