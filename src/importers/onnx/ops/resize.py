@@ -177,10 +177,14 @@ def _changes_nothing(node: OnnxNode, stretch: _Stretch, from_sizes: bool) -> boo
 
 
 def _cheapest_order(stretches: Sequence[_Stretch]) -> list[_Stretch]:
-    """Shrink outer axes first and grow them last: an inner axis is gathered cell by cell."""
+    """Shrink outer axes first and grow them last: an inner axis is gathered cell by cell.
+
+    An image of unknown size that gets a fixed one counts as shrinking, as it may be of any size.
+    """
 
     def turn(stretch: _Stretch) -> tuple[bool, int]:
-        grows = index.size_hint(stretch.new) >= index.size_hint(stretch.old)
+        may_be_huge = bool(index.symbols(stretch.old)) and not index.symbols(stretch.new)
+        grows = not may_be_huge and index.size_hint(stretch.new) >= index.size_hint(stretch.old)
         return grows, -stretch.axis if grows else stretch.axis
 
     return sorted(stretches, key=turn)
@@ -269,8 +273,13 @@ def resize(
     if mode == "nearest":
         result, stretches = _repeated(x, stretches, transformation, nearest_mode)
     for stretch in stretches:
-        if mode == "linear" and not antialias and (steps := stretch.even_steps(transformation)):
+        steps = stretch.even_steps(transformation)
+        if steps and mode == "linear" and not antialias:
             result = blend_evenly(result, stretch.axis, stretch.new, *steps)
+            continue
+        if steps and mode == "nearest" and steps[1].bit_count() == 1:  # Float32 is exact then.
+            first = node.value(_ROUNDINGS[nearest_mode](constant(steps[0], F32)), "first cell")
+            result = result.narrow(stretch.axis, int(first), stretch.new, steps[1])
             continue
         # Which cell is nearest hangs on the last bit, and runtimes work that out in float32.
         at = stretch.coordinates(transformation, F32 if mode == "nearest" else F64)

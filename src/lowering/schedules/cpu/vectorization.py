@@ -116,7 +116,8 @@ def _vectorize_outer(plan: CpuPlan, nest: loop.LoopOp, vector: VectorAxis) -> No
     only_moves = not any(isinstance(op, loop.ComputeOp | loop.ReduceOp) for op in nest.walk())
     if only_moves and outer and index.symbols(plan.extent(column)):
         vectors = min(vectors, 2)  # Every row ends in a short strip, and a copy has no latency.
-    strip, lane = plan.split(column, _strip(plan, column, vectors, lanes), "strip", "lane")
+    length = _whole_repeats(nest, column, lanes) or _strip(plan, column, vectors, lanes)
+    strip, lane = plan.split(column, length, "strip", "lane")
     if window:
         tiles, row = window.split_rows(plan)
         outer = [*outer[:-1], tiles]
@@ -160,6 +161,15 @@ def _computes_long_row(plan: CpuPlan, op: loop.LoopOp, vector: VectorAxis) -> bo
     functions = {x.function.data for x in op.body.ops if isinstance(x, loop.ComputeOp)}
     is_long = vector.lanes > 1 and plan.size(*vector.names) >= LONG_ROW
     return in_memory and is_long and not functions.isdisjoint(TRANSCENDENTALS)
+
+
+def _whole_repeats(nest: loop.LoopOp, column: str, lanes: int) -> int | None:
+    """Where a copy reads `column floordiv 3`, strips of three vectors all shuffle alike."""
+    atoms = (atom for access in accesses(nest) for atom in index.atoms(access.offset))
+    divisors = [x.args[1] for x in atoms if x.kind == "floordiv" and str(x.args[0]) == column]
+    length = math.lcm(lanes, *(x for x in divisors if isinstance(x, int)))
+    is_copy = all(isinstance(op, loop.AccessOp) for op in nest.body.block.ops)
+    return length if is_copy and 2 * lanes < length < 8 * lanes else None
 
 
 def _strip(plan: CpuPlan, column: str, vectors: int, lanes: int) -> int:

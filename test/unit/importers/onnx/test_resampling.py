@@ -179,6 +179,14 @@ def test_linear_shrinking_by_a_whole_factor(transformation):
     check(O3, g, {"x": g.normal(1, 3, 9, 135)})
 
 
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+def test_nearest_shrinking_by_a_power_of_two_is_a_slice(rounding):
+    g = Graph(opset=19)
+    g.output("y", "Resize", image(g), "", f32([1, 1, 0.5, 0.25]), nearest_mode=rounding)
+    assert "nn.gather" not in str(nnopt.load(g.model()))
+    check(O3, g, {"x": g.normal(1, 3, 9, 135)})
+
+
 @pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
 def test_padding_and_repeating_follow_a_convolutions_layout(mode):
     g = Graph(opset=19)
