@@ -124,7 +124,7 @@ class TestFold:
 
     def test_scale_into_a_conv_that_is_channels_last(self):
         s = SCALE.reshape(6, 1, 1)
-        ops, y = rewritten("layout,fold", lambda x: conv(x, FILTERS) * constant(s), IMAGE)
+        ops, y = rewritten("layout{lanes=1},fold", lambda x: conv(x, FILTERS) * constant(s), IMAGE)
         assert ops == ["transpose", "conv", "transpose"]
         assert_close(y, numpy_conv(IMAGE, FILTERS) * s)
 
@@ -275,7 +275,7 @@ class TestLayout:
     def test_op_between_two_windows(self, name):
         function, reference = FOLLOWERS[name]
         ops, y = rewritten(
-            "layout", lambda x: max_pool(function(conv(x, FILTERS, pad=1)), 2), IMAGE
+            "layout{lanes=1}", lambda x: max_pool(function(conv(x, FILTERS, pad=1)), 2), IMAGE
         )
         assert "transpose" not in ops[ops.index("conv") : ops.index("max_pool")]
         assert_close(y, numpy_max_pool(reference(numpy_conv(IMAGE, FILTERS, pad=1)), 2))
@@ -284,13 +284,15 @@ class TestLayout:
     def test_uneven_padding_in_memory(self, space):
         x, w = normal(2, 3, *space), normal(3, 3, *[2] * len(space))
         pads = (1, 0, 2, 3, 0, 1)[: 2 * len(space)]
-        ops, y = rewritten("layout", lambda x: conv(conv(x, w, pad=pads), w, pad=pads), x)
+        ops, y = rewritten("layout{lanes=1}", lambda x: conv(conv(x, w, pad=pads), w, pad=pads), x)
         assert ops.count("pad") == 2
         assert_close(y, numpy_conv(numpy_conv(x, w, pad=pads), w, pad=pads))
 
     def test_images_of_different_ranks_meet(self):
         line = normal(4, 5, 6)
-        _, y = rewritten("layout", lambda x, z: max_pool(x, 1) - max_pool(z, 1), IMAGE, line)
+        _, y = rewritten(
+            "layout{lanes=1}", lambda x, z: max_pool(x, 1) - max_pool(z, 1), IMAGE, line
+        )
         np.testing.assert_array_equal(y, IMAGE - line)
 
 
@@ -301,7 +303,7 @@ def test_pass_order_does_not_change_the_values_or_lose_a_source():
         if not isinstance(op, nn.ConstantOp):
             op.location = provenance.location_of([op.name.removeprefix("nn.")])
     expected = numpy_max_pool(np.maximum(numpy_batch_norm(numpy_conv(IMAGE, FILTERS, pad=1)), 0), 2)
-    for passes in itertools.permutations(["fold", "canonicalize", "layout", "fuse"]):
+    for passes in itertools.permutations(["fold", "canonicalize", "layout{lanes=1}", "fuse"]):
         result = optimized(module, passes)
         assert {*provenance.sources(*tensor_ops(result))} == {*names}, passes
         assert {"batch_norm", "mul", "add", "sub"}.isdisjoint(op_names(result)), passes
@@ -323,7 +325,7 @@ def test_layout_follows_a_models_own_transpose():
     def function(x):
         return max_pool(relu(x.transpose([0, 3, 1, 2]) * constant(SCALE.reshape(6, 1, 1))), 2)
 
-    ops, y = rewritten("layout", function, IMAGE)
+    ops, y = rewritten("layout{lanes=1}", function, IMAGE)
     assert ops == ["mul", "relu", "max_pool", "transpose"]
     assert_close(y, numpy_max_pool(np.maximum(IMAGE * SCALE, 0).transpose(0, 3, 1, 2), 2))
 
