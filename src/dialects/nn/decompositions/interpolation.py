@@ -13,7 +13,7 @@ from nnopt.dialects.nn.builder import Tensor, build, equal, exp, iota, maximum, 
 
 @dataclass(frozen=True)
 class Taps:
-    """Both tensors have the shape [..., tap]. Positions may lie beyond the ends of the axis."""
+    """Both tensors have one shape, as a rule [..., tap]. Positions may lie beyond the axis."""
 
     positions: Tensor
     weights: Tensor
@@ -89,8 +89,13 @@ def taps_around(
 ) -> Taps:
     """A `zoom` below 1 stretches the filter, which then meets `reach` cells on either side."""
     reach = kernel.radius if reach is None else reach
-    at = coordinates.unsqueeze([-1])
-    below, steps = build(nn.FloorOp, at), iota(2 * reach) - size_value(reach - 1)
+    steps = iota(2 * reach) - size_value(reach - 1)
+    return taps_at(coordinates.unsqueeze([-1]), steps, kernel, zoom)
+
+
+def taps_at(at: Tensor, steps: Tensor, kernel: Filter, zoom: Tensor | None = None) -> Taps:
+    """The cells that lie `steps` from the one below each coordinate. The two broadcast."""
+    below = build(nn.FloorOp, at)
     distance = abs(steps.cast(at.dtype) - (at - below))
     return Taps(
         below.cast(I64) + steps, kernel.weigh(distance if zoom is None else distance * zoom)

@@ -97,10 +97,14 @@ def merge_last(x: Tensor, count: int) -> Tensor:
 
 def cell_offsets(positions: Sequence[Tensor], space: Shape) -> Tensor:
     """Turns positions [..., k] on each axis into offsets [..., k0 * k1 ...], one for each mix."""
-    grid = crossed(positions)
+    return merge_last(offsets_or_outside(crossed(positions), space), len(space))
+
+
+def offsets_or_outside(grid: Sequence[Tensor], space: Shape) -> Tensor:
+    """The row-major offsets of coordinates that may lie outside `space`."""
     within = ((at >= 0) & (at < size_value(size)) for at, size in zip(grid, space, strict=True))
     inside = functools.reduce(operator.and_, within)
-    return merge_last(where(inside, offsets(grid, space), OUTSIDE), len(space))
+    return where(inside, offsets(grid, space), OUTSIDE)
 
 
 def add_patches(patches: Tensor, window: Window, space: Shape) -> Tensor:

@@ -14,9 +14,15 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.builder import Tensor, build, iota, maximum, minimum, size_value, where
-from nnopt.dialects.nn.decompositions.interpolation import Filter, Taps, blending_type, taps_around
+from nnopt.dialects.nn.decompositions.interpolation import Filter, Taps, blending_type, taps_at
 from nnopt.dialects.nn.decompositions.padding import bring_inside, pad_axis
-from nnopt.dialects.nn.decompositions.patches import OUTSIDE, cell_offsets, crossed, merge_last
+from nnopt.dialects.nn.decompositions.patches import (
+    OUTSIDE,
+    cell_offsets,
+    crossed,
+    merge_last,
+    offsets_or_outside,
+)
 from nnopt.dialects.nn.extension import Border
 
 _FAR = 2.0**48
@@ -33,12 +39,15 @@ class Cells:
     @staticmethod
     def of(x: Tensor) -> Cells:
         batch, channels, *space = x.shape
-        rows = x.move_axis(1, -1).reshape([batch * index.product(space), channels])
-        return Cells(pad_axis(rows, 0, 0, 1), tuple(space))
+        flat = pad_axis(x.move_axis(1, -1).reshape([x.size]), 0, 0, channels)
+        return Cells(flat.reshape([batch * index.product(space) + 1, channels]), tuple(space))
 
     def read(self, images: Tensor, positions: Sequence[Tensor]) -> Tensor:
         """Every combination of positions [..., k] on each axis, as [..., combination, channel]."""
-        within = cell_offsets(positions, self.space)
+        return self.at(images, cell_offsets(positions, self.space))
+
+    def at(self, images: Tensor, within: Tensor) -> Tensor:
+        """The cells at these offsets within their images, as [..., channel]."""
         first = images * size_value(index.product(self.space))
         return self.rows.take(where(within < 0, OUTSIDE, first + within))
 
@@ -60,17 +69,23 @@ def sample(
     def inside(positions: Tensor, length: Index) -> Tensor:
         return positions if border is None else bring_inside(positions, length, border)
 
-    images = iota(x.shape[0]).along(0, coordinates[0].rank + 1)
+    rank, count = coordinates[0].rank, len(coordinates)
+    images = iota(x.shape[0]).along(0, rank)
     axes = [
         (maximum(minimum(at, _FAR), -_FAR), length)
         for at, length in zip(coordinates, x.shape[2:], strict=True)
     ]
     if kernel is None:
         nearest = [inside(build(nn.RoundOp, at).cast(I64), length) for at, length in axes]
-        return Cells.of(x).read(images, [at.unsqueeze([-1]) for at in nearest]).squeeze([-2])
-    taps = []
-    for at, length in axes:
-        around = taps_around(at, kernel)
-        taps.append(Taps(inside(around.positions, length), around.weights))
-    terms = Cells.of(x.cast(blending_type(x.dtype))).weighted(images, taps)
-    return terms.reduce("sum", [-2]).squeeze([-2]).cast(x.dtype)
+        return Cells.of(x).at(images, offsets_or_outside(nearest, x.shape[2:]))
+
+    # The axes of the taps come first, so that neighbouring points fill the vectors.
+    steps, positions, weights = iota(2 * kernel.radius) - (kernel.radius - 1), [], []
+    for axis, (at, length) in enumerate(axes):
+        taps = taps_at(at, steps.along(axis, count + rank), kernel)
+        positions.append(inside(taps.positions, length))
+        weights.append(taps.weights)
+    cells = Cells.of(x.cast(blending_type(x.dtype)))
+    terms = cells.at(images, offsets_or_outside(positions, cells.space))
+    terms *= functools.reduce(operator.mul, weights).cast(terms.dtype).unsqueeze([-1])
+    return terms.reduce("sum", range(count)).squeeze(range(count)).cast(x.dtype)
