@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import index, loop
+from nnopt.lowering.kernel_names import names_fallback
 from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.schedules import gpu as gpu  # A stored schedule may use its primitives.
 from nnopt.lowering.schedules.ample_hints import ample_hints
 from nnopt.lowering.schedules.apply import adopt, calls_by_kernel, constant_arguments
 from nnopt.lowering.schedules.cpu.rules import plan_kernel
 from nnopt.lowering.schedules.plan import Draft
-from nnopt.lowering.schedules.preferences import Preferences
+from nnopt.lowering.schedules.preferences import COMPACT, Preferences
 from nnopt.lowering.schedules.primitives.core import ScheduleState
 
 
@@ -53,8 +54,9 @@ def choose_schedules(
                 draft = GpuPlan(ScheduleState(kernel.clone(), state.constants), machine)
                 plan = plan_launches(draft, GPU_RULES)
             else:
-                preferred = preferences.get(kernel.sym_name.data, Preferences())
-                plan = plan_kernel(state, machine, preferred)
+                name = kernel.sym_name.data
+                usual = COMPACT if names_fallback(name) else Preferences()
+                plan = plan_kernel(state, machine, preferences.get(name, usual))
         if at_once:
             adopt(kernel, plan.state, plan.steps, calls[kernel.sym_name.data])
         else:

@@ -20,6 +20,9 @@ class Preferences:
     """Registers in flight along one axis: enough independent work to hide an FMA's latency."""
 
 
+COMPACT = Preferences(unrolled_fmas=1)
+"""These suit a kernel that seldom runs. It is a little slower, and compiles much sooner."""
+
 VARIATIONS: tuple[dict[str, float], ...] = (
     {"tile_rank": 1},
     {"block_scale": 0.25},
