@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import index, loop
@@ -26,21 +28,25 @@ def few_rows(state: ScheduleState, within: str, row: str) -> None:
     require(isinstance(owner, loop.ForOp), "a reduction cannot have versions")
     later = owner.names[owner.names.index(within) + 1 :]
     require(row in later, f"{row} must follow {within} in its loop")
-    tiles = dict.fromkeys(later[: later.index(row)], 0)
-    extent = state.kernel.extents[row]
+    tiles, extents = later[: later.index(row)], state.kernel.extents
+    extent, height = extents[row], index.bounds(extents[row], extents).high
+    shortens = {*tiles} <= index.variables(extent)
     is_overlapped = not isinstance(extent, int) and not index.variables(extent)
     require(
-        len(tiles) == 1 and ({*tiles} <= index.variables(extent) or is_overlapped),
+        len(tiles) == 1 and (shortens or is_overlapped) and 0 < height < math.inf,
         f"{row} must be split off the axis after {within}",
     )
+    # Only a `split` shows that a short first tile is the only one.
+    kept = [] if shortens else [state.axis(*tiles)]
     first = index.substitute(extent, dict.fromkeys(index.variables(extent), 0))
-    is_full, place = first // state.largest_extent(row), cut_after(owner, within)
+    is_full, place = first // int(height), cut_after(owner, within)
 
     many = place.block.first_op
     assert isinstance(many, loop.ForOp)
     few = many.clone()
-    few.set_axes([loop.Axis(row, (1 - is_full) * first), *few.axes.data[len(tiles) + 1 :]])
-    map_indices(few, lambda i: index.substitute(i, tiles))
+    few.set_axes([loop.Axis(row, (1 - is_full) * first), *kept, *few.axes.data[2:]])
+    if shortens:
+        map_indices(few, lambda i: index.substitute(i, dict.fromkeys(tiles, 0)))
     rename_axes(few, "few")
     many.set_axes([loop.Axis(f"{within}_full", is_full), *many.axes.data])
     Rewriter.insert_op(few, InsertPoint.after(many))

@@ -18,7 +18,7 @@ func.func @main(%one: !nn.tensor<f32[1, 32]>, %any: !nn.tensor<f32[@m, 32]>, %ma
 // A dynamic number of queries gets both versions.
 // CHECK-LABEL: loop.kernel @matmul_v2(
 // CHECK: few_rows(panel, row)
-// CHECK: loop.for [panel_full <
+// CHECK: loop.for [panel_full < min({{[0-9]+}}, @{{.*}}) floordiv {{[0-9]+}}]
 // CHECK: loop.alloc
 // CHECK: loop.for [row_few <
 // CHECK: loop.reduce add [{{.*}} vector 8]

@@ -28,7 +28,7 @@ func.func @main(%token: !nn.tensor<f32[1, 8]>, %text: !nn.tensor<f32[24, 8]>, %a
 // An open number of rows gets both, and chooses when it runs.
 // CHECK-LABEL: loop.kernel @packed_matmul_v3(
 // CHECK: decode_if_full(1, panel, row, group, byte, field, lane)
-// CHECK: loop.for [panel_full <
+// CHECK: loop.for [panel_full < min({{[0-9]+}}, @{{.*}}) floordiv {{[0-9]+}}]
 // CHECK: loop.alloc : f32[2, 2, 2, 4]
 // CHECK: loop.for [row_few <
 // CHECK: loop.reduce add
