@@ -181,6 +181,7 @@ def build_c(
     inputs: Mapping[str, object] | None = None,
     memory: str | Mapping[str, int | str] | None = None,
     state: StateRequest | None = None,
+    typical: Mapping[str, int] | None = None,
 ) -> CLibrary:
     """Write a library for C programs, with its header, an example and a Makefile.
 
@@ -190,7 +191,7 @@ def build_c(
     """
     from nnopt.compilation import c_library
 
-    fixed = Fixed.checked(shapes, dims, outputs, signature, state)
+    fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical)
     options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
     return c_library.build_c(
         resolve(source, options.threads),
