@@ -10,6 +10,8 @@ import pytest
 import nnopt
 from nnopt.dialects import index
 from nnopt.dialects.nn.typical_sizes import typical_sizes
+from nnopt.lowering.schedules.ample_hints import AMPLE_ON_CPU
+from nnopt.lowering.schedules.outside_rules import ScheduleRule
 
 
 def model_of(inputs, body):
@@ -57,6 +59,25 @@ def test_a_wrong_hint_is_an_error_but_one_for_a_fixed_size_is_not():
     with pytest.raises(nnopt.UsageError, match="whole number"):
         nnopt.load(PRODUCT, typical={"n": 1.5})
     nnopt.load(PRODUCT, dims={"n": 2}, typical={"n": 1})
+
+
+def test_a_c_library_takes_hints(tmp_path):
+    with pytest.raises(nnopt.InputError, match="no dimension 'batch'"):
+        nnopt.build_c(PRODUCT, tmp_path, typical={"batch": 1})
+
+
+def test_a_rule_of_the_users_sees_small_hints_raised_as_the_built_in_rules_do():
+    sizes = []
+
+    class Watch(ScheduleRule):
+        name = "watch"
+
+        def schedule(self, plan, nest):
+            sizes.append(plan.size(*nest.names[:-1]))
+            return False
+
+    nnopt.optimize(nnopt.load(PRODUCT, typical={"n": 1, "m": 1}), [Watch()])
+    assert min(sizes) >= AMPLE_ON_CPU
 
 
 def test_each_thread_has_its_own_hints():
