@@ -1,7 +1,8 @@
 """Separable pools: a window of m by n cells as one of 1 by n and then one of m by 1.
 
 That reads m + n cells for each result in place of m * n. A maximum stays exact. An average rounds
-once more, and its divisor is a product over the axes already, also where padding is left out.
+once more, and its divisor is a product over the axes already, also where padding is left out. So an
+average stays whole where that rounding could show, as when a blurred image is cut back to bytes.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import Any
 from nnopt.dialects import nn
 from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor, rebuild
+from nnopt.dialects.nn.exactness import feeds_sensitive_op
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.rewriting import apply_rewrites, rewrite
 
@@ -34,10 +36,9 @@ class SeparatePoolsPass(GraphPass):
 @rewrite
 def separate_last_axis(op: nn.MaxPoolOp | nn.AveragePoolOp) -> Tensor | None:
     """The last axis goes first, so that zeros of both signs meet in the same order."""
-    window, dtype = op.window.data, op.type.dtype
+    window = op.window.data
     long_axes = [axis for axis, size in enumerate(window) if size > 1]
-    is_precise = dtype.kind == "f" and dtype.itemsize >= 4
-    if len(long_axes) < 2 or not (is_precise or isinstance(op, nn.MaxPoolOp)):
+    if len(long_axes) < 2 or (isinstance(op, nn.AveragePoolOp) and not _may_round_twice(op)):
         return None
     last = long_axes[-1]
     others = [axis for axis in range(len(window)) if axis != last]
@@ -46,6 +47,11 @@ def separate_last_axis(op: nn.MaxPoolOp | nn.AveragePoolOp) -> Tensor | None:
     if first_cells + math.prod(window[axis] for axis in others) >= math.prod(window):
         return None
     return _along(op, _along(op, Tensor(op.input), [last]), others)
+
+
+def _may_round_twice(op: nn.AveragePoolOp) -> bool:
+    dtype = op.type.dtype
+    return dtype.kind == "f" and dtype.itemsize >= 4 and not feeds_sensitive_op(op.result)
 
 
 def _along(op: nn.MaxPoolOp | nn.AveragePoolOp, x: Tensor, axes: list[int]) -> Tensor:

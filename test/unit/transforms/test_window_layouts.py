@@ -54,3 +54,11 @@ def test_separated_pool(name):
     (operator, attributes), g = POOLS[name], Graph("pool")
     g.output("y", operator, image(g, 3, True), kernel_shape=[7, 9], pads=[3, 4, 2, 1], **attributes)
     check(ENGINES["O3"], g, {"x": g.normal(1, 3, 8, 4)})
+
+
+@pytest.mark.parametrize(("reader", "attributes"), [("Floor", {}), ("Cast", {"to": 2})])
+def test_a_whole_average_of_whole_numbers_stays_whole(reader, attributes):
+    g = Graph("blur")
+    x = g.input("x", g.integers(0, 255, "f4", 1, 2, 60, 60))
+    g.output("y", reader, g.op("AveragePool", x, kernel_shape=[7, 7]), **attributes)
+    check(ENGINES["O3"], g)
