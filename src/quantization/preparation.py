@@ -5,7 +5,7 @@ from __future__ import annotations
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import nn
-from nnopt.dialects.nn.builder import Tensor, build, minimum
+from nnopt.dialects.nn.builder import Tensor, build, minimum, sqrt
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.dialects.stages import new_context
 from nnopt.quantization.settings import Settings
@@ -23,7 +23,14 @@ def prepare(module: ModuleOp, settings: Settings) -> None:
     for step in (*steps, *[EqualizePass()] * settings.equalize):
         step.apply(new_context(), module)
     if settings.integer_only:
-        apply_rewrites(nn.Graph.of(module), [split_prelu])
+        apply_rewrites(nn.Graph.of(module), [split_prelu, spell_out_rms_norm])
+
+
+@rewrite
+def spell_out_rms_norm(op: nn.RmsNormOp) -> Tensor:
+    """The op has no integer form, but its steps have: two products, a mean and a table."""
+    x = Tensor(op.input)
+    return x * (1 / sqrt((x * x).reduce("mean", [-1]) + op.epsilon.data))
 
 
 @rewrite

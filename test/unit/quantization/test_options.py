@@ -195,6 +195,16 @@ def test_integer_only_takes_pixels_as_bytes_and_the_larger_of_two_tensors():
     assert_compiles_exactly(small, g.feeds, (1,))
 
 
+def test_integer_only_rms_norm():
+    g = Graph("normed")
+    x = g.op("MatMul", g.input("x", g.normal(40, 8)), g.normal(8, 16))
+    mean_square = g.op("ReduceMean", g.op("Mul", x, x), axes=[-1])
+    g.output("y", "Div", x, g.op("Sqrt", g.op("Add", mean_square, f32(1e-5))))
+    small = quantized(g, integer_only=True)
+    assert not float_ops(small)
+    assert snr_of(small, g) > 25
+
+
 def test_integer_only_names_a_layer_that_needs_floats():
     g = dense(WEIGHTS, HEAVY_TAILS[:8])
     g.output("normed", "LayerNormalization", g.op("Tanh", "y"), g.normal(3))
