@@ -32,6 +32,9 @@ from nnopt.dialects.nn.decompositions.padding import pad_axis
 SHORT_ROW = {32: 1024, 64: 256}
 """Up to this length, for keys of so many bits, comparing all pairs beats radix sort."""
 
+MANY_PAIRS, TINY_ROW = 1 << 24, 256
+"""Unfused, every pair takes memory. With more pairs than this, only tiny rows are compared so."""
+
 DIGIT_BITS = 4
 RADIX = 1 << DIGIT_BITS
 """A block of a row has this many keys too, so that its histogram is no larger than it is."""
@@ -59,7 +62,9 @@ def sort_keys(x: Tensor, descending: bool = False) -> Tensor:
 
 def sorted_order(keys: Tensor) -> Tensor:
     """Returns the positions in each row of a matrix, from the smallest key to the largest."""
-    if index.at_most(keys.shape[1], SHORT_ROW[max(bit_width(keys), 32)]):
+    length = keys.shape[1]
+    has_many_pairs = index.size_hint(keys.size * length) > MANY_PAIRS
+    if index.at_most(length, TINY_ROW if has_many_pairs else SHORT_ROW[max(bit_width(keys), 32)]):
         return _order_by_counting(keys)
     return _order_by_radix(keys)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nnopt.abi import MAX_ELEMENTS
+from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, I64
 from nnopt.dialects.nn.builder import (
     Tensor,
@@ -117,8 +118,10 @@ def non_max_suppression(
     chosen = suppress_each_class(every_box, scores, overlap, floor, limit)
     chosen = chosen.reshape([chosen.size])
     filled = true_positions(chosen >= 0)
-    row = filled / size_value(limit)
-    return stack([row / size_value(classes), row % size_value(classes), chosen.take(filled)], 1)
+    # Once exported, a division by 0 would fail even with nothing to divide.
+    per_class, per_image = (size_value(index.maximum(n, 1)) for n in (limit, classes))
+    row = filled / per_class
+    return stack([row / per_image, row % per_image, chosen.take(filled)], 1)
 
 
 def _read_boxes(boxes: Tensor, center_point_box: int) -> Boxes:

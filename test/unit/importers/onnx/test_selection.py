@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from engines import ENGINES, check, every_engine
 from onnx_graph import INT64_MAX, Graph, f32, i64
-from oracles import assert_same
+from oracles import assert_same, run_onnxruntime
 
 import nnopt
+from nnopt.dialects import nn
+from nnopt.exporters.onnx import export_model
 
 AWKWARD = f32([0.0, np.nan, -0.0, np.inf, -1, -np.inf, 1e-45, -np.nan, 0.0, -1e-45, 2, -1])
 
@@ -178,3 +180,20 @@ def test_suppression_with_no_limit_on_a_dynamic_number_of_boxes(engine):
     scores = g.input("scores", g.uniform(0, 1, 1, 2, 12), [1, 2, "count"])
     g.output("kept", "NonMaxSuppression", boxes, scores, i64([2**63 - 1]), f32([0.3]))
     check(engine, g, {"boxes": corners[:, :5], "scores": g.uniform(0, 1, 1, 2, 5)})
+
+
+def test_exported_suppression_of_no_boxes():
+    g = Graph("no_boxes")
+    boxes = g.input("boxes", g.normal(1, 0, 4), [1, "n", 4])
+    scores = g.input("scores", g.normal(1, 2, 0), [1, 2, "n"])
+    g.output("kept", "NonMaxSuppression", boxes, scores, i64([5]), f32([0.3]))
+    exported = export_model(nnopt.load(g.model()))
+    assert_same(run_onnxruntime(exported, g.feeds), run_onnxruntime(g.model(), g.feeds))
+
+
+def test_sorting_many_long_rows_makes_no_tensor_of_all_pairs():
+    g = Graph("sort")
+    top_k(g, g.input("x", g.normal(100, 1000)), i64([1000]))
+    sizes = [op.type.size for op in nnopt.load(g.model()).walk() if isinstance(op, nn.TensorOp)]
+    assert max(sizes) < 20 * g.feeds["x"].size
+    check(ENGINES["O3"], g)
