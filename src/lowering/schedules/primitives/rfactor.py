@@ -37,7 +37,10 @@ def rfactor(state: ScheduleState, axis: str) -> None:
     """
     reduction, slices = editing.reduction_of(state, axis), state.axis(axis)
     require(reduction.names[0] == axis, f"{axis} must lead its reduction")
-    require(can_factor(state, reduction), "the reduction must be outermost, and stand on its own")
+    require(
+        can_factor(state, reduction),
+        "the reduction lies too deep, or uses a value from the loop around it",
+    )
     around = reduction.parent_op()
     nest = around if isinstance(around, loop.ForOp) else None
     axes = [slices, *map(state.axis, nest.names if nest else [])]
