@@ -139,7 +139,9 @@ def chaining_randomly(rng):
 
     def any_tiling(chain, machine):
         roomy = replace(machine, l2_bytes=1 << 30, threads=1)
-        cuts = [counts for sequence in tiling._candidates(chain.stages[-1]) for counts in sequence]
+        cuts = [
+            counts for sequence in tiling._candidates(chain.stages[-1], 1) for counts in sequence
+        ]
         legal = (tiling._estimate(chain, counts, roomy) for counts in rng.sample(cuts, len(cuts)))
         return next((replace(found, cycles=0) for found in legal if found), None)
 

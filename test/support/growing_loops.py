@@ -204,7 +204,8 @@ def old_value_is_read_after_an_update(g, n):
         shorter = b.op("Slice", longer, i64([0]), i64([-2]))
         replaced = b.op("Concat", shorter, b.op("Neg", last_row(b, longer)), axis=0)
         sums = [b.op("ReduceSum", x, i64([0])) for x in (table, other, longer, rows)]
-        return [changed, replaced, b.op("Sin", b.op("Sum", total, *sums))]
+        # A sine of the sums would magnify the rounding of their order, so they are only added up.
+        return [changed, replaced, b.op("Sum", total, *sums)]
 
     x = g.input("x", g.normal(5, 2))
     results = loop(g, n, [(x, np.float32), (x, np.float32), (g.normal(1, 2), np.float32)], step)

@@ -24,8 +24,8 @@ func.func @main(%x: !nn.tensor<f32[1, 128, 128, 2]>) -> !nn.tensor<f32[1, 116, 1
 
 // Many channels and short rows go channels-last. The transposes would spoil the pool's vectors, so
 // they stay apart, and the epilogue stays with the pool.
-func.func @main(%x: !nn.tensor<f32[1, 256, 10, 10]>) -> !nn.tensor<f32[1, 256, 6, 6]> {
-  %0 = nn.max_pool %x {strides = [1, 1], pads = [0, 0, 0, 0], dilations = [1, 1], window = [5, 5]} : f32[1, 256, 6, 6]
+func.func @main(%x: !nn.tensor<f32[1, 256, 6, 6]>) -> !nn.tensor<f32[1, 256, 6, 6]> {
+  %0 = nn.max_pool %x {strides = [1, 1], pads = [6, 6, 6, 6], dilations = [1, 1], window = [13, 13]} : f32[1, 256, 6, 6]
   %1 = nn.relu %0 : f32[1, 256, 6, 6]
   func.return %1 : !nn.tensor<f32[1, 256, 6, 6]>
 }

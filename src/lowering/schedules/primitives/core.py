@@ -86,11 +86,10 @@ class ScheduleState:
         """The extent of an axis in a full tile."""
         self.loop_of(name)
         extents = self.kernel.extents
-        if not index.variables(extents[name]):
-            return extents[name]
-        bound = index.bounds(extents[name], extents).high
-        require(bound < float("inf"), f"the extent of {name} has no bound")
-        return int(bound)
+        if (bound := index.bounds(extents[name], extents).high) < float("inf"):
+            return int(bound)
+        require(not index.variables(extents[name]), f"the extent of {name} has no bound")
+        return extents[name]
 
 
 PRIMITIVES: dict[str, Callable[..., None]] = {}

@@ -88,7 +88,7 @@ def test_accuracy(name, engine):
 def test_special_values_are_exact(name, engine):
     x = both_signs([np.nan, np.inf, 0.0, 1.0, 3e38])
     expected = exact(name, x).astype(np.float32)
-    special = ~np.isfinite(x * expected) | (x == 0) | np.isin(expected, [0, 1, -1])
+    special = ~np.isfinite(x) | ~np.isfinite(expected) | (x == 0) | np.isin(expected, [0, 1, -1])
     y = compiled(name, engine)(x)
     assert list(map(str, y[special])) == list(map(str, expected[special]))
 
