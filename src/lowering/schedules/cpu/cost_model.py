@@ -70,9 +70,10 @@ class CostModel:
     def _cycles(self, op: Operation, vector: VectorAxis | None) -> float:
         if isinstance(op, loop.LoopOp):
             across = vector.names if vector and vector.names[-1] in op.names else ()
-            trips = self._trips(op, [x for x in op.names if x not in across])
+            trips = self._trips(op)
             if vector and across:
-                trips *= math.ceil(self._trips(op, across) / vector.lanes)
+                others = max(self.plan.size(*(x for x in op.names if x not in across)), 1)
+                trips = others * math.ceil(trips / others / vector.lanes)
             return trips * sum(self._cycles(inner, vector) for inner in op.body.block.ops)
         if isinstance(op, loop.AccessOp):
             return self._access_cycles(op, vector) if vector else 1
@@ -80,10 +81,10 @@ class CostModel:
             return FUNCTION if op.function.data in TRANSCENDENTALS else ARITHMETIC
         return 0
 
-    def _trips(self, op: loop.LoopOp, names: Sequence[str]) -> int:
-        is_dynamic = index.symbols(*map(self.plan.extent, names))
+    def _trips(self, op: loop.LoopOp) -> int:
+        is_dynamic = index.symbols(*map(self.plan.extent, op.names))
         least = DYNAMIC_REDUCTION if is_dynamic and isinstance(op, loop.ReduceOp) else 0
-        return max(self.plan.size(*names), least)
+        return max(self.plan.size(*op.names), least)
 
     def _access_cycles(self, op: loop.AccessOp, vector: VectorAxis) -> float:
         axis = vector.names[-1]

@@ -45,6 +45,7 @@ def primitives(function, *shape):
         (softmax(0), ("length", 512)),
         (softmax(1), ("batch", 21, "height", "width")),
         (total(0), ("batch", "height", 256)),
+        (total(0, 2), ("batch", "height", "width")),
     ],
 )
 def test_nothing_is_gathered(function, shape):
