@@ -29,6 +29,7 @@ from nnopt.lowering.analysis.contractions import (
     reads_words,
     sole_contraction,
 )
+from nnopt.lowering.schedules.cpu.cost_model import runs_on
 from nnopt.lowering.schedules.dots import best_dot, multiply_singly
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives.decoding import decode, decode_if_full
@@ -417,6 +418,9 @@ def block_rows(
     blocks = min(math.ceil(a_bytes / room), math.ceil(tile_count / MIN_TILES_PER_BLOCK))
     blocks = math.ceil(blocks * plan.preferences.block_scale)
     tasks = TASKS_PER_THREAD * machine.threads if machine.threads > 1 else 1
+    if not plan.can_pack(match.b) and not is_contiguous(match.b, lane):
+        # Each block transposes the panels anew, so there are no more blocks than the threads need.
+        tasks = 1 if index.symbols(plan.extent(panel)) else machine.threads
     parts = math.ceil(tasks / (batches * panels))
     if index.symbols(plan.extent(tiles)):
         # The rows may be far more or fewer than is typical, so only the cache limits a block.
@@ -434,8 +438,11 @@ def block_rows(
 def _keeps_lines_apart(
     plan: CpuPlan, match: Contraction, rows: list[str], tile: RegisterTile
 ) -> bool:
-    """Whether to tile each line of an image alone, which spares dividing by a dynamic width."""
-    if len(rows) < 3 or len(match.summed) < 2 or isinstance(plan.extent(rows[-1]), int):
+    """Whether to tile each image line or sequence alone, and not divide by its dynamic length."""
+    if len(rows) < 2 or isinstance(plan.extent(rows[-1]), int):
+        return False
+    is_image = len(rows) > 2 and len(match.summed) > 1
+    if not is_image and (len(match.summed) > 1 or runs_on(plan, match.a, *rows[-2:])):
         return False
     return plan.size(*match.summed) <= SHORT_WINDOW and plan.size(rows[-1]) >= 4 * tile.rows
 
