@@ -72,7 +72,9 @@ def run_trial(trial: Trial) -> Timing:
             if peer == REFERENCE:
                 expected = results
             elif expected is not None:
-                check_outputs(peer, results, expected, tolerance=trial.tolerance)
+                # OpenVINO keeps the outputs' order, but may give one the name of an earlier tensor.
+                renamed = dict(zip(expected, results.values(), strict=True))
+                check_outputs(peer, renamed, expected, tolerance=trial.tolerance)
             runners[peer] = run
         except Exception as error:
             absent[peer] = summary(error)
