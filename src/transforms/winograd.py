@@ -95,7 +95,7 @@ class _WinogradConv:
             return None
         if {*conv.strides.data, *conv.dilations.data, conv.groups.data} != {1} or is_fallback(conv):
             return None
-        if not _windows_touch_image(conv) or not weights.size:
+        if not _has_narrow_padding(conv) or not weights.size:
             return None
         if (tile := min([1, *WINOGRAD_PAIRS], key=functools.partial(_cost, conv))) == 1:
             return None
@@ -164,13 +164,12 @@ def _replace_by_branch(layer: _WinogradConv, group: Sequence[nn.TensorOp]) -> No
         Rewriter.erase_op(op)
 
 
-def _windows_touch_image(conv: nn.ConvOp) -> bool:
-    """The guard does not see a window that holds only padding, whose result must be exactly 0."""
-    pads, space = conv.pads.data, conv.take_apart(nn.type_of(conv.input).shape)[2]
-    ends = zip(pads[: len(space)], pads[len(space) :], space, strict=True)
-    return all(index.at_most(pad, 2) for pad in pads) and all(
-        index.at_most(1, size) or index.at_most(start + end, 2) for start, end, size in ends
-    )
+def _has_narrow_padding(conv: nn.ConvOp) -> bool:
+    """The guard does not see a window that holds only padding, whose result must be exactly 0.
+
+    Nor does it see one that holds a single cell, where a tiny weight may meet a dominant channel.
+    """
+    return all(index.at_most(pad, 1) for pad in conv.pads.data)
 
 
 def _channel_scales(weights: Array) -> tuple[Array, Array] | None:

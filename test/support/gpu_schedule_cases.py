@@ -20,7 +20,10 @@ TF32 = replace(H100, tf32=True)
 MODEST = GpuMachine(2, 64, 8192)
 """An OpenCL device with no warps, small blocks and little shared memory."""
 
-PASSES = "fold,canonicalize,recognize,layout{lanes=1},half-products,fuse{lanes=1},chain,schedule,apply-schedules"
+PASSES = (
+    "fold,canonicalize,recognize,layout{lanes=1},half-products,fuse{lanes=1},"
+    "chain,schedule,apply-schedules"
+)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def assert_near(got, expected):
     [
         ((1, 48, 20, 20), 64, 1, 4),
         ((2, 67, 15, 18), 45, 0, 4),
-        ((1, 64, 17, 30), 50, (2, 0, 1, 2), 4),
+        ((1, 64, 17, 30), 50, (1, 0, 0, 1), 4),
         ((3, 80, 3, 61), 80, 1, 4),
         ((1, 200, 5, 7), 150, 1, 2),
         ((2, 130, 203), 140, 1, 4),
@@ -127,7 +127,7 @@ def test_a_channel_that_some_filters_ignore_hides_no_hole_or_outlier(users):
         assert_within_own_field(model(image), image, w)
 
 
-@pytest.mark.parametrize("pad", [0, 2, (2, 0), (0, 2)], ids=str)
+@pytest.mark.parametrize("pad", [0, 1, (1, 0), (0, 1)], ids=str)
 def test_the_guard_sees_the_windows_at_both_ends(pad):
     x, w = normal(1, 130, 203), normal(140, 130, 3)
     module = optimized(traced(lambda x: conv(x, w, pad=pad), x), "winograd")
@@ -198,8 +198,9 @@ def test_a_reader_outside_a_branch_keeps_a_layer_direct():
     assert tiles_of(optimized(module, "winograd")) == []
 
 
-def test_a_window_of_padding_alone_stays_direct():
-    module = traced(lambda x: conv(x, normal(64, 64, 3, 3), pad=3), tensor(1, 64, 24, 24))
+@pytest.mark.parametrize("pad", [3, 2, (2, 0, 0, 0)], ids=str)
+def test_a_window_of_one_cell_or_none_stays_direct(pad):
+    module = traced(lambda x: conv(x, normal(64, 64, 3, 3), pad=pad), tensor(1, 64, 24, 24))
     assert op_names(optimized(module, "winograd")) == ["conv"]
 
 
