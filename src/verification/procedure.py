@@ -49,7 +49,7 @@ _FLIPPED_VALUES = (
     "rounding flips quantized values in this model, so its outputs can be compared only loosely; "
     "every kernel is right on the inputs that it really got"
 )
-_TIPPING = "rounding decides {1:.2g}% of the results of node '{0}', so runtimes may differ after it"
+_TIPPING = "rounding decides {1:.3g}% of the results of node '{0}', so runtimes may differ after it"
 _NAMED_NODES = 3
 _FEW_FRAMES = "only {} of {} frames ran: inputs like the first do not suit the state after that"
 _NOT_THE_STORED_CODE = (

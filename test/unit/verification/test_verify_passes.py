@@ -54,7 +54,7 @@ def test_benchmark_model(name):
     result = verify(model.path(), model.inputs(), shapes=model.shapes)
     assert result["ok"], result
     if any(output["unchecked"] for output in result["outputs"]):
-        assert model.original and "every kernel is right" in result["notes"][0], result
+        assert model.original and "every kernel is right" in " ".join(result["notes"]), result
 
 
 @against_both
