@@ -10,6 +10,7 @@ Names depend on the ops alone, and not on their history, so stored IR gives the 
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections.abc import Container, Iterable, Sequence
 from itertools import count
 
@@ -75,8 +76,15 @@ def unique_name(stem: str, taken: Container[str]) -> str:
     """The result is an identifier in C, and differs from the program's name."""
     stem = re.sub(r"[^a-z0-9]+", "_", _stem_of(stem).lower()).strip("_")
     stem = re.sub(r"_(?=\d+$)|^(?![a-z])", "n", stem)
-    names = (f"{stem}_v{number}" if number > 1 else stem for number in count(1))
-    return next(name for name in names if name not in taken and name != "main")
+    if stem not in taken and stem != "main":
+        return stem
+
+    def is_free(number: int) -> bool:
+        return f"{stem}_v{number}" not in taken
+
+    # Versions are taken in order, and a model may have thousands.
+    limit = next(2**power for power in count(1) if is_free(2**power))
+    return f"{stem}_v{bisect_left(range(limit), True, lo=2, key=is_free)}"
 
 
 def _stem_of(name: str) -> str:

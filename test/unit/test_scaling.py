@@ -81,7 +81,8 @@ def measure(family, nodes):
     before, g = peak_megabytes(), graph(nodes)
     model = g.model()
     with cProfile.Profile() as profiler:
-        compiled = nnopt.compile(model, threads=2)
+        # With so many rows, `chain` weighs the kernels of the small graph too.
+        compiled = nnopt.compile(model, threads=2, typical={"batch": 1 << 14})
     cost = sum(entry.callcount for entry in profiler.getstats()), peak_megabytes() - before
     assert_near_in_norm(compiled.run(g.feeds), run_onnxruntime(model, g.feeds))
     return cost
