@@ -8,7 +8,7 @@ from importlib import metadata
 
 import llvmlite.binding as llvm
 
-from bench.arguments import add_json_option, add_timing_options
+from bench.arguments import add_json_option, add_timing_options, check_names
 from bench.comparison import compare
 from bench.flops import count_flops
 from bench.fma_peak import measure_fma_peak
@@ -72,10 +72,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--target", default="cpu", help="nnopt's target; the peers stay on the CPU")
     add_json_option(parser)
     options = parser.parse_args()
-    # Not `choices`: before Python 3.12 it rejects an empty list.
-    for name in options.names:
-        if name not in MODELS:
-            parser.error(f"no model is called '{name}'; choose from {', '.join(MODELS)}")
+    check_names(parser, options.names, MODELS, "model")
     return options
 
 

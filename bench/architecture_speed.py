@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import onnx
 
-from bench.arguments import add_json_option, add_timing_options
+from bench.arguments import add_json_option, add_timing_options, check_names
 from bench.dynamic_models import DYNAMIC_MODELS, MODEL_TOLERANCE
 from bench.models import Model
 from bench.runtimes import PEERS, BenchError, Setup, check_installation
@@ -55,9 +55,7 @@ def _parse_arguments() -> argparse.Namespace:
     add_timing_options(parser, threads=[2], rounds=9)
     add_json_option(parser)
     options = parser.parse_args()
-    for name in options.names:
-        if name not in DYNAMIC_MODELS:
-            parser.error(f"no architecture is called '{name}'; choose from {known}")
+    check_names(parser, options.names, DYNAMIC_MODELS, "architecture")
     return options
 
 

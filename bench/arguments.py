@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 
@@ -35,6 +35,15 @@ def _file(text: str) -> Path:
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"'{text}' is not a file in a folder that exists")
     return path
+
+
+def check_names(
+    parser: argparse.ArgumentParser, names: Iterable[str], known: Collection[str], kind: str
+) -> None:
+    """This stands in for `choices`, which rejects an empty list before Python 3.12."""
+    for name in names:
+        if name not in known:
+            parser.error(f"no {kind} is called '{name}'; choose from {', '.join(known)}")
 
 
 def _count(text: str) -> int:
