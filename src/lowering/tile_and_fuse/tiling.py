@@ -114,13 +114,13 @@ def _series(last: ChainStage, singles: Counts, axis: int, threads: int) -> Itera
     size, period = last.buffer(-1).shape[axis], last.periods[axis]
     if isinstance(size, int) and size % period:
         return
-    steps = index.size_hint(index.ceil_div(size, period))
+    all_steps = index.ceil_div(size, period)
+    steps = index.size_hint(all_steps)
     tile_sizes = {-(-steps // count) for count in range(2, min(steps, MAX_TILES) + 1)}
     counts = _thinned(sorted({steps, *(-(-steps // each) for each in tile_sizes)}))
     if isinstance(size, int):
         yield from ({**singles, axis: count} for count in counts if count != 1)
         return
-    all_steps = index.ceil_div(size, period)
     for each in (-(-steps // count) for count in sorted({1, *counts})):
         # The tiles stay about this high at any size, and there are enough of them for the threads.
         number = index.ceil_div(all_steps, max(each, 1))
