@@ -10,12 +10,9 @@ from __future__ import annotations
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import I32
 from nnopt.lowering.analysis.contractions import dot_loads, field_loads, product_in
-from nnopt.lowering.schedules.cpu.contraction import (
-    Contraction,
-    RegisterTile,
-    block_rows,
-    pack_panels,
-)
+from nnopt.lowering.schedules.cpu.blocking import block_rows
+from nnopt.lowering.schedules.cpu.contraction import pack_panels
+from nnopt.lowering.schedules.cpu.microkernel import Contraction, RegisterTile
 from nnopt.lowering.schedules.plan import CpuPlan
 
 VECTORS = 2

@@ -14,8 +14,7 @@ Weights of a few bits are packed as they are, beside their scales, and each step
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dots import Dot
@@ -29,27 +28,21 @@ from nnopt.lowering.analysis.contractions import (
     reads_words,
     sole_contraction,
 )
-from nnopt.lowering.schedules.cpu.cost_model import runs_on
+from nnopt.lowering.schedules.cpu.blocking import block_rows
+from nnopt.lowering.schedules.cpu.microkernel import (
+    Contraction,
+    RegisterTile,
+    itemsize,
+    register_tile,
+)
 from nnopt.lowering.schedules.dots import best_dot, multiply_singly
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives.decoding import decode, decode_if_full
 from nnopt.lowering.schedules.primitives.partial_results import chunk, spill
 from nnopt.lowering.schedules.primitives.versions import few_rows
 
-MAX_ROWS = 8
-"""Each row may need an address register, and rows a power of two apart share an L1 set."""
-
-
-MAX_VECTORS = 4
 DYNAMIC_VECTORS = 2
 """A short last panel takes as long as a full one, and every row of an image ends in one."""
-
-FMA_LATENCY = 4
-UNITS = 2
-"""Current cores start two FMAs and two loads in each cycle."""
-
-SECOND_VERSION = 1.03
-"""A narrower last panel doubles a kernel's code, so a tile must gain this much to be worth one."""
 
 DECODING_REGISTERS = 3
 """Decoding holds a mask, a zero point and the quantized values that wait for the next step."""
@@ -60,23 +53,11 @@ MANY_ROWS = 12
 FEW_ROWS = 3
 """So few rows do not pay for transposing an operand while the model runs."""
 
-TASKS_PER_THREAD = 4
-"""With this many tasks each, other threads can take over from one that falls behind."""
-
-MIN_TILES_PER_BLOCK = 4
-"""With fewer tiles, a panel would come from memory almost as often as it is used."""
-
-MAX_TILES_PER_BLOCK = 64
-"""More would save little, and a block may keep its partial results in scratch."""
-
 COPIED_ROWS = 24
 """So many rows pay for copying a panel whose own rows lie far apart."""
 
 LARGE_PANEL = 16 << 10
 """A panel of fewer bytes stays in L1 wherever its rows lie."""
-
-SHORT_WINDOW = 160
-"""After more steps than this, the divisions that find a tile's pixels no longer show."""
 
 LONG_EPILOGUE = 150
 """From this many instructions on, a tile's epilogue is a loop, which compiles much sooner."""
@@ -89,65 +70,6 @@ LONG_SUM = 16
 
 EXPANDED_LENGTH = 20
 """`expand-math` makes about this many instructions of one function."""
-
-
-@dataclass(frozen=True)
-class RegisterTile:
-    rows: int
-    vectors: int
-
-    @property
-    def registers(self) -> int:
-        """The accumulators, one row of `b` and a broadcast."""
-        return self.rows * self.vectors + self.vectors + 1
-
-    @property
-    def cycles(self) -> float:
-        """Prices one step of the sum. Loads are never quite free, as some of them miss L1."""
-        if not self.rows * self.vectors:
-            return 0
-        loads = self.rows + self.vectors
-        return max(self.rows * self.vectors / UNITS, loads / UNITS, FMA_LATENCY) + loads / 8
-
-    def cycles_to_cover(self, rows: int, vectors: int) -> float:
-        row_parts = ((rows // self.rows, self.rows), (1, rows % self.rows))
-        vector_parts = ((vectors // self.vectors, self.vectors), (1, vectors % self.vectors))
-        cycles = (m * n * RegisterTile(r, v).cycles for m, r in row_parts for n, v in vector_parts)
-        return sum(cycles) * (SECOND_VERSION if vectors % self.vectors else 1)
-
-
-@cache
-def register_tile(registers: int, rows: int, vectors: int, rank: int = 0) -> RegisterTile:
-    """The tile that covers a result of this size, remainders included, in the fewest cycles."""
-    widest = MAX_VECTORS * (2 if rows == 1 else 1)  # One row needs more vectors to hide latency.
-    tiles = [
-        RegisterTile(r, v)
-        for r in range(1, min(rows, MAX_ROWS) + 1)
-        for v in range(1, min(vectors, widest) + 1)
-    ]
-    fitting = [tile for tile in tiles if tile.registers <= registers]
-    ranked = sorted(fitting or tiles[:1], key=lambda tile: tile.cycles_to_cover(rows, vectors))
-    return ranked[min(rank, len(ranked) - 1)]
-
-
-@dataclass(frozen=True)
-class Contraction:
-    reduction: loop.ReduceOp
-    a: loop.LoadOp
-    b: loop.LoadOp
-    column: str
-
-    @property
-    def summed(self) -> list[str]:
-        """Lists the axes of the sum, and of any sum within it."""
-        sums = (op for op in self.reduction.walk() if isinstance(op, loop.ReduceOp))
-        return [name for op in sums for name in op.names]
-
-    @property
-    def scales(self) -> list[loop.LoadOp]:
-        """Lists the loads that decode `b`, such as scales and zero points."""
-        loads = (op for op in self.reduction.body.block.ops if isinstance(op, loop.LoadOp))
-        return [load for load in loads if load not in (self.a, self.b)]
 
 
 def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
@@ -237,7 +159,7 @@ def _is_far_apart(plan: CpuPlan, match: Contraction, lane: str) -> bool:
         return False
     is_float = loop.dtype_of(match.reduction.result).kind == "f"
     is_wide = index.symbols(stride) or index.size_hint(stride) > 4 * plan.size(lane)
-    panel_bytes = plan.size(*match.summed, lane) * _itemsize(match.b)
+    panel_bytes = plan.size(*match.summed, lane) * itemsize(match.b)
     return is_float and bool(is_wide) and LARGE_PANEL <= panel_bytes <= plan.machine.l2_bytes // 2
 
 
@@ -328,14 +250,10 @@ def pack_panels(plan: CpuPlan, b: loop.LoadOp, innermost: list[str]) -> None:
     plan.step("pack", position, *(name for name in plan.kernel.axes if name in used), *innermost)
 
 
-def _itemsize(load: loop.LoadOp) -> int:
-    return loop.buffer_type(load.buffer).dtype.itemsize
-
-
 def _cut_long_sum(plan: CpuPlan, match: Contraction, tiles: list[str], lane: str) -> str | None:
     """If a panel would not stay in L2 between tiles, cut the sum into chunks that do."""
     first, *rest = match.reduction.names
-    panel_bytes = plan.size(first, *rest, lane) * _itemsize(match.b)
+    panel_bytes = plan.size(first, *rest, lane) * itemsize(match.b)
     count = math.ceil(plan.preferences.chunk_scale * panel_bytes / (plan.machine.l2_bytes // 3))
     if count < 2 or plan.size(*tiles) < 2 or plan.kernel.axes[first].in_registers:
         return None
@@ -371,7 +289,7 @@ def _choose_columns(
 def _takes_masks(plan: CpuPlan, nest: loop.LoopOp, a: loop.LoadOp, b: loop.LoadOp) -> bool:
     """Whether a padded image can be `b`, with masked loads along its rows that filters share."""
     filters = index.variables(a.offset).difference(index.variables(b.offset)) & {*nest.names}
-    return bool(filters) and _itemsize(b) >= 4 and plan.machine.vector_bytes >= 32
+    return bool(filters) and itemsize(b) >= 4 and plan.machine.vector_bytes >= 32
 
 
 def _merge_columns(plan: CpuPlan, nest: loop.LoopOp, match: Contraction) -> Contraction:
@@ -385,66 +303,6 @@ def _merge_columns(plan: CpuPlan, nest: loop.LoopOp, match: Contraction) -> Cont
             break
         match = replace(match, column=plan.merge(pair, "columns"))
     return match
-
-
-def block_rows(
-    plan: CpuPlan,
-    match: Contraction,
-    rows: list[str],
-    tile: RegisterTile,
-    batch: list[str],
-    panel: str,
-    lane: str,
-) -> tuple[list[str], list[str], list[str]]:
-    """Cut the rows into cache blocks, the tiles of a block, and the rows of a tile."""
-    if not rows:
-        return [], [], []
-    if _keeps_lines_apart(plan, match, rows, tile):
-        lines = plan.merge(rows[:-1], "lines")
-        tiles, row = plan.tile(rows[-1], tile.rows, "tiles", "row")
-        return [lines], [tiles], [row]
-    tiles, row = plan.tile(plan.merge(rows, "rows"), tile.rows, "tiles", "row")
-    machine = plan.machine
-    tile_count, panels, batches = plan.size(tiles), plan.size(panel), plan.size(*batch)
-    a_bytes = index.size_hint(loop.buffer_type(match.a.buffer).bytes) // batches
-    a_bytes = min(a_bytes, plan.size(tiles, row, *match.summed) * _itemsize(match.a))
-    b_bytes = plan.size(*match.summed, panel, lane) * _itemsize(match.b)
-
-    # A block of `a` is read once for each panel, so it should stay in L2 beside two panels.
-    room = machine.l2_bytes // 2
-    if b_bytes <= machine.l2_bytes // 4 and plan.can_pack(match.b):
-        # All of `b` stays in L2, so small blocks cost nothing and keep `a` in L1.
-        room = machine.l1_bytes // 3
-    blocks = min(math.ceil(a_bytes / room), math.ceil(tile_count / MIN_TILES_PER_BLOCK))
-    blocks = math.ceil(blocks * plan.preferences.block_scale)
-    tasks = TASKS_PER_THREAD * machine.threads if machine.threads > 1 else 1
-    if not plan.can_pack(match.b) and not is_contiguous(match.b, lane):
-        # Each block transposes the panels anew, so there are no more blocks than the threads need.
-        tasks = 1 if index.symbols(plan.extent(panel)) else machine.threads
-    parts = math.ceil(tasks / (batches * panels))
-    if index.symbols(plan.extent(tiles)):
-        # The rows may be far more or fewer than is typical, so only the cache limits a block.
-        fitting = room * tile_count / max(a_bytes, 1) / plan.preferences.block_scale
-        most = min(max(int(fitting), MIN_TILES_PER_BLOCK), MAX_TILES_PER_BLOCK)
-        block, within = plan.unused("block"), plan.unused("tile")
-        plan.step("divide", tiles, parts, most, block, within)
-    else:
-        block, within = plan.split(
-            tiles, math.ceil(tile_count / max(blocks, parts)), "block", "tile"
-        )
-    return [block], [within], [row]
-
-
-def _keeps_lines_apart(
-    plan: CpuPlan, match: Contraction, rows: list[str], tile: RegisterTile
-) -> bool:
-    """Whether to tile each image line or sequence alone, and not divide by its dynamic length."""
-    if len(rows) < 2 or isinstance(plan.extent(rows[-1]), int):
-        return False
-    is_image = len(rows) > 2 and len(match.summed) > 1
-    if not is_image and (len(match.summed) > 1 or runs_on(plan, match.a, *rows[-2:])):
-        return False
-    return plan.size(*match.summed) <= SHORT_WINDOW and plan.size(rows[-1]) >= 4 * tile.rows
 
 
 def _unroll_sum(

@@ -11,7 +11,7 @@ import math
 
 from nnopt.dialects import index, loop
 from nnopt.lowering.analysis.contractions import operand_loads, sole_contraction
-from nnopt.lowering.schedules.cpu.contraction import MAX_ROWS
+from nnopt.lowering.schedules.cpu.microkernel import MAX_ROWS
 from nnopt.lowering.schedules.plan import CpuPlan
 
 STEPS_PER_HALVING = 3
