@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from nnopt import compilation
 from nnopt.abi import StateRequest
 from nnopt.errors import UsageError
-from nnopt.options import Fixed, Options
+from nnopt.options import Fixed, Options, choose_target
 from nnopt.runtime.callable import Model
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import Source, is_torch_module
@@ -60,7 +60,12 @@ def save(module: ModuleOp, path: str | os.PathLike[str]) -> None:
 
 @api_call()
 def optimize(
-    module: ModuleOp, passes: str | Sequence[object], *, target: str = "cpu", summary: bool = False
+    module: ModuleOp,
+    passes: str | Sequence[object],
+    *,
+    target: str = "cpu",
+    summary: bool = False,
+    precision: str = "highest",
 ) -> list[dict[str, Any]] | None:
     """Run passes on a module in place. With `summary`, give each one's time and changes.
 
@@ -68,7 +73,7 @@ def optimize(
     """
     from nnopt.compilation import modules
 
-    return modules.optimize(module, passes, target, summary)
+    return modules.optimize(module, passes, choose_target(target, None, precision), summary)
 
 
 @api_call()
@@ -107,6 +112,7 @@ def compile(
     memory: str | Mapping[str, int | str] | None = None,
     state: StateRequest | None = None,
     typical: Mapping[str, int] | None = None,
+    precision: str = "highest",
     example_inputs: object = None,
     dynamic_shapes: object = None,
 ) -> Model:
@@ -117,8 +123,9 @@ def compile(
     by its name or by a source node's. With `profile`, the model has timers for `nnopt.profile`.
     `memory` is as for `build_c`. `state` maps outputs to the inputs that they feed in the next
     call, and "auto" pairs them by their names. `typical` gives the usual values of dynamic
-    dimensions, as hints and never as limits. A PyTorch module needs `example_inputs`, a tuple of
-    its arguments or a dict of them by name, and takes `dynamic_shapes` as `torch.export` does.
+    dimensions, as hints and never as limits. With `precision="high"`, float32 products may be as
+    coarse as TF32's. A PyTorch module needs `example_inputs`, a tuple of its arguments or a dict
+    of them by name, and takes `dynamic_shapes` as `torch.export` does.
     """
     if is_torch_module(source) and not isinstance(opt_level, Integral):
         raise UsageError(
@@ -126,7 +133,9 @@ def compile(
             "as in nnopt.compile(module, example_inputs=(x,))"
         )
     fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical)
-    options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
+    options = Options.checked(
+        opt_level, passes, target, threads, fixed, tune, schedules or {}, precision
+    )
     options = replace(options.within(memory), timed=bool(profile))
     if example_inputs is None or not is_torch_module(source):
         resolved = resolve(source, options.threads)
@@ -182,6 +191,7 @@ def build_c(
     memory: str | Mapping[str, int | str] | None = None,
     state: StateRequest | None = None,
     typical: Mapping[str, int] | None = None,
+    precision: str = "highest",
 ) -> CLibrary:
     """Write a library for C programs, with its header, an example and a Makefile.
 
@@ -192,7 +202,9 @@ def build_c(
     from nnopt.compilation import c_library
 
     fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical)
-    options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
+    options = Options.checked(
+        opt_level, passes, target, threads, fixed, tune, schedules or {}, precision
+    )
     return c_library.build_c(
         resolve(source, options.threads),
         Path(folder),

@@ -12,6 +12,9 @@ import numpy as np
 
 from nnopt.errors import UsageError
 
+PRECISIONS = HIGHEST, HIGH = "highest", "high"
+"""At `HIGH`, float32 products may be as coarse as TF32's."""
+
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20}
 
 
@@ -26,6 +29,7 @@ class Machine:
     threads: int
     dot: str = ""
     """This names its integer dot-product instructions, if it has any: see `dialects/dots.py`."""
+    precision: str = HIGHEST
 
     def lanes(self, dtype: np.dtype[Any] | type[np.generic] | str) -> int:
         # Narrow types share loops with 32-bit ones, and a register tile is sized for those.
@@ -91,3 +95,7 @@ class GpuMachine:
     """This names its integer dot-product instructions, if it has any."""
     tf32: bool = False
     """Whether the user lets tensor cores round float32 operands to 10 bits of fraction."""
+
+    @property
+    def precision(self) -> str:
+        return HIGH if self.tf32 else HIGHEST

@@ -10,7 +10,7 @@ from typing import Any
 
 from nnopt.abi import StateRequest
 from nnopt.errors import InputError, UsageError
-from nnopt.machine import Machine, Memory
+from nnopt.machine import HIGH, HIGHEST, PRECISIONS, Machine, Memory
 from nnopt.support.serialization import OPTIONAL
 from nnopt.support.system import usable_cores
 from nnopt.targets.target import Target, find_target
@@ -91,8 +91,9 @@ class Options:
         fixed: Fixed,
         tune: float = 0,
         schedules: Mapping[str, str] = MappingProxyType({}),
+        precision: str = HIGHEST,
     ) -> Options:
-        chosen, found = choose_level(level), choose_target(target, threads)
+        chosen, found = choose_level(level), choose_target(target, threads, precision)
         if not isinstance(tune, Real) or not 0 <= tune < float("inf"):
             raise UsageError(f"tune is a number of seconds, not {tune!r}")
         texts = [*schedules.keys(), *schedules.values()] if isinstance(schedules, Mapping) else [0]
@@ -110,11 +111,14 @@ class Options:
         tune: float = 0,
         schedules: Mapping[str, str] | None = None,
         memory: object = None,
+        precision: str = HIGHEST,
         **others: Any,
     ) -> Options:
         """Check the keywords of `nnopt.compile`, which the reports take too."""
         fixed = Fixed.checked(**others)
-        options = Options.checked(opt_level, passes, target, threads, fixed, tune, schedules or {})
+        options = Options.checked(
+            opt_level, passes, target, threads, fixed, tune, schedules or {}, precision
+        )
         return options.within(memory)
 
     @property
@@ -139,6 +143,10 @@ class Options:
     def threads(self) -> int:
         return self.target.threads
 
+    @property
+    def precision(self) -> str:
+        return str(self.target.machine.precision)
+
 
 def choose_level(level: int) -> int:
     if _whole_number(level, "opt_level") < 0:
@@ -155,11 +163,14 @@ def choose_passes(passes: str | Sequence[object]) -> str | tuple[object, ...]:
     return ",".join(names) if len(names) == len(passes) else tuple(passes)
 
 
-def choose_target(target: str | Target, threads: int | None) -> Target:
+def choose_target(target: str | Target, threads: int | None, precision: str = HIGHEST) -> Target:
     count = usable_cores() if threads is None else _whole_number(threads, "threads")
     if not 1 <= count <= MAX_THREADS:
         raise UsageError(f"the number of threads is 1 to {MAX_THREADS}, not {count}")
-    return (target if isinstance(target, Target) else find_target(target)).with_threads(count)
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise UsageError(f"precision is '{HIGHEST}' or '{HIGH}', not {precision!r}")
+    found = (target if isinstance(target, Target) else find_target(target)).with_threads(count)
+    return found.with_high_precision() if precision == HIGH else found
 
 
 def _state(state: object) -> StateRequest | None:

@@ -15,6 +15,7 @@ from nnopt.abi import Manifest
 from nnopt.artifacts.processor import Processor
 from nnopt.artifacts.provenance import Provenance
 from nnopt.errors import ModelError, UsageError
+from nnopt.machine import HIGHEST
 from nnopt.options import Fixed, Options, choose_target
 from nnopt.runtime.container import Container, HeldContainer, Sections, map_file, write_container
 from nnopt.runtime.memory import Bytes, Weights
@@ -45,6 +46,7 @@ class Build:
     """None in the cache, where one entry serves every copy of a model."""
     definition: Mapping[str, Any] | None = field(default=None, metadata=OPTIONAL)
     """This describes the target, if a plugin defined it."""
+    precision: str = field(default=HIGHEST, metadata=OPTIONAL)
 
     @staticmethod
     def of(options: Options, passes: str, later_passes: str, tuned: Mapping[str, Any]) -> Build:
@@ -59,6 +61,7 @@ class Build:
             tuned,
             options.schedules,
             definition=_definition(target),
+            precision=options.precision,
         )
 
     def built_for(self) -> str | Target:
@@ -71,7 +74,8 @@ class Build:
 
     def options(self, target: str | None = None) -> Options:
         """Return the options that rebuild this program from the IR, or port it to `target`."""
-        found = choose_target(target or self.built_for(), min(self.threads, usable_cores()))
+        threads = min(self.threads, usable_cores())
+        found = choose_target(target or self.built_for(), threads, self.precision)
         options = Options(self.later_passes, found, Fixed.checked(), timed=self.timed)
         if isinstance(found, Cpu) and Processor.of(found) != self.processor:
             return options  # Schedules suit the processor that they were made for.
@@ -85,6 +89,7 @@ class Build:
         return (
             options.target.name == self.target
             and _definition(options.target) == self.definition
+            and options.precision in (HIGHEST, self.precision)
             and options.passes in (self.passes, self.later_passes)
             and self.still_to_fix(options.fixed) == Fixed.checked()
             and (options.tune, options.memory) == (0, None)

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TextIO
 
 from nnopt.abi import StateRequest
-from nnopt.artifacts.artifact import read_build
+from nnopt.artifacts.artifact import Build, read_build
 from nnopt.cli.watching import add_watching
 from nnopt.errors import UsageError
+from nnopt.machine import HIGH, HIGHEST, PRECISIONS
 from nnopt.options import HIGHEST_LEVEL, Fixed, Options, choose_level
 from nnopt.reports.terminal import fitted
 from nnopt.sources.resolved import ResolvedSource, resolve
@@ -43,6 +44,11 @@ def add_model(parser: ArgumentParser, level: int = 3) -> None:
     choice("-p", "--passes", metavar="PASS,PASS", action="append", help="run these passes instead")
     parser.set_defaults(default_level=level)
     add("--target", help=f"{', '.join(TARGET_NAMES)} (default: cpu, this machine)")
+    add(
+        "--precision",
+        choices=PRECISIONS,
+        help="high allows float32 products as coarse as TF32's (default: highest)",
+    )
     add("--threads", type=int, metavar="N", help="default: the cores that this process may use")
     add("--memory", metavar="l1=64K,l2=512K", help="tile each kernel for small memories")
     add("--tune", type=float, default=0, metavar="SECONDS", help="search for faster schedules")
@@ -124,12 +130,25 @@ def chosen_options(arguments: Namespace) -> Options:
     named = arguments.target
     target = named if named is not None else build.built_for() if build else "cpu"
     schedules = dict(arguments.schedule or ())
+    precision = _chosen_precision(arguments, build)
     options = Options.checked(
-        level, arguments.passes, target, arguments.threads, fixed, arguments.tune, schedules
+        level,
+        arguments.passes,
+        target,
+        arguments.threads,
+        fixed,
+        arguments.tune,
+        schedules,
+        precision,
     )
     options = replace(options, observers=tuple(arguments.observers))
     is_changed = arguments.passes or arguments.level is not None
-    if build is None or named not in (None, build.target) or is_changed:
+    if (
+        build is None
+        or named not in (None, build.target)
+        or is_changed
+        or precision != build.precision
+    ):
         return options.within(arguments.memory)
     built = build.options(named)
     if arguments.threads is not None:
@@ -140,13 +159,23 @@ def chosen_options(arguments: Namespace) -> Options:
     ).within(arguments.memory)
 
 
+def _chosen_precision(arguments: Namespace, build: Build | None) -> str:
+    if build and (arguments.precision, build.precision) == (HIGHEST, HIGH):
+        raise UsageError(
+            f"the model was built with precision {HIGH}; build it again from its source"
+        )
+    return str(arguments.precision or (build.precision if build else HIGHEST))
+
+
 def is_as_built(arguments: Namespace) -> bool:
     """Whether the model is an artifact, and no option asks for other code than it holds."""
     chosen = (arguments.level, arguments.passes, arguments.target, arguments.tune or None)
     unchanged = all(x is None for x in chosen) and not (arguments.schedule or arguments.observers)
     if not unchanged or arguments.memory is not None or not chosen_source(arguments).is_artifact:
         return False
-    return read_build(arguments.model).still_to_fix(chosen_fixed(arguments)) == Fixed.checked()
+    build = read_build(arguments.model)
+    is_fixed_alike = build.still_to_fix(chosen_fixed(arguments)) == Fixed.checked()
+    return is_fixed_alike and _chosen_precision(arguments, build) == build.precision
 
 
 def _assignments(text: str, value: str, example: str) -> list[tuple[str, str]]:

@@ -283,7 +283,7 @@ def unpickle_source(
 
     name = options.target.name  # A plugin's target comes whole, as the plugin may not be here.
     wanted = name if is_built_in(name) else options.target
-    target = choose_target(wanted, min(options.threads, usable_cores()))
+    target = choose_target(wanted, min(options.threads, usable_cores()), options.precision)
     options = replace(options, target=target)
     with unpacked(held) as source:
         if content is not None and not _still_holds(path_of(source), beside, content):

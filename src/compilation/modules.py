@@ -21,7 +21,7 @@ from nnopt.dialects.nn.labels import labels_for
 from nnopt.dialects.nn.state import states_of
 from nnopt.errors import UsageError
 from nnopt.names import Outputs
-from nnopt.options import Fixed, choose_passes, choose_target
+from nnopt.options import Fixed, choose_passes
 from nnopt.passes.instrumentation import Observer, PassLog, timing
 from nnopt.passes.manager import Pipeline
 from nnopt.runtime.callable import Model
@@ -30,6 +30,7 @@ from nnopt.runtime.labels import with_labels
 from nnopt.runtime.state import carrying_state
 from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.targets.signatures import input_specs
+from nnopt.targets.target import Target
 
 
 def load(
@@ -57,11 +58,11 @@ def save(module: ModuleOp, path: Path) -> None:
 
 
 def optimize(
-    module: ModuleOp, passes: str | Sequence[object], target: str, summary: bool
+    module: ModuleOp, passes: str | Sequence[object], target: Target, summary: bool
 ) -> list[dict[str, Any]] | None:
     if not isinstance(module, ModuleOp):
         raise UsageError("optimize takes a module; call nnopt.load first")
-    pipeline, log = Pipeline.of(choose_passes(passes), choose_target(target, None)), PassLog()
+    pipeline, log = Pipeline.of(choose_passes(passes), target), PassLog()
     pipeline.run(module, pipeline.reached_stage(module), [log] if summary else [])
     return log.records if summary else None
 

@@ -12,7 +12,7 @@ from typing import Self
 import llvmlite.binding as llvm
 
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.machine import Machine
+from nnopt.machine import HIGH, Machine
 from nnopt.support.system import arm_features, data_cache_sizes
 from nnopt.targets.llvm_backend import CodeGenerator, target_machine
 from nnopt.targets.older_llvm import for_installed_llvm
@@ -49,6 +49,9 @@ class Cpu(Target):
 
     def with_threads(self, threads: int) -> Self:
         return replace(self, machine=replace(self.machine, threads=threads))
+
+    def with_high_precision(self) -> Self:
+        return replace(self, machine=replace(self.machine, precision=HIGH))
 
     def extended(self, suffix: str, feature: str, dot: str) -> Self:
         """Add one feature to the processor, which brings a family of dot instructions."""

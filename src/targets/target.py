@@ -37,6 +37,10 @@ class Target(ABC):
     def with_threads(self, threads: int) -> Self:
         return self
 
+    def with_high_precision(self) -> Self:
+        """Allow coarser float32 products. A target that would gain nothing stays as it is."""
+        return self
+
     @abstractmethod
     def check_runs_here(self) -> None:
         """Raise an error that says what is missing, unless this machine can run the code."""

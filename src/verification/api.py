@@ -9,6 +9,7 @@ from typing import Any
 
 from nnopt.abi import StateRequest
 from nnopt.artifacts.artifact import read_build
+from nnopt.machine import HIGHEST
 from nnopt.options import Fixed, Options
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import Source
@@ -36,6 +37,7 @@ def verify(
     memory: str | Mapping[str, int | str] | None = None,
     state: StateRequest | None = None,
     typical: Mapping[str, int] | None = None,
+    precision: str = "highest",
     reproducer: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Compile a model as `compile` does, run it, and compare every element of its results.
@@ -53,7 +55,11 @@ def verify(
     if build and target in (None, build.target):  # What is not chosen stays as it was built.
         threads = build.options().threads if threads is None else threads
         passes = build.later_passes if passes is None and opt_level == 3 else passes
-    options = Options.checked(opt_level, passes, chosen, threads, fixed, 0, schedules or {})
+    if build and precision == HIGHEST:  # The artifact's IR holds its narrower products.
+        precision = build.precision
+    options = Options.checked(
+        opt_level, passes, chosen, threads, fixed, 0, schedules or {}, precision
+    )
     choose = seeded_inputs if inputs is None else lambda specs: inputs
     folder = None if reproducer is None else Path(reproducer)
     with sparing(resolved.path):

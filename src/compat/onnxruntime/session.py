@@ -25,6 +25,7 @@ from nnopt.compat.onnxruntime.unhonoured import warn_once
 from nnopt.compat.onnxruntime.values import OrtValue, array_of, is_ort_value
 from nnopt.compilation import compile_model
 from nnopt.errors import InputError, UsageError
+from nnopt.machine import HIGHEST
 from nnopt.names import Outputs, spelled
 from nnopt.options import Fixed, Options
 from nnopt.runtime.inputs import Array, checked_names
@@ -59,6 +60,7 @@ class InferenceSession(metaclass=_SessionType):
     _enable_fallback = True
     _trace: Trace | None = None
     _typical: Mapping[str, int] | None = None
+    _precision: str = HIGHEST
 
     @api_call()
     def __init__(
@@ -75,6 +77,7 @@ class InferenceSession(metaclass=_SessionType):
         self._source, self._options = source, sess_options or SessionOptions()
         self._enable_fallback = bool(int(more.get("enable_fallback", 1)))
         self._typical = more.get("typical")
+        self._precision = more.get("precision", HIGHEST)
         settings = read_options(self._options)
         if settings.enable_profiling:
             self._trace = Trace(settings.profile_file_prefix)
@@ -87,7 +90,14 @@ class InferenceSession(metaclass=_SessionType):
 
     def _compile(self, target: str) -> None:
         settings = read_options(self._options)
-        options = Options.checked(settings.level, None, target, settings.threads, Fixed.checked())
+        options = Options.checked(
+            settings.level,
+            None,
+            target,
+            settings.threads,
+            Fixed.checked(),
+            precision=self._precision,
+        )
         name = "a model" if isinstance(self._source, Serialized) else Path(self._source).name[-32:]
         with progress_display(f"nnopt is compiling {ascii(name)[1:-1]}") as progress:
             progress("load")

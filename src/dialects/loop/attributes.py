@@ -212,7 +212,7 @@ class MachineAttr(Parameter[Machine | GpuMachine]):
         def parse_figure() -> tuple[str, Any]:
             name = parser.parse_identifier()
             parser.parse_punctuation("=")
-            if name == "dot":
+            if name in ("dot", "precision"):
                 return name, parser.parse_identifier()
             flag = parser.parse_optional_boolean()
             return name, parser.parse_integer(allow_negative=False) if flag is None else flag

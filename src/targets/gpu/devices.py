@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Self
 
 from nnopt.errors import DeviceError, UsageError
 from nnopt.machine import GpuMachine
@@ -38,6 +39,9 @@ class Cuda(Target):
     @property
     def architecture(self) -> str:
         return f"sm_{self.sm}"
+
+    def with_high_precision(self) -> Self:
+        return replace(self, machine=replace(self.machine, tf32=self.machine.tensor_cores))
 
     def check_runs_here(self) -> None:
         if (present := cuda.describe(self.ordinal)[0]) < self.sm:
