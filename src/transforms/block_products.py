@@ -2,46 +2,179 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
 import numpy as np
 
-from nnopt.dialects import nn
-from nnopt.dialects.dots import I8, WORD
-from nnopt.dialects.dtypes import F32, I32, U8, Array, DType
+from nnopt.dialects import index, nn
+from nnopt.dialects.dots import I8, I16, PMADDWD, WORD, Dot
+from nnopt.dialects.dtypes import F32, I32, U8, Array
 from nnopt.dialects.nn.builder import Tensor, build, constant
+from nnopt.dialects.nn.decompositions.integer_products import SIGN_BIT, integer_matmul
 from nnopt.dialects.nn.known_values import constant_name, constant_value
 from nnopt.transforms.matching import producer
 from nnopt.transforms.rewriting import Rewrite
 
+LONGEST_BLOCK = 1 << 16
+"""So many products of two bytes cannot overflow an i32."""
 
-def multiply_blocks(code_type: DType) -> Rewrite:
-    """packed_matmul(dequantize(q), w)  ->  block_matmul(q, w), if their blocks are the same.
 
-    The codes are too small for their sign to matter, so they take the `code_type` that the
-    processor's dot instruction wants.
+def multiply_blocks(instructions: Sequence[Dot]) -> Rewrite:
+    """packed_matmul(dequantize(q), w)  ->  block_matmul(q, w), if one scale serves a block of q.
+
+    The two may have blocks of different lengths. Integers are then summed for as long as neither
+    changes its scale. Where that is a whole row of 8-bit weights, the product is a plain one.
     """
 
     def multiply(op: nn.PackedMatmulOp) -> Tensor | None:
-        view, codes, bits = producer(op.input, nn.ReshapeOp), constant_value(op.codes), op.bits.data
-        source = producer(view.input, nn.DequantizeOp) if view else None
-        if source is None or source.zero_point is not None or codes is None or bits == 8:
+        x, w, dot = _Input.of(op), _Weights.of(op), _best_dot(instructions, op.bits.data)
+        if x is None or w is None or dot is None:
             return None
-        q, scales = Tensor(source.input), Tensor(source.scale)
-        blocks = (*op.type.shape[:-1], codes.shape[1])
-        shapes = (*blocks, codes.shape[2] * 8 // bits), (*blocks, 1)
-        if q.dtype != I8 or (q.shape, scales.shape) != shapes or codes.shape[2] % WORD:
+        length = math.gcd(x.length, w.length)
+        if length > LONGEST_BLOCK:
             return None
-        return build(
-            nn.BlockMatmulOp,
-            q,
-            scales.reshape(blocks),
-            q.cast(I32).reduce("sum", [-1]).cast(F32).reshape(blocks),
-            constant(_across_words(codes, bits).view(code_type), name=constant_name(op.codes)),
-            op.scales,
-            op.zero_points,
-            bits=bits,
-        )
+        if w.bits == 8 and length == w.depth and w.zero_points.dtype == U8:
+            return _row_product(x, w)
+        if length * w.bits % (8 * WORD):
+            return None
+        return _block_product(x.in_blocks_of(length), w.in_blocks_of(length), dot)
 
     return Rewrite(multiply, (nn.PackedMatmulOp,))
+
+
+def _best_dot(instructions: Sequence[Dot], bits: int) -> Dot | None:
+    """A field of a few bits is small enough for any instruction, but a byte may saturate."""
+    of_words = (x for x in instructions if x.depth == WORD and not (bits == 8 and x.saturates))
+    return next(of_words, PMADDWD if bits == 8 and PMADDWD in instructions else None)
+
+
+@dataclass(frozen=True)
+class _Input:
+    values: Tensor
+    """These bytes end in the blocks of a row and their elements."""
+    scales: Tensor
+
+    @staticmethod
+    def of(op: nn.PackedMatmulOp) -> _Input | None:
+        view = producer(op.input, nn.ReshapeOp)
+        source = producer(view.input if view else op.input, nn.DequantizeOp)
+        if source is None or source.zero_point is not None:
+            return None
+        q, scales, (*rows, depth) = (
+            Tensor(source.input),
+            Tensor(source.scale),
+            Tensor(op.input).shape,
+        )
+        if q.dtype != I8 or q.rank == 0 or scales.shape != (*q.shape[:-1], 1):
+            return None
+        length = q.shape[-1]
+        if (
+            not isinstance(length, int)
+            or not isinstance(depth, int)
+            or not length
+            or depth % length
+        ):
+            return None
+        blocks = (*rows, depth // length)
+        return _Input(q.reshape([*blocks, length]), scales.reshape(blocks))
+
+    @property
+    def length(self) -> int:
+        return index.static_size(self.values.shape[-1])
+
+    def in_blocks_of(self, length: int) -> _Input:
+        if length == self.length:
+            return self
+        (*rows, count), parts = self.scales.shape, self.length // length
+        scales = self.scales.unsqueeze([-1]).broadcast([*rows, count, parts])
+        blocks = (*rows, count * parts)
+        return _Input(self.values.reshape([*blocks, length]), scales.reshape(blocks))
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """Each parameter has an axis for columns and one for blocks, of size 1 if it does not vary."""
+
+    codes: Array
+    scales: Array
+    zero_points: Array
+    bits: int
+    name: str
+
+    @staticmethod
+    def of(op: nn.PackedMatmulOp) -> _Weights | None:
+        codes, scales, zero_points = map(constant_value, op.operands[1:])
+        if codes is None or scales is None or zero_points is None or codes.size == 0:
+            return None
+        scales, zero_points = map(_without_repeats, (scales, zero_points))
+        if scales.shape[1] == zero_points.shape[1] == 1:
+            codes = codes.reshape(len(codes), 1, -1)
+        return _Weights(codes, scales, zero_points, op.bits.data, constant_name(op.codes))
+
+    @property
+    def length(self) -> int:
+        return int(self.codes.shape[2]) * 8 // self.bits
+
+    @property
+    def depth(self) -> int:
+        return int(self.codes.shape[1]) * self.length
+
+    def in_blocks_of(self, length: int) -> _Weights:
+        parts = self.length // length
+        scales, zero_points = (
+            x.repeat(parts, 1) if x.shape[1] > 1 and parts > 1 else x
+            for x in (self.scales, self.zero_points)
+        )
+        codes = self.codes.reshape(len(self.codes), self.depth // length, -1)
+        return replace(self, codes=codes, scales=scales, zero_points=zero_points)
+
+    def constant(self, values: Array, role: str) -> Tensor:
+        single = values.size == 1
+        return constant(values.reshape(()) if single else values, name=f"{self.name}.{role}")
+
+
+def _without_repeats(parameter: Array) -> Array:
+    parameter = np.atleast_2d(parameter)
+    by_column = parameter[:, :1].copy() if (parameter == parameter[:, :1]).all() else parameter
+    is_single = by_column.shape[1] == 1 and (by_column == by_column[0]).all()
+    return by_column[:1] if is_single else by_column
+
+
+def _row_product(x: _Input, w: _Weights) -> Tensor:
+    matrix = constant(w.codes[:, 0].T, name=w.name)
+    zero_points = w.constant(w.zero_points[:, 0], "zeros")
+    sums = integer_matmul(x.values.squeeze([-2]), None, matrix, zero_points)
+    return sums.cast(F32) * x.scales * w.constant(w.scales[:, 0], "scales")
+
+
+def _block_product(x: _Input, w: _Weights, dot: Dot) -> Tensor:
+    """The input is the instruction's signed operand, so the weights take its other type."""
+    codes, zero_points = w.codes, w.zero_points
+    if w.bits < 8:  # A field is too small for its sign to matter.
+        codes = _across_words(codes, w.bits).view(dot.input)
+    elif dot.input != U8:
+        codes = (codes ^ SIGN_BIT).view(I8)
+        zero_points = zero_points.astype(F32) - SIGN_BIT
+    sums = x.values.cast(I32).reduce("sum", [-1]).reshape(x.scales.shape)
+    if zero_points.size > 1 or w.zero_points.dtype == F32:
+        sums = sums.cast(F32)
+    elif shared := int(zero_points.item()):
+        # The one zero point is multiplied in once for each block, and not again for each column.
+        sums, zero_points = sums * shared, np.ones((), U8)
+    else:
+        sums, zero_points = constant(0, I32), np.zeros((), U8)
+    return build(
+        nn.BlockMatmulOp,
+        x.values.cast(I16) if dot.input == I16 else x.values,
+        x.scales,
+        sums,
+        constant(codes, name=w.name),
+        w.constant(w.scales, "scales"),
+        w.constant(zero_points, "zeros"),
+        bits=w.bits,
+    )
 
 
 def _across_words(codes: Array, bits: int) -> Array:

@@ -61,8 +61,8 @@ class DotOperandsPass(FamilyPass):
     def transform(self, graph: nn.Graph) -> None:
         if self.family is None:
             return
-        if dot := next((x for x in self.instructions() if x.depth == dots.WORD), None):
-            apply_rewrites(graph, [multiply_blocks(dot.input)], repeat=False)
+        if any(isinstance(op, nn.PackedMatmulOp) for op in graph.block.walk()):
+            apply_rewrites(graph, [multiply_blocks(self.instructions())], repeat=False)
             cse(graph)  # Products of one input share its sums.
         sweep = _DotSweep(self.instructions())
         rewrite = Rewrite(sweep.adapt, (nn.ConvOp, nn.MatmulOp), keeps_sources=True)

@@ -7,9 +7,17 @@ from collections.abc import Sequence
 from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, prop_def
 
 from nnopt.dialects import index
-from nnopt.dialects.dots import I8, WORD
+from nnopt.dialects.dots import I8, I16, WORD
 from nnopt.dialects.dtypes import F32, I32, U8
-from nnopt.dialects.formula import Scalar, Source, apply, broadcast_indices, index_value, reduce
+from nnopt.dialects.formula import (
+    Literal,
+    Scalar,
+    Source,
+    apply,
+    broadcast_indices,
+    index_value,
+    reduce,
+)
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType
 from nnopt.dialects.nn.products import ProductOp
@@ -121,6 +129,9 @@ class BlockMatmulOp(TensorOp):
     `input` ends in blocks and their elements; `input_scales` and `input_sums` have one number for
     each block. The weights are as in `packed_matmul`, but for the order within a word of 4 bytes:
     field `f` of byte `j` is weight `4 * f + j`. One mask thus gives four neighbouring weights.
+
+    A block's sum is corrected by `zero_point * input_sum`, in the type of the sums. Weights of
+    8 bits have the sign of their type, and their input may have been widened to i16.
     """
 
     name = "nn.block_matmul"
@@ -137,16 +148,20 @@ class BlockMatmulOp(TensorOp):
 
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
         x, x_scales, x_sums, codes, scales, zero_points = operands
-        require.that(self.bits.data in (2, 4), f"a weight has 2 or 4 bits, not {self.bits.data}")
-        require.that(x.dtype == I8 and codes.dtype in (I8, U8), "it multiplies bytes")
-        require.that(x_scales.dtype == x_sums.dtype == scales.dtype == F32, "it scales in f32")
-        require.that(zero_points.dtype in (U8, F32), "the zero points must be ui8 or f32")
+        bits = self.bits.data
+        require.that(bits in (2, 4, 8), f"a weight has 2, 4 or 8 bits, not {bits}")
+        is_input = x.dtype == I8 or (x.dtype == I16 and bits == 8)
+        require.that(is_input and codes.dtype in (I8, U8), "it multiplies bytes")
+        require.that(x_scales.dtype == scales.dtype == F32, "it scales in f32")
+        require.that(x_sums.dtype in (I32, F32), "the input's sums must be i32 or f32")
+        is_zero_point = zero_points.dtype in (U8, x_sums.dtype)
+        require.that(is_zero_point, "the zero points must be ui8, or of the sums' type")
         require.that(len(codes.shape) == 3 and len(x.shape) >= 2, "both must come in blocks")
         columns, blocks, length = codes.shape
         message = f"the weights {listed(codes.shape)} do not suit the input {listed(x.shape)}"
         require.equal(length % WORD, 0, "a block must be whole words")
         require.equal(x.shape[-2], blocks, message)
-        require.equal(x.shape[-1], length * (8 // self.bits.data), message)
+        require.equal(x.shape[-1], length * (8 // bits), message)
         for parameter in (x_scales, x_sums):
             require.broadcasts_to(parameter.shape, x.shape[:-1])
         for parameter in (scales, zero_points):
@@ -155,24 +170,43 @@ class BlockMatmulOp(TensorOp):
 
     def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
         x, x_scales, x_sums, codes, scales, zero_points = operands
-        bits, (*row, column) = self.bits.data, at
-        steps = (codes.shape[2] // WORD, 8 // bits, WORD)
+        *row, column = at
+        scales_by_block = scales.shape[-1:] not in ((), (1,))
+
+        def of_weights(parameter: Source, block: Index) -> Scalar:
+            return parameter.broadcast((column, block), codes.shape[:2])
 
         def scaled_sum(k: Shape) -> Scalar:
             (block,) = k
-
-            def term(within: Shape) -> Scalar:
-                word, field, byte = within
-                shift = index_value(field * bits, codes.dtype)
-                code = apply("shr", codes[column, block, WORD * word + byte], shift)
-                weight = apply("and", code, 2**bits - 1).cast(I32)
-                return x[(*row, block, index.linearize(within, steps))].cast(I32) * weight
-
             x_scale, x_sum = (y.broadcast((*row, block), x.shape[:-1]) for y in (x_scales, x_sums))
-            zero, scale = (
-                y.broadcast((column, block), codes.shape[:2]) for y in (zero_points, scales)
-            )
-            total = reduce("add", ["words", "field", "word"], steps, term).cast(F32)
-            return (total - zero.cast(F32) * x_sum) * (x_scale * scale)
+            total = self._block_sum(x, codes, at, block).cast(x_sum.dtype)
+            total = _corrected(total, of_weights(zero_points, block), x_sum).cast(F32)
+            return total * (x_scale * of_weights(scales, block) if scales_by_block else x_scale)
 
-        return reduce("add", ["group"], codes.shape[1:2], scaled_sum)
+        total = reduce("add", ["group"], codes.shape[1:2], scaled_sum)
+        return total if scales_by_block else total * of_weights(scales, 0)
+
+    def _block_sum(self, x: Source, codes: Source, at: Shape, block: Index) -> Scalar:
+        bits, (*row, column) = self.bits.data, at
+        steps = (codes.shape[2] // WORD, 8 // bits, WORD)
+
+        def byte_term(within: Shape) -> Scalar:
+            return x[(*row, block, *within)].cast(I32) * codes[(column, block, *within)].cast(I32)
+
+        def field_term(within: Shape) -> Scalar:
+            word, field, byte = within
+            shift = index_value(field * bits, codes.dtype)
+            code = apply("shr", codes[column, block, WORD * word + byte], shift)
+            weight = apply("and", code, 2**bits - 1).cast(I32)
+            return x[(*row, block, index.linearize(within, steps))].cast(I32) * weight
+
+        if bits == 8:
+            return reduce("add", ["k"], codes.shape[2:], byte_term)
+        return reduce("add", ["words", "field", "word"], steps, field_term)
+
+
+def _corrected(total: Scalar, zero_point: Scalar, x_sum: Scalar) -> Scalar:
+    """Takes a zero point's share off a sum. In integers, a 0 or a 1 needs no multiplication."""
+    if x_sum.dtype == I32 and isinstance(zero_point, Literal) and zero_point.value in (0, 1):
+        return total - x_sum if zero_point.value else total
+    return total - zero_point.cast(x_sum.dtype) * x_sum

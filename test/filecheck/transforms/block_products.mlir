@@ -8,7 +8,7 @@ func.func @main(%q: !nn.tensor<i8[@m, 2, 8]>, %by_block: !nn.tensor<f32[@m, 2, 1
 
   // Weights 0 to 3 move to the low halves of the word's bytes, and 4 to 7 to the high ones.
   // CHECK: nn.constant [64, 81, 98, 115, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 240, 240]
-  // CHECK: nn.block_matmul %q,
+  // CHECK: nn.block_matmul
   %0 = nn.dequantize %q, %by_block : f32[@m, 2, 8]
   %1 = nn.reshape %0 {shape = [@m, 16]} : f32[@m, 16]
   %2 = nn.packed_matmul %1, %codes, %scales, %zero {bits = 4} : f32[@m, 2]

@@ -1,5 +1,7 @@
 """Products with weights of a few bits: their values, and that the weights stay small."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import onnxruntime
@@ -11,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 import nnopt
 from nnopt.dialects.nn.builder import constant
 from nnopt.dialects.nn.decompositions.packed_products import packed_matmul
+from nnopt.dialects.nn.decompositions.quantization import dequantize
 from nnopt.dialects.stages import Stage
 from nnopt.lowering.manifest import lowered_weights
 from nnopt.passes.manager import Pipeline
@@ -71,6 +74,46 @@ def test_rounded_inputs_multiply_as_integers(bits, zero_type, rows, machine):
         steps = abs(x).max(-1, keepdims=True) / np.float32(127)
         rounded = np.rint(x / np.where(steps == 0, 1, steps)) * steps.astype(float)
         assert_close(model(x.reshape(count, 48)), rounded.reshape(count, 48) @ weights.T)
+
+
+@pytest.mark.parametrize("family", ["vnni", "pmadd", "sdot"])
+@pytest.mark.parametrize(
+    ("bits", "input_block", "weight_block", "zero_type", "kernel"),
+    [
+        (8, 32, 96, None, "block_matmul"),
+        (8, 96, 16, np.uint8, "block_matmul"),
+        (8, 48, 32, np.float32, "block_matmul"),
+        (8, 96, 96, None, "matmul"),
+        (8, 96, 96, np.uint8, "matmul"),
+        (4, 96, 96, None, "block_matmul"),
+    ],
+)
+def test_blocks_of_any_length_are_exact(family, bits, input_block, weight_block, zero_type, kernel):
+    """Scales are powers of two, so floats are exact too. The extreme values would saturate i16."""
+    rng, blocks = np.random.default_rng(bits), (35, 96 // weight_block)
+    codes, scales = (
+        rng.integers(0, 2**bits, (*blocks, weight_block)),
+        2.0 ** rng.integers(0, 2, blocks),
+    )
+    codes[0], codes[1] = 0, 2**bits - 1
+    zeros = rng.integers(0, 2**bits, blocks) if zero_type else np.full(blocks, 2 ** (bits - 1))
+    packed = (codes.reshape(*blocks, -1, 8 // bits) << np.arange(0, 8, bits)).sum(-1)
+
+    def layer(q, steps):
+        x = dequantize(q, steps, None).reshape([q.shape[0], 96])
+        weights = constant(packed, np.uint8), constant(scales, np.float32)
+        return packed_matmul(x, *weights, constant(zeros, zero_type or np.uint8), bits)
+
+    shape = ("m", 96 // input_block)
+    module = traced(layer, tensor(*shape, input_block, dtype=np.int8), tensor(*shape, 1))
+    model = compiled_as(module, replace(host().machine, dot=family))
+    assert any(x.name.startswith(kernel) for x in model.kernels)
+    weights = ((codes - zeros[..., None]) * scales[..., None]).reshape(35, 96)
+    for count in (1, 11):
+        q = rng.integers(-128, 128, (count, shape[1], input_block)).astype(np.int8)
+        q[0], q[1:2] = -128, 127
+        steps = (2.0 ** rng.integers(0, 2, (count, shape[1], 1))).astype(np.float32)
+        np.testing.assert_array_equal(model(q, steps), (q * steps).reshape(count, 96) @ weights.T)
 
 
 def weight_only_model(dtype, shape, axis, block, transposed=False):

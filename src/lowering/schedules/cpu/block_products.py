@@ -9,27 +9,35 @@ from __future__ import annotations
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import I32
-from nnopt.lowering.analysis.contractions import dot_loads, field_loads, product_in
+from nnopt.lowering.analysis.contractions import field_loads, integer_loads, product_in
 from nnopt.lowering.schedules.cpu.blocking import block_rows
 from nnopt.lowering.schedules.cpu.contraction import pack_panels
 from nnopt.lowering.schedules.cpu.microkernel import Contraction, RegisterTile
+from nnopt.lowering.schedules.dots import best_dot
 from nnopt.lowering.schedules.plan import CpuPlan
-
-VECTORS = 2
-"""Each vector of weights takes two registers, one as it is stored and one for its field."""
 
 SPARE_REGISTERS = 4
 """These hold the mask, the ones that sum pairs, a broadcast and a product."""
+
+UNROLLED_DOTS = 96
+"""A block of so many instructions has no loop, so the next one starts while it is being scaled."""
 
 
 def schedule_block_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     match = _match(plan, nest)
     if match is None or 0 in (plan.size(*nest.names), plan.size(*match.summed)):
         return False
+    inner = match.b.parent_op()
+    assert isinstance(inner, loop.ReduceOp)
+    has_fields = field_loads(inner) is not None
+    if not has_fields:
+        dot = best_dot(plan, (match.a, match.b))
+        if dot is None or plan.extent(inner.names[-1]) % dot.depth != 0:
+            return False
+        plan.split(inner.names[-1], dot.depth, "words", "word")
     lanes, rows = plan.machine.lanes(I32), [name for name in nest.names if name != match.column]
-    # Only the integer sums need registers. The float ones change once in a block.
-    most = (plan.machine.vector_registers - SPARE_REGISTERS) // VECTORS - 2
-    tile = RegisterTile(max(min(most, 8, plan.size(*rows)), 1), VECTORS)
+    vectors = index.ceil_div(plan.size(match.column), lanes)
+    tile = _register_tile(plan.machine.vector_registers, plan.size(*rows), index.size_hint(vectors))
     plan.reorder([*rows, match.column])
     panel, lane = plan.split(match.column, tile.vectors * lanes, "panel", "lane")
     blocks, tiles, tile_rows = block_rows(plan, match, rows, tile, [], panel, lane)
@@ -38,23 +46,34 @@ def schedule_block_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     for scales in match.scales:
         if plan.can_pack(scales) and lane in index.variables(scales.offset):
             plan.pack(scales, lane)
-    *_, field, word = match.summed
+    *steps, word = inner.names
+    if plan.size(*steps) * tile.rows * tile.vectors > UNROLLED_DOTS:
+        steps = steps[-1:] if has_fields else []
     pack_panels(plan, match.b, [lane, word])
-    plan.step("dot", word)
-    plan.step("unroll", field, *tile_rows)
+    plan.step_or_decline("dot", word)
+    plan.step("unroll", *steps, *tile_rows)
     plan.step("vectorize", lane, lanes)
     return True
 
 
+def _register_tile(registers: int, rows: int, vectors: int) -> RegisterTile:
+    """Each result has an integer sum and a float one. With 32 registers, both stay in them."""
+    if registers < 32:  # The float sums change only once in a block, so they can wait in memory.
+        return RegisterTile(max(min((registers - SPARE_REGISTERS) // 2 - 2, rows), 1), 2)
+    tiles = (RegisterTile(min(r, rows), min(v, vectors)) for r, v in ((4, 3), (3, 4), (6, 2)))
+    return min(tiles, key=lambda tile: tile.cycles_to_cover(rows, vectors))
+
+
 def _match(plan: CpuPlan, nest: loop.LoopOp) -> Contraction | None:
     match [op for op in nest.body.walk() if isinstance(op, loop.LoopOp | loop.AllocOp)]:
-        case [loop.ReduceOp() as outer, loop.ReduceOp() as inner] if product_in(outer):
-            if inner.parent_op() is not outer or len(inner.names) < 2 or not field_loads(inner):
-                return None
-            if (loads := dot_loads(inner)) is None or not plan.can_pack(loads[1]):
-                return None
-            columns = [name for name in nest.names if name in index.variables(loads[1].offset)]
-            is_ragged = index.variables(*map(plan.extent, nest.names))
-            if len(columns) == 1 and isinstance(nest, loop.ForOp) and not is_ragged:
-                return Contraction(outer, *loads, *columns)
-    return None
+        case [loop.ReduceOp() as outer, loop.ReduceOp() as inner] if inner.parent_op() is outer:
+            loads = product_in(outer) and (field_loads(inner) or integer_loads(inner))
+        case [loop.ReduceOp() as outer]:  # A whole row is one block.
+            loads = field_loads(outer)
+        case _:
+            return None
+    if not loads or not plan.can_pack(loads[1]) or not isinstance(nest, loop.ForOp):
+        return None
+    columns = [name for name in nest.names if name in index.variables(loads[1].offset)]
+    is_ragged = index.variables(*map(plan.extent, nest.names))
+    return Contraction(outer, *loads, *columns) if len(columns) == 1 and not is_ragged else None
