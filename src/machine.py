@@ -30,6 +30,8 @@ class Machine:
     dot: str = ""
     """This names its integer dot-product instructions, if it has any: see `dialects/dots.py`."""
     precision: str = HIGHEST
+    converts_f16: bool = False
+    """Whether one instruction converts a vector between f16 and f32, as with F16C."""
 
     def lanes(self, dtype: np.dtype[Any] | type[np.generic] | str) -> int:
         # Narrow types share loops with 32-bit ones, and a register tile is sized for those.

@@ -19,7 +19,7 @@ from nnopt.transforms.rewriting import apply_rewrites, rewrite
 
 def prepare(module: ModuleOp, settings: Settings) -> None:
     """Give each contraction its final weights, and each activation its canonical form."""
-    steps = FoldPass(), CanonicalizePass(), RecognizePass(), FoldPass()
+    steps = FoldPass(widen=True), CanonicalizePass(), RecognizePass(), FoldPass(widen=True)
     for step in (*steps, *[EqualizePass()] * settings.equalize):
         step.apply(new_context(), module)
     if settings.integer_only:

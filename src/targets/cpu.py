@@ -28,9 +28,11 @@ SSE = Machine(
     threads=1,
     dot="pmadd",
 )
-AVX2 = replace(SSE, vector_bytes=32, l2_bytes=512 * KIB)
-AVX512 = replace(SSE, vector_bytes=64, vector_registers=32, l2_bytes=1024 * KIB)
-NEON = replace(SSE, vector_registers=32, l1_bytes=64 * KIB, l2_bytes=512 * KIB, dot="smlal")
+AVX2 = replace(SSE, vector_bytes=32, l2_bytes=512 * KIB, converts_f16=True)
+AVX512 = replace(AVX2, vector_bytes=64, vector_registers=32, l2_bytes=1024 * KIB)
+NEON = replace(
+    SSE, vector_registers=32, l1_bytes=64 * KIB, l2_bytes=512 * KIB, dot="smlal", converts_f16=True
+)
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,8 @@ def host() -> Cpu:
 def machine_for(architecture: str, features: Mapping[str, bool]) -> Machine:
     if architecture in ("aarch64", "arm64"):
         return NEON
-    return AVX512 if features.get("avx512f") else AVX2 if features.get("avx") else SSE
+    machine = AVX512 if features.get("avx512f") else AVX2 if features.get("avx") else SSE
+    return replace(machine, converts_f16=bool(features.get("f16c")))
 
 
 _DOT_NEEDS: dict[int, dict[str, tuple[str, ...]]] = {

@@ -21,8 +21,10 @@ from nnopt.dialects.nn.known_values import (
     scalar_constant,
     stated_value,
 )
+from nnopt.dialects.nn.narrow_weights import are_fixed
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.matching import either_order, producer
+from nnopt.transforms.narrow_weights import decode_last, stays_narrow
 from nnopt.transforms.rewriting import Rewrite, apply_rewrites, rewrite
 
 Layer = nn.ConvOp | nn.MatmulOp
@@ -35,13 +37,17 @@ class FoldPass(GraphPass):
 
     name = "fold"
 
+    widen: bool = False
+    """Whether weights that are stored narrow, as float16 or as bytes, become float32 too."""
+
     def transform(self, graph: nn.Graph) -> None:
         into_weights = [expand_batch_norm, fold_scale, fold_shift, reshape_last]
         into_products = [scale_before_view, scale_smaller_factor, divide_product]
-        apply_rewrites(graph, [constant_folding(graph), *into_weights, *into_products])
+        folding = [constant_folding(graph, self.widen), decode_last]
+        apply_rewrites(graph, [*folding, *into_weights, *into_products])
 
 
-def constant_folding(graph: nn.Graph) -> Rewrite:
+def constant_folding(graph: nn.Graph, widen: bool = False) -> Rewrite:
     """An op on constants, or on sizes, becomes its result.
 
     No result may outgrow the model's own constants, and all of them together may add only so
@@ -54,6 +60,8 @@ def constant_folding(graph: nn.Graph) -> Rewrite:
     def fold(op: nn.TensorOp) -> Tensor | None:
         nonlocal budget
         if not all(isinstance(x.owner, nn.ConstantOp | nn.SizesOp) for x in op.operands):
+            return None
+        if not widen and stays_narrow(op):
             return None
         freed = (nn.type_of(x).size for x in op.operands if x.has_one_use())
         growth = index.size_hint(op.type.size) - index.size_hint(index.total(freed))
@@ -149,9 +157,7 @@ def reshape_last(op: nn.AddOp | nn.SubOp | nn.MulOp | nn.DivOp) -> Tensor | None
         layer, shape = view.input.owner, op.type.shape
         if not isinstance(layer, Layer) or not layer.result.has_one_use():
             continue
-        if layer.channel_axis != len(layer.type.shape) - 1 or not producer(
-            layer.weights, nn.ConstantOp
-        ):
+        if layer.channel_axis != len(layer.type.shape) - 1 or not are_fixed(layer.weights):
             continue
         channels = layer.type.shape[-1]
         for tail in (shape[start:] for start in range(len(shape))):
@@ -212,7 +218,7 @@ def divide_product(op: nn.DivOp) -> Tensor | None:
     product, scale = producer(op.lhs, nn.MatmulOp), scalar_constant(op.rhs)
     if product is None or op.type.dtype.kind != "f" or not _is_moderate(scale):
         return None
-    return None if producer(product.weights, nn.ConstantOp) else Tensor(op.lhs) * (1 / scale)
+    return None if are_fixed(product.weights) else Tensor(op.lhs) * (1 / scale)
 
 
 def _is_moderate(scale: float | None) -> TypeGuard[float]:

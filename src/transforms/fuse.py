@@ -30,6 +30,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info.flop_count import edge_key
 from nnopt.dialects.debug_info.history import amend_history
+from nnopt.dialects.nn.narrow_weights import is_decoder
 from nnopt.dialects.nn.ties import carried_origin, overwrites, updater
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UsageError
@@ -77,6 +78,7 @@ class FusePass(CostedPass):
 
 def form_groups(graph: nn.Graph, lanes: int = DEFAULT_LANES) -> None:
     obstacles: dict[Hashable, str] = {}
+    _copy_decoders(graph)
     for members in fusion_groups(graph, obstacles, lanes):
         last = members[-1]
         place, uses = last.next_op, list(last.result.uses)
@@ -87,6 +89,15 @@ def form_groups(graph: nn.Graph, lanes: int = DEFAULT_LANES) -> None:
         for use in uses:
             use.operation.operands[use.index] = group.result
     amend_history(graph.function, obstacles=obstacles)
+
+
+def _copy_decoders(graph: nn.Graph) -> None:
+    """Give each reader of narrow weights a decoder of its own, which can then join its kernel."""
+    for decoder in [op for op in graph.block.walk() if is_decoder(op)]:
+        for use in list(decoder.result.uses):
+            Rewriter.insert_op(copy := decoder.clone(), InsertPoint.before(use.operation))
+            use.operation.operands[use.index] = copy.result
+        Rewriter.erase_op(decoder)
 
 
 def fusion_groups(
@@ -235,7 +246,12 @@ class _Group:
         """Probe an op as a part of a kernel, or as the last op of a new one."""
         numbers = self._numbers
         wiring = [numbers.setdefault(x, len(numbers)) for x in (*op.results, *op.operands)]
-        facts = (*wiring, *map(is_constant, op.operands), self._lanes, index.hints_in_force())
+        facts = (
+            *wiring,
+            *map(is_constant, (op.result, *op.operands)),
+            self._lanes,
+            index.hints_in_force(),
+        )
         key = (signature := op.signature) and (kernel, signature, *facts)
         probe = kernel.joined if kernel else partial(ProbedKernel.of, lanes=self._lanes)
         return _verdicts.recall(key, lambda: probe(op, numbers))

@@ -18,6 +18,7 @@ from nnopt.dialects import formula, index, nn
 from nnopt.dialects.dots import DOT_TYPES, I16
 from nnopt.dialects.formula import Axes, Binder, Checked, Padding, Read, Scalar
 from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.nn.narrow_weights import are_fixed, is_decoder
 from nnopt.transforms.kernel_cost import Access, kernel_cycles
 
 MANY_READS = 256
@@ -126,7 +127,7 @@ class ProbedKernel:
             return "its operands would be read at uneven steps"
         is_view = isinstance(first, _Probe) and first.read.plain_indices is not None
         work = sum(index.size_hint(index.product(loops.values())) for _, loops in formulas)
-        if not is_view and work > index.size_hint(op.type.size):
+        if not is_view and work > index.size_hint(op.type.size) and not is_decoder(op):
             return "its elements would be computed more than once"
         return self._spoils_vectors(op, at, reads[0], work) if is_view else None
 
@@ -172,7 +173,7 @@ class ProbedKernel:
 
 
 def is_constant(value: SSAValue) -> bool:
-    return isinstance(value.owner, nn.ConstantOp)
+    return are_fixed(value)
 
 
 def window_cycles(op: nn.WindowOp, order: Sequence[int], lanes: int) -> float:

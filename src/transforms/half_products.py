@@ -13,17 +13,14 @@ from dataclasses import dataclass
 import numpy as np
 from xdsl.ir import SSAValue
 
-from nnopt.dialects import nn
+from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import BY_NAME, F32
 from nnopt.dialects.nn.builder import Tensor, build, constant
-from nnopt.dialects.nn.known_values import constant_value
+from nnopt.dialects.nn.narrow_weights import MANY_WEIGHTS, are_fixed
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.rewriting import apply_rewrites, rewrite
 
 F16 = BY_NAME["f16"]
-
-MANY_WEIGHTS = 1 << 10
-"""Fewer weights than this save too little memory to be worth a conversion in the kernel."""
 
 _VIEWS = (nn.ReshapeOp, nn.TransposeOp, nn.SliceOp, nn.BroadcastOp)
 
@@ -41,8 +38,8 @@ class HalfProductsPass(GraphPass):
 @rewrite
 def multiply_halves(op: nn.MatmulOp | nn.ConvOp) -> Tensor | None:
     operands = op.operands[:2]
-    weights = constant_value(op.weights)
-    has_many_weights = weights is not None and weights.size >= MANY_WEIGHTS
+    count = index.size_hint(nn.type_of(op.weights).size)
+    has_many_weights = are_fixed(op.weights) and count >= MANY_WEIGHTS
     if op.type.dtype != F32 or op.widening.data:
         return None
     if not has_many_weights and not any(map(_was_half, operands)):

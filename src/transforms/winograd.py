@@ -24,7 +24,7 @@ from nnopt.dialects.dtypes import F32, Array
 from nnopt.dialects.nn.builder import Tensor, add, build, constant, located
 from nnopt.dialects.nn.control_builder import choose
 from nnopt.dialects.nn.exactness import feeds_sensitive_op, has_exact_sums, keeps_sign, live_filters
-from nnopt.dialects.nn.known_values import constant_name, constant_value
+from nnopt.dialects.nn.narrow_weights import decoded, is_decoder, weights_name
 from nnopt.dialects.nn.winograd import WINOGRAD_PAIRS, winograd_filter_matrix
 from nnopt.dialects.nn.winograd_guard import BLOCK, is_fallback
 from nnopt.transforms.canonicalize import VIEW_REWRITES
@@ -90,14 +90,16 @@ class _WinogradConv:
 
     @staticmethod
     def of(conv: nn.ConvOp) -> _WinogradConv | None:
-        weights = constant_value(conv.weights)
-        if weights is None or weights.dtype != F32 or weights.shape[2:] not in ((3,), (3, 3)):
+        stored = nn.type_of(conv.weights)
+        if stored.dtype != F32 or stored.shape[2:] not in ((3,), (3, 3)):
             return None
         if {*conv.strides.data, *conv.dilations.data, conv.groups.data} != {1} or is_fallback(conv):
             return None
-        if not _has_narrow_padding(conv) or not weights.size:
+        if not _has_narrow_padding(conv) or stored.size == 0:
             return None
         if (tile := min([1, *WINOGRAD_PAIRS], key=functools.partial(_cost, conv))) == 1:
+            return None
+        if _wastes_narrow_weights(conv, tile) or (weights := decoded(conv.weights)) is None:
             return None
         if has_exact_sums(weights) or keeps_sign(weights) or feeds_sensitive_op(conv.result):
             return None
@@ -132,7 +134,7 @@ class _WinogradConv:
         return untiled(conv, products, self.tile)
 
     def _constant(self, values: Array, suffix: str) -> Tensor:
-        return constant(values, name=f"{constant_name(self.conv.weights)}.{suffix}")
+        return constant(values, name=f"{weights_name(self.conv.weights)}.{suffix}")
 
 
 def _replace_by_branch(layer: _WinogradConv, group: Sequence[nn.TensorOp]) -> None:
@@ -170,6 +172,14 @@ def _has_narrow_padding(conv: nn.ConvOp) -> bool:
     Nor does it see one that holds a single cell, where a tiny weight may meet a dominant channel.
     """
     return all(index.at_most(pad, 1) for pad in conv.pads.data)
+
+
+def _wastes_narrow_weights(conv: nn.ConvOp, tile: int) -> bool:
+    """Transformed weights are float32. Narrow ones get that only beside images that are larger."""
+    filters, channels, *window = nn.type_of(conv.weights).shape
+    images = index.size_hint(nn.type_of(conv.input).size + conv.type.size)
+    transformed = index.size_hint(filters * channels * (tile + 2) ** len(window))
+    return is_decoder(conv.weights.owner) and transformed > images
 
 
 def _channel_scales(weights: Array) -> tuple[Array, Array] | None:

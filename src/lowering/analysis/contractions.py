@@ -53,9 +53,9 @@ def operand_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
 
 
 def decoded_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
-    """Matches a load times a weight that is decoded from quantized values, and returns both loads.
+    """Matches a load times a weight that is decoded from narrow values, and returns both loads.
 
-    Of the weight's loads, the quantized one moves with every axis that any does; scales do not.
+    Of the weight's loads, the narrow one moves with every axis that any does; scales do not.
     """
     if (product := fused_product(reduction)) is None:
         return None
@@ -67,8 +67,13 @@ def decoded_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
         return None
     others = [load for load in loads if load is not a]
     moving = index.variables(*(load.offset for load in others))
-    quantized = (x for x in others if loop.dtype_of(x.result) in DOT_TYPES)
-    return next(((a, x) for x in quantized if index.variables(x.offset) == moving), None)
+    narrow = (x for x in others if loop.dtype_of(x.result).itemsize <= 2)
+    return next(((a, x) for x in narrow if index.variables(x.offset) == moving), None)
+
+
+def decoding_steps(reduction: loop.ReduceOp) -> int:
+    """Counts the instructions that decode a contraction's operands at each step of its sum."""
+    return sum(isinstance(op, loop.ComputeOp) for op in reduction.body.block.ops) - 1
 
 
 def integer_loads(reduction: loop.ReduceOp) -> OperandLoads | None:

@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.abi.gpu import VECTOR_BYTES
 from nnopt.dialects import dtypes, gpux, index, loop
-from nnopt.dialects.dtypes import DType, Number
+from nnopt.dialects.dtypes import Number
 from nnopt.dialects.index import Extents, Index
 
 
@@ -74,9 +74,3 @@ def running_total(reduce: loop.ReduceOp) -> tuple[SSAValue, SSAValue] | None:
     if not load.parent is user.parent is reduce.parent or reduce.function.data == "fmax":
         return None
     return (before, user.result) if load.is_before_in_block(reduce) else None
-
-
-def converts_half(op: loop.ComputeOp) -> bool:
-    """Whether an op casts between f16 and f32, which a GPU does in one instruction."""
-    ends: set[DType] = {loop.dtype_of(op.args[0]), loop.dtype_of(op.result)}
-    return op.function.data == "cast" and ends == {dtypes.BY_NAME["f16"], dtypes.F32}

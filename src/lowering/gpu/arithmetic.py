@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nnopt.dialects import formula
-from nnopt.dialects.dtypes import F64, NAMES, WIDER, DType
+from nnopt.dialects.dtypes import F64, NAMES, DType
 from nnopt.dialects.formula import Known, Scalar
 from nnopt.lowering.gpu import math_library
 from nnopt.lowering.llvm.arithmetic import Arithmetic
 from nnopt.lowering.llvm.code import Function, Value
 from nnopt.lowering.llvm.function import IrBuilder, State
-from nnopt.lowering.llvm.types import f16, f32, i16, i32, i64, scalar_type, vector_type
+from nnopt.lowering.llvm.types import i32, i64, scalar_type, vector_type
 
 _EVERY_LANE, _LAST_LANE = -1, 31
 
@@ -24,12 +24,6 @@ class GpuArithmetic(Arithmetic):
 
     def apply(self, name: str, args: Sequence[Value], dtype: DType, result: DType) -> Value:
         function = self.function
-        if name == "cast" and dtype in WIDER:
-            half = function.convert("bitcast", args[0], f16)
-            return function.convert("fpext", half, f32)
-        if name == "cast" and result in WIDER:
-            half = function.convert("fptrunc", args[0], f16)
-            return function.convert("bitcast", half, i16)
         if name == "fma":  # The library counts on one rounding, which `fmuladd` does not promise.
             return function.uniform_intrinsic("fma", *args)
         if dtype.kind == "f" and name in (*math_library.FUNCTIONS, "rem"):

@@ -9,8 +9,8 @@ from typing import ClassVar
 
 from xdsl.dialects import gpu
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
-from xdsl.ir import Block, Operation, Region
-from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker
+from xdsl.ir import Block, Region
+from xdsl.pattern_rewriter import PatternRewriteWalker
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import gpux, index, loop
@@ -18,7 +18,6 @@ from nnopt.dialects.parameters import Int
 from nnopt.dialects.stages import StagePass
 from nnopt.errors import UnsupportedError, UsageError
 from nnopt.lowering.analysis.softmax_kernels import SoftmaxKernels
-from nnopt.lowering.gpu.accesses import converts_half
 from nnopt.lowering.gpu.launches import cut_into_parts, pass_scratch
 from nnopt.lowering.gpu.threads import ThreadProgram
 from nnopt.lowering.llvm.indices import index_type
@@ -53,7 +52,7 @@ class ExpandGpuMathPass(_GpuPass):
     name = "expand-gpu-math"
 
     def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
-        expansion = ExpandMathForGpu(SoftmaxKernels.of(module))
+        expansion = ExpandMathForGpu(SoftmaxKernels.of(module), keeps_half_casts=True)
         PatternRewriteWalker(expansion, apply_recursively=False).rewrite_module(module)
 
 
@@ -114,10 +113,6 @@ class LoopToGpuPass(MachinePass):
 
 
 class ExpandMathForGpu(ExpandMath):
-    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
-        if isinstance(op, loop.ComputeOp) and not converts_half(op):
-            super().match_and_rewrite(op, rewriter)
-
     def expands(self, op: loop.ComputeOp) -> bool:
         """An OpenCL device may lack float64. PTX calls those formulas as functions."""
         return op.function.data not in USING_FLOAT64

@@ -17,7 +17,7 @@ from nnopt.dialects.dtypes import F32
 from nnopt.dialects.gpux import WARP
 from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.contractions import fused_product
-from nnopt.lowering.gpu.accesses import converts_half
+from nnopt.lowering.math.narrow_casts import converts_half
 
 TF32_DEPTH, HALF_DEPTH = 8, 16
 INTRINSICS = {

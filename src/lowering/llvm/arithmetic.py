@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnopt.dialects.dtypes import DType, Number
+from nnopt.dialects.dtypes import WIDER, DType, Number
 from nnopt.lowering.llvm.code import Value, lanes_of
 from nnopt.lowering.llvm.function import IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
-from nnopt.lowering.llvm.types import integer_type, scalar_type, vector_type
+from nnopt.lowering.llvm.types import f16, integer_type, scalar_type, vector_type
 
 _FLOAT_INSTRUCTIONS: dict[str, str] = {
     "add": "fadd",
@@ -149,6 +149,11 @@ class Arithmetic:
 
     def _cast(self, value: Value, source: DType, target: DType) -> Value:
         function, kind = self.function, scalar_type(target)
+        # Of the narrow types, `expand-math` leaves only f16, which registers hold as its bits.
+        if source in WIDER:
+            return function.convert("fpext", function.convert("bitcast", value, f16), kind)
+        if target in WIDER:
+            return function.convert("bitcast", function.convert("fptrunc", value, f16), kind)
         if scalar_type(source) == kind:
             return value
         if target.kind == "b":

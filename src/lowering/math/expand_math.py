@@ -23,9 +23,10 @@ from nnopt.dialects.formula import Known, Scalar
 from nnopt.dialects.loop.formula_writer import FormulaWriter
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.analysis.softmax_kernels import SoftmaxKernels
+from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE
 from nnopt.lowering.math import exponentials
 from nnopt.lowering.math.functions import ALWAYS_EXPANDED, FUNCTIONS
-from nnopt.lowering.math.narrow_casts import narrow_cast
+from nnopt.lowering.math.narrow_casts import converts_half, narrow_cast
 
 
 @dataclass(frozen=True)
@@ -36,16 +37,21 @@ class ExpandMathPass(StagePass):
     stage: ClassVar[Stage] = Stage.LOOP
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        pattern = ExpandMath(SoftmaxKernels.of(op))
+        machine = getattr(op.attributes.get(MACHINE_ATTRIBUTE), "data", None)
+        has_half_casts = isinstance(machine, loop.Machine) and machine.converts_f16
+        pattern = ExpandMath(SoftmaxKernels.of(op), has_half_casts)
         PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(op)
 
 
 @dataclass
 class ExpandMath(RewritePattern):
     softmaxes: SoftmaxKernels
+    keeps_half_casts: bool
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: loop.ComputeOp, rewriter: PatternRewriter, /) -> None:
+        if self.keeps_half_casts and converts_half(op):
+            return
         source, target = loop.dtype_of(op.args[0]), loop.dtype_of(op.result)
         if op.function.data == "cast" and (source in WIDER or target in WIDER):
             value = narrow_cast(Known(source, op.args[0]), target)

@@ -8,10 +8,17 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from nnopt.dialects import loop
 from nnopt.dialects.dtypes import BY_NAME, F32, F64, I32, WIDER, DType, unsigned_like
 from nnopt.dialects.formula import Scalar, apply
 
 _POWER_OF_TWO = BY_NAME["f8E8M0FNU"]
+
+
+def converts_half(op: loop.ComputeOp) -> bool:
+    """Whether an op casts between f16 and f32, for which most processors have an instruction."""
+    ends = {loop.dtype_of(op.args[0]), loop.dtype_of(op.result)}
+    return op.function.data == "cast" and ends == {BY_NAME["f16"], F32}
 
 
 def narrow_cast(x: Scalar, target: DType) -> Scalar:

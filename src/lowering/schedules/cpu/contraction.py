@@ -8,7 +8,8 @@ That is the microkernel. A convolution indexes its image in place, so there is n
 
 Small integers take the same schedule. A step then covers as many neighbours along the sum as the
 machine's dot instruction takes, and `b` is packed with those side by side in each lane.
-Weights of a few bits are packed as they are, beside their scales, and each step decodes one row.
+Narrow weights are packed as they are, beside their scales. For few rows each step decodes one row
+of them in registers, and for many a panel is decoded once, into scratch memory.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from nnopt.dialects.primitives import TRANSCENDENTALS
 from nnopt.lowering.analysis.contractions import (
     OperandLoads,
     decoded_loads,
+    decoding_steps,
     integer_loads,
     operand_loads,
     reads_words,
@@ -102,7 +104,8 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     in_words = _lies_in_words(match, best_dot(plan, (match.a, match.b)))
     dot = _split_for_dot(plan, match, has_rows=bool(rows))
     word = match.reduction.names[-1:] if dot else []
-    is_quantized = operand_loads(match.reduction) is None
+    # One instruction, as for float16, hides among the tile's own. More are worth doing only once.
+    is_quantized = operand_loads(match.reduction) is None and decoding_steps(match.reduction) > 1
     decodes = is_quantized and plan.size(*rows) >= MANY_ROWS
     spare = dot.spare_registers if dot else DECODING_REGISTERS * is_quantized
     registers = plan.machine.vector_registers - spare
@@ -123,7 +126,8 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     if not dot:
         multiply_singly(plan, match.reduction)
     _unroll_sum(plan, match.reduction, tile, word)
-    chunks = None if copies or decodes else _cut_long_sum(plan, match, tiles, lane)
+    element_bytes = loop.dtype_of(match.reduction.result).itemsize if decodes else itemsize(match.b)
+    chunks = None if copies else _cut_long_sum(plan, match, tiles, lane, element_bytes)
     for scales in match.scales:
         if plan.can_pack(scales) and lane in index.variables(scales.offset):
             plan.pack(scales, lane)
@@ -135,15 +139,14 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
         plan.step("unroll", *tile_rows)
     in_pairs = dot and tile.vectors % 2 == 0 and plan.extent(lane) == tile.vectors * lanes
     plan.step("vectorize", lane, 2 * lanes if in_pairs and 1 < lanes <= 8 else lanes)
-    if decodes:
-        assert position is not None
-        _decode_panels(plan, match, position, panel, tile_rows[0], lane)
+    summed = [name for name in match.reduction.names if name != chunks]
     if chunks is not None:
         plan.step(chunk.__name__, chunks, panel)
-    elif (
-        tile.rows > 1 and lanes > 1 and not decodes and _has_long_epilogue(plan, match, tile, lane)
-    ):
-        plan.step(spill.__name__, match.reduction.names[-1], *tiles)
+    if decodes:
+        assert position is not None
+        _decode_panels(plan, position, chunks or panel, tile_rows[0], [*summed, lane], lanes)
+    elif not chunks and tile.rows > 1 and lanes > 1 and _has_long_epilogue(plan, match, tile, lane):
+        plan.step(spill.__name__, summed[-1], *tiles)
     # With fewer passes over a panel, there is too little arithmetic to hide the fetch behind.
     streams = (chunks or plan.size(*batch, panel) > 1) and plan.size(*tiles) > 2 and not decodes
     if packs and streams and plan.preferences.prefetches and lanes > 1:
@@ -228,16 +231,15 @@ def _lies_in_words(match: Contraction, dot: Dot | None) -> bool:
 
 
 def _decode_panels(
-    plan: CpuPlan, match: Contraction, position: int, panel: str, row: str, lane: str
+    plan: CpuPlan, position: int, panel: str, row: str, axes: list[str], lanes: int
 ) -> None:
-    lanes = plan.machine.lanes(loop.dtype_of(match.reduction.result))
-    *_, last = names = match.reduction.names
+    *_, last, lane = axes
     unrolled = plan.kernel.axes[last].in_registers
     if index.symbols(plan.extent(row)):
         # A language model reads a prompt of many rows, and then writes one token at a time.
-        plan.step(decode_if_full.__name__, position, panel, row, *names, lane)
+        plan.step(decode_if_full.__name__, position, panel, row, *axes)
     else:
-        plan.step(decode.__name__, position, panel, *names, lane)
+        plan.step(decode.__name__, position, panel, *axes)
     if unrolled:
         plan.step("unroll", f"{last}_copy{position}")
     plan.step("vectorize", f"{lane}_copy{position}", lanes)
@@ -250,10 +252,12 @@ def pack_panels(plan: CpuPlan, b: loop.LoadOp, innermost: list[str]) -> None:
     plan.step("pack", position, *(name for name in plan.kernel.axes if name in used), *innermost)
 
 
-def _cut_long_sum(plan: CpuPlan, match: Contraction, tiles: list[str], lane: str) -> str | None:
+def _cut_long_sum(
+    plan: CpuPlan, match: Contraction, tiles: list[str], lane: str, element_bytes: int
+) -> str | None:
     """If a panel would not stay in L2 between tiles, cut the sum into chunks that do."""
     first, *rest = match.reduction.names
-    panel_bytes = plan.size(first, *rest, lane) * itemsize(match.b)
+    panel_bytes = plan.size(first, *rest, lane) * element_bytes
     count = math.ceil(plan.preferences.chunk_scale * panel_bytes / (plan.machine.l2_bytes // 3))
     if count < 2 or plan.size(*tiles) < 2 or plan.kernel.axes[first].in_registers:
         return None

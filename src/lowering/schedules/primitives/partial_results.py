@@ -17,6 +17,7 @@ from nnopt.lowering.schedules.primitives.core import (
     renamed,
     require,
 )
+from nnopt.lowering.schedules.primitives.editing import copy_value, sources
 
 
 @primitive
@@ -69,8 +70,7 @@ class _Results:
         nested = reduction.parent_op() is owner and owner.names[-1] != within
         require(nested, "the loops do not nest so")
         require(isinstance(owner, loop.ForOp), "partial results cannot be kept inside a reduction")
-        computed = (x.owner.parent_op() for op in reduction.walk() for x in op.operands)
-        require(owner not in computed, "the reduction uses a value from the loop around it")
+        _sink_operands(reduction, owner)
         cut_after(owner, within)
         finish = reduction.parent_op()
         assert isinstance(reduction, loop.ReduceOp) and isinstance(finish, loop.ForOp)
@@ -89,6 +89,22 @@ class _Results:
         Rewriter.insert_op([self.scratch, *nests], InsertPoint.before(self.finish))
         Rewriter.replace_op(self.reduction, self.load())
         renamed(_rolled(self.finish), "finish")
+
+
+def _sink_operands(reduction: loop.LoopOp, owner: loop.LoopOp) -> None:
+    """Let a reduction compute for itself what it uses of the loop around it, such as a scale."""
+    stored = {op.buffer for op in owner.walk() if isinstance(op, loop.StoreOp)}
+    for op in list(reduction.walk()):
+        for position, value in enumerate(op.operands):
+            if value.owner.parent_op() is not owner:
+                continue
+            steps = sources(value, owner)
+            is_plain = not any(x.regions or stored.intersection(x.operands) for x in steps)
+            require(bool(steps) and is_plain, "the reduction uses a value from the loop around it")
+            op.operands[position] = copy_value(value, owner, copies := Block())
+            Rewriter.inline_block(copies, InsertPoint.before(op))
+            for unused in (x for x in reversed(steps) if x.results[0].first_use is None):
+                Rewriter.erase_op(unused)
 
 
 def _rolled(nest: loop.ForOp) -> loop.ForOp:
