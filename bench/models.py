@@ -33,7 +33,7 @@ class Model:
     draw_inputs: Callable[[Shapes, np.random.Generator], Arrays]
     # The sizes that `shapes` gives to the file's symbolic dimensions; onnxruntime takes only these.
     dimensions: Mapping[str, int] = field(default_factory=dict)
-    # Of an int8 model: the name of the float model that it was made from.
+    # Of a narrow model: the name of the float model that it was made from.
     original: str | None = None
 
     @property
@@ -95,6 +95,12 @@ def _write_quantized(name: str, path: Path) -> None:
 
     samples = (MODELS[name].inputs(seed) for seed in range(1, 1 + _CALIBRATION_SAMPLES))
     write_quantized(MODELS[name].path(), samples, path)
+
+
+def _write_narrow(name: str, form: str, path: Path) -> None:
+    from bench import narrow_forms
+
+    getattr(narrow_forms, f"write_{form}")(MODELS[name].path(), path)
 
 
 def _write_piper(path: Path) -> None:
@@ -215,6 +221,15 @@ MODELS |= {
         "mobilenetv2": partial(_write_quantized, "mobilenetv2"),
         "minilm": partial(_write_minilm, file="model_quantized.onnx"),
     }.items()
+}
+MODELS |= {
+    f"minilm-{form}": replace(
+        MODELS["minilm"],
+        name=f"minilm-{form}",
+        write=partial(_write_narrow, "minilm", form),
+        original="minilm",
+    )
+    for form in ("uint8", "fp16", "q4f16")
 }
 
 
