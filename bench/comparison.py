@@ -1,5 +1,6 @@
 """Compares the runtimes on one model at one thread count: outputs first, then paired timing."""
 
+import math
 import os
 import statistics
 import tempfile
@@ -106,6 +107,17 @@ def check_outputs(
             )
         errors.append(error)
     return max(errors)
+
+
+def decibels(actual: list[Arrays], expected: list[Arrays]) -> float:
+    """Returns the signal-to-noise ratio of all the outputs, over several inputs."""
+    signal = noise = 0.0
+    for got, wanted in zip(actual, expected, strict=True):
+        for name, array in wanted.items():
+            exact = array.astype(np.float64)
+            signal += np.square(exact).sum()
+            noise += np.square(got[name] - exact).sum()
+    return 10 * math.log10(signal / noise) if noise else math.inf
 
 
 @contextmanager

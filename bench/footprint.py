@@ -30,7 +30,8 @@ class Footprint:
 
 
 def measure_footprint(runtime: str, setup: Setup) -> Footprint:
-    arguments = [runtime, setup.model.name, str(setup.threads), setup.target]
+    shapes = "fixed" if setup.model.shapes else "open"
+    arguments = [runtime, setup.model.name, shapes, str(setup.threads), setup.target]
     child = subprocess.run(
         [sys.executable, "-m", "bench.footprint", *arguments], stdout=subprocess.PIPE, text=True
     )
@@ -63,8 +64,9 @@ def _status_bytes(field: str) -> int | None:
 
 
 def main() -> None:
-    runtime, name, threads, target = sys.argv[1:]
-    footprint = _measure_this_process(runtime, Setup(MODELS[name], int(threads), target))
+    runtime, name, shapes, threads, target = sys.argv[1:]
+    model = MODELS[name] if shapes == "fixed" else MODELS[name].with_open_shapes()
+    footprint = _measure_this_process(runtime, Setup(model, int(threads), target))
     print(json.dumps(asdict(footprint)))
 
 

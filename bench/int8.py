@@ -3,16 +3,15 @@
 On x86 without VNNI, onnxruntime's default kernels may saturate, so it runs in two modes.
 """
 
-import math
 import statistics
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import onnx
 
 import nnopt
-from bench.models import MODELS, Arrays, Model
+from bench.comparison import decibels
+from bench.models import MODELS, Model
 from bench.runtimes import BenchError, Runner, Setup, load_nnopt, load_onnxruntime
 from nnopt.reports.timing import paired_rounds, speed_ratio
 
@@ -57,11 +56,11 @@ def compare_int8(setup: Setup, rounds: int) -> Int8Comparison:
     }
     samples, reference = [model.inputs(seed) for seed in _SAMPLES], load_onnxruntime(original)
     expected = [*map(reference, samples)]
-    decibels = {name: _decibels([*map(run, samples)], expected) for name, run in runners.items()}
-    if not decibels["nnopt"] >= decibels[EXACT] - _MOST_DECIBELS_LOST:
+    kept = {name: decibels([*map(run, samples)], expected) for name, run in runners.items()}
+    if not kept["nnopt"] >= kept[EXACT] - _MOST_DECIBELS_LOST:
         raise BenchError(
-            f"nnopt keeps {decibels['nnopt']:.1f} dB of the float model's outputs, "
-            f"but onnxruntime {decibels[EXACT]:.1f} dB"
+            f"nnopt keeps {kept['nnopt']:.1f} dB of the float model's outputs, "
+            f"but onnxruntime {kept[EXACT]:.1f} dB"
         )
 
     runners |= {FLOAT: load_nnopt(original), CONTROL: load_onnxruntime(setup, _EXACT_SETTINGS)}
@@ -72,20 +71,10 @@ def compare_int8(setup: Setup, rounds: int) -> Int8Comparison:
         seconds={name: statistics.median(seconds) for name, seconds in times.items()},
         speeds={name: speed_ratio(times["nnopt"], times[name]) for name in (EXACT, DEFAULT, FLOAT)},
         control=speed_ratio(times[EXACT], times[CONTROL]),
-        decibels=decibels,
+        decibels=kept,
         weight_bytes=getattr(compiled, "weight_bytes", 0),
         float_weight_bytes=_stored_bytes(original.model),
     )
-
-
-def _decibels(actual: list[Arrays], expected: list[Arrays]) -> float:
-    signal = noise = 0.0
-    for got, wanted in zip(actual, expected, strict=True):
-        for name, array in wanted.items():
-            exact = array.astype(np.float64)
-            signal += np.square(exact).sum()
-            noise += np.square(got[name] - exact).sum()
-    return 10 * math.log10(signal / noise) if noise else math.inf
 
 
 def _stored_bytes(model: Model) -> int:

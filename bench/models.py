@@ -56,6 +56,14 @@ class Model:
     def inputs(self, seed: int = 0) -> Arrays:
         return self.draw_inputs(self.shapes, np.random.default_rng(seed))
 
+    def with_open_shapes(self) -> "Model":
+        """The inputs stay the same, but no runtime is told their shapes in advance."""
+
+        def draw(shapes: Shapes, rng: np.random.Generator) -> Arrays:
+            return self.draw_inputs(self.shapes, rng)
+
+        return replace(self, shapes={}, dimensions={}, draw_inputs=draw)
+
 
 def _cache_folder() -> Path:
     return Path(os.environ.get("NNOPT_MODEL_CACHE") or "~/.cache/nnopt/models").expanduser()

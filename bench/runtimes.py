@@ -37,12 +37,12 @@ def load_nnopt(setup: Setup) -> Runner:
     return runner
 
 
-def load_session(setup: Setup) -> Runner:
+def load_session(setup: Setup, precision: str = "highest") -> Runner:
     """Load the model into nnopt as a user of onnxruntime would."""
     import nnopt
 
     options = _configured(nnopt.SessionOptions(), setup)
-    return _session_runner(nnopt.InferenceSession(setup.model.path(), options))
+    return _session_runner(nnopt.InferenceSession(setup.model.path(), options, precision=precision))
 
 
 def load_onnxruntime(setup: Setup, settings: Mapping[str, str] | None = None) -> Runner:
@@ -77,7 +77,8 @@ def _session_runner(session: Any) -> Runner:
     return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
-def load_openvino(setup: Setup) -> Runner:
+def load_openvino(setup: Setup, precision: str | None = "f32") -> Runner:
+    """With no `precision` it takes its default, which is bfloat16 if the processor has that."""
     refuse_telemetry()
     import openvino  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
@@ -87,8 +88,7 @@ def load_openvino(setup: Setup) -> Runner:
         graph.reshape({name: list(shape) for name, shape in setup.model.shapes.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        # The default is bfloat16 wherever the processor has it.
-        "INFERENCE_PRECISION_HINT": "f32",
+        **({"INFERENCE_PRECISION_HINT": precision} if precision else {}),
         "INFERENCE_NUM_THREADS": setup.threads,
         # Otherwise it takes one thread per physical core, however many were asked for.
         "ENABLE_HYPER_THREADING": True,
