@@ -13,6 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, loop, nn
+from nnopt.dialects.blob import Blob
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.index import Index
@@ -58,6 +59,7 @@ class _ProgramBuilder:
         inputs, outputs = list(graph.inputs.values()), list(graph.outputs.values())
         self._main = self._block = Block(arg_types=map(buffer_for, inputs + outputs))
         self._buffers: dict[SSAValue, SSAValue] = {}
+        self._constants: dict[Blob, loop.ConstantOp] = {}
         for tensor, arg in zip(inputs, self._main.args, strict=False):
             self._buffers[tensor], arg.name_hint = arg, tensor.name_hint
         self._data_dependent = nn.symbols_bound_in(graph.block)
@@ -238,9 +240,10 @@ class _ProgramBuilder:
     def _buffer(self, tensor: SSAValue) -> SSAValue:
         if tensor not in self._buffers:
             assert isinstance(tensor.owner, nn.ConstantOp)
-            constant = loop.ConstantOp.of(tensor.owner.value.data)
-            self._main.add_op(constant)  # Any loop being built is added after it.
-            self._buffers[tensor] = constant.result
+            if (blob := tensor.owner.value.data) not in self._constants:
+                self._constants[blob] = loop.ConstantOp.of(blob)
+                self._main.add_op(self._constants[blob])  # Any loop being built is added after it.
+            self._buffers[tensor] = self._constants[blob].result
         return self._buffers[tensor]
 
     def _place(self, tensor: SSAValue, buffer: SSAValue) -> SSAValue:

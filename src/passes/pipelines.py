@@ -21,6 +21,7 @@ from nnopt.lowering.memory_plan import PlanMemoryPass
 from nnopt.lowering.nn_to_loop import NnToLoopPass
 from nnopt.lowering.schedules.apply import ApplySchedulesPass
 from nnopt.lowering.schedules.choose import SchedulePass
+from nnopt.lowering.share_packed import SharePackedPass
 from nnopt.lowering.tile_and_fuse.chain_pass import ChainPass
 from nnopt.machine import GpuMachine
 from nnopt.sources.sniff import Format
@@ -34,10 +35,11 @@ from nnopt.transforms.keep_float32 import KeepFloat32Pass, computes_in_16_bits
 from nnopt.transforms.layout import LayoutPass
 from nnopt.transforms.recognize import RecognizePass
 from nnopt.transforms.separate_pools import SeparatePoolsPass
+from nnopt.transforms.tie_weights import TieWeightsPass
 from nnopt.transforms.winograd import WinogradPass
 
-FOR_CACHES = (SeparatePoolsPass.name, WinogradPass.name, ChainPass.name)
-"""These spend flash and RAM to save multiplications and cache misses, so a budget drops them."""
+FOR_CACHES = (SeparatePoolsPass.name, WinogradPass.name, TieWeightsPass.name, ChainPass.name)
+"""These count on caches and ample memory, so a budget drops them."""
 
 
 def import_passes(format: Format, module: ModuleOp) -> Iterator[StagePass]:
@@ -75,6 +77,8 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
             yield HalfProductsPass()
         else:
             yield DotOperandsPass()
+        if not is_gpu and not is_board:
+            yield TieWeightsPass()
     if level >= 1:
         yield FusePass()
 
@@ -89,6 +93,8 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
         # Here `--memory` inserts `tile-memory`, and `--schedule` inserts `set-schedule`.
         yield SchedulePass()
         yield ApplySchedulesPass()
+        if not is_gpu and not is_board:
+            yield SharePackedPass()
 
 
 def lowering_passes(target: Target, timed: bool = False) -> Iterator[StagePass]:

@@ -10,6 +10,7 @@ from nnopt.dialects.nn.narrow_weights import Decoder, is_decoder
 from nnopt.transforms.rewriting import rewrite
 
 MIN_COLUMNS = 16
+"""Layers with fewer columns, such as depthwise ones, have schedules for float32 weights only."""
 
 _Move = nn.ReshapeOp | nn.TransposeOp | nn.SliceOp | nn.PadOp | nn.GatherOp
 
@@ -20,23 +21,17 @@ def stays_narrow(op: Operation) -> bool:
 
 
 def _is_read_narrow(value: SSAValue, decoder: Decoder) -> bool:
-    for use in value.uses:
-        reader = use.operation
+    def reads_narrow(reader: Operation, position: int) -> bool:
         if isinstance(reader, nn.MatmulOp | nn.ConvOp):
-            if use.index != 1 or not _decodes_in_registers(reader):
-                return False
-        elif (
-            not isinstance(reader, _Move)
-            or use.index != 0
-            or not _can_precede(reader, decoder)
-            or (not _is_lookup(reader) and not _is_read_narrow(reader.result, decoder))
-        ):
+            return position == 1 and _decodes_in_registers(reader)
+        if not isinstance(reader, _Move) or position != 0 or not _can_precede(reader, decoder):
             return False
-    return True
+        return _is_lookup(reader) or _is_read_narrow(reader.result, decoder)
+
+    return all(reads_narrow(use.operation, use.index) for use in value.uses)
 
 
 def _decodes_in_registers(layer: nn.MatmulOp | nn.ConvOp) -> bool:
-    """Layers with few columns, such as depthwise ones, have schedules for float32 weights only."""
     groups = layer.groups.data if isinstance(layer, nn.ConvOp) else 1
     columns = index.size_hint(layer.type.shape[layer.channel_axis]) // groups
     return columns >= MIN_COLUMNS and not isinstance(layer.input.owner, nn.ConstantOp)

@@ -11,9 +11,10 @@ from typing import TypeGuard
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, nn
+from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import F32, Array
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
-from nnopt.dialects.nn.known_values import constant_name, constant_value
+from nnopt.dialects.nn.known_values import constant_value
 
 MANY_WEIGHTS = 1 << 10
 """Fewer weights than this save too little memory to be worth a conversion in the kernel."""
@@ -46,5 +47,10 @@ def decoded(weights: SSAValue) -> Array | None:
     return evaluate_op(op, [x for x in map(constant_value, op.operands) if x is not None], {})
 
 
+def stored_blob(weights: SSAValue) -> Blob | None:
+    """Returns the constant that holds fixed weights, in the type that they are stored in."""
+    return nn.constant_blob(weights.owner.input if is_decoder(weights.owner) else weights)
+
+
 def weights_name(weights: SSAValue) -> str:
-    return constant_name(weights.owner.input if is_decoder(weights.owner) else weights)
+    return blob.name if (blob := stored_blob(weights)) else "constant"

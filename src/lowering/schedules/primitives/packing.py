@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 import weakref
 from dataclasses import dataclass
 
@@ -12,6 +14,15 @@ from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import Array, unsigned_like
 from nnopt.dialects.index import Index
 from nnopt.dialects.index.evaluation import on_grid
+
+
+@dataclass(frozen=True)
+class Digit:
+    """A packed axis. The original's element `at` lies at `at[axis] // step % extent` along it."""
+
+    axis: int
+    step: int
+    extent: int
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,23 @@ class Packing:
             if 0 <= stride <= reach:
                 reach += stride * (extent - 1)
         return index.at_origin(self.offset) == 0 and reach >= size
+
+    def digits(self, shape: tuple[int, ...]) -> list[Digit] | None:
+        """Says where each element went, if the packing only splits and reorders the axes."""
+        if not index.is_affine(self.offset) or index.at_origin(self.offset) != 0 or 0 in shape:
+            return None
+        rows = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        digits = []
+        for name, extent in zip(self.axes, self.shape, strict=True):
+            stride = index.static_size(index.stride_along(self.offset, name) or 0)
+            axis = next((n for n, row in enumerate(rows) if stride % row == 0), 0)
+            digits.append(Digit(axis, stride // rows[axis], extent))
+        reach = [1] * len(shape)
+        for digit in sorted((x for x in digits if x.extent > 1), key=lambda x: x.step):
+            if digit.step != reach[digit.axis]:
+                return None
+            reach[digit.axis] *= digit.extent
+        return digits if all(map(operator.ge, reach, shape)) else None
 
     def undo(self, packed: Array, shape: tuple[int, ...]) -> Array:
         """Recovers the original array from a packing that `covers` it."""
