@@ -15,7 +15,7 @@ COMMANDS = {
     "inspect": "show the kernels that a model compiles to",
     "profile": "time each kernel",
     "verify": "compare with a reference, and find where a difference starts",
-    "quantize": "quantize a model to int8",
+    "quantize": "quantize a model to int8 or int4",
     "build": "write a compiled model, or a C library",
     "passes": "list the passes, or those of one level",
 }

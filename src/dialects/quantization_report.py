@@ -18,6 +18,9 @@ _WIDEST_COLUMN = 64
 
 REPORT_ATTRIBUTE = "nn.quantization"
 
+DYNAMIC = "dynamic"
+"""This is the method of a model in which no scale comes from calibration."""
+
 MAX_SNR = 150.0
 """Decibels. No error at all counts as this, which is beyond the precision of float32."""
 
@@ -35,7 +38,7 @@ def decibels(signal: float, noise: float) -> float:
 class TensorEntry:
     """`low` and `high` are the extremes of the data, or else of the quantized values.
 
-    Weights may have a scale for each channel.
+    Weights may have a scale for each channel. A dynamic layer's have their least and greatest.
     """
 
     name: str
@@ -90,7 +93,11 @@ class Report:
     method: str = ""
     samples: int = 0
     measured_samples: int = 0
-    """The ratios come from so many of the samples."""
+    """The ratios come from so many of the samples, or of synthetic inputs if there were none."""
+    unmeasured: str = ""
+    """This says how the model failed on synthetic inputs, if it did."""
+    dynamic_layers: int = 0
+    int4_layers: int = 0
     integer_only: bool = False
     weight_bytes_before: int = 0
     weight_bytes_after: int = 0
@@ -122,7 +129,7 @@ class Report:
         floats = ((x.name, x.op, x.reason) for x in self.float_layers)
         sections = (
             _table(("tensor", "kind", "min", "max", "scale", "zero point"), tensors, words=2),
-            _table(("int8 layer", "op", "SNR alone (dB)", "accumulated (dB)"), layers, words=2),
+            _table((f"{self._integers} layer", "op", "SNR alone (dB)", "accumulated (dB)"), layers, words=2),
             _table(("left in float", "op", "reason"), floats, words=3),
             self.summary(),
         )
@@ -130,19 +137,41 @@ class Report:
 
     def summary(self) -> str:
         lines = [
-            f"{self.integer_products} of {self.products} convolutions and matrix products in int8",
+            f"{self.integer_products} of {self.products} convolutions and matrix products "
+            f"in {self._integers}",
             *(self._measurements() if self.method else ["quantized by another tool"]),
             *(f"{x.side} {_printable(x.name)}: {x.codes}" for x in self.interface),
         ]
         return "\n".join(lines)
 
+    @property
+    def _integers(self) -> str:
+        return "int8 or int4" if self.int4_layers else "int8"
+
+    def _basis(self) -> str:
+        """Say what the scales and the ratios come from."""
+        if self.samples:
+            samples = _counted(self.samples, "sample")
+            if self.method == DYNAMIC:
+                return f"not calibrated; ratios measured on {self.measured_samples} of {samples}"
+            measured = f"ratios measured on {self.measured_samples} of them"
+            return f"calibrated on {samples} by {self.method}; {measured}"
+        if self.unmeasured:
+            cause = _printable(self.unmeasured)
+            return f"no samples, and no ratios, since the model fails on synthetic inputs: {cause}"
+        inputs = _counted(self.measured_samples, "synthetic input")
+        return f"no samples: ratios measured on {inputs}, and real ones may give others"
+
     def _measurements(self) -> list[str]:
+        count = max(len(self.layers), self.dynamic_layers)
+        int4 = f", {self.int4_layers} of them with int4 weights" * bool(self.int4_layers)
+        dynamic = f"{_counted(self.dynamic_layers, 'layer')} with dynamic scales{int4}"
         arithmetic = ", with no floating point between them" if self.integer_only else ""
         return [
-            f"{_counted(len(self.layers), 'layer')} in int8{arithmetic}, "
+            f"{_counted(count, 'layer')} in {self._integers}{arithmetic}, "
             f"{len(self.float_layers)} left in float",
-            f"calibrated on {_counted(self.samples, 'sample')} by {self.method}; "
-            f"ratios measured on {self.measured_samples} of them",
+            *[dynamic] * bool(self.dynamic_layers),
+            self._basis(),
             f"weights: {self.weight_bytes_after:,} bytes, from {self.weight_bytes_before:,}",
             *(f"output {_printable(x.name)}: SNR {x.snr:.1f} dB" for x in self.outputs),
         ]

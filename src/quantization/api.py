@@ -22,8 +22,10 @@ if TYPE_CHECKING:
 @api_call()
 def quantize(
     module: Source,
-    samples: Samples,
+    samples: Samples | None = None,
     *,
+    weights: str = "int8",
+    activations: str = "auto",
     method: str = "minmax",
     percentile: float = PERCENTILE,
     per_channel: bool = True,
@@ -41,7 +43,12 @@ def quantize(
     """Return a new module that computes the model in int8. The given one stays as it is.
 
     `samples` is an iterable of input dicts, which is read once, or a dict of stacked samples, or
-    the path of an .npz or .npy file or of a folder of them.
+    the path of an .npz or .npy file or of a folder of them. With none, the model finds its
+    activations' scales at run time, and the report and `min_snr` measure on synthetic inputs.
+
+    `weights="int4"` gives dense layers weights of 4 bits. With samples, `activations` says whether
+    scales are "static", from calibration, or "dynamic". By default they are static, except in a
+    transformer's dense layers.
 
     `method` chooses each tensor's range: "minmax", "percentile" or "mse". `per_channel` gives each
     output channel's weights a scale of their own. `equalize` first evens out the channels' ranges
@@ -59,6 +66,8 @@ def quantize(
 
     is_list = isinstance(keep_float, Iterable) and not isinstance(keep_float, str)
     settings = Settings(
+        weights=weights,
+        activations=activations,
         method=method,
         percentile=percentile,
         per_channel=per_channel,

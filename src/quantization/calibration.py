@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.abi.entropy import fixed_entropy
 from nnopt.compilation.codegen import make_program
-from nnopt.dialects import nn
+from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.state import states_of
 from nnopt.dialects.stages import Stage
@@ -37,6 +37,9 @@ KEPT_ELEMENTS = 16_000_000
 BUDGET_FACTOR = 4
 """A search for an error budget keeps so many times more, or it would fit those few samples."""
 
+_WEIGHTS_PER_ELEMENT = 32
+"""Decoding so many weights takes about as long as measuring one element of a result."""
+
 
 @dataclass
 class Calibration:
@@ -58,13 +61,15 @@ def calibrate(
     streams = list(find_channel_groups(plan)) if settings.balances else []
     axes = {value: stream.axis for stream in streams for value in stream.values}
     result = Calibration({x: _observer(x, plan, settings, axes.get(x)) for x in plan.paired})
-    progress("compiling the float model")
-    model = _probing(module, list(result.observed))
+    given = itertools.chain([first], samples)
+    if plan.paired or states_of(module):
+        progress("compiling the float model")
+        observations = _runs(module, _probing(module, list(result.observed)), given)
+    else:
+        observations = ((sample, list[Array]()) for sample in given)
     random, room = np.random.default_rng(0), MAX_KEPT
     elements = KEPT_ELEMENTS * (1 if settings.min_snr is None else BUDGET_FACTOR)
-    for runs, (sample, tensors) in enumerate(
-        _runs(module, model, itertools.chain([first], samples))
-    ):
+    for runs, (sample, tensors) in enumerate(observations):
         for (value, observed), tensor in zip(result.observed.items(), tensors, strict=False):
             if not observed.add(tensor):
                 raise InputError(
@@ -72,8 +77,9 @@ def calibrate(
                     "has no range; check the data, or keep the layers around it in float"
                 )
         result.count += sample.rows
-        progress(f"calibrating: sample {result.count}")
-        room = min(room, max(elements // max(sum(x.size for x in tensors), 1), 1))
+        progress(f"{'calibrating' if plan.paired else 'reading'}: sample {result.count}")
+        cost = sum(x.size for x in tensors) + _dynamic_cost(plan, sample)
+        room = min(room, max(elements // max(cost, 1), 1))
         slot = runs if runs < room else int(random.integers(runs + 1))
         if slot < room:  # The caller may fill the same arrays again.
             copy = replace(sample, arrays=[x.copy() for x in sample.arrays])
@@ -83,6 +89,15 @@ def calibrate(
         stream.balance(result.observed)
     graph.dce()
     return result
+
+
+def _dynamic_cost(plan: QuantPlan, sample: Sample) -> int:
+    """Count the work of measuring the dynamic layers on a sample, in observed elements."""
+    with index.using_hints(sample.sizes):
+        return sum(
+            index.size_hint(op.type.size + nn.type_of(op.operands[1]).size // _WEIGHTS_PER_ELEMENT)
+            for op in plan.dynamic
+        )
 
 
 def _runs(

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.abi import FIRST_RUN
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F64, Array
+from nnopt.dialects.nn.builder import Tensor, building, located
 from nnopt.dialects.nn.encodings import stated_encodings
 from nnopt.dialects.nn.interpreter.reference import Evaluator, evaluate_graph
 from nnopt.dialects.quantization_report import decibels
@@ -43,7 +45,7 @@ class Noise:
 
 @dataclass
 class LayerNoise:
-    """Holds the noise in the result of each integer layer."""
+    """Holds the noise in the result of each integer or dynamic layer that has run."""
 
     alone: dict[SSAValue, Noise] = field(default_factory=lambda: defaultdict(Noise))
     accumulated: dict[SSAValue, Noise] = field(default_factory=lambda: defaultdict(Noise))
@@ -54,10 +56,14 @@ class LayerNoise:
         Three runs go side by side: the float model, the model with pairs, and one in which every
         layer starts afresh from the float model's values.
         """
-        plan, ends = scheme.plan, set(scheme.plan.ends.values())
-        runs = exact, alone, accumulated = [
-            Evaluator({**sample.sizes, **FIRST_RUN}) for _ in range(3)
-        ]
+        plan = scheme.plan
+        ends = {end for op, end in plan.ends.items() if op not in plan.dynamic}
+        dynamic, sizes = _DynamicNoise(self, scheme), {**sample.sizes, **FIRST_RUN}
+        runs = exact, alone, accumulated = (
+            _Intercepting(dict(sizes), layers=scheme.dynamic, handle=dynamic.in_float),
+            Evaluator(dict(sizes)),
+            _Intercepting(dict(sizes), layers=scheme.dynamic, handle=dynamic.quantized),
+        )
         for run in runs:
             run.values.update(zip(graph.block.args, sample.arrays, strict=True))
 
@@ -95,6 +101,46 @@ class LayerNoise:
                 for run in runs:
                     run.values.pop(dead, None)
         return [exact.values[x] for x in terminator.operands]
+
+
+@dataclass(kw_only=True)
+class _Intercepting(Evaluator):
+    """This hands some layers to a function, wherever they are: also inside loops and branches."""
+
+    layers: Container[Operation]
+    handle: Callable[[nn.TensorOp, list[Array], dict[str, int]], Array]
+
+    def op(self, op: Operation, operands: list[Array]) -> list[Array]:
+        if isinstance(op, nn.TensorOp) and op in self.layers:
+            return [self.handle(op, operands, self.sizes)]
+        return super().op(op, operands)
+
+
+class _DynamicNoise:
+    """Measures the dynamic layers on one sample. The float run must reach each of them first."""
+
+    def __init__(self, noise: LayerNoise, scheme: Scheme) -> None:
+        self.noise, self.layers = noise, scheme.dynamic
+        self.waiting: dict[Operation, deque[Array]] = defaultdict(deque)
+
+    def in_float(self, op: nn.TensorOp, operands: list[Array], sizes: dict[str, int]) -> Array:
+        (exact,) = Evaluator(sizes).op(op, operands)
+        self.noise.alone[op.result].add(exact, self._evaluate(op, operands, sizes))
+        self.waiting[op].append(exact)
+        return exact
+
+    def quantized(self, op: nn.TensorOp, operands: list[Array], sizes: dict[str, int]) -> Array:
+        result = self._evaluate(op, operands, sizes)
+        if self.waiting[op]:  # The noise may have changed the course of a loop or a branch.
+            self.noise.accumulated[op.result].add(self.waiting[op].popleft(), result)
+        return result
+
+    def _evaluate(self, op: nn.TensorOp, operands: list[Array], sizes: dict[str, int]) -> Array:
+        block = Block(arg_types=op.operand_types)
+        with building(block.add_op), located(op.location):
+            result = self.layers[op].build(op, [*map(Tensor, block.args)])
+        block.add_op(func.ReturnOp(result.value))
+        return Evaluator(sizes).block(block, operands)[0]
 
 
 def _step(run: Evaluator, op: Operation, operands: list[Array]) -> None:

@@ -17,6 +17,7 @@ from nnopt.dialects.nn.encodings import ENCODINGS_ATTRIBUTE, Side, state_encodin
 from nnopt.dialects.nn.known_values import constant_name
 from nnopt.dialects.nn.state import declare_states, states_of
 from nnopt.quantization.calibration import Calibration
+from nnopt.quantization.dynamic import DynamicLayer
 from nnopt.quantization.plan import QuantPlan, has_own_weights
 from nnopt.quantization.saturation import Bounds, narrow_ranges
 from nnopt.quantization.settings import Settings
@@ -26,6 +27,7 @@ from nnopt.quantization.weights import (
     quantize_table,
     quantize_weights,
 )
+from nnopt.transforms.canonicalize import cse
 from nnopt.transforms.insertion import building_after, building_before
 from nnopt.transforms.integer.matching import Layer
 
@@ -39,9 +41,16 @@ class Scheme:
     weights: Mapping[Operation, QuantWeights]
     cut: Mapping[SSAValue, Bounds]
     """Clipping each value at these bounds does no harm, so it does not count as noise."""
+    dynamic: Mapping[Operation, DynamicLayer]
 
     @staticmethod
-    def of(plan: QuantPlan, calibration: Calibration, settings: Settings) -> Scheme:
+    def of(
+        plan: QuantPlan,
+        calibration: Calibration,
+        settings: Settings,
+        layers: Mapping[nn.TensorOp, DynamicLayer],
+    ) -> Scheme:
+        """`layers` holds at least the plan's dynamic layers, which do not depend on the plan."""
         observed = calibration.observed
         sources = {plan.qparams_source(x) for x in plan.paired}
         own = {source: observed[source].qparams(settings) for source in sources}
@@ -54,7 +63,7 @@ class Scheme:
             axis = input_channel_axis(layer)
             means = None if axis is None else observed[layer.input].means(axis)
             weights[layer] = quantize_weights(layer, qparams_of[layer.input].scale, means, settings)
-        return Scheme(plan, qparams_of, weights, cut)
+        return Scheme(plan, qparams_of, weights, cut, {op: layers[op] for op in plan.dynamic})
 
 
 def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
@@ -90,7 +99,11 @@ def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
         else:
             assert isinstance(twin_layer, Layer)
             _replace_weights(twin_layer, weights)
+    for layer, dynamic in scheme.dynamic.items():
+        _replace_layer(ops[layer], dynamic)
     graph.dce()
+    if scheme.dynamic:  # The layers that read one input share its quantization.
+        cse(graph)
     return copy
 
 
@@ -122,6 +135,12 @@ def _fed_back(
     state_encodings(module, encodings)
     declare_states(module, states)
     return fed
+
+
+def _replace_layer(op: Operation, dynamic: DynamicLayer) -> None:
+    assert isinstance(op, nn.TensorOp)
+    with building_before(op), located(op.location):
+        op.result.replace_all_uses_with(dynamic.build(op, [*map(Tensor, op.operands)]).value)
 
 
 def _replace_weights(layer: Layer, weights: QuantWeights) -> None:

@@ -3,6 +3,9 @@
 Contractions do, since they hold the time and the weights. Another op does if its operands can be
 quantized, and a contraction or an output wants its result quantized. So all the ops between two
 convolutions do, while a transformer's residual stream stays in float.
+
+A dynamic layer finds its scales at run time. It takes and gives floats, so to its neighbours it is
+a float op.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from xdsl.ir import Operation, SSAValue
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import NAMES
 from nnopt.dialects.nn.known_values import constant_value
+from nnopt.quantization.dynamic import dynamic_obstacle
 from nnopt.quantization.settings import Settings
 from nnopt.transforms.integer.matching import (
     Clamp,
@@ -35,6 +39,7 @@ LONGEST_SUM = (1 << 31) // (SPAN * 127) - 256
 _FLOAT_READERS = "only float layers use its result"
 _FLOAT_INPUT = "its input comes from a float layer or a float input"
 KNOCK_ON_REASONS = (_FLOAT_READERS, _FLOAT_INPUT)
+_TWO_ACTIVATIONS = "neither factor is a constant, so rounding both would cost much accuracy"
 
 _ARITHMETIC = (nn.AddOp, nn.SubOp, nn.MulOp, nn.DivOp)
 
@@ -54,6 +59,8 @@ class QuantPlan:
     products: dict[Layer, None] = field(default_factory=dict)
     embeddings: dict[nn.GatherOp, None] = field(default_factory=dict)
     """These gathers read tables that are stored quantized."""
+    dynamic: dict[nn.TensorOp, None] = field(default_factory=dict)
+    """These contractions and embeddings are dynamic layers, and are in none of the sets above."""
     integer_ops: set[Operation] = field(default_factory=set)
     """These ops become integer arithmetic: the contractions, the embeddings and the rest."""
     arithmetic: list[Form] = field(default_factory=list)
@@ -61,7 +68,7 @@ class QuantPlan:
     paired: dict[SSAValue, None] = field(default_factory=dict)
     """These float values get a quantize and a dequantize."""
     ends: dict[nn.TensorOp, SSAValue] = field(default_factory=dict)
-    """This maps the main op of each integer layer to the layer's result."""
+    """This maps the main op of each integer or dynamic layer to the layer's result."""
     reasons: dict[Operation, str] = field(default_factory=dict)
     """This says why each op that computes in float does so."""
     _same_qparams: dict[SSAValue, SSAValue] = field(default_factory=dict)
@@ -107,6 +114,12 @@ class _OpChooser:
         self.forms: dict[SSAValue, Form] = {}
         self.wanted: set[SSAValue] = set()
         self.is_sealed = settings.integer_only or settings.io == "int8"
+        self.is_dynamic = settings.activations == "dynamic"
+        # One scale for a whole tensor is too coarse for a transformer's outliers.
+        self.has_blocks = not settings.is_static and (
+            self.is_dynamic or settings.weights == "int4" or _is_transformer(graph)
+        )
+        self.choose_dynamic()
         self.choose_products()
         self.choose_embeddings()
         if settings.integer_only:
@@ -121,9 +134,23 @@ class _OpChooser:
                 self.realize(self.forms[op.result])
         self.explain()
 
+    def choose_dynamic(self) -> None:
+        """These need no observed range, so they may also be inside loops and branches."""
+        for op in self.graph.ops() if self.has_blocks else ():
+            if not isinstance(op, Layer) or not is_real(op.result) or op in self.kept:
+                continue
+            if isinstance(op, nn.ConvOp) and not self.is_dynamic:
+                continue
+            is_conv = isinstance(op, nn.ConvOp)
+            obstacle = dynamic_obstacle(op) or (_overflow(op) if is_conv else None)
+            if obstacle is None:
+                self.plan.dynamic[op] = None
+            elif self.is_dynamic:
+                self.plan.reasons[op] = _TWO_ACTIVATIONS if _has_no_constant(op) else obstacle
+
     def choose_products(self) -> None:
-        for op in self.ops:
-            if not isinstance(op, Layer) or not is_real(op.result):
+        for op in () if self.is_dynamic else self.ops:
+            if not isinstance(op, Layer) or not is_real(op.result) or op in self.plan.dynamic:
                 continue
             if (obstacle := self.kept.get(op) or self.obstacle(op)) is not None:
                 self.plan.reasons[op] = obstacle
@@ -140,7 +167,7 @@ class _OpChooser:
     def choose_embeddings(self) -> None:
         """Choose the tables that lead to a contraction. Others may hold anything, such as boxes."""
         leading: set[SSAValue] = set()
-        for op in reversed(self.ops):
+        for op in reversed(self.graph.ops() if self.has_blocks else self.ops):
             if isinstance(op, Layer) or op.result in leading:
                 leading.update(op.operands)
             if not isinstance(op, nn.GatherOp) or op.result not in leading or op in self.kept:
@@ -148,7 +175,11 @@ class _OpChooser:
             table = constant_value(op.input) if is_real(op.result) else None
             if table is None or table.ndim != 2 or op.axis.data != 0:
                 continue
-            if table.size and np.isfinite(table).all():
+            if not table.size or not np.isfinite([table.min(), table.max()]).all():
+                continue
+            if self.has_blocks:
+                self.plan.dynamic[op] = None
+            else:
                 self.plan.embeddings[op] = None
                 self.plan.integer_ops.add(op)
                 self.plan.ends[op] = op.result
@@ -162,21 +193,18 @@ class _OpChooser:
 
     def obstacle(self, layer: Layer) -> str | None:
         constants = [x for x in map(constant_value, layer.operands) if x is not None]
-        shape = nn.type_of(layer.weights).shape
-        terms = index.product(shape[1:]) if isinstance(layer, nn.ConvOp) else shape[-2]
-        if not constants and not self.settings.integer_only:
-            return "neither factor is a constant, so rounding both would cost much accuracy"
+        if _has_no_constant(layer) and not self.settings.integer_only:
+            return _TWO_ACTIVATIONS
         if layer.bias is not None and constant_value(layer.bias) is None:
             return "its bias is not a constant"
         if not all(array.size and np.isfinite(array).all() for array in constants):
             return "its weights are empty, or not all finite"
-        if index.at_most(LONGEST_SUM, terms):
-            return f"a sum of {terms} products could overflow 32 bits"
-        return None
+        return _overflow(layer)
 
     def find_forms(self) -> None:
         for op in self.ops:
-            form = self.form(op) if is_real(op.result) and op not in self.kept else None
+            is_free = op not in self.kept and op not in self.plan.dynamic
+            form = self.form(op) if is_real(op.result) and is_free else None
             if form is not None and form.inputs and all(map(self.is_available, form.inputs)):
                 self.forms[op.result] = form
 
@@ -281,12 +309,13 @@ class _OpChooser:
     def explain(self) -> None:
         plan = self.plan
         plan.ends |= {op: self.past_clamps(op.result) for op in (*plan.products, *plan.embeddings)}
-        plan.ends = {op: plan.ends[op] for op in self.ops if op in plan.ends}
-        floats = (op for op in self.graph.block.walk() if op not in plan.integer_ops)
+        plan.ends |= {op: op.result for op in plan.dynamic}
+        plan.ends = {op: plan.ends[op] for op in self.graph.ops() if op in plan.ends}
+        floats = (x for x in self.graph.ops() if x not in plan.integer_ops and x not in plan.ends)
         plan.reasons = {
             op: plan.reasons.get(op) or self.kept.get(op) or self.reason(op)
             for op in floats
-            if isinstance(op, nn.TensorOp) and self.computes_floats(op)
+            if self.computes_floats(op)
         }
 
     def computes_floats(self, op: nn.TensorOp) -> bool:
@@ -294,12 +323,14 @@ class _OpChooser:
             return False
         if self.settings.integer_only or _is_embedding(op) or op in self.kept:
             return True
+        if self.is_dynamic:  # Only weights are at stake, so the other ops are not worth listing.
+            return isinstance(op, Layer)
         if _only_picks(op) and op.result in self.forms:
             return False
         return isinstance(op, nn.MaxPoolOp | nn.ReduceOp) or not is_move(op)
 
     def reason(self, op: nn.TensorOp) -> str:
-        if op.parent is not self.graph.block:
+        if op.parent is not self.graph.block and not self.is_dynamic:
             return "it is inside a loop or a branch"
         if op.type.dtype.kind == "f" and not is_real(op.result):
             return f"it computes in {NAMES[op.type.dtype]}"
@@ -312,6 +343,26 @@ class _OpChooser:
         if is_real(op.result) and self.form(op) is not None:
             return _FLOAT_INPUT
         return "it has no integer form"
+
+
+def _is_transformer(graph: nn.Graph) -> bool:
+    """Tell whether the model normalizes rows, or has a product of activations, as in attention."""
+    return any(
+        isinstance(op, nn.LayerNormOp | nn.RmsNormOp)
+        or (isinstance(op, nn.MatmulOp) and is_real(op.result) and _has_no_constant(op))
+        for op in graph.ops()
+    )
+
+
+def _has_no_constant(layer: Layer) -> bool:
+    return all(constant_value(x) is None for x in layer.operands)
+
+
+def _overflow(layer: Layer) -> str | None:
+    shape = nn.type_of(layer.weights).shape
+    terms = index.product(shape[1:]) if isinstance(layer, nn.ConvOp) else shape[-2]
+    is_long = index.at_most(LONGEST_SUM, terms)
+    return f"a sum of {terms} products could overflow 32 bits" if is_long else None
 
 
 def _variables(op: Operation) -> tuple[SSAValue, ...]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import bisect
 import difflib
 import fnmatch
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
@@ -18,6 +19,7 @@ from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.encodings import attach_report
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.dialects.quantization_report import (
+    DYNAMIC,
     FloatEntry,
     LayerEntry,
     OutputEntry,
@@ -25,15 +27,18 @@ from nnopt.dialects.quantization_report import (
     TensorEntry,
 )
 from nnopt.dialects.stages import Stage, new_context
-from nnopt.errors import ModelError, UnsupportedError, UsageError
+from nnopt.errors import InputError, ModelError, UnsupportedError, UsageError
 from nnopt.quantization.calibration import Calibration, calibrate
+from nnopt.quantization.dynamic import DynamicLayer, dynamic_layer
 from nnopt.quantization.measurement import LayerNoise, output_ratios
 from nnopt.quantization.pairs import Scheme, with_pairs
 from nnopt.quantization.plan import KNOCK_ON_REASONS, QuantPlan, make_plan, name_of, touches_floats
 from nnopt.quantization.preparation import prepare
 from nnopt.quantization.samples import Samples, stream
 from nnopt.quantization.settings import Settings
-from nnopt.quantization.weights import QuantWeights, stored_weights
+from nnopt.quantization.synthetic import synthetic_samples
+from nnopt.quantization.weights import stored_weights
+from nnopt.runtime.inputs import is_float
 from nnopt.support.progress import Progress
 from nnopt.targets.signatures import feedback_of
 from nnopt.transforms.fuse import dissolve_groups
@@ -51,26 +56,24 @@ class Quantized:
 
 
 def quantize(
-    module: ModuleOp, samples: Samples, settings: Settings, progress: Progress
+    module: ModuleOp, samples: Samples | None, settings: Settings, progress: Progress
 ) -> Quantized:
     """Quantize `module`, which is changed and cannot be used afterwards."""
+    settings = settings.without_samples() if samples is None else settings
     graph = _float_graph(module)
     named = _matching_names(graph, settings.keep_float)
     size = _weight_bytes(module)
     prepare(module, settings)
     kept = {
         op: "it was named"
-        for op in graph.block.ops
+        for op in graph.block.walk()
         if op.results and named.intersection(layer_names(op))
     }
     plan = make_plan(graph, settings, kept)
     if settings.integer_only:
         _refuse_floats(plan.reasons)
-    feedback = feedback_of(module)
-    given = stream(samples, feedback.inputs, are_frames=bool(feedback.states))
-    calibration = calibrate(module, plan, given, settings, progress)
-    job = _Job(module, settings, calibration, progress)
-    attempt = job.attempt(plan)
+    job = _Job(module, settings, progress)
+    attempt = job.without_samples(plan) if samples is None else job.calibrated(plan, samples)
     if settings.min_snr is not None and attempt.worst < settings.min_snr:
         attempt = job.within_budget(attempt, kept, settings.min_snr)
     report = job.report(attempt, size)
@@ -92,16 +95,52 @@ class _Attempt:
 
 
 class _Job:
-    def __init__(
-        self, module: ModuleOp, settings: Settings, calibration: Calibration, progress: Progress
-    ) -> None:
+    def __init__(self, module: ModuleOp, settings: Settings, progress: Progress) -> None:
         self.module, self.graph, self.settings = module, nn.Graph.of(module), settings
-        self.calibration, self.progress = calibration, progress
+        self.calibration, self.progress = Calibration({}), progress
+        self._is_synthetic, self._unmeasured = False, ""
+        self._dynamic: dict[nn.TensorOp, DynamicLayer] = {}
         self._expected: list[list[Array]] = []
         self._noise: tuple[Scheme, LayerNoise] | None = None
 
+    def calibrated(self, plan: QuantPlan, samples: Samples) -> _Attempt:
+        feedback = feedback_of(self.module)
+        given = stream(samples, feedback.inputs, are_frames=bool(feedback.states))
+        self.calibration = calibrate(self.module, plan, given, self.settings, self.progress)
+        return self.attempt(plan)
+
+    def without_samples(self, plan: QuantPlan) -> _Attempt:
+        """Synthetic inputs only measure the noise, so a model that refuses them goes unmeasured."""
+        self._is_synthetic = True
+        try:
+            samples = synthetic_samples(self.module, feedback_of(self.module).inputs)
+            attempt = self.calibrated(plan, samples)
+            if not any(np.isnan(x).any() for run in self._expected for x in run if is_float(x.dtype)):
+                return attempt
+            self._unmeasured = "its outputs hold NaN"
+        except InputError as error:
+            self._unmeasured = str(error)
+        if self.settings.min_snr is not None:
+            raise UsageError(
+                f"an error budget needs samples here, since the model fails on synthetic inputs: "
+                f"{self._unmeasured}; give some with --calibration, or samples="
+            )
+        self.calibration, self._expected, self._noise = Calibration({}), [], None
+        return replace(self.attempt(plan), ratios={})
+
+    def dynamic_layers(self, plan: QuantPlan) -> Mapping[nn.TensorOp, DynamicLayer]:
+        """Each layer's weights are quantized once, and dense layers that share them still do."""
+        shared: dict[Hashable, DynamicLayer] = {}
+        for op in (x for x in plan.dynamic if x not in self._dynamic):
+            self.progress(f"quantizing weights: layer {len(self._dynamic) + 1}")
+            key = op if isinstance(op, nn.ConvOp) else (op.name, nn.constant_blob(stored_weights(op)))
+            if key not in shared:
+                shared[key] = dynamic_layer(op, self.settings)
+            self._dynamic[op] = shared[key]
+        return self._dynamic
+
     def attempt(self, plan: QuantPlan) -> _Attempt:
-        scheme = Scheme.of(plan, self.calibration, self.settings)
+        scheme = Scheme.of(plan, self.calibration, self.settings, self.dynamic_layers(plan))
         pairs = with_pairs(self.module, scheme, integer_io=self.settings.io == "int8")
         module = pairs.clone()
         IntegerLayersPass(fixed_point=self.settings.integer_only).apply(new_context(), module)
@@ -158,6 +197,7 @@ class _Job:
                 layer_names(op)[0], kind(op), noise.alone[end].snr, noise.accumulated[end].snr
             )
             for op, end in plan.ends.items()
+            if end in noise.accumulated
         )
         floats: dict[str, FloatEntry] = {}
         for op, reason in plan.reasons.items():  # A source node may have become several ops.
@@ -165,8 +205,12 @@ class _Job:
             floats.setdefault(name, FloatEntry(name, kind(op), reason))
         return replace(
             survey(attempt.module),
-            method=self.settings.method,
-            samples=self.calibration.count,
+            method=DYNAMIC if self.settings.activations == "dynamic" else self.settings.method,
+            samples=0 if self._is_synthetic else self.calibration.count,
+            unmeasured=self._unmeasured,
+            dynamic_layers=len(plan.dynamic),
+            int4_layers=sum(isinstance(x, nn.MatmulOp) for x in plan.dynamic)
+            * (self.settings.weights == "int4"),
             measured_samples=sum(sample.rows for sample in self.calibration.kept),
             integer_only=self.settings.integer_only,
             weight_bytes_before=size_before,
@@ -178,20 +222,24 @@ class _Job:
         )
 
     def _tensors(self, scheme: Scheme) -> Iterator[TensorEntry]:
-        values = [*self.graph.block.args, *(x for op in self.graph.block.ops for x in op.results)]
+        values = [*self.graph.block.args, *(x for op in self.graph.block.walk() for x in op.results)]
         for value in values:
             if isinstance(op := value.owner, Operation) and op in scheme.weights:
-                yield _weights_entry(stored_weights(op), scheme.weights[op], self.graph)
+                yield _weights_entry(stored_weights(op), scheme.weights[op].scale, self.graph)
+            if isinstance(op, Operation) and op in scheme.dynamic:
+                steps = np.abs(scheme.dynamic[op].scales.array)  # They are too many to list.
+                ends = np.array([steps.min(), steps.max()])
+                yield _weights_entry(stored_weights(op), ends, self.graph)
             if qparams := scheme.qparams_of.get(value):
                 low, high = self.calibration.observed[value].extremes
                 name = name_of(value, self.graph)
                 yield TensorEntry(name, "activation", low, high, qparams.scale, qparams.zero_point)
 
 
-def _weights_entry(stored: SSAValue, weights: QuantWeights, graph: nn.Graph) -> TensorEntry:
+def _weights_entry(stored: SSAValue, scales: Array, graph: nn.Graph) -> TensorEntry:
     exact = constant_value(stored)
     assert exact is not None
-    steps = [float(f"{x:.7g}") for x in weights.scale.ravel()]
+    steps = [float(f"{x:.7g}") for x in scales.ravel()]
     low, high, scale = float(exact.min()), float(exact.max()), steps if steps[1:] else steps[0]
     return TensorEntry(name_of(stored, graph), "weights", low, high, scale, 0)
 

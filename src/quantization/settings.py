@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 from nnopt.errors import UsageError
 
 METHODS = ("minmax", "percentile", "mse")
 IO_TYPES = ("float", "int8")
+WEIGHT_TYPES = ("int8", "int4")
+ACTIVATIONS = ("auto", "static", "dynamic")
 
 PERCENTILE = 99.99
 
@@ -18,6 +20,8 @@ PERCENTILE = 99.99
 class Settings:
     """`nnopt.quantize` explains each of them."""
 
+    weights: str = "int8"
+    activations: str = "auto"
     method: str = "minmax"
     percentile: float = PERCENTILE
     per_channel: bool = True
@@ -34,7 +38,37 @@ class Settings:
         """A histogram mixes the channels, and one scale for all weights has no room for gains."""
         return self.balance and self.per_channel and self.method == "minmax"
 
+    @property
+    def weight_bits(self) -> int:
+        return int(self.weights.removeprefix("int"))
+
+    @property
+    def is_static(self) -> bool:
+        """Tell whether every scale must be known before the model runs."""
+        return self.activations == "static" or self.integer_only or not self.per_channel
+
+    def without_samples(self) -> Settings:
+        need = "static quantization" if self.activations == "static" else self._calibrated_option()
+        if need is not None:
+            raise UsageError(f"{need} needs samples; give some with --calibration, or samples=")
+        return replace(self, activations="dynamic")
+
+    def _calibrated_option(self) -> str | None:
+        """Name an option that has a meaning only for scales that calibration fixes."""
+        chosen = {
+            f"the method {self.method}": self.method != "minmax",
+            "an integer-only model": self.integer_only,
+            "one scale for all of a layer's weights": not self.per_channel,
+            "an int8 interface": self.io == "int8",
+        }
+        return next((name for name, is_chosen in chosen.items() if is_chosen), None)
+
     def __post_init__(self) -> None:
+        if self.weights not in WEIGHT_TYPES:
+            raise UsageError(f"weights are {' or '.join(WEIGHT_TYPES)}, not {self.weights!r}")
+        if self.activations not in ACTIVATIONS:
+            choices = ", ".join(ACTIVATIONS)
+            raise UsageError(f"activations are one of {choices}, not {self.activations!r}")
         if self.method not in METHODS:
             raise UsageError(f"the method is one of {', '.join(METHODS)}, not {self.method!r}")
         if self.io not in IO_TYPES:
@@ -49,4 +83,11 @@ class Settings:
         if self.integer_only and (self.keep_float or budget is not None):
             raise UsageError(
                 "an integer-only model cannot keep layers in float; choose one of the two"
+            )
+        if self.activations == "dynamic" and (need := self._calibrated_option()) is not None:
+            raise UsageError(f"{need} needs static activations, and not dynamic ones")
+        if self.weights == "int4" and self.is_static:
+            raise UsageError(
+                "int4 weights come in blocks with dynamic activations, so they do not go with "
+                "static activations, an integer-only model or one scale for a layer"
             )

@@ -20,6 +20,8 @@ LARGEST_WEIGHT = 127
 LARGEST_BIAS = 1 << 22
 """A bias of up to this many units survives its way through float32 in a model with pairs."""
 
+_ROWS_AT_ONCE = 256
+
 
 @dataclass(frozen=True)
 class QuantWeights:
@@ -58,9 +60,7 @@ def quantize_weights(
     reach = np.where(reach > 0, reach, widest) if settings.per_channel else np.asarray(widest)
     steps = np.maximum(reach, SMALLEST_SCALE).astype(F32)
     scale = np.expand_dims(steps, others) if steps.ndim else steps
-    by_windows = settings.correct_bias and isinstance(layer, nn.ConvOp)
-    rounded = _round_windows(exact / scale) if by_windows else np.rint(exact / scale)
-    quantized = np.clip(rounded, -LARGEST_WEIGHT, LARGEST_WEIGHT).astype(I8)
+    quantized = _to_bytes(exact / scale, settings.correct_bias and isinstance(layer, nn.ConvOp))
     if input_means is not None:
         drift = _mean_response(layer, exact - quantized * scale, input_means)
         bias = drift if bias is None else bias + drift
@@ -69,6 +69,32 @@ def quantize_weights(
         return QuantWeights(quantized, scale, None, unit)
     counted = np.clip(np.rint(bias.astype(F64) / unit), -LARGEST_BIAS, LARGEST_BIAS)
     return QuantWeights(quantized, scale, counted.astype(I32), unit)
+
+
+def quantize_filters(exact: Array, settings: Settings) -> tuple[Array, Array]:
+    """Return a convolution's weights as bytes and their scales, where the bias stays in float."""
+    scale = _row_scales(exact)
+    return _to_bytes(exact / scale, settings.correct_bias), scale
+
+
+def quantize_rows(table: Array) -> tuple[Array, Array]:
+    """Return a table as bytes, and a column of scales. No float copy of the whole is made."""
+    scale, quantized = _row_scales(table), np.empty(table.shape, I8)
+    for start in range(0, len(table), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        quantized[rows] = _to_bytes(table[rows] / scale[rows], by_windows=False)
+    return quantized, scale
+
+
+def _row_scales(exact: Array) -> Array:
+    others = tuple(range(1, exact.ndim))
+    reach = np.maximum(-exact.min(others, keepdims=True), exact.max(others, keepdims=True))
+    return np.asarray(np.maximum(reach / LARGEST_WEIGHT, SMALLEST_SCALE), F32)
+
+
+def _to_bytes(steps: Array, by_windows: bool) -> Array:
+    rounded = _round_windows(steps) if by_windows else np.rint(steps)
+    return np.asarray(np.clip(rounded, -LARGEST_WEIGHT, LARGEST_WEIGHT).astype(I8))
 
 
 def _round_windows(steps: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Quantize a model to int8, calibrating it on sample inputs."""
+"""Quantize a model to int8 or int4, with or without sample inputs to calibrate it on."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nnopt.cli.choices import add_model, chosen_options, chosen_source, note
 from nnopt.errors import UsageError
-from nnopt.quantization.settings import IO_TYPES, METHODS, PERCENTILE, Settings
+from nnopt.quantization.settings import ACTIVATIONS, IO_TYPES, METHODS, PERCENTILE, WEIGHT_TYPES, Settings
 from nnopt.reports.terminal import fitted
 from nnopt.support.progress import Progress, progress_display
 from nnopt.support.serialization import to_json
@@ -24,11 +24,19 @@ def grammar(parser: ArgumentParser) -> None:
     add(
         "--calibration",
         type=Path,
-        required=True,
         metavar="PATH",
-        help="sample inputs: an .npz or .npy file, or a folder of them",
+        help="sample inputs: an .npz or .npy file, or a folder of them; "
+        "with none, scales are found at run time and errors measured on synthetic inputs",
     )
-    add("-o", "--output", type=Path, required=True, metavar="FILE", help=".mlir, or QDQ .onnx")
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help=".mlir or .onnx")
+    add("--weights", choices=WEIGHT_TYPES, default="int8", help="the type of dense layers' weights")
+    add(
+        "--activations",
+        choices=ACTIVATIONS,
+        default="auto",
+        help="scales from calibration, or found at run time (default: static, "
+        "except without samples and in a transformer's dense layers)",
+    )
     add("--method", choices=METHODS, help="how ranges are chosen (default: minmax)")
     add("--percentile", type=float, metavar="P", help=f"for that method (default {PERCENTILE})")
     add(
@@ -105,6 +113,8 @@ def _settings(arguments: Namespace) -> Settings:
     if has_percentile and arguments.method not in (None, "percentile"):
         raise UsageError(f"--percentile does not go with --method {arguments.method}")
     return Settings(
+        weights=arguments.weights,
+        activations=arguments.activations,
         method=arguments.method or ("percentile" if has_percentile else "minmax"),
         percentile=arguments.percentile if has_percentile else PERCENTILE,
         per_channel=not arguments.per_tensor,

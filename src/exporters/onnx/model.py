@@ -122,6 +122,7 @@ def _without_constants(module: ModuleOp) -> tuple[ModelProto, dict[str, Array]]:
     model = onnx.ModelProto(
         ir_version=helper.find_min_ir_version_for(opsets), opset_import=opsets, graph=proto
     )
+    model.opset_import.extend(helper.make_opsetid(name, 1) for name in sorted(shared.domains))
     model.producer_name = _PRODUCER
     specs = (describe_tensor(name, nn.type_of(value)) for name, value in graph.outputs.items())
     add_labels(model, labels_for(module, specs), shared.tensor_names)

@@ -86,6 +86,8 @@ class Shared:
     literals: dict[tuple[DType, tuple[int, ...], bytes], str] = field(default_factory=dict)
     transposes: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
     opset: int = BASE_OPSET
+    domains: set[str] = field(default_factory=set)
+    """The nodes use these operator sets beside the standard one, each in its first version."""
 
 
 class GraphWriter:

@@ -14,6 +14,7 @@ from nnopt.dialects import nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import NAMES
 from nnopt.dialects.nn.encodings import describe_tensors
+from nnopt.dialects.nn.known_values import constant_value
 from nnopt.dialects.quantization_report import FloatEntry, InterfaceEntry, Report, TensorEntry
 from nnopt.transforms.integer.interface import producer_qparams
 from nnopt.transforms.integer.matching import Layer, is_bytes, is_move
@@ -24,9 +25,10 @@ def survey(module: ModuleOp) -> Report:
     ops = [op for op in module.walk() if isinstance(op, nn.TensorOp)]
     floats = {layer_names(op)[0]: (op, reason) for op in ops if (reason := _why_in_float(op))}
     products = [op for op in ops if isinstance(op, Layer | nn.PackedMatmulOp)]
+    products = [op for op in products if not _is_rotation(op)]
     return Report(
         products=len(products),
-        integer_products=sum(op.type.dtype.kind != "f" for op in products),
+        integer_products=sum(op.type.dtype.kind != "f" or _multiplies_bytes(op) for op in products),
         interface=tuple(_interface(module)),
         tensors=tuple(_tensors(ops)),
         float_layers=tuple(FloatEntry(name, kind(op), why) for name, (op, why) in floats.items()),
@@ -68,7 +70,10 @@ def _why_in_float(op: nn.TensorOp) -> str | None:
     if op.type.dtype.kind != "f" or isinstance(op, nn.QuantizedOp | nn.ConstantOp) or is_move(op):
         return None
     if isinstance(op, nn.PackedMatmulOp):
-        return "the model quantizes only its weights, which stay packed"
+        reason = "the model quantizes only its weights, which stay packed"
+        return None if _multiplies_bytes(op) else reason
+    if _is_rotation(op):
+        return None
     if not isinstance(op, Layer):
         is_encoded = all(isinstance(use.operation, nn.QuantizeOp) for use in op.result.uses)
         is_paired = op.result.first_use and is_encoded and any(map(_decoder, op.operands))
@@ -82,6 +87,20 @@ def _why_in_float(op: nn.TensorOp) -> str | None:
         if not is_bytes(quantized):
             return f"it reads {NAMES[nn.type_of(quantized).dtype]}, and integer layers take bytes"
     return "its scales are not constants that hold for a whole sum, or the sum could overflow"
+
+
+def _is_rotation(op: nn.TensorOp) -> bool:
+    """Tell whether a product only mixes the elements of the blocks that a layer then quantizes."""
+    if not isinstance(op, nn.MatmulOp) or constant_value(op.input) is None:
+        return False
+    value: SSAValue = op.result
+    while isinstance(view := value.get_user_of_unique_use(), nn.ReshapeOp):
+        value = view.result
+    return {type(use.operation) for use in value.uses} == {nn.AbsOp, nn.QuantizeOp}
+
+
+def _multiplies_bytes(op: nn.TensorOp) -> bool:
+    return isinstance(op, nn.PackedMatmulOp) and _decoder(op.input) is not None
 
 
 def _decoder(value: SSAValue) -> nn.DequantizeOp | None:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from xdsl.ir import SSAValue
+
 from nnopt.dialects import nn
 from nnopt.dialects.dots import I8
 from nnopt.dialects.dtypes import U8
 from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.decompositions.padding import pad_axis
 from nnopt.dialects.nn.decompositions.quantization import dequantize, quantize
+from nnopt.dialects.nn.known_values import scalar_constant
+
+_STEPS = 127
 
 
 def packed_matmul(
@@ -35,6 +40,28 @@ def packed_matmul(
     return product if bias is None else product + bias
 
 
+def unrounded_input(op: nn.PackedMatmulOp) -> SSAValue | None:
+    """Return the blocks that `rounds_input` rounded for this product, if it was built so."""
+    view = op.input.owner
+    decoded = view.input.owner if isinstance(view, nn.ReshapeOp) else None
+    if not isinstance(decoded, nn.DequantizeOp) or decoded.zero_point is not None:
+        return None
+    encoded, scales = decoded.input.owner, decoded.scale.owner
+    if not isinstance(encoded, nn.QuantizeOp) or encoded.scale is not decoded.scale:
+        return None
+    if encoded.type.dtype != I8 or scalar_constant(encoded.zero_point) != 0:
+        return None
+    if not isinstance(scales, nn.DivOp) or scalar_constant(scales.rhs) != _STEPS:
+        return None
+    peaks, shape = scales.lhs.owner, nn.type_of(encoded.input).shape
+    if not isinstance(peaks, nn.ReduceOp) or not isinstance(sizes := peaks.input.owner, nn.AbsOp):
+        return None
+    is_by_block = (peaks.kind.data, peaks.axes.data) == ("max", (len(shape) - 1,))
+    length = nn.type_of(op.codes).shape[2] * (8 // op.bits.data)
+    fits = is_by_block and sizes.input is encoded.input and shape[-1] == length
+    return encoded.input if fits else None
+
+
 def _rounded_to_bytes(rows: Tensor) -> Tensor:
-    scales = abs(rows).reduce("max", [-1]) / 127
+    scales = abs(rows).reduce("max", [-1]) / _STEPS
     return dequantize(quantize(rows, scales, None, I8), scales, None)

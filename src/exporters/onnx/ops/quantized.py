@@ -6,9 +6,13 @@ import numpy as np
 
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, I32, I64, U8, U32
-from nnopt.dialects.nn.known_values import constant_value
+from nnopt.dialects.nn.decompositions.packed_products import unrounded_input
+from nnopt.dialects.nn.known_values import constant_value, scalar_constant
 from nnopt.exporters.onnx.ops.elementwise import by_formula
 from nnopt.exporters.onnx.writer import GraphWriter, exports
+
+_ONNXRUNTIME = "com.microsoft"
+_BLOCK_SIZES = (16, 32, 64, 128, 256)
 
 
 @exports(nn.QuantizeOp, nn.DequantizeOp)
@@ -55,6 +59,34 @@ def lookup(op: nn.LookupOp, g: GraphWriter) -> str:
 
 @exports(nn.PackedMatmulOp)
 def packed_matmul(op: nn.PackedMatmulOp, g: GraphWriter) -> str:
+    return _matmul_n_bits(op, g) or _unpacking_matmul(op, g)
+
+
+def _matmul_n_bits(op: nn.PackedMatmulOp, g: GraphWriter) -> str | None:
+    """Write onnxruntime's operator for a product that rounds its input's blocks as that one does."""
+    bits, blocks = op.bits.data, unrounded_input(op)
+    codes, scales = constant_value(op.codes), constant_value(op.scales)
+    if blocks is None or codes is None or scales is None or scales.shape != codes.shape[:2]:
+        return None
+    length = codes.shape[2] * 8 // bits
+    if length not in _BLOCK_SIZES or scalar_constant(op.zero_points) != 1 << bits - 1:
+        return None
+    g.shared.domains.add(_ONNXRUNTIME)
+    return g.node(
+        "MatMulNBits",
+        g.reshape(g[blocks], nn.type_of(op.input).shape),
+        g[op.codes],
+        g[op.scales],
+        domain=_ONNXRUNTIME,
+        K=codes.shape[1] * length,
+        N=len(codes),
+        bits=bits,
+        block_size=length,
+        accuracy_level=4,
+    )
+
+
+def _unpacking_matmul(op: nn.PackedMatmulOp, g: GraphWriter) -> str:
     """Standard ONNX has to unpack the weights first."""
     bits, (columns, blocks, length) = op.bits.data, nn.type_of(op.codes).shape
     values = g[op.codes]
