@@ -72,7 +72,8 @@ def make_text(
             return opencl_text(module)
         if isinstance(target, Cuda):
             return cuda_text(module, target, form)
-        return cpu_text(module, as_library(target).cpu, form)
+        library = as_library(target)
+        return cpu_text(module, library.cpu, form, library.is_bare)
 
 
 @contextmanager

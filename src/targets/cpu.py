@@ -76,6 +76,8 @@ class Cpu(Target):
     def generator(self) -> CodeGenerator:
         # LLVM would split `vpdpwssd` in two to shorten a chain, but a tile has many chains.
         features = self.features + ",+fast-dpwssd" * (self.machine.dot == "vnni")
+        # It would guard each division with a test for 32 bits, which Zen's divider makes itself.
+        features += ",-idivq-to-divl" * self.llvm_cpu.startswith("znver")
         return CodeGenerator(self.triple, self.llvm_cpu, features)
 
     def parse(self, text: str) -> llvm.ModuleRef:

@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.lowering.llvm.assembly import assembly_of
 from nnopt.lowering.llvm.convert import Conversion, LoopToLlvmPass
+from nnopt.lowering.llvm.loop_inputs import freeze_loop_inputs
 from nnopt.lowering.llvm.select_dots import SelectDotsPass
 from nnopt.lowering.manifest import stored_manifest, take_weights
 from nnopt.runtime.cpu.native import NativeProgram
@@ -29,8 +30,8 @@ class ObjectStore(Protocol):
     def store(self, objects: Mapping[str, bytes]) -> None: ...
 
 
-def cpu_text(module: ModuleOp, cpu: Cpu, form: str) -> str:
-    text = _assembly(module)
+def cpu_text(module: ModuleOp, cpu: Cpu, form: str, is_bare: bool) -> str:
+    text = _assembly(module, is_bare)
     return cpu.assembly(text) if form == "asm" else str(cpu.parse(text))
 
 
@@ -60,7 +61,8 @@ def cpu_program_of_loops(
             known = cache.load(conversion.kernels) if cache else {}
             missing = [key for key in conversion.kernels if key not in known]
             for key in missing:
-                queue.submit(cpu.generator, assembly_of(dots.select(conversion.kernel_alone(key))))
+                kernel = freeze_loop_inputs(dots.select(conversion.kernel_alone(key)))
+                queue.submit(cpu.generator, assembly_of(kernel))
             program = assembly_of(conversion.program_alone())
             entry = hashlib.sha256(program.encode()).hexdigest()
             known |= cache.load([entry]) if cache else {}
@@ -86,7 +88,9 @@ def _program(module: ModuleOp, cpu: Cpu, weights: Weights, objects: list[bytes])
     return NativeProgram(stored_manifest(module), weights, tuple(objects), pool, cpu.threads)
 
 
-def _assembly(module: ModuleOp) -> str:
+def _assembly(module: ModuleOp, is_bare: bool = False) -> str:
+    """A board has few registers and small kernels, so there LLVM may regroup all addresses."""
     from nnopt.lowering.llvm.from_dialect import definitions_of  # It loads the llvm dialect.
 
-    return assembly_of(definitions_of(module.ops))
+    definitions = definitions_of(module.ops)
+    return assembly_of(definitions if is_bare else freeze_loop_inputs(definitions))

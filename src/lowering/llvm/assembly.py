@@ -163,7 +163,7 @@ _INSTRUCTIONS: dict[str, Callable[[Value], str]] = {
     **dict.fromkeys(code.CASTS, lambda x: f"{x.opcode} {_typed(x.operands)} to {x.type.text}"),
     **dict.fromkeys(("icmp", "fcmp"), lambda x: f"{x.opcode} {x.detail} {_pair(x)}"),
     **dict.fromkeys(
-        ("fneg", "select", "insertelement", "extractelement"),
+        ("fneg", "freeze", "select", "insertelement", "extractelement"),
         lambda x: f"{x.opcode} {_typed(x.operands)}",
     ),
     "alloca": lambda x: f"alloca {x.detail[0].text}, {_typed(x.operands)}{_align(x.detail[1])}",

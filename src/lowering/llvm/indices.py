@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from nnopt.dialects import index, loop
@@ -43,6 +44,7 @@ class Indices:
         self.extents: dict[str, Index] = {}
         self._variables: dict[str, tuple[Value, int]] = {}
         self._answers: dict[Hashable, Any] = {}
+        self._depths: dict[frozenset[str], int] = {}
 
     def remembered(self, question: Callable[..., T], *args: Hashable) -> T:
         """Asks only once, for as long as the same variables are in scope."""
@@ -61,7 +63,7 @@ class Indices:
 
     def depth(self, expression: Index) -> int:
         """Gives the depth of the innermost scope that an expression depends on."""
-        return max([self._variables[name][1] for name in index.variables(expression)], default=0)
+        return 0 if isinstance(expression, int) else self._depth_of(expression.variables)
 
     def _substitute(self, expression: Index, values: tuple[tuple[str, Index], ...]) -> Index:
         return index.substitute(expression, dict(values), self.extents)
@@ -73,10 +75,10 @@ class Indices:
     def bound(self, name: str, value: Value, extent: Index) -> Iterator[None]:
         """Let a variable, defined in the current scope, have a value."""
         self._variables[name], self.extents[name] = (value, self.function.depth), extent
-        outer, self._answers = self._answers, {}
+        outer, self._answers, self._depths = (self._answers, self._depths), {}, {}
         yield
         del self._variables[name], self.extents[name]
-        self._answers = outer
+        self._answers, self._depths = outer
 
     def lane_number(self, lanes: int) -> Expr:
         """A variable that is 0, 1, 2 and so on across a vector."""
@@ -109,27 +111,38 @@ class Indices:
         return self.function.once(("below", expression, limit), compare, depth)
 
     def _sum(self, expression: Expr) -> Value:
-        addends = sorted(index.addends(expression), key=self._order)
-        if len(addends) > 1:
-            # One term at a time shares the most, but would recurse too deep for a long sum.
-            cut = -1 if len(addends) <= 16 else len(addends) // 2
-            parts = (self.value(index.total(part)) for part in (addends[:cut], addends[cut:]))
-            return self.function.binary("add", *parts)
-        ((monomial, coefficient),) = expression.terms
-        factors = [self._atom(atom) for atom in monomial]
-        if coefficient != 1:
-            factors.append(self.function.integer(coefficient))
-        return reduce(partial(self.function.binary, "mul"), factors)
+        """Adds outer terms first and the constant last, so that partial sums are shared."""
+        terms = sorted(((self._product(x), factor) for x, factor in expression.terms), key=_depth)
+        integer, total, depth = self.function.integer, None, 0
+        for (term, depth), factor in terms:
+            opcode = "sub" if factor < 0 and total is not None else "add"
+            if (scale := -factor if opcode == "sub" else factor) != 1:
+                term = self._shared("mul", term, integer(scale), depth)
+            total = term if total is None else self._shared(opcode, total, term, depth)
+        assert total is not None
+        constant = expression.constant
+        return self._shared("add", total, integer(constant), depth) if constant else total
 
-    def _order(self, addend: Index) -> tuple[bool, int]:
-        """Sorts outer terms first and the constant last, so that partial sums are shared."""
-        return isinstance(addend, int), self.depth(addend)
+    def _product(self, monomial: tuple[Atom, ...]) -> tuple[Value, int]:
+        """Gives the product of some atoms, and the depth of the scope that it depends on."""
+        factors = [(self._atom(atom), self._depth_of(atom.variables)) for atom in monomial]
+        (product, depth), *others = sorted(factors, key=itemgetter(1))
+        for factor, depth in others:
+            product = self._shared("mul", product, factor, depth)
+        return product, depth
+
+    def _shared(self, opcode: str, a: Value, b: Value, depth: int) -> Value:
+        return self.function.once((opcode, a, b), lambda: self.function.binary(opcode, a, b), depth)
+
+    def _depth_of(self, names: frozenset[str]) -> int:
+        if (depth := self._depths.get(names)) is None:
+            depth = self._depths[names] = max([self._variables[x][1] for x in names], default=0)
+        return depth
 
     def _atom(self, atom: Atom) -> Value:
         if atom.kind == "variable":
             return self._variables[atom.name][0]
-        depth = max(map(self.depth, atom.args), default=0)
-        return self.function.once(atom, lambda: self._compute(atom), depth)
+        return self.function.once(atom, lambda: self._compute(atom), self._depth_of(atom.variables))
 
     def _compute(self, atom: Atom) -> Value:
         function = self.function
@@ -140,7 +153,7 @@ class Indices:
             return reduce(pick, map(self.value, atom.args))
         # A hoisted division may run although its loop, over an empty tensor, does not.
         a, b = self.value(atom.args[0]), self.value(index.maximum(atom.args[1], 1))
-        if self.at_most(0, atom.args[0]):
+        if self.at_most(0, atom.args[0]) or _is_never_negative(atom.args[0]):
             return function.binary("udiv" if atom.kind == "floordiv" else "urem", a, b)
         remainder = function.binary("srem", a, b)
         sign_bit = function.integer(function.index.bits - 1)
@@ -148,3 +161,27 @@ class Indices:
         if atom.kind == "floordiv":
             return function.binary("add", function.binary("sdiv", a, b), sign)
         return function.binary("add", remainder, function.binary("and", sign, b))
+
+
+def _depth(term: tuple[tuple[Value, int], int]) -> int:
+    return term[0][1]
+
+
+@lru_cache(maxsize=1024)
+def _is_never_negative(expression: Index) -> bool:
+    """Sees what bounds miss in the start of an overlapped tile, `min(n - min(8, n), 8 * i)`."""
+    if isinstance(expression, int):
+        return expression >= 0
+    for monomial, factor in expression.terms:
+        if factor < 0 and len(monomial) == 1 and (least := monomial[0]).kind == "min":
+            rest = expression - factor * index.of_atom(least)
+            return any(_is_never_negative(rest + factor * arg) for arg in least.args)
+    return expression.constant >= 0 and all(
+        factor > 0 and all(map(_is_natural, monomial)) for monomial, factor in expression.terms
+    )
+
+
+def _is_natural(atom: Atom) -> bool:
+    if atom.kind in ("min", "max"):
+        return (all if atom.kind == "min" else any)(map(_is_never_negative, atom.args))
+    return atom.kind != "floordiv" or _is_never_negative(atom.args[0])

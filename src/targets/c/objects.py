@@ -49,7 +49,7 @@ def model_object(
         support.append(template("one_thread.ll"))
     if stored_manifest(module).needs_entropy:
         support.append(template("board_entropy.ll" if target.is_bare else "system_entropy.ll"))
-    linked = cpu.parse(cpu_text(module, cpu, "llvm-ir"))
+    linked = cpu.parse(cpu_text(module, cpu, "llvm-ir", target.is_bare))
     linked.link_in(cpu.parse("\n".join(support)))
     for value in (*linked.functions, *linked.global_variables):
         if value.name in _EXPORTS:
