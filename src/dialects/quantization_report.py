@@ -129,7 +129,11 @@ class Report:
         floats = ((x.name, x.op, x.reason) for x in self.float_layers)
         sections = (
             _table(("tensor", "kind", "min", "max", "scale", "zero point"), tensors, words=2),
-            _table((f"{self._integers} layer", "op", "SNR alone (dB)", "accumulated (dB)"), layers, words=2),
+            _table(
+                (f"{self._integers} layer", "op", "SNR alone (dB)", "accumulated (dB)"),
+                layers,
+                words=2,
+            ),
             _table(("left in float", "op", "reason"), floats, words=3),
             self.summary(),
         )

@@ -60,11 +60,10 @@ class BlockProduct(DynamicLayer):
     format: BlockFormat
 
     def build(self, op: nn.TensorOp, operands: Sequence[Tensor]) -> Tensor:
-        x, _, *bias = operands
+        x, bias = self._rotated(operands[0]), next(iter(operands[2:]), None)
         zero_point, bits = self.format.zero_point, self.format.bits
         codes, scales = self.constants()
-        x = self._rotated(x)
-        return packed_matmul(x, codes, scales, zero_point, bits, *bias[:1], rounds_input=True)
+        return packed_matmul(x, codes, scales, zero_point, bits, bias, rounds_input=True)
 
     def _rotated(self, x: Tensor) -> Tensor:
         """The input takes the division by the matrix's order, so its sums cannot overflow."""

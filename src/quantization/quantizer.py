@@ -115,7 +115,9 @@ class _Job:
         try:
             samples = synthetic_samples(self.module, feedback_of(self.module).inputs)
             attempt = self.calibrated(plan, samples)
-            if not any(np.isnan(x).any() for run in self._expected for x in run if is_float(x.dtype)):
+            if not any(
+                np.isnan(x).any() for run in self._expected for x in run if is_float(x.dtype)
+            ):
                 return attempt
             self._unmeasured = "its outputs hold NaN"
         except InputError as error:
@@ -133,7 +135,9 @@ class _Job:
         shared: dict[Hashable, DynamicLayer] = {}
         for op in (x for x in plan.dynamic if x not in self._dynamic):
             self.progress(f"quantizing weights: layer {len(self._dynamic) + 1}")
-            key = op if isinstance(op, nn.ConvOp) else (op.name, nn.constant_blob(stored_weights(op)))
+            key = (
+                op if isinstance(op, nn.ConvOp) else (op.name, nn.constant_blob(stored_weights(op)))
+            )
             if key not in shared:
                 shared[key] = dynamic_layer(op, self.settings)
             self._dynamic[op] = shared[key]
@@ -222,7 +226,10 @@ class _Job:
         )
 
     def _tensors(self, scheme: Scheme) -> Iterator[TensorEntry]:
-        values = [*self.graph.block.args, *(x for op in self.graph.block.walk() for x in op.results)]
+        values = [
+            *self.graph.block.args,
+            *(x for op in self.graph.block.walk() for x in op.results),
+        ]
         for value in values:
             if isinstance(op := value.owner, Operation) and op in scheme.weights:
                 yield _weights_entry(stored_weights(op), scheme.weights[op].scale, self.graph)

@@ -10,7 +10,14 @@ from pathlib import Path
 
 from nnopt.cli.choices import add_model, chosen_options, chosen_source, note
 from nnopt.errors import UsageError
-from nnopt.quantization.settings import ACTIVATIONS, IO_TYPES, METHODS, PERCENTILE, WEIGHT_TYPES, Settings
+from nnopt.quantization.settings import (
+    ACTIVATIONS,
+    IO_TYPES,
+    METHODS,
+    PERCENTILE,
+    WEIGHT_TYPES,
+    Settings,
+)
 from nnopt.reports.terminal import fitted
 from nnopt.support.progress import Progress, progress_display
 from nnopt.support.serialization import to_json

@@ -253,7 +253,7 @@ def test_a_transformer_block_with_an_embedding():
     x = g.op("Add", x, g.op("MatMul", g.op("Softmax", scores, name="shares"), v))
     hidden = g.op("Gelu", g.op("Add", g.op("MatMul", x, g.normal(16, 32) / 4), g.normal(32)))
     g.output("y", "MatMul", hidden, g.normal(32, 16))
-    small, feeds = quantized(g), {"ids": i64([[5, 0, 199, 7, -3]])}
+    small, feeds = quantized(g, activations="static"), {"ids": i64([[5, 0, 199, 7, -3]])}
     report = nnopt.quantization_report(small)
     assert sum(products(small)) == 5
     assert {"norm", "scores", "shares"} <= reasons(small).keys()

@@ -63,7 +63,7 @@ def packed_matmul(op: nn.PackedMatmulOp, g: GraphWriter) -> str:
 
 
 def _matmul_n_bits(op: nn.PackedMatmulOp, g: GraphWriter) -> str | None:
-    """Write onnxruntime's operator for a product that rounds its input's blocks as that one does."""
+    """Write onnxruntime's operator, if the product rounds its input's blocks in the same way."""
     bits, blocks = op.bits.data, unrounded_input(op)
     codes, scales = constant_value(op.codes), constant_value(op.scales)
     if blocks is None or codes is None or scales is None or scales.shape != codes.shape[:2]:
