@@ -24,7 +24,6 @@ from nnopt.dialects.primitives import TRANSCENDENTALS
 from nnopt.lowering.analysis.contractions import (
     OperandLoads,
     decoded_loads,
-    decoding_steps,
     integer_loads,
     operand_loads,
     reads_words,
@@ -37,6 +36,13 @@ from nnopt.lowering.schedules.cpu.microkernel import (
     itemsize,
     register_tile,
 )
+from nnopt.lowering.schedules.cpu.stripes import (
+    spare_single_row,
+    split_steps,
+    split_stripes,
+    suits_stripes,
+)
+from nnopt.lowering.schedules.cpu.wide_padding import pays_to_trim, trim_window
 from nnopt.lowering.schedules.dots import best_dot, multiply_singly
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives.decoding import decode, decode_if_full
@@ -104,30 +110,43 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     in_words = _lies_in_words(match, best_dot(plan, (match.a, match.b)))
     dot = _split_for_dot(plan, match, has_rows=bool(rows))
     word = match.reduction.names[-1:] if dot else []
-    # One instruction, as for float16, hides among the tile's own. More are worth doing only once.
-    is_quantized = operand_loads(match.reduction) is None and decoding_steps(match.reduction) > 1
-    decodes = is_quantized and plan.size(*rows) >= MANY_ROWS
-    spare = dot.spare_registers if dot else DECODING_REGISTERS * is_quantized
+    decodes = match.is_quantized and plan.size(*rows) >= MANY_ROWS
+    spare = dot.spare_registers if dot else DECODING_REGISTERS * match.is_quantized
     registers = plan.machine.vector_registers - spare
     tile = register_tile(registers, plan.size(*rows), vectors, plan.preferences.tile_rank)
     panel, lane = plan.split(match.column, tile.vectors * lanes, "panel", "lane")
-    blocks, tiles, tile_rows = block_rows(plan, match, rows, tile, batch, panel, lane)
+    is_far = not plan.can_pack(match.b) and _is_far_apart(plan, match, lane)
+    height, stripe = plan.size(*rows), None
+    trims = pays_to_trim(plan, match, rows, tile.rows)
+    blocks, tiles, tile_rows = block_rows(
+        plan, match, rows, tile, batch, panel, lane, is_far, trims
+    )
     plan.reorder([*batch, *blocks, panel, *tiles, *tile_rows, lane])
-    plan.run_in_parallel(nest, [*batch, *blocks, panel])
     position, packs = plan.argument_of(match.b), plan.can_pack(match.b)
+    is_one_or_many = height == 1 or height >= COPIED_ROWS
+    if is_far and is_one_or_many and suits_stripes(plan, match, panel, tile_rows, lane):
+        stripe, panel = split_stripes(plan, panel, height == 1)
+    plan.run_in_parallel(nest, [*batch, *blocks, stripe or panel])
     lies_badly = not in_words and (bool(dot) or not is_contiguous(match.b, lane))
-    lies_badly |= plan.size(*tiles, *tile_rows) >= COPIED_ROWS and _is_far_apart(plan, match, lane)
+    lies_badly |= is_far and height >= COPIED_ROWS
     copies = position is not None and tiles and not packs and lies_badly
+    # A panel that L2 cannot hold is copied a chunk at a time, once the sum has been cut.
+    copies_chunks = copies and is_far and not dot and _outgrows_l2(plan, match, lane)
     if copies:
         within = panel
         if along_sum and index.symbols(plan.extent(tile_rows[0])):
             within = _spare_few_rows(plan, match, panel, tile_rows[0], lanes)
-        _copy_panels(plan, match, within, lane, word, lanes)
+        elif stripe:
+            spare_single_row(plan, match, stripe, [panel, *tiles, *tile_rows, lane])
+        if not copies_chunks:
+            _copy_panels(plan, match, within, lane, word, lanes)
+    chunks = split_steps(plan, match.summed[0]) if stripe and not copies else None
     if not dot:
         multiply_singly(plan, match.reduction)
     _unroll_sum(plan, match.reduction, tile, word)
     element_bytes = loop.dtype_of(match.reduction.result).itemsize if decodes else itemsize(match.b)
-    chunks = None if copies else _cut_long_sum(plan, match, tiles, lane, element_bytes)
+    if copies_chunks or not (copies or stripe):
+        chunks = _cut_long_sum(plan, match, tiles, lane, element_bytes)
     for scales in match.scales:
         if plan.can_pack(scales) and lane in index.variables(scales.offset):
             plan.pack(scales, lane)
@@ -141,7 +160,9 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     plan.step("vectorize", lane, 2 * lanes if in_pairs and 1 < lanes <= 8 else lanes)
     summed = [name for name in match.reduction.names if name != chunks]
     if chunks is not None:
-        plan.step(chunk.__name__, chunks, panel)
+        plan.step(chunk.__name__, chunks, panel if copies else stripe or panel)
+        if copies_chunks:
+            _copy_chunks(plan, position, chunks, lane, lanes)
     if decodes:
         assert position is not None
         _decode_panels(plan, position, chunks or panel, tile_rows[0], [*summed, lane], lanes)
@@ -152,7 +173,23 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     if packs and streams and plan.preferences.prefetches and lanes > 1:
         assert position is not None
         plan.step("prefetch", position, chunks or panel, *tiles)
+    if trims:
+        trim_window(plan, *tile_rows)
     return True
+
+
+def _outgrows_l2(plan: CpuPlan, match: Contraction, lane: str) -> bool:
+    is_large = plan.size(*match.summed, lane) * itemsize(match.b) > plan.machine.l2_bytes // 2
+    return is_large and is_contiguous(match.b, lane)
+
+
+def _copy_chunks(plan: CpuPlan, position: int | None, chunks: str, lane: str, lanes: int) -> None:
+    (reduction,) = (op for op in plan.state.loop_of(chunks).walk() if isinstance(op, loop.ReduceOp))
+    assert position is not None
+    (load,) = (op for op in plan.state.loads_of(position) if reduction.is_ancestor(op))
+    used = [name for name in reduction.names if name in index.variables(load.offset)]
+    plan.step("cache", position, chunks, *used, lane)
+    plan.step("vectorize", f"{lane}_copy{position}", lanes)
 
 
 def _is_far_apart(plan: CpuPlan, match: Contraction, lane: str) -> bool:
@@ -163,7 +200,7 @@ def _is_far_apart(plan: CpuPlan, match: Contraction, lane: str) -> bool:
     is_float = loop.dtype_of(match.reduction.result).kind == "f"
     is_wide = index.symbols(stride) or index.size_hint(stride) > 4 * plan.size(lane)
     panel_bytes = plan.size(*match.summed, lane) * itemsize(match.b)
-    return is_float and bool(is_wide) and LARGE_PANEL <= panel_bytes <= plan.machine.l2_bytes // 2
+    return is_float and bool(is_wide) and panel_bytes >= LARGE_PANEL
 
 
 def _suits_dot_products(plan: CpuPlan, match: Contraction, lanes: int) -> bool:
@@ -338,6 +375,8 @@ def _copy_panels(
         plan.step("unroll", f"{word[0]}_copy{position}")
         plan.step("vectorize", within, lanes)
     elif used and index.stride_along(offset, used[-1]) == 1:
-        plan.transpose_in_squares(f"{used[-1]}_copy{position}", f"{lane}_copy{position}", lanes)
+        copy = f"{used[-1]}_copy{position}", f"{lane}_copy{position}"
+        # Each row of the operand is a stream, so a few are read to their ends before the next.
+        plan.reorder(plan.transpose_in_squares(*copy, lanes)[:-3:-1])
     else:
         plan.step("vectorize", f"{lane}_copy{position}", lanes)

@@ -176,6 +176,22 @@ def overlap(state: ScheduleState, axis: str, factor: int, outer: str, inner: str
     state.replace_axes([axis], tiles, {axis: start + index.variable(inner)})
 
 
+@primitive
+def clamp(state: ScheduleState, axis: str, factor: int, least: int, outer: str, inner: str) -> None:
+    """Like `split`, but the last tile repeats the axis's last iteration until it is full.
+
+    Unlike `overlap`, that also fills a tile from a dynamic axis that turns out shorter than
+    `factor`. Only one that is shorter than `least` stays a short tile.
+    """
+    owner, extent = state.loop_of(axis), state.axis(axis).extent
+    require(0 < least <= factor, "the least length must lie between 1 and the factor")
+    require(can_repeat(owner), "an iteration cannot safely run twice")
+    length = index.minimum(factor, extent + factor * (extent // least))
+    position = index.minimum(factor * index.variable(outer) + index.variable(inner), extent - 1)
+    tiles = [Axis(outer, index.ceil_div(extent, factor)), Axis(inner, length)]
+    state.replace_axes([axis], tiles, {axis: position})
+
+
 def can_repeat(nest: loop.LoopOp) -> bool:
     """Tells whether running an iteration twice leaves the same results."""
     stored = {op.buffer for op in nest.walk() if isinstance(op, loop.StoreOp)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -28,25 +29,30 @@ def few_rows(state: ScheduleState, within: str, row: str) -> None:
     require(isinstance(owner, loop.ForOp), "a reduction cannot have versions")
     later = owner.names[owner.names.index(within) + 1 :]
     require(row in later, f"{row} must follow {within} in its loop")
-    tiles, extents = later[: later.index(row)], state.kernel.extents
+    *between, tiles = later[: later.index(row)] or [""]
+    extents = state.kernel.extents
     extent, height = extents[row], index.bounds(extents[row], extents).high
-    shortens = {*tiles} <= index.variables(extent)
+    shortens = tiles in index.variables(extent)
     is_overlapped = not isinstance(extent, int) and not index.variables(extent)
     require(
-        len(tiles) == 1 and (shortens or is_overlapped) and 0 < height < math.inf,
-        f"{row} must be split off the axis after {within}",
+        bool(tiles) and (shortens or is_overlapped) and 0 < height < math.inf,
+        f"{row} must be split off the axis before it, which must follow {within}",
     )
     # Only a `split` shows that a short first tile is the only one.
-    kept = [] if shortens else [state.axis(*tiles)]
+    kept = [*map(state.axis, between if shortens else [*between, tiles])]
+    require(not shortens or index.variables(extent).isdisjoint(between), "the rows must not vary")
     first = index.substitute(extent, dict.fromkeys(index.variables(extent), 0))
     is_full, place = first // int(height), cut_after(owner, within)
 
     many = place.block.first_op
     assert isinstance(many, loop.ForOp)
     few = many.clone()
-    few.set_axes([loop.Axis(row, (1 - is_full) * first), *kept, *few.axes.data[2:]])
+    count = len(between) + 2
+    few.set_axes([loop.Axis(row, (1 - is_full) * first), *kept, *few.axes.data[count:]])
     if shortens:
-        map_indices(few, lambda i: index.substitute(i, dict.fromkeys(tiles, 0)))
+        map_indices(few, lambda i: index.substitute(i, {tiles: 0}))
     rename_axes(few, "few")
-    many.set_axes([loop.Axis(f"{within}_full", is_full), *many.axes.data])
+    # Overlapping tiles are all full if the first is, so they need no code for a short one.
+    axes = (replace(x, extent=int(height)) if x.name == row else x for x in many.axes.data)
+    many.set_axes([loop.Axis(f"{within}_full", is_full), *(many.axes.data if shortens else axes)])
     Rewriter.insert_op(few, InsertPoint.after(many))
