@@ -21,6 +21,7 @@ from nnopt.errors import (
     UsageError,
 )
 from nnopt.support.forks import delaying_forks
+from nnopt.support.quick_imports import importing_quickly
 
 if TYPE_CHECKING:
     from nnopt.api import build_c, compile, evaluate, load, load_compiled, optimize, save
@@ -115,7 +116,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'nnopt' has no attribute '{name}'")
     homes = (home for home, names in _HOMES.items() if name in names)
     home = next(homes, "compat.onnxruntime.interface")
-    return getattr(importlib.import_module(f"nnopt.{home}"), name)
+    with importing_quickly():
+        return getattr(importlib.import_module(f"nnopt.{home}"), name)
 
 
 def __dir__() -> list[str]:

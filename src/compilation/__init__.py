@@ -27,7 +27,7 @@ from nnopt.sources.files import ModelFiles, WatchedFile
 from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.sources.sniff import Format
 from nnopt.support.api_calls import api_call
-from nnopt.support.garbage_collection import making_long_lived
+from nnopt.support.quick_imports import importing_quickly
 from nnopt.support.system import trim_heap, usable_cores
 from nnopt.targets.cpu import host
 from nnopt.targets.target import is_built_in
@@ -88,7 +88,7 @@ def _compile(
     artifact = cache.artifact(dict(choose_sizes(outline.inputs))) if outline else None
 
     if outline is None or artifact is None:
-        with making_long_lived():
+        with importing_quickly():
             from nnopt.compilation.steps import Steps
 
             steps = Steps(options, cache)

@@ -33,6 +33,7 @@ from nnopt.sources.resolved import ResolvedSource
 from nnopt.sources.sniff import Format
 from nnopt.support import plugins
 from nnopt.support.files import Watch, unwatched
+from nnopt.support.quick_imports import importing_quickly
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -186,7 +187,8 @@ def _read(
             module = restore(read_artifact(source.given), str(source.path or "<pickle>"))
             return specialized(module, wanted)
         case Format.ONNX:
-            from nnopt.importers.onnx import OnnxFrontend
+            with importing_quickly():
+                from nnopt.importers.onnx import OnnxFrontend
 
             file, threads = _onnx_file(source), source.threads
             return OnnxFrontend(file.model, source.path, wanted, watch, finish, file.held, threads)

@@ -35,7 +35,7 @@ from nnopt.runtime.callable import Model
 from nnopt.runtime.labels import with_labels, with_strings
 from nnopt.sources.resolved import ResolvedSource
 from nnopt.sources.sniff import Format
-from nnopt.support.garbage_collection import collector_paused
+from nnopt.support.garbage_collection import collect_unless_first, collector_paused
 from nnopt.support.progress import progress_display
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.signatures import feedback_of
@@ -56,13 +56,16 @@ class Steps:
     def __init__(self, options: Options, cache: ModelCache) -> None:
         self.options, self.cache = options, cache
         self.pipeline = Pipeline.for_options(options)
+        self._has_moved_weights = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Show progress, and put off garbage collection until the end."""
         with progress_display(), collector_paused() as was_running:
             yield
-            if was_running:  # Then it is due in any case, and the heap is about to be trimmed.
+            if was_running and self._has_moved_weights:
+                collect_unless_first()
+            elif was_running:  # It is due in any case, and the heap is about to be trimmed.
                 gc.collect(1)
 
     def import_model(self, source: ResolvedSource) -> tuple[ModuleOp, Outline] | Model:
@@ -142,6 +145,7 @@ class Steps:
             program = make_program(
                 module, options.target, options.observers, options.timed, objects
             )
+        self._has_moved_weights = True
         passes, later = str(self.pipeline), str(self.pipeline.cut_at_lowering()[1])
         return Artifact(program, Build.of(options, passes, later, optimized.tuned), ir)
 

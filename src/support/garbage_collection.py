@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,16 +26,25 @@ def collector_paused() -> Iterator[bool]:
             _pausing_threads.discard(threading.get_ident())
 
 
-@contextmanager
-def making_long_lived() -> Iterator[None]:
-    """Importing modules makes objects that all stay, so they skip the young generations."""
-    imported = len(sys.modules)
-    with collector_paused() as was_running:
-        yield
-        # The caller's young garbage would age too, and its frozen objects would thaw.
-        if was_running and len(sys.modules) > imported and not gc.get_freeze_count():
-            gc.freeze()
-            gc.unfreeze()
+def skip_young_generations() -> None:
+    """Move all objects to the oldest generation, without a look at any of them."""
+    if not gc.get_freeze_count():  # The caller's frozen objects would thaw.
+        gc.freeze()
+        gc.unfreeze()
+
+
+def collect_unless_first() -> None:
+    """Deal with the cycles that a compilation has left, where they hold no weights.
+
+    Freeing them takes a fifteenth of a compilation, and returns no memory to the system. Most
+    processes compile once, so the first one's are left to Python's next full collection.
+    """
+    global _has_left_garbage
+    if _has_left_garbage:
+        gc.collect(1)
+    else:
+        _has_left_garbage = True
+        skip_young_generations()
 
 
 def _resume_collector() -> None:
@@ -46,5 +54,6 @@ def _resume_collector() -> None:
         gc.enable()
 
 
+_has_left_garbage = False
 _pausing_threads: set[int] = set()
 os.register_at_fork(after_in_child=_resume_collector)

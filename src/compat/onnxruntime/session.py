@@ -33,7 +33,7 @@ from nnopt.runtime.interruption import stop_when
 from nnopt.sources import Serialized
 from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.support.api_calls import api_call
-from nnopt.support.garbage_collection import making_long_lived
+from nnopt.support.quick_imports import importing_quickly
 from nnopt.support.progress import progress_display
 
 if TYPE_CHECKING:
@@ -301,14 +301,14 @@ def _on_host(result: object) -> object:
 
 
 def _read_header(source: ResolvedSource) -> Mapping[str, Any]:
-    with making_long_lived():
+    with importing_quickly():
         from nnopt.compilation import readers
 
     return readers.read_header(source)
 
 
 def _make_probe(source: ResolvedSource) -> str:
-    with making_long_lived():
+    with importing_quickly():
         from nnopt.compilation import readers
 
     return readers.read_probe(source, SIZE_PREFIX).hex()
