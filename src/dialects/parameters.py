@@ -17,12 +17,13 @@ from xdsl.printer import Printer
 from nnopt.dialects import syntax
 from nnopt.dialects.dtypes import F64, NAMES, DType, Number
 from nnopt.dialects.index import Expr, Index, Shape
+from nnopt.dialects.operation import Nominal
 from nnopt.errors import UsageError
 
 T = TypeVar("T")
 
 
-class Parameter(Data[T], Generic[T]):
+class Parameter(Data[T], Generic[T], metaclass=Nominal):
     expected: ClassVar[str] = "another value"
 
     @classmethod

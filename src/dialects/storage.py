@@ -23,6 +23,7 @@ from xdsl.ir import Attribute, Operation
 from nnopt.dialects import loop, nn
 from nnopt.dialects.diagnostics import DiagnosticError
 from nnopt.dialects.nn.state import STATE_ATTRIBUTE
+from nnopt.dialects.operation import walk
 from nnopt.dialects.stages import Stage, new_context
 from nnopt.dialects.text import weights
 from nnopt.dialects.text.document import Document, write_resource
@@ -94,7 +95,7 @@ def _print(
         or STATE_ATTRIBUTE in module.attributes
         or Stage.of(module) == Stage.LLVM
         or isinstance(header.get(_WEIGHTS), DenseResourceAttr)
-        or any(map(_carries_sizes, module.walk()))
+        or any(map(_carries_sizes, walk(module)))
     )
     print_module(module, stream, {_VERSION: IntegerAttr(1 + is_new, i64), **header}, generic)
 

@@ -17,6 +17,7 @@ from nnopt.dialects import dtypes, index
 from nnopt.dialects.dtypes import DType, Number
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.index.parser import IndexParser
+from nnopt.dialects.operation import Nominal
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ class Shaped:
         return dtypes.NAMES[self.dtype] + listed(self.shape)
 
 
-class ShapedType(Data[Shaped], TypeAttribute):
+class ShapedType(Data[Shaped], TypeAttribute, metaclass=Nominal):
     """The common ground of tensors and buffers."""
 
     @classmethod

@@ -145,7 +145,7 @@ class Guards:
         given = {*input_symbols({name: nn.type_of(x) for name, x in graph.inputs.items()})}
         zeros: dict[Index, None] = {}
         claims = set()
-        for op in graph.block.walk():
+        for op in graph.walk():
             if isinstance(op, nn.RequireOp | nn.AssertOp) and (claim := claim_in(op.message.data)):
                 if isinstance(op, nn.RequireOp) and index.symbols(op.zero.data) <= given:
                     zeros[op.zero.data] = None

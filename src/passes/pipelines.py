@@ -13,6 +13,7 @@ from itertools import pairwise
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import nn
+from nnopt.dialects.operation import walk
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
 from nnopt.lowering.llvm.select_dots import SelectDotsPass
@@ -150,4 +151,4 @@ def last_stage(target: Target) -> Stage:
 
 
 def is_quantized(module: ModuleOp) -> bool:
-    return any(isinstance(op, nn.QuantizedOp | nn.PackedMatmulOp) for op in module.walk())
+    return any(isinstance(op, nn.QuantizedOp | nn.PackedMatmulOp) for op in walk(module))

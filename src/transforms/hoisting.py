@@ -20,7 +20,7 @@ def hoist_projections(graph: nn.Graph) -> None:
     A recurrent layer projects its input so. One large product reads the weights once, and
     keeps every core busy.
     """
-    for loop in [op for op in graph.block.walk() if isinstance(op, nn.ForOp)]:
+    for loop in [op for op in graph.walk() if isinstance(op, nn.ForOp)]:
         for product in [op for op in loop.body.block.ops if isinstance(op, nn.MatmulOp)]:
             if (row := _projected_row(loop, product)) is not None:
                 _hoist(loop, product, row)

@@ -19,6 +19,7 @@ from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, Rewrite
 
 from nnopt.dialects import nn
 from nnopt.dialects.nn.builder import Tensor, building
+from nnopt.dialects.operation import walk_block
 from nnopt.errors import UsageError
 from nnopt.transforms.patterns import Match, OpPattern
 from nnopt.transforms.replacing import erase_unused, hand_on_sources
@@ -109,7 +110,7 @@ def _of_pattern(
 
 def apply_rewrites(graph: nn.Graph, rewrites: Sequence[Rewrite], repeat: bool = True) -> None:
     """Rewrite until nothing matches or, without `repeat`, in one sweep from first op to last."""
-    size = sum(1 for _ in graph.function.walk())
+    size = len(list(graph.walk()))
     # Moving each op past every other is the most that rewrites which do end could take.
     pattern = _ByOpType(rewrites, budget=1000 + size * size)
     if _Walker(pattern, apply_recursively=repeat).rewrite_region(graph.function.body):
@@ -121,7 +122,8 @@ class _Walker(PatternRewriteWalker):
 
     def _populate_worklist(self, op: Operation | Region | Block) -> None:
         """A sweep visits only the ops that some rewrite is for."""
-        for inner in reversed(list(op.walk())):
+        assert isinstance(op, Region)
+        for inner in reversed(list(walk_block(op.block))):
             if self.pattern.candidates(type(inner)):
                 self._worklist.push(inner)
 

@@ -69,7 +69,7 @@ class WinogradPass(FamilyPass):
     name = "winograd"
 
     def transform(self, graph: nn.Graph) -> None:
-        convs = (op for op in graph.block.walk() if isinstance(op, nn.ConvOp))
+        convs = (op for op in graph.walk() if isinstance(op, nn.ConvOp))
         layers = {conv: layer for conv in convs if (layer := _WinogradConv.of(conv))}
         # A kernel cannot reach into a branch, so the ops that fuse with a layer go in with it.
         groups = fusion_groups(graph, {}) if layers else []

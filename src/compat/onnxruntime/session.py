@@ -33,8 +33,8 @@ from nnopt.runtime.interruption import stop_when
 from nnopt.sources import Serialized
 from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.support.api_calls import api_call
-from nnopt.support.quick_imports import importing_quickly
 from nnopt.support.progress import progress_display
+from nnopt.support.quick_imports import importing_quickly
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

@@ -14,6 +14,7 @@ from nnopt.dialects.debug_info.history import SourceNode, SourceOp, amend_histor
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.known_values import Constness
 from nnopt.dialects.nn.tracing import trace
+from nnopt.dialects.operation import walk
 from nnopt.support.memo import Memo
 
 _CONVERSIONS = ("cast", "bitcast")
@@ -92,9 +93,9 @@ def count_source_flops(graph: nn.Graph) -> None:
 def noting_removals(module: ModuleOp, remover: str) -> Iterator[None]:
     """Around a pass: put down to it the source nodes that it leaves without an op."""
     count_source_flops(nn.Graph.of(module))
-    before = provenance.sources(*module.walk())
+    before = provenance.sources(*walk(module))
     yield
-    provenance.flatten(ops := list(module.walk()))
+    provenance.flatten(ops := list(walk(module)))
     removed = dict.fromkeys(set(before).difference(provenance.sources(*ops)), remover)
     amend_history(module, removed_by={**history_of(module).removed_by, **removed})
 
@@ -114,7 +115,7 @@ def _nodes_named_in(graph: nn.Graph, constants: Constness) -> tuple[SourceNode, 
     """The source nodes of a module that no importer made, as far as its locations tell."""
     nodes: dict[str, SourceNode] = {}
     places: dict[str, int] = {}
-    for op in graph.block.walk():
+    for op in graph.walk():
         if not (names := provenance.sources(op)):
             continue
         reads = tuple(name for operand in op.operands for name in _makers(operand))

@@ -73,15 +73,25 @@ class Expr:
     _text: str
 
     def __new__(cls, terms: tuple[tuple[Monomial, int], ...], constant: int) -> Expr:
-        if (known := _interned.get((terms, constant))) is not None:
+        key = terms, constant
+        if (entry := _interned.get(key)) and (known := entry()) is not None:
             return known
-        self = super().__new__(cls)
+        self = object.__new__(cls)
         self.terms, self.constant, self._text = terms, constant, ""
-        factors = [atom for monomial, _ in terms for atom in monomial]
-        self.variables = _NONE.union(*[atom.variables for atom in factors]) or _NONE
-        self.symbols = _NONE.union(*[atom.symbols for atom in factors]) or _NONE
-        with _interning:
-            return _interned.setdefault((terms, constant), self)
+        names = sizes = _NONE  # Most expressions share these sets with one of their atoms.
+        for monomial, _ in terms:
+            for atom in monomial:
+                if not atom.variables <= names:
+                    names = names | atom.variables if names else atom.variables
+                if not atom.symbols <= sizes:
+                    sizes = sizes | atom.symbols if sizes else atom.symbols
+        self.variables, self.symbols = names, sizes
+        new = _Entry(self, _forget)
+        new.key = key
+        # Another thread may have made it meanwhile, or its last entry may be awaiting `_forget`.
+        while (known := (entry := _interned.setdefault(key, new))()) is None:
+            _forget(entry)
+        return known
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Expr, (self.terms, self.constant)
@@ -106,10 +116,10 @@ class Expr:
     __rmul__ = __mul__
 
     def __neg__(self) -> Index:
-        return self * -1
+        return _multiply(self, -1)
 
     def __sub__(self, other: Index) -> Index:
-        return self + -other
+        return _subtract(self, other)
 
     def __rsub__(self, other: Index) -> Index:
         return -self + other
@@ -153,13 +163,26 @@ class Expr:
         return text
 
 
-_interned: weakref.WeakValueDictionary[object, Expr] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+class _Entry(weakref.ref[Expr]):
+    """A `WeakValueDictionary` would double the cost of making an expression."""
+
+    __slots__ = ("key",)
+    key: object
+
+
+_interned: dict[object, _Entry] = {}
+_forgetting = threading.RLock()
+
+
+def _forget(entry: _Entry) -> None:
+    with _forgetting:
+        if _interned.get(entry.key) is entry:
+            del _interned[entry.key]
 
 
 def _renew_lock() -> None:
-    global _interning
-    _interning = threading.RLock()
+    global _forgetting
+    _forgetting = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_renew_lock)
@@ -211,20 +234,39 @@ def product(factors: Iterable[Index]) -> Index:
 
 
 def total(addends: Iterable[Index]) -> Index:
-    return polynomial_of([term for addend in addends for term in terms_of(addend)])
+    return linear_sum([(addend, 1) for addend in addends])
+
+
+def linear_sum(multiples: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
+    """Add up indices, each times its number, with no expressions made for the partial sums."""
+    merged: dict[Monomial, int] = {}
+    for index, factor in multiples:
+        if type(index) is Expr:
+            constant += factor * index.constant
+            for monomial, coefficient in index.terms:
+                merged[monomial] = merged.get(monomial, 0) + factor * coefficient
+        else:
+            constant += factor * operator.index(index)  # type: ignore[arg-type]
+    return _canonical(merged, constant)
 
 
 # Looking inside
 
 
 def variables(*indices: Index) -> frozenset[str]:
-    if len(indices) == 1:
-        return indices[0].variables if isinstance(indices[0], Expr) else _NONE
-    return _NONE.union(*[index.variables for index in indices if isinstance(index, Expr)])
+    names = _NONE
+    for index in indices:
+        if type(index) is Expr and index.variables:
+            names = names | index.variables if names else index.variables
+    return names
 
 
 def symbols(*indices: Index) -> frozenset[str]:
-    return _NONE.union(*[index.symbols for index in indices if isinstance(index, Expr)])
+    names = _NONE
+    for index in indices:
+        if type(index) is Expr and not index.symbols <= names:
+            names = names | index.symbols if names else index.symbols
+    return names
 
 
 def as_atom(index: Index) -> Atom | None:
@@ -275,7 +317,7 @@ class Interval:
 def bounds(index: Index, extents: Extents | None = None) -> Interval:
     if isinstance(index, int):
         return Interval(index, index)
-    return _bounds(index, finite_extents(index.variables, extents))
+    return _bounds(index, finite_extents(index.variables, extents) if extents else ())
 
 
 def finite_extents(names: Iterable[str], extents: Extents | None) -> Bindings:
@@ -331,7 +373,12 @@ def at_most(a: Index, b: Index, extents: Extents | None = None) -> bool:
 def _add(a: Expr, b: Index) -> Index:
     if isinstance(b, int):
         return Expr(a.terms, a.constant + b)
-    return polynomial_of([*terms_of(a), *terms_of(b)])
+    return linear_sum([(a, 1), (b, 1)])
+
+
+@remembered
+def _subtract(a: Expr, b: Index) -> Index:
+    return linear_sum([(a, 1), (b, -1)])
 
 
 @remembered
@@ -358,9 +405,15 @@ def polynomial_of(terms: Iterable[tuple[Monomial, int]]) -> Index:
     merged: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
         merged[monomial] = merged.get(monomial, 0) + coefficient
-    constant = merged.pop((), 0)
-    kept = sorted([term for term in merged.items() if term[1]])
+    return _canonical(merged, merged.pop((), 0))
+
+
+def _canonical(merged: Mapping[Monomial, int], constant: int) -> Index:
+    kept = sorted(filter(_coefficient, merged.items()))
     return Expr(tuple(kept), constant) if kept else constant
+
+
+_coefficient = operator.itemgetter(1)
 
 
 @remembered

@@ -12,12 +12,11 @@ from nnopt.dialects.index.algebra import (
     Extents,
     Index,
     applied,
-    atoms,
     finite_extents,
+    linear_sum,
     of_atom,
     product,
     remembered,
-    total,
     variables,
 )
 from nnopt.errors import ModelError
@@ -28,10 +27,16 @@ def substitute(index: Index, values: Mapping[str, Index], extents: Extents | Non
     if isinstance(index, int) or not index.variables:
         return index
     given = tuple([(name, values[name]) for name in index.variables if name in values])
-    if not extents or all(atom.kind == "variable" or not atom.variables for atom in atoms(index)):
+    if not extents or not _nests_variables(index):
         return _substitute(index, given, ())
     names = index.variables.difference(values) | variables(*[value for _, value in given])
     return _substitute(index, given, finite_extents(names, extents))
+
+
+@remembered
+def _nests_variables(index: Expr) -> bool:
+    """Tell whether a variable stands inside an atom, where its extent may simplify something."""
+    return any(x.args and x.variables for monomial, _ in index.terms for x in monomial)
 
 
 @remembered
@@ -107,8 +112,11 @@ def interpret(index: Index, atom_value: Callable[[Atom], Any]) -> Any:
 def _map_atoms(index: Index, changed: Callable[[Atom], Index]) -> Index:
     if isinstance(index, int):
         return index
-    terms = [product([*map(changed, monomial), factor]) for monomial, factor in index.terms]
-    return total([*terms, index.constant])
+    terms = [
+        (changed(monomial[0]) if len(monomial) == 1 else product(map(changed, monomial)), factor)
+        for monomial, factor in index.terms
+    ]
+    return linear_sum(terms, index.constant)
 
 
 def _with_args(atom: Atom, args: Sequence[Index], extents: Extents) -> Index:

@@ -51,9 +51,9 @@ class TensorType(syntax.ShapedType):
 
 
 def type_of(value: SSAValue) -> TensorType:
-    if not isinstance(value.type, TensorType):
-        raise ModelError(f"expected an !nn.tensor, not {value.type}")
-    return value.type
+    if not isinstance(kind := value.type, TensorType):
+        raise ModelError(f"expected an !nn.tensor, not {kind}")
+    return kind
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ class TensorOp(DialectOp, ABC):
 
     @property
     def type(self) -> TensorType:
-        return type_of(self.results[0])
+        return type_of(self.result)
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -299,7 +299,7 @@ def _signature(
     """A constant is more than its parameters, and a plugin's op may look at anything."""
     if not kind.name.startswith("nn.") or len(properties) != len(_parameter_kinds(kind)):
         return None
-    types = [type_of(operand) for operand in operands]
+    types = [type_of(operand).data for operand in operands]
     return kind, *[(x.dtype, x.shape) for x in types], *properties.items()
 
 

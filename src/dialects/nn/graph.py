@@ -24,6 +24,7 @@ from nnopt.dialects.nn.control import AssertOp, BindOp, Check, ControlOp, symbol
 from nnopt.dialects.nn.fused import FusedOp
 from nnopt.dialects.nn.generic import GenericOp
 from nnopt.dialects.nn.sources import ConstantOp
+from nnopt.dialects.operation import walk_block
 from nnopt.dialects.parameters import Dim, Dims
 from nnopt.errors import ModelError, UsageError
 
@@ -32,7 +33,8 @@ Op = TypeVar("Op", bound=Operation)
 _NAME = "nn.name"
 _OPAQUE_OPS = func.CallOp | UnregisteredOp
 """Graph passes work around these, and take them to have side effects."""
-_PLAIN_OPS = TensorOp | FusedOp | BindOp | Check | _OPAQUE_OPS
+_VALUE_OPS = TensorOp | FusedOp
+_PLAIN_OPS = _VALUE_OPS | BindOp | Check | _OPAQUE_OPS
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,10 @@ class Graph:
                 elif not isinstance(op, _PLAIN_OPS) and op is not block.last_op:
                     raise ModelError(f"{op.name} cannot be part of a model")
 
+    def walk(self) -> Iterator[Operation]:
+        """Every op in program order, with those inside loops, branches and groups."""
+        return walk_block(self.block)
+
     @overload
     def ops(self) -> list[TensorOp]: ...
     @overload
@@ -103,7 +109,7 @@ class Graph:
         """The ops of a class in program order, with those inside loops and branches."""
         if not isinstance(kind, type | UnionType | tuple):
             raise UsageError(f"ops takes a class of ops, such as nn.ConvOp, not {kind!r}")
-        return [op for op in self.block.walk() if isinstance(op, kind)]
+        return [op for op in self.walk() if isinstance(op, kind)]
 
     def dce(self) -> None:
         _dce(self.block, _NeededSymbols())
@@ -136,8 +142,8 @@ class _NeededSymbols:
 
 def _dce(block: Block, needed_symbols: _NeededSymbols) -> None:
     for op in reversed(list(block.ops)):
-        if isinstance(op, TensorOp | FusedOp):
-            unused = op.results[0].first_use is None
+        if isinstance(op, _VALUE_OPS):
+            unused = op.result.first_use is None
         elif isinstance(op, BindOp):
             unused = op.symbol not in needed_symbols
         elif isinstance(op, AssertOp):

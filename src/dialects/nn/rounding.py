@@ -24,6 +24,7 @@ from nnopt.dialects.index import Index, static_size
 from nnopt.dialects.nn.interpreter.evaluation import evaluate_op
 from nnopt.dialects.nn.known_values import Constness
 from nnopt.dialects.nn.tracing import trace
+from nnopt.dialects.operation import walk
 
 ULPS = 4
 """The most that the noise moves an operand or a result, in units of the last place."""
@@ -185,7 +186,7 @@ class Jitter:
 def half_epsilon(module: ModuleOp) -> float:
     """Give the precision of a model's 16-bit activations, or 0 if it only stores weights so."""
     constants = Constness()
-    casts = (op for op in module.walk() if isinstance(op, nn.CastOp) and op.input not in constants)
+    casts = (op for op in walk(module) if isinstance(op, nn.CastOp) and op.input not in constants)
     dtypes = {nn.type_of(x).dtype for op in casts for x in (op.input, op.result)}
     return max((float(ml_dtypes.finfo(x).eps) for x in dtypes.intersection(HALVES)), default=0)
 

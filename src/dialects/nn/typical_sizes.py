@@ -16,6 +16,7 @@ from xdsl.ir import Operation
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index
+from nnopt.dialects.operation import walk
 from nnopt.dialects.records import RecordAttr
 from nnopt.errors import ModelError
 
@@ -56,7 +57,7 @@ def complete_typical_sizes(module: ModuleOp) -> dict[str, int]:
     inputs = [x.type for x in graph.args if isinstance(x.type, nn.TensorType)]
     if not (dynamic := index.symbols(*(size for x in inputs for size in x.shape))):
         return sizes
-    ops = list(graph.walk())
+    ops = list(walk(graph))
     if not dynamic <= sizes.keys():
         uses = _AxisUses.of(inputs, ops)
         # Token ids come first, as they tell most surely what a sequence is.

@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import ArrayAttr, ModuleOp
 from nnopt.dialects import dtypes
 from nnopt.dialects.blob import Blob, BlobAttr, read_block
 from nnopt.dialects.dtypes import Array, DType
+from nnopt.dialects.operation import walk
 from nnopt.errors import ModelError
 
 Arrays = Mapping[str, Array]
@@ -30,9 +31,7 @@ _TYPE_NAMES = {
 
 
 def stored_blobs(module: ModuleOp) -> Iterator[Blob]:
-    holders = (
-        x for op in module.walk() for x in (*op.properties.values(), *op.attributes.values())
-    )
+    holders = (x for op in walk(module) for x in (*op.properties.values(), *op.attributes.values()))
     for holder in holders:
         for attribute in holder if isinstance(holder, ArrayAttr) else (holder,):
             if isinstance(attribute, BlobAttr) and not attribute.data.inline:

@@ -36,11 +36,11 @@ class Repeats:
         if (op := node.op_type) not in _ARITHMETIC or node.domain or len(node.output) != 1:
             return None
         operands: list[Hashable] = []
-        for x in map(self._values.get, node.input):
+        for x in map(self._values.get, node.input[:]):
             if type(x) is not Tensor or not (op == "Shape" or self._is_known(x)):
                 return None
             operands.append(x.shape if op == "Shape" else x.value)
-        return op, node.overload, *operands, *[x.SerializeToString() for x in node.attribute]
+        return op, node.overload, *operands, *[x.SerializeToString() for x in node.attribute[:]]
 
     def find(self, key: Hashable | None) -> Tensor | None:
         return self._results.get(key)

@@ -85,7 +85,7 @@ class OnnxScope(Scope):
         self.stored.update({sparse.values.name: sparse for sparse in graph.sparse_initializer})
 
     def needed_nodes(self, nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
-        for name in (name for node in nodes for name in node.output if name):
+        for name in (name for node in nodes for name in node.output[:] if name):
             if name in self.values or name in self.stored:
                 raise ModelError(f"the tensor '{name}' is defined twice")
         ordered = in_order(nodes, self, outputs)
@@ -98,7 +98,7 @@ class OnnxScope(Scope):
         names = [self.names.of(node, prefix) for node in nodes]  # Outer nodes go first.
         for name, node in zip(names, nodes, strict=True):
             reads = [prefix + x for x in reads_of(node)]
-            log.declare(name, node.op_type, reads, (prefix + x for x in node.output))
+            log.declare(name, node.op_type, reads, [prefix + x for x in node.output[:]])
             for graph in subgraphs(node):  # A branch that is never taken is never converted.
                 with log.converting(name):
                     self._declare(graph.node)
@@ -109,7 +109,7 @@ class OnnxScope(Scope):
         early, before_layer = before_layers(nodes), replace(self, precedes_layer=True)
         repeats = Repeats(self.values)
         for node in nodes:
-            scope = self if early.isdisjoint(node.output) else before_layer
+            scope = self if early.isdisjoint(node.output[:]) else before_layer
             name = self.names.of(node, self.prefix)
             if self.in_standard_body:
                 with diagnosing(f"node '{name}' ({node.op_type})", partial(self._validate, node)):
@@ -125,7 +125,7 @@ class OnnxScope(Scope):
                 self.converting(name, node.op_type, partial(self._validate, node)),
             ):
                 made = scope._convert(node, name, needed)
-                self.context.log.converted(name, map(self.lookup, node.input), made)
+                self.context.log.converted(name, map(self.lookup, node.input[:]), made)
                 self._define(node, made, needed)
                 repeats.keep(key, made)
         results = [self.lookup(name) for name in outputs]
@@ -151,7 +151,7 @@ class OnnxScope(Scope):
         return is_certain
 
     def _define(self, node: NodeProto, results: Sequence[Value | None], needed: set[str]) -> None:
-        for position, output in enumerate(node.output):
+        for position, output in enumerate(node.output[:]):
             if output and position < len(results):
                 self.values[output] = results[position]
             elif output in needed:
@@ -164,7 +164,7 @@ class OnnxScope(Scope):
             if not self.in_standard_body:
                 raise ReportedError  # The scan has listed it, and this is a survey.
             raise UnsupportedError(f"its definition needs {node.op_type}, which is not supported")
-        inputs = [self.lookup(name) for name in node.input]
+        inputs = [self.lookup(name) for name in node.input[:]]
         while inputs and inputs[-1] is None:
             inputs.pop()
         attributes = dict(self._attributes(node, operator))
@@ -174,7 +174,7 @@ class OnnxScope(Scope):
         takes = operator.converter.takes
         if takes != Takes.ANYTHING and not all(x is None or isinstance(x, Tensor) for x in inputs):
             raise ModelError("its inputs must be tensors, not sequences or optionals")
-        outputs = tuple(trimmed(node.output))
+        outputs = tuple(trimmed(node.output[:]))
         used = frozenset(n for n, output in enumerate(outputs) if output in needed)
         view = OnnxNode(
             name,
@@ -251,7 +251,7 @@ class OnnxScope(Scope):
         self, node: NodeProto, operator: OperatorDefinition
     ) -> Iterator[tuple[str, AttributeProto]]:
         declared = operator.attribute_types
-        for attribute in node.attribute:
+        for attribute in node.attribute[:]:
             name = attribute.name
             if attribute.ref_attr_name:
                 if attribute.ref_attr_name not in self.bindings:

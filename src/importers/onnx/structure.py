@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cache
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
@@ -11,6 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorS
 from nnopt.errors import ModelError
 from nnopt.importers.traversal import topological_order
 
+_GRAPH = AttributeProto.GRAPH
 _LAYERS = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|RNN")
 
 
@@ -33,7 +34,7 @@ class NodeNames:
     def of(self, node: NodeProto, prefix: str = "") -> str:
         """Return the node's unique name, which is the same each time that it is converted."""
         name = prefix + name_of(node)
-        key = (name, node.op_type, *node.input, "->", *node.output)
+        key = (name, node.op_type, *node.input[:], "->", *node.output[:])
         if key not in self._given:
             while name in self._taken:
                 name += f" ({next(filter(None, node.output), node.op_type)})"
@@ -49,14 +50,17 @@ def all_graphs(outermost: GraphProto) -> list[GraphProto]:
     return graphs
 
 
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    return (a.g for a in node.attribute if a.type == AttributeProto.GRAPH and not a.ref_attr_name)
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    # Protobuf ends a loop over a repeated field by raising an error, so slicing it is quicker.
+    return [a.g for a in node.attribute[:] if a.type == _GRAPH and not a.ref_attr_name]
 
 
 def reads_of(node: NodeProto) -> list[str]:
     """List the node's inputs, and the outer tensors that its subgraphs capture."""
-    captured = (name for graph in subgraphs(node) for name in captured_by(graph))
-    return [*filter(None, node.input), *captured]
+    names = [*filter(None, node.input[:])]
+    for graph in subgraphs(node):
+        names += captured_by(graph)
+    return names
 
 
 def captured_by(graph: GraphProto) -> list[str]:
@@ -74,7 +78,7 @@ def in_order(
     """The nodes that the outputs need, in the file's order as far as that is a valid one."""
     makers: dict[str, int] = {}
     for position, node in enumerate(nodes):
-        for name in filter(None, node.output):
+        for name in filter(None, node.output[:]):
             if makers.setdefault(name, position) != position:
                 raise ModelError(f"the tensor '{name}' is defined twice")
 
@@ -92,6 +96,8 @@ def in_order(
         return topological_order(sorted(roots), needs, lambda position: name_of(nodes[position]))
 
     needed = visit(makers_of(list(outputs), "an output is to be"))
+    if all(x < position for position in needed for x in needs(position)):  # As is usual.
+        return [nodes[position] for position in sorted(needed)]
     return [nodes[position] for position in visit(needed)]
 
 
@@ -107,13 +113,13 @@ def check_names(nodes: Iterable[NodeProto], *others: object) -> None:
     """Protobuf hands back bytes for a string that is not UTF-8."""
     names = list(others)
     for node in nodes:
-        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
-        names += [attribute.name for attribute in node.attribute]
+        names += [node.name, node.op_type, node.domain, *node.input[:], *node.output[:]]
+        names += [attribute.name for attribute in node.attribute[:]]
         for graph in subgraphs(node):
             check_names(
                 graph.node, *(x.name for x in (*graph.input, *graph.output, *graph.initializer))
             )
-    if not all(isinstance(name, str) for name in names):
+    if not {*map(type, names)} <= {str}:
         raise ModelError("the model is damaged: a name in it is not valid text")
 
 
@@ -121,7 +127,7 @@ def before_layers(nodes: Sequence[NodeProto]) -> set[str]:
     """The tensors on which a convolution or a matrix product may depend. `nodes` are in order."""
     found: set[str] = set()
     for node in reversed(nodes):
-        may_hold_layer = domain_of(node) or any(subgraphs(node))
-        if may_hold_layer or _LAYERS.search(node.op_type) or not found.isdisjoint(node.output):
+        is_early = not found.isdisjoint(node.output[:]) or _LAYERS.search(node.op_type)
+        if is_early or domain_of(node) or subgraphs(node):  # Those two may hold a layer.
             found.update(reads_of(node))
     return found
