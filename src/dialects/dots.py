@@ -1,17 +1,20 @@
-"""The instructions that add several products of small integers to each i32 lane of a sum.
+"""The table of matrix instructions: those that multiply and add, from FMA to tensor cores.
 
-All of them are exact. A machine names the family that it has.
+A row says what an instruction computes and what LLVM calls it. Graph passes choose operand types by
+the rows that a machine has, schedules size their tiles and pack their weights by them, and the
+emitters take their names. A new instruction of a known form is a new row here.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar
 
-from nnopt.dialects.dtypes import BY_NAME, U8, Array, DType
+from nnopt.dialects.dtypes import BY_NAME, F32, I32, U8, Array, DType
+from nnopt.machine import GpuMachine, Machine
 
-I8, I16 = BY_NAME["i8"], BY_NAME["i16"]
+I8, I16, F16 = BY_NAME["i8"], BY_NAME["i16"], BY_NAME["f16"]
 
 DOT_TYPES = (I8, U8, I16)
 """The operands of a widening product have these types, in any combination."""
@@ -25,15 +28,30 @@ SMALL_WEIGHT = 64
 
 @dataclass(frozen=True)
 class Dot:
+    """`total[m, n] += sum(input[m, k] * weights[k, n])` for `rows` by `columns` by `depth`.
+
+    On a CPU the columns are a vector's lanes, and each lane holds its `depth` weights side by side.
+    Weights are packed so, and the inputs are one word that is broadcast.
+    """
+
     name: str
     input: DType
     weights: DType
+    total: DType
     depth: int
-    """The products that it adds to one lane."""
-    spare_registers: int = 0
-    """These registers hold products that are not summed at once, or operands loaded ahead."""
+    rows: int = 1
+    columns: int | None = None
+    """None stands for as many as a register has lanes."""
+    intrinsics: Mapping[int, str] = field(default_factory=dict, compare=False)
+    """LLVM's names, by the bytes of a register. With none, LLVM finds it in plain arithmetic."""
+    accumulates: bool = True
+    """Otherwise it gives only the sums of its products, and an addition follows."""
     saturates: bool = False
     """Whether it sums pairs of products in i16, and so is exact only for small weights."""
+    spare_registers: int = 0
+    """These registers hold products that are not summed at once, or operands loaded ahead."""
+    speed: float = 1
+    """A register tile of it does this many times the multiply-adds of one of float32 FMA."""
 
     def takes(self, a: DType, b: DType) -> bool:
         """Whether the instruction takes these types, in either order. Bytes serve as i16 too."""
@@ -52,25 +70,81 @@ def are_small(weights: Sequence[Array]) -> bool:
     )
 
 
-PMADDWD = Dot("pmaddwd", I16, I16, 2, spare_registers=1)
-PMADDUBSW = Dot("pmaddubsw", U8, I8, 4, spare_registers=1, saturates=True)
-VPDPBUSD = Dot("vpdpbusd", U8, I8, 4)
-SMLAL = Dot("smlal", I16, I16, 1, spare_registers=4)
-SDOT = Dot("sdot", I8, I8, 4)
-UDOT = Dot("udot", U8, U8, 4)
+def _x86(*names: str) -> dict[int, str]:
+    return {size: f"x86.{name}" for size, name in zip((16, 32, 64), names, strict=True)}
+
+
+def _vnni(name: str) -> dict[int, str]:
+    return _x86(*(f"avx512.{name}.{bits}" for bits in (128, 256, 512)))
+
+
+def _dp4a(x: DType, w: DType) -> Dot:
+    name = "nvvm.idp4a." + ".".join("s" if dtype == I8 else "u" for dtype in (x, w))
+    return Dot("dp4a", x, w, I32, 4, columns=1, intrinsics={WORD: name}, speed=4)
+
+
+def _mma(name: str, dtype: DType, depth: int, types: str) -> Dot:
+    intrinsic = f"nvvm.mma.m16n8k{depth}.row.col.{types}"
+    return Dot(name, dtype, dtype, F32, depth, rows=16, columns=8, intrinsics={WORD: intrinsic})
+
+
+FMA = Dot("fma", F32, F32, F32, 1)
+PMADDWD = Dot(
+    "pmaddwd",
+    I16,
+    I16,
+    I32,
+    depth=2,
+    intrinsics=_x86("sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"),
+    accumulates=False,
+    spare_registers=1,
+    speed=1.6,
+)
+PMADDUBSW = Dot(
+    "pmaddubsw",
+    U8,
+    I8,
+    I32,
+    depth=4,
+    intrinsics=_x86("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"),
+    accumulates=False,
+    saturates=True,
+    spare_registers=1,
+    speed=2,
+)
+VPDPWSSD = Dot("vpdpwssd", I16, I16, I32, 2, intrinsics=_vnni("vpdpwssd"), speed=2)
+VPDPBUSD = Dot("vpdpbusd", U8, I8, I32, 4, intrinsics=_vnni("vpdpbusd"), speed=4)
+SMLAL = Dot("smlal", I16, I16, I32, 1, spare_registers=4)
+SDOT = Dot("sdot", I8, I8, I32, 4, intrinsics={16: "aarch64.neon.sdot.v4i32.v16i8"}, speed=4)
+UDOT = Dot("udot", U8, U8, I32, 4, intrinsics={16: "aarch64.neon.udot.v4i32.v16i8"}, speed=4)
+MMA_F16 = _mma("mma.f16", F16, 16, "f32.f32")
+MMA_TF32 = _mma("mma.tf32", F32, 8, "tf32")
+"""It rounds its operands to 10 bits of fraction, so a machine has it only at high precision."""
 
 FAMILIES: dict[str, tuple[Dot, ...]] = {
     "pmadd": (PMADDUBSW, PMADDWD),
-    "vnni": (VPDPBUSD, PMADDWD),
+    "vnni": (VPDPBUSD, VPDPWSSD, PMADDWD),
     "smlal": (SMLAL,),
     "sdot": (SDOT, UDOT, SMLAL),
-    "dp4a": tuple(Dot("dp4a", x, w, 4) for x in (I8, U8) for w in (I8, U8)),
+    "dp4a": tuple(_dp4a(x, w) for x in (I8, U8) for w in (I8, U8)),
 }
-"""The fastest of each family comes first."""
+"""A machine names its family of integer instructions. All are exact, and the fastest come first."""
 
 
 def dots_of(family: str) -> tuple[Dot, ...]:
     return FAMILIES.get(family, ())
+
+
+def instructions_of(machine: Machine | GpuMachine) -> tuple[Dot, ...]:
+    """Lists a machine's rows. Of those that take the same types, the fastest comes first."""
+    if isinstance(machine, GpuMachine) and machine.tensor_cores:
+        return (MMA_F16, *[MMA_TF32] * machine.tf32, *dots_of(machine.dot), FMA)
+    return (*dots_of(machine.dot), FMA)
+
+
+def fastest(machine: Machine | GpuMachine, a: DType, b: DType) -> Dot | None:
+    """Returns the machine's best instruction that is exact for any operands of these types."""
+    return next((x for x in instructions_of(machine) if x.takes(a, b) and not x.saturates), None)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ _CALL = r'^((?:declare|  (?:%\w+ = )?call) [^@\n]*@"?llvm\.'
 _MASKED = re.compile(_CALL + r"masked\.(?:(?!, i32 )[^\n])*?)(, <\d+ x i1>)", re.M)
 _BARRIER = re.compile(_CALL + r"nvvm\.)barrier\.cta\.sync\.aligned\.all", re.M)
 _VNNI = re.compile(
-    _CALL + r'x86\.avx512\.vpdpbusd\.\d+"?\((<\d+ x i32>)[^,]*), (<\d+ x i8>.*), (<\d+ x i8>.*)\)$',
+    _CALL + r'x86\.avx512\.vpdp\w+\.\d+"?\((<\d+ x i32>)[^,]*), '
+    r"(<\d+ x i(?:8|16)>.*), (<\d+ x i(?:8|16)>.*)\)$",
     re.M,
 )
 _KERNEL = re.compile(r'^define ptx_kernel void (@"?\w+"?)\(.*', re.M)
@@ -36,7 +37,7 @@ def _with_alignment(access: re.Match[str]) -> str:
 
 
 def _on_words(dot: re.Match[str]) -> str:
-    """`vpdpbusd` took its bytes as vectors of i32."""
+    """The VNNI instructions took their factors as vectors of i32."""
     start, words, *factors = dot.groups()
     if start.startswith("declare"):
         return f"{start}, {words}, {words})"

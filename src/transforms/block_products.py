@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnopt.dialects import index, nn
-from nnopt.dialects.dots import I8, I16, PMADDWD, WORD, Dot
+from nnopt.dialects.dots import I8, I16, WORD, Dot
 from nnopt.dialects.dtypes import F32, I32, U8, Array
 from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.decompositions.integer_products import SIGN_BIT, integer_matmul
@@ -46,8 +46,9 @@ def multiply_blocks(instructions: Sequence[Dot]) -> Rewrite:
 
 def _best_dot(instructions: Sequence[Dot], bits: int) -> Dot | None:
     """A field of a few bits is small enough for any instruction, but a byte may saturate."""
-    of_words = (x for x in instructions if x.depth == WORD and not (bits == 8 and x.saturates))
-    return next(of_words, PMADDWD if bits == 8 and PMADDWD in instructions else None)
+    if bits < 8:
+        return next((x for x in instructions if x.depth == WORD), None)
+    return next((x for x in instructions if x.depth > 1 and not x.saturates), None)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ _DECLARATION = re.compile(
     r"\((?:<\d+ x i32>, )?<(\d+) x (i\d+)>.*"
 )
 _SIGNS = {"pmadd.wd": "ss", "pmaddw.d": "ss", "pmadd.ub": "zs", "pmaddubs": "zs"}
-_SIGNS |= {"vpdpbusd.": "zs", "sdot": "ss", "udot": "zz"}
+_SIGNS |= {"vpdpbusd.": "zs", "vpdpwssd.": "ss", "sdot": "ss", "udot": "zz"}
 
 
 def _definition(match):

@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dots import DOT_TYPES, SMALL_WEIGHT
-from nnopt.dialects.dtypes import I32
+from nnopt.dialects.dtypes import I32, NAMES
 
 OperandLoads = tuple[loop.LoadOp, loop.LoadOp]
 
@@ -71,9 +71,12 @@ def decoded_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
     return next(((a, x) for x in narrow if index.variables(x.offset) == moving), None)
 
 
-def decoding_steps(reduction: loop.ReduceOp) -> int:
-    """Counts the instructions that decode a contraction's operands at each step of its sum."""
-    return sum(isinstance(op, loop.ComputeOp) for op in reduction.body.block.ops) - 1
+def decodes_slowly(reduction: loop.ReduceOp, machine: loop.Machine) -> bool:
+    """Whether weights take several instructions to decode. One would hide among a tile's own."""
+    stored = _uncast(operands_of(reduction)[1])
+    quick = ("bf16", "f16") if machine.converts_f16 else ("bf16",)
+    is_quick = isinstance(stored.owner, loop.LoadOp) and NAMES[loop.dtype_of(stored)] in quick
+    return not is_quick and operand_loads(reduction) is None
 
 
 def integer_loads(reduction: loop.ReduceOp) -> OperandLoads | None:

@@ -15,6 +15,7 @@ from xdsl.dialects import gpu
 from xdsl.ir import Operation
 
 from nnopt.dialects import gpux, index, loop
+from nnopt.dialects.dots import WORD, Dot, instructions_of
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.loop.nesting import MAX_TILE
@@ -25,7 +26,7 @@ from nnopt.lowering.analysis.value_ranges import always_passes
 from nnopt.lowering.gpu import accesses
 from nnopt.lowering.gpu.arithmetic import GpuArithmetic
 from nnopt.lowering.gpu.memory import DeviceAccess, DeviceMemory
-from nnopt.lowering.gpu.tensor_cores import INTRINSICS, WarpProduct, warp_product
+from nnopt.lowering.gpu.tensor_cores import WarpProduct, warp_product
 from nnopt.lowering.llvm.checks import from_start
 from nnopt.lowering.llvm.code import Value
 from nnopt.lowering.llvm.function import State
@@ -138,8 +139,9 @@ class ThreadEmitter(BodyEmitter):
         axes = op.axes.data
         if product := warp_product(op, self._ids, self._machine):
             totals = self.loops(op, axes[:-1], start, partial(self._mma, product, points))
-        elif self._machine.dot == "dp4a" and (loads := byte_loads(op)):
-            totals = self.loops(op, axes[:-1], start, partial(self._dot, loads, axes[-1], points))
+        elif (loads := byte_loads(op)) and (dot := _instruction_for(self._machine, loads)):
+            add = partial(self._dot, dot, loads, axes[-1], points)
+            totals = self.loops(op, axes[:-1], start, add)
         else:
             totals = self.loops(op, axes, start, step)
         for point, total in zip(points, totals, strict=True):
@@ -147,7 +149,7 @@ class ThreadEmitter(BodyEmitter):
 
     def _mma(self, product: WarpProduct, points: Sequence[Point], state: State) -> State:
         """Each four points in a row differ only in the last two axes, and take one instruction."""
-        function, name = self.function, INTRINSICS[index.static_size(product.depth.extent)]
+        function, name = self.function, product.instruction.intrinsics[WORD]
         four_sums, totals = struct_type(f32, f32, f32, f32), []
         for first in range(0, len(points), 4):
             operands = [
@@ -174,17 +176,21 @@ class ThreadEmitter(BodyEmitter):
         )
 
     def _dot(
-        self, loads: Sequence[loop.LoadOp], axis: Axis, points: Sequence[Point], state: State
+        self,
+        dot: Dot,
+        loads: Sequence[loop.LoadOp],
+        axis: Axis,
+        points: Sequence[Point],
+        state: State,
     ) -> State:
         function = self.function
-        signs = ".".join("s" if loop.dtype_of(x.result).kind == "i" else "u" for x in loads)
 
         def word(load: loop.LoadOp, point: Point) -> Value:
             four = self._register(load, point, {axis.name: 0}, axis)
             return function.once(("word", four), lambda: function.emit("bitcast", [four], i32))
 
         return [
-            function.intrinsic(f"nvvm.idp4a.{signs}", [*(word(x, at) for x in loads), total], i32)
+            function.intrinsic(dot.intrinsics[WORD], [*(word(x, at) for x in loads), total], i32)
             for at, total in zip(points, state, strict=True)
         ]
 
@@ -288,3 +294,9 @@ class ThreadEmitter(BodyEmitter):
 
         function.branch(outside, report, list)
         return function.select(outside, zero, position)
+
+
+def _instruction_for(machine: loop.GpuMachine, loads: Sequence[loop.LoadOp]) -> Dot | None:
+    """The operands keep their order here, so the instruction must have its types in that order."""
+    dtypes = tuple(loop.dtype_of(load.result) for load in loads)
+    return next((x for x in instructions_of(machine) if (x.input, x.weights) == dtypes), None)

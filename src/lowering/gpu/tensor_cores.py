@@ -13,21 +13,16 @@ from dataclasses import dataclass
 from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import gpux, index, loop
-from nnopt.dialects.dtypes import F32
+from nnopt.dialects.dots import WORD, Dot, instructions_of
 from nnopt.dialects.gpux import WARP
 from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.contractions import fused_product
 from nnopt.lowering.math.narrow_casts import converts_half
 
-TF32_DEPTH, HALF_DEPTH = 8, 16
-INTRINSICS = {
-    TF32_DEPTH: "nvvm.mma.m16n8k8.row.col.tf32",
-    HALF_DEPTH: "nvvm.mma.m16n8k16.row.col.f32.f32",
-}
-
 
 @dataclass(frozen=True)
 class WarpProduct:
+    instruction: Dot
     rows: loop.LoadOp
     columns: loop.LoadOp
     depth: loop.Axis
@@ -37,7 +32,7 @@ class WarpProduct:
 
     @property
     def per_register(self) -> int:
-        return 2 if self.depth.extent == HALF_DEPTH else 1
+        return WORD // self.instruction.input.itemsize
 
     def row_registers(self) -> Iterator[dict[str, Index]]:
         """Yields where each register of the first operand loads its first element from."""
@@ -66,9 +61,10 @@ def warp_product(
         return None
     if product is None or not isinstance(around, loop.ForOp) or thread.extent % WARP != 0:
         return None
-    if not machine.tensor_cores or (depth.extent == TF32_DEPTH and not machine.tf32):
+    for_warps = (x for x in instructions_of(machine) if x.rows > 1)
+    if (instruction := next((x for x in for_warps if x.depth == depth.extent), None)) is None:
         return None
-    rows, columns = (_operand_load(arg, op, depth.extent) for arg in product.args)
+    rows, columns = (_operand_load(arg, op, instruction) for arg in product.args)
     tile = [axis.name for axis in around.axes.data[-2:] if axis.in_registers and axis.extent == 2]
     if rows is None or columns is None or len(tile) != 2:
         return None
@@ -80,14 +76,16 @@ def warp_product(
         and warp.used_by(columns.indices).isdisjoint({"#group", half})
         and {half, element} <= index.variables(*rows.indices, *columns.indices)
     )
-    return WarpProduct(rows, columns, depth, thread.name, half, element) if fits else None
+    return (
+        WarpProduct(instruction, rows, columns, depth, thread.name, half, element) if fits else None
+    )
 
 
-def _operand_load(value: SSAValue, op: loop.ReduceOp, depth: Index) -> loop.LoadOp | None:
+def _operand_load(value: SSAValue, op: loop.ReduceOp, instruction: Dot) -> loop.LoadOp | None:
     source = value.owner
-    if loop.dtype_of(value) != F32 or depth not in INTRINSICS:
+    if loop.dtype_of(value) != instruction.total:
         return None
-    if depth == HALF_DEPTH:
+    if instruction.input != instruction.total:
         if not isinstance(source, loop.ComputeOp) or not converts_half(source):
             return None
         source = source.args[0].owner

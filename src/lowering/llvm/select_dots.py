@@ -15,16 +15,12 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block
 
 from nnopt.dialects import dots, loop
-from nnopt.dialects.dots import DotFunction
+from nnopt.dialects.dots import Dot, DotFunction
 from nnopt.dialects.dtypes import BY_NAME, DType
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.llvm.code import Definition, Function, Value, lanes_of
 from nnopt.lowering.llvm.function import IrBuilder
-from nnopt.lowering.llvm.types import Type, f32, i16, i32, vector_type
-
-_PMADDWD = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
-_PMADDUBSW = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
-"""The intrinsics are listed by the bytes of a register."""
+from nnopt.lowering.llvm.types import Type, f32, i16, i32, scalar_type, vector_type
 
 
 @dataclass(frozen=True)
@@ -136,45 +132,36 @@ class _Selector:
         return self.halves[vector]
 
     def _native(self, dot: DotFunction, total: Value, a: _Operand, b: _Operand) -> Value | None:
-        code, lanes = self.code, lanes_of(total)
-        depth, size = (lanes_of(a.value) or 1) // (lanes or 1), 4 * (lanes or 1)
+        code, lanes = self.code, lanes_of(total) or 1
+        depth, size = (lanes_of(a.value) or 1) // lanes, 4 * lanes
         family = [x for x in dots.dots_of(self.family) if x.takes(a.dtype, b.dtype)]
         exact = [x for x in family if dot.short_pairs or not x.saturates]
-        name = next((x.name for x in exact if x.depth == depth), None)
-        if not 16 <= size <= self.vector_bytes:
-            return None
-        if name in ("sdot", "udot"):
-            args = [total, a.value, b.value]
-            return code.intrinsic(
-                f"aarch64.neon.{name}", args, total.type, total.type, a.value.type
+        usable = [x for x in exact if size in x.intrinsics and size <= self.vector_bytes]
+        if row := next((x for x in usable if x.depth == depth), None):
+            return self._apply(
+                row, total, [_widened(code, x, scalar_type(row.input)) for x in (a, b)]
             )
-        if name == "vpdpbusd":
-            args = [total, a.value, b.value]
-            return code.intrinsic(f"x86.avx512.vpdpbusd.{8 * size}", args, total.type)
-        words = vector_type(i16, size // 2)
-        if name == "pmaddubsw":
-            pairs = code.intrinsic(f"x86.{_PMADDUBSW[size]}", [a.value, b.value], words)
-            return self._add_pairs(total, [pairs, code.vector([1] * (size // 2), i16)])
-        if name == "pmaddwd":
-            return self._add_pairs(total, [_widened(self.code, x, i16) for x in (a, b)])
-        if depth == 1 and dots.PMADDWD in exact:
+        if depth == 1 and (row := next((x for x in usable if x.depth == 2), None)):
             # One operand's upper halves are zero, so the second product of each pair is too.
             if a.dtype.kind == "i":
-                a, b = _Operand(_widened(self.code, b, i16), BY_NAME["ui16"]), a
-            wide = (_widened(self.code, x, i32) for x in (a, b))
-            return self._add_pairs(total, [self._as(x, words) for x in wide])
+                a, b = _Operand(_widened(code, b, i16), BY_NAME["ui16"]), a
+            words = (self._as(_widened(code, x, i32), vector_type(i16, 2 * lanes)) for x in (a, b))
+            return self._apply(row, total, [*words])
         return None
 
-    def _add_pairs(self, total: Value, words: Sequence[Value]) -> Value:
-        """With VNNI, LLVM joins the two instructions into `vpdpwssd`.
-
-        It would also regroup a chain of additions, which takes more registers than a tile leaves.
-        The fence, which only floats can have, stops that and is no instruction.
-        """
+    def _apply(self, row: Dot, total: Value, operands: Sequence[Value]) -> Value:
         code, lanes = self.code, lanes_of(total) or 1
-        pairs = code.intrinsic(f"x86.{_PMADDWD[4 * lanes]}", words, total.type)
-        bits = code.convert("bitcast", code.binary("add", total, pairs), f32)
-        return code.convert("bitcast", code.uniform_intrinsic("arithmetic.fence", bits), i32)
+        name = row.intrinsics[4 * lanes]
+        if row.accumulates:
+            return code.intrinsic(name, [total, *operands], total.type)
+        if row.saturates:  # It leaves sums of two in i16, and products with 1 add those in pairs.
+            pairs = code.intrinsic(name, operands, vector_type(i16, 2 * lanes))
+            return self._apply(dots.PMADDWD, total, [pairs, code.vector([1] * 2 * lanes, i16)])
+        # LLVM would regroup a chain of additions, which takes more registers than a tile leaves.
+        # The fence, which only floats can have, stops that and is no instruction.
+        sums = code.binary("add", total, code.intrinsic(name, operands, total.type))
+        fenced = code.uniform_intrinsic("arithmetic.fence", code.convert("bitcast", sums, f32))
+        return code.convert("bitcast", fenced, i32)
 
     def _as(self, value: Value, kind: Type) -> Value:
         return self.code.once((value, "as"), lambda: self.code.emit("bitcast", [value], kind))

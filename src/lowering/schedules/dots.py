@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nnopt.dialects import dots, loop
-from nnopt.dialects.dots import I8, Dot
+from nnopt.dialects.dots import I8, I16, Dot
 from nnopt.dialects.dtypes import U8, Array
 from nnopt.errors import ModelError
 from nnopt.lowering.analysis.contractions import OperandLoads, dot_loads, field_loads, integer_loads
@@ -49,7 +49,8 @@ def multiply_singly(plan: CpuPlan, reduction: loop.ReduceOp) -> None:
 
     This splits the last axis, so it must come before that axis is given a kind.
     """
-    if integer_loads(reduction) and dots.PMADDWD in dots.dots_of(plan.machine.dot):
+    of_pairs = dots.fastest(plan.machine, I16, I16)
+    if integer_loads(reduction) and of_pairs and of_pairs.depth == 2:
         if plan.extent(last := reduction.names[-1]) == 0:
             return
         plan.step("dot", plan.split(last, 1, f"{last}_all", "one")[1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from nnopt.dialects import index, loop
+from nnopt.lowering.analysis.contractions import decodes_slowly
 from nnopt.lowering.schedules.cpu.cost_model import runs_on
 from nnopt.lowering.schedules.cpu.microkernel import (
     Contraction,
@@ -107,7 +108,7 @@ def _tile_rows(
     a batch may well be only a few rows, those fill a whole tile by repeating the last.
     """
     merged = plan.merge(rows, "rows")
-    least = DECODED_ROWS if match.is_quantized else 2
+    least = DECODED_ROWS if decodes_slowly(match.reduction, plan.machine) else 2
     is_batch = len(rows) <= 2 and not match.a.is_padded
     if not (is_batch and least < tile.rows and _may_repeat_rows(plan, match, merged, lane)):
         return plan.tile(merged, tile.rows, "tiles", "row")

@@ -24,6 +24,7 @@ from nnopt.dialects.primitives import TRANSCENDENTALS
 from nnopt.lowering.analysis.contractions import (
     OperandLoads,
     decoded_loads,
+    decodes_slowly,
     integer_loads,
     operand_loads,
     reads_words,
@@ -110,8 +111,9 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     in_words = _lies_in_words(match, best_dot(plan, (match.a, match.b)))
     dot = _split_for_dot(plan, match, has_rows=bool(rows))
     word = match.reduction.names[-1:] if dot else []
-    decodes = match.is_quantized and plan.size(*rows) >= MANY_ROWS
-    spare = dot.spare_registers if dot else DECODING_REGISTERS * match.is_quantized
+    is_quantized = decodes_slowly(reduction, plan.machine)
+    decodes = is_quantized and plan.size(*rows) >= MANY_ROWS
+    spare = dot.spare_registers if dot else DECODING_REGISTERS * is_quantized
     registers = plan.machine.vector_registers - spare
     tile = register_tile(registers, plan.size(*rows), vectors, plan.preferences.tile_rank)
     panel, lane = plan.split(match.column, tile.vectors * lanes, "panel", "lane")

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache
 
 from nnopt.dialects import loop
-from nnopt.lowering.analysis.contractions import decoding_steps, operand_loads
 
 MAX_ROWS = 8
 """Each row may need an address register, and rows a power of two apart share an L1 set."""
@@ -73,11 +72,6 @@ class Contraction:
         """Lists the axes of the sum, and of any sum within it."""
         sums = (op for op in self.reduction.walk() if isinstance(op, loop.ReduceOp))
         return [name for op in sums for name in op.names]
-
-    @property
-    def is_quantized(self) -> bool:
-        """Whether `b` takes more than one instruction to decode. One hides among the tile's own."""
-        return operand_loads(self.reduction) is None and decoding_steps(self.reduction) > 1
 
     @property
     def scales(self) -> list[loop.LoadOp]:

@@ -10,12 +10,12 @@ fill the device, rfactor cuts the depth into slices as well, and a second launch
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from nnopt.dialects import index, loop
-from nnopt.dialects.dtypes import F32, DType
+from nnopt.dialects import dots, index, loop
 from nnopt.lowering.analysis.contractions import narrow_operands, operands_of, sole_contraction
 from nnopt.lowering.schedules.gpu.plan import GpuPlan, runs_along
 from nnopt.lowering.schedules.gpu.streaming import schedule_elementwise
@@ -103,13 +103,12 @@ def _choose_tile(plan: GpuPlan, reduction: loop.ReduceOp, match: _MatmulAxes) ->
         # A size that is a symbol may turn out large, and the partial results with it.
         may_slice=not index.symbols(*plan.kernel.extents.values()),
     )
-    return best_choice(problem, _unit(plan.machine, dtype, bool(narrow)), plan.machine)
+    return best_choice(problem, _unit(plan.machine, narrow or match.operands), plan.machine)
 
 
-def _unit(machine: loop.GpuMachine, dtype: DType, narrow: bool) -> Unit:
-    if dtype == F32 and machine.tensor_cores and (narrow or machine.tf32):
-        return Unit.MMA
-    return Unit.DOT if dtype != F32 and narrow and machine.dot else Unit.FMA
+def _unit(machine: loop.GpuMachine, operands: Sequence[SSAValue]) -> Unit:
+    instruction = dots.fastest(machine, *map(loop.dtype_of, operands)) or dots.FMA
+    return Unit.MMA if instruction.rows > 1 else Unit.DOT if instruction.depth > 1 else Unit.FMA
 
 
 def _take_apart(nest: loop.LoopOp, reduction: loop.ReduceOp) -> _MatmulAxes | None:
