@@ -22,9 +22,6 @@ from nnopt.dialects.nn.control_builder import as_size
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError
 
-_BLOCK = 32
-"""One vector instruction tests this many flags."""
-
 
 def coordinate(shape: Shape, axis: int) -> Tensor:
     """Each element's position on one axis, shaped to broadcast against `shape`."""
@@ -167,16 +164,6 @@ def true_positions(mask: Tensor, count: Index | None = None) -> Tensor:
     # The false elements all go to one spare place at the end.
     places = where(flat, running(ones) - 1, size_value(count))
     return scatter(full([count + 1], 0, I64), places, iota(mask.size)).narrow(0, 0, count)
-
-
-def sparse_true_positions(mask: Tensor) -> Tensor:
-    """`true_positions` of a vector that is mostly false. Blocks with nothing true are skipped."""
-    count = index.ceil_div(mask.size, _BLOCK)
-    flags = build(nn.PadOp, mask, pads=(0, count * _BLOCK - mask.size))
-    flags = flags.reshape([count, _BLOCK])
-    blocks = true_positions(count_true(flags) > 0)
-    within = true_positions(flags.take(blocks))
-    return blocks.take(within / _BLOCK) * _BLOCK + within % _BLOCK
 
 
 def true_coordinates(mask: Tensor) -> Tensor:

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nnopt.dialects import index
-from nnopt.dialects.dtypes import I64, Number, highest
+from nnopt.dialects.dtypes import BOOL, I64, Number, highest
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import (
     Tensor,
+    concat,
     constant,
     equal,
     full,
@@ -26,12 +27,15 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import as_size, choose, repeat, repeat_while
-from nnopt.dialects.nn.decompositions.addressing import scatter, sparse_true_positions
+from nnopt.dialects.nn.decompositions.addressing import count_true, scatter, true_positions
 from nnopt.dialects.nn.decompositions.sorting import sort_keys
 from nnopt.dialects.nn.decompositions.top_k import smallest_unsorted
 
 ROUNDS = 16
 """Each round is picked out of all the candidates, so there must not be many."""
+
+BLOCK = 32
+"""So many scores are passed over together if none of them is a candidate's."""
 
 SMALLEST_ROUND = 256
 """A pass over fewer boxes than this takes no longer than starting it."""
@@ -80,7 +84,7 @@ def suppress(
     A box is dropped unless it scores above `floor`, and if its intersection over union with a
     better box that was kept is above `overlap`. A box whose score is NaN is always dropped.
     """
-    candidates = _candidates(scores, floor)
+    candidates = _candidates(scores.unsqueeze([0]), floor)(constant(0, I64))
     return _in_rounds(boxes.take, candidates, scores.take(candidates), overlap, limit)
 
 
@@ -92,10 +96,11 @@ def suppress_each_class(
     The classes of an image share its boxes, and `boxes` lists those of one image after another.
     """
     images, classes, count = scores.shape
-    rows, flat = scores.reshape([images * classes, count]), scores.reshape([scores.size])
+    flat = scores.reshape([scores.size])
+    candidates_of = _candidates(scores.reshape([images * classes, count]), floor)
 
     def one_class(row: Tensor) -> list[Tensor]:
-        candidates = _candidates(rows.take(row), floor)
+        candidates = candidates_of(row)
         first_box = row / size_value(classes) * size_value(count)
         own = flat.take(row * size_value(count) + candidates)
         return [_in_rounds(lambda at: boxes.take(first_box + at), candidates, own, overlap, limit)]
@@ -103,9 +108,30 @@ def suppress_each_class(
     return repeat(images * classes, [], one_class)[0]
 
 
-def _candidates(scores: Tensor, floor: Tensor | None) -> Tensor:
-    """The positions of the boxes that score well enough, which as a rule are few."""
-    return sparse_true_positions(equal(scores, scores) if floor is None else scores > floor)
+def _candidates(scores: Tensor, floor: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Gives a function from a row's number to the positions of its boxes that score well enough.
+
+    As a rule those are few. So one pass over all the rows finds the blocks that hold any, and a row
+    looks again only at those, and at its short last block.
+    """
+    rows, count = scores.shape
+    whole, flat = count // BLOCK, scores.reshape([scores.size])
+
+    def passes(x: Tensor) -> Tensor:
+        return equal(x, x) if floor is None else x > floor
+
+    blocks = scores.narrow(1, 0, whole * BLOCK).reshape([rows, whole, BLOCK])
+    last = full([rows, index.ceil_div(count, BLOCK) - whole], True, BOOL)
+    occupied = concat([count_true(passes(blocks)).squeeze([2]) > 0, last], 1)
+
+    def in_row(row: Tensor) -> Tensor:
+        starts = true_positions(occupied.take(row)) * BLOCK
+        places = starts.unsqueeze([1]) + iota(BLOCK)
+        own = flat.take(row * size_value(count) + minimum(places, size_value(count - 1)))
+        found = true_positions(passes(own) & (places < size_value(count)))
+        return starts.take(found / BLOCK) + found % BLOCK
+
+    return in_row
 
 
 def _in_rounds(
