@@ -91,10 +91,16 @@ class ModelCache:
         self._store_plain(f"tuning {variant!a}", {"seconds": self._options.tune, "found": found})
 
     def artifact(self, variant: object) -> Artifact | None:
-        if self._unmarked_files(with_weights=True):
+        if self.hash_ahead():
             return None
         key = self._program_key(variant)
         return shared_weights.load_artifact(self._folder, key) if self._folder and key else None
+
+    def hash_ahead(self) -> bool:
+        """Start to hash the large files that no entry rests on, and tell whether there are any."""
+        for file in (unmarked := self._unmarked_files(with_weights=True)):
+            file.hash_ahead()
+        return bool(unmarked)
 
     def store_artifact(self, variant: object, artifact: Artifact) -> None:
         if self._folder and (key := self._program_key(variant)):
@@ -132,7 +138,7 @@ class ModelCache:
         return None if found is None else self._key(("program", variant, found), with_weights=True)
 
     def _unmarked_files(self, with_weights: bool) -> list[WatchedFile]:
-        """List the large files that no entry rests on, and start to hash them."""
+        """List the large files that no entry rests on."""
         if not (self._folder and self.files):
             return []
         unmarked, companions = [], self.files.companions.values() if with_weights else ()
@@ -140,7 +146,6 @@ class ModelCache:
             with suppress(OSError):
                 if file.size >= _WORTH_MARKING and not self._folder.load(file.glance, bool):
                     unmarked.append(file)
-                    file.hash_ahead()
         return unmarked
 
     def _mark_files(self, with_weights: bool) -> None:

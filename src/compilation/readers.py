@@ -38,7 +38,7 @@ from nnopt.support.quick_imports import importing_quickly
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from nnopt.importers.onnx import OnnxFile
+    from nnopt.importers.onnx.reading import OnnxFile
 
 _WITH_SIGNATURES = (Format.SAVED_MODEL, Format.TFLITE, Format.MLIR)
 
@@ -158,8 +158,8 @@ def read_with_weights(
     if source.format != Format.ONNX:
         raise UsageError("only an ONNX model takes initializers from a session's options")
 
-    from nnopt.importers.onnx import parse_model
     from nnopt.importers.onnx.initializers import embed_weights
+    from nnopt.importers.onnx.reading import parse_model
 
     name = str(source.path or "the model")
     model = source.given if is_proto(source.given) else parse_model(contents_of(source.given), name)
@@ -188,10 +188,19 @@ def _read(
             return specialized(module, wanted)
         case Format.ONNX:
             with importing_quickly():
-                from nnopt.importers.onnx import OnnxFrontend
+                from nnopt.importers.onnx.frontend import OnnxFrontend
 
-            file, threads = _onnx_file(source), source.threads
-            return OnnxFrontend(file.model, source.path, wanted, watch, finish, file.held, threads)
+            file = source.read_ahead.pop() if source.read_ahead else _onnx_file(source)
+            return OnnxFrontend(
+                file.model,
+                source.path,
+                wanted,
+                watch,
+                finish,
+                file.held,
+                source.threads,
+                file.ahead,
+            )
         case Format.TFLITE:
             from nnopt.importers.tflite import TFLiteFrontend, read_model
 
@@ -265,7 +274,7 @@ def _read_mlir(
 
 
 def _onnx_file(source: ResolvedSource, with_weights: bool = True) -> OnnxFile:
-    from nnopt.importers.onnx import OnnxFile, read_onnx
+    from nnopt.importers.onnx.reading import OnnxFile, read_onnx
 
     if isinstance(source.given, Serialized):
         return read_onnx(source.given.data, source.threads, with_weights)

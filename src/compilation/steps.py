@@ -35,6 +35,7 @@ from nnopt.runtime.callable import Model
 from nnopt.runtime.labels import with_labels, with_strings
 from nnopt.sources.resolved import ResolvedSource
 from nnopt.sources.sniff import Format
+from nnopt.support.chunks import sharing_the_gil
 from nnopt.support.garbage_collection import collect_unless_first, collector_paused
 from nnopt.support.progress import progress_display
 from nnopt.targets.cpu import Cpu
@@ -61,7 +62,7 @@ class Steps:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Show progress, and put off garbage collection until the end."""
-        with progress_display(), collector_paused() as was_running:
+        with progress_display(), sharing_the_gil(), collector_paused() as was_running:
             yield
             if was_running and self._has_moved_weights:
                 collect_unless_first()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from nnopt import sources
 from nnopt.errors import UsageError
@@ -24,6 +25,8 @@ class ResolvedSource:
     """The file and its companions, with their digests. Only a regular file has them."""
     threads: int = 1
     """Hashing uses this many."""
+    read_ahead: list[Any] = field(default_factory=list, compare=False)
+    """The file's contents, if they have been read already. The first reader takes them."""
 
     @property
     def is_artifact(self) -> bool:

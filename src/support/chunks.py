@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -15,6 +17,9 @@ CHUNK_BYTES = 1 << 21
 
 _MAX_THREADS = 8
 """More threads would only queue for memory."""
+
+_SWITCH_SECONDS = 2e-4
+"""A thread waits this long for the GIL between two chunks. Python's 5 ms would be most of it."""
 
 
 def map_chunks(work: Callable[[int, int], T], size: int, threads: int) -> list[T]:
@@ -32,3 +37,47 @@ def map_in_threads(work: Callable[[Item], T], items: Sequence[Item], threads: in
                 results = pool.map(work, items)
             return list(results)  # Waiting for each in turn would wake this thread as often.
     return list(map(work, items))
+
+
+@contextmanager
+def working_on_chunks(work: Callable[[int, int], None], size: int, threads: int) -> Iterator[None]:
+    """Other threads do the chunks during the block. At its end, this one helps with the rest."""
+    starts = deque(range(0, size, CHUNK_BYTES))
+    errors: list[Exception] = []
+
+    def drain() -> None:
+        while starts:
+            try:
+                start = starts.popleft()
+            except IndexError:  # Another thread took the last one.
+                return
+            try:
+                work(start, min(start + CHUNK_BYTES, size))
+            except Exception as error:
+                errors.append(error)
+
+    others = min(threads, len(starts), _MAX_THREADS) - 1
+    with ThreadPoolExecutor(max(others, 1)) as pool, sharing_the_gil():
+        try:
+            with suppress(RuntimeError):
+                for _ in range(others):
+                    pool.submit(drain)
+            yield
+            drain()
+        finally:
+            starts.clear()
+    if errors:
+        raise errors[0]
+
+
+@contextmanager
+def sharing_the_gil() -> Iterator[None]:
+    """Let threads that hash or copy keep pace while this one runs Python."""
+    if (usual := sys.getswitchinterval()) < 2 * _SWITCH_SECONDS:
+        yield
+        return
+    try:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        yield
+    finally:
+        sys.setswitchinterval(usual)

@@ -13,14 +13,14 @@ import mmap
 import os
 import weakref
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 import numpy as np
 import numpy.typing as npt
 
-from nnopt.support.chunks import CHUNK_BYTES, map_chunks
+from nnopt.support.chunks import CHUNK_BYTES, working_on_chunks
 from nnopt.support.system import HAS_HUGE_PAGES, advise_huge_pages
 
 Bytes = npt.NDArray[np.uint8]
@@ -40,6 +40,12 @@ class Slabs:
 
     def read(self, file: BinaryIO, spans: Sequence[tuple[int, int]]) -> list[Bytes]:
         """Read each span, given by its offset and size, into a read-only array."""
+        with self.reading(file, spans) as arrays:
+            return arrays
+
+    @contextmanager
+    def reading(self, file: BinaryIO, spans: Sequence[tuple[int, int]]) -> Iterator[list[Bytes]]:
+        """Read on other threads while the block runs. The arrays are full only once it ends."""
         arrays = [self._allocate(size) for _, size in spans]
         *starts, total = itertools.accumulate(map(len, arrays), initial=0)
 
@@ -49,10 +55,10 @@ class Slabs:
                 _fill(arrays[n][skipped : end - starts[n]].data, file, spans[n][0] + skipped)
 
         # Two threads on a short read would both fault in the same huge page.
-        map_chunks(read_chunk, total, min(self._threads, total // (2 * CHUNK_BYTES)))
+        with working_on_chunks(read_chunk, total, min(self._threads, total // (2 * CHUNK_BYTES))):
+            yield arrays
         for array in arrays:
             array.flags.writeable = False
-        return arrays
 
     def _allocate(self, size: int) -> Bytes:
         if size < _SMALL_BYTES or not HAS_HUGE_PAGES:

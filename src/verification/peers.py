@@ -175,7 +175,7 @@ def find_peer(
     if against == "onnxruntime":
         if source.format != Format.ONNX:
             return _Onnxruntime(None)
-        from nnopt.importers.onnx import read_model
+        from nnopt.importers.onnx.reading import read_model
 
         path = source.path
         model = read_model(path) if path else cast("ModelProto", source.given)

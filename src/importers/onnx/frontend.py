@@ -18,7 +18,7 @@ from nnopt.errors import Error
 from nnopt.importers.frontend import Declared, Frontend, Imported, InputBindings
 from nnopt.importers.onnx.graph import import_model
 from nnopt.importers.onnx.interface import declaration_of, declared_inputs
-from nnopt.importers.onnx.tensors import ExternalData
+from nnopt.importers.onnx.tensors import ExternalData, Span
 from nnopt.support.files import Watch
 from nnopt.support.slabs import Slabs
 
@@ -35,6 +35,7 @@ class OnnxFrontend(Frontend):
     """The external data that has been read: whole files, and tensors cut out of the model."""
     threads: int = 1
     """Reading weights uses this many."""
+    ahead: dict[Span, Array] = field(default_factory=dict)
     has_loose_shapes: ClassVar[bool] = True
 
     def inputs(self) -> list[Declared]:
@@ -53,7 +54,7 @@ class OnnxFrontend(Frontend):
         return {x: declared(x) for x in self.fixed.outputs or [x.name for x in graph.output]}
 
     def specialize(self, bindings: InputBindings) -> Imported:
-        external = ExternalData(self.path, self.watch, self.held, Slabs(self.threads))
+        external = ExternalData(self.path, self.watch, self.held, Slabs(self.threads), self.ahead)
         imported = import_model(self.model, external, self.fixed, bindings)
         metadata = {entry.key: entry.value for entry in self.model.metadata_props}
         nodes = (node.SerializeToString() for node in self.model.graph.node)
@@ -64,4 +65,4 @@ class OnnxFrontend(Frontend):
     def apart_from(self, source: object) -> OnnxFrontend:
         model = copy.deepcopy(self.model) if self.model is source else self.model
         held = {**self.held, **ExternalData(self.path, self.watch).read_all()}
-        return replace(self, model=model, held=held)
+        return replace(self, model=model, held=held, ahead={})

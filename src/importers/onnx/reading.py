@@ -7,9 +7,11 @@ large tensors are cut out of the encoding first, and stand in the model as exter
 from __future__ import annotations
 
 import io
+import itertools
 import math
-from collections.abc import Mapping
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -19,12 +21,17 @@ from onnx import ModelProto, TensorProto
 
 from nnopt.dialects.dtypes import Array
 from nnopt.errors import Error, ModelError
-from nnopt.importers.onnx.tensors import bit_width, element_type
+from nnopt.importers.onnx.tensors import Span, bit_width, element_type, span_of
+from nnopt.sources.companions import may_be_external_data
 from nnopt.sources.protobuf import ONNX_FIELDS, Field, bytes_at, delimited_fields
+from nnopt.support.files import Watch
 from nnopt.support.slabs import Slabs
 
 LARGE_BYTES = 1 << 14
 """A smaller tensor is quicker to copy than to cut out."""
+
+_MAX_FILES_AHEAD = 4
+"""Each is held open, and has threads of its own."""
 
 _RAW_DATA, _FLOAT_DATA = TensorProto.RAW_DATA_FIELD_NUMBER, TensorProto.FLOAT_DATA_FIELD_NUMBER
 _PLAIN_FIELDS = ("dims", "data_type", "name", "doc_string", "metadata_props", "data_location")
@@ -35,6 +42,8 @@ class OnnxFile:
     model: ModelProto
     held: Mapping[str, Array] = field(default_factory=dict)
     """The bytes of the tensors that were cut out, by locations that no file can have."""
+    ahead: dict[Span, Array] = field(default_factory=dict)
+    """The bytes of the external tensors that have been read already."""
 
 
 def read_onnx(source: Path | bytes, threads: int = 1, with_weights: bool = True) -> OnnxFile:
@@ -49,6 +58,45 @@ def read_onnx(source: Path | bytes, threads: int = 1, with_weights: bool = True)
             return OnnxFile(model, dict(zip(cut, arrays, strict=True)))
     except OSError as error:
         raise ModelError(f"cannot read {name}: {error.strerror}") from error
+
+
+@contextmanager
+def reading_onnx(path: Path, threads: int, watch: Watch) -> Iterator[OnnxFile]:
+    """Read a model and its external data, mostly while the block runs. Use it after the block."""
+    slabs = Slabs(threads)
+    with ExitStack() as reading:
+
+        def start(file: BinaryIO, spans: Sequence[tuple[int, int]]) -> list[Array]:
+            return reading.enter_context(slabs.reading(file, spans))
+
+        encoded, cut = _skim(file := reading.enter_context(path.open("rb")))
+        model = parse_model(encoded, str(path))
+        held = dict(zip(cut, start(file, [(x.start, x.size) for x in cut.values()]), strict=True))
+        ahead: dict[Span, Array] = {}
+        for location, spans in _external_spans(model, path).items():
+            watch(location)
+            file = reading.enter_context((path.parent / location).open("rb"))
+            ahead.update(zip(spans, start(file, [span[1:] for span in spans]), strict=True))
+        yield OnnxFile(model, held, ahead)
+
+
+def _external_spans(model: ModelProto, path: Path) -> dict[str, list[Span]]:
+    """List the sound places of initializers, by file. The importer reports any others."""
+    found: dict[str, list[Span]] = defaultdict(list)
+    for tensor in model.graph.initializer:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            with suppress(Error, ValueError):
+                span = span_of(tensor)
+                found[span[0]].append(span)
+
+    def holds(location: object, spans: Sequence[Span]) -> bool:
+        if not (isinstance(location, str) and may_be_external_data(location, path)):
+            return False
+        needed = max(sum(x[2] for x in spans), *(x[1] + x[2] for x in spans))
+        return (file := path.parent / location).is_file() and needed <= file.stat().st_size
+
+    sound = (item for item in found.items() if holds(*item))
+    return dict(itertools.islice(sound, _MAX_FILES_AHEAD))
 
 
 def read_model(path: Path) -> ModelProto:

@@ -14,6 +14,7 @@ from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.onnx.labels import Vocabulary
 from nnopt.importers.onnx.values import Value
 from nnopt.importers.registry import ConverterTable
+from nnopt.support.quick_imports import importing_quickly
 
 CONVERTERS = ConverterTable[Value]()
 converts = CONVERTERS.register
@@ -25,9 +26,10 @@ def load_converters(all_domains: bool) -> None:
     """The modules in `ops` register their converters. Its packages hold the other domains'."""
     ops = importlib.import_module(f"{__package__}.ops")
     find = pkgutil.walk_packages if all_domains else pkgutil.iter_modules
-    for module in find(ops.__path__, f"{ops.__name__}."):
-        if all_domains or not module.ispkg:
-            importlib.import_module(module.name)
+    with importing_quickly():
+        for module in find(ops.__path__, f"{ops.__name__}."):
+            if all_domains or not module.ispkg:
+                importlib.import_module(module.name)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,9 @@ from nnopt.support.slabs import Slabs
 MAX_SPARSE_ELEMENTS = 1 << 28
 """Limits the total size of a model's sparse tensors, because they are made dense."""
 
+Span = tuple[str, int, int]
+"""A location, and an offset and a length in its file."""
+
 
 def element_type(code: int) -> DType:
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
@@ -60,6 +63,16 @@ def bit_width(dtype: DType) -> int:
     )
 
 
+def span_of(tensor: TensorProto) -> Span:
+    """Tell where an external tensor is, or raise `ValueError`."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+    length = -(-math.prod(tensor.dims) * bit_width(element_type(tensor.data_type)) // 8)
+    if min(offset, length) < 0 or int(entries.get("length", length)) != length:
+        raise ValueError(f"its place in {location} does not match its shape")
+    return location, offset, length
+
+
 @dataclass(frozen=True)
 class ExternalData:
     """The files with a model's weights, which must lie within its own folder.
@@ -72,6 +85,8 @@ class ExternalData:
     held: Mapping[str, Array] = field(default_factory=dict)
     """What has been read already, by its location."""
     slabs: Slabs = field(default_factory=Slabs)
+    ahead: dict[Span, Array] = field(default_factory=dict)
+    """Tensors that have been read ahead. Each is handed over once, so that it can be freed."""
 
     def read_all(self) -> dict[str, Array]:
         held = {}
@@ -84,6 +99,8 @@ class ExternalData:
         """Read `length` bytes, or fewer if the file ends sooner."""
         if location in self.held:
             return self.held[location][offset : offset + length]
+        if (data := self.ahead.pop((location, offset, length), None)) is not None:
+            return data
         if self.model is None:
             raise ModelError(f"the weights are in '{location}'; give the model's path instead")
         if not may_be_external_data(location, self.model):
@@ -142,16 +159,11 @@ class OnnxTensorReader:
         return dense
 
     def _read_external(self, tensor: TensorProto, dtype: DType) -> Array:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
-        bits = bit_width(dtype)
-        length = -(-math.prod(tensor.dims) * bits // 8)
-        if offset < 0 or int(entries.get("length", length)) != length:
-            raise ValueError(f"its place in {location} does not match its shape")
+        location, offset, length = span_of(tensor)
         data = self._external.read(location, offset, length)
         if len(data) < length:
             raise ModelError(f"{location} is truncated: it ends inside the tensor '{tensor.name}'")
-        if bits < 8:
+        if bit_width(dtype) < 8:
             packed = TensorProto(
                 dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()
             )

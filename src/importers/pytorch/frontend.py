@@ -9,7 +9,8 @@ from onnx import TensorProto
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects.nn.signature import Specialization
-from nnopt.importers.onnx import OnnxFrontend, parse_model
+from nnopt.importers.onnx.frontend import OnnxFrontend
+from nnopt.importers.onnx.reading import parse_model
 from nnopt.importers.pytorch.conditions import add_conditions
 from nnopt.importers.pytorch.library import require
 from nnopt.sources import TorchGraph

@@ -14,7 +14,7 @@ import nnopt
 from nnopt.dialects import index, nn
 from nnopt.dialects import loop as loops
 from nnopt.dialects.stages import Stage
-from nnopt.importers.onnx import OnnxFrontend
+from nnopt.importers.onnx.frontend import OnnxFrontend
 from nnopt.options import choose_target
 from nnopt.passes.manager import Pipeline
 

@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import nnopt
-from nnopt.importers.onnx import read_onnx
+from nnopt.importers.onnx.reading import read_onnx
 from nnopt.sources import Serialized
 
 VALUES = np.random.default_rng(0).standard_normal((96, 128), np.float32)
