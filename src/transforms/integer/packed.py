@@ -18,9 +18,9 @@ from nnopt.transforms.rewriting import rewrite
 
 @rewrite
 def keep_weights_packed(op: nn.MatmulOp) -> Tensor | None:
-    """x @ dequantize(w)  ->  packed_matmul(x, w), for weights of fewer than 8 bits.
+    """x @ dequantize(w)  ->  packed_matmul(x, w), for few bits, or scales that come by blocks.
 
-    Otherwise the weights would fold to floats, which are eight times as large.
+    Otherwise the weights would fold to floats. `fold` itself keeps other bytes as they are.
     """
     turn = producer(op.weights, nn.TransposeOp)
     weights = producer(turn.input if turn else op.weights, nn.DequantizeOp)
@@ -29,7 +29,8 @@ def keep_weights_packed(op: nn.MatmulOp) -> Tensor | None:
         return None
     quantized = stored.value.data.array
     info = ml_dtypes.iinfo(quantized.dtype)
-    if info.bits >= 8 or quantized.ndim != 2 or weights.type.shape != quantized.shape:
+    most_bits = 8 if nn.type_of(weights.scale).shape == quantized.shape else 4
+    if info.bits > most_bits or quantized.ndim != 2 or weights.type.shape != quantized.shape:
         return None
     scale = viewed_constant(weights.scale)
     zero = np.zeros((), I32) if weights.zero_point is None else viewed_constant(weights.zero_point)

@@ -2,7 +2,9 @@
 
 import math
 
+import numpy as np
 from draft import F32, dimension_of, is_fixed, least, sizes_of
+from onnx import TensorProto
 
 from onnx_graphs.elementwise import FLOATS, NUMBERS, binary, unary
 from onnx_graphs.views import WITH_AXES
@@ -91,6 +93,34 @@ def long_matmul(g):
     depth = g.choose.one_of((257, 512, 700, 1031, 2050))
     x = g.new_input((g.dimension(65), depth))
     return _with_epilogue(g, g.op("MatMul", x, g.weights((depth, g.dimension(129)), depth)))
+
+
+def _narrow_weights(g, shape, axis):
+    """Stored as float16, or as bytes with a scale for each position along `axis`."""
+    values = g.rng.standard_normal(shape) / math.sqrt(math.prod(shape) / shape[axis])
+    if g.choose.one_in(2):
+        return g.op("Cast", g.constant(values, np.float16), to=TensorProto.FLOAT)
+    dtype, count = g.choose.one_of((np.int8, np.uint8)), g.choose.one_of(((), shape[axis]))
+    codes, zeros = (g.rng.integers(0, 256, size).astype(dtype) for size in (shape, count))
+    scales = g.constant(values.std() * g.rng.uniform(0.01, 0.02, count), F32)
+    return g.op("DequantizeLinear", g.constant(codes), scales, g.constant(zeros), axis=axis)
+
+
+def narrow_layer(g):
+    """Enough narrow weights to be decoded in the kernel, some of them tied to a lookup table."""
+    depth, columns = g.choose.integer(16, 80), g.choose.integer(64, 140)
+    if g.choose.one_in(3):
+        x = g.new_input((1, depth, *g.at_least([g.dimension(9), g.dimension(9)], 1)))
+        w = _narrow_weights(g, (columns, depth, 3, 3), 0)
+        window = {"strides": [1, 1], "dilations": [1, 1], "pads": [1] * 4}
+        return _with_epilogue(g, g.op("Conv", x, w, group=1, **window))
+    table, rows = _narrow_weights(g, (columns, depth), 0), g.dimension(33)
+    if g.choose.one_in(2):
+        x = g.new_input((rows, depth))
+    else:
+        picks = [g.rng.integers(-columns, columns, size) for size in g.shapes_by_run((rows,))]
+        x = g.op("Gather", table, g.input(picks), axis=0)
+    return _with_epilogue(g, g.op("MatMul", x, g.op("Transpose", table, perm=[1, 0])))
 
 
 def gemm(g):
@@ -203,6 +233,7 @@ STEPS = {
     batch_norm: 1,
     matmul: 5,
     long_matmul: 1,
+    narrow_layer: 1,
     gemm: 2,
     attention: 1,
     conv: 6,

@@ -152,6 +152,7 @@ def run_plainly(model, x):
         ((ml_dtypes.int4, (70, 19), 0, 32), True),
         ((ml_dtypes.uint4, (19, 64), 1, 16, True), True),
         ((ml_dtypes.int4, (33, 8), 1, 0), True),
+        ((np.int8, (70, 19), 0, 32), True),
         ((ml_dtypes.int4, (12, 8), 0, 3), False),
         ((ml_dtypes.uint4, (12, 8), 0, 0), False),
     ],
