@@ -10,6 +10,7 @@ import hashlib
 import math
 import struct
 from dataclasses import dataclass
+from functools import cache
 
 from xdsl.ir import Attribute, Data, SSAValue
 from xdsl.rewriter import Rewriter
@@ -60,6 +61,7 @@ def _abstract_sizes(kernel: loop.KernelOp) -> tuple[Index, ...]:
             return None
         return parameters.setdefault(atom, index.symbol(_parameter(len(parameters))))
 
+    @cache
     def abstracted(size: Index) -> Index:
         return index.replace_atoms(size, parameter) if index.symbols(size) else size
 
@@ -68,7 +70,7 @@ def _abstract_sizes(kernel: loop.KernelOp) -> tuple[Index, ...]:
             shape = [*map(abstracted, kind.shape)]
             Rewriter.replace_value_with_new_type(buffer, kind.of(kind.dtype, shape))
     for op in kernel.walk():
-        if isinstance(op, loop.IndexedOp) and index.symbols(*op.indices):
+        if isinstance(op, loop.IndexedOp):
             op.map_indices(abstracted)
     return tuple(map(index.of_atom, parameters))
 

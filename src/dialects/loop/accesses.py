@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
 from xdsl.ir import Attribute, SSAValue
@@ -34,6 +35,8 @@ from nnopt.dialects.loop.attributes import (
 from nnopt.dialects.loop.body import CheckOp, IndexedOp
 from nnopt.dialects.parameters import Dim, Real
 
+_offset = lru_cache(maxsize=1024)(index.linearize)
+
 
 class AccessOp(IndexedOp, ABC):
     """A load or a store: `%buffer[i + 1, %checked, 0]`."""
@@ -47,8 +50,8 @@ class AccessOp(IndexedOp, ABC):
     @property
     def offset(self) -> Index:
         """The row-major offset, leaving out the axes that operands index."""
-        known = (0 if p.index is None else p.index for p in self.at.data)
-        return index.linearize(known, buffer_type(self.buffer).shape)
+        known = tuple([p.index or 0 for p in self.at.data])
+        return _offset(known, buffer_type(self.buffer).shape)
 
     @property
     def is_padded(self) -> bool:

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from abc import ABC
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
@@ -63,24 +62,34 @@ class IndexedOp(DialectOp, ABC):
         return found
 
     def map_indices(self, change: Callable[[Index], Index]) -> None:
-        def changed(attribute: Attribute) -> Attribute:
+        """`change` sees every index. An attribute that it leaves alone is not made again."""
+        old: Any
+        new: Any
+        for name, attribute in self.properties.items():
             match attribute:
-                case Dim():
-                    return Dim(change(attribute.data))
-                case Dims():
-                    return Dims(tuple(map(change, attribute.data)))
-                case AxesAttr():
-                    axes = (replace(axis, extent=change(axis.extent)) for axis in attribute.data)
-                    return AxesAttr(tuple(axes))
-                case PositionsAttr():
-                    positions = (
-                        p if p.index is None else Position(change(p.index), p.padded)
-                        for p in attribute.data
-                    )
-                    return PositionsAttr(tuple(positions))
-            return attribute
+                case PositionsAttr(data=old):
+                    new = tuple([_moved(position, change) for position in old])
+                case AxesAttr(data=old):
+                    new = tuple([_resized(axis, change) for axis in old])
+                case Dim(data=old):
+                    new = change(old)
+                case Dims(data=old):
+                    new = tuple(map(change, old))
+                case _:
+                    continue
+            if new != old:
+                self.properties[name] = attribute.new(new)
 
-        self.properties = {name: changed(value) for name, value in self.properties.items()}
+
+def _moved(position: Position, change: Callable[[Index], Index]) -> Position:
+    if position.index is None or (moved := change(position.index)) == position.index:
+        return position
+    return Position(moved, position.padded)
+
+
+def _resized(axis: Axis, change: Callable[[Index], Index]) -> Axis:
+    extent = change(axis.extent)
+    return axis if extent == axis.extent else Axis(axis.name, extent, axis.kind, axis.lanes)
 
 
 def _print_dtype(printer: Printer, value: SSAValue) -> None:

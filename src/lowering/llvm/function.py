@@ -54,6 +54,11 @@ class IrBuilder:
         yield
         self.depth = outer
 
+    def known(self, key: Hashable) -> Value | None:
+        """The value that `once` has made under `key`, if the current scope can use it."""
+        known = self._known.get(key)
+        return known[0] if known is not None and known[1] <= self.depth else None
+
     def once(self, key: Hashable, make: Callable[[], Value], depth: int | None = None) -> Value:
         """The value remembered under `key`, made in the scope at `depth` if there is none."""
         current, known = self.depth, self._known.get(key)
@@ -179,7 +184,8 @@ class IrBuilder:
         return self._in_entry((key, kind), "constant", kind, value)
 
     def integer(self, value: int) -> Value:
-        return self._in_entry((value, self.index), "constant", self.index, value)
+        key = value, self.index
+        return self._constants.get(key) or self._in_entry(key, "constant", self.index, value)
 
     def as_index(self, word: Value) -> Value:
         """A 64-bit position that is known to lie in a buffer, fit to compute offsets with."""

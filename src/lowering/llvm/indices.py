@@ -53,23 +53,30 @@ class Indices:
         return answer
 
     def substitute(self, expression: Index, values: tuple[tuple[str, Index], ...]) -> Index:
-        return self.remembered(self._substitute, expression, values)
+        if (answer := self._answers.get(key := (expression, values))) is None:
+            answer = self._answers[key] = index.substitute(expression, dict(values), self.extents)
+        return answer
 
     def bounds(self, expression: Index) -> index.Interval:
         return index.bounds(expression, self.extents)
 
     def at_most(self, a: Index, b: Index) -> bool:
+        if isinstance(a, int) and isinstance(b, int):
+            return a <= b
         return self.remembered(self._at_most, a, b)
 
     def depth(self, expression: Index) -> int:
         """Gives the depth of the innermost scope that an expression depends on."""
         return 0 if isinstance(expression, int) else self._depth_of(expression.variables)
 
-    def _substitute(self, expression: Index, values: tuple[tuple[str, Index], ...]) -> Index:
-        return index.substitute(expression, dict(values), self.extents)
-
     def _at_most(self, a: Index, b: Index) -> bool:
         return index.at_most(a, b, self.extents)
+
+    def _is_inside(self, position: Index, size: Index) -> bool:
+        return self._at_most(0, position) and self._at_most(position + 1, size)
+
+    def _is_outside(self, position: Index, size: Index) -> bool:
+        return self._at_most(position, -1) or self._at_most(size, position)
 
     @contextmanager
     def bound(self, name: str, value: Value, extent: Index) -> Iterator[None]:
@@ -91,15 +98,17 @@ class Indices:
     def value(self, expression: Index) -> Value:
         if isinstance(expression, int):
             return self.function.integer(expression)
-        return self.function.once(expression, lambda: self._sum(expression), self.depth(expression))
+        return self.function.known(expression) or self.function.once(
+            expression, lambda: self._sum(expression), self._depth_of(expression.variables)
+        )
 
     def is_inside(self, position: Index, size: Index) -> bool:
         """Whether `0 <= position < size` is sure to hold."""
-        return self.at_most(0, position) and self.at_most(position + 1, size)
+        return self.remembered(self._is_inside, position, size)
 
     def is_outside(self, position: Index, size: Index) -> bool:
         """Whether `0 <= position < size` is sure to fail."""
-        return self.at_most(position, -1) or self.at_most(size, position)
+        return self.remembered(self._is_outside, position, size)
 
     def is_below(self, expression: Index, limit: Index) -> Value:
         """Emits the test `0 <= expression < limit`, for a limit that is not negative."""
@@ -107,8 +116,9 @@ class Indices:
         def compare() -> Value:
             return self.function.compare("ult", self.value(expression), self.value(limit))
 
-        depth = max(self.depth(expression), self.depth(limit))
-        return self.function.once(("below", expression, limit), compare, depth)
+        return self.function.known(key := ("below", expression, limit)) or self.function.once(
+            key, compare, max(self.depth(expression), self.depth(limit))
+        )
 
     def _sum(self, expression: Expr) -> Value:
         """Adds outer terms first and the constant last, so that partial sums are shared."""
@@ -125,6 +135,8 @@ class Indices:
 
     def _product(self, monomial: tuple[Atom, ...]) -> tuple[Value, int]:
         """Gives the product of some atoms, and the depth of the scope that it depends on."""
+        if len(monomial) == 1:
+            return self._atom(monomial[0]), self._depth_of(monomial[0].variables)
         factors = [(self._atom(atom), self._depth_of(atom.variables)) for atom in monomial]
         (product, depth), *others = sorted(factors, key=itemgetter(1))
         for factor, depth in others:
@@ -142,7 +154,9 @@ class Indices:
     def _atom(self, atom: Atom) -> Value:
         if atom.kind == "variable":
             return self._variables[atom.name][0]
-        return self.function.once(atom, lambda: self._compute(atom), self._depth_of(atom.variables))
+        return self.function.known(atom) or self.function.once(
+            atom, lambda: self._compute(atom), self._depth_of(atom.variables)
+        )
 
     def _compute(self, atom: Atom) -> Value:
         function = self.function

@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.abi import Context
 from nnopt.dialects import index, loop
 from nnopt.dialects.dots import DotFunction
-from nnopt.dialects.dtypes import NAMES, U8, DType
-from nnopt.dialects.index import Index
+from nnopt.dialects.dtypes import NAMES, U8, DType, Number
+from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.loop import AxisKind
 from nnopt.dialects.primitives import REDUCTIONS
 from nnopt.lowering.analysis.contractions import (
@@ -52,6 +53,8 @@ class BodyEmitter(TileEmitter):
         # Reading an op is slow, and happens for each point of a tile.
         self._described, self._product = functools.cache(_described), functools.cache(_product)
         self._plain_offset = functools.cache(_plain_offset)
+        self._operands = functools.cache(_operands)
+        self._place = functools.cache(functools.partial(_Place.of, dataflow))
 
     def statement(self, op: Operation) -> None:
         """Emit `op` now, unless it can wait until its value is needed."""
@@ -138,7 +141,7 @@ class BodyEmitter(TileEmitter):
                     for part in range(self._tile[own.name].count if own else 1):
                         at = {**point, own.name: part} if own else point
                         slot = number * parts + part
-                        state[slot] = self._accumulate(op, state[slot], at, masked=own is not None)
+                        state[slot] = self._accumulate(op, dtype, state[slot], at, own is not None)
             return state
 
         start = function.splat(
@@ -153,8 +156,9 @@ class BodyEmitter(TileEmitter):
                 self._across(total, combine) if own else total
             )
 
-    def _accumulate(self, op: loop.ReduceOp, total: Value, point: Point, masked: bool) -> Value:
-        dtype = loop.dtype_of(op.result)
+    def _accumulate(
+        self, op: loop.ReduceOp, dtype: DType, total: Value, point: Point, masked: bool
+    ) -> Value:
         if factors := self._product(op):
             name, args = "fma", [*(self.value(x, point) for x in factors), total]
         else:
@@ -265,13 +269,13 @@ class BodyEmitter(TileEmitter):
         lanes = access.lanes
         if lanes is None or not isinstance(lanes.active, int):
             return None
-        if (offset := self._plain_offset(op)) is None:
+        fitting = [n for n, x in self._tile.items() if MIN_TRANSPOSED <= x.count <= lanes.width]
+        if not fitting or (offset := self._plain_offset(op)) is None:
             return None
-        strides = {name: index.stride_along(offset, name) for name in self._tile}
-        if any(x.lanes and strides[name] in (0, 1) for name, x in self._tile.items()):
-            return None
-        fitting = (n for n, x in self._tile.items() if MIN_TRANSPOSED <= x.count <= lanes.width)
-        return next((name for name in fitting if strides[name] == 1), None)
+        for name, member in self._tile.items():
+            if member.lanes and index.stride_along(offset, name) in (0, 1):
+                return None
+        return next((name for name in fitting if index.stride_along(offset, name) == 1), None)
 
     def _load_transposed(
         self, op: loop.LoadOp, point: Point, across: str, scope: Operation
@@ -296,7 +300,7 @@ class BodyEmitter(TileEmitter):
 
     def _choose(self, op: loop.ChooseOp, point: Point) -> Value:
         function, position = self.function, self._resolve(op.position.data, point)
-        *options, last = op.options
+        *options, last = self._operands(op)
         if isinstance(position, int):
             return self.value(options[position] if 0 <= position < len(options) else last, point)
         chosen = self.value(last, point)
@@ -306,18 +310,14 @@ class BodyEmitter(TileEmitter):
         return chosen
 
     def _access(self, op: loop.AccessOp, point: Point) -> Access:
-        lookups = (self.value(lookup, point) for lookup in op.lookups)
-        own = {name: point[name] for name in self.dataflow.axes_of(op) if name in self._tile}
-        buffer, at = self.dataflow.place_of(op)
-        return Access(
-            self.value(op.buffer, point),
-            buffer.dtype,
-            buffer.shape,
-            tuple(next(lookups) if p.index is None else self._resolve(p.index, own) for p in at),
-            tuple(axis for axis, position in enumerate(at) if position.padded),
-            op.fill.data if isinstance(op, loop.LoadOp) and op.fill is not None else 0,
-            self._vector(own),
-        )
+        buffer, lookups, axes, dtype, shape, positions, padded, fill = self._place(op)
+        own = {name: point[name] for name in self._tile if name in axes}
+        base, data = self.value(buffer, point), (self.value(x, point) for x in lookups)
+        at = [
+            next(data) if x is None else x if isinstance(x, int) else self._resolve(x, own)
+            for x in positions
+        ]
+        return Access(base, dtype, shape, tuple(at), padded, fill, self._vector(own))
 
     def _scratch(self, op: loop.AllocOp) -> Value:
         function, context = self.function, self.indices.context
@@ -344,8 +344,40 @@ class BodyEmitter(TileEmitter):
         return checked_position(op, self.value(op.position, point), self.memory, self._vector(own))
 
 
+class _Place(NamedTuple):
+    """What is the same about a load or store at every point of a tile."""
+
+    buffer: SSAValue
+    lookups: tuple[SSAValue, ...]
+    axes: frozenset[str]
+    dtype: DType
+    shape: Shape
+    positions: tuple[Index | None, ...]
+    padded: tuple[int, ...]
+    fill: Number
+
+    @staticmethod
+    def of(dataflow: Dataflow, op: loop.AccessOp) -> _Place:
+        kind, at = dataflow.place_of(op)
+        return _Place(
+            op.buffer,
+            tuple(op.lookups),
+            dataflow.axes_of(op),
+            kind.dtype,
+            kind.shape,
+            tuple([position.index for position in at]),
+            tuple([axis for axis, position in enumerate(at) if position.padded]),
+            op.fill.data if isinstance(op, loop.LoadOp) and op.fill is not None else 0,
+        )
+
+
 def _described(op: loop.ComputeOp) -> tuple[str, tuple[SSAValue, ...], DType, DType]:
-    return op.function.data, tuple(op.args), loop.dtype_of(op.args[-1]), loop.dtype_of(op.result)
+    args = _operands(op)
+    return op.function.data, args, loop.dtype_of(args[-1]), loop.dtype_of(op.result)
+
+
+def _operands(op: Operation) -> tuple[SSAValue, ...]:
+    return tuple(op.operands)
 
 
 def _product(op: loop.ReduceOp) -> tuple[SSAValue, ...]:

@@ -8,10 +8,10 @@ walks that array instead.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cache
+from operator import itemgetter
 from typing import NamedTuple
 
 from nnopt.dialects import index, loop
@@ -66,9 +66,9 @@ class Access(NamedTuple):
 class _AddressLink(NamedTuple):
     depth: int
     offset: Index
-    guard: tuple[Index, Index] | None
+    guard: tuple[Index, Index] | None = None
     """An index and the size that it must stay below."""
-    reach: index.Interval
+    reach: index.Interval | None = None
     """The values that the offset can have where the guard holds."""
 
 
@@ -225,23 +225,30 @@ class MemoryEmitter:
         for axis, (position, size) in enumerate(zip(at, shape, strict=True)):
             if position is None:
                 continue
-            step = position * strides[axis]
             if axis not in padded or indices.is_inside(position, size):
-                plain.append(step)
+                plain.append(position * strides[axis])
             elif lane in index.variables(position):
                 masks.append((position, size))
-                plain.append(step)
+                plain.append(position * strides[axis])
             else:
-                reach = index.Interval(0, index.bounds((size - 1) * strides[axis]).high)
-                guarded.append(_AddressLink(indices.depth(position), step, (position, size), reach))
-        offset, constant = index.without_constant(index.rejoin(index.total(plain)))
+                guarded.append(indices.remembered(self._guarded, position, size, strides[axis]))
+        links, constant, across = indices.remembered(self._unguarded, tuple(plain), lane)
+        return _Route(sorted([*links, *guarded], key=itemgetter(0)), constant, across, masks)
+
+    def _guarded(self, position: Index, size: Index, stride: Index) -> _AddressLink:
+        reach = index.Interval(0, index.bounds((size - 1) * stride).high)
+        return _AddressLink(self.indices.depth(position), position * stride, (position, size), reach)
+
+    def _unguarded(
+        self, steps: tuple[Index, ...], lane: str
+    ) -> tuple[list[_AddressLink], int, Index]:
+        """Cuts a sum into a link for each depth, its constant, and the part that has the lane."""
+        offset, constant = index.without_constant(index.rejoin(index.total(steps)))
         by_depth: dict[int, list[Index]] = defaultdict(list)
         for term in index.addends(offset):
-            by_depth[-1 if lane in index.variables(term) else indices.depth(term)].append(term)
+            by_depth[-1 if lane in index.variables(term) else self.indices.depth(term)].append(term)
         across = index.total(by_depth.pop(-1, []))
-        sums = ((depth, index.total(terms)) for depth, terms in by_depth.items())
-        links = [_AddressLink(depth, x, None, indices.bounds(x)) for depth, x in sums]
-        return _Route(sorted([*links, *guarded], key=lambda x: x.depth), constant, across, masks)
+        return [_AddressLink(n, index.total(x)) for n, x in by_depth.items()], constant, across
 
     def _address(self, access: Access, is_load: bool) -> _Address:
         """Most points of a tile differ only by a constant, and so share one route."""
@@ -265,24 +272,30 @@ class MemoryEmitter:
         route = indices.remembered(self._route, access.shape, tuple(at), access.padded, lane)
         links, across = route.links, route.across
         if constant := constant + route.constant:  # It comes last, to fold into the instruction.
-            links = [*links, _AddressLink(function.depth, constant, None, index.bounds(constant))]
-        mask = reduce(function.both, (indices.is_below(*x) for x in route.masks), None)
-        tail = index.Interval(0, math.inf) if lookups else self.indices.bounds(across)
-        pointer, pending = self._follow(access, links, tail)
-        for offset in (x for x in lookups if lanes_of(x) is None):
-            pointer = function.advance(pointer, offset, element)
-        scattered = [x for x in lookups if lanes_of(x) is not None]
+            links = [*links, _AddressLink(function.depth, constant)]
+        mask = None
+        for position, size in route.masks:
+            mask = function.both(mask, indices.is_below(position, size))
+        pointer, pending = self._follow(access, links, None if lookups else across)
+        scattered = []
+        for offset in lookups:
+            if lanes_of(offset) is None:
+                pointer = function.advance(pointer, offset, element)
+            else:
+                scattered.append(offset)
 
         if across == 0 and not scattered:
             # The lanes that a padded index turns off have no address of their own to differ in.
             assert mask is None
-            if not (is_load and self._always_inside(access)):
+            is_busy = access.lanes is None or indices.at_most(1, access.lanes.active)
+            if not (is_busy or (is_load and self._always_inside(access))):
                 pending = function.both(pending, self.any_active(access.lanes))
             return _Address(pointer, None, pending)
         assert access.lanes is not None
         mask = function.both(mask, pending)
         if across == index.variable(lane) and not scattered:
-            if not (is_load and self._row_holds_every_lane(access)):
+            is_full = indices.at_most(access.lanes.width, access.lanes.active)
+            if not (is_full or (is_load and self._row_holds_every_lane(access))):
                 mask = function.both(mask, self.mask(access.lanes))
             return _Address(pointer, access.lanes.width, mask)
         width, mask = access.lanes.width, function.both(mask, self.mask(access.lanes))
@@ -296,36 +309,45 @@ class MemoryEmitter:
         return _Address(function.advance(pointer, offsets, element), width, mask)
 
     def _follow(
-        self, access: Access, links: Sequence[_AddressLink], tail: index.Interval
+        self, access: Access, links: Sequence[_AddressLink], tail: Index | None
     ) -> tuple[Value, Value | None]:
-        """Returns the pointer after all the links, and any guard that no fill array replaces."""
+        """Returns the pointer after all the links, and any guard that no fill array replaces.
+
+        `tail` is what will be added to the pointer afterwards, or None if that is data.
+        """
         function, indices, element = self.function, self.indices, access.element
         pointer, pending = access.base, None
 
-        def step(link: _AddressLink) -> Value:
+        def step() -> Value:
             return function.advance(pointer, indices.value(link.offset), element)
 
         for position, link in enumerate(links):
-            depth = min(link.depth, function.depth)
-            key = pointer, link.offset, element  # One buffer may be read in words and in elements.
-            pointer = function.once(key, lambda: step(link), depth)  # noqa: B023
+            # One buffer may be read in words and in elements.
+            pointer = function.once((pointer, link.offset, element), step, link.depth)
             if link.guard is not None:
-                with function.at_depth(depth):
-                    pending = function.both(pending, indices.is_below(*link.guard))
-            if pending is None:
+                pending = self._both(pending, indices.is_below(*link.guard), link.depth)
+            if pending is None or tail is None:
                 continue
-            reaches = [later.reach for later in links[position + 1 :]] + [tail]
-            low, high = sum(min(r.low, 0) for r in reaches), sum(max(r.high, 0) for r in reaches)
+            low, high = indices.remembered(self._reach, tuple(links[position + 1 :]), tail)
             if high - low < MAX_PADDING:
-                with function.at_depth(depth):
-                    fill = self._fill_array(access, int(low), int(high))
-                    pointer, pending = self._choose(pending, pointer, fill), None
+                fill = self._fill_array(access, int(low), int(high))
+                pointer, pending = self._choose(pending, pointer, fill, link.depth), None
         return pointer, pending
 
-    def _choose(self, inside: Value, pointer: Value, fill: Value) -> Value:
+    def _reach(self, links: Sequence[_AddressLink], tail: Index) -> tuple[float, float]:
+        """Bounds the distance that a pointer has moved, after any number of these steps."""
+        bounds = self.indices.bounds
+        reaches = [*(link.reach or bounds(link.offset) for link in links), bounds(tail)]
+        return sum([min(x.low, 0) for x in reaches]), sum([max(x.high, 0) for x in reaches])
+
+    def _both(self, a: Value | None, b: Value, depth: int) -> Value:
+        function = self.function
+        return function.once((a, b), lambda: function.binary("and", a, b), depth) if a else b
+
+    def _choose(self, inside: Value, pointer: Value, fill: Value, depth: int) -> Value:
         function = self.function
         return function.once(
-            (inside, pointer, fill), lambda: function.select(inside, pointer, fill)
+            (inside, pointer, fill), lambda: function.select(inside, pointer, fill), depth
         )
 
     def _fill_array(self, access: Access, low: int, high: int) -> Value:
@@ -352,5 +374,6 @@ class MemoryEmitter:
         return self._always_inside(access)
 
 
+@cache
 def stored_type(dtype: DType) -> Type:
     return i8 if dtype.kind == "b" else scalar_type(dtype)

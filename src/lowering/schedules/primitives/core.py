@@ -109,16 +109,24 @@ def _checked_primitive(step: loop.Step) -> Callable[..., None]:
             f"the primitives are {', '.join([*PRIMITIVES, *outside])}; "
             "if a plugin defines this one, load that with --plugin"
         )
-    signature, types = parameters_of(function)
-    usage = f"expected {step.primitive}({', '.join(list(signature.parameters)[1:])})"
-    try:
-        _, *given = signature.bind(None, *step.args).arguments.items()
-    except TypeError:
-        raise ModelError(usage) from None
-    for name, value in given:
-        values = value if isinstance(value, tuple) else (value,)
-        require(all(isinstance(item, types[name]) for item in values), usage)
+    if not _accepts(function, tuple(map(type, step.args))):
+        names = list(parameters_of(function)[0].parameters)[1:]
+        raise ModelError(f"expected {step.primitive}({', '.join(names)})")
     return function
+
+
+@cache_result
+def _accepts(function: Callable[..., None], kinds: tuple[type, ...]) -> bool:
+    signature, types = parameters_of(function)
+    try:
+        _, *given = signature.bind(None, *kinds).arguments.items()
+    except TypeError:
+        return False
+    return all(
+        issubclass(kind, types[name])
+        for name, value in given
+        for kind in (value if isinstance(value, tuple) else (value,))
+    )
 
 
 @cache_result
@@ -293,6 +301,7 @@ def renamed(nest: loop.LoopOp, suffix: str) -> loop.LoopOp:
 
 
 def map_indices(root: Operation, change: Callable[[Index], Index]) -> None:
+    change = cache_result(change)  # A kernel has many accesses, and few different indices.
     for op in root.walk():
         if isinstance(op, loop.IndexedOp):
             op.map_indices(change)
