@@ -5,20 +5,42 @@ The generators for boards and GPUs are imported only for those targets.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from xdsl.dialects.builtin import ModuleOp
 
+from nnopt.dialects import loop
 from nnopt.dialects.stages import Stage
+from nnopt.lowering.kernel_stream import exhaust
 from nnopt.passes.instrumentation import Observer, timing
 from nnopt.passes.manager import run_passes
 from nnopt.passes.pipelines import codegen_passes
 from nnopt.runtime.program import Program
 from nnopt.targets.boards.target import LibraryTarget, as_library
 from nnopt.targets.cpu import Cpu
-from nnopt.targets.cpu_backend import ObjectStore, cpu_program, cpu_program_of_loops, cpu_text
+from nnopt.targets.cpu_backend import (
+    KernelCompiler,
+    ObjectStore,
+    cpu_program,
+    cpu_text,
+    kernel_compiler,
+)
 from nnopt.targets.target import Target
+
+
+@contextmanager
+def compiling_kernels(
+    module: ModuleOp, kernels: Iterable[loop.KernelOp], target: Target, cache: ObjectStore | None
+) -> Iterator[KernelCompiler | None]:
+    """Take all the kernels that `Pipeline.start` yields, and for a CPU start on their code."""
+    if isinstance(target, Cpu) and Stage.of(module) == Stage.LOOP:
+        with kernel_compiler(module, target, cache) as compiler:
+            compiler.add(kernels)
+            yield compiler
+    else:
+        exhaust(kernels)
+        yield None
 
 
 def make_program(
@@ -26,15 +48,16 @@ def make_program(
     target: Target,
     observers: Sequence[Observer] = (),
     timed: bool = False,
-    cache: ObjectStore | None = None,
+    compiler: KernelCompiler | None = None,
 ) -> Program:
     """The module is used up: its weights move into the program.
 
     For a CPU it may still be at the loop stage, as `Pipeline.for_code` leaves it. Only then do the
-    last two arguments matter.
+    last two arguments matter. `compiler` comes from `compiling_kernels`.
     """
     if isinstance(target, Cpu) and Stage.of(module) == Stage.LOOP:
-        return cpu_program_of_loops(module, target, timed, cache, lambda x: timing(x, observers))
+        with nullcontext(compiler) if compiler else kernel_compiler(module, target) as compiler:
+            return compiler.program(module, timed, lambda name: timing(name, observers))
     with generating_code(module, target, observers):
         if isinstance(target, Cpu):
             return cpu_program(module, target)

@@ -15,9 +15,10 @@ from nnopt.artifacts.artifact import Artifact, Build
 from nnopt.artifacts.kept_ir import Snapshot
 from nnopt.cache.entries import ModelCache, Outline
 from nnopt.cache.objects import ObjectCache
-from nnopt.compilation.codegen import make_program
+from nnopt.compilation.codegen import compiling_kernels, make_program
 from nnopt.compilation.readers import read, specialized
 from nnopt.compilation.variants import VariantModel, specializing_model
+from nnopt.dialects import loop
 from nnopt.dialects.nn.labels import declared_labels
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.stages import Stage
@@ -37,16 +38,18 @@ from nnopt.sources.resolved import ResolvedSource
 from nnopt.sources.sniff import Format
 from nnopt.support.chunks import sharing_the_gil
 from nnopt.support.garbage_collection import collect_unless_first, collector_paused
-from nnopt.support.progress import progress_display
+from nnopt.support.progress import Progress, progress_display
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.signatures import feedback_of
 
 
 @dataclass(frozen=True)
 class Optimized:
-    """A module that is ready for code generation, with what its artifact must record."""
+    """A module on its way to code generation, with what its artifact must record."""
 
     module: ModuleOp
+    kernels: Iterator[loop.KernelOp]
+    """The last passes finish each kernel as it is taken from here, and then the module."""
     after_graph_passes: Snapshot
     tuned: Mapping[str, Any]
 
@@ -106,8 +109,9 @@ class Steps:
         on_graph, later = self.pipeline.cut_at_lowering()
         with progress_display() as progress:
             on_graph.run(module, start, [announcing(progress)])
-        snapshot = Snapshot(module)
-        return Optimized(module, snapshot, self.lower(module, goal, key, later.for_code()))
+            snapshot, observers = Snapshot(module), [announcing(progress)]
+            later, tuned = self._tune(module, key, later.for_code(), observers, progress)
+            return Optimized(module, later.start(module, goal, observers), snapshot, tuned)
 
     def lower(
         self,
@@ -116,36 +120,50 @@ class Steps:
         key: object,
         pipeline: Pipeline | None = None,
         observers: Sequence[Observer] = (),
-    ) -> Mapping[str, Any]:
-        """Run the passes with the schedules of a new or remembered search, and give those."""
-        pipeline, found = pipeline or self.pipeline, self.cache.tuning(key)
+    ) -> None:
+        """Run the passes, with the schedules of a new or remembered search."""
+        pipeline = pipeline or self.pipeline
         with progress_display() as progress:
             observers = [announcing(progress), *observers]
-            if found != {} and goal > Stage.NN:
-                if not isinstance(cpu := self.options.target, Cpu):
-                    raise UsageError(f"tuning is for CPUs, and not for {cpu.name}")
-                before, pipeline = pipeline.cut_at_scheduling(module)
-                before.run(module, Stage.LOOP, observers)
-                if found is None:
-                    from nnopt.compilation.tuning import search
-
-                    with timing("tuning", self.options.observers):
-                        best = search(module, cpu, self.options.tune, progress)
-                    self.cache.store_tuning(key, found := {k: asdict(x) for k, x in best.items()})
-                choices = {name: Preferences(**plain) for name, plain in found.items()}
-                choose_schedules(module, cpu.machine, choices)
+            if goal > Stage.NN:
+                pipeline, _ = self._tune(module, key, pipeline, observers, progress)
             pipeline.run(module, goal, observers)
-        return found or {}
+
+    def _tune(
+        self,
+        module: ModuleOp,
+        key: object,
+        pipeline: Pipeline,
+        observers: Sequence[Observer],
+        progress: Progress,
+    ) -> tuple[Pipeline, Mapping[str, Any]]:
+        """If schedules are tuned, run the passes up to them. Give those left, and the choices."""
+        if (found := self.cache.tuning(key)) == {}:
+            return pipeline, {}
+        if not isinstance(cpu := self.options.target, Cpu):
+            raise UsageError(f"tuning is for CPUs, and not for {cpu.name}")
+        before, pipeline = pipeline.cut_at_scheduling(module)
+        before.run(module, Stage.LOOP, observers)
+        if found is None:
+            from nnopt.compilation.tuning import search
+
+            with timing("tuning", self.options.observers):
+                best = search(module, cpu, self.options.tune, progress)
+            self.cache.store_tuning(key, found := {k: asdict(x) for k, x in best.items()})
+        choices = {name: Preferences(**plain) for name, plain in found.items()}
+        choose_schedules(module, cpu.machine, choices)
+        return pipeline, found
 
     def emit(self, optimized: Optimized) -> Artifact:
         options, module = self.options, optimized.module
-        ir = optimized.after_graph_passes.kept_beside(lowered_weights(module))
+        objects = None if options.observers else ObjectCache.of(options.target)
         with progress_display() as progress:
             progress("machine code")
-            objects = None if options.observers else ObjectCache.of(options.target)
-            program = make_program(
-                module, options.target, options.observers, options.timed, objects
-            )
+            with compiling_kernels(module, optimized.kernels, options.target, objects) as compiler:
+                ir = optimized.after_graph_passes.kept_beside(lowered_weights(module))
+                program = make_program(
+                    module, options.target, options.observers, options.timed, compiler
+                )
         self._has_moved_weights = True
         passes, later = str(self.pipeline), str(self.pipeline.cut_at_lowering()[1])
         return Artifact(program, Build.of(options, passes, later, optimized.tuned), ir)

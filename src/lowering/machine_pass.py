@@ -25,10 +25,14 @@ class MachinePass(StagePass):
         """A pass that has nothing to offer a GPU leaves the module as it is."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        machine = op.attributes.get(MACHINE_ATTRIBUTE)
-        if not isinstance(machine, loop.MachineAttr):
-            raise ModelError(f"'{self.name}' needs the module attribute {MACHINE_ATTRIBUTE}")
-        if isinstance(machine.data, loop.GpuMachine):
-            self.transform_for_gpu(op, machine.data)
+        if isinstance(machine := machine_for(self, op), loop.GpuMachine):
+            self.transform_for_gpu(op, machine)
         else:
-            self.transform(op, machine.data)
+            self.transform(op, machine)
+
+
+def machine_for(step: StagePass, module: ModuleOp) -> loop.Machine | loop.GpuMachine:
+    machine = module.attributes.get(MACHINE_ATTRIBUTE)
+    if not isinstance(machine, loop.MachineAttr):
+        raise ModelError(f"'{step.name}' needs the module attribute {MACHINE_ATTRIBUTE}")
+    return machine.data

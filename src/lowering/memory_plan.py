@@ -12,11 +12,9 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
@@ -26,7 +24,7 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.dialects.parameters import Dim, Int
 from nnopt.dialects.records import RecordAttr
-from nnopt.dialects.stages import Stage, StagePass
+from nnopt.lowering.kernel_stream import StreamingPass, exhaust, kernels_of
 from nnopt.machine import Memory
 
 MEMORY_ATTRIBUTE = "loop.memory"
@@ -42,37 +40,46 @@ def budget_of(module: ModuleOp) -> Memory | None:
 
 
 @dataclass(frozen=True)
-class PlanMemoryPass(StagePass):
+class PlanMemoryPass(StreamingPass):
     """Give every buffer an offset in one arena, reusing memory whose contents are dead."""
 
     name = "plan-memory"
-    stage: ClassVar[Stage] = Stage.LOOP
 
     alignment: int = ALIGNMENT
     """Each buffer is aligned to this. Without vectors or caches, a smaller one wastes less."""
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        place_buffers(op, self.alignment)
+    def stream(self, module: ModuleOp, kernels: Iterable[loop.KernelOp]) -> Iterator[loop.KernelOp]:
+        is_tight = budget_of(module) is not None
+        alignment = TIGHT_ALIGNMENT if is_tight else self.alignment
+        for kernel in kernels:
+            _place_scratch(kernel, alignment)
+            yield kernel
+        for op in module.ops:
+            if isinstance(op, loop.ProgramOp) and is_tight:
+                _pack_tightly(live_ranges(op), alignment)
+            elif isinstance(op, loop.ProgramOp):
+                _place_in_slots(op, alignment)
 
 
 def place_buffers(module: ModuleOp, alignment: int = ALIGNMENT) -> None:
-    is_tight = budget_of(module) is not None
-    alignment = TIGHT_ALIGNMENT if is_tight else alignment
-    for op in module.ops:
-        if isinstance(op, loop.KernelOp):
-            tiles = [alloc for alloc in allocations(op) if _is_placed_tile(alloc)]
-            slots = [_Slot().admit(alloc) for alloc in allocations(op) if alloc not in tiles]
-            _lay_out(slots, planned_size(tiles, alignment), alignment)
-        elif isinstance(op, loop.ProgramOp) and is_tight:
-            _pack_tightly(live_ranges(op), alignment)
-        elif isinstance(op, loop.ProgramOp):
-            lives, symbols = live_ranges(op), set(op.data_dependent_symbols)
-            resized = {x.allocation for x in op.walk() if isinstance(x, loop.ResizeOp)}
-            heap = {x: lives.pop(x) for x in list(lives) if symbols & _symbols(x) or x in resized}
-            for number, slot in enumerate(_share(heap, on_heap=True)):
-                for alloc in slot.tenants:
-                    alloc.slot = Int(number)
-            _lay_out(_share(lives, on_heap=False), 0, alignment)
+    exhaust(PlanMemoryPass(alignment).stream(module, kernels_of(module)))
+
+
+def _place_scratch(kernel: loop.KernelOp, alignment: int) -> None:
+    allocs = allocations(kernel)
+    tiles = [alloc for alloc in allocs if _is_placed_tile(alloc)]
+    slots = [_Slot().admit(alloc) for alloc in allocs if alloc not in tiles]
+    _lay_out(slots, planned_size(tiles, alignment), alignment)
+
+
+def _place_in_slots(program: loop.ProgramOp, alignment: int) -> None:
+    lives, symbols = live_ranges(program), set(program.data_dependent_symbols)
+    resized = {x.allocation for x in program.walk() if isinstance(x, loop.ResizeOp)}
+    heap = {x: lives.pop(x) for x in list(lives) if symbols & _symbols(x) or x in resized}
+    for number, slot in enumerate(_share(heap, on_heap=True)):
+        for alloc in slot.tenants:
+            alloc.slot = Int(number)
+    _lay_out(_share(lives, on_heap=False), 0, alignment)
 
 
 @dataclass(eq=False)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, BlockArgument, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -16,36 +14,47 @@ from nnopt.dialects.dtypes import I64
 from nnopt.dialects.formula import Checked, Known, apply
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop.formula_writer import FormulaWriter
-from nnopt.dialects.stages import Stage, StagePass
+from nnopt.lowering.kernel_stream import StreamingPass
+from nnopt.lowering.manifest import weights_of
 from nnopt.lowering.schedules.apply import calls_by_kernel, constant_arguments
 from nnopt.lowering.schedules.primitives.packing import Digit, PackedBlob
 
 
 @dataclass(frozen=True)
-class SharePackedPass(StagePass):
+class SharePackedPass(StreamingPass):
     """Look elements up in a constant's packed copy, where another kernel has made one."""
 
     name = "share-packed"
-    stage: ClassVar[Stage] = Stage.LOOP
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        held = ((x, x.value.data) for x in op.walk() if isinstance(x, loop.ConstantOp))
+    def stream(self, module: ModuleOp, kernels: Iterable[loop.KernelOp]) -> Iterator[loop.KernelOp]:
+        calls, waiting = calls_by_kernel(module), []
+        for kernel in kernels:
+            if kernel.schedule is None and any(map(_is_only_looked_up, kernel.args)):
+                waiting.append(kernel)  # A later kernel may make the copy.
+            else:
+                yield kernel
+        programs = (op for op in module.ops if waiting and isinstance(op, loop.ProgramOp))
+        held = ((x, x.value.data) for program in programs for x in weights_of(program))
         copies = {blob.original(): x for x, blob in held if isinstance(blob, PackedBlob)}
-        calls = calls_by_kernel(op) if copies else {}
-        for kernel in (x for x in op.ops if isinstance(x, loop.KernelOp) and x.schedule is None):
-            own = calls.get(kernel.sym_name.data, [])
+        for kernel in waiting:
+            own = calls[kernel.sym_name.data]
             for position, (table, *_) in constant_arguments(own).items():
                 if table in copies and len({call.args[position] for call in own}) == 1:
                     _share(kernel.body.block.args[position], own, copies[table])
+            yield kernel
+
+
+def _is_only_looked_up(buffer: SSAValue) -> bool:
+    readers = (use.operation for use in buffer.uses)
+    return all(isinstance(op, loop.LoadOp) and op.lookups and not op.is_padded for op in readers)
 
 
 def _share(table: BlockArgument, calls: Sequence[loop.CallOp], copy: loop.ConstantOp) -> None:
     packed, plain = copy.value.data, calls[0].args[table.index].owner
     assert isinstance(packed, PackedBlob) and isinstance(plain, loop.ConstantOp)
-    readers = [use.operation for use in table.uses]
-    loads = [op for op in readers if isinstance(op, loop.LoadOp) and not op.is_padded]
-    if len(loads) < len(readers) or not all(load.lookups for load in loads):
+    if not _is_only_looked_up(table):
         return
+    loads = [use.operation for use in table.uses if isinstance(use.operation, loop.LoadOp)]
     if (digits := packed.packing.digits(plain.value.data.shape)) is None:
         return
     # `repack` has put the copy just before the original, so it precedes these calls too.

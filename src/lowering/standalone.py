@@ -11,6 +11,7 @@ import math
 import struct
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 
 from xdsl.ir import Attribute, Data, SSAValue
 from xdsl.rewriter import Rewriter
@@ -38,11 +39,17 @@ class StandaloneKernel:
 
     @staticmethod
     def of(kernel: loop.KernelOp) -> StandaloneKernel:
-        """This rewrites the kernel in place, so that its calls no longer match its types."""
-        checks = any(isinstance(op, loop.CheckOp) for op in kernel.walk())
-        scratch = planned_size(allocations(kernel))
-        sizes = _abstract_sizes(kernel)
-        return StandaloneKernel(kernel, sizes, _digest(kernel), checks, scratch)
+        """The kernel itself stays as it is."""
+        ops = list(kernel.walk())
+        checks = any(isinstance(op, loop.CheckOp) for op in ops)
+        allocs = [op for op in ops if isinstance(op, loop.AllocOp)]
+        buffers = [*kernel.args, *(alloc.result for alloc in allocs)]
+        shapes = (size for buffer in buffers for size in loop.buffer_type(buffer).shape)
+        indices = (x for op in ops if isinstance(op, loop.IndexedOp) for x in op.indices)
+        sizes: tuple[Index, ...] = ()
+        if any(map(index.symbols, chain(shapes, indices))):
+            sizes = _abstract_sizes(kernel := kernel.clone())
+        return StandaloneKernel(kernel, sizes, _digest(kernel), checks, planned_size(allocs))
 
 
 def _parameter(number: int) -> str:

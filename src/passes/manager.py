@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import takewhile
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -16,6 +17,7 @@ from nnopt.dialects import functions, index, loop
 from nnopt.dialects.nn.typical_sizes import complete_typical_sizes, typical_sizes
 from nnopt.dialects.stages import Stage, StagePass, new_context
 from nnopt.errors import UsageError
+from nnopt.lowering.kernel_stream import StreamingPass, kernels_of
 from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE, MachinePass
 from nnopt.lowering.schedules.choose import SchedulePass
 from nnopt.lowering.schedules.outside_rules import ScheduleRule
@@ -50,6 +52,19 @@ def _apply_with_hints(step: StagePass, context: Context, module: ModuleOp) -> No
     is_graph = step.stage == Stage.NN
     with index.using_hints((complete_typical_sizes if is_graph else typical_sizes)(module)):
         step.apply(context, module)
+
+
+def _with_hints(
+    kernels: Iterator[loop.KernelOp], hints: Mapping[str, int]
+) -> Iterator[loop.KernelOp]:
+    """The hints are in force for the passes, and not for whoever takes the kernels."""
+    while True:
+        let_forks_pass()
+        with index.using_hints(hints):
+            kernel = next(kernels, None)
+        if kernel is None:
+            return
+        yield kernel
 
 
 def with_required(steps: Iterable[StagePass]) -> list[StagePass]:
@@ -191,21 +206,45 @@ class Pipeline:
         return with_required([*steps, *_still_to_run(self._way(stage, goal), steps)])
 
     def run(self, module: ModuleOp, goal: Stage, observers: Sequence[Observer] = ()) -> None:
-        steps = self.steps(Stage.of(module), goal)
-        self.apply(
-            shortened(steps, self.timed) if self.takes_shortcuts else steps, module, observers
-        )
+        self.apply(self._steps_to_run(module, goal), module, observers)
+
+    def start(
+        self, module: ModuleOp, goal: Stage, observers: Sequence[Observer] = ()
+    ) -> Iterator[loop.KernelOp]:
+        """Like `run`, but the streaming passes at the end work only as kernels are asked for.
+
+        The module is complete once the iterator ends. That is empty if all has been done already,
+        as when the user's observers must see each pass whole.
+        """
+        steps = self._steps_to_run(module, goal)
+        tail = [*takewhile(lambda step: isinstance(step, StreamingPass), reversed(steps))][::-1]
+        if self.observers or not functions.is_one_model(module):
+            tail = []
+        self.apply(steps[: len(steps) - len(tail)], module, observers)
+        kernels: Iterable[loop.KernelOp] = kernels_of(module) if tail else ()
+        for step in tail:
+            assert isinstance(step, StreamingPass)
+            self._give_machine(step, module)
+            kernels = step.stream(module, kernels)
+        return _with_hints(iter(kernels), typical_sizes(module))
 
     def apply(
         self, steps: Sequence[StagePass], module: ModuleOp, observers: Sequence[Observer] = ()
     ) -> None:
         """Run just these steps."""
         for step in steps:
-            if is_instance(step, MachinePass):
-                machine = loop.MachineAttr(self.target.machine)
-                for part in functions.modules_in(module):
-                    part.attributes.setdefault(MACHINE_ATTRIBUTE, machine)
+            self._give_machine(step, module)
             run_passes([step], module, (*observers, *self.observers))
+
+    def _steps_to_run(self, module: ModuleOp, goal: Stage) -> list[StagePass]:
+        steps = self.steps(Stage.of(module), goal)
+        return shortened(steps, self.timed) if self.takes_shortcuts else steps
+
+    def _give_machine(self, step: StagePass, module: ModuleOp) -> None:
+        if is_instance(step, MachinePass):
+            machine = loop.MachineAttr(self.target.machine)
+            for part in functions.modules_in(module):
+                part.attributes.setdefault(MACHINE_ATTRIBUTE, machine)
 
     def _placed(self, start: Stage) -> tuple[StagePass, ...]:
         """Give each pass that names no stage the stage at its place in the list."""

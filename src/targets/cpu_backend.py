@@ -10,16 +10,23 @@ from typing import Protocol
 
 from xdsl.dialects.builtin import ModuleOp
 
+from nnopt.dialects import loop
+from nnopt.lowering.kernel_stream import kernels_of
 from nnopt.lowering.llvm.assembly import assembly_of
-from nnopt.lowering.llvm.convert import Conversion, LoopToLlvmPass
+from nnopt.lowering.llvm.convert import Conversion, LoopToLlvmPass, kernel_alone
 from nnopt.lowering.llvm.loop_inputs import freeze_loop_inputs
 from nnopt.lowering.llvm.select_dots import SelectDotsPass
 from nnopt.lowering.manifest import stored_manifest, take_weights
+from nnopt.lowering.standalone import StandaloneKernel
 from nnopt.runtime.cpu.native import NativeProgram
 from nnopt.runtime.cpu.pool import pool_code
 from nnopt.runtime.memory import Weights
 from nnopt.targets.cpu import Cpu
+from nnopt.targets.llvm_backend import CodeGenerator
 from nnopt.targets.workers import CodeQueue
+
+BYTES_PER_KERNEL = 8 << 10
+"""A modest guess at a kernel's assembly, by which a worker starts before there is much to do."""
 
 
 class ObjectStore(Protocol):
@@ -39,53 +46,78 @@ def cpu_program(module: ModuleOp, cpu: Cpu) -> NativeProgram:
     """Compile a module at the llvm stage, in one piece."""
     with _placing_weights(module) as weights:
         code = cpu.object_code(_assembly(module))
-    return _program(module, cpu, weights.result(), [code])
+    pool = pool_code(cpu.triple)
+    return NativeProgram(stored_manifest(module), weights.result(), (code,), pool, cpu.threads)
 
 
-def cpu_program_of_loops(
-    module: ModuleOp,
-    cpu: Cpu,
-    timed: bool,
-    cache: ObjectStore | None,
-    step: Callable[[str], AbstractContextManager[object]],
-) -> NativeProgram:
-    """Compile a module that is ready for `loop-to-llvm`, kernel by kernel, with no llvm stage.
+class KernelCompiler:
+    """Compiles a module that is ready for `loop-to-llvm`, kernel by kernel, with no llvm stage."""
 
-    `step` surrounds each of the two steps, given its name. Workers compile during both.
-    """
-    dots = SelectDotsPass().for_machine(cpu.machine)
-    with CodeQueue() as queue, ExitStack() as background:
-        with step(LoopToLlvmPass.name):
-            conversion = Conversion(module, timed)
-            weights = background.enter_context(_placing_weights(module))
-            known = cache.load(conversion.kernels) if cache else {}
-            missing = [key for key in conversion.kernels if key not in known]
-            for key in missing:
-                kernel = freeze_loop_inputs(dots.select(conversion.kernel_alone(key)))
-                queue.submit(cpu.generator, assembly_of(kernel))
-            program = assembly_of(conversion.program_alone())
-            entry = hashlib.sha256(program.encode()).hexdigest()
-            known |= cache.load([entry]) if cache else {}
-            if entry not in known:  # It only makes calls, so LLVM's quickest code serves.
-                queue.submit(cpu.generator._replace(level=0), program)
-                missing.append(entry)
-        with step("code generation"):
-            made = dict(zip(missing, queue.results(), strict=True))
-            if cache:
-                cache.store(made)
-            objects = [known.get(key) or made[key] for key in (entry, *conversion.kernels)]
-            return _program(module, cpu, weights.result(), objects)
+    def __init__(self, cpu: Cpu, queue: CodeQueue, cache: ObjectStore | None = None) -> None:
+        self._cpu, self._queue, self._cache = cpu, queue, cache
+        self._dots = SelectDotsPass().for_machine(cpu.machine)
+        self._kernels: dict[str, StandaloneKernel] = {}
+        self._known: dict[str, bytes] = {}
+        self._submitted: dict[str, None] = {}
+
+    def add(self, kernels: Iterable[loop.KernelOp]) -> None:
+        """Start on some kernels, while the passes may still be at work on the others."""
+        for op in kernels:
+            kernel = self._kernels[op.sym_name.data] = StandaloneKernel.of(op)
+            self._compile_kernel(kernel)
+
+    def program(
+        self, module: ModuleOp, timed: bool, step: Callable[[str], AbstractContextManager[object]]
+    ) -> NativeProgram:
+        """`step` surrounds each of the two steps, given its name. Workers compile during both."""
+        with ExitStack() as background:
+            with step(LoopToLlvmPass.name):
+                conversion = Conversion(module, timed, ready=self._kernels)
+                weights = background.enter_context(_placing_weights(module))
+                for kernel in conversion.kernels.values():
+                    self._compile_kernel(kernel)
+                program = assembly_of(conversion.program_alone())
+                if self._is_new(entry := hashlib.sha256(program.encode()).hexdigest()):
+                    # It only makes calls, so LLVM's quickest code serves.
+                    self._submit(entry, self._cpu.generator._replace(level=0), program)
+            with step("code generation"):
+                manifest, pool = stored_manifest(module), pool_code(self._cpu.triple)
+                made = dict(zip(self._submitted, self._queue.results(), strict=True))
+                if self._cache:
+                    self._cache.store(made)
+                objects = map((self._known | made).__getitem__, (entry, *conversion.kernels))
+                return NativeProgram(
+                    manifest, weights.result(), tuple(objects), pool, self._cpu.threads
+                )
+
+    def _compile_kernel(self, kernel: StandaloneKernel) -> None:
+        if self._is_new(kernel.key):
+            code = freeze_loop_inputs(self._dots.select(kernel_alone(kernel)))
+            self._submit(kernel.key, self._cpu.generator, assembly_of(code))
+
+    def _is_new(self, key: str) -> bool:
+        if key in self._submitted or key in self._known:
+            return False
+        self._known |= self._cache.load([key]) if self._cache else {}
+        return key not in self._known
+
+    def _submit(self, key: str, generator: CodeGenerator, text: str) -> None:
+        self._queue.submit(generator, text)
+        self._submitted[key] = None
+
+
+@contextmanager
+def kernel_compiler(
+    module: ModuleOp, cpu: Cpu, cache: ObjectStore | None = None
+) -> Iterator[KernelCompiler]:
+    with CodeQueue(BYTES_PER_KERNEL * len(kernels_of(module))) as queue:
+        yield KernelCompiler(cpu, queue, cache)
 
 
 @contextmanager
 def _placing_weights(module: ModuleOp) -> Iterator[Future[Weights]]:
     with ThreadPoolExecutor(1) as background:  # Copying releases the GIL.
         yield background.submit(Weights.place, take_weights(module))
-
-
-def _program(module: ModuleOp, cpu: Cpu, weights: Weights, objects: list[bytes]) -> NativeProgram:
-    pool = pool_code(cpu.triple)
-    return NativeProgram(stored_manifest(module), weights, tuple(objects), pool, cpu.threads)
 
 
 def _assembly(module: ModuleOp, is_bare: bool = False) -> str:

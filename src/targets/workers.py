@@ -50,6 +50,10 @@ def compile_processes() -> int:
 class CodeQueue:
     """Collects LLVM assembly, and gives its object code. No worker outlives the `with` block."""
 
+    def __init__(self, expected_bytes: int = 0) -> None:
+        """If enough assembly is expected, the first worker starts with the first job."""
+        self._expected = expected_bytes
+
     def __enter__(self) -> CodeQueue:
         self._spare = compile_processes() - 1 if _is_plain_python() else 0
         self._workers: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []
@@ -71,7 +75,8 @@ class CodeQueue:
         let_forks_pass()
         text = for_installed_llvm(text)
         if self._is_open and self._enqueue(marshal.dumps((tuple(generator), text))):
-            if self._spare and self._size > BYTES_PER_WORKER * 4 ** len(self._workers):
+            size = self._size if self._workers else max(self._size, self._expected)
+            if self._spare and size > BYTES_PER_WORKER * 4 ** len(self._workers):
                 self._spare -= 1
                 with suppress(OSError):  # This process then does that share too.
                     self._start_worker()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import loop
 from nnopt.dialects.stages import Stage, StagePass
+from nnopt.lowering.kernel_stream import kernels_of
 from nnopt.lowering.llvm.code import Definition, Function
 from nnopt.lowering.llvm.linkage import Linkage
 from nnopt.lowering.llvm.program import ProgramEmitter
@@ -49,11 +50,18 @@ class Conversion:
     Observed code shows its results to `abi.OBSERVE`.
     """
 
-    def __init__(self, module: ModuleOp, timed: bool = False, observed: bool = False) -> None:
-        self._module, self._observed = module, observed
+    def __init__(
+        self,
+        module: ModuleOp,
+        timed: bool = False,
+        observed: bool = False,
+        ready: Mapping[str, StandaloneKernel] | None = None,
+    ) -> None:
+        """`ready` has, by name, the kernels that stand alone already."""
+        self._module, self._observed, ready = module, observed, ready or {}
         self._manifest = record_manifest(module, timed)
-        kernels = [op for op in module.ops if isinstance(op, loop.KernelOp)]
-        self._by_name = {op.sym_name.data: StandaloneKernel.of(op) for op in kernels}
+        named = ((op.sym_name.data, op) for op in kernels_of(module))
+        self._by_name = {name: ready.get(name) or StandaloneKernel.of(op) for name, op in named}
         self.kernels: dict[str, StandaloneKernel] = {}
         """The first kernel with each key."""
         for kernel in self._by_name.values():
@@ -81,12 +89,6 @@ class Conversion:
                 Rewriter.erase_op(op)
         self._module.body.block.add_ops(ops_of(definitions))
 
-    def kernel_alone(self, key: str) -> list[Definition]:
-        """Emit code that follows from the key alone, and so can serve any model."""
-        kernel, linkage = self.kernels[key], Linkage()
-        functions = kernel_functions(kernel, _exported_name(key), linkage, exported=True)
-        return linkage.completed([*functions, *_hooks([kernel], linkage)])
-
     def program_alone(self) -> list[Definition]:
         linkage, names = Linkage(), {key: _exported_name(key) for key in self.kernels}
         return linkage.completed(self._program(linkage, names))
@@ -96,6 +98,13 @@ class Conversion:
         return ProgramEmitter(
             program, linkage, self._manifest, self._by_name, names, self._observed
         ).emit()
+
+
+def kernel_alone(kernel: StandaloneKernel) -> list[Definition]:
+    """Emit code that follows from the key alone, and so can serve any model."""
+    linkage = Linkage()
+    functions = kernel_functions(kernel, _exported_name(kernel.key), linkage, exported=True)
+    return linkage.completed([*functions, *_hooks([kernel], linkage)])
 
 
 def _exported_name(key: str) -> str:

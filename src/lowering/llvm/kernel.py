@@ -53,8 +53,8 @@ class BodyEmitter(TileEmitter):
         # Reading an op is slow, and happens for each point of a tile.
         self._described, self._product = functools.cache(_described), functools.cache(_product)
         self._plain_offset = functools.cache(_plain_offset)
-        self._operands = functools.cache(_operands)
-        self._place = functools.cache(functools.partial(_Place.of, dataflow))
+        self._operands, self._dtype = functools.cache(_operands), functools.cache(_dtype)
+        self._form = functools.cache(functools.partial(_AccessForm.of, dataflow))
 
     def statement(self, op: Operation) -> None:
         """Emit `op` now, unless it can wait until its value is needed."""
@@ -141,7 +141,7 @@ class BodyEmitter(TileEmitter):
                     for part in range(self._tile[own.name].count if own else 1):
                         at = {**point, own.name: part} if own else point
                         slot = number * parts + part
-                        state[slot] = self._accumulate(op, dtype, state[slot], at, own is not None)
+                        state[slot] = self._accumulate(op, state[slot], at, masked=own is not None)
             return state
 
         start = function.splat(
@@ -156,9 +156,8 @@ class BodyEmitter(TileEmitter):
                 self._across(total, combine) if own else total
             )
 
-    def _accumulate(
-        self, op: loop.ReduceOp, dtype: DType, total: Value, point: Point, masked: bool
-    ) -> Value:
+    def _accumulate(self, op: loop.ReduceOp, total: Value, point: Point, masked: bool) -> Value:
+        dtype = self._dtype(op)
         if factors := self._product(op):
             name, args = "fma", [*(self.value(x, point) for x in factors), total]
         else:
@@ -310,7 +309,7 @@ class BodyEmitter(TileEmitter):
         return chosen
 
     def _access(self, op: loop.AccessOp, point: Point) -> Access:
-        buffer, lookups, axes, dtype, shape, positions, padded, fill = self._place(op)
+        buffer, lookups, axes, dtype, shape, positions, padded, fill = self._form(op)
         own = {name: point[name] for name in self._tile if name in axes}
         base, data = self.value(buffer, point), (self.value(x, point) for x in lookups)
         at = [
@@ -344,7 +343,7 @@ class BodyEmitter(TileEmitter):
         return checked_position(op, self.value(op.position, point), self.memory, self._vector(own))
 
 
-class _Place(NamedTuple):
+class _AccessForm(NamedTuple):
     """What is the same about a load or store at every point of a tile."""
 
     buffer: SSAValue
@@ -357,9 +356,9 @@ class _Place(NamedTuple):
     fill: Number
 
     @staticmethod
-    def of(dataflow: Dataflow, op: loop.AccessOp) -> _Place:
+    def of(dataflow: Dataflow, op: loop.AccessOp) -> _AccessForm:
         kind, at = dataflow.place_of(op)
-        return _Place(
+        return _AccessForm(
             op.buffer,
             tuple(op.lookups),
             dataflow.axes_of(op),
@@ -374,6 +373,10 @@ class _Place(NamedTuple):
 def _described(op: loop.ComputeOp) -> tuple[str, tuple[SSAValue, ...], DType, DType]:
     args = _operands(op)
     return op.function.data, args, loop.dtype_of(args[-1]), loop.dtype_of(op.result)
+
+
+def _dtype(op: loop.ReduceOp) -> DType:
+    return loop.dtype_of(op.result)
 
 
 def _operands(op: Operation) -> tuple[SSAValue, ...]:

@@ -237,7 +237,9 @@ class MemoryEmitter:
 
     def _guarded(self, position: Index, size: Index, stride: Index) -> _AddressLink:
         reach = index.Interval(0, index.bounds((size - 1) * stride).high)
-        return _AddressLink(self.indices.depth(position), position * stride, (position, size), reach)
+        return _AddressLink(
+            self.indices.depth(position), position * stride, (position, size), reach
+        )
 
     def _unguarded(
         self, steps: tuple[Index, ...], lane: str

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 from xdsl.pattern_rewriter import (
     PatternRewriter,
-    PatternRewriteWalker,
     RewritePattern,
     op_type_rewrite_pattern,
 )
@@ -21,8 +18,8 @@ from nnopt.dialects import loop
 from nnopt.dialects.dtypes import F32, WIDER
 from nnopt.dialects.formula import Known, Scalar
 from nnopt.dialects.loop.formula_writer import FormulaWriter
-from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.analysis.softmax_kernels import SoftmaxKernels
+from nnopt.lowering.kernel_stream import StreamingPass
 from nnopt.lowering.machine_pass import MACHINE_ATTRIBUTE
 from nnopt.lowering.math import exponentials
 from nnopt.lowering.math.functions import ALWAYS_EXPANDED, FUNCTIONS
@@ -30,17 +27,20 @@ from nnopt.lowering.math.narrow_casts import converts_half, narrow_cast
 
 
 @dataclass(frozen=True)
-class ExpandMathPass(StagePass):
+class ExpandMathPass(StreamingPass):
     """Spell out float32 math functions, and casts of narrow types, so that they vectorise."""
 
     name = "expand-math"
-    stage: ClassVar[Stage] = Stage.LOOP
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        machine = getattr(op.attributes.get(MACHINE_ATTRIBUTE), "data", None)
+    def stream(self, module: ModuleOp, kernels: Iterable[loop.KernelOp]) -> Iterator[loop.KernelOp]:
+        machine = getattr(module.attributes.get(MACHINE_ATTRIBUTE), "data", None)
         has_half_casts = isinstance(machine, loop.Machine) and machine.converts_f16
-        pattern = ExpandMath(SoftmaxKernels.of(op), has_half_casts)
-        PatternRewriteWalker(pattern, apply_recursively=False).rewrite_module(op)
+        pattern = ExpandMath(SoftmaxKernels.of(module), has_half_casts)
+        for kernel in kernels:
+            for op in [x for x in kernel.walk() if isinstance(x, loop.ComputeOp)]:
+                if op.function.data in FUNCTIONS or op.function.data in ("cast", "exp"):
+                    pattern.match_and_rewrite(op, PatternRewriter(op))
+            yield kernel
 
 
 @dataclass

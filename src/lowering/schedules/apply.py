@@ -3,40 +3,39 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import VerifyException
 
 from nnopt.dialects import loop
 from nnopt.dialects.blob import Blob
-from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError
+from nnopt.lowering.kernel_stream import StreamingPass
 from nnopt.lowering.schedules.primitives.core import ScheduleState
 from nnopt.lowering.schedules.primitives.packing import Packing
 
 
 @dataclass(frozen=True)
-class ApplySchedulesPass(StagePass):
+class ApplySchedulesPass(StreamingPass):
     """Rewrite each kernel's loops, and pack its weights, as its schedule says."""
 
     name = "apply-schedules"
-    stage: ClassVar[Stage] = Stage.LOOP
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        calls = calls_by_kernel(op)
-        for kernel in list(op.ops):
-            if isinstance(kernel, loop.KernelOp) and kernel.schedule is not None:
-                _apply_schedule(kernel, kernel.schedule.data, calls[kernel.sym_name.data])
+    def stream(self, module: ModuleOp, kernels: Iterable[loop.KernelOp]) -> Iterator[loop.KernelOp]:
+        calls = calls_by_kernel(module)
+        for kernel in kernels:
+            if kernel.schedule is None:
+                yield kernel
+            else:
+                yield _apply_schedule(kernel, kernel.schedule.data, calls[kernel.sym_name.data])
 
 
 def _apply_schedule(
     kernel: loop.KernelOp, steps: Sequence[loop.Step], calls: list[loop.CallOp]
-) -> None:
+) -> loop.KernelOp:
     state = ScheduleState(kernel.clone(), constant_arguments(calls))
     for step in steps:
         state.apply(step)
@@ -45,7 +44,7 @@ def _apply_schedule(
     except VerifyException as error:
         reason = str(error).splitlines()[0]
         raise ModelError(f"@{kernel.sym_name.data}: the schedule is illegal: {reason}") from None
-    adopt(kernel, state, steps, calls)
+    return adopt(kernel, state, steps, calls)
 
 
 def adopt(
@@ -53,13 +52,14 @@ def adopt(
     state: ScheduleState,
     steps: Sequence[loop.Step],
     calls: list[loop.CallOp],
-) -> None:
+) -> loop.KernelOp:
     """Put in a kernel's place what the steps have made of it."""
     state.kernel.schedule = None
     record_steps(state.kernel, steps)
     if state.kernel is not kernel:
         Rewriter.replace_op(kernel, state.kernel)
     repack(calls, state.packings)
+    return state.kernel
 
 
 def record_steps(kernel: loop.KernelOp, steps: Sequence[loop.Step]) -> None:
@@ -85,9 +85,10 @@ def repack(calls: list[loop.CallOp], packings: Mapping[int, Packing]) -> None:
 
 def calls_by_kernel(module: ModuleOp) -> dict[str, list[loop.CallOp]]:
     calls = defaultdict(list)
-    for op in module.walk():
-        if isinstance(op, loop.CallOp):
-            calls[op.callee.data].append(op)
+    for caller in module.ops:
+        for op in () if isinstance(caller, loop.KernelOp) else caller.walk():
+            if isinstance(op, loop.CallOp):
+                calls[op.callee.data].append(op)
     return calls
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import index, loop
 from nnopt.lowering.kernel_names import names_fallback
-from nnopt.lowering.machine_pass import MachinePass
+from nnopt.lowering.kernel_stream import StreamingPass, exhaust, kernels_of
+from nnopt.lowering.machine_pass import MachinePass, machine_for
 from nnopt.lowering.schedules import gpu as gpu  # A stored schedule may use its primitives.
 from nnopt.lowering.schedules.ample_hints import ample_hints
 from nnopt.lowering.schedules.apply import adopt, calls_by_kernel, constant_arguments
@@ -20,7 +21,7 @@ from nnopt.lowering.schedules.primitives.core import ScheduleState
 
 
 @dataclass(frozen=True)
-class SchedulePass(MachinePass):
+class SchedulePass(MachinePass, StreamingPass):
     """Choose register tiles, cache blocks, packed weights and threads for each kernel."""
 
     name = "schedule"
@@ -28,45 +29,63 @@ class SchedulePass(MachinePass):
     at_once: bool = False
     """Whether to keep the loops that the rules worked on, so that nothing is left to apply."""
 
-    def transform(self, module: ModuleOp, machine: loop.Machine) -> None:
-        choose_schedules(module, machine, {}, self.at_once)
+    def transform(self, module: ModuleOp, machine: loop.Machine | loop.GpuMachine) -> None:
+        exhaust(self.stream(module, kernels_of(module)))
 
-    def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
-        choose_schedules(module, machine, {}, self.at_once)
+    transform_for_gpu = transform
+
+    def stream(self, module: ModuleOp, kernels: Iterable[loop.KernelOp]) -> Iterator[loop.KernelOp]:
+        machine, calls = machine_for(self, module), calls_by_kernel(module)
+        for kernel in kernels:
+            own = calls[kernel.sym_name.data]
+            if not _is_unscheduled(kernel):
+                yield kernel
+            elif self.at_once:
+                plan = _plan(kernel, own, machine)
+                yield adopt(kernel, plan.state, plan.steps, own)
+            else:
+                kernel.schedule = loop.ScheduleAttr(tuple(_plan(kernel, own, machine).steps))
+                yield kernel
 
 
 def choose_schedules(
-    module: ModuleOp,
-    machine: loop.Machine | loop.GpuMachine,
-    preferences: Mapping[str, Preferences],
-    at_once: bool = False,
+    module: ModuleOp, machine: loop.Machine, preferences: Mapping[str, Preferences]
 ) -> None:
+    """Do what the pass does, but with these preferences for the kernels that they name."""
     calls = calls_by_kernel(module)
-    for state in list(unscheduled_kernels(module)):
-        plan: Draft
-        kernel = state.kernel
-        with index.using_hints(ample_hints(kernel, machine)):
-            if isinstance(machine, loop.GpuMachine):
-                from nnopt.lowering.schedules.gpu.fallback import plan_launches
-                from nnopt.lowering.schedules.gpu.plan import GpuPlan
-                from nnopt.lowering.schedules.gpu.rules import GPU_RULES
+    for kernel in filter(_is_unscheduled, kernels_of(module)):
+        name = kernel.sym_name.data
+        plan = _plan(kernel, calls[name], machine, preferences.get(name))
+        kernel.schedule = loop.ScheduleAttr(tuple(plan.steps))
 
-                draft = GpuPlan(ScheduleState(kernel.clone(), state.constants), machine)
-                plan = plan_launches(draft, GPU_RULES)
-            else:
-                name = kernel.sym_name.data
-                usual = COMPACT if names_fallback(name) else Preferences()
-                plan = plan_kernel(state, machine, preferences.get(name, usual))
-        if at_once:
-            adopt(kernel, plan.state, plan.steps, calls[kernel.sym_name.data])
-        else:
-            kernel.schedule = loop.ScheduleAttr(tuple(plan.steps))
+
+def _plan(
+    kernel: loop.KernelOp,
+    calls: list[loop.CallOp],
+    machine: loop.Machine | loop.GpuMachine,
+    preferences: Preferences | None = None,
+) -> Draft:
+    constants = constant_arguments(calls)
+    with index.using_hints(ample_hints(kernel, machine)):
+        if isinstance(machine, loop.GpuMachine):
+            from nnopt.lowering.schedules.gpu.fallback import plan_launches
+            from nnopt.lowering.schedules.gpu.plan import GpuPlan
+            from nnopt.lowering.schedules.gpu.rules import GPU_RULES
+
+            draft = GpuPlan(ScheduleState(kernel.clone(), constants), machine)
+            return plan_launches(draft, GPU_RULES)
+        usual = COMPACT if names_fallback(kernel.sym_name.data) else Preferences()
+        return plan_kernel(ScheduleState(kernel, constants), machine, preferences or usual)
 
 
 def unscheduled_kernels(module: ModuleOp) -> Iterator[ScheduleState]:
+    calls = calls_by_kernel(module)
+    for kernel in filter(_is_unscheduled, kernels_of(module)):
+        yield ScheduleState(kernel, constant_arguments(calls[kernel.sym_name.data]))
+
+
+def _is_unscheduled(kernel: loop.KernelOp) -> bool:
     """A kernel that has a schedule, or loops that were marked by hand, is left as it is."""
-    calls, unmarked = calls_by_kernel(module), (loop.AxisKind.PLAIN, loop.AxisKind.ORDERED)
-    for kernel in (op for op in module.ops if isinstance(op, loop.KernelOp)):
-        marked = any(axis.kind not in unmarked for axis in kernel.axes.values())
-        if not marked and kernel.schedule is None and kernel.scheduled is None:
-            yield ScheduleState(kernel, constant_arguments(calls[kernel.sym_name.data]))
+    unmarked = loop.AxisKind.PLAIN, loop.AxisKind.ORDERED
+    is_marked = any(axis.kind not in unmarked for axis in kernel.axes.values())
+    return not is_marked and kernel.schedule is None and kernel.scheduled is None
