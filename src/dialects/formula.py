@@ -235,6 +235,8 @@ class Row(Binder):
 class RowRead(Scalar):
     row: Row
     position: Index
+    is_padded: bool = False
+    """Whether the position may lie past the row's end, which gives zero."""
 
     @property
     def children(self) -> tuple[Scalar, ...]:
@@ -379,6 +381,16 @@ def keep_row(extent: Index, element: Callable[[Index], Scalar]) -> Callable[[Ind
     if isinstance(body, Read) and body.plain_indices is not None:
         return element  # It is in memory already.
     return Row(body.dtype, axes, body).__getitem__
+
+
+def padded_row(
+    extent: Index, element: Callable[[Index], Scalar]
+) -> tuple[Callable[[Index], Scalar], Callable[[Index], Scalar]]:
+    """Keeps a row, and gives two ways to read it. The second finds zeros after the row's end."""
+    name = f"j#{next(_serial_numbers)}"
+    body = element(0 if extent == 1 else index.variable(name))
+    row = Row(body.dtype, {name: extent}, body)
+    return row.__getitem__, lambda position: RowRead(row.dtype, row, position, is_padded=True)
 
 
 def iterate(count: int, initial: Scalar, step: Callable[[Scalar], tuple[Scalar, Scalar]]) -> Scalar:

@@ -101,7 +101,9 @@ class FormulaWriter:
                 self._levels[-1].block.add_op(loop.ForOp.of(self._axes(node.axes), body))
                 return row
             case formula.RowRead():
-                return self._add(loop.LoadOp.of(self.value(node.row), [self._index(node.position)]))
+                at = [loop.Position(self._index(node.position), node.is_padded)]
+                fill = 0 if node.is_padded else None
+                return self._add(loop.LoadOp.of(self.value(node.row), at, fill))
             case formula.Iterate():
                 return self._iterate(node)
         raise AssertionError(f"cannot write {type(node).__name__}")

@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import formula, index, nn, syntax
 from nnopt.dialects.dtypes import BOOL
-from nnopt.dialects.formula import Apply, Axes, Checked, Read, Scalar, Write, apply
+from nnopt.dialects.formula import Apply, Axes, Checked, Padding, Read, Scalar, Write, apply
 from nnopt.dialects.index import Index
 from nnopt.dialects.index.ranges import reach, strided
 from nnopt.dialects.nn.tracing import trace
@@ -135,6 +135,9 @@ class Exporter:
                 row = self._store(node.row, loops)
                 at = (node.position if str(x) in node.row.axes else x for x in row.at)
                 found[node] = Access(row.tensor, tuple(at))
+                if node.is_padded:
+                    last = Padding((len(row.at) - 1,), 0)
+                    found[node] = self._padded(found[node], last, loops)
         return found
 
     def _check(self, node: Checked, loops: Axes) -> None:
@@ -156,19 +159,21 @@ class Exporter:
         return self.stored[node]
 
     def _read(self, read: Read, loops: Axes) -> Access:
+        access = Access(self.tensors[read.tensor], read.at)
+        return access if read.padding is None else self._padded(access, read.padding, loops)
+
+    def _padded(self, access: Access, padding: Padding, loops: Axes) -> Access:
         """A read that may fall outside its tensor becomes one from a padded copy."""
-        x, at = self.tensors[read.tensor], list(read.at)
-        if read.padding is None:
-            return Access(x, read.at)
+        x, at = access.tensor, list(access.at)
         low, high = [list[Index]([0] * len(at)) for _ in range(2)]
-        for axis in read.padding.axes:
+        for axis in padding.axes:
             position = at[axis]
             assert not isinstance(position, Checked)
             span = reach(position, self.counters | loops)
             low[axis] = index.maximum(-span.low, 0)
             high[axis] = index.maximum(span.high + 1 - x.shape[axis], 0)
             at[axis] = position + low[axis]
-        return Access(self.w.pad(x, tuple(low), tuple(high), read.padding.fill), tuple(at))
+        return Access(self.w.pad(x, tuple(low), tuple(high), padding.fill), tuple(at))
 
     def _operand(self, access: Access, loops: Axes) -> Access | None:
         """Slice a tensor so that an affine map reaches all of it, as upstream expects."""

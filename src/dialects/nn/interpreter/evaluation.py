@@ -118,12 +118,16 @@ class _Interpreter:
             case formula.Iterate():
                 return self.iterate(node)
             case formula.RowRead():
-                (name,) = node.row.axes
-                at = self.at(node.position)
-                return np.take_along_axis(
-                    self.spread(node.row.body, node.row), at, self.position[name]
-                )
+                return self.read_row(node)
         raise AssertionError(f"{type(node).__name__} has no value of its own")
+
+    def read_row(self, node: formula.RowRead) -> Array:
+        (name,), at = node.row.axes, self.at(node.position)
+        row, axis = self.spread(node.row.body, node.row), self.position[name]
+        if not node.is_padded:
+            return np.take_along_axis(row, at, axis)
+        inside = at < self.extents[name]
+        return np.where(inside, np.take_along_axis(row, at * inside, axis), 0)
 
     def iterate(self, node: formula.Iterate) -> Array:
         (level,), value = node.axes, self.value(node.initial)

@@ -21,6 +21,7 @@ from nnopt.lowering.schedules.dots import multiply_singly
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives import rfactor
 from nnopt.lowering.schedules.primitives.editing import inner_loops
+from nnopt.lowering.schedules.primitives.peeling import peel
 from nnopt.lowering.schedules.primitives.privatization import privatize
 from nnopt.lowering.schedules.primitives.row_prefetch import prefetch_rows
 
@@ -38,6 +39,7 @@ LONG_ROW = 512
 
 def vectorize_cheapest(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     nest = _sliced(plan, nest)
+    _peel_padding(plan, nest)
     model, innermost = CostModel(plan, nest), _innermost_axes(plan, nest)
     cycles: dict[VectorAxis | None, float] = {}
     for vector in _axes_of_results(plan, nest):
@@ -73,6 +75,18 @@ def _sliced(plan: CpuPlan, nest: loop.LoopOp) -> loop.LoopOp:
     slices, _ = plan.split(first, math.ceil(SLICE / max(plan.size(*rest), 1)), "slice", "part")
     plan.step("partial", slices)
     return plan.state.loop_of(slices)
+
+
+def _peel_padding(plan: CpuPlan, nest: loop.LoopOp) -> None:
+    """Where a loop runs past the end of a kept row, only its last few iterations need masks."""
+    for load in accesses(nest):
+        owner = load.parent_op()
+        if not load.is_padded or not isinstance(load.buffer.owner, loop.AllocOp):
+            continue
+        if isinstance(owner, loop.ForOp) and [str(x.index) for x in load.at.data] == owner.names:
+            length, *others = loop.buffer_type(load.buffer).shape
+            if isinstance(length, int) and not others:
+                plan.step(peel.__name__, *owner.names, length, plan.unused("tail"))
 
 
 def _axes_of_results(plan: CpuPlan, nest: loop.LoopOp) -> list[VectorAxis]:

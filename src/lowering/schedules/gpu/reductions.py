@@ -86,6 +86,8 @@ def _share_rows(plan: GpuPlan, nest: loop.LoopOp, keeps: bool) -> bool:
     flat = all(op.parent_op() is nest and op.names for op in passes)
     if not flat or not plan.is_independent(nest):
         return False
+    if any(x.is_padded and isinstance(x.buffer.owner, loop.AllocOp) for x in accesses(nest)):
+        return False  # A row that is read past its end stays in memory.
     fillers = [op for op in passes if _fills_row(op, nest)]
     several = len(passes) > 1 and max(plan.size(*op.names) for op in passes) > 4 * SHORT_ROW
     # One thread to a column would make several slow passes. Caches forgive a team's strides.

@@ -1,0 +1,79 @@
+"""Loop peeling: the last iterations get a loop of their own, so the others need no tests."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from xdsl.ir import SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from nnopt.dialects import index, loop
+from nnopt.dialects.dtypes import I64, Array
+from nnopt.dialects.primitives import PRIMITIVES
+from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive, require
+from nnopt.lowering.schedules.primitives.editing import (
+    erase_unused,
+    for_of,
+    inner_loops,
+    literal,
+    static_extent,
+    substitute,
+)
+
+
+@primitive
+def peel(state: ScheduleState, axis: str, start: int, tail: str) -> None:
+    """Move the iterations from `start` on to a second loop, whose axis is `tail`.
+
+    In each of the two, the selections and the padding that its range decides are resolved.
+    """
+    head, extent = for_of(state, axis), static_extent(state, axis)
+    require(head.names == [axis] and not inner_loops(head), f"{axis} must be an innermost loop")
+    require(0 < start < extent, f"the start must lie between 0 and {extent}")
+    require(tail not in state.kernel.axes, "an axis of that name exists already")
+    Rewriter.insert_op(rest := head.clone(), InsertPoint.after(head))
+    head.set_axes([loop.Axis(axis, start)])
+    rest.set_axes([loop.Axis(tail, extent - start)])
+    extents = state.kernel.extents
+    for part, position in ((head, index.variable(axis)), (rest, index.variable(tail) + start)):
+        substitute(part, {axis: position}, extents)
+        _resolve_padding(part, extents)
+        _resolve_selections(part)
+        erase_unused(part)
+
+
+def _resolve_padding(nest: loop.ForOp, extents: index.Extents) -> None:
+    for load in list(nest.body.block.ops):
+        if not isinstance(load, loop.LoadOp) or len(load.at.data) != 1 or load.fill is None:
+            continue
+        (position,), (size,) = load.at.data, loop.buffer_type(load.buffer).shape
+        if position.index is None or not isinstance(size, int):
+            continue
+        reach = index.bounds(position.index, extents)
+        if reach.low >= size:
+            Rewriter.replace_op(load, literal(load.fill.data, loop.dtype_of(load.result)))
+        elif reach.low >= 0 and reach.high < size:
+            Rewriter.replace_op(
+                load, loop.LoadOp.of(load.buffer, [replace(position, padded=False)])
+            )
+
+
+def _resolve_selections(nest: loop.ForOp) -> None:
+    for op in list(nest.body.block.ops):
+        is_select = isinstance(op, loop.ComputeOp) and op.function.data == "select"
+        if is_select and (condition := _constant(op.operands[0])) is not None:
+            Rewriter.replace_op(op, [], [op.operands[1 if condition else 2]])
+
+
+def _constant(value: SSAValue) -> Array | None:
+    """Evaluates a literal, an index with no variables, or a comparison of those."""
+    match op := value.owner:
+        case loop.LiteralOp():
+            return np.asarray(op.value.data, loop.dtype_of(value))
+        case loop.IndexOp() if isinstance(op.value.data, int):
+            return np.asarray(op.value.data, I64)
+        case loop.ComputeOp() if (function := PRIMITIVES[op.function.data]).compares:
+            a, b = map(_constant, op.args)
+            return None if a is None or b is None else function.numpy(a, b)
+    return None
