@@ -35,6 +35,7 @@ _ARITHMETIC = ("add", "sub", "mul", "div")
 _EPILOGUE = (*_ARITHMETIC, "relu", "clip", "gelu", "sigmoid", "tanh", "requantize")
 _WORDS = {
     "average_pool": "avg_pool",
+    "scaled_matmul": "matmul_int16",
     "block_energy": "winograd_guard_energy",
     "range_check": "winograd_guard_check",
 }
@@ -65,7 +66,7 @@ def merged_stem(calls: Sequence[loop.CallOp]) -> str:
     """Returns the name, less any `_v2`, for a kernel that does the work of all these calls."""
     stems = [_stem_of(call.callee.data) for call in calls]
     if re.search(r"matmul.* softmax.* matmul", " ".join(stems)):
-        return "attention"
+        return "attention" + "_int16" * any("_int16" in stem for stem in stems)
     if len("_".join(stems)) > MAX_MERGED_LENGTH:
         stems[:-1] = (re.sub(f"(_({'|'.join(_EPILOGUE)}))+$", "", stem) for stem in stems[:-1])
     steps = re.sub(r"_(input|filter|matmul)_conv[3x]+_winograd(?=_)", r"_\1", "_".join(stems))
@@ -97,6 +98,8 @@ def _word(op: nn.TensorOp) -> str:
             _, channels, *window = nn.type_of(op.weights).shape
             is_depthwise = channels == 1 and op.groups.data > 1
             return ("depthwise" if is_depthwise else "conv") + _sizes(window)
+        case nn.ScaledConvOp():
+            return f"conv{_sizes(nn.type_of(op.weights).shape[:-3])}_int16"
         case nn.ReduceOp():
             return f"reduce_{op.kind.data}"
         case nn.MaxOp() | nn.MinOp() if _has_constant(op):

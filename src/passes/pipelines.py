@@ -24,7 +24,7 @@ from nnopt.lowering.schedules.apply import ApplySchedulesPass
 from nnopt.lowering.schedules.choose import SchedulePass
 from nnopt.lowering.share_packed import SharePackedPass
 from nnopt.lowering.tile_and_fuse.chain_pass import ChainPass
-from nnopt.machine import GpuMachine
+from nnopt.machine import HIGH, GpuMachine
 from nnopt.sources.sniff import Format
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.target import Target
@@ -70,6 +70,10 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
         if level >= 3 and not is_gpu and not is_board:
             yield SeparatePoolsPass()
         yield LayoutPass()
+        if target.machine.precision == HIGH and not is_gpu:
+            from nnopt.transforms.int16_products import Int16ProductsPass
+
+            yield Int16ProductsPass()
         if level >= 3 and not is_gpu and not is_board:
             yield WinogradPass()
         if is_gpu:

@@ -44,6 +44,12 @@ def inspection_text(report: Plain) -> str:
     for fate in (fate for fate in _FATES if fate in by_fate):
         lines += [f"Nodes with no code of their own ({_FATES[fate]}):"]
         lines += [*_field("", by_fate[fate], indent=2), ""]
+    if report["int16_layers"]:
+        lines += [
+            "Layers that multiply in int16:",
+            *_field("", report["int16_layers"], indent=2),
+            "",
+        ]
     if report["states"]:
         specs = {spec["name"]: spec for spec in report["inputs"]}
         kept = (specs[state["input"]] for state in report["states"])

@@ -114,7 +114,7 @@ class ProbedKernel:
 
     def _obstacle(self, op: nn.TensorOp, at: Shape, formulas: _Formulas) -> str | None:
         first = formulas[0][0]
-        if _reduces(first):
+        if _reduces(first) and not self._shares_rows(op, at, formulas):
             if self.has_reduction:
                 return "the kernel has a reduction already"
             if len(formulas) > 1 or not self._is_visited_once(at, op.type.shape):
@@ -131,6 +131,16 @@ class ProbedKernel:
             return "its elements would be computed more than once"
         return self._spoils_vectors(op, at, reads[0], work) if is_view else None
 
+    def _shares_rows(self, op: nn.TensorOp, at: Shape, formulas: _Formulas) -> bool:
+        """Tell whether a normalization can run on each row just before the kernel keeps it."""
+        (root, loops), *others = formulas
+        if others or self.lanes == 1 or not self.keeps_rows or not _has(root, formula.Row):
+            return False
+        rows = {*self.loops[0]} - {self._column}
+        binders = (node for node in formula.nodes(root) if isinstance(node, Binder))
+        is_once = {*loops} == index.variables(*at) and index.product(loops.values()) == op.type.size
+        return is_once and {*loops} > rows and all(node.variables <= rows for node in binders)
+
     def _steps_evenly(self, read: Read) -> bool:
         """A sum of i16 may also go through pairs that lie side by side, as `pmaddwd` reads them."""
         offset, pair = _offset(read), index.variable("#")
@@ -146,7 +156,9 @@ class ProbedKernel:
         """A view is free to follow, but its operand may lie badly for a kernel that cares."""
         size = index.size_hint(view.type.size)
         seen = index.linearize(at, view.type.shape)
-        along = [name for name in index.variables(seen) if index.stride_along(seen, name) == 1]
+        # A lane of `pmaddwd` takes a pair.
+        strides = (1, 2) if view.type.dtype == I16 and view.type.shape[-1:] == (2,) else (1,)
+        along = [x for x in index.variables(seen) if index.stride_along(seen, x) in strides]
         moves = index.variables(seen - _offset(source))
         # With dynamic rows there may be just one, as in decoding, and the schedule then decides.
         rows = (n for name, n in self.loops[0].items() if name not in index.variables(seen))

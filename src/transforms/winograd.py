@@ -214,11 +214,20 @@ def _cost(conv: nn.ConvOp, tile: int) -> float:
     tiles, rank = tile_count(conv, tile), len(conv.type.shape) - 2
     points: int = (tile + 2) ** rank
     weights = points * channels * filters
-    # Prefetching hides most of the shorter of the two behind the longer.
-    shorter, longer = sorted([tiles * weights, FETCH * weights])
     transforms = START + TRANSFORM * tiles * points * (channels + filters)
     transforms += CHECK * tiles * tile**rank * channels
-    return longer + shorter / 4 + (transforms if tile > 1 else 0)
+    return product_cost(tiles * weights, FETCH * weights) + (transforms if tile > 1 else 0)
+
+
+def product_cost(multiplying: float, fetching: float) -> float:
+    """Prefetching hides most of the shorter of the two behind the longer."""
+    return max(multiplying, fetching) + min(multiplying, fetching) / 4
+
+
+def winograd_cost(conv: nn.ConvOp) -> float:
+    """Estimates a convolution as this pass would run it. The cost is infinite if it would not."""
+    layer = _WinogradConv.of(conv)
+    return float("inf") if layer is None else _cost(conv, layer.tile)
 
 
 def _transformed(weights: Array, tile: int) -> Array:

@@ -103,6 +103,9 @@ class Expectation:
         self._runs = 0
         # One flipped quantized value flips others downstream, so no element's spread is sure.
         self._pools = not case.stepwise and any(map(_quantizes, case.module.walk()))
+        # Noise is no larger than the real errors of int16, so a few runs may miss an element's.
+        scales_rows = any(isinstance(op, nn.ScaleRowsOp) for op in case.module.walk())
+        self._pools_rows = scales_rows or bool(leeway.int16)
 
     def differences(self, got: Arrays, wanted: Arrays | None = None) -> list[Difference]:
         """`wanted`, if given, takes the place of the reference's results, but not of its spread."""
@@ -188,6 +191,8 @@ class Expectation:
         tolerance = MARGIN * spread
         if not _is_real(wanted) and (wanted.itemsize > 1 or wanted.dtype.kind == "b"):
             return np.where(spread > 0, np.inf, 0)  # Positions that tie need not be neighbours.
+        if self._pools_rows and spread.ndim and spread.size:
+            tolerance = np.maximum(tolerance, MARGIN * np.median(spread, -1, keepdims=True))
         if self._pools:
             tolerance = np.maximum(tolerance, 2 * spread[np.isfinite(spread)].max(initial=0))
         if _is_real(wanted):

@@ -24,6 +24,7 @@ from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import declare_states
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UnsupportedError, UsageError
+from nnopt.machine import GpuMachine
 from nnopt.options import Options
 from nnopt.reports.description import Plain
 from nnopt.runtime.callable import Model
@@ -118,6 +119,8 @@ class _Verification:
             self.build = build
             case, optimized = self.build.case, self.build.optimized
             leeway = Leeway.of(optimized, self._compiler.graph_steps, self._peer is not None)
+            if isinstance(machine := self._options.target.machine, GpuMachine):
+                leeway = replace(leeway, tf32=machine.tf32)
             self._progress("compare")
             if expectation is None or leeway != expectation.leeway:
                 expectation = Expectation(case, leeway, frames=self._frames)

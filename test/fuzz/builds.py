@@ -19,7 +19,9 @@ LEVELS = ("O0", "O1", "O2", "O3")
 KINDS = (*LEVELS, "passes", "schedules", "chains")
 
 _GRAPH_PASSES = [
-    name for name, p in built_in_passes().items() if p.stage == Stage.NN and not p.converts
+    name
+    for name, p in built_in_passes().items()
+    if p.stage == Stage.NN and not p.converts and name != "int16-products"  # It rounds more.
 ]
 
 

@@ -58,6 +58,10 @@ _WEIGHTS = {
 _WEIGHT_KINDS = ("trained",) * 12 + ("uneven", "choosy") * 4 + tuple(_WEIGHTS)
 
 
+def random_weights(choose, rng, shape):
+    return _WEIGHTS[choose.one_of(_WEIGHT_KINDS)](rng, shape).astype(np.float32)
+
+
 def _region(rng, shape, longest):
     """A box in one image of the batch, in all channels or in one."""
     channels = slice(None) if rng.random() < 0.6 else rng.integers(shape[1])
@@ -66,7 +70,7 @@ def _region(rng, shape, longest):
     return rng.integers(shape[0]), channels, *box
 
 
-def _image(rng, shape):
+def random_image(rng, shape):
     x = [
         lambda: rng.standard_normal(shape),
         lambda: np.maximum(rng.standard_normal(shape), 0),
@@ -105,8 +109,7 @@ class ImageTrial(GraphTrial):
     def random(choose, max_steps, every_level, gpu=None):
         rng, rank = np.random.default_rng(choose.seed()), choose.one_of((2, 2, 2, 1))
         channels, filters = (choose.integer(28, 72) * (3 - rank) for _ in range(2))
-        kind = choose.one_of(_WEIGHT_KINDS)
-        weights = _WEIGHTS[kind](rng, (filters, channels, *[3] * rank)).astype(np.float32)
+        weights = random_weights(choose, rng, (filters, channels, *[3] * rank))
         bias = rng.integers(-2, 3, filters).astype(np.float32) * choose.one_in(3)
         pads = (1,) * 2 * rank
         pads = tuple(choose.integer(0, 2) for _ in pads) if choose.one_in(3) else pads
@@ -124,7 +127,7 @@ class ImageTrial(GraphTrial):
         declared = [f"n{axis}" if axis in dynamic else n for axis, n in enumerate(declared)]
         has_relu = choose.one_in(2)
         file = _model(declared, weights, bias, pads, has_relu)
-        case = OnnxCase(file, [{"x": _image(rng, shape)} for shape in shapes])
+        case = OnnxCase(file, [{"x": random_image(rng, shape)} for shape in shapes])
         build = random_build(choose, "O3", gpu)
         return ImageTrial(case, (build,), weights, bias, pads, has_relu, choose.one_in(2))
 

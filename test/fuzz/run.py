@@ -27,6 +27,7 @@ import search
 from differential import GraphTrial
 from hard_images import ImageTrial
 from quantized_graphs import QuantizedTrial
+from scaled_products import ScaledTrial
 
 import nnopt.importers.onnx  # noqa: F401  (Loaded once here, and not by every new worker.)
 
@@ -43,6 +44,7 @@ def parse_arguments():
     add("--tensorflow", type=int, default=0, help="how many random TensorFlow graphs to compare")
     add("--quantized", type=int, default=0, help="how many quantized graphs, with no tolerance")
     add("--images", type=int, default=0, help="how many large convolutions of hard images")
+    add("--int16", type=int, default=0, help="how many layers in int16, on hard inputs")
     add("--mutations", type=int, default=0, help="how many damaged files to try")
     add("--gpu", metavar="TARGET", help="compile the graphs for opencl or cuda")
     add("--seed", type=int, default=0)
@@ -54,8 +56,10 @@ def parse_arguments():
     add("--replay", type=Path, nargs="+", default=[], metavar="FOLDER")
     options = parser.parse_args()
     counts = (options.graphs, options.quantized, options.tensorflow, options.mutations)
-    if not (any(counts) or options.images or options.replay):
-        parser.error("give --graphs, --quantized, --images, --tensorflow, --mutations or --replay")
+    if not (any(counts) or options.images or options.int16 or options.replay):
+        parser.error(
+            "give --graphs, --quantized, --images, --int16, --tensorflow, --mutations or --replay"
+        )
     return options
 
 
@@ -116,6 +120,8 @@ def main():
         tasks["quantized"] = share_out(job, options.quantized, options)
     if options.images:
         tasks["images"] = share_out(partial(graph_job, trial=ImageTrial), options.images, options)
+    if options.int16:
+        tasks["int16"] = share_out(partial(graph_job, trial=ScaledTrial), options.int16, options)
     if options.tensorflow:
         tasks["tensorflow"] = share_out(tensorflow_job, options.tensorflow, options)
     if options.mutations:

@@ -32,6 +32,12 @@ def test_convolutions_on_hard_images(tmp_path):
     assert "models with Winograd's kernels" in result.stdout
 
 
+def test_layers_in_int16_on_hard_inputs(tmp_path):
+    result = run_python(FUZZ / "run.py", "--int16", 10, "--shrink", 5, "--out", tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "int16: 10 passed" in result.stdout
+
+
 def test_hard_images_expose_winograd_without_its_guard(tmp_path):
     script = """
         from nnopt.transforms import winograd

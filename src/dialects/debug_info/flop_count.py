@@ -40,6 +40,10 @@ def flops_of(op: nn.TensorOp) -> Index:
         return 2 * op.type.size * nn.type_of(op.input).shape[-1]
     if isinstance(op, nn.BlockMatmulOp):
         return 2 * op.type.size * index.product(nn.type_of(op.input).shape[-2:])
+    if isinstance(op, nn.ScaledMatmulOp):
+        return 2 * op.type.size * (nn.type_of(op.input).shape[-1] - 2)
+    if isinstance(op, nn.ScaledConvOp):
+        return 2 * index.product(op.type.shape[:-1]) * nn.type_of(op.weights).size
     if isinstance(op, nn.ReshapeOp | nn.TransposeOp | nn.ConcatOp | nn.SizesOp | nn.ConstantOp):
         return 0
     return _counts.recall(op.signature, lambda: _count_primitives(op))

@@ -22,6 +22,7 @@ from nnopt.dialects.nn.matmul import *
 from nnopt.dialects.nn.movement import *
 from nnopt.dialects.nn.quantized import *
 from nnopt.dialects.nn.reductions import *
+from nnopt.dialects.nn.scaled import *
 from nnopt.dialects.nn.sources import *
 from nnopt.dialects.nn.trees import *
 from nnopt.dialects.nn.updates import *

@@ -16,6 +16,9 @@ from nnopt.dialects.nn.known_values import scalar_constant
 GRID_BITS = 12
 """Weights that are whole multiples of a power of two, in so few bits, can give exact sums."""
 
+LEAST_LIVE = 2.0**-100
+"""A filter with no larger weight has been switched off by training."""
+
 _SMOOTH = nn.ExpOp | nn.Expm1Op | nn.SigmoidOp | nn.TanhOp | nn.ErfOp | nn.GeluOp
 _STEEP = nn.SqrtOp | nn.LogOp | nn.FloorOp | nn.CeilOp | nn.RoundOp | nn.RemOp | nn.BitcastOp
 _COMPARISONS = nn.EqualOp | nn.LessOp | nn.LessEqualOp
@@ -39,7 +42,7 @@ MAX_FOLLOWED = 32
 def live_filters(weights: Array) -> Array:
     """Returns the filters that training has not switched off. They lie along the first axis."""
     lowest, highest = _extremes(weights)
-    return weights if (live := np.maximum(-lowest, highest) > 2.0**-100).all() else weights[live]
+    return weights if (live := np.maximum(-lowest, highest) > LEAST_LIVE).all() else weights[live]
 
 
 def _extremes(weights: Array) -> tuple[Array, Array]:
@@ -93,7 +96,7 @@ def only_weights_products(value: SSAValue) -> bool:
     for current in followed:
         for use in current.uses:
             op, result = use.operation, _passed_to(use)
-            if isinstance(op, nn.MatmulOp) and use.index < 2:
+            if isinstance(op, nn.MatmulOp | nn.ScaleRowsOp) and use.index < 2:
                 if feeds_sensitive_op(op.result):
                     return False
             elif isinstance(op, nn.EqualOp) and op.lhs is op.rhs:

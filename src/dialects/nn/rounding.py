@@ -8,8 +8,9 @@ an op may round is read from its formula, so exact ops, and all on integers, get
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 import ml_dtypes
 import numpy as np
@@ -35,6 +36,12 @@ WINOGRAD_ULPS, WINOGRAD_REACH = 8, 5
 WINOGRAD_RANGE = 32
 """Its guard lets no input through that is larger than this many times its neighbours."""
 
+INT16_ULPS = 192
+"""A scaled row's elements move by half a step, or 2^-16 of its norm, and the weights' by less."""
+
+TF32_ULPS = 2**13
+"""Each of two operands is rounded to 10 bits of fraction."""
+
 FOURIER_ULPS = 128
 """A float32 FFT's error follows its largest bin, even in a part that should be exactly zero."""
 
@@ -51,6 +58,22 @@ _HUGE = 1e30
 """Masks use such numbers for infinity. They swallow whatever is added, in any order."""
 
 
+class Scaling(Enum):
+    """How a product in int16 scales its operands."""
+
+    ALONE = auto()
+    SHARED = auto()
+    """Other layers read the same scaled rows, and so have a say in the channels' factors."""
+    BOTH = auto()
+    """The second operand is scaled at run time too, as in attention."""
+
+    @staticmethod
+    def of(op: nn.ScaledMatmulOp | nn.ScaledConvOp) -> Scaling:
+        if not isinstance(op.weights.owner, nn.ConstantOp):
+            return Scaling.BOTH
+        return Scaling.ALONE if op.input.has_one_use() else Scaling.SHARED
+
+
 @dataclass(frozen=True)
 class Leeway:
     """Lists the computations that may round more than the reference's own order of operations."""
@@ -62,6 +85,9 @@ class Leeway:
     """Whether the other result is another runtime's."""
     fourier: frozenset[str] = frozenset()
     """The Fourier transforms among the source nodes, if the other runtime has them in float32."""
+    int16: Mapping[str, Scaling] = field(default_factory=dict)
+    """The source nodes whose products run in int16."""
+    tf32: bool = False
 
     def within(self, module: ModuleOp) -> Leeway:
         """Adds what follows from the kinds of a model's source nodes."""
@@ -74,7 +100,9 @@ class Leeway:
         found = (op for op in optimized.walk() if isinstance(op, nn.WinogradOp))
         transforms = (op for op in found if op.type.dtype.kind == "f")  # Integers stay exact.
         strassen = any(step.name == "strassen" for step in passes)
-        return Leeway(frozenset(provenance.sources(*transforms)), strassen, foreign)
+        scaled = (x for x in optimized.walk() if isinstance(x, nn.ScaledMatmulOp | nn.ScaledConvOp))
+        int16 = {node: Scaling.of(op) for op in scaled for node in provenance.sources(op)}
+        return Leeway(frozenset(provenance.sources(*transforms)), strassen, foreign, int16=int16)
 
 
 @dataclass(frozen=True)
@@ -140,6 +168,10 @@ class Jitter:
         self, op: nn.TensorOp, rounds: Inexactness | None, args: list[Array], sizes: dict[str, int]
     ) -> Array:
         dtype = op.type.dtype
+        if isinstance(op, nn.ScaleRowsOp):  # The least change may round any element the other way.
+            return evaluate_op(op, [self._in_steps(args[0], _norms(args[0], -1))], sizes)
+        if rounds is not None and isinstance(op, nn.ConvOp | nn.MatmulOp) and dtype == F32:
+            args = [*self._coarser(op, *args[:2]), *args[2:]]
         if rounds is None or (dtype.kind != "f" and not self._leeway.foreign):
             return evaluate_op(op, args, sizes)
         if dtype.kind != "f":
@@ -162,6 +194,25 @@ class Jitter:
             size = np.nan_to_num(abs(args[0]), posinf=0) if isinstance(op, nn.GeluOp) else 1
             result = result + self._error(np.ones_like(result) * size, 1)
         return np.asarray(result, dtype)
+
+    def _coarser(self, op: nn.ConvOp | nn.MatmulOp, x: Array, w: Array) -> tuple[Array, Array]:
+        """Adds the errors of `precision="high"` to a product's operands."""
+        kinds = {self._leeway.int16.get(node) for node in provenance.sources(op)} - {None}
+        if Scaling.BOTH in kinds:
+            steps = _largest_nearby(w, range(-1, 0), math.inf) * math.sqrt(x.shape[-1])
+            return self._in_steps(x, _norms(x, -1)), self._in_steps(w, steps)
+        if not kinds or (isinstance(op, nn.ConvOp) and op.groups.data > 1):
+            return self._relative(x, TF32_ULPS) if self._leeway.tf32 else x, w
+        axis = op.channel_axis if isinstance(op, nn.ConvOp) else -1
+        rows = np.moveaxis(x, axis, -1)
+        factors = _channel_sizes(op, w)
+        steps = np.nan_to_num(_norms(rows * factors, -1) / factors, posinf=0)
+        steps += _norms(rows, -1) if Scaling.SHARED in kinds else 0
+        return np.moveaxis(self._in_steps(rows, steps), -1, axis), w
+
+    def _in_steps(self, x: Array, norms: Array) -> Array:
+        scale = np.broadcast_to(np.nan_to_num(norms, posinf=0) * np.finfo(F32).eps, x.shape)
+        return np.asarray(x + self._error(scale / np.finfo(scale.dtype).eps, INT16_ULPS), x.dtype)
 
     def _mixed_axes(self, op: nn.TensorOp) -> list[tuple[int, range, float]]:
         """Lists the operands, axes and distances over which a fast algorithm mixes errors."""
@@ -203,6 +254,18 @@ def _is_whole(x: Array) -> bool:
     if x.dtype.kind != "f":
         return True
     return all(((part == np.rint(part)) & (abs(part) < 1 << 24)).all() for part in (x.flat[:8], x))
+
+
+def _norms(x: Array, axis: int | tuple[int, ...]) -> Array:
+    return np.asarray(np.sqrt(np.square(x, dtype=F64).sum(axis, keepdims=True)))
+
+
+def _channel_sizes(op: nn.ConvOp | nn.MatmulOp, weights: Array) -> Array:
+    """Returns the norm of the weights that each input channel meets, once columns have norm 1."""
+    column, channel = (0, 1) if isinstance(op, nn.ConvOp) else (-1, -2)
+    matrix = np.moveaxis(weights, (channel, column), (0, 1))
+    matrix = matrix.reshape(*matrix.shape[:2], math.prod(matrix.shape[2:]))
+    return _norms(np.nan_to_num(matrix / _norms(matrix, (0, 2))), (1, 2)).ravel()
 
 
 def _largest_nearby(x: Array, axes: range, reach: float) -> Array:

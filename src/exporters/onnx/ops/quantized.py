@@ -8,6 +8,7 @@ from nnopt.dialects import nn
 from nnopt.dialects.dtypes import F32, I32, I64, U8, U32
 from nnopt.dialects.nn.decompositions.packed_products import unrounded_input
 from nnopt.dialects.nn.known_values import constant_value, scalar_constant
+from nnopt.errors import UnsupportedError
 from nnopt.exporters.onnx.ops.elementwise import by_formula
 from nnopt.exporters.onnx.writer import GraphWriter, exports
 
@@ -102,3 +103,10 @@ def _unpacking_matmul(op: nn.PackedMatmulOp, g: GraphWriter) -> str:
     )
     weights = g.node("Mul", g.node("Sub", g.cast(by_block, U8, F32), zeros), scales)
     return g.node("MatMul", g[op.input], g.node("Transpose", g.node("Flatten", weights, axis=1)))
+
+
+@exports(nn.ScaleRowsOp, nn.ScaledMatmulOp, nn.ScaledConvOp)
+def scaled_product(op: nn.TensorOp, g: GraphWriter) -> str:
+    raise UnsupportedError(
+        "ONNX has no products of int16; export the model from before the pass 'int16-products'"
+    )

@@ -1,0 +1,77 @@
+"""The cost model that chooses between float32, int16 and Winograd for a layer.
+
+Like Winograd's, it counts in multiply-adds of a float32 matrix product that runs at full speed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.nn.builder import Tensor
+from nnopt.machine import GpuMachine, Machine
+from nnopt.transforms.winograd import FETCH, product_cost, winograd_cost
+
+Layer = nn.ConvOp | nn.MatmulOp
+
+VNNI_SPEEDUP = 2.0
+PMADDWD_SPEEDUP = 1.5
+"""Its products need an addition of their own, for which there is a third port."""
+
+ELEMENT = 12
+"""This is the cost of scaling one element of the input."""
+ROW = 1500
+"""This is the cost of a row's two reductions across lanes, its square root and its division."""
+RESCALE = 4
+"""This is the cost of making a float of one sum."""
+START = 30_000
+"""This is the cost of running one more kernel."""
+
+MIN_COLUMNS = 16
+"""A narrower layer does not fill the lanes of a register tile."""
+
+
+def int16_speedup(machine: Machine | GpuMachine) -> float:
+    """AVX-512 has no third port for the additions, and NEON's `smlal` is no wider than an FMA."""
+    if isinstance(machine, GpuMachine) or machine.dot not in ("vnni", "pmadd"):
+        return 1
+    if machine.dot == "vnni":
+        return VNNI_SPEEDUP
+    return PMADDWD_SPEEDUP if machine.vector_bytes < 64 else 1
+
+
+@dataclass(frozen=True)
+class Int16Costs:
+    speedup: float
+    everywhere: bool
+
+    def pays(self, x: Tensor, ops: Sequence[Layer], shared: bool = False) -> bool:
+        """Tells whether layers gain from int16. With `shared`, another pays for scaling `x`."""
+        cost = 0 if shared else scaling_cost(x)
+        return self.everywhere or (self.speedup > 1 and sum(map(self._saving, ops)) > cost)
+
+    def pays_at_run_time(self, op: nn.MatmulOp) -> bool:
+        """Tells whether a product gains from int16 if it must scale both of its operands."""
+        a, b = Tensor(op.input), Tensor(op.weights)
+        saving = index.size_hint(op.type.size) * (
+            index.size_hint(a.shape[-1]) * (1 - 1 / self.speedup) - RESCALE
+        )
+        return self.everywhere or saving > scaling_cost(a) + 2 * scaling_cost(b)
+
+    def _saving(self, op: Layer) -> float:
+        columns, depth = (index.size_hint(x.shape[-1]) for x in (op.type, nn.type_of(op.input)))
+        weights = index.size_hint(nn.type_of(op.weights).size)
+        if min(columns, depth) < MIN_COLUMNS:
+            return 0
+        products = index.size_hint(op.type.size) // columns * weights
+        before = product_cost(products, FETCH * weights)
+        if isinstance(op, nn.ConvOp):
+            before = min(before, winograd_cost(op))
+        after = product_cost(products / self.speedup, FETCH * weights / 2)
+        return before - after - RESCALE * products / depth
+
+
+def scaling_cost(x: Tensor) -> float:
+    rows = index.size_hint(index.product(x.shape[:-1]))
+    return START + ROW * rows + ELEMENT * index.size_hint(x.size)
