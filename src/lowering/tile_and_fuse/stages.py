@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 from xdsl.ir import Block, SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.dataflow import Dataflow
-from nnopt.lowering.analysis.regions import Region, span_inside
+from nnopt.lowering.analysis.regions import Region, Span, span_inside
 from nnopt.lowering.schedules.primitives.editing import axes_around
+
+_Bindings = tuple[tuple[str, Index], ...]
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,8 @@ class ChainStage:
     extents: Mapping[str, Index]
     reads: Sequence[Sequence[frozenset[loop.Position]]]
     """Each axis of each operand is loaded at these positions."""
-    arithmetic: Sequence[tuple[str, ...]]
-    """Each arithmetic op is listed as the axes around it."""
+    arithmetic: Mapping[tuple[str, ...], int]
+    """This counts the arithmetic ops by the axes around them."""
     periods: tuple[int, ...]
     """Along each axis of the result, a tile holds whole groups of this size, which share work."""
 
@@ -55,7 +59,11 @@ class ChainStage:
         return ChainStage(kernel, axes, extents, reads, _arithmetic(kernel), _periods(kernel, axes))
 
     def buffer(self, argument: int) -> loop.BufferType:
-        return loop.buffer_type(self.kernel.args[argument])
+        return self._buffers[argument]
+
+    @cached_property
+    def _buffers(self) -> list[loop.BufferType]:
+        return [*map(loop.buffer_type, self.kernel.args)]
 
     def restricted(self, result: Region) -> StageTile:
         spans = {name: span for name, span in zip(self.result_axes, result, strict=True) if name}
@@ -76,9 +84,7 @@ class StageTile:
     """Expresses each loop variable of the whole stage in terms of the tile's."""
 
     def shifted(self, position: Index) -> Index:
-        if index.variables(position).isdisjoint(self.shifts):
-            return position
-        return index.substitute(position, self.shifts, self.extents)
+        return _shifted(position, self.shifts, self.extents)
 
     @property
     def buffer(self) -> loop.BufferType:
@@ -125,23 +131,55 @@ class StageTile:
 
     def operations(self) -> int:
         trips = {name: index.size_hint(extent) for name, extent in self.extents.items()}
-        return sum(math.prod(trips[name] for name in axes) for axes in self.stage.arithmetic)
+        counts = self.stage.arithmetic.items()
+        return sum([count * math.prod([trips[name] for name in axes]) for axes, count in counts])
 
     def needs(self, argument: int) -> Region:
         """Returns the region of an operand that the tile reads."""
         reads, shape = self.stage.reads[argument], self.stage.buffer(argument).shape
-        shifted = ([replace(p, index=self.shifted(p.index or 0)) for p in axis] for axis in reads)
-        return tuple(span_inside(at, n, self.extents) for at, n in zip(shifted, shape, strict=True))
+        return tuple([self._span(at, n) for at, n in zip(reads, shape, strict=True)])
+
+    def _span(self, positions: frozenset[loop.Position], length: Index) -> Span:
+        names = _variables(positions)
+        if not (shifts := tuple([(x, self.shifts[x]) for x in names if x in self.shifts])):
+            return Span(0, length)
+        return _shifted_span(
+            positions, length, shifts, tuple([(x, self.extents[x]) for x in names])
+        )
 
 
-def _arithmetic(kernel: loop.KernelOp) -> list[tuple[str, ...]]:
+@lru_cache(maxsize=1024)
+def _variables(positions: frozenset[loop.Position]) -> tuple[str, ...]:
+    return tuple(sorted(index.variables(*(position.index or 0 for position in positions))))
+
+
+@lru_cache(maxsize=1024)
+def _shifted_span(
+    positions: frozenset[loop.Position], length: Index, shifts: _Bindings, extents: _Bindings
+) -> Span:
+    """The tilings that a search tries agree on most axes."""
+    values, sizes = dict(shifts), dict(extents)
+    moved = [
+        loop.Position(_shifted(position.index or 0, values, sizes), position.padded)
+        for position in positions
+    ]
+    return span_inside(moved, length, sizes)
+
+
+def _shifted(position: Index, shifts: Mapping[str, Index], extents: index.Extents) -> Index:
+    if index.variables(position).isdisjoint(shifts):
+        return position
+    return index.substitute(position, shifts, extents)
+
+
+def _arithmetic(kernel: loop.KernelOp) -> Counter[tuple[str, ...]]:
     """A product's casts and most of an integer transform are shared by a whole register tile."""
     dataflow, counted = Dataflow(kernel), []
     for op in kernel.walk():
         if isinstance(op, loop.ComputeOp):
             is_float, moving = loop.dtype_of(op.result).kind == "f", dataflow.axes_of(op)
             counted.append(tuple(x.name for x in axes_around(op) if is_float or x.name in moving))
-    return counted
+    return Counter(counted)
 
 
 def _periods(kernel: loop.KernelOp, axes: Sequence[str | None]) -> tuple[int, ...]:

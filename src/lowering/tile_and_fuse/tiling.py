@@ -78,11 +78,11 @@ def best_tiling(chain: Chain, machine: loop.Machine) -> ChainTiling | None:
     between = (index.size_hint(stage.buffer(-1).bytes) for stage in chain.stages[:-1])
     if loss >= sum(3 * (_reading(size, machine) - FROM_L2 * size) for size in between):
         return None  # No tiling could gain, so the search is spared.
-    best = None
+    best, is_short = None, _smallest_run(chain, machine) <= SERIAL_CYCLES
     for sequence in _candidates(chain.stages[-1], machine.threads):
         for counts in sequence:
-            tiling = _estimate(chain, counts, machine)
-            if tiling is None:
+            has_tasks = is_short or _fewest(counts.values()) >= machine.threads
+            if not has_tasks or (tiling := _estimate(chain, counts, machine)) is None:
                 continue
             if best is not None and tiling.cycles > 1.2 * best.cycles:
                 break  # Smaller tiles still would only repeat more work.
@@ -205,8 +205,6 @@ def _estimate(chain: Chain, counts: Counts, machine: loop.Machine) -> ChainTilin
     # The threads take equal numbers of tiles, and on average the last ends half a tile late.
     turns = -(-count // machine.threads) + (0.25 if machine.threads > 1 else 0)
     cycles *= turns * machine.threads / count
-    if _fewest(counts.values()) < machine.threads and _smallest_run(chain, machine) > SERIAL_CYCLES:
-        return None
     uncut = (
         size for axis, size in enumerate(chain.stages[-1].buffer(-1).shape) if axis not in counts
     )
