@@ -99,8 +99,8 @@ def _parse_arguments() -> argparse.Namespace:
     check_names(parser, options.names, MODELS, "model")
     if options.table and options.target != "cpu":
         parser.error("--table runs on this processor, so it takes no --target")
-    if "published" in (options.table or ()):
-        check_names(parser, options.names, TABLES["published"].models, "published model")
+    for table in {"published", "sample-free"}.intersection(options.table or ()):
+        check_names(parser, options.names, TABLES[table].models, f"{table} model")
     return options
 
 

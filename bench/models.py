@@ -192,6 +192,7 @@ MODELS: dict[str, Model] = {
         Model("resnet50", _IMAGE, partial(_write_resnet, "resnet50"), _draw_image),
         Model("mobilenetv2", _IMAGE, _write_mobilenetv2, _draw_image),
         Model("minilm", _SENTENCE, _write_minilm, _draw_sentence, _SENTENCE_DIMENSIONS),
+        Model("bert", _SENTENCE, _exported("write_bert"), _draw_sentence, _SENTENCE_DIMENSIONS),
         Model("vit", {"pixel_values": (1, 3, 224, 224)}, _exported("write_vit"), _draw_image),
         Model(
             "whisper-encoder",
@@ -238,6 +239,15 @@ MODELS |= {
         original="minilm",
     )
     for form in ("uint8", "fp16", "q4f16")
+}
+MODELS |= {
+    f"{name}-dynamic": replace(
+        MODELS[name],
+        name=f"{name}-dynamic",
+        write=partial(_write_narrow, name, "dynamic"),
+        original=name,
+    )
+    for name in ("minilm", "bert", "vit")
 }
 
 

@@ -1,4 +1,4 @@
-"""The tables for narrow types: `precision="high"`, published narrow files, and their memory.
+"""The tables for narrow types: `precision="high"`, dynamic int8, published files and memory.
 
 Every runtime gets the shapes that the file declares, so dynamic sizes stay dynamic.
 """
@@ -12,6 +12,7 @@ import nnopt
 from bench.comparison import REFERENCE, check_outputs, decibels, empty_compile_cache
 from bench.footprint import measure_footprint
 from bench.models import MODELS, Arrays
+from bench.real_inputs import REAL_INPUTS
 from bench.report import markdown_table
 from bench.runtimes import (
     LOADERS,
@@ -106,6 +107,30 @@ def _published(setup: Setup, rounds: int) -> Iterator[Row]:
         }
 
 
+def _sample_free(setup: Setup, rounds: int) -> Iterator[Row]:
+    name = setup.model.name
+    samples = REAL_INPUTS[name]()
+    expected = [*map(load_onnxruntime(setup), samples)]
+    runners = {
+        "nnopt": nnopt.compile(nnopt.quantize(setup.model.path()), threads=setup.threads).run,
+        REFERENCE: load_onnxruntime(
+            replace(setup, model=MODELS[f"{name}-dynamic"].with_open_shapes())
+        ),
+    }
+    kept = {
+        f"{runtime} dB": min(map(decibels, ([run(x)] for x in samples), ([y] for y in expected)))
+        for runtime, run in runners.items()
+    }
+    times = _timed(runners, samples[0], rounds)
+    yield {
+        "Model": name,
+        "Threads": setup.threads,
+        **_milliseconds(times),
+        "Speed": speed_ratio(times["nnopt"], times[REFERENCE]),
+        **kept,
+    }
+
+
 def _memory(setup: Setup, rounds: int) -> Iterator[Row]:
     with empty_compile_cache():
         compiled = nnopt.compile(setup.model.path(), threads=setup.threads)
@@ -137,6 +162,13 @@ TABLES = {
         'nnopt runs with precision="high". Speed is over the faster peer in float32.\n'
         "OpenVINO's default precision is bfloat16 wherever the processor has it.\n"
         f"dB is the signal-to-noise ratio of the outputs against {REFERENCE}'s in float32.",
+    ),
+    "sample-free": Table(
+        tuple(REAL_INPUTS),
+        _sample_free,
+        f"nnopt.quantize with no samples, beside {REFERENCE}'s quantize_dynamic at its defaults.\n"
+        "The times are for 128 tokens, or one photograph.\n"
+        "dB is the signal-to-noise ratio against the float32 model, on the worst real input.",
     ),
     "published": Table(
         ("minilm-int8", "minilm-uint8", "minilm-fp16", "minilm-q4f16"),

@@ -8,6 +8,11 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 
+def write_dynamic(source: Path, path: Path) -> None:
+    """This is dynamic int8 with the tool's defaults."""
+    quantization.quantize_dynamic(source, path)
+
+
 def write_uint8(source: Path, path: Path) -> None:
     """Weights are unsigned bytes with a scale for each column, and activations are dynamic."""
     quantization.quantize_dynamic(

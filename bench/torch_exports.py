@@ -34,6 +34,17 @@ class _WithCache(torch.nn.Module):
         return (logits, *(x for layer in cache.layers for x in (layer.keys, layer.values)))
 
 
+class _Encoder(torch.nn.Module):
+    """A text encoder with the inputs and the output that Optimum gives it."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor) -> Any:
+        return self.model(input_ids=ids, attention_mask=mask, token_type_ids=types)[0]
+
+
 def _export(module: _Named, example: torch.Tensor, path: Path, dynamo: bool = True) -> None:
     names = {"input_names": [module.argument], "output_names": [module.field]}
     with warnings.catch_warnings():
@@ -45,6 +56,20 @@ def _export(module: _Named, example: torch.Tensor, path: Path, dynamo: bool = Tr
 def write_vit(path: Path) -> None:
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     _export(_Named(model, "pixel_values", "logits"), torch.zeros(1, 3, 224, 224), path)
+
+
+def write_bert(path: Path) -> None:
+    model = transformers.BertModel.from_pretrained("google-bert/bert-base-uncased")
+    names = ["input_ids", "attention_mask", "token_type_ids"]
+    torch.onnx.export(
+        _Encoder(model).eval(),
+        tuple(torch.ones(2, 16, dtype=torch.int64) for _ in names),
+        path,
+        input_names=names,
+        output_names=["last_hidden_state"],
+        dynamic_shapes=[{0: "batch_size", 1: "sequence_length"} for _ in names],
+        verbose=False,
+    )
 
 
 def write_whisper_encoder(path: Path) -> None:

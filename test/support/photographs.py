@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from bench.real_inputs import middle_square
+
 CALIBRATION = (
     *("astronaut", "rocket", "stereo_motorcycle", "hubble_deep_field", "retina", "camera"),
     *("immunohistochemistry", "brick", "grass", "moon", "coins", "clock", "cell", "page"),
@@ -16,7 +18,7 @@ MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0
 def photograph(name, size=224):
     """The middle square of a photograph, as a normalised batch of one."""
     pytest.importorskip("skimage", reason="pip install scikit-image")
-    from skimage import color, data, transform
+    from skimage import data
 
     if name.endswith(".jpg"):
         datasets = pytest.importorskip("sklearn.datasets", reason="pip install scikit-learn")
@@ -24,11 +26,7 @@ def photograph(name, size=224):
     else:
         image = getattr(data, name)()
         image = image[0] if isinstance(image, tuple) else image
-    side = min(image.shape[:2])
-    top, left = ((length - side) // 2 for length in image.shape[:2])
-    square = transform.resize(image[top : top + side, left : left + side], (size, size))
-    pixels = square if square.ndim == 3 else color.gray2rgb(square)
-    return np.float32((pixels - MEAN) / DEVIATION).transpose(2, 0, 1)[None]
+    return np.float32((middle_square(image, size) - MEAN[:, None, None]) / DEVIATION[:, None, None])
 
 
 def snr(exact, approximate):
