@@ -117,17 +117,17 @@ def _sample_free(setup: Setup, rounds: int) -> Iterator[Row]:
             replace(setup, model=MODELS[f"{name}-dynamic"].with_open_shapes())
         ),
     }
-    kept = {
-        f"{runtime} dB": min(map(decibels, ([run(x)] for x in samples), ([y] for y in expected)))
-        for runtime, run in runners.items()
-    }
+    results = {runtime: [*map(run, samples)] for runtime, run in runners.items()}
     times = _timed(runners, samples[0], rounds)
     yield {
         "Model": name,
         "Threads": setup.threads,
         **_milliseconds(times),
         "Speed": speed_ratio(times["nnopt"], times[REFERENCE]),
-        **kept,
+        **{f"{runtime} dB": decibels(outputs, expected) for runtime, outputs in results.items()},
+        "Worst dB": min(
+            decibels([x], [y]) for x, y in zip(results["nnopt"], expected, strict=True)
+        ),
     }
 
 
@@ -168,7 +168,8 @@ TABLES = {
         _sample_free,
         f"nnopt.quantize with no samples, beside {REFERENCE}'s quantize_dynamic at its defaults.\n"
         "The times are for 128 tokens, or one photograph.\n"
-        "dB is the signal-to-noise ratio against the float32 model, on the worst real input.",
+        "dB is the signal-to-noise ratio against the float32 model, over some real inputs.\n"
+        "Worst is nnopt's on the one that suffers most.",
     ),
     "published": Table(
         ("minilm-int8", "minilm-uint8", "minilm-fp16", "minilm-q4f16"),

@@ -10,6 +10,8 @@ a float op.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -35,6 +37,8 @@ from nnopt.transforms.matching import producer
 
 LONGEST_SUM = (1 << 31) // (SPAN * 127) - 256
 """A sum of this many products cannot overflow, and has room for the bias."""
+
+MINOR_SHARE = 0.02
 
 _FLOAT_READERS = "only float layers use its result"
 _FLOAT_INPUT = "its input comes from a float layer or a float input"
@@ -167,6 +171,7 @@ class _OpChooser:
     def choose_embeddings(self) -> None:
         """Choose the tables that lead to a contraction. Others may hold anything, such as boxes."""
         leading: set[SSAValue] = set()
+        minor = _minor_tables(self.graph) if self.has_blocks else ()
         for op in reversed(self.graph.ops() if self.has_blocks else self.ops):
             if isinstance(op, Layer) or op.result in leading:
                 leading.update(op.operands)
@@ -177,7 +182,9 @@ class _OpChooser:
                 continue
             if not table.size or not np.isfinite([table.min(), table.max()]).all():
                 continue
-            if self.has_blocks:
+            if op.input in minor:
+                self.plan.reasons[op] = "its table is too small to be worth the error"
+            elif self.has_blocks:
                 self.plan.dynamic[op] = None
             else:
                 self.plan.embeddings[op] = None
@@ -352,6 +359,18 @@ def _is_transformer(graph: nn.Graph) -> bool:
         or (isinstance(op, nn.MatmulOp) and is_real(op.result) and _has_no_constant(op))
         for op in graph.ops()
     )
+
+
+def _minor_tables(graph: nn.Graph) -> set[SSAValue]:
+    """Find the smallest tables, such as that of positions, which together weigh next to nothing.
+
+    Their rows have outliers, and their error reaches every token: it cost BERT 3 dB.
+    """
+    sizes = {op.result: math.prod(op.value.data.shape) for op in graph.ops(nn.ConstantOp)}
+    tables = dict.fromkeys(op.input for op in graph.ops(nn.GatherOp) if op.input in sizes)
+    ordered, most = sorted(tables, key=sizes.__getitem__), MINOR_SHARE * sum(sizes.values())
+    totals = itertools.accumulate(map(sizes.__getitem__, ordered))
+    return {table for table, total in zip(ordered, totals, strict=True) if total <= most}
 
 
 def _has_no_constant(layer: Layer) -> bool:
