@@ -72,9 +72,14 @@ def quantize_weights(
 
 
 def quantize_filters(exact: Array, settings: Settings) -> tuple[Array, Array]:
-    """Return a convolution's weights as bytes and their scales, where the bias stays in float."""
-    scale = _row_scales(exact)
-    return _to_bytes(exact / scale, settings.correct_bias), scale
+    """Return a convolution's weights as bytes and their scales, where the bias stays in float.
+
+    No means are known that the bias could make up for, but after a ReLU they are all positive. So
+    a pointwise filter is rounded as one window, and keeps its sum.
+    """
+    scale, is_pointwise = _row_scales(exact), exact[0, 0].size == 1
+    steps = (exact / scale).reshape(len(exact), 1 if is_pointwise else exact.shape[1], -1)
+    return _to_bytes(steps, settings.correct_bias).reshape(exact.shape), scale
 
 
 def quantize_rows(table: Array) -> tuple[Array, Array]:
