@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import loop
 from nnopt.dialects.stages import Stage, StagePass
-from nnopt.errors import ModelError
+from nnopt.errors import ModelError, UnsupportedError
 
 MACHINE_ATTRIBUTE = "loop.machine"
 
@@ -35,4 +35,6 @@ def machine_for(step: StagePass, module: ModuleOp) -> loop.Machine | loop.GpuMac
     machine = module.attributes.get(MACHINE_ATTRIBUTE)
     if not isinstance(machine, loop.MachineAttr):
         raise ModelError(f"'{step.name}' needs the module attribute {MACHINE_ATTRIBUTE}")
+    if isinstance(machine.data, loop.GpuMachine) and loop.has_let(module):
+        raise UnsupportedError("loop.let runs only on a CPU; compile the model's source for a GPU")
     return machine.data

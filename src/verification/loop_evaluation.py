@@ -196,6 +196,11 @@ class _Kernel:
             case loop.ForOp():
                 self.nest(op.axes.data, points, lambda inner: self.block(op.body.block, inner))
                 return None
+            case loop.LetOp():
+                extent = self.index(op.axes.data[0].extent, points)
+                position = np.clip(args[0], 0, extent - 1)
+                self.block(op.body.block, points.at(op.names[0], position, extent))
+                return None
             case loop.ReduceOp():
                 return self.reduce(op, points)
             case loop.IterateOp():

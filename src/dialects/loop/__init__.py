@@ -19,7 +19,7 @@ LOOP = Dialect(
         *(ProgramOp, KernelOp, CallOp, AllocOp, ConstantOp, ViewOp, RequireOp),
         *(CopyOp, PublishOp, IfOp, WhileOp, RepeatOp, BindOp, AssignOp, ResizeOp),
         *(ForOp, ReduceOp, YieldOp, LoadOp, StoreOp, PrefetchOp, FetchOp, PutOp, WaitOp),
-        *(LiteralOp, IndexOp, ComputeOp, ChooseOp, CheckOp, IterateOp, AdvanceOp),
+        *(LiteralOp, IndexOp, ComputeOp, ChooseOp, CheckOp, IterateOp, AdvanceOp, LetOp),
     ],
     [BufferType, AxesAttr, PositionsAttr, ScheduleAttr, MachineAttr, RecordAttr],
 )

@@ -25,7 +25,7 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
-from nnopt.dialects import syntax
+from nnopt.dialects import index, syntax
 from nnopt.dialects.dtypes import I64, NAMES, WIDER, DType, Number
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop.attributes import (
@@ -111,6 +111,11 @@ class LoopOp(IndexedOp, ABC):
     def names(self) -> list[str]:
         return [axis.name for axis in self.axes.data]
 
+    @property
+    def trips(self) -> Index:
+        """How often the body runs."""
+        return index.product(axis.extent for axis in self.axes.data)
+
     def set_axes(self, axes: Sequence[Axis]) -> None:
         self.axes = AxesAttr(tuple(axes))
 
@@ -134,6 +139,46 @@ class ForOp(LoopOp):
     def parse(cls, parser: Parser) -> Self:
         axes = AxesAttr(AxesAttr.parse_value(parser))
         return cls.create(properties={"axes": axes}, regions=[parser.parse_region()])
+
+
+@irdl_op_definition
+class LetOp(LoopOp):
+    """`loop.let [skipped < 9] = %count { ... }` runs its body once, with data as an index.
+
+    The value is clamped to the axis, whose extent is at least 1.
+    """
+
+    name = "loop.let"
+    value = operand_def(SCALAR_TYPES[I64])
+    traits = traits_def(NoTerminator())
+
+    @classmethod
+    def of(cls, axis: Axis, value: SSAValue, body: Block) -> Self:
+        properties = {"axes": AxesAttr((axis,))}
+        return cls.create(operands=[value], properties=properties, regions=[Region(body)])
+
+    @property
+    def trips(self) -> Index:
+        return 1
+
+    def verify_(self) -> None:
+        if [axis.kind for axis in self.axes.data] != [AxisKind.PLAIN]:
+            raise VerifyException("it binds one plain axis")
+        if not index.at_most(1, self.axes.data[0].extent):
+            raise VerifyException("the extent of its axis must be at least 1")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.axes.text} = ")
+        printer.print_ssa_value(self.value)
+        printer.print_string(" ")
+        printer.print_region(self.body)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        properties = {"axes": AxesAttr(AxesAttr.parse_value(parser))}
+        parser.parse_punctuation("=")
+        operands = [syntax.parse_value(parser)]
+        return cls.create(operands=operands, properties=properties, regions=[parser.parse_region()])
 
 
 @irdl_op_definition
@@ -359,6 +404,11 @@ class CheckOp(IndexedOp):
         position = syntax.parse_value(parser)
         parser.parse_punctuation("<")
         return cls.of(position, syntax.parse_index(parser))
+
+
+def has_let(op: Operation) -> bool:
+    """Tells whether data decides an index anywhere within an op."""
+    return any(isinstance(inner, LetOp) for inner in op.walk())
 
 
 def ancestors(op: Operation) -> Iterator[Operation]:

@@ -28,6 +28,8 @@ def _verify_block(block: Block, around: dict[str, Axis], seen: set[str]) -> None
             if not isinstance(op, body.LoopOp):
                 _verify_op(op, around)
                 continue
+            if isinstance(op, body.LetOp) and any(x.in_registers for x in around.values()):
+                raise VerifyException("data cannot become an index inside an unroll or vector axis")
             inner = dict(around)
             for axis in op.axes.data:
                 if axis.name in seen:

@@ -6,7 +6,6 @@ model, this counts instructions and knows nothing of caches.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -52,7 +51,7 @@ class _InstructionCount:
         ops = 0
         for op in block.ops:
             if isinstance(op, loop.LoopOp):
-                own = math.prod(index.size_hint(axis.extent) for axis in op.axes.data)
+                own = index.size_hint(op.trips)
                 self.add(op.body.block, [*axes, *op.axes.data], trips * own)
             elif isinstance(op, loop.AccessOp | loop.ComputeOp):
                 ops += 1

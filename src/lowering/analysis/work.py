@@ -17,7 +17,7 @@ def work_of(op: Operation, settle: Callable[[Index], Index]) -> Index:
     """Counts scalar operations. `settle` turns the trips of a loop into the number to go by."""
     if not isinstance(op, loop.LoopOp):
         return 1
-    trips = settle(index.product(axis.extent for axis in op.axes.data))
+    trips = settle(op.trips)
     return trips * index.total(work_of(inner, settle) for inner in op.body.block.ops)
 
 

@@ -62,6 +62,9 @@ class BodyEmitter(TileEmitter):
             case loop.ForOp():
                 self._emit_operands_of(op)
                 self.loops(op, op.axes.data, [], lambda _: self.block(op.body.block))
+            case loop.LetOp():
+                self._emit_operands_of(op)
+                self._with_index(op)
             case loop.ReduceOp():
                 self._emit_operands_of(op)
                 self._reduce(op)
@@ -85,6 +88,21 @@ class BodyEmitter(TileEmitter):
             for op in block.ops:
                 self.statement(op)
         return []
+
+    def _with_index(self, op: loop.LetOp) -> None:
+        """A loop of one trip gives the index a scope, out of which nothing is hoisted."""
+        function, extent = self.function, self._resolve(op.axes.data[0].extent, {})
+        last = function.as_word(self.indices.value(extent - 1))
+        value = function.uniform_intrinsic("smin", self.value(op.value, {}), last)
+        value = function.uniform_intrinsic("smax", value, function.constant(0, value.type))
+
+        def body(position: Value, _: State) -> State:
+            with self.indices.bound(op.names[0], position, extent):
+                return self.block(op.body.block)
+
+        start = function.as_index(value)
+        stop = function.binary("add", start, function.integer(1))
+        function.loop(start, stop, [], body, runs_once=True)
 
     def _iterate(self, op: loop.IterateOp) -> None:
         """All the points of the tile take each step together, which overlaps their loads."""

@@ -77,10 +77,10 @@ class ExpandMath(RewritePattern):
         shifted, kernel = op.args[0].owner, _kernel_name(op)
         if not isinstance(shifted, loop.ComputeOp) or shifted.function.data != "sub":
             return exponentials.exp
-        if kernel in self.softmaxes.attention:
-            return exponentials.flushing_exp
         peak = shifted.args[1].owner
         is_peak = isinstance(peak, loop.ReduceOp) and peak.function.data == "fmax"
+        if kernel in self.softmaxes.attention:
+            return exponentials.attention_weight if is_peak else exponentials.flushing_exp
         is_negative = is_peak and kernel in self.softmaxes.every
         return exponentials.exp_of_negative if is_negative else exponentials.exp
 

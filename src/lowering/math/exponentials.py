@@ -22,6 +22,7 @@ from nnopt.lowering.math.bits import (
 )
 
 _EXP = (1.0, 1.00000003, 0.499999942, 0.166664307, 0.0416680056, 0.00837420809, 0.00138435924)
+_SHORT_EXP = (1.0, 0.999999705, 0.499991461, 0.1666764, 0.0418983901, 0.00829023079)
 _EXPM1 = (0.49999997, 0.166665465, 0.0416674353, 0.00836625881, 0.00138706458)
 _SINH = (0.166667163, 0.00833027437, 0.000203728327)
 
@@ -69,6 +70,12 @@ def flushing_exp(x: Scalar) -> Scalar:
     """A shift of -1 lets n reach 128, and makes the results under 1.7e-38 exactly zero."""
     biased, rest = _factors(clamp(x, -87.3, _OVERFLOWS), -1)
     return rest * from_bits(exponent_field(biased))
+
+
+def attention_weight(x: Scalar) -> Scalar:
+    """This is `flushing_exp` for x <= 0, with a polynomial that is one term shorter."""
+    biased, r = _reduce(apply("max", x, -87.3), -1)
+    return polynomial(r, [2 * term for term in _SHORT_EXP]) * from_bits(exponent_field(biased))
 
 
 def _small_expm1(r: Scalar) -> Scalar:

@@ -16,6 +16,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.dialects import index, loop
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.primitives import REDUCTIONS
+from nnopt.errors import UnsupportedError
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.schedules.primitives.core import cut_after
 from nnopt.lowering.schedules.primitives.packing import Packing
@@ -28,6 +29,8 @@ class TiledKernel:
     """A copy of a kernel, tiled for a budget. It is of use only if `shortfall` is None."""
 
     def __init__(self, kernel: loop.KernelOp, constants: Container[int], budget: int) -> None:
+        if loop.has_let(kernel):
+            raise UnsupportedError("a kernel with loop.let cannot be tiled for a memory budget")
         self.kernel, self._constants, self._budget = kernel.clone(), constants, budget
         self.packings: dict[int, Packing] = {}
         self.kernel.schedule = self.kernel.scheduled = None

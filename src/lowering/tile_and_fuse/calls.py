@@ -23,7 +23,7 @@ _HARMLESS = (loop.AllocOp, loop.CallOp, loop.ConstantOp, loop.RequireOp, loop.Vi
 
 class CallGraph:
     def __init__(self, module: ModuleOp) -> None:
-        self._program = loop.ProgramOp.within(module)
+        self.program = loop.ProgramOp.within(module)
         self.kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, loop.KernelOp)}
         self._merged_names: set[str] = set()
         self._stage_of = cache(ChainStage.of)
@@ -61,11 +61,14 @@ class CallGraph:
 
     def erase_merged_kernels(self) -> None:
         """Erases the kernels that were merged into others, and that nothing calls any more."""
-        for name in self._merged_names - {call.callee.data for call in self._program.calls}:
+        for name in self._merged_names - {call.callee.data for call in self.program.calls}:
             Rewriter.erase_op(self.kernels[name])
 
+    def kernel_of(self, call: loop.CallOp) -> loop.KernelOp:
+        return self.kernels[call.callee.data]
+
     def stage(self, call: loop.CallOp) -> ChainStage | None:
-        return self._stage_of(self.kernels[call.callee.data])
+        return self._stage_of(self.kernel_of(call))
 
     def feeders(self, call: loop.CallOp) -> Iterator[loop.CallOp]:
         """Yields the calls whose results only this one reads."""
@@ -98,7 +101,7 @@ class CallGraph:
         return True
 
     def _written_by(self, call: loop.CallOp) -> Iterator[SSAValue]:
-        for buffer, arg in zip(call.args, self.kernels[call.callee.data].args, strict=True):
+        for buffer, arg in zip(call.args, self.kernel_of(call).args, strict=True):
             if any(isinstance(use.operation, loop.StoreOp) for use in arg.uses):
                 yield loop.underlying(buffer)
 

@@ -23,9 +23,8 @@ class ChainPass(MachinePass):
 
     def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
         """Shared memory is too small for whole rows or images, so only attention gains."""
-        from nnopt.lowering.tile_and_fuse.gpu.attention import merge_attention
+        from nnopt.lowering.tile_and_fuse.gpu.online_softmax import merge_attention
 
         calls = CallGraph(module)
-        for call in loop.ProgramOp.within(module).calls:
-            merge_attention(calls, call, machine)
+        merge_attention(calls, machine)
         calls.erase_merged_kernels()

@@ -12,6 +12,7 @@ from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.regions import Region
 from nnopt.lowering.tile_and_fuse.bands import banded_chains
 from nnopt.lowering.tile_and_fuse.calls import CallGraph, key_of, links_of
+from nnopt.lowering.tile_and_fuse.tiled_attention import merge_attention
 from nnopt.lowering.tile_and_fuse.tiling import Chain, ChainTiling, best_tiling, cycles_alone
 
 MAX_STAGES = 3
@@ -19,8 +20,9 @@ MAX_STAGES = 3
 
 def merge_chains(module: ModuleOp, machine: loop.Machine) -> None:
     calls = CallGraph(module)
+    merge_attention(calls, machine)
     chains = _Chains(calls, machine)
-    for run in list(chains.runs(loop.ProgramOp.within(module).calls)):
+    for run in list(chains.runs(calls.program.calls)):
         parts = chains.partition(run)
         for chain in list(banded_chains(run, calls, machine)):
             if list(chain.calls) not in parts:

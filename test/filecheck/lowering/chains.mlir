@@ -20,9 +20,10 @@ func.func @main(%q: !nn.tensor<f32[4, 1024, 32]>, %k: !nn.tensor<f32[4, 32, 1024
 
 // Attention runs for a few queries of one head at a time, so its scores never reach memory.
 // CHECK-LABEL: loop.kernel @attention(
-// CHECK-NEXT:    loop.for [i0_tile < 4, m_tile < {{[0-9]+}}] {
-// CHECK-NEXT:      loop.alloc : f32[1, [[ROWS:[0-9]+]], 1024]
-// CHECK:           loop.alloc : f32[1, [[ROWS]], 1024]
+// CHECK-NEXT:    loop.for [i0 < 4, query_share < 4] {
+// CHECK-NEXT:      %keys = loop.alloc : f32[16, 32, 64]
+// CHECK:           loop.for [turn < {{.*}}] {
+// CHECK:             %scores = loop.alloc : f32[48, 1040]
 
 // A window needs a halo of rows, which is kept inside the image.
 // CHECK-LABEL: loop.kernel @conv1x1_max_pool(
@@ -41,10 +42,10 @@ func.func @main(%q: !nn.tensor<f32[4, 1024, 32]>, %k: !nn.tensor<f32[4, 32, 1024
 // CHECK:         loop.call @matmul{{(_v[0-9])?}}(%small,
 // CHECK:         loop.call @softmax_v{{[0-9]}}(
 
-// The tiles are shared among the threads, and each stage gets its usual schedule.
+// The tiles are shared among the threads, and both products keep their sums in registers.
 // SCHEDULE-LABEL: loop.kernel @attention(
-// SCHEDULE-NEXT:    schedule [parallel(i0_tile, m_tile),
+// SCHEDULE-NEXT:    schedule [parallel(i0, query_share),
 // SCHEDULE-NOT:     parallel(
-// SCHEDULE:         unroll(row), vectorize(lane, 16)
+// SCHEDULE:         unroll(tile_row), vectorize(tile_lane_2, 16)
 // SCHEDULE-NOT:     parallel(
 // SCHEDULE:       loop.for

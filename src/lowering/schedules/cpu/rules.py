@@ -8,6 +8,7 @@ from dataclasses import replace
 from xdsl.ir import Block
 
 from nnopt.dialects import loop
+from nnopt.lowering.schedules.cpu.attention import is_attention, schedule_attention
 from nnopt.lowering.schedules.cpu.block_products import schedule_block_product
 from nnopt.lowering.schedules.cpu.contraction import schedule_contraction
 from nnopt.lowering.schedules.cpu.narrow_products import schedule_narrow_product
@@ -26,6 +27,7 @@ from nnopt.lowering.schedules.primitives.core import ScheduleState
 Rule = Callable[[CpuPlan, loop.LoopOp], bool]
 
 CPU_RULES: tuple[Rule, ...] = (
+    schedule_attention,
     schedule_walks,
     schedule_ordered,
     schedule_narrow_product,
@@ -59,6 +61,10 @@ def _schedule_nests(plan: CpuPlan, block: Block, rules: Sequence[Rule]) -> CpuPl
             continue
         if any(isinstance(op, loop.TransferOp) for op in nest.walk()):
             plan = _schedule_nests(plan, nest.body.block, rules)
+        elif is_attention(nest):
+            plan = plan.attempt(rules, nest.names[0])
+        elif loop.has_let(nest):
+            continue  # No other rule knows that its axis cannot be cut.
         elif _is_chain(nest):
             shared = plan.attempt([_share_tiles], nest.names[0])
             alone = replace(shared, machine=replace(plan.machine, threads=1))

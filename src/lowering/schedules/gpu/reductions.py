@@ -11,11 +11,11 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.gpux import WARP
 from nnopt.lowering.schedules.gpu.binding import needs_lead
 from nnopt.lowering.schedules.gpu.limits import EXCHANGE_BYTES
-from nnopt.lowering.schedules.gpu.placing import scratch_stored_by
 from nnopt.lowering.schedules.gpu.plan import BLOCK_THREADS, GpuPlan, power_of_two, runs_along
 from nnopt.lowering.schedules.gpu.streaming import schedule_elementwise
 from nnopt.lowering.schedules.plan import accesses
 from nnopt.lowering.schedules.primitives import editing
+from nnopt.lowering.schedules.primitives.recomputation import scratch_stored_by
 
 SHORT_ROW = 8
 """Up to this length a row is one sector of memory, and one thread reads it as fast as a team."""

@@ -11,9 +11,10 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.lowering.analysis.contractions import narrow_operands, operands_of
-from nnopt.lowering.schedules.gpu.placing import allocate, scratch_stored_by
+from nnopt.lowering.schedules.gpu.placing import allocate
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.schedules.primitives.core import ScheduleState, cut_after, primitive, require
+from nnopt.lowering.schedules.primitives.recomputation import scratch_stored_by
 
 
 @primitive

@@ -148,7 +148,7 @@ def sources(value: SSAValue, within: Operation) -> list[Operation]:
             return
         if within.is_ancestor(op):
             found.add(op)
-            for operand in _captures(op):
+            for operand in captures(op):
                 visit(operand)
 
     visit(value)
@@ -167,7 +167,7 @@ def free_axes(root: Operation) -> frozenset[str]:
     return index.variables(*(position for op in ops for position in op.indices)).difference(bound)
 
 
-def _captures(op: Operation) -> Iterator[SSAValue]:
+def captures(op: Operation) -> Iterator[SSAValue]:
     return (x for inner in op.walk() for x in inner.operands if not is_inside(x, op))
 
 

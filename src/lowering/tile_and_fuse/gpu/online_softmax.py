@@ -8,79 +8,33 @@ rule in `schedules/gpu/attention.py` hands them to threads.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from xdsl.ir import Block, SSAValue
-from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
-from nnopt.lowering.analysis.contractions import operands_of
 from nnopt.lowering.schedules.gpu.attention import TILES, AttentionTile
 from nnopt.lowering.schedules.gpu.plan import SYMBOLIC_SIZE
 from nnopt.lowering.schedules.primitives import editing
-from nnopt.lowering.tile_and_fuse.gpu.kernel_writer import KernelWriter, root_of
+from nnopt.lowering.tile_and_fuse.attention import Attention, attention_chains
+from nnopt.lowering.tile_and_fuse.calls import CallGraph
+from nnopt.lowering.tile_and_fuse.kernel_writer import KernelWriter
 
 MIN_QUERIES = 8
 """With fewer queries, as when decoding with a KV cache, a tile idles and the scores are few."""
 
 
-@dataclass(frozen=True)
-class GpuAttention:
-    """The parts of one attention, whose values are in terms of the axes of the last product."""
-
-    buffers: Sequence[SSAValue]
-    score: SSAValue
-    value: SSAValue
-    mix: loop.ReduceOp
-    """The sum over the keys, in the loop that stores the result."""
-    batch: tuple[Axis, ...]
-    query: Axis
-    channel: Axis
-    depth: int
-    """The product of queries and keys sums this many terms."""
-    zeroes_nan: bool
-    """Whether weights that would be NaN are zero."""
-
-    @staticmethod
-    def of(
-        buffers: Sequence[SSAValue],
-        score: SSAValue,
-        value: SSAValue,
-        mix: loop.ReduceOp,
-        zeroes_nan: bool,
-    ) -> GpuAttention | None:
-        """Matches only if both sums are products of matrices with a fixed, short side."""
-        nest, scores = mix.parent_op(), root_of(score)
-        (product,) = editing.inner_loops(scores)
-        assert isinstance(nest, loop.ForOp) and isinstance(product, loop.ReduceOp)
-        if any(isinstance(op, loop.CheckOp) for op in nest.walk()):
-            return None
-        (key,), depth = mix.names, product.axes.data[0].extent
-        used = (editing.axes_used(operand, scores) for operand in operands_of(product))
-        in_queries, in_keys = sorted(used, key=lambda names: key in names)
-        in_values, in_scores = (
-            editing.axes_used(value, root_of(value)),
-            editing.axes_used(score, scores),
-        )
-        queries = [x for x in nest.axes.data if x.name in in_queries - in_keys - in_values]
-        channels = [x for x in nest.axes.data if x.name in in_values - in_scores]
-        if not queries or len(channels) != 1 or key in in_queries or key not in in_keys & in_values:
-            return None
-        query = max(reversed(queries), key=lambda axis: index.size_hint(axis.extent))
-        if not isinstance(depth, int) or not isinstance(channels[0].extent, int) or depth == 0:
-            return None
-        batch = tuple(x for x in nest.axes.data if x not in (query, *channels))
-        return GpuAttention(
-            buffers, score, value, mix, batch, query, channels[0], depth, zeroes_nan
-        )
+def merge_attention(calls: CallGraph, machine: loop.GpuMachine) -> None:
+    for chain, attention in attention_chains(calls):
+        if (tile := choose_tile(attention, machine)) is not None:
+            calls.merge(chain, partial(write_attention, attention, tile))
 
 
-def choose_tile(attention: GpuAttention, machine: loop.GpuMachine) -> AttentionTile | None:
+def choose_tile(attention: Attention, machine: loop.GpuMachine) -> AttentionTile | None:
     """The largest tile that fits and leaves a block for each processor, or else the smallest."""
     queries, width = (
         index.size_hint(attention.query.extent),
@@ -97,18 +51,17 @@ def choose_tile(attention: GpuAttention, machine: loop.GpuMachine) -> AttentionT
     return next((x for x in full if x.queries <= queries), min(fitting, key=lambda x: x.queries))
 
 
-def write_attention(attention: GpuAttention, tile: AttentionTile, name: str) -> loop.KernelOp:
-    taken = [*attention.mix.names, *(axis.name for axis in editing.axes_around(attention.mix))]
-    writer = _AttentionWriter(attention, tile, KernelWriter(attention.buffers, taken))
+def write_attention(attention: Attention, tile: AttentionTile, name: str) -> loop.KernelOp:
+    writer = _AttentionWriter(attention, tile, attention.writer())
     kernel = loop.KernelOp.of(name, writer.write())
     editing.substitute(kernel, {}, kernel.extents)  # It simplifies with the ranges of the axes.
     return kernel
 
 
 class _AttentionWriter:
-    def __init__(self, attention: GpuAttention, tile: AttentionTile, writer: KernelWriter) -> None:
+    def __init__(self, attention: Attention, tile: AttentionTile, writer: KernelWriter) -> None:
         self.attention, self.tile, self.w = attention, tile, writer
-        (self.key,) = attention.mix.axes.data
+        self.key = attention.key
         self.width = tile.padded(index.size_hint(attention.channel.extent))
         self.band = writer.axis("queries", index.ceil_div(attention.query.extent, tile.queries))
         count = index.ceil_div(self.key.extent, tile.keys)
@@ -152,14 +105,14 @@ class _AttentionWriter:
         # Where NaN is zeroed, it must reach the peak, and through that the whole row.
         greatest = "max" if self.attention.zeroes_nan else "fmax"
         with w.loops(w.axis("row", self.tile.queries)) as (row,):
-            with w.reduction(greatest, w.axis("high", keys)) as column:
+            with w.reduction(greatest, w.axis("high", keys)) as (column,):
                 w.load(self.weights, column, row)
             high, before = w.last, w.load(self.peak, self.old, row)
             peak = w.compute(greatest, high, before)
             with w.loops(w.axis("weigh", keys)) as (column,):
                 weight = self._relative(w.load(self.weights, column, row), peak)
                 w.store(weight, self.weights, column, row)
-            with w.reduction("add", w.axis("sum", keys)) as column:
+            with w.reduction("add", w.axis("sum", keys)) as (column,):
                 w.load(self.weights, column, row)
             added, earlier = w.last, w.load(self.mass, self.old, row)
             mass = w.compute("fma", earlier, self._relative(before, peak), added)
@@ -172,7 +125,7 @@ class _AttentionWriter:
         with w.loops(*axes) as (row, column):
             peaks = (w.load(self.peak, half, row) for half in (self.old, self.new))
             kept = w.compute("mul", self._relative(*peaks), w.load(self.mix, row, column))
-            with w.reduction("add", w.axis("term", tile.keys)) as term:
+            with w.reduction("add", w.axis("term", tile.keys)) as (term,):
                 value = self._for_key(self.attention.value, self._channel_at(column), term, 0)
                 w.compute("mul", w.load(self.weights, term, row), value)
             w.store(w.compute("add", kept, w.last), self.mix, row, column)
@@ -180,15 +133,14 @@ class _AttentionWriter:
     def _finish(self) -> None:
         """Writes the last product's epilogue, and its store for the positions that exist."""
         w, attention, rows = self.w, self.attention, self.tile.queries
-        (store,) = editing.stores_in(root_of(attention.mix.result))
-        stand_in = loop.LiteralOp.of(0, F32)
-        Rewriter.replace_op(attention.mix, stand_in)
+        store = attention.store
         with w.loops(w.axis("out_row", rows), w.axis("out", self.width)) as (row, column):
             mass = w.load(self.mass, self.steps.extent % 2, row)
             if attention.zeroes_nan:  # Only a row whose weights were all zeroed has no mass.
                 mass = w.if_equal(mass, w.number(0), w.number(1), mass)
-            w.known[stand_in.result] = w.compute("div", w.load(self.mix, row, column), mass)
-            result = w.copy(store.value, self._query_at(row) | self._channel_at(column))
+            mix = w.compute("div", w.load(self.mix, row, column), mass)
+            at = self._query_at(row) | self._channel_at(column)
+            result = w.copy(store.value, at, {attention.mix.result: mix})
             w.block.add_op(twin := store.clone({**w.known, store.value: result}))
             true = {attention.query: self._query(row), attention.channel: column}
             editing.substitute(twin, {axis.name: x for axis, x in true.items()}, {})

@@ -1,4 +1,4 @@
-"""Finding attention for a GPU: a product, a softmax of its rows, and a product with the result.
+"""Finding attention: a product, a softmax of its rows, and a product with the result.
 
 Nothing here knows how an exporter spelled it. Scales and masks are whatever arithmetic lies
 between the first product and the softmax, in any of the kernels or in one of their own.
@@ -6,8 +6,8 @@ between the first product and the softmax, in any of the kernels or in one of th
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -15,42 +15,132 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32
 from nnopt.dialects.index import Index
+from nnopt.dialects.loop import Axis
 from nnopt.errors import ModelError
 from nnopt.lowering.analysis.contractions import operands_of
-from nnopt.lowering.schedules.gpu.placing import recompute, scratch_stored_by
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.schedules.primitives.core import ScheduleState
-from nnopt.lowering.tile_and_fuse.calls import CallGraph, links_of
-from nnopt.lowering.tile_and_fuse.gpu.online_softmax import (
-    GpuAttention,
-    choose_tile,
-    write_attention,
-)
+from nnopt.lowering.schedules.primitives.recomputation import recompute, scratch_stored_by
+from nnopt.lowering.tile_and_fuse.calls import CallGraph, key_of, links_of
+from nnopt.lowering.tile_and_fuse.kernel_writer import KernelWriter, root_of
 from nnopt.lowering.tile_and_fuse.stages import ChainStage
 
 MAX_CALLS = 5
 
 
-def merge_attention(calls: CallGraph, last: loop.CallOp, machine: loop.GpuMachine) -> None:
-    """If `last` multiplies attention's weights with its values, make one call of it all."""
-    stage = calls.stage(last)
-    if stage is None or _contraction_in(stage.kernel) is None:
-        return
-    for softmax in list(calls.feeders(last)):
-        chain = _back_to_product(calls, [softmax, last])
-        if chain is None or not calls.may_run_together(chain):
-            continue
-        stages = [stage for call in chain if (stage := calls.stage(call))]
-        attention = _recognize(stages, links_of(chain))
-        if attention is not None and (tile := choose_tile(attention, machine)) is not None:
-            calls.merge(chain, partial(write_attention, attention, tile))
-            return
+@dataclass(frozen=True)
+class Attention:
+    """The parts of one attention, whose values are in terms of the axes of the last product."""
+
+    buffers: Sequence[SSAValue]
+    score: SSAValue
+    value: SSAValue
+    mix: loop.ReduceOp
+    """The sum over the keys, in the loop that stores the result."""
+    product: loop.ReduceOp
+    """The sum that multiplies a query with a key."""
+    batch: tuple[Axis, ...]
+    """The axes of the result, besides the query and the channel."""
+    sharing: tuple[Axis, ...]
+    """Along these axes of the batch, keys and values stay the same, as within a group of heads."""
+    query: Axis
+    channel: Axis
+    depth: int
+    """The product of queries and keys sums this many terms."""
+    zeroes_nan: bool
+    """Whether weights that would be NaN are zero."""
+
+    @staticmethod
+    def of(
+        buffers: Sequence[SSAValue],
+        score: SSAValue,
+        value: SSAValue,
+        mix: loop.ReduceOp,
+        zeroes_nan: bool,
+    ) -> Attention | None:
+        """Matches only if both sums are products of matrices with a fixed, short side."""
+        nest, scores = mix.parent_op(), root_of(score)
+        (product,) = editing.inner_loops(scores)
+        assert isinstance(nest, loop.ForOp) and isinstance(product, loop.ReduceOp)
+        if any(isinstance(op, loop.CheckOp) for op in nest.walk()):
+            return None
+        (key,), depth = mix.names, product.axes.data[0].extent
+        used = (editing.axes_used(operand, scores) for operand in operands_of(product))
+        in_queries, in_keys = sorted(used, key=lambda names: key in names)
+        in_values, in_scores = (
+            editing.axes_used(value, root_of(value)),
+            editing.axes_used(score, scores),
+        )
+        queries = [x for x in nest.axes.data if x.name in in_queries - in_keys - in_values]
+        channels = [x for x in nest.axes.data if x.name in in_values - in_scores]
+        if not queries or len(channels) != 1 or key in in_queries or key not in in_keys & in_values:
+            return None
+        query = max(reversed(queries), key=lambda axis: index.size_hint(axis.extent))
+        if not isinstance(depth, int) or not isinstance(channels[0].extent, int) or depth == 0:
+            return None
+        batch = tuple(x for x in nest.axes.data if x not in (query, *channels))
+        sharing = tuple(x for x in queries if x != query)
+        axes = batch, sharing, query, channels[0]
+        return Attention(buffers, score, value, mix, product, *axes, depth, zeroes_nan)
+
+    @property
+    def key(self) -> Axis:
+        return self.mix.axes.data[0]
+
+    @property
+    def operands(self) -> list[SSAValue]:
+        """An element of a query, and one of a key."""
+        scores = root_of(self.score)
+        factors = operands_of(self.product)
+        return sorted(factors, key=lambda x: self.key.name in editing.axes_used(x, scores))
+
+    @property
+    def store(self) -> loop.StoreOp:
+        (store,) = editing.stores_in(root_of(self.mix.result))
+        return store
+
+    @staticmethod
+    def stride(element: SSAValue, axis: Axis) -> Index | None:
+        """Gives the step in memory along an axis, if an operand's element is one plain load."""
+        if isinstance(load := element.owner, loop.LoadOp) and _is_direct(load):
+            return index.stride_along(load.offset, axis.name)
+        return None
+
+    def score_at(
+        self, writer: KernelWriter, product: SSAValue, query: Mapping[str, Index], key: Index
+    ) -> SSAValue:
+        """Writes the scaling and masking of one product of a query and a key."""
+        at = {**query, self.key.name: key}
+        return writer.copy(self.score, at, {self.product.result: product})
+
+    def value_at(self, writer: KernelWriter, key: Index, channel: Index) -> SSAValue:
+        return writer.copy(self.value, {self.key.name: key, self.channel.name: channel})
+
+    def writer(self) -> KernelWriter:
+        axes = (*self.batch, self.query, self.key, self.channel, *self.product.axes.data)
+        return KernelWriter(self.buffers, (axis.name for axis in axes))
+
+
+def attention_chains(calls: CallGraph) -> Iterator[tuple[list[loop.CallOp], Attention]]:
+    """Yields the calls of each attention, which the caller may then merge."""
+    recognized: dict[Hashable, Attention | None] = {}
+    for last in calls.program.calls:
+        for softmax in list(calls.feeders(last)) if _contraction_in(calls.kernel_of(last)) else ():
+            chain = _back_to_product(calls, [softmax, last])
+            if chain is None or not calls.may_run_together(chain):
+                continue
+            if (key := key_of(chain)) not in recognized:
+                stages = [stage for call in chain if (stage := calls.stage(call))]
+                recognized[key] = _recognize(stages, links_of(chain))
+            if (attention := recognized[key]) is not None:
+                yield chain, attention
+                break
 
 
 def _back_to_product(calls: CallGraph, chain: list[loop.CallOp]) -> list[loop.CallOp] | None:
     """Extends a chain backwards, through any elementwise calls, to a matrix product."""
     for feeder in calls.feeders(chain[0]):
-        kernel = calls.kernels[feeder.callee.data]
+        kernel = calls.kernel_of(feeder)
         if _contraction_in(kernel) is not None:
             return [feeder, *chain]
         if len(list(kernel.loops())) == 1 and len(chain) < MAX_CALLS - 1:
@@ -67,7 +157,7 @@ def _contraction_in(kernel: loop.KernelOp) -> loop.ReduceOp | None:
     return None
 
 
-def _recognize(stages: Sequence[ChainStage], links: Sequence[int]) -> GpuAttention | None:
+def _recognize(stages: Sequence[ChainStage], links: Sequence[int]) -> Attention | None:
     """Matches attention on copies of the kernels, from which the new kernel then takes its ops."""
     kernels = [stage.kernel.clone() for stage in stages]
     *earlier, softmax, last = kernels
@@ -103,7 +193,7 @@ def _recognize(stages: Sequence[ChainStage], links: Sequence[int]) -> GpuAttenti
         for position, arg in enumerate(kernel.args[:-1])
         if position != link
     ]
-    return GpuAttention.of([*inputs, last.args[-1]], end.value, others[0], mix, zeroes_nan)
+    return Attention.of([*inputs, last.args[-1]], end.value, others[0], mix, zeroes_nan)
 
 
 def _is_direct(access: loop.AccessOp) -> bool:

@@ -1,0 +1,294 @@
+"""Writes attention for a CPU as one kernel, in which a tile of queries holds whole rows of scores.
+
+A task takes one head, or a share of its queries. It packs the head's keys into panels once, and
+then goes through its tiles: scores, their exponentials in place, and the weighted values. Only
+those are divided by the sum of the weights, as they are far fewer than the scores.
+
+Scratch memory is padded to whole register tiles, so few loops need code for a remainder. The
+loops are plain, and `schedules/cpu/attention.py` marks them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from nnopt.dialects import index, loop
+from nnopt.dialects.dtypes import F32
+from nnopt.dialects.index import Index, ceil_div, minimum
+from nnopt.dialects.loop import Axis, AxisKind
+from nnopt.lowering.schedules.cpu.attention import LANE, ROW, SHARE, STEP
+from nnopt.lowering.schedules.primitives import editing
+from nnopt.lowering.tile_and_fuse.attention import Attention, attention_chains
+from nnopt.lowering.tile_and_fuse.calls import CallGraph
+from nnopt.lowering.tile_and_fuse.kernel_writer import part_length
+from nnopt.lowering.tile_and_fuse.masked_keys import KeySkipper
+from nnopt.lowering.tile_and_fuse.query_tiles import QueryTiles
+
+CHUNK = 128
+"""The values of this many keys stay in L1 while a tile's queries are multiplied with them."""
+
+
+def merge_attention(calls: CallGraph, machine: loop.Machine) -> None:
+    for chain, attention in attention_chains(calls) if machine.lanes(F32) > 1 else ():
+        if (tiles := QueryTiles.of(attention, machine)) is not None:
+            calls.merge(chain, partial(_write_attention, attention, tiles))
+
+
+def _write_attention(attention: Attention, tiles: QueryTiles, name: str) -> loop.KernelOp:
+    writer = _AttentionWriter(attention, tiles)
+    writer.write()
+    kernel = loop.KernelOp.of(name, writer.w.top)
+    editing.substitute(kernel, {}, kernel.extents)  # It simplifies with the ranges of the axes.
+    return kernel
+
+
+class _AttentionWriter:
+    def __init__(self, attention: Attention, tiles: QueryTiles) -> None:
+        self.attention, self.tiles, self.w = attention, tiles, attention.writer()
+        self.lanes, self.width = tiles.lanes, index.static_size(attention.channel.extent)
+        self.panel = tiles.panel
+        self.all_vectors = ceil_div(attention.key.extent, self.lanes)
+
+    def write(self) -> None:
+        w, tiles = self.w, self.tiles
+        skipper = KeySkipper(self.attention, tiles, w)
+        with w.loops(*tiles.heads, w.axis(SHARE, tiles.shares)) as (*_, share):
+            self._pack_keys()
+            self._pack_values()
+            with skipper.for_head(), w.loops(w.axis("turn", tiles.turns(share))) as (turn,):
+                # The shares interleave, since later queries see more keys under a causal mask.
+                self.first = tiles.height * (tiles.shares * turn + share)
+                self.rows = minimum(tiles.height, tiles.rows - self.first)
+                self._pack_queries()
+                with skipper.for_tile(self.queries, self.first, self.rows) as skipped:
+                    self.vectors = self.all_vectors - skipped
+                    self.keys = self.attention.key.extent
+                    if skipped != 0:
+                        self.keys = minimum(self.keys, self.lanes * self.vectors)
+                    self._score()
+                    self._weigh()
+                    self._mix()
+                    self._finish()
+
+    # Positions
+
+    def _query_at(self, row: Index) -> dict[str, Index]:
+        return self.tiles.position(self.first + row)
+
+    def _key_at(self, key: Index, term: Index) -> dict[str, Index]:
+        return {self.attention.key.name: key, self.attention.product.names[0]: term}
+
+    def _when(self, name: str, flag: Index) -> list[Axis]:
+        return [] if flag == 1 else [self.w.axis(name, flag)]
+
+    @property
+    def _padded_rows(self) -> Index:
+        height = self.tiles.registers.rows
+        return height * ceil_div(self.rows, height)
+
+    @contextmanager
+    def _register_tiles(self, *outer: Axis, columns: Index) -> Iterator[tuple[Index, Index]]:
+        """Loops over the rows in register tiles, and gives a row and a lane."""
+        w, height = self.w, self.tiles.registers.rows
+        axes = w.axis("tile", ceil_div(self.rows, height)), w.axis(ROW, height)
+        many = self._when("many", self.tiles.has_many)
+        with w.loops(*many, *outer, *axes, w.axis(LANE, columns)) as (*_, tile, row, lane):
+            yield height * tile + row, lane
+
+    @contextmanager
+    def _few_rows(self, *outer: Axis, columns: Index) -> Iterator[tuple[Index, Index]]:
+        """Loops over rows that do not fill a register tile, with a group of heads side by side."""
+        w, group = self.w, self.tiles.group
+        queries = w.axis("query", self.attention.query.extent)
+        few = w.axis("few", 1 - self.tiles.has_many)
+        axes = few, *outer, queries, w.axis(ROW, group), w.axis(LANE, columns)
+        with w.loops(*axes) as (*_, query, row, lane):
+            yield group * query + row, lane
+
+    # Packing
+
+    def _pack_keys(self) -> None:
+        """Transposes the keys into panels that are as wide as a register tile."""
+        w, attention, lanes = self.w, self.attention, self.lanes
+        count, depth, (_, element) = attention.key.extent, attention.depth, attention.operands
+        self.panels = w.alloc("keys", ceil_div(count, self.panel), depth, self.panel)
+        strips, bands = w.axis("strip", self.all_vectors), w.axis("band", ceil_div(depth, lanes))
+        strip, band = editing.variables_of([strips, bands])
+        transposes = attention.stride(element, attention.key) != 1
+        axes = (
+            w.axis(ROW if transposes else "term", part_length(depth, lanes, band)),
+            w.axis(LANE, lanes if transposes else part_length(count, lanes, strip)),
+        )
+        many = self._when("many", self.tiles.has_many)
+        with w.loops(*many, strips, bands, *axes) as (*_, row, lane):
+            key, term = lanes * strip + lane, lanes * band + row
+            # A square that is transposed must be full, so the last one repeats the last key.
+            source = minimum(key, count - 1) if transposes else key
+            value = w.copy(element, self._key_at(source, term))
+            w.store(value, self.panels, *self._in_panels(strip, term, lane))
+
+    def _in_panels(self, strip: Index, term: Index, lane: Index) -> tuple[Index, ...]:
+        vectors = self.tiles.registers.vectors
+        return strip // vectors, term, self.lanes * (strip % vectors) + lane
+
+    def _pack_values(self) -> None:
+        """Copies values that lie far apart, where they share cache sets and are not prefetched."""
+        w, attention, self.values = self.w, self.attention, None
+        if attention.stride(attention.value, attention.key) == self.width:
+            return
+        self.values = w.alloc("values", attention.key.extent, self.width)
+        axes = w.axis("key", attention.key.extent), w.axis("channel", self.width)
+        with w.loops(*self._when("many", self.tiles.has_many), *axes) as (*_, key, channel):
+            w.store(attention.value_at(w, key, channel), self.values, key, channel)
+
+    def _pack_queries(self) -> None:
+        w, attention = self.w, self.attention
+        self.queries = w.alloc("queries", self.tiles.height, attention.depth)
+        rows, terms = w.axis("query", self._padded_rows), w.axis("term", attention.depth)
+        with w.loops(rows, terms) as (row, term):
+            at = self._query_at(row) | {attention.product.names[0]: term}
+            w.store(w.copy(attention.operands[0], at), self.queries, row, term)
+
+    # Scores
+
+    def _score(self) -> None:
+        w, lanes, count = self.w, self.lanes, self.attention.key.extent
+        # Rows that lie an odd number of vectors apart fall in different cache sets.
+        self.scores = w.alloc("scores", self.tiles.height, lanes * (self.all_vectors // 2 * 2 + 1))
+        if count % lanes != 0:
+            last = w.axis("partial", minimum(1, count % lanes))
+            with w.loops(last, w.axis("query", self._padded_rows), w.axis(LANE, lanes)) as axes:
+                w.store(w.number(-math.inf), self.scores, axes[1], count // lanes * lanes + axes[2])
+
+        whole, vectors = self.keys // self.panel, self.tiles.registers.vectors
+        if whole != 0:
+            panel = index.variable((panels := w.axis("panel", whole)).name)
+            with self._register_tiles(panels, columns=self.panel) as (row, lane):
+                self._multiply(row, vectors * panel, lane)
+        if (left := self.vectors - vectors * whole) != 0:
+            # The last keys go one vector at a time, so that no lanes idle but those of the last.
+            strip = vectors * whole + index.variable((strips := w.axis("strip", left)).name)
+            with self._register_tiles(strips, columns=part_length(count, lanes, strip)) as (
+                row,
+                lane,
+            ):
+                self._multiply(row, strip, lane)
+        if self.tiles.has_many != 1:
+            self._score_few()
+
+    def _multiply(self, row: Index, strip: Index, lane: Index) -> None:
+        w, depth = self.w, self.attention.depth
+        steps = 2 - depth % 2
+        with w.reduction("add", w.axis("steps", depth // steps), w.axis(STEP, steps)) as at:
+            term = steps * at[0] + at[1]
+            key = w.load(self.panels, *self._in_panels(strip, term, lane))
+            w.compute("mul", w.load(self.queries, row, term), key)
+        self._store_score(row, self.lanes * strip + lane)
+
+    def _score_few(self) -> None:
+        """A few queries do not pay for packing the keys, as when decoding one token."""
+        w, attention = self.w, self.attention
+        few, rows = w.axis("few", 1 - self.tiles.has_many), w.axis("query", self.tiles.rows)
+        element = attention.operands[1]
+        axes = [rows, keys := w.axis("key", attention.key.extent)]
+        # Where vectors run along the sum, each key is read once for all the queries.
+        with w.loops(few, *(axes if attention.stride(element, attention.key) == 1 else axes[::-1])):
+            row, key = editing.variables_of([rows, keys])
+            with w.reduction("add", w.axis("term", attention.depth)) as (term,):
+                query = w.load(self.queries, row, term)
+                w.compute("mul", query, w.copy(element, self._key_at(key, term)))
+            self._store_score(row, key)
+
+    def _store_score(self, row: Index, key: Index) -> None:
+        """Scales and masks the product that was written last."""
+        score = self.attention.score_at(self.w, self.w.last, self._query_at(row), key)
+        self.w.store(score, self.scores, row, key)
+
+    # Softmax
+
+    def _weigh(self) -> None:
+        w, lanes = self.w, self.lanes
+        self.mass = w.alloc("mass", self.tiles.height)
+        # Several rows go side by side, as each step of a row waits for the one before.
+        abreast = 3 if self.tiles.registers.rows == 6 else self.tiles.registers.rows
+        count = self._padded_rows if self.tiles.has_many == 1 else self.rows
+        band = index.variable((bands := w.axis("band", ceil_div(count, abreast))).name)
+
+        def along_row() -> tuple[Axis, Axis]:
+            return w.axis("strip", self.vectors), w.axis(LANE, lanes)
+
+        with w.loops(bands, w.axis(ROW, part_length(count, abreast, band))) as (_, within):
+            row = abreast * band + within
+            with w.reduction("fmax", *along_row()) as (strip, lane):
+                w.load(self.scores, row, lanes * strip + lane)
+            peak = w.last
+            with w.loops(*along_row()) as (strip, lane):
+                shifted = w.compute("sub", w.load(self.scores, row, lanes * strip + lane), peak)
+                w.store(w.compute("exp", shifted), self.scores, row, lanes * strip + lane)
+            with w.reduction("add", *along_row()) as (strip, lane):
+                w.load(self.scores, row, lanes * strip + lane)
+            w.store(w.last, self.mass, row)
+        if self.attention.zeroes_nan:
+            self._zero_undefined_rows()
+
+    def _zero_undefined_rows(self) -> None:
+        """Where the sum is NaN, so is every weight, and the model replaces those with zeros."""
+        w = self.w
+        with w.loops(w.axis("query", self.rows)) as (row,):
+            mass = w.load(self.mass, row)
+            with w.let("defined", w.test("eq", mass, mass), 1) as defined:
+                strips = w.axis("strip", (1 - defined) * self.vectors)
+                with w.loops(strips, w.axis(LANE, self.lanes)) as (strip, lane):
+                    w.store(w.number(0), self.scores, row, self.lanes * strip + lane)
+
+    # Values
+
+    def _mix(self) -> None:
+        w = self.w
+        self.mixed = w.alloc("mixed", self.tiles.height, self.width)
+        with w.loops(w.axis("query", self._padded_rows), w.axis("channel", self.width)) as at:
+            w.store(w.number(0), self.mixed, *at)
+        self._add_values(has_many=True)
+        if self.tiles.has_many != 1:
+            self._add_values(has_many=False)
+
+    def _add_values(self, has_many: bool) -> None:
+        w = self.w
+        chunks = w.axis("chunk", ceil_div(self.keys, CHUNK), AxisKind.ORDERED)
+        panels = w.axis("panel", ceil_div(self.width, self.panel))
+        chunk, panel = editing.variables_of([chunks, panels])
+        rows = self._register_tiles if has_many else self._few_rows
+        with rows(chunks, panels, columns=part_length(self.width, self.panel, panel)) as (
+            row,
+            lane,
+        ):
+            channel = self.panel * panel + lane
+            with w.reduction("add", w.axis("term", part_length(self.keys, CHUNK, chunk))) as (
+                term,
+            ):
+                weight = w.load(self.scores, row, key := CHUNK * chunk + term)
+                if self.values is not None and has_many:
+                    w.compute("mul", weight, w.load(self.values, key, channel))
+                else:
+                    w.compute("mul", weight, self.attention.value_at(w, key, channel))
+            total = w.compute("add", w.last, w.load(self.mixed, row, channel))
+            w.store(total, self.mixed, row, channel)
+
+    def _finish(self) -> None:
+        """Normalises the result, and writes the last product's epilogue."""
+        w, attention = self.w, self.attention
+        with w.loops(w.axis("query", self.rows), w.axis("channel", self.width)) as (row, channel):
+            # The largest weight is 1, so only a row without keys has less.
+            mass = w.compute(
+                "fmax" if attention.zeroes_nan else "max", w.load(self.mass, row), w.number(1)
+            )
+            share = w.compute("div", w.number(1), mass)
+            mix = w.compute("mul", w.load(self.mixed, row, channel), share)
+            at = self._query_at(row) | {attention.channel.name: channel}
+            result = w.copy(attention.store.value, at, {attention.mix.result: mix})
+            store = attention.store.clone({**w.known, attention.store.value: result})
+            w.block.add_op(store)
+            editing.substitute(store, at, {})
