@@ -19,10 +19,10 @@ after the run.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -159,6 +159,8 @@ class TensorSpec:
         return self.encoding
 
 
+T = TypeVar("T")
+
 StateRequest = str | Mapping[str, str]
 """`state=` takes "auto", or the input that each output feeds."""
 
@@ -171,6 +173,15 @@ class State:
     output: str
     fill: int = 0
     """Each element's value before the first call: 0, or the zero point of quantized bytes."""
+    axis: int | None = field(default=None, metadata=OPTIONAL)
+    """If a lowered program only appends along this axis, its buffers have the axis first.
+
+    The caller may then give the input and the output the same address.
+    """
+
+
+def moved_first(items: Sequence[T], axis: int) -> tuple[T, ...]:
+    return (items[axis], *items[:axis], *items[axis + 1 :])
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,13 @@ class Assumptions:
         add(nn.AssertOp.of(holds.reshape(()).value, guard_message(claims[answer])))
         return answer
 
+    def hope(self, condition: Tensor, claim: str) -> bool:
+        """Tell whether to take a short cut behind a guard. The long way serves every call."""
+        if claim in self.evidence.refuted:
+            return False
+        add(nn.AssertOp.of(condition.reshape(()).value, guard_message(claim)))
+        return True
+
     def guess(self, claim: str) -> bool:
         """Tell whether to go by a claim that needs no guard. A failed import takes it back."""
         return self._unrefuted((f"not {claim}", claim), usually=True, is_guess=True)

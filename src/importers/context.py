@@ -47,7 +47,7 @@ class ImportContext:
         """The value that each data-dependent size is bound to."""
         self.image_symbols: set[str] = set()
         """The symbols in the sizes of the axes along which some window slides."""
-        self.unrolls = False
+        self.unrolls = self.has_state = False
         """Whether to unroll, where possible, the loops that change a shape or a list."""
         self._rolled: set[SSAValue] = set()
         self._top = Block()

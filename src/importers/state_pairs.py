@@ -184,7 +184,7 @@ class PairedFrontend(Frontend):
         return self.step.outputs()
 
     def specialize(self, bindings: InputBindings) -> Imported:
-        imported = self.step.specialize(bindings)
+        imported = self.step.specialize(replace(bindings, has_state=True))
         pair_states(imported.module, self.request)
         return imported
 

@@ -5,20 +5,26 @@ Layers that differ only in their weights share a kernel, which is found before a
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Block, SSAValue
+from xdsl.rewriter import Rewriter
 
+from nnopt.abi import moved_first
 from nnopt.dialects import formula, loop, nn
+from nnopt.dialects.loop.accesses import split_lookups
 from nnopt.dialects.loop.formula_writer import FormulaWriter
 from nnopt.dialects.nn.fused import inputs_of
 from nnopt.dialects.nn.tracing import immediate, trace
 from nnopt.lowering.kernel_names import group_stem, unique_name
 
 
-def buffer_for(tensor: SSAValue) -> loop.BufferType:
-    return loop.BufferType(nn.type_of(tensor).data)
+def buffer_for(tensor: SSAValue, first_axis: int = 0) -> loop.BufferType:
+    kind = nn.type_of(tensor)
+    if first_axis:
+        return loop.BufferType.of(kind.dtype, moved_first(kind.shape, first_axis))
+    return loop.BufferType(kind.data)
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,9 @@ class _SharedKernel:
 
 
 class KernelLibrary:
-    def __init__(self) -> None:
+    def __init__(self, first_axes: Mapping[SSAValue, int]) -> None:
+        """The tensors in `first_axes` lie in memory with another axis than their first in front."""
+        self._first_axes = first_axes
         self._shared: dict[Hashable, _SharedKernel] = {}
         self._names: set[str] = set()
 
@@ -45,12 +53,28 @@ class KernelLibrary:
         A kernel that works `in_place` finds its tied operand in the result's memory.
         """
         stem, inputs = group_stem(members), inputs_of(members)
-        key = stem, in_place, _structure(members, inputs)
+        axes = tuple(self._first_axes.get(x, 0) for x in (*inputs, members[-1].result))
+        key = stem, in_place, axes, _structure(members, inputs)
         if key not in self._shared:
             self._names.add(name := unique_name(stem, self._names))
-            self._shared[key] = _build_kernel(name, members, inputs, in_place)
+            shared = self._shared[key] = _build_kernel(name, members, inputs, in_place)
+            for buffer, position in zip(shared.kernel.args, (*shared.reads, -1), strict=True):
+                if axes[position]:
+                    _move_first(buffer, axes[position])
         shared = self._shared[key]
         return shared.kernel.sym_name.data, [inputs[position] for position in shared.reads]
+
+
+def _move_first(buffer: SSAValue, axis: int) -> None:
+    for access in [use.operation for use in buffer.uses]:
+        assert isinstance(access, loop.AccessOp)
+        lookups = iter(access.lookups)
+        at = [next(lookups) if place.index is None else place for place in access.at.data]
+        positions, moved = split_lookups(moved_first(at, axis))
+        access.at = positions
+        access.operands = [*access.operands[: len(access.operands) - len(moved)], *moved]
+    kind = loop.buffer_type(buffer)
+    Rewriter.replace_value_with_new_type(buffer, kind.of(kind.dtype, moved_first(kind.shape, axis)))
 
 
 def _structure(members: Sequence[nn.TensorOp], inputs: Sequence[SSAValue]) -> Hashable:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -17,10 +17,12 @@ from nnopt.dialects.blob import Blob
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.index import Index
+from nnopt.dialects.nn.state import declare_states, states_of
 from nnopt.dialects.nn.ties import lineage, updater
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError
 from nnopt.lowering.flop_attribution import FlopAttribution
+from nnopt.lowering.growing_states import GrowingState, growing_states
 from nnopt.lowering.in_place import Occupancy
 from nnopt.lowering.kernels import KernelLibrary, buffer_for
 
@@ -33,10 +35,20 @@ class NnToLoopPass(StagePass):
     stage: ClassVar[Stage] = Stage.NN
     converts: ClassVar[bool] = True
 
+    appends: bool = True
+    """Whether a state that grows does so in place, which only a CPU's runtime provides for."""
+
+    def for_machine(self, machine: loop.Machine | loop.GpuMachine) -> Self:
+        return self if isinstance(machine, loop.Machine) else replace(self, appends=False)
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         graph = nn.Graph.of(op)
         graph.dce()
-        builder = _ProgramBuilder(graph)
+        states = states_of(op)
+        growing = list(growing_states(graph, states)) if self.appends else []
+        axes = {x.state: x.axis for x in growing}
+        declare_states(op, (replace(state, axis=axes.get(state)) for state in states))
+        builder = _ProgramBuilder(graph, growing)
         program = builder.build()
         amend_history(graph.function, lowered=builder.attribution.plain(builder.aliased))
         Rewriter.replace_op(graph.function, [*builder.library.kernels, program])
@@ -53,19 +65,24 @@ def _is_resized_by(op: Operation, result: SSAValue) -> bool:
 
 
 class _ProgramBuilder:
-    def __init__(self, graph: nn.Graph) -> None:
-        self.graph, self.library = graph, KernelLibrary()
+    def __init__(self, graph: nn.Graph, growing: Sequence[GrowingState]) -> None:
+        axes = {tensor: x.axis for x in growing for tensor in (x.old, x.new, x.append.result)}
+        self.graph, self.library = graph, KernelLibrary(axes)
+        self._growing = {x.new: x for x in growing}
         self.attribution, self._occupancy = FlopAttribution(graph), Occupancy(graph)
         inputs, outputs = list(graph.inputs.values()), list(graph.outputs.values())
-        self._main = self._block = Block(arg_types=map(buffer_for, inputs + outputs))
+        self._main = self._block = Block(
+            arg_types=[buffer_for(x, axes.get(x, 0)) for x in inputs + outputs]
+        )
         self._buffers: dict[SSAValue, SSAValue] = {}
         self._constants: dict[Blob, loop.ConstantOp] = {}
         for tensor, arg in zip(inputs, self._main.args, strict=False):
             self._buffers[tensor], arg.name_hint = arg, tensor.name_hint
         self._data_dependent = nn.symbols_bound_in(graph.block)
         self._outputs = list(zip(outputs, self._main.args[len(inputs) :], strict=True))
-        for _, arg in self._outputs:
-            self._occupancy.add_memory(arg)
+        for tensor, arg in self._outputs:
+            if tensor not in self._growing:
+                self._occupancy.add_memory(arg)
         self._homes: dict[SSAValue, SSAValue]
         self._homes = {
             _behind_reshapes(x): arg for x, arg in self._outputs if not self._is_data_dependent(x)
@@ -118,7 +135,10 @@ class _ProgramBuilder:
         self._require(members)
         (result,), last = op.results, updater(op)
         tied = self._buffers.get(last.operands[0]) if last else None
-        if in_place := bool(last and tied and self._occupancy.can_update(tied, op, last)):
+        in_place = bool(last and tied and self._occupancy.can_update(tied, op, last))
+        if result in self._growing:
+            in_place, output = True, self._start_with_old_rows(self._growing[result])
+        elif in_place:
             assert tied is not None
             output = self._place(result, self._alias(tied, result))
         else:
@@ -129,6 +149,13 @@ class _ProgramBuilder:
             name, reads = self.library.find(members, in_place)
             ops = self.attribution.records(members)
             self._block.add_op(loop.CallOp.of(name, [*map(self._buffer, reads), output], ops))
+
+    def _start_with_old_rows(self, state: GrowingState) -> SSAValue:
+        """The copy costs nothing if the caller has put the output where the input is."""
+        old, new = self._buffers[state.old], self._homes[state.new]
+        self._copy(old, self._add(loop.ViewOp.of(new, loop.buffer_type(old))))
+        self._buffers[state.new] = new
+        return new
 
     def _require(self, ops: Sequence[nn.TensorOp]) -> None:
         for op, condition in [(x, condition) for x in ops for condition in x.conditions()]:

@@ -234,7 +234,8 @@ class Pipeline:
         """Run just these steps."""
         for step in steps:
             self._give_machine(step, module)
-            run_passes([step], module, (*observers, *self.observers))
+            fitted = step.for_machine(self.target.machine)  # It may not have been in the list.
+            run_passes([fitted], module, (*observers, *self.observers))
 
     def _steps_to_run(self, module: ModuleOp, goal: Stage) -> list[StagePass]:
         steps = self.steps(Stage.of(module), goal)

@@ -83,7 +83,8 @@ class Model(Runnable):
     ) -> dict[str, Any]:
         """Run, and where possible compute an output in the array that `buffers` has for it.
 
-        That array is then among the results. No buffer may overlap an input or another buffer.
+        That array is then among the results. No buffer may overlap an input or another buffer,
+        except as `State.axis` allows.
         """
         return self.run(inputs)
 

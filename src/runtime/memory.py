@@ -41,9 +41,12 @@ def round_up(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-def aligned_bytes(size: int) -> Bytes:
-    """Allocate zeroed, page-aligned memory. Huge pages spare a large model most TLB misses."""
-    huge = size >= HUGE_PAGE // 2 and HAS_HUGE_PAGES
+def aligned_bytes(size: int, is_sparse: bool = False) -> Bytes:
+    """Allocate zeroed, page-aligned memory. Huge pages spare a large model most TLB misses.
+
+    They would be wasted on memory that `is_sparse`, that is, mostly never written.
+    """
+    huge = not is_sparse and size >= HUGE_PAGE // 2 and HAS_HUGE_PAGES
     try:
         memory = mmap.mmap(-1, size + (2 * HUGE_PAGE if huge else 1), flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:

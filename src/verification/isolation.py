@@ -13,6 +13,7 @@ from typing import NoReturn
 from nnopt.abi.entropy import fixed_entropy
 from nnopt.errors import InputError
 from nnopt.runtime.callable import Model
+from nnopt.runtime.cpu.appending import AppendingModel
 from nnopt.runtime.cpu.model import CompiledModel
 from nnopt.verification.cases import Arrays
 
@@ -20,7 +21,7 @@ from nnopt.verification.cases import Arrays
 @fixed_entropy()
 def run_isolated(model: Model, inputs: Arrays) -> Arrays:
     """Forks only for a CPU: an emulator is a process already, and a GPU's driver cannot fork."""
-    if not isinstance(model, CompiledModel):
+    if not isinstance(model, CompiledModel | AppendingModel):
         return model.run(inputs)
     reading, writing = os.pipe()
     with warnings.catch_warnings():

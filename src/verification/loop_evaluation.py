@@ -21,6 +21,7 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import U8, Array
 from nnopt.dialects.index import Index, static_size
 from nnopt.dialects.index.evaluation import evaluate
+from nnopt.dialects.nn.state import states_of
 from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
 from nnopt.errors import InputError, UnsupportedError
 
@@ -33,6 +34,11 @@ def evaluate_program(
 ) -> dict[str, Array]:
     program = loop.ProgramOp.within(module)
     kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, loop.KernelOp)}
+    axes = {name: x.axis for x in states_of(module) for name in (x.input, x.output) if x.axis}
+    inputs = [
+        np.moveaxis(x, axes[name], 0).copy() if name in axes else x
+        for name, x in zip(program.inputs.value, inputs, strict=True)
+    ]
     run = _LoopProgram(
         kernels, {**sizes, **FIRST_RUN}, dict(zip(program.args, inputs, strict=False))
     )
@@ -42,7 +48,8 @@ def evaluate_program(
             run.buffers[output] = _unwritten(output, run.sizes)
     with np.errstate(all="ignore"):
         run.block(program.body.block)
-    return dict(zip(program.outputs.value, (run.buffers[x] for x in outputs), strict=True))
+    results = zip(program.outputs.value, (run.buffers[x] for x in outputs), strict=True)
+    return {name: np.moveaxis(x, 0, axes[name]) if name in axes else x for name, x in results}
 
 
 def _shape(buffer: SSAValue, sizes: Mapping[str, int]) -> list[int]:

@@ -6,7 +6,8 @@ of the module ties the two, so it lasts through every stage, and a pass may give
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -33,9 +34,14 @@ def states_of(module: ModuleOp) -> tuple[State, ...]:
     record = module.attributes.get(STATE_ATTRIBUTE, RecordAttr.of([]))
     try:
         entries = record.value if isinstance(record, RecordAttr) else [{}]
-        return tuple(State(str(x["input"]), str(x["output"]), int(x["fill"])) for x in entries)
+        return tuple(map(_state, entries))
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise ModelError(f"the module's attribute {STATE_ATTRIBUTE} is damaged") from error
+
+
+def _state(entry: Mapping[str, Any]) -> State:
+    axis = int(entry["axis"]) if "axis" in entry else None
+    return State(str(entry["input"]), str(entry["output"]), int(entry["fill"]), axis)
 
 
 def check_module_states(module: ModuleOp) -> None:
@@ -68,6 +74,8 @@ def check_states(
                 + "; an axis that grows cannot have a fixed size"
                 * differ
             )
+        if state.axis not in (None, *range(len(old.shape))):
+            raise ModelError(f"{lead}: it has no axis {state.axis} to grow along")
         if state.fill and not _is_byte(state.fill, old.dtype):
             raise ModelError(f"{lead}: a state of {old.dtype} cannot start as {state.fill}")
 

@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import operator
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from nnopt import abi
@@ -65,6 +65,14 @@ class CompiledModel(Model):
         workspace = self._take_workspace()
         try:
             return self._run_in(workspace, inputs, buffers, self._run)
+        finally:
+            self._release(workspace)
+
+    def output_shapes(self, inputs: Mapping[str, object]) -> Sequence[tuple[int, ...]]:
+        """Return the shapes that a run on these inputs would give, unless data decides them."""
+        workspace = self._take_workspace()
+        try:
+            return self._bind(workspace, inputs)[1].output_shapes
         finally:
             self._release(workspace)
 

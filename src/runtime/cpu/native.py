@@ -10,6 +10,7 @@ from typing import Self
 from nnopt.abi import Manifest
 from nnopt.runtime.callable import Model
 from nnopt.runtime.container import Container, Sections
+from nnopt.runtime.cpu.appending import AppendingModel
 from nnopt.runtime.cpu.model import CompiledModel
 from nnopt.runtime.memory import Weights
 from nnopt.runtime.program import Program
@@ -24,7 +25,9 @@ class NativeProgram(Program):
     threads: int
 
     def load(self) -> Model:
-        return CompiledModel(self)
+        model = CompiledModel(self)
+        appends = any(state.axis is not None for state in self.manifest.states)
+        return AppendingModel(model) if appends else model
 
     def with_threads(self, threads: int) -> Self:
         return replace(self, threads=threads)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from nnopt.dialects import nn
 from nnopt.dialects.index import Index
-from nnopt.dialects.nn.builder import Tensor, iota, maximum, minimum, size_value, where
+from nnopt.dialects.nn.builder import Tensor, concat, iota, maximum, minimum, size_value, where
 from nnopt.dialects.nn.decompositions.addressing import checked_from_start, take_along, with_shape
 from nnopt.dialects.nn.decompositions.padding import pad_axis
 
@@ -29,6 +29,13 @@ class KvCache:
     """The position of the first row, if that can be other than 0."""
     evicted: Tensor | None = None
     """The rows that leave the front of the cache after the step."""
+    is_full: bool = False
+    """Whether every text holds all the rows that the cache has before the step."""
+
+    @staticmethod
+    def appending(starts: Tensor, length: Index) -> KvCache:
+        """A cache that keeps every position, and in which all the texts are equally long."""
+        return KvCache(starts, length, length, is_full=True)
 
     @staticmethod
     def growing(starts: Tensor, capacity: Index, length: Index) -> KvCache:
@@ -66,6 +73,9 @@ class KvCache:
 
     def extend(self, past: Tensor | None, new: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the rows that the queries look at, and the cache for the next step."""
+        if self.is_full and past is not None:
+            past = with_shape(past, [*new.shape[:2], past.shape[-2], new.shape[3]], "cache")
+            return (present := concat([past, new], 2)), present
         if self.evicted is None:
             present = _appended(past, new, self.held, self.capacity)
             return present.narrow(2, 0, self.length), present

@@ -197,6 +197,8 @@ def group_query_attention(
         if past_key is None or attrs.local_window_size < 1:
             raise ModelError("sliding_window_cache needs a cache and a local_window_size")
         cache = KvCache.sliding(starts, ends, past_key.shape[2], queries, attrs.local_window_size)
+    elif past_key is not None and _only_appends(node, past_key, k, starts, total):
+        cache = KvCache.appending(starts, past_key.shape[2] + k.shape[2])
     else:
         capacity = total if past_key is None else index.maximum(total, past_key.shape[2])
         cache = KvCache.growing(starts, capacity, total)
@@ -225,6 +227,15 @@ def group_query_attention(
         return results
     shown = stages.weights if attrs.qk_output == 2 else where(bias > -math.inf, stages.biased, 0)
     return [*results, shown.narrow(3, 0, keys)]
+
+
+def _only_appends(node: OnnxNode, past: Tensor, new: Tensor, starts: Tensor, total: Index) -> bool:
+    """Unless some texts of a batch are padded, a stream's cache can grow in place."""
+    if not node.context.has_state or isinstance(held := past.shape[2], int):
+        return False
+    is_next = equal(size_value(total), size_value(held + new.shape[2]))
+    follows = (equal(starts, size_value(held)) & is_next).reduce("min", range(4))
+    return node.context.assumptions.hope(follows, "every text's new rows follow the whole cache")
 
 
 def _rotated(x: Tensor, turns: Tensor, cos: Tensor, sin: Tensor, attrs: GroupAttributes) -> Tensor:

@@ -1,0 +1,118 @@
+"""A KV cache grows in place, and every value that it ever had stays whole."""
+
+import copy
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from ir_text import assert_close, normal
+
+import nnopt
+
+HEADER = '<ir_version: 9, opset_import: ["" : 18, "com.microsoft" : 1]>'
+
+ATTENTION = """
+attention (float[batch, 3, length, 16] x, float[batch, 3, past, 16] past_0)
+       => (float[batch, 3, length, 16] y, float[batch, 3, total, 16] present_0) {
+    new = Tanh(x)
+    present_0 = Concat <axis = 2> (past_0, new)
+    turned = Transpose <perm = [0, 1, 3, 2]> (present_0)
+    scores = MatMul(x, turned)
+    weights = Softmax <axis = -1> (scores)
+    y = MatMul(weights, present_0)
+}"""
+
+GROUPED = """
+grouped (float[batch, length, 64] x, int32[batch] last, int32 total,
+         float[batch, 2, past, 8] past_0, float[batch, 2, past, 8] past_1)
+     => (float[batch, length, 32] y, float[batch, 2, ?, 8] present_0,
+         float[batch, 2, ?, 8] present_1) {
+    y, present_0, present_1 = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 2>
+        (x, , , past_0, past_1, last, total)
+}"""
+
+
+def parsed(text):
+    return onnx.parser.parse_model(HEADER + text)
+
+
+class Peer:
+    """Carries the state by hand, on onnxruntime."""
+
+    def __init__(self, text, *state):
+        self.session = onnxruntime.InferenceSession(parsed(text).SerializeToString())
+        self.state = [np.zeros(shape, np.float32) for shape in state]
+
+    def __call__(self, **inputs):
+        y, *self.state = self.session.run(
+            None, {**inputs, **{f"past_{n}": x for n, x in enumerate(self.state)}}
+        )
+        return y
+
+
+@pytest.fixture(scope="module")
+def model():
+    return nnopt.compile(parsed(ATTENTION), state="auto")
+
+
+def address(stream):
+    return stream._state["past_0"].ctypes.data
+
+
+def test_only_the_new_rows_are_written(model):
+    stream, peer, places = model.stream(), Peer(ATTENTION, (2, 3, 0, 16)), set()
+    for seed, length in enumerate((7, 1, 0, 1, 30)):
+        x = normal(2, 3, length, 16, seed=seed)
+        assert_close(stream(x), peer(x=x))
+        places.add(address(stream))
+    assert len(places) == 1
+    assert_close(stream._state["past_0"], peer.state[0])
+
+
+def test_a_cache_moves_once_it_outgrows_its_memory(model, monkeypatch):
+    monkeypatch.setattr("nnopt.runtime.cpu.appending.LEAST_BYTES", 0)
+    stream, peer = model.stream(), Peer(ATTENTION, (1, 3, 0, 16))
+    for seed in range(12):
+        x = normal(1, 3, 1, 16, seed=seed)
+        assert_close(stream(x), peer(x=x))
+
+
+def test_copies_of_a_stream_go_their_own_ways(model):
+    stream, peer = model.stream(), Peer(ATTENTION, (1, 3, 0, 16))
+    stream(first := normal(1, 3, 4, 16)), peer(x=first)
+    pairs = [(stream, peer), (copy.copy(stream), copy.copy(peer))]
+    for seed in range(6):
+        (ours, theirs), x = pairs[seed % 2], normal(1, 3, 1, 16, seed=seed)
+        assert_close(ours(x), theirs(x=x))
+
+
+def test_the_step_takes_and_gives_the_models_own_layout(model, tmp_path):
+    peer, x = Peer(ATTENTION), normal(2, 3, 2, 16)
+    peer.state = [past := normal(2, 3, 5, 16, seed=1)]
+    model.save(tmp_path / "model.nnx")
+    results = nnopt.load_compiled(tmp_path / "model.nnx").step.run({"x": x, "past_0": past})
+    assert_close(results["y"], peer(x=x))
+    assert_close(results["present_0"], peer.state[0])
+
+
+def test_verify_and_stored_stages(tmp_path):
+    onnx.save(parsed(ATTENTION), source := tmp_path / "model.onnx")
+    x = normal(2, 3, 2, 16)
+    assert nnopt.verify(source, {"x": x}, "onnxruntime", state="auto")["ok"]
+    module = nnopt.load(source, state="auto")
+    nnopt.optimize(module, "fuse,nn-to-loop")
+    nnopt.save(module, tmp_path / "loops.mlir")
+    stored, peer = nnopt.compile(tmp_path / "loops.mlir"), Peer(ATTENTION, (2, 3, 0, 16))
+    for _ in range(2):
+        assert_close(stored(x), peer(x=x))
+
+
+@pytest.mark.parametrize("shorter", [0, 2])
+def test_grouped_attention_appends_unless_a_text_is_padded(shorter):
+    model, peer = nnopt.compile(parsed(GROUPED), state="auto"), Peer(GROUPED, *[(2, 2, 0, 8)] * 2)
+    assert [state.axis for state in model.manifest.states] == [2, 2]
+    for total, length in (5, 5), (6, 1), (7, 1):
+        inputs = {"x": normal(2, length, 64, seed=total), "total": np.array(total, np.int32)}
+        inputs["last"] = np.array([total - 1, total - 1 - shorter], np.int32)
+        assert_close(model(**inputs)[:, :3], peer(**inputs)[:, :3])
