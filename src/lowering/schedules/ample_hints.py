@@ -7,6 +7,7 @@ single row would read all the weights again for each further row. So small hints
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
@@ -18,13 +19,16 @@ AMPLE_ON_CPU = 48
 AMPLE_ON_GPU = 512
 
 
-def ample_hints(kernel: loop.KernelOp, machine: loop.Machine | loop.GpuMachine) -> dict[str, int]:
+def ample_hints(
+    kernel: loop.KernelOp, machine: loop.Machine | loop.GpuMachine
+) -> AbstractContextManager[None]:
+    """Puts the hints for planning a kernel in force."""
     least = AMPLE_ON_GPU if isinstance(machine, loop.GpuMachine) else AMPLE_ON_CPU
     hints = dict(index.hints_in_force())
     for size in _tiled_sizes(kernel) if hints else ():
         with index.using_hints(hints):
             hints = index.hints_reaching(size, least)
-    return hints
+    return index.using_hints(hints)
 
 
 def _tiled_sizes(kernel: loop.KernelOp) -> Iterator[Index]:

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
-from nnopt.dialects import index, loop
+from nnopt.dialects import loop
 from nnopt.lowering.kernel_names import names_fallback
 from nnopt.lowering.kernel_stream import StreamingPass, exhaust, kernels_of
 from nnopt.lowering.machine_pass import MachinePass, machine_for
 from nnopt.lowering.schedules import gpu as gpu  # A stored schedule may use its primitives.
-from nnopt.lowering.schedules.ample_hints import ample_hints
 from nnopt.lowering.schedules.apply import adopt, calls_by_kernel, constant_arguments
 from nnopt.lowering.schedules.cpu.rules import plan_kernel
 from nnopt.lowering.schedules.plan import Draft
@@ -66,16 +65,15 @@ def _plan(
     preferences: Preferences | None = None,
 ) -> Draft:
     constants = constant_arguments(calls)
-    with index.using_hints(ample_hints(kernel, machine)):
-        if isinstance(machine, loop.GpuMachine):
-            from nnopt.lowering.schedules.gpu.fallback import plan_launches
-            from nnopt.lowering.schedules.gpu.plan import GpuPlan
-            from nnopt.lowering.schedules.gpu.rules import GPU_RULES
+    if isinstance(machine, loop.GpuMachine):
+        from nnopt.lowering.schedules.gpu.fallback import plan_launches
+        from nnopt.lowering.schedules.gpu.plan import GpuPlan
+        from nnopt.lowering.schedules.gpu.rules import GPU_RULES
 
-            draft = GpuPlan(ScheduleState(kernel.clone(), constants), machine)
-            return plan_launches(draft, GPU_RULES)
-        usual = COMPACT if names_fallback(kernel.sym_name.data) else Preferences()
-        return plan_kernel(ScheduleState(kernel, constants), machine, preferences or usual)
+        draft = GpuPlan(ScheduleState(kernel.clone(), constants), machine)
+        return plan_launches(draft, GPU_RULES)
+    usual = COMPACT if names_fallback(kernel.sym_name.data) else Preferences()
+    return plan_kernel(ScheduleState(kernel, constants), machine, preferences or usual)
 
 
 def unscheduled_kernels(module: ModuleOp) -> Iterator[ScheduleState]:

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.exceptions import VerifyException
 
-from nnopt.dialects import index, loop
+from nnopt.dialects import loop
 from nnopt.errors import ModelError, UsageError
 from nnopt.lowering.machine_pass import MachinePass
-from nnopt.lowering.schedules.ample_hints import ample_hints
 from nnopt.lowering.schedules.choose import unscheduled_kernels
 from nnopt.lowering.schedules.cpu.rules import CPU_RULES, plan_kernel
 from nnopt.lowering.schedules.plan import CpuPlan, Draft, has_fixed_tiles
@@ -47,11 +46,10 @@ class ScheduleRule(MachinePass):
     def transform(self, module: ModuleOp, machine: loop.Machine) -> None:
         for state in unscheduled_kernels(module):
             rule = _Strict(self.schedule)
-            with index.using_hints(ample_hints(state.kernel, machine)):
-                plan_kernel(state, machine, Preferences(), [rule])
-                if rule.has_taken:  # Only now is it worth trying the built-in rules on other loops.
-                    plan = plan_kernel(state, machine, Preferences(), [rule, *CPU_RULES])
-                    state.kernel.schedule = loop.ScheduleAttr(tuple(plan.steps))
+            plan_kernel(state, machine, Preferences(), [rule])
+            if rule.has_taken:  # Only now is it worth trying the built-in rules on other loops.
+                plan = plan_kernel(state, machine, Preferences(), [rule, *CPU_RULES])
+                state.kernel.schedule = loop.ScheduleAttr(tuple(plan.steps))
 
     def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
         from nnopt.lowering.schedules.gpu.fallback import plan_launches
@@ -63,8 +61,7 @@ class ScheduleRule(MachinePass):
         for state in unscheduled_kernels(module):
             rule = _Strict(self.schedule_for_gpu)
             draft = GpuPlan(ScheduleState(state.kernel.clone(), state.constants), machine)
-            with index.using_hints(ample_hints(state.kernel, machine)):
-                plan = plan_launches(draft, [rule, *GPU_RULES])
+            plan = plan_launches(draft, [rule, *GPU_RULES])
             if rule.has_taken:
                 state.kernel.schedule = loop.ScheduleAttr(tuple(plan.steps))
 

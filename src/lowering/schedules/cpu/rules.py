@@ -8,6 +8,7 @@ from dataclasses import replace
 from xdsl.ir import Block
 
 from nnopt.dialects import loop
+from nnopt.lowering.schedules.ample_hints import ample_hints
 from nnopt.lowering.schedules.cpu.attention import is_attention, schedule_attention
 from nnopt.lowering.schedules.cpu.block_products import schedule_block_product
 from nnopt.lowering.schedules.cpu.contraction import schedule_contraction
@@ -50,9 +51,10 @@ def plan_kernel(
         machine, preferences = replace(machine, threads=1), replace(preferences, chunk_scale=0)
     plan = CpuPlan(state, machine, preferences)
     nests = [op for op in state.kernel.body.block.ops if isinstance(op, loop.ForOp) and op.names]
-    if len(nests) > 1:
-        plan = plan.attempt([join_pieces], nests[0].names[0])
-    return _schedule_nests(plan, plan.kernel.body.block, rules or CPU_RULES)
+    with ample_hints(state.kernel, machine):
+        if len(nests) > 1:
+            plan = plan.attempt([join_pieces], nests[0].names[0])
+        return _schedule_nests(plan, plan.kernel.body.block, rules or CPU_RULES)
 
 
 def _schedule_nests(plan: CpuPlan, block: Block, rules: Sequence[Rule]) -> CpuPlan:

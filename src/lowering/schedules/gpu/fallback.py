@@ -12,6 +12,7 @@ from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.loop import AxisKind
+from nnopt.lowering.schedules.ample_hints import ample_hints
 from nnopt.lowering.schedules.apply import record_steps
 from nnopt.lowering.schedules.gpu.binding import can_hoist
 from nnopt.lowering.schedules.gpu.limits import can_run
@@ -45,8 +46,10 @@ def plan_launches(plan: GpuPlan, rules: Sequence[Rule]) -> GpuPlan:
         plan.step("unmark")
     if not all(map(_stands_alone, plan.kernel.body.block.ops)):
         plan.step("enclose", plan.unused("whole"))
-    for name in [op.names[0] for op in plan.kernel.body.block.ops if isinstance(op, loop.ForOp)]:
-        plan = plan.attempt([*map(_within_limits, rules), schedule_anything], name)
+    names = [op.names[0] for op in plan.kernel.body.block.ops if isinstance(op, loop.ForOp)]
+    with ample_hints(plan.kernel, plan.machine):
+        for name in names:
+            plan = plan.attempt([*map(_within_limits, rules), schedule_anything], name)
     return plan
 
 
