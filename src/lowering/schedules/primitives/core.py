@@ -7,6 +7,7 @@ about as many ops as it had before.
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache as cache_result
@@ -26,6 +27,9 @@ from nnopt.support import plugins
 Function = TypeVar("Function", bound=Callable[..., None])
 
 CACHE_LINE = 64
+
+PREFETCHING_ROWS = 16
+"""Multiplying a panel by so many rows takes longer than fetching the next one from L3."""
 
 
 @dataclass
@@ -312,7 +316,8 @@ def prefetch(state: ScheduleState, argument: int, panel: str, *passes: str) -> N
     """While the axes `passes` go over one panel of a packed argument, fetch the next panel.
 
     Each pass fetches its share, a little at every step of the reduction, so that the memory
-    bus is busy all the time and never in a burst.
+    bus is busy all the time and never in a burst. A dynamic number of passes may be far below its
+    limit, so then the first few share the whole panel, and later ones only repeat their hints.
     """
     loads = state.loads_of(argument)
     require(len(loads) == 1, "the argument must have one load")
@@ -324,12 +329,23 @@ def prefetch(state: ScheduleState, argument: int, panel: str, *passes: str) -> N
     require(isinstance(panel_size, int) and panel_size > 0, f"{panel} does not step over panels")
     assert isinstance(panel_size, int)
 
-    names = [*passes, *(axis.name for axis in reduction.axes.data if not axis.in_registers)]
-    extents = tuple(state.largest_extent(name) for name in names)
-    step = index.linearize(map(index.variable, names), extents)
+    around = [op for op in state.kernel.loops() if op.is_ancestor(load)]
+    summed = (x for op in around if isinstance(op, loop.ReduceOp) for x in op.axes.data)
+    names = [*passes, *(axis.name for axis in summed if not axis.in_registers)]
+    at, extents = [*map(index.variable, names)], [*map(state.largest_extent, names)]
+    distance: Index = panel_size
+    if len(passes) == 1 and index.symbols(count := state.kernel.extents[passes[0]]):
+        tile = (x for op in around if isinstance(op, loop.ForOp) for x in op.axes.data)
+        rows = (state.largest_extent(x.name) for x in tile if x.kind == AxisKind.UNROLL)
+        few = math.ceil(PREFETCHING_ROWS / max(index.size_hint(index.product(rows)), 1))
+        if few < index.size_hint(extents[0]):
+            at[0], extents[0] = at[0] % few, few
+        # A single pass is limited by the bus already, and a second stream would slow it down.
+        distance = panel_size * index.minimum(count - 1, 1)
+    step = index.linearize(at, tuple(extents))
     share = index.ceil_div(panel_size, max(index.size_hint(index.product(extents)), 1))
     inside = dict.fromkeys(state.kernel.axes.keys() - _outer_names(state, panel), 0)
-    start = index.substitute(load.offset, inside) + panel_size + share * step
+    start = index.substitute(load.offset, inside) + distance + share * step
     line = CACHE_LINE // loop.buffer_type(load.buffer).dtype.itemsize
     hints = [
         loop.PrefetchOp.of(load.buffer, start + at) for at in range(0, index.size_hint(share), line)
