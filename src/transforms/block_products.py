@@ -15,7 +15,7 @@ from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.decompositions.integer_products import SIGN_BIT, integer_matmul
 from nnopt.dialects.nn.known_values import constant_name, constant_value
 from nnopt.transforms.matching import producer
-from nnopt.transforms.rewriting import Rewrite
+from nnopt.transforms.rewriting import Rewrite, rewrite
 
 LONGEST_BLOCK = 1 << 16
 """So many products of two bytes cannot overflow an i32."""
@@ -42,6 +42,21 @@ def multiply_blocks(instructions: Sequence[Dot]) -> Rewrite:
         return _block_product(x.in_blocks_of(length), w.in_blocks_of(length), dot)
 
     return Rewrite(multiply, (nn.PackedMatmulOp,))
+
+
+@rewrite
+def compare_magnitudes_as_integers(op: nn.ReduceOp) -> Tensor | None:
+    """max(abs(x)) takes the largest of the bits, which are ordered as the magnitudes are.
+
+    NaN lies above infinity, so it is kept. For floats, keeping it triples the instructions.
+    """
+    source, shape = producer(op.input, nn.AbsOp), nn.type_of(op.input).shape
+    if source is None or op.kind.data != "max" or op.type.dtype != F32:
+        return None
+    if not all(index.at_most(1, shape[axis]) for axis in op.axes.data):
+        return None  # The maximum of no floats is minus infinity.
+    magnitudes = Tensor(source.input).bitcast(I32) & 0x7FFFFFFF
+    return magnitudes.reduce("max", op.axes.data).bitcast(F32)
 
 
 def _best_dot(instructions: Sequence[Dot], bits: int) -> Dot | None:

@@ -26,7 +26,7 @@ from nnopt.dialects.nn.decompositions.integer_products import (
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.errors import UsageError
 from nnopt.machine import GpuMachine, Machine
-from nnopt.transforms.block_products import multiply_blocks
+from nnopt.transforms.block_products import compare_magnitudes_as_integers, multiply_blocks
 from nnopt.transforms.canonicalize import cse
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.insertion import building_after, building_before
@@ -62,7 +62,8 @@ class DotOperandsPass(FamilyPass):
         if self.family is None:
             return
         if any(isinstance(op, nn.PackedMatmulOp) for op in graph.block.walk()):
-            apply_rewrites(graph, [multiply_blocks(self.instructions())], repeat=False)
+            rewrites = [compare_magnitudes_as_integers, multiply_blocks(self.instructions())]
+            apply_rewrites(graph, rewrites, repeat=False)
             cse(graph)  # Products of one input share its sums.
         sweep = _DotSweep(self.instructions())
         rewrite = Rewrite(sweep.adapt, (nn.ConvOp, nn.MatmulOp), keeps_sources=True)

@@ -116,6 +116,23 @@ def test_blocks_of_any_length_are_exact(family, bits, input_block, weight_block,
         np.testing.assert_array_equal(model(q, steps), (q * steps).reshape(count, 96) @ weights.T)
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_row_that_is_not_finite_spoils_only_itself(bits):
+    packed = np.random.default_rng(0).integers(0, 256, (100, 2, 4 * bits), np.uint8)
+
+    def layer(x):
+        weights = constant(packed), constant(normal(100, 2)), 2 ** (bits - 1)
+        return packed_matmul(x, *weights, bits, rounds_input=True)
+
+    model, x = compiled_as(traced(layer, tensor("m", 64)), None), normal(21, 64)
+    x[3] = 0
+    before = model(x)
+    x[0, 40], x[1, 3], x[2, 63] = np.nan, -np.nan, -np.inf
+    after = model(x)
+    assert np.isnan(after[:2]).all() and not np.isfinite(after[2]).any() and not after[3].any()
+    np.testing.assert_array_equal(after[3:], before[3:])
+
+
 def weight_only_model(dtype, shape, axis, block, transposed=False):
     rng, info = np.random.default_rng(0), ml_dtypes.iinfo(dtype)
     codes = rng.integers(info.min, info.max + 1, shape).astype(dtype)

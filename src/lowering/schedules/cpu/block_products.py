@@ -11,10 +11,11 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import I32
 from nnopt.lowering.analysis.contractions import field_loads, integer_loads, product_in
 from nnopt.lowering.schedules.cpu.blocking import block_rows
-from nnopt.lowering.schedules.cpu.contraction import pack_panels
+from nnopt.lowering.schedules.cpu.contraction import has_long_epilogue, pack_panels
 from nnopt.lowering.schedules.cpu.microkernel import Contraction, RegisterTile
 from nnopt.lowering.schedules.dots import best_dot
 from nnopt.lowering.schedules.plan import CpuPlan
+from nnopt.lowering.schedules.primitives.partial_results import spill
 
 SPARE_REGISTERS = 4
 """These hold the mask, the ones that sum pairs, a broadcast and a product."""
@@ -48,11 +49,21 @@ def schedule_block_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
             plan.pack(scales, lane)
     *steps, word = inner.names
     if plan.size(*steps) * tile.rows * tile.vectors > UNROLLED_DOTS:
-        steps = steps[-1:] if has_fields else []
+        # Two steps of whole bytes halve the loop's own instructions, as two fields do.
+        is_even = not has_fields and plan.size(*steps) % 2 == 0
+        steps = (
+            [plan.split(steps[0], 2, "steps", "step")[1]] if is_even else steps[-1:] * has_fields
+        )
     pack_panels(plan, match.b, [lane, word])
     plan.step_or_decline("dot", word)
     plan.step("unroll", *steps, *tile_rows)
     plan.step("vectorize", lane, lanes)
+    if tile.rows > 1 and lanes > 1 and has_long_epilogue(plan, match, tile, lane):
+        plan.step(spill.__name__, match.reduction.names[-1], *tiles)
+    if plan.size(panel) > 1 and plan.size(*tiles) > 2 and plan.preferences.prefetches and lanes > 1:
+        position = plan.argument_of(match.b)
+        assert position is not None
+        plan.step("prefetch", position, panel, *tiles)
     return True
 
 

@@ -168,7 +168,7 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     if decodes:
         assert position is not None
         _decode_panels(plan, position, chunks or panel, tile_rows[0], [*summed, lane], lanes)
-    elif not chunks and tile.rows > 1 and lanes > 1 and _has_long_epilogue(plan, match, tile, lane):
+    elif not chunks and tile.rows > 1 and lanes > 1 and has_long_epilogue(plan, match, tile, lane):
         plan.step(spill.__name__, summed[-1], *tiles)
     # With fewer passes over a panel, there is too little arithmetic to hide the fetch behind.
     streams = (chunks or plan.size(*batch, panel) > 1) and plan.size(*tiles) > 2 and not decodes
@@ -225,7 +225,7 @@ def _spare_few_rows(plan: CpuPlan, match: Contraction, panel: str, row: str, lan
     return f"{panel}_full"
 
 
-def _has_long_epilogue(plan: CpuPlan, match: Contraction, tile: RegisterTile, lane: str) -> bool:
+def has_long_epilogue(plan: CpuPlan, match: Contraction, tile: RegisterTile, lane: str) -> bool:
     """Tells whether the epilogue, unrolled over the tile, would be most of the kernel's code."""
     assert match.reduction.parent is not None
     epilogue = [op for op in match.reduction.parent.ops if op is not match.reduction]
