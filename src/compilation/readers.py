@@ -21,14 +21,14 @@ from nnopt.dialects.nn.typical_sizes import declare_typical_sizes
 from nnopt.dialects.quantization_report import Report
 from nnopt.dialects.stages import Stage
 from nnopt.dialects.text.document import Document
-from nnopt.errors import ModelError, UsageError
+from nnopt.errors import InputError, ModelError, UsageError
 from nnopt.importers.frontend import Frontend
 from nnopt.importers.state_pairs import PairedFrontend, chosen_pairs, pair_states
 from nnopt.options import Fixed
 from nnopt.passes.instrumentation import Observer
 from nnopt.passes.manager import run_passes
 from nnopt.passes.pipelines import import_passes
-from nnopt.sources import Serialized, contents_of, is_proto
+from nnopt.sources import Serialized, contents_of, is_proto, is_standard_input
 from nnopt.sources.resolved import ResolvedSource
 from nnopt.sources.sniff import Format
 from nnopt.support import plugins
@@ -71,7 +71,14 @@ def read(
         fixed = read_build(source.given).still_to_fix(fixed)
     model = _read_with_state(source, fixed, watch, observers, reading)
     if fixed.typical:
-        _check_typical_names(model, fixed)
+        try:
+            _check_typical_names(model, fixed)
+        except InputError:
+            if not fixed.shapes:
+                raise
+            if not is_standard_input(source.given):  # Fixing a shape may have removed the name.
+                unfixed = replace(fixed, shapes={})
+                _check_typical_names(_read_with_state(source, unfixed, watch, (), reading), unfixed)
         if isinstance(model, ModuleOp):
             declare_typical_sizes(model, fixed.typical)
     return model
@@ -85,7 +92,7 @@ def _check_typical_names(model: ModuleOp | Frontend, fixed: Fixed) -> None:
         shapes = [nn.type_of(x).shape for x in nn.Graph.of(model).inputs.values()]
     else:
         return
-    if not fixed.shapes and None not in shapes:  # Otherwise the names are not all known here.
+    if None not in shapes:  # Otherwise the names are not all known here.
         hints = {name: x for name, x in (fixed.typical or {}).items() if name not in fixed.dims}
         Specialization(dims=hints).symbol_values({str(n): x or () for n, x in enumerate(shapes)})
 

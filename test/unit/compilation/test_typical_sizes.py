@@ -61,6 +61,13 @@ def test_a_wrong_hint_is_an_error_but_one_for_a_fixed_size_is_not():
     nnopt.load(PRODUCT, dims={"n": 2}, typical={"n": 1})
 
 
+@pytest.mark.parametrize("source", [lambda: PRODUCT, lambda: nnopt.load(PRODUCT)])
+def test_a_wrong_hint_is_an_error_beside_fixed_shapes_too(source):
+    nnopt.load(source(), shapes={"x": (2, 3, 8)}, typical={"n": 1})
+    with pytest.raises(nnopt.InputError, match=r"no dimension 'batch'; it has 'm'.*'n'"):
+        nnopt.load(source(), shapes={"x": (2, 3, 8)}, typical={"batch": 1})
+
+
 def test_a_c_library_takes_hints(tmp_path):
     with pytest.raises(nnopt.InputError, match="no dimension 'batch'"):
         nnopt.build_c(PRODUCT, tmp_path, typical={"batch": 1})
