@@ -20,8 +20,6 @@ from nnopt.dialects import loop, nn
 from nnopt.dialects.debug_info.flop_count import kind_of
 from nnopt.dialects.nn.winograd_guard import is_fallback
 
-_FALLBACK = "fallback"
-
 MAX_EPILOGUE = 2
 MAX_MERGED_LENGTH = 32
 """A longer name of merged kernels leaves out the epilogues between them."""
@@ -54,12 +52,7 @@ def group_stem(members: Sequence[nn.TensorOp]) -> str:
     else:
         words = list(dict.fromkeys(map(_word, named)))[: 1 + MAX_EPILOGUE]
         words = words or [min(map(kind_of, members), key=_PLUMBING.index)]
-    return "_".join(words + [_FALLBACK] * is_fallback(members[-1]))
-
-
-def names_fallback(name: str) -> bool:
-    """Tells whether a kernel runs only when Winograd's guard fails."""
-    return _FALLBACK in name.split("_")
+    return "_".join(words + ["fallback"] * is_fallback(members[-1]))
 
 
 def merged_stem(calls: Sequence[loop.CallOp]) -> str:

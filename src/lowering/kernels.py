@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import Rewriter
 
@@ -17,6 +18,7 @@ from nnopt.dialects.loop.accesses import split_lookups
 from nnopt.dialects.loop.formula_writer import FormulaWriter
 from nnopt.dialects.nn.fused import inputs_of
 from nnopt.dialects.nn.tracing import immediate, trace
+from nnopt.dialects.nn.winograd_guard import is_fallback
 from nnopt.lowering.kernel_names import group_stem, unique_name
 
 
@@ -114,4 +116,6 @@ def _build_kernel(
     writer = FormulaWriter(body, dict(zip([*tensors, members[-1].result], body.args, strict=True)))
     for write in writes:
         writer.write(write, body.args[-1])
-    return _SharedKernel(loop.KernelOp.of(name, body), tuple(map(inputs.index, tensors)))
+    kernel = loop.KernelOp.of(name, body)
+    kernel.cold = UnitAttr() if is_fallback(members[-1]) else None
+    return _SharedKernel(kernel, tuple(map(inputs.index, tensors)))

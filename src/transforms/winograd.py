@@ -11,7 +11,9 @@ convolution runs if the check fails. Layers in which any change of rounding show
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +22,7 @@ from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info import provenance
+from nnopt.dialects.debug_info.flop_count import flops_of
 from nnopt.dialects.dtypes import F32, Array
 from nnopt.dialects.nn.builder import Tensor, add, build, constant, located
 from nnopt.dialects.nn.control_builder import choose
@@ -60,6 +63,15 @@ MAX_SPARSITY = 0.3
 """At most this share of a filter's weights may be negligible."""
 MIN_SHARE = 1 / 16
 """A filter ignores a channel, or a cell of its window, whose weights are this small on average."""
+MIN_CORNER_SHARE = 1 / 32
+"""It ignores a channel at a padded image's corner if the four weights there are this small."""
+
+NEGLIGIBLE_GAIN = 0.01
+"""The layers that gain least stay direct, while together they save under this share of a model."""
+
+_ENDS = np.array([[1, 0], [1, 1], [0, 1]], F32) / 2
+_CORNER_MEANS = np.kron(_ENDS, _ENDS)
+"""This takes a 3x3 window to the means of its four 2x2 corners."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +82,8 @@ class WinogradPass(FamilyPass):
 
     def transform(self, graph: nn.Graph) -> None:
         convs = (op for op in graph.walk() if isinstance(op, nn.ConvOp))
-        layers = {conv: layer for conv in convs if (layer := _WinogradConv.of(conv))}
+        suitable = [layer for conv in convs if (layer := _WinogradConv.of(conv))]
+        layers = {layer.conv: layer for layer in _worth_compiling(suitable, graph)}
         # A kernel cannot reach into a branch, so the ops that fuse with a layer go in with it.
         groups = fusion_groups(graph, {}) if layers else []
         group_of = {op: group for group in groups for op in group}
@@ -103,7 +116,7 @@ class _WinogradConv:
             return None
         if has_exact_sums(weights) or keeps_sign(weights) or feeds_sensitive_op(conv.result):
             return None
-        scales = _channel_scales(weights)
+        scales = _channel_scales(weights, is_padded=any(pad != 0 for pad in conv.pads.data))
         return None if scales is None else _WinogradConv(conv, weights, tile, scales)
 
     def guard(self, x: Tensor) -> Tensor:
@@ -135,6 +148,21 @@ class _WinogradConv:
 
     def _constant(self, values: Array, suffix: str) -> Tensor:
         return constant(values, name=f"{weights_name(self.conv.weights)}.{suffix}")
+
+
+def _worth_compiling(layers: Sequence[_WinogradConv], graph: nn.Graph) -> list[_WinogradConv]:
+    """Each distinct layer brings five kernels, so those that save next to nothing stay direct."""
+    if not layers or graph.ops(nn.LoopOp):  # A loop's layers may run any number of times.
+        return list(layers)
+    gains: dict[Hashable, float] = defaultdict(float)
+    for layer in layers:
+        gains[layer.conv.signature] += _cost(layer.conv, 1) - _cost(layer.conv, layer.tile)
+    products = (op for op in graph.block.ops if isinstance(op, nn.ConvOp | nn.MatmulOp))
+    remaining = sum(index.size_hint(flops_of(op)) / 2 for op in products) - sum(gains.values())
+    ranked = sorted(gains, key=gains.__getitem__)
+    totals = zip(ranked, itertools.accumulate(map(gains.__getitem__, ranked)), strict=True)
+    direct = {key for key, total in totals if total < NEGLIGIBLE_GAIN * remaining}
+    return [layer for layer in layers if layer.conv.signature not in direct]
 
 
 def _replace_by_branch(layer: _WinogradConv, group: Sequence[nn.TensorOp]) -> None:
@@ -182,7 +210,7 @@ def _wastes_narrow_weights(conv: nn.ConvOp, tile: int) -> bool:
     return is_decoder(conv.weights.owner) and transformed > images
 
 
-def _channel_scales(weights: Array) -> tuple[Array, Array] | None:
+def _channel_scales(weights: Array, is_padded: bool) -> tuple[Array, Array] | None:
     """Returns how much each input channel counts towards a filter's error, and towards its sum.
 
     The guard pools the channels for all filters at once. For a channel that some filter ignores
@@ -197,6 +225,9 @@ def _channel_scales(weights: Array) -> tuple[Array, Array] | None:
     kernels = np.einsum("fkt->fk", sizes) / sizes.shape[-1]
     typical = kernels.mean(0)
     is_shared = (kernels.min(0) >= MIN_SHARE * typical) & (TYPICAL_SCALE * typical >= 1)
+    if is_padded and filters.ndim == 4:
+        corners = (sizes @ _CORNER_MEANS).min(0).min(1)
+        is_shared &= corners >= MIN_CORNER_SHARE * typical
 
     is_live = typical > NEGLIGIBLE
     zeros = np.count_nonzero(sizes < (NEGLIGIBLE * typical * is_live)[:, None], axis=(1, 2))

@@ -6,7 +6,7 @@ from abc import ABC
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr, UnregisteredOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -82,6 +82,8 @@ class KernelOp(_Function):
     name = "loop.kernel"
     schedule = opt_prop_def(ScheduleAttr)
     scheduled = opt_prop_def(ScheduleAttr)
+    cold = opt_prop_def(UnitAttr)
+    """A cold kernel seldom runs, so its schedule favours short code."""
 
     @classmethod
     def of(cls, name: str, body: Block) -> Self:
@@ -112,6 +114,7 @@ class KernelOp(_Function):
 
     def print(self, printer: Printer) -> None:
         self.print_signature(printer)
+        printer.print_string(" cold" if self.cold else "")
         for keyword, steps in (("scheduled", self.scheduled), ("schedule", self.schedule)):
             if steps is not None:
                 with printer.indented(2):
@@ -122,6 +125,8 @@ class KernelOp(_Function):
     def parse(cls, parser: Parser) -> Self:
         properties: dict[str, Attribute] = {"sym_name": parser.parse_symbol_name()}
         arguments = cls.parse_arguments(parser)
+        if parser.parse_optional_keyword("cold"):
+            properties["cold"] = UnitAttr()
         while keyword := parser.parse_optional_keyword_in(("scheduled", "schedule")):
             properties[keyword] = ScheduleAttr(ScheduleAttr.parse_value(parser))
         return cls.create(properties=properties, regions=[parser.parse_region(arguments)])

@@ -41,8 +41,12 @@ MAX_FOLLOWED = 32
 
 def live_filters(weights: Array) -> Array:
     """Returns the filters that training has not switched off. They lie along the first axis."""
-    lowest, highest = _extremes(weights)
-    return weights if (live := np.maximum(-lowest, highest) > LEAST_LIVE).all() else weights[live]
+    return weights if (live := _is_live(*_extremes(weights))).all() else weights[live]
+
+
+def _is_live(lowest: Array, highest: Array) -> Array:
+    live: Array = np.maximum(-lowest, highest) > LEAST_LIVE
+    return live
 
 
 def _extremes(weights: Array) -> tuple[Array, Array]:
@@ -56,21 +60,25 @@ def has_exact_sums(weights: Array) -> bool:
 
     Counts, masks and binary networks rely on the sums of such a filter being exact.
     """
-    filters = live_filters(weights)
-    rows = filters.reshape(len(filters), -1) if filters.size else np.empty((0, 1))
+    if not weights.size:
+        return False
     # Trained filters fail within their first few weights, which spares a pass over all of them.
-    for width in (16, None):
-        part = rows[:, :width]
-        _, exponents = np.frexp(np.abs(part).max(1, keepdims=True))
-        scaled = np.ldexp(part, np.maximum(GRID_BITS - exponents, 0))
-        rows = rows[(scaled == np.rint(scaled)).all(1)]
-    return len(rows) > 0
+    rows = weights.reshape(len(weights), -1)
+    rows = live_filters(rows[_is_on_grid(rows[:, :16])])
+    return bool(_is_on_grid(rows).any())
+
+
+def _is_on_grid(rows: Array) -> Array:
+    _, exponents = np.frexp(np.abs(rows).max(1, keepdims=True))
+    scaled = np.ldexp(rows, np.maximum(GRID_BITS - exponents, 0))
+    on_grid: Array = (scaled == np.rint(scaled)).all(1)
+    return on_grid
 
 
 def keeps_sign(weights: Array) -> bool:
     """Tells whether some filter has one sign, so that it sums one-signed inputs accurately."""
-    lowest, highest = _extremes(live_filters(weights))
-    return bool(((lowest == 0) | (highest == 0)).any())
+    lowest, highest = _extremes(weights)
+    return bool((((lowest == 0) | (highest == 0)) & _is_live(lowest, highest)).any())
 
 
 def feeds_sensitive_op(value: SSAValue) -> bool:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import loop
-from nnopt.lowering.kernel_names import names_fallback
 from nnopt.lowering.kernel_stream import StreamingPass, exhaust, kernels_of
 from nnopt.lowering.machine_pass import MachinePass, machine_for
 from nnopt.lowering.schedules import gpu as gpu  # A stored schedule may use its primitives.
@@ -72,7 +71,7 @@ def _plan(
 
         draft = GpuPlan(ScheduleState(kernel.clone(), constants), machine)
         return plan_launches(draft, GPU_RULES)
-    usual = COMPACT if names_fallback(kernel.sym_name.data) else Preferences()
+    usual = COMPACT if kernel.cold else Preferences()
     return plan_kernel(ScheduleState(kernel, constants), machine, preferences or usual)
 
 

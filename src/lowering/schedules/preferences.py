@@ -18,9 +18,11 @@ class Preferences:
     prefetches: bool = True
     vectors: int = 4
     """Registers in flight along one axis: enough independent work to hide an FMA's latency."""
+    registers: int = 32
+    """The most vector registers that a register tile may take."""
 
 
-COMPACT = Preferences(unrolled_fmas=1)
+COMPACT = Preferences(chunk_scale=0, unrolled_fmas=1, prefetches=False, registers=15)
 """These suit a kernel that seldom runs. It is a little slower, and compiles much sooner."""
 
 VARIATIONS: tuple[dict[str, float], ...] = (

@@ -48,6 +48,7 @@ class CallGraph:
             name = self._merged[key] = unique_name(merged_stem(calls), self.kernels)
             self.kernels[name] = build(name)
             first = self.kernels[calls[0].callee.data]
+            self.kernels[name].cold = first.cold  # The calls stand in one arm of any branch.
             Rewriter.insert_op(self.kernels[name], InsertPoint.before(first))
             self._merged_names.update(call.callee.data for call in calls)
         return self._merged[key]

@@ -6,7 +6,7 @@ from ir_text import conv, normal, numpy_conv, op_names, optimized, relu, tensor,
 from oracles import assert_near_in_norm
 
 import nnopt
-from nnopt.dialects import nn
+from nnopt.dialects import loop, nn
 from nnopt.dialects.nn.builder import exp, sqrt, where
 from nnopt.dialects.nn.control_builder import choose
 
@@ -125,6 +125,33 @@ def test_a_channel_that_some_filters_ignore_hides_no_hole_or_outlier(users):
     own[0, 0, 9, 9] = 2e4
     for image in (hole, hot, own):
         assert_within_own_field(model(image), image, w)
+
+
+@pytest.mark.parametrize("corner", [np.s_[1:, 1:], np.s_[:2, 1:], np.s_[:2, :2]], ids=str)
+def test_a_dominant_channel_may_meet_tiny_weights_in_a_padded_corner(corner):
+    x, w = normal(1, 64, 24, 24), normal(64, 64, 3, 3)
+    x[:, 7] = 1e6 + 1e5 * x[:, 7]
+    w[3, 7][corner] *= 1e-5
+    module = optimized(traced(lambda x: conv(x, w, pad=1), x), "winograd")
+    assert tiles_of(module) == [4]
+    assert_within_own_field(nnopt.evaluate(module, {"x0": x})["y0"], x, w)
+
+
+@pytest.mark.parametrize(("side", "count"), [(16, 2), (256, 1)])
+def test_a_layer_that_saves_next_to_nothing_of_its_model_stays_direct(side, count):
+    def model(small, other):
+        scale = conv(other, normal(64, 64, 3, 3)).reduce("sum", [2, 3]).reshape([1, 64, 1, 1])
+        return conv(small, normal(64, 64, 3, 3), pad=1) * scale
+
+    module = traced(model, tensor(1, 64, 16, 16), tensor(1, 64, side, side))
+    assert len(tiles_of(optimized(module, "winograd"))) == count
+
+
+def test_only_the_fallback_is_cold_and_stays_so_as_text(tmp_path):
+    module = traced(lambda x: relu(conv(x, normal(64, 64, 3, 3))), tensor(1, 64, 24, 24))
+    nnopt.save(optimized(module, "winograd,fuse,nn-to-loop"), tmp_path / "model.mlir")
+    kernels = [x for x in nnopt.load(tmp_path / "model.mlir").ops if isinstance(x, loop.KernelOp)]
+    assert [x.sym_name.data for x in kernels if x.cold] == ["conv3x3_relu_fallback"]
 
 
 @pytest.mark.parametrize("pad", [0, 1, (1, 0), (0, 1)], ids=str)

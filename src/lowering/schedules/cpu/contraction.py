@@ -114,7 +114,7 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     is_quantized = decodes_slowly(reduction, plan.machine)
     decodes = is_quantized and plan.size(*rows) >= MANY_ROWS
     spare = dot.spare_registers if dot else DECODING_REGISTERS * is_quantized
-    registers = plan.machine.vector_registers - spare
+    registers = min(plan.machine.vector_registers - spare, plan.preferences.registers)
     tile = register_tile(registers, plan.size(*rows), vectors, plan.preferences.tile_rank)
     panel, lane = plan.split(match.column, tile.vectors * lanes, "panel", "lane")
     is_far = not plan.can_pack(match.b) and _is_far_apart(plan, match, lane)
