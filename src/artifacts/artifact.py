@@ -26,7 +26,7 @@ from nnopt.support.system import usable_cores
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.target import Target, is_built_in
 
-_SOURCE_SUFFIXES = (".onnx", ".mlir", ".tflite", ".pb", ".pbtxt", ".keras", ".h5")
+_SOURCE_SUFFIXES = (".onnx", ".mlir", ".tflite", ".gguf", ".pb", ".pbtxt", ".keras", ".h5")
 """Saving under such a name is a slip, which could cost the user the model itself."""
 
 

@@ -21,8 +21,8 @@ from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.targets.target import TARGET_NAMES
 
 _MODEL = (
-    "an .onnx, .mlir, .nnx, .tflite, .pt2, .pb, .pbtxt, .keras or .h5 file, a SavedModel folder, "
-    "or - for MLIR on standard input"
+    "an .onnx, .mlir, .nnx, .tflite, .pt2, .gguf, .pb, .pbtxt, .keras or .h5 file, "
+    "a SavedModel folder, or - for MLIR on standard input"
 )
 
 

@@ -212,6 +212,12 @@ def _read(
             from nnopt.importers.tflite import TFLiteFrontend, read_model
 
             return TFLiteFrontend(read_model(source.given), fixed.signature, wanted, finish)
+        case Format.GGUF:
+            from nnopt.importers.gguf import import_gguf
+
+            assert source.path is not None
+            finish(module := specialized(import_gguf(source.path), wanted))
+            return module
         case Format.PYTORCH:
             from nnopt.importers.pytorch.frontend import pytorch_frontend
 

@@ -23,9 +23,11 @@ class Format(Enum):
     TF_FUNCTION = auto()
     TFLITE = auto()
     PYTORCH = auto()
+    GGUF = auto()
 
 
 HDF5_SIGNATURE = b"\x89HDF"
+GGUF_MAGIC = b"GGUF"
 
 _SAVE_AS_PT2 = "load it in PyTorch, and write a .pt2 file with torch.export.save"
 _PICKLE = f"is a Python pickle; export it to ONNX, or if it is a PyTorch checkpoint, {_SAVE_AS_PT2}"
@@ -39,7 +41,6 @@ _NOT_MODELS = {
     b"\x1f\x8b": "is compressed with gzip; unpack it first",
     b"\x93numpy": "is a NumPy array, not a model",
     sources.MLIR_BYTECODE.lower(): sources.MLIR_BYTECODE_ADVICE,
-    b"gguf": "is a GGUF file; export the model to ONNX",
     b"\x80\x02": _PICKLE,
     b"\x80\x04": _PICKLE,
 }
@@ -56,6 +57,7 @@ _OPENINGS = {
     rb"\x0a" + _LENGTH + rb"\x0a" + _LENGTH + rb"[!-~]+\x12": Format.GRAPH_DEF,
     _COMMENTS + rb"(?:saved_model_schema_version\s*:|meta_graphs[\s:]*[{<])": Format.SAVED_MODEL,
     _COMMENTS + rb"(?:node|library|versions)[\s:]*[{<]": Format.GRAPH_DEF,
+    GGUF_MAGIC: Format.GGUF,
     HDF5_SIGNATURE: Format.KERAS,
     sources.ARTIFACT_MAGIC: Format.ARTIFACT,
 }
@@ -69,6 +71,7 @@ _SUFFIXES = {
     ".hdf5": Format.KERAS,
     ".tflite": Format.TFLITE,
     ".pt2": Format.PYTORCH,
+    ".gguf": Format.GGUF,
 }
 """The suffix decides if the content does not, so that the right reader says what is wrong."""
 

@@ -10,7 +10,7 @@ from onnx import TensorProto
 from nnopt.dialects.dtypes import NAMES, U8, widened
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.dialects.nn.decompositions.addressing import with_shape
-from nnopt.dialects.nn.decompositions.gguf_blocks import FORMATS, Blocks
+from nnopt.dialects.nn.decompositions.gguf_blocks import FORMATS, TensorBlocks
 from nnopt.dialects.syntax import listed
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.onnx.registry import converts
@@ -32,4 +32,4 @@ def dequantize_packed(
         raise ModelError(f"rows of {listed(shape)} are not whole blocks of {layout.elements}")
     count = math.prod(shape) // layout.elements
     rows = with_shape(x, [count * layout.bytes], "input").reshape([count, layout.bytes])
-    return layout.decode(Blocks(rows)).reshape(shape).declared_as(target)
+    return layout.decode(TensorBlocks(rows)).reshape(shape).declared_as(target)
