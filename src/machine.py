@@ -32,6 +32,8 @@ class Machine:
     precision: str = HIGHEST
     converts_f16: bool = False
     """Whether one instruction converts a vector between f16 and f32, as with F16C."""
+    spare_adders: bool = False
+    """Whether two vector additions can start in each cycle, beside two dot instructions."""
 
     def lanes(self, dtype: np.dtype[Any] | type[np.generic] | str) -> int:
         # Narrow types share loops with 32-bit ones, and a register tile is sized for those.

@@ -33,6 +33,7 @@ _ARITHMETIC = ("add", "sub", "mul", "div")
 _EPILOGUE = (*_ARITHMETIC, "relu", "clip", "gelu", "sigmoid", "tanh", "requantize")
 _WORDS = {
     "average_pool": "avg_pool",
+    "crossed_matmul": "matmul_int16",
     "scaled_matmul": "matmul_int16",
     "block_energy": "winograd_guard_energy",
     "range_check": "winograd_guard_check",

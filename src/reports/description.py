@@ -28,6 +28,7 @@ _SIZE_LISTS = ("pads", "counted_pads", "starts", "sizes", "values")
 _READS_IN_PART = ("gather", "slice")
 _KEEPS_NO_LAYOUT = ("transpose", "reshape", "matmul", "scaled_matmul", "gather")
 _CONV_PARTS = ("conv_fallback", "block_energy", "range_check", "winograd_")
+_INT16_PRODUCTS = {"scaled_conv": "conv", "scaled_matmul": "matmul", "crossed_matmul": "matmul"}
 _MAIN_OPS = (
     *("conv_transpose", "conv", "matmul", "packed_matmul", "softmax", "layer_norm"),
     *("log_softmax", "rms_norm", "extremes"),
@@ -210,14 +211,14 @@ class _Describer:
 def _int16_layers(kernels: Sequence[Plain]) -> list[str]:
     """Lists the source nodes whose float products run in int16."""
     ops = (op for kernel in kernels for op in kernel["ops"])
-    scaled = (op for op in ops if op.get("op") in ("scaled_conv", "scaled_matmul"))
+    scaled = (op for op in ops if op.get("op") in _INT16_PRODUCTS)
     return list(dict.fromkeys(name for op in scaled for name in op["sources"][:1]))
 
 
 def _main_op(call: KernelCall) -> str:
     """Returns the op that a kernel's cost counts under. All of Winograd's steps are `conv`."""
     kinds = [str(op.get("op", call.name)) for op in call.ops]
-    kinds = [kind.removeprefix("scaled_") for kind in kinds]
+    kinds = [_INT16_PRODUCTS.get(kind, kind) for kind in kinds]
     kinds = ["conv" if kind.startswith(_CONV_PARTS) else kind for kind in kinds]
     if "matmul" in kinds and any(op.get("attention") for op in call.ops):
         return "attention"

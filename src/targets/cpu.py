@@ -162,6 +162,7 @@ def host() -> Cpu:
         l1_bytes=caches.get(1, machine.l1_bytes),
         l2_bytes=caches.get(2, machine.l2_bytes),
         dot=dot_family(features, machine.vector_bytes),
+        spare_adders=llvm.get_host_cpu_name() == "znver5" and machine.vector_bytes == 64,
     )
     return Cpu(
         "cpu", llvm.get_process_triple(), llvm.get_host_cpu_name(), machine, features.flatten()

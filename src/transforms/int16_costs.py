@@ -8,16 +8,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnopt.dialects import index, nn
+from nnopt.dialects import dots, index, nn
+from nnopt.dialects.dots import I16
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.machine import GpuMachine, Machine
 from nnopt.transforms.winograd import FETCH, product_cost, winograd_cost
 
 Layer = nn.ConvOp | nn.MatmulOp
-
-VNNI_SPEEDUP = 2.0
-PMADDWD_SPEEDUP = 1.5
-"""Its products need an addition of their own, for which there is a third port."""
 
 ELEMENT = 12
 """This is the cost of scaling one element of the input."""
@@ -28,23 +25,36 @@ RESCALE = 4
 START = 30_000
 """This is the cost of running one more kernel."""
 
+MIN_CROSSED = 256
+"""With a shorter sum, or fewer columns, the corrections cost what crossing saves."""
+
 MIN_COLUMNS = 16
 """A narrower layer does not fill the lanes of a register tile."""
 
 
 def int16_speedup(machine: Machine | GpuMachine) -> float:
-    """AVX-512 has no third port for the additions, and NEON's `smlal` is no wider than an FMA."""
-    if isinstance(machine, GpuMachine) or machine.dot not in ("vnni", "pmadd"):
+    """An instruction that needs an addition after it gains nothing on AVX-512's two ports."""
+    dot = dots.fastest(machine, I16, I16)
+    if dot is None or isinstance(machine, GpuMachine):
         return 1
-    if machine.dot == "vnni":
-        return VNNI_SPEEDUP
-    return PMADDWD_SPEEDUP if machine.vector_bytes < 64 else 1
+    return dot.speed if dot.accumulates or machine.vector_bytes < 64 else 1
 
 
 @dataclass(frozen=True)
 class Int16Costs:
     speedup: float
     everywhere: bool
+    has_spare_adders: bool
+
+    def crosses(self, op: Layer) -> bool:
+        """Tells whether a layer gains from `crossed_matmul`, which needs a plain matrix product."""
+        if isinstance(op, nn.ConvOp):
+            window = nn.type_of(op.weights).shape[2:]
+            if {*window, *op.strides.data} != {1} or {*op.pads.data} != {0}:
+                return False
+        depth, columns = (index.size_hint(x.shape[-1]) for x in (nn.type_of(op.input), op.type))
+        is_large = min(depth, columns) >= MIN_CROSSED or self.everywhere
+        return self.has_spare_adders and depth % (4 * nn.RUN) == 0 and is_large
 
     def pays(self, x: Tensor, ops: Sequence[Layer], shared: bool = False) -> bool:
         """Tells whether layers gain from int16. With `shared`, another pays for scaling `x`."""

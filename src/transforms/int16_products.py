@@ -17,6 +17,7 @@ from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.blob import Blob
+from nnopt.dialects.dots import VPDPWSSD
 from nnopt.dialects.dtypes import F32, Array
 from nnopt.dialects.nn.builder import Tensor, add, build, located
 from nnopt.dialects.nn.narrow_weights import decoded, stored_blob, weights_name
@@ -26,8 +27,13 @@ from nnopt.transforms.canonicalize import VIEW_REWRITES
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.insertion import building_before
 from nnopt.transforms.int16_attention import attention_rewrites
-from nnopt.transforms.int16_costs import VNNI_SPEEDUP, Int16Costs, Layer, int16_speedup
-from nnopt.transforms.int16_weights import channel_energies, channel_factors, rounded_weights
+from nnopt.transforms.int16_costs import Int16Costs, Layer, int16_speedup
+from nnopt.transforms.int16_weights import (
+    channel_energies,
+    channel_factors,
+    crossed_weights,
+    rounded_weights,
+)
 from nnopt.transforms.rewriting import apply_rewrites
 
 MAX_DEPTH = 3072
@@ -43,21 +49,26 @@ class Int16ProductsPass(GraphPass):
 
     speedup: float | None = None
     """Products of int16 are this much faster. By default the pipeline fills in the target's."""
+    crossed: bool | None = None
+    """Whether to trade multiplications for additions. By default, where the target gains by it."""
     everywhere: bool = False
     """Whether to take every product that stays accurate, also where that is slower."""
 
     def for_machine(self, machine: Machine | GpuMachine) -> Self:
-        return replace(self, speedup=int16_speedup(machine)) if self.speedup is None else self
+        speedup = int16_speedup(machine) if self.speedup is None else self.speedup
+        has_adders = isinstance(machine, Machine) and machine.spare_adders and machine.dot == "vnni"
+        crossed = has_adders if self.crossed is None else self.crossed
+        return replace(self, speedup=speedup, crossed=crossed)
 
     def transform(self, graph: nn.Graph) -> None:
         if self.speedup is not None and not self.speedup > 0:
             raise UsageError(f"the speedup of '{self.name}' must be positive, not {self.speedup}")
-        costs = Int16Costs(self.speedup or VNNI_SPEEDUP, self.everywhere)
+        costs = Int16Costs(self.speedup or VPDPWSSD.speed, self.everywhere, bool(self.crossed))
         readers: dict[Hashable, list[Layer]] = defaultdict(list)
         for op in graph.block.walk():
             if isinstance(op, Layer) and _has_rows(op):
                 readers[op.input, op.parent].append(op)
-        weights = _Weights()
+        weights = _Weights(costs)
         for ops in readers.values():
             x = Tensor(ops[0].input)
             ops = [op for op in ops if costs.pays(x, [op], shared=True) and weights.suits(op)]
@@ -90,13 +101,15 @@ class _Part:
     channels: slice
     factors: Blob
     layers: Sequence[Sequence[Blob]]
-    """These are each layer's weights and steps."""
+    """These are each layer's operands, but for its input and its bias."""
+    crossed: Sequence[bool]
 
 
 class _Weights:
     """Rounds weights once, however many layers use them, as in an unrolled loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, costs: Int16Costs) -> None:
+        self._costs = costs
         self._energies: dict[Hashable, Array | None] = {}
         self._parts: dict[Hashable, list[_Part]] = {}
 
@@ -107,11 +120,11 @@ class _Weights:
 
     def rounded(self, ops: Sequence[Layer]) -> list[_Part]:
         """Takes layers that suit int16 and read one input."""
-        keys = tuple((op.name, op.weights) for op in ops)
-        if keys not in self._parts:
-            known = (self._energies[key] for key in keys)
-            self._parts[keys] = _parts(ops, channel_factors([x for x in known if x is not None]))
-        return self._parts[keys]
+        keys, crossed = [(op.name, op.weights) for op in ops], [*map(self._costs.crosses, ops)]
+        if (key := (*keys, *crossed)) not in self._parts:
+            energies = [x for x in map(self._energies.get, keys) if x is not None]
+            self._parts[key] = _parts(ops, crossed, channel_factors(energies))
+        return self._parts[key]
 
 
 def _matrices(op: Layer) -> Array:
@@ -123,43 +136,54 @@ def _matrices(op: Layer) -> Array:
     return values.reshape(1, *values.shape[-2:])
 
 
-def _parts(ops: Sequence[Layer], factors: Array) -> list[_Part]:
-    length = 16 * math.ceil(len(factors) / math.ceil(len(factors) / MAX_DEPTH) / 16)
+def _parts(ops: Sequence[Layer], crossed: Sequence[bool], factors: Array) -> list[_Part]:
+    block = 4 * nn.RUN
+    length = block * math.ceil(len(factors) / math.ceil(len(factors) / MAX_DEPTH) / block)
 
-    def of_layer(op: Layer, channels: slice) -> list[Blob]:
-        shape = tuple(map(index.static_size, nn.type_of(op.weights).shape))
-        leading = shape[2:] if isinstance(op, nn.ConvOp) else shape[:-2]
-        arrays = rounded_weights(_matrices(op)[:, channels], factors[channels])
-        return [
-            Blob.of(array.reshape(*leading, *array.shape[1:]), f"{weights_name(op.weights)}.{kind}")
-            for array, kind in zip(arrays, ("i16", "steps"), strict=True)
-        ]
+    def constants(op: Layer, is_crossed: bool, channels: slice) -> list[Blob]:
+        limit = nn.CROSSED_LIMIT if is_crossed else nn.ROW_NORM
+        pairs, steps = rounded_weights(_matrices(op)[:, channels], factors[channels], limit)
+        if is_crossed:
+            arrays = [*crossed_weights(pairs[0]), steps[0]]
+            kinds = ["i16", "partners", "corrections", "steps"]
+        else:
+            shape = tuple(map(index.static_size, nn.type_of(op.weights).shape))
+            leading = shape[2:] if isinstance(op, nn.ConvOp) else shape[:-2]
+            arrays = [x.reshape(*leading, *x.shape[1:]) for x in (pairs, steps)]
+            kinds = ["i16", "steps"]
+        names = (f"{weights_name(op.weights)}.{kind}" for kind in kinds)
+        return [*map(Blob.of, arrays, names)]
 
-    name = f"{weights_name(ops[0].weights)}.factors"
-    cuts = (slice(start, start + length) for start in range(0, len(factors), length))
-    return [_Part(x, Blob.of(factors[x], name), [of_layer(op, x) for op in ops]) for x in cuts]
+    def part(channels: slice) -> _Part:
+        layers = [constants(*layer, channels) for layer in zip(ops, crossed, strict=True)]
+        name = f"{weights_name(ops[0].weights)}.factors"
+        return _Part(channels, Blob.of(factors[channels], name), layers, crossed)
+
+    return [part(slice(start, start + length)) for start in range(0, len(factors), length)]
 
 
 def _replace_layers(x: Tensor, ops: Sequence[Layer], parts: Sequence[_Part]) -> None:
     """Replaces the layers that read `x`, which stand in one block and in this order."""
+    crossed = parts[0].crossed
     with building_before(ops[0]), located(ops[0].location):
-        scaled = [build(nn.ScaleRowsOp, x[..., y.channels] * _holding(y.factors)) for y in parts]
+        inputs = (x[..., part.channels] * _holding(part.factors) for part in parts)
+        scaled = [build(nn.ScaleRowsOp, y, crossed=any(crossed)) for y in inputs]
     for number, op in enumerate(ops):
         with building_before(op), located(op.location):
             first, *others = (
                 [rows, *map(_holding, part.layers[number])]
                 for rows, part in zip(scaled, parts, strict=True)
             )
-            total = _product(op, [*first, *map(Tensor, op.operands[2:])])
+            total = _product(op, crossed[number], [*first, *map(Tensor, op.operands[2:])])
             for operands in others:
-                total = total + _product(op, operands)
-        op.result.replace_all_uses_with(total.value)
+                total = total + _product(op, crossed[number], operands)
+            op.result.replace_all_uses_with(total.reshape(op.type.shape).value)
         Rewriter.erase_op(op)
 
 
-def _product(op: Layer, operands: Sequence[Tensor]) -> Tensor:
-    if isinstance(op, nn.MatmulOp):
-        return build(nn.ScaledMatmulOp, *operands)
+def _product(op: Layer, is_crossed: bool, operands: Sequence[Tensor]) -> Tensor:
+    if is_crossed or isinstance(op, nn.MatmulOp):
+        return build(nn.CrossedMatmulOp if is_crossed else nn.ScaledMatmulOp, *operands)
     window = {key: op.parameters[key] for key in ("strides", "pads", "dilations")}
     return build(nn.ScaledConvOp, *operands, channels_last=True, **window)
 

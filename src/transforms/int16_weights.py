@@ -16,7 +16,7 @@ import numpy as np
 
 from nnopt.dialects import nn
 from nnopt.dialects.dots import I16
-from nnopt.dialects.dtypes import F32, F64, Array, highest
+from nnopt.dialects.dtypes import F32, F64, I32, Array
 from nnopt.dialects.nn.exactness import LEAST_LIVE, has_exact_sums
 
 LARGEST_WEIGHT = 2.0**40
@@ -75,7 +75,7 @@ def channel_factors(energies: Sequence[Array]) -> Array:
     return np.asarray(np.sqrt(total / total.max()), F32)
 
 
-def rounded_weights(values: Array, factors: Array) -> tuple[Array, Array]:
+def rounded_weights(values: Array, factors: Array, limit: int = nn.ROW_NORM) -> tuple[Array, Array]:
     """Returns i16 weights as cells by pairs by columns by 2, and their steps as cells by columns.
 
     No weight but zero becomes zero, so that its product with an infinity keeps its sign. Each one
@@ -92,7 +92,7 @@ def rounded_weights(values: Array, factors: Array) -> tuple[Array, Array]:
         peaks[peaks == 0] = 1
         scaled /= peaks[:, None]
         units = np.sqrt(np.einsum("tkn,tkn->tn", scaled, scaled)).astype(F64) / norm
-        exact = np.maximum(units, 1 / (highest(I16) - 1)) * peaks
+        exact = np.maximum(units, 1 / (limit - 1)) * peaks
         steps[:, columns] = np.nextafter(exact.astype(F32), F32.type(np.inf))
         scaled *= (peaks.astype(F64) / steps[:, columns]).astype(F32)[:, None]
         rounded = np.rint(scaled)
@@ -100,6 +100,15 @@ def rounded_weights(values: Array, factors: Array) -> tuple[Array, Array]:
         pairs[:, :, columns, 0] = rounded[:, 0::2]
         pairs[:, : depth // 2, columns, 1] = rounded[:, 1::2]
     return pairs, steps
+
+
+def crossed_weights(pairs: Array) -> list[Array]:
+    """Returns the weights, partners and corrections of `crossed_matmul`, for one cell's pairs."""
+    runs = pairs.reshape(-1, 4, nn.RUN // 2, *pairs.shape[1:])
+    corrections = np.zeros(pairs.shape[1:], I32)
+    for block in runs:
+        corrections += np.multiply(block[2], block[3], dtype=I32).sum(0, I32)
+    return [runs[:, :3].swapaxes(1, 2), runs[:, 3], corrections.sum(1, I32)]
 
 
 def _chunks(values: Array) -> Iterator[slice]:

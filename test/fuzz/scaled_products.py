@@ -20,7 +20,6 @@ from rounding import Exact
 from sandbox import Failure
 
 RUNS = 3
-PASS = "int16-products{everywhere=true}"
 
 TOLERANCE = 2.5e-4
 """This is relative to the root of a row's squared products, and of their number."""
@@ -39,7 +38,9 @@ class ScaledTrial(GraphTrial):
         case, node, weights = make(choose, rng)
         build = random_build(choose, choose.one_of(("O1", "O2", "O3", "O3")), gpu)
         place = build.passes.index("layout") + 1 if "layout" in build.passes else 0
-        passes = (*build.passes[:place], "layout{lanes=1}", PASS, *build.passes[place:])
+        crossed = choose.one_of(("true", "false"))
+        step = f"int16-products{{everywhere=true crossed={crossed}}}"
+        passes = (*build.passes[:place], "layout{lanes=1}", step, *build.passes[place:])
         return ScaledTrial(case, (replace(build, kind="passes", passes=passes),), node, weights)
 
     def attempt(self, sandbox):
@@ -112,9 +113,8 @@ def _attended(q, k, v):
 
 
 def _dense(choose, rng):
-    depth = choose.one_of(
-        (choose.integer(1, 9), choose.integer(1, 200), choose.integer(3000, 7000))
-    )
+    depth = choose.integer(*choose.one_of(((1, 9), (1, 200), (3000, 7000))))
+    depth = -(-depth // 64) * 64 if choose.one_in(2) else depth
     weights = random_weights(choose, rng, (choose.integer(1, 80), depth)).T.copy()
     node = helper.make_node("MatMul", ["x", "w"], ["y"])
     declared, shapes = _shapes(choose, lambda: [choose.integer(1, 3), choose.integer(1, 30)])
@@ -125,8 +125,10 @@ def _dense(choose, rng):
 def _convolution(choose, rng):
     rank, channels = choose.one_of((1, 2, 2, 3)), choose.integer(1, 70)
     window, strides, dilations = ([choose.integer(1, n) for _ in range(rank)] for n in (3, 2, 2))
-    weights = random_weights(choose, rng, (choose.integer(1, 80), channels, *window))
     pads = [choose.integer(0, 2) for _ in range(2 * rank)]
+    if choose.one_in(4):
+        channels, window, strides, pads = 64, [1] * rank, [1] * rank, [0] * 2 * rank
+    weights = random_weights(choose, rng, (choose.integer(1, 80), channels, *window))
     settings = {"pads": pads, "strides": strides, "dilations": dilations, "group": 1}
     node = helper.make_node("Conv", ["x", "w"], ["y"], **settings)
 

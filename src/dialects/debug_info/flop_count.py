@@ -41,7 +41,9 @@ def flops_of(op: nn.TensorOp) -> Index:
     if isinstance(op, nn.BlockMatmulOp):
         return 2 * op.type.size * index.product(nn.type_of(op.input).shape[-2:])
     if isinstance(op, nn.ScaledMatmulOp):
-        return 2 * op.type.size * (nn.type_of(op.input).shape[-1] - 2)
+        return 4 * op.type.size * nn.type_of(op.weights).shape[-3]
+    if isinstance(op, nn.CrossedMatmulOp):
+        return 2 * op.type.size * (nn.type_of(op.input).shape[-1] - 4)
     if isinstance(op, nn.ScaledConvOp):
         return 2 * index.product(op.type.shape[:-1]) * nn.type_of(op.weights).size
     if isinstance(op, nn.ReshapeOp | nn.TransposeOp | nn.ConcatOp | nn.SizesOp | nn.ConstantOp):

@@ -68,7 +68,7 @@ class Scaling(Enum):
     """The second operand is scaled at run time too, as in attention."""
 
     @staticmethod
-    def of(op: nn.ScaledMatmulOp | nn.ScaledConvOp) -> Scaling:
+    def of(op: nn.ScaledProductOp) -> Scaling:
         if not isinstance(op.weights.owner, nn.ConstantOp):
             return Scaling.BOTH
         return Scaling.ALONE if op.input.has_one_use() else Scaling.SHARED
@@ -100,7 +100,7 @@ class Leeway:
         found = (op for op in optimized.walk() if isinstance(op, nn.WinogradOp))
         transforms = (op for op in found if op.type.dtype.kind == "f")  # Integers stay exact.
         strassen = any(step.name == "strassen" for step in passes)
-        scaled = (x for x in optimized.walk() if isinstance(x, nn.ScaledMatmulOp | nn.ScaledConvOp))
+        scaled = (x for x in optimized.walk() if isinstance(x, nn.ScaledProductOp))
         int16 = {node: Scaling.of(op) for op in scaled for node in provenance.sources(op)}
         return Leeway(frozenset(provenance.sources(*transforms)), strassen, foreign, int16=int16)
 

@@ -10,10 +10,11 @@ So one kernel makes both, and it can be tiled and fused like any other.
 
 from __future__ import annotations
 
+from abc import ABC
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def
+from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, prop_def
 
 from nnopt.dialects.dtypes import BY_NAME, F32, I32
 from nnopt.dialects.formula import (
@@ -28,8 +29,9 @@ from nnopt.dialects.formula import (
 )
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType
-from nnopt.dialects.nn.quantized import ROUNDER
+from nnopt.dialects.nn.quantized import ROUNDER, ROUNDER_BITS
 from nnopt.dialects.nn.windows import WindowOp
+from nnopt.dialects.parameters import Flag
 from nnopt.dialects.syntax import listed
 
 _I16, _U16 = BY_NAME["i16"], BY_NAME["ui16"]
@@ -47,6 +49,11 @@ any order, and the norm by half that. With the few other float operations, that 
 Rounding moves each element by at most 1/2, and so the norm by at most sqrt(n) / 2 = 64.
 """
 
+CROSSED_LIMIT = 2**14 - 1
+"""Two elements of this size still sum to an i16."""
+RUN = 16
+"""`crossed_matmul` takes a row in blocks of four runs, each of this many elements."""
+
 _INFINITE = 2.0**40
 """An infinity counts as this in the sum of squares, where every finite element is under 4."""
 
@@ -57,10 +64,14 @@ class ScaleRowsOp(TensorOp):
 
     A row with one infinity keeps only that element's sign, and its step is infinite. With several
     infinities or any NaN, the step is NaN.
+
+    A `crossed` row also suits `crossed_matmul`: no element exceeds `CROSSED_LIMIT`, and the row's
+    correction comes before its step.
     """
 
     name = "nn.scale_rows"
     input = operand_def(TensorType)
+    crossed = prop_def(Flag, default_value=Flag(False))
 
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
@@ -68,11 +79,12 @@ class ScaleRowsOp(TensorOp):
         length = x.shape[-1]
         fits = isinstance(length, int) and 1 <= length <= LONGEST_ROW
         require.that(fits, f"a row has from 1 to {LONGEST_ROW} elements, not {length}")
-        return TensorType.of(_I16, (*x.shape[:-1], length + length % 2 + 2))
+        require.that(not self.crossed.data or length % (4 * RUN) == 0, "it must be whole blocks")
+        return TensorType.of(_I16, (*x.shape[:-1], length + length % 2 + 2 + 2 * self.crossed.data))
 
     def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
         (x,) = operands
-        length, end = x.shape[-1], self.type.shape[-1] - 2
+        length, end = x.shape[-1], x.shape[-1] + x.shape[-1] % 2
         row, padded = padded_row(length, lambda j: x[(*at[:-1], j)])
 
         def over_row(function: str, term: Callable[[Scalar], Scalar]) -> Scalar:
@@ -89,20 +101,39 @@ class ScaleRowsOp(TensorOp):
 
         squares = over_row("add", lambda value: normalized(value) ** 2)
         unit = apply("sqrt", apply("max", squares, 2.0**-48)) * (1 / _UNROUNDED_NORM)
+        if self.crossed.data:  # The margin is for the roundings of `factor`.
+            unit = apply("max", normalized(_real(largest)) * (1 / (CROSSED_LIMIT - 1)), unit)
         # A subnormal step has few digits. So it is rounded up, and the row is divided by just that.
         step = _real(_bits(unit * up) + 1)
         is_finite = squares < _INFINITE
         factor = 1 / apply("select", is_finite, step * down, unit)
         special = apply("select", squares < 1.5 * _INFINITE**2, Literal(F32, np.inf), np.nan)
-        step_bits = _bits(apply("select", is_finite, step, special))
+        word = _bits(apply("select", is_finite, step, special))
 
-        result = _bits(apply("fma", normalized(padded(at[-1])), factor, ROUNDER))
-        half = apply("shr", step_bits, index_value(at[-1] % 2 * 16, I32))
-        return apply("select", index_value(at[-1] // end) > 0, half, result).cast(_I16)
+        def rounded(value: Scalar) -> Scalar:
+            return _bits(apply("fma", normalized(value), factor, ROUNDER)) - ROUNDER_BITS
+
+        def crossing(k: Shape) -> Scalar:
+            third, fourth = (rounded(row((4 * k[0] + run) * RUN + k[1])) for run in (2, 3))
+            return third * fourth
+
+        if self.crossed.data:
+            correction = reduce("add", ["block", "k"], (length // (4 * RUN), RUN), crossing)
+            word = apply("select", index_value(at[-1] % 4) < 2, correction, word)
+        half = apply("shr", word, index_value(at[-1] % 2 * 16, I32))
+        is_tail = index_value(at[-1] // end) > 0
+        return apply("select", is_tail, half, rounded(padded(at[-1]))).cast(_I16)
+
+
+class ScaledProductOp(TensorOp, ABC):
+    """Multiplies scaled rows by i16 weights, and gives floats."""
+
+    input = operand_def(TensorType)
+    weights = operand_def(TensorType)
 
 
 @irdl_op_definition
-class ScaledMatmulOp(TensorOp):
+class ScaledMatmulOp(ScaledProductOp):
     """Multiplies scaled rows by i16 weights, and then by the columns' steps and by the row's.
 
     The weights end in pairs along the sum, columns, and the two of a pair. The axes before those
@@ -135,13 +166,15 @@ class ScaledMatmulOp(TensorOp):
             return broadcast_indices(at[axes], shape, self.type.shape[axes])
 
         row, matrix = (*batch(x.shape[:-2]), at[-2]), batch(weights.shape[:-3])
-        step = steps.broadcast(at, self.type.shape)
-        total, last = _scaled_sum(lambda k: x[(*row, k)], weights, matrix, at[-1], step)
-        return apply("fma", total, last, bias[0][at[-1:]]) if bias else total * last
+        total = _integer_sum(lambda k: x[(*row, k)], weights, matrix, at[-1])
+        # With the row's step last, only the result itself can overflow or underflow.
+        total = total * steps.broadcast(at, self.type.shape)
+        step = _real(_word(lambda k: x[(*row, k)], x.shape[-1] - 2))
+        return apply("fma", total, step, bias[0][at[-1:]]) if bias else total * step
 
 
 @irdl_op_definition
-class ScaledConvOp(WindowOp):
+class ScaledConvOp(WindowOp, ScaledProductOp):
     """Convolves a channels-last image whose pixels are scaled rows.
 
     Each cell of the window is a `scaled_matmul` of its own, and these are added as floats. So a
@@ -170,11 +203,71 @@ class ScaledConvOp(WindowOp):
             def pixel(k: Index) -> Scalar:
                 return self.tap(x, at, k, offsets, 0)
 
-            total, last = _scaled_sum(pixel, weights, offsets, at[-1], steps[(*offsets, at[-1])])
-            return total * last
+            total = _integer_sum(pixel, weights, offsets, at[-1]) * steps[(*offsets, at[-1])]
+            return total * _real(_word(pixel, x.shape[-1] - 2))
 
         total = reduce("add", [f"k{name}" for name in self.space_names()], weights.shape[:-3], cell)
         return total + bias[0][at[-1:]] if bias else total
+
+
+@irdl_op_definition
+class CrossedMatmulOp(ScaledProductOp):
+    """A `scaled_matmul` with three quarters of the multiplications, by Winograd's inner product:
+
+        x0 * w0 + x1 * w1  =  (x0 + w1) * (w0 + x1) - x0 * x1 - w0 * w1
+
+    This is exact in integers, and the last two terms are summed once for each row and column, as
+    their corrections. It pays where additions have ports of their own, and most if half of the
+    products stay plain. So in each block, only the third run is crossed with the fourth.
+
+    The weights are blocks, pairs within a run, the first three runs, columns and 2. `partners` is
+    the fourth run.
+    """
+
+    name = "nn.crossed_matmul"
+    input = operand_def(TensorType)
+    weights = operand_def(TensorType)
+    partners = operand_def(TensorType)
+    corrections = operand_def(TensorType)
+    steps = operand_def(TensorType)
+    bias = opt_operand_def(TensorType)
+
+    def axis_names(self) -> list[str]:
+        return [*super().axis_names()[:-1], "n"]
+
+    def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
+        x, weights, partners, corrections, *floats = operands
+        require.that(len(x.shape) > 0 and len(corrections.shape) == 1, "it takes rows and columns")
+        blocks, (columns,) = (x.shape[-1] - 4) // (4 * RUN), corrections.shape
+        wanted = [
+            TensorType.of(_I16, (*x.shape[:-1], 4 * RUN * blocks + 4)),
+            TensorType.of(_I16, (blocks, RUN // 2, 3, columns, 2)),
+            TensorType.of(_I16, (blocks, RUN // 2, columns, 2)),
+            TensorType.of(I32, (columns,)),
+            *(TensorType.of(F32, (columns,)) for _ in floats),
+        ]
+        for given, expected in zip(operands, wanted, strict=True):
+            require.that(given == expected, f"expected {expected.data}, not {given.data}")
+        return TensorType.of(F32, (*x.shape[:-1], columns))
+
+    def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
+        x, weights, partners, corrections, steps, *bias = operands
+        *row, column = at
+
+        def term(k: Shape) -> Scalar:
+            block, pair, run, within = k
+            x0, x1 = (x[(*row, (4 * block + n) * RUN + 2 * pair + within)] for n in (run, 3))
+            w0, w1 = (
+                weights[block, pair, run, column, within],
+                partners[block, pair, column, within],
+            )
+            is_crossed = index_value(run // 2, _I16)
+            return (x0 + w1 * is_crossed).cast(I32) * (w0 + x1 * is_crossed).cast(I32)
+
+        total = reduce("add", ["block", "k", "run", "pair"], (*weights.shape[:3], 2), term)
+        correction, step = (_word(lambda k: x[(*row, k)], x.shape[-1] - n) for n in (4, 2))
+        total = (total - correction - corrections[(column,)]).cast(F32) * steps[(column,)]
+        return apply("fma", total, _real(step), bias[0][(column,)]) if bias else total * _real(step)
 
 
 def _check_operands(
@@ -184,27 +277,23 @@ def _check_operands(
     require.that({y.dtype for y in (steps, *bias)} == {F32}, "the steps and the bias must be f32")
     message = f"the weights {listed(weights.shape)} do not suit the rows of {listed(x.shape)}"
     require.that(len(weights.shape) >= 3 and weights.shape[-1] == 2, message)
-    require.that(x.shape[-1] == 2 * weights.shape[-3] + 2, message)
+    require.that(x.shape[-1] - 2 * weights.shape[-3] in (2, 4), message)
     require.that(all(y.shape == weights.shape[-2:-1] for y in bias), "each column needs one bias")
 
 
-def _scaled_sum(
-    row: Callable[[Index], Scalar], weights: Source, matrix: Shape, column: Index, step: Scalar
-) -> tuple[Scalar, Scalar]:
-    """Returns a sum times its column's step, and the row's step.
-
-    In this order of multiplying, only the result itself can overflow or underflow.
-    """
-    pairs = weights.shape[-3]
-
+def _integer_sum(
+    row: Callable[[Index], Scalar], weights: Source, matrix: Shape, column: Index
+) -> Scalar:
     def term(k: Shape) -> Scalar:
         pair, within = k
-        weight = weights[(*matrix, pair, column, within)]
-        return row(2 * pair + within).cast(I32) * weight.cast(I32)
+        return row(2 * pair + within).cast(I32) * weights[(*matrix, pair, column, within)].cast(I32)
 
-    total = reduce("add", ["k", "pair"], (pairs, 2), term)
-    low, high = row(2 * pairs).cast(_U16).cast(I32), row(2 * pairs + 1).cast(I32)
-    return total.cast(F32) * step, _real(apply("or", low, apply("shl", high, 16)))
+    return reduce("add", ["k", "pair"], (weights.shape[-3], 2), term).cast(F32)
+
+
+def _word(row: Callable[[Index], Scalar], start: Index) -> Scalar:
+    low, high = row(start).cast(_U16).cast(I32), row(start + 1).cast(I32)
+    return apply("or", low, apply("shl", high, 16))
 
 
 def _clamped(x: Scalar, low: float, high: float) -> Scalar:

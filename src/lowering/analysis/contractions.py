@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, loop
-from nnopt.dialects.dots import DOT_TYPES, SMALL_WEIGHT
+from nnopt.dialects.dots import DOT_TYPES, I16, SMALL_WEIGHT
 from nnopt.dialects.dtypes import I32, NAMES
 
 OperandLoads = tuple[loop.LoadOp, loop.LoadOp]
@@ -124,9 +124,50 @@ def bit_field(value: SSAValue) -> BitField | None:
     return BitField(load, shifted.args[1], mask.result) if isinstance(load, loop.LoadOp) else None
 
 
+@dataclass(frozen=True)
+class CrossedProduct:
+    """`(a + gate * partners[0]) * (b + gate * partners[1])` in i16, as in `nn.crossed_matmul`."""
+
+    loads: OperandLoads
+    partners: OperandLoads
+    gate: index.Index
+
+
+def crossed_product(reduction: loop.ReduceOp) -> CrossedProduct | None:
+    """The gate must be 0 or 1, and the same along the sum's last axis."""
+    found: list[tuple[loop.LoadOp, loop.LoadOp, index.Index]] = []
+    for operand in operands_of(reduction):
+        own, gated = _arguments(_unwidened(operand), "add") or (operand, operand)
+        partner, gate = _arguments(gated, "mul") or (operand, operand)
+        match own.owner, partner.owner, _uncast(gate).owner:
+            case loop.LoadOp() as x, loop.LoadOp() as y, loop.IndexOp() as position:
+                is_plain = all(z.parent_op() is reduction and not z.lookups for z in (x, y))
+                if is_plain and loop.dtype_of(own) == I16 and loop.dtype_of(operand) == I32:
+                    found.append((x, y, position.value.data))
+    if len(found) != 2 or found[0][2] != found[1][2]:
+        return None
+    (a, a_partner, gate_index), (b, b_partner, _) = found
+    extents = {axis.name: axis.extent for axis in reduction.axes.data[:-1]}
+    if not index.variables(gate_index) <= extents.keys():
+        return None
+    reach = index.bounds(gate_index, extents)
+    is_flag = reach.low >= 0 and reach.high <= 1
+    return CrossedProduct((a, b), (a_partner, b_partner), gate_index) if is_flag else None
+
+
+def _arguments(value: SSAValue, function: str) -> Sequence[SSAValue]:
+    op = value.owner
+    return op.args if isinstance(op, loop.ComputeOp) and op.function.data == function else ()
+
+
 def dot_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
     """Matches a contraction whose last axis a CPU's dot-product instruction can sum."""
     loads, axes = integer_loads(reduction) or field_loads(reduction), reduction.axes.data
+    if loads is None and (crossed := crossed_product(reduction)):
+        unrolled = {axis.name for axis in axes if axis.kind == loop.AxisKind.UNROLL}
+        in_pairs = (reads_words(x, axes[-1].name, 2) for x in (*crossed.loads, *crossed.partners))
+        fits = index.variables(crossed.gate) <= unrolled and axes[-1].extent == 2 and all(in_pairs)
+        return crossed.loads if fits else None
     if loads is None or not axes or (depth := axes[-1].extent) not in (1, 2, 4):
         return None
     assert isinstance(depth, int)

@@ -18,8 +18,10 @@ from nnopt.dialects.loop import AxisKind
 from nnopt.dialects.primitives import REDUCTIONS
 from nnopt.lowering.analysis.contractions import (
     BitField,
+    CrossedProduct,
     OperandLoads,
     bit_field,
+    crossed_product,
     dot_loads,
     fills_word,
     fused_product,
@@ -144,6 +146,7 @@ class BodyEmitter(TileEmitter):
 
         dot = op.axes.data[-1] if op.axes.data and op.axes.data[-1].is_dot and not own else None
         loads = dot_loads(op) if dot else None
+        crossed = crossed_product(op) if loads else None
 
         def step(state: State) -> State:
             state = list(state)
@@ -154,7 +157,7 @@ class BodyEmitter(TileEmitter):
                     self._interleave(value)
                 for number, point in enumerate(points):
                     if dot and loads:
-                        state[number] = self._add_dot(op, loads, state[number], point)
+                        state[number] = self._add_dot(op, loads, crossed, state[number], point)
                         continue
                     for part in range(self._tile[own.name].count if own else 1):
                         at = {**point, own.name: part} if own else point
@@ -187,7 +190,14 @@ class BodyEmitter(TileEmitter):
         mask = self.memory.mask(self._vector(point)) if masked else None
         return updated if mask is None else self.function.select(mask, updated, total)
 
-    def _add_dot(self, op: loop.ReduceOp, loads: OperandLoads, total: Value, point: Point) -> Value:
+    def _add_dot(
+        self,
+        op: loop.ReduceOp,
+        loads: OperandLoads,
+        crossed: CrossedProduct | None,
+        total: Value,
+        point: Point,
+    ) -> Value:
         axis = op.axes.data[-1]
         function, depth, lanes = self.function, index.static_size(axis.extent), lanes_of(total)
 
@@ -207,6 +217,9 @@ class BodyEmitter(TileEmitter):
         factors = tuple(NAMES[loop.dtype_of(load.result)] for load in loads)
         dot = DotFunction(factors, short_pairs=axis.kind == AxisKind.DOT16)
         operands = [total, *map(elements, loads)]
+        if crossed and self._resolve(crossed.gate, point) != 0:
+            for place, partner in enumerate(crossed.partners, start=1):
+                operands[place] = function.binary("add", operands[place], elements(partner))
         if field := bit_field(operands_of(op)[1]):
             operands[2] = self._field_of(operands[2], field, point)
         name = self.indices.linkage.dot(dot, [operand.type for operand in operands])

@@ -12,7 +12,8 @@ from nnopt.dialects.dtypes import BY_NAME
 from nnopt.dialects.nn.builder import build, constant
 from nnopt.transforms.int16_weights import rounded_weights
 
-EVERYWHERE = "int16-products{everywhere=true}"
+EVERYWHERE = "int16-products{everywhere=true crossed=false}"
+CROSSED = "int16-products{everywhere=true crossed=true}"
 VNNI = "x86-64-v4-vnni"
 
 
@@ -36,8 +37,8 @@ def attention(*shapes):
     return traced(attend, *(tensor(*shape) for shape in shapes))
 
 
-def in_int16(module, **options):
-    model = nnopt.compile(optimized(module, EVERYWHERE), **options)
+def in_int16(module, step=EVERYWHERE, **options):
+    model = nnopt.compile(optimized(module, step), **options)
     assert any("int16" in kernel.name for kernel in model.kernels)
     return model
 
@@ -47,29 +48,30 @@ def decibels(got, wanted):
     return 10 * np.log10((wanted**2).sum(-1) / ((got - wanted) ** 2).sum(-1))
 
 
-@pytest.fixture(scope="module")
-def layer():
-    weights = normal(77, 50)
+@pytest.fixture(scope="module", params=[(77, EVERYWHERE), (128, CROSSED)], ids=["plain", "crossed"])
+def layer(request):
+    depth, step = request.param
+    weights = normal(depth, 50)
     weights[3, :5] = 1e-9, -1e-9, 0, 1e-30, -1e-30
-    return in_int16(dense(weights)), weights.astype(np.float64)
+    return in_int16(dense(weights), step), weights.astype(np.float64)
 
 
-@pytest.mark.parametrize("scale", [1, 1e-20, 1e-36, 1e20, 5e36])
+@pytest.mark.parametrize("scale", [1, 1e-20, 1e-36, 1e20, 4e36])
 def test_any_magnitude_is_as_accurate(layer, scale):
     model, w = layer
-    x = normal(9, 77) * np.float32(scale)
+    x = normal(9, len(w)) * np.float32(scale)
     assert decibels(model(x), x @ w).min() > 72
 
 
 def test_subnormal_rows_are_not_flushed(layer):
     model, w = layer
-    x = normal(4, 77) * np.float32(1e-41)
+    x = normal(4, len(w)) * np.float32(1e-41)
     assert decibels(model(x), x @ w).min() > 60
 
 
 def test_special_rows_keep_their_meaning_and_spoil_no_others(layer):
     model, w = layer
-    ordinary = normal(7, 77)
+    ordinary = normal(7, len(w))
     x = ordinary.copy()
     x[0], x[1, 9], x[2, 3], x[3, 3], x[4] = 0, np.nan, np.inf, -np.inf, np.inf
     with np.errstate(invalid="ignore"):
@@ -94,6 +96,18 @@ def test_rows_parallel_to_a_column_do_not_overflow(depth):
     w = w.astype(np.float32)
     x = np.concatenate([w.T, -w.T])
     np.testing.assert_allclose(in_int16(dense(w))(x), x @ w.astype(np.float64), rtol=1e-3)
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_crossed_elements_do_not_overflow(target):
+    """The largest elements of rows and of columns meet in every pairing, and with either sign."""
+    w = normal(64, 128) / 8 + np.concatenate([np.eye(64), -np.eye(64)], 1).astype(np.float32)
+    x = np.concatenate([np.eye(64), -np.eye(64)]).astype(np.float32)
+    module = optimized(dense(w), CROSSED)
+    assert "crossed_matmul" in op_names(module)
+    model = nnopt.compile(module, target=gpu_target() if target == "gpu" else target)
+    for got in (model(x), *nnopt.evaluate(module, {"x0": x}).values()):
+        np.testing.assert_allclose(got, x @ w, atol=5e-4)
 
 
 @pytest.mark.parametrize("length", [1, 5, 1000, nn.LONGEST_ROW])

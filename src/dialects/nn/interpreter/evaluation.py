@@ -6,6 +6,7 @@ size 1 along every variable that it does not depend on.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +15,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import formula, index, nn
 from nnopt.dialects.debug_info import provenance
-from nnopt.dialects.dtypes import F64, I32, I64, Array, unsigned_like
+from nnopt.dialects.dtypes import F64, I32, I64, Array, DType, unsigned_like
 from nnopt.dialects.formula import Scalar
 from nnopt.dialects.index import Index, static_size
 from nnopt.dialects.index.evaluation import on_grid
@@ -195,21 +196,35 @@ class _Interpreter:
         """The node's value at every point of the binder's axes, even those that it ignores."""
         return np.broadcast_to(self.value(node), self.shape_over(node.variables | {*binder.axes}))
 
+    def summands(self, node: Scalar) -> Sequence[Scalar]:
+        """Takes a sum of integers apart unless it wraps, since its terms may have fewer axes."""
+        if not isinstance(node, formula.Apply) or node.function != "add" or node.dtype.kind != "i":
+            return [node]
+        largest = sum(int(abs(self.value(x).astype(I32)).max(initial=0)) for x in node.args)
+        return node.args if largest <= np.iinfo(node.dtype).max else [node]
+
+    def contract(self, node: formula.Reduce, operands: Sequence[Scalar], dtype: DType) -> Array:
+        labelled: list[object] = []
+        for operand in operands:
+            used = sorted(self.position[name] for name in operand.variables | {*node.axes})
+            spread = self.spread(operand, node).astype(dtype, copy=False)
+            labelled += [spread.reshape([spread.shape[axis] for axis in used]), used]
+        kept = node.variables & frozenset[str]().union(*(x.variables for x in operands))
+        axes = sorted(self.position[name] for name in kept)
+        total = np.einsum(*labelled, axes, optimize=True)  # type: ignore[call-overload]
+        return np.asarray(np.reshape(total, self.shape_over(kept)))
+
     def reduce(self, node: formula.Reduce) -> Array:
         body = node.body
         if node.function == "add" and isinstance(body, formula.Apply) and body.function == "mul":
             # Written out, the products of a convolution would not fit in memory.
-            labelled: list[object] = []
             terms = math.prod(self.extents[name] for name in node.axes)
-            small = _small_operands(body.args) if terms <= _EXACT_TERMS else None
-            for operand in small or body.args:
-                used = sorted(self.position[name] for name in operand.variables | {*node.axes})
-                spread = self.spread(operand, node).astype(F64 if small else node.dtype, copy=False)
-                labelled += [spread.reshape([spread.shape[axis] for axis in used]), used]
-            kept = sorted(self.position[name] for name in node.variables)
-            total = np.einsum(*labelled, kept, optimize=True)  # type: ignore[call-overload]
-            total = np.asarray(total).astype(I64).astype(I32) if small else np.asarray(total)
-            return np.asarray(total.reshape(self.shape_over(node.variables)))
+            if terms > _EXACT_TERMS or (small := _small_operands(body.args)) is None:
+                return self.contract(node, body.args, node.dtype)
+            pairs = itertools.product(*map(self.summands, small))
+            return np.asarray(sum(self.contract(node, x, F64).astype(I64) for x in pairs)).astype(
+                I32
+            )
         combine = PRIMITIVES[node.function].numpy
         assert isinstance(combine, np.ufunc)
         return np.asarray(

@@ -105,7 +105,7 @@ def _unpacking_matmul(op: nn.PackedMatmulOp, g: GraphWriter) -> str:
     return g.node("MatMul", g[op.input], g.node("Transpose", g.node("Flatten", weights, axis=1)))
 
 
-@exports(nn.ScaleRowsOp, nn.ScaledMatmulOp, nn.ScaledConvOp)
+@exports(nn.ScaleRowsOp, nn.ScaledProductOp)
 def scaled_product(op: nn.TensorOp, g: GraphWriter) -> str:
     raise UnsupportedError(
         "ONNX has no products of int16; export the model from before the pass 'int16-products'"

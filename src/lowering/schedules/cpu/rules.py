@@ -12,6 +12,7 @@ from nnopt.lowering.schedules.ample_hints import ample_hints
 from nnopt.lowering.schedules.cpu.attention import is_attention, schedule_attention
 from nnopt.lowering.schedules.cpu.block_products import schedule_block_product
 from nnopt.lowering.schedules.cpu.contraction import schedule_contraction
+from nnopt.lowering.schedules.cpu.crossed_products import schedule_crossed_product
 from nnopt.lowering.schedules.cpu.narrow_products import schedule_narrow_product
 from nnopt.lowering.schedules.cpu.pieces import join_pieces
 from nnopt.lowering.schedules.cpu.streaming import (
@@ -31,6 +32,7 @@ CPU_RULES: tuple[Rule, ...] = (
     schedule_attention,
     schedule_walks,
     schedule_ordered,
+    schedule_crossed_product,
     schedule_narrow_product,
     schedule_contraction,
     schedule_block_product,
