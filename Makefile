@@ -84,6 +84,7 @@ test-conformance: $(VENV)/has-test
 # Random graphs against an outside reference, then damaged files. ARGS="--seed 2" tries others.
 fuzz: $(VENV)/has-test $(VENV)/has-tensorflow
 	"$(BIN)/python" test/fuzz/run.py --graphs 10000 --quantized 1000 --images 500 --int16 500 $(ARGS)
+	"$(BIN)/python" test/fuzz/run.py --dynamic 1000 $(ARGS)
 	"$(BIN)/python" test/fuzz/run.py --mutations 5000 $(ARGS)
 	"$(BIN)/python" test/fuzz/run.py --tensorflow 1000 $(ARGS)
 

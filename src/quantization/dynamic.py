@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -50,7 +51,7 @@ class DynamicLayer(ABC):
     def build(self, op: nn.TensorOp, operands: Sequence[Tensor]) -> Tensor: ...
 
     def constants(self) -> list[Tensor]:
-        return [builder.add(nn.ConstantOp.holding(x))[0] for x in (self.codes, self.scales)]
+        return [_held(self.codes), _held(self.scales)]
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,26 @@ class BlockProduct(DynamicLayer):
         return packed_matmul(x, codes, scales, zero_point, bits, bias, rounds_input=True)
 
     def _rotated(self, x: Tensor) -> Tensor:
-        """The input takes the division by the matrix's order, so its sums cannot overflow."""
-        if (hadamard := self.format.hadamard) is None:
+        if (rotation := _input_rotation(self.format)) is None:
             return x
-        blocks, order = self.codes.shape[1], len(hadamard)
+        blocks, order = self.codes.shape[1], rotation.shape[0]
         x = pad_axis(x, x.rank - 1, 0, blocks * self.format.length - x.shape[-1])
         vectors = x.reshape([*x.shape[:-1], blocks, order, STRIDE])
-        return (constant(hadamard / order, name="hadamard") @ vectors).reshape(x.shape)
+        return (_held(rotation) @ vectors).reshape(x.shape)
+
+
+@cache
+def _input_rotation(format: BlockFormat) -> Blob | None:
+    """All layers hold the same blob, so that those with one input can share its rotation.
+
+    The input takes the division by the matrix's order, and so its sums cannot overflow.
+    """
+    hadamard = format.hadamard
+    return None if hadamard is None else Blob.of(hadamard / len(hadamard), "hadamard")
+
+
+def _held(blob: Blob) -> Tensor:
+    return builder.add(nn.ConstantOp.holding(blob))[0]
 
 
 @dataclass(frozen=True)

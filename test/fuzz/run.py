@@ -25,6 +25,7 @@ from pathlib import Path
 import mutations
 import search
 from differential import GraphTrial
+from dynamic_layers import DynamicTrial
 from hard_images import ImageTrial
 from quantized_graphs import QuantizedTrial
 from scaled_products import ScaledTrial
@@ -43,6 +44,7 @@ def parse_arguments():
     add("--graphs", type=int, default=0, help="how many random graphs to compare")
     add("--tensorflow", type=int, default=0, help="how many random TensorFlow graphs to compare")
     add("--quantized", type=int, default=0, help="how many quantized graphs, with no tolerance")
+    add("--dynamic", type=int, default=0, help="how many models quantized with no samples")
     add("--images", type=int, default=0, help="how many large convolutions of hard images")
     add("--int16", type=int, default=0, help="how many layers in int16, on hard inputs")
     add("--mutations", type=int, default=0, help="how many damaged files to try")
@@ -56,9 +58,10 @@ def parse_arguments():
     add("--replay", type=Path, nargs="+", default=[], metavar="FOLDER")
     options = parser.parse_args()
     counts = (options.graphs, options.quantized, options.tensorflow, options.mutations)
-    if not (any(counts) or options.images or options.int16 or options.replay):
+    if not (any(counts) or options.images or options.int16 or options.dynamic or options.replay):
         parser.error(
-            "give --graphs, --quantized, --images, --int16, --tensorflow, --mutations or --replay"
+            "give --graphs, --quantized, --dynamic, --images, --int16, --tensorflow, --mutations "
+            "or --replay"
         )
     return options
 
@@ -118,6 +121,9 @@ def main():
     if options.quantized:
         job = partial(graph_job, trial=QuantizedTrial)
         tasks["quantized"] = share_out(job, options.quantized, options)
+    if options.dynamic:
+        job = partial(graph_job, trial=DynamicTrial)
+        tasks["dynamic"] = share_out(job, options.dynamic, options)
     if options.images:
         tasks["images"] = share_out(partial(graph_job, trial=ImageTrial), options.images, options)
     if options.int16:

@@ -32,6 +32,15 @@ def test_convolutions_on_hard_images(tmp_path):
     assert "models with Winograd's kernels" in result.stdout
 
 
+@pytest.mark.parametrize(("target", "graphs"), [("cpu", 10), ("gpu", 2)])
+def test_layers_quantized_with_no_samples(tmp_path, target, graphs):
+    options = ["--dynamic", graphs, "--shrink", 5, "--out", tmp_path]
+    options += ["--gpu", gpu_target()] if target == "gpu" else []
+    result = run_python(FUZZ / "run.py", *options, timeout=600)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"dynamic: {graphs} passed" in result.stdout
+
+
 def test_layers_in_int16_on_hard_inputs(tmp_path):
     result = run_python(FUZZ / "run.py", "--int16", 10, "--shrink", 5, "--out", tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
