@@ -236,7 +236,7 @@ class CrossedMatmulOp(ScaledProductOp):
         return [*super().axis_names()[:-1], "n"]
 
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
-        x, weights, partners, corrections, *floats = operands
+        x, _, _, corrections, *floats = operands
         require.that(len(x.shape) > 0 and len(corrections.shape) == 1, "it takes rows and columns")
         blocks, (columns,) = (x.shape[-1] - 4) // (4 * RUN), corrections.shape
         wanted = [
