@@ -30,6 +30,7 @@ from nnopt.lowering.analysis.contractions import (
     reads_words,
     sole_contraction,
 )
+from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.schedules.cpu.blocking import block_rows
 from nnopt.lowering.schedules.cpu.microkernel import (
     Contraction,
@@ -234,7 +235,9 @@ def has_long_epilogue(plan: CpuPlan, match: Contraction, tile: RegisterTile, lan
         return False
     if not all(is_contiguous(op, lane) for op in epilogue if isinstance(op, loop.AccessOp)):
         return False
-    functions = (op.function.data for op in epilogue if isinstance(op, loop.ComputeOp))
+    axes_of = Dataflow(plan.kernel).axes_of
+    in_vectors = (op for op in epilogue if isinstance(op, loop.ComputeOp) and lane in axes_of(op))
+    functions = (op.function.data for op in in_vectors)
     length = sum(EXPANDED_LENGTH if name in TRANSCENDENTALS else 1 for name in functions)
     return length * tile.rows * tile.vectors >= LONG_EPILOGUE
 
