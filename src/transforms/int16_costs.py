@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from nnopt.dialects import dots, index, nn
 from nnopt.dialects.dots import I16
+from nnopt.dialects.index import Shape
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.machine import GpuMachine, Machine
 from nnopt.transforms.winograd import FETCH, product_cost, winograd_cost
@@ -18,10 +19,12 @@ Layer = nn.ConvOp | nn.MatmulOp
 
 ELEMENT = 12
 """This is the cost of scaling one element of the input."""
-ROW = 1500
+ROW = 2000
 """This is the cost of a row's two reductions across lanes, its square root and its division."""
 RESCALE = 4
 """This is the cost of making a float of one sum."""
+SCORE = 18
+"""This is the cost of making a float of one score of attention, and of scaling its weight."""
 START = 30_000
 """This is the cost of running one more kernel."""
 
@@ -58,16 +61,17 @@ class Int16Costs:
 
     def pays(self, x: Tensor, ops: Sequence[Layer], shared: bool = False) -> bool:
         """Tells whether layers gain from int16. With `shared`, another pays for scaling `x`."""
-        cost = 0 if shared else scaling_cost(x)
+        cost = 0 if shared else scaling_cost(x.shape)
         return self.everywhere or (self.speedup > 1 and sum(map(self._saving, ops)) > cost)
 
-    def pays_at_run_time(self, op: nn.MatmulOp) -> bool:
-        """Tells whether a product gains from int16 if it must scale both of its operands."""
-        a, b = Tensor(op.input), Tensor(op.weights)
-        saving = index.size_hint(op.type.size) * (
-            index.size_hint(a.shape[-1]) * (1 - 1 / self.speedup) - RESCALE
-        )
-        return self.everywhere or saving > scaling_cost(a) + 2 * scaling_cost(b)
+    def pays_for_attention(self, scores: nn.MatmulOp, mix: nn.MatmulOp) -> bool:
+        """Keys and values are rearranged as well as scaled, which costs about as much again."""
+        queries, keys, values = map(Tensor, (scores.input, scores.weights, mix.weights))
+        depth = index.size_hint(queries.shape[-1] + values.shape[-1])
+        saving = index.size_hint(scores.type.size) * (depth * (1 - 1 / self.speedup) - SCORE)
+        cost = scaling_cost(queries.shape) + 2 * scaling_cost(values.shape)
+        cost += 2 * scaling_cost((*keys.shape[:-2], keys.shape[-1], keys.shape[-2]))
+        return self.everywhere or saving > cost
 
     def _saving(self, op: Layer) -> float:
         columns, depth = (index.size_hint(x.shape[-1]) for x in (op.type, nn.type_of(op.input)))
@@ -82,6 +86,6 @@ class Int16Costs:
         return before - after - RESCALE * products / depth
 
 
-def scaling_cost(x: Tensor) -> float:
-    rows = index.size_hint(index.product(x.shape[:-1]))
-    return START + ROW * rows + ELEMENT * index.size_hint(x.size)
+def scaling_cost(shape: Shape) -> float:
+    rows = index.size_hint(index.product(shape[:-1]))
+    return START + rows * (ROW + ELEMENT * index.size_hint(shape[-1]))

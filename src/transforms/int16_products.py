@@ -26,7 +26,7 @@ from nnopt.machine import GpuMachine, Machine
 from nnopt.transforms.canonicalize import VIEW_REWRITES
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.insertion import building_before
-from nnopt.transforms.int16_attention import attention_rewrites
+from nnopt.transforms.int16_attention import attend_in_int16
 from nnopt.transforms.int16_costs import Int16Costs, Layer, int16_speedup
 from nnopt.transforms.int16_weights import (
     channel_energies,
@@ -74,7 +74,7 @@ class Int16ProductsPass(GraphPass):
             ops = [op for op in ops if costs.pays(x, [op], shared=True) and weights.suits(op)]
             if ops and costs.pays(x, ops):
                 _replace_layers(x, ops, weights.rounded(ops))
-        apply_rewrites(graph, attention_rewrites(costs), repeat=False)
+        attend_in_int16(graph, costs)
         apply_rewrites(graph, VIEW_REWRITES)
         graph.dce()
 

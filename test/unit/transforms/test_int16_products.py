@@ -196,6 +196,14 @@ def test_the_cost_model_takes_only_layers_that_gain():
     assert not int16_layers(convolution(normal(64, 1, 3, 3), 1, 28, 28, 64, groups=64))
 
 
+def test_only_long_attention_without_a_causal_mask_gains():
+    def products(length, mask_rows):
+        return int16_layers(attention(*[(2, length, 64)] * 3, (mask_rows, length)))
+
+    assert products(1024, 1) == ["scaled_matmul"] * 2
+    assert products(1024, 1024) == products(128, 1) == products("n", 1) == []
+
+
 def test_float16_weights_become_int16():
     half = normal(256, 256).astype(BY_NAME["f16"])
     module = traced(lambda x: x @ constant(half).cast(x.dtype), tensor(64, 256))
