@@ -37,6 +37,8 @@ from nnopt.lowering.llvm.types import f16, f32, i1, i32, i64, struct_type
 
 
 class ThreadEmitter(BodyEmitter):
+    clamps_tiles = False
+
     arithmetic: GpuArithmetic
 
     def __init__(

@@ -285,7 +285,7 @@ class BodyEmitter(TileEmitter):
         inner = next((n for n, count in unrolled.items() if fills_word(op, n, count)), None)
         if inner is None or not any(x.lanes for x in self._tile.values()):
             self._interleave(op.value)
-            for point in self._points(axes):
+            for point in self._stored_points(axes):
                 value = self.value(op.value, point)
                 self.memory.store(self._access(op, point), value)
             return
@@ -342,9 +342,14 @@ class BodyEmitter(TileEmitter):
     def _access(self, op: loop.AccessOp, point: Point) -> Access:
         buffer, lookups, axes, dtype, shape, positions, padded, fill = self._form(op)
         own = {name: point[name] for name in self._tile if name in axes}
+        inside = self._inside(own)
         base, data = self.value(buffer, point), (self.value(x, point) for x in lookups)
         at = [
-            next(data) if x is None else x if isinstance(x, int) else self._resolve(x, own)
+            next(data)
+            if x is None
+            else x
+            if isinstance(x, int)
+            else self._resolve(x, own, inside=inside)
             for x in positions
         ]
         return Access(base, dtype, shape, tuple(at), padded, fill, self._vector(own))

@@ -17,6 +17,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
@@ -48,10 +49,15 @@ class _TileAxis:
     count: int
     """This counts iterations or, for the vector axis, registers."""
     lanes: int | None = None
+    is_clamped: bool = False
+    """Whether all the points run, and those past the extent access the first one's memory."""
 
 
 class TileEmitter(ABC):
     """Opens loops and tiles, and keeps each value for the points of the tile where it is known."""
+
+    clamps_tiles: ClassVar[bool] = True
+    """Whether the subclass's accesses go by `_inside` and `_stored_points`."""
 
     def __init__(self, indices: Indices, dataflow: Dataflow) -> None:
         self.indices, self.function, self.dataflow = indices, indices.function, dataflow
@@ -99,6 +105,11 @@ class TileEmitter(ABC):
             return tile(extent, full)
         # The last tile is short. It gets code of its own, so that the others pay nothing for it.
         short = _remainder(extent, full)
+        if short is None and self.clamps_tiles and _can_clamp(op, axis):
+            member = _TileAxis(extent, full, is_clamped=True)
+            return self._unless_empty(
+                extent, state, lambda: self._join_tile(axis, member, state, inner)
+            )
         is_full = self.function.compare(
             "sge", self.indices.value(extent), self.function.integer(full)
         )
@@ -112,8 +123,8 @@ class TileEmitter(ABC):
         return self.function.branch(is_full, lambda: tile(full, full), last_tile)
 
     def _serial(self, axis: Axis, extent: Index, state: State, inner: Body) -> State:
-        if extent == 1:
-            return self._at(axis, 0, state, inner)
+        if extent != 0 and self.indices.at_most(extent, 1):
+            return self._unless_empty(extent, state, lambda: self._at(axis, 0, state, inner))
 
         def iteration(counter: Value, state: State) -> State:
             with self.indices.bound(axis.name, counter, extent):
@@ -122,6 +133,12 @@ class TileEmitter(ABC):
         start, stop = self.function.integer(0), self.indices.value(extent)
         runs_once = self.indices.at_most(1, extent)
         return self.function.loop(start, stop, state, iteration, runs_once)
+
+    def _unless_empty(self, extent: Index, state: State, body: Callable[[], State]) -> State:
+        if self.indices.at_most(1, extent):
+            return body()
+        runs = self.function.compare("sgt", self.indices.value(extent), self.function.integer(0))
+        return self.function.branch(runs, body, lambda: state)
 
     def _at(self, axis: Axis, value: int, state: State, inner: Body) -> State:
         with self.fixed(axis.name, value):
@@ -180,6 +197,20 @@ class TileEmitter(ABC):
         for values in itertools.product(*(range(self._tile[name].count) for name in names)):
             yield dict(zip(names, values, strict=True))
 
+    def _stored_points(self, axes: frozenset[str]) -> list[Point]:
+        """Points outside a short tile store to its first place, which is then written again."""
+        points = list(self._points(axes))
+        clamped = [name for name, x in self._tile.items() if x.is_clamped and name in axes]
+        return points + [x for x in points if clamped and not any(map(x.get, clamped))]
+
+    def _inside(self, point: Point) -> Index:
+        """This is 0 for a point outside a short tile that runs the full one's code, and else 1."""
+        flag: Index = 1
+        for name, value in point.items():
+            if value and (member := self._tile[name]).is_clamped:
+                flag *= index.minimum(1, index.maximum(member.extent - value, 0))
+        return flag
+
     def _interleave(self, value: SSAValue) -> None:
         """In a tile of a few vectors, emits each step of the arithmetic for all before the next.
 
@@ -212,16 +243,25 @@ class TileEmitter(ABC):
                 return Lanes(member.lanes, str(self.indices.lane_number(member.lanes)), active)
         return None
 
-    def _resolve(self, expression: Index, point: Point, lanes: bool = True) -> Index:
-        """The expression at one point of the tile, in terms of real loops and the lane number."""
+    def _resolve(
+        self, expression: Index, point: Point, lanes: bool = True, inside: Index = 1
+    ) -> Index:
+        """The expression at one point of the tile, in terms of real loops and the lane number.
+
+        A position in a buffer must be given the flag from `_inside`.
+        """
         values: list[tuple[str, Index]] = []
         for name in index.variables(expression):
             if name in self._fixed:
                 values.append((name, self._fixed[name]))
             elif name in point:
-                width = self._tile[name].lanes
-                lane = self.indices.lane_number(width) if width and lanes else 0
-                values.append((name, point[name] * (width or 1) + lane))
+                member = self._tile[name]
+                value: Index = point[name] * (member.lanes or 1)
+                if member.lanes and lanes:
+                    value += self.indices.lane_number(member.lanes)
+                elif member.is_clamped:
+                    value *= inside
+                values.append((name, value))
         return self.indices.substitute(expression, tuple(values))
 
 
@@ -229,6 +269,29 @@ def _is_only_unrolled(op: loop.LoopOp, axis: Axis) -> bool:
     """Whether unrolling this axis of a product of plain loads saves no more than a branch."""
     is_plain = isinstance(op, loop.ReduceOp) and fused_product(op) and operand_loads(op)
     return bool(is_plain) and axis.kind == AxisKind.UNROLL
+
+
+def _can_clamp(op: loop.LoopOp, axis: Axis) -> bool:
+    """Whether a short tile of a small transform may run the full tile's code.
+
+    Its points share most of their work, which they would all repeat if they ran one by one.
+    """
+    ops = list(op.body.block.ops)
+    chooses = (x for x in ops if isinstance(x, loop.ChooseOp))
+    if axis.kind != AxisKind.UNROLL or not isinstance(op, loop.ForOp):
+        return False
+    if not any(axis.name in index.variables(x.position.data) for x in chooses):
+        return False
+    accesses = [x for x in ops if isinstance(x, loop.AccessOp)]
+    stores = [x for x in accesses if isinstance(x, loop.StoreOp)]
+    if len(stores) != 1 or any(x.regions or isinstance(x, loop.CheckOp) for x in ops):
+        return False
+    # Neighbours in memory may be moved together, as a word or as a transposed square.
+    strides = [index.stride_along(x.offset, axis.name) for x in accesses]
+    is_read = any(x.buffer is stores[0].buffer and x is not stores[0] for x in accesses)
+    if is_read or index.stride_along(stores[0].offset, axis.name) == 0:
+        return False
+    return not (1 in strides or None in strides or any(x.lookups for x in accesses))
 
 
 def _remainder(extent: Index, full: int) -> int | None:
