@@ -17,6 +17,7 @@ from processes import run_python
 
 import nnopt
 from nnopt.artifacts.artifact import read_artifact
+from nnopt.lowering.schedules import choose
 from nnopt.targets import workers
 from nnopt.targets.cpu import host
 from nnopt.targets.workers import CodeQueue
@@ -75,6 +76,14 @@ def test_the_code_is_the_same_for_any_number_of_processes(tmp_path, monkeypatch)
         code.add(read_artifact(tmp_path / "m.nnx").program.objects)
     assert len(code) == 1
     assert children(os.getpid()) == []
+
+
+def test_the_first_kernel_is_submitted_before_the_last_is_scheduled(monkeypatch):
+    events, adopt, submit = [], choose.adopt, CodeQueue.submit
+    monkeypatch.setattr(choose, "adopt", lambda *args: events.append("scheduled") or adopt(*args))
+    monkeypatch.setattr(CodeQueue, "submit", lambda *args: events.append("sent") or submit(*args))
+    nnopt.compile(layers().model())
+    assert events[:4] == ["scheduled", "sent", "scheduled", "sent"]
 
 
 def test_a_worker_gives_the_bytes_that_this_process_would():

@@ -1,5 +1,7 @@
 """Winograd convolutions give the values of direct ones, also on inputs that are hard for them."""
 
+import itertools
+
 import numpy as np
 import pytest
 from ir_text import conv, normal, numpy_conv, op_names, optimized, relu, tensor, traced
@@ -52,6 +54,17 @@ def test_one_compilation_serves_every_image_size():
     assert any("winograd" in kernel.name for kernel in model.kernels)
     for shape in [(1, 40, 1, 1), (2, 40, 9, 14), (1, 40, 16, 3)]:
         assert_near(model(normal(*shape)), numpy_conv(normal(*shape), w, pad=1))
+
+
+@pytest.mark.parametrize("passes", [None, "layout,winograd,fuse,schedule"])
+def test_short_tiles_of_dynamic_size_read_and_write_only_their_own_pixels(passes):
+    w, image = normal(40, 40, 3, 3), tensor("n", 40, "h", "w")
+    module = traced(lambda x, r: conv(x, w, pad=1) + r, image, image)
+    model = nnopt.compile(module, passes=passes, threads=2)
+    assert any("winograd" in kernel.name for kernel in model.kernels)
+    for size in itertools.product((1, 6, 7, 8), (2, 5, 11, 12)):
+        x, r = normal(2, 40, *size), normal(2, 40, *size, seed=1)
+        assert_near(model(x, r), numpy_conv(x, w, pad=1) + r)
 
 
 def assert_within_own_field(got, x, w, pad=1):
