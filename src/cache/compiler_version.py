@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -25,7 +26,8 @@ _SOURCE = Path(nnopt.__file__).parent
 def compiler_version() -> str:
     digest = hashlib.sha256(repr(_package_versions()).encode())
     for name in _source_files():
-        text = (_SOURCE / name).read_bytes()
+        with open(f"{_SOURCE}/{name}", "rb", buffering=0) as file:  # A `Path` takes twice as long.
+            text = file.read()
         digest.update(f"{name} {len(text)} ".encode() + text)
     return digest.hexdigest()
 
@@ -45,11 +47,17 @@ def source_is_as_imported() -> bool:
 @cache
 def _source_files() -> list[str]:
     return sorted(
-        os.path.join(folder, name).removeprefix(f"{_SOURCE}/")
-        for folder, _, names in os.walk(_SOURCE)
+        f"{folder}/{name}".removeprefix(f"{_SOURCE}/")
+        for folder, names in _source_folders()
         for name in names
         if name.endswith((".py", ".ll")) and not name.startswith(".")
     )
+
+
+def _source_folders() -> Iterator[tuple[str, list[str]]]:
+    for folder, inner, names in os.walk(_SOURCE):
+        inner[:] = [name for name in inner if name != "__pycache__"]
+        yield folder, names
 
 
 def _package_versions() -> list[str | None]:

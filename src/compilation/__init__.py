@@ -17,7 +17,6 @@ from nnopt.artifacts.artifact import Artifact, read_artifact, read_build
 from nnopt.artifacts.processor import Processor
 from nnopt.artifacts.provenance import Provenance
 from nnopt.compilation.fallback import FallbackModel
-from nnopt.compilation.read_ahead import load_compiler
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.options import Options, choose_target
 from nnopt.runtime.callable import Model, Origin
@@ -89,7 +88,9 @@ def _compile(
     artifact = cache.artifact(dict(choose_sizes(outline.inputs))) if outline else None
 
     if outline is None or artifact is None:
-        load_compiler(source, options.fixed, cache.watch)
+        from nnopt.compilation.read_ahead import load_compiler
+
+        load_compiler(source, options, cache.watch)
         cache.hash_ahead()
         with importing_quickly():
             from nnopt.compilation.steps import Steps

@@ -62,7 +62,7 @@ def converts_onnx(operator: str, since: int = 1) -> Callable[[Function], Functio
     """Register a function that builds a node: inputs by position, and attributes by keyword."""
     from nnopt.importers.onnx.registry import converts, load_converters
 
-    load_converters(all_domains=True)  # Or a built-in one could later take this one's place.
+    load_converters()  # Or a built-in one could later take this one's place.
     return _registering(converts(operator, since=since))
 
 

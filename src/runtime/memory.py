@@ -14,12 +14,14 @@ import numpy.typing as npt
 
 from nnopt.abi import ALIGNMENT
 from nnopt.errors import InputError
+from nnopt.support.chunks import map_in_threads
 from nnopt.support.system import HAS_HUGE_PAGES, advise_huge_pages, trim_heap
 
 Bytes = npt.NDArray[np.uint8]
 
 HUGE_PAGE = 2 << 20
-_TRIM_INTERVAL = 16 << 20
+_RUN_BYTES = 16 << 20
+"""A thread copies about this many bytes of weights, and then gives their old memory back."""
 
 
 _DATA_POINTERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
@@ -68,15 +70,21 @@ class Weights:
     offsets: tuple[int, ...]
 
     @staticmethod
-    def place(arrays: list[npt.NDArray[Any]]) -> Weights:
+    def place(arrays: list[npt.NDArray[Any]], threads: int = 1) -> Weights:
         """Empties the list as it copies, so that the weights are never in memory twice."""
         *offsets, size = itertools.accumulate((round_up(x.nbytes) for x in arrays), initial=0)
-        block, trimmed_at = aligned_bytes(size), size
-        for offset in reversed(offsets):
-            _copy(arrays.pop(), block[offset:])
-            if trimmed_at - offset >= _TRIM_INTERVAL:
+        block, waiting = aligned_bytes(size), dict(enumerate(arrays))
+        arrays.clear()
+
+        def copy_run(positions: list[int]) -> None:
+            for position in positions:
+                if position in waiting:  # Work is tried again if no thread could be started.
+                    _copy(waiting.pop(position), block[offsets[position] :])
+            if size > _RUN_BYTES:
                 trim_heap()
-                trimmed_at = offset
+
+        runs = itertools.groupby(reversed(range(len(offsets))), lambda n: offsets[n] // _RUN_BYTES)
+        map_in_threads(copy_run, [list(positions) for _, positions in runs], threads)
         return Weights(block, tuple(offsets))
 
     @property

@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from nnopt.support.garbage_collection import collector_paused, skip_young_generations
@@ -53,10 +53,11 @@ def _make_method(make: Callable[..., Any], name: str, *text: Any, **scope: Any) 
     module = (scope.get("globals") or {}).get("__name__", "")
     if name == "__init__" or not module.startswith(_OUR_PACKAGES):
         return make(name, *text, **scope)
-    compiled = cache(partial(make, name, *text, **scope))
+    method = None
 
     def stand_in(self: object, *arguments: Any) -> Any:
-        method = compiled()
+        nonlocal method
+        method = method or make(name, *text, **scope)
         for kind in type(self).__mro__:
             if vars(kind).get(name) is stand_in:
                 method.__qualname__ = stand_in.__qualname__

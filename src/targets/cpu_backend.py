@@ -23,7 +23,7 @@ from nnopt.runtime.cpu.pool import pool_code
 from nnopt.runtime.memory import Weights
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.llvm_backend import CodeGenerator
-from nnopt.targets.workers import CodeQueue
+from nnopt.targets.workers import CodeQueue, compile_processes
 
 BYTES_PER_KERNEL = 8 << 10
 """A modest guess at a kernel's assembly, by which a worker starts before there is much to do."""
@@ -117,7 +117,7 @@ def kernel_compiler(
 @contextmanager
 def _placing_weights(module: ModuleOp) -> Iterator[Future[Weights]]:
     with ThreadPoolExecutor(1) as background:  # Copying releases the GIL.
-        yield background.submit(Weights.place, take_weights(module))
+        yield background.submit(Weights.place, take_weights(module), compile_processes())
 
 
 def _assembly(module: ModuleOp, is_bare: bool = False) -> str:

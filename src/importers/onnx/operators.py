@@ -14,7 +14,12 @@ from onnx.defs import OpSchema
 from nnopt.dialects.nn.builder import Tensor
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.causes import refuse, refuse_unsupported
-from nnopt.importers.onnx.registry import CONVERTERS, load_converters
+from nnopt.importers.onnx.registry import (
+    CONVERTERS,
+    FIRST_MODERN_OPSET,
+    load_converters,
+    load_standard_converter,
+)
 from nnopt.importers.onnx.structure import all_graphs, check_names, domain_of, name_of, subgraphs
 from nnopt.importers.onnx.values import TensorSequence, Value
 from nnopt.importers.registry import Converter
@@ -175,7 +180,10 @@ class OnnxOperators:
         schema = _schema(node.op_type, opsets[domain], domain) if domain in opsets else None
         if local is not None:
             return OperatorDefinition(local=local)
-        load_converters(all_domains=bool(domain) or schema is None)
+        if domain or schema is None or opsets[domain] < FIRST_MODERN_OPSET:
+            load_converters()
+        else:
+            load_standard_converter(node.op_type)
         if schema is None and not domain and onnx.defs.has(node.op_type):
             if node.op_type in _AHEAD_OF_THEIR_OPSET:
                 schema = _schema(node.op_type, _AHEAD_OF_THEIR_OPSET[node.op_type], domain)

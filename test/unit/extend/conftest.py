@@ -14,7 +14,7 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "plugin" / "swish.py"
 
 @pytest.fixture(autouse=True)
 def _no_plugins(monkeypatch):
-    load_converters(all_domains=True)
+    load_converters()
     monkeypatch.setattr(plugins, "_registry", plugins.Registry())
     monkeypatch.setattr(CONVERTERS, "versions", {k: {**v} for k, v in CONVERTERS.versions.items()})
     monkeypatch.setattr(sys, "path", [*sys.path])
