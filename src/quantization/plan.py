@@ -366,7 +366,8 @@ def _minor_tables(graph: nn.Graph) -> set[SSAValue]:
 
     Their rows have outliers, and their error reaches every token: it cost BERT 3 dB.
     """
-    sizes = {op.result: math.prod(op.value.data.shape) for op in graph.ops(nn.ConstantOp)}
+    constants = graph.ops(nn.ConstantOp)
+    sizes: dict[SSAValue, int] = {op.result: math.prod(op.value.data.shape) for op in constants}
     tables = dict.fromkeys(op.input for op in graph.ops(nn.GatherOp) if op.input in sizes)
     ordered, most = sorted(tables, key=sizes.__getitem__), MINOR_SHARE * sum(sizes.values())
     totals = itertools.accumulate(map(sizes.__getitem__, ordered))
