@@ -46,12 +46,12 @@ def block_rows(
     batch: list[str],
     panel: str,
     lane: str,
-    is_far: bool = False,
+    copies: bool = False,
     trims: bool = False,
 ) -> tuple[list[str], list[str], list[str]]:
     """Cut the rows into cache blocks, the tiles of a block, and the rows of a tile.
 
-    `is_far` says that the rows of a panel lie far apart, so that each block will copy it.
+    `copies` says that each block will copy a panel, whose rows lie far apart or need decoding.
     `trims` says that each tile must stay within a line, to skip the padding.
     """
     if not rows:
@@ -72,10 +72,10 @@ def block_rows(
 
     # A block of `a` is read once for each panel, so it should stay in L2 beside two panels.
     room = machine.l2_bytes // 2
-    if b_bytes <= machine.l2_bytes // 4 and plan.can_pack(match.b):
+    if b_bytes <= machine.l2_bytes // 4 and plan.can_pack(match.b) and not copies:
         # All of `b` stays in L2, so small blocks cost nothing and keep `a` in L1.
         room = machine.l1_bytes // 3
-    elif is_far:  # To read `a` from further out costs less than to copy the panels for few rows.
+    elif copies:  # To read `a` from further out costs less than to copy the panels for few rows.
         room = max(room, a_bytes * COPYING_TILES // tile_count)
     blocks = min(math.ceil(a_bytes / room), math.ceil(tile_count / MIN_TILES_PER_BLOCK))
     blocks = math.ceil(blocks * plan.preferences.block_scale)
@@ -83,7 +83,7 @@ def block_rows(
     if not plan.can_pack(match.b) and not is_contiguous(match.b, lane):
         # Each block transposes the panels anew, so there are no more blocks than the threads need.
         tasks = 1 if index.symbols(plan.extent(panel)) else machine.threads
-    elif is_far:
+    elif copies:
         tasks = machine.threads
     parts = math.ceil(tasks / (batches * panels))
     if index.symbols(plan.extent(tiles)):

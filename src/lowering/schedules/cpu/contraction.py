@@ -122,7 +122,7 @@ def schedule_contraction(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     height, stripe = plan.size(*rows), None
     trims = pays_to_trim(plan, match, rows, tile.rows)
     blocks, tiles, tile_rows = block_rows(
-        plan, match, rows, tile, batch, panel, lane, is_far, trims
+        plan, match, rows, tile, batch, panel, lane, is_far or decodes, trims
     )
     plan.reorder([*batch, *blocks, panel, *tiles, *tile_rows, lane])
     position, packs = plan.argument_of(match.b), plan.can_pack(match.b)
