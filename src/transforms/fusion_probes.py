@@ -16,6 +16,7 @@ from xdsl.ir import SSAValue
 
 from nnopt.dialects import formula, index, nn
 from nnopt.dialects.dots import DOT_TYPES, I16
+from nnopt.dialects.dtypes import F32, HALVES
 from nnopt.dialects.formula import Axes, Binder, Checked, Padding, Read, Scalar
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.narrow_weights import are_fixed, is_decoder
@@ -127,9 +128,18 @@ class ProbedKernel:
             return "its operands would be read at uneven steps"
         is_view = isinstance(first, _Probe) and first.read.plain_indices is not None
         work = sum(index.size_hint(index.product(loops.values())) for _, loops in formulas)
-        if not is_view and work > index.size_hint(op.type.size) and not is_decoder(op):
+        if not is_view and work > index.size_hint(op.type.size) and not self._widens(op, at):
             return "its elements would be computed more than once"
         return self._spoils_vectors(op, at, reads[0], work) if is_view else None
+
+    def _widens(self, op: nn.TensorOp, at: Shape) -> bool:
+        """Tell whether an op only widens narrow weights, or a product's columns of 16-bit floats.
+
+        Doing that again in registers costs less than a wide copy, as of a whole KV cache.
+        """
+        is_half = isinstance(op, nn.CastOp) and nn.type_of(op.input).dtype in HALVES
+        in_columns = self.has_reduction and self._column in index.variables(*at)
+        return is_decoder(op) or (is_half and op.type.dtype == F32 and in_columns)
 
     def _shares_rows(self, op: nn.TensorOp, at: Shape, formulas: _Formulas) -> bool:
         """Tell whether a normalization can run on each row just before the kernel keeps it."""

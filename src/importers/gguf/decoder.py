@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,6 @@ from nnopt.dialects.nn.builder import (
     size_value,
     where,
 )
-from nnopt.dialects.nn.decompositions.attention import attend, rotate_pairs
 from nnopt.dialects.nn.state import declare_states
 from nnopt.errors import Error, ModelError, UnsupportedError
 from nnopt.importers.context import ImportContext
@@ -96,7 +95,7 @@ class _Decoder:
         shape = self._vocabulary, self._sizes.width
         table = self._weights.matrix(_EMBEDDINGS, *shape)
         x = self._node("token_embd", "Embedding", lambda x: table.rows(x.squeeze([0])), ids)
-        turns = self._node("rope", "RotaryAngles", self._cosines_and_sines)
+        turns = self._turns()
         for layer in range(self._sizes.layers):
             x = self._layer(layer, x, turns)
         head = (
@@ -107,7 +106,7 @@ class _Decoder:
         logits = self._project("output", head, self._norm("output_norm", x), self._vocabulary)
         return self._node("logits", "Reshape", lambda x: x.unsqueeze([0]), logits)
 
-    def _layer(self, number: int, x: Tensor, turns: Tensor) -> Tensor:
+    def _layer(self, number: int, x: Tensor, turns: Sequence[Tensor]) -> Tensor:
         block, sizes = f"blk.{number}", self._sizes
         normed = self._norm(f"{block}.attn_norm", x)
         keys = self._heads(number, "k", normed, sizes.kv_heads, turns)
@@ -117,7 +116,10 @@ class _Decoder:
         if number == sizes.layers - 1:  # From here on, only the last position reaches an output.
             x = self._node(f"{block}.last_input", "Slice", _last_row, x)
             normed = self._node(f"{block}.last_norm", "Slice", _last_row, normed)
-            turns = self._node(f"{block}.last_rope", "Slice", _last_row, turns)
+            turns = [
+                self._node(f"{block}.last_{n}", "Slice", _last_row, y)
+                for n, y in zip(("cos", "sin"), turns, strict=True)
+            ]
         queries = self._heads(number, "q", normed, sizes.heads, turns)
         mixed = self._node(f"{block}.attn", "Attention", _causal_attention, queries, keys, values)
         update = self._linear(f"{block}.attn_output", mixed, sizes.width)
@@ -130,21 +132,21 @@ class _Decoder:
         update = self._linear(f"{block}.ffn_down", hidden, sizes.width)
         return self._node(f"{block}.ffn_residual", "Add", Tensor.__add__, x, update)
 
-    def _heads(self, number: int, role: str, x: Tensor, heads: int, turns: Tensor) -> Tensor:
+    def _heads(
+        self, number: int, role: str, x: Tensor, heads: int, turns: Sequence[Tensor]
+    ) -> Tensor:
         """Give the queries or keys as [position, head, feature], with their rotary embedding."""
         name, size, kind = f"blk.{number}.attn_{role}", self._sizes.key_size, self._architecture
-        # Reordering queries and keys alike keeps their products, and rotations then read whole
-        # vectors: a pair's features are half a head apart.
-        order = np.arange(heads * size).reshape(heads, -1, 2).swapaxes(1, 2).ravel()
-        x = self._linear(name, x, heads * size, order if kind.interleaves_pairs else None)
+        order = _mirrored_order(heads, size, kind.interleaves_pairs)
+        x = self._linear(name, x, heads * size, order)
         x = self._node(
             f"{name}_heads", "Reshape", lambda x: x.reshape([x.shape[0], heads, size]), x
         )
         if kind.normalizes_heads:
-            x = self._norm(f"{name}_norm", x)
+            x = self._norm(f"{name}_norm", x, order[:size])
         if kind.unrotated_every and (number + 1) % kind.unrotated_every == 0:
             return x
-        return self._node(f"{name}_rope", "RotaryEmbedding", _rotate, x, turns)
+        return self._node(f"{name}_rope", "RotaryEmbedding", _rotate, x, *turns)
 
     def _append(self, number: int, role: str, new: Tensor, size: int) -> Tensor:
         """Add the new positions' keys or values to a layer's cache, and give all of it."""
@@ -159,15 +161,24 @@ class _Decoder:
         self._presents[state] = self._node(f"blk.{number}.{role}_cache", "Concat", append, new)
         return self._presents[state]
 
-    def _cosines_and_sines(self) -> Tensor:
-        """Give [position, 2, pair] for the new tokens."""
-        positions = (iota(_LENGTH) + size_value(_PAST)).cast(F32).along(0, 3)
-        angles = positions * constant(self._rotary.frequencies, name="rope.frequencies")
-        both = concat([build(nn.CosOp, angles), build(nn.SinOp, angles)], axis=1)
-        return both if self._rotary.magnitude == 1 else both * self._rotary.magnitude
+    def _turns(self) -> tuple[Tensor, Tensor]:
+        """Give each feature's cosine and signed sine for the new positions, to broadcast on heads."""
+        frequencies, magnitude = self._rotary.frequencies, self._rotary.magnitude
+        signed = constant(
+            np.concatenate([-frequencies, frequencies[::-1]]), name="rope.frequencies"
+        )
 
-    def _norm(self, name: str, x: Tensor) -> Tensor:
-        scale = self._vector(f"{name}.weight", index.static_size(x.shape[-1]))
+        def angles() -> Tensor:
+            return (iota(_LENGTH) + size_value(_PAST)).cast(F32).along(0, 3) * signed
+
+        x = self._node("rope.angles", "Mul", angles)
+        return (
+            self._node("rope.cos", "Cos", lambda x: build(nn.CosOp, x) * magnitude, x),
+            self._node("rope.sin", "Sin", lambda x: build(nn.SinOp, x) * magnitude, x),
+        )
+
+    def _norm(self, name: str, x: Tensor, order: Array | None = None) -> Tensor:
+        scale = self._vector(f"{name}.weight", index.static_size(x.shape[-1]), order)
         return self._node(
             name, "RMSNorm", lambda x: build(nn.RmsNormOp, x, epsilon=self._epsilon) * scale, x
         )
@@ -194,9 +205,21 @@ def _last_row(x: Tensor) -> Tensor:
     return x.narrow(0, x.shape[0] - 1, 1)
 
 
-def _rotate(x: Tensor, turns: Tensor) -> Tensor:
-    cos, sin = turns.split(2, axis=1)
-    return rotate_pairs(x, cos, sin, interleaved=False)
+def _mirrored_order(heads: int, size: int, interleaved: bool) -> Array:
+    """Order each head's features so that the two of a pair mirror each other.
+
+    Reordering queries and keys alike keeps their products. A rotation then needs no reshape, so it
+    fuses with the ops around it.
+    """
+    features = np.arange(heads * size).reshape(heads, size)
+    first, second = (
+        (features[:, ::2], features[:, 1::2]) if interleaved else np.split(features, 2, 1)
+    )
+    return np.concatenate([first, second[:, ::-1]], 1).ravel()
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return x * cos + x.flip(-1) * sin
 
 
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -206,18 +229,14 @@ def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def _causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """The queries belong to the last positions of the cache, and each sees the keys up to its own.
 
-    The heads that share a head of keys are neighbouring rows of one product.
+    Keys and values broadcast over the heads of their group, which thus share one product.
     """
     (count, heads, size), (_, kv_heads, total, _) = queries.shape, keys.shape
-    group = heads // kv_heads
-    rows = queries.reshape([count, kv_heads, group, size]).move_axis(0, 1)
-    rows = rows.reshape([1, kv_heads, count * group, size])
-    bias = None
+    queries = queries.reshape([count, kv_heads, heads // kv_heads, size]).move_axis(0, 2)
+    keys, values = (x.cast(F32).move_axis(0, 1) for x in (keys, values))
+    scores = (queries @ keys.move_axis(-1, -2)) * index.static_size(size) ** -0.5
     if count != 1:
         positions = (iota(count) + size_value(total - count)).along(0, 2)
-        positions = positions.broadcast([count, group]).reshape([count * group, 1])
-        bias = where(iota(total) <= positions, constant(0, F32), -math.inf)
-    scale = 1 / math.sqrt(index.static_size(size))
-    mixed = attend(rows, keys.cast(F32), values.cast(F32), bias, scale=scale, may_hide_all=False)
-    by_head = mixed.output.reshape([kv_heads, count, group * values.shape[-1]])
-    return by_head.move_axis(0, 1).reshape([count, heads * values.shape[-1]])
+        scores = where(iota(total) <= positions, scores, -math.inf)
+    mixed = build(nn.SoftmaxOp, scores, axis=3) @ values
+    return mixed.move_axis(2, 0).reshape([count, heads * values.shape[-1]])
