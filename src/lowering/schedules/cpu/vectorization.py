@@ -22,7 +22,7 @@ from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives import rfactor
 from nnopt.lowering.schedules.primitives.editing import inner_loops
 from nnopt.lowering.schedules.primitives.peeling import peel
-from nnopt.lowering.schedules.primitives.privatization import privatize
+from nnopt.lowering.schedules.primitives.privatization import jam, privatize
 from nnopt.lowering.schedules.primitives.row_prefetch import prefetch_rows
 
 OUT_OF_ORDER = 1.3
@@ -33,13 +33,16 @@ SLICE = 1 << 15
 
 FEW_RESULTS = 4
 
+JAMMED_ROWS, JAMMED_LENGTH = 4, 1024
+"""So many rows of up to this length are scaled side by side, and still fit in L1."""
+
 LONG_ROW = 512
 """On a shorter row, the processor's own prefetching is far enough ahead."""
 
 
 def vectorize_cheapest(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     nest = _sliced(plan, nest)
-    _peel_padding(plan, nest)
+    scales_rows = _peel_padding(plan, nest)
     model, innermost = CostModel(plan, nest), _innermost_axes(plan, nest)
     cycles: dict[VectorAxis | None, float] = {}
     for vector in _axes_of_results(plan, nest):
@@ -50,7 +53,8 @@ def vectorize_cheapest(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     if best := min(cycles, key=cycles.__getitem__):
         _vectorize_outer(plan, nest, best)
     else:
-        _vectorize_inner(plan, nest, innermost)
+        jams = scales_rows and _waits_for_reductions(plan, nest, innermost)
+        _vectorize_inner(plan, nest, innermost, jams)
     return True
 
 
@@ -77,8 +81,9 @@ def _sliced(plan: CpuPlan, nest: loop.LoopOp) -> loop.LoopOp:
     return plan.state.loop_of(slices)
 
 
-def _peel_padding(plan: CpuPlan, nest: loop.LoopOp) -> None:
+def _peel_padding(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     """Where a loop runs past the end of a kept row, only its last few iterations need masks."""
+    before = len(plan.steps)
     for load in accesses(nest):
         owner = load.parent_op()
         if not load.is_padded or not isinstance(load.buffer.owner, loop.AllocOp):
@@ -87,6 +92,21 @@ def _peel_padding(plan: CpuPlan, nest: loop.LoopOp) -> None:
             length, *others = loop.buffer_type(load.buffer).shape
             if isinstance(length, int) and not others:
                 plan.step(peel.__name__, *owner.names, length, plan.unused("tail"))
+    return len(plan.steps) > before
+
+
+def _waits_for_reductions(
+    plan: CpuPlan, nest: loop.LoopOp, innermost: dict[loop.LoopOp, VectorAxis]
+) -> bool:
+    """On a short row with little arithmetic, each pass mostly waits for the one before."""
+    if not isinstance(nest, loop.ForOp) or plan.kernel.is_tiled or plan.machine.lanes(I32) == 1:
+        return False
+    functions = {op.function.data for op in nest.walk() if isinstance(op, loop.ComputeOp)}
+    is_short = all(plan.size(*op.names) <= JAMMED_LENGTH for op in innermost)
+    is_flat = all(op.parent_op() is nest for op in innermost)
+    has_rows = plan.size(nest.names[-1]) >= 2 * JAMMED_ROWS
+    is_ragged = index.variables(*map(plan.extent, nest.names))
+    return is_short and is_flat and has_rows and not is_ragged and not functions & TRANSCENDENTALS
 
 
 def _axes_of_results(plan: CpuPlan, nest: loop.LoopOp) -> list[VectorAxis]:
@@ -153,16 +173,18 @@ def _vectorize_outer(plan: CpuPlan, nest: loop.LoopOp, vector: VectorAxis) -> No
 
 
 def _vectorize_inner(
-    plan: CpuPlan, nest: loop.LoopOp, innermost: dict[loop.LoopOp, VectorAxis]
+    plan: CpuPlan, nest: loop.LoopOp, innermost: dict[loop.LoopOp, VectorAxis], jams: bool
 ) -> None:
     for op, vector in innermost.items():
         waits = len(innermost) > 1 and _computes_long_row(plan, op, vector)
         column, lanes = plan.merge(vector.names, "flat"), vector.lanes
-        length = _strip(plan, column, plan.preferences.vectors, lanes)
+        length = _strip(plan, column, 1 if jams else plan.preferences.vectors, lanes)
         _, lane = plan.split(column, length, "strip", "lane")
         plan.step("vectorize", lane, lanes)
         if waits:
             plan.step(prefetch_rows.__name__, lane)
+    if jams:
+        plan.step(jam.__name__, plan.tile(nest.names[-1], JAMMED_ROWS, "tiles", "row")[1])
     if isinstance(nest, loop.ForOp):
         share_out(plan, nest, [x.name for x in nest.axes.data if not x.in_registers])
 

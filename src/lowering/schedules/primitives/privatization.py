@@ -1,4 +1,4 @@
-"""The primitive that gives each iteration of an axis its own scratch, so that they can be lanes."""
+"""The primitives that give each iteration of an axis its own scratch, to run them together."""
 
 from __future__ import annotations
 
@@ -12,6 +12,17 @@ from nnopt.lowering.schedules.primitives.core import ScheduleState, cut_after, p
 @primitive
 def privatize(state: ScheduleState, axis: str) -> None:
     """Move the scratch of a loop out of its last axis, and add that axis to the scratch's own."""
+    _add_to_scratch(state, axis, is_last=True)
+
+
+@primitive
+def jam(state: ScheduleState, axis: str) -> None:
+    """Unroll the last axis of a loop into the loops inside it, each copy with its own scratch."""
+    _add_to_scratch(state, axis, is_last=False)
+    state.step("unroll", axis)
+
+
+def _add_to_scratch(state: ScheduleState, axis: str, is_last: bool) -> None:
     nest, extent = editing.for_of(state, axis), state.axis(axis).extent
     require(nest.names[1:][-1:] == [axis], f"{axis} must be the last of several axes")
     allocations = [op for op in nest.walk() if isinstance(op, loop.AllocOp)]
@@ -21,10 +32,10 @@ def privatize(state: ScheduleState, axis: str) -> None:
     require(index.at_most(extent, longest, state.kernel.extents), "the first tile must be longest")
     place = cut_after(nest, nest.names[-2])
     for old, shape in zip(allocations, shapes, strict=True):
-        new = loop.AllocOp.of(
-            loop.BufferType.of(loop.buffer_type(old.result).dtype, [*shape, longest])
-        )
+        dtype, at = loop.buffer_type(old.result).dtype, len(shape) * is_last
+        new = loop.AllocOp.of(loop.BufferType.of(dtype, [*shape[:at], longest, *shape[at:]]))
         Rewriter.insert_op(new, place)
         for access in editing.accesses_to(old.result):
-            editing.reindex(access, new.result, [*access.at.data, index.variable(axis)])
+            positions = [*access.at.data[:at], index.variable(axis), *access.at.data[at:]]
+            editing.reindex(access, new.result, positions)
         Rewriter.erase_op(old)

@@ -19,5 +19,6 @@ func.func @main(%x: !nn.tensor<f32[1, @w, 33]>, %w: !nn.tensor<i16[17, 8, 2]>, %
 // The row's own elements need no mask and no selection.
 // LOOP-LABEL: loop.kernel @scale_rows(
 // LOOP: peel(i2, 33, tail)
+// LOOP-SAME: jam(row)
 // LOOP-NOT: else 0
 // LOOP-LABEL: loop.kernel @matmul_int16(
