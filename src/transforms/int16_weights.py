@@ -95,8 +95,9 @@ def rounded_weights(values: Array, factors: Array, limit: int = nn.ROW_NORM) -> 
         exact = np.maximum(units, 1 / (limit - 1)) * peaks
         steps[:, columns] = np.nextafter(exact.astype(F32), F32.type(np.inf))
         scaled *= (peaks.astype(F64) / steps[:, columns]).astype(F32)[:, None]
-        rounded = np.rint(scaled)
-        np.sign(scaled, out=rounded, where=rounded == 0)
+        rounded = np.rint(scaled).astype(I16)
+        vanished = np.flatnonzero(rounded == 0)
+        rounded.flat[vanished] = np.sign(scaled.flat[vanished])
         pairs[:, :, columns, 0] = rounded[:, 0::2]
         pairs[:, : depth // 2, columns, 1] = rounded[:, 1::2]
     return pairs, steps
