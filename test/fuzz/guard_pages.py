@@ -69,7 +69,7 @@ class Guards:
     def installed(self):
         """The runtime takes its memory from here. Models must be compiled and run inside."""
 
-        def place_weights(weights):
+        def place_weights(weights, threads=1):
             copies = [self.read_only_copy(array) for array in weights]
             addresses = [copy.ctypes.data for copy in copies]
             return SimpleNamespace(block=np.empty(0), addresses=addresses, copies=copies)
