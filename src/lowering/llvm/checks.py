@@ -23,14 +23,13 @@ def checked_position(
     in_use = memory.any_active if lanes_of(given) is None else memory.mask
     if mask := in_use(lanes):
         given = function.select(mask, given, zero)
-    position, outside = from_start(function, given, extent)
-    faulty = outside
-    if lanes_of(given) is not None:
-        faulty = function.intrinsic(
-            "vector.reduce.or", [outside], outside.type.element, outside.type
-        )
 
-    def record() -> State:
+    def any_lane(flags: Value) -> Value:
+        if lanes_of(flags) is None:
+            return flags
+        return function.intrinsic("vector.reduce.or", [flags], flags.type.element, flags.type)
+
+    def record(outside: Value) -> State:
         bad = given
         if lanes_of(bad) is not None:
             bad = function.select(outside, bad, function.constant(-(2**63), i64))
@@ -40,8 +39,14 @@ def checked_position(
         function.store_word(function.constant(1, i64), context, Context.FAULT)
         return []
 
-    function.branch(faulty, record, list)
-    return function.select(outside, zero, position)
+    def mend() -> State:
+        position, outside = from_start(function, given, extent)
+        function.branch(any_lane(outside), lambda: record(outside), list)
+        return [function.select(outside, zero, position)]
+
+    # Nearly all positions are fine as they are, and their accesses then wait for no arithmetic.
+    is_unusual = any_lane(function.compare("uge", given, extent))
+    return function.branch(is_unusual, mend, lambda: [given])[0]
 
 
 def from_start(function: IrBuilder, given: Value, extent: Value) -> tuple[Value, Value]:
