@@ -27,6 +27,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from nnopt.costs.formulas import DEFAULT_LANES, vector_lanes
 from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info.flop_count import edge_key
 from nnopt.dialects.debug_info.history import amend_history
@@ -37,7 +38,6 @@ from nnopt.errors import UsageError
 from nnopt.machine import GpuMachine, Machine
 from nnopt.support.memo import Memo
 from nnopt.transforms.fusion_probes import MOVES_VECTORS, ProbedKernel, is_constant
-from nnopt.transforms.kernel_cost import DEFAULT_LANES, vector_lanes
 
 MAX_GROUP = 32
 """Longer chains are cut. That costs one trip through memory, and bounds the size of a kernel."""

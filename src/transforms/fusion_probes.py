@@ -11,25 +11,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeGuard
 
 from xdsl.ir import SSAValue
 
+from nnopt.costs.formulas import DEFAULT_LANES, Access, kernel_cycles, trip_cycles
 from nnopt.dialects import formula, index, nn
 from nnopt.dialects.dots import DOT_TYPES, I16
 from nnopt.dialects.dtypes import F32, HALVES
 from nnopt.dialects.formula import Axes, Binder, Checked, Padding, Read, Scalar
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.narrow_weights import are_fixed, is_decoder
-from nnopt.transforms.kernel_cost import Access, kernel_cycles
-
-MANY_READS = 256
-"""A kernel that reads each element fewer times than this takes its operand in any layout."""
-
-WORD_READS = 16
-"""This is the limit for small integers, of which one instruction could sum up to four."""
-
-LARGE = 1 << 14
-"""A tensor of this many elements pays for a kernel of its own."""
 
 MOVES_VECTORS = "its vectors run along an axis that the ops after it move"
 
@@ -78,23 +70,40 @@ class ProbedKernel:
             return obstacle
         joined = self._with(op, formulas, numbers)
         reduces = joined.has_reduction and not self.has_reduction
-        if not self._may_spoil_vectors(op, places[0][0], reduces):
+        if not self._may_spoil_vectors(op, places[0][0], formulas, reduces):
             return joined
-        if joined.cycles <= self.cycles + ProbedKernel.of(op, numbers, self.lanes).cycles:
+        # Neighbouring threads of a GPU want neighbouring elements, as the lanes of a vector do.
+        lanes = self.lanes if self.lanes > 1 else DEFAULT_LANES
+        alone = ProbedKernel.of(op, numbers, lanes).cycles
+        trip = 0 if reduces else trip_cycles(index.size_hint(op.type.size), lanes)
+        if joined._cycles(lanes) <= self._cycles(lanes) + alone + trip:
             return joined
-        return MOVES_VECTORS if reduces else "its operand is read sooner once it is transposed"
+        return MOVES_VECTORS if reduces else "its operand is read sooner once it is rearranged"
 
-    def _may_spoil_vectors(self, op: nn.TensorOp, at: Shape, reduces: bool) -> bool:
-        """Tell whether a transpose of the last axis would share its kernel with a reduction."""
-        if self.lanes == 1 or len(self.loops) > 1 or not at:
+    def _cycles(self, lanes: int) -> float:
+        return (self if lanes == self.lanes else replace(self, lanes=lanes)).cycles
+
+    def _may_spoil_vectors(
+        self, op: nn.TensorOp, at: Shape, formulas: _Formulas, reduces: bool
+    ) -> bool:
+        """Tell whether joining changes the order of the elements, in a kernel that may care."""
+        if len(self.loops) > 1 or not at:
             return False
+        seen, first = index.linearize(at, op.type.shape), formulas[0][0]
         if reduces:
-            return index.stride_along(index.linearize(at, op.type.shape), self._column or "") != 1
-        is_turn = isinstance(op, nn.TransposeOp) and op.order.data[-1] != len(at) - 1
-        moving = index.variables(*at)
-        # A contraction's schedule copies such an operand into panels, see `_spoils_vectors`.
-        is_panel = self._column in moving and not moving.issuperset(self.loops[0])
-        return is_turn and self.has_reduction and not self.keeps_rows and not is_panel
+            return self.lanes > 1 and index.stride_along(seen, self._column or "") != 1
+        if not _is_view(first) or not index.variables(seen - _offset(first.read)):
+            return False
+        if self.keeps_rows:
+            return True
+        rows = [size for name, size in self.loops[0].items() if name not in index.variables(seen)]
+        # A lane of `pmaddwd` takes a pair.
+        strides = (1, 2) if op.type.dtype == I16 else (1,)
+        if rows and index.stride_along(seen, self._column or "") in strides:
+            # With dynamic rows there may be just one, as in decoding, and the schedule decides.
+            return not index.symbols(*rows)
+        # Without vectors, only a dot instruction minds how a sum's terms lie.
+        return self.has_reduction and (self.lanes > 1 or op.type.dtype in DOT_TYPES)
 
     def _with(self, op: nn.TensorOp, formulas: _Formulas, numbers: Numbers) -> ProbedKernel:
         demands, accesses = dict(self.demands), dict(self.accesses)
@@ -102,7 +111,9 @@ class ProbedKernel:
         for read, loops in _reads(formulas):
             number = numbers[read.tensor]
             demands[number] = {**demands.get(number, {}), read.plain_indices: loops}
-            load = Access(read.at, read.shape, loops, is_constant=is_constant(read.tensor))
+            load = Access(
+                read.at, read.shape, loops, is_constant=is_constant(read.tensor), dtype=read.dtype
+            )
             accesses[number] = [*accesses.get(number, ()), load]
         roots = [root for root, _ in formulas]
         return replace(
@@ -126,11 +137,14 @@ class ProbedKernel:
         reads = [read for read, _ in _reads(formulas)]
         if not all(map(self._steps_evenly, reads)):
             return "its operands would be read at uneven steps"
-        is_view = isinstance(first, _Probe) and first.read.plain_indices is not None
         work = sum(index.size_hint(index.product(loops.values())) for _, loops in formulas)
-        if not is_view and work > index.size_hint(op.type.size) and not self._widens(op, at):
+        if (
+            not _is_view(first)
+            and work > index.size_hint(op.type.size)
+            and not self._widens(op, at)
+        ):
             return "its elements would be computed more than once"
-        return self._spoils_vectors(op, at, reads[0], work) if is_view else None
+        return None
 
     def _widens(self, op: nn.TensorOp, at: Shape) -> bool:
         """Tell whether an op only widens narrow weights, or a product's columns of 16-bit floats.
@@ -161,27 +175,6 @@ class ProbedKernel:
 
     def _summed(self, offset: Index) -> frozenset[str]:
         return index.variables(offset).difference(*self.loops)
-
-    def _spoils_vectors(self, view: nn.TensorOp, at: Shape, source: Read, work: int) -> str | None:
-        """A view is free to follow, but its operand may lie badly for a kernel that cares."""
-        size = index.size_hint(view.type.size)
-        seen = index.linearize(at, view.type.shape)
-        # A lane of `pmaddwd` takes a pair.
-        strides = (1, 2) if view.type.dtype == I16 and view.type.shape[-1:] == (2,) else (1,)
-        along = [x for x in index.variables(seen) if index.stride_along(seen, x) in strides]
-        moves = index.variables(seen - _offset(source))
-        # With dynamic rows there may be just one, as in decoding, and the schedule then decides.
-        rows = (n for name, n in self.loops[0].items() if name not in index.variables(seen))
-        is_often = work >= MANY_READS * size and not index.symbols(*rows)
-        if self._column in along and moves and is_often:
-            return "it is read so often that it is better rearranged in memory once"
-        scatters = any(index.stride_along(_offset(source), name) not in (0, 1) for name in along)
-        is_summed = self._summed(seen).issuperset(along)
-        if scatters and is_summed and view.type.dtype in DOT_TYPES and work >= WORD_READS * size:
-            return "a dot instruction needs the neighbours along the sum side by side"
-        if self.keeps_rows and scatters and size >= LARGE:
-            return "its rows would have to be gathered, which is slower than transposing it"
-        return None
 
     @property
     def _column(self) -> str | None:
@@ -244,6 +237,10 @@ def _reads(formulas: _Formulas) -> Iterator[tuple[Read, Axes]]:
             if isinstance(node, Binder):
                 around = {x: n for x, n in around.items() if x in node.variables} | node.axes
             pending += [(child, around) for child in node.children]
+
+
+def _is_view(root: Scalar) -> TypeGuard[_Probe]:
+    return isinstance(root, _Probe) and root.read.plain_indices is not None
 
 
 def _reduces(root: Scalar) -> bool:

@@ -14,11 +14,11 @@ from typing import TypeVar
 
 from xdsl.ir import Operation, SSAValue
 
+from nnopt.costs.formulas import transpose_cycles
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Shape
 from nnopt.support.memo import Memo
 from nnopt.transforms.fusion_probes import is_constant, window_cycles
-from nnopt.transforms.kernel_cost import transpose_cycles
 from nnopt.transforms.shuffles import Shuffle
 
 T = TypeVar("T")

@@ -12,11 +12,11 @@ from functools import cached_property
 
 from xdsl.ir import Block
 
+from nnopt.costs.loops import looks_up, movement_of
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.lowering.analysis.dataflow import Dataflow
-from nnopt.lowering.analysis.lanes import access_cycles, gather_cycles
 
 FAR = 2
 """A cause is named if it alone would make the kernel take this many times as long."""
@@ -56,7 +56,7 @@ class _InstructionCount:
             elif isinstance(op, loop.AccessOp | loop.ComputeOp):
                 ops += 1
                 if vector and isinstance(op, loop.AccessOp) and self._gathers(op, vector, axes):
-                    self.lost[GATHERS] += trips / busy * gather_cycles(op, vector.lanes)
+                    self.lost[GATHERS] += trips / busy * movement_of(op, vector.lanes).one_by_one
         least = ops * trips / max(self.lanes, 1)
         self.bound += least
         if vector is None or busy < vector.lanes or 2 * busy < self.lanes:
@@ -65,7 +65,7 @@ class _InstructionCount:
             self.lost[ONE_THREAD] += least * (self.threads - 1)
 
     def _gathers(self, op: loop.AccessOp, vector: Axis, axes: Sequence[Axis]) -> bool:
-        if any(vector.name in self._dataflow.axes_of(x.owner) for x in op.lookups):
+        if op.lookups and looks_up(op, vector.name, self._dataflow.axes_of):
             return True
         if index.stride_along(offset := op.offset, vector.name) in (0, 1):
             return False
@@ -73,7 +73,7 @@ class _InstructionCount:
         if any(x.in_registers and index.stride_along(offset, x.name) == 1 for x in axes):
             return False
         offset = index.rejoin_within(offset, self._dataflow.extents)
-        return access_cycles(op, offset, vector.name, vector.lanes) > vector.lanes
+        return movement_of(op, vector.lanes).along(offset, vector.name) > vector.lanes
 
     @cached_property
     def _dataflow(self) -> Dataflow:

@@ -14,10 +14,10 @@ from functools import cache
 from operator import itemgetter
 from typing import NamedTuple
 
+from nnopt.costs.lanes import LanePattern
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import BY_NAME, DType, Number
 from nnopt.dialects.index import Index, Shape
-from nnopt.lowering.analysis.lanes import LanePattern
 from nnopt.lowering.llvm.code import Value, lanes_of
 from nnopt.lowering.llvm.function import State
 from nnopt.lowering.llvm.indices import Indices

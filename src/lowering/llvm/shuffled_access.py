@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial, reduce
 
-from nnopt.lowering.analysis.lanes import LanePattern
+from nnopt.costs.lanes import LanePattern
 from nnopt.lowering.llvm.code import Value
 from nnopt.lowering.llvm.function import IrBuilder
 from nnopt.lowering.llvm.types import POINTER, i1, vector_type

@@ -8,9 +8,9 @@ from xdsl.ir import SSAValue
 
 from nnopt import abi
 from nnopt.abi import Context
+from nnopt.costs.loops import PARALLEL_TICKS, scheduled_ticks
 from nnopt.dialects import index, loop
 from nnopt.lowering.analysis.dataflow import Dataflow
-from nnopt.lowering.analysis.work import PARALLEL_WORK, work_at_run_time
 from nnopt.lowering.llvm.code import Function, Value
 from nnopt.lowering.llvm.function import IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices, index_type
@@ -55,8 +55,9 @@ def _hand_to_pool(
         function.store_word(value, frame, position)
     count = caller.indices.value(index.product(axis.extent for axis in _parallel_axes(nest)))
     pool = function.load_word(context, Context.POOL, POINTER)
-    if index.symbols(work := work_at_run_time(nest)):  # With no pool, the caller runs the task.
-        is_small = caller.indices.is_below(work, PARALLEL_WORK)
+    ticks = scheduled_ticks(nest, caller.dataflow.axes_of)
+    if index.symbols(ticks):  # With no pool, the caller runs the task.
+        is_small = caller.indices.is_below(ticks, PARALLEL_TICKS)
         pool = function.select(is_small, function.null(), pool)
     caller.indices.linkage.imported(abi.PARALLEL_FOR, [POINTER, POINTER, POINTER, i64], None)
     function.call(

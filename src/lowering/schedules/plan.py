@@ -10,10 +10,11 @@ from typing import Self
 from xdsl.ir import BlockArgument, Operation
 from xdsl.utils.exceptions import VerifyException
 
+from nnopt.costs.loops import PARALLEL_TICKS, scheduled_ticks
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.errors import ModelError
-from nnopt.lowering.analysis.work import PARALLEL_WORK, work_of
+from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.schedules.preferences import Preferences
 from nnopt.lowering.schedules.primitives.core import ScheduleState, can_repeat
 
@@ -138,6 +139,8 @@ class CpuPlan(Draft):
 
     machine: loop.Machine
     preferences: Preferences
+    shared: list[loop.Step] = field(default_factory=list, kw_only=True)
+    """`run_in_parallel` took these steps, some of them in drafts that were given up."""
 
     def tile(self, name: str, factor: int, outer: str, inner: str) -> tuple[str, str]:
         """Split an axis of results, letting the last tile overlap if that wastes little."""
@@ -167,12 +170,28 @@ class CpuPlan(Draft):
         return outer
 
     def run_in_parallel(self, nest: loop.LoopOp, names: Sequence[str]) -> None:
-        """Share leading axes among the threads, if the work is worth it."""
-        is_dynamic = index.symbols(*self.kernel.extents.values())  # Then each run decides.
-        worthwhile = is_dynamic or index.size_hint(work_of(nest, index.size_hint)) >= PARALLEL_WORK
+        """Share leading axes among the threads. `keep_small_serial` may take that back."""
         may_be_several = self.size(*names) > 1 or index.symbols(*map(self.extent, names))
-        if self.machine.threads > 1 and may_be_several and worthwhile:
+        if self.machine.threads > 1 and may_be_several:
             self.step("parallel", *names)
+            self.shared.append(self.steps[-1])
+
+    def keep_small_serial(self) -> None:
+        """Undo `run_in_parallel` for the scheduled loops that turn out too quick to share.
+
+        Where the sizes are dynamic, each run decides.
+        """
+        for step in (step for step in self.shared if any(step is x for x in self.steps)):
+            nest = self.state.loop_of(str(step.args[0]))
+            if index.symbols(*(axis.extent for axis in nest.axes.data)):
+                continue
+            ticks = scheduled_ticks(nest, Dataflow(self.kernel).axes_of)
+            if isinstance(ticks, int) and ticks < PARALLEL_TICKS:
+                self.steps = [x for x in self.steps if x is not step]
+                axes = nest.axes.data
+                nest.set_axes(
+                    [loop.Axis(x.name, x.extent) if x.name in step.args else x for x in axes]
+                )
 
 
 def accesses(op: Operation) -> list[loop.AccessOp]:

@@ -201,15 +201,15 @@ func.func @concat_takes_producers_but_no_epilogue(%x: !nn.tensor<f32[4]>) -> !nn
 
 // -----
 
-func.func @transpose_read_by_many_rows_is_stored(%few: !nn.tensor<f32[100, 8]>, %many: !nn.tensor<f32[300, 8]>, %k: !nn.tensor<f32[50, 8]>) -> (!nn.tensor<f32[100, 50]>, !nn.tensor<f32[300, 50]>) {
-  %fused = nn.transpose %k {order = [1, 0]} : f32[8, 50]
-  %short = nn.matmul %few, %fused : f32[100, 50]
-  %stored = nn.transpose %k {order = [1, 0]} : f32[8, 50]
-  %long = nn.matmul %many, %stored : f32[300, 50]
-  func.return %short, %long : !nn.tensor<f32[100, 50]>, !nn.tensor<f32[300, 50]>
+func.func @transpose_read_by_many_rows_is_stored(%few: !nn.tensor<f32[100, 64]>, %many: !nn.tensor<f32[300, 64]>, %k: !nn.tensor<f32[500, 64]>) -> (!nn.tensor<f32[100, 500]>, !nn.tensor<f32[300, 500]>) {
+  %fused = nn.transpose %k {order = [1, 0]} : f32[64, 500]
+  %short = nn.matmul %few, %fused : f32[100, 500]
+  %stored = nn.transpose %k {order = [1, 0]} : f32[64, 500]
+  %long = nn.matmul %many, %stored : f32[300, 500]
+  func.return %short, %long : !nn.tensor<f32[100, 500]>, !nn.tensor<f32[300, 500]>
 }
 // CHECK-LABEL: @transpose_read_by_many_rows_is_stored(
-// CHECK-NEXT:   nn.fused : f32[100, 50] {
+// CHECK-NEXT:   nn.fused : f32[100, 500] {
 // CHECK:          nn.yield %short
 // CHECK-NEXT:   }
 // CHECK-NEXT:   %stored = nn.transpose %k

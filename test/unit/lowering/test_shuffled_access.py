@@ -6,9 +6,9 @@ from ir_text import tensor, traced
 
 import nnopt
 from nnopt.compilation.codegen import make_text
+from nnopt.costs.lanes import LanePattern
 from nnopt.dialects import index
 from nnopt.dialects.stages import Stage
-from nnopt.lowering.analysis.lanes import LanePattern
 from nnopt.passes.manager import Pipeline
 from nnopt.targets.cpu import NAMED_CPUS
 

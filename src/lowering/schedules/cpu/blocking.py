@@ -6,7 +6,7 @@ import math
 
 from nnopt.dialects import index, loop
 from nnopt.lowering.analysis.contractions import decodes_slowly
-from nnopt.lowering.schedules.cpu.cost_model import runs_on
+from nnopt.lowering.schedules.cpu.contiguity import runs_on
 from nnopt.lowering.schedules.cpu.microkernel import (
     Contraction,
     RegisterTile,

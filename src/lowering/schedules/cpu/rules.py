@@ -56,7 +56,9 @@ def plan_kernel(
     with ample_hints(state.kernel, machine):
         if len(nests) > 1:
             plan = plan.attempt([join_pieces], nests[0].names[0])
-        return _schedule_nests(plan, plan.kernel.body.block, rules or CPU_RULES)
+        plan = _schedule_nests(plan, plan.kernel.body.block, rules or CPU_RULES)
+    plan.keep_small_serial()
+    return plan
 
 
 def _schedule_nests(plan: CpuPlan, block: Block, rules: Sequence[Rule]) -> CpuPlan:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import I32
 from nnopt.lowering.analysis.contractions import fills_word
-from nnopt.lowering.schedules.cpu.cost_model import runs_on
+from nnopt.lowering.schedules.cpu.contiguity import runs_on
 from nnopt.lowering.schedules.cpu.vectorization import lanes_for, share_out
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 

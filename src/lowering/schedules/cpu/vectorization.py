@@ -11,11 +11,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from nnopt.costs.loops import NestCost, VectorAxis
 from nnopt.dialects import index, loop
 from nnopt.dialects.dots import DOT_TYPES
 from nnopt.dialects.dtypes import I32, widened
 from nnopt.dialects.primitives import TRANSCENDENTALS
-from nnopt.lowering.schedules.cpu.cost_model import CostModel, VectorAxis, contiguous_run
+from nnopt.lowering.analysis.dataflow import Dataflow
+from nnopt.lowering.schedules.cpu.contiguity import contiguous_run
 from nnopt.lowering.schedules.cpu.windows import WindowTile
 from nnopt.lowering.schedules.dots import multiply_singly
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
@@ -43,7 +45,8 @@ LONG_ROW = 512
 def vectorize_cheapest(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     nest = _sliced(plan, nest)
     scales_rows = _peel_padding(plan, nest)
-    model, innermost = CostModel(plan, nest), _innermost_axes(plan, nest)
+    model = NestCost(nest, Dataflow(plan.kernel).axes_of, plan.can_pack)
+    innermost = _innermost_axes(plan, nest)
     cycles: dict[VectorAxis | None, float] = {}
     for vector in _axes_of_results(plan, nest):
         penalty = 1 if vector.names[-1] == nest.names[-1] else OUT_OF_ORDER

@@ -1,22 +1,15 @@
-"""Where the lanes of a vector lie in memory, and whether shuffles can replace a gather."""
+"""Where the lanes of a vector lie in memory, and what it then costs to load or store it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nnopt.dialects import index, loop
+from nnopt.costs import prices
+from nnopt.dialects import index
 from nnopt.dialects.index import Index
 
 MAX_REGISTERS = 4
 """Lanes that are spread over more registers than this are gathered one by one."""
-
-
-GATHER = 1.25
-SCATTER = 2
-"""These two are the cycles for each lane."""
-
-SHUFFLED = 1.5
-"""These are the cycles for each whole vector that is loaded or stored, with its shuffle."""
 
 
 @dataclass(frozen=True)
@@ -62,21 +55,36 @@ class LanePattern:
         return itemsize >= 4 and itemsize * len(self.offsets) >= vector_bytes
 
 
-def access_cycles(op: loop.AccessOp, offset: Index, axis: str, lanes: int) -> float:
-    """Prices one vector of an access whose lanes run along `axis`, apart from its lookups."""
-    if index.stride_along(offset, axis) in (0, 1):
-        return 1
-    start, lane = lanes * index.variable("#strip"), index.variable("#lane")
-    offset = index.rejoin(index.substitute(offset, {axis: start + lane}, {"#lane": lanes}))
-    across = index.total(x for x in index.addends(offset) if "#lane" in index.variables(x))
-    if across in (0, lane):
-        return 1
-    if pattern := LanePattern.of(across, "#lane", lanes):
-        size, is_load = loop.buffer_type(op.buffer).dtype.itemsize, isinstance(op, loop.LoadOp)
-        if pattern.can_load(size, op.is_padded) if is_load else pattern.can_store(size):
-            return SHUFFLED * len(pattern.runs)
-    return gather_cycles(op, lanes)
+@dataclass(frozen=True)
+class Movement:
+    """The load or the store of one vector."""
 
+    lanes: int
+    itemsize: int
+    is_store: bool
+    is_padded: bool
 
-def gather_cycles(op: loop.AccessOp, lanes: int) -> float:
-    return 1 + lanes * (GATHER if isinstance(op, loop.LoadOp) else SCATTER)
+    def along(self, offset: Index, axis: str) -> float:
+        """Gives the cycles if the lanes run along `axis`, apart from any lookups."""
+        if index.stride_along(offset, axis) in (0, 1):
+            return prices.ACCESS
+        start, lane = self.lanes * index.variable("#strip"), index.variable("#lane")
+        offset = index.substitute(offset, {axis: start + lane}, {"#lane": self.lanes})
+        terms = index.addends(index.rejoin(offset))
+        across = index.total(x for x in terms if "#lane" in index.variables(x))
+        if across in (0, lane):
+            return prices.ACCESS
+        pattern = LanePattern.of(across, "#lane", self.lanes)
+        if pattern and self._can_shuffle(pattern):
+            return prices.SHUFFLED * len(pattern.runs)
+        return self.one_by_one
+
+    @property
+    def one_by_one(self) -> float:
+        """Gives the cycles of a gather or a scatter."""
+        return prices.ACCESS + self.lanes * (prices.SCATTER if self.is_store else prices.GATHER)
+
+    def _can_shuffle(self, pattern: LanePattern) -> bool:
+        if self.is_store:
+            return pattern.can_store(self.itemsize)
+        return pattern.can_load(self.itemsize, self.is_padded)
