@@ -49,6 +49,8 @@ class _TileAxis:
     count: int
     """This counts iterations or, for the vector axis, registers."""
     lanes: int | None = None
+    start: Index = 0
+    """The axis has this value at the first point, and `extent` counts from there."""
     is_clamped: bool = False
     """Whether all the points run, and those past the extent access the first one's memory."""
 
@@ -115,6 +117,8 @@ class TileEmitter(ABC):
         )
 
         def last_tile() -> State:
+            if short is None and _is_streamed(op, axis) and full > self._lanes(axis):
+                return self._vector_by_vector(axis, extent, state, inner)
             outer, self._in_remainder = self._in_remainder, self._in_remainder or short is None
             after = tile(short or extent, short or full)
             self._in_remainder = outer
@@ -133,6 +137,16 @@ class TileEmitter(ABC):
         start, stop = self.function.integer(0), self.indices.value(extent)
         runs_once = self.indices.at_most(1, extent)
         return self.function.loop(start, stop, state, iteration, runs_once)
+
+    def _vector_by_vector(self, axis: Axis, extent: Index, state: State, inner: Body) -> State:
+        """Loops over masked registers, so that a short tile has one copy of the body."""
+        lanes, counter = self._lanes(axis), Axis(f"{axis.name}#", 0)
+
+        def register(state: State) -> State:
+            start = lanes * self._resolve(index.variable(counter.name), {})
+            return self._join_tile(axis, _TileAxis(extent - start, 1, lanes, start), state, inner)
+
+        return self._serial(counter, index.ceil_div(extent, lanes), state, register)
 
     def _unless_empty(self, extent: Index, state: State, body: Callable[[], State]) -> State:
         if self.indices.at_most(1, extent):
@@ -256,7 +270,7 @@ class TileEmitter(ABC):
                 values.append((name, self._fixed[name]))
             elif name in point:
                 member = self._tile[name]
-                value: Index = point[name] * (member.lanes or 1)
+                value: Index = member.start + point[name] * (member.lanes or 1)
                 if member.lanes and lanes:
                     value += self.indices.lane_number(member.lanes)
                 elif member.is_clamped:
@@ -269,6 +283,12 @@ def _is_only_unrolled(op: loop.LoopOp, axis: Axis) -> bool:
     """Whether unrolling this axis of a product of plain loads saves no more than a branch."""
     is_plain = isinstance(op, loop.ReduceOp) and fused_product(op) and operand_loads(op)
     return bool(is_plain) and axis.kind == AxisKind.UNROLL
+
+
+def _is_streamed(op: loop.LoopOp, axis: Axis) -> bool:
+    """Whether this is a vector axis with no loop inside, whose registers need not overlap."""
+    is_last = axis.kind == AxisKind.VECTOR and axis is op.axes.data[-1]
+    return is_last and isinstance(op, loop.ForOp) and not any(x.regions for x in op.body.block.ops)
 
 
 def _can_clamp(op: loop.LoopOp, axis: Axis) -> bool:
