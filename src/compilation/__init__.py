@@ -112,7 +112,7 @@ def _compile(
             if (artifact := cache.artifact(sizes)) is None:
                 # Optimize, emit and store.
                 steps.fix_sizes(module, sizes)
-                artifact = steps.emit(steps.optimize(module, sizes))
+                artifact = steps.build(module, sizes)
                 cache.store_artifact(sizes, artifact)
             cache.store_outline(outline)
             del module, imported

@@ -6,7 +6,7 @@ The generators for boards and GPUs are imported only for those targets.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -29,18 +29,23 @@ from nnopt.targets.cpu_backend import (
 from nnopt.targets.target import Target
 
 
-@contextmanager
-def compiling_kernels(
-    module: ModuleOp, kernels: Iterable[loop.KernelOp], target: Target, cache: ObjectStore | None
-) -> Iterator[KernelCompiler | None]:
+def compiler_for(
+    module: ModuleOp, target: Target, cache: ObjectStore | None
+) -> AbstractContextManager[KernelCompiler | None]:
+    """Only a CPU compiles kernel by kernel. Enter this before the passes, to start workers."""
+    if isinstance(target, Cpu) and Stage.of(module) <= Stage.LOOP:
+        return kernel_compiler(module, target, cache)
+    return nullcontext()
+
+
+def take_kernels(
+    module: ModuleOp, kernels: Iterable[loop.KernelOp], compiler: KernelCompiler | None
+) -> None:
     """Take all the kernels that `Pipeline.start` yields, and for a CPU start on their code."""
-    if isinstance(target, Cpu) and Stage.of(module) == Stage.LOOP:
-        with kernel_compiler(module, target, cache) as compiler:
-            compiler.add(kernels)
-            yield compiler
+    if compiler and Stage.of(module) == Stage.LOOP:
+        compiler.add(module, kernels)
     else:
         exhaust(kernels)
-        yield None
 
 
 def make_program(
@@ -53,7 +58,7 @@ def make_program(
     """The module is used up: its weights move into the program.
 
     For a CPU it may still be at the loop stage, as `Pipeline.for_code` leaves it. Only then do the
-    last two arguments matter. `compiler` comes from `compiling_kernels`.
+    last two arguments matter. `compiler` comes from `compiler_for`.
     """
     if isinstance(target, Cpu) and Stage.of(module) == Stage.LOOP:
         with nullcontext(compiler) if compiler else kernel_compiler(module, target) as compiler:

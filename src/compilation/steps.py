@@ -15,7 +15,7 @@ from nnopt.artifacts.artifact import Artifact, Build
 from nnopt.artifacts.kept_ir import Snapshot
 from nnopt.cache.entries import ModelCache, Outline
 from nnopt.cache.objects import ObjectCache
-from nnopt.compilation.codegen import compiling_kernels, make_program
+from nnopt.compilation.codegen import compiler_for, make_program, take_kernels
 from nnopt.compilation.readers import read, specialized
 from nnopt.compilation.variants import VariantModel, specializing_model
 from nnopt.dialects import loop
@@ -40,6 +40,7 @@ from nnopt.support.chunks import sharing_the_gil
 from nnopt.support.garbage_collection import collect_unless_first, collector_paused
 from nnopt.support.progress import Progress, progress_display
 from nnopt.targets.cpu import Cpu
+from nnopt.targets.cpu_backend import KernelCompiler
 from nnopt.targets.signatures import feedback_of
 
 
@@ -103,7 +104,7 @@ class Steps:
         if Stage.of(module) == Stage.NN:
             specialized(module, Specialization(dims=sizes))
 
-    def optimize(self, module: ModuleOp, key: object) -> Optimized:
+    def _optimize(self, module: ModuleOp, key: object) -> Optimized:
         start, goal = Stage.of(module), self.pipeline.last_stage
         self.pipeline.steps(start, goal)  # A wrong order is reported before any slow work.
         on_graph, later = self.pipeline.cut_at_lowering()
@@ -154,16 +155,20 @@ class Steps:
         choose_schedules(module, cpu.machine, choices)
         return pipeline, found
 
-    def emit(self, optimized: Optimized) -> Artifact:
+    def build(self, module: ModuleOp, key: object) -> Artifact:
+        objects = None if self.options.observers else ObjectCache.of(self.options.target)
+        with compiler_for(module, self.options.target, objects) as compiler:
+            return self._emit(self._optimize(module, key), compiler)
+
+    def _emit(self, optimized: Optimized, compiler: KernelCompiler | None) -> Artifact:
         options, module = self.options, optimized.module
-        objects = None if options.observers else ObjectCache.of(options.target)
         with progress_display() as progress:
             progress("machine code")
-            with compiling_kernels(module, optimized.kernels, options.target, objects) as compiler:
-                ir = optimized.after_graph_passes.kept_beside(lowered_weights(module))
-                program = make_program(
-                    module, options.target, options.observers, options.timed, compiler
-                )
+            take_kernels(module, optimized.kernels, compiler)
+            ir = optimized.after_graph_passes.kept_beside(lowered_weights(module))
+            program = make_program(
+                module, options.target, options.observers, options.timed, compiler
+            )
         self._has_moved_weights = True
         passes, later = str(self.pipeline), str(self.pipeline.cut_at_lowering()[1])
         return Artifact(program, Build.of(options, passes, later, optimized.tuned), ir)
@@ -171,7 +176,7 @@ class Steps:
     def _specialization(self, module: ModuleOp, key: object) -> Model:
         if (artifact := self.cache.artifact(key)) is None:
             with progress_display(), collector_paused():
-                artifact = self.emit(self.optimize(module, key))
+                artifact = self.build(module, key)
             self.cache.store_artifact(key, artifact)
         return with_labels(artifact.program.load(), artifact.program.manifest.labels)
 

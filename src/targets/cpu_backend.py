@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -11,6 +12,7 @@ from typing import Protocol
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import loop
+from nnopt.dialects.operation import walk
 from nnopt.lowering.kernel_stream import kernels_of
 from nnopt.lowering.llvm.assembly import assembly_of
 from nnopt.lowering.llvm.convert import Conversion, LoopToLlvmPass, kernel_alone
@@ -27,6 +29,9 @@ from nnopt.targets.workers import CodeQueue, compile_processes
 
 BYTES_PER_KERNEL = 8 << 10
 """A modest guess at a kernel's assembly, by which a worker starts before there is much to do."""
+
+MANY_OPS = 64
+"""A graph with more ops than this is all but sure to keep a worker busy."""
 
 
 class ObjectStore(Protocol):
@@ -60,8 +65,9 @@ class KernelCompiler:
         self._known: dict[str, bytes] = {}
         self._submitted: dict[str, None] = {}
 
-    def add(self, kernels: Iterable[loop.KernelOp]) -> None:
+    def add(self, module: ModuleOp, kernels: Iterable[loop.KernelOp]) -> None:
         """Start on some kernels, while the passes may still be at work on the others."""
+        self._queue.expect(BYTES_PER_KERNEL * len(kernels_of(module)))
         for op in kernels:
             kernel = self._kernels[op.sym_name.data] = StandaloneKernel.of(op)
             self._compile_kernel(kernel)
@@ -110,7 +116,10 @@ class KernelCompiler:
 def kernel_compiler(
     module: ModuleOp, cpu: Cpu, cache: ObjectStore | None = None
 ) -> Iterator[KernelCompiler]:
-    with CodeQueue(BYTES_PER_KERNEL * len(kernels_of(module))) as queue:
+    """The module may still be a graph. If that is large, a worker starts up during the passes."""
+    with CodeQueue() as queue:
+        if next(itertools.islice(walk(module), MANY_OPS, None), None) is not None:
+            queue.prepare()
         yield KernelCompiler(cpu, queue, cache)
 
 

@@ -50,10 +50,6 @@ def compile_processes() -> int:
 class CodeQueue:
     """Collects LLVM assembly, and gives its object code. No worker outlives the `with` block."""
 
-    def __init__(self, expected_bytes: int = 0) -> None:
-        """If enough assembly is expected, the first worker starts with the first job."""
-        self._expected = expected_bytes
-
     def __enter__(self) -> CodeQueue:
         self._spare = compile_processes() - 1 if _is_plain_python() else 0
         self._workers: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []
@@ -61,6 +57,7 @@ class CodeQueue:
         """A job is known by its position in the file, or by a negative number if it has none."""
         self._done: dict[int, bytes] = {}
         self._resources, self._is_open, self._size = ExitStack(), False, 0
+        self._expected = 0
         if self._spare:
             with suppress(OSError):  # This process then does it all.
                 self._open()
@@ -71,15 +68,22 @@ class CodeQueue:
     ) -> None:
         self._resources.close()
 
+    def expect(self, size: int) -> None:
+        """If this many bytes of assembly are enough, the first worker starts with the first job."""
+        self._expected = size
+
+    def prepare(self) -> None:
+        """Start the first worker now, for a caller that has other work to do before its jobs."""
+        if self._is_open and self._spare and not self._workers:
+            self._add_worker()
+
     def submit(self, generator: CodeGenerator, text: str) -> None:
         let_forks_pass()
         text = for_installed_llvm(text)
         if self._is_open and self._enqueue(marshal.dumps((tuple(generator), text))):
             size = self._size if self._workers else max(self._size, self._expected)
             if self._spare and size > BYTES_PER_WORKER * 4 ** len(self._workers):
-                self._spare -= 1
-                with suppress(OSError):  # This process then does that share too.
-                    self._start_worker()
+                self._add_worker()
             return
         self._order.append(~len(self._order))
         with reporting_rejection():
@@ -145,6 +149,11 @@ class CodeQueue:
             done = llvm_backend.take_job(self._tickets, self._jobs)
         self._done.update([done] if done else [])
         return done is not None
+
+    def _add_worker(self) -> None:
+        self._spare -= 1
+        with suppress(OSError):  # This process then does that share too.
+            self._start_worker()
 
     def _start_worker(self) -> None:
         descriptors = self._tickets, self._jobs
