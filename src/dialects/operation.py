@@ -120,3 +120,12 @@ def walk_block(block: Block) -> Iterator[Operation]:
             yield from walk(current)
         else:
             yield current
+
+
+def ops_of(block: Block) -> list[Operation]:
+    """Give `list(block.ops)`."""
+    ops, op = [], block._first_op
+    while op is not None:
+        ops.append(op)
+        op = op._next_op
+    return ops

@@ -15,6 +15,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
@@ -30,9 +31,10 @@ from nnopt.dialects.nn.exactness import feeds_sensitive_op, has_exact_sums, keep
 from nnopt.dialects.nn.narrow_weights import decoded, is_decoder, weights_name
 from nnopt.dialects.nn.winograd import WINOGRAD_PAIRS, winograd_filter_matrix
 from nnopt.dialects.nn.winograd_guard import BLOCK, is_fallback
+from nnopt.machine import GpuMachine, Machine
 from nnopt.transforms.canonicalize import VIEW_REWRITES
 from nnopt.transforms.dot_operands import FamilyPass
-from nnopt.transforms.fuse import fusion_groups
+from nnopt.transforms.fuse import CostedPass, fusion_groups
 from nnopt.transforms.insertion import building_before
 from nnopt.transforms.integer_winograd import integer_winograd, tile_count, untiled
 from nnopt.transforms.rewriting import apply_rewrites
@@ -75,17 +77,20 @@ _CORNER_MEANS = np.kron(_ENDS, _ENDS)
 
 
 @dataclass(frozen=True)
-class WinogradPass(FamilyPass):
+class WinogradPass(CostedPass, FamilyPass):
     """Run convolutions with a window of 3 as Winograd's F(4) or F(2), where that is faster."""
 
     name = "winograd"
+
+    def for_machine(self, machine: Machine | GpuMachine) -> Self:
+        return CostedPass.for_machine(FamilyPass.for_machine(self, machine), machine)
 
     def transform(self, graph: nn.Graph) -> None:
         convs = (op for op in graph.walk() if isinstance(op, nn.ConvOp))
         suitable = [layer for conv in convs if (layer := _WinogradConv.of(conv))]
         layers = {layer.conv: layer for layer in _worth_compiling(suitable, graph)}
         # A kernel cannot reach into a branch, so the ops that fuse with a layer go in with it.
-        groups = fusion_groups(graph, {}) if layers else []
+        groups = fusion_groups(graph, {}, self.known_lanes) if layers else []
         group_of = {op: group for group in groups for op in group}
         for conv, layer in layers.items():
             _replace_by_branch(layer, group_of.get(conv, [conv]))

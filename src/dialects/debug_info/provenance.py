@@ -26,7 +26,10 @@ def location_of(names: Iterable[str]) -> LocationAttr:
 
 
 def _named(name: str) -> NameLoc:
-    return NameLoc(StringAttr(name), _NOTHING)
+    """Every source node gets one, and checking its two fields would be most of the cost."""
+    location = object.__new__(NameLoc)
+    vars(location).update(desc=StringAttr(name), location=_NOTHING)
+    return location
 
 
 def merged(*ops: Operation) -> LocationAttr:
@@ -59,7 +62,9 @@ def sources(*ops: Operation) -> tuple[str, ...]:
         if type(location := op.location) is NameLoc:
             names.append(location.desc.data)
         elif type(location) is FusedLoc:
-            names += _names(location, seen)
+            parts = _parts(location)
+            plain = [part.desc.data for part in parts if type(part) is NameLoc]
+            names += plain if len(plain) == len(parts) <= FEW_SOURCES else _names(location, seen)
     return tuple(dict.fromkeys(names))
 
 

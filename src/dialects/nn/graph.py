@@ -24,7 +24,7 @@ from nnopt.dialects.nn.control import AssertOp, BindOp, Check, ControlOp, symbol
 from nnopt.dialects.nn.fused import FusedOp
 from nnopt.dialects.nn.generic import GenericOp
 from nnopt.dialects.nn.sources import ConstantOp
-from nnopt.dialects.operation import walk_block
+from nnopt.dialects.operation import ops_of, walk_block
 from nnopt.dialects.parameters import Dim, Dims
 from nnopt.errors import ModelError, UsageError
 
@@ -91,7 +91,7 @@ class Graph:
         pending = [self.block]
         while pending:
             yield (block := pending.pop())
-            for op in block.ops:
+            for op in ops_of(block):
                 if isinstance(op, ControlOp):
                     pending += [region.block for region in op.regions]
                 elif not isinstance(op, _PLAIN_OPS) and op is not block.last_op:
@@ -141,7 +141,7 @@ class _NeededSymbols:
 
 
 def _dce(block: Block, needed_symbols: _NeededSymbols) -> None:
-    for op in reversed(list(block.ops)):
+    for op in reversed(ops_of(block)):
         if isinstance(op, _VALUE_OPS):
             unused = op.result.first_use is None
         elif isinstance(op, BindOp):

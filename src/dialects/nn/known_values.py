@@ -148,11 +148,16 @@ class _Propagation(ABC, Generic[Fact]):
             op = (value := pending[-1]).owner
             if value in facts or not isinstance(op, nn.TensorOp):
                 facts.setdefault(pending.pop(), None)
-            elif missing := [x for x in op.operands if x not in facts]:
-                pending += missing
-            else:
-                known = [fact for x in op.operands if (fact := facts[x]) is not None]
-                facts[value] = self._derive(op, known) if len(known) == len(op.operands) else None
+                continue
+            known = []
+            for operand in op.operands:
+                if (fact := facts.get(operand)) is not None:
+                    known.append(fact)
+                elif operand not in facts:
+                    pending.append(operand)
+            if pending[-1] is value:
+                is_known = len(known) == len(op.operands)
+                facts[pending.pop()] = self._derive(op, known) if is_known else None
         return facts[wanted]
 
 
