@@ -5,8 +5,9 @@ from __future__ import annotations
 from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.dialects import nn
-from nnopt.dialects.nn.builder import Tensor, build, minimum, sqrt
-from nnopt.dialects.nn.known_values import constant_value
+from nnopt.dialects.dtypes import F32, HALVES
+from nnopt.dialects.nn.builder import Tensor, build, constant, located, minimum, rebuild, sqrt
+from nnopt.dialects.nn.known_values import constant_name, constant_value
 from nnopt.dialects.stages import new_context
 from nnopt.quantization.settings import Settings
 from nnopt.transforms.canonicalize import CanonicalizePass
@@ -22,8 +23,20 @@ def prepare(module: ModuleOp, settings: Settings) -> None:
     steps = FoldPass(widen=True), CanonicalizePass(), RecognizePass(), FoldPass(widen=True)
     for step in (*steps, *[EqualizePass()] * settings.equalize):
         step.apply(new_context(), module)
+    apply_rewrites(nn.Graph.of(module), [widen_table])
     if settings.integer_only:
         apply_rewrites(nn.Graph.of(module), [split_prelu, spell_out_rms_norm])
+
+
+@rewrite
+def widen_table(op: nn.CastOp) -> Tensor | None:
+    """cast(gather(table))  ->  gather(cast(table)), so a 16-bit embedding is quantized too."""
+    rows = producer(op.input, nn.GatherOp)
+    table = constant_value(rows.input) if rows else None
+    if rows is None or table is None or table.dtype not in HALVES or op.type.dtype != F32:
+        return None
+    with located(rows.location):
+        return rebuild(rows, constant(table, F32, constant_name(rows.input)), rows.positions)
 
 
 @rewrite

@@ -102,6 +102,22 @@ def test_the_export_is_matmul_n_bits_and_reads_back(tmp_path, depth, weights, bl
     assert nnopt.quantization_report(path) == nnopt.quantization_report(small)
 
 
+def test_a_large_layer_is_evaluated_in_slices(monkeypatch):
+    g = dense(RNG.standard_normal((128, 37)), RNG.standard_normal((5, 128)))
+    small = nnopt.quantize(g.model())
+    monkeypatch.setattr("nnopt.dialects.nn.interpreter.evaluation._MOST_CODES", 128 * 9)
+    assert snr_of(small, g) > 40
+
+
+def test_a_float16_model_is_quantized_whole():
+    g = Graph("halves")
+    rows = g.op("Gather", np.float16(g.normal(300, 32)), g.input("ids", i64([3, 299, 0])))
+    g.output("y", "MatMul", rows, np.float16(g.normal(32, 20)))
+    small = nnopt.quantize(g.model())
+    assert nnopt.quantization_report(small).dynamic_layers == 2
+    assert snr_of(small, g) > 38
+
+
 def convolution():
     g = Graph("convolution")
     x = g.input("x", g.normal(6, 8, 5, 5), ["n", 8, 5, 5])

@@ -11,7 +11,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from nnopt.dialects import formula, index, nn
 from nnopt.dialects.debug_info import provenance
@@ -26,10 +26,18 @@ from nnopt.errors import InputError
 _EXACT_TERMS = 1 << 21
 """A sum of this many products of 32 bits fits the 53 bits of a float64."""
 
+_MOST_CODES = 1 << 22
+
 
 def evaluate_op(op: nn.TensorOp, operands: Sequence[Array], sizes: Mapping[str, int]) -> Array:
     if isinstance(op, nn.ConstantOp):
         return op.value.data.array
+    if (
+        isinstance(op, nn.PackedMatmulOp)
+        and operands[1].size > _MOST_CODES
+        and len(operands[1]) > 1
+    ):
+        return _by_columns(op, operands, sizes)
     result = np.empty([static_size(size, sizes) for size in op.type.shape], op.type.dtype)
     tensors = dict(zip(op.operands, operands, strict=True)) | {op.result: result}
     try:
@@ -42,6 +50,20 @@ def evaluate_op(op: nn.TensorOp, operands: Sequence[Array], sizes: Mapping[str, 
     except InputError as error:
         raise InputError(f"{provenance.describe(op)}: {error}") from None
     return result
+
+
+def _by_columns(
+    op: nn.PackedMatmulOp, operands: Sequence[Array], sizes: Mapping[str, int]
+) -> Array:
+    """Evaluate a large product in slices, since decoding its weights takes 20 bytes for each."""
+    x, codes, *parameters = operands
+    whole = [codes, *(np.broadcast_to(p, codes.shape[:2]) if p.size > 1 else p for p in parameters)]
+    step, parts = max(_MOST_CODES // codes[0].size, 1), []
+    for at in range(0, len(codes), step):
+        arrays = [x, *(array[at : at + step] if array.size > 1 else array for array in whole)]
+        block = Block(arg_types=[nn.TensorType.of(array.dtype, array.shape) for array in arrays])
+        parts.append(evaluate_op(type(op).of(*block.args, **op.parameters), arrays, sizes))
+    return np.concatenate(parts, -1)
 
 
 def _small_operands(operands: Sequence[Scalar]) -> list[Scalar] | None:
