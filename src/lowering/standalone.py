@@ -101,6 +101,8 @@ def _digest(kernel: loop.KernelOp) -> str:
 def _text(attribute: Attribute) -> str:
     if isinstance(attribute, Real) and isinstance(attribute.data, float):
         return repr(struct.pack("d", attribute.data))  # As text, all NaNs look alike.
+    if isinstance(attribute, loop.PositionsAttr):  # The commonest, and slow in `repr`.
+        return repr([(position.index, position.padded) for position in attribute.data])
     if isinstance(attribute, Data):
         return repr(attribute.data)
     return _SCALAR_NAMES.get(attribute) or str(attribute)

@@ -13,6 +13,7 @@ from xdsl.utils.exceptions import VerifyException
 from nnopt.costs.loops import PARALLEL_TICKS, scheduled_ticks
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
+from nnopt.dialects.loop.nesting import verify_nesting
 from nnopt.errors import ModelError
 from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.schedules.preferences import Preferences
@@ -48,7 +49,7 @@ class Draft:
         for rule in rules:
             try:
                 if rule(draft, draft.state.loop_of(axis)) and has_fixed_tiles(draft.kernel):
-                    draft.kernel.verify_()
+                    verify_nesting(draft.kernel.body.block)
                     return draft
             except _DeclinedError:
                 pass
