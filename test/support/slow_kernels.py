@@ -28,7 +28,7 @@ FEWEST_LANES = 4
 class _Work(NamedTuple):
     """One op of a kernel, how many times it runs, and how many lanes and tasks share those."""
 
-    op: object
+    op: tuple[str, int]
     times: int
     lanes: int
     tasks: int
@@ -61,17 +61,23 @@ def _work_in(kernel, sizes):
         """Every tile counts as the first."""
         return index.at_origin(index.bind_symbols(axis.extent, sizes))
 
-    for op in kernel.walk():
+    for number, op in enumerate(kernel.walk()):
         if isinstance(op, loop.AccessOp | loop.ComputeOp):
             loops = (x for x in loop.ancestors(op) if isinstance(x, loop.LoopOp))
             axes = [axis for x in loops for axis in x.axes.data]
             vectors = (axis for axis in axes if axis.kind == loop.AxisKind.VECTOR)
             yield _Work(
-                op,
+                (kernel.sym_name.data, number),
                 times=math.prod(map(trips, axes)),
                 lanes=math.prod(min(axis.lanes, trips(axis)) for axis in vectors),
                 tasks=math.prod(trips(x) for x in axes if x.kind == loop.AxisKind.PARALLEL),
             )
+
+
+def _place_of(op):
+    """Names an op by its place in its kernel, since the emitter may work on a copy."""
+    kernel = next(x for x in loop.ancestors(op) if isinstance(x, loop.KernelOp))
+    return kernel.sym_name.data, [*kernel.walk()].index(op)
 
 
 @contextmanager
@@ -90,7 +96,7 @@ def _noting_gathers():
 
     def note(function, name, *rest, **named):
         if name in ("masked.gather", "masked.scatter"):
-            gathers.add(emitting[-1])
+            gathers.add(_place_of(emitting[-1]))
         return intrinsic(function, name, *rest, **named)
 
     with (
