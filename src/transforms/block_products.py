@@ -3,25 +3,58 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, nn
+from nnopt.dialects.blob import Blob
 from nnopt.dialects.dots import I8, I16, WORD, Dot
-from nnopt.dialects.dtypes import F32, I32, U8, Array
-from nnopt.dialects.nn.builder import Tensor, build, constant
+from nnopt.dialects.dtypes import BY_NAME, F32, I32, U8, Array
+from nnopt.dialects.nn.builder import Tensor, add, build, constant
 from nnopt.dialects.nn.decompositions.integer_products import SIGN_BIT, integer_matmul
 from nnopt.dialects.nn.known_values import constant_name, constant_value
+from nnopt.dialects.nn.narrow_weights import MANY_WEIGHTS
 from nnopt.transforms.matching import producer
 from nnopt.transforms.rewriting import Rewrite, rewrite
 
 LONGEST_BLOCK = 1 << 16
 """So many products of two bytes cannot overflow an i32."""
 
+BAND_BYTES = 1 << 17
+"""This many bytes of weights are reordered at a time, so that the steps stay in cache."""
 
-def multiply_blocks(instructions: Sequence[Dot]) -> Rewrite:
+_F16 = BY_NAME["f16"]
+
+
+class MovedTables:
+    """Tied embeddings: lookups in a product's weights follow them into their new form.
+
+    The model would otherwise hold both forms. A lookup converts back just the rows that it reads.
+    """
+
+    def __init__(self) -> None:
+        self._moved: dict[Blob, tuple[Blob, Callable[[Tensor], Tensor]]] = {}
+
+    def note(self, old: SSAValue, new: Tensor, restore: Callable[[Tensor], Tensor]) -> None:
+        """`restore` undoes the conversion on any rows of `new`."""
+        before, after = nn.constant_blob(old), nn.constant_blob(new.value)
+        is_table = any(isinstance(use.operation, nn.GatherOp) for use in old.uses)
+        if before and after and is_table and before.shape == after.shape:
+            self._moved[before] = after, restore
+
+    def follow(self, op: nn.GatherOp) -> Tensor | None:
+        table = nn.constant_blob(op.input)
+        if table is None or table not in self._moved or op.axis.data != 0:
+            return None
+        blob, restore = self._moved[table]
+        return restore(add(nn.ConstantOp.holding(blob))[0].take(Tensor(op.positions)))
+
+
+def multiply_blocks(instructions: Sequence[Dot], tables: MovedTables) -> Rewrite:
     """packed_matmul(dequantize(q), w)  ->  block_matmul(q, w), if one scale serves a block of q.
 
     The two may have blocks of different lengths. Integers are then summed for as long as neither
@@ -39,7 +72,13 @@ def multiply_blocks(instructions: Sequence[Dot]) -> Rewrite:
             return _row_product(x, w)
         if length * w.bits % (8 * WORD):
             return None
-        return _block_product(x.in_blocks_of(length), w.in_blocks_of(length), dot)
+        product = _block_product(x.in_blocks_of(length), w.in_blocks_of(length), dot)
+        codes, scales, zero_points = map(Tensor, product.operands[3:])
+        tables.note(op.codes, codes, partial(_in_plain_order, bits=w.bits))
+        tables.note(op.scales, scales, lambda rows: rows.cast(F32))
+        if w.bits < 8 or dot.input == U8:  # Otherwise they have moved with the weights' sign.
+            tables.note(op.zero_points, zero_points, lambda rows: rows)
+        return Tensor(product.result)
 
     return Rewrite(multiply, (nn.PackedMatmulOp,))
 
@@ -165,7 +204,7 @@ def _row_product(x: _Input, w: _Weights) -> Tensor:
     return sums.cast(F32) * x.scales * w.constant(w.scales[:, 0], "scales")
 
 
-def _block_product(x: _Input, w: _Weights, dot: Dot) -> Tensor:
+def _block_product(x: _Input, w: _Weights, dot: Dot) -> nn.BlockMatmulOp:
     """The input is the instruction's signed operand, so the weights take its other type."""
     codes, zero_points = w.codes, w.zero_points
     if w.bits < 8:  # A field is too small for its sign to matter.
@@ -181,16 +220,27 @@ def _block_product(x: _Input, w: _Weights, dot: Dot) -> Tensor:
         sums, zero_points = sums * shared, np.ones((), U8)
     else:
         sums, zero_points = constant(0, I32), np.zeros((), U8)
-    return build(
+    product = build(
         nn.BlockMatmulOp,
         x.values.cast(I16) if dot.input == I16 else x.values,
         x.scales,
         sums,
         constant(codes, name=w.name),
-        w.constant(w.scales, "scales"),
+        w.constant(_narrowed(w.scales), "scales"),
         w.constant(zero_points, "zeros"),
         bits=w.bits,
-    )
+    ).producer
+    assert isinstance(product, nn.BlockMatmulOp)
+    return product
+
+
+def _narrowed(scales: Array) -> Array:
+    """Keep scales by blocks in float16 if that is exact. A product of one row waits for memory."""
+    if scales.shape[1] == 1 or scales.size < MANY_WEIGHTS:
+        return scales
+    with np.errstate(over="ignore"):
+        halves = scales.astype(_F16)
+    return halves if np.array_equal(halves, scales) else scales
 
 
 def _across_words(codes: Array, bits: int) -> Array:
@@ -198,7 +248,21 @@ def _across_words(codes: Array, bits: int) -> Array:
     fields = 8 // bits
     words = np.ascontiguousarray(codes).view("<u4")
     moved = np.zeros_like(words)
-    for weight in range(WORD * fields):
-        field, byte = divmod(weight, WORD)
-        moved |= (words >> weight * bits & 2**bits - 1) << 8 * byte + field * bits
+    for start in range(0, len(words), band := max(BAND_BYTES // codes[0].nbytes, 1)):
+        source, target = words[start : start + band], moved[start : start + band]
+        for weight in range(WORD * fields):
+            field, byte = divmod(weight, WORD)
+            target |= (source >> weight * bits & 2**bits - 1) << 8 * byte + field * bits
     return moved.view(U8)
+
+
+def _in_plain_order(codes: Tensor, bits: int) -> Tensor:
+    """Turn weights of `block_matmul` back into those of `packed_matmul`, as the model runs."""
+    if bits == 8:
+        return codes if codes.dtype == U8 else codes.bitcast(U8) ^ SIGN_BIT
+    *lead, length = codes.shape
+    shifts = constant(np.arange(0, 8, bits), U8)
+    words = codes.bitcast(U8).reshape([*lead, length // WORD, 1, WORD])
+    fields = (words >> shifts.along(0, 2)) & (2**bits - 1)
+    by_byte = fields.reshape([*lead, length, 8 // bits]) << shifts
+    return by_byte.reduce("sum", [-1]).reshape(codes.shape)

@@ -26,7 +26,11 @@ from nnopt.dialects.nn.decompositions.integer_products import (
 from nnopt.dialects.nn.known_values import constant_value
 from nnopt.errors import UsageError
 from nnopt.machine import GpuMachine, Machine
-from nnopt.transforms.block_products import compare_magnitudes_as_integers, multiply_blocks
+from nnopt.transforms.block_products import (
+    MovedTables,
+    compare_magnitudes_as_integers,
+    multiply_blocks,
+)
 from nnopt.transforms.canonicalize import cse
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.insertion import building_after, building_before
@@ -62,8 +66,9 @@ class DotOperandsPass(FamilyPass):
         if self.family is None:
             return
         if any(isinstance(op, nn.PackedMatmulOp) for op in graph.block.walk()):
-            rewrites = [compare_magnitudes_as_integers, multiply_blocks(self.instructions())]
-            apply_rewrites(graph, rewrites, repeat=False)
+            products = multiply_blocks(self.instructions(), tables := MovedTables())
+            apply_rewrites(graph, [compare_magnitudes_as_integers, products], repeat=False)
+            apply_rewrites(graph, [Rewrite(tables.follow, (nn.GatherOp,))], repeat=False)
             cse(graph)  # Products of one input share its sums.
         sweep = _DotSweep(self.instructions())
         rewrite = Rewrite(sweep.adapt, (nn.ConvOp, nn.MatmulOp), keeps_sources=True)

@@ -8,7 +8,7 @@ from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, prop_def
 
 from nnopt.dialects import index
 from nnopt.dialects.dots import I8, I16, WORD
-from nnopt.dialects.dtypes import F32, I32, U8
+from nnopt.dialects.dtypes import BY_NAME, F32, I32, U8
 from nnopt.dialects.formula import (
     Literal,
     Scalar,
@@ -152,7 +152,8 @@ class BlockMatmulOp(TensorOp):
         require.that(bits in (2, 4, 8), f"a weight has 2, 4 or 8 bits, not {bits}")
         is_input = x.dtype == I8 or (x.dtype == I16 and bits == 8)
         require.that(is_input and codes.dtype in (I8, U8), "it multiplies bytes")
-        require.that(x_scales.dtype == scales.dtype == F32, "it scales in f32")
+        is_scale = scales.dtype in (F32, BY_NAME["f16"])
+        require.that(x_scales.dtype == F32 and is_scale, "it scales in f32, from f32 or f16")
         require.that(x_sums.dtype in (I32, F32), "the input's sums must be i32 or f32")
         is_zero_point = zero_points.dtype in (U8, x_sums.dtype)
         require.that(is_zero_point, "the zero points must be ui8, or of the sums' type")
@@ -176,15 +177,18 @@ class BlockMatmulOp(TensorOp):
         def of_weights(parameter: Source, block: Index) -> Scalar:
             return parameter.broadcast((column, block), codes.shape[:2])
 
+        def scale(block: Index) -> Scalar:
+            return of_weights(scales, block).cast(F32)
+
         def scaled_sum(k: Shape) -> Scalar:
             (block,) = k
             x_scale, x_sum = (y.broadcast((*row, block), x.shape[:-1]) for y in (x_scales, x_sums))
             total = self._block_sum(x, codes, at, block).cast(x_sum.dtype)
             total = _corrected(total, of_weights(zero_points, block), x_sum).cast(F32)
-            return total * (x_scale * of_weights(scales, block) if scales_by_block else x_scale)
+            return total * (x_scale * scale(block) if scales_by_block else x_scale)
 
         total = reduce("add", ["group"], codes.shape[1:2], scaled_sum)
-        return total if scales_by_block else total * of_weights(scales, 0)
+        return total if scales_by_block else total * scale(0)
 
     def _block_sum(self, x: Source, codes: Source, at: Shape, block: Index) -> Scalar:
         bits, (*row, column) = self.bits.data, at
