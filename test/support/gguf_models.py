@@ -145,7 +145,7 @@ class Decoder:
     def _linear(self, name, x):
         if (format := self.tensors[f"{name}.weight"][1]).startswith("Q"):
             blocks = x.reshape(-1, 16 if format in ("Q2_K", "Q3_K", "Q6_K") else 32)
-            steps = np.abs(blocks).max(-1, keepdims=True) / 127
+            steps = np.abs(blocks).max(-1, keepdims=True, initial=1e-30) / 127
             x = (np.round(blocks / steps) * steps).reshape(x.shape)
         bias = self.values(f"{name}.bias") if f"{name}.bias" in self.tensors else 0
         return x @ self.values(f"{name}.weight").T + bias

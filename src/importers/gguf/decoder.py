@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from nnopt.abi import State
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import BY_NAME, F32, I64, Array
+from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import (
     Tensor,
     build,
@@ -26,14 +26,14 @@ from nnopt.dialects.nn.builder import (
 from nnopt.dialects.nn.state import declare_states
 from nnopt.errors import Error, ModelError, UnsupportedError
 from nnopt.importers.context import ImportContext
-from nnopt.importers.gguf.rotary import Rotary
+from nnopt.importers.gguf.rotary import Rotary, mirrored_order, rotate
 from nnopt.importers.gguf.settings import Settings, Sizes
 from nnopt.importers.gguf.weights import Matrix, Weights
 from nnopt.sources.gguf_file import GgufFile, read_gguf
 
 _CACHE_TYPE = BY_NAME["f16"]
 _LENGTH, _PAST = index.symbol("length"), index.symbol("past")
-_EMBEDDINGS = "token_embd.weight"
+_EMBEDDINGS, _OUTPUT = "token_embd.weight", "output.weight"
 
 
 def import_gguf(path: Path) -> ModuleOp:
@@ -61,13 +61,16 @@ class _Decoder:
 
     def __init__(self, settings: Settings, weights: Weights, vocabulary: int) -> None:
         self._architecture, self._weights = settings.architecture, weights
-        self._sizes = Sizes.of(settings)
+        self._sizes = sizes = Sizes.of(settings)
         self._vocabulary = settings.count("vocab_size", vocabulary)
         self._epsilon = settings.real("attention.layer_norm_rms_epsilon")
-        self._rotary = Rotary.of(settings, weights, self._sizes.key_size)
+        # A damaged size must not get as far as an allocation.
+        weights.check("blk.0.attn_q.weight", (sizes.heads * sizes.key_size, sizes.width))
+        self._rotary = Rotary.of(settings, weights, sizes.key_size)
         settings.refuse_unread()
         self._context = ImportContext()
         self._node_names: dict[SSAValue, str] = {}
+        self._turns_made: dict[tuple[Index, float], Tensor] = {}
         self._presents: dict[State, Tensor] = {}
 
     def module(self) -> ModuleOp:
@@ -95,32 +98,24 @@ class _Decoder:
         shape = self._vocabulary, self._sizes.width
         table = self._weights.matrix(_EMBEDDINGS, *shape)
         x = self._node("token_embd", "Embedding", lambda x: table.rows(x.squeeze([0])), ids)
-        turns = self._turns()
         for layer in range(self._sizes.layers):
-            x = self._layer(layer, x, turns)
-        head = (
-            self._weights.matrix("output.weight", *shape)
-            if "output.weight" in self._weights
-            else table
-        )
-        logits = self._project("output", head, self._norm("output_norm", x), self._vocabulary)
+            x = self._layer(layer, x)
+        if _OUTPUT in self._weights:  # Otherwise the embeddings are tied.
+            table = self._weights.matrix(_OUTPUT, *shape)
+        logits = self._project("output", table, self._norm("output_norm", x), self._vocabulary)
         return self._node("logits", "Reshape", lambda x: x.unsqueeze([0]), logits)
 
-    def _layer(self, number: int, x: Tensor, turns: Sequence[Tensor]) -> Tensor:
+    def _layer(self, number: int, x: Tensor) -> Tensor:
         block, sizes = f"blk.{number}", self._sizes
         normed = self._norm(f"{block}.attn_norm", x)
-        keys = self._heads(number, "k", normed, sizes.kv_heads, turns)
+        keys = self._heads(number, "k", normed, sizes.kv_heads)
         values = self._linear(f"{block}.attn_v", normed, sizes.kv_heads * sizes.value_size)
         keys = self._append(number, "key", keys, sizes.key_size)
         values = self._append(number, "value", values, sizes.value_size)
         if number == sizes.layers - 1:  # From here on, only the last position reaches an output.
             x = self._node(f"{block}.last_input", "Slice", _last_row, x)
             normed = self._node(f"{block}.last_norm", "Slice", _last_row, normed)
-            turns = [
-                self._node(f"{block}.last_{n}", "Slice", _last_row, y)
-                for n, y in zip(("cos", "sin"), turns, strict=True)
-            ]
-        queries = self._heads(number, "q", normed, sizes.heads, turns)
+        queries = self._heads(number, "q", normed, sizes.heads)
         mixed = self._node(f"{block}.attn", "Attention", _causal_attention, queries, keys, values)
         update = self._linear(f"{block}.attn_output", mixed, sizes.width)
         x = self._node(f"{block}.attn_residual", "Add", Tensor.__add__, x, update)
@@ -132,12 +127,10 @@ class _Decoder:
         update = self._linear(f"{block}.ffn_down", hidden, sizes.width)
         return self._node(f"{block}.ffn_residual", "Add", Tensor.__add__, x, update)
 
-    def _heads(
-        self, number: int, role: str, x: Tensor, heads: int, turns: Sequence[Tensor]
-    ) -> Tensor:
+    def _heads(self, number: int, role: str, x: Tensor, heads: int) -> Tensor:
         """Give the queries or keys as [position, head, feature], with their rotary embedding."""
         name, size, kind = f"blk.{number}.attn_{role}", self._sizes.key_size, self._architecture
-        order = _mirrored_order(heads, size, kind.interleaves_pairs)
+        order = mirrored_order(heads, size, kind.interleaves_pairs)
         x = self._linear(name, x, heads * size, order)
         x = self._node(
             f"{name}_heads", "Reshape", lambda x: x.reshape([x.shape[0], heads, size]), x
@@ -146,7 +139,8 @@ class _Decoder:
             x = self._norm(f"{name}_norm", x, order[:size])
         if kind.unrotated_every and (number + 1) % kind.unrotated_every == 0:
             return x
-        return self._node(f"{name}_rope", "RotaryEmbedding", _rotate, x, *turns)
+        turns = self._turns(x.shape[0], self._rotary.temperature if role == "q" else 0)
+        return self._node(f"{name}_rope", "RotaryEmbedding", rotate, x, turns)
 
     def _append(self, number: int, role: str, new: Tensor, size: int) -> Tensor:
         """Add the new positions' keys or values to a layer's cache, and give all of it."""
@@ -161,21 +155,16 @@ class _Decoder:
         self._presents[state] = self._node(f"blk.{number}.{role}_cache", "Concat", append, new)
         return self._presents[state]
 
-    def _turns(self) -> tuple[Tensor, Tensor]:
-        """Give each feature's cosine and signed sine for the new positions, to broadcast on heads."""
-        frequencies, magnitude = self._rotary.frequencies, self._rotary.magnitude
-        signed = constant(
-            np.concatenate([-frequencies, frequencies[::-1]]), name="rope.frequencies"
-        )
+    def _turns(self, count: Index, temperature: float) -> Tensor:
+        """Give the rotary embedding of the last `count` positions. All layers share it."""
+        if (key := (count, temperature)) not in self._turns_made:
+            name = "rope" + "_queries" * bool(temperature) + "_last" * (count == 1)
 
-        def angles() -> Tensor:
-            return (iota(_LENGTH) + size_value(_PAST)).cast(F32).along(0, 3) * signed
+            def turns() -> Tensor:
+                return self._rotary.turns(_positions(count, _PAST + _LENGTH), temperature)
 
-        x = self._node("rope.angles", "Mul", angles)
-        return (
-            self._node("rope.cos", "Cos", lambda x: build(nn.CosOp, x) * magnitude, x),
-            self._node("rope.sin", "Sin", lambda x: build(nn.SinOp, x) * magnitude, x),
-        )
+            self._turns_made[key] = self._node(name, "RotaryTable", turns)
+        return self._turns_made[key]
 
     def _norm(self, name: str, x: Tensor, order: Array | None = None) -> Tensor:
         scale = self._vector(f"{name}.weight", index.static_size(x.shape[-1]), order)
@@ -205,21 +194,9 @@ def _last_row(x: Tensor) -> Tensor:
     return x.narrow(0, x.shape[0] - 1, 1)
 
 
-def _mirrored_order(heads: int, size: int, interleaved: bool) -> Array:
-    """Order each head's features so that the two of a pair mirror each other.
-
-    Reordering queries and keys alike keeps their products. A rotation then needs no reshape, so it
-    fuses with the ops around it.
-    """
-    features = np.arange(heads * size).reshape(heads, size)
-    first, second = (
-        (features[:, ::2], features[:, 1::2]) if interleaved else np.split(features, 2, 1)
-    )
-    return np.concatenate([first, second[:, ::-1]], 1).ravel()
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return x * cos + x.flip(-1) * sin
+def _positions(count: Index, total: Index) -> Tensor:
+    """Number the last `count` of `total` tokens."""
+    return iota(count) + size_value(total - count)
 
 
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -236,7 +213,6 @@ def _causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     keys, values = (x.cast(F32).move_axis(0, 1) for x in (keys, values))
     scores = (queries @ keys.move_axis(-1, -2)) * index.static_size(size) ** -0.5
     if count != 1:
-        positions = (iota(count) + size_value(total - count)).along(0, 2)
-        scores = where(iota(total) <= positions, scores, -math.inf)
+        scores = where(iota(total) <= _positions(count, total).along(0, 2), scores, -math.inf)
     mixed = build(nn.SoftmaxOp, scores, axis=3) @ values
     return mixed.move_axis(2, 0).reshape([count, heads * values.shape[-1]])

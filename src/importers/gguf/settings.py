@@ -26,6 +26,7 @@ class Architecture:
 
 ARCHITECTURES = {
     "llama": Architecture(interleaves_pairs=True),
+    "mistral3": Architecture(interleaves_pairs=True),
     "smollm3": Architecture(interleaves_pairs=True, unrotated_every=4),
     "qwen2": Architecture(),
     "qwen3": Architecture(normalizes_heads=True),
@@ -39,11 +40,12 @@ _NEUTRAL: dict[str, object] = {
     "expert_count": 0,
     "expert_used_count": 0,
     "pooling_type": 0,
+    "rope.scaling.yarn_truncate": True,
     "tensor_data_layout": "Meta AI original pth",
 }
 """These settings are not implemented, but change nothing while they have these values."""
 
-_INFORMATIVE = ("context_length", "rope.scaling.finetuned")
+_INFORMATIVE = ("rope.scaling.finetuned",)
 
 
 class Settings:

@@ -91,21 +91,22 @@ class Weights:
 
     def floats(self, name: str, length: int) -> Array:
         """Read a vector, as float32."""
-        tensor = self._find(name, (length,))
+        tensor = self.check(name, (length,))
         if tensor.format not in _FLOATS:
             raise UnsupportedError(f"the vector '{name}' is in {tensor.format}, and not in floats")
         return self._bytes(tensor).view(_FLOATS[tensor.format]).astype(F32)
 
     def matrix(self, name: str, rows: int, columns: int, order: Array | None = None) -> Matrix:
         """`order` lists the stored rows in the order in which they are wanted."""
-        tensor = self._find(name, (rows, columns))
+        tensor = self.check(name, (rows, columns))
         stored = self._bytes(tensor).reshape(rows, -1)
         stored = stored if order is None else stored[order]
         if tensor.format in _FLOATS:
             return FloatMatrix(constant(stored.view(_FLOATS[tensor.format]).T, name=name))
         return _packed_matrix(tensor, stored)
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def check(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        """Find a tensor that must have this shape."""
         if (tensor := self._tensors.get(name)) is None:
             raise ModelError(f"the tensor '{name}' is missing")
         if tensor.shape != shape:
