@@ -12,13 +12,21 @@ from nnopt.dialects.dtypes import I32
 from nnopt.lowering.analysis.contractions import field_loads, integer_loads, product_in
 from nnopt.lowering.schedules.cpu.blocking import block_rows
 from nnopt.lowering.schedules.cpu.contraction import has_long_epilogue, pack_panels
-from nnopt.lowering.schedules.cpu.microkernel import Contraction, RegisterTile
+from nnopt.lowering.schedules.cpu.microkernel import (
+    Contraction,
+    RegisterTile,
+    itemsize,
+    register_tile,
+)
 from nnopt.lowering.schedules.dots import best_dot
 from nnopt.lowering.schedules.plan import CpuPlan
 from nnopt.lowering.schedules.primitives.partial_results import spill
 
 SPARE_REGISTERS = 4
 """These hold the mask, the ones that sum pairs, a broadcast and a product."""
+
+LONG_BLOCK = 512
+"""After so many bytes of a column, it costs nothing to keep the float sums in memory."""
 
 UNROLLED_DOTS = 96
 """A block of so many instructions has no loop, so the next one starts while it is being scaled."""
@@ -39,6 +47,9 @@ def schedule_block_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     lanes, rows = plan.machine.lanes(I32), [name for name in nest.names if name != match.column]
     vectors = index.ceil_div(plan.size(match.column), lanes)
     tile = _register_tile(plan.machine.vector_registers, plan.size(*rows), index.size_hint(vectors))
+    if plan.size(*inner.names) * itemsize(match.b) >= LONG_BLOCK and not has_fields:
+        registers = plan.machine.vector_registers - 1  # One may hold a product.
+        tile = register_tile(registers, plan.size(*rows), index.size_hint(vectors))
     plan.reorder([*rows, match.column])
     panel, lane = plan.split(match.column, tile.vectors * lanes, "panel", "lane")
     blocks, tiles, tile_rows = block_rows(plan, match, rows, tile, [], panel, lane)
