@@ -120,9 +120,12 @@ class StageTile:
                     p if p.index is None else replace(p, index=p.index - x.start) for p, x in places
                 )
             )
-        op.map_indices(lambda position: index.substitute(position, names))
+        # An axis of one position goes. Merged with dynamic rows, it would leave divisions behind.
+        singles = {name: 0 for name in self.shifts if self.extents[name] == 1}
+        op.map_indices(lambda position: index.substitute(position, {**names, **singles}))
         if isinstance(op, loop.LoopOp):
-            op.set_axes([loop.Axis(str(names.get(x, x)), self.extents[x]) for x in op.names])
+            kept = [name for name in op.names if name not in singles] or op.names[:1]
+            op.set_axes([loop.Axis(str(names.get(x, x)), self.extents[x]) for x in kept])
 
     @property
     def keeps_groups(self) -> bool:

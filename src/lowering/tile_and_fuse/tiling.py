@@ -121,10 +121,14 @@ def _series(last: ChainStage, singles: Counts, axis: int, threads: int) -> Itera
     if isinstance(size, int):
         yield from ({**singles, axis: count} for count in counts if count != 1)
         return
-    for each in (-(-steps // count) for count in sorted({1, *counts})):
-        # The tiles stay about this high at any size, and there are enough of them for the threads.
-        number = index.ceil_div(all_steps, max(each, 1))
-        if each > 1 and _fewest(singles.values()) < threads:
+    uncut = (n for x, n in enumerate(last.buffer(-1).shape) if x != axis and x not in singles)
+    width = index.product(n for n in uncut if not isinstance(n, int))
+    for each in (max(-(-steps // count), 1) for count in sorted({1, *counts})):
+        # The tiles stay about this high at any size. Where an image is narrower than is typical,
+        # they grow to the same area, so that less of each is halo.
+        height = index.maximum(each, each * index.size_hint(width) // index.maximum(width, 1))
+        number = index.ceil_div(all_steps, height)
+        if height != 1 and _fewest(singles.values()) < threads:
             number = index.minimum(threads * index.ceil_div(number, threads), all_steps)
         yield {**singles, axis: number}
 

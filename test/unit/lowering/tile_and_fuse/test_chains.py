@@ -161,3 +161,17 @@ def test_attention_far_from_its_typical_length(typical):
     for sizes in [(1, 1, 1), (3, 2, 70), (2, 1003, 33), (1, 0, 5)]:
         inputs, expected = attention_case(*sizes)
         assert_close(model(*inputs), expected)
+
+
+def test_tiles_grow_higher_in_a_narrow_image():
+    wide, each = normal(32, 2, 1, 1), normal(32, 1, 3, 3)
+
+    def layers(x):
+        return conv(relu(conv(x, wide)), each, pad=1, groups=32)
+
+    typical = {"h": 64, "w": 32}
+    model = chained(layers, tensor("n", 2, "h", "w"), stages=2, typical=typical)
+    for shape in [(1, 2, 50, 1), (2, 2, 37, 9), (1, 2, 9, 70)]:
+        x = normal(*shape)
+        expected = numpy_conv(np.maximum(numpy_conv(x, wide), 0), each, pad=1, groups=32)
+        assert_close(model(x), expected)
