@@ -29,9 +29,9 @@ from nnopt.sources.sniff import Format
 
 
 def compile_for_inputs(
-    arguments: Namespace, options: Options
+    arguments: Namespace, options: Options, fixes_sizes: bool = True
 ) -> tuple[Model, dict[str, Array], dict[str, int]]:
-    """The inputs are checked before compiling, and fix every dynamic dimension."""
+    """The inputs are checked before compiling, and with `fixes_sizes` they fix every dimension."""
     given = None if arguments.inputs is None else arrays.read_arrays(arguments.inputs)
     inputs: dict[str, Array] = {}
     sizes: dict[str, int] = {}
@@ -69,8 +69,10 @@ def compile_for_inputs(
         if is_as_built(arguments):
             model = load_compiled(chosen_source(arguments), arguments.threads)
             model = model.with_timers() if options.timed else model
-        else:
+        elif fixes_sizes:
             model = compile_for_sizes(chosen_source(arguments))
+        else:
+            model = compile_model(chosen_source(arguments), options)
     except Error as error:
         if given is None and sizes and not isinstance(error, UnsupportedError | UsageError):
             error.args = (

@@ -18,6 +18,7 @@ def grammar(parser: ArgumentParser) -> None:
     add_model(parser)
     add_inputs(parser)
     add = parser.add_argument
+    add("--dynamic", action="store_true", help="do not compile for the shapes of the inputs")
     add("--sort", choices=SORT_KEYS, help="default: the order of the run, or time with --top")
     add("--top", type=int, metavar="N", help="list only the first N kernels")
     add("--json", action="store_true", help="print one JSON object")
@@ -29,7 +30,7 @@ def main(arguments: Namespace) -> None:
     options, ranking = chosen_options(arguments), Ranking.checked(arguments.sort, arguments.top)
     if not is_as_built(arguments):
         options = replace(options, timed=True)
-    model, inputs, _ = compile_for_inputs(arguments, options)
+    model, inputs, _ = compile_for_inputs(arguments, options, fixes_sizes=not arguments.dynamic)
     title = title_of(chosen_source(arguments))
     report = report_on(model, inputs, title, options, ranking, arguments.trace, arguments.html)
     print(json.dumps(report) if arguments.json else profile_text(report))

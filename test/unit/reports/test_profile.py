@@ -165,3 +165,12 @@ def test_the_text_fits_the_terminal_and_has_no_idle_kernels(cli, tmp_path, monke
         x["share"] for x in json.loads(cli("profile", path, "--top", 2, "--json").out)["kernels"]
     ]
     assert len(shares) == 2 and shares[0] >= shares[1]
+
+
+def test_the_command_can_leave_shapes_dynamic(cli, tmp_path):
+    g = unequal_layers()
+    path = g.save(tmp_path / "m.onnx")
+    np.savez(tmp_path / "x.npz", **g.feeds)
+    arguments = "profile", path, "-i", tmp_path / "x.npz", "--json"
+    assert json.loads(cli(*arguments).out)["sizes"] == {}
+    assert json.loads(cli(*arguments, "--dynamic").out)["sizes"] == {"rows": ROWS}
