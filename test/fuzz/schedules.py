@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -10,7 +11,7 @@ from xdsl.utils.exceptions import VerifyException
 from nnopt.dialects import index, loop
 from nnopt.errors import ModelError
 from nnopt.lowering.schedules.primitives.core import ScheduleState
-from nnopt.lowering.tile_and_fuse import merging, tiling
+from nnopt.lowering.tile_and_fuse import merging, tiled_attention, tiling
 
 PROPOSALS = 10
 LARGEST_TILE = 24
@@ -134,6 +135,7 @@ _PROPOSALS = (
 )
 
 
+@contextmanager
 def chaining_randomly(rng):
     """In this context `chain` takes any legal tiling, however small the tensors and the gain."""
 
@@ -145,4 +147,8 @@ def chaining_randomly(rng):
         legal = (tiling._estimate(chain, counts, roomy) for counts in rng.sample(cuts, len(cuts)))
         return next((replace(found, cycles=0) for found in legal if found), None)
 
-    return mock.patch.multiple(merging, best_tiling=any_tiling, _bytes=lambda buffer: 1 << 30)
+    with (
+        mock.patch.multiple(merging, best_tiling=any_tiling, _bytes=lambda buffer: 1 << 30),
+        mock.patch.object(tiled_attention, "_pays", lambda *_: rng.random() < 0.8),
+    ):
+        yield

@@ -35,8 +35,7 @@ class CallGraph:
         `build` makes it, given a name, unless an equal chain has one already.
         """
         name = self.derived_kernel(key_of(calls), calls, build)
-        between = [call.args[-1] for call in calls[:-1]]
-        operands = [x for call in calls for x in call.args[:-1] if x not in between]
+        operands = outside_operands(calls)
         ops = [op for call in calls for op in call.ops.value]
         self.replace(calls, [loop.CallOp.of(name, [*operands, calls[-1].args[-1]], ops)])
 
@@ -115,6 +114,11 @@ def _ops_between(first: Operation, last: Operation) -> list[Operation] | None:
         ops.append(op)
         op = op.next_op
     return ops if op is last else None
+
+
+def outside_operands(calls: Sequence[loop.CallOp]) -> list[SSAValue]:
+    between = [call.args[-1] for call in calls[:-1]]
+    return [x for call in calls for x in call.args[:-1] if x not in between]
 
 
 def links_of(calls: Sequence[loop.CallOp]) -> list[int]:

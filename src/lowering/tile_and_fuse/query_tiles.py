@@ -15,9 +15,6 @@ from nnopt.lowering.tile_and_fuse.attention import Attention
 HEIGHT = 48
 """So many queries make up for reading the keys and values from L2, and their scores take little."""
 
-MIN_ROWS = 12
-"""Fewer rows do not pay for a trip of the packed keys through L2."""
-
 SHARE_ROWS = 128
 """Each share packs the keys again, which takes as long as four of its rows."""
 
@@ -36,16 +33,12 @@ class QueryTiles:
     threads: int
 
     @staticmethod
-    def of(attention: Attention, machine: loop.Machine) -> QueryTiles | None:
-        """Declines where the queries are few, or the scores are sure to stay in the cache."""
+    def of(attention: Attention, machine: loop.Machine) -> QueryTiles:
         group = tuple(axis for axis in attention.sharing if isinstance(axis.extent, int))
         heads = tuple(axis for axis in attention.batch if axis not in group)
         rows = (attention.query, *group)
         registers = _register_tile(index.product(axis.extent for axis in rows), machine)
-        tiles = QueryTiles(heads, rows, machine.lanes(F32), registers, machine.threads)
-        scores = index.product(axis.extent for axis in (*heads, *rows, attention.key))
-        is_small = isinstance(scores, int) and F32.itemsize * scores < machine.l2_bytes // 8
-        return None if is_small or index.size_hint(tiles.rows) < MIN_ROWS else tiles
+        return QueryTiles(heads, rows, machine.lanes(F32), registers, machine.threads)
 
     @property
     def height(self) -> int:

@@ -11,9 +11,11 @@ loops are plain, and `schedules/cpu/attention.py` marks them.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+
+from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import F32
@@ -22,10 +24,19 @@ from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.lowering.schedules.cpu.attention import LANE, ROW, SHARE, STEP
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.tile_and_fuse.attention import Attention, attention_chains
-from nnopt.lowering.tile_and_fuse.calls import CallGraph
+from nnopt.lowering.tile_and_fuse.calls import CallGraph, outside_operands
 from nnopt.lowering.tile_and_fuse.kernel_writer import part_length
 from nnopt.lowering.tile_and_fuse.masked_keys import KeySkipper
 from nnopt.lowering.tile_and_fuse.query_tiles import QueryTiles
+
+MIN_ROWS = 12
+"""Fewer rows do not pay for a trip of the packed keys through L2."""
+
+MAX_HEAD_SIZE = 512
+"""With wider heads, the scores are a small part of the work, and the packed keys are large."""
+
+NEAR = 128
+"""Values are read in place if those of one key are at most so many elements from the next."""
 
 CHUNK = 128
 """The values of this many keys stay in L1 while a tile's queries are multiplied with them."""
@@ -33,8 +44,30 @@ CHUNK = 128
 
 def merge_attention(calls: CallGraph, machine: loop.Machine) -> None:
     for chain, attention in attention_chains(calls) if machine.lanes(F32) > 1 else ():
-        if (tiles := QueryTiles.of(attention, machine)) is not None:
+        tiles = QueryTiles.of(attention, machine)
+        if _pays(attention, tiles, machine) and not _has_weights(
+            attention, outside_operands(chain)
+        ):
             calls.merge(chain, partial(_write_attention, attention, tiles))
+
+
+def _pays(attention: Attention, tiles: QueryTiles, machine: loop.Machine) -> bool:
+    """It does not where the queries are few, or the scores are sure to stay in the cache."""
+    axes = *attention.batch, attention.query, attention.key
+    scores = F32.itemsize * index.product(axis.extent for axis in axes)
+    is_small = isinstance(scores, int) and scores < machine.l2_bytes // 8
+    is_wide = max(attention.depth, index.size_hint(attention.channel.extent)) > MAX_HEAD_SIZE
+    return index.size_hint(tiles.rows) >= MIN_ROWS and not is_small and not is_wide
+
+
+def _has_weights(attention: Attention, operands: Sequence[SSAValue]) -> bool:
+    """Dense layers around a softmax look like attention, but their weights are packed already."""
+    pairs = zip(attention.buffers, operands, strict=False)
+    constants = {
+        x for x, given in pairs if isinstance(loop.underlying(given).owner, loop.ConstantOp)
+    }
+    loads = (x.owner for x in (attention.operands[1], attention.value))
+    return any(isinstance(op, loop.LoadOp) and op.buffer in constants for op in loads)
 
 
 def _write_attention(attention: Attention, tiles: QueryTiles, name: str) -> loop.KernelOp:
@@ -137,12 +170,18 @@ class _AttentionWriter:
     def _pack_values(self) -> None:
         """Copies values that lie far apart, where they share cache sets and are not prefetched."""
         w, attention, self.values = self.w, self.attention, None
-        if attention.stride(attention.value, attention.key) == self.width:
+        step = attention.stride(attention.value, attention.key)
+        if isinstance(step, int) and self.width <= step <= NEAR:
             return
-        self.values = w.alloc("values", attention.key.extent, self.width)
-        axes = w.axis("key", attention.key.extent), w.axis("channel", self.width)
-        with w.loops(*self._when("many", self.tiles.has_many), *axes) as (*_, key, channel):
-            w.store(attention.value_at(w, key, channel), self.values, key, channel)
+        panels, length = w.axis("panel", ceil_div(self.width, self.panel)), self.panel
+        self.values = w.alloc(
+            "values", panels.extent, attention.key.extent, min(length, self.width)
+        )
+        columns = w.axis("channel", part_length(self.width, length, index.variable(panels.name)))
+        axes = *self._when("many", self.tiles.has_many), w.axis("key", attention.key.extent)
+        with w.loops(*axes, panels, columns) as (*_, key, panel, column):
+            value = attention.value_at(w, key, length * panel + column)
+            w.store(value, self.values, panel, key, column)
 
     def _pack_queries(self) -> None:
         w, attention = self.w, self.attention
@@ -271,7 +310,7 @@ class _AttentionWriter:
             ):
                 weight = w.load(self.scores, row, key := CHUNK * chunk + term)
                 if self.values is not None and has_many:
-                    w.compute("mul", weight, w.load(self.values, key, channel))
+                    w.compute("mul", weight, w.load(self.values, panel, key, lane))
                 else:
                     w.compute("mul", weight, self.attention.value_at(w, key, channel))
             total = w.compute("add", w.last, w.load(self.mixed, row, channel))

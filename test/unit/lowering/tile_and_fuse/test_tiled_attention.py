@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from ir_text import normal, on_machine, tensor, traced
+from ir_text import normal, numpy_softmax, on_machine, tensor, traced
 
 import nnopt
 from nnopt.dialects import loop, nn
@@ -115,3 +115,14 @@ def test_the_loops_mean_the_same_in_numpy():
     assert loop.has_let(module)
     (got,) = evaluate_program(module, given, {}).values()
     np.testing.assert_allclose(got, expected(*given), rtol=1e-4, atol=1e-5)
+
+
+def test_wide_values_and_keys_that_lie_along_the_sequence():
+    def layers(q, k, v):
+        return build(nn.SoftmaxOp, q @ k, axis=1) @ v
+
+    model = nnopt.compile(traced(layers, tensor("q", 7), tensor(7, "k"), tensor("k", 150)))
+    assert [kernel.name for kernel in model.kernels] == ["attention"]
+    for queries, keys in [(1, 70), (53, 131)]:
+        q, k, v = normal(queries, 7), normal(7, keys, seed=1), normal(keys, 150, seed=2)
+        np.testing.assert_allclose(model(q, k, v), numpy_softmax(q @ k) @ v, rtol=1e-4, atol=1e-5)
