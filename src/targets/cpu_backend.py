@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,6 +30,10 @@ from nnopt.targets.workers import CodeQueue, compile_processes
 
 BYTES_PER_KERNEL = 8 << 10
 """A modest guess at a kernel's assembly, by which a worker starts before there is much to do."""
+
+FEW_KERNELS = 12
+"""Each kernel leaves half a megabyte of drafts and code in cycles, while the collector is paused.
+After this many, the young objects are collected, so that later kernels reuse their memory."""
 
 MANY_OPS = 64
 """A graph with more ops than this is all but sure to keep a worker busy."""
@@ -68,9 +73,11 @@ class KernelCompiler:
     def add(self, module: ModuleOp, kernels: Iterable[loop.KernelOp]) -> None:
         """Start on some kernels, while the passes may still be at work on the others."""
         self._queue.expect(BYTES_PER_KERNEL * len(kernels_of(module)))
-        for op in kernels:
+        for number, op in enumerate(kernels):
             kernel = self._kernels[op.sym_name.data] = StandaloneKernel.of(op)
             self._compile_kernel(kernel)
+            if number >= FEW_KERNELS:
+                gc.collect(0)
 
     def program(
         self, module: ModuleOp, timed: bool, step: Callable[[str], AbstractContextManager[object]]
