@@ -1,5 +1,6 @@
 """A first load: seconds from the file to the first result, in a fresh process with an empty cache.
 
+The peak of memory is that of compiling, with the workers, and leaves out the run's own buffers.
 Shapes are as the files leave them. `--baseline` times another commit of nnopt in turn, and `--iree`
 times IREE's compiler, from the package `iree-base-compiler`.
 """
@@ -33,9 +34,10 @@ import re, sys, time, numpy
 inputs = dict(numpy.load(sys.argv[2]))
 start = time.perf_counter()
 import nnopt
-nnopt.compile(sys.argv[1]).run(inputs)
-seconds = time.perf_counter() - start
-print([seconds, int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])])
+model = nnopt.compile(sys.argv[1])
+status = open("/proc/self/status").read()
+model.run(inputs)
+print([time.perf_counter() - start, int(re.search(r"VmHWM:\\s*(\\d+)", status)[1])])
 """
 
 
@@ -104,7 +106,7 @@ def _importable(source: Path, folder: Path) -> Path:
 
 
 def _first_load(package: Path, model: Path, inputs: Path) -> tuple[float, int]:
-    """Give the seconds, and in KiB the process's peak plus the most that its workers allocate."""
+    """Give the seconds, and in KiB the compiler's peak plus the most that workers allocate."""
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"PYTHONPATH": str(package), "NNOPT_CACHE_DIR": cache}
         command = [sys.executable, "-P", "-c", _CHILD, str(model), str(inputs)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -77,7 +78,17 @@ def sharing_the_gil() -> Iterator[None]:
         yield
         return
     try:
+        _usual_intervals.append(usual)
         sys.setswitchinterval(_SWITCH_SECONDS)
         yield
     finally:
-        sys.setswitchinterval(usual)
+        _restore_interval()
+
+
+def _restore_interval() -> None:
+    with suppress(IndexError):
+        sys.setswitchinterval(_usual_intervals.pop())
+
+
+_usual_intervals: list[float] = []
+os.register_at_fork(after_in_child=_restore_interval)  # The thread that would have may be gone.

@@ -28,14 +28,14 @@ _replacing = threading.Lock()
 def importing_quickly() -> Iterator[None]:
     """Surround imports. What they make all stays, so the garbage collector need not look at it."""
     imported = len(sys.modules)
-    with collector_paused(), _deferring_dataclass_methods():
+    with collector_paused(), deferring_dataclass_methods():
         yield
         if len(sys.modules) > imported:  # The caller's young garbage ages too.
             skip_young_generations()
 
 
 @contextmanager
-def _deferring_dataclass_methods() -> Iterator[None]:
+def deferring_dataclass_methods() -> Iterator[None]:
     """Other packages' dataclasses are made as usual, and ours behave as usual."""
     make = getattr(dataclasses, _MAKER, None)
     if make is None or not _replacing.acquire(blocking=False):

@@ -16,7 +16,7 @@ from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.onnx.labels import Vocabulary
 from nnopt.importers.onnx.values import Value
 from nnopt.importers.registry import ConverterTable
-from nnopt.support.quick_imports import importing_quickly
+from nnopt.support.quick_imports import deferring_dataclass_methods
 
 CONVERTERS = ConverterTable[Value]()
 converts = CONVERTERS.register
@@ -37,7 +37,7 @@ _loading = threading.RLock()
 @cache
 def load_converters() -> None:
     """The modules in `ops` register their converters. Its packages hold the other domains'."""
-    with _loading, importing_quickly():
+    with _loading, deferring_dataclass_methods():
         for module in pkgutil.walk_packages(importlib.import_module(_OPS).__path__, f"{_OPS}."):
             importlib.import_module(module.name)
 
@@ -48,7 +48,7 @@ def load_standard_converter(op_type: str) -> None:
         if op_type in CONVERTERS:
             return
         found = pkgutil.iter_modules(importlib.import_module(_OPS).__path__)
-        with importing_quickly():
+        with deferring_dataclass_methods():
             for name in itertools.chain(_COMMON_FIRST, (x.name for x in found if not x.ispkg)):
                 importlib.import_module(f"{_OPS}.{name}")
                 if op_type in CONVERTERS:
