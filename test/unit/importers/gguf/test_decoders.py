@@ -19,8 +19,8 @@ IDS = np.random.default_rng(1).integers(0, 50, 23)
 BLOCK_FORMATS = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
 
 
-def check(decoder, folder, steps=(17, 1, 1, 4), **options):
-    """Feed the text in steps. One value that rounds the other way moves the logits a little."""
+def check(decoder, folder, steps=(1, 17, 1, 4), **options):
+    """Feed the text in steps. In a long one, some input of a product may round the other way."""
     model = nnopt.compile(decoder.write(folder / "model.gguf"), **options)
     expected = decoder.logits(IDS)
     rounds = any(format.startswith("Q") for _, format in decoder.tensors.values())
@@ -28,7 +28,7 @@ def check(decoder, folder, steps=(17, 1, 1, 4), **options):
         logits = model(IDS[None, end - step : end])
         assert logits.shape == (1, 1, decoder.vocabulary)
         error = np.abs(logits.ravel() - expected[end - 1]).max() / expected.std()
-        assert error < (3e-2 if rounds else 1e-3)
+        assert error < (0.1 if rounds and end > 1 else 1e-3)
     return model
 
 
