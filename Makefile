@@ -24,7 +24,7 @@ endif
 .PHONY: demo test test-oldest test-models test-tensorflow test-install test-conformance conformance
 .PHONY: fuzz lint format bench bench-cold-start bench-tensorflow bench-trees clean test-libraries
 .PHONY: test-opencl test-ptx test-binding test-gpu bench-gpu test-torch bench-torch
-.PHONY: bench-layers bench-architectures
+.PHONY: bench-language-models bench-layers bench-architectures
 
 demo: $(VENV)/has-core
 	"$(BIN)/python" examples/demo.py
@@ -117,6 +117,11 @@ bench-architectures: $(VENV)/has-bench $(VENV)/has-export
 
 bench-cold-start: $(VENV)/has-bench $(VENV)/has-export
 	"$(BIN)/python" -m bench.cold_start $(ARGS)
+
+# GGUF files beside llama.cpp, which pip compiles in about ten minutes. ARGS names the files.
+bench-language-models: $(VENV)/has-llm
+	$(PIP) install llama-cpp-python
+	"$(BIN)/python" -m bench.language_models $(ARGS)
 
 bench-trees: $(VENV)/has-test
 	"$(BIN)/python" -m bench.trees $(ARGS)

@@ -52,10 +52,10 @@ def _measure_this_process(runtime: str, setup: Setup) -> Footprint:
     for _ in range(_SETTLING_RUNS):
         run(inputs)
     # Not getrusage: a child inherits its parent's peak there.
-    return Footprint(load_seconds, _status_bytes("VmHWM"), _status_bytes("VmRSS"))
+    return Footprint(load_seconds, status_bytes("VmHWM"), status_bytes("VmRSS"))
 
 
-def _status_bytes(field: str) -> int | None:
+def status_bytes(field: str) -> int | None:
     status = Path("/proc/self/status")
     for line in status.read_text().splitlines() if status.exists() else ():
         if line.startswith(f"{field}:"):

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         set_seed,
     )
     from nnopt.compat.onnxruntime.patch import patch_onnxruntime
+    from nnopt.language.model import LanguageModel
     from nnopt.quantization.api import quantization_report, quantize
     from nnopt.reports.inspection import inspect
     from nnopt.reports.profiling import profile
@@ -61,6 +62,7 @@ __all__ = [
     "IOBinding",
     "InferenceSession",
     "InputError",
+    "LanguageModel",
     "ModelError",
     "ModelMetadata",
     "NodeArg",
@@ -97,6 +99,7 @@ __all__ = [
 _HOMES = {
     "api": ("build_c", "compile", "evaluate", "load", "load_compiled", "optimize", "save"),
     "compat.onnxruntime.patch": ("patch_onnxruntime",),
+    "language.model": ("LanguageModel",),
     "support.plugins": ("load_plugin",),
     "quantization.api": ("quantization_report", "quantize"),
     "reports.inspection": ("inspect",),

@@ -17,6 +17,7 @@ COMMANDS = {
     "verify": "compare with a reference, and find where a difference starts",
     "quantize": "quantize a model to int8 or int4",
     "build": "write a compiled model, or a C library",
+    "generate": "continue a text with a language model",
     "passes": "list the passes, or those of one level",
 }
 

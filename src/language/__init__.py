@@ -1,0 +1,1 @@
+"""Generating text with a decoder: the model, its tokenizer, its chat template, and sampling."""
