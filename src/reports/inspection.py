@@ -12,6 +12,7 @@ from typing import Any
 from nnopt.abi import Manifest
 from nnopt.artifacts.artifact import read_build
 from nnopt.errors import InputError, UnsupportedError
+from nnopt.machine import HIGHEST
 from nnopt.names import spelled
 from nnopt.reports.description import Plain, describe
 from nnopt.reports.page import write_page
@@ -58,6 +59,7 @@ def with_build(report: Plain, subject: SourceOrModel) -> Plain:
     made |= made.pop("fixed", {})
     processor = build.processor and asdict(build.processor)
     made |= {"target": build.target, "processor": processor, "threads": build.threads}
+    made |= {"precision": build.precision} if build.precision != HIGHEST else {}
     return {**report, "build": json.loads(json.dumps(made))}
 
 

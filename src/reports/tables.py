@@ -86,7 +86,9 @@ def _build(build: Plain) -> dict[str, str]:
     typical = build.get("typical") or {}
     options += [f"--typical {name}={size}" for name, size in typical.items()]
     options += [f"--outputs {','.join(build['outputs'])}"] if build.get("outputs") else []
-    options += [f"--{key} {build[key]}" for key in ("signature", "memory") if build.get(key)]
+    options += [
+        f"--{key} {build[key]}" for key in ("signature", "memory", "precision") if build.get(key)
+    ]
     rows = {
         "built from": build.get("source"),
         "its SHA-256": build.get("sha256"),

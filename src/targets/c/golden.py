@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import loop, nn
+from nnopt.dialects.dots import I16
 from nnopt.dialects.dtypes import F32, F64, U8, Array
 from nnopt.dialects.nn.interpreter.reference import evaluate_graph, evaluate_steps
 from nnopt.dialects.stages import StagePass
@@ -45,6 +46,8 @@ class Golden:
     inputs: Sequence[Vector]
     outputs: Sequence[Vector]
     layers: Sequence[Vector | None] = ()
+    is_coarse: bool = False
+    """Whether float products run in int16, and so round more than the simulation's."""
 
 
 class Recorder:
@@ -74,7 +77,7 @@ class Recorder:
             outputs = [Vector(x, spreads.get(graph.outputs[name])) for name, x in shown]
             self._frames.append(Golden([*map(Vector, frame.values())], outputs))
         self._output_names = list(feedback.outputs(results))
-        self._results: list[dict[SSAValue, Vector]] = [{} for _ in frames]
+        self._results: list[dict[SSAValue, Vector | None]] = [{} for _ in frames]
 
     @contextmanager
     def watch(self, step: StagePass, module: ModuleOp) -> Iterator[None]:
@@ -83,14 +86,16 @@ class Recorder:
             return
         graph = nn.Graph.of(module)
         graph.dce()
-        results = []
+        results, is_coarse = [], _scales_rows(graph)
         for number, inputs in enumerate(self._step_inputs):
             layers, spreads = _layers(graph, inputs)
             results.append(layers)
             # An output has the rounding of the simulation before the passes, and of the code after.
             later = (spreads.get(graph.outputs[name]) for name in self._output_names)
             outputs = list(map(_widened, self._frames[number].outputs, later))
-            self._frames[number] = replace(self._frames[number], outputs=outputs)
+            self._frames[number] = replace(
+                self._frames[number], outputs=outputs, is_coarse=is_coarse
+            )
         yield
         calls = (op for op in loop.ProgramOp.within(module).body.ops if isinstance(op, loop.CallOp))
         buffers = [call.args[-1] for call in calls]
@@ -112,14 +117,19 @@ def _widened(vector: Vector, spread: Array | None) -> Vector:
     return Vector(vector.values, np.maximum(vector.spread, spread))
 
 
-def _layers(graph: nn.Graph, inputs: Sequence[Array]) -> tuple[list[Vector], Spreads]:
+def _layers(graph: nn.Graph, inputs: Sequence[Array]) -> tuple[list[Vector | None], Spreads]:
+    """Scaled rows have no vector, as the order of a float sum decides their integers."""
     steps = evaluate_steps(graph, inputs)
-    spreads = spreads_of(graph, inputs, steps)
+    spreads, is_coarse = spreads_of(graph, inputs, steps), _scales_rows(graph)
     layers = [
-        Vector(arrays[0], spreads.get(op.result))
+        None if is_coarse and arrays[0].dtype == I16 else Vector(arrays[0], spreads.get(op.result))
         for op, arrays in steps
         if isinstance(op, nn.TensorOp | nn.FusedOp)
         and not isinstance(op, nn.ConstantOp | nn.ReshapeOp)
         and nn.type_of(op.result).size != 0
     ]
     return layers, spreads
+
+
+def _scales_rows(graph: nn.Graph) -> bool:
+    return any(isinstance(op, nn.ScaleRowsOp) for op in graph.block.walk())

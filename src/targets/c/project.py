@@ -34,6 +34,7 @@ EDITABLE_FILES = ("main.c", "Makefile", "counter.h", LINKER_SCRIPT)
 
 FLOAT_TOLERANCE = 1e-4
 """The tolerance is this share of a tensor's largest element."""
+INT16_TOLERANCE = 4e-3
 
 
 class Project:
@@ -103,7 +104,7 @@ class Project:
         dtypes = dict.fromkeys([np.dtype(np.float32), *(x.values.dtype for x in vectors)])
         source = self._filled(
             "selftest.c",
-            tolerance=FLOAT_TOLERANCE,
+            tolerance=INT16_TOLERANCE if frames[0].is_coarse else FLOAT_TOLERANCE,
             seed=FIXED_ENTROPY,
             frames=len(frames),
             golden_inputs=inputs,

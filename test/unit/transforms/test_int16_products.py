@@ -214,6 +214,15 @@ def test_it_is_never_the_default():
     assert nnopt.inspect(dense(normal(256, 256), 64), target=VNNI)["int16_layers"] == []
 
 
+def test_a_stored_model_says_what_runs_in_int16(tmp_path):
+    module = dense(normal(256, 256), 64)
+    for op in module.walk():
+        op.location = provenance.location_of(["layer"])
+    nnopt.compile(optimized(module, EVERYWHERE), precision="high").save(tmp_path / "model.nnx")
+    report = nnopt.inspect(tmp_path / "model.nnx")
+    assert (report["int16_layers"], report["build"]["precision"]) == (["layer"], "high")
+
+
 def test_verify_knows_the_tolerance():
     x, w = normal(20, 128), normal(128, 96)
     x[:, 7], w[7] = 1e4, w[7] * 1e-4

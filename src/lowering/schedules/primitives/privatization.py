@@ -37,6 +37,7 @@ def _add_to_scratch(state: ScheduleState, axis: str, longest: index.Index, is_la
         new = loop.AllocOp.of(loop.BufferType.of(dtype, [*shape[:at], longest, *shape[at:]]))
         Rewriter.insert_op(new, place)
         for access in editing.accesses_to(old.result):
-            positions = [*access.at.data[:at], index.variable(axis), *access.at.data[at:]]
+            own = loop.Position(index.variable(axis))
+            positions = [*access.at.data[:at], own, *access.at.data[at:]]
             editing.reindex(access, new.result, positions)
         Rewriter.erase_op(old)

@@ -95,6 +95,15 @@ def test_the_self_test_follows_chains_and_skips_loops(tmp_path):
     assert 3 <= checked < layers
 
 
+def test_the_self_test_allows_for_products_in_int16(tmp_path):
+    g = Graph("coarse")
+    g.output("y", "MatMul", g.input("x", g.normal(64, 256)), g.normal(256, 256))
+    require_tools("cpu")
+    passes = "int16-products{everywhere=true},fuse,schedule"
+    nnopt.build_c(g.model(), tmp_path, self_test=True, passes=passes)
+    assert "passed: 1 of 2" in make(tmp_path, "run")
+
+
 @pytest.mark.parametrize(("element", "dtype"), [(10, np.float16), (16, ml_dtypes.bfloat16)])
 def test_the_self_test_allows_a_half_its_rounding_and_no_more(tmp_path, element, dtype):
     g = Graph("halves")
