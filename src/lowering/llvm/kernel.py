@@ -297,7 +297,7 @@ class BodyEmitter(TileEmitter):
     def _transposing_axis(self, op: loop.LoadOp, access: Access) -> str | None:
         """For a load that is strided across the lanes, finds a contiguous unrolled axis."""
         lanes = access.lanes
-        if lanes is None or not isinstance(lanes.active, int):
+        if lanes is None:
             return None
         fitting = [n for n, x in self._tile.items() if MIN_TRANSPOSED <= x.count <= lanes.width]
         if not fitting or (offset := self._plain_offset(op)) is None:
@@ -305,6 +305,8 @@ class BodyEmitter(TileEmitter):
         for name, member in self._tile.items():
             if member.lanes and index.stride_along(offset, name) in (0, 1):
                 return None
+        if not self.indices.at_most(1, lanes.active):
+            return None  # Idle lanes repeat the last one in use, so there must be one.
         return next((name for name in fitting if index.stride_along(offset, name) == 1), None)
 
     def _load_transposed(
@@ -314,12 +316,12 @@ class BodyEmitter(TileEmitter):
         assert first.lanes is not None
         lane, width = first.lanes.number, first.lanes.width
         (vector,) = (name for name, member in self._tile.items() if member.lanes)
-        last = min(index.at_origin(first.lanes.active), width) - 1
+        last = first.lanes.active - 1
 
         def row(number: int) -> Value:
             turned: dict[str, Index] = {
                 across: index.variable(lane),
-                vector: point[vector] * width + min(number, last),
+                vector: point[vector] * width + index.minimum(number, last),
             }
             positions = (p.index or 0 for p in self.dataflow.place_of(op)[1])
             at = (self._resolve(index.substitute(x, turned), point) for x in positions)

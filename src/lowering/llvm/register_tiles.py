@@ -120,7 +120,14 @@ class TileEmitter(ABC):
             if short is None and _is_streamed(op, axis) and full > self._lanes(axis):
                 return self._vector_by_vector(axis, extent, state, inner)
             outer, self._in_remainder = self._in_remainder, self._in_remainder or short is None
-            after = tile(short or extent, short or full)
+            is_square = isinstance(op, loop.ForOp) and bool(self._tile) and 1 < full <= axis.lanes
+            if short is None and axis.kind == AxisKind.VECTOR and is_square:
+                # A square can be transposed only if its one vector is known to have a lane in use.
+                after = self._unless_empty(
+                    extent, state, lambda: tile(index.maximum(extent, 1), full)
+                )
+            else:
+                after = tile(short or extent, short or full)
             self._in_remainder = outer
             return after
 

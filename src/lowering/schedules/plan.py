@@ -160,8 +160,10 @@ class CpuPlan(Draft):
     def transpose_in_squares(self, row: str, column: str, lanes: int) -> list[str]:
         """Tile a loop that loads along `row` and stores along `column`. Gives its outer axes."""
         nest = self.state.loop_of(row)
+        # A short band of dynamic height would gather its rows one by one.
+        cut = self.split if isinstance(self.extent(row), int) else self.tile
         inner = [
-            self.split(row, lanes, "band", "row")[1],
+            cut(row, lanes, "band", "row")[1],
             self.split(column, lanes, "strip", "lane")[1],
         ]
         outer = [name for name in nest.names if name not in inner]

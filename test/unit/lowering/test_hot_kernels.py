@@ -107,7 +107,7 @@ either_cpu = pytest.mark.parametrize("cpu", [AVX2, AVX512], ids=lambda cpu: cpu.
     "block",
     [
         *(resnet_stem, mobilenet_block, convnext_block, yolo_neck, conformer_convolution),
-        *(encoder_layer, decoder_step),
+        *(unet_step, encoder_layer, decoder_step),
     ],
 )
 def test_hot_kernels_use_whole_vectors_and_threads(block, cpu):
@@ -115,10 +115,11 @@ def test_hot_kernels_use_whole_vectors_and_threads(block, cpu):
 
 
 @either_cpu
-@pytest.mark.parametrize("block", [segmentation_head, unet_step])
-def test_upsampling_uses_vectors_and_threads(block, cpu):
-    """These still gather where they interleave pixels or change the layout."""
-    assert [fault for fault in faults_of(block, cpu) if not fault.endswith("gathered")] == []
+def test_linear_upsampling_gathers_only_along_its_rows(cpu):
+    """Each column of the result reads the image at positions from a table."""
+    faults = faults_of(segmentation_head, cpu)
+    assert len(faults) == 1
+    assert faults[0].endswith("gather_mul_add is gathered")
 
 
 def test_plain_loops_are_noticed():
