@@ -18,7 +18,7 @@ from nnopt.dialects.dtypes import I32, widened
 from nnopt.dialects.primitives import TRANSCENDENTALS
 from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.schedules.cpu.contiguity import contiguous_run
-from nnopt.lowering.schedules.cpu.windows import WindowTile
+from nnopt.lowering.schedules.cpu.windows import WindowTile, skip_padded_lines
 from nnopt.lowering.schedules.dots import multiply_singly
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives import rfactor
@@ -173,6 +173,8 @@ def _vectorize_outer(plan: CpuPlan, nest: loop.LoopOp, vector: VectorAxis) -> No
         plan.step_or_decline(privatize.__name__, lane)
     share_out(plan, nest, [*outer, strip])
     plan.step("vectorize", lane, lanes)
+    for reduction in reductions if window and lanes > 1 else []:
+        skip_padded_lines(plan, reduction)
 
 
 def _vectorize_inner(

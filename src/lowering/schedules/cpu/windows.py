@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from nnopt.dialects import index, loop
 from nnopt.lowering.schedules.plan import CpuPlan, accesses
+from nnopt.lowering.schedules.primitives.trimming import padded_places, skippable_image, trim
 
 MAX_ROWS = 8
 
@@ -75,3 +76,23 @@ class WindowTile:
             plan.step("unroll", side.name)
         elif side.name in self.sides:
             plan.step("unroll", plan.split(side.name, MAX_ROWS, "steps", "step")[1])
+
+
+def skip_padded_lines(plan: CpuPlan, reduction: loop.ReduceOp) -> None:
+    """Lets a large window's loop leave out the lines of padding, so that no load tests for them.
+
+    In an image of dynamic size, those tests take more instructions than the arithmetic.
+    """
+    is_large = plan.size(*reduction.names) > SHORT_SIDE**2
+    if not is_large or not index.symbols(*(access.offset for access in accesses(reduction))):
+        return
+    image = skippable_image(plan.state, reduction)
+    axes = plan.kernel.axes
+    for place, _ in padded_places(image) if image else []:
+        names = index.variables(place)
+        sides = names.intersection(reduction.names)
+        if len(sides) == 1 and not any(axes[name].in_registers for name in names):
+            (side,) = sides
+            step = index.stride_along(place, side)
+            if isinstance(step, int) and step > 0:
+                plan.step(trim.__name__, side)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from xdsl.ir import BlockArgument
 
@@ -14,13 +16,14 @@ from nnopt.lowering.schedules.primitives.editing import reduction_of
 
 @primitive
 def trim(state: ScheduleState, axis: str) -> None:
-    """Narrow an axis of a convolution's sum to the cells that lie inside the image.
+    """Narrow a side of a convolution's window to the cells inside the image.
 
-    A cell stays if any point of the register tile needs it.
+    A cell stays if any point of the register tile needs it. If all the points need the same cells,
+    the load no longer tests that index.
     """
     reduction, extent = reduction_of(state, axis), state.axis(axis).extent
     image = skippable_image(state, reduction)
-    require(image is not None, "the sum must multiply zero padding by finite constants")
+    require(image is not None, "the padding must be known to add nothing to the result")
     assert image is not None
     places = [(at, size) for at, size in padded_places(image) if axis in index.variables(at)]
     require(len(places) == 1, f"one padded index must depend on {axis}")
@@ -40,6 +43,11 @@ def trim(state: ScheduleState, axis: str) -> None:
     first = index.maximum(-(high // step), 0)
     end = index.minimum(extent, (size - 1 - low) // step + 1)
     kept = loop.Axis(axis, index.maximum(end - first, 0))
+    if low == high:
+        at = [replace(x, padded=x.padded and x.index != place) for x in image.at.data]
+        image.at = loop.PositionsAttr(tuple(at))
+        if not image.is_padded:
+            image.fill = None
     state.replace_axes([axis], [kept], {axis: first + index.variable(axis)})
 
 

@@ -82,7 +82,7 @@ ILLEGAL = {
     "overlap(k, 4, a, b)": "cannot safely run twice",
     "clamp(k, 4, 2, a, b)": "cannot safely run twice",
     "clamp(m, 4, 5, a, b)": "between 1 and the factor",
-    "trim(k)": "must multiply zero padding",
+    "trim(k)": "known to add nothing",
     "merge(n, m, flat)": "must be neighbours",
     "merge(n, k, flat)": "must be neighbours",
     "split(m, 4, a, b), merge(b, n, flat)": "must not depend on other axes",

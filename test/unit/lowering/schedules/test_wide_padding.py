@@ -38,3 +38,15 @@ def test_padding_times_an_infinite_weight_is_nan():
     with np.errstate(invalid="ignore"):
         is_nan = np.isnan(expected(x, weights, 12, 1))
     np.testing.assert_array_equal(np.isnan(dilated(weights, 12, 1, False)(x)), is_nan)
+
+
+def test_a_depthwise_window_larger_than_its_image():
+    g, weights = Graph(True, np.float32), normal(32, 1, 7, 7)
+    x = g.Transpose(g.input("batch=1", "height=9", "width=9", 32), perm=[0, 3, 1, 2])
+    y = g.Conv(x, weights, group=32, pads=[8, 3, 1, 3], strides=[2, 1])
+    model = nnopt.compile(g.model([g.Transpose(y, perm=[0, 2, 3, 1])], opset=21), threads=2)
+    for sizes in (1, 1), (2, 9), (21, 30):
+        x = normal(2, *sizes, 32)
+        padded = np.pad(x.astype(float), [(0, 0), (8, 1), (3, 3), (0, 0)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (7, 7), (1, 2))[:, ::2]
+        assert_close(model(x), np.einsum("nhwcij,cij->nhwc", windows, weights[:, 0]))
