@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ir_text import tensor, traced
+from ir_text import normal, tensor, traced
 
 import nnopt
 from nnopt.compilation.codegen import make_text
@@ -47,3 +47,11 @@ def test_strided_slices_of_any_length(step, dtype):
 def test_only_a_long_stride_is_gathered(step, gathers):
     x = np.zeros((1, 9 * 128), np.float32)
     assert ("gather" in llvm_ir(traced(lambda x: x[:, ::step], x))) == gathers
+
+
+def test_a_transpose_of_any_size():
+    """The squares at the edges are short in one direction or in both."""
+    model = nnopt.compile(traced(lambda x: x.transpose([0, 2, 1]), tensor(2, "m", "n")), threads=2)
+    for sizes in (1, 1), (3, 40), (40, 3), (14, 16), (17, 31), (100, 70), (0, 20), (20, 0):
+        x = normal(2, *sizes)
+        np.testing.assert_array_equal(model(x), x.transpose(0, 2, 1))
