@@ -38,6 +38,9 @@ FEW_RESULTS = 4
 JAMMED_ROWS, JAMMED_LENGTH = 4, 1024
 """So many rows of up to this length are scaled side by side, and still fit in L1."""
 
+LONG_COPY = 4096
+"""In a row this long the last strip does not show, and each strip is a task that must be found."""
+
 LONG_ROW = 512
 """On a shorter row, the processor's own prefetching is far enough ahead."""
 
@@ -151,7 +154,8 @@ def _vectorize_outer(plan: CpuPlan, nest: loop.LoopOp, vector: VectorAxis) -> No
     if not (reductions or later) and _narrows(plan, nest, lanes) and plan.size(column) >= 4 * lanes:
         vectors, lanes = 1, 4 * lanes  # LLVM then packs four registers at once.
     only_moves = not any(isinstance(op, loop.ComputeOp | loop.ReduceOp) for op in nest.walk())
-    if only_moves and outer and index.symbols(plan.extent(column)):
+    is_short = plan.size(column) < LONG_COPY
+    if only_moves and outer and is_short and index.symbols(plan.extent(column)):
         vectors = min(vectors, 2)  # Every row ends in a short strip, and a copy has no latency.
     length = _whole_repeats(nest, column, lanes) or _strip(plan, column, vectors, lanes)
     strip, lane = plan.split(column, length, "strip", "lane")
