@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from xdsl.ir import SSAValue
 
@@ -82,24 +83,63 @@ def _task(
     for key, value in received.items():
         if not isinstance(key, str):
             emitter.define(key, value)
-    axes = _parallel_axes(nest)
-    extents = tuple(axis.extent for axis in axes)
+    _run_iterations(nest, emitter, begin, end)
+    return function.finish()
+
+
+def _run_iterations(nest: loop.ForOp, emitter: BodyEmitter, begin: Value, end: Value) -> None:
+    """Emits a range of the parallel iterations, which is never empty.
+
+    Dividing by a dynamic extent can take longer than a short iteration. So the last axis then gets
+    a loop of its own, and only each line of it is found by division.
+    """
+    function, indices = emitter.function, emitter.indices
+    parallel = _parallel_axes(nest)
+    axes = [axis for axis in parallel if axis.extent != 1]
+
+    def run(state: State) -> State:
+        rest = nest.axes.data[len(parallel) :]
+        return emitter.loops(nest, rest, state, lambda _: emitter.block(nest.body.block))
 
     def iteration(number: Value, state: State) -> State:
-        with ExitStack() as scope:
-            scope.enter_context(indices.bound("#task", number, index.product(extents)))
-            positions = index.delinearize(index.variable("#task"), extents)
-            for axis, position in zip(axes, positions, strict=True):
-                if axis.extent == 1:
-                    scope.enter_context(emitter.fixed(axis.name, 0))
-                else:
-                    emitted = indices.value(position)
-                    scope.enter_context(indices.bound(axis.name, emitted, axis.extent))
-            rest = nest.axes.data[len(axes) :]
-            return emitter.loops(nest, rest, state, lambda _: emitter.block(nest.body.block))
+        with _numbered(indices, axes, number):
+            return run(state)
 
-    function.loop(begin, end, [], iteration, runs_once=True)
-    return function.finish()
+    def line(number: Value, state: State) -> State:
+        def step(position: Value, state: State) -> State:
+            with indices.bound(axes[-1].name, position, axes[-1].extent):
+                return run(state)
+
+        before = function.binary("mul", number, length)
+        start, stop = (function.binary("sub", x, before) for x in (begin, end))
+        start = function.uniform_intrinsic("smax", start, function.integer(0))
+        stop = function.uniform_intrinsic("smin", stop, length)
+        with _numbered(indices, axes[:-1], number):
+            return function.loop(start, stop, state, step, runs_once=True)
+
+    with ExitStack() as scope:
+        for axis in parallel:
+            if axis.extent == 1:
+                scope.enter_context(emitter.fixed(axis.name, 0))
+        if index.symbols(*(axis.extent for axis in axes[1:])):
+            length, one = indices.value(axes[-1].extent), function.integer(1)
+            ends = begin, function.binary("sub", end, one)
+            first, last = (function.binary("udiv", x, length) for x in ends)
+            function.loop(first, function.binary("add", last, one), [], line, runs_once=True)
+        else:
+            function.loop(begin, end, [], iteration, runs_once=True)
+
+
+@contextmanager
+def _numbered(indices: Indices, axes: Sequence[loop.Axis], number: Value) -> Iterator[None]:
+    """Gives axes the positions of one of their iterations, in row-major order."""
+    extents = tuple(axis.extent for axis in axes)
+    with ExitStack() as scope:
+        scope.enter_context(indices.bound("#task", number, index.product(extents)))
+        positions = index.delinearize(index.variable("#task"), extents)
+        for axis, position in zip(axes, positions, strict=True):
+            scope.enter_context(indices.bound(axis.name, indices.value(position), axis.extent))
+        yield
 
 
 def _parallel_axes(nest: loop.ForOp) -> list[loop.Axis]:
