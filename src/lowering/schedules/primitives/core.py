@@ -332,7 +332,8 @@ def prefetch(state: ScheduleState, argument: int, panel: str, *passes: str) -> N
     around = [op for op in state.kernel.loops() if op.is_ancestor(load)]
     summed = (x for op in around if isinstance(op, loop.ReduceOp) for x in op.axes.data)
     names = [*passes, *(axis.name for axis in summed if not axis.in_registers)]
-    at, extents = [*map(index.variable, names)], [*map(state.largest_extent, names)]
+    at: list[Index] = [*map(index.variable, names)]
+    extents = [*map(state.largest_extent, names)]
     distance: Index = panel_size
     if len(passes) == 1 and index.symbols(count := state.kernel.extents[passes[0]]):
         tile = (x for op in around if isinstance(op, loop.ForOp) for x in op.axes.data)
