@@ -40,6 +40,9 @@ BUDGET_FACTOR = 4
 _WEIGHTS_PER_ELEMENT = 32
 """Decoding so many weights takes about as long as measuring one element of a result."""
 
+_LAYER_OVERHEAD = 50_000
+"""Interpreting a dynamic layer's ops takes as long as so many elements, however short it is."""
+
 
 @dataclass
 class Calibration:
@@ -94,7 +97,7 @@ def calibrate(
 def _dynamic_cost(plan: QuantPlan, sample: Sample) -> int:
     """Count the work of measuring the dynamic layers on a sample, in observed elements."""
     with index.using_hints(sample.sizes):
-        return sum(
+        return len(plan.dynamic) * _LAYER_OVERHEAD + sum(
             index.size_hint(op.type.size + nn.type_of(op.operands[1]).size // _WEIGHTS_PER_ELEMENT)
             for op in plan.dynamic
         )

@@ -196,6 +196,7 @@ class _Job:
 
     def report(self, attempt: _Attempt, size_before: int) -> Report:
         plan, noise = attempt.scheme.plan, self.layer_noise(attempt.scheme)
+        kept = self.calibration.kept
         layers = (
             LayerEntry(
                 layer_names(op)[0], kind(op), noise.alone[end].snr, noise.accumulated[end].snr
@@ -215,7 +216,7 @@ class _Job:
             dynamic_layers=len(plan.dynamic),
             int4_layers=sum(isinstance(x, nn.MatmulOp) for x in plan.dynamic)
             * (self.settings.weights == "int4"),
-            measured_samples=sum(sample.rows for sample in self.calibration.kept),
+            measured_samples=sum(1 if self._is_synthetic else x.rows for x in kept),
             integer_only=self.settings.integer_only,
             weight_bytes_before=size_before,
             weight_bytes_after=_weight_bytes(attempt.module),
