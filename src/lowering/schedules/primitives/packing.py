@@ -34,6 +34,21 @@ class Packing:
     shape: tuple[int, ...]
 
     def apply(self, blob: Blob) -> Blob:
+        packed = self._view(blob.array)
+        packed = self._from_flat(blob).view(blob.dtype) if packed is None else packed
+        plain = Blob.of(packed, f"{blob.name}.packed")
+        return PackedBlob(**vars(plain), original=weakref.ref(blob), packing=self)
+
+    def _view(self, array: Array) -> Array | None:
+        """Split and reorder the axes with no copy, even those of a transposed view."""
+        is_whole = array.ndim > 0 and math.prod(self.shape) == array.size
+        if not is_whole or (digits := self.digits(array.shape)) is None:
+            return None
+        strides = [x.step * array.strides[x.axis] for x in digits]
+        bits = array.view(unsigned_like(array.dtype))
+        return np.lib.stride_tricks.as_strided(bits, self.shape, strides).view(array.dtype)
+
+    def _from_flat(self, blob: Blob) -> Array:
         flat = blob.array.ravel().view(unsigned_like(blob.dtype))
         extents = dict(zip(self.axes, self.shape, strict=True))
         span = index.bounds(self.offset, extents)
@@ -42,9 +57,9 @@ class Packing:
         elif index.is_affine(self.offset) and span.low >= 0:
             if span.high >= flat.size:
                 flat = np.pad(flat, (0, int(span.high) + 1 - flat.size))
-                # Whoever keeps the original now shares this copy, so the weights are there once.
-                same = flat[: blob.array.size].view(blob.dtype).reshape(blob.shape)
-                blob.contents = Blob.of(same).array
+            # Whoever keeps the original now shares any copy, so the weights are there once.
+            same = flat[: blob.array.size].view(blob.dtype).reshape(blob.shape)
+            blob.contents = Blob.of(same).array
             steps = (index.stride_along(self.offset, name) or 0 for name in self.axes)
             strides = [index.static_size(step) * flat.itemsize for step in steps]
             start = flat[index.at_origin(self.offset) :]
@@ -52,8 +67,7 @@ class Packing:
             packed = np.lib.stride_tricks.as_strided(start, self.shape, strides)
         else:
             packed = flat.take(self._offsets(), mode="clip")
-        plain = Blob.of(packed.view(blob.dtype), f"{blob.name}.packed")
-        return PackedBlob(**vars(plain), original=weakref.ref(blob), packing=self)
+        return packed
 
     def covers(self, size: int) -> bool:
         """Whether every one of the original's `size` elements is in the packed array."""
