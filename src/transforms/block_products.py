@@ -263,6 +263,6 @@ def _in_plain_order(codes: Tensor, bits: int) -> Tensor:
     *lead, length = codes.shape
     shifts = constant(np.arange(0, 8, bits), U8)
     words = codes.bitcast(U8).reshape([*lead, length // WORD, 1, WORD])
-    fields = (words >> shifts.along(0, 2)) & (2**bits - 1)
+    fields: Tensor = (words >> shifts.along(0, 2)) & (2**bits - 1)
     by_byte = fields.reshape([*lead, length, 8 // bits]) << shifts
     return by_byte.reduce("sum", [-1]).reshape(codes.shape)

@@ -93,8 +93,8 @@ class ArrayBlocks(Blocks[Array]):
         # NumPy is slow along short axes, so it shifts whole arrays and moves each run as one item.
         stored = np.ascontiguousarray(self.bytes(start, count))
         parts = [(stored >> shift & 2**bits - 1).view(f"V{run}") for shift in range(0, 8, bits)]
-        runs: Array = np.stack(parts, -1)
-        return runs.view(U8).reshape(len(stored), count * 8 // bits)
+        runs: Array = np.stack(parts, -1).view(U8)
+        return runs.reshape(len(stored), count * 8 // bits)
 
     def floats(self, x: Array) -> Array:
         return x.astype(F32)
