@@ -130,7 +130,8 @@ def _scaled(quantized: Tensor, scales: Tensor, offsets: Tensor | None = None) ->
 
 
 def _five_bit_fields(b: Blocks[Matrix], start: int) -> Matrix:
-    return b.fields(start + 4, 16, 4, 16) | (b.fields(start, 4, 1, 1) << 4)
+    values: Matrix = b.fields(start + 4, 16, 4, 16) | (b.fields(start, 4, 1, 1) << 4)
+    return values
 
 
 def _q2_k(b: Blocks[Matrix]) -> Affine[Matrix]:
