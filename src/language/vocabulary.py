@@ -16,8 +16,8 @@ try:
 except ImportError as error:
     raise UsageError(f"text needs the {error.name} package: pip install 'nnopt[llm]'") from error
 
-_CONTEXT = 4
-"""This many tokens before a new one decide how it is spelled, as with a leading space."""
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+"""A tokenizer writes this for bytes that are not, or not yet, a whole character."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,20 @@ class Vocabulary:
         return str(self.tokenizer.decode(tokens))
 
     def pieces(self, tokens: Iterable[int], before: Sequence[int]) -> Iterator[str]:
-        """Yields text as soon as it is whole. One character may take several tokens."""
-        stream = tokenizers.decoders.DecodeStream(list(before[-_CONTEXT:]), True)
-        return filter(None, (stream.step(self.tokenizer, token) for token in tokens))
+        """Yields text as soon as it is whole. One character may take several tokens.
+
+        Each piece is decoded after some whole text, without which it could lose a leading space.
+        """
+        lead = next(([x] for x in reversed(before) if _is_whole(self.decode([x]))), list[int]())
+        waiting: list[int] = []
+        for token in tokens:
+            waiting.append(token)
+            known, text = self.decode(lead), self.decode(lead + waiting)
+            # One stray byte spoils a whole run of byte tokens, which may reach back into the lead.
+            piece = text[len(known) :] if text.startswith(known) else self.decode(waiting)
+            if _is_whole(piece):
+                yield piece
+                lead, waiting = waiting, []
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """The template comes with the model, so it runs in a sandbox."""
@@ -67,6 +78,10 @@ class Vocabulary:
             raise
         except Exception as error:  # A template can fail in any way that Python can.
             raise ModelError(f"the model's chat template fails: {error}") from error
+
+
+def _is_whole(text: str) -> bool:
+    return bool(text) and not text.endswith(_BROKEN)
 
 
 def _to_json(value: object, **options: Any) -> str:

@@ -95,6 +95,13 @@ def test_sentence_pieces_merge_by_score(tmp_path):
     found = [texts[token] for token in model.tokenize("abb aé")]
     assert found == ["<s>", "▁", "ab", "b", "▁a", "<0xC3>", "<0xA9>"]
 
+    def pieces(prompt, *following):
+        return list(model._vocabulary.pieces(map(texts.index, following), model.tokenize(prompt)))
+
+    assert pieces("a😀\n", "▁a", "<0xC3>", "<0xA9>") == [" a", "é"]
+    assert pieces("a😀é", "b") == pieces("a\N{REPLACEMENT CHARACTER}", "b") == ["b"]
+    assert pieces("a", "<0x0A>", "<0xF0>", "b") == ["\n", "\N{REPLACEMENT CHARACTER}b"]
+
 
 def test_generate_and_chat_are_greedy_at_temperature_0(llm):
     prompt = llm.tokenize("ab c")
