@@ -28,8 +28,9 @@ def open_onnx(path: Path, options: Options) -> Decoder:
     folder = _Folder(home.parent if home.name == "onnx" and not _has_tokenizer(home) else home)
     source = resolve(folder.model_file() if path.is_dir() else path, options.threads)
     plan = ModelCache(source, options).remember("decoder", lambda: _plan(source, options))
+    heads = dict.fromkeys(plan["head_sizes"], folder.head_size) if plan["head_sizes"] else {}
     fixed = Fixed.checked(
-        dims=plan["ones"] | dict.fromkeys(plan["head_sizes"], folder.head_size),
+        dims=plan["ones"] | heads,
         outputs=["logits"],
         state="auto",
         typical=plan["typical"],
@@ -92,12 +93,18 @@ class _Folder:
                 raise ModelError(f"{self.path} holds several models; give one of {listed}")
 
     def setting(self, *keys: str) -> Any:
-        return next((x[key] for x in self._settings for key in keys if x.get(key)), None)
+        values = (x.get(key) for x in self._settings for key in keys)
+        return next((value for value in values if value is not None), None)
 
     @property
     def head_size(self) -> int:
         width, heads = self.setting("hidden_size"), self.setting("num_attention_heads")
-        return self.setting("head_size", "head_dim") or (width or 0) // (heads or 1)
+        if size := self.setting("head_size", "head_dim") or (heads and (width or 0) // heads):
+            return int(size)
+        raise ModelError(
+            f"the model leaves the size of its heads open, and {self.path} has no config.json or "
+            "genai_config.json that gives it; copy that file from the export"
+        )
 
     def vocabulary(self) -> Vocabulary:
         from nnopt.language.vocabulary import Vocabulary, tokenizers

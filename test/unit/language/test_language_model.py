@@ -196,9 +196,10 @@ def test_an_onnx_folder(tmp_path):
     )
     (tmp_path / "onnx").mkdir()
     onnx.save(model, tmp_path / "onnx" / "model.onnx")
-    (tmp_path / "config.json").write_text(
-        json.dumps({"head_dim": 8, "n_positions": 9}), "utf-8-sig"
-    )
+    with pytest.raises(nnopt.ModelError, match=r"size of its heads open.* no config\.json"):
+        nnopt.LanguageModel(tmp_path)
+    config = {"head_dim": 8, "n_positions": 9, "eos_token_id": 0}
+    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
     llm, session = (
         nnopt.LanguageModel(tmp_path),
         onnxruntime.InferenceSession(model.SerializeToString()),
@@ -216,3 +217,4 @@ def test_an_onnx_folder(tmp_path):
     words = tokenizers.models.WordLevel({text: n for n, text in enumerate(TEXTS)}, "<s>")
     tokenizers.Tokenizer(words).save(str(tmp_path / "tokenizer.json"))
     assert len(list(llm.generate("ab", max_tokens=3, temperature=0))) == 3
+    assert llm._vocabulary.ends == {0}
