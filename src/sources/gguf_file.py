@@ -65,6 +65,8 @@ def read_gguf(path: Path) -> GgufFile:
         reader = _Reader(path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{path} is a damaged GGUF file: a name is not UTF-8") from error
     except (ValueError, KeyError) as error:
         raise ModelError(f"{path} is a damaged GGUF file: {error.args[0]}") from error
     if not isinstance(parts := reader.metadata.get("split.count", 1), int) or parts > 1:

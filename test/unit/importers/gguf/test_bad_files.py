@@ -109,3 +109,10 @@ def test_damage_to_the_header_gives_one_of_our_errors(path):
         path.write_bytes(data)
         with suppress(nnopt.ModelError, nnopt.UnsupportedError):
             import_gguf(path)
+
+
+def test_a_name_that_is_not_text(tmp_path):
+    path = Decoder().write(tmp_path / "model.gguf")
+    path.write_bytes(path.read_bytes().replace(b"token_embd", b"token\xffembd"))
+    with pytest.raises(nnopt.ModelError, match="a name is not UTF-8"):
+        read_gguf(path)
