@@ -62,6 +62,8 @@ class Assumptions:
     def __init__(self) -> None:
         self.evidence = Evidence()
         self.input_symbols: set[str] = set()
+        self.may_hope = False
+        """Whether a call that fails a guard can go to a program compiled from the source."""
         self._answers: dict[Index, tuple[bool, str]] = {}
 
     def is_zero(self, size: Index, claims: tuple[str, str], usually: bool, is_guess: bool) -> bool:
@@ -98,7 +100,7 @@ class Assumptions:
 
     def hope(self, condition: Tensor, claim: str) -> bool:
         """Tell whether to take a short cut behind a guard. The long way serves every call."""
-        if claim in self.evidence.refuted:
+        if not self.may_hope or claim in self.evidence.refuted:
             return False
         add(nn.AssertOp.of(condition.reshape(()).value, guard_message(claim)))
         return True

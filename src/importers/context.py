@@ -47,8 +47,10 @@ class ImportContext:
         """The value that each data-dependent size is bound to."""
         self.image_symbols: set[str] = set()
         """The symbols in the sizes of the axes along which some window slides."""
-        self.unrolls = self.has_state = False
+        self.unrolls = False
         """Whether to unroll, where possible, the loops that change a shape or a list."""
+        self.has_state = False
+        """Whether outputs will feed inputs."""
         self._rolled: set[SSAValue] = set()
         self._top = Block()
         self._node_count = 0

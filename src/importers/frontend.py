@@ -59,6 +59,8 @@ class InputBindings:
     """Whether to unroll, where possible, the loops that change a shape or a list."""
     has_state: bool = False
     """Whether outputs will feed inputs, so that a KV cache is what the calls before have made."""
+    stands_alone: bool = False
+    """Whether the module leaves its source behind, so that a failed guard would be an error."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,7 @@ class Frontend(ABC):
 
     def plain_module(self, has_heap: bool = True) -> ModuleOp:
         """Import the module that assumes nothing about a call."""
-        return self.imported(InputBindings(), has_heap).module
+        return self.imported(InputBindings(stands_alone=True), has_heap).module
 
     def try_plain_import(self, has_heap: bool = True) -> Imported | UndeterminedError:
         """Import with no assumption about a call, or return the error that says what is needed."""

@@ -116,3 +116,12 @@ def test_grouped_attention_appends_unless_a_text_is_padded(shorter):
         inputs = {"x": normal(2, length, 64, seed=total), "total": np.array(total, np.int32)}
         inputs["last"] = np.array([total - 1, total - 1 - shorter], np.int32)
         assert_close(model(**inputs)[:, :3], peer(**inputs)[:, :3])
+
+
+def test_a_module_that_has_left_its_source_takes_padded_texts():
+    model = nnopt.compile(nnopt.load(parsed(GROUPED), state="auto"))
+    peer = Peer(GROUPED, *[(2, 2, 0, 8)] * 2)
+    for total, length in (5, 5), (6, 1):
+        inputs = {"x": normal(2, length, 64, seed=total), "total": np.array(total, np.int32)}
+        inputs["last"] = np.array([total - 1, total - 3], np.int32)
+        assert_close(model(**inputs)[:, :3], peer(**inputs)[:, :3])
