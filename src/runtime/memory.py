@@ -57,8 +57,8 @@ def aligned_bytes(size: int, is_sparse: bool = False) -> Bytes:
         ) from error
     array = np.frombuffer(memory, np.uint8)
     start = -array.ctypes.data % HUGE_PAGE if huge else 0
-    if huge:
-        advise_huge_pages(memory)
+    if huge or is_sparse:  # Many systems give huge pages unasked.
+        advise_huge_pages(memory, wanted=huge)
     return array[start : start + size]
 
 

@@ -27,10 +27,10 @@ _USUAL_MOUNTS = {"": [("/", "/sys/fs/cgroup")], "cpu": [("/", "/sys/fs/cgroup/cp
 """This maps each cgroup controller ("" in version 2) to the group that is mounted, and where."""
 
 
-def advise_huge_pages(memory: mmap.mmap) -> None:
+def advise_huge_pages(memory: mmap.mmap, wanted: bool = True) -> None:
     if HAS_HUGE_PAGES:
         with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE)
 
 
 def trim_heap() -> None:

@@ -125,3 +125,12 @@ def test_a_module_that_has_left_its_source_takes_padded_texts():
         inputs = {"x": normal(2, length, 64, seed=total), "total": np.array(total, np.int32)}
         inputs["last"] = np.array([total - 1, total - 3], np.int32)
         assert_close(model(**inputs)[:, :3], peer(**inputs)[:, :3])
+
+
+def test_spare_room_is_kept_off_huge_pages(model, monkeypatch):
+    advice = []
+    monkeypatch.setattr(
+        "nnopt.runtime.memory.advise_huge_pages", lambda memory, wanted: advice.append(wanted)
+    )
+    model.stream()(normal(1, 3, 1, 16))
+    assert False in advice
