@@ -184,6 +184,11 @@ def moved_first(items: Sequence[T], axis: int) -> tuple[T, ...]:
     return (items[axis], *items[:axis], *items[axis + 1 :])
 
 
+def moved_back(items: Sequence[T], axis: int) -> tuple[T, ...]:
+    """Undo `moved_first`."""
+    return (*items[1 : axis + 1], items[0], *items[axis + 1 :])
+
+
 @dataclass(frozen=True)
 class KernelCall:
     """One step of a compiled model."""
@@ -232,6 +237,14 @@ class Manifest:
         inputs = [x for x in self.inputs if all(x.name != state.input for state in self.states)]
         outputs = [x for x in self.outputs if all(x.name != state.output for state in self.states)]
         return replace(self, inputs=tuple(inputs), outputs=tuple(outputs), states=())
+
+    def in_model_order(self, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+        """Return inputs or outputs with each state's growing axis where the model has it."""
+        axes = {name: x.axis for x in self.states for name in (x.input, x.output) if x.axis}
+        return tuple(
+            replace(x, shape=moved_back(x.shape, axes[x.name])) if x.name in axes else x
+            for x in specs
+        )
 
     def state_sizes(self) -> list[int]:
         """Return the bytes of each state of fixed size. In a C library they lie end to end."""

@@ -66,8 +66,8 @@ class _Describer:
         needs = (self._sizes[kernel["scratch"]] for kernel in explanation.kernels.values())
         scratch = reduce(index.maximum, [0, *needs])
         return {
-            "inputs": to_json(manifest.inputs),
-            "outputs": to_json(manifest.outputs),
+            "inputs": to_json(manifest.in_model_order(manifest.inputs)),
+            "outputs": to_json(manifest.in_model_order(manifest.outputs)),
             "states": to_json(manifest.states),
             "symbols": [*manifest.symbols, *manifest.data_dependent_symbols],
             "kernels": kernels,

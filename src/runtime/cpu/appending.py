@@ -10,12 +10,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
-from nnopt.abi import State, TensorSpec, moved_first
+from nnopt.abi import TensorSpec, moved_back
 from nnopt.runtime.callable import Model
 from nnopt.runtime.cpu.model import CompiledModel
 from nnopt.runtime.inputs import Array, bind_inputs, checked_names
@@ -46,18 +45,16 @@ class AppendingModel(Model):
         self._program, self.manifest = program, program.manifest
         self.kernels, self.threads = program.kernels, program.threads
         self.weight_bytes = program.weight_bytes
+        self.inputs = program.manifest.in_model_order(program.inputs)
+        self.outputs = program.manifest.in_model_order(program.outputs)
         names = [spec.name for spec in program.outputs]
         self._growing = [
-            (x, names.index(x.output), _restoring_order(x, program.inputs))
+            (x, (at := names.index(x.output)), moved_back(range(len(self.outputs[at].shape)), axis))
             for x in program.manifest.states
-            if x.axis is not None
+            if (axis := x.axis) is not None
         ]
+        """Each growing state has its output's position, and the order that restores its axes."""
         self._axes = [state.axis for state, _, _ in self._growing]
-        orders = {name: order for x, _, order in self._growing for name in (x.input, x.output)}
-        self.inputs, self.outputs = (
-            tuple(_reordered(spec, orders.get(spec.name)) for spec in specs)
-            for specs in (program.inputs, program.outputs)
-        )
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
         given, tips = self._for_program(inputs)
@@ -111,12 +108,3 @@ def _reserved(shape: tuple[int, ...], spec: TensorSpec) -> Array:
     rows = max(GROWTH * shape[0], LEAST_BYTES // max(row_bytes, 1))
     memory = aligned_bytes(rows * row_bytes, is_sparse=True)
     return memory.view(spec.dtype).reshape(rows, *shape[1:])
-
-
-def _restoring_order(state: State, specs: tuple[TensorSpec, ...]) -> tuple[int, ...]:
-    rank = next(len(spec.shape) for spec in specs if spec.name == state.input)
-    return tuple(map(moved_first(range(rank), state.axis or 0).index, range(rank)))
-
-
-def _reordered(spec: TensorSpec, order: tuple[int, ...] | None) -> TensorSpec:
-    return spec if order is None else replace(spec, shape=tuple(spec.shape[n] for n in order))

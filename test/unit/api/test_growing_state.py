@@ -134,3 +134,8 @@ def test_spare_room_is_kept_off_huge_pages(model, monkeypatch):
     )
     model.stream()(normal(1, 3, 1, 16))
     assert False in advice
+
+
+def test_inspect_shows_the_models_own_layout(model):
+    shapes = {x["name"]: list(x["shape"]) for x in nnopt.inspect(model)["inputs"]}
+    assert shapes["past_0"] == ["batch", 3, "past", 16]
