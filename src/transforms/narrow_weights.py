@@ -5,6 +5,7 @@ from __future__ import annotations
 from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import HALVES, WIDER, unsigned_like
 from nnopt.dialects.nn.builder import Tensor, rebuild
 from nnopt.dialects.nn.narrow_weights import Decoder, is_decoder
 from nnopt.transforms.rewriting import rewrite
@@ -45,9 +46,14 @@ def _can_precede(move: _Move, decoder: Decoder) -> bool:
     if index.symbols(*move.type.shape) and not _is_lookup(move):
         return False
     if isinstance(move, nn.PadOp):
-        return isinstance(decoder, nn.CastOp) and move.fill.data == 0
+        return isinstance(decoder, nn.CastOp) and move.fill.data == 0 and _can_pad(decoder.input)
     is_uniform = all(nn.type_of(x).size == 1 for x in decoder.operands[1:])
     return is_uniform or isinstance(move, nn.TransposeOp | nn.GatherOp)
+
+
+def _can_pad(stored: SSAValue) -> bool:
+    dtype = nn.type_of(stored).dtype
+    return dtype in HALVES or dtype not in WIDER
 
 
 @rewrite
@@ -59,6 +65,8 @@ def decode_last(op: _Move) -> Tensor | None:
     stored, *parameters = map(Tensor, decoder.operands)
 
     def moved(x: Tensor) -> Tensor:
+        if isinstance(op, nn.PadOp) and x.dtype in HALVES:  # `pad` takes them only as their bits.
+            return moved(x.bitcast(unsigned_like(x.dtype))).bitcast(x.dtype)
         return rebuild(op, x, *map(Tensor, op.operands[1:]))
 
     def moved_parameter(x: Tensor) -> Tensor:

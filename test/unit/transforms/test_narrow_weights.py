@@ -69,6 +69,20 @@ def test_convolutions(kind, tmp_path):
     assert held_bytes(model, tmp_path) < 1.05 * arrays["q"].nbytes
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8, ml_dtypes.float8_e5m2])
+def test_padded_weights(dtype, tmp_path):
+    narrow, x = (9 * normal(40, 64)).astype(dtype), normal(3, 42)
+    nodes = [
+        helper.make_node("Cast", ["q"], ["w"], to=TensorProto.FLOAT),
+        helper.make_node("Pad", ["w", "pads"], ["padded"]),
+        helper.make_node("MatMul", ["x", "padded"], ["y"]),
+    ]
+    model = nnopt.compile(model_of(nodes, {"q": narrow, "pads": np.array([2, 0, 0, 0])}, [3, 42]))
+    assert_close(model(x), x[:, 2:] @ narrow.astype(float))
+    if dtype != ml_dtypes.float8_e5m2:
+        assert held_bytes(model, tmp_path) < 1.1 * narrow.nbytes
+
+
 def test_every_float16_value_is_read_exactly():
     weights = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(1, -1)
     nodes = [helper.make_node("Cast", ["q"], ["w"], to=TensorProto.FLOAT)]
