@@ -225,7 +225,7 @@ class Pipeline:
         for step in tail:
             assert isinstance(step, StreamingPass)
             self._give_machine(step, module)
-            kernels = step.stream(module, kernels)
+            kernels = step.for_machine(self.target.machine).stream(module, kernels)
         return _with_hints(iter(kernels), typical_sizes(module))
 
     def apply(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
@@ -32,10 +33,17 @@ class ExpandMathPass(StreamingPass):
 
     name = "expand-math"
 
+    half_casts: bool = True
+    """Whether casts of f16 may be left to the processor. It need not be the one scheduled for."""
+
+    def for_machine(self, machine: loop.Machine | loop.GpuMachine) -> Self:
+        lacks_them = isinstance(machine, loop.Machine) and not machine.converts_f16
+        return replace(self, half_casts=False) if lacks_them else self
+
     def stream(self, module: ModuleOp, kernels: Iterable[loop.KernelOp]) -> Iterator[loop.KernelOp]:
         machine = getattr(module.attributes.get(MACHINE_ATTRIBUTE), "data", None)
         has_half_casts = isinstance(machine, loop.Machine) and machine.converts_f16
-        pattern = ExpandMath(SoftmaxKernels.of(module), has_half_casts)
+        pattern = ExpandMath(SoftmaxKernels.of(module), has_half_casts and self.half_casts)
         for kernel in kernels:
             for op in [x for x in kernel.walk() if isinstance(x, loop.ComputeOp)]:
                 if op.function.data in FUNCTIONS or op.function.data in ("cast", "exp"):

@@ -9,6 +9,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 import nnopt
 from nnopt.artifacts.artifact import read_artifact
+from nnopt.dialects import loop
+from nnopt.lowering.math.narrow_casts import converts_half
 
 KINDS = ["f16", "bf16", "int8", "uint8", "per-tensor"]
 
@@ -89,6 +91,17 @@ def test_every_float16_value_is_read_exactly():
     nodes.append(helper.make_node("MatMul", ["x", "w"], ["y"]))
     model = nnopt.compile(model_of(nodes, {"q": weights}, [1, 1]))
     np.testing.assert_array_equal(model(np.ones((1, 1), np.float32)), weights.astype(np.float32))
+
+
+def test_loops_for_one_processor_need_no_f16_casts_of_another():
+    nodes, arrays, _ = stored("f16", normal(64, 32), axis=1)
+    nodes.append(helper.make_node("MatMul", ["x", "w"], ["y"]))
+    for target, has_casts in (("x86-64-v3", True), ("riscv32", False)):
+        module = nnopt.load(model_of(nodes, arrays, [2, 64]))
+        nnopt.optimize(module, "fold,fuse,schedule,apply-schedules", target="x86-64-v3")
+        nnopt.optimize(module, "expand-math", target=target)
+        casts = (op for op in module.walk() if isinstance(op, loop.ComputeOp))
+        assert any(map(converts_half, casts)) == has_casts
 
 
 @pytest.mark.parametrize("kind", ["f32", "copied", "f16", "int8"])
