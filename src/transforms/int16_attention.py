@@ -14,7 +14,7 @@ from xdsl.rewriter import Rewriter
 from nnopt.dialects import index, nn
 from nnopt.dialects.dots import I16
 from nnopt.dialects.dtypes import BY_NAME, F32, I32, highest
-from nnopt.dialects.nn.builder import Tensor, build, constant, located
+from nnopt.dialects.nn.builder import Tensor, build, constant, located, where
 from nnopt.transforms.insertion import building_before
 from nnopt.transforms.int16_costs import Int16Costs
 
@@ -57,17 +57,19 @@ def _scores(queries: Tensor, transposed_keys: Tensor) -> Tensor:
 def _weighted_values(probabilities: Tensor, values: Tensor) -> Tensor:
     """Each value is divided by its largest element, and its probability is multiplied by that.
 
-    No element then exceeds `limit`, which keeps every column under `COLUMN_NORM`.
+    No finite element then exceeds `limit`, which keeps every column under `COLUMN_NORM`. The
+    others are summed apart, and their infinity or NaN takes the place of their column's results.
     """
     *batch, count, width = values.shape
     limit = min(int(nn.COLUMN_NORM / math.sqrt(index.static_size(count))), int(highest(I16)))
-    peaks = abs(values).reduce("max", -1)
+    peaks = where(abs(values) < math.inf, abs(values), 0).reduce("max", -1)
+    specials = where(abs(values) < math.inf, 0, values).reduce("sum", -2)
     rounded = build(nn.RoundOp, values / peaks * limit).cast(I16)  # The cast makes 0 of a NaN.
     if count % 2:
         rounded = build(nn.PadOp, rounded, pads=(*(0,) * (2 * values.rank - 2), 1, 0))
     pairs = rounded.reshape((*batch, rounded.shape[-2] // 2, 2, width)).move_axis(-2, -1)
     rows = build(nn.ScaleRowsOp, probabilities * peaks.reshape((*batch, 1, count)))
-    return build(nn.ScaledMatmulOp, rows, pairs, constant(1 / limit, F32))
+    return build(nn.ScaledMatmulOp, rows, pairs, constant(1 / limit, F32)) + specials
 
 
 def _product_before(scores: SSAValue, costs: Int16Costs) -> nn.MatmulOp | None:

@@ -151,6 +151,18 @@ def test_attention_is_one_kernel_and_ignores_masked_keys():
     np.testing.assert_array_equal(model(q, k, v, mask)[:, :300], got[:, :300])
 
 
+def test_a_value_that_is_not_finite_spoils_only_its_column():
+    q, k, v = normal(3, 2, 50, 16)
+    mask = np.zeros((1, 50), np.float32)
+    mask[0, 40:45], mask[0, 45:] = np.finfo(np.float32).min, -np.inf
+    v[0, 3, :4], v[0, 4, 2:5], v[0, 47, 5] = np.inf, (np.inf, -np.inf, -np.inf), np.nan
+    powers = np.exp(q.astype(np.float64) / 4 @ k.swapaxes(1, 2) + mask)
+    with np.errstate(invalid="ignore"):
+        wanted = np.einsum("hqk,hkc->hqc", powers / powers.sum(-1, keepdims=True), v)
+    got = in_int16(attention(q.shape, k.shape, v.shape, mask.shape))(q / 4, k, v, mask)
+    np.testing.assert_allclose(got, wanted, atol=1e-3)
+
+
 def _with(value):
     weights = normal(64, 64)
     weights[3, 4] = value
