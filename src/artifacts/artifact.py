@@ -84,6 +84,11 @@ class Build:
     def still_to_fix(self, wanted: Fixed) -> Fixed:
         return self.provenance.still_to_fix(wanted) if self.provenance else wanted
 
+    def with_precision_kept(self, options: Options) -> Options:
+        """The IR holds its coarser products, so whatever is made of it has that precision too."""
+        target = choose_target(options.target, options.threads, self.precision)
+        return replace(options, target=target)
+
     def serves(self, options: Options) -> bool:
         """Tell whether the stored program is what these options ask for, and runs here."""
         return (

@@ -82,6 +82,9 @@ def _compile(
 ) -> Model | Artifact:
     from nnopt.cache.entries import ModelCache
 
+    if source.is_artifact:
+        options = read_build(source.given).with_precision_kept(options)
+
     # Look up.
     cache = ModelCache(source, options)
     outline = cache.outline()

@@ -9,7 +9,6 @@ from typing import Any
 
 from nnopt.abi import StateRequest
 from nnopt.artifacts.artifact import read_build
-from nnopt.machine import HIGHEST
 from nnopt.options import Fixed, Options
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import Source
@@ -55,11 +54,10 @@ def verify(
     if build and target in (None, build.target):  # What is not chosen stays as it was built.
         threads = build.options().threads if threads is None else threads
         passes = build.later_passes if passes is None and opt_level == 3 else passes
-    if build and precision == HIGHEST:  # The artifact's IR holds its narrower products.
-        precision = build.precision
     options = Options.checked(
         opt_level, passes, chosen, threads, fixed, 0, schedules or {}, precision
     )
+    options = build.with_precision_kept(options) if build else options
     choose = seeded_inputs if inputs is None else lambda specs: inputs
     folder = None if reproducer is None else Path(reproducer)
     with sparing(resolved.path):

@@ -233,6 +233,8 @@ def test_a_stored_model_says_what_runs_in_int16(tmp_path):
     nnopt.compile(optimized(module, EVERYWHERE), precision="high").save(tmp_path / "model.nnx")
     report = nnopt.inspect(tmp_path / "model.nnx")
     assert (report["int16_layers"], report["build"]["precision"]) == (["layer"], "high")
+    nnopt.compile(tmp_path / "model.nnx", opt_level=1).save(tmp_path / "again.nnx")
+    assert nnopt.inspect(tmp_path / "again.nnx")["build"]["precision"] == "high"
 
 
 def test_verify_knows_the_tolerance():
