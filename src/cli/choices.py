@@ -36,6 +36,14 @@ def tell(text: str, file: TextIO) -> None:
     print(fitted(text.splitlines()) if file.isatty() else text, file=file)
 
 
+def add_precision(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="high allows float32 products as coarse as TF32's (default: highest)",
+    )
+
+
 def add_model(parser: ArgumentParser, level: int = 3) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=_MODEL)
@@ -44,11 +52,7 @@ def add_model(parser: ArgumentParser, level: int = 3) -> None:
     choice("-p", "--passes", metavar="PASS,PASS", action="append", help="run these passes instead")
     parser.set_defaults(default_level=level)
     add("--target", help=f"{', '.join(TARGET_NAMES)} (default: cpu, this machine)")
-    add(
-        "--precision",
-        choices=PRECISIONS,
-        help="high allows float32 products as coarse as TF32's (default: highest)",
-    )
+    add_precision(parser)
     add("--threads", type=int, metavar="N", help="default: the cores that this process may use")
     add("--memory", metavar="l1=64K,l2=512K", help="tile each kernel for small memories")
     add("--tune", type=float, default=0, metavar="SECONDS", help="search for faster schedules")

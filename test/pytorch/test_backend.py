@@ -211,6 +211,13 @@ def test_other_devices_and_unknown_options_are_refused():
         compiled(lambda x: x + 1, options={"fast": True})(torch.ones(2))
 
 
+def test_precision_is_an_option():
+    layer, x = torch.nn.Linear(256, 256), torch.randn(64, 256)
+    with torch.no_grad():
+        got = compiled(layer, options={"precision": "high"})(x)
+        torch.testing.assert_close(got, layer(x), atol=2e-3, rtol=0)
+
+
 def test_branches_and_sizes_that_depend_on_data():
     def f(x):
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), x[x > 0] * 2

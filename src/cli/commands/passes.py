@@ -5,13 +5,15 @@ from __future__ import annotations
 import sys
 from argparse import ArgumentParser, Namespace
 
-from nnopt.cli.choices import add_plugins, chosen_level, note, tell
+from nnopt.cli.choices import add_plugins, add_precision, chosen_level, note, tell
+from nnopt.machine import HIGHEST
 from nnopt.options import choose_target
 
 
 def grammar(parser: ArgumentParser) -> None:
     parser.add_argument("-O", dest="level", type=int, metavar="N", help="level 0 to 3")
     parser.add_argument("--target", default="cpu", help="whose passes to list (default: cpu)")
+    add_precision(parser)
     add_plugins(parser)
 
 
@@ -19,7 +21,7 @@ def main(arguments: Namespace) -> None:
     from nnopt.passes.pipelines import lowering_passes
     from nnopt.passes.registry import find_pass, known_passes, level_passes, summary
 
-    target = choose_target(arguments.target, None)
+    target = choose_target(arguments.target, None, arguments.precision or HIGHEST)
     if arguments.level is None:
         own = {step.name for step in lowering_passes(target)}
         kinds = [

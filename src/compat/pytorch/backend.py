@@ -28,7 +28,7 @@ from nnopt.importers.pytorch.library import exclusively, root_cause, tracing
 from nnopt.importers.pytorch.tensors import check_tensor, to_tensor
 from nnopt.options import Options
 
-_OPTIONS = ("opt_level", "passes", "schedules", "target", "threads", "tune")
+_OPTIONS = ("opt_level", "passes", "precision", "schedules", "target", "threads", "tune")
 _DIFFERENTIATING = ("_grad_increment_nesting", "_autograd_grad", "grad", "backward")
 _MAX_KNOWN_SHAPES = 1024
 

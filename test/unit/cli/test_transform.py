@@ -55,6 +55,11 @@ def test_a_levels_list_gives_the_same_as_the_level(cli, level):
         assert cli("net.onnx", "-p", names, *emit).out == cli("net.onnx", level, *emit).out
 
 
+def test_a_levels_list_follows_the_precision(cli):
+    assert "int16-products" in cli("passes", "-O2", "--precision", "high").out
+    assert "int16-products" not in cli("passes", "-O2").out
+
+
 def test_every_listed_pass_runs_alone(cli, expected):
     names = [line.split()[0] for line in cli("passes").out.splitlines()]
     assert {"fold", "fuse", "canonicalize"} <= set(names)
