@@ -28,6 +28,7 @@ class TieWeightsPass(GraphPass):
     """Look embeddings up in the weights of a product, where those are the table transposed."""
 
     name = "tie-weights"
+    suits_export = False  # Other runtimes look embeddings up by rows.
 
     def transform(self, graph: nn.Graph) -> None:
         products = (op for op in graph.block.walk() if isinstance(op, nn.MatmulOp))
