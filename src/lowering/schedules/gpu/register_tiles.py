@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nnopt.abi.gpu import WARP
 from nnopt.dialects import index, loop
+from nnopt.dialects.dots import MMA_F16, MMA_TF32
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.lowering.schedules.gpu.binding import require_whole_block
@@ -46,18 +47,19 @@ def fragments(state: ScheduleState, row: str, column: str, down: int, across: in
     holds a staged sum of products, that goes to the tensor cores.
     """
     height, width = (editing.static_extent(state, name) for name in (row, column))
-    whole = min(down, across) > 0 and height % (16 * down) == width % (8 * across) == 0
-    require(whole, "each warp must get whole fragments of 16 by 8")
+    tall, wide = MMA_F16.rows, MMA_F16.columns or 1  # Those of TF32 are the same.
+    whole = min(down, across) > 0 and height % (tall * down) == width % (wide * across) == 0
+    require(whole, f"each warp must get whole fragments of {tall} by {wide}")
     sums = [op for op in editing.inner_loops(state.loop_of(row)) if isinstance(op, loop.ReduceOp)]
     for reduction in sums:
         _use_tensor_cores(state, reduction, row, column)
-    own = {f"{row}_i": height // down // 16, f"{column}_j": width // across // 8}
+    own = {f"{row}_i": height // down // tall, f"{column}_j": width // across // wide}
     own |= {f"{row}_half": 2, f"{column}_lane": 2}
     i, j, half, lane = map(index.variable, own)
     t = index.variable(f"{row}_t")
     values = {
-        row: height // down * (t // (WARP * across)) + 16 * i + 8 * half + t % WARP // 4,
-        column: width // across * (t // WARP % across) + 8 * j + 2 * (t % 4) + lane,
+        row: height // down * (t // (WARP * across)) + tall * i + 8 * half + t % WARP // 4,
+        column: width // across * (t // WARP % across) + wide * j + 2 * (t % 4) + lane,
     }
     _lay_out(state, row, column, WARP * down * across, own, values, vector=not sums)
 
@@ -75,7 +77,8 @@ def _use_tensor_cores(
     )
     is_staged = reduction.function.data == "add" and uses == [{row}, {column}] and is_product
     require(is_staged, "the sum must be of staged f32 or f16 products")
-    size, extent = 8 if "float32" in dtypes else 16, editing.static_extent(state, depth)
+    size = (MMA_TF32 if "float32" in dtypes else MMA_F16).depth
+    extent = editing.static_extent(state, depth)
     require(extent % size == 0, f"the extent of {depth} must be a multiple of {size}")
     axes = [
         Axis(f"{depth}_part", extent // size, AxisKind.UNROLL),
