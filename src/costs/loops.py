@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import Block, Operation
 
@@ -101,10 +101,15 @@ def looks_up(op: loop.AccessOp, axis: str, axes_of: AxesOf) -> bool:
 
 def scheduled_ticks(nest: loop.LoopOp, axes_of: AxesOf) -> Index:
     """Prices a scheduled nest by its dynamic sizes, as if all tiles were like the first."""
+    # An index that data decides counts as 0, which in attention says that nothing is skipped.
+    from_data = {op.names[0]: 0 for op in nest.walk() if isinstance(op, loop.LetOp)}
 
     def of_loop(op: loop.LoopOp, tile: Sequence[Axis]) -> Index:
-        tile = [*tile, *(axis for axis in op.axes.data if axis.in_registers)]
-        trips = index.product(_in_first_tile(x.extent) for x in op.axes.data if not x.in_registers)
+        if isinstance(op, loop.LetOp):
+            return of_block(op.body.block, tile)
+        axes = [replace(x, extent=index.substitute(x.extent, from_data)) for x in op.axes.data]
+        tile = [*tile, *(axis for axis in axes if axis.in_registers)]
+        trips = index.product(_in_first_tile(x.extent) for x in axes if not x.in_registers)
         return trips * of_block(op.body.block, tile)
 
     def of_block(block: Block, tile: Sequence[Axis]) -> Index:
