@@ -2,7 +2,8 @@
 
 A task takes one head, or a share of its queries. It packs the head's keys into panels once, and
 then goes through its tiles: scores, their exponentials in place, and the weighted values. Only
-those are divided by the sum of the weights, as they are far fewer than the scores.
+those are divided by the sum of the weights, as they are far fewer than the scores. If that order
+overflows, the tile's weights are divided first, and it is multiplied again.
 
 Scratch memory is padded to whole register tiles, so few loops need code for a remainder. The
 loops are plain, and `schedules/cpu/attention.py` marks them.
@@ -286,13 +287,58 @@ class _AttentionWriter:
     # Values
 
     def _mix(self) -> None:
+        """Sums the weighted values, and does so once more if a sum was not finite."""
         w = self.w
         self.mixed = w.alloc("mixed", self.tiles.height, self.width)
-        with w.loops(w.axis("query", self._padded_rows), w.axis("channel", self.width)) as at:
-            w.store(w.number(0), self.mixed, *at)
-        self._add_values(has_many=True)
-        if self.tiles.has_many != 1:
-            self._add_values(has_many=False)
+        checksum = w.alloc("checksum", 1)
+        w.store(w.number(math.nan), checksum, 0)
+        with (
+            w.loops(w.axis("attempt", 2, AxisKind.ORDERED)),
+            self._unless_finite(w.load(checksum, 0)),
+        ):
+            with w.loops(w.axis("query", self._padded_rows), w.axis("channel", self.width)) as at:
+                w.store(w.number(0), self.mixed, *at)
+            self._add_values(has_many=True)
+            if self.tiles.has_many != 1:
+                self._add_values(has_many=False)
+            w.store(total := self._sum_of_rows(0, self.rows), checksum, 0)
+            with self._unless_finite(total):
+                self._normalise_overflowed_rows()
+
+    @contextmanager
+    def _unless_finite(self, value: SSAValue) -> Iterator[None]:
+        w = self.w
+        is_finite = w.test("lt", w.compute("abs", value), w.number(math.inf))
+        with w.let("finite", is_finite, 1) as finite, w.loops(w.axis("once", 1 - finite)):
+            yield
+
+    def _sum_of_rows(self, first: Index, count: Index) -> SSAValue:
+        w = self.w
+        panel = index.variable((panels := w.axis("panel", ceil_div(self.width, self.panel))).name)
+        lanes = w.axis(LANE, part_length(self.width, self.panel, panel))
+        with w.reduction("add", w.axis("query", count), panels, lanes) as (row, _, lane):
+            w.load(self.mixed, first + row, self.panel * panel + lane)
+        return w.last
+
+    def _normalise_overflowed_rows(self) -> None:
+        """Other rows keep their weights, so that none is rounded differently for a neighbour."""
+        w = self.w
+        with (
+            w.loops(w.axis("query", self.rows)) as (row,),
+            self._unless_finite(self._sum_of_rows(row, 1)),
+        ):
+            share = self._share(row)
+            with w.loops(w.axis("strip", self.vectors), w.axis(LANE, self.lanes)) as (strip, lane):
+                at = row, self.lanes * strip + lane
+                w.store(w.compute("mul", w.load(self.scores, *at), share), self.scores, *at)
+            w.store(w.number(1), self.mass, row)
+
+    def _share(self, row: Index) -> SSAValue:
+        """Gives the factor that normalises a row's weights."""
+        w, greater = self.w, "fmax" if self.attention.zeroes_nan else "max"
+        # The largest weight is 1, so only a row without keys has less.
+        mass = w.compute(greater, w.load(self.mass, row), w.number(1))
+        return w.compute("div", w.number(1), mass)
 
     def _add_values(self, has_many: bool) -> None:
         w = self.w
@@ -320,12 +366,7 @@ class _AttentionWriter:
         """Normalises the result, and writes the last product's epilogue."""
         w, attention = self.w, self.attention
         with w.loops(w.axis("query", self.rows), w.axis("channel", self.width)) as (row, channel):
-            # The largest weight is 1, so only a row without keys has less.
-            mass = w.compute(
-                "fmax" if attention.zeroes_nan else "max", w.load(self.mass, row), w.number(1)
-            )
-            share = w.compute("div", w.number(1), mass)
-            mix = w.compute("mul", w.load(self.mixed, row, channel), share)
+            mix = w.compute("mul", w.load(self.mixed, row, channel), self._share(row))
             at = self._query_at(row) | {attention.channel.name: channel}
             result = w.copy(attention.store.value, at, {attention.mix.result: mix})
             store = attention.store.clone({**w.known, attention.store.value: result})

@@ -21,5 +21,5 @@ func.func @main(%q: !nn.tensor<f32[512, 32]>, %k: !nn.tensor<f32[32, 512]>, %v: 
 
 // A bound on a divisor says nothing about the quotient.
 // CHECK-LABEL: loop.kernel @attention_v2(
-// CHECK-NOT:     loop.let
+// CHECK-NOT:     loop.let [skipped
 // CHECK:       loop.program

@@ -99,6 +99,23 @@ def test_masked_keys_keep_their_effect(surprise, form):
     check(given, **form)
 
 
+@pytest.mark.parametrize("sizes", [(1, 300), (100, 200), (31, 37)], ids=str)
+@pytest.mark.parametrize("form", [{}, {"zeroes_nan": True}], ids=str)
+def test_huge_values_do_not_overflow_before_the_division(sizes, form):
+    given = inputs(*sizes)
+    given[0] /= 16
+    given[2][0, ..., 3] = 3e38
+    given[2][1, ..., 20] = np.where(np.arange(sizes[1]) < 128, -1e38, 1e37)
+    check(given, **form)
+
+
+def test_an_overflow_leaves_other_rows_alone():
+    given = inputs(40, 40)
+    before = dynamic_model()(*given)
+    given[2][..., 20:, 0] = 3e38
+    np.testing.assert_array_equal(dynamic_model()(*given)[:, :, :20], before[:, :, :20])
+
+
 @pytest.mark.parametrize(("queries", "keys", "group"), [(49, 200, 1), (16, 256, 2), (70, 197, 5)])
 def test_fixed_sizes_in_narrow_vectors(queries, keys, group):
     given = inputs(queries, keys, group=group)
