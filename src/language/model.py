@@ -88,7 +88,8 @@ class LanguageModel:
     ) -> Iterator[str]:
         """Start a new text, and yield its continuation piece by piece, until the model ends it."""
         sampler, tokens = Sampler(temperature, top_k, top_p, seed), self.tokenize(prompt)
-        return self._vocabulary.pieces(self._continuation(tokens, max_tokens, sampler), tokens)
+        following = self._continuation(tokens, max_tokens, sampler, resumes=False)
+        return self._vocabulary.pieces(following, tokens)
 
     def chat(
         self,
@@ -105,19 +106,22 @@ class LanguageModel:
             raise UsageError("messages is a list such as [{'role': 'user', 'content': 'Hello'}]")
         sampler, vocabulary = Sampler(temperature, top_k, top_p, seed), self._vocabulary
         tokens = vocabulary.encode(vocabulary.chat_prompt(messages), frames=False)
-        return vocabulary.pieces(self._continuation(tokens, max_tokens, sampler), ())
+        return vocabulary.pieces(self._continuation(tokens, max_tokens, sampler, resumes=True), ())
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         return self._decoder.vocabulary()
 
-    def _continuation(self, prompt: list[int], most: int | None, sampler: Sampler) -> Iterator[int]:
+    def _continuation(
+        self, prompt: list[int], most: int | None, sampler: Sampler, resumes: bool
+    ) -> Iterator[int]:
         """This checks its arguments at once, and computes only as its tokens are asked for."""
         ids, ends = self._checked(prompt, 0), self._vocabulary.ends
 
         def tokens() -> Iterator[int]:
             # The next turn of a chat begins with all that has been read, so that need not be again.
-            if len(self._tokens) >= len(prompt) or prompt[: len(self._tokens)] != self._tokens:
+            held = len(self._tokens)
+            if not (resumes and held < len(prompt) and prompt[:held] == self._tokens):
                 self.reset()
             self._generation = own = object()
             logits = self._append(ids[len(self._tokens) :])

@@ -113,6 +113,19 @@ def test_generate_and_chat_are_greedy_at_temperature_0(llm):
     assert llm.tokens == prompt + greedy(prompt, 3)
 
 
+def test_only_chat_goes_on_from_what_has_been_read(llm):
+    messages = [{"role": "user", "content": "ab"}]
+    for start, resumes in (
+        (lambda: llm.generate("ab:", 1), False),
+        (lambda: llm.chat(messages, 1), True),
+    ):
+        llm.reset()
+        llm.eval(llm.tokenize("ab"))
+        stream = llm._stream
+        list(start())
+        assert (llm._stream is stream) == resumes
+
+
 def test_an_end_token_stops_the_text(tmp_path):
     (first,) = greedy([0, TEXTS.index("ab")], 1)
     model = nnopt.LanguageModel(seeded(eos_token_id=first).write(tmp_path / "model.gguf"))
