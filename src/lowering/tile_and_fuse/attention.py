@@ -116,6 +116,12 @@ class Attention:
     def value_at(self, writer: KernelWriter, key: Index, channel: Index) -> SSAValue:
         return writer.copy(self.value, {self.key.name: key, self.channel.name: channel})
 
+    def store_at(self, writer: KernelWriter, mix: SSAValue, at: Mapping[str, Index]) -> None:
+        """Writes the last product's epilogue for one sum of weighted values."""
+        result = writer.copy(self.store.value, at, {self.mix.result: mix})
+        writer.block.add_op(store := self.store.clone({**writer.known, self.store.value: result}))
+        editing.substitute(store, at, {})
+
     def writer(self) -> KernelWriter:
         axes = (*self.batch, self.query, self.key, self.channel, *self.product.axes.data)
         return KernelWriter(self.buffers, (axis.name for axis in axes))

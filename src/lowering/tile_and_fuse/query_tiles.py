@@ -12,6 +12,9 @@ from nnopt.dialects.loop import Axis
 from nnopt.lowering.schedules.cpu.microkernel import RegisterTile
 from nnopt.lowering.tile_and_fuse.attention import Attention
 
+MIN_ROWS = 12
+"""Fewer rows do not pay for a trip of the packed keys through L2."""
+
 HEIGHT = 48
 """So many queries make up for reading the keys and values from L2, and their scores take little."""
 
@@ -58,11 +61,16 @@ class QueryTiles:
         return index.static_size(index.product(axis.extent for axis in self.row_axes[1:]))
 
     @property
+    def fewest_many(self) -> int:
+        """So many rows pay for packing the keys: those of two queries, if they fill a tile."""
+        if isinstance(self.rows, int):
+            return MIN_ROWS
+        return max(self.registers.rows, 2 * self.group)
+
+    @property
     def has_many(self) -> Index:
-        """This is 1 if the rows fill a register tile, and otherwise 0."""
-        if self.group >= self.registers.rows:
-            return 1
-        return minimum(1, self.rows // self.registers.rows)
+        """This is 1 or 0."""
+        return minimum(1, self.rows // self.fewest_many)
 
     @property
     def shares(self) -> Index:
@@ -80,10 +88,10 @@ class QueryTiles:
         count, shares = ceil_div(self.rows, self.height), index.maximum(self.shares, 1)
         return count if shares == 1 else ceil_div(count - share, shares)
 
-    def position(self, row: Index) -> dict[str, Index]:
+    def position(self, row: Index, is_inside: bool = False) -> dict[str, Index]:
         """Gives the query and the head of a row. Those past the end repeat the last."""
         extents = tuple(axis.extent for axis in self.row_axes)
-        if self.rows % self.registers.rows != 0:
+        if not is_inside and self.rows % self.registers.rows != 0:
             row = minimum(row, self.rows - 1)
         positions = index.delinearize(row, extents)
         return {axis.name: at for axis, at in zip(self.row_axes, positions, strict=True)}

@@ -6,7 +6,7 @@ those are divided by the sum of the weights, as they are far fewer than the scor
 overflows, the tile's weights are divided first, and it is multiplied again.
 
 Scratch memory is padded to whole register tiles, so few loops need code for a remainder. The
-loops are plain, and `schedules/cpu/attention.py` marks them.
+loops are plain, and `schedules/cpu/attention.py` marks them. Few queries take `split_keys.py`.
 """
 
 from __future__ import annotations
@@ -26,12 +26,10 @@ from nnopt.lowering.schedules.cpu.attention import LANE, ROW, SHARE, STEP
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.tile_and_fuse.attention import Attention, attention_chains
 from nnopt.lowering.tile_and_fuse.calls import CallGraph, outside_operands
-from nnopt.lowering.tile_and_fuse.kernel_writer import part_length
+from nnopt.lowering.tile_and_fuse.kernel_writer import KernelWriter, part_length
 from nnopt.lowering.tile_and_fuse.masked_keys import KeySkipper
-from nnopt.lowering.tile_and_fuse.query_tiles import QueryTiles
-
-MIN_ROWS = 12
-"""Fewer rows do not pay for a trip of the packed keys through L2."""
+from nnopt.lowering.tile_and_fuse.query_tiles import MIN_ROWS, QueryTiles
+from nnopt.lowering.tile_and_fuse.split_keys import SplitKeysWriter
 
 MAX_HEAD_SIZE = 512
 """With wider heads, the scores are a small part of the work, and the packed keys are large."""
@@ -53,12 +51,13 @@ def merge_attention(calls: CallGraph, machine: loop.Machine) -> None:
 
 
 def _pays(attention: Attention, tiles: QueryTiles, machine: loop.Machine) -> bool:
-    """It does not where the queries are few, or the scores are sure to stay in the cache."""
+    """It does not for a handful of queries, or if the scores are sure to stay in the cache."""
     axes = *attention.batch, attention.query, attention.key
     scores = F32.itemsize * index.product(axis.extent for axis in axes)
     is_small = isinstance(scores, int) and scores < machine.l2_bytes // 8
     is_wide = max(attention.depth, index.size_hint(attention.channel.extent)) > MAX_HEAD_SIZE
-    return index.size_hint(tiles.rows) >= MIN_ROWS and not is_small and not is_wide
+    decodes = tiles.has_many == 0 and bool(index.symbols(attention.key.extent))
+    return (decodes or index.size_hint(tiles.rows) >= MIN_ROWS) and not is_small and not is_wide
 
 
 def _has_weights(attention: Attention, operands: Sequence[SSAValue]) -> bool:
@@ -72,16 +71,19 @@ def _has_weights(attention: Attention, operands: Sequence[SSAValue]) -> bool:
 
 
 def _write_attention(attention: Attention, tiles: QueryTiles, name: str) -> loop.KernelOp:
-    writer = _AttentionWriter(attention, tiles)
-    writer.write()
-    kernel = loop.KernelOp.of(name, writer.w.top)
+    writer = attention.writer()
+    if tiles.has_many != 0:
+        _AttentionWriter(attention, tiles, writer).write()
+    if tiles.has_many != 1:
+        SplitKeysWriter(attention, tiles, writer).write()
+    kernel = loop.KernelOp.of(name, writer.top)
     editing.substitute(kernel, {}, kernel.extents)  # It simplifies with the ranges of the axes.
     return kernel
 
 
 class _AttentionWriter:
-    def __init__(self, attention: Attention, tiles: QueryTiles) -> None:
-        self.attention, self.tiles, self.w = attention, tiles, attention.writer()
+    def __init__(self, attention: Attention, tiles: QueryTiles, writer: KernelWriter) -> None:
+        self.attention, self.tiles, self.w = attention, tiles, writer
         self.lanes, self.width = tiles.lanes, index.static_size(attention.channel.extent)
         self.panel = tiles.panel
         self.all_vectors = ceil_div(attention.key.extent, self.lanes)
@@ -89,7 +91,8 @@ class _AttentionWriter:
     def write(self) -> None:
         w, tiles = self.w, self.tiles
         skipper = KeySkipper(self.attention, tiles, w)
-        with w.loops(*tiles.heads, w.axis(SHARE, tiles.shares)) as (*_, share):
+        many = [w.axis("many", tiles.has_many)] if tiles.has_many != 1 else []
+        with w.loops(*many, *tiles.heads, w.axis(SHARE, tiles.shares)) as (*_, share):
             self._pack_keys()
             self._pack_values()
             with skipper.for_head(), w.loops(w.axis("turn", tiles.turns(share))) as (turn,):
@@ -115,9 +118,6 @@ class _AttentionWriter:
     def _key_at(self, key: Index, term: Index) -> dict[str, Index]:
         return {self.attention.key.name: key, self.attention.product.names[0]: term}
 
-    def _when(self, name: str, flag: Index) -> list[Axis]:
-        return [] if flag == 1 else [self.w.axis(name, flag)]
-
     @property
     def _padded_rows(self) -> Index:
         height = self.tiles.registers.rows
@@ -128,19 +128,8 @@ class _AttentionWriter:
         """Loops over the rows in register tiles, and gives a row and a lane."""
         w, height = self.w, self.tiles.registers.rows
         axes = w.axis("tile", ceil_div(self.rows, height)), w.axis(ROW, height)
-        many = self._when("many", self.tiles.has_many)
-        with w.loops(*many, *outer, *axes, w.axis(LANE, columns)) as (*_, tile, row, lane):
+        with w.loops(*outer, *axes, w.axis(LANE, columns)) as (*_, tile, row, lane):
             yield height * tile + row, lane
-
-    @contextmanager
-    def _few_rows(self, *outer: Axis, columns: Index) -> Iterator[tuple[Index, Index]]:
-        """Loops over rows that do not fill a register tile, with a group of heads side by side."""
-        w, group = self.w, self.tiles.group
-        queries = w.axis("query", self.attention.query.extent)
-        few = w.axis("few", 1 - self.tiles.has_many)
-        axes = few, *outer, queries, w.axis(ROW, group), w.axis(LANE, columns)
-        with w.loops(*axes) as (*_, query, row, lane):
-            yield group * query + row, lane
 
     # Packing
 
@@ -156,8 +145,7 @@ class _AttentionWriter:
             w.axis(ROW if transposes else "term", part_length(depth, lanes, band)),
             w.axis(LANE, lanes if transposes else part_length(count, lanes, strip)),
         )
-        many = self._when("many", self.tiles.has_many)
-        with w.loops(*many, strips, bands, *axes) as (*_, row, lane):
+        with w.loops(strips, bands, *axes) as (*_, row, lane):
             key, term = lanes * strip + lane, lanes * band + row
             # A square that is transposed must be full, so the last one repeats the last key.
             source = minimum(key, count - 1) if transposes else key
@@ -179,8 +167,7 @@ class _AttentionWriter:
             "values", panels.extent, attention.key.extent, min(length, self.width)
         )
         columns = w.axis("channel", part_length(self.width, length, index.variable(panels.name)))
-        axes = *self._when("many", self.tiles.has_many), w.axis("key", attention.key.extent)
-        with w.loops(*axes, panels, columns) as (*_, key, panel, column):
+        with w.loops(w.axis("key", attention.key.extent), panels, columns) as (key, panel, column):
             value = attention.value_at(w, key, length * panel + column)
             w.store(value, self.values, panel, key, column)
 
@@ -216,8 +203,6 @@ class _AttentionWriter:
                 lane,
             ):
                 self._multiply(row, strip, lane)
-        if self.tiles.has_many != 1:
-            self._score_few()
 
     def _multiply(self, row: Index, strip: Index, lane: Index) -> None:
         w, depth = self.w, self.attention.depth
@@ -227,20 +212,6 @@ class _AttentionWriter:
             key = w.load(self.panels, *self._in_panels(strip, term, lane))
             w.compute("mul", w.load(self.queries, row, term), key)
         self._store_score(row, self.lanes * strip + lane)
-
-    def _score_few(self) -> None:
-        """A few queries do not pay for packing the keys, as when decoding one token."""
-        w, attention = self.w, self.attention
-        few, rows = w.axis("few", 1 - self.tiles.has_many), w.axis("query", self.tiles.rows)
-        element = attention.operands[1]
-        axes = [rows, keys := w.axis("key", attention.key.extent)]
-        # Where vectors run along the sum, each key is read once for all the queries.
-        with w.loops(few, *(axes if attention.stride(element, attention.key) == 1 else axes[::-1])):
-            row, key = editing.variables_of([rows, keys])
-            with w.reduction("add", w.axis("term", attention.depth)) as (term,):
-                query = w.load(self.queries, row, term)
-                w.compute("mul", query, w.copy(element, self._key_at(key, term)))
-            self._store_score(row, key)
 
     def _store_score(self, row: Index, key: Index) -> None:
         """Scales and masks the product that was written last."""
@@ -254,7 +225,7 @@ class _AttentionWriter:
         self.mass = w.alloc("mass", self.tiles.height)
         # Several rows go side by side, as each step of a row waits for the one before.
         abreast = 3 if self.tiles.registers.rows == 6 else self.tiles.registers.rows
-        count = self._padded_rows if self.tiles.has_many == 1 else self.rows
+        count = self._padded_rows
         band = index.variable((bands := w.axis("band", ceil_div(count, abreast))).name)
 
         def along_row() -> tuple[Axis, Axis]:
@@ -298,9 +269,7 @@ class _AttentionWriter:
         ):
             with w.loops(w.axis("query", self._padded_rows), w.axis("channel", self.width)) as at:
                 w.store(w.number(0), self.mixed, *at)
-            self._add_values(has_many=True)
-            if self.tiles.has_many != 1:
-                self._add_values(has_many=False)
+            self._add_values()
             w.store(total := self._sum_of_rows(0, self.rows), checksum, 0)
             with self._unless_finite(total):
                 self._normalise_overflowed_rows()
@@ -340,22 +309,19 @@ class _AttentionWriter:
         mass = w.compute(greater, w.load(self.mass, row), w.number(1))
         return w.compute("div", w.number(1), mass)
 
-    def _add_values(self, has_many: bool) -> None:
+    def _add_values(self) -> None:
         w = self.w
         chunks = w.axis("chunk", ceil_div(self.keys, CHUNK), AxisKind.ORDERED)
         panels = w.axis("panel", ceil_div(self.width, self.panel))
         chunk, panel = editing.variables_of([chunks, panels])
-        rows = self._register_tiles if has_many else self._few_rows
-        with rows(chunks, panels, columns=part_length(self.width, self.panel, panel)) as (
-            row,
-            lane,
-        ):
+        columns = part_length(self.width, self.panel, panel)
+        with self._register_tiles(chunks, panels, columns=columns) as (row, lane):
             channel = self.panel * panel + lane
             with w.reduction("add", w.axis("term", part_length(self.keys, CHUNK, chunk))) as (
                 term,
             ):
                 weight = w.load(self.scores, row, key := CHUNK * chunk + term)
-                if self.values is not None and has_many:
+                if self.values is not None:
                     w.compute("mul", weight, w.load(self.values, panel, key, lane))
                 else:
                     w.compute("mul", weight, self.attention.value_at(w, key, channel))
@@ -368,7 +334,4 @@ class _AttentionWriter:
         with w.loops(w.axis("query", self.rows), w.axis("channel", self.width)) as (row, channel):
             mix = w.compute("mul", w.load(self.mixed, row, channel), self._share(row))
             at = self._query_at(row) | {attention.channel.name: channel}
-            result = w.copy(attention.store.value, at, {attention.mix.result: mix})
-            store = attention.store.clone({**w.known, attention.store.value: result})
-            w.block.add_op(store)
-            editing.substitute(store, at, {})
+            attention.store_at(w, mix, at)

@@ -23,7 +23,7 @@ ROW, LANE, STEP = "tile_row", "tile_lane", "tile_step"
 
 
 def is_attention(nest: loop.LoopOp) -> bool:
-    return nest.names[-1] == SHARE
+    return nest.names[-1].startswith(SHARE)
 
 
 def schedule_attention(plan: CpuPlan, nest: loop.LoopOp) -> bool:

@@ -143,3 +143,28 @@ def test_wide_values_and_keys_that_lie_along_the_sequence():
     for queries, keys in [(1, 70), (53, 131)]:
         q, k, v = normal(queries, 7), normal(7, keys, seed=1), normal(keys, 150, seed=2)
         np.testing.assert_allclose(model(q, k, v), numpy_softmax(q @ k) @ v, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("surprise", SURPRISES)
+@pytest.mark.parametrize("form", [{}, {"zeroes_nan": True}], ids=str)
+def test_a_few_queries_split_the_keys_to_the_same_effect(surprise, form):
+    """The second chunk of keys is all masked for these queries."""
+    q, k, v, mask = given = inputs(100, 200, -np.inf)
+    SURPRISES[surprise](given)
+    for rows in [3, 5], [7, 23]:
+        check([q[:, :, rows], k, v, mask[rows]], **form)
+
+
+@pytest.mark.parametrize(("group", "dtype"), [(3, np.float32), (7, np.float16), (18, np.float32)])
+def test_one_query_over_a_cache_of_any_length(group, dtype):
+    def decode(q, k, v, mask):
+        return attention(q, k.cast(q.dtype), v.cast(q.dtype), mask)
+
+    caches = (tensor(2, 1, "k", size, dtype=np.dtype(dtype)) for size in (10, 21))
+    model = nnopt.compile(traced(decode, tensor(2, group, 1, 10), *caches, tensor(1, "k")))
+    assert model.kernels[-1].name == "attention"
+    for keys in 0, 1, 128, 300:
+        q, k, v, mask = inputs(1, keys, group=group)
+        k, v = k.astype(dtype), (v * min(np.finfo(dtype).max / 8, 1e37)).astype(dtype)
+        wanted = expected(q, k, v, mask)
+        np.testing.assert_allclose(model(q, k, v, mask), wanted, atol=1e-5 * abs(v).max(initial=0))
