@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MODEL_FILES = ("model.onnx", "decoder_model_merged.onnx")
 _TYPICAL_LENGTH = 256
+_LAST_POSITION = "last-position{output=logits}"
 
 
 def open_onnx(path: Path, options: Options) -> Decoder:
@@ -44,7 +45,6 @@ def _plan(source: ResolvedSource, options: Options) -> dict[str, Any]:
     """Finds which dimensions one text fixes. This loads the compiler, so its result is cached."""
     from nnopt.compilation import readers
     from nnopt.passes.registry import level_passes
-    from nnopt.transforms.last_position import LastPositionPass
 
     header = readers.read_header(source)
     shapes = {name: shape for name, shape, _ in header.get("inputs", ())}
@@ -65,7 +65,7 @@ def _plan(source: ResolvedSource, options: Options) -> dict[str, Any]:
         "ones": dict.fromkeys(named(*shapes["input_ids"][:1]), 1),
         "head_sizes": named(*(shape[3] for shape in caches if len(shape) == 4)),
         "typical": dict.fromkeys(named(*shapes["input_ids"][1:]), _TYPICAL_LENGTH),
-        "passes": ",".join([LastPositionPass.name, *level_passes(options.target, options.passes)]),
+        "passes": ",".join([_LAST_POSITION, *level_passes(options.target, options.passes)]),
     }
 
 

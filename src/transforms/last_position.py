@@ -18,13 +18,16 @@ MAX_DEPTH = 200
 
 @dataclass(frozen=True)
 class LastPositionPass(GraphPass):
-    """Cut the output `logits` to its last position, and leave out the work for the others."""
+    """Cut the named output to its last position, and leave out the work for the others."""
 
     name = "last-position"
 
-    output: str = "logits"
+    output: str | None = None
+    """With no name nothing is cut, since no pass changes a model's results unasked."""
 
     def transform(self, graph: nn.Graph) -> None:
+        if self.output is None:
+            return
         outputs = graph.outputs
         logits = outputs.get(self.output)
         if logits is None or (rank := len(nn.type_of(logits).shape)) < 2:

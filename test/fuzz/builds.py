@@ -18,13 +18,10 @@ from nnopt.targets.target import find_target
 LEVELS = ("O0", "O1", "O2", "O3")
 KINDS = (*LEVELS, "passes", "schedules", "chains")
 
-_CHANGE_RESULTS = ("int16-products", "last-position")
-"""The first rounds more, and the second keeps only the last row of a decoder's logits."""
-
 _GRAPH_PASSES = [
     name
     for name, p in built_in_passes().items()
-    if p.stage == Stage.NN and not p.converts and name not in _CHANGE_RESULTS
+    if p.stage == Stage.NN and not p.converts and name != "int16-products"  # It rounds more.
 ]
 
 

@@ -1,4 +1,4 @@
-// RUN: nnopt %s -p last-position | filecheck %s
+// RUN: nnopt %s -p 'last-position{output=logits}' | filecheck %s
 
 func.func @main(%x: !nn.tensor<f32[1, @n, 2]>) -> (!nn.tensor<f32[1, @n, 2]> {nn.name = "logits"}, !nn.tensor<f32[1, @n, 2]> {nn.name = "cache"}) {
   %w = nn.constant [0.5, -1.0, 3.0, 0.25] : f32[2, 2]
