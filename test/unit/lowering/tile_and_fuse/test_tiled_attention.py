@@ -165,6 +165,6 @@ def test_one_query_over_a_cache_of_any_length(group, dtype):
     assert model.kernels[-1].name == "attention"
     for keys in 0, 1, 128, 300:
         q, k, v, mask = inputs(1, keys, group=group)
-        k, v = k.astype(dtype), (v * min(np.finfo(dtype).max / 8, 1e37)).astype(dtype)
+        k, v = k.astype(dtype), (v * min(float(np.finfo(dtype).max) / 8, 1e37)).astype(dtype)
         wanted = expected(q, k, v, mask)
         np.testing.assert_allclose(model(q, k, v, mask), wanted, atol=1e-5 * abs(v).max(initial=0))
