@@ -21,7 +21,7 @@ from nnopt.errors import (
     UsageError,
 )
 from nnopt.support.forks import delaying_forks
-from nnopt.support.quick_imports import importing_quickly
+from nnopt.support.garbage_collection import making_long_lived
 
 if TYPE_CHECKING:
     from nnopt.api import build_c, compile, evaluate, load, load_compiled, optimize, save
@@ -119,7 +119,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'nnopt' has no attribute '{name}'")
     homes = (home for home, names in _HOMES.items() if name in names)
     home = next(homes, "compat.onnxruntime.interface")
-    with importing_quickly():
+    with making_long_lived():
         return getattr(importlib.import_module(f"nnopt.{home}"), name)
 
 

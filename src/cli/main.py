@@ -16,14 +16,12 @@ from nnopt.cli.protection import protecting_inputs
 from nnopt.cli.watching import watching
 from nnopt.errors import Error, UsageError
 from nnopt.support.plugins import load_plugin
-from nnopt.support.quick_imports import importing_quickly
 
 
 def command() -> NoReturn:
     """A process this short gains nothing from collecting cycles, least of all on its way out."""
     gc.disable()
-    with importing_quickly():  # Each command imports what it needs as it goes.
-        status = main()
+    status = main()
     gc.freeze()
     sys.exit(status)
 

@@ -27,7 +27,7 @@ from nnopt.sources.files import ModelFiles, WatchedFile
 from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.sources.sniff import Format
 from nnopt.support.api_calls import api_call
-from nnopt.support.quick_imports import importing_quickly
+from nnopt.support.garbage_collection import making_long_lived
 from nnopt.support.system import trim_heap, usable_cores
 from nnopt.targets.cpu import host
 from nnopt.targets.target import is_built_in
@@ -95,7 +95,7 @@ def _compile(
 
         load_compiler(source, options, cache.watch)
         cache.hash_ahead()
-        with importing_quickly():
+        with making_long_lived():
             from nnopt.compilation.steps import Steps
 
             steps = Steps(options, cache)

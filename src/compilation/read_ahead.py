@@ -15,13 +15,13 @@ from nnopt.sources.resolved import ResolvedSource
 from nnopt.sources.sniff import Format
 from nnopt.support.chunks import sharing_the_gil
 from nnopt.support.files import Watch
-from nnopt.support.quick_imports import importing_quickly
+from nnopt.support.garbage_collection import making_long_lived
 from nnopt.targets.cpu import Cpu
 
 _COMPILER = "nnopt.compilation.steps"
 
 
-@importing_quickly()
+@making_long_lived()
 def load_compiler(source: ResolvedSource, options: Options, watch: Watch) -> None:
     """Any fault in this early work is left for the compiler to meet again, and to report."""
     if _COMPILER not in sys.modules and source.threads > 1:

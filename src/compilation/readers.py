@@ -33,7 +33,7 @@ from nnopt.sources.resolved import ResolvedSource
 from nnopt.sources.sniff import Format
 from nnopt.support import plugins
 from nnopt.support.files import Watch, unwatched
-from nnopt.support.quick_imports import importing_quickly
+from nnopt.support.garbage_collection import making_long_lived
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -194,7 +194,7 @@ def _read(
             module = restore(read_artifact(source.given), str(source.path or "<pickle>"))
             return specialized(module, wanted)
         case Format.ONNX:
-            with importing_quickly():
+            with making_long_lived():
                 from nnopt.importers.onnx.frontend import OnnxFrontend
 
             file = source.read_ahead.pop() if source.read_ahead else _onnx_file(source)

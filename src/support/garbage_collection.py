@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,16 @@ def collector_paused() -> Iterator[bool]:
         if was_running:
             gc.enable()
             _pausing_threads.discard(threading.get_ident())
+
+
+@contextmanager
+def making_long_lived() -> Iterator[None]:
+    """Surround imports. What they make all stays, so the collector need not look at it."""
+    imported = len(sys.modules)
+    with collector_paused():
+        yield
+        if len(sys.modules) > imported:  # The caller's young garbage ages too.
+            skip_young_generations()
 
 
 def skip_young_generations() -> None:

@@ -33,8 +33,8 @@ from nnopt.runtime.interruption import stop_when
 from nnopt.sources import Serialized
 from nnopt.sources.resolved import ResolvedSource, resolve
 from nnopt.support.api_calls import api_call
+from nnopt.support.garbage_collection import making_long_lived
 from nnopt.support.progress import progress_display
-from nnopt.support.quick_imports import importing_quickly
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -301,14 +301,14 @@ def _on_host(result: object) -> object:
 
 
 def _read_header(source: ResolvedSource) -> Mapping[str, Any]:
-    with importing_quickly():
+    with making_long_lived():
         from nnopt.compilation import readers
 
     return readers.read_header(source)
 
 
 def _make_probe(source: ResolvedSource) -> str:
-    with importing_quickly():
+    with making_long_lived():
         from nnopt.compilation import readers
 
     return readers.read_probe(source, SIZE_PREFIX).hex()

@@ -16,7 +16,6 @@ from nnopt.importers.nodes import Node, Takes
 from nnopt.importers.onnx.labels import Vocabulary
 from nnopt.importers.onnx.values import Value
 from nnopt.importers.registry import ConverterTable
-from nnopt.support.quick_imports import deferring_dataclass_methods
 
 CONVERTERS = ConverterTable[Value]()
 converts = CONVERTERS.register
@@ -37,7 +36,7 @@ _loading = threading.RLock()
 @cache
 def load_converters() -> None:
     """The modules in `ops` register their converters. Its packages hold the other domains'."""
-    with _loading, deferring_dataclass_methods():
+    with _loading:
         for module in pkgutil.walk_packages(importlib.import_module(_OPS).__path__, f"{_OPS}."):
             importlib.import_module(module.name)
 
