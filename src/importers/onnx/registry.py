@@ -47,11 +47,10 @@ def load_standard_converter(op_type: str) -> None:
         if op_type in CONVERTERS:
             return
         found = pkgutil.iter_modules(importlib.import_module(_OPS).__path__)
-        with deferring_dataclass_methods():
-            for name in itertools.chain(_COMMON_FIRST, (x.name for x in found if not x.ispkg)):
-                importlib.import_module(f"{_OPS}.{name}")
-                if op_type in CONVERTERS:
-                    break
+        for name in itertools.chain(_COMMON_FIRST, (x.name for x in found if not x.ispkg)):
+            importlib.import_module(f"{_OPS}.{name}")
+            if op_type in CONVERTERS:
+                break
 
 
 @dataclass(frozen=True)
