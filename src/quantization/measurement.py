@@ -27,12 +27,15 @@ from nnopt.transforms.integer.matching import Layer
 class Noise:
     signal: float = 0.0
     noise: float = 0.0
+    has_nan: bool = False
+    """Whether the exact values held any. Like infinities, they count for nothing."""
 
     def add(self, exact: Array, approximate: Array) -> None:
         if exact.shape != approximate.shape:  # A count that depends on the data has changed.
             self.noise = np.inf
             return
         finite = np.isfinite(exact)
+        self.has_nan |= bool(np.isnan(exact[~finite]).any())
         signal = exact[finite].astype(F64)
         error = approximate[finite] - signal
         self.signal += float(signal @ signal)

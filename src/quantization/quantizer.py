@@ -115,11 +115,9 @@ class _Job:
         try:
             samples = synthetic_samples(self.module, feedback_of(self.module).inputs)
             attempt = self.calibrated(plan, samples)
-            if not any(
-                np.isnan(x).any() for run in self._expected for x in run if is_float(x.dtype)
-            ):
+            if not self._has_met_nan(attempt.scheme):
                 return attempt
-            self._unmeasured = "its outputs hold NaN"
+            self._unmeasured = "it computes NaN"
         except InputError as error:
             self._unmeasured = str(error)
         if self.settings.min_snr is not None:
@@ -129,6 +127,12 @@ class _Job:
             )
         self.calibration, self._expected, self._noise = Calibration({}), [], None
         return replace(self.attempt(plan), ratios={})
+
+    def _has_met_nan(self, scheme: Scheme) -> bool:
+        """The layers count too, since an argmax or a comparison after them would hide it."""
+        outputs = (x for run in self._expected for x in run if is_float(x.dtype))
+        layers = self.layer_noise(scheme).alone.values()
+        return any(np.isnan(x).any() for x in outputs) or any(x.has_nan for x in layers)
 
     def dynamic_layers(self, plan: QuantPlan) -> Mapping[nn.TensorOp, DynamicLayer]:
         """Each layer's weights are quantized once, and dense layers that share them still do."""
