@@ -23,7 +23,7 @@ from nnopt.dialects.nn import builder
 from nnopt.dialects.nn.builder import Tensor, build, constant, maximum, rebuild
 from nnopt.dialects.nn.decompositions.packed_products import packed_matmul
 from nnopt.dialects.nn.decompositions.padding import pad_axis
-from nnopt.dialects.nn.decompositions.quantization import quantize
+from nnopt.dialects.nn.decompositions.quantization import nan_if_infinite, quantize
 from nnopt.dialects.nn.decompositions.requantization import dequantize
 from nnopt.dialects.nn.known_values import constant_name, constant_value
 from nnopt.quantization.blocks import SHORTEST_BLOCK, STRIDE, BlockFormat
@@ -104,7 +104,8 @@ class ScaledConvolution(DynamicLayer):
         x, _, *bias = operands
         steps, zero_point = (255, -128) if self.is_unsigned else (LARGEST_WEIGHT, 0)
         peaks = (x if self.is_unsigned else abs(x)).reduce("max", range(1, x.rank))
-        scale = maximum(peaks, 0) / steps  # The peak of an empty image is minus infinity.
+        # The peak of an empty image is minus infinity.
+        scale = nan_if_infinite(maximum(peaks, 0)) / steps
         quantized = quantize(x, scale, constant(zero_point, I8), I8)
         counts = dequantize(quantized, QuantParams(1.0, zero_point, I8))
         y = rebuild(op, counts, build(nn.DequantizeOp, *self.constants())) * scale

@@ -133,7 +133,7 @@ def test_rows_keep_their_meaning_and_do_not_disturb_each_other(kind):
     before = model(x)
     x[0].flat[9], x[1].flat[9], x[2], x[3], x[4] = np.nan, -np.inf, 0, 1e30 * x[3], 1e-30 * x[4]
     y, exact = model(x), run_onnxruntime(g.model(), {"x": x})["y"]
-    assert not np.isfinite(y[:2][~np.isfinite(exact[:2])]).any()
+    assert np.isnan(y[:2]).all()  # An infinity could have the wrong sign, which a ReLU would hide.
     np.testing.assert_array_equal(y[2], exact[2])
     assert min(snr(exact[row], y[row]) for row in (3, 4)) > 35
     np.testing.assert_array_equal(y[5], before[5])
@@ -200,6 +200,14 @@ def test_a_model_that_refuses_synthetic_inputs_is_not_measured():
         nnopt.quantize(g.model(), min_snr=30)
     measured = nnopt.quantize(g.model(), [g.feeds], activations="dynamic", min_snr=30)
     assert "not calibrated; ratios measured on 1 of 1" in nnopt.quantization_report(measured).text()
+
+
+def test_nan_is_no_measure_even_if_the_outputs_hide_it():
+    g = Graph("hidden")
+    scores = g.op("MatMul", g.op("Log", g.input("x", 1 + g.normal(3, 32) ** 2)), g.normal(32, 9))
+    g.output("y", "ArgMax", scores, axis=1)
+    with pytest.raises(nnopt.UsageError, match=r"needs samples here.*NaN"):
+        nnopt.quantize(g.model(), min_snr=30)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import nn
@@ -9,7 +11,11 @@ from nnopt.dialects.dots import I8
 from nnopt.dialects.dtypes import U8
 from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.decompositions.padding import pad_axis
-from nnopt.dialects.nn.decompositions.quantization import dequantize, quantize
+from nnopt.dialects.nn.decompositions.quantization import (
+    dequantize,
+    nan_if_infinite,
+    quantize,
+)
 from nnopt.dialects.nn.known_values import scalar_constant
 
 _STEPS = 127
@@ -53,7 +59,9 @@ def unrounded_input(op: nn.PackedMatmulOp) -> SSAValue | None:
         return None
     if not isinstance(scales, nn.DivOp) or scalar_constant(scales.rhs) != _STEPS:
         return None
-    peaks, shape = scales.lhs.owner, nn.type_of(encoded.input).shape
+    if (largest := _unguarded(scales.lhs)) is None:
+        return None
+    peaks, shape = largest.owner, nn.type_of(encoded.input).shape
     if not isinstance(peaks, nn.ReduceOp) or not isinstance(sizes := peaks.input.owner, nn.AbsOp):
         return None
     is_by_block = (peaks.kind.data, peaks.axes.data) == ("max", (len(shape) - 1,))
@@ -62,6 +70,17 @@ def unrounded_input(op: nn.PackedMatmulOp) -> SSAValue | None:
     return encoded.input if fits else None
 
 
+def _unguarded(value: SSAValue) -> SSAValue | None:
+    """Return the argument of `nan_if_infinite`, if that gave `value`."""
+    if not isinstance(value.owner, nn.SelectOp):
+        return None
+    condition, peaks, otherwise = value.owner.operands
+    test, fallback = condition.owner, scalar_constant(otherwise)
+    if not isinstance(test, nn.LessOp) or fallback is None or not math.isnan(fallback):
+        return None
+    return peaks if test.lhs is peaks and scalar_constant(test.rhs) == math.inf else None
+
+
 def _rounded_to_bytes(rows: Tensor) -> Tensor:
-    scales = abs(rows).reduce("max", [-1]) / _STEPS
+    scales = nan_if_infinite(abs(rows).reduce("max", [-1])) / _STEPS
     return dequantize(quantize(rows, scales, None, I8), scales, None)

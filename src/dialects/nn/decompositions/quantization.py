@@ -5,6 +5,8 @@ Scales and zero points arrive here shaped to broadcast against the data.
 
 from __future__ import annotations
 
+import math
+
 import ml_dtypes
 
 from nnopt.dialects import index, nn
@@ -66,6 +68,11 @@ def encode(
 def quantize(x: Tensor, scale: Tensor, zero_point: Tensor | None, target: DType) -> Tensor:
     """Quantizes f32 numbers with f32 scales to 8 or 16 bits."""
     return build(nn.QuantizeOp, x, scale, zero_point or constant(0, target))
+
+
+def nan_if_infinite(peaks: Tensor) -> Tensor:
+    """An infinite scale would leave the signs of a sum of integers to chance, so it becomes NaN."""
+    return where(peaks < math.inf, peaks, math.nan)
 
 
 def is_quantized_type(dtype: DType) -> bool:
