@@ -121,11 +121,15 @@ MMA_F16 = _mma("mma.f16", F16, 16, "f32.f32")
 MMA_TF32 = _mma("mma.tf32", F32, 8, "tf32")
 """It rounds its operands to 10 bits of fraction, so a machine has it only at high precision."""
 
+SCALAR = "scalar"
+"""The family of a core with no vectors. Its one multiplier takes any integers."""
+
 FAMILIES: dict[str, tuple[Dot, ...]] = {
     "pmadd": (PMADDUBSW, PMADDWD),
     "vnni": (VPDPBUSD, VPDPWSSD, PMADDWD),
     "smlal": (SMLAL,),
     "sdot": (SDOT, UDOT, SMLAL),
+    SCALAR: (),
     "dp4a": tuple(_dp4a(x, w) for x in (I8, U8) for w in (I8, U8)),
 }
 """A machine names its family of integer instructions. All are exact, and the fastest come first."""

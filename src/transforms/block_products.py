@@ -29,6 +29,9 @@ BAND_BYTES = 1 << 17
 
 _F16 = BY_NAME["f16"]
 
+_SCALAR_PRODUCT = Dot("mul", I8, I8, I32, 1)
+"""A core with no vectors needs no dot instruction to gain, least of all if it has no FPU."""
+
 
 class MovedTables:
     """Tied embeddings: lookups in a product's weights follow them into their new form.
@@ -100,6 +103,8 @@ def compare_magnitudes_as_integers(op: nn.ReduceOp) -> Tensor | None:
 
 def _best_dot(instructions: Sequence[Dot], bits: int) -> Dot | None:
     """A field of a few bits is small enough for any instruction, but a byte may saturate."""
+    if not instructions:
+        return _SCALAR_PRODUCT
     if bits < 8:
         return next((x for x in instructions if x.depth == WORD), None)
     return next((x for x in instructions if x.depth > 1 and not x.saturates), None)

@@ -62,6 +62,11 @@ class DotOperandsPass(FamilyPass):
     name = "dot-operands"
     suits_export = False  # `restore-pairs` cannot see through its conversions.
 
+    def for_machine(self, machine: Machine | GpuMachine) -> Self:
+        if self.family is None and isinstance(machine, Machine) and machine.lanes(I32) == 1:
+            return replace(self, family=machine.dot or dots.SCALAR)
+        return super().for_machine(machine)
+
     def transform(self, graph: nn.Graph) -> None:
         if self.family is None:
             return

@@ -1,5 +1,6 @@
 // RUN: nnopt %s -p 'dot-operands{family=vnni}' | filecheck %s --check-prefixes CHECK,VNNI
 // RUN: nnopt %s -p 'dot-operands{family=pmadd}' | filecheck %s --check-prefixes CHECK,PMADD
+// RUN: nnopt %s -p dot-operands --target cortex-m4 | filecheck %s --check-prefixes CHECK,VNNI
 
 func.func @main(%q: !nn.tensor<i8[@m, 2, 4]>, %by_block: !nn.tensor<f32[@m, 2, 1]>, %row: !nn.tensor<i8[@m, 8]>, %by_row: !nn.tensor<f32[@m, 1]>) -> (!nn.tensor<f32[@m, 2]>, !nn.tensor<f32[@m, 2]>) {
   %codes = nn.constant [0, 1, 2, 3, 4, 5, 6, 7, 248, 249, 250, 251, 252, 253, 254, 255] : ui8[2, 2, 4]

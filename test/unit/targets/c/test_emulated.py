@@ -84,6 +84,17 @@ def test_a_board_counts_instructions(target):
     assert max(measured.counts) > 2 * 8 * 6 * 5 * 27  # One at least for each product of the conv.
 
 
+@pytest.mark.parametrize(("target", "weights"), [("riscv32", "int8"), ("cortex-m4", "int4")])
+def test_a_dynamic_layer_multiplies_in_integers(target, weights):
+    g = Graph("dense")
+    g.output("y", "MatMul", g.input("x", g.normal(4, 96)), g.normal(96, 130))
+    require_tools(target)
+    module = nnopt.quantize(g.model(), weights=weights)
+    model = nnopt.compile(module, target=target)
+    assert_same(model.run(g.feeds), nnopt.evaluate(module, g.feeds), atol=1e-4)
+    assert model.measure(g.feeds).total_count < 20 * 4 * 96 * 130  # In floats it takes 100 each.
+
+
 def test_positions_keep_64_bits_on_a_board():
     g = Graph("far")
     x = g.input("x", i64([2**40, -5, 7]))
