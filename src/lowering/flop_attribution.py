@@ -30,7 +30,7 @@ from nnopt.dialects.nn.known_values import Constness
 from nnopt.dialects.nn.winograd_guard import is_fallback
 from nnopt.dialects.syntax import ShapedType
 
-_Layer = nn.ConvOp | nn.MatmulOp | nn.PackedMatmulOp | nn.ScaledProductOp
+_Layer = nn.ConvOp | nn.MatmulOp | nn.PackedMatmulOp | nn.BlockMatmulOp | nn.ScaledProductOp
 
 
 def numbered_ops(graph: nn.Graph) -> list[nn.TensorOp]:

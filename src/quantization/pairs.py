@@ -11,6 +11,7 @@ from xdsl.rewriter import Rewriter
 
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
+from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.nn.builder import Tensor, build, constant, located, rebuild
 from nnopt.dialects.nn.decompositions.requantization import dequantize, quantize
 from nnopt.dialects.nn.encodings import ENCODINGS_ATTRIBUTE, Side, state_encodings, stated_encodings
@@ -102,8 +103,10 @@ def with_pairs(module: ModuleOp, scheme: Scheme, integer_io: bool) -> ModuleOp:
     for layer, dynamic in scheme.dynamic.items():
         _replace_layer(ops[layer], dynamic)
     graph.dce()
-    if scheme.dynamic:  # The layers that read one input share its quantization.
-        cse(graph)
+    if scheme.dynamic:
+        cse(graph)  # The layers that read one input share its quantization.
+        # The ops are counted anew, or a rotation would pass for the product that it serves.
+        amend_history(graph.function, ops=None)
     return copy
 
 

@@ -102,6 +102,12 @@ def test_the_export_is_matmul_n_bits_and_reads_back(tmp_path, depth, weights, bl
     assert nnopt.quantization_report(path) == nnopt.quantization_report(small)
 
 
+def test_the_rotation_is_not_charged_with_the_products():
+    g = dense(RNG.standard_normal((256, 40)), RNG.standard_normal((5, 256)))
+    kernels = nnopt.inspect(nnopt.quantize(g.model()), shapes={"x": (5, 256)})["kernels"]
+    assert max(kernels, key=lambda kernel: kernel["operations"])["name"] == "block_matmul"
+
+
 def test_a_large_layer_is_evaluated_in_slices(monkeypatch):
     g = dense(RNG.standard_normal((128, 37)), RNG.standard_normal((5, 128)))
     small = nnopt.quantize(g.model())
