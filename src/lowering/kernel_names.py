@@ -36,6 +36,7 @@ _WORDS = {
     "crossed_matmul": "matmul_int16",
     "scaled_matmul": "matmul_int16",
     "block_energy": "winograd_guard_energy",
+    "block_floor": "winograd_guard_floor",
     "range_check": "winograd_guard_check",
 }
 

@@ -27,7 +27,7 @@ ROW_MAJOR = "row-major"
 _SIZE_LISTS = ("pads", "counted_pads", "starts", "sizes", "values")
 _READS_IN_PART = ("gather", "slice")
 _KEEPS_NO_LAYOUT = ("transpose", "reshape", "matmul", "scaled_matmul", "gather")
-_CONV_PARTS = ("conv_fallback", "block_energy", "range_check", "winograd_")
+_CONV_PARTS = ("conv_fallback", "block_energy", "block_floor", "range_check", "winograd_")
 _INT16_PRODUCTS = {"scaled_conv": "conv", "scaled_matmul": "matmul", "crossed_matmul": "matmul"}
 _MAIN_OPS = (
     *("conv_transpose", "conv", "matmul", "packed_matmul", "softmax", "layer_norm"),

@@ -52,6 +52,10 @@ START = 250_000
 MAX_RATIO = 16.0**2
 """The energies of a tile's blocks may differ by this ratio. On photographs, ResNets reach 12^2."""
 
+MAX_OVER_SPREAD = {1: 8.0, 2: 4.0}
+"""By the number of axes, the root of a block's energy may be this many times the spread of any
+block in its tile. One axis rounds less. A voice of Piper reaches 4, and ResNets reach 1.3."""
+
 TYPICAL_SCALE = 2.0**20
 """A channel's scale is about this, and at least 1, so that the squares of tiny inputs count too."""
 
@@ -67,6 +71,8 @@ MIN_SHARE = 1 / 16
 """A filter ignores a channel, or a cell of its window, whose weights are this small on average."""
 MIN_CORNER_SHARE = 1 / 32
 """It ignores a channel at a padded image's corner if the four weights there are this small."""
+MAX_SHARE = 8
+"""A channel's scale is raised until no filter weighs it more than this many times as much."""
 
 NEGLIGIBLE_GAIN = 0.01
 """The layers that gain least stay direct, while together they save under this share of a model."""
@@ -129,16 +135,13 @@ class _WinogradConv:
         conv, step = self.conv, self.tile // BLOCK
         sizes = conv.take_apart(conv.type.shape)[2]
         counts = tuple(index.ceil_div(size, self.tile) * step + 1 for size in sizes)
-        starts = conv.pads.data[: len(sizes)]
-
-        def energy(scales: Array) -> Tensor:
-            stored = self._constant(scales, "channel_scales")
-            return build(nn.BlockEnergyOp, x, stored, starts=starts, counts=counts)
-
-        upper = energy(self.channel_scales[0])
-        lower = upper if np.array_equal(*self.channel_scales) else energy(self.channel_scales[1])
+        blocks = {"starts": conv.pads.data[: len(sizes)], "counts": counts}
+        upper, lower = (self._constant(scales, "channel_scales") for scales in self.channel_scales)
+        energy = build(nn.BlockEnergyOp, x, upper, **blocks)
+        gain = MAX_OVER_SPREAD[len(sizes)] / MAX_RATIO**0.5
+        floor = build(nn.BlockFloorOp, energy, x, lower, gain=gain, **blocks)
         return build(
-            nn.RangeCheckOp, upper, lower, window=step + 1, ratio=MAX_RATIO, limit=MAX_ENERGY
+            nn.RangeCheckOp, energy, floor, window=step + 1, ratio=MAX_RATIO, limit=MAX_ENERGY
         )
 
     def convolve(self, x: Tensor) -> Tensor:
@@ -156,7 +159,7 @@ class _WinogradConv:
 
 
 def _worth_compiling(layers: Sequence[_WinogradConv], graph: nn.Graph) -> list[_WinogradConv]:
-    """Each distinct layer brings five kernels, so those that save next to nothing stay direct."""
+    """Each distinct layer brings six kernels, so those that save next to nothing stay direct."""
     if not layers or graph.ops(nn.LoopOp):  # A loop's layers may run any number of times.
         return list(layers)
     gains: dict[Hashable, float] = defaultdict(float)
@@ -218,8 +221,8 @@ def _wastes_narrow_weights(conv: nn.ConvOp, tile: int) -> bool:
 def _channel_scales(weights: Array, is_padded: bool) -> tuple[Array, Array] | None:
     """Returns how much each input channel counts towards a filter's error, and towards its sum.
 
-    The guard pools the channels for all filters at once. For a channel that some filter ignores
-    the two scales differ: it can cause an error, but cannot be relied on to dwarf one. There are
+    The guard pools the channels for all filters at once, and allows for one ignored channel. Where
+    a filter ignores more, they can cause an error, but cannot be relied on to dwarf one. There are
     no scales for masked or pruned filters, or for weights that are huge or not finite.
     """
     filters = live_filters(weights)
@@ -229,10 +232,12 @@ def _channel_scales(weights: Array, is_padded: bool) -> tuple[Array, Array] | No
     sizes /= sizes.mean((1, 2), keepdims=True)
     kernels = np.einsum("fkt->fk", sizes) / sizes.shape[-1]
     typical = kernels.mean(0)
-    is_shared = (kernels.min(0) >= MIN_SHARE * typical) & (TYPICAL_SCALE * typical >= 1)
+    scales = np.maximum(typical, kernels.max(0) / MAX_SHARE)
+    ignores = kernels < MIN_SHARE * scales
     if is_padded and filters.ndim == 4:
-        corners = (sizes @ _CORNER_MEANS).min(0).min(1)
-        is_shared &= corners >= MIN_CORNER_SHARE * typical
+        ignores |= (sizes @ _CORNER_MEANS).min(2) < MIN_CORNER_SHARE * scales
+    counts = TYPICAL_SCALE * scales >= 1
+    is_shared = counts & ~ignores[np.count_nonzero(ignores & counts, axis=1) > 1].any(0)
 
     is_live = typical > NEGLIGIBLE
     zeros = np.count_nonzero(sizes < (NEGLIGIBLE * typical * is_live)[:, None], axis=(1, 2))
@@ -240,7 +245,7 @@ def _channel_scales(weights: Array, is_padded: bool) -> tuple[Array, Array] | No
     is_masked = np.einsum("fkt->ft", sizes).min() < MIN_SHARE * len(typical)
     if is_pruned or is_masked or typical[is_shared].sum() < typical.sum() / 2:
         return None
-    upper = np.maximum(TYPICAL_SCALE * np.where(is_shared, typical, kernels.max(0)), 1)
+    upper = np.maximum(TYPICAL_SCALE * scales, 1)
     return upper, upper * is_shared
 
 

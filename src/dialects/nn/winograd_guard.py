@@ -7,12 +7,16 @@ of it is far larger than the 3x3 window of any one result.
 To check this cheaply, the padded image is cut into blocks of 2 cells along each axis. A tile is a
 whole number of blocks and every window contains one, so the least energy among a tile's blocks is a
 lower bound for each of its windows. Energy is the measure because rounding errors add as squares.
+
+Energy alone would let one large value, or one channel, vouch for a block, though a filter may
+happen to give it next to no weight. So the least is taken of a floor that no one channel can raise.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+from abc import ABC
 from collections.abc import Sequence
 
 from xdsl.ir import Operation
@@ -32,22 +36,20 @@ BLOCK = 2
 """The number of cells in a block, along each axis."""
 
 
-@irdl_op_definition
-class BlockEnergyOp(TensorOp):
-    """Sums (x * scale)^2 over the channels and cells of each block of a channels-last image.
+class BlockOp(TensorOp, ABC):
+    """Measures x * scale over the channels and cells of each block of a channels-last image.
 
     The first block begins `starts` cells before the image, and there are `counts` of them along
     each axis. A cell outside the image stands for the nearest one inside.
     """
 
-    name = "nn.block_energy"
     input = operand_def(TensorType)
     scales = operand_def(TensorType)
     starts = prop_def(Dims)
     counts = prop_def(Dims)
 
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
-        (x, scales), starts, counts = operands, self.starts.data, self.counts.data
+        (*_, x, scales), starts, counts = operands, self.starts.data, self.counts.data
         message = f"{listed(x.shape)} needs a start and a count for each of one or two spatial axes"
         require.that(len(x.shape) - 2 == len(starts) == len(counts) in (1, 2), message)
         require.that(scales.shape == x.shape[-1:], "it takes one scale for each channel")
@@ -59,20 +61,62 @@ class BlockEnergyOp(TensorOp):
     def axis_names(self) -> list[str]:
         return ["n", *"hw"[-len(self.counts.data) :]]
 
-    def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
-        x, scales = operands
-
+    def cells(self, x: Source, at: Shape, channel: Shape) -> list[Scalar]:
         def cell(axis: int, step: Index) -> Index:
             position = BLOCK * at[1 + axis] + step - self.starts.data[axis]
             return index.minimum(index.maximum(position, 0), x.shape[1 + axis] - 1)
 
+        block = itertools.product(range(BLOCK), repeat=len(at) - 1)
+        return [x[(at[0], *itertools.starmap(cell, enumerate(s)), *channel)] for s in block]
+
+
+@irdl_op_definition
+class BlockEnergyOp(BlockOp):
+    """Sums (x * scale)^2 over each block."""
+
+    name = "nn.block_energy"
+
+    def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
+        x, scales = operands
+
         def term(channel: Shape) -> Scalar:
-            block = itertools.product(range(BLOCK), repeat=len(at) - 1)
-            cells = (x[(at[0], *itertools.starmap(cell, enumerate(s)), *channel)] for s in block)
-            first, *others = (value * scales[channel] for value in cells)
+            first, *others = (value * scales[channel] for value in self.cells(x, at, channel))
             return functools.reduce(lambda total, y: apply("fma", y, y, total), others, first**2)
 
         return reduce("add", ["k"], x.shape[-1:], term)
+
+
+@irdl_op_definition
+class BlockFloorOp(BlockOp):
+    """Caps each block's `energy` at (gain * spread)^2.
+
+    The spread is the sum of |x * scale|, less the most that one channel with that energy could
+    add to it, or else 0. So all the channels but any one hold at least the spread between them.
+    """
+
+    name = "nn.block_floor"
+    energy = operand_def(TensorType)
+    gain = prop_def(Real)
+
+    def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
+        result = super().infer(require, operands)
+        require.that(operands[0] == result, "it takes one energy for each block")
+        return result
+
+    @property
+    def cell_count(self) -> int:
+        return int(BLOCK ** len(self.counts.data))
+
+    def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
+        energy, x, scales = operands
+
+        def term(channel: Shape) -> Scalar:
+            first, *others = (apply("abs", value) for value in self.cells(x, at, channel))
+            return sum(others, first) * apply("abs", scales[channel])
+
+        total = reduce("add", ["k"], x.shape[-1:], term)
+        spread = apply("max", total - apply("sqrt", energy[at] * self.cell_count), 0)
+        return apply("min", energy[at], (spread * self.gain.data) ** 2)
 
 
 @irdl_op_definition

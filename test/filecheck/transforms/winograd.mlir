@@ -17,7 +17,8 @@ func.func @main(%large: !nn.tensor<f32[1, 30, 30, 64]>, %small: !nn.tensor<f32[1
 
 // Many tiles share each weight, so the larger tile wins. A check of the input picks the algorithm.
 // CHECK:      %[[ENERGY:.*]] = nn.block_energy %large, %{{.*}} {starts = [1, 1], counts = [17, 17]}
-// CHECK-NEXT: %[[SAFE:.*]] = nn.range_check %[[ENERGY]], %[[ENERGY]] {window = 3, ratio = 256.0,
+// CHECK-NEXT: %[[FLOOR:.*]] = nn.block_floor %[[ENERGY]], %large, %{{.*}} {gain = 0.25,
+// CHECK-NEXT: %[[SAFE:.*]] = nn.range_check %[[ENERGY]], %[[FLOOR]] {window = 3, ratio = 256.0,
 // CHECK-NEXT: nn.if (%[[SAFE]]) {
 // CHECK-NEXT: nn.winograd_input %large {pads = [1, 1, 1, 1], tile = 4} : f32[1, 8, 8, 6, 6, 64] loc("first")
 // CHECK:      nn.constant "w.winograd" : f32[6, 6, 1, 1, 64, 64]

@@ -150,6 +150,46 @@ def test_a_dominant_channel_may_meet_tiny_weights_in_a_padded_corner(corner):
     assert_within_own_field(nnopt.evaluate(module, {"x0": x})["y0"], x, w)
 
 
+def test_a_dominant_channel_may_meet_tiny_weights_at_the_end_of_a_signal():
+    x, w = normal(1, 130, 203), normal(140, 130, 3)
+    w[3, 7, 1:] *= 1e-5
+    w[4, 7, :2] *= 1e-5
+    model = nnopt.compile(traced(lambda x: conv(x, w, pad=1), x), profile=True)
+    assert not runs_directly(model, x)
+    for scale in (30, 300, 1e3, 1e6):
+        x[:, 7] = scale * (1 + normal(203) / 10)
+        assert_within_own_field(model(x), x, w)
+        assert scale > 300 or not runs_directly(model, x)
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_sparse_dominant_channels_may_meet_tiny_weights(layer, count):
+    (w, model), x = layer, normal(2, 64, 23, 26)
+    centres = abs(w[..., 1, 1])
+    weakest = np.argsort(centres[np.sort(centres)[:, :count].sum(1).argmin()])[:count]
+    for scale in (100, 300, 1e3, 1e6):
+        x[:, weakest, ::2, ::2] = x[:, weakest, ::2, -1:] = scale * (1 + normal(12, 1) / 10)
+        assert_within_own_field(model(x), x, w)
+    assert runs_directly(model, x)
+
+
+@pytest.mark.parametrize("count", [3, 8])
+def test_an_input_made_for_the_least_weights_is_bounded_by_typical_ones(count):
+    x, w = normal(1, 130, 203), normal(140, 130, 3)
+    x[:, np.argsort(abs(w[0, :, 1]))[:count], ::2] = 1e6 + 1e5 * normal(102)
+    module = optimized(traced(lambda x: conv(x, w, pad=1), x), "winograd")
+    error = abs(nnopt.evaluate(module, {"x0": x})["y0"] - numpy_conv(x, w, pad=1))
+    assert (error <= 2e-5 * numpy_conv(abs(x), np.maximum(abs(w), abs(w).mean()), pad=1)).all()
+
+
+def test_two_dominant_channels_that_one_filter_ignores_do_not_vouch_for_each_other():
+    x, w = normal(1, 64, 24, 24), normal(64, 64, 3, 3)
+    x[:, :2], w[3, :2] = 1e6 + 1e5 * x[:, :2], 0
+    module = optimized(traced(lambda x: conv(x, w, pad=1), x), "winograd")
+    assert tiles_of(module) == [4]
+    assert_within_own_field(nnopt.evaluate(module, {"x0": x})["y0"], x, w)
+
+
 @pytest.mark.parametrize(("side", "count"), [(16, 2), (256, 1)])
 def test_a_layer_that_saves_next_to_nothing_of_its_model_stays_direct(side, count):
     def model(small, other):

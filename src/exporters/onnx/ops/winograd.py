@@ -84,16 +84,29 @@ def winograd_output(op: nn.WinogradOutputOp, g: GraphWriter) -> str:
 
 @exports(nn.BlockEnergyOp)
 def block_energy(op: nn.BlockEnergyOp, g: GraphWriter) -> str:
+    return _block_sums(op, g, "ReduceSumSquare")
+
+
+@exports(nn.BlockFloorOp)
+def block_floor(op: nn.BlockFloorOp, g: GraphWriter) -> str:
+    energy, dtype = g[op.energy], op.type.dtype
+    one_channel = g.node("Sqrt", g.node("Mul", energy, g.constant(op.cell_count, dtype)))
+    spread = g.node("Relu", g.node("Sub", _block_sums(op, g, "ReduceL1"), one_channel))
+    spread = g.node("Mul", spread, g.constant(op.gain.data, dtype))
+    return g.node("Min", energy, g.node("Mul", spread, spread))
+
+
+def _block_sums(op: nn.BlockEnergyOp | nn.BlockFloorOp, g: GraphWriter, reduction: str) -> str:
     batch, *space, _ = nn.type_of(op.input).shape
     scaled = g.node("Mul", g[op.input], g[op.scales])
-    energy = g.node("ReduceSumSquare", scaled, g.sizes([-1]), keepdims=0)
+    sums = g.node(reduction, scaled, g.sizes([-1]), keepdims=0)
     blocks = zip(space, op.starts.data, op.counts.data, strict=True)
     for axis, (size, start, count) in enumerate(blocks, start=1):
         cells = g.node("Clip", g.range(nn.BLOCK * count, -start), g.size(0), g.size(size - 1))
-        energy = g.node("Gather", energy, cells, axis=axis)
+        sums = g.node("Gather", sums, cells, axis=axis)
     split = [batch, *(size for count in op.counts.data for size in (count, nn.BLOCK))]
     within_blocks = g.sizes(range(2, len(split), 2))
-    return g.node("ReduceSum", g.reshape(energy, split), within_blocks, keepdims=0)
+    return g.node("ReduceSum", g.reshape(sums, split), within_blocks, keepdims=0)
 
 
 @exports(nn.RangeCheckOp)
