@@ -6,7 +6,6 @@ Outside the standard domain, an operator is named as in "com.microsoft.QGemm".
 from __future__ import annotations
 
 import importlib
-import itertools
 import pkgutil
 import threading
 from dataclasses import dataclass
@@ -31,12 +30,16 @@ _COMMON_FIRST = (
     *("indexing", "convolutions", "pools", "padding", "resize", "quantized"),
 )
 _loading = threading.RLock()
+_complete: set[str] = set()
+"""The operators whose modules have run to their end. Ctrl-C can leave others half registered."""
 
 
 @cache
 def load_converters() -> None:
     """The modules in `ops` register their converters. Its packages hold the other domains'."""
     with _loading:
+        while _modules_to_load():
+            _load_next_module()
         for module in pkgutil.walk_packages(importlib.import_module(_OPS).__path__, f"{_OPS}."):
             importlib.import_module(module.name)
 
@@ -44,13 +47,21 @@ def load_converters() -> None:
 def load_standard_converter(op_type: str) -> None:
     """Import modules only until one has this operator, as it is in the modern opsets."""
     with _loading:
-        if op_type in CONVERTERS:
-            return
-        found = pkgutil.iter_modules(importlib.import_module(_OPS).__path__)
-        for name in itertools.chain(_COMMON_FIRST, (x.name for x in found if not x.ispkg)):
-            importlib.import_module(f"{_OPS}.{name}")
-            if op_type in CONVERTERS:
-                break
+        while op_type not in _complete and _modules_to_load():
+            _load_next_module()
+
+
+@cache
+def _modules_to_load() -> list[str]:
+    """Give the one list of the standard domain's modules, which shrinks as they are imported."""
+    found = pkgutil.iter_modules(importlib.import_module(_OPS).__path__)
+    return list(dict.fromkeys([*_COMMON_FIRST, *(x.name for x in found if not x.ispkg)]))
+
+
+def _load_next_module() -> None:
+    importlib.import_module(f"{_OPS}.{_modules_to_load()[0]}")
+    _complete.update(CONVERTERS.versions)
+    del _modules_to_load()[0]
 
 
 @dataclass(frozen=True)

@@ -28,3 +28,28 @@ assert max(map(max, registry.CONVERTERS.former.values())) <= registry.FIRST_MODE
 def test_each_operator_has_one_module():
     done = run_python("-c", SCRIPT)
     assert done.returncode == 0, done.stderr
+
+
+INTERRUPTED = """
+import contextlib
+from nnopt.importers.onnx import registry
+
+class Interrupting(dict):
+    def __setitem__(self, opset, converter):
+        if len(self) == 1 and not interrupts:
+            interrupts.append(opset)
+            raise KeyboardInterrupt
+        super().__setitem__(opset, converter)
+
+interrupts = []
+versions = registry.CONVERTERS.versions["Clip"] = Interrupting()
+with contextlib.suppress(KeyboardInterrupt):
+    registry.load_converters()
+registry.load_standard_converter("Clip")
+assert interrupts and interrupts[0] in versions
+"""
+
+
+def test_ctrl_c_leaves_no_operator_with_only_some_of_its_versions():
+    done = run_python("-c", INTERRUPTED)
+    assert done.returncode == 0, done.stderr
