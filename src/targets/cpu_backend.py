@@ -6,8 +6,9 @@ import gc
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Protocol
 
 from xdsl.dialects.builtin import ModuleOp
@@ -57,7 +58,7 @@ def cpu_program(module: ModuleOp, cpu: Cpu) -> NativeProgram:
     with _placing_weights(module) as weights:
         code = cpu.object_code(_assembly(module))
     pool = pool_code(cpu.triple)
-    return NativeProgram(stored_manifest(module), weights.result(), (code,), pool, cpu.threads)
+    return NativeProgram(stored_manifest(module), weights(), (code,), pool, cpu.threads)
 
 
 class KernelCompiler:
@@ -99,9 +100,7 @@ class KernelCompiler:
                 if self._cache:
                     self._cache.store(made)
                 objects = map((self._known | made).__getitem__, (entry, *conversion.kernels))
-                return NativeProgram(
-                    manifest, weights.result(), tuple(objects), pool, self._cpu.threads
-                )
+                return NativeProgram(manifest, weights(), tuple(objects), pool, self._cpu.threads)
 
     def _compile_kernel(self, kernel: StandaloneKernel) -> None:
         if self._is_new(kernel.key):
@@ -131,9 +130,15 @@ def kernel_compiler(
 
 
 @contextmanager
-def _placing_weights(module: ModuleOp) -> Iterator[Future[Weights]]:
+def _placing_weights(module: ModuleOp) -> Iterator[Callable[[], Weights]]:
+    """Yield a function that waits for the weights, to be called once."""
+    place = partial(Weights.place, take_weights(module), compile_processes())
     with ThreadPoolExecutor(1) as background:  # Copying releases the GIL.
-        yield background.submit(Weights.place, take_weights(module), compile_processes())
+        try:
+            wait = background.submit(place).result
+        except RuntimeError:  # There is no thread to be had, or the main one has ended.
+            wait = place
+        yield wait
 
 
 def _assembly(module: ModuleOp, is_bare: bool = False) -> str:

@@ -200,3 +200,15 @@ with w.CodeQueue() as queue:
         parent.kill()
     status = Path(f"/proc/{worker}/status")
     wait_until(lambda: not status.exists() or "zombie" in status.read_text())
+
+
+def test_a_model_compiles_once_the_main_thread_has_ended():
+    code = """
+import atexit, concurrent.futures.thread
+import numpy as np, nnopt, onnx.parser
+text = "g(float[2] x) => (float[2] y) <float[2] w = {3, 4}> {y = Mul(x, w)}"
+model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]>' + text)
+atexit.register(lambda: print(nnopt.compile(model, threads=2)(np.float32([1, 2]))))
+"""
+    done = run_python("-c", code)
+    assert done.stdout.strip() == "[3. 8.]", done.stderr
