@@ -135,7 +135,7 @@ def _placing_weights(module: ModuleOp) -> Iterator[Callable[[], Weights]]:
     place = partial(Weights.place, take_weights(module), compile_processes())
     with ThreadPoolExecutor(1) as background:  # Copying releases the GIL.
         try:
-            wait = background.submit(place).result
+            wait: Callable[[], Weights] = background.submit(place).result
         except RuntimeError:  # There is no thread to be had, or the main one has ended.
             wait = place
         yield wait
