@@ -25,6 +25,8 @@ RESCALE = 4
 """This is the cost of making a float of one sum."""
 SCORE = 18
 """This is the cost of making a float of one score of attention, and of scaling its weight."""
+EQUALIZE = 30
+"""This is the cost of evening out the channels, for one element of the keys or the values."""
 START = 30_000
 """This is the cost of running one more kernel."""
 
@@ -71,6 +73,7 @@ class Int16Costs:
         saving = index.size_hint(scores.type.size) * (depth * (1 - 1 / self.speedup) - SCORE)
         cost = scaling_cost(queries.shape) + 2 * scaling_cost(values.shape)
         cost += 2 * scaling_cost((*keys.shape[:-2], keys.shape[-1], keys.shape[-2]))
+        cost += EQUALIZE * index.size_hint(keys.size + values.size)
         return self.everywhere or saving > cost
 
     def _saving(self, op: Layer) -> float:

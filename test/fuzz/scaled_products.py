@@ -68,7 +68,9 @@ class ScaledTrial(GraphTrial):
     @np.errstate(all="ignore")
     def _complaint(self, feeds, got):
         inputs = [x.astype(np.float64) for x in feeds.values()]
-        want, tolerance, is_free = self._layer(*inputs) if self.node else _attended(*inputs)
+        want, tolerance, is_free = (
+            self._layer(*inputs) if self.node else _attended(*inputs, self.weights)
+        )
         right = (got == want) | (np.isnan(got) & np.isnan(want)) | (abs(got - want) <= tolerance)
         if not (wrong := ~right & ~is_free(got)).any():
             return None
@@ -101,15 +103,13 @@ class ScaledTrial(GraphTrial):
         )
 
 
-def _attended(q, k, v):
-    is_seen = np.tri(q.shape[-2], k.shape[-2], dtype=bool)
-    scores = np.where(is_seen, q @ k.swapaxes(-1, -2), -np.inf)
+def _attended(q, k, v, mask):
+    scores = q @ k.swapaxes(-1, -2) + mask
     powers = np.exp(scores - scores.max(-1, keepdims=True))
     shares = powers / powers.sum(-1, keepdims=True)
-    # The later keys and values are huge, and only the rows that see none of those are checked.
-    is_huge = (abs(k).max(-1) > 1e3) | (abs(v).max(-1) > 1e3)
-    is_spoilt = (is_seen & is_huge[..., None, :]).any(-1, keepdims=True)
-    return shares @ v, 4e-3 * shares @ abs(v).max(-1, keepdims=True), lambda y: is_spoilt
+    # Each channel is held to its own size among the keys that are seen.
+    peaks = np.where(mask[:, None] == 0, abs(v), 0).max(-2, keepdims=True)
+    return shares @ v, 4e-3 * peaks, lambda y: np.False_
 
 
 def _dense(choose, rng):
@@ -144,13 +144,17 @@ def _attention(choose, rng):
     queries, keys, depth, width = (choose.integer(1, n) for n in (200, 200, 40, 40))
     declared, shapes = _shapes(choose, lambda: [choose.integer(1, 3), choose.integer(1, 4)])
     ends = {"q": (queries, depth), "k": (keys, depth), "v": (keys, width)}
-    runs = []
+    runs, seen = [], choose.integer(1, keys)
     for batch in shapes:
         feeds = {
             name: rng.standard_normal((*batch, *end), np.float32) for name, end in ends.items()
         }
         feeds["q"] /= np.float32(depth**0.5)
-        feeds[choose.one_of("kv")][..., choose.integer(1, keys) :, :] *= np.float32(1e30)
+        feeds[choose.one_of("kv")][..., seen:, :] *= np.float32(1e25)
+        of_keys, of_values = (np.float32(10 ** rng.uniform(-4, 4, n)) for n in (depth, width))
+        feeds["q"] /= of_keys
+        feeds["k"] *= of_keys
+        feeds["v"] *= of_values
         runs.append(feeds)
     nodes = [
         helper.make_node("Transpose", ["k"], ["turned"], perm=[0, 1, 3, 2]),
@@ -159,7 +163,7 @@ def _attention(choose, rng):
         helper.make_node("Softmax", ["masked"], ["shares"], axis=-1),
         helper.make_node("MatMul", ["shares", "v"], ["y"]),
     ]
-    mask = np.where(np.tri(queries, keys, dtype=bool), 0, -np.inf).astype(np.float32)
+    mask = np.where(np.arange(keys) < seen, 0, -np.inf).astype(np.float32)
     inputs = {name: [*declared, *end] for name, end in ends.items()}
     return _case(nodes, inputs, {"mask": mask}, runs), None, mask
 

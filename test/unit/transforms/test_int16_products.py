@@ -139,16 +139,59 @@ def test_a_pixel_reaches_only_the_results_that_see_it(target):
     assert np.isnan(model(x)).sum() == 9 * 24
 
 
-def test_attention_is_one_kernel_and_ignores_masked_keys():
+@pytest.fixture(scope="module")
+def masked_attention():
+    return in_int16(attention(*[(2, 401, 32)] * 3, (2, 1, 401)))
+
+
+def attention_inputs(masked=-np.inf):
     q, k, v = normal(3, 2, 401, 32)
-    q, mask = q / 6, np.where(np.tri(401), 0, -np.inf).astype(np.float32)
-    model = in_int16(attention(q.shape, k.shape, v.shape, mask.shape))
-    assert "attention_int16" in [kernel.name for kernel in model.kernels]
-    powers = np.exp(q.astype(np.float64) @ k.swapaxes(1, 2) + mask)
-    got = model(q, k, v, mask)
-    assert decibels(got, powers / powers.sum(-1, keepdims=True) @ v).min() > 60
-    k[:, 300:], v[:, 300:] = 1e35, -3e38
-    np.testing.assert_array_equal(model(q, k, v, mask)[:, :300], got[:, :300])
+    mask = np.zeros((2, 1, 401), np.float32)
+    mask[..., 300:] = masked
+    return q / 6, k, v, mask
+
+
+def attended(q, k, v, mask):
+    scores = q.astype(np.float64) @ k.swapaxes(1, 2) + mask
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True) @ v
+
+
+@pytest.mark.parametrize(("masked", "key"), [(-np.inf, 1e35), (-3e38, 1e30), (-1e4, 100)])
+def test_attention_is_one_kernel_and_ignores_masked_keys(masked_attention, masked, key):
+    assert "attention_int16" in [kernel.name for kernel in masked_attention.kernels]
+    q, k, v, mask = attention_inputs(masked)
+    k[..., 3], v[..., 3] = k[..., 3] * 1e-9, v[..., 3] * 1e-9
+    got = masked_attention(q, k, v, mask)
+    assert decibels(got, attended(q, k, v, mask)).min() > 60
+    k[:, 300:, :9], v[:, 300:, :9] = key, -3e38
+    np.testing.assert_array_equal(masked_attention(q, k, v, mask), got)
+
+
+@pytest.mark.parametrize("factor", [30, 1e3, 1e-3, 1e12, 1e-12])
+@pytest.mark.parametrize("channels", [5, slice(16), slice(None)], ids=["one", "half", "all"])
+@pytest.mark.parametrize("of", ["keys", "values"])
+def test_attention_evens_out_its_channels(masked_attention, of, channels, factor):
+    q, k, v, mask = attention_inputs()
+    (k if of == "keys" else v)[0, :300, channels] *= factor
+    q[0, :, channels] /= factor if of == "keys" else 1
+    got, wanted = masked_attention(q, k, v, mask), attended(q, k, v, mask)
+    assert decibels(got.swapaxes(1, 2), wanted.swapaxes(1, 2)).min() > 60
+
+
+@pytest.mark.parametrize("channels", [5, slice(None)], ids=["element", "row"])
+def test_outliers_of_a_key_that_gets_no_attention_cost_nothing(masked_attention, channels):
+    q, k, v, mask = attention_inputs()
+    k[:, 7, channels] *= 1e6
+    v[:, 7, channels] *= 1e6
+    q[..., 5], k[:, 7, 5] = 0.2, -1e8
+    got, wanted = masked_attention(q, k, v, mask), attended(q, k, v, mask)
+    assert decibels(got.swapaxes(1, 2), wanted.swapaxes(1, 2)).min() > 60
+
+
+def test_a_mask_that_differs_between_queries_stays_float():
+    module = optimized(attention(*[(2, 50, 16)] * 3, (50, 50)), EVERYWHERE)
+    assert "scaled_matmul" not in op_names(module)
 
 
 def test_a_value_that_is_not_finite_spoils_only_its_column():
