@@ -61,11 +61,17 @@ def channel_energies(values: Array) -> Array | None:
 
 
 def _sparsity(values: Array, energies: Array) -> Array:
-    """Estimates the share of each column's weights that are negligible, among live channels."""
-    live = np.flatnonzero(energies > NEGLIGIBLE**2 * energies.max())
+    """Estimates the share of each column's weights that are negligible, among live channels.
+
+    One huge weight makes all others negligible, so the peaks come from more than the sample.
+    """
+    is_live = energies > NEGLIGIBLE**2 * energies.max()
+    inverses = np.where(is_live, np.maximum(energies, LEAST_ENERGY) ** -0.5, 0).astype(F32)[:, None]
+    peaks = [np.abs(values[..., columns] * inverses).max((0, 1)) for columns in _chunks(values)]
+    live = np.flatnonzero(is_live)
     live = live[:: -(-len(live) // _SAMPLED_CHANNELS) | 1]
-    sizes = np.abs(values[:, live]) / np.sqrt(energies[live, None]).astype(F32)
-    counts = np.count_nonzero(sizes <= NEGLIGIBLE * sizes.max((0, 1)), axis=(0, 1))
+    sizes = np.abs(values[:, live]) * inverses[live]
+    counts = np.count_nonzero(sizes <= NEGLIGIBLE * np.concatenate(peaks), axis=(0, 1))
     return np.asarray(counts / (len(sizes) * len(live)))
 
 

@@ -229,6 +229,15 @@ def test_unsuitable_weights_stay_float(weights):
     assert op_names(optimized(dense(weights), EVERYWHERE)) == ["matmul"]
 
 
+@pytest.mark.parametrize("channel", [6, 7, 8])
+def test_a_weight_that_dwarfs_its_column_stays_float(channel):
+    w = normal(256, 64)
+    w[channel, 3] = 1e5
+    assert op_names(optimized(dense(w), EVERYWHERE)) == ["matmul"]
+    layer = convolution(w.T.reshape(64, 256, 1, 1), 1, 4, 4, 256)
+    assert op_names(optimized(layer, EVERYWHERE)) == ["conv"]
+
+
 def test_tiny_columns_keep_their_digits():
     x, w = normal(5, 64), normal(64, 32) * np.geomspace(1e-38, 1e2, 32, dtype=np.float32)
     errors = abs(in_int16(dense(w))(x) - x @ w.astype(np.float64))
