@@ -41,7 +41,8 @@ def attend_in_int16(graph: nn.Graph, costs: Int16Costs) -> None:
             continue
         if all(map(_can_scale, (first, second))) and costs.pays_for_attention(first, second):
             for op in path:  # The keys need the mask, which may have been made after the product.
-                op.detach()
+                assert op.parent is not None
+                op.parent.detach_op(op)
                 Rewriter.insert_op(op, InsertPoint.before(softmax))
             _replace_products(first, steps, second)
 
