@@ -24,7 +24,7 @@ endif
 .PHONY: demo test test-oldest test-models test-tensorflow test-install test-conformance conformance
 .PHONY: fuzz lint format bench bench-cold-start bench-tensorflow bench-trees clean test-libraries
 .PHONY: test-opencl test-ptx test-binding test-gpu bench-gpu test-torch bench-torch
-.PHONY: bench-language-models bench-layers bench-architectures
+.PHONY: bench-language-models bench-streams bench-layers bench-architectures
 
 demo: $(VENV)/has-core
 	"$(BIN)/python" examples/demo.py
@@ -122,6 +122,10 @@ bench-cold-start: $(VENV)/has-bench $(VENV)/has-export
 bench-language-models: $(VENV)/has-llm
 	$(PIP) install llama-cpp-python
 	"$(BIN)/python" -m bench.language_models $(ARGS)
+
+# ONNX decoders with state="auto", beside onnxruntime. ARGS names the files.
+bench-streams: $(VENV)/has-test
+	"$(BIN)/python" -m bench.streams $(ARGS)
 
 bench-trees: $(VENV)/has-test
 	"$(BIN)/python" -m bench.trees $(ARGS)

@@ -197,9 +197,9 @@ class _Kernel:
         return 1 if index.symbols(*rows) else max(index.size_hint(index.product(rows)) / BLOCK, 1)
 
     def _defeats_dots(self, access: Access, reuse: float) -> bool:
-        """A dot instruction needs the neighbours along the sum side by side."""
+        """A dot instruction needs the neighbours along the sum's last axis side by side."""
         is_factor = access.dtype in DOT_TYPES and reuse > OVERLAP and bool(self.summed)
-        return is_factor and all(access.stride(name) not in (1, None) for name in self.summed)
+        return is_factor and access.stride(self.summed[-1]) not in (1, None)
 
     def _moved(self, access: Access, axis: str, busy: float) -> float:
         """Prices one vector whose lanes are not contiguous. Idle lanes cost a gather nothing."""
