@@ -36,6 +36,7 @@ from nnopt.transforms.keep_float32 import KeepFloat32Pass, computes_in_16_bits
 from nnopt.transforms.layout import LayoutPass
 from nnopt.transforms.recognize import RecognizePass
 from nnopt.transforms.separate_pools import SeparatePoolsPass
+from nnopt.transforms.shrink_weights import ShrinkWeightsPass
 from nnopt.transforms.tie_weights import TieWeightsPass
 from nnopt.transforms.winograd import WinogradPass
 
@@ -83,6 +84,7 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
         else:
             yield DotOperandsPass()
         if not is_gpu and not is_board:
+            yield ShrinkWeightsPass()
             yield TieWeightsPass()
     if level >= 1:
         yield FusePass()

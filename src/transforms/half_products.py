@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, nn
@@ -19,6 +18,7 @@ from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.narrow_weights import MANY_WEIGHTS, are_fixed
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.rewriting import apply_rewrites, rewrite
+from nnopt.transforms.shrink_weights import exactly_f16
 
 F16 = BY_NAME["f16"]
 
@@ -67,8 +67,6 @@ def _as_half(value: SSAValue) -> Tensor | None:
         source = _as_half(op.input)
         return None if source is None else build(type(op), source, **op.parameters)
     if isinstance(op, nn.ConstantOp):
-        blob = op.value.data
-        with np.errstate(over="ignore"):
-            half = blob.array.astype(F16)
-        return constant(half, name=f"{blob.name}.f16") if np.array_equal(half, blob.array) else None
+        half = exactly_f16(op.value.data.array)
+        return None if half is None else constant(half, name=f"{op.value.data.name}.f16")
     return Tensor(op.input) if isinstance(op, nn.CastOp) and _was_half(value) else None

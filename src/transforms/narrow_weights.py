@@ -24,7 +24,7 @@ def stays_narrow(op: Operation) -> bool:
 def _is_read_narrow(value: SSAValue, decoder: Decoder) -> bool:
     def reads_narrow(reader: Operation, position: int) -> bool:
         if isinstance(reader, nn.MatmulOp | nn.ConvOp):
-            return position == 1 and _decodes_in_registers(reader)
+            return position == 1 and decodes_in_registers(reader)
         if not isinstance(reader, _Move) or position != 0 or not _can_precede(reader, decoder):
             return False
         return _is_lookup(reader) or _is_read_narrow(reader.result, decoder)
@@ -32,7 +32,7 @@ def _is_read_narrow(value: SSAValue, decoder: Decoder) -> bool:
     return all(reads_narrow(use.operation, use.index) for use in value.uses)
 
 
-def _decodes_in_registers(layer: nn.MatmulOp | nn.ConvOp) -> bool:
+def decodes_in_registers(layer: nn.MatmulOp | nn.ConvOp) -> bool:
     groups = layer.groups.data if isinstance(layer, nn.ConvOp) else 1
     columns = index.size_hint(layer.type.shape[layer.channel_axis]) // groups
     return columns >= MIN_COLUMNS and not isinstance(layer.input.owner, nn.ConstantOp)

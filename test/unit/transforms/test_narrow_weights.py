@@ -146,3 +146,23 @@ def test_an_export_stays_narrow(kind, tmp_path):
     largest = max(onnx.load(tmp_path / "out.onnx").graph.initializer, key=lambda x: x.ByteSize())
     assert numpy_helper.to_array(largest).dtype == arrays["q"].dtype
     assert_close(nnopt.compile(tmp_path / "out.onnx")(normal(3, 64)), normal(3, 64) @ weights)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "last", "share"),
+    [
+        (ml_dtypes.bfloat16, 1, -0.0, 0.5),
+        (np.float16, 3, 2.0**-24, 0.5),
+        (ml_dtypes.bfloat16, 1, 1.001, 1),
+        (np.float16, 1, 65536.0, 1),
+        (np.float16, 64, 1.0, 1),
+    ],
+)
+def test_float32_weights_shrink_if_all_fit_and_rows_are_few(dtype, rows, last, share, tmp_path):
+    table = normal(1024, 64).astype(dtype).astype(np.float32)
+    table[-1, -1] = last
+    nodes = [helper.make_node("Gather", ["w", "x"], ["rows"])]
+    nodes.append(helper.make_node("Gemm", ["rows", "w"], ["y"], transB=1))
+    model = nnopt.compile(model_of(nodes, {"w": table}, [rows], TensorProto.INT64))
+    assert_close(model(np.arange(-1, rows - 1)), table[range(-1, rows - 1)].astype(float) @ table.T)
+    assert held_bytes(model, tmp_path) == share * table.nbytes
