@@ -26,7 +26,7 @@ from nnopt.lowering.schedules.cpu.attention import LANE, ROW, SHARE, STEP
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.tile_and_fuse.attention import Attention, attention_chains
 from nnopt.lowering.tile_and_fuse.calls import CallGraph, outside_operands
-from nnopt.lowering.tile_and_fuse.kernel_writer import KernelWriter, part_length
+from nnopt.lowering.tile_and_fuse.kernel_writer import KernelWriter, part_length, root_of
 from nnopt.lowering.tile_and_fuse.masked_keys import KeySkipper
 from nnopt.lowering.tile_and_fuse.query_tiles import MIN_ROWS, QueryTiles
 from nnopt.lowering.tile_and_fuse.split_keys import SplitKeysWriter
@@ -66,8 +66,14 @@ def _has_weights(attention: Attention, operands: Sequence[SSAValue]) -> bool:
     constants = {
         x for x, given in pairs if isinstance(loop.underlying(given).owner, loop.ConstantOp)
     }
-    loads = (x.owner for x in (attention.operands[1], attention.value))
-    return any(isinstance(op, loop.LoadOp) and op.buffer in constants for op in loads)
+
+    def is_weight(element: SSAValue) -> bool:
+        """A narrow weight is decoded from its loads, and those of its scale and zero point."""
+        steps = editing.sources(element, root_of(element))
+        buffers = {op.buffer for op in steps if isinstance(op, loop.LoadOp)}
+        return bool(buffers) and buffers <= constants
+
+    return is_weight(attention.operands[1]) or is_weight(attention.value)
 
 
 def _write_attention(attention: Attention, tiles: QueryTiles, name: str) -> loop.KernelOp:

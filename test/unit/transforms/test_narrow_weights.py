@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from ir_text import assert_close, normal, numpy_conv
+from ir_text import assert_close, normal, numpy_conv, numpy_softmax
 from onnx import TensorProto, helper, numpy_helper
 
 import nnopt
@@ -166,3 +166,15 @@ def test_float32_weights_shrink_if_all_fit_and_rows_are_few(dtype, rows, last, s
     model = nnopt.compile(model_of(nodes, {"w": table}, [rows], TensorProto.INT64))
     assert_close(model(np.arange(-1, rows - 1)), table[range(-1, rows - 1)].astype(float) @ table.T)
     assert held_bytes(model, tmp_path) == share * table.nbytes
+
+
+@pytest.mark.parametrize("kind", ["f16", "int8"])
+def test_narrow_layers_around_a_softmax_are_not_attention(kind):
+    """Attention would decode and pack their weights again in every call."""
+    nodes, arrays, weights = stored(kind, normal(128, 128) / 8, 1)
+    nodes.append(helper.make_node("MatMul", ["x", "w"], ["scores"]))
+    nodes.append(helper.make_node("Softmax", ["scores"], ["p"]))
+    nodes.append(helper.make_node("MatMul", ["p", "w"], ["y"]))
+    model, x = nnopt.compile(model_of(nodes, arrays, ["n", 128])), normal(50, 128)
+    assert "attention" not in [kernel.name for kernel in model.kernels]
+    assert_close(model(x), numpy_softmax(x @ weights) @ weights)
