@@ -51,7 +51,7 @@ def test_hard_images_expose_winograd_without_its_guard(tmp_path):
     script = """
         from nnopt.transforms import winograd
 
-        winograd.MAX_RATIO = 1e30
+        winograd.MAX_RATIO, winograd.MAX_OVER_SPREAD = 1e30, {1: 1e15, 2: 1e15}
         raise SystemExit(run.main())
     """
     result = in_fuzz_folder(script, "--images", 8, "--shrink", 0, "--out", tmp_path)
