@@ -92,7 +92,8 @@ fuzz: $(VENV)/has-test $(VENV)/has-tensorflow
 test-install:
 	PYTHON="$(PYTHON)" bash test/install.sh
 
-lint: $(VENV)/has-lint
+# The GGUF reader is checked against the types of the class that it extends.
+lint: $(VENV)/has-lint $(VENV)/has-llm
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	mkdir -p build/typing && ln -sfn ../../src build/typing/nnopt
