@@ -13,13 +13,14 @@ from xdsl.ir import SSAValue
 from nnopt.dialects import index, nn
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.dots import I8, I16, WORD, Dot
-from nnopt.dialects.dtypes import BY_NAME, F32, I32, U8, Array
+from nnopt.dialects.dtypes import F32, I32, U8, Array
 from nnopt.dialects.nn.builder import Tensor, add, build, constant
 from nnopt.dialects.nn.decompositions.integer_products import SIGN_BIT, integer_matmul
 from nnopt.dialects.nn.known_values import constant_name, constant_value
 from nnopt.dialects.nn.narrow_weights import MANY_WEIGHTS
 from nnopt.transforms.matching import producer
 from nnopt.transforms.rewriting import Rewrite, rewrite
+from nnopt.transforms.shrink_weights import exactly_f16
 
 LONGEST_BLOCK = 1 << 16
 """So many products of two bytes cannot overflow an i32."""
@@ -27,7 +28,6 @@ LONGEST_BLOCK = 1 << 16
 BAND_BYTES = 1 << 17
 """This many bytes of weights are reordered at a time, so that the steps stay in cache."""
 
-_F16 = BY_NAME["f16"]
 
 _SCALAR_PRODUCT = Dot("mul", I8, I8, I32, 1)
 """A core with no vectors needs no dot instruction to gain, least of all if it has no FPU."""
@@ -243,9 +243,8 @@ def _narrowed(scales: Array) -> Array:
     """Keep scales by blocks in float16 if that is exact. A product of one row waits for memory."""
     if scales.shape[1] == 1 or scales.size < MANY_WEIGHTS:
         return scales
-    with np.errstate(over="ignore"):
-        halves = scales.astype(_F16)
-    return halves if np.array_equal(halves, scales) else scales
+    halves = exactly_f16(scales)
+    return scales if halves is None else halves
 
 
 def _across_words(codes: Array, bits: int) -> Array:
