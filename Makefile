@@ -25,6 +25,7 @@ endif
 .PHONY: fuzz lint format bench bench-cold-start bench-tensorflow bench-trees clean test-libraries
 .PHONY: test-opencl test-ptx test-binding test-gpu bench-gpu test-torch bench-torch
 .PHONY: bench-language-models bench-streams bench-layers bench-architectures
+.PHONY: bench-microcontrollers
 
 demo: $(VENV)/has-core
 	"$(BIN)/python" examples/demo.py
@@ -127,6 +128,10 @@ bench-language-models: $(VENV)/has-llm
 # ONNX decoders with state="auto", beside onnxruntime. ARGS names the files.
 bench-streams: $(VENV)/has-test
 	"$(BIN)/python" -m bench.streams $(ARGS)
+
+# The MLPerf Tiny models on boards under QEMU. ARGS names their folder.
+bench-microcontrollers: $(VENV)/has-test
+	"$(BIN)/python" -m bench.microcontrollers $(ARGS)
 
 bench-trees: $(VENV)/has-test
 	"$(BIN)/python" -m bench.trees $(ARGS)
