@@ -14,7 +14,10 @@ _FINDERS = {
         *("aarch64", "aarch64-dotprod"),
     ),
     "nnopt.targets.gpu.devices:find_gpu": ("cuda", "opencl"),
-    "nnopt.targets.boards.target:find": ("riscv32", "cortex-m4", "cortex-m4f"),
+    "nnopt.targets.boards.target:find": (
+        *("riscv32", "riscv32f", "cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m4f"),
+        *("cortex-m7", "cortex-m33", "cortex-m55"),
+    ),
 }
 """A name's first word picks the function that parses the whole, such as `cuda:sm_90`."""
 

@@ -53,7 +53,7 @@ class Toolchain:
 
 LINKER_SCRIPT, GUARDS = "board.ld", "guards.h"
 
-COUNTERS = {"riscv32": "rdinstret", "thumb": "SysTick, in steps of 40"}
+COUNTERS = {"riscv32": "rdinstret", "thumb": "SysTick"}
 """Under QEMU, `counter.h` reads this counter on each family of boards."""
 
 _MIB = 1 << 20
@@ -86,44 +86,63 @@ def bare_toolchain(compiler: Tool, qemu: Tool | None, memories: str, counter: st
     )
 
 
-def memory_map(comment: str, flash: tuple[int, int], ram: tuple[int, int]) -> str:
+def memory_map(
+    comment: str, flash: tuple[int, int], ram: tuple[int, int], sections: str = ""
+) -> str:
     """Write a linker script for picolibc. A memory is an address and a size in bytes."""
     lines = [f"/* {comment} */"]
     for name, (address, size) in (("flash", flash), ("ram", ram)):
         spelled = size if size % _MIB else f"{size // _MIB}M"
         lines += [f"__{name} = {address:#010x};", f"__{name}_size = {spelled};"]
     stack = min(ram[1] // 64 * 16, 64 << 10)
-    return "\n".join([*lines, f"__stack_size = {stack};", "", "INCLUDE picolibc.ld", ""])
+    return "\n".join([*lines, f"__stack_size = {stack};", sections, "INCLUDE picolibc.ld", ""])
 
 
-def _cortex_m4(*float_flags: str) -> Toolchain:
+_AT_ZERO = 0x0000_0000, 4 * _MIB
+
+_ARM_MACHINES = {
+    "microbit": (_AT_ZERO, (0x2000_0000, 16 * _MIB)),
+    "mps2-an385": (_AT_ZERO, (0x2100_0000, 16 * _MIB)),
+    "mps2-an386": (_AT_ZERO, (0x2100_0000, 16 * _MIB)),
+    "mps2-an500": (_AT_ZERO, (0x6000_0000, 16 * _MIB)),
+    "mps2-an505": ((0x1000_0000, 4 * _MIB), (0x8000_0000, 16 * _MIB)),
+    "mps3-an547": ((0x2800_0000, 8 * _MIB), (0x6000_0000, 16 * _MIB)),
+}
+"""Each of QEMU's machines has this flash and this RAM."""
+
+_VECTORS_IN_ITCM = """
+/* The core starts from a table in its ITCM, which is too small to hold a model as well. */
+SECTIONS { .vectors 0 : { KEEP (*(.data.init.enter)) } :text }
+"""
+
+
+def _cortex_m(core: str, machine: str, fpu: str | None = None) -> Toolchain:
+    flash, ram = _ARM_MACHINES[machine]
+    floats = ("-mfloat-abi=hard", f"-mfpu={fpu}") if fpu else ("-mfloat-abi=soft",)
+    qemu = ["qemu-system-arm", "-M", machine]
+    if machine == "microbit":  # Its own memories hold no model of any size.
+        qemu += ["-global", f"nrf51-soc.flash-size={flash[1]}"]
+        qemu += ["-global", f"nrf51-soc.sram-size={ram[1]}"]
     return bare_toolchain(
         Tool(
-            ("arm-none-eabi-gcc", "-mcpu=cortex-m4", "-mthumb", *float_flags),
+            ("arm-none-eabi-gcc", f"-mcpu={core}", "-mthumb", *floats),
             ("gcc-arm-none-eabi", "picolibc-arm-none-eabi"),
         ),
-        Tool(("qemu-system-arm", "-M", "mps2-an386"), ("qemu-system-arm",)),
+        Tool(tuple(qemu), ("qemu-system-arm",)),
         memory_map(
-            "QEMU's mps2-an386 board. Put your board's map here.",
-            flash=(0x0000_0000, 4 * _MIB),
-            ram=(0x2100_0000, 16 * _MIB),
+            f"QEMU's {machine} board. Put your board's map here.",
+            flash,
+            ram,
+            _VECTORS_IN_ITCM if machine == "mps3-an547" else "",
         ),
         COUNTERS["thumb"],
     )
 
 
-NATIVE = Toolchain(Tool(("cc",), ("gcc",)), _HOSTED_LINK)
-
-_AARCH64 = Toolchain(
-    Tool(("aarch64-linux-gnu-gcc",), ("gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross")),
-    ("-static", *_HOSTED_LINK),
-    Tool(("qemu-aarch64",), ("qemu-user",)),
-)
-
-EMULATED = {
-    "riscv32": bare_toolchain(
+def _riscv32(architecture: str, abi: str) -> Toolchain:
+    return bare_toolchain(
         Tool(
-            ("riscv64-unknown-elf-gcc", "-march=rv32imac", "-mabi=ilp32"),
+            ("riscv64-unknown-elf-gcc", f"-march={architecture}", f"-mabi={abi}"),
             ("gcc-riscv64-unknown-elf", "picolibc-riscv64-unknown-elf"),
         ),
         Tool(
@@ -137,9 +156,28 @@ EMULATED = {
             ram=(0x9000_0000, 256 * _MIB),
         ),
         COUNTERS["riscv32"],
-    ),
-    "cortex-m4": _cortex_m4("-mfloat-abi=soft"),
-    "cortex-m4f": _cortex_m4("-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"),
+    )
+
+
+NATIVE = Toolchain(Tool(("cc",), ("gcc",)), _HOSTED_LINK)
+
+_AARCH64 = Toolchain(
+    Tool(("aarch64-linux-gnu-gcc",), ("gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross")),
+    ("-static", *_HOSTED_LINK),
+    Tool(("qemu-aarch64",), ("qemu-user",)),
+)
+
+EMULATED = {
+    "riscv32": _riscv32("rv32imac", "ilp32"),
+    "riscv32f": _riscv32("rv32imafc", "ilp32f"),
+    # QEMU has no Cortex-M0+. The micro:bit's Cortex-M0 has the same instructions.
+    "cortex-m0plus": _cortex_m("cortex-m0plus", "microbit"),
+    "cortex-m3": _cortex_m("cortex-m3", "mps2-an385"),
+    "cortex-m4": _cortex_m("cortex-m4", "mps2-an386"),
+    "cortex-m4f": _cortex_m("cortex-m4", "mps2-an386", "fpv4-sp-d16"),
+    "cortex-m7": _cortex_m("cortex-m7", "mps2-an500", "fpv5-sp-d16"),
+    "cortex-m33": _cortex_m("cortex-m33", "mps2-an505", "fpv5-sp-d16"),
+    "cortex-m55": _cortex_m("cortex-m55", "mps3-an547", "auto"),
     "aarch64": _AARCH64,
     "aarch64-dotprod": _AARCH64,
 }

@@ -71,12 +71,32 @@ def board(
 _RV32IMAC = "+m,+a,+c,+disable-latency-sched-heuristic"
 """Left alone, LLVM does all of a tile's multiplications first, and spills the products."""
 
+_NO_FPU = "+soft-float,-fpregs"
+
+
+def _built_in(name: str, triple: str, core: str, features: str, registers: int) -> LibraryTarget:
+    has_fpu = triple.endswith("hf") or "+f" in features.split(",")
+    return board(name, triple, core, features, registers, EMULATED[name], has_fpu)
+
+
+_RISCV32 = "riscv32-unknown-none-elf", "generic-rv32"
+
 BOARDS = {
-    name: board(name, triple, core, features, registers, EMULATED[name], triple.endswith("hf"))
-    for name, triple, core, features, registers in (
-        ("riscv32", "riscv32-unknown-none-elf", "generic-rv32", _RV32IMAC, 21),
-        ("cortex-m4", "thumbv7em-unknown-none-eabi", "cortex-m4", "+soft-float,-fpregs", 9),
-        ("cortex-m4f", "thumbv7em-unknown-none-eabihf", "cortex-m4", "", 9),
+    target.name: target
+    for target in (
+        _built_in("riscv32", *_RISCV32, _RV32IMAC, 21),
+        _built_in("riscv32f", *_RISCV32, f"{_RV32IMAC},+f", 21),
+        # Armv6-M faults on an unaligned access, and most of its instructions reach 8 registers.
+        _built_in(
+            "cortex-m0plus", "thumbv6m-unknown-none-eabi", "cortex-m0plus", "+strict-align", 5
+        ),
+        _built_in("cortex-m3", "thumbv7m-unknown-none-eabi", "cortex-m3", "", 9),
+        _built_in("cortex-m4", "thumbv7em-unknown-none-eabi", "cortex-m4", _NO_FPU, 9),
+        _built_in("cortex-m4f", "thumbv7em-unknown-none-eabihf", "cortex-m4", "", 9),
+        # Many chips with this core have no double precision.
+        _built_in("cortex-m7", "thumbv7em-unknown-none-eabihf", "cortex-m7", "-fp64", 9),
+        _built_in("cortex-m33", "thumbv8m.main-unknown-none-eabihf", "cortex-m33", "", 9),
+        _built_in("cortex-m55", "thumbv8.1m.main-unknown-none-eabihf", "cortex-m55", "", 9),
     )
 }
 

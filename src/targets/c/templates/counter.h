@@ -12,6 +12,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define SYSTICK ((volatile uint32_t *)0xE000E010) /* On Cortex-M: control, reload, current value. */
+
 #if defined(NNOPT_COUNTER)
 
 #ifndef NNOPT_COUNTER_UNIT
@@ -26,7 +28,7 @@ static counter_t counter_read(void) { return (counter_t)(NNOPT_COUNTER()); }
 #define WITH_CSRS(code) ".option push\n.option arch, +zicsr\n" code "\n.option pop"
 #ifdef NNOPT_QEMU
 #define COUNTER_REGISTER "instret"
-#define COUNTER_LOOP "1: addi %0, %0, -1\nbnez %0, 1b"
+#define COUNTER_LOOP(trips) __asm__ volatile("1: addi %0, %0, -1\nbnez %0, 1b" : "+r"(trips))
 #else
 #define COUNTER_REGISTER "mcycle"
 #define NNOPT_COUNTER_UNIT "cycles"
@@ -52,20 +54,15 @@ static counter_t counter_read(void) {
 
 #elif defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M' && defined(NNOPT_QEMU)
 
-/* QEMU has no DWT. Its SysTick runs at 25 MHz, and with -icount shift=0 an instruction is 1 ns. */
-#define COUNTER_LOOP ".syntax unified\n1: subs %0, #1\nbne 1b"
-#define SYSTICK ((volatile uint32_t *)0xE000E010) /* Control, reload value, current value. */
+/* QEMU has no DWT, so SysTick counts. With -icount shift=0 an instruction takes 1 ns. */
+#define COUNTER_LOOP(trips) \
+    __asm__ volatile(".syntax unified\n1: subs %0, #1\nbne 1b" : "+l"(trips) : : "cc")
 typedef uint64_t counter_t;
 static volatile uint32_t counter_wraps;
+static uint32_t counter_step; /* The instructions in 256 ticks. */
 
 void arm_systick_isr(void);
 void arm_systick_isr(void) { counter_wraps++; }
-
-static void counter_enable(void) {
-    SYSTICK[1] = 0xFFFFFF;
-    SYSTICK[2] = 0;
-    SYSTICK[0] = 7; /* Run on the processor's clock, and interrupt on reaching zero. */
-}
 
 static counter_t counter_read(void) {
     uint32_t wraps, left;
@@ -73,7 +70,39 @@ static counter_t counter_read(void) {
         wraps = counter_wraps;
         left = SYSTICK[2];
     } while (wraps != counter_wraps);
-    return 40 * (((counter_t)wraps << 24) + (-left & 0xFFFFFF));
+    return (((counter_t)wraps << 24) + (-left & 0xFFFFFF)) * counter_step >> 8;
+}
+
+/* Each machine has its own clock, of a whole number of MHz. A loop of 0.2 ms measures it. */
+static void counter_enable(void) {
+    uint32_t trips = 100000, megahertz;
+    counter_t before;
+    SYSTICK[1] = 0xFFFFFF;
+    SYSTICK[2] = 0;
+    SYSTICK[0] = 7; /* Run on the processor's clock, and interrupt on reaching zero. */
+    counter_step = 256;
+    before = counter_read();
+    COUNTER_LOOP(trips);
+    megahertz = ((uint32_t)(counter_read() - before) + 100) / 200;
+    if (megahertz) counter_step = (256000 + megahertz / 2) / megahertz;
+}
+
+#elif defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M' && __ARM_ARCH_ISA_THUMB == 1
+
+/* Armv6-M and Armv8-M Baseline have no cycle counter. This takes SysTick over, with its interrupt
+ * off, and so a layer must take fewer than 2^24 cycles. */
+#define NNOPT_COUNTER_UNIT "cycles"
+typedef uint32_t counter_t;
+
+static void counter_enable(void) {
+    SYSTICK[1] = 0xFFFFFF;
+    SYSTICK[2] = 0;
+    SYSTICK[0] = 5; /* Run on the processor's clock. */
+}
+
+static counter_t counter_read(void) {
+    static counter_t count;
+    return count += (-SYSTICK[2] - count) & 0xFFFFFF;
 }
 
 #elif defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M'
@@ -83,6 +112,7 @@ typedef uint32_t counter_t;
 
 static void counter_enable(void) {
     *(volatile uint32_t *)0xE000EDFC |= 1u << 24; /* DEMCR.TRCENA powers the DWT. */
+    *(volatile uint32_t *)0xE0001FB0 = 0xC5ACCE55; /* A Cortex-M7 may have locked it. */
     *(volatile uint32_t *)0xE0001000 |= 1u;       /* DWT_CTRL.CYCCNTENA */
 }
 
@@ -115,9 +145,9 @@ static const char *counter_start(void) {
     {
         /* Without -icount shift=0, QEMU counts the host's time. A loop of known length tells. */
         uint32_t trips = 100000;
-        __asm__ volatile(COUNTER_LOOP : "+r"(trips) : : "cc");
+        COUNTER_LOOP(trips);
         passed = counter_read() - before;
-        return !passed ? NULL : passed > 199900 && passed < 200200 ? "instructions" : "host ticks";
+        return !passed ? NULL : passed > 199900 && passed < 200300 ? "instructions" : "host ticks";
     }
 #else
     {
