@@ -36,17 +36,18 @@ def load(
     signature: str | None = None,
     state: StateRequest | None = None,
     typical: Mapping[str, int] | None = None,
+    rounding: str | None = None,
 ) -> ModuleOp:
     """Read a model into a new module in the `nn` dialect.
 
     `shapes` fixes the shapes of inputs, and `dims` fixes dimensions by name. `outputs` chooses
     the tensors to compute; in an ONNX or TensorFlow model they may be any of its tensors.
-    `signature` chooses one function of a SavedModel or of MLIR. `state` and `typical` are as
-    for `compile`.
+    `signature` chooses one function of a SavedModel or of MLIR. `state`, `typical` and
+    `rounding` are as for `compile`.
     """
     from nnopt.compilation import modules
 
-    fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical)
+    fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical, rounding)
     return modules.load(resolve(source), fixed, reading=modules.Reading(every_function=True))
 
 
@@ -83,6 +84,7 @@ def evaluate(
     *,
     signature: str | None = None,
     state: StateRequest | None = None,
+    rounding: str | None = None,
 ) -> dict[str, Any]:
     """Run a model with NumPy, op by op, generating no code: the reference for compiled models.
 
@@ -90,7 +92,7 @@ def evaluate(
     """
     from nnopt.compilation import modules
 
-    fixed = Fixed.checked(signature=signature, state=state)
+    fixed = Fixed.checked(signature=signature, state=state, rounding=rounding)
     return modules.reference_model(resolve(module), fixed).run(inputs)
 
 
@@ -112,6 +114,7 @@ def compile(
     memory: str | Mapping[str, int | str] | None = None,
     state: StateRequest | None = None,
     typical: Mapping[str, int] | None = None,
+    rounding: str | None = None,
     precision: str = "highest",
     example_inputs: object = None,
     dynamic_shapes: object = None,
@@ -124,15 +127,16 @@ def compile(
     `memory` is as for `build_c`. `state` maps outputs to the inputs that they feed in the next
     call, and "auto" pairs them by their names. `typical` gives the usual values of dynamic
     dimensions, as hints and never as limits. With `precision="high"`, float32 products may be as
-    coarse as TF32's. A PyTorch module needs `example_inputs`, a tuple of its arguments or a dict
-    of them by name, and takes `dynamic_shapes` as `torch.export` does.
+    coarse as TF32's. `rounding` says whose integer results a `.tflite` model gives: "litert", the
+    default, or "tflite-micro". A PyTorch module needs `example_inputs`, a tuple of its arguments
+    or a dict of them by name, and takes `dynamic_shapes` as `torch.export` does.
     """
     if is_torch_module(source) and not isinstance(opt_level, Integral):
         raise UsageError(
             "the second argument is opt_level, a whole number; give a module's examples by name, "
             "as in nnopt.compile(module, example_inputs=(x,))"
         )
-    fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical)
+    fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical, rounding)
     options = Options.checked(
         opt_level, passes, target, threads, fixed, tune, schedules or {}, precision
     )
@@ -191,6 +195,7 @@ def build_c(
     memory: str | Mapping[str, int | str] | None = None,
     state: StateRequest | None = None,
     typical: Mapping[str, int] | None = None,
+    rounding: str | None = None,
     precision: str = "highest",
 ) -> CLibrary:
     """Write a library for C programs, with its header, an example and a Makefile.
@@ -201,7 +206,7 @@ def build_c(
     """
     from nnopt.compilation import c_library
 
-    fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical)
+    fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical, rounding)
     options = Options.checked(
         opt_level, passes, target, threads, fixed, tune, schedules or {}, precision
     )

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from nnopt.abi import StateRequest
+from nnopt.abi.quantization import LITERT, ROUNDINGS, TFLITE_MICRO
 from nnopt.errors import InputError, UsageError
 from nnopt.machine import HIGH, HIGHEST, PRECISIONS, Machine, Memory
 from nnopt.support.serialization import OPTIONAL
@@ -34,6 +35,8 @@ class Fixed:
     """This maps each output to the input that it feeds next. "auto" pairs them by name."""
     typical: Mapping[str, int] | None = field(default=None, metadata=OPTIONAL)
     """The code is made fastest for these values of dimensions that stay dynamic."""
+    rounding: str | None = field(default=None, metadata=OPTIONAL)
+    """A `.tflite` model gives this runtime's integer results, or else LiteRT's."""
 
     @staticmethod
     def checked(
@@ -43,6 +46,7 @@ class Fixed:
         signature: str | None = None,
         state: StateRequest | None = None,
         typical: Mapping[str, int] | None = None,
+        rounding: str | None = None,
     ) -> Fixed:
         if not all(given is None or isinstance(given, Mapping) for given in (shapes, dims)):
             raise UsageError("shapes and dims are dicts, as in shapes={'input': (1, 3, 224, 224)}")
@@ -50,6 +54,8 @@ class Fixed:
             raise UsageError("outputs must name at least one output")
         if signature is not None and not isinstance(signature, str):
             raise UsageError(f"a signature is given by its name, not as {type(signature).__name__}")
+        if rounding is not None and not (isinstance(rounding, str) and rounding in ROUNDINGS):
+            raise UsageError(f"rounding is '{LITERT}' or '{TFLITE_MICRO}', not {rounding!r}")
         names = [outputs] if isinstance(outputs, str) else outputs
         return Fixed(
             {name: _shape(value, name) for name, value in (shapes or {}).items()},
@@ -58,6 +64,7 @@ class Fixed:
             signature,
             _state(state),
             _typical(typical),
+            rounding,
         )
 
 

@@ -43,6 +43,7 @@ def assert_preserves(
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int] | None = None,
+    rounding: str | None = None,
     must_change: bool = False,
 ) -> ModuleOp:
     """Raise `AssertionError` unless a pass keeps a model's results, but for rounding.
@@ -53,7 +54,7 @@ def assert_preserves(
     """
     __tracebackhide__ = True
     choose = seeded_inputs if inputs is None else lambda specs: inputs
-    subject = read_subject(resolve(source), Fixed.checked(shapes, dims), choose)
+    subject = read_subject(resolve(source), Fixed.checked(shapes, dims, rounding=rounding), choose)
     case = subject.case
     listed = passes if isinstance(passes, list | tuple) else [passes]
     pipeline = Pipeline.of(listed, choose_target("cpu", None))

@@ -12,6 +12,9 @@ from nnopt.support.serialization import OPTIONAL, stored_as
 
 _INT8 = np.dtype(np.int8)
 
+LITERT, TFLITE_MICRO = ROUNDINGS = ("litert", "tflite-micro")
+"""A `.tflite` model gives the integer results of one of these runtimes."""
+
 
 @dataclass(frozen=True)
 class QuantParams:

@@ -31,6 +31,7 @@ class Provenance:
             was.signature,
             now.state or was.state,
             {**(was.typical or {}), **(now.typical or {})} or None,
+            was.rounding or now.rounding,
         )
         return replace(self, fixed=fixed, source=earlier.source, sha256=earlier.sha256)
 
@@ -52,4 +53,5 @@ class Provenance:
             None if wanted.state == built.state else wanted.state,
             {name: x for name, x in hints if name not in built.dims and (name, x) not in used}
             or None,
+            None if wanted.rounding == built.rounding else wanted.rounding,
         )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from nnopt.abi import StateRequest
+from nnopt.abi.quantization import ROUNDINGS
 from nnopt.artifacts.artifact import Build, read_build
 from nnopt.cli.watching import add_watching
 from nnopt.errors import UsageError
@@ -53,6 +54,11 @@ def add_model(parser: ArgumentParser, level: int = 3) -> None:
     parser.set_defaults(default_level=level)
     add("--target", help=f"{', '.join(TARGET_NAMES)} (default: cpu, this machine)")
     add_precision(parser)
+    add(
+        "--rounding",
+        choices=ROUNDINGS,
+        help="whose integer results a .tflite model gives (default: litert)",
+    )
     add("--threads", type=int, metavar="N", help="default: the cores that this process may use")
     add("--memory", metavar="l1=64K,l2=512K", help="tile each kernel for small memories")
     add("--tune", type=float, default=0, metavar="SECONDS", help="search for faster schedules")
@@ -124,7 +130,9 @@ def chosen_fixed(arguments: Namespace) -> Fixed:
         raise UsageError("--state takes either auto or pairs of names, not both")
     state = "auto" if "auto" in requests else pairs
     typical = dict(arguments.typical or ())
-    return Fixed.checked(shapes, dims, arguments.outputs, arguments.signature, state, typical)
+    return Fixed.checked(
+        shapes, dims, arguments.outputs, arguments.signature, state, typical, arguments.rounding
+    )
 
 
 def chosen_options(arguments: Namespace) -> Options:

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from nnopt.abi.quantization import LITERT
 from nnopt.artifacts.artifact import read_artifact, read_build
 from nnopt.artifacts.kept_ir import restore
 from nnopt.dialects import functions, nn, storage
 from nnopt.dialects.nn.encodings import attach_report
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import check_module_states, states_of
+from nnopt.dialects.nn.tflite_rounding import check_rounding
 from nnopt.dialects.nn.typical_sizes import declare_typical_sizes
 from nnopt.dialects.quantization_report import Report
 from nnopt.dialects.stages import Stage
@@ -41,6 +43,8 @@ if TYPE_CHECKING:
     from nnopt.importers.onnx.reading import OnnxFile
 
 _WITH_SIGNATURES = (Format.SAVED_MODEL, Format.TFLITE, Format.MLIR)
+_STORED = (Format.ARTIFACT, Format.MLIR)
+_NOTHING_TO_ROUND = "only a .tflite model has a rounding to choose; others state their arithmetic"
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,13 @@ def read(
     plugins.registry()  # Installed ones may bind operators.
     if source.is_artifact:
         fixed = read_build(source.given).still_to_fix(fixed)
+    if fixed.rounding and source.format not in (Format.TFLITE, *_STORED):
+        raise UsageError(_NOTHING_TO_ROUND)
     model = _read_with_state(source, fixed, watch, observers, reading)
+    if fixed.rounding and source.format in _STORED:
+        if not isinstance(model, ModuleOp):
+            raise UsageError(_NOTHING_TO_ROUND)
+        check_rounding(model, fixed.rounding)
     if fixed.typical:
         try:
             _check_typical_names(model, fixed)
@@ -211,7 +221,8 @@ def _read(
         case Format.TFLITE:
             from nnopt.importers.tflite import TFLiteFrontend, read_model
 
-            return TFLiteFrontend(read_model(source.given), fixed.signature, wanted, finish)
+            model, rounding = read_model(source.given), fixed.rounding or LITERT
+            return TFLiteFrontend(model, fixed.signature, rounding, wanted, finish)
         case Format.GGUF:
             from nnopt.importers.gguf import import_gguf
 

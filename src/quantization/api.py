@@ -38,6 +38,7 @@ def quantize(
     io: str = "float",
     shapes: Mapping[str, Sequence[int]] | None = None,
     state: StateRequest | None = None,
+    rounding: str | None = None,
     progress: Progress | None = None,
 ) -> ModuleOp:
     """Return a new module that computes the model in int8. The given one stays as it is.
@@ -59,7 +60,8 @@ def quantize(
     stay in float until every output is that exact. `integer_only` uses fixed-point multipliers.
     With `io="int8"` the model takes and returns int8. `progress` is called with each step's name.
 
-    `state` is as for `compile`. The samples of a model with state are frames, in their order.
+    `state` and `rounding` are as for `compile`. The samples of a model with state are frames, in
+    their order.
     """
     from nnopt.compilation import modules
     from nnopt.quantization import quantizer
@@ -80,13 +82,13 @@ def quantize(
         io=io,
     )
     with progress_display("quantizing") as display:
-        copy = modules.load(resolve(module), Fixed.checked(shapes, state=state))
+        copy = modules.load(resolve(module), Fixed.checked(shapes, state=state, rounding=rounding))
         return quantizer.quantize(copy, samples, settings, progress or display).module
 
 
 @api_call()
-def quantization_report(module: Source) -> Report | None:
+def quantization_report(module: Source, *, rounding: str | None = None) -> Report | None:
     """Return the report on a quantized model, even another tool's, or None for a float model."""
     from nnopt.compilation import modules
 
-    return Report.of(modules.load(resolve(module), Fixed.checked()))
+    return Report.of(modules.load(resolve(module), Fixed.checked(rounding=rounding)))

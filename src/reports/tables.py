@@ -87,7 +87,9 @@ def _build(build: Plain) -> dict[str, str]:
     options += [f"--typical {name}={size}" for name, size in typical.items()]
     options += [f"--outputs {','.join(build['outputs'])}"] if build.get("outputs") else []
     options += [
-        f"--{key} {build[key]}" for key in ("signature", "memory", "precision") if build.get(key)
+        f"--{key} {build[key]}"
+        for key in ("signature", "rounding", "memory", "precision")
+        if build.get(key)
     ]
     rows = {
         "built from": build.get("source"),

@@ -36,18 +36,20 @@ def verify(
     memory: str | Mapping[str, int | str] | None = None,
     state: StateRequest | None = None,
     typical: Mapping[str, int] | None = None,
+    rounding: str | None = None,
     precision: str = "highest",
     reproducer: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Compile a model as `compile` does, run it, and compare every element of its results.
 
-    `against` is "reference", "onnxruntime", "tensorflow", "litert" or a dict of expected outputs.
+    `against` is "reference", "onnxruntime", "tensorflow", "litert", "tflite-micro" or a dict of
+    expected outputs. A runtime of `.tflite` files implies its own `rounding`.
     With no `inputs`, they are seeded random data. The result's "ok" says whether all matched. If
     not, "kernel" is the first that goes wrong, "pass" and "stage" tell what made it so, and
     "reproducer" describes the files written to that folder, or else to a temporary one.
     A model with state runs for several frames, of which `inputs` are the first.
     """
-    fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical)
+    fixed = Fixed.checked(shapes, dims, outputs, signature, state, typical, rounding)
     resolved = resolve(source)
     build = read_build(source) if resolved.is_artifact else None
     chosen = target if target is not None else build.built_for() if build else "cpu"

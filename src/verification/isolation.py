@@ -8,10 +8,11 @@ import pickle
 import resource
 import signal
 import warnings
+from collections.abc import Callable
 from typing import NoReturn
 
 from nnopt.abi.entropy import fixed_entropy
-from nnopt.errors import InputError
+from nnopt.errors import Error, InputError
 from nnopt.runtime.callable import Model
 from nnopt.runtime.cpu.appending import AppendingModel
 from nnopt.runtime.cpu.model import CompiledModel
@@ -23,12 +24,17 @@ def run_isolated(model: Model, inputs: Arrays) -> Arrays:
     """Forks only for a CPU: an emulator is a process already, and a GPU's driver cannot fork."""
     if not isinstance(model, CompiledModel | AppendingModel):
         return model.run(inputs)
+    return in_child(lambda: model.run(inputs), InputError, "the generated code")
+
+
+def in_child(run: Callable[[], Arrays], error: type[Error], culprit: str) -> Arrays:
+    """Call `run` in a forked process, and raise `error` if that process dies."""
     reading, writing = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # The child needs no other thread.
         child = os.fork()
     if child == 0:
-        _answer(model, inputs, writing)
+        _answer(run, writing)
     os.close(writing)
     try:
         with open(reading, "rb") as pipe:
@@ -40,20 +46,20 @@ def run_isolated(model: Model, inputs: Arrays) -> Arrays:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status != 0:
         how = signal.Signals(-status).name if status < 0 else f"status {status}"
-        raise InputError(f"the generated code crashed ({how})")
+        raise error(f"{culprit} crashed ({how})")
     result: Arrays | Exception = pickle.loads(answer)
     if isinstance(result, Exception):
         raise result
     return result
 
 
-def _answer(model: Model, inputs: Arrays, descriptor: int) -> NoReturn:
+def _answer(run: Callable[[], Arrays], descriptor: int) -> NoReturn:
     try:
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         result: Arrays | Exception
         try:
-            result = dict(model.run(inputs))
+            result = dict(run())
         except Exception as error:
             result = error
         with open(descriptor, "wb") as pipe:

@@ -39,11 +39,11 @@ def litert_runner(
 
     The calls share one interpreter, and so its variables. Each may be given other inputs.
     """
-    library, interface = _library(), _interface(source, signature, outputs)
+    library, interface = _library(), interface_of(source, signature, outputs)
     _check_runnable(interface)
     subgraph, shown = interface.subgraph, list(interface.outputs.values())
     kernels = library.OpResolverType.AUTO if threads else library.OpResolverType.BUILTIN_REF
-    with _blamed():
+    with blamed_on("LiteRT"):
         interpreter = library.Interpreter(
             model_content=contents_of(source.given),
             num_threads=threads,
@@ -56,7 +56,7 @@ def litert_runner(
 
     def run(inputs: Mapping[str, Array] = inputs) -> list[Array]:
         feeds = {number: inputs[name] for name, number in interface.inputs.items()}
-        with _blamed():
+        with blamed_on("LiteRT"):
             if subgraph:
                 call(**{name: inputs[name] for name in interface.inputs})
             else:
@@ -84,7 +84,7 @@ class Summary:
 
 
 def summary_of(source: ResolvedSource, signature: str | None) -> Summary:
-    interface = _interface(source, signature, None)
+    interface = interface_of(source, signature, None)
     graph = interface.graph
     return Summary(
         frozenset(interface.inputs),
@@ -93,7 +93,7 @@ def summary_of(source: ResolvedSource, signature: str | None) -> Summary:
     )
 
 
-def _interface(
+def interface_of(
     source: ResolvedSource, signature: str | None, outputs: Sequence[str] | None
 ) -> Interface:
     from nnopt.importers.tflite import Interface, read_model
@@ -107,7 +107,7 @@ def _check_runnable(interface: Interface) -> None:
     memories = (graph.tensors[x.inputs[-1]] for x in graph.operators if x.op == "SVDF")
     if any(memory.type_name == "i8" for memory in memories):
         raise UnsupportedError(
-            "LiteRT cannot run an SVDF with an int8 memory; only TFLite Micro can"
+            "LiteRT cannot run an SVDF with an int8 memory; use --against tflite-micro"
         )
 
 
@@ -121,8 +121,8 @@ def _library() -> Any:
 
 
 @contextmanager
-def _blamed() -> Iterator[None]:
+def blamed_on(runtime: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        raise UnsupportedError(f"LiteRT cannot run the model: {error}") from error
+        raise UnsupportedError(f"{runtime} cannot run the model: {error}") from error

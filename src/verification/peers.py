@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -13,12 +14,13 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from nnopt.abi import FIRST_RUN
+from nnopt.abi.quantization import TFLITE_MICRO
 from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.dtypes import Array
 from nnopt.dialects.nn.graph import symbols_used
 from nnopt.dialects.nn.rounding import Leeway
-from nnopt.errors import Error, UsageError
+from nnopt.errors import Error, UnsupportedError, UsageError
 from nnopt.importers.frontend import item_name, packed_names
 from nnopt.options import Fixed
 from nnopt.runtime.state import Feedback
@@ -30,10 +32,12 @@ from nnopt.verification.blame import Fault
 from nnopt.verification.cases import Arrays, Recording
 from nnopt.verification.expectation import Difference, Expectation, first_of
 from nnopt.verification.frames import Frames
+from nnopt.verification.isolation import in_child
 from nnopt.verification.litert_peer import Summary, is_for_litert, litert_runner, summary_of
 from nnopt.verification.onnxruntime_peer import onnxruntime_results
 from nnopt.verification.reading import Subject, read_subject
 from nnopt.verification.shrinking import Finding
+from nnopt.verification.tflite_micro_peer import tflite_micro_runner
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -133,15 +137,18 @@ class _TensorFlow(Peer):
 class _LiteRT(Peer):
     file: Summary
 
+    def runner(self, subject: Subject, names: Sequence[str]) -> Callable[[Arrays], list[Array]]:
+        return litert_runner(subject.source, subject.fixed.signature, subject.given, names)
+
     def run(self, subject: Subject) -> dict[str, Array]:
         return self.run_frames(subject, subject.frames)
 
     def run_frames(self, subject: Subject, frames: Frames) -> dict[str, Array]:
-        """LiteRT holds the file's own variables itself, and shows none of them."""
+        """The runtime holds the file's own variables itself, and shows none of them."""
         inside = [x for x in frames.feedback.states if x.input not in self.file.inputs]
         hidden = {name for x in inside for name in (x.input, x.output)}
         names = [name for name in subject.outputs if name not in hidden]
-        runner = litert_runner(subject.source, subject.fixed.signature, subject.given, names)
+        runner = self.runner(subject, names)
         specs = [x for x in input_specs(subject.case.module) if x.name not in hidden]
         feedback = Feedback([x for x in frames.feedback.states if x not in inside], specs)
         steps = replace(frames, feedback=feedback)
@@ -156,6 +163,16 @@ class _LiteRT(Peer):
         return {name: name for name in nodes if name in self.file.computed}
 
 
+class _TFLiteMicro(_LiteRT):
+    def runner(self, subject: Subject, names: Sequence[str]) -> Callable[[Arrays], list[Array]]:
+        return tflite_micro_runner(subject.source, subject.fixed.signature, names)
+
+    def run_frames(self, subject: Subject, frames: Frames) -> dict[str, Array]:
+        """TFLite Micro aborts its process on a model that fails one of its checks."""
+        run = partial(super().run_frames, subject, frames)
+        return dict(in_child(run, UnsupportedError, "TFLite Micro"))
+
+
 def find_peer(
     against: str | Mapping[str, Any], source: ResolvedSource, fixed: Fixed
 ) -> Peer | None:
@@ -164,6 +181,8 @@ def find_peer(
         return _Given(against)
     if against not in PEERS:
         raise UsageError(f"cannot verify against {against!r}; choose from {', '.join(PEERS)}")
+    if against == TFLITE_MICRO:
+        return _TFLiteMicro(summary_of(source, fixed.signature))
     if is_for_litert(against, source):
         return _LiteRT(summary_of(source, fixed.signature))
     if against == "tensorflow":

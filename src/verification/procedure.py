@@ -44,6 +44,7 @@ from nnopt.verification.isolation import run_isolated
 from nnopt.verification.peers import Peer, blame_importer, find_peer, random_outputs
 from nnopt.verification.reading import ChooseInputs, Subject, read_subject
 from nnopt.verification.reproducer import write_reproducer
+from nnopt.verification.tflite_micro_peer import fixed_like_peer
 from nnopt.verification.verdict import describe_fault, describe_outputs
 
 _FLIPPED_VALUES = (
@@ -75,7 +76,8 @@ def verify_model(
     folder: Path | None,
 ) -> Plain:
     """Returns the result that `nnopt.verify` documents."""
-    options = replace(options, target=runnable(options.target))
+    fixed = fixed_like_peer(against, source, options.fixed)
+    options = replace(options, target=runnable(options.target), fixed=fixed)
     options.target.check_runs_here()
     with progress_display() as progress:
         progress("load")

@@ -14,6 +14,7 @@ from nnopt.dialects.nn.encodings import Side, state_encodings
 from nnopt.dialects.nn.layouts import image_layouts
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import declare_states
+from nnopt.dialects.nn.tflite_rounding import declare_rounding
 from nnopt.importers.causes import end_survey, refuse, refuse_unsupported, reporting_every_cause
 from nnopt.importers.context import ImportContext
 from nnopt.importers.diagnostics import blaming
@@ -38,6 +39,7 @@ _FLEX = f"{CUSTOM}Flex"
 class TFLiteFrontend(Frontend):
     model: TFLiteModel
     signature: str | None
+    rounding: str
     fixed: Specialization
     finish: Callable[[ModuleOp], None]
     """Runs on each module that is imported."""
@@ -93,7 +95,9 @@ class TFLiteFrontend(Frontend):
         refusals = {name: x for name in interface.inputs if (x := interface.tensor(name).refusal)}
         refuse(refusals.values())
         carried = States(context, [*interface.inputs, *interface.outputs])
-        scope = TFLiteScope(context=context, model=pure.model, states=carried)
+        scope = TFLiteScope(
+            context=context, model=pure.model, states=carried, rounding=self.rounding
+        )
         with context.building():
             declared = [self._declared(name) for name in interface.inputs if name not in refusals]
             inputs = bind_inputs(context, declared, self.fixed, bindings)
@@ -112,6 +116,7 @@ class TFLiteFrontend(Frontend):
         }
         module = context.module(outputs, made)
         declare_states(module, states)
+        declare_rounding(module, self.rounding)
         encodings = self._encodings(nn.Graph.of(module))
         state_encodings(module, encodings)
         self.finish(module)

@@ -58,6 +58,8 @@ class TFLiteNode(Node):
     activation: str
     model: TFLiteModel
     states: States
+    is_micro: bool
+    """Whether to give TFLite Micro's integers, where they differ from LiteRT's."""
     constant: Callable[[TensorInfo], Value]
     """Builds a tensor that the file stores."""
     function: Callable[[Subgraph, str], Function]

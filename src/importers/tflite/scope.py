@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from nnopt.abi.quantization import TFLITE_MICRO
 from nnopt.dialects import nn
 from nnopt.dialects.dtypes import NAMES, lowest
 from nnopt.dialects.nn.builder import Tensor, build, constant, maximum, minimum
@@ -42,6 +43,7 @@ from nnopt.importers.tflite.tensors import TensorInfo
 class TFLiteScope(Scope):
     model: TFLiteModel
     states: States
+    rounding: str
     constants: dict[TensorInfo, Value] = field(default_factory=dict)
 
     def constant(self, info: TensorInfo) -> Value:
@@ -112,6 +114,7 @@ class TFLiteScope(Scope):
             operator.options.get("activation", "NONE"),
             self.model,
             self.states,
+            self.rounding == TFLITE_MICRO,
             self.constant,
             function,
         )

@@ -160,8 +160,9 @@ def fully_connected(
     count = index.product(given.shape[:-1]) if given.shape[-1:] == (depth,) else given.size // depth
     rows = given if keep_dims and given.rank > 1 else given.reshape([count, depth])
     x, w = Operand(rows, x.quantization, x.qparams), weights.transposed(1, 0)
-    # Alone among the reference kernels, this one rounds only once.
-    result = layer(node, Matmul(), x, w, bias, asymmetric, Rounding.FIXED_POINT)
+    # Alone among LiteRT's reference kernels, this one rounds only once.
+    rounding = Rounding.LITERT if node.is_micro else Rounding.FIXED_POINT
+    result = layer(node, Matmul(), x, w, bias, asymmetric, rounding)
     return result.reshape([*given.shape[:-1], units]) if keep_dims else result
 
 
