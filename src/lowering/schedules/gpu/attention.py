@@ -33,7 +33,7 @@ class AttentionTile:
     def fits(self, depth: int, width: int, machine: loop.GpuMachine) -> bool:
         threads, width = min(machine.max_threads, BLOCK_THREADS), self.padded(width)
         operands = depth * (self.queries + self.keys + 8) + self.keys * (width + 4)
-        words = operands + (self.keys + 4) * (self.queries + 4) + 2 * threads
+        words = operands + (self.keys + 5) * (self.queries + 4) + 2 * threads
         held = self.queries * max(width, self.keys) // threads
         few = 2 * held + 48 <= machine.registers and held <= 32
         return 4 * words <= machine.shared_bytes and few and self.queries <= threads

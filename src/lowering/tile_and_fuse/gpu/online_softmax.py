@@ -1,9 +1,9 @@
 """Writes attention as one kernel with an online softmax, as in FlashAttention.
 
 A block takes a tile of queries and goes through the keys a tile at a time. For each query it
-keeps the highest score so far, the sum of the weights, and the weighted values. The last two are
-relative to the first, so they shrink whenever it rises. The loops written here are plain, and the
-rule in `schedules/gpu/attention.py` hands them to threads.
+keeps the highest score so far, the sum of the weights relative to that, and the weighted mean of
+the values. Unlike their weighted sum, the mean cannot overflow unless the result does. The loops
+written here are plain, and the rule in `schedules/gpu/attention.py` hands them to threads.
 """
 
 from __future__ import annotations
@@ -75,6 +75,7 @@ class _AttentionWriter:
         w, rows = self.w, self.tile.queries
         with w.loops(*self.attention.batch, self.band):
             self.peak, self.mass = w.alloc("peak", 2, rows), w.alloc("mass", 2, rows)
+            self.share = w.alloc("share", rows)  # The part of the mass that earlier steps have.
             self.mix = w.alloc("mix", rows, self.width)
             self._start()
             with w.loops(self.steps):
@@ -91,6 +92,7 @@ class _AttentionWriter:
             # A finite peak keeps a tile of masked scores from giving NaN. No keys give zeros.
             w.store(w.number(float(np.finfo(F32).min)), self.peak, 0, row)
             w.store(w.inside_or(w.number(0), 0, self.key.extent, 1), self.mass, 0, row)
+            w.store(w.number(0), self.share, row)
         with w.loops(w.axis("clear_row", rows), w.axis("clear", self.width)) as (row, column):
             w.store(w.number(0), self.mix, row, column)
 
@@ -115,7 +117,14 @@ class _AttentionWriter:
             with w.reduction("add", w.axis("sum", keys)) as (column,):
                 w.load(self.weights, column, row)
             added, earlier = w.last, w.load(self.mass, self.old, row)
-            mass = w.compute("fma", earlier, self._relative(before, peak), added)
+            earlier = w.compute("mul", earlier, self._relative(before, peak))
+            mass, one = w.compute("add", earlier, added), w.number(1)
+            divisor = w.if_equal(mass, w.number(0), one, mass)
+            inverse = w.compute("div", one, divisor)
+            with w.loops(w.axis("normalize", keys)) as (column,):
+                weight = w.compute("mul", w.load(self.weights, column, row), inverse)
+                w.store(weight, self.weights, column, row)
+            w.store(w.compute("div", earlier, divisor), self.share, row)
             w.store(peak, self.peak, self.new, row)
             w.store(mass, self.mass, self.new, row)
 
@@ -123,8 +132,7 @@ class _AttentionWriter:
         w, tile = self.w, self.tile
         axes = w.axis("mix_row", tile.queries), w.axis("channel", self.width)
         with w.loops(*axes) as (row, column):
-            peaks = (w.load(self.peak, half, row) for half in (self.old, self.new))
-            kept = w.compute("mul", self._relative(*peaks), w.load(self.mix, row, column))
+            kept = w.compute("mul", w.load(self.share, row), w.load(self.mix, row, column))
             with w.reduction("add", w.axis("term", tile.keys)) as (term,):
                 value = self._for_key(self.attention.value, self._channel_at(column), term, 0)
                 w.compute("mul", w.load(self.weights, term, row), value)
@@ -135,10 +143,10 @@ class _AttentionWriter:
         w, attention, rows = self.w, self.attention, self.tile.queries
         store = attention.store
         with w.loops(w.axis("out_row", rows), w.axis("out", self.width)) as (row, column):
-            mass = w.load(self.mass, self.steps.extent % 2, row)
-            if attention.zeroes_nan:  # Only a row whose weights were all zeroed has no mass.
-                mass = w.if_equal(mass, w.number(0), w.number(1), mass)
-            mix = w.compute("div", w.load(self.mix, row, column), mass)
+            mix = w.load(self.mix, row, column)
+            if not attention.zeroes_nan:  # A row whose keys are all masked has weights of 0 / 0.
+                mass = w.load(self.mass, self.steps.extent % 2, row)
+                mix = w.if_equal(mass, w.number(0), w.number(np.nan), mix)
             at = self._query_at(row) | self._channel_at(column)
             result = w.copy(store.value, at, {attention.mix.result: mix})
             w.block.add_op(twin := store.clone({**w.known, store.value: result}))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from gpu_engines import both_engines
 from gpu_schedule_cases import H100, PASSES
 from ir_text import kernels, on_machine, optimized
 from onnx_graph import Graph, f32
@@ -46,6 +47,19 @@ def test_extreme_scores_and_values(between):
     assert len(kernels(module)) == 1
     with np.errstate(invalid="ignore"):
         assert_same(nnopt.compile(module, 0).run(g.feeds), run_reference(g.model(), g.feeds))
+
+
+@both_engines
+def test_values_near_the_largest_float_do_not_overflow(engine):
+    g = attention()
+    g.feeds["q"][0] = 0  # Equal scores make the sum of the weights as large as it can be.
+    g.feeds["v"] = np.abs(g.feeds["v"]).clip(1, 3) * np.float32(1e38)
+    g.feeds["v"][..., 0] = 1e-36
+    expected = run_reference(g.model(), g.feeds)["y"]
+    assert np.isfinite(expected).all()
+    model = engine(nnopt.load(g.model()), 3)
+    assert [kernel.name for kernel in model.kernels] == ["attention"]
+    np.testing.assert_allclose(model.run(g.feeds)["y"], expected, rtol=1e-5)
 
 
 def test_no_keys_give_zeros():
