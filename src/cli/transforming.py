@@ -90,7 +90,7 @@ class _Job:
         options, pipeline = self.options, self.pipeline
         with progress_display() as progress, ExitStack() as around:
             progress("load")
-            reading = modules.Reading(True, self.unregistered, part)
+            reading = modules.Reading(True, self.unregistered, part, options.has_heap)
             module = modules.load(self.source, options.fixed, options.observers, reading)
             form = self.emit or str(pipeline.named_stage(module))
             if module.body.block.is_empty:

@@ -6,12 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from xdsl.dialects.builtin import ModuleOp
-
 from nnopt.abi import TensorSpec
 from nnopt.cache.entries import ModelCache
 from nnopt.compilation.codegen import generating_code
-from nnopt.compilation.readers import read
+from nnopt.compilation.modules import Reading, load
 from nnopt.compilation.steps import Steps
 from nnopt.dialects import nn
 from nnopt.dialects.nn.layouts import image_layouts
@@ -20,7 +18,7 @@ from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
 from nnopt.lowering.fixed_sizes import require_fixed_inputs
 from nnopt.options import Options
-from nnopt.passes.instrumentation import announcing, timing
+from nnopt.passes.instrumentation import announcing
 from nnopt.runtime.inputs import seeded_inputs
 from nnopt.sources import SAVED_MODEL_FILES
 from nnopt.sources.resolved import ResolvedSource
@@ -71,10 +69,7 @@ def build_c(
     steps = Steps(options, ModelCache(source, options))
     with progress_display() as progress, collector_paused():
         progress("load")
-        with timing("import", options.observers):
-            module = read(source, options.fixed, observers=options.observers)
-            if not isinstance(module, ModuleOp):
-                module = module.with_stated_sizes().plain_module(has_heap=False)
+        module = load(source, options.fixed, options.observers, Reading(has_heap=False))
         require_fixed_inputs(input_specs(module), states_of(module))
         is_graph = Stage.of(module) == Stage.NN
         layouts = image_layouts(nn.Graph.of(module)) if is_graph else {}

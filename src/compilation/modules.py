@@ -41,7 +41,7 @@ def load(
 ) -> ModuleOp:
     with timing("import", observers):
         model = read(source, fixed, observers=observers, reading=reading)
-        return model if isinstance(model, ModuleOp) else model.plain_module()
+        return model if isinstance(model, ModuleOp) else model.plain_module(reading.has_heap)
 
 
 def save(module: ModuleOp, path: Path) -> None:

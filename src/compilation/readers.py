@@ -49,7 +49,7 @@ _NOTHING_TO_ROUND = "only a .tflite model has a rounding to choose; others state
 
 @dataclass(frozen=True)
 class Reading:
-    """How a module is read if it is to be transformed and not run."""
+    """How a source is read. The defaults give one model, to be run with a heap."""
 
     every_function: bool = False
     """Whether to keep them all, unless an option speaks of one model."""
@@ -57,6 +57,8 @@ class Reading:
     """Whether the text may use unknown dialects."""
     part: Document | None = None
     """Text to read in place of the whole source. It may be empty."""
+    has_heap: bool = True
+    """Without one, dynamic sizes take the values that the model states, if it states any."""
 
 
 ONE_MODEL = Reading()
@@ -91,6 +93,8 @@ def read(
                 _check_typical_names(_read_with_state(source, unfixed, watch, (), reading), unfixed)
         if isinstance(model, ModuleOp):
             declare_typical_sizes(model, fixed.typical)
+    if isinstance(model, Frontend) and not reading.has_heap:
+        return model.with_stated_sizes()
     return model
 
 

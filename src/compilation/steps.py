@@ -16,7 +16,7 @@ from nnopt.artifacts.kept_ir import Snapshot
 from nnopt.cache.entries import ModelCache, Outline
 from nnopt.cache.objects import ObjectCache
 from nnopt.compilation.codegen import compiler_for, make_program, take_kernels
-from nnopt.compilation.readers import read, specialized
+from nnopt.compilation.readers import Reading, read, specialized
 from nnopt.compilation.variants import VariantModel, specializing_model
 from nnopt.dialects import loop
 from nnopt.dialects.nn.labels import declared_labels
@@ -73,12 +73,16 @@ class Steps:
             elif was_running:  # It is due in any case, and the heap is about to be trimmed.
                 gc.collect(1)
 
+    def _read(self, source: ResolvedSource) -> ModuleOp | Frontend:
+        options, reading = self.options, Reading(has_heap=self.options.has_heap)
+        return read(source, options.fixed, self.cache.watch, options.observers, reading)
+
     def import_model(self, source: ResolvedSource) -> tuple[ModuleOp, Outline] | Model:
         """Give the one module that serves all calls, or else a model that specializes on calls."""
         options = self.options
         with progress_display() as progress, timing("import", options.observers):
             progress("load")
-            model = read(source, options.fixed, self.cache.watch, options.observers)
+            model = self._read(source)
             if isinstance(model, ModuleOp):
                 return model, Outline(_given_inputs(model))
             first = model.try_plain_import(options.has_heap)
@@ -93,7 +97,7 @@ class Steps:
 
     def import_lazily(self, source: ResolvedSource) -> VariantModel:
         """Give a model that compiles nothing until it is called. It keeps no state itself."""
-        frontend = read(source, self.options.fixed, self.cache.watch, self.options.observers)
+        frontend = self._read(source)
         assert not isinstance(frontend, ModuleOp)
         frontend = frontend.step if isinstance(frontend, PairedFrontend) else frontend
         frontend = frontend.apart_from(source.given)

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import FIRST_RUN, TensorSpec
 from nnopt.abi.labels import Labels
-from nnopt.compilation.readers import read
+from nnopt.compilation.readers import Reading, read
 from nnopt.compilation.variants import specializing_model
 from nnopt.dialects import nn
 from nnopt.dialects.nn.interpreter.reference import evaluate_graph
@@ -54,7 +54,7 @@ class Subject:
 def read_subject(
     source: ResolvedSource, fixed: Fixed, choose: ChooseInputs, has_heap: bool = True
 ) -> Subject:
-    frontend = read(source, fixed)
+    frontend = read(source, fixed, reading=Reading(has_heap=has_heap))
     if isinstance(frontend, ModuleOp):
         if (stage := Stage.of(frontend)) != Stage.NN:
             raise UsageError(f"verifying starts from the nn stage, and this model is at {stage}")

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from tflite_models import Graph, Op, fixed, given, litert, model_of, options, packed, result
+from toolchains import require_tools
 
 import nnopt
 from nnopt.compilation.variants import VariantModel
@@ -86,3 +87,29 @@ def test_sizes_that_the_layers_cannot_take_are_an_error(saved):
 def test_transposed_data_is_not_taken_for_a_resized_input(saved):
     with pytest.raises(nnopt.InputError, match="looks like NCHW data"):
         nnopt.compile(saved(convolution()), 1)(normal(1, 3, 6, 6))
+
+
+def open_batch():
+    x = given(normal(2, 5), name="x", shapeSignature=[-1, 5])
+    y = result(shape=(2, 3), name="y", shapeSignature=[-1, 3])
+    return [Op("FULLY_CONNECTED", [x, fixed(normal(3, 5)), None], [y], options("FullyConnected"))]
+
+
+def test_a_board_takes_the_stated_batch_until_it_is_given_another(saved):
+    require_tools("cortex-m3")
+    model = nnopt.compile(path := saved(open_batch()), 1, "cortex-m3")
+    assert model.inputs[0].shape == (2, 5)
+    for x in (normal(2, 5), normal(3, 5)):
+        assert_as_in_litert(model(x), path, x)
+    assert nnopt.compile(path, 1, "cortex-m3", dims={"x_0": 4}).inputs[0].shape == (4, 5)
+    assert nnopt.compile(path, 1).inputs[0].shape == ("x_0", 5)
+
+
+@pytest.mark.parametrize(
+    "command", ["run", "verify", "profile --dynamic", "inspect", "build -o m.nnx", "--emit asm"]
+)
+def test_every_command_takes_the_stated_batch_on_a_board(cli, saved, monkeypatch, command):
+    require_tools("cortex-m3")
+    monkeypatch.chdir((path := saved(open_batch())).parent)
+    done = cli(*command.split(), path, "--target", "cortex-m3")
+    assert command != "run" or "float32[2, 3]" in done.out
