@@ -52,6 +52,8 @@ class Dot:
     """These registers hold products that are not summed at once, or operands loaded ahead."""
     speed: float = 1
     """A register tile of it does this many times the multiply-adds of one of float32 FMA."""
+    across: bool = False
+    """Whether it sums across a whole vector, into a scalar register."""
 
     def takes(self, a: DType, b: DType) -> bool:
         """Whether the instruction takes these types, in either order. Bytes serve as i16 too."""
@@ -86,6 +88,12 @@ def _dp4a(x: DType, w: DType) -> Dot:
 def _mma(name: str, dtype: DType, depth: int, types: str) -> Dot:
     intrinsic = f"nvvm.mma.m16n8k{depth}.row.col.{types}"
     return Dot(name, dtype, dtype, F32, depth, rows=16, columns=8, intrinsics={WORD: intrinsic})
+
+
+def _vmladava(dtype: DType) -> Dot:
+    depth = 16 // dtype.itemsize
+    intrinsic = f"arm.mve.vmldava.v{depth}i{8 * dtype.itemsize}"
+    return Dot("vmladava", dtype, dtype, I32, depth, 1, 1, {16: intrinsic}, across=True)
 
 
 FMA = Dot("fma", F32, F32, F32, 1)
@@ -130,13 +138,19 @@ FAMILIES: dict[str, tuple[Dot, ...]] = {
     "smlal": (SMLAL,),
     "sdot": (SDOT, UDOT, SMLAL),
     SCALAR: (),
+    "helium": tuple(map(_vmladava, (I8, U8, I16, I32))),
     "dp4a": tuple(_dp4a(x, w) for x in (I8, U8) for w in (I8, U8)),
 }
 """A machine names its family of integer instructions. All are exact, and the fastest come first."""
 
 
 def dots_of(family: str) -> tuple[Dot, ...]:
-    return FAMILIES.get(family, ())
+    """Lists the rows that keep a sum in each lane."""
+    return tuple(x for x in FAMILIES.get(family, ()) if not x.across)
+
+
+def across_dots_of(family: str) -> tuple[Dot, ...]:
+    return tuple(x for x in FAMILIES.get(family, ()) if x.across)
 
 
 def instructions_of(machine: Machine | GpuMachine) -> tuple[Dot, ...]:

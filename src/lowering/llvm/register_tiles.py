@@ -178,6 +178,18 @@ class TileEmitter(ABC):
         self._moving = outer
         return state
 
+    @contextmanager
+    def _lanes_unrolled(self) -> Iterator[None]:
+        """Makes each lane of the tile a point of its own. No value from outside may be used."""
+        outer = self._tile, self._moving
+        self._tile, self._moving = {}, {}
+        for name, member in outer[0].items():
+            count = min(self._largest(member.extent), member.count * (member.lanes or 1))
+            self._tile[name] = _TileAxis(count, count, start=member.start) if member.lanes else member
+        with self._own_values():
+            yield
+        self._tile, self._moving = outer
+
     def _largest(self, extent: Index) -> int:
         return max(int(self.indices.bounds(extent).high), 0)
 

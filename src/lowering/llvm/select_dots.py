@@ -16,7 +16,7 @@ from xdsl.ir import Block
 
 from nnopt.dialects import dots, loop
 from nnopt.dialects.dots import Dot, DotFunction
-from nnopt.dialects.dtypes import BY_NAME, DType
+from nnopt.dialects.dtypes import BY_NAME, I32, DType
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.llvm.code import Definition, Function, Value, lanes_of
 from nnopt.lowering.llvm.function import IrBuilder
@@ -113,6 +113,8 @@ class _Selector:
     def _sum(self, dot: DotFunction, total: Value, a: _Operand, b: _Operand) -> Value:
         """LLVM splits its own instructions into registers, but not intrinsics."""
         lanes = lanes_of(total) or 1
+        if lanes_of(total) is None and (across := self._across(total, a, b)):
+            return across
         if 4 * lanes <= max(self.vector_bytes, 16):
             return self._native(dot, total, a, b) or _plain(self.code, total, a, b)
         parts = zip(*map(self._halves, (total, a.value, b.value)), strict=True)
@@ -122,6 +124,17 @@ class _Selector:
         whole = self.code.shuffle(low, range(lanes), high)
         self.halves[whole] = low, high
         return whole
+
+    def _across(self, total: Value, a: _Operand, b: _Operand) -> Value | None:
+        """Narrow operands widen to fill a register, which their loads do for free."""
+        code, depth = self.code, lanes_of(a.value)
+        for row in (x for x in dots.across_dots_of(self.family) if x.depth == depth):
+            if row.input == I32 or row.takes(a.dtype, b.dtype):
+                # The other two flags ask for subtraction and for exchanged pairs.
+                flags = [code.constant(flag, i32) for flag in (int(row.input.kind == "u"), 0, 0)]
+                vectors = [_widened(code, x, scalar_type(row.input)) for x in (a, b)]
+                return code.intrinsic(row.intrinsics[16], [*flags, total, *vectors], i32)
+        return None
 
     def _halves(self, vector: Value) -> tuple[Value, Value]:
         if vector not in self.halves:

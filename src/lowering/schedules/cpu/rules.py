@@ -13,6 +13,7 @@ from nnopt.lowering.schedules.cpu.attention import is_attention, schedule_attent
 from nnopt.lowering.schedules.cpu.block_products import schedule_block_product
 from nnopt.lowering.schedules.cpu.contraction import schedule_contraction
 from nnopt.lowering.schedules.cpu.crossed_products import schedule_crossed_product
+from nnopt.lowering.schedules.cpu.helium import schedule_helium_lanes, schedule_helium_product
 from nnopt.lowering.schedules.cpu.narrow_products import schedule_narrow_product
 from nnopt.lowering.schedules.cpu.pieces import join_pieces
 from nnopt.lowering.schedules.cpu.streaming import (
@@ -32,6 +33,8 @@ CPU_RULES: tuple[Rule, ...] = (
     schedule_attention,
     schedule_walks,
     schedule_ordered,
+    schedule_helium_product,
+    schedule_helium_lanes,
     schedule_crossed_product,
     schedule_narrow_product,
     schedule_contraction,
