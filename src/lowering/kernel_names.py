@@ -38,6 +38,7 @@ _WORDS = {
     "block_energy": "winograd_guard_energy",
     "block_floor": "winograd_guard_floor",
     "range_check": "winograd_guard_check",
+    "rescale": "requantize",
 }
 
 

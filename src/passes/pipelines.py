@@ -77,6 +77,10 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
             yield Int16ProductsPass()
         if level >= 3 and not is_gpu and not is_board:
             yield WinogradPass()
+        if is_board:
+            from nnopt.transforms.integer.rescaling import FoldRequantizationPass
+
+            yield FoldRequantizationPass()
         if is_gpu:
             from nnopt.transforms.half_products import HalfProductsPass
 

@@ -202,7 +202,7 @@ def _epilogue(op: nn.TensorOp, members: Sequence[nn.TensorOp]) -> set[Operation]
 
 def _layer_behind(op: nn.TensorOp) -> nn.TensorOp | None:
     """Return the convolution or matrix product whose result an op quantizes, if any."""
-    if not isinstance(op, nn.RequantizeOp | nn.QuantizeOp):
+    if not isinstance(op, nn.RequantizeOp | nn.RescaleOp | nn.QuantizeOp):
         return None
     value = op.operands[0]
     while value.has_one_use() and isinstance(value.owner, nn.ElementwiseOp):

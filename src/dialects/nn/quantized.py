@@ -162,9 +162,55 @@ class RequantizeOp(ElementwiseOp, QuantizedOp):
         if self.shift is None:
             sums, multiplier = args
             return _nearest(sums.cast(F32) * multiplier, zero_point, low, high).cast(self.to.data)
-        multiply = _rounded_twice if self.double_rounding.data else _rounded_once
-        steps = multiply(*args, least_shift=self.least_shift.data)
+        if self.least_shift.data >= HIGH_WORD_SHIFT:
+            steps = _rounded_high_word(
+                *args, twice=self.double_rounding.data, is_signed=low < zero_point
+            )
+        elif self.double_rounding.data:
+            steps = _rounded_twice(*args, least_shift=self.least_shift.data)
+        else:
+            steps = _rounded_once(*args)
         return _clamped(steps + zero_point, low, high).cast(self.to.data)
+
+
+@irdl_op_definition
+class RescaleOp(ElementwiseOp, QuantizedOp):
+    """The high word of `((sums << left) + offset) * multiplier`, plus `addend`, shifted `right`.
+
+    The result is kept within `low` and `high`. Where the first factor is negative, `gap` is taken
+    off it. This is what `fold-requantization` makes of `nn.requantize` for a 32-bit processor.
+    """
+
+    name = "nn.rescale"
+    input = operand_def(TensorType)
+    offset = operand_def(TensorType)
+    multiplier = operand_def(TensorType)
+    gap = opt_operand_def(TensorType)
+    to = prop_def(ElementType)
+    left = prop_def(Int, default_value=Int(0))
+    addend = prop_def(Int, default_value=Int(0))
+    right = prop_def(Int, default_value=Int(0))
+    low = prop_def(Int, default_value=Int(-(2**31)))
+    high = prop_def(Int, default_value=Int(2**31 - 1))
+
+    def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
+        require.that(all(x.dtype == I32 for x in operands), "the operands must be i32")
+        _require_quantized(require, self.to.data, bits=32)
+        _require_inside(require, self.to.data, self.low.data, self.high.data)
+        _require_inside(require, I32, self.addend.data, self.low.data, self.high.data)
+        require.that(self.low.data <= self.high.data, "low cannot be above high")
+        shifts = self.left.data, self.right.data
+        require.that(all(0 <= x < 32 for x in shifts), "the shifts must be from 0 to 31")
+        return super().infer(require, operands)
+
+    def scalar(self, *args: Scalar) -> Scalar:
+        sums, offset, multiplier, *gap = args
+        x = apply("shl", sums, self.left.data) + offset
+        x = x - apply("and", apply("shr", x, 31), gap[0]) if gap else x
+        x = _high_word(x.cast(I64) * multiplier.cast(I64))
+        x = x + self.addend.data if self.addend.data else x
+        x = apply("shr", x, self.right.data) if self.right.data else x
+        return _clamped(x, self.low.data, self.high.data).cast(self.to.data)
 
 
 @irdl_op_definition
@@ -200,16 +246,33 @@ def _nearest(steps: Scalar, zero_point: int, low: int, high: int) -> Scalar:
 
 
 def _clamped(q: Scalar, low: int, high: int) -> Scalar:
-    return apply("min", apply("max", q, low), high)
+    q = q if low == lowest(q.dtype) else apply("max", q, low)
+    return q if high == highest(q.dtype) else apply("min", q, high)
 
 
-def _rounded_once(*args: Scalar, least_shift: int) -> Scalar:
+def _high_word(product: Scalar) -> Scalar:
+    """A 32-bit processor has one instruction for this half of a product."""
+    return apply("shr", product, 32).cast(I32)
+
+
+def _rounded_high_word(*args: Scalar, twice: bool, is_signed: bool) -> Scalar:
+    """Rounding twice is rounding once, after the product has moved 2^30 away from zero.
+
+    Unless `is_signed`, a negative result only has to stay at or below zero.
+    """
     sums, multiplier, shift = args
     product = sums.cast(I64) * multiplier.cast(I64)
-    if least_shift >= HIGH_WORD_SHIFT:  # A 32-bit processor has one instruction for that word.
-        halves = apply("shr", apply("shr", product, 32).cast(I32), shift - HIGH_WORD_SHIFT)
-    else:
-        halves = apply("shr", product, (shift - 1).cast(I64))
+    if twice and is_signed:
+        sign = apply("and", apply("xor", sums, multiplier), -(1 << 31))
+        product += apply("or", sign, 1 << 30).cast(I64)
+    elif twice:
+        product += 1 << 30
+    return apply("shr", apply("shr", _high_word(product), shift - HIGH_WORD_SHIFT) + 1, 1)
+
+
+def _rounded_once(*args: Scalar) -> Scalar:
+    sums, multiplier, shift = args
+    halves = apply("shr", sums.cast(I64) * multiplier.cast(I64), (shift - 1).cast(I64))
     return apply("shr", halves + 1, 1)
 
 
