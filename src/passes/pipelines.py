@@ -83,8 +83,12 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
             yield FoldRequantizationPass()
         if is_gpu:
             from nnopt.transforms.half_products import HalfProductsPass
+            from nnopt.transforms.parallel_scans import ParallelScansPass
+            from nnopt.transforms.parallel_scatters import ParallelScattersPass
 
             yield HalfProductsPass()
+            yield ParallelScattersPass()
+            yield ParallelScansPass()
         else:
             yield DotOperandsPass()
         if not is_gpu and not is_board:

@@ -12,7 +12,7 @@ from nnopt.dialects.dtypes import I64
 from nnopt.dialects.formula import Checked, Earlier, Source, Write, apply, fresh_axes
 from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType
 from nnopt.dialects.nn.movement import replaced
-from nnopt.dialects.parameters import Int, Word
+from nnopt.dialects.parameters import Flag, Int, Word
 from nnopt.dialects.primitives import PRIMITIVES, REDUCTIONS
 from nnopt.dialects.syntax import listed
 
@@ -26,6 +26,10 @@ class ScatterOp(TensorOp):
     positions = operand_def(TensorType)
     updates = operand_def(TensorType)
     combine = prop_def(Word, default_value=Word("replace"))
+    commutes = prop_def(Flag, default_value=Flag(False))
+    """Promises that the positions differ, or that updates which replace one slice are equal."""
+    parallel = prop_def(Flag, default_value=Flag(False))
+    """Whether to make use of that promise. On a CPU, threads would fight over cache lines."""
 
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
         x, positions, updates = operands
@@ -40,6 +44,7 @@ class ScatterOp(TensorOp):
         dtype = require.same_dtype(x, updates)
         if self.combine.data != "replace":
             _check_combiner(require, self.combine.data, x)
+        require.that(self.commutes.data or not self.parallel.data, "parallel updates must commute")
         return TensorType.of(dtype, x.shape)
 
     def tied_operand(self) -> SSAValue:
@@ -55,6 +60,7 @@ class ScatterOp(TensorOp):
         if self.combine.data != "replace":
             before = Earlier(x.dtype, self.result, x.shape, target, ordered=ordered)
             value = apply(self.combine.data, before, value)
+        ordered = frozenset() if self.parallel.data else ordered
         return [Write(all_axes, everywhere, x[everywhere]), Write(axes, target, value, ordered)]
 
 

@@ -119,6 +119,11 @@ def scatter(x: Tensor, positions: Tensor, updates: Tensor, combine: str = "repla
     return build(nn.ScatterOp, x, positions, updates, combine=combine)
 
 
+def scatter_distinct(x: Tensor, positions: Tensor, updates: Tensor) -> Tensor:
+    """A scatter whose order does not matter, as any updates that go to one place are equal."""
+    return build(nn.ScatterOp, x, positions, updates, commutes=True)
+
+
 def scatter_mean(x: Tensor, positions: Tensor, updates: Tensor) -> Tensor:
     """The mean of each slice of `x` and the updates that go to it. Integers round down."""
     wide = {"f": F64, "u": U64}.get(x.dtype.kind, I64)
@@ -161,9 +166,10 @@ def true_positions(mask: Tensor, count: Index | None = None) -> Tensor:
     ones = flat.cast(I64)
     if count is None:
         count = as_size(ones.reduce("sum", [0]))
-    # The false elements all go to one spare place at the end.
+    # The false elements all write a zero to one spare place at the end.
     places = where(flat, running(ones) - 1, size_value(count))
-    return scatter(full([count + 1], 0, I64), places, iota(mask.size)).narrow(0, 0, count)
+    found = scatter_distinct(full([count + 1], 0, I64), places, where(flat, iota(mask.size), 0))
+    return found.narrow(0, 0, count)
 
 
 def true_coordinates(mask: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from nnopt.dialects import index
 from nnopt.dialects.dtypes import BOOL, I32, I64, U64, highest, unsigned_like, widened
+from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import (
     Tensor,
     equal,
@@ -24,6 +25,7 @@ from nnopt.dialects.nn.decompositions.addressing import (
     count_true,
     running,
     scatter,
+    scatter_distinct,
     take_along,
     true_positions,
 )
@@ -60,13 +62,16 @@ def sort_keys(x: Tensor, descending: bool = False) -> Tensor:
     return ~keys if descending else keys
 
 
-def sorted_order(keys: Tensor) -> Tensor:
-    """Returns the positions in each row of a matrix, from the smallest key to the largest."""
+def sorted_order(keys: Tensor, digits: Index | None = None) -> Tensor:
+    """Returns the positions in each row of a matrix, from the smallest key to the largest.
+
+    Unless the most `digits` that a key can have are given, they are counted while the model runs.
+    """
     length = keys.shape[1]
     has_many_pairs = index.size_hint(keys.size * length) > MANY_PAIRS
     if index.at_most(length, TINY_ROW if has_many_pairs else SHORT_ROW[max(bit_width(keys), 32)]):
         return _order_by_counting(keys)
-    return _order_by_radix(keys)
+    return _order_by_radix(keys, digits)
 
 
 def _order_by_counting(keys: Tensor) -> Tensor:
@@ -81,12 +86,13 @@ def _order_by_counting(keys: Tensor) -> Tensor:
     return _moved(position.broadcast(keys.shape), count_true(is_before).squeeze([2]))
 
 
-def _order_by_radix(keys: Tensor) -> Tensor:
+def _order_by_radix(keys: Tensor, passes: Index | None) -> Tensor:
     """Radix sort: a stable pass for each digit, from the lowest up."""
     rows, length = keys.shape
-    keys = keys - keys.reduce("min", [1])  # Integers in a narrow range then need few passes.
-    shifts = (iota(bit_width(keys) // DIGIT_BITS) * DIGIT_BITS).cast(keys.dtype)
-    passes = as_size(count_true((keys.reduce("max", [0, 1]) >> shifts) > 0), "digits")
+    if passes is None:
+        keys = keys - keys.reduce("min", [1])  # Integers in a narrow range then need few passes.
+        shifts = (iota(bit_width(keys) // DIGIT_BITS) * DIGIT_BITS).cast(keys.dtype)
+        passes = as_size(count_true((keys.reduce("max", [0, 1]) >> shifts) > 0), "digits")
     # Whole blocks are made up with the highest key, which stays at the end.
     blocks = index.ceil_div(length, RADIX)
     keys = ~pad_axis(~keys, 1, 0, blocks * RADIX - length)
@@ -125,10 +131,10 @@ def distinct_rows(keys: Tensor, ascending: bool) -> tuple[Tensor, Tensor]:
     differs = (~equal(keys.take(order), keys.take(previous))).reduce("max", [1]).squeeze([1])
     starts_run = differs | equal(position, 0)
     firsts = order.take(true_positions(starts_run))
-    groups = scatter(position, order, _numbered(starts_run))
+    groups = scatter_distinct(position, order, _numbered(starts_run))
     if ascending:
         return firsts, groups
-    is_first = scatter(full(position.shape, False, BOOL), order, starts_run)
+    is_first = scatter_distinct(full(position.shape, False, BOOL), order, starts_run)
     return true_positions(is_first, firsts.size), _numbered(is_first).take(firsts).take(groups)
 
 
@@ -162,4 +168,4 @@ def _numbered(mask: Tensor) -> Tensor:
 def _moved(x: Tensor, places: Tensor) -> Tensor:
     """A matrix with each element at its given place in its row. No place may be taken twice."""
     row_starts = coordinate(x.shape, 0) * size_value(x.shape[1])
-    return scatter(full([x.size], 0, x.dtype), row_starts + places, x).reshape(x.shape)
+    return scatter_distinct(full([x.size], 0, x.dtype), row_starts + places, x).reshape(x.shape)

@@ -27,7 +27,12 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import as_size, choose, repeat, repeat_while
-from nnopt.dialects.nn.decompositions.addressing import count_true, scatter, true_positions
+from nnopt.dialects.nn.decompositions.addressing import (
+    count_true,
+    scatter,
+    scatter_distinct,
+    true_positions,
+)
 from nnopt.dialects.nn.decompositions.sorting import sort_keys
 from nnopt.dialects.nn.decompositions.top_k import smallest_unsorted
 
@@ -152,8 +157,9 @@ def _in_rounds(
         is_covered = overlaps.reduce("max", [0])
         own_keys = where(is_covered.squeeze([0]), _dropped(keys), keys.take(members))
         count, turns = _keep_best(own, own_keys, overlap, count, capacity)
-        keys = scatter(keys, members, full(members.shape, _dropped(keys), keys.dtype))
-        return [_can_go_on(keys, count, capacity), keys, count, scatter(chosen, turns, positions)]
+        keys = scatter_distinct(keys, members, full(members.shape, _dropped(keys), keys.dtype))
+        chosen = scatter_distinct(chosen, turns, where(turns < capacity, positions, -1))
+        return [_can_go_on(keys, count, capacity), keys, count, chosen]
 
     # A box whose turn never comes goes to one spare place at the end.
     zero, nothing = constant(0, I64), full([limit + 1], -1, I64)
