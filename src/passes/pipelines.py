@@ -34,6 +34,7 @@ from nnopt.transforms.fold import FoldPass
 from nnopt.transforms.fuse import FusePass
 from nnopt.transforms.keep_float32 import KeepFloat32Pass, computes_in_16_bits
 from nnopt.transforms.layout import LayoutPass
+from nnopt.transforms.prune_channels import PruneChannelsPass
 from nnopt.transforms.recognize import RecognizePass
 from nnopt.transforms.separate_pools import SeparatePoolsPass
 from nnopt.transforms.shrink_weights import ShrinkWeightsPass
@@ -68,6 +69,7 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
         yield CanonicalizePass()
         yield RecognizePass()
     if level >= 2:
+        yield PruneChannelsPass()
         if level >= 3 and not is_gpu and not is_board:
             yield SeparatePoolsPass()
         yield LayoutPass()

@@ -1,0 +1,268 @@
+"""Dead channel elimination: removing the channels that cannot affect a model's results.
+
+Training with weight decay often leaves filters that are all zero. Such a filter gives a constant,
+which can move into the biases of the layers that read it. An integer channel is also dead if
+those layers have only zeros for it. Each removal may uncover more, in both directions.
+
+In floats, zero times an infinity or a NaN is NaN. So only constant channels go, and one of them
+stays to carry any NaN on: it has one wherever the others would, and spoils the same sums.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.ir import SSAValue
+from xdsl.rewriter import Rewriter
+
+from nnopt.dialects import index, nn
+from nnopt.dialects.dtypes import F64, I64, WIDER, Array, DType
+from nnopt.dialects.nn.builder import Tensor, building, constant, located, rebuild
+from nnopt.dialects.nn.known_values import KnownValues, constant_name, constant_value
+from nnopt.transforms.channel_groups import (
+    ChannelGroup,
+    Layer,
+    channel_axis,
+    has_axis,
+    is_dense,
+    weight_axes,
+)
+from nnopt.transforms.fuse import CostedPass
+from nnopt.transforms.graph_pass import GraphPass
+from nnopt.transforms.insertion import building_before
+
+LEAST_GRAIN = 4
+"""Channels stay in whole vectors, and at least in whole words of bytes."""
+
+PROBED = 4
+"""Nearly every filter shows within this many channels that it is not all zero."""
+
+_KEEP_NAN = (
+    *(nn.AddOp, nn.SubOp, nn.MulOp, nn.DivOp, nn.MaxOp, nn.MinOp, nn.NegOp, nn.AbsOp),
+    *(nn.ReluOp, nn.SigmoidOp, nn.TanhOp, nn.GeluOp),
+)
+
+
+@dataclass(frozen=True)
+class PruneChannelsPass(GraphPass, CostedPass):
+    """Remove the channels that filters of zeros make constant, and those that nothing reads."""
+
+    name = "prune-channels"
+
+    def transform(self, graph: nn.Graph) -> None:
+        pending = [op for op in graph.block.walk() if is_dense(op)]
+        needed: set[SSAValue] = set()
+        grain = max(self.known_lanes, LEAST_GRAIN)
+        while pending:
+            layer = pending.pop()
+            for value in _suspects(layer, grain) if layer.parent else ():
+                if value in needed:
+                    continue
+                group = ChannelGroup.around(value, channel_axis(layer))
+                if not group.is_closed:
+                    needed.update(group.axes)
+                elif rebuilt := _prune(graph, group, grain):
+                    pending += rebuilt
+                    graph.dce()
+                    break
+
+
+def _suspects(layer: Layer, grain: int) -> list[SSAValue]:
+    """Lists the layer's result if it has a filter of zeros, and its input if it skips a channel."""
+    weights, (filters, channels) = _array(layer.weights), weight_axes(layer)
+    if not weights.size or weights.dtype in WIDER:
+        return []
+    sides: dict[int, SSAValue] = {filters: layer.result}
+    sides |= {} if _is_real(layer.result) else {channels: layer.input}
+    wide = (axis for axis in sides if weights.shape[axis] > grain)
+    return [sides[axis] for axis in wide if _zeros_along(weights, axis).any()]
+
+
+def _zeros_along(weights: Array, axis: int) -> Array:
+    """Marks the positions on an axis at which all the weights are zero."""
+    rows, others = np.moveaxis(weights, axis, 0), tuple(range(1, weights.ndim))
+    zeros = np.asarray(~rows[:, :PROBED].any(others))
+    zeros[zeros] = ~rows[zeros].any(others)
+    return zeros
+
+
+@dataclass(frozen=True, eq=False)
+class _Constants:
+    """The channels of a tensor that have one value everywhere, and those values."""
+
+    known: Array
+    values: Array
+
+
+def _prune(graph: nn.Graph, group: ChannelGroup, grain: int) -> list[Layer]:
+    """Removes what it can from a closed group, and returns the dense layers that it rebuilt."""
+    members = (op for op in graph.block.walk() if isinstance(op, nn.TensorOp))
+    ops = [op for op in members if op.result in group.axes or op in group.readers]
+    constants: dict[SSAValue, _Constants] = {}
+    for op in (op for op in ops if op.result in group.axes):
+        if (found := _constants_of(op, group.axes[op.result], constants)) is not None:
+            constants[op.result] = found
+    has_floats = any(map(_is_real, group.axes))
+    idle = [_idle_channels(op, constants.get(op.input), has_floats) for op in group.readers]
+    if not idle:
+        return []
+    dead = np.flatnonzero(np.logical_and.reduce(idle))
+    live = len(idle[0]) - len(dead)
+    spared = math.ceil(max(live + has_floats, 1) / grain) * grain - live
+    if not len(dead := dead[spared:]):
+        return []
+
+    narrowed: dict[SSAValue, Tensor] = {}
+    for op in ops:
+        with building_before(op), located(op.location):
+            narrowed[op.result] = _without(dead, op, group, narrowed, constants)
+    for op in reversed(ops):
+        op.result.replace_all_uses_with(narrowed[op.result].value)
+        Rewriter.erase_op(op)
+    return [op for x in narrowed.values() if is_dense(op := x.producer)]
+
+
+def _idle_channels(reader: Layer, constants: _Constants | None, has_floats: bool) -> Array:
+    """Marks the channels that add nothing to a layer's sums but what its bias can hold."""
+    weights = _array(reader.weights)
+    unread = _zeros_along(weights, weight_axes(reader)[1])
+    if constants is None or not np.isfinite(weights).all():
+        return unread & (not has_floats)
+    foldable = constants.known & (unread | _is_like_padding(reader, constants.values))
+    return np.asarray(foldable if has_floats else foldable | unread)
+
+
+def _is_like_padding(op: nn.TensorOp, values: Array) -> Array:
+    """Marks the constants for which every window holds the same, even at the image's border."""
+    if not isinstance(op, nn.WindowOp | nn.PadOp) or all(x == 0 for x in op.pads.data):
+        return np.ones(values.shape, bool)
+    if isinstance(op, nn.ConvOp | nn.PadOp):
+        return np.asarray(values == op.fill.data)
+    return np.zeros(values.shape, bool)
+
+
+@np.errstate(all="ignore")
+def _constants_of(
+    op: nn.TensorOp, axis: int, earlier: Mapping[SSAValue, _Constants]
+) -> _Constants | None:
+    if is_dense(op):
+        known = _zeros_along(_array(op.weights), weight_axes(op)[0])
+        found: _Constants | None = _Constants(known, _bias(op))
+    elif isinstance(op, nn.ElementwiseOp):
+        found = _elementwise(op, axis, earlier)
+    else:
+        found = (given := earlier.get(op.operands[0])) and _channelwise(op, given)
+    if found is None or op.type.dtype in WIDER:
+        return None
+    values = found.values.astype(op.type.dtype)
+    return _Constants(found.known & np.isfinite(values), values)
+
+
+def _elementwise(
+    op: nn.ElementwiseOp, axis: int, earlier: Mapping[SSAValue, _Constants]
+) -> _Constants | None:
+    if any(map(_is_real, op.operands)) and not isinstance(op, (*_KEEP_NAN, nn.RequantizeOp)):
+        return None
+    known, vectors = np.True_, []
+    for operand in op.operands:
+        if (given := earlier.get(operand)) is not None:
+            known, vector = known & given.known, given.values
+        else:
+            channels = nn.type_of(operand).shape[axis] if has_axis(operand, axis) else 1
+            if (array := constant_value(operand)) is None or array.size != channels:
+                return None
+            vector = array.ravel()
+        vectors.append(vector)
+    with building(lambda _: None):
+        values = KnownValues()[rebuild(op, *map(constant, vectors)).value]
+    return None if values is None else _Constants(np.asarray(known), values)
+
+
+def _channelwise(op: nn.TensorOp, given: _Constants) -> _Constants | None:
+    known, values = given.known & _is_like_padding(op, given.values), given.values
+    count: index.Index = 1
+    match op:
+        case nn.ConvOp():
+            wide = _wide(op.type.dtype)
+            sums = _array(op.weights).reshape(len(values), -1).sum(1, wide)
+            return _Constants(known, values * sums + _bias(op))
+        case nn.LookupOp():
+            table = constant_value(op.table)
+            return None if table is None else _Constants(known, table[values.view(np.uint8)])
+        case nn.AveragePoolOp():
+            count = math.prod(op.window.data)
+        case nn.ReduceOp() if op.kind.data in ("sum", "mean"):
+            count = index.product(nn.type_of(op.input).shape[x] for x in op.axes.data)
+        case nn.ReduceOp():
+            return None
+    if not isinstance(count, int) or count == 0:
+        return None
+    total = (values.astype(_wide(values.dtype)) * count).astype(values.dtype)
+    is_sum = isinstance(op, nn.ReduceOp) and op.kind.data == "sum"
+    fits = np.isfinite(total) if _is_real(op.result) else total // count == values
+    return _Constants(known & fits, total if is_sum else values)
+
+
+def _without(
+    dead: Array,
+    op: nn.TensorOp,
+    group: ChannelGroup,
+    narrowed: Mapping[SSAValue, Tensor],
+    constants: Mapping[SSAValue, _Constants],
+) -> Tensor:
+    """Builds an op again, less the dead channels of its operands and of its result."""
+    axis = group.axes.get(op.result, 0)
+    operands = [narrowed.get(x, Tensor(x)) for x in op.operands]
+    if isinstance(op, Layer):
+        weights, bias = _array(op.weights), _bias(op)
+        if op in group.readers:
+            if (given := constants.get(op.input)) is not None:
+                bias = bias + _contribution(op, dead, given)
+            weights = np.delete(weights, dead, weight_axes(op)[1])
+        if axis:
+            weights, bias = np.delete(weights, dead, weight_axes(op)[0]), np.delete(bias, dead)
+        name = constant_name(op.weights)
+        operands[1:] = [constant(weights, name=name)]
+        if op.bias is not None or bias.any():
+            name = f"{name}.bias" if op.bias is None else constant_name(op.bias)
+            operands.append(constant(bias.astype(op.type.dtype), name=name))
+        return rebuild(op, *operands, **{} if is_dense(op) else {"groups": len(bias)})
+    if isinstance(op, nn.ReshapeOp):
+        shape = op.type.shape
+        return rebuild(
+            op, *operands, shape=nn.replaced(shape, len(shape) + axis, shape[axis] - len(dead))
+        )
+    for position, x in enumerate(op.operands if isinstance(op, nn.ElementwiseOp) else ()):
+        if x not in group.axes and has_axis(x, axis):
+            operands[position] = constant(np.delete(_array(x), dead, axis), name=constant_name(x))
+    return rebuild(op, *operands)
+
+
+def _contribution(layer: Layer, dead: Array, given: _Constants) -> Array:
+    """Sums what the dead channels add to each filter. Those of unknown value meet only zeros."""
+    wide, dead = _wide(layer.type.dtype), dead[given.known[dead]]
+    weights = np.moveaxis(_array(layer.weights), weight_axes(layer), (0, 1))[:, dead]
+    columns = weights.sum(tuple(range(2, weights.ndim)), wide)
+    return np.asarray(columns @ given.values[dead].astype(wide))
+
+
+def _bias(layer: Layer) -> Array:
+    filters = _array(layer.weights).shape[weight_axes(layer)[0]]
+    return np.zeros(filters, layer.type.dtype) if layer.bias is None else _array(layer.bias)
+
+
+def _array(value: SSAValue) -> Array:
+    array = constant_value(value)
+    assert array is not None
+    return array
+
+
+def _is_real(value: SSAValue) -> bool:
+    return nn.type_of(value).dtype.kind not in "iub"
+
+
+def _wide(dtype: DType) -> DType:
+    return F64 if dtype.kind == "f" else I64

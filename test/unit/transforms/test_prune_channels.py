@@ -1,0 +1,110 @@
+"""`prune-channels` against onnxruntime and LiteRT."""
+
+import numpy as np
+import onnx_graph
+import pytest
+from ir_text import assert_close, optimized, tensor_ops
+from oracles import run_onnxruntime
+from tflite_models import Graph, Op, fixed, given, litert, model_of, options, packed, result
+
+import nnopt
+from nnopt.dialects import nn
+from nnopt.sources import Serialized
+
+PASSES = "fold,prune-channels{lanes=1}"
+RELU, SAME, VALID = 1, 0, 1
+
+
+def filter_counts(module):
+    layers = (op for op in tensor_ops(module) if isinstance(op, nn.ConvOp | nn.MatmulOp))
+    return [op.type.shape[op.channel_axis] for op in layers]
+
+
+def float_block(pads, bias):
+    """Two layers have only 3 filters that are not zero, and meet in a residual sum."""
+    g = onnx_graph.Graph()
+    x = g.input("x", g.normal(2, 3, 6, 6))
+
+    def sparse():
+        w = g.normal(16, 3, 1, 1)
+        w[3:] = 0
+        return g.op("Conv", x, w, bias * abs(g.normal(16)))
+
+    y = g.op(
+        "Conv", g.op("Relu", sparse()), g.normal(16, 1, 3, 3), g.normal(16), group=16, pads=pads
+    )
+    y = g.op("Mul", y, g.normal(16, 1, 1))
+    y = g.op("Add", g.op("GlobalAveragePool", y), g.op("Tanh", sparse()))
+    y = g.op("MaxPool", y, kernel_shape=[2, 2])
+    g.output("y", "Conv", y, g.normal(5, 16, 2, 2))
+    return g
+
+
+@pytest.mark.parametrize(
+    ("pad", "bias", "channels"),
+    [(0, np.float32(1), 4), (1, np.float32(-1), 4), (1, np.float32(1), 16)],
+)
+def test_constant_floats_move_into_the_bias_unless_padding_differs(pad, bias, channels, tmp_path):
+    g = float_block([pad] * 4, bias)
+    original = nnopt.load(g.save(tmp_path / "m.onnx"))
+    module = optimized(original, PASSES)
+    assert filter_counts(module) == [channels] * 3 + [5]
+    assert_close(nnopt.evaluate(module, g.feeds)["y"], run_onnxruntime(g.model(), g.feeds)["y"])
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_zero_times_infinity_is_still_nan(bad, tmp_path):
+    g = onnx_graph.Graph()
+    x = np.float32([[1, 2], [bad, 1]])
+    w = np.zeros((2, 16), np.float32)
+    w[:, :4] = -1
+    y = g.op("Sigmoid", g.op("MatMul", g.input("x", x), w))
+    g.output("y", "MatMul", y, last := g.normal(16, 3))
+    module = optimized(nnopt.load(g.save(tmp_path / "m.onnx")), PASSES)
+    assert filter_counts(module) == [8, 3]
+    with np.errstate(invalid="ignore"):
+        expected = 1 / (1 + np.exp(-(x @ w))) @ last
+    assert np.isnan(expected[1]).all()
+    np.testing.assert_allclose(nnopt.evaluate(module, {"x": x})["y"], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("padding", "shows_middle", "counts"),
+    [(VALID, False, [4, 4, 4, 3]), (SAME, False, [8, 8, 4, 3]), (VALID, True, [16, 16, 4, 3])],
+)
+def test_integer_results_do_not_change(padding, shows_middle, counts):
+    random, steps = np.random.default_rng(0), {"strideH": 1, "strideW": 1}
+
+    def layer(name, x, w, settings, axis=0):
+        scale = random.uniform(0.002, 0.004, w.shape[axis])
+        bias = fixed(np.int32(random.integers(3000, 9000, len(scale))), x.scale * scale)
+        return Op(
+            name, [x, fixed(w, scale, axis=axis), bias], [result(np.int8, 0.05, -90)], settings
+        )
+
+    first, taps, second, last = (
+        random.integers(-127, 128, shape, np.int8)
+        for shape in ((16, 1, 1, 3), (1, 3, 3, 16), (12, 1, 1, 16), (3, 12))
+    )
+    first[4:12] = 0  # These are constant, but not at the border of a padded image.
+    second[..., 8:12] = 0
+    second[:4, ..., 12:] = 0  # These are unread once the last layer has lost its columns.
+    second[8:] = last[:, 4:8] = 0
+    x = given(random.integers(-128, 128, (2, 6, 6, 3), np.int8), 0.05, 3)
+    pointwise = options("Conv2D", fusedActivationFunction=RELU, **steps)
+    ops = [layer("CONV_2D", x, first, pointwise)]
+    window = options("DepthwiseConv2D", depthMultiplier=1, padding=padding, **steps)
+    ops.append(layer("DEPTHWISE_CONV_2D", *ops[-1].outputs, taps, window, axis=3))
+    ops.append(layer("CONV_2D", *ops[-1].outputs, second, pointwise))
+    side = 6 if padding == SAME else 4
+    whole = options("Pool2D", filterHeight=side, filterWidth=side, padding=VALID, **steps)
+    ops.append(Op("AVERAGE_POOL_2D", ops[-1].outputs, [result(np.int8, 0.05, -90)], whole))
+    ops.append(layer("FULLY_CONNECTED", *ops[-1].outputs, last, options("FullyConnected")))
+    graph = Graph(ops, ops[-1].outputs + ops[1].outputs * shows_middle)
+    data = packed(model_of(graph))
+
+    module = optimized(nnopt.load(Serialized(data)), PASSES)
+    assert filter_counts(module) == counts
+    actual = nnopt.evaluate(module, {"t0": x.data}).values()
+    for ours, theirs in zip(actual, litert(data, graph.feeds), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
