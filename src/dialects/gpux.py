@@ -33,7 +33,7 @@ from nnopt.abi.gpu import WARP as WARP
 from nnopt.dialects import index, loop, syntax
 from nnopt.dialects.diagnostics import OpError
 from nnopt.dialects.index import Index
-from nnopt.dialects.parameters import Dim, Dims, Int
+from nnopt.dialects.parameters import Dim, Dims, Int, Ints
 from nnopt.errors import ModelError
 
 KERNEL_ATTRIBUTE = "gpu.kernel"
@@ -204,6 +204,7 @@ class LaunchOp(loop.StepOp):
 
     The kernel takes the buffers, then each symbol as an i64. If it is `checked`, it also takes
     the fault buffer and the i32 `call + 1`. `call` is a position among the manifest's kernels.
+    With `call 0 also [1, 2]`, the launch does work of those calls too.
     """
 
     name = "gpux.launch"
@@ -212,6 +213,7 @@ class LaunchOp(loop.StepOp):
     threads = prop_def(Int)
     symbols = prop_def(Dims)
     call = prop_def(Int)
+    also = prop_def(Ints, default_value=Ints(()))
     checked = opt_prop_def(UnitAttr)
     args = var_operand_def(loop.BufferType)
 
@@ -225,6 +227,7 @@ class LaunchOp(loop.StepOp):
         symbols: Sequence[Index],
         call: int,
         checked: bool,
+        also: Sequence[int] = (),
     ) -> Self:
         properties: dict[str, Attribute] = {
             "callee": StringAttr(callee),
@@ -232,6 +235,7 @@ class LaunchOp(loop.StepOp):
             "threads": Int(threads),
             "symbols": Dims(tuple(symbols)),
             "call": Int(call),
+            "also": Ints(tuple(also)),
         }
         if checked:
             properties["checked"] = UnitAttr()
@@ -258,7 +262,9 @@ class LaunchOp(loop.StepOp):
         printer.print_operands(self.args)
         printer.print_string(f" blocks [{self.blocks.text}] threads {self.threads.text}")
         printer.print_string(_symbols_text(self.symbols))
-        printer.print_string(f" call {self.call.text}" + " checked" * self.is_checked)
+        printer.print_string(f" call {self.call.text}")
+        printer.print_string(f" also {self.also.text}" * bool(self.also.data))
+        printer.print_string(" checked" * self.is_checked)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -274,8 +280,9 @@ class LaunchOp(loop.StepOp):
         symbols = _parse_symbols(parser)
         parser.parse_keyword("call")
         call = parser.parse_integer(allow_negative=False)
+        also = Ints.parse_value(parser) if parser.parse_optional_keyword("also") else ()
         checked = parser.parse_optional_keyword("checked") is not None
-        return cls.of(callee, args, blocks, threads, symbols, call, checked)
+        return cls.of(callee, args, blocks, threads, symbols, call, checked, also)
 
 
 def _symbol_names(symbols: Dims) -> tuple[str, ...]:

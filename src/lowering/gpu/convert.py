@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from xdsl.dialects import gpu
-from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
-from xdsl.ir import Block, Region
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.pattern_rewriter import PatternRewriteWalker
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from nnopt.dialects import gpux, index, loop
-from nnopt.dialects.parameters import Int
+from nnopt.dialects import loop
 from nnopt.dialects.stages import StagePass
 from nnopt.errors import UnsupportedError, UsageError
 from nnopt.lowering.analysis.softmax_kernels import SoftmaxKernels
+from nnopt.lowering.gpu.functions import Functions
+from nnopt.lowering.gpu.joining import join_launches
 from nnopt.lowering.gpu.launches import cut_into_parts, pass_scratch
 from nnopt.lowering.gpu.threads import ThreadProgram
-from nnopt.lowering.llvm.indices import index_type
 from nnopt.lowering.machine_pass import MachinePass
 from nnopt.lowering.manifest import record_manifest
 from nnopt.lowering.math.expand_math import ExpandMath
@@ -71,7 +68,7 @@ class PassScratchPass(_GpuPass):
 
 @dataclass(frozen=True)
 class LoopToGpuPass(MachinePass):
-    """Make each outermost loop a launch, and write out one thread's code with its barriers."""
+    """Make each outermost loop a launch, write out one thread's code, and join small launches."""
 
     name = "loop-to-gpu"
     converts: ClassVar[bool] = True
@@ -86,9 +83,11 @@ class LoopToGpuPass(MachinePass):
         )
 
     def transform_for_gpu(self, module: ModuleOp, machine: loop.GpuMachine) -> None:
-        numbers = {call: n for n, call in enumerate(loop.ProgramOp.within(module).calls)}
+        main = loop.ProgramOp.within(module)
+        numbers = {call: n for n, call in enumerate(main.calls)}
+        concats = {n for call, n in numbers.items() if _is_concat(call)}
         record_manifest(module)
-        calls, functions = calls_by_kernel(module), dict[str, gpu.FuncOp]()
+        calls, functions = calls_by_kernel(module), Functions()
         for kernel in [op for op in module.ops if isinstance(op, loop.KernelOp)]:
             name, parts = kernel.sym_name.data, cut_into_parts(kernel)
             for number, part in enumerate(parts):
@@ -96,47 +95,23 @@ class LoopToGpuPass(MachinePass):
                     program = ThreadProgram(part.body, machine)
                 except UnsupportedError as error:
                     raise UnsupportedError(f"kernel {name}: {error}") from None
-                callee = _unused_name(name if len(parts) == 1 else f"{name}_{number}", functions)
-                functions[callee] = _function(callee, part.body, (program.block, program.thread))
-                entry = gpux.KernelEntry(functions[callee])
+                stem = name if len(parts) == 1 else f"{name}_{number}"
+                entry = functions.add(stem, part.body, (program.block, program.thread))
                 for call in calls[name]:
                     buffers = [call.args[position] for position in part.buffers]
                     launch = entry.launch(buffers, program.blocks, numbers[call])
                     Rewriter.insert_op(launch, InsertPoint.before(call))
             for op in (*calls[name], kernel):
                 Rewriter.erase_op(op)
-        kernels = gpu.ModuleOp.create(
-            properties={"sym_name": StringAttr("kernels")},
-            regions=[Region(Block(functions.values()))],
-        )
-        module.body.block.insert_op_before(kernels, loop.ProgramOp.within(module))
+        join_launches(main, functions, concats)
+        module.body.block.insert_op_before(functions.as_module(), main)
+
+
+def _is_concat(call: loop.CallOp) -> bool:
+    return [op.get("op") for op in call.ops.value][-1:] == ["concat"]
 
 
 class ExpandMathForGpu(ExpandMath):
     def expands(self, op: loop.ComputeOp) -> bool:
         """An OpenCL device may lack float64. PTX calls those formulas as functions."""
         return op.function.data not in USING_FLOAT64
-
-
-def _unused_name(stem: str, taken: Container[str]) -> str:
-    """The name ends in a number, as no keyword or function of OpenCL C or of PTX does."""
-    stem = re.sub(r"^(?![a-z])", "k", re.sub(r"[^a-z0-9_]", "_", stem.lower()))
-    return loop.unused_name(stem if re.search(r"_\d+$", stem) else f"{stem}_0", taken)
-
-
-def _function(name: str, body: Block, axes: Sequence[loop.Axis]) -> gpu.FuncOp:
-    """`body` is one thread's code, in terms of the block's axis and the thread's."""
-    used = [x for op in body.walk() if isinstance(op, loop.IndexedOp) for x in op.indices]
-    used += [size for buffer in body.args for size in loop.buffer_type(buffer).shape]
-    names = sorted(index.symbols(*used, *(axis.extent for axis in axes)))
-    across = gpu.DimensionAttr(gpu.DimensionEnum.X)
-    ids = gpu.BlockIdOp(across), gpu.ThreadIdOp(across)
-    inside = Region(Block([body.detach_op(op) for op in list(body.ops)]))
-    scope = gpux.IdsOp.of(axes, [x.result for x in ids], [*map(index.symbol, names)], 64, inside)
-    body.add_ops([*ids, scope, gpu.ReturnOp([])])
-    whole = loop.KernelOp.of(name, body)
-    if not names:
-        scope.bits = Int(index_type(whole, 32).bits)
-    function = gpu.FuncOp(name, (body.arg_types, ()), Region(whole.body.detach_block(0)))
-    function.attributes[gpux.KERNEL_ATTRIBUTE] = UnitAttr()
-    return function

@@ -112,7 +112,7 @@ class Executor:
             prepared.commands = commands
 
     def measure(self) -> Measurement:
-        """Run with each launch timed."""
+        """Run with each launch timed. Calls that share a launch get equal parts of its time."""
         device, marks = self._device, []
         started: Counter[Launch] = Counter()
         for command, launch, first_block in self._whole_run():
@@ -124,9 +124,12 @@ class Executor:
         self.finish()
         seconds, calls = [0.0] * len(self._manifest.kernels), [0] * len(self._manifest.kernels)
         for launch, mark in marks:
-            seconds[launch.call] += device.seconds(mark, mark)
+            share = device.seconds(mark, mark) / len(launch.calls)
+            for call in launch.calls:
+                seconds[call] += share
         for launch, count in started.items():
-            calls[launch.call] = max(calls[launch.call], count)
+            for call in launch.calls:
+                calls[call] = max(calls[call], count)
         sizes = self._current.sizes.symbols
         return Measurement(
             seconds=seconds,

@@ -24,6 +24,12 @@ class Launch:
     call: int
     """This is its place among the manifest's kernels. One call may take several launches."""
     checked: bool
+    also: tuple[int, ...] = ()
+    """It does work of these calls too."""
+
+    @property
+    def calls(self) -> tuple[int, ...]:
+        return (self.call, *self.also)
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,7 @@ class _LaunchPlanner:
                     op.symbol_names,
                     op.call.data,
                     op.is_checked,
+                    op.also.data,
                 )
             case loop.CopyOp():
                 size, row = size_of(_bytes(op.source)), None if op.row is None else number(op.row)
