@@ -37,6 +37,8 @@ class Fixed:
     """The code is made fastest for these values of dimensions that stay dynamic."""
     rounding: str | None = field(default=None, metadata=OPTIONAL)
     """A `.tflite` model gives this runtime's integer results, or else LiteRT's."""
+    shared: Mapping[str, str] | None = field(default=None, metadata=OPTIONAL)
+    """This maps each output that the caller has bound to an input's memory to that input."""
 
     @staticmethod
     def checked(

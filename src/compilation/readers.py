@@ -16,6 +16,7 @@ from nnopt.artifacts.artifact import read_artifact, read_build
 from nnopt.artifacts.kept_ir import restore
 from nnopt.dialects import functions, nn, storage
 from nnopt.dialects.nn.encodings import attach_report
+from nnopt.dialects.nn.shared_buffers import declare_shared
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import check_module_states, states_of
 from nnopt.dialects.nn.tflite_rounding import check_rounding
@@ -202,7 +203,8 @@ def specialized(module: ModuleOp, fixed: Specialization) -> ModuleOp:
 def _read(
     source: ResolvedSource, watch: Watch, finish: Callable[[ModuleOp], None], fixed: Fixed
 ) -> ModuleOp | Frontend:
-    wanted = Specialization(fixed.shapes, fixed.dims, fixed.outputs)
+    shared = frozenset((fixed.shared or {}).values())
+    wanted = Specialization(fixed.shapes, fixed.dims, fixed.outputs, shared)
     match source.format:
         case Format.ARTIFACT:
             module = restore(read_artifact(source.given), str(source.path or "<pickle>"))
@@ -249,6 +251,7 @@ def _finish_import(
     found: Format, fixed: Fixed, observers: Sequence[Observer], module: ModuleOp
 ) -> None:
     declare_typical_sizes(module, fixed.typical or {})
+    declare_shared(module, fixed.shared or {})
     steps = list(import_passes(found, module))
     run_passes(steps, module, observers)
     if any(step.name == "integer-layers" for step in steps):

@@ -15,9 +15,10 @@ from nnopt.dialects.nn.control_builder import Body, ShapeChangeError, as_size, c
 from nnopt.errors import ModelError, UndeterminedError, UnsupportedError
 from nnopt.importers.assumptions import Assumptions, one_if_zero
 from nnopt.importers.carrying import Carrier
-from nnopt.importers.context import VariesInLoopError
+from nnopt.importers.context import ImportContext, VariesInLoopError
 from nnopt.importers.diagnostics import LimitError
 from nnopt.importers.nodes import Node
+from nnopt.importers.restarted_caches import Append, appending_alike
 
 Results = TypeVar("Results")
 
@@ -123,12 +124,14 @@ _ON_TRUTHS: dict[type, Callable[..., Index]] = {
 }
 
 
-def run_time_branch(condition: Tensor, *arms: Body) -> list[Tensor]:
+def run_time_branch(context: ImportContext, condition: Tensor, *arms: Body) -> list[Tensor]:
     traced: list[list[Tensor]] = []
+    appends: list[list[Append | None]] = []
 
     def through(finish: Callable[[list[Tensor]], list[Tensor]]) -> list[Tensor]:
         def run(arm: Body) -> list[Tensor]:
             traced.append(list(arm()))
+            appends.append([Append.behind(x, context) for x in traced[-1]])
             return finish(traced[-1])
 
         return choose(condition, lambda: run(arms[0]), lambda: run(arms[1]))
@@ -138,8 +141,10 @@ def run_time_branch(condition: Tensor, *arms: Body) -> list[Tensor]:
     except ShapeChangeError:
         if len(traced) < 2 or len({tuple((x.dtype, x.rank) for x in arm) for arm in traced}) > 1:
             raise
+    shapes = [[x.shape for x in results] for results in traced]
+    if (alike := (*appending_alike(context, condition, arms, shapes, appends),)) != arms:
+        return run_time_branch(context, condition, *alike)
     # The branches return different shapes: emit one `nn.if` for the sizes, and one for the values.
-    pairs = list(zip(*traced, strict=True))
     found = through(lambda results: [builder.size_value(n) for x in results for n in x.shape])
     sizes = iter(found)
 
@@ -147,8 +152,8 @@ def run_time_branch(condition: Tensor, *arms: Body) -> list[Tensor]:
         size = next(sizes)
         return a if a == b else as_size(size, "size")
 
-    shapes = [tuple(map(common, a.shape, b.shape)) for a, b in pairs]
-    return through(lambda results: list(map(Tensor.reshape, results, shapes)))
+    joint = [tuple(map(common, a, b)) for a, b in zip(*shapes, strict=True)]
+    return through(lambda results: list(map(Tensor.reshape, results, joint)))
 
 
 def branch_with_lists(
@@ -161,5 +166,5 @@ def branch_with_lists(
         return carrier.flatten(arm())
 
     return carrier.settle(
-        lambda: run_time_branch(condition, *(partial(flattened, x) for x in arms))
+        lambda: run_time_branch(node.context, condition, *(partial(flattened, x) for x in arms))
     )

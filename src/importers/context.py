@@ -51,6 +51,8 @@ class ImportContext:
         """Whether to unroll, where possible, the loops that change a shape or a list."""
         self.has_state = False
         """Whether outputs will feed inputs."""
+        self.shared: frozenset[str] = frozenset()
+        """An output will be written over each of these inputs."""
         self._rolled: set[SSAValue] = set()
         self._top = Block()
         self._node_count = 0
@@ -65,6 +67,9 @@ class ImportContext:
         self.input_names[arg] = name
         self.assumptions.input_symbols |= index.symbols(*shape)
         return Tensor(arg)
+
+    def is_shared(self, x: Tensor) -> bool:
+        return self.input_names.get(x.value) in self.shared
 
     def at_top(self) -> AbstractContextManager[object]:
         """Build constants at the top of the function, where every region can use them."""

@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from xdsl.dialects import func
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue, Use
 
 from nnopt.abi import State
 from nnopt.dialects import index, nn
@@ -19,13 +18,21 @@ from nnopt.dialects import index, nn
 @dataclass(frozen=True)
 class GrowingState:
     state: State
+    axis: int
     old: SSAValue
     new: SSAValue
-    append: nn.ConcatOp
+    appended: tuple[SSAValue, ...]
+    """These results append to `old`: `new` itself, or what each arm of its branch gives."""
 
     @property
-    def axis(self) -> int:
-        return self.append.axis.data
+    def tensors(self) -> list[SSAValue]:
+        """All that lie in the state's buffers."""
+        return [
+            self.old,
+            self.new,
+            *self.appended,
+            *(_last_op(x).results[0] for x in self.appended),
+        ]
 
 
 def growing_states(graph: nn.Graph, states: tuple[State, ...]) -> Iterator[GrowingState]:
@@ -34,19 +41,40 @@ def growing_states(graph: nn.Graph, states: tuple[State, ...]) -> Iterator[Growi
     data_dependent = nn.symbols_bound_in(graph.block)
     for state in states:
         old, new = inputs[state.input], outputs[state.output]
-        append = new.owner.members[-1] if isinstance(new.owner, nn.FusedOp) else new.owner
-        if not isinstance(append, nn.ConcatOp) or append.inputs[0] is not old:
+        sources = _alternatives(new)
+        axes = {_appending_axis(x, old) for x in sources}
+        if len(axes) != 1 or (axis := axes.pop()) is None:
             continue
-        axis, shape = append.axis.data, nn.type_of(new).shape
         is_dynamic = index.symbols(nn.type_of(old).shape[axis])
-        if not is_dynamic or not data_dependent.isdisjoint(index.symbols(*shape)):
+        if not is_dynamic or not data_dependent.isdisjoint(index.symbols(*nn.type_of(new).shape)):
             continue
-        others = [x.operation for x in (*old.uses, *new.uses) if not _takes_any_layout(x.operation)]
-        if len(others) == 1 and isinstance(others[0], func.ReturnOp):
-            yield GrowingState(state, old, new, append)
+        # Each of the results is yielded or returned once, and otherwise only read by kernels.
+        results = {new, *sources}
+        passed_on = [use for x in (old, *results) for use in x.uses if not _takes_any_layout(use)]
+        if len(passed_on) == len(results):
+            yield GrowingState(state, axis, old, new, sources)
 
 
-def _takes_any_layout(reader: Operation) -> bool:
+def _alternatives(value: SSAValue) -> tuple[SSAValue, ...]:
+    if isinstance(value, OpResult) and isinstance(value.op, nn.IfOp):
+        given = tuple(nn.yielded(region.block)[value.index] for region in value.op.regions)
+        if all(value.op.is_ancestor(x.owner) for x in given):
+            return given
+    return (value,)
+
+
+def _last_op(value: SSAValue) -> Operation:
+    assert isinstance(value, OpResult)
+    return value.op.members[-1] if isinstance(value.op, nn.FusedOp) else value.op
+
+
+def _appending_axis(value: SSAValue, old: SSAValue) -> int | None:
+    op = _last_op(value) if isinstance(value, OpResult) else None
+    return op.axis.data if isinstance(op, nn.ConcatOp) and op.inputs[0] is old else None
+
+
+def _takes_any_layout(use: Use) -> bool:
     """A kernel indexes its operand. A lone reshape, a branch or a loop would use it as it lies."""
+    reader = use.operation
     is_view = isinstance(reader, nn.ReshapeOp) and not isinstance(reader.parent_op(), nn.FusedOp)
     return isinstance(reader, nn.TensorOp) and not is_view

@@ -8,11 +8,12 @@ ones reaches past the end of the tensor that is appended to.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue, Use
 
+from nnopt.abi.assumptions import claim_in
 from nnopt.dialects import index, loop, nn
 from nnopt.dialects.nn.ties import overwrites
 
@@ -32,11 +33,23 @@ class Occupancy:
         self._tenants: dict[SSAValue, list[SSAValue]] = defaultdict(list)
         self._writable: set[SSAValue] = set()
         self._growable: set[SSAValue] = set()
+        self._kept_until: dict[SSAValue, int] = {}
 
     def add_memory(self, buffer: SSAValue, growable: bool = False) -> None:
         self._writable.add(buffer)
         if growable:
             self._growable.add(buffer)
+
+    def keep_for_guards(self, buffers: Iterable[SSAValue]) -> None:
+        """A call that fails a guard is made again, so these must be unchanged until the last."""
+        last, seen = -1, set[object]()
+        for op, position in self._positions.items():
+            if isinstance(op, nn.AssertOp | nn.RequireOp) and claim_in(op.message.data):
+                condition = op.condition if isinstance(op, nn.AssertOp) else op.zero.data
+                last = last if condition in seen else position
+                if not isinstance(op.parent_op(), nn.ControlOp):
+                    seen.add(condition)
+        self._kept_until = dict.fromkeys(buffers, last)
 
     def add_tenant(self, tensor: SSAValue, buffer: SSAValue) -> None:
         self._tenants[loop.underlying(buffer)].append(tensor)
@@ -50,11 +63,11 @@ class Occupancy:
 
     def is_free(self, buffer: SSAValue, op: Operation) -> bool:
         """Whether nothing in a buffer is read by an op, or after it."""
-        return not self._reads_from(op, buffer)
+        return not self._is_kept(buffer, op) and not self._reads_from(op, buffer)
 
     def can_update(self, buffer: SSAValue, op: Operation, updater: nn.TensorOp) -> bool:
         """Whether an op or a group may work in the buffer of its tied operand."""
-        if not self.can_hold(buffer, updater.result):
+        if not self.can_hold(buffer, updater.result) or self._is_kept(buffer, op):
             return False
         if isinstance(updater, nn.SliceOp):  # A few rows are better copied than kept alive there.
             return self.can_grow(buffer) and not isinstance(updater.type.size, int)
@@ -69,7 +82,11 @@ class Occupancy:
         reads = self._reads_from(op, buffer)
         if isinstance(op, nn.LoopOp) and any(x.use.operation is not op for x in reads):
             return False
-        return self.can_hold(buffer, result) and not any(x.is_later for x in reads)
+        is_needed = self._is_kept(buffer, op) or any(x.is_later for x in reads)
+        return self.can_hold(buffer, result) and not is_needed
+
+    def _is_kept(self, buffer: SSAValue, op: Operation) -> bool:
+        return self._positions[op] < self._kept_until.get(loop.underlying(buffer), -1)
 
     def _reads_from(self, op: Operation, buffer: SSAValue) -> list[_Read]:
         """Lists the reads of a buffer's tensors that may happen once an op has begun."""

@@ -17,6 +17,7 @@ from nnopt.dialects.blob import Blob
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.index import Index
+from nnopt.dialects.nn.shared_buffers import shared_inputs
 from nnopt.dialects.nn.state import declare_states, states_of
 from nnopt.dialects.nn.ties import lineage, updater
 from nnopt.dialects.stages import Stage, StagePass
@@ -66,9 +67,9 @@ def _is_resized_by(op: Operation, result: SSAValue) -> bool:
 
 class _ProgramBuilder:
     def __init__(self, graph: nn.Graph, growing: Sequence[GrowingState]) -> None:
-        axes = {tensor: x.axis for x in growing for tensor in (x.old, x.new, x.append.result)}
+        axes = {tensor: x.axis for x in growing for tensor in x.tensors}
         self.graph, self.library = graph, KernelLibrary(axes)
-        self._growing = {x.new: x for x in growing}
+        self._growing = {tensor: x for x in growing for tensor in (x.new, *x.appended)}
         self.attribution, self._occupancy = FlopAttribution(graph), Occupancy(graph)
         inputs, outputs = list(graph.inputs.values()), list(graph.outputs.values())
         self._main = self._block = Block(
@@ -92,13 +93,34 @@ class _ProgramBuilder:
         self.aliased: list[nn.TensorOp] = []
 
     def build(self) -> loop.ProgramOp:
+        shared = self._move_shared_inputs()
         self._lower_ops(self.graph.block)
+        planned = [x for x in self._outputs if not self._is_data_dependent(x[0])]
         for tensor, output in self._outputs:
             if self._is_data_dependent(tensor):
-                self._block.add_op(loop.PublishOp.on(self._buffer(tensor), output))
-            elif loop.underlying(self._buffer(tensor)) is not output:
-                self._copy(self._buffer(tensor), output)
+                if loop.underlying(buffer := self._buffer(tensor)) in shared:
+                    buffer = self._spare_copy(buffer)
+                self._block.add_op(loop.PublishOp.on(buffer, output))
+        self._copy_all([tensor for tensor, _ in planned], [output for _, output in planned])
         return loop.ProgramOp.of(list(self.graph.inputs), list(self.graph.outputs), self._main)
+
+    def _move_shared_inputs(self) -> list[SSAValue]:
+        """Such an input starts in its output's buffer, so liveness decides when that is written.
+
+        The copy costs nothing if the caller has put the output where the input is.
+        """
+        outputs, moved = dict(zip(self.graph.outputs, self._outputs, strict=True)), []
+        for name, old in shared_inputs(self.graph).items():
+            new, output = outputs[name]
+            if not self._is_data_dependent(new):  # That one is copied out after the run.
+                if difference := nn.type_of(new).size - nn.type_of(old).size:
+                    message = f"output '{name}' does not have the size of its buffer"
+                    self._block.add_op(loop.RequireOp.of(difference, message))
+                self._copy(self._buffers[old], self._place(old, self._alias(output, old)))
+                moved.append(output)
+        if moved:
+            self._occupancy.keep_for_guards(moved)
+        return moved
 
     def _lower_ops(self, block: Block) -> None:
         for op in block.ops:
@@ -137,7 +159,7 @@ class _ProgramBuilder:
         tied = self._buffers.get(last.operands[0]) if last else None
         in_place = bool(last and tied and self._occupancy.can_update(tied, op, last))
         if result in self._growing:
-            in_place, output = True, self._start_with_old_rows(self._growing[result])
+            in_place, output = True, self._start_with_old_rows(result)
         elif in_place:
             assert tied is not None
             output = self._place(result, self._alias(tied, result))
@@ -150,11 +172,12 @@ class _ProgramBuilder:
             ops = self.attribution.records(members)
             self._block.add_op(loop.CallOp.of(name, [*map(self._buffer, reads), output], ops))
 
-    def _start_with_old_rows(self, state: GrowingState) -> SSAValue:
+    def _start_with_old_rows(self, result: SSAValue) -> SSAValue:
         """The copy costs nothing if the caller has put the output where the input is."""
+        state = self._growing[result]
         old, new = self._buffers[state.old], self._homes[state.new]
         self._copy(old, self._add(loop.ViewOp.of(new, loop.buffer_type(old))))
-        self._buffers[state.new] = new
+        self._buffers[result] = self._buffers[state.new] = new
         return new
 
     def _require(self, ops: Sequence[nn.TensorOp]) -> None:
@@ -178,6 +201,9 @@ class _ProgramBuilder:
     def _branch(self, op: nn.IfOp) -> None:
         places: list[SSAValue] = []
         for result in op.results:
+            if result in self._growing:
+                places.append(self._homes[result])
+                continue
             outer = (x for x in lineage(result) if not op.is_ancestor(x.owner))
             places.append(self._taken_over(next(outer, None), op, result, places))
         arms = []
@@ -188,7 +214,8 @@ class _ProgramBuilder:
             arms.append(arm)
         self._block.add_op(loop.IfOp.on(self._buffer(op.condition), blocks=tuple(arms)))
         for result, place in zip(op.results, places, strict=True):
-            self._place(result, self._alias(place, result))
+            if result not in self._growing:
+                self._place(result, self._alias(place, result))
 
     def _loop(self, op: nn.LoopOp) -> None:
         """The carried values live in the results' buffers from the start."""
@@ -246,9 +273,7 @@ class _ProgramBuilder:
         overwritten = {loop.underlying(place) for *_, place in moves}
         for number, (tensor, source, place) in enumerate(moves):
             if loop.underlying(source) in overwritten:
-                spare = self._add(loop.AllocOp.of(loop.buffer_type(source)))
-                self._copy(source, spare)
-                moves[number] = tensor, spare, place
+                moves[number] = tensor, self._spare_copy(source), place
         for tensor, source, place in moves:
             self._copy(source, self._alias(place, tensor))
 
@@ -263,6 +288,10 @@ class _ProgramBuilder:
 
     def _copy(self, source: SSAValue, place: SSAValue) -> None:
         self._block.add_op(loop.CopyOp.on(source, place))
+
+    def _spare_copy(self, source: SSAValue) -> SSAValue:
+        self._copy(source, spare := self._add(loop.AllocOp.of(loop.buffer_type(source))))
+        return spare
 
     def _buffer(self, tensor: SSAValue) -> SSAValue:
         if tensor not in self._buffers:

@@ -84,7 +84,7 @@ class Model(Runnable):
         """Run, and where possible compute an output in the array that `buffers` has for it.
 
         That array is then among the results. No buffer may overlap an input or another buffer,
-        except as `State.axis` allows.
+        except as `State.axis` and `Fixed.shared` allow.
         """
         return self.run(inputs)
 

@@ -32,6 +32,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info.flop_count import edge_key
 from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.nn.narrow_weights import is_decoder
+from nnopt.dialects.nn.shared_buffers import shared_inputs
 from nnopt.dialects.nn.ties import carried_origin, overwrites, updater
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UsageError
@@ -108,7 +109,8 @@ def fusion_groups(
     `obstacles` receives the reason why each producer was turned away, for `nnopt inspect`.
     """
     positions = {op: position for position, op in enumerate(graph.block.walk())}
-    groups, taken, updates = [], set[Operation](), _CarriedUpdates(positions)
+    updates = _CarriedUpdates(positions, {*shared_inputs(graph).values()})
+    groups, taken = [], set[Operation]()
     for op in reversed(positions):
         # A reshape on its own costs nothing, so it would only spoil its producer's loops.
         leads = isinstance(op, nn.TensorOp) and not isinstance(op, nn.ConstantOp | nn.ReshapeOp)
@@ -133,25 +135,25 @@ def dissolve_groups(graph: nn.Graph) -> bool:
 
 
 class _CarriedUpdates:
-    """The updates of loop-carried tensors, which fusion must leave free to happen in place."""
+    """The updates of loop-carried tensors and shared inputs, which are to happen in place."""
 
-    def __init__(self, positions: Mapping[Operation, int]) -> None:
-        self._positions = positions
+    def __init__(self, positions: Mapping[Operation, int], shared: set[SSAValue]) -> None:
+        self._positions, self._origin = positions, partial(carried_origin, shared=shared)
         self._tied: dict[Operation, SSAValue] = {}
         self._overwrites: dict[SSAValue | None, list[int]] = defaultdict(list)
         for op, position in positions.items():
-            in_region = isinstance(op, nn.TensorOp) and isinstance(op.parent_op(), nn.ControlOp)
-            if in_region and (last := updater(op)) and (origin := carried_origin(last.operands[0])):
+            may_update = isinstance(op.parent_op(), nn.ControlOp) or shared
+            if may_update and (last := updater(op)) and (origin := self._origin(last.operands[0])):
                 self._tied[op] = last.operands[0]
                 self._overwrites[origin] += [position] * overwrites(last)
 
     def obstacle(self, op: nn.TensorOp, last: nn.TensorOp) -> str | None:
         """An update needs its operand in memory, and no read of the old value may be put off."""
         delay = range(self._positions[op] + 1, self._positions[last] + 1)
-        origins = map(carried_origin, op.operands if any(self._overwrites.values()) else ())
+        origins = map(self._origin, op.operands if any(self._overwrites.values()) else ())
         is_late = any(n in delay for origin in origins for n in self._overwrites.get(origin, ()))
         if is_late or self._tied.get(last) is op.result:
-            return "a tensor that the loop carries could then not be updated in place"
+            return "a tensor that is carried along could then not be updated in place"
         return None
 
 

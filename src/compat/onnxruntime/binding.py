@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +19,22 @@ from nnopt.runtime.inputs import Array
 if TYPE_CHECKING:
     from nnopt.compat.onnxruntime.session import InferenceSession
 
-Infer = Callable[[Mapping[str, object], Mapping[str, Array]], Mapping[str, Any]]
+
+@dataclass(frozen=True)
+class Buffers:
+    """The memory into which a run may write its results, by the outputs' names."""
+
+    arrays: Mapping[str, Array] = field(default_factory=dict)
+    shared: Mapping[str, str] = field(default_factory=dict)
+    """Each of these is exactly the input that it maps to. The others overlap nothing."""
+
+    def unshared(self) -> dict[str, Array]:
+        return {name: x for name, x in self.arrays.items() if name not in self.shared}
+
+
+NO_BUFFERS = Buffers()
+
+Infer = Callable[[Mapping[str, object], Buffers], Mapping[str, Any]]
 """Runs the model on inputs, and may write results straight into the buffers that it is offered."""
 
 
@@ -98,7 +116,7 @@ class IOBinding:
         """A result that was not written straight into its buffer is copied there afterwards."""
         if not self._outputs:
             raise UsageError("no output is bound; call bind_output first")
-        results = infer(self._inputs, _unaliased(self._buffers, self._inputs))
+        results = infer(self._inputs, _usable(self._buffers, self._inputs))
         for name, buffer in self._buffers.items():
             _check_fit(name, results[name], buffer)
         for name in self._outputs:
@@ -133,17 +151,32 @@ def _describe(array: Any) -> str:
     return f"{array.dtype}{list(array.shape)}"
 
 
-def _unaliased(buffers: Mapping[str, Array], inputs: Mapping[str, object]) -> dict[str, Array]:
-    """Keep the buffers that overlap no input and no other buffer, as kernels assume."""
-    given = [x for value in inputs.values() for x in (value if type(value) is list else [value])]
-    if not buffers or not all(isinstance(x, np.ndarray | int | float | None) for x in given):
-        return {}  # The memory of another library's tensor could be anywhere.
-    named = [*buffers.items(), *(("", x) for x in given if isinstance(x, np.ndarray))]
-    spans = sorted((np.lib.array_utils.byte_bounds(x), name) for name, x in named if x.size)
-    overlapping, furthest, reach = set(), "", 0
-    for (start, end), name in spans:
-        if start < reach:
-            overlapping |= {name, furthest}
-        if end > reach:
-            furthest, reach = name, end
-    return {name: buffer for name, buffer in buffers.items() if name not in overlapping}
+def _usable(buffers: Mapping[str, Array], inputs: Mapping[str, object]) -> Buffers:
+    """Keep the buffers that overlap nothing, as kernels assume, or nothing but one equal input."""
+    given = [(name, x) for name, v in inputs.items() for x in (v if type(v) is list else [v])]
+    if not buffers or not all(isinstance(x, np.ndarray | int | float | None) for _, x in given):
+        return NO_BUFFERS  # The memory of another library's tensor could be anywhere.
+    tenants: dict[tuple[int, int], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, named in enumerate((buffers.items(), given)):
+        for name, x in named:
+            if isinstance(x, np.ndarray) and x.size:
+                tenants[np.lib.array_utils.byte_bounds(x)][side].append(name)
+    overlapping, furthest = set(), (0, 0)
+    for span in sorted(tenants):
+        if span[0] < furthest[1]:
+            overlapping |= {span, furthest}
+        furthest = max(furthest, span, key=itemgetter(1))
+    arrays, shared = dict(buffers), {}
+    for span, (outputs, readers) in tenants.items():
+        is_alone = span not in overlapping and len(outputs) == 1
+        if is_alone and len(readers) == 1 and _lie_alike(buffers[outputs[0]], inputs[readers[0]]):
+            shared[outputs[0]] = readers[0]
+        elif readers or not is_alone:
+            for name in outputs:
+                del arrays[name]
+    return Buffers(arrays, shared)
+
+
+def _lie_alike(a: Array, b: object) -> bool:
+    layout = attrgetter("dtype", "shape", "strides")
+    return isinstance(b, np.ndarray) and layout(a) == layout(b)

@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from nnopt.compat.onnxruntime.binding import Buffers
 from nnopt.compat.onnxruntime.session import InferenceSession
 from nnopt.compat.onnxruntime.unhonoured import warn_caller
 from nnopt.errors import UnsupportedError
-from nnopt.runtime.inputs import Array
 
 with_adapters: weakref.WeakSet[object] = weakref.WeakSet()
 """The patch notes here each of onnxruntime's `RunOptions` that was given a LoRA adapter."""
@@ -37,7 +37,7 @@ class HostedSession(InferenceSession):
         self._make_real()
 
     def _infer(
-        self, feed: Mapping[str, object], buffers: Mapping[str, Array], run_options: object
+        self, feed: Mapping[str, object], buffers: Buffers, run_options: object
     ) -> Mapping[str, Any]:
         if self.runs_on_nnopt:
             try:

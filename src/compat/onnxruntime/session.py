@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nnopt.cache.entries import ModelCache
-from nnopt.compat.onnxruntime.binding import IOBinding
+from nnopt.compat.onnxruntime.binding import NO_BUFFERS, Buffers, IOBinding
 from nnopt.compat.onnxruntime.hidden_options import SIZE_PREFIX, may_hide_calls, record_hidden_calls
 from nnopt.compat.onnxruntime.options import WEIGHTS_FOLDER, SessionOptions, read_options
 from nnopt.compat.onnxruntime.profiling import Trace
 from nnopt.compat.onnxruntime.providers import chosen_target, provider_options_of
+from nnopt.compat.onnxruntime.sharing import SharingModels
 from nnopt.compat.onnxruntime.signature import ModelMetadata, NodeArg, Signature
 from nnopt.compat.onnxruntime.unhonoured import warn_once
 from nnopt.compat.onnxruntime.values import OrtValue, array_of, is_ort_value
@@ -28,7 +29,7 @@ from nnopt.errors import InputError, UsageError
 from nnopt.machine import HIGHEST
 from nnopt.names import Outputs, spelled
 from nnopt.options import Fixed, Options
-from nnopt.runtime.inputs import Array, checked_names
+from nnopt.runtime.inputs import checked_names
 from nnopt.runtime.interruption import stop_when
 from nnopt.sources import Serialized
 from nnopt.sources.resolved import ResolvedSource, resolve
@@ -61,6 +62,7 @@ class InferenceSession(metaclass=_SessionType):
     _trace: Trace | None = None
     _typical: Mapping[str, int] | None = None
     _precision: str = HIGHEST
+    _sharing: SharingModels | None = None
 
     @api_call()
     def __init__(
@@ -107,14 +109,16 @@ class InferenceSession(metaclass=_SessionType):
                 if probe:
                     record_hidden_calls(self._options, bytes.fromhex(probe))
                     settings = read_options(self._options)
-            source = _with_weights(source, settings)
+            given, source = source, _with_weights(source, settings)
             header = ModelCache(source, options).remember("header", lambda: _read_header(source))
             dims = dict(settings.dims)
             if header:  # An override may name a dimension that the model lacks.
                 known = {size for _, shape, _ in header["inputs"] for size in shape}
                 dims = {name: size for name, size in dims.items() if name in known}
-            fixed = Fixed.checked(dims=dims, typical=self._typical)
-            self._model = compile_model(source, replace(options, fixed=fixed))
+            options = replace(options, fixed=Fixed.checked(dims=dims, typical=self._typical))
+            self._model = compile_model(source, options)
+        can_share = header and source is given and target == "cpu"
+        self._sharing = SharingModels(source, options) if can_share else None
         self._header, self._dims, self._target = header, dims, target
         self._describe()
 
@@ -136,7 +140,7 @@ class InferenceSession(metaclass=_SessionType):
 
     def __getstate__(self) -> dict[str, Any]:
         options = read_options(self._options)  # onnxruntime's own cannot be pickled.
-        return vars(self) | {"_options": options, "_sess_options": options}
+        return vars(self) | {"_options": options, "_sess_options": options, "_sharing": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -151,7 +155,7 @@ class InferenceSession(metaclass=_SessionType):
         run_options: object = None,
     ) -> list[Any]:
         names = self._chosen(output_names)
-        results = self._observed(input_feed, {}, run_options)
+        results = self._observed(input_feed, NO_BUFFERS, run_options)
         return [results[name] for name in names]
 
     def run_with_ort_values(
@@ -161,7 +165,7 @@ class InferenceSession(metaclass=_SessionType):
         run_options: object = None,
     ) -> list[OrtValue]:
         names = self._chosen(output_names)
-        results = self._observed(input_dict_ort_values, {}, run_options)
+        results = self._observed(input_dict_ort_values, NO_BUFFERS, run_options)
         return [OrtValue(results[name]) for name in names]
 
     def run_async(
@@ -180,7 +184,7 @@ class InferenceSession(metaclass=_SessionType):
 
         def run_and_report() -> None:
             try:
-                found = self._observed(feed, {}, run_options)
+                found = self._observed(feed, NO_BUFFERS, run_options)
                 results, failure = [found[name] for name in names], ""
             except Exception as error:
                 results, failure = [], str(error) or repr(error)
@@ -215,7 +219,7 @@ class InferenceSession(metaclass=_SessionType):
         return output_names
 
     def _observed(
-        self, feed: Mapping[str, object], buffers: Mapping[str, Array], run_options: object
+        self, feed: Mapping[str, object], buffers: Buffers, run_options: object
     ) -> Mapping[str, Any]:
         """Run once, under the profiler and the `terminate` flag if there are such."""
         if run_options is None and self._trace is None:
@@ -229,12 +233,17 @@ class InferenceSession(metaclass=_SessionType):
             return run()
 
     def _infer(
-        self, feed: Mapping[str, object], buffers: Mapping[str, Array], run_options: object
+        self, feed: Mapping[str, object], buffers: Buffers, run_options: object
     ) -> Mapping[str, Any]:
         only_arrays = type(feed) is dict and _ARRAY_TYPES.issuperset(map(type, feed.values()))
         if not only_arrays and isinstance(feed, Mapping) and any(map(is_ort_value, feed.values())):
             feed = {name: array_of(x) if is_ort_value(x) else x for name, x in feed.items()}
-        results = self._model.run_reusing(feed, buffers) if buffers else self._model.run(feed)
+        if buffers is NO_BUFFERS:
+            results = self._model.run(feed)
+        elif buffers.shared and self._sharing and (model := self._sharing.find(buffers.shared)):
+            results = model.run_reusing(feed, buffers.arrays)
+        else:
+            results = self._model.run_reusing(feed, buffers.unshared())
         if self._target == "cpu":
             return results
         return Outputs((name, _on_host(result)) for name, result in results.items())

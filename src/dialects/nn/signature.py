@@ -48,6 +48,8 @@ class Specialization:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
     outputs: Sequence[str] | None = None
+    shared: frozenset[str] = frozenset()
+    """An output will be written over each of these inputs."""
 
     def symbol_values(self, inputs: Mapping[str, Shape]) -> dict[str, int]:
         values = dict(self.dims)

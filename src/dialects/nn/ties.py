@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
@@ -41,8 +41,8 @@ def _predecessor(result: OpResult) -> SSAValue | None:
     return last.tied_operand() if (last := updater(op)) else None
 
 
-def carried_origin(value: SSAValue) -> SSAValue | None:
-    """The argument of a loop's body from which a tensor descends, if there is one."""
+def carried_origin(value: SSAValue, shared: Container[SSAValue] = ()) -> SSAValue | None:
+    """The argument of a loop's body or the `shared` input that a tensor descends from, if any."""
     *_, origin = lineage(value)
     is_carried = isinstance(origin.owner, Block) and isinstance(origin.owner.parent_op(), nn.LoopOp)
-    return origin if is_carried else None
+    return origin if is_carried or origin in shared else None

@@ -205,7 +205,9 @@ class BodyEmitter(TileEmitter):
 
         def step(state: State) -> State:
             length = self._largest(self._resolve(last.extent, {}))
-            along = replace(last, kind=AxisKind.VECTOR, lanes=max(4, 1 << (length - 1).bit_length()))
+            along = replace(
+                last, kind=AxisKind.VECTOR, lanes=max(4, 1 << (length - 1).bit_length())
+            )
             return self.loops(op, [along], state, products)
 
         with self._lanes_unrolled():

@@ -342,9 +342,8 @@ class _StepFunction:
             row = function.load(self.pointer(op.row), i64)
             place = function.advance(place, function.binary("mul", row, size), i8)
         ends = [loop.underlying(op.source), loop.underlying(op.destination)]
-        appends = any(state.axis is not None for state in self.program.manifest.states)
-        if appends and all(isinstance(x.owner, Block) for x in ends):
-            # The caller may have put a state's output where its input is.
+        if not self.program.observed and all(isinstance(x.owner, Block) for x in ends):
+            # The caller may have put a state's output, or a shared one, where its input is.
             addresses = (function.load_word(self.table, self.program.table[x]) for x in ends)
             size = function.select(function.compare("eq", *addresses), function.integer(0), size)
         args = [place, self.pointer(op.source), size, function.constant(False, i1)]

@@ -185,7 +185,9 @@ class TileEmitter(ABC):
         self._tile, self._moving = {}, {}
         for name, member in outer[0].items():
             count = min(self._largest(member.extent), member.count * (member.lanes or 1))
-            self._tile[name] = _TileAxis(count, count, start=member.start) if member.lanes else member
+            self._tile[name] = (
+                _TileAxis(count, count, start=member.start) if member.lanes else member
+            )
         with self._own_values():
             yield
         self._tile, self._moving = outer

@@ -8,7 +8,13 @@ from nnopt.dialects import dots, loop
 from nnopt.dialects.dots import I8, I16, Dot
 from nnopt.dialects.dtypes import U8, Array
 from nnopt.errors import ModelError
-from nnopt.lowering.analysis.contractions import OperandLoads, across_loads, dot_loads, field_loads, integer_loads
+from nnopt.lowering.analysis.contractions import (
+    OperandLoads,
+    across_loads,
+    dot_loads,
+    field_loads,
+    integer_loads,
+)
 from nnopt.lowering.schedules.plan import CpuPlan
 from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive, require
 

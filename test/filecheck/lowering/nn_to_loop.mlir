@@ -105,8 +105,8 @@ func.func @main(%x: !nn.tensor<f32[2]>) -> (!nn.tensor<f32[2]>, !nn.tensor<f32[2
 // CHECK-NEXT: loop.program @main(%x: f32[2], %0: f32[2], %1: f32[2], %2: f32[2], %3: f32[2]) inputs ["input0"] outputs ["output0", "output1", "output2", "output3"] {
 // CHECK-NEXT:   loop.call @neg(%x, %3)
 // CHECK-NEXT:       for [{op = "neg", sources = [], value = {{[0-9]+}}, operations = {{.*}}}]
-// CHECK-NEXT:   loop.copy %x, %0
 // CHECK-NEXT:   %4 = loop.constant [1.0, 2.0] : f32[2]
+// CHECK-NEXT:   loop.copy %x, %0
 // CHECK-NEXT:   loop.copy %4, %1
 // CHECK-NEXT:   loop.copy %3, %2
 // CHECK-NEXT: }

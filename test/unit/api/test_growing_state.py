@@ -139,3 +139,30 @@ def test_spare_room_is_kept_off_huge_pages(model, monkeypatch):
 def test_inspect_shows_the_models_own_layout(model):
     shapes = {x["name"]: list(x["shape"]) for x in nnopt.inspect(model)["inputs"]}
     assert shapes["past_0"] == ["batch", 3, "past", 16]
+
+
+MERGED = """
+merged (float[batch, 3, length, 16] x, bool[1] cached, float[batch, 3, past, 16] past_0)
+    => (float[batch, 3, 16] y, float[batch, 3, total, 16] present_0) <int64[1] axis = {2}> {
+    y, present_0 = If (cached) <
+        then_branch = g () => (float[batch, 3, 16] a, float[batch, 3, ?, 16] longer) {
+            new = Tanh(x)
+            longer = Concat <axis = 2> (past_0, new)
+            a = ReduceSum <keepdims = 0> (longer, axis)
+        },
+        else_branch = g () => (float[batch, 3, 16] b, float[batch, 3, ?, 16] first) {
+            first = Sin(x)
+            b = ReduceSum <keepdims = 0> (first, axis)
+        }>
+}"""
+
+
+def test_a_cache_grows_in_place_inside_a_branch_and_can_start_again():
+    stream, peer = nnopt.compile(parsed(MERGED), state="auto").stream(), Peer(MERGED, (2, 3, 0, 16))
+    places = []
+    for seed, cached in enumerate((False, True, True, False, True)):
+        inputs = {"x": normal(2, 3, 1 + seed % 3, 16, seed=seed), "cached": np.array([cached])}
+        assert_close(stream(**inputs), peer(**inputs))
+        assert_close(stream._state["past_0"], peer.state[0])
+        places.append(address(stream))
+    assert places[0] == places[1] == places[2]

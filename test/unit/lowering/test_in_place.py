@@ -57,7 +57,7 @@ class Program:
                 return [x + value]
             case 5:
                 arms = (self.region(pool, results, depth) for _ in range(2))
-                return run_time_branch(value > 8, *arms)
+                return run_time_branch(ImportContext(), value > 8, *arms)
         return repeat_growing(2, [x, y][:results], self.region(pool, results, depth))
 
 

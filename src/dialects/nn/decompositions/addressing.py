@@ -124,6 +124,15 @@ def scatter_distinct(x: Tensor, positions: Tensor, updates: Tensor) -> Tensor:
     return build(nn.ScatterOp, x, positions, updates, commutes=True)
 
 
+def put_rows(x: Tensor, rows: Tensor, positions: Tensor, axis: int) -> Tensor:
+    """Replace slices of `x` along an axis. `positions` broadcast against the axes up to it."""
+    outer = [coordinate(rows.shape[: axis + 1], n) for n in range(axis)]
+    shape = x.shape[: axis + 1]
+    at = offsets([*outer, checked_from_start(positions, x.shape[axis])], shape)
+    slices = x.reshape([index.product(shape), *x.shape[axis + 1 :]])
+    return scatter(slices, at, rows).reshape(x.shape)
+
+
 def scatter_mean(x: Tensor, positions: Tensor, updates: Tensor) -> Tensor:
     """The mean of each slice of `x` and the updates that go to it. Integers round down."""
     wide = {"f": F64, "u": U64}.get(x.dtype.kind, I64)

@@ -8,10 +8,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nnopt.dialects import nn
+from nnopt.dialects import index, nn
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, concat, iota, maximum, minimum, size_value, where
-from nnopt.dialects.nn.decompositions.addressing import checked_from_start, take_along, with_shape
+from nnopt.dialects.nn.control_builder import require_zero
+from nnopt.dialects.nn.decompositions.addressing import (
+    checked_from_start,
+    put_rows,
+    take_along,
+    with_shape,
+)
 from nnopt.dialects.nn.decompositions.padding import pad_axis
 
 
@@ -31,6 +37,16 @@ class KvCache:
     """The rows that leave the front of the cache after the step."""
     is_full: bool = False
     """Whether every text holds all the rows that the cache has before the step."""
+    is_reserved: bool = False
+    """Whether the cache keeps its size, and a step changes only its own rows."""
+    ends: Tensor | None = None
+    """Past these positions a reserved cache may hold anything, even NaN."""
+
+    @staticmethod
+    def reserved(starts: Tensor, ends: Tensor | None, capacity: Index, length: Index) -> KvCache:
+        """A cache in a buffer of the caller's. Without `ends`, each text has the whole length."""
+        require_zero(index.maximum(length - capacity, 0), "the cache is too short for the text")
+        return KvCache(starts, capacity, length, is_reserved=True, ends=ends)
 
     @staticmethod
     def appending(starts: Tensor, length: Index) -> KvCache:
@@ -73,9 +89,17 @@ class KvCache:
 
     def extend(self, past: Tensor | None, new: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the rows that the queries look at, and the cache for the next step."""
+        if past is not None:
+            rows = self.capacity if self.is_reserved else past.shape[-2]
+            past = with_shape(past, [*new.shape[:2], rows, new.shape[3]], "cache")
         if self.is_full and past is not None:
-            past = with_shape(past, [*new.shape[:2], past.shape[-2], new.shape[3]], "cache")
             return (present := concat([past, new], 2)), present
+        if self.is_reserved and past is not None:
+            present = put_rows(past, new, self.held.squeeze([3]) + iota(new.shape[2]), 2)
+            seen = present.narrow(2, 0, self.length)
+            if self.ends is not None:
+                seen = where(iota(self.length).unsqueeze([1]) < self.ends, seen, 0)
+            return seen, present
         if self.evicted is None:
             present = _appended(past, new, self.held, self.capacity)
             return present.narrow(2, 0, self.length), present
@@ -85,10 +109,7 @@ class KvCache:
 
 def _appended(past: Tensor | None, new: Tensor, held: Tensor, length: Index) -> Tensor:
     """Each text's held rows are followed by its new ones, and then by zeros."""
-    batch, heads, added, size = new.shape
-    if past is not None:
-        past = with_shape(past, [batch, heads, past.shape[-2], size], "cache")
-    stored = 0 if past is None else past.shape[2]
+    added, stored = new.shape[2], 0 if past is None else past.shape[2]
     step = iota(length).unsqueeze([1]) - checked_from_start(held, stored + 1)
     later = where(step < size_value(added), _rows_at(new, step), 0)
     if past is None:

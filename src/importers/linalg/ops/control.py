@@ -43,7 +43,9 @@ def branch(scope: LinalgScope, op: Op) -> list[Value]:
     def arm(region: Region) -> list[Tensor]:
         return [*map(as_tensor, scope.inside(region).run(region))]
 
-    results = run_time_branch(as_tensor(condition), lambda: arm(if_true), lambda: arm(if_false))
+    results = run_time_branch(
+        scope.context, as_tensor(condition), lambda: arm(if_true), lambda: arm(if_false)
+    )
     if len(results) == 1 and (same := _needless_broadcast(scope, condition, results[0])):
         return [same]
     pairs = zip(results, op.types, strict=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nnopt.dialects import index, nn
+from nnopt.dialects import nn
 from nnopt.dialects.dtypes import BOOL, F64, I64, Number, widened
 from nnopt.dialects.nn.builder import (
     Tensor,
@@ -17,11 +17,10 @@ from nnopt.dialects.nn.decompositions.addressing import (
     accumulated,
     addressed_slices,
     checked,
-    checked_from_start,
     coordinate,
     diagonal_numbers,
-    offsets,
     offsets_along,
+    put_rows,
     reversed_prefixes,
     scatter,
     scatter_mean,
@@ -106,17 +105,11 @@ def tensor_scatter(
         raise ModelError(f"there is no mode '{mode}'")
     length = update.shape[update.axis(axis)]
     update = with_shape(update, nn.replaced(cache.shape, axis, length), "update")
-    rows, capacity = cache.shape[: axis + 1], size_value(cache.shape[axis])
-    *outer, step = (coordinate(update.shape[: axis + 1], n) for n in range(axis + 1))
+    capacity, step = size_value(cache.shape[axis]), coordinate(update.shape[: axis + 1], axis)
     if write_indices is not None:
         starts = with_shape(write_indices, cache.shape[:1], "write indices").cast(I64)
         step = step + (starts % capacity if mode == "circular" else starts).along(0, axis + 1)
-    if mode == "circular":
-        step = checked(step % capacity, cache.shape[axis])
-    else:
-        step = checked_from_start(step, cache.shape[axis])
-    slices = cache.reshape([index.product(rows), *cache.shape[axis + 1 :]])
-    return scatter(slices, offsets([*outer, step], rows), update).reshape(cache.shape)
+    return put_rows(cache, update, step % capacity if mode == "circular" else step, axis)
 
 
 @converts("ReverseSequence", takes=Takes.NARROW)

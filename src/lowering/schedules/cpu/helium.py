@@ -18,7 +18,11 @@ from nnopt.lowering.schedules.cpu.microkernel import Contraction, itemsize
 from nnopt.lowering.schedules.dots import dot_across
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 import os
-def T(n,d): return int(os.environ.get(n,d))
+
+
+def T(n, d):
+    return int(os.environ.get(n, d))
+
 
 VECTOR_BYTES = 16
 LANES = 4
@@ -26,7 +30,7 @@ LANES = 4
 
 SHORTEST_SUM = 5
 
-UNROLLED_STEPS = T("US",4)
+UNROLLED_STEPS = T("US", 4)
 """A sum of up to this many steps needs no loop, and no instructions to clear its totals."""
 
 LARGEST_PATCH = 1024
@@ -56,8 +60,8 @@ def schedule_helium_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     if rows:
         whole = contiguous_run(plan, nest, rows)
         line = plan.merge(whole, "rows")
-        if T("R",1) > 1 and plan.size(line) > 1:
-            line, row = plan.tile(line, T("R",1), "tiles", "row")
+        if T("R", 1) > 1 and plan.size(line) > 1:
+            line, row = plan.tile(line, T("R", 1), "tiles", "row")
             plan.reorder([line, panel, row, lane])
             tile_rows = [row]
         if copies:
@@ -128,7 +132,12 @@ def _pays_to_copy(plan: CpuPlan, match: Contraction, run: tuple[str, ...]) -> bo
 
 
 def _copy_patch(
-    plan: CpuPlan, a: loop.LoadOp, within: str, tile_rows: list[str], window: list[str], run: tuple[str, ...]
+    plan: CpuPlan,
+    a: loop.LoadOp,
+    within: str,
+    tile_rows: list[str],
+    window: list[str],
+    run: tuple[str, ...],
 ) -> None:
     position = plan.argument_of(a)
     assert position is not None
@@ -142,7 +151,7 @@ def _copy_patch(
     vectors = -(-plan.size(*inner) // lanes)
     for name in reversed(outer):
         vectors *= plan.size(name)
-        if vectors <= T("UC",10):
+        if vectors <= T("UC", 10):
             plan.step("unroll", name)
 
 
@@ -172,16 +181,16 @@ def schedule_helium_lanes(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     lanes = max(lanes, LANES)
     column = plan.merge(run, "flat")
     outer = nest.names[:-1]
-    strip, lane = plan.split(column, lanes*(T("V",1) if reductions else 1), "strip", "lane")
+    strip, lane = plan.split(column, lanes * (T("V", 1) if reductions else 1), "strip", "lane")
     if reductions and outer:
         size = plan.size(outer[-1])
-        rows = next(r for r in (T("W",4),5,3,2,1) if size % r == 0)
+        rows = next(r for r in (T("W", 4), 5, 3, 2, 1) if size % r == 0)
         tiles, row = plan.split(outer[-1], rows, "tiles", "row")
-        plan.reorder([strip, tiles, row, lane] if T("O",0) else [tiles, strip, row, lane])
+        plan.reorder([strip, tiles, row, lane] if T("O", 0) else [tiles, strip, row, lane])
         plan.step("unroll", row)
         for op in reductions:
             names = [n for n in op.names if plan.size(n) > 1]
-            for n in names[-T("UW",1):]:
+            for n in names[-T("UW", 1) :]:
                 if plan.size(n) <= 5:
                     plan.step("unroll", n)
     for load in strided:

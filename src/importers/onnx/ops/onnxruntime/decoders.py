@@ -197,6 +197,11 @@ def group_query_attention(
         if past_key is None or attrs.local_window_size < 1:
             raise ModelError("sliding_window_cache needs a cache and a local_window_size")
         cache = KvCache.sliding(starts, ends, past_key.shape[2], queries, attrs.local_window_size)
+    elif all(x is not None and node.context.is_shared(x) for x in (past_key, past_value)):
+        assert past_key is not None
+        all_end = equal(ends, size_value(total)).reduce("min", range(4))
+        is_even = node.context.assumptions.hope(all_end, "no text is shorter than the mask")
+        cache = KvCache.reserved(starts, None if is_even else ends, past_key.shape[2], total)
     elif past_key is not None and _only_appends(node, past_key, k, starts, total):
         cache = KvCache.appending(starts, past_key.shape[2] + k.shape[2])
     else:
