@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds pycuda into the folder $1 on a machine with no CUDA toolkit and no driver.
+# Builds pycuda on a machine with no CUDA toolkit and no driver: a wheel in $1/wheel, installed
+# in $1/python. It needs no library of NVIDIA's but the driver. $2 is the optimisation level.
 # The headers come from NVIDIA's wheels. The library that it links against is empty, because the
 # linker only needs its name: the stand-in takes its place when the tests run.
 set -euo pipefail
@@ -24,7 +25,9 @@ mkdir driver
 cat > siteconf.py <<SETTINGS
 CUDA_ROOT = "$folder/toolkit/nvidia/cu13"
 CUDA_ENABLE_CURAND = False
-CXXFLAGS = ["-O0", "-g0", "-w"]
-LDFLAGS = ["-L$work/driver", "-Wl,--push-state,--no-as-needed,-lcuda,--pop-state"]
+CXXFLAGS = ["-O${2:-0}", "-g0", "-w"]
+LDFLAGS = ["-s", "-L$work/driver", "-Wl,--push-state,--no-as-needed,-lcuda,--pop-state"]
 SETTINGS
-pip install --no-deps --target "$folder/python" --upgrade .
+rm -rf "$folder/wheel"
+pip wheel --no-deps --wheel-dir "$folder/wheel" .
+pip install --no-deps --target "$folder/python" --upgrade "$folder"/wheel/*.whl
