@@ -13,7 +13,7 @@ from nnopt import api
 from nnopt.errors import InputError, UsageError
 from nnopt.importers.onnx.operators import NEWEST_OPSET
 from nnopt.runtime.callable import Model
-from nnopt.targets.target import runs_here
+from nnopt.runtime.gpu.cuda_driver import device_count
 
 _COMPILE_OPTIONS = ("opt_level", "threads", "passes", "target")
 
@@ -44,8 +44,10 @@ class BackendRep(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        kind = device.partition(":")[0]
-        return kind == "CPU" or (kind == "CUDA" and runs_here(device.lower()))
+        kind, _, number = device.partition(":")
+        if kind == "CUDA" and (number or "0").isdecimal():
+            return int(number or 0) < device_count()
+        return kind == "CPU"
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:

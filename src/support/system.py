@@ -33,6 +33,14 @@ def advise_huge_pages(memory: mmap.mmap, wanted: bool = True) -> None:
             memory.madvise(mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE)
 
 
+def library_path(function: object) -> str | None:
+    """Return the file that a function of a `ctypes` library came from, if the system tells."""
+    found = (ctypes.c_char_p * 4)()  # This is a Dl_info, whose first field is the path.
+    if hasattr(_LIBC, "dladdr") and _LIBC.dladdr(function, found) and (path := found[0]):
+        return os.fsdecode(path)
+    return None
+
+
 def trim_heap() -> None:
     """Return freed memory to the system. glibc keeps blocks of up to 32 MiB unless it is asked."""
     if hasattr(_LIBC, "malloc_trim"):

@@ -3,19 +3,21 @@
 import ctypes
 import ctypes.util
 import gc
+import subprocess
 import textwrap
 from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cuda_stand_in import PYCUDA
+from cuda_stand_in import HEADERS, PYCUDA
 from onnx_graph import Graph, f32, i64, lookup, small_cnn
 from oracles import assert_same, run_onnxruntime
 from processes import run_python
 
 import nnopt
 from nnopt.errors import DeviceError
+from nnopt.runtime.gpu import cuda_calls
 from nnopt.targets.target import find_target
 
 ILLEGAL_ADDRESS = 700
@@ -42,8 +44,10 @@ def test_weights_go_up_once_and_the_third_run_is_one_graph_launch(driver):
     assert "cuMemcpyHtoDAsync" in names(loading)
     first, second = (Counter(names(calls)) for calls in runs[:2])
     assert (first["cuMemAlloc"], first["cuMemcpyHtoDAsync"], first["cuGraphLaunch"]) == (1, 1, 0)
-    assert first["cuLaunchKernel"] == second["cuLaunchKernel"] >= len(model.kernels)
-    assert second["cuStreamBeginCapture"] == second["cuGraphDestroy"] == 1
+    assert first["cuLaunchKernel"] == second["cuGraphAddKernelNode"] >= len(model.kernels)
+    assert second["cuGraphLaunch"] == second["cuGraphDestroy"] == 1
+    # A capture would make another thread's wait for the whole device fail.
+    assert not [name for name in second if "Capture" in name or name == "cuLaunchKernel"]
     replay = ["cuMemcpyHtoDAsync", "cuGraphLaunch", "cuMemcpyDtoHAsync", "cuStreamSynchronize"]
     assert names(runs[2]) == replay
     assert int(runs[2][0][1]) == g.feeds["x"].nbytes
@@ -61,23 +65,80 @@ def test_a_larger_batch_moves_the_arena_and_ends_the_graphs_that_point_into_it(d
     assert [name for name in names(calls) if name in wanted] == wanted
 
 
-def test_steps_that_depend_on_data_are_not_captured(driver):
+def test_steps_that_depend_on_data_make_no_graph(driver):
     g = Graph()
     g.output("y", "NonZero", g.input("x", f32([0, 2, 3])))
     model = nnopt.compile(g.model(), target="cuda")
     with driver.recording() as calls:
         for _ in range(3):
             check(model, g)
-    assert "cuStreamBeginCapture" not in names(calls)
+    assert "cuGraphCreate" not in names(calls)
 
 
-def test_a_spoiled_capture_falls_back_to_launches(driver):
+def test_a_graph_holds_copies_and_fills_in_their_order(driver):
+    g = Graph()
+    body = g.inner("body", total=(np.float32, [3]), row=(np.float32, [3]))
+    added = body.op("Add", "total", "row")
+    scan = {"body": body.giving(added, added), "num_scan_inputs": 1}
+    g.outputs += g.ops(
+        "last sums", "Scan", g.normal(3), g.input("x", g.normal(4, 3), ["n", 3]), **scan
+    )
+    model = nnopt.compile(g.model(), target="cuda")
+    with driver.recording() as calls:
+        for _ in range(3):
+            g.feeds["x"] = g.normal(4, 3)
+            check(model, g)
+    assert {"cuGraphAddKernelNode", "cuGraphAddMemcpyNode", "cuGraphAddMemsetNode"} < {
+        *names(calls)
+    }
+
+
+def test_a_graph_that_cannot_be_made_leaves_launches_and_a_warning(driver):
     model = nnopt.compile(lookup().model(), target="cuda")
-    with driver.having("spoils_capture", 1), driver.recording() as calls:
+    with (
+        driver.having("refuses_graphs", 1),
+        driver.recording() as calls,
+        pytest.warns(RuntimeWarning, match="launched one by one.*out of memory"),
+    ):
         for _ in range(4):
             check(model, lookup())
     counts = Counter(names(calls))
-    assert (counts["cuStreamEndCapture"], counts["cuGraphLaunch"]) == (1, 0)
+    assert (counts["cuGraphCreate"], counts["cuGraphDestroy"], counts["cuGraphLaunch"]) == (1, 1, 0)
+
+
+def test_the_calls_and_structures_are_those_of_the_header(tmp_path):
+    """`cuda.h` maps a name to its newest version by a macro, and a version has its own layout."""
+    structures = {
+        "CUDA_KERNEL_NODE_PARAMS": cuda_calls.KernelNode,
+        "CUDA_MEMCPY3D": cuda_calls.CopyNode,
+        "CUDA_MEMSET_NODE_PARAMS": cuda_calls.FillNode,
+    }
+    spelt = {"srcReserved": "reserved0", "dstReserved": "reserved1"}
+    facts = [f"sizeof({name}) == {ctypes.sizeof(kind)}" for name, kind in structures.items()]
+    facts += [
+        f"offsetof({name}, {spelt.get(field, field)}) == {getattr(kind, field).offset}"
+        for name, kind in structures.items()
+        for field, _ in kind._fields_
+    ]
+    facts += [f"&{name.removesuffix('_v2')} == &{name}" for name in cuda_calls.SIGNATURES]
+    lines = ["#include <stddef.h>", "#include <cuda.h>", *(f"static_assert({x});" for x in facts)]
+    (source := tmp_path / "facts.cpp").write_text("\n".join(lines))
+    subprocess.check_call(["c++", "-std=c++17", "-fsyntax-only", "-w", f"-I{HEADERS}", source])
+
+
+def test_the_drivers_complaint_about_the_code_is_passed_on(driver):
+    message = r"Unsupported \.version 7\.8.*update the driver"
+    with driver.having("newest_ptx", 70), pytest.raises(DeviceError, match=message):
+        nnopt.compile(lookup().model(), target="cuda")
+
+
+def test_a_model_that_fails_to_load_gives_its_kernels_back(driver):
+    gc.collect()
+    with driver.having("free_bytes", 0), driver.recording() as calls:
+        with pytest.raises(nnopt.InputError, match="memory"):
+            nnopt.compile(lookup().model(), target="cuda")
+        gc.collect()
+    assert names(calls).count("cuModuleUnload") == 1
 
 
 def test_empty_tensors_launch_and_copy_nothing(driver):
@@ -219,10 +280,10 @@ def test_no_driver(tmp_path):
     assert result.stderr.startswith("error: cannot load NVIDIA's driver")
 
 
-def test_a_process_whose_worker_thread_opened_the_device_exits_quietly(tmp_path):
-    script = """
+def test_a_process_whose_worker_thread_opened_the_device_exits_quietly(driver, tmp_path):
+    script = f"""
         import pathlib, concurrent.futures, nnopt, cuda_stand_in
-        driver = cuda_stand_in.StandIn(pathlib.Path.cwd())
+        driver = cuda_stand_in.StandIn("{driver.path}", pathlib.Path("calls.log"))
         driver.variable("skips_kernels").value = 1
         with concurrent.futures.ThreadPoolExecutor(1) as worker:
             model = worker.submit(nnopt.compile, sys.argv[1], target="cuda").result()
@@ -234,3 +295,24 @@ def test_a_process_whose_worker_thread_opened_the_device_exits_quietly(tmp_path)
     log = (tmp_path / "calls.log").read_text()
     assert "VIOLATION" not in log
     assert log.count("cuDevicePrimaryCtxRetain") == log.count("cuStreamCreate 1") == 1
+
+
+def test_asking_for_the_providers_leaves_cuda_to_forked_workers(driver, tmp_path):
+    script = f"""
+        import os, pathlib, nnopt, nnopt.backend, cuda_stand_in
+        driver = cuda_stand_in.StandIn("{driver.path}", pathlib.Path("calls.log").absolute())
+        driver.variable("skips_kernels").value = 1
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        assert nnopt.get_available_providers() == ["CPUExecutionProvider"]
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+        assert nnopt.get_available_providers()[0] == "CUDAExecutionProvider"
+        assert nnopt.get_device() == "GPU"
+        assert [nnopt.backend.supports_device(x) for x in ("CUDA", "CUDA:1")] == [True, False]
+        assert f"cuInit {{os.getpid()}}\\n" not in pathlib.Path("calls.log").read_text()
+        if os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        nnopt.compile(sys.argv[1], target="cuda")([1])
+    """
+    result = in_new_process(script, tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "cuLaunchKernel" in (tmp_path / "calls.log").read_text()

@@ -10,18 +10,19 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 /* What tests set and read. */
-int stand_in_devices = 1, stand_in_architecture = 90, stand_in_spoils_capture;
-int stand_in_skips_kernels, stand_in_device_of_pointers;
+int stand_in_devices = 1, stand_in_architecture = 90, stand_in_newest_ptx = 90;
+int stand_in_skips_kernels, stand_in_refuses_graphs, stand_in_device_of_pointers;
 size_t stand_in_free_bytes = 1 << 30;
 CUresult stand_in_sticky_error;
 void (*stand_in_kernel)(const char *ptx, const char *name, unsigned blocks, unsigned threads,
                         void *parameters, size_t size);
 
 struct CUctx_st { int unused; };
-struct CUmod_st { char *text; };
-struct CUfunc_st { char *ptx, name[256]; size_t parameter_bytes; unsigned threads; };
+struct CUmod_st { char *text; int is_unloaded; };
+struct CUfunc_st { CUmodule module; char name[256]; size_t parameter_bytes; unsigned threads; };
 struct CUevent_st { int tick; };
 
 typedef struct {
@@ -31,8 +32,9 @@ typedef struct {
     unsigned value;
 } Work;
 typedef struct { Work *items; size_t count; } Queue;
-struct CUstream_st { Queue pending, captured; int capturing; };
-struct CUgraph_st { Queue work; };
+struct CUstream_st { Queue pending; };
+struct CUgraphNode_st { CUgraph graph; CUgraphNode dependency, older; Work work; int is_placed; };
+struct CUgraph_st { CUgraphNode newest; };
 struct CUgraphExec_st { Queue work; };
 
 typedef struct { char *start; size_t size; int on_host; } Block;
@@ -42,7 +44,8 @@ static __thread CUcontext contexts[16];
 static __thread int depth;
 static Block blocks[1 << 14];
 static CUstream streams[64];
-static int block_count, stream_count, initialised, ticks;
+static int block_count, stream_count, ticks;
+static pid_t initialiser;
 
 static void note(const char *format, ...) {
     static FILE *log;
@@ -65,7 +68,7 @@ int stand_in_unexpected(const char *name) {
     if (!(condition)) return note("VIOLATION %s: %s", __func__, #condition), error
 #define CALL(format, ...) \
     note("%s " format, __func__, ##__VA_ARGS__); \
-    REQUIRE(initialised, CUDA_ERROR_NOT_INITIALIZED)
+    REQUIRE(initialiser == getpid(), CUDA_ERROR_NOT_INITIALIZED)
 #define IN_CONTEXT(...) \
     CALL(__VA_ARGS__); \
     REQUIRE(depth > 0, CUDA_ERROR_INVALID_CONTEXT); \
@@ -74,9 +77,12 @@ int stand_in_unexpected(const char *name) {
 /* Devices and contexts */
 
 CUresult cuInit(unsigned flags) {
-    note("cuInit");
-    initialised = stand_in_devices > 0;
-    return initialised ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+    note("cuInit %d", getpid());
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (!stand_in_devices || (visible && !*visible)) return CUDA_ERROR_NO_DEVICE;
+    if (!initialiser) initialiser = getpid();
+    /* The driver does not survive a fork. */
+    return initialiser == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 
 CUresult cuGetErrorString(CUresult error, const char **text) {
@@ -204,7 +210,7 @@ static void append(Queue *queue, Work work) {
 
 static CUresult enqueue(CUstream stream, Work work) {
     REQUIRE(stream, CUDA_ERROR_INVALID_HANDLE);  /* The default stream would stall all others. */
-    append(stream->capturing ? &stream->captured : &stream->pending, work);
+    append(&stream->pending, work);
     return CUDA_SUCCESS;
 }
 
@@ -216,14 +222,14 @@ static void perform(Work work) {
     case MARK: ((CUevent)work.to)->tick = 1 + ticks; break;
     case LAUNCH:
         ticks++;
+        if (function->module->is_unloaded) note("VIOLATION %s runs after its module", function->name);
         if (stand_in_skips_kernels) break;
-        stand_in_kernel(function->ptx, function->name, work.count, work.value, work.from,
+        stand_in_kernel(function->module->text, function->name, work.count, work.value, work.from,
                         function->parameter_bytes);
     }
 }
 
 static CUresult drain(CUstream stream) {
-    REQUIRE(!stream->capturing, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     for (size_t i = 0; i < stream->pending.count; i++) perform(stream->pending.items[i]);
     stream->pending.count = 0;
     return CUDA_SUCCESS;
@@ -268,17 +274,29 @@ CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream str
     return enqueue(stream, (Work){COPY, to, (void *)from, size});
 }
 
-CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
-    IN_CONTEXT("%zu", size);
+static CUresult copy_of(Work *work, CUdeviceptr to, CUdeviceptr from, size_t size) {
     REQUIRE(ON_DEVICE(to, size) && ON_DEVICE(from, size), CUDA_ERROR_INVALID_VALUE);
     REQUIRE(to + size <= from || from + size <= to, CUDA_ERROR_INVALID_VALUE);
-    return enqueue(stream, (Work){COPY, (void *)to, (void *)from, size});
+    *work = (Work){COPY, (void *)to, (void *)from, size};
+    return CUDA_SUCCESS;
+}
+
+static CUresult fill_of(Work *work, CUdeviceptr to, unsigned value, size_t count) {
+    REQUIRE(ON_DEVICE(to, 4 * count) && to % 4 == 0, CUDA_ERROR_INVALID_VALUE);
+    *work = (Work){FILL, (void *)to, NULL, count, value};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+    IN_CONTEXT("%zu", size);
+    Work work;
+    return copy_of(&work, to, from, size) ?: enqueue(stream, work);
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
     IN_CONTEXT("%u", value);
-    REQUIRE(ON_DEVICE(to, 4 * count) && to % 4 == 0, CUDA_ERROR_INVALID_VALUE);
-    return enqueue(stream, (Work){FILL, (void *)to, NULL, count, value});
+    Work work;
+    return fill_of(&work, to, value, count) ?: enqueue(stream, work);
 }
 
 /* Events. Each launch takes one millisecond. */
@@ -308,82 +326,150 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
 CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
                             CUjit_option *options, void **values) {
     IN_CONTEXT("");
-    for (unsigned i = 0; i < count; i++)
-        if (options[i] == CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES ||
-            options[i] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
-            values[i] = 0;
-    const char *target = strstr(image, ".target sm_");
-    REQUIRE(target, CUDA_ERROR_INVALID_IMAGE);
-    if (atoi(target + strlen(".target sm_")) > stand_in_architecture) return CUDA_ERROR_INVALID_PTX;
-    *module = malloc(sizeof **module);
+    char *log = NULL;
+    size_t room = 0;
+    for (unsigned i = 0; i < count; i++) {
+        if (options[i] == CU_JIT_ERROR_LOG_BUFFER) log = values[i];
+        else {
+            REQUIRE(options[i] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, CUDA_ERROR_INVALID_VALUE);
+            room = (size_t)values[i], values[i] = 0;
+        }
+    }
+    const char *target = strstr(image, ".target sm_"), *version = strstr(image, ".version ");
+    int major, minor, architecture;
+    REQUIRE(target && sscanf(target, ".target sm_%d", &architecture) == 1, CUDA_ERROR_INVALID_IMAGE);
+    REQUIRE(version && sscanf(version, ".version %d.%d", &major, &minor) == 2, CUDA_ERROR_INVALID_IMAGE);
+    if (10 * major + minor > stand_in_newest_ptx) {
+        snprintf(log, room, "Unsupported .version %d.%d", major, minor);
+        return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+    }
+    if (architecture > stand_in_architecture) return CUDA_ERROR_INVALID_PTX;
+    *module = calloc(1, sizeof **module);
     (*module)->text = strdup(image);
     return CUDA_SUCCESS;
 }
 
-CUresult cuModuleUnload(CUmodule module) { IN_CONTEXT(""); return CUDA_SUCCESS; }
+CUresult cuModuleUnload(CUmodule module) {
+    IN_CONTEXT("");
+    REQUIRE(!module->is_unloaded, CUDA_ERROR_INVALID_HANDLE);
+    module->is_unloaded = 1;
+    return CUDA_SUCCESS;
+}
 
 CUresult cuModuleGetFunction(CUfunction *found, CUmodule module, const char *name) {
     IN_CONTEXT("%s", name);
     CUfunction function = *found = calloc(1, sizeof *function);
     char heading[300];
-    function->ptx = module->text;
+    function->module = module;
     snprintf(function->name, sizeof function->name, "%s", name);
     snprintf(heading, sizeof heading, ".entry %s(", name);
     const char *place = strstr(module->text, heading);
     REQUIRE(place, CUDA_ERROR_NOT_FOUND);
-    const char *end = strchr(place, ')'), *limit = strstr(end, "ntid ");
+    const char *end = strchr(place, ')'), *required = strstr(end, ".reqntid ");
     while ((place = strstr(place + 1, ".param .")) && place < end) {
         size_t size = atoi(place + strlen(".param .u")) / 8;
         function->parameter_bytes += size + -function->parameter_bytes % size;
     }
-    function->threads = limit && limit < strchr(end, '{') ? atoi(limit + strlen("ntid ")) : 1024;
+    REQUIRE(function->parameter_bytes <= 4096, CUDA_ERROR_INVALID_PTX);
+    if (required && required < strchr(end, '{')) function->threads = atoi(required + strlen(".reqntid "));
     return CUDA_SUCCESS;
 }
 
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
     REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, CUDA_ERROR_INVALID_VALUE);
-    *value = function->threads;
+    *value = function->threads ? function->threads : 1024;
     return CUDA_SUCCESS;
 }
 
-CUresult cuFuncSetBlockShape(CUfunction function, int x, int y, int z) { return CUDA_SUCCESS; }
+/* The arguments are copied, so the caller may free them as soon as its call returns. */
+static CUresult launch_of(Work *work, const CUDA_KERNEL_NODE_PARAMS *p) {
+    CUfunction function = p->func;
+    void **extra = p->extra;
+    REQUIRE(function && !function->module->is_unloaded && !p->kern, CUDA_ERROR_INVALID_HANDLE);
+    REQUIRE(p->gridDimX >= 1 && p->gridDimX < 1u << 31, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(p->blockDimX >= 1 && p->blockDimX <= 1024, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(!function->threads || p->blockDimX == function->threads, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(p->gridDimY == 1 && p->gridDimZ == 1, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(p->blockDimY == 1 && p->blockDimZ == 1 && !p->sharedMemBytes, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(!p->kernelParams && extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(extra[4] == CU_LAUNCH_PARAM_END, CUDA_ERROR_INVALID_VALUE);
+    size_t size = *(size_t *)extra[3];
+    REQUIRE(size == function->parameter_bytes, CUDA_ERROR_INVALID_VALUE);
+    *work = (Work){LAUNCH, function, memcpy(malloc(size), extra[1], size), p->gridDimX, p->blockDimX};
+    return CUDA_SUCCESS;
+}
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned x, unsigned y, unsigned z, unsigned shared, CUstream stream,
                         void **pointers, void **extra) {
     IN_CONTEXT("%s %u %u", function->name, grid_x, x);
-    REQUIRE(grid_x >= 1 && grid_x < 1u << 31 && grid_y == 1 && grid_z == 1, CUDA_ERROR_INVALID_VALUE);
-    REQUIRE(x >= 1 && x <= function->threads && y == 1 && z == 1, CUDA_ERROR_INVALID_VALUE);
-    REQUIRE(!pointers && extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER, CUDA_ERROR_INVALID_VALUE);
-    size_t size = *(size_t *)extra[3];
-    REQUIRE(size == function->parameter_bytes && size <= 4096, CUDA_ERROR_INVALID_VALUE);
-    return enqueue(stream, (Work){LAUNCH, function, memcpy(malloc(size), extra[1], size), grid_x, x});
+    CUDA_KERNEL_NODE_PARAMS p = {function, grid_x, grid_y, grid_z, x, y, z, shared, pointers, extra};
+    Work work;
+    return launch_of(&work, &p) ?: enqueue(stream, work);
 }
 
-/* Graphs */
+/* Graphs. Nodes that no dependency orders run last one first. Nothing can be captured. */
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+CUresult cuGraphCreate(CUgraph *graph, unsigned flags) {
     IN_CONTEXT("");
-    REQUIRE(!stream->capturing && mode == CU_STREAM_CAPTURE_MODE_RELAXED, CUDA_ERROR_ILLEGAL_STATE);
-    stream->capturing = 1, stream->captured = (Queue){0};
+    REQUIRE(flags == 0, CUDA_ERROR_INVALID_VALUE);
+    *graph = calloc(1, sizeof **graph);
     return CUDA_SUCCESS;
 }
 
-CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
-    IN_CONTEXT("");
-    REQUIRE(stream->capturing, CUDA_ERROR_ILLEGAL_STATE);
-    stream->capturing = 0, *graph = NULL;
-    if (stand_in_spoils_capture) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
-    *graph = malloc(sizeof **graph);
-    (*graph)->work = stream->captured;
+static CUresult add_node(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count,
+                         Work work) {
+    REQUIRE(count == 0 || (count == 1 && after[0]->graph == graph), CUDA_ERROR_INVALID_VALUE);
+    CUgraphNode added = malloc(sizeof *added);
+    *added = (struct CUgraphNode_st){graph, count ? after[0] : NULL, graph->newest, work};
+    *node = graph->newest = added;
     return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                              size_t count, const CUDA_KERNEL_NODE_PARAMS *p) {
+    IN_CONTEXT("%s", p->func->name);
+    Work work;
+    return launch_of(&work, p) ?: add_node(node, graph, after, count, work);
+}
+
+CUresult cuGraphAddMemcpyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                              size_t count, const CUDA_MEMCPY3D *p, CUcontext context) {
+    IN_CONTEXT("%zu", p->WidthInBytes);
+    REQUIRE(context == &primary, CUDA_ERROR_INVALID_CONTEXT);
+    REQUIRE(p->srcMemoryType == CU_MEMORYTYPE_DEVICE, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(p->dstMemoryType == CU_MEMORYTYPE_DEVICE, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(p->Height == 1 && p->Depth == 1 && !p->reserved0 && !p->reserved1, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(!(p->srcXInBytes | p->srcY | p->srcZ | p->srcLOD | p->srcPitch), CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(!(p->dstXInBytes | p->dstY | p->dstZ | p->dstLOD | p->dstPitch), CUDA_ERROR_INVALID_VALUE);
+    Work work;
+    return copy_of(&work, p->dstDevice, p->srcDevice, p->WidthInBytes)
+               ?: add_node(node, graph, after, count, work);
+}
+
+CUresult cuGraphAddMemsetNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                              size_t count, const CUDA_MEMSET_NODE_PARAMS *p, CUcontext context) {
+    IN_CONTEXT("%u", p->value);
+    REQUIRE(context == &primary, CUDA_ERROR_INVALID_CONTEXT);
+    REQUIRE(p->elementSize == 4 && p->height == 1, CUDA_ERROR_INVALID_VALUE);
+    Work work;
+    return fill_of(&work, p->dst, p->value, p->width) ?: add_node(node, graph, after, count, work);
+}
+
+static void place(Queue *queue, CUgraphNode node) {
+    if (!node || node->is_placed) return;
+    node->is_placed = 1;
+    place(queue, node->dependency);
+    append(queue, node->work);
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *made, CUgraph graph, unsigned long long flags) {
     IN_CONTEXT("");
     REQUIRE(graph && flags == 0, CUDA_ERROR_INVALID_VALUE);
-    *made = malloc(sizeof **made);
-    (*made)->work = graph->work;
+    if (stand_in_refuses_graphs) return CUDA_ERROR_OUT_OF_MEMORY;
+    *made = calloc(1, sizeof **made);
+    for (CUgraphNode node = graph->newest; node; node = node->older) place(&(*made)->work, node);
     return CUDA_SUCCESS;
 }
 

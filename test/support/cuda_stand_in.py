@@ -3,14 +3,13 @@
 import ctypes
 import os
 import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("NNOPT_BINDING_DIR") or Path(__file__).parents[2] / "build/binding")
 """Where test/binding/build_pycuda.sh has put pycuda and NVIDIA's headers."""
 
-PYCUDA = FOLDER / "python"
+PYCUDA, HEADERS = FOLDER / "python", FOLDER / "toolkit/nvidia/cu13/include"
 
 
 def build(folder):
@@ -24,20 +23,19 @@ def build(folder):
     )
     (folder / "rest.c").write_text(rest)
     sources = [Path(__file__).with_suffix(".c"), folder / "rest.c"]
-    options = ["-shared", "-fPIC", "-w", f"-I{FOLDER}/toolkit/nvidia/cu13/include"]
+    options = ["-shared", "-fPIC", "-w", f"-I{HEADERS}"]
     library = folder / "libcuda.so.1"
     subprocess.check_call(["cc", *options, *sources, "-Wl,-soname,libcuda.so.1", "-o", library])
     return library
 
 
 class StandIn:
-    def __init__(self, folder):
-        self.folder, self._log = folder, folder / "calls.log"
+    def __init__(self, library, log):
+        self.path, self._log = library, log
         self._log.touch()
         os.environ["STAND_IN_LOG"] = str(self._log)
         # Once a library of this name is loaded, nothing looks for another.
-        self.library = ctypes.CDLL(str(build(folder)))
-        sys.path.insert(0, str(PYCUDA))
+        self.library = ctypes.CDLL(str(library))
 
     @contextmanager
     def recording(self):

@@ -8,8 +8,9 @@ from typing import Any
 
 from nnopt.compat.onnxruntime.unhonoured import warn_caller, warn_once
 from nnopt.errors import DeviceError, UsageError
+from nnopt.runtime.gpu.cuda_driver import device_count
 from nnopt.support.api_calls import api_call
-from nnopt.targets.target import find_target, runs_here
+from nnopt.targets.target import find_target
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -25,12 +26,12 @@ _CUDA_SETTINGS = (
 
 @api_call()
 def get_available_providers() -> list[str]:
-    return [CUDA_PROVIDER, CPU_PROVIDER] if runs_here("cuda") else [CPU_PROVIDER]
+    return [CUDA_PROVIDER, CPU_PROVIDER] if device_count() else [CPU_PROVIDER]
 
 
 @api_call()
 def get_device() -> str:
-    return "GPU" if runs_here("cuda") else "CPU"
+    return "GPU" if device_count() else "CPU"
 
 
 def chosen_target(

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import struct
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,8 +17,9 @@ import numpy as np
 
 from nnopt.abi import TensorSpec
 from nnopt.errors import DeviceError, InputError
+from nnopt.runtime.gpu import cuda_calls as calls
 from nnopt.runtime.gpu.cuda_arrays import Described, DeviceArray, Pointer, interface_of
-from nnopt.runtime.gpu.cuda_calls import CudaGraph, device_of, wait_for_stream
+from nnopt.runtime.gpu.cuda_driver import find_device, pycuda
 from nnopt.runtime.gpu.device import Command, Device, Resident, Scalar
 from nnopt.runtime.inputs import Array, convert
 from nnopt.runtime.memory import Bytes
@@ -32,38 +35,23 @@ MOST_IDLE_BYTES = 256 << 20
 """The pool keeps at most this many bytes of results that their callers have dropped."""
 
 _NON_BLOCKING = 1
-"""A blocking stream that is being captured would make other libraries' default stream fail."""
+"""A blocking stream would take turns with the default stream, which other libraries use."""
 
 
-def _pycuda() -> Any:
-    try:
-        import pycuda.driver as cuda
-    except ModuleNotFoundError as error:
-        raise DeviceError("running on CUDA needs pycuda; pip install pycuda") from error
-    except ImportError as error:
-        raise DeviceError(
-            f"cannot load NVIDIA's driver ({error}); install it, or use the target cpu"
-        ) from error
-    try:
-        cuda.init()
-    except cuda.Error as error:
-        raise DeviceError(
-            f"there is no usable CUDA device ({error}); see what nvidia-smi says, "
-            "and check CUDA_VISIBLE_DEVICES"
-        ) from error
-    return cuda
+@dataclass(frozen=True)
+class _Work:
+    """A command that can be queued by itself, or as these nodes of a graph."""
 
+    queue: Command
+    nodes: Sequence[calls.Node]
 
-def _find(ordinal: int) -> Any:
-    cuda = _pycuda()
-    if ordinal >= (count := cuda.Device.count()):
-        raise DeviceError(f"there is no CUDA device {ordinal}; this process sees {count}")
-    return cuda.Device(ordinal)
+    def __call__(self) -> None:
+        self.queue()
 
 
 def describe(ordinal: int) -> tuple[int, int]:
     """Return a device's architecture, such as 90, and its multiprocessors. It makes no context."""
-    device = _find(ordinal)
+    device = find_device(ordinal)
     major, minor = device.compute_capability()
     return 10 * major + minor, device.multiprocessor_count
 
@@ -79,11 +67,11 @@ def open_device(ordinal: int) -> CudaDevice:
         return _opened[ordinal]
 
 
-class CudaDevice(Device[Pointer, Any]):
+class CudaDevice(Device[Pointer, calls.Kernel]):
     clock = "CUDA events"
 
     def __init__(self, ordinal: int) -> None:
-        device, self._cuda = _find(ordinal), _pycuda()
+        device, self._cuda = find_device(ordinal), pycuda()
         super().__init__(device.name())
         self._ordinal, self._is_alone = ordinal, self._cuda.Device.count() == 1
         with self._translated():
@@ -111,21 +99,21 @@ class CudaDevice(Device[Pointer, Any]):
     def _translated(self) -> Iterator[None]:
         try:
             yield
-        except self._cuda.Error as error:
+        except (self._cuda.Error, calls.DriverError) as error:
             raise DeviceError(f"CUDA failed on {self.name}: {error}") from error
 
-    def load(self, code: bytes, threads: dict[str, int]) -> dict[str, Any]:
+    def load(self, code: bytes, threads: dict[str, int]) -> dict[str, calls.Kernel]:
         try:
-            module = self._cuda.module_from_buffer(code + b"\0")
-        except (self._cuda.LogicError, self._cuda.RuntimeError) as error:
+            module = calls.Module(self._context.handle, code)
+        except calls.DriverError as error:
             raise DeviceError(
                 f"{self.name} cannot load the kernels ({error}); compile the model for the "
                 "target cuda on this machine, and if that fails too, update the driver"
             ) from error
-        kernels = {name: module.get_function(name) for name in threads}
+        kernels = {name: module.kernel(name) for name in threads}
         for name, kernel in kernels.items():
-            if threads[name] > (limit := kernel.max_threads_per_block):
-                raise self.too_many_threads(name, threads[name], limit)
+            if threads[name] > kernel.max_threads:
+                raise self.too_many_threads(name, threads[name], kernel.max_threads)
         return kernels
 
     def allocate(self, sizes: Sequence[int]) -> list[Pointer]:
@@ -145,26 +133,28 @@ class CudaDevice(Device[Pointer, Any]):
             raise self.no_memory(size, f"{self._cuda.mem_get_info()[0]:,} are free") from None
 
     def launch(
-        self, kernel: Any, blocks: int, threads: int, arguments: Sequence[Pointer | Scalar]
+        self, kernel: calls.Kernel, blocks: int, threads: int, arguments: Sequence[Pointer | Scalar]
     ) -> Command:
-        kernel.prepare([x.dtype if isinstance(x, np.integer) else "P" for x in arguments])
-        values = [x.address if isinstance(x, Pointer) else int(x) for x in arguments]
-        grid, block = (blocks, 1, 1), (threads, 1, 1)
-        return partial(kernel.prepared_async_call, grid, block, self._stream, *values)
+        # PTX aligns each parameter to its own size, as C does.
+        formats = "".join("P" if isinstance(x, Pointer) else x.dtype.char for x in arguments)
+        values = (x.address if isinstance(x, Pointer) else x for x in arguments)
+        node = calls.KernelNode(kernel, blocks, threads, struct.pack(formats, *values))
+        return _Work(partial(node.launch, self._stream.handle), [node])
 
     def copy(self, destination: Pointer, source: Pointer, size: int, offset: int = 0) -> Command:
-        place = destination.address + offset
-        return partial(self._cuda.memcpy_dtod_async, place, source.address, size, self._stream)
+        copy = destination.address + offset, source.address, size
+        queue = partial(self._cuda.memcpy_dtod_async, *copy, self._stream)
+        return _Work(queue, [calls.CopyNode(*copy)])
 
     def set_word(self, memory: Pointer, value: int) -> Command:
-        address, (high, low) = memory.address, divmod(value, 1 << 32)
+        high, low = divmod(value, 1 << 32)
+        fills = [(memory.address, high, 2)] + [(memory.address, low, 1)] * (low != high)
 
         def store() -> None:
-            self._cuda.memset_d32_async(address, high, 2, self._stream)
-            if low != high:
-                self._cuda.memset_d32_async(address, low, 1, self._stream)
+            for fill in fills:
+                self._cuda.memset_d32_async(*fill, self._stream)
 
-        return store
+        return _Work(store, [calls.FillNode(*fill) for fill in fills])
 
     def upload(self, memory: Pointer, data: Bytes) -> None:
         for start, chunk, staged in self._chunks(data):
@@ -203,11 +193,15 @@ class CudaDevice(Device[Pointer, Any]):
         return float(last[1].time_since(first[0])) / 1000
 
     def record(self, commands: Sequence[Command]) -> Command:
-        try:
-            return CudaGraph(self._stream.handle, commands)
-        except (DeviceError, self._cuda.Error):
-            # Another thread spoils a capture by waiting for the whole device. Nothing has run.
-            return super().record(commands)
+        work = [command for command in commands if isinstance(command, _Work)]
+        if len(work) == len(commands) and calls.has_graphs():
+            nodes = (node for command in work for node in command.nodes)
+            try:
+                return calls.Graph(self._context.handle, self._stream.handle, nodes)
+            except calls.DriverError as error:
+                message = f"kernels are launched one by one, as no CUDA graph was made: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return super().record(commands)
 
     def owns(self, value: object) -> bool:
         return interface_of(value) is not None
@@ -225,7 +219,7 @@ class CudaDevice(Device[Pointer, Any]):
             if "stream" not in interface:
                 self._cuda.Context.synchronize()  # PyTorch does not say which stream writes it.
             elif interface["stream"] is not None:
-                wait_for_stream(interface["stream"])
+                calls.wait_for_stream(interface["stream"])
             if given.is_dense and given.dtype == spec.dtype:
                 return Resident(Pointer(given.address, value), given.shape, given.dtype)
             array = given.on_host(self)
@@ -235,7 +229,7 @@ class CudaDevice(Device[Pointer, Any]):
         """The driver would copy from another device, but without waiting for its kernels."""
         if self._is_alone or 0 in given.shape:
             return
-        if (there := device_of(given.address)) != self._ordinal:
+        if (there := calls.device_of(given.address)) != self._ordinal:
             raise InputError(
                 f"input '{name}' is on CUDA device {there}, and the model is on {self._ordinal}; "
                 f"move the array, or compile the model for the target cuda:{there}"

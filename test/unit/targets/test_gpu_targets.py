@@ -57,3 +57,23 @@ def test_code_prints_without_the_binding_and_running_asks_for_it(
     assert f"pip install py{target}" in cli("run", path, "--target", target, status=1).err
     with pytest.raises(DeviceError):
         nnopt.compile(path, target=target)
+
+
+@pytest.mark.parametrize(
+    ("complaint", "message"),
+    [
+        ("libcurand.so.10: cannot open shared object file", "^pycuda cannot load libcurand.so.10,"),
+        ("libcuda.so.1: cannot open shared object file", "^cannot load NVIDIA's driver"),
+        ("_driver.so: undefined symbol: cuCtxCreate_v4", "^pycuda was built for a newer CUDA"),
+        ("version `GLIBCXX_3.4.32' not found", "^pycuda is installed, but cannot.*GLIBCXX"),
+    ],
+)
+def test_what_keeps_pycuda_from_loading_is_named(tmp_path, monkeypatch, complaint, message):
+    (tmp_path / "pycuda").mkdir()
+    (tmp_path / "pycuda/__init__.py").write_text(f"raise ImportError({complaint!r})")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("pycuda", "pycuda.driver"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    with pytest.raises(DeviceError, match=message):
+        find_target("cuda").check_runs_here()
+    assert nnopt.get_available_providers() == ["CPUExecutionProvider"]
