@@ -154,7 +154,7 @@ def compile(
     torch = require("torch")
     from nnopt.compat.pytorch.model import compile_pytorch
 
-    if threads is None and memory is None:
+    if threads is None and memory is None and not options.target.has_own_cores:
         options = replace(options, target=options.target.with_threads(torch.get_num_threads()))
     return compile_pytorch(source, example_inputs, dynamic_shapes, options)
 

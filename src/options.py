@@ -141,6 +141,8 @@ class Options:
             return self
         if not isinstance(self.target.machine, Machine):
             raise UsageError(f"a memory budget is for boards and CPUs, not for {self.target.name}")
+        if self.target.has_own_cores and self.threads > 1:
+            raise UsageError("a tiled model runs on one thread; leave out --threads or --memory")
         return replace(self, memory=Memory.checked(memory), target=self.target.with_threads(1))
 
     @property
@@ -173,13 +175,23 @@ def choose_passes(passes: str | Sequence[object]) -> str | tuple[object, ...]:
 
 
 def choose_target(target: str | Target, threads: int | None, precision: str = HIGHEST) -> Target:
-    count = usable_cores() if threads is None else _whole_number(threads, "threads")
+    """Unless told otherwise, a board has one thread, and a processor one for each core here."""
+    found = target if isinstance(target, Target) else find_target(target)
+    usual = 1 if found.has_own_cores else usable_cores()
+    count = usual if threads is None else _whole_number(threads, "threads")
     if not 1 <= count <= MAX_THREADS:
         raise UsageError(f"the number of threads is 1 to {MAX_THREADS}, not {count}")
     if not isinstance(precision, str) or precision not in PRECISIONS:
         raise UsageError(f"precision is '{HIGHEST}' or '{HIGH}', not {precision!r}")
-    found = (target if isinstance(target, Target) else find_target(target)).with_threads(count)
+    found = found.with_threads(count)
     return found.with_high_precision() if precision == HIGH else found
+
+
+def within_cores(target: Target) -> Target:
+    """Lower the threads that another machine chose to as many as this one can run."""
+    if target.has_own_cores:
+        return target
+    return target.with_threads(min(target.threads, usable_cores()))
 
 
 def _state(state: object) -> StateRequest | None:

@@ -16,7 +16,7 @@ from nnopt.artifacts.processor import Processor
 from nnopt.artifacts.provenance import Provenance
 from nnopt.errors import ModelError, UsageError
 from nnopt.machine import HIGHEST
-from nnopt.options import Fixed, Options, choose_target
+from nnopt.options import Fixed, Options, choose_target, within_cores
 from nnopt.runtime.container import Container, HeldContainer, Sections, map_file, write_container
 from nnopt.runtime.memory import Bytes, Weights
 from nnopt.runtime.program import Program
@@ -74,8 +74,9 @@ class Build:
 
     def options(self, target: str | None = None) -> Options:
         """Return the options that rebuild this program from the IR, or port it to `target`."""
-        threads = min(self.threads, usable_cores())
-        found = choose_target(target or self.built_for(), threads, self.precision)
+        found = within_cores(
+            choose_target(target or self.built_for(), self.threads, self.precision)
+        )
         options = Options(self.later_passes, found, Fixed.checked(), timed=self.timed)
         if isinstance(found, Cpu) and Processor.of(found) != self.processor:
             return options  # Schedules suit the processor that they were made for.
@@ -101,7 +102,7 @@ class Build:
             and options.schedules in ({}, self.schedules)
             and options.has_key
             and (self.timed or not options.timed)
-            and options.threads == min(self.threads, usable_cores())
+            and options.threads == within_cores(options.target.with_threads(self.threads)).threads
             and (self.processor is None or self.processor.obstacle() is None)
         )
 

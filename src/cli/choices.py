@@ -59,7 +59,7 @@ def add_model(parser: ArgumentParser, level: int = 3) -> None:
         choices=ROUNDINGS,
         help="whose integer results a .tflite model gives (default: litert)",
     )
-    add("--threads", type=int, metavar="N", help="default: the cores that this process may use")
+    add("--threads", type=int, metavar="N", help="default: the usable cores, or 1 on a board")
     add("--memory", metavar="l1=64K,l2=512K", help="tile each kernel for small memories")
     add("--tune", type=float, default=0, metavar="SECONDS", help="search for faster schedules")
     add("--shape", type=_shapes, action="extend", metavar="INPUT=1x3x224x224", help="fix a shape")

@@ -18,7 +18,7 @@ from nnopt.artifacts.processor import Processor
 from nnopt.artifacts.provenance import Provenance
 from nnopt.compilation.fallback import FallbackModel
 from nnopt.errors import ModelError, UnsupportedError
-from nnopt.options import Options, choose_target
+from nnopt.options import Options, choose_target, within_cores
 from nnopt.runtime.callable import Model, Origin
 from nnopt.runtime.labels import with_labels
 from nnopt.runtime.state import StatefulModel, carrying_state
@@ -290,7 +290,7 @@ def unpickle_source(
 
     name = options.target.name  # A plugin's target comes whole, as the plugin may not be here.
     wanted = name if is_built_in(name) else options.target
-    target = choose_target(wanted, min(options.threads, usable_cores()), options.precision)
+    target = within_cores(choose_target(wanted, options.threads, options.precision))
     options = replace(options, target=target)
     with unpacked(held) as source:
         if content is not None and not _still_holds(path_of(source), beside, content):

@@ -29,13 +29,18 @@ class Target(ABC):
 
     name: str
     machine: Any
-    has_heap: ClassVar[bool] = True
     """This describes the target to the schedule rules: see `nnopt.machine`."""
+    has_heap: ClassVar[bool] = True
 
     @property
     def threads(self) -> int:
-        """A run uses this many of the host's threads."""
+        """A run uses this many threads."""
         return 1
+
+    @property
+    def has_own_cores(self) -> bool:
+        """Whether its threads run on a board, so that this machine's cores say nothing of them."""
+        return False
 
     def with_threads(self, threads: int) -> Self:
         return self

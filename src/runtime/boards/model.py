@@ -55,7 +55,7 @@ class EmulatedModel(Model):
         self.manifest, self.threads = manifest, threads
         self.inputs, self.outputs = manifest.inputs, manifest.outputs
         self.kernels = manifest.kernels
-        self._target, self._toolchain = target, toolchain
+        self._target, self._toolchain = target, toolchain.for_threads(threads)
         self._toolchain.check_installed(target)
         self._executable = self._link(files)
         self._files = files
@@ -78,7 +78,8 @@ class EmulatedModel(Model):
         counts, calls = words[_LAYERS::2], words[_LAYERS + 1 :: 2]
         if not words[_COUNTS_INSTRUCTIONS] or self._toolchain.counter is None:
             return Measurement(calls=calls)
-        counter = HardwareCounter(f"{self._toolchain.counter}, under QEMU", "instructions")
+        summed = f", summed over {self.threads} threads" if self.threads > 1 else ""
+        counter = HardwareCounter(f"{self._toolchain.counter}, under QEMU{summed}", "instructions")
         return Measurement(counts=counts, counter=counter, calls=calls, total_count=words[_TOTAL])
 
     def _link(self, files: Mapping[str, bytes], *flags: str) -> bytes:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nnopt.errors import UnsupportedError
+from nnopt.support.serialization import OPTIONAL
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,23 @@ class Toolchain:
     """The text that maps the board's memory. Hosted programs need none."""
     counter: str | None = None
     """This names the counter of instructions under the emulator."""
+    harts: int = field(default=1, metadata=OPTIONAL)
+    """The emulator can have this many cores, which `harts.c` starts."""
 
     @property
     def packages(self) -> tuple[str, ...]:
         return self.compiler.packages + (self.emulator.packages if self.emulator else ())
+
+    def for_threads(self, threads: int) -> Toolchain:
+        """Give the emulator a core for each thread, as far as it can have them."""
+        harts = min(self.harts, threads)
+        if harts == 1 or self.emulator is None:
+            return replace(self, harts=1)
+        program, *options = self.emulator.command
+        emulator = replace(self.emulator, command=(program, "-smp", str(harts), *options))
+        # Every hart starts at the first address, so our code goes before the C library's.
+        start = ("-nostartfiles", HARTS, "-l:crt0-semihost.o")
+        return replace(self, emulator=emulator, link_flags=(*start, *self.link_flags), harts=harts)
 
     def missing(self) -> list[str]:
         tools = filter(None, (self.compiler, self.emulator))
@@ -51,7 +65,7 @@ class Toolchain:
             raise self.not_installed(target, missing[0])
 
 
-LINKER_SCRIPT, GUARDS = "board.ld", "guards.h"
+LINKER_SCRIPT, GUARDS, HARTS = "board.ld", "guards.h", "harts.c"
 
 COUNTERS = {"riscv32": "rdinstret", "thumb": "SysTick"}
 """Under QEMU, `counter.h` reads this counter on each family of boards."""
@@ -140,7 +154,7 @@ def _cortex_m(core: str, machine: str, fpu: str | None = None) -> Toolchain:
 
 
 def _riscv32(architecture: str, abi: str) -> Toolchain:
-    return bare_toolchain(
+    toolchain = bare_toolchain(
         Tool(
             ("riscv64-unknown-elf-gcc", f"-march={architecture}", f"-mabi={abi}"),
             ("gcc-riscv64-unknown-elf", "picolibc-riscv64-unknown-elf"),
@@ -157,6 +171,7 @@ def _riscv32(architecture: str, abi: str) -> Toolchain:
         ),
         COUNTERS["riscv32"],
     )
+    return replace(toolchain, harts=16)
 
 
 NATIVE = Toolchain(Tool(("cc",), ("gcc",)), _HOSTED_LINK)

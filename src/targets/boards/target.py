@@ -33,6 +33,10 @@ class LibraryTarget(Target):
         return self.machine.threads
 
     @property
+    def has_own_cores(self) -> bool:
+        return self.is_bare
+
+    @property
     def pointer_bits(self) -> int:
         return 32 if self.is_bare else 64
 
@@ -42,8 +46,6 @@ class LibraryTarget(Target):
         return 8 if self.is_bare else abi.ALIGNMENT
 
     def with_threads(self, threads: int) -> Self:
-        if self.is_bare:
-            return self
         return replace(self, machine=replace(self.machine, threads=threads))
 
     def check_runs_here(self) -> None:
@@ -130,7 +132,7 @@ def definition_of(target: Target) -> Mapping[str, Any]:
     """Describe a plugin's target as plain data, so that an artifact can do without the plugin."""
     library = as_library(target)
     if library.is_bare:
-        return {"board": to_json(library)}
+        return {"board": to_json(library.with_threads(1))}
     return {"cpu": to_json(library.cpu.with_threads(1))}
 
 

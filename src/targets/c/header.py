@@ -117,7 +117,7 @@ def header(
     parameters += (f"{x.element} *{x.variable}" for x in outputs)
     names = {"prefix": prefix, "PREFIX": prefix.upper()}
     state = template("state.h", **names, state_bytes=library.state_bytes, alignment=STATE_ALIGNMENT)
-    labels = manifest.labels
+    labels, forks = manifest.labels, target.is_bare and library.threads > 1
     declarations = (
         label_macros(x.macro, x.spec.name, x.role == "input", labels) + x.declarations()
         for x in (*inputs, *outputs)
@@ -126,7 +126,7 @@ def header(
         "model.h",
         **names,
         target=_target_name(target),
-        libraries="-lm -pthread" if library.threads > 1 else "-lm",
+        libraries="-lm -pthread" if library.threads > 1 and not forks else "-lm",
         arena_bytes=library.arena_bytes,
         weight_bytes=library.weight_bytes,
         alignment=library.alignment,
@@ -139,6 +139,7 @@ def header(
         memories=", ".join(memories),
         tiles=template("tiles.h", **names, **asdict(library)) if library.l1_bytes else "",
         state=state if library.state_bytes else "",
+        fork=template("fork.h", **names) if forks else "",
         support_checks=_support_checks(target),
         most_axes=max([1, *(len(x.spec.shape) for x in (*inputs, *outputs))]),
         input_rows="".join(x.row() for x in inputs),

@@ -24,7 +24,7 @@ _EXPORTS = {
     for name in ("run", "run_observed", "reset", "limit_threads", "runs", "seed")
 }
 
-_HOOKS = {abi.COPY_START: "copy_start", abi.COPY_WAIT: "copy_wait"}
+_HOOKS = {abi.COPY_START: "copy_start", abi.COPY_WAIT: "copy_wait", "library.fork": "fork"}
 """Weak, so that a board's own definitions take their place."""
 
 _MARK = hashlib.sha256(b"the data goes here").hexdigest()
@@ -43,7 +43,9 @@ def model_object(
         "@library.block = internal "
         + _room(cpu, library.weight_bytes, library.alignment, f"{prefix}_weights"),
     ]
-    if library.threads > 1:
+    if library.threads > 1 and target.is_bare:
+        support.append(template("fork.ll", threads=library.threads))
+    elif library.threads > 1:
         support += [pool_text(cpu.triple), template("threads.ll", threads=library.threads)]
     else:
         support.append(template("one_thread.ll"))

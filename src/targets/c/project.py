@@ -15,7 +15,7 @@ from nnopt.abi.entropy import FIXED_ENTROPY
 from nnopt.lowering.llvm.library import LibraryLayout
 from nnopt.lowering.manifest import lowered_weights, stored_manifest, take_weights
 from nnopt.runtime.boards.program import BoardProgram
-from nnopt.runtime.boards.toolchains import GUARDS, LINKER_SCRIPT
+from nnopt.runtime.boards.toolchains import GUARDS, HARTS, LINKER_SCRIPT
 from nnopt.runtime.memory import Weights
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.golden import Golden, Vector
@@ -28,7 +28,7 @@ Files = dict[str, bytes]
 _RULES = {"profile": "profile.c laps.h counter.h", "selftest": "selftest.c golden.o"}
 """Each program beside the example is built from these files."""
 
-OPTIONAL_FILES = (*" ".join(_RULES.values()).split(), GUARDS, LINKER_SCRIPT)
+OPTIONAL_FILES = (*" ".join(_RULES.values()).split(), GUARDS, HARTS, LINKER_SCRIPT)
 EDITABLE_FILES = ("main.c", "Makefile", "counter.h", LINKER_SCRIPT)
 """A user is meant to change these files."""
 
@@ -47,6 +47,7 @@ class Project:
     ) -> None:
         self.module, self.target, self.prefix = module, target, prefix
         self.library, self.manifest = LibraryLayout.of(module), stored_manifest(module)
+        self.toolchain = target.toolchain.for_threads(self.library.threads)
         shown = self.manifest.without_state()
         self.inputs = tensors(shown.inputs, prefix, "input", layouts or {})
         self.outputs = tensors(shown.outputs, prefix, "output", layouts or {})
@@ -61,6 +62,8 @@ class Project:
         }
         if script := target.toolchain.linker_script:
             files[LINKER_SCRIPT] = script.encode()
+        if self.toolchain.harts > 1:
+            files |= self._filled(HARTS, harts=self.toolchain.harts)
         return files
 
     def example_files(self, programs: Sequence[str]) -> Files:
@@ -123,7 +126,7 @@ class Project:
         return self._filled("laps.h") | self._filled("counter.h")
 
     def _makefile(self, programs: Sequence[str]) -> Files:
-        toolchain, qemu = self.target.toolchain, ""
+        toolchain, qemu = self.toolchain, ""
         rules = _RULES | {"selftest": " ".join([_RULES["selftest"], *self._guard_files()])}
         compiler, *flags = toolchain.compiler.command
         if toolchain.emulator is not None:
@@ -196,5 +199,5 @@ def emulated_program(module: ModuleOp, target: LibraryTarget) -> BoardProgram:
     files = project.library_files() | project.runner_files()
     weights = Weights.place(take_weights(module))
     return BoardProgram(
-        project.manifest, weights, target.name, target.threads, files, target.toolchain
+        project.manifest, weights, target.name, project.library.threads, files, target.toolchain
     )

@@ -25,7 +25,7 @@ extern "C" {
 /* Tensors are dense, with the last axis varying fastest. A LAYOUT names the axes where the model
  * shows what they are. An element stands for (element - ZERO_POINT) * SCALE. */
 
-@tensors@@tiles@@state@
+@tensors@@tiles@@fork@@state@
 /* Runs the model. The arena has @PREFIX@_ARENA_BYTES bytes at any address. It keeps nothing between
  * runs, so models may take turns in one; runs at the same time need one each. No output may overlap
  * another buffer. Returns 0, or a status that @prefix@_error explains. */
@@ -38,7 +38,7 @@ typedef void (*@prefix@_observer)(int layer, int finished, const void *result);
 int @prefix@_run_observed(
     @memories@, const void *const *inputs, void *const *outputs, @prefix@_observer observer);
 
-/* The first run starts @PREFIX@_THREADS - 1 threads. Call this before it to use fewer in all. */
+/* Call this before the first run to use fewer than @PREFIX@_THREADS threads in all. */
 void @prefix@_limit_threads(int threads);
 
 /* A model with random ops counts its runs here, and draws its numbers from the count. */
