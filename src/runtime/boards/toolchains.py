@@ -130,9 +130,9 @@ SECTIONS { .vectors 0 : { KEEP (*(.data.init.enter)) } :text }
 """
 
 
-def _cortex_m(core: str, machine: str, fpu: str | None = None) -> Toolchain:
+def _cortex_m(core: str, machine: str, fpu: str = "", abi: str = "soft") -> Toolchain:
     flash, ram = _ARM_MACHINES[machine]
-    floats = ("-mfloat-abi=hard", f"-mfpu={fpu}") if fpu else ("-mfloat-abi=soft",)
+    floats = [f"-mfloat-abi={abi}", *[f"-mfpu={fpu}"] * (abi != "soft")]
     qemu = ["qemu-system-arm", "-M", machine]
     if machine == "microbit":  # Its own memories hold no model of any size.
         qemu += ["-global", f"nrf51-soc.flash-size={flash[1]}"]
@@ -189,10 +189,16 @@ EMULATED = {
     "cortex-m0plus": _cortex_m("cortex-m0plus", "microbit"),
     "cortex-m3": _cortex_m("cortex-m3", "mps2-an385"),
     "cortex-m4": _cortex_m("cortex-m4", "mps2-an386"),
-    "cortex-m4f": _cortex_m("cortex-m4", "mps2-an386", "fpv4-sp-d16"),
-    "cortex-m7": _cortex_m("cortex-m7", "mps2-an500", "fpv5-sp-d16"),
-    "cortex-m33": _cortex_m("cortex-m33", "mps2-an505", "fpv5-sp-d16"),
-    "cortex-m55": _cortex_m("cortex-m55", "mps3-an547", "auto"),
+    **{
+        name + suffix: _cortex_m(core, machine, fpu, suffix.removeprefix(":") or "hard")
+        for name, core, machine, fpu in (
+            ("cortex-m4f", "cortex-m4", "mps2-an386", "fpv4-sp-d16"),
+            ("cortex-m7", "cortex-m7", "mps2-an500", "fpv5-sp-d16"),
+            ("cortex-m33", "cortex-m33", "mps2-an505", "fpv5-sp-d16"),
+            ("cortex-m55", "cortex-m55", "mps3-an547", "auto"),
+        )
+        for suffix in ("", ":hard", ":softfp", ":soft")
+    },
     "aarch64": _AARCH64,
     "aarch64-dotprod": _AARCH64,
 }

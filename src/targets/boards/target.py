@@ -104,9 +104,23 @@ BOARDS = {
 
 
 def find(name: str) -> LibraryTarget:
-    if name not in BOARDS:
+    """A Cortex-M with an FPU may be followed by gcc's float ABI, as in `cortex-m33:soft`."""
+    core, _, abi = name.partition(":")
+    if core not in BOARDS:
         raise unknown_target(name)
-    return BOARDS[name]
+    if name not in EMULATED:
+        raise UsageError(
+            f"unknown target '{name}'; only a Cortex-M with an FPU takes a float ABI, "
+            "which is :hard, :softfp or :soft"
+        )
+    found = BOARDS[core]
+    if abi in ("", "hard"):
+        return found
+    cpu = replace(found.cpu, name=name, triple=found.cpu.triple.removesuffix("hf"))
+    if abi == "soft":  # Such firmware leaves the FPU off, and Helium with it.
+        machine, features = BOARDS["cortex-m4"].machine, f"{cpu.features},{_NO_FPU}".lstrip(",")
+        cpu = replace(cpu, machine=machine, features=features)
+    return LibraryTarget(name, cpu, cpu.machine, EMULATED[name], True, has_fpu=abi != "soft")
 
 
 def as_library(target: Target) -> LibraryTarget:

@@ -11,6 +11,7 @@ import numpy as np
 from nnopt.abi import STATE_ALIGNMENT, Manifest, TensorSpec
 from nnopt.lowering.llvm.library import LibraryLayout
 from nnopt.targets.boards.target import LibraryTarget
+from nnopt.targets.c.compatibility import firmware_checks
 from nnopt.targets.c.labels import label_macros, vocabulary_macros
 from nnopt.targets.c.spelling import (
     c_type,
@@ -111,6 +112,7 @@ def header(
     library: LibraryLayout,
     inputs: Sequence[CTensor],
     outputs: Sequence[CTensor],
+    code: bytes,
 ) -> str:
     memories = [f"void *{name}" for name in memory_names(library)]
     parameters = [*memories, *(f"const {x.element} *{x.variable}" for x in inputs)]
@@ -126,7 +128,8 @@ def header(
         "model.h",
         **names,
         target=_target_name(target),
-        libraries="-lm -pthread" if library.threads > 1 and not forks else "-lm",
+        libraries=libraries(target, library),
+        checks=firmware_checks(code, prefix, target.name) if target.is_bare else "",
         arena_bytes=library.arena_bytes,
         weight_bytes=library.weight_bytes,
         alignment=library.alignment,
@@ -147,6 +150,11 @@ def header(
         layer_rows=_layer_rows(manifest, library),
         error_cases=_error_cases(manifest),
     )
+
+
+def libraries(target: LibraryTarget, library: LibraryLayout) -> str:
+    """Spell the linker's options for what the object calls."""
+    return "-lm -pthread" if library.threads > 1 and not target.is_bare else "-lm"
 
 
 def memory_names(library: LibraryLayout) -> list[str]:

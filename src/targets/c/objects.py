@@ -15,6 +15,7 @@ from nnopt.lowering.llvm.library import OBSERVER_WORD, LibraryLayout
 from nnopt.lowering.manifest import stored_manifest
 from nnopt.runtime.cpu.pool import pool_text
 from nnopt.targets.boards.target import LibraryTarget
+from nnopt.targets.c.compatibility import for_any_float_abi, with_least_features
 from nnopt.targets.c.spelling import template
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.cpu_backend import cpu_text
@@ -65,7 +66,10 @@ def model_object(
         for bits in sorted(set(re.findall(r"@llvm\.roundeven\.(?:v\d+)?f(32|64)", text))):
             kind, suffix = ("float", "f") if bits == "32" else ("double", "")
             text += template("round_even.ll", type=kind, suffix=suffix)
-    return _filled(cpu.object_code(text), weights, library.weight_offsets)
+        code = for_any_float_abi(with_least_features(cpu, text).object_code(text))
+    else:
+        code = cpu.object_code(text)
+    return _filled(code, weights, library.weight_offsets)
 
 
 def data_object(

@@ -19,9 +19,9 @@ from nnopt.runtime.boards.toolchains import GUARDS, HARTS, LINKER_SCRIPT
 from nnopt.runtime.memory import Weights
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.golden import Golden, Vector
-from nnopt.targets.c.header import CTensor, header, memory_names, tensors
+from nnopt.targets.c.header import CTensor, header, libraries, memory_names, tensors
 from nnopt.targets.c.objects import data_object, model_object
-from nnopt.targets.c.spelling import template
+from nnopt.targets.c.spelling import cmake_target, template
 
 Files = dict[str, bytes]
 
@@ -29,7 +29,7 @@ _RULES = {"profile": "profile.c laps.h counter.h", "selftest": "selftest.c golde
 """Each program beside the example is built from these files."""
 
 OPTIONAL_FILES = (*" ".join(_RULES.values()).split(), GUARDS, HARTS, LINKER_SCRIPT)
-EDITABLE_FILES = ("main.c", "Makefile", "counter.h", LINKER_SCRIPT)
+EDITABLE_FILES = ("main.c", "Makefile", "CMakeLists.txt", "counter.h", LINKER_SCRIPT)
 """A user is meant to change these files."""
 
 FLOAT_TOLERANCE = 1e-4
@@ -55,11 +55,9 @@ class Project:
     def library_files(self) -> Files:
         prefix, target = self.prefix, self.target
         weights = [blob.array for blob in lowered_weights(self.module)]
-        text = header(prefix, target, self.manifest, self.library, self.inputs, self.outputs)
-        files = {
-            f"{prefix}.o": model_object(self.module, weights, target, prefix),
-            f"{prefix}.h": text.encode(),
-        }
+        code = model_object(self.module, weights, target, prefix)
+        text = header(prefix, target, self.manifest, self.library, self.inputs, self.outputs, code)
+        files = {f"{prefix}.o": code, f"{prefix}.h": text.encode()}
         if script := target.toolchain.linker_script:
             files[LINKER_SCRIPT] = script.encode()
         if self.toolchain.harts > 1:
@@ -67,7 +65,7 @@ class Project:
         return files
 
     def example_files(self, programs: Sequence[str]) -> Files:
-        """`main.c`, and a Makefile for it and the other `programs`."""
+        """`main.c`, a Makefile for it and the other `programs`, and a file for CMake."""
         everything = (*self.inputs, *self.outputs)
         converted = [x.count for x in everything if x.spec.encoding is not None]
         main = self._filled(
@@ -77,7 +75,13 @@ class Project:
             arguments=", ".join([*memory_names(self.library), *(x.variable for x in everything)]),
             show_outputs="".join(map(_show, self.outputs)),
         )
-        return main | self._makefile(programs)
+        cmake = self._filled(
+            "CMakeLists.txt",
+            target=self.target.name,
+            library=cmake_target(self.prefix),
+            libraries=libraries(self.target, self.library),
+        )
+        return main | self._makefile(programs) | cmake
 
     def profile_files(self) -> Files:
         is_repeatable = self.target.is_bare or self.target.toolchain.emulator is not None

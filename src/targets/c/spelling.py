@@ -1,7 +1,7 @@
 """Names and numbers as C spells them, and the templates that they go into.
 
 A name from a model reaches C only as an identifier made here or inside a string literal. It never
-stands in a comment or in a Makefile.
+stands in a comment, in a Makefile or in a CMakeLists.txt.
 """
 
 from __future__ import annotations
@@ -62,6 +62,13 @@ _TAKEN = frozenset(
     ]
 )
 
+_TAKEN_IN_CMAKE = frozenset(
+    # CMake's own targets and keywords, and the libraries that a project may link by name.
+    """all all_build clean depend edit_cache help install package package_source preinstall
+    rebuild_cache run_tests test zero_check debug general optimized alias imported interface private
+    public static app c dl g gcc m nosys pthread rt""".split()  # noqa: SIM905
+)
+
 
 def identifier(text: str) -> str:
     """Lower case, so that the macros of different identifiers differ too. It may be empty."""
@@ -93,6 +100,10 @@ def checked_prefix(name: str) -> str:
     if name.lower() in _TAKEN:
         raise UsageError(f"the name '{name}' would hide another file; try '{default_prefix(name)}'")
     return name
+
+
+def cmake_target(prefix: str) -> str:
+    return f"nnopt_{prefix}" if prefix.lower() in _TAKEN_IN_CMAKE else prefix
 
 
 def string_literal(text: str) -> str:

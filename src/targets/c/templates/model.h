@@ -8,7 +8,7 @@
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>
-
+@checks@
 #ifdef __cplusplus
 extern "C" {
 #endif

@@ -112,7 +112,8 @@ def test_building_needs_no_compiler(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     path = small_cnn().save(tmp_path / "net.onnx")
     out = cli("build", path, "--format", "c", "--target", "riscv32", "-o", "out").out
-    assert set(contents(tmp_path / "out")) == {"net.o", "net.h", "main.c", "Makefile", "board.ld"}
+    written = {"net.o", "net.h", "main.c", "Makefile", "CMakeLists.txt", "board.ld"}
+    assert set(contents(tmp_path / "out")) == written
     assert "arena: " in out
 
 

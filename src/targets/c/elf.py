@@ -1,0 +1,58 @@
+"""Reading the sections, symbols and Arm build attributes of a board's object file."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_SECTION, _SYMBOL = struct.Struct("<10I"), struct.Struct("<3I2BH")
+
+_STRING_TAGS = (4, 5, 67)
+"""These build attributes hold text. LLVM gives every other a number below 128."""
+
+
+class Section(NamedTuple):
+    name: str
+    kind: int
+    flags: int
+    start: int
+    size: int
+
+
+def sections(code: bytes) -> dict[str, Section]:
+    """`code` is 32-bit little-endian ELF, as LLVM writes it for every board."""
+    (table,), (count, names) = (
+        struct.unpack_from("<I", code, 32),
+        struct.unpack_from("<2H", code, 48),
+    )
+    rows = list(_SECTION.iter_unpack(code[table : table + count * _SECTION.size]))
+    found = (
+        Section(_text(code, rows[names][4] + name), kind, flags, start, size)
+        for name, kind, flags, _, start, size, *_ in rows
+    )
+    return {section.name: section for section in found}
+
+
+def undefined_symbols(code: bytes) -> set[str]:
+    named = sections(code)
+    table, names = named[".symtab"], named[".strtab"]
+    rows = _SYMBOL.iter_unpack(code[table.start : table.start + table.size])
+    return {_text(code, names.start + name) for name, *_, section in rows if name and not section}
+
+
+def arm_attributes(code: bytes) -> Iterator[tuple[int, int]]:
+    """Yield the tag and the position of each numeric build attribute. Its value comes next."""
+    if (section := sections(code).get(".ARM.attributes")) is None:
+        return
+    position = code.index(b"aeabi\0", section.start) + len(b"aeabi\0") + 5  # A scope and a size.
+    while position < section.start + section.size:
+        if code[position] in _STRING_TAGS:
+            position = code.index(0, position) + 1
+        else:
+            yield code[position], position
+            position += 2
+
+
+def _text(code: bytes, start: int) -> str:
+    return code[start : code.index(0, start)].decode()
