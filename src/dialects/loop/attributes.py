@@ -61,11 +61,16 @@ class AxisKind(StrEnum):
     VECTOR = "vector"
     DOT = "dot"
     DOT16 = "dot16"
+    SLIDE = "slide"
     BLOCK = "block"
     TEAM = "team"
     THREAD = "thread"
     INLINE = "inline"
     MMA = "mma"
+
+
+_COUNTED = (AxisKind.VECTOR, AxisKind.SLIDE)
+"""A number follows these kinds."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Axis:
     extent: Index
     kind: AxisKind = AxisKind.PLAIN
     lanes: int = 1
-    """One register holds this many iterations of a vector axis."""
+    """One register holds this many iterations of a vector axis, and one trip of a slide."""
 
     @property
     def in_registers(self) -> bool:
@@ -93,7 +98,7 @@ class Axis:
 
     def __str__(self) -> str:
         kind = "" if self.kind == AxisKind.PLAIN else f" {self.kind}"
-        lanes = f" {self.lanes}" if self.kind == AxisKind.VECTOR else ""
+        lanes = f" {self.lanes}" if self.kind in _COUNTED else ""
         return f"{self.name} < {self.extent}{kind}{lanes}"
 
 
@@ -120,7 +125,7 @@ class AxesAttr(Parameter[tuple[Axis, ...]]):
                 parser.parse_punctuation("<")
             extent = syntax.parse_index(parser)
             kind = AxisKind(parser.parse_optional_keyword_in(set(AxisKind)) or AxisKind.PLAIN)
-            lanes = parser.parse_integer() if kind == AxisKind.VECTOR else 1
+            lanes = parser.parse_integer() if kind in _COUNTED else 1
             return Axis(name, extent, kind, lanes)
 
         return syntax.parse_list(parser, parse_axis)

@@ -78,6 +78,8 @@ def _verify_axis(axis: Axis, around: dict[str, Axis], outermost: bool) -> None:
             )
     if axis.kind in (AxisKind.TEAM, AxisKind.MMA) and not isinstance(axis.extent, int):
         raise VerifyException(f"the extent of the {axis.kind} axis {axis.name} must be a number")
+    if axis.kind == AxisKind.SLIDE and not 0 < axis.lanes <= MAX_TILE:
+        raise VerifyException(f"a trip of {axis.name} must take from 1 to {MAX_TILE} steps")
     if axis.kind == AxisKind.VECTOR:
         if axis.lanes < 1 or axis.lanes & (axis.lanes - 1):
             raise VerifyException(f"the lanes of {axis.name} must be a power of two")

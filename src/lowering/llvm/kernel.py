@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
@@ -30,6 +30,7 @@ from nnopt.lowering.analysis.contractions import (
     operands_of,
 )
 from nnopt.lowering.analysis.dataflow import Dataflow
+from nnopt.lowering.analysis.sliding_windows import SlidingWindow
 from nnopt.lowering.llvm.arithmetic import Arithmetic
 from nnopt.lowering.llvm.checks import checked_position
 from nnopt.lowering.llvm.code import Value, lanes_of
@@ -38,6 +39,7 @@ from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.iteration import emit_steps
 from nnopt.lowering.llvm.memory import Access, Lanes, MemoryEmitter
 from nnopt.lowering.llvm.register_tiles import Point, TileEmitter
+from nnopt.lowering.llvm.sliding import Slide
 from nnopt.lowering.llvm.transfers import emit_transfer
 from nnopt.lowering.llvm.transposition import column_of
 from nnopt.lowering.llvm.types import POINTER, i8, i32, scalar_type, vector_type
@@ -65,7 +67,7 @@ class BodyEmitter(TileEmitter):
         match op:
             case loop.ForOp():
                 self._emit_operands_of(op)
-                self.loops(op, op.axes.data, [], lambda _: self.block(op.body.block))
+                self._for(op)
             case loop.LetOp():
                 self._emit_operands_of(op)
                 self._with_index(op)
@@ -95,6 +97,42 @@ class BodyEmitter(TileEmitter):
             for op in block.ops:
                 self.statement(op)
         return []
+
+    def _for(self, op: loop.ForOp) -> None:
+        axes = op.axes.data
+        slides = bool(axes) and axes[-1].kind == AxisKind.SLIDE
+        is_scalar = not self._tile and not any(axis.in_registers for axis in axes)
+        window = SlidingWindow.of(op, axes[-1].name) if slides and is_scalar else None
+        if window is None:
+            self.loops(op, axes, [], lambda _: self.block(op.body.block))
+        else:
+            self.loops(op, axes[:-1], [], lambda _: Slide(self, op, window).emit(axes[-1].lanes))
+
+    def access_at(self, op: loop.LoadOp, point: Mapping[str, Index]) -> Access:
+        with self.all_fixed(point):
+            return self._access(op, {})
+
+    def hoist_loads(self, nest: loop.ForOp) -> None:
+        """Loads, ahead of a loop that is sure to run, what stays the same throughout it."""
+        for op in nest.body.block.ops:
+            if not isinstance(op, loop.LoadOp) or op.lookups or op.is_padded:
+                continue
+            is_steady = self.dataflow.axes_of(op).isdisjoint(nest.names)
+            if is_steady and isinstance(self.dataflow.settled_within(op), loop.KernelOp):
+                depth = self.indices.depth(self._resolve(op.offset, {}))
+                with self.function.at_depth(depth):
+                    self._load(op, {})
+
+    def rest_of(
+        self, nest: loop.ForOp, point: Mapping[str, Index], known: Mapping[SSAValue, Value]
+    ) -> None:
+        """Emits one iteration of a loop, but for the ops whose values are given."""
+        with self.all_fixed(point), self._own_values():
+            for value, emitted in known.items():
+                self.define(value, emitted)
+            for op in nest.body.block.ops:
+                if known.keys().isdisjoint(op.results):
+                    self.statement(op)
 
     def _with_index(self, op: loop.LetOp) -> None:
         """A loop of one trip gives the index a scope, out of which nothing is hoisted."""

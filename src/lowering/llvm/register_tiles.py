@@ -171,6 +171,12 @@ class TileEmitter(ABC):
         yield
         del self._fixed[name]
 
+    @contextmanager
+    def all_fixed(self, point: Mapping[str, Index]) -> Iterator[None]:
+        outer, self._fixed = self._fixed, {**self._fixed, **point}
+        yield
+        self._fixed = outer
+
     def _join_tile(self, axis: Axis, member: _TileAxis, state: State, inner: Body) -> State:
         outer, self._moving, self._tile[axis.name] = self._moving, {}, member
         state = inner(state) if member.count > 0 else state

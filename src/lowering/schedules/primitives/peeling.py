@@ -11,12 +11,13 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import I64, Array
 from nnopt.dialects.primitives import PRIMITIVES
-from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive, require
+from nnopt.lowering.schedules.primitives.core import ScheduleState, cut_after, primitive, require
 from nnopt.lowering.schedules.primitives.editing import (
     erase_unused,
     for_of,
     inner_loops,
     literal,
+    rename_axes,
     static_extent,
     substitute,
 )
@@ -41,6 +42,28 @@ def peel(state: ScheduleState, axis: str, start: int, tail: str) -> None:
         _resolve_padding(part, extents)
         _resolve_selections(part)
         erase_unused(part)
+
+
+@primitive
+def peel_ends(state: ScheduleState, axis: str, first: int, last: int) -> None:
+    """Give each of the `first` and `last` iterations a copy of the loops inside the axis.
+
+    The axes of the copy for iteration `n` end in `_atn`.
+    """
+    nest, extent = for_of(state, axis), static_extent(state, axis)
+    require(min(first, last) >= 0 and first + last < extent, "an iteration must be left")
+    if (place := nest.names.index(axis)) > 0:
+        cut_after(nest, nest.names[place - 1])
+        nest = for_of(state, axis)
+    require(len(nest.names) > 1, f"{axis} must not be the last axis of its loop")
+    for value in (*range(first), *reversed(range(extent - last, extent))):
+        copy = nest.clone()
+        copy.set_axes(nest.axes.data[1:])
+        substitute(copy, {axis: value}, state.kernel.extents)
+        rename_axes(copy, f"at{value}")
+        Rewriter.insert_op(copy, (InsertPoint.before if value < first else InsertPoint.after)(nest))
+    middle = loop.Axis(axis, extent - first - last)
+    state.replace_axes([axis], [middle], {axis: index.variable(axis) + first})
 
 
 def _resolve_padding(nest: loop.ForOp, extents: index.Extents) -> None:
