@@ -125,6 +125,8 @@ VPDPBUSD = Dot("vpdpbusd", U8, I8, I32, 4, intrinsics=_vnni("vpdpbusd"), speed=4
 SMLAL = Dot("smlal", I16, I16, I32, 1, spare_registers=4)
 SDOT = Dot("sdot", I8, I8, I32, 4, intrinsics={16: "aarch64.neon.sdot.v4i32.v16i8"}, speed=4)
 UDOT = Dot("udot", U8, U8, I32, 4, intrinsics={16: "aarch64.neon.udot.v4i32.v16i8"}, speed=4)
+SMLAD = Dot("smlad", I16, I16, I32, 2, columns=1, intrinsics={WORD: "arm.smlad"})
+"""Arm's DSP extension has it. Its operands stay bytes in memory: see `microkernels.py`."""
 MMA_F16 = _mma("mma.f16", F16, 16, "f32.f32")
 MMA_TF32 = _mma("mma.tf32", F32, 8, "tf32")
 """It rounds its operands to 10 bits of fraction, so a machine has it only at high precision."""
@@ -139,6 +141,7 @@ FAMILIES: dict[str, tuple[Dot, ...]] = {
     "sdot": (SDOT, UDOT, SMLAL),
     SCALAR: (),
     "helium": tuple(map(_vmladava, (I8, U8, I16, I32))),
+    "dsp": (SMLAD,),
     "dp4a": tuple(_dp4a(x, w) for x in (I8, U8) for w in (I8, U8)),
 }
 """A machine names its family of integer instructions. All are exact, and the fastest come first."""
@@ -153,11 +156,16 @@ def across_dots_of(family: str) -> tuple[Dot, ...]:
     return tuple(x for x in FAMILIES.get(family, ()) if x.across)
 
 
+def vector_dots_of(family: str) -> tuple[Dot, ...]:
+    """Leaves out a scalar core's instructions, for which no tensor is converted or rearranged."""
+    return tuple(dot for dot in dots_of(family) if dot != SMLAD)
+
+
 def instructions_of(machine: Machine | GpuMachine) -> tuple[Dot, ...]:
     """Lists a machine's rows. Of those that take the same types, the fastest comes first."""
     if isinstance(machine, GpuMachine) and machine.tensor_cores:
         return (MMA_F16, *[MMA_TF32] * machine.tf32, *dots_of(machine.dot), FMA)
-    return (*dots_of(machine.dot), FMA)
+    return (*vector_dots_of(machine.dot), FMA)
 
 
 def fastest(machine: Machine | GpuMachine, a: DType, b: DType) -> Dot | None:
@@ -191,3 +199,25 @@ class DotFunction:
             return None
         words = symbol.removeprefix(DotFunction.PREFIX).split(".")
         return DotFunction(tuple(words[:2]), "short_pairs" in words)
+
+
+@dataclass(frozen=True)
+class PairWidening:
+    """A function that widens the bytes `first` and `first + 2` of a word to its two halfwords.
+
+    Like a `DotFunction`, it is plain arithmetic until `select-dots` finds an instruction for it.
+    """
+
+    is_signed: bool
+    first: int
+
+    @property
+    def symbol(self) -> str:
+        return f"nnopt.widen_pair.{'i8' if self.is_signed else 'ui8'}.{self.first}"
+
+    @staticmethod
+    def named(symbol: str) -> PairWidening | None:
+        return _WIDENINGS.get(symbol)
+
+
+_WIDENINGS = {x.symbol: x for x in (PairWidening(s, n) for s in (False, True) for n in (0, 1))}

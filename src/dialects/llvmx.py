@@ -38,6 +38,9 @@ from xdsl.traits import Pure
 
 from nnopt.dialects import syntax
 
+MACHINE_CODE = "nnopt.machine_code"
+"""This attribute of a function holds halfwords, which are emitted in place of its body."""
+
 POINTER = llvm.LLVMPointerType()
 
 _NO_FLAGS, _STRICT = IntegerAttr(0, i32), llvm.FastMathAttr(None)

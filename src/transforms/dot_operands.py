@@ -52,7 +52,7 @@ class FamilyPass(GraphPass, ABC):
     def instructions(self) -> tuple[Dot, ...]:
         if self.family is not None and self.family not in dots.FAMILIES:
             raise UsageError(f"the families of '{self.name}' are {', '.join(dots.FAMILIES)}")
-        return dots.dots_of(self.family or "")
+        return dots.vector_dots_of(self.family or "")
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ def dtype_of(value: SSAValue) -> DType:
 class AxisKind(StrEnum):
     """How the iterations of an axis run. Only an `ordered` one may see the others' stores.
 
+    `microkernel` means what `plain` does, and asks for one call in place of the whole loop.
     Those from `block` on are for GPUs, and are plain loops on a CPU.
     """
 
@@ -62,6 +63,7 @@ class AxisKind(StrEnum):
     DOT = "dot"
     DOT16 = "dot16"
     SLIDE = "slide"
+    MICROKERNEL = "microkernel"
     BLOCK = "block"
     TEAM = "team"
     THREAD = "thread"

@@ -14,7 +14,7 @@ from nnopt.dialects.index import quoted
 from nnopt.errors import ModelError
 from nnopt.lowering.llvm import code
 from nnopt.lowering.llvm.code import Definition, Function, Global, Value
-from nnopt.lowering.llvm.types import VOID, Type
+from nnopt.lowering.llvm.types import VOID, Type, i16
 
 
 def assembly_of(definitions: Iterable[Definition]) -> str:
@@ -75,6 +75,8 @@ def _function(function: Function, intrinsics: dict[str, Function]) -> str:
         parameters = ", ".join(kind.text for kind in function.parameters)
         return f"declare {function.result.text} {_symbol(function.name)}({parameters})"
     _name_values(function, intrinsics)
+    if function.machine_code:
+        return "\n".join([_header(function), "  unreachable", "}"])
     labels = {block: f"b{number}" for number, block in enumerate(function.blocks)}
     incoming: dict[Value, list[str]] = defaultdict(list)
     ends = []
@@ -123,6 +125,8 @@ def _header(function: Function) -> str:
         suffix += f' "nvvm.reqntid"="{",".join(map(str, function.block_size))}"'
     if function.resident_blocks is not None:
         suffix += f' "nvvm.minctasm"="{function.resident_blocks}"'
+    if halfwords := function.machine_code:  # LLVM copies a prologue to the function's start.
+        suffix += f" naked prologue [{len(halfwords)} x i16] [{', '.join(_items(halfwords, i16))}]"
     name = f"{function.result.text} {_symbol(function.name)}"
     return f"define {prefix}{name}({', '.join(parameters)}) {suffix} {{"
 

@@ -79,6 +79,8 @@ class Function:
     resident_blocks: int | None = None
     """ptxas must leave registers for this many blocks on a multiprocessor."""
     is_gpu_kernel: bool = False
+    machine_code: tuple[int, ...] = ()
+    """These halfwords do what the blocks do, and go into the object file in their place."""
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def _number(attribute: Attribute | None) -> int | None:
 def function_of(op: Operation) -> Function:
     if not isinstance(op, llvm.FuncOp):
         raise _refusal(op.name)
-    size = op.attributes.get(nvvmx.BLOCK_SIZE)
+    size, code = op.attributes.get(nvvmx.BLOCK_SIZE), op.attributes.get(llvmx.MACHINE_CODE)
     return Function(
         op.sym_name.data,
         [*map(type_of, op.function_type.inputs)],
@@ -78,6 +78,7 @@ def function_of(op: Operation) -> Function:
         block_size=tuple(size.get_values()) if isinstance(size, DenseArrayBase) else (),
         resident_blocks=_number(op.attributes.get(nvvmx.RESIDENT_BLOCKS)),
         is_gpu_kernel=nvvmx.KERNEL in op.attributes,
+        machine_code=tuple(code.get_values()) if isinstance(code, DenseArrayBase) else (),
     )
 
 

@@ -12,7 +12,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.abi import Context
 from nnopt.dialects import index, loop
-from nnopt.dialects.dots import DotFunction
+from nnopt.dialects.dots import I8, I16, WORD, DotFunction, PairWidening
 from nnopt.dialects.dtypes import NAMES, U8, DType, Number
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.loop import AxisKind
@@ -20,6 +20,7 @@ from nnopt.dialects.primitives import REDUCTIONS
 from nnopt.lowering.analysis.contractions import (
     BitField,
     CrossedProduct,
+    MicrokernelCall,
     OperandLoads,
     across_loads,
     bit_field,
@@ -27,6 +28,7 @@ from nnopt.lowering.analysis.contractions import (
     dot_loads,
     fills_word,
     fused_product,
+    microkernel_call,
     operands_of,
 )
 from nnopt.lowering.analysis.dataflow import Dataflow
@@ -65,6 +67,8 @@ class BodyEmitter(TileEmitter):
     def statement(self, op: Operation) -> None:
         """Emit `op` now, unless it can wait until its value is needed."""
         match op:
+            case loop.ForOp() if not self._tile and (call := microkernel_call(op)):
+                self._call_microkernel(call, op.axes.data[0].extent)
             case loop.ForOp():
                 self._emit_operands_of(op)
                 self._for(op)
@@ -133,6 +137,20 @@ class BodyEmitter(TileEmitter):
             for op in nest.body.block.ops:
                 if known.keys().isdisjoint(op.results):
                     self.statement(op)
+
+    def _call_microkernel(self, call: MicrokernelCall, panels: Index) -> None:
+        function, count = self.function, self._resolve(panels, {})
+        with self.all_fixed(dict.fromkeys(call.axes, 0)):
+            args = [self.memory.pointer_to(self._access(x, {})) for x in call.operands]
+        args.append(self.indices.value(count))
+        if function.index is not i32:
+            args[-1] = function.convert("trunc", args[-1], i32)
+
+        def run() -> State:
+            function.call(self.indices.linkage.microkernel(call.kernel), args)
+            return []
+
+        self._unless_empty(count, [], run)
 
     def _with_index(self, op: loop.LetOp) -> None:
         """A loop of one trip gives the index a scope, out of which nothing is hoisted."""
@@ -365,6 +383,8 @@ class BodyEmitter(TileEmitter):
         axes, dtype = self.dataflow.axes_of(op), loop.dtype_of(op.value)
         unrolled = {n: x.count for n, x in self._tile.items() if n in axes and not x.lanes}
         inner = next((n for n, count in unrolled.items() if fills_word(op, n, count)), None)
+        if inner is not None and self._store_widened_pairs(op, inner):
+            return
         if inner is None or not any(x.lanes for x in self._tile.values()):
             self._interleave(op.value)
             for point in self._stored_points(axes):
@@ -375,6 +395,33 @@ class BodyEmitter(TileEmitter):
             parts = [self.value(op.value, {**point, inner: n}) for n in range(unrolled[inner])]
             word = self.arithmetic.join(parts, dtype)
             self.memory.store(self._access(op, {**point, inner: 0}).in_words(len(parts)), word)
+
+    def _store_widened_pairs(self, op: loop.StoreOp, inner: str) -> bool:
+        """Copies every other byte of a word into the halves of another, if `op` does just that."""
+        cast = op.value.owner
+        is_cast = isinstance(cast, loop.ComputeOp) and cast.function.data == "cast"
+        load = cast.operands[0].owner if isinstance(cast, Operation) and is_cast else None
+        if not isinstance(load, loop.LoadOp) or any(x.lanes for x in self._tile.values()):
+            return False
+        dtype, scope = loop.dtype_of(load.result), self.dataflow.settled_within(load)
+        if dtype not in (I8, U8) or loop.dtype_of(op.value) != I16 or self._tile[inner].count != 2:
+            return False
+        points = list(self._points(self.dataflow.axes_of(op) - {inner}))
+        pairs = [[self._access(load, {**x, inner: n}) for n in range(2)] for x in points]
+        firsts = [x for low, high in pairs if (x := low.first_of_pair(high)) is not None]
+        if (
+            scope is None
+            or len(firsts) != len(pairs)
+            or not isinstance(op.buffer.owner, loop.AllocOp)
+        ):
+            return False
+        for point, (low, _), first in zip(points, pairs, firsts, strict=True):
+            source = low.in_words(WORD)._replace(is_aligned=False)
+            word = self.function.once((scope, source), functools.partial(self.memory.load, source))
+            name = self.indices.linkage.widened_pair(PairWidening(dtype == I8, first))
+            pair = self.function.call(name, [word], i32)
+            self.memory.store(self._access(op, {**point, inner: 0}).in_words(2), pair)
+        return True
 
     def _transposing_axis(self, op: loop.LoadOp, access: Access) -> str | None:
         """For a load that is strided across the lanes, finds a contiguous unrolled axis."""

@@ -48,6 +48,8 @@ class Access(NamedTuple):
     padded: tuple[int, ...]
     fill: Number
     lanes: Lanes | None
+    is_aligned: bool = True
+    """Whether the address is a multiple of the element's size."""
 
     @property
     def element(self) -> Type:
@@ -61,6 +63,15 @@ class Access(NamedTuple):
         shape, at = (*outer, length // depth)[:kept], (*self.at[:-1], self.at[-1] // depth)[:kept]
         fill = self.fill and sum(int(self.fill) % 2**bits << n * bits for n in range(depth))
         return self._replace(dtype=BY_NAME[f"ui{bits * depth}"], shape=shape, at=at, fill=fill)
+
+    def first_of_pair(self, other: Access) -> int | None:
+        """Gives 0 or 1 if this is that byte of one of a row's words, and `other` lies two later."""
+        if not self.at or len(self.at) - 1 in self.padded or self.shape[-1] % 4 != 0:
+            return None
+        *outer, last = self.at
+        if isinstance(last, Value) or other.at != (*outer, last + 2):
+            return None
+        return next((first for first in range(2) if last % 4 == first), None)
 
 
 class _AddressLink(NamedTuple):
@@ -122,6 +133,7 @@ class MemoryEmitter:
             return function.constant(access.fill, scalar_type(dtype))
         address = self._address(access, is_load=True)
         kind = vector_type(access.element, address.lanes)
+        alignment = dtype.itemsize if access.is_aligned else 1
         if address.pattern is not None:
             fill = function.constant(access.fill, access.element)
             mask = address.mask and self._full_mask(address)
@@ -130,9 +142,9 @@ class MemoryEmitter:
             )
         elif address.lanes is None and address.mask is not None:
             pointer = function.select(address.mask, address.pointer, self._fill_array(access, 0, 0))
-            value = function.load(pointer, kind, dtype.itemsize)
+            value = function.load(pointer, kind, alignment)
         elif address.mask is None and lanes_of(address.pointer) is None:
-            value = function.load(address.pointer, kind, dtype.itemsize)
+            value = function.load(address.pointer, kind, alignment)
         else:
             fill = function.constant(access.fill, access.element)
             args = [address.pointer, self._full_mask(address), function.splat(fill, address.lanes)]
@@ -207,6 +219,10 @@ class MemoryEmitter:
             )
 
         self.function.once(("prefetch", base, offset), hint)
+
+    def pointer_to(self, access: Access) -> Value:
+        """Gives the address of a scalar that is not padded."""
+        return self._address(access, is_load=False).pointer
 
     def _full_mask(self, address: _Address) -> Value:
         mask = address.mask or self.function.constant(True, i1)

@@ -15,11 +15,13 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block
 
 from nnopt.dialects import dots, loop
-from nnopt.dialects.dots import Dot, DotFunction
+from nnopt.dialects.dots import Dot, DotFunction, PairWidening
 from nnopt.dialects.dtypes import BY_NAME, I32, DType
+from nnopt.dialects.microkernels import Microkernel
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.llvm.code import Definition, Function, Value, lanes_of
 from nnopt.lowering.llvm.function import IrBuilder
+from nnopt.lowering.llvm.thumb_microkernel import thumb_code
 from nnopt.lowering.llvm.types import Type, f32, i16, i32, scalar_type, vector_type
 
 
@@ -43,17 +45,32 @@ class SelectDotsPass(StagePass):
         from nnopt.lowering.llvm.to_dialect import ops_of
 
         names = (x.properties.get("sym_name") for x in op.ops)
-        if any(isinstance(name, StringAttr) and DotFunction.named(name.data) for name in names):
+        if any(isinstance(name, StringAttr) and self._selects(name.data) for name in names):
             selected = self.select(definitions_of(op.ops))
             op.body.erase_block(0, safe_erase=False)
             op.body.add_block(Block(ops_of(selected)))
 
+    def _selects(self, name: str) -> bool:
+        return bool(self._inlined(name) or self._microkernel(name))
+
+    def _inlined(self, name: str) -> DotFunction | PairWidening | None:
+        return DotFunction.named(name) or (PairWidening.named(name) if self._has_dsp else None)
+
+    def _microkernel(self, name: str) -> Microkernel | None:
+        return Microkernel.named(name) if self._has_dsp else None
+
+    @property
+    def _has_dsp(self) -> bool:
+        return dots.SMLAD in dots.dots_of(self.family)
+
     def select(self, definitions: Sequence[Definition]) -> list[Definition]:
         """This changes the functions that call dot products, and leaves out the products' own."""
-        known = {x.name: dot for x in definitions if (dot := DotFunction.named(x.name))}
+        known = {x.name: dot for x in definitions if (dot := self._inlined(x.name))}
         kept = [x for x in definitions if x.name not in known]
-        for function in (x for x in kept if isinstance(x, Function) and known):
-            for block in function.blocks:
+        for function in (x for x in kept if isinstance(x, Function)):
+            if kernel := self._microkernel(function.name):
+                function.machine_code = thumb_code(kernel)
+            for block in function.blocks if known else ():
                 selector = _Selector(self.family, self.vector_bytes)
                 block.instructions = selector.rewrite(block.instructions, known)
         return kept
@@ -86,7 +103,7 @@ class _Selector:
     halves: dict[Value, tuple[Value, Value]] = field(default_factory=dict)
 
     def rewrite(
-        self, instructions: Sequence[Value], known: Mapping[str, DotFunction]
+        self, instructions: Sequence[Value], known: Mapping[str, DotFunction | PairWidening]
     ) -> list[Value]:
         (block,) = self.code.built.blocks
         for instruction in instructions:
@@ -103,12 +120,22 @@ class _Selector:
         self.code.finish()
         return block.instructions
 
-    def _replacement(self, call: Value, dot: DotFunction) -> Value:
+    def _replacement(self, call: Value, dot: DotFunction | PairWidening) -> Value:
+        if isinstance(dot, PairWidening):
+            return self._widened_pair(dot, *call.operands)
         total, *vectors = call.operands
         a, b = _factors(dot, vectors)
         if b.dtype.kind == "u":  # The instructions that mix the two take the unsigned one first.
             a, b = b, a
         return self._sum(dot, total, a, b)
+
+    def _widened_pair(self, widening: PairWidening, word: Value) -> Value:
+        """LLVM folds the rotation into the instruction."""
+        if widening.first:
+            word = self.code.uniform_intrinsic("fshr", word, word, self.code.constant(8, i32))
+        return self.code.intrinsic(
+            "arm.sxtb16" if widening.is_signed else "arm.uxtb16", [word], i32
+        )
 
     def _sum(self, dot: DotFunction, total: Value, a: _Operand, b: _Operand) -> Value:
         """LLVM splits its own instructions into registers, but not intrinsics."""
@@ -165,6 +192,8 @@ class _Selector:
     def _apply(self, row: Dot, total: Value, operands: Sequence[Value]) -> Value:
         code, lanes = self.code, lanes_of(total) or 1
         name = row.intrinsics[4 * lanes]
+        if row == dots.SMLAD:
+            return code.intrinsic(name, [*(self._as(x, i32) for x in operands), total], i32)
         if row.accumulates:
             return code.intrinsic(name, [total, *operands], total.type)
         if row.saturates:  # It leaves sums of two in i16, and products with 1 add those in pairs.

@@ -90,6 +90,8 @@ def _function(function: Function) -> Operation:
             )
             for x in function.parameter_attributes
         )
+    if function.machine_code:
+        op.attributes[llvmx.MACHINE_CODE] = _i32_array(*function.machine_code)
     if function.is_gpu_kernel:
         op.attributes[nvvmx.KERNEL] = UnitAttr()
     if function.block_size:

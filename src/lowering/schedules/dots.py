@@ -60,7 +60,7 @@ def best_dot(plan: CpuPlan, operands: OperandLoads) -> Dot | None:
         [loop.dtype_of(x.result) for x in operands],
         _signed_values(plan.state, operands),
     )
-    options = (x for x in dots.dots_of(plan.machine.dot) if x.takes(*dtypes))
+    options = (x for x in dots.vector_dots_of(plan.machine.dot) if x.takes(*dtypes))
     return next((option for option in options if option.is_exact_for(weights)), None)
 
 

@@ -52,6 +52,10 @@ class LibraryTarget(Target):
         self.toolchain.check_installed(self.name)
 
 
+_DSP_CORES = ("cortex-m4", "cortex-m7", "cortex-m33", "cortex-m35p", "cortex-m55", "cortex-m85")
+"""LLVM gives these Arm's DSP extension, which has `smlad`."""
+
+
 def board(
     name: str,
     triple: str,
@@ -65,7 +69,8 @@ def board(
 
     A vector of 4 bytes has one lane, which makes every schedule scalar.
     """
-    machine = Machine(4, registers, l1_bytes=64 * KIB, l2_bytes=512 * KIB, threads=1)
+    dot = "dsp" if core in _DSP_CORES and "-dsp" not in features.split(",") else ""
+    machine = Machine(4, registers, l1_bytes=64 * KIB, l2_bytes=512 * KIB, threads=1, dot=dot)
     cpu = Cpu(name, triple, core, machine, features)
     return LibraryTarget(name, cpu, machine, tools, is_bare=True, has_fpu=has_fpu)
 

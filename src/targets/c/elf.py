@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 _SECTION, _SYMBOL = struct.Struct("<10I"), struct.Struct("<3I2BH")
 
+_FUNCTION = 2
+
 _STRING_TAGS = (4, 5, 67)
 """These build attributes hold text. LLVM gives every other a number below 128."""
 
@@ -39,6 +41,23 @@ def undefined_symbols(code: bytes) -> set[str]:
     table, names = named[".symtab"], named[".strtab"]
     rows = _SYMBOL.iter_unpack(code[table.start : table.start + table.size])
     return {_text(code, names.start + name) for name, *_, section in rows if name and not section}
+
+
+def with_functions_as_code(code: bytes) -> bytes:
+    """Tell disassemblers that a function's `machine_code` is Thumb code.
+
+    LLVM marks it as data, with the mapping symbol `$d`. No literal pool lies at a function's start.
+    """
+    named, changed = sections(code), bytearray(code)
+    table, names = named[".symtab"], named[".strtab"]
+    rows = list(_SYMBOL.iter_unpack(code[table.start : table.start + table.size]))
+    offsets = {_text(code, names.start + name): name for name, *_ in rows}
+    # The lowest bit of a Thumb function's address is set.
+    starts = {(x[-1], x[1] - 1) for x in rows if x[3] & 0xF == _FUNCTION}
+    for number, (name, address, *_, section) in enumerate(rows):
+        if name == offsets.get("$d") and (section, address) in starts:
+            struct.pack_into("<I", changed, table.start + number * _SYMBOL.size, offsets["$t"])
+    return bytes(changed)
 
 
 def arm_attributes(code: bytes) -> Iterator[tuple[int, int]]:

@@ -16,6 +16,7 @@ from nnopt.lowering.manifest import stored_manifest
 from nnopt.runtime.cpu.pool import pool_text
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.compatibility import for_any_float_abi, with_least_features
+from nnopt.targets.c.elf import with_functions_as_code
 from nnopt.targets.c.spelling import template
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.cpu_backend import cpu_text
@@ -67,6 +68,7 @@ def model_object(
             kind, suffix = ("float", "f") if bits == "32" else ("double", "")
             text += template("round_even.ll", type=kind, suffix=suffix)
         code = for_any_float_abi(with_least_features(cpu, text).object_code(text))
+        code = with_functions_as_code(code)
     else:
         code = cpu.object_code(text)
     return _filled(code, weights, library.weight_offsets)

@@ -9,15 +9,15 @@ Loops that these rules leave stay scalar. That includes all floats, since Helium
 
 from __future__ import annotations
 
+import os
+
 from nnopt.dialects import dots, index, loop
-from nnopt.dialects.dots import I16
 from nnopt.lowering.analysis.contractions import integer_loads, sole_contraction
 from nnopt.lowering.analysis.word_arithmetic import stays_in_words
-from nnopt.lowering.schedules.cpu.contiguity import contiguous_run, runs_on
+from nnopt.lowering.schedules.cpu.contiguity import contiguous_run
 from nnopt.lowering.schedules.cpu.microkernel import Contraction, itemsize
 from nnopt.lowering.schedules.dots import dot_across
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
-import os
 
 
 def T(n, d):

@@ -16,6 +16,7 @@ from nnopt.lowering.schedules.cpu.crossed_products import schedule_crossed_produ
 from nnopt.lowering.schedules.cpu.helium import schedule_helium_lanes, schedule_helium_product
 from nnopt.lowering.schedules.cpu.narrow_products import schedule_narrow_product
 from nnopt.lowering.schedules.cpu.pieces import join_pieces
+from nnopt.lowering.schedules.cpu.scalar_products import schedule_scalar_product
 from nnopt.lowering.schedules.cpu.sliding import schedule_sliding
 from nnopt.lowering.schedules.cpu.streaming import (
     schedule_choices,
@@ -39,6 +40,7 @@ CPU_RULES: tuple[Rule, ...] = (
     schedule_sliding,
     schedule_crossed_product,
     schedule_narrow_product,
+    schedule_scalar_product,
     schedule_contraction,
     schedule_block_product,
     schedule_choices,
