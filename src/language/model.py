@@ -39,13 +39,17 @@ class LanguageModel:
 
     @api_call()
     def __init__(
-        self, source: str | os.PathLike[str], threads: int | None = None, context: int = 4096
+        self,
+        source: str | os.PathLike[str],
+        threads: int | None = None,
+        context: int = 4096,
+        target: str = "cpu",
     ) -> None:
         if not isinstance(source, str | os.PathLike):
             raise UsageError(f"a language model is given by its path, not {type(source).__name__}")
         if not checked_count("context", context):
             raise UsageError(f"context is a number of tokens from 1 up, not {context!r}")
-        self._decoder = _open(Path(source), Options.from_keywords(threads=threads))
+        self._decoder = _open(Path(source), Options.from_keywords(target=target, threads=threads))
         self.model = self._decoder.model
         self.context = min(int(context), self._decoder.longest or context)
         self.reset()

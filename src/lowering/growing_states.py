@@ -1,7 +1,8 @@
 """Finding the states that only grow, such as a KV cache, so that a call writes only new rows.
 
 Such a state's buffers hold the growing axis first. The old value is then the start of the new one,
-and a caller who gives both the same memory has nothing copied. See `runtime/cpu/appending.py`.
+and a caller who gives both the same memory has nothing copied. See `runtime/cpu/appending.py`
+and `runtime/gpu/states.py`.
 """
 
 from __future__ import annotations

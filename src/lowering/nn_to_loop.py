@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -36,17 +36,11 @@ class NnToLoopPass(StagePass):
     stage: ClassVar[Stage] = Stage.NN
     converts: ClassVar[bool] = True
 
-    appends: bool = True
-    """Whether a state that grows does so in place, which only a CPU's runtime provides for."""
-
-    def for_machine(self, machine: loop.Machine | loop.GpuMachine) -> Self:
-        return self if isinstance(machine, loop.Machine) else replace(self, appends=False)
-
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         graph = nn.Graph.of(op)
         graph.dce()
         states = states_of(op)
-        growing = list(growing_states(graph, states)) if self.appends else []
+        growing = list(growing_states(graph, states))
         axes = {x.state: x.axis for x in growing}
         declare_states(op, (replace(state, axis=axes.get(state)) for state in states))
         builder = _ProgramBuilder(graph, growing)

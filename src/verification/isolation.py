@@ -12,10 +12,13 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from nnopt.abi.entropy import fixed_entropy
+import numpy as np
+
 from nnopt.errors import Error, InputError
 from nnopt.runtime.callable import Model
 from nnopt.runtime.cpu.appending import AppendingModel
 from nnopt.runtime.cpu.model import CompiledModel
+from nnopt.runtime.gpu.states import DeviceState
 from nnopt.verification.cases import Arrays
 
 
@@ -23,7 +26,8 @@ from nnopt.verification.cases import Arrays
 def run_isolated(model: Model, inputs: Arrays) -> Arrays:
     """Forks only for a CPU: an emulator is a process already, and a GPU's driver cannot fork."""
     if not isinstance(model, CompiledModel | AppendingModel):
-        return model.run(inputs)
+        results = model.run(inputs).items()
+        return {name: np.asarray(x) if isinstance(x, DeviceState) else x for name, x in results}
     return in_child(lambda: model.run(inputs), InputError, "the generated code")
 
 

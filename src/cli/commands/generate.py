@@ -21,10 +21,11 @@ def grammar(parser: ArgumentParser) -> None:
     add("--seed", type=int, metavar="S", help="repeat the same draws")
     add("--context", type=int, default=4096, metavar="N", help="the most tokens in the text")
     add("--threads", type=int, metavar="N", help="default: the cores that this process may use")
+    add("--target", default="cpu", help="cpu (the default), cuda or opencl")
 
 
 def main(arguments: Namespace) -> None:
-    model = LanguageModel(arguments.model, arguments.threads, arguments.context)
+    model = LanguageModel(arguments.model, arguments.threads, arguments.context, arguments.target)
     settings = [
         getattr(arguments, x) for x in ("max_tokens", "temperature", "top_k", "top_p", "seed")
     ]

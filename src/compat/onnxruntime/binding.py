@@ -5,15 +5,25 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnopt.compat.onnxruntime.values import OrtValue, array_at, array_of, require_host
+from nnopt.compat.onnxruntime.values import (
+    Gpu,
+    OrtValue,
+    Tensor,
+    array_at,
+    array_of,
+    copy_into,
+    device_named,
+    moved,
+)
 from nnopt.errors import InputError, UsageError
 from nnopt.names import spelled
+from nnopt.runtime.gpu.cuda_arrays import DeviceArray
 from nnopt.runtime.inputs import Array
 
 if TYPE_CHECKING:
@@ -27,6 +37,8 @@ class Buffers:
     arrays: Mapping[str, Array] = field(default_factory=dict)
     shared: Mapping[str, str] = field(default_factory=dict)
     """Each of these is exactly the input that it maps to. The others overlap nothing."""
+    on_device: Mapping[str, Tensor | None] = field(default_factory=dict)
+    """These outputs are wanted on a GPU. Their memory may overlap anything, or not exist yet."""
 
     def unshared(self) -> dict[str, Array]:
         return {name: x for name, x in self.arrays.items() if name not in self.shared}
@@ -47,7 +59,8 @@ class IOBinding:
         self._input_names = [arg.name for arg in inputs]
         self._output_names = [arg.name for arg in session.get_outputs()]
         self._inputs: dict[str, object] = {}
-        self._buffers: dict[str, Array] = {}
+        self._buffers: dict[str, Tensor] = {}
+        self._devices: dict[str, Gpu | None] = {}
         self._outputs: dict[str, Any] = {}
         """These are in the order of binding. One without a buffer is None until it is computed."""
 
@@ -63,8 +76,8 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        require_host(device_type)
-        self.bind_cpu_input(name, array_at(buffer_ptr, shape, element_type))
+        device = device_named(device_type, device_id)
+        self.bind_cpu_input(name, array_at(buffer_ptr, shape, element_type, device))
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, array_of(ortvalue))
@@ -79,35 +92,38 @@ class IOBinding:
         buffer_ptr: int | None = None,
     ) -> None:
         """Without `buffer_ptr`, each run allocates the output, in whatever shape it has."""
-        require_host(device_type)
+        device = device_named(device_type, device_id)
         if buffer_ptr is None:
-            self._bind_output(name, None)
+            self._bind_output(name, None, device)
         elif element_type is None or shape is None:
             raise UsageError(f"the buffer for output '{name}' needs an element_type and a shape")
         else:
-            self._bind_output(name, array_at(buffer_ptr, shape, element_type))
+            self._bind_output(name, array_at(buffer_ptr, shape, element_type, device), device)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         buffer = array_of(ortvalue)
-        if buffer is not None and not (isinstance(buffer, np.ndarray) and buffer.flags.writeable):
+        device = buffer.device if isinstance(buffer, DeviceArray) else None
+        is_writable = device or (isinstance(buffer, np.ndarray) and buffer.flags.writeable)
+        if buffer is not None and not is_writable:
             raise UsageError(f"the buffer for output '{name}' must be a tensor that can be written")
-        self._bind_output(name, buffer)
+        self._bind_output(name, buffer, device)
 
     def get_outputs(self) -> list[OrtValue]:
         return [OrtValue(result) for result in self._outputs.values()]
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [copy.deepcopy(result) for result in self._outputs.values()]
+        return [copy.deepcopy(moved(result, None)) for result in self._outputs.values()]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
         self._buffers.clear()
+        self._devices.clear()
         self._outputs.clear()
 
     def synchronize_inputs(self) -> None:
-        """Host memory has no pending copies to wait for."""
+        """A run waits for the device itself, before it touches memory that others may use."""
 
     def synchronize_outputs(self) -> None:
         """A run returns only once its outputs are complete."""
@@ -116,18 +132,22 @@ class IOBinding:
         """A result that was not written straight into its buffer is copied there afterwards."""
         if not self._outputs:
             raise UsageError("no output is bound; call bind_output first")
-        results = infer(self._inputs, _usable(self._buffers, self._inputs))
+        on_host = {name: x for name, x in self._buffers.items() if isinstance(x, np.ndarray)}
+        buffers = _usable(on_host, self._inputs)
+        if on_device := {k: self._buffers.get(k) for k, device in self._devices.items() if device}:
+            buffers = replace(buffers, on_device=on_device)
+        results = infer(self._inputs, buffers)
         for name, buffer in self._buffers.items():
             _check_fit(name, results[name], buffer)
         for name in self._outputs:
             if name not in self._buffers:
-                self._outputs[name] = results[name]
+                self._outputs[name] = moved(results[name], self._devices[name])
             elif results[name] is not self._buffers[name]:
-                np.copyto(self._buffers[name], results[name])
+                copy_into(self._buffers[name], results[name])
 
-    def _bind_output(self, name: str, buffer: Array | None) -> None:
+    def _bind_output(self, name: str, buffer: Tensor | None, device: Gpu | None) -> None:
         name = _known(name, self._output_names, "output")
-        self._outputs[name] = buffer
+        self._outputs[name], self._devices[name] = buffer, device
         if buffer is None:
             self._buffers.pop(name, None)
         else:
@@ -140,8 +160,8 @@ def _known(name: str, names: Sequence[str], role: str) -> str:
     return name
 
 
-def _check_fit(name: str, result: object, buffer: Array) -> None:
-    is_tensor = isinstance(result, np.ndarray)
+def _check_fit(name: str, result: object, buffer: Tensor) -> None:
+    is_tensor = isinstance(result, np.ndarray | DeviceArray)
     if result is not buffer and not (is_tensor and _describe(result) == _describe(buffer)):
         found = _describe(result) if is_tensor else "not a tensor"
         raise InputError(f"output '{name}' is {found}, but its buffer is {_describe(buffer)}")

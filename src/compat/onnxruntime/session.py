@@ -240,6 +240,8 @@ class InferenceSession(metaclass=_SessionType):
             feed = {name: array_of(x) if is_ort_value(x) else x for name, x in feed.items()}
         if buffers is NO_BUFFERS:
             results = self._model.run(feed)
+        elif buffers.on_device and self._target != "cpu":
+            return self._model.run_reusing(feed, buffers.on_device)
         elif buffers.shared and self._sharing and (model := self._sharing.find(buffers.shared)):
             results = model.run_reusing(feed, buffers.arrays)
         else:

@@ -10,7 +10,12 @@ from typing import Any
 import numpy as np
 
 from nnopt.errors import InputError, UnsupportedError, UsageError
+from nnopt.runtime.gpu.cuda_arrays import DeviceArray, Pointer, interface_of
+from nnopt.runtime.gpu.device import Device
 from nnopt.runtime.inputs import Array
+
+Gpu = Device[Pointer, Any]
+Tensor = Array | DeviceArray
 
 _ELEMENT_TYPES = {
     "float32": (1, "float"),
@@ -59,23 +64,52 @@ def dtype_of(element_type: Any) -> np.dtype[Any]:
     raise UsageError(f"a buffer cannot have the element type {element_type!r}")
 
 
-def require_host(device_type: str) -> None:
-    if device_type.lower() != "cpu":
+def device_named(device_type: str, device_id: int) -> Gpu | None:
+    """The host is None."""
+    if device_type.lower() == "cpu":
+        return None
+    if device_type.lower() != "cuda":
         raise UnsupportedError(
-            f"nnopt's IOBinding and OrtValue take memory on the 'cpu', not on '{device_type}'; "
-            "use host memory or `run`, as Optimum does with use_io_binding=False"
+            "nnopt's IOBinding and OrtValue take memory on the 'cpu' or on 'cuda', "
+            f"not on '{device_type}'"
         )
+    from nnopt.runtime.gpu.cuda import open_device
+
+    return open_device(operator.index(device_id))
 
 
-def array_at(address: int, shape: Sequence[int], element_type: Any, owner: object = None) -> Array:
+def moved(tensor: Any, device: Gpu | None) -> Any:
+    """Give a tensor that is on a device, or on the host, which copies it if it is elsewhere."""
+    if isinstance(tensor, DeviceArray) and device is not tensor.device:
+        tensor = np.asarray(tensor)
+    if device is None or not isinstance(tensor, np.ndarray):
+        return tensor
+    array = DeviceArray.empty(device, tensor.shape, dtype_of(tensor.dtype))
+    array.assign(tensor)
+    return array
+
+
+def copy_into(buffer: Tensor, source: Tensor) -> None:
+    """Both have the same type, and as many elements."""
+    if isinstance(buffer, DeviceArray):
+        buffer.assign(source if isinstance(source, np.ndarray) else moved(source, buffer.device))
+    else:
+        np.copyto(buffer, np.asarray(source).reshape(buffer.shape))
+
+
+def array_at(
+    address: int, shape: Sequence[int], element_type: Any, device: Gpu | None, owner: object = None
+) -> Tensor:
     """View the caller's memory as an array, which keeps `owner` alive."""
     dtype, sizes = dtype_of(element_type), tuple(map(operator.index, shape))
     if min(sizes, default=0) < 0:
         raise UsageError(f"a buffer cannot have the shape {list(sizes)}")
     if 0 in sizes:
-        return np.empty(sizes, dtype)
+        return np.empty(sizes, dtype) if device is None else DeviceArray.empty(device, sizes, dtype)
     if not address:
         raise UsageError(f"a buffer of shape {list(sizes)} cannot be at the address 0")
+    if device is not None:
+        return DeviceArray.at(device, Pointer(operator.index(address), owner), sizes, dtype)
     memory = _Memory(operator.index(address), math.prod(sizes) * dtype.itemsize, owner)
     return np.asarray(memory).view(dtype).reshape(sizes)
 
@@ -101,14 +135,15 @@ def array_of(value: Any) -> Any:
         return None
     if not value.is_tensor():
         raise UnsupportedError("nnopt takes onnxruntime's OrtValue only if it holds a dense tensor")
-    require_host(value.device_name())
+    # It does not tell which GPU it is on. With several, a wrong guess is refused when it is read.
+    device = device_named(value.device_name(), 0)
     if value.element_type() == _STRING:
         return value.numpy()
-    return array_at(value.data_ptr(), value.shape(), value.element_type(), owner=value)
+    return array_at(value.data_ptr(), value.shape(), value.element_type(), device, owner=value)
 
 
 class OrtValue:
-    """A tensor in host memory. A result may also be a list of them, or None for no value."""
+    """A tensor on the host or a GPU. A result may also be a list of them, or None for no value."""
 
     def __init__(self, contents: Any) -> None:
         self.contents = contents
@@ -117,11 +152,11 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
-        """The value shares the array's memory, unless the array is strided."""
-        require_host(device_type)
+        """On the host, the value shares the array's memory, unless the array is strided."""
+        device = device_named(device_type, device_id)
         if not isinstance(numpy_obj, np.ndarray):
             raise UsageError(f"a NumPy array is needed, not {type(numpy_obj).__name__}")
-        return cls(np.require(numpy_obj, requirements=["C"]))
+        return cls(moved(np.require(numpy_obj, requirements=["C"]), device))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
@@ -134,44 +169,51 @@ class OrtValue:
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
-        require_host(device_type)
-        return cls(np.zeros(tuple(shape), dtype_of(element_type)))
+        device = device_named(device_type, device_id)
+        return cls(moved(np.zeros(tuple(shape), dtype_of(element_type)), device))
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
+        if interface_of(data) is not None:
+            raise _no_dlpack()
         return cls.ortvalue_from_numpy(np.from_dlpack(data))
 
-    def numpy(self) -> Array:
-        if not isinstance(self.contents, np.ndarray):
+    @property
+    def _tensor(self) -> Tensor:
+        if not isinstance(self.contents, np.ndarray | DeviceArray):
             raise UsageError("this OrtValue holds no tensor")
         return self.contents
 
+    def numpy(self) -> Array:
+        """A tensor on a GPU is copied."""
+        return x if isinstance(x := self._tensor, np.ndarray) else np.asarray(x)
+
     def data_ptr(self) -> int:
-        return self.numpy().ctypes.data
+        return x.lend() if isinstance(x := self._tensor, DeviceArray) else x.ctypes.data
 
     def device_name(self) -> str:
-        return "cpu"
+        return "cuda" if isinstance(self.contents, DeviceArray) else "cpu"
 
     def shape(self) -> list[int]:
-        return list(self.numpy().shape)
+        return list(self._tensor.shape)
 
     def data_type(self) -> str:
         if self.is_tensor_sequence():
             return f"seq({type_name(self.contents[0].dtype if self.contents else np.dtype('O'))})"
-        return type_name(self.numpy().dtype)
+        return type_name(self._tensor.dtype)
 
     def element_type(self) -> int:
-        dtype = self.numpy().dtype
+        dtype = self._tensor.dtype
         return _STRING if dtype.kind in "OUST" else _ELEMENT_TYPES[dtype_of(dtype).name][0]
 
     def tensor_size_in_bytes(self) -> int:
-        return self.numpy().nbytes
+        return math.prod(self._tensor.shape) * self._tensor.dtype.itemsize
 
     def has_value(self) -> bool:
         return self.contents is not None
 
     def is_tensor(self) -> bool:
-        return isinstance(self.contents, np.ndarray)
+        return isinstance(self.contents, np.ndarray | DeviceArray)
 
     def is_sparse_tensor(self) -> bool:
         return False
@@ -181,19 +223,31 @@ class OrtValue:
 
     def update_inplace(self, data: Any) -> None:
         """Copy in as many elements of the same type, so that the address stays."""
-        mine, given = self.numpy(), np.asarray(array_of(data) if is_ort_value(data) else data)
-        if (given.dtype, given.size) != (mine.dtype, mine.size):
+        mine, given = self._tensor, array_of(data) if is_ort_value(data) else data
+        given = given if isinstance(given, DeviceArray) else np.asarray(given)
+        if (given.dtype, math.prod(given.shape)) != (mine.dtype, math.prod(mine.shape)):
             raise InputError(
                 f"an OrtValue of {mine.dtype}{self.shape()} cannot be updated "
                 f"with {given.dtype}{list(given.shape)}"
             )
-        np.copyto(mine, given.reshape(mine.shape))
+        copy_into(mine, given)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.numpy(), dtype, copy=copy)
+        return np.array(self._tensor, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return self._shared_by_dlpack().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.numpy().__dlpack_device__()
+        return self._shared_by_dlpack().__dlpack_device__()
+
+    def _shared_by_dlpack(self) -> Array:
+        if isinstance(tensor := self._tensor, DeviceArray):
+            raise _no_dlpack()
+        return tensor
+
+
+def _no_dlpack() -> UnsupportedError:
+    return UnsupportedError(
+        "an OrtValue on 'cuda' is not shared by DLPack; use data_ptr, bind_input and bind_output"
+    )

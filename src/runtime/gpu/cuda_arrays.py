@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from nnopt.abi import TensorSpec
 from nnopt.errors import InputError
 from nnopt.runtime.gpu.device import Device, Resident
 from nnopt.runtime.inputs import Array
+
+DType = np.dtype[Any]
 
 
 @dataclass(frozen=True)
@@ -72,29 +76,67 @@ class DeviceArray:
 
     def __init__(self, device: Device[Pointer, Any], tensor: Resident[Pointer]) -> None:
         self.shape, self.dtype = tensor.shape, tensor.dtype
-        self._device, self._address = device, tensor.memory.address if tensor.nbytes else 0
+        self.device, self._address = device, tensor.memory.address if tensor.nbytes else 0
+        self._is_lent = False
         device.hold(self, tensor)
+
+    @classmethod
+    def empty(cls, device: Device[Pointer, Any], shape: Sequence[int], dtype: DType) -> Self:
+        with device.active():
+            (memory,) = device.allocate([math.prod(shape) * dtype.itemsize])
+            return cls(device, Resident(memory, tuple(shape), dtype))
+
+    @classmethod
+    def at(
+        cls, device: Device[Pointer, Any], memory: Pointer, shape: Sequence[int], dtype: DType
+    ) -> Self:
+        """View another library's memory."""
+        array = cls(device, Resident(memory, tuple(shape), dtype))
+        array.lend()
+        return array
+
+    def lend(self) -> int:
+        """Give the address. Any stream may then use it, so we first wait for all whenever we do."""
+        self._is_lent = True
+        return self._address
+
+    def assign(self, source: object) -> None:
+        """Copy in as many elements, from the host or from this device."""
+        own, given = self._settled(), self.device.accept(self._spec, source)
+        assert given.nbytes == own.nbytes
+        with self.device.active():
+            self.device.write(own.memory, given)
+            self.device.finish()
+
+    @property
+    def _spec(self) -> TensorSpec:
+        return TensorSpec("a device array", self.shape, self.dtype)
+
+    def _settled(self) -> Resident[Pointer]:
+        tensor = self.device.accept(self._spec, self)
+        assert isinstance(tensor, Resident)
+        return tensor
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        # The run has finished by the time that the caller has this, so there is no stream to await.
-        return {
+        interface = {
             "version": 3,
             "data": (self._address, False),
             "shape": self.shape,
             "typestr": self.dtype.str,
             "strides": None,
-            "stream": None,
         }
+        # The run has finished by the time that the caller has this, so there is no stream to await.
+        return interface if self._is_lent else interface | {"stream": None}
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("an array on the GPU cannot reach NumPy without a copy")
-        with self._device.active():
-            tensor = Resident(Pointer(self._address, self), self.shape, self.dtype)
-            array = self._device.to_host(tensor)
-            self._device.finish()
+        tensor = self._settled()
+        with self.device.active():
+            array = self.device.to_host(tensor)
+            self.device.finish()
         return np.asarray(array, dtype)
 
     def __repr__(self) -> str:
-        return f"DeviceArray({list(self.shape)}, {self.dtype}, on {self._device.name})"
+        return f"DeviceArray({list(self.shape)}, {self.dtype}, on {self.device.name})"

@@ -119,6 +119,15 @@ class Device(ABC, Generic[Memory, Kernel]):
         """Check an input, and return it as a dense tensor of the right type."""
         return convert(spec, value)
 
+    def write(self, memory: Memory, tensor: Array | Resident[Memory]) -> None:
+        """Queue a copy of a dense tensor from the host or the device, unless it is there."""
+        if not tensor.nbytes:
+            return
+        if isinstance(tensor, np.ndarray):
+            self.upload(memory, bytes_of(tensor))
+        elif tensor.memory is not memory:
+            self.copy(memory, tensor.memory, tensor.nbytes)()
+
     def to_host(self, tensor: Resident[Memory]) -> Array:
         """Queue a copy into a new NumPy array, which holds the values after `finish`."""
         array = empty_output(tensor.shape, tensor.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,6 +44,8 @@ class _Prepared:
     sizes: SizeEvaluator
     commands: list[Command] | None = None
     recording: Command | None = None
+    placed: Sequence[Any] = ()
+    """The commands hold the addresses of this memory, which is not the arena's."""
 
 
 class Executor:
@@ -56,7 +58,10 @@ class Executor:
         manifest: Manifest,
         code: bytes,
         weights: Weights,
+        placed: Container[int] = (),
     ) -> None:
+        """The slots in `placed` get their memory from `place`, before each run."""
+        self._arena = [0 if n in placed else size for n, size in enumerate(plan.arena)]
         self._device, self._plan, self._manifest = device, plan, manifest
         self._is_repeatable = plan.is_repeatable
         self._may_fault = any(launch.checked for launch in plan.launches)
@@ -77,8 +82,8 @@ class Executor:
         self._counters: dict[int, int] = {}
         self._published: dict[int, int] = {}
 
-    def set_shapes(self, symbols: Mapping[str, int]) -> list[Any]:
-        """Get ready for inputs of these sizes, and give the memory that they go to."""
+    def set_shapes(self, symbols: Mapping[str, int]) -> None:
+        """Get ready for inputs of these sizes."""
         key = tuple(symbols[name] for name in self._manifest.symbols)
         if (prepared := self._prepared.pop(key, None)) is None:
             prepared = _Prepared(
@@ -89,10 +94,18 @@ class Executor:
             for condition in self._plan.conditions:
                 _require(condition, prepared.sizes)
             # The sizes in a branch that this call does not take can be negative.
-            self._grow_arena([max(prepared.sizes(size), 0) for size in self._plan.arena])
+            self._grow_arena([max(prepared.sizes(size), 0) for size in self._arena])
             if len(self._prepared) == MAX_SHAPES:
                 del self._prepared[next(iter(self._prepared))]
         self._current = self._prepared[key] = prepared
+
+    def place(self, memories: Mapping[int, Any]) -> list[Any]:
+        """Give some slots the caller's memory, and return the memory that the inputs go to."""
+        prepared, placed = self._current, list(memories.values())
+        if list(map(id, placed)) != list(map(id, prepared.placed)):
+            prepared.commands, prepared.recording, prepared.placed = None, None, placed
+        for slot, memory in memories.items():
+            self._buffers[slot] = memory
         return self._buffers[: len(self._manifest.inputs)]
 
     def queue(self) -> None:
@@ -139,17 +152,11 @@ class Executor:
             sizes={name: size for name, size in sizes.items() if name not in FIRST_RUN},
         )
 
-    def outputs(self) -> list[Resident[Any]]:
-        """Return the outputs of the run that was queued last."""
-        first, sizes = len(self._manifest.inputs), self._current.sizes
-        return [
-            Resident(
-                self._buffers[self._published.get(n, first + n)],
-                tuple(map(sizes, self._plan.output_shapes[n])),
-                spec.dtype,
-            )
-            for n, spec in enumerate(self._manifest.outputs)
-        ]
+    def output(self, position: int) -> Resident[Any]:
+        """Return an output of the last run. A shape that no data decides is known before it."""
+        buffer = self._published.get(position, len(self._manifest.inputs) + position)
+        shape = tuple(map(self._current.sizes, self._plan.output_shapes[position]))
+        return Resident(self._buffers[buffer], shape, self._manifest.outputs[position].dtype)
 
     def finish(self) -> None:
         """Wait for the device, and raise if a kernel has met a bad index."""
@@ -206,6 +213,8 @@ class Executor:
                 case Launch():
                     for first in range(0, sizes(step.blocks), MAX_BLOCKS):
                         yield _Work(self._launch(step, first, sizes), step, first)
+                case steps.Copy(source, destination) if buffers[source] is buffers[destination]:
+                    pass  # A state grows where it is.
                 case steps.Copy(source, destination, size, row) if (count := sizes(size)) > 0:
                     offset = 0 if row is None else self._counters[row] * count
                     yield _Work(device.copy(buffers[destination], buffers[source], count, offset))

@@ -130,8 +130,8 @@ def test_a_buffer_that_does_not_fit_is_left_alone(sessions, buffer):
     [
         (lambda b: b.bind_cpu_input("z", X), "no input 'z'"),
         (lambda b: b.bind_output("z"), "no output 'z'"),
-        (lambda b: b.bind_output("square", "cuda"), "not on 'cuda'"),
-        (lambda b: b.bind_input("x", "cuda", 0, np.float32, [1, 1], 64), "not on 'cuda'"),
+        (lambda b: b.bind_output("square", "dml"), "not on 'dml'"),
+        (lambda b: b.bind_input("x", "npu", 0, np.float32, [1, 1], 64), "not on 'npu'"),
         (lambda b: b.bind_input("x", "cpu", 0, np.float32, [1, 1], 0), "address 0"),
         (lambda b: b.bind_input("x", "cpu", 0, np.float32, [-1, 1], 64), "shape"),
         (lambda b: b.bind_input("x", "cpu", 0, object, [1, 1], 64), "element type"),
