@@ -11,9 +11,9 @@ import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
-from nnopt.abi.entropy import fixed_entropy
 import numpy as np
 
+from nnopt.abi.entropy import fixed_entropy
 from nnopt.errors import Error, InputError
 from nnopt.runtime.callable import Model
 from nnopt.runtime.cpu.appending import AppendingModel
