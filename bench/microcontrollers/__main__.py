@@ -42,7 +42,7 @@ CMSIS_NN = {
 
 NOTES = """
 Instructions are QEMU's count for one run. Cycles are a model: those instructions, weighted by the
-Cortex-M4's published timings. RAM is the arena, inputs, outputs, state, statics and measured stack.
+Cortex-M4's published timings. RAM is the shared arena, the state, statics and the measured stack.
 CMSIS-NN's figures are recorded, and not measured here: commit 99f736a on a Cortex-M4 under QEMU,
 gcc 12 at -O3, no interpreter, and for the instructions its faster inline requantization."""
 

@@ -39,7 +39,7 @@ class Firmware:
     flash_bytes: int
     """The code, the constants and every library routine that they need."""
     ram_bytes: int
-    """The arena, the inputs, the outputs, the state, static variables and the stack."""
+    """The arena with the tensors in it, the state, static variables and the stack."""
     stack_bytes: int
     float_routines: list[str]
 

@@ -33,7 +33,7 @@ static inline volatile uint32_t *stack_pointer(void) {
 
 int main(void) {
     const void *inputs[MODEL_INPUTS + 1];
-    void *outputs[MODEL_OUTPUTS + 1], *arena = buffer(MODEL_ARENA_BYTES);
+    void *outputs[MODEL_OUTPUTS + 1], *arena = buffer(MODEL_SHARED_ARENA_BYTES);
     int source = open("inputs", O_RDONLY), sink = open("outputs", O_WRONLY | O_CREAT, 0600);
     size_t deepest = 0;
 #ifdef MODEL_STATE_BYTES
@@ -43,8 +43,8 @@ int main(void) {
 #else
 #define MEMORIES arena
 #endif
-    for (int i = 0; i < MODEL_INPUTS; i++) inputs[i] = buffer(model_input(i)->bytes);
-    for (int i = 0; i < MODEL_OUTPUTS; i++) outputs[i] = buffer(model_output(i)->bytes);
+    for (int i = 0; i < MODEL_INPUTS; i++) inputs[i] = model_arena_input(arena, i);
+    for (int i = 0; i < MODEL_OUTPUTS; i++) outputs[i] = model_arena_output(arena, i);
 
     for (int frame = 0; frame < FRAMES; frame++) {
         for (int i = 0; i < MODEL_INPUTS; i++)

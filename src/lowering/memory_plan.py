@@ -1,42 +1,74 @@
 """Plans buffer reuse by liveness: in one arena for a program, and in scratch for each kernel.
 
-Buffers share slots. A slot is as large as its largest tenant and the slots lie end to end, so
-the plan holds for every value of the symbols, and offsets are just index expressions. A buffer
-whose size comes from data shares a slot on the heap instead, which grows as the program runs.
+The first plan gives each buffer a slot. A slot is as large as its largest tenant and the slots lie
+end to end, so it holds for every value of the symbols. A GPU keeps that plan, as it may allocate
+each slot by itself. A buffer whose size comes from data shares a slot on the heap, which grows as
+the program runs.
 
-A program with a budget has only fixed sizes and no byte to spare, so there buffers are packed at
-any offset that is free for as long as they live.
+On a CPU, a result takes the place of its operand where the kernel can run in place, and then the
+buffers are packed at any offset that is free for as long as they live. A C library's arena also has
+places for its kernels' scratch memory, and for its inputs and outputs.
 """
 
 from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, reduce
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from nnopt import abi
 from nnopt.abi import ALIGNMENT
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
+from nnopt.dialects.nn.state import states_of
 from nnopt.dialects.parameters import Dim, Int
 from nnopt.dialects.records import RecordAttr
+from nnopt.lowering.analysis.liveness import Handover, Liveness
+from nnopt.lowering.analysis.overlap import Overlap, runs_in_place, trailing_overlap
 from nnopt.lowering.kernel_stream import StreamingPass, exhaust, kernels_of
+from nnopt.lowering.offset_packing import QUICK, THOROUGH, Offsets, Region, extent, pack
+from nnopt.lowering.symbolic_offsets import symbolic_offsets
 from nnopt.machine import Memory
+from nnopt.support.serialization import from_json, to_json
 
-MEMORY_ATTRIBUTE = "loop.memory"
+MEMORY_ATTRIBUTE, ARENA_ATTRIBUTE = "loop.memory", "loop.arena"
 
 TIGHT_ALIGNMENT = 8
 """A program with a budget aligns each buffer only to the size of the widest element."""
+
+SMALL_SHARES = (1 / 32, 1 / 6, 1 / 3)
+"""A dynamic buffer counts as small below this share of the largest. Each is tried in turn."""
 
 
 def budget_of(module: ModuleOp) -> Memory | None:
     """Returns the budget that `tile-memory` has fitted the module into."""
     record = module.attributes.get(MEMORY_ATTRIBUTE)
     return Memory.checked(record.value) if isinstance(record, RecordAttr) else None
+
+
+@dataclass(frozen=True)
+class LibraryArena:
+    """Tells what lies among the planned buffers of a C library."""
+
+    size: int
+    """This holds the buffers and the scratch memory."""
+    shared_size: int
+    """This holds the inputs and the outputs too."""
+    tensor_offsets: tuple[int, ...]
+    """The places of the inputs and then the outputs, without those of the state."""
+    scratch_offsets: tuple[int, ...]
+    """Each call's scratch memory starts here, one thread's after another's."""
+
+    @staticmethod
+    def of(module: ModuleOp) -> LibraryArena:
+        record = module.attributes[ARENA_ATTRIBUTE]
+        assert isinstance(record, RecordAttr)
+        return from_json(LibraryArena, record.value)
 
 
 @dataclass(frozen=True)
@@ -47,18 +79,27 @@ class PlanMemoryPass(StreamingPass):
 
     alignment: int = ALIGNMENT
     """Each buffer is aligned to this. Without vectors or caches, a smaller one wastes less."""
+    slots: bool = False
+    """Whether buffers share only whole slots, as on a GPU."""
+    library_threads: int = 0
+    """A C library has scratch memory for this many threads in its arena. The JIT has none there."""
+    thorough: bool = False
+    """Whether to search longer, and to let a result trail its operand, as on a board."""
 
     def stream(self, module: ModuleOp, kernels: Iterable[loop.KernelOp]) -> Iterator[loop.KernelOp]:
-        is_tight = budget_of(module) is not None
-        alignment = TIGHT_ALIGNMENT if is_tight else self.alignment
+        is_tiled = budget_of(module) is not None
+        options = PlanMemoryPass(TIGHT_ALIGNMENT, thorough=True) if is_tiled else self
         for kernel in kernels:
-            _place_scratch(kernel, alignment)
+            _place_scratch(kernel, options.alignment)
             yield kernel
+        module.attributes.pop(ARENA_ATTRIBUTE, None)
         for op in module.ops:
-            if isinstance(op, loop.ProgramOp) and is_tight:
-                _pack_tightly(live_ranges(op), alignment)
-            elif isinstance(op, loop.ProgramOp):
-                _place_in_slots(op, alignment)
+            if isinstance(op, loop.ProgramOp):
+                planner = _Planner(module, op, options)
+                if (is_tiled or self.library_threads) and planner.is_fixed:
+                    module.attributes[ARENA_ATTRIBUTE] = RecordAttr.of(to_json(planner.library()))
+                else:
+                    planner.place()
 
 
 def place_buffers(module: ModuleOp, alignment: int = ALIGNMENT) -> None:
@@ -67,124 +108,217 @@ def place_buffers(module: ModuleOp, alignment: int = ALIGNMENT) -> None:
 
 def _place_scratch(kernel: loop.KernelOp, alignment: int) -> None:
     allocs = allocations(kernel)
-    tiles = [alloc for alloc in allocs if _is_placed_tile(alloc)]
-    slots = [_Slot().admit(alloc) for alloc in allocs if alloc not in tiles]
-    _lay_out(slots, planned_size(tiles, alignment), alignment)
-
-
-def _place_in_slots(program: loop.ProgramOp, alignment: int) -> None:
-    lives, symbols = live_ranges(program), set(program.data_dependent_symbols)
-    resized = {x.allocation for x in program.walk() if isinstance(x, loop.ResizeOp)}
-    heap = {x: lives.pop(x) for x in list(lives) if symbols & _symbols(x) or x in resized}
-    for number, slot in enumerate(_share(heap, on_heap=True)):
-        for alloc in slot.tenants:
-            alloc.slot = Int(number)
-    _lay_out(_share(lives, on_heap=False), 0, alignment)
-
-
-@dataclass(eq=False)
-class _Slot:
-    size: Index = 0
-    """This is not yet aligned: rounded dynamic sizes could not be compared, and would pile up."""
-    hinted_size: int = 0
-    tenants: list[loop.AllocOp] = field(default_factory=list)
-
-    def admit(self, alloc: loop.AllocOp) -> _Slot:
-        self.size = index.maximum(self.size, _bytes(alloc))
-        self.hinted_size = index.size_hint(_aligned(self.size))
-        self.tenants.append(alloc)
-        return self
-
-
-def _lay_out(slots: Iterable[_Slot], offset: Index, alignment: int) -> None:
-    for slot in slots:
-        for alloc in slot.tenants:
+    offset = planned_size(filter(_is_placed_tile, allocs), alignment)
+    for alloc in allocs:
+        if not _is_placed_tile(alloc):
             alloc.offset = Dim(offset)
-        offset += _aligned(slot.size, alignment)
+            offset += _aligned(_bytes(alloc.result), alignment)
 
 
 def _is_placed_tile(alloc: loop.AllocOp) -> bool:
     return alloc.offset is not None and alloc.space is not None and alloc.space.data == loop.L1
 
 
-def live_ranges(program: loop.ProgramOp) -> dict[loop.AllocOp, range]:
-    """Computes liveness, in the numbers that `op_numbers` gives.
+class _Planner:
+    """Plans one program. The region of a dynamic buffer has its typical size."""
 
-    A use in a loop is one by the whole loop, and a published buffer lives to the program's end.
-    """
-    numbers = op_numbers(program)
-    last = {alloc: numbers[alloc] for alloc in allocations(program)}
-    for op in numbers:
-        for alloc in (loop.underlying(x).owner for x in op.operands):
-            if isinstance(alloc, loop.AllocOp) and alloc.parent is not None:
-                user = alloc.parent.find_ancestor_op_in_block(op) or op
-                end = numbers[program if isinstance(op, loop.PublishOp) else user]
-                last[alloc] = max(last[alloc], end)
-    return {alloc: range(numbers[alloc], end + 1) for alloc, end in last.items()}
+    def __init__(self, module: ModuleOp, program: loop.ProgramOp, options: PlanMemoryPass) -> None:
+        self._module, self._program, self._options = module, program, options
+        self._kernels = {x.sym_name.data: x for x in kernels_of(module)}
+        self._liveness = Liveness(program)
+        self._effort = THOROUGH if options.thorough else QUICK
+        self._regions: dict[SSAValue, Region] = {}
+        self._bytes: dict[Region, Index] = {}
+        """These are not yet aligned: rounded dynamic sizes could not be compared."""
+        self._allocs = self._place_on_heap(allocations(program))
+        self._handovers = [] if options.slots else list(self._liveness.handovers())
+        self._runs_in_place, self._trailing_overlap = cache(runs_in_place), cache(trailing_overlap)
+        inner = (x for x in self._handovers if isinstance(x.dying.owner, loop.AllocOp))
+        heirs = {x.born: x for x in inner if self._takes_the_place(x)}
+        for buffer in (alloc.result for alloc in self._allocs):
+            life = self._liveness.ranges[buffer]
+            if buffer in heirs and (region := self._regions.get(heirs[buffer].dying)):
+                region.life, self._regions[buffer] = range(region.life.start, life.stop), region
+            else:
+                self._regions[buffer] = self._region(_bytes(buffer), life)
+        self.is_fixed = not index.symbols(*self._bytes.values(), *map(_bytes, program.args))
+
+    def _region(self, size: Index, life: range) -> Region:
+        region = Region(index.size_hint(_aligned(size, self._options.alignment)), life)
+        self._bytes[region] = size
+        return region
+
+    def _place_on_heap(self, allocs: Sequence[loop.AllocOp]) -> list[loop.AllocOp]:
+        """Places the buffers whose size comes from data, and returns the others."""
+        symbols = set(self._program.data_dependent_symbols)
+        resized = {x.allocation for x in self._program.walk() if isinstance(x, loop.ResizeOp)}
+        shapes = ((x, loop.buffer_type(x.result).shape) for x in allocs)
+        heap = {
+            Region(0, self._liveness.ranges[alloc.result]): alloc
+            for alloc, shape in shapes
+            if symbols & index.symbols(*shape) or alloc in resized
+        }
+        for number, slot in enumerate(_share(heap)):
+            for region in slot.tenants:
+                heap[region].slot = Int(number)
+        placed = set(heap.values())
+        return [alloc for alloc in allocs if alloc not in placed]
+
+    def _operands(self, handover: Handover) -> tuple[loop.KernelOp, tuple[SSAValue, ...]]:
+        """Gives the kernel, and its arguments for the dying buffer, if both are seen whole."""
+        kernel, args = self._kernels[handover.call.callee.data], handover.call.args
+        pairs = [
+            x
+            for x in zip(args, kernel.args, strict=True)
+            if loop.underlying(x[0]) is handover.dying
+        ]
+        is_whole = all(map(_is_view, (args[-1], *(given for given, _ in pairs))))
+        return kernel, tuple(parameter for _, parameter in pairs if is_whole)
+
+    def _takes_the_place(self, handover: Handover) -> bool:
+        is_alike = _bytes(handover.born) == _bytes(handover.dying)
+        return is_alike and self._runs_in_place(*self._operands(handover))
+
+    def _allow_overlaps(self) -> None:
+        for handover in self._handovers:
+            born, dying = map(self._regions.get, (handover.born, handover.dying))
+            if born is None or dying is None or born is dying or not born.size:
+                continue
+            if born.life.start != self._liveness.ranges[handover.born].start:
+                continue  # The result has taken the place of another operand.
+            overlap = Overlap(0, born.size) if self._takes_the_place(handover) else None
+            if overlap is None and self._options.thorough:
+                overlap = self._trailing_overlap(*self._operands(handover), self._options.alignment)
+            if overlap is not None:
+                born.trails[dying] = overlap
+
+    def _in_slots(self, regions: Iterable[Region]) -> tuple[dict[Region, Index], Index]:
+        """Gives the offsets, and the end of the last slot."""
+        offsets: dict[Region, Index] = {}
+        end: Index = 0
+        for slot in _share(regions):
+            offsets |= dict.fromkeys(slot.tenants, end)
+            sizes = dict.fromkeys(self._bytes[region] for region in slot.tenants)
+            end += _aligned(reduce(index.maximum, sizes), self._options.alignment)
+        return offsets, end
+
+    def _packed(self, regions: Iterable[Region]) -> Offsets:
+        """Packs regions at their typical sizes."""
+        offsets, end = dict[Region, int](), 0
+        for slot in _share(regions):
+            offsets |= dict.fromkeys(slot.tenants, end)
+            end += slot.size
+        if self.is_fixed:
+            self._allow_overlaps()
+        return pack(offsets, self._options.alignment, self._effort)
+
+    def _assign(self, offsets: Mapping[Region, Index]) -> None:
+        for alloc in self._allocs:
+            alloc.offset = Dim(offsets[self._regions[alloc.result]])
+
+    def place(self) -> None:
+        if self._options.slots:
+            self._assign(self._in_slots(self._bytes)[0])
+        elif self.is_fixed:
+            self._assign(self._packed(self._bytes))
+        else:
+            self._assign(self._for_dynamic_sizes())
+
+    def _for_dynamic_sizes(self) -> Mapping[Region, Index]:
+        """Packs the large regions above slots for the small ones, which would lengthen all offsets.
+
+        Slots for all stay unless that saves memory at typical sizes, and costs none at larger ones.
+        """
+        slots, slots_end = self._in_slots(self._bytes)
+        sizes = {x: _aligned(size, self._options.alignment) for x, size in self._bytes.items()}
+        hints = {x: index.size_hint(index.symbol(x)) for x in index.symbols(*sizes.values())}
+        larger = {name: 4 * hint for name, hint in hints.items()}
+        largest = max((region.size for region in sizes), default=0)
+        for share in SMALL_SHARES:
+            offsets, base = self._in_slots(x for x in sizes if x.size < share * largest)
+            typical = self._packed(x for x in sizes if x not in offsets)
+            if index.size_hint(base) + extent(typical) >= index.size_hint(slots_end):
+                break
+            if (packed := symbolic_offsets(typical, sizes)) is None:
+                continue
+            ends = {base + at + sizes[region] for region, at in packed.items()}
+            if all(index.static_size(slots_end - end, larger) >= 0 for end in ends):
+                return offsets | {region: base + at for region, at in packed.items()}
+        return slots
+
+    def library(self) -> LibraryArena:
+        """Makes the arena as small as it can be, and then as small with the tensors inside."""
+        scratch = [*map(self._scratch_of, self._program.calls)]
+        offsets = self._packed(self._bytes)
+        size = extent(offsets)
+        for region in offsets:
+            region.ceiling = size
+        tensors = []
+        for arg in _tensors_of(self._module, self._program):
+            tensors.append(region := self._region(_bytes(arg), self._liveness.ranges[arg]))
+            self._regions[arg], offsets[region] = region, extent(offsets)
+        self._allow_overlaps()
+        offsets = pack(offsets, self._options.alignment, self._effort)
+        self._assign(offsets)
+        return LibraryArena(
+            extent({x: at for x, at in offsets.items() if x not in tensors}),
+            extent(offsets),
+            tuple(offsets[x] for x in tensors),
+            tuple(offsets[x] if x else 0 for x in scratch),
+        )
+
+    def _scratch_of(self, call: loop.CallOp) -> Region | None:
+        kernel, number = self._kernels[call.callee.data], self._liveness.numbers[call]
+        size = planned_size(allocations(kernel), self._options.alignment)
+        size *= self._options.library_threads
+        return self._region(size, range(number, number + 1)) if size != 0 else None
 
 
-def op_numbers(program: loop.ProgramOp) -> dict[Operation, int]:
-    """Numbers the ops in the order in which they finish, so a loop comes after its body."""
-    return {op: number for number, op in enumerate(program.walk(region_first=True))}
+def _tensors_of(module: ModuleOp, program: loop.ProgramOp) -> list[SSAValue]:
+    """Lists the arguments that the caller of a C library gives."""
+    states = states_of(module)
+    is_state = [any(name == x.input for x in states) for name in program.inputs.value]
+    is_state += [any(name == x.output for x in states) for name in program.outputs.value]
+    return [arg for arg, hidden in zip(program.args, is_state, strict=True) if not hidden]
 
 
-def _share(lives: dict[loop.AllocOp, range], on_heap: bool) -> list[_Slot]:
-    """Gives each buffer a slot whose earlier tenants are dead, in one linear scan."""
+def _is_view(buffer: SSAValue) -> bool:
+    """Whether it is the whole of the memory behind it."""
+    while isinstance(buffer.owner, loop.ViewOp):
+        buffer = buffer.owner.source
+    return not isinstance(buffer.owner, loop.AliasOp)
+
+
+@dataclass(eq=False)
+class _Slot:
+    size: int = 0
+    tenants: list[Region] = field(default_factory=list)
+
+
+def _share(regions: Iterable[Region]) -> list[_Slot]:
+    """Gives each region, in the order of their births, a slot whose earlier tenants are dead."""
     slots, free = list[_Slot](), list[_Slot]()
     busy: list[tuple[int, int, _Slot]] = []
-    for alloc, life in lives.items():
-        while busy and busy[0][0] <= life.start:
+    for number, region in enumerate(sorted(regions, key=lambda x: x.life.start)):
+        while busy and busy[0][0] <= region.life.start:
             free.append(heapq.heappop(busy)[-1])
-        if slot := next(reversed(free), None) if on_heap else _best_fit(free, alloc):
+        if slot := _best_fit(free, region.size):
             free.remove(slot)
         else:
             slots.append(slot := _Slot())
-        heapq.heappush(busy, (life.stop, life.start, slot))
-        if on_heap:
-            slot.tenants.append(alloc)
-        else:
-            slot.admit(alloc)
+        heapq.heappush(busy, (region.life.stop, number, slot))
+        slot.tenants.append(region)
+        slot.size = max(slot.size, region.size)
     return slots
 
 
-def _best_fit(free: list[_Slot], alloc: loop.AllocOp) -> _Slot | None:
+def _best_fit(free: list[_Slot], size: int) -> _Slot | None:
     """Prefers the slot freed last that is large enough, as it is likeliest to be in cache."""
-    if index.at_most(_bytes(alloc), ALIGNMENT):
+    if size <= ALIGNMENT:
         # A flag that held a large slot would push the next large buffer into a new one.
-        free = [slot for slot in free if slot.hinted_size <= ALIGNMENT]
-    size = index.size_hint(aligned_size(alloc))
-    large_enough = (slot for slot in reversed(free) if slot.hinted_size >= size)
-    return next(large_enough, None) or max(free, key=lambda slot: slot.hinted_size, default=None)
-
-
-def _pack_tightly(lives: dict[loop.AllocOp, range], alignment: int) -> None:
-    """Assigns offsets by the better of two greedy plans.
-
-    With the largest first, small buffers fill the gaps. In the program's order, the layers of a
-    plain sequence take turns at the two ends of the arena, which wastes nothing.
-    """
-    sizes = {alloc: index.size_hint(_aligned(_bytes(alloc), alignment)) for alloc in lives}
-    rivals = {
-        alloc: [x for x, other in lives.items() if life.start in other or other.start in life]
-        for alloc, life in lives.items()
-    }
-    alive = ([x for x in rivals[alloc] if life.start in lives[x]] for alloc, life in lives.items())
-    peak = max((sum(sizes[x] for x in group) for group in alive), default=0)
-
-    def plan(order: Iterable[loop.AllocOp], top: int) -> dict[loop.AllocOp, int]:
-        offsets: dict[loop.AllocOp, int] = {}
-        for alloc in order:
-            taken = [(offsets[x], offsets[x] + sizes[x]) for x in rivals[alloc] if x in offsets]
-            places = [0, max(top - sizes[alloc], 0), *sorted(end for _, end in taken)]
-            offsets[alloc] = next(
-                at for at in places if all(at >= y or at + sizes[alloc] <= x for x, y in taken)
-            )
-        return offsets
-
-    plans = plan(sorted(lives, key=sizes.__getitem__, reverse=True), 0), plan(lives, peak)
-    best = min(plans, key=lambda x: max((x[alloc] + sizes[alloc] for alloc in x), default=0))
-    for alloc, offset in best.items():
-        alloc.offset = Dim(offset)
+        free = [slot for slot in free if slot.size <= ALIGNMENT]
+    large_enough = (slot for slot in reversed(free) if slot.size >= size)
+    return next(large_enough, None) or max(free, key=lambda slot: slot.size, default=None)
 
 
 def library_context_words(program: loop.ProgramOp) -> int:
@@ -193,9 +327,12 @@ def library_context_words(program: loop.ProgramOp) -> int:
 
 
 def library_header_bytes(program: loop.ProgramOp, alignment: int) -> int:
-    """Measures the context and the table of buffers, with which a C library's arena starts."""
-    weights = sum(isinstance(op, loop.ConstantOp) for op in program.walk())
-    words = library_context_words(program) + 1 + len(program.args) + weights
+    """Measures the context and the table of buffers, with which a C library's arena starts.
+
+    The table holds the planned arena, the program's arguments and any block of weights.
+    """
+    has_weights = any(isinstance(op, loop.ConstantOp) for op in program.walk())
+    words = library_context_words(program) + 1 + len(program.args) + has_weights
     return index.size_hint(_aligned(8 * words, alignment))
 
 
@@ -203,12 +340,8 @@ def allocations(op: Operation) -> list[loop.AllocOp]:
     return [inner for inner in op.walk() if isinstance(inner, loop.AllocOp)]
 
 
-def _bytes(alloc: loop.AllocOp) -> Index:
-    return loop.buffer_type(alloc.result).bytes
-
-
-def _symbols(alloc: loop.AllocOp) -> frozenset[str]:
-    return index.symbols(*loop.buffer_type(alloc.result).shape)
+def _bytes(buffer: SSAValue) -> Index:
+    return loop.buffer_type(buffer).bytes
 
 
 def _aligned(size: Index, alignment: int = ALIGNMENT) -> Index:
@@ -216,16 +349,16 @@ def _aligned(size: Index, alignment: int = ALIGNMENT) -> Index:
 
 
 def aligned_size(alloc: loop.AllocOp) -> Index:
-    return _aligned(_bytes(alloc))
+    return _aligned(_bytes(alloc.result))
 
 
 def planned_size(allocs: Iterable[loop.AllocOp], alignment: int = ALIGNMENT) -> Index:
-    """The bytes that planned buffers need in all. Those at one offset share a slot."""
+    """The bytes that planned buffers need in all."""
     largest: dict[Index, Index] = defaultdict(int)
-    placed = ((a.offset.data, _bytes(a)) for a in allocs if a.offset is not None)
+    placed = ((a.offset.data, _bytes(a.result)) for a in allocs if a.offset is not None)
     for offset, size in dict.fromkeys(placed):
         largest[offset] = index.maximum(largest[offset], size)
-    ends = [offset + _aligned(size, alignment) for offset, size in largest.items()]
-    if not index.symbols(*ends):  # They may then overlap in any way.
-        return max(map(index.size_hint, ends), default=0)
-    return index.total(_aligned(size, alignment) for size in largest.values())
+    ends = {offset: offset + _aligned(size, alignment) for offset, size in largest.items()}
+    # Where another buffer starts at the end of one, that other one ends no lower.
+    highest = (end for end in ends.values() if ends.get(end, end) == end)
+    return reduce(index.maximum, highest, 0)

@@ -124,7 +124,7 @@ def lowering_passes(target: Target, timed: bool = False) -> Iterator[StagePass]:
         yield convert.BindThreadsPass()
         yield convert.ExpandGpuMathPass()
         yield convert.PassScratchPass()
-        yield PlanMemoryPass()
+        yield PlanMemoryPass(slots=True)
         yield convert.LoopToGpuPass()
         if last_stage(target) == Stage.LLVM:
             from nnopt.lowering.gpu.to_llvm import GpuToLlvmPass
@@ -134,8 +134,9 @@ def lowering_passes(target: Target, timed: bool = False) -> Iterator[StagePass]:
         from nnopt.lowering.llvm.library import LoopToLibraryPass
 
         yield ExpandMathPass()
-        yield PlanMemoryPass(target.alignment)
-        yield LoopToLibraryPass(target.pointer_bits, target.alignment, target.threads)
+        library = LoopToLibraryPass(target.pointer_bits, target.alignment, target.threads)
+        yield library.memory_plan()
+        yield library
     else:
         yield ExpandMathPass()
         yield PlanMemoryPass()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
 
@@ -64,6 +64,13 @@ def _unwritten(buffer: SSAValue, sizes: Mapping[str, int], copies: Sequence[int]
     return np.full(math.prod(shape) * dtype.itemsize, filler, U8).view(dtype).reshape(shape)
 
 
+def _apart(call: loop.CallOp, args: Sequence[Array]) -> Iterator[Array]:
+    """Copies the operands that the result overlaps, since iterations run in another order here."""
+    for buffer, array in zip(call.args, args, strict=True):
+        is_other = loop.underlying(buffer) is not loop.underlying(call.args[-1])
+        yield array.copy() if is_other and np.may_share_memory(array, args[-1]) else array
+
+
 def _check_size(shape: Sequence[int]) -> None:
     if math.prod(shape) > MAX_POINTS or len(shape) > 30:
         raise UnsupportedError("the kernel is too large to evaluate in NumPy")
@@ -104,7 +111,7 @@ class _LoopProgram:
                     raise InputError(op.message.data)
             case loop.CallOp():
                 kernel = self.kernels[op.callee.data]
-                values = dict(zip(kernel.args, args, strict=True))
+                values = dict(zip(kernel.args, _apart(op, args), strict=True))
                 _Kernel(self.sizes, values, {}).block(kernel.body.block, _Points({}))
             case loop.CopyOp():
                 args[1][int(args[2]) if op.row else ...] = args[0]

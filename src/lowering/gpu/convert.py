@@ -75,7 +75,7 @@ class LoopToGpuPass(MachinePass):
 
     def requires(self) -> Sequence[StagePass]:
         threads = ApplySchedulesPass(), BindThreadsPass()
-        return *threads, ExpandGpuMathPass(), PassScratchPass(), PlanMemoryPass()
+        return *threads, ExpandGpuMathPass(), PassScratchPass(), PlanMemoryPass(slots=True)
 
     def transform(self, module: ModuleOp, machine: loop.Machine) -> None:
         raise UsageError(

@@ -15,7 +15,7 @@ from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.kernel_stream import kernels_of
 from nnopt.lowering.llvm.code import Definition, Function
 from nnopt.lowering.llvm.linkage import Linkage
-from nnopt.lowering.llvm.program import ProgramEmitter
+from nnopt.lowering.llvm.program import LibraryPlaces, ProgramEmitter
 from nnopt.lowering.llvm.tasks import kernel_functions
 from nnopt.lowering.llvm.transfers import default_hooks
 from nnopt.lowering.manifest import record_manifest
@@ -47,18 +47,18 @@ class LoopToLlvmPass(StagePass):
 class Conversion:
     """Converts a module whose memory is planned, as a whole or in parts that compile apart.
 
-    Observed code shows its results to `abi.OBSERVE`.
+    The code of a library shows its results to `abi.OBSERVE`.
     """
 
     def __init__(
         self,
         module: ModuleOp,
         timed: bool = False,
-        observed: bool = False,
+        library: LibraryPlaces | None = None,
         ready: Mapping[str, StandaloneKernel] | None = None,
     ) -> None:
         """`ready` has, by name, the kernels that stand alone already."""
-        self._module, self._observed, ready = module, observed, ready or {}
+        self._module, self._library, ready = module, library, ready or {}
         self._manifest = record_manifest(module, timed)
         named = ((op.sym_name.data, op) for op in kernels_of(module))
         self._by_name = {name: ready.get(name) or StandaloneKernel.of(op) for name, op in named}
@@ -96,7 +96,7 @@ class Conversion:
     def _program(self, linkage: Linkage, names: dict[str, str]) -> list[Function]:
         program = loop.ProgramOp.within(self._module)
         return ProgramEmitter(
-            program, linkage, self._manifest, self._by_name, names, self._observed
+            program, linkage, self._manifest, self._by_name, names, self._library
         ).emit()
 
 

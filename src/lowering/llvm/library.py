@@ -1,11 +1,11 @@
 """The conversion of a program of fixed sizes to a library that needs no runtime.
 
 What `runtime/cpu/model.py` does before each run, an entry function does here, in the caller's one
-block of memory. That block holds the context, the table of buffers, the planned arena and each
-thread's scratch memory, in this order. The scratch memory of a tiled program is the caller's L1.
+block of memory. That block holds the context, the table of buffers, the next state and the planned
+arena, in this order. The kernels' scratch memory is planned with the buffers, except in a tiled
+program, where it is the caller's L1.
 
-A run writes its next state to the end of that block, and copies it over the caller's state only
-once it has succeeded.
+A run copies its next state over the caller's state only once it has succeeded.
 """
 
 from __future__ import annotations
@@ -25,15 +25,18 @@ from nnopt.dialects.records import RecordAttr
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import ModelError, UnsupportedError, UsageError
 from nnopt.lowering.fixed_sizes import require_fixed_sizes
+from nnopt.lowering.kernel_stream import kernels_of
 from nnopt.lowering.llvm.code import Function, Value
 from nnopt.lowering.llvm.convert import Conversion
 from nnopt.lowering.llvm.function import IrBuilder
 from nnopt.lowering.llvm.linkage import Linkage
+from nnopt.lowering.llvm.program import LibraryPlaces
 from nnopt.lowering.llvm.types import POINTER, Type, i1, i8, i32, i64, integer_type
 from nnopt.lowering.manifest import manifest_of, reads_symbol, weights_of
 from nnopt.lowering.math.expand_math import ExpandMathPass
 from nnopt.lowering.memory_plan import (
     TIGHT_ALIGNMENT,
+    LibraryArena,
     PlanMemoryPass,
     allocations,
     budget_of,
@@ -98,6 +101,10 @@ class LibraryLayout:
     channels: int = 0
     state_bytes: int = 0
     """This includes room to align the state. It is 0 for a model without any."""
+    shared_arena_bytes: int = 0
+    """An arena of this size has room for the inputs and the outputs too."""
+    tensor_offsets: tuple[int, ...] = ()
+    """They then lie this far from the first aligned address in it."""
 
     @staticmethod
     def of(module: ModuleOp) -> LibraryLayout:
@@ -130,7 +137,11 @@ class LoopToLibraryPass(StagePass):
             raise UsageError(f"the alignment is a power of two from 8 up, not {self.alignment}")
 
     def requires(self) -> Sequence[StagePass]:
-        return ApplySchedulesPass(), ExpandMathPass(), PlanMemoryPass(self.alignment)
+        return ApplySchedulesPass(), ExpandMathPass(), self.memory_plan()
+
+    def memory_plan(self) -> PlanMemoryPass:
+        is_board = self.pointer_bits == 32
+        return PlanMemoryPass(self.alignment, library_threads=self.threads, thorough=is_board)
 
     def apply(self, ctx: DialectContext, op: ModuleOp) -> None:
         require_fixed_sizes(loop.ProgramOp.within(op))
@@ -139,7 +150,7 @@ class LoopToLibraryPass(StagePass):
         if limits is not None:  # A schedule of the user's may have taken more since the tiling.
             budget.require_fit(op, limits)
         entries = _Entries(op, options)
-        conversion, linkage = Conversion(op, observed=True), entries.linkage
+        conversion, linkage = Conversion(op, library=entries.places), entries.linkage
         functions = [x for x in conversion.functions(linkage) if x.name != abi.SIZES_FUNCTION]
         functions += [entries.run_observed(), entries.run()]
         functions += [entries.reset()] if entries.states else []
@@ -184,30 +195,35 @@ class _Entries:
         self.needs_entropy = reads_symbol(module, abi.ENTROPY)
         sizes = (self._aligned(op.value.data.array.nbytes) for op in weights_of(program))
         *offsets, weight_bytes = itertools.accumulate(sizes, initial=0)
-        needs = [
-            _fixed(planned_size(allocations(op), options.alignment))
-            for op in module.ops
-            if isinstance(op, loop.KernelOp)
-        ]
-        self.scratch_stride = max(needs, default=0)
+        needs = {
+            op.sym_name.data: _fixed(planned_size(allocations(op), options.alignment))
+            for op in kernels_of(module)
+        }
+        given = sum(_fixed(loop.buffer_type(x).bytes) for x in program.args)
+        _fixed(planned_size(allocations(program), options.alignment))
+        arena = LibraryArena.of(module)
         self.is_tiled = budget_of(module) is not None
         self.table_start = library_context_words(program) * _WORD
-        self.arena_start = library_header_bytes(program, options.alignment)
-        self.scratch_start = self.arena_start + _fixed(
-            planned_size(allocations(program), options.alignment)
-        )
-        end = self.scratch_start + (0 if self.is_tiled else options.threads * self.scratch_stride)
-        self.next_state_start, end = end, end + sum(self.state_sizes)
+        strides = (0 if self.is_tiled else needs[call.callee.data] for call in program.calls)
+        scratch = [
+            (at, n) if n else None for at, n in zip(arena.scratch_offsets, strides, strict=True)
+        ]
+        self.places = LibraryPlaces(offsets, scratch, options.threads)
+        self.next_state_start = library_header_bytes(program, options.alignment)
+        self.arena_start = self.next_state_start + self._aligned(sum(self.state_sizes))
+        overhead = self.arena_start + options.alignment - 1
         buffers = (loop.buffer_type(call.args[-1]) for call in program.calls)
         results = tuple(Result(buffer.dtype.name, _fixed(buffer.size)) for buffer in buffers)
         self.library = LibraryLayout(
-            end + options.alignment - 1,
+            overhead + arena.size,
             options.alignment,
             options.threads,
             tuple(offsets),
             weight_bytes,
             results,
             state_bytes=sum(self.state_sizes) + abi.STATE_ALIGNMENT - 1 if self.states else 0,
+            shared_arena_bytes=overhead + arena.shared_size,
+            tensor_offsets=tuple(self.arena_start + at for at in arena.tensor_offsets),
         )
         if self.is_tiled:
             used = budget.used_memory(module)
@@ -216,7 +232,7 @@ class _Entries:
             self.library = replace(
                 self.library, l1_bytes=used.l1, l2_bytes=used.l2, channels=channels
             )
-        total = end + weight_bytes + sum(_fixed(loop.buffer_type(x).bytes) for x in program.args)
+        total = self.arena_start + arena.size + weight_bytes + given
         _require_addressable(total, weight_bytes, options.pointer_bits)
 
     def _aligned(self, size: int) -> int:
@@ -281,11 +297,12 @@ class _Entries:
             }
         words: dict[int, Value] = {
             Context.POOL: imported(POOL, POINTER),
-            Context.SCRATCH: l1[0] if l1 else function.advance(context, self.scratch_start, i8),
-            Context.SCRATCH_STRIDE: function.integer(self.scratch_stride),
+            Context.SCRATCH_STRIDE: function.integer(0),
             Context.FAULT: function.integer(0),
             OBSERVER_WORD: observer,
         }
+        if l1:
+            words[Context.SCRATCH] = l1[0]
         if self.is_random:
             words[Context.RUN_NUMBER] = imported(NEXT_RUN, i64)
         if self.needs_entropy:
@@ -293,11 +310,11 @@ class _Entries:
         for word, value in words.items():
             function.store_word(value, context, word)
 
-        table, weights = function.advance(context, self.table_start, i8), imported(WEIGHTS, POINTER)
+        table = function.advance(context, self.table_start, i8)
         buffers = [function.advance(context, self.arena_start, i8)]
         buffers += listed(self.manifest.inputs, inputs, old)
         buffers += listed(self.manifest.outputs, outputs, new)
-        buffers += (function.advance(weights, offset, i8) for offset in self.library.weight_offsets)
+        buffers += [imported(WEIGHTS, POINTER)] if self.library.weight_offsets else []
         for position, buffer in enumerate(buffers):
             function.store_word(buffer, table, position)
         status = function.call(abi.RUN_FUNCTION, [context, table], i64)

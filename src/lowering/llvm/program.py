@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import filterfalse
 
@@ -14,7 +15,7 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.parameters import Int
 from nnopt.errors import ModelError
-from nnopt.lowering.llvm import checkpoints
+from nnopt.lowering.llvm import checkpoints, observing
 from nnopt.lowering.llvm.code import Function, Value
 from nnopt.lowering.llvm.function import IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices
@@ -27,6 +28,16 @@ from nnopt.lowering.standalone import StandaloneKernel
 
 OPERANDS_PER_FUNCTION = 512
 """LLVM's time on one function grows faster than its length, so a long program is cut up."""
+
+
+@dataclass(frozen=True)
+class LibraryPlaces:
+    """Tells the program of a C library where things lie. Its table has one block of weights."""
+
+    weight_offsets: Sequence[int]
+    scratch: Sequence[tuple[int, int] | None]
+    """A call that has scratch memory in the arena has its offset and its stride here."""
+    threads: int
 
 
 def _cut_up(ops: Sequence[Operation]) -> list[list[Operation]]:
@@ -51,12 +62,15 @@ class ProgramEmitter:
         manifest: abi.Manifest,
         kernels: Mapping[str, StandaloneKernel],
         names: Mapping[str, str],
-        observed: bool,
+        library: LibraryPlaces | None,
     ) -> None:
         """`kernels` goes by the names in the calls, and `names` gives each key its function."""
         self.program, self.linkage, self.manifest = program, linkage, manifest
-        self.kernels, self.names, self.observed = kernels, names, observed
-        symbols = ("#observer",) * observed + manifest.symbols + manifest.data_dependent_symbols
+        self.kernels, self.names, self.library = kernels, names, library
+        self.observed = library is not None
+        symbols = (
+            ("#observer",) * self.observed + manifest.symbols + manifest.data_dependent_symbols
+        )
         self.words = {name: word for word, name in enumerate(symbols, Context.SYMBOLS)}
         """These words of the context hold the symbols."""
         self.words |= {abi.RUN_NUMBER: Context.RUN_NUMBER, abi.ENTROPY: Context.ENTROPY}
@@ -66,6 +80,11 @@ class ProgramEmitter:
         self.functions: list[Function] = []
         given = [*program.args, *(constant.result for constant in weights_of(program))]
         self.table = {buffer: position for position, buffer in enumerate(given, start=1)}
+        self.weight_offsets: dict[SSAValue, int] = {}
+        if library is not None:
+            weights = given[len(program.args) :]
+            self.weight_offsets = dict(zip(weights, library.weight_offsets, strict=True))
+            self.table |= dict.fromkeys(weights, 1 + len(program.args))
         self.status: dict[Operation, int] = {op: n for n, op in enumerate(program.calls, start=1)}
         self.status |= {op: -n for n, op in enumerate(conditions_of(program), start=1)}
         self.up_front = dict.fromkeys(checked_up_front(program, manifest))
@@ -85,6 +104,8 @@ class ProgramEmitter:
             self.timed = True
             self.functions.append(lap_function(self.linkage))
             self.emit_entry(abi.TIMED_FUNCTION, self.emit_steps(ops))
+        if self.observed:
+            self.functions += observing.observing_functions(self.linkage)
         if self.has_checkpoints:
             self.functions.append(checkpoints.checkpoint_function(self.linkage))
         return self.functions
@@ -180,8 +201,8 @@ class _StepFunction:
     def emit(self, op: Operation) -> None:
         function = self.function
         match op:
-            case loop.CallOp() if self.program.observed:
-                self.observed_call(op)
+            case loop.CallOp() if self.program.library:
+                self.library_call(op, self.program.library)
             case loop.CallOp():
                 self.call(op)
                 self.charge(abi.FIRST_KERNEL_ROW + self.program.status[op] - 1)
@@ -277,7 +298,8 @@ class _StepFunction:
     def pointer(self, buffer: SSAValue) -> Value:
         function, root = self.function, loop.underlying(buffer)
         if not isinstance(alloc := root.owner, loop.AllocOp):
-            return function.load_word(self.table, self.program.table[root], POINTER)
+            start = function.load_word(self.table, self.program.table[root], POINTER)
+            return function.advance(start, self.program.weight_offsets.get(root, 0), i8)
         if alloc.slot is not None:
             return function.load_word(
                 self.context, self.program.manifest.heap_word(alloc.slot.data), POINTER
@@ -315,13 +337,17 @@ class _StepFunction:
                 function.load_word(self.context, Context.FAULT), self.program.status[op]
             )
 
-    def observed_call(self, op: loop.CallOp) -> None:
-        function, result = self.function, self.pointer(op.args[-1])
-        observe = self.program.linkage.imported(abi.OBSERVE, [POINTER, i64, i64, POINTER], None)
-        layer = function.integer(self.program.status[op] - 1)
-        function.call(observe, [self.context, layer, function.integer(0), result])
+    def library_call(self, op: loop.CallOp, library: LibraryPlaces) -> None:
+        function, layer = self.function, self.program.status[op] - 1
+        if scratch := library.scratch[layer]:
+            start = function.advance(function.load_word(self.table, 0, POINTER), scratch[0], i8)
+            function.store_word(start, self.context, Context.SCRATCH)
+            if library.threads > 1:
+                stride = function.integer(scratch[1])
+                function.store_word(stride, self.context, Context.SCRATCH_STRIDE)
+        observing.begin_layer(function, layer, self.pointer(op.args[-1]))
         self.call(op)
-        function.call(observe, [self.context, layer, function.integer(1), result])
+        observing.end_layer(function)
 
     def charge(self, row: int) -> None:
         if self.program.timed:

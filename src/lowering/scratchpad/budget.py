@@ -8,12 +8,11 @@ from nnopt import abi
 from nnopt.dialects import index, loop
 from nnopt.dialects.nn.state import states_of
 from nnopt.errors import UnsupportedError
+from nnopt.lowering.analysis.liveness import Liveness
 from nnopt.lowering.memory_plan import (
     TIGHT_ALIGNMENT,
     allocations,
     library_header_bytes,
-    live_ranges,
-    op_numbers,
     planned_size,
 )
 from nnopt.machine import Memory
@@ -29,7 +28,10 @@ def used_memory(module: ModuleOp) -> Memory:
         allocations(program), TIGHT_ALIGNMENT
     )
     given = index.total(loop.buffer_type(arg).bytes for arg in program.args)
-    given += abi.STATE_ALIGNMENT - 1 if states_of(module) else 0
+    if states := states_of(module):  # The state may lie anywhere, and the next one is padded.
+        inputs = dict(zip(program.inputs.value, program.args, strict=False))
+        size = index.total(loop.buffer_type(inputs[state.input]).bytes for state in states)
+        given += abi.STATE_ALIGNMENT - 1 + -size % TIGHT_ALIGNMENT
     kernels = (op for op in module.ops if isinstance(op, loop.KernelOp))
     return Memory(
         max(map(l1_bytes, kernels), default=SLACK), index.static_size(arena + given) + SLACK
@@ -65,10 +67,11 @@ def require_fit(module: ModuleOp, budget: Memory, l1_need: tuple[int, str] | Non
 
 def _fullest_call(program: loop.ProgramOp) -> loop.CallOp | None:
     """Finds the call with the most live activations. The size of its own data breaks a tie."""
-    lives, numbers = live_ranges(program), op_numbers(program)
+    liveness = Liveness(program)
+    lives = {x.result: liveness.ranges[x.result] for x in allocations(program)}
 
     def load(call: loop.CallOp) -> list[int]:
-        alive = [alloc.result for alloc, life in lives.items() if numbers[call] in life]
+        alive = [buffer for buffer, life in lives.items() if liveness.numbers[call] in life]
         given = [x for x in map(loop.underlying, call.args) if x in program.args]
         return [
             sum(index.static_size(loop.buffer_type(x).bytes) for x in xs) for xs in (alive, given)

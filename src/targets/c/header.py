@@ -53,6 +53,11 @@ class CTensor:
         return f"{self.prefix}_{self.role}_{self.identifier}_t"
 
     @property
+    def place(self) -> str:
+        """Name the function that finds it in a shared arena."""
+        return f"{self.prefix}_arena_{self.role}_{self.identifier}"
+
+    @property
     def count(self) -> int:
         return math.prod(map(int, self.spec.shape))
 
@@ -143,6 +148,7 @@ def header(
         tiles=template("tiles.h", **names, **asdict(library)) if library.l1_bytes else "",
         state=state if library.state_bytes else "",
         fork=template("fork.h", **names) if forks else "",
+        shared=_shared_arena(prefix, library, inputs, outputs),
         support_checks=_support_checks(target),
         most_axes=max([1, *(len(x.spec.shape) for x in (*inputs, *outputs))]),
         input_rows="".join(x.row() for x in inputs),
@@ -155,6 +161,30 @@ def header(
 def libraries(target: LibraryTarget, library: LibraryLayout) -> str:
     """Spell the linker's options for what the object calls."""
     return "-lm -pthread" if library.threads > 1 and not target.is_bare else "-lm"
+
+
+def _shared_arena(
+    prefix: str, library: LibraryLayout, inputs: Sequence[CTensor], outputs: Sequence[CTensor]
+) -> str:
+    if not library.shared_arena_bytes:  # A stored module at the llvm stage may have no such plan.
+        return ""
+
+    def cases(tensors: Sequence[CTensor]) -> str:
+        return "".join(f"    case {n}: return {x.place}(arena);\n" for n, x in enumerate(tensors))
+
+    places = (
+        template("place.h", prefix=prefix, element=x.element, function=x.place, offset=offset)
+        for x, offset in zip((*inputs, *outputs), library.tensor_offsets, strict=True)
+    )
+    return template(
+        "shared.h",
+        prefix=prefix,
+        PREFIX=prefix.upper(),
+        shared_arena_bytes=library.shared_arena_bytes,
+        places="".join(places),
+        input_cases=cases(inputs),
+        output_cases=cases(outputs),
+    )
 
 
 def memory_names(library: LibraryLayout) -> list[str]:

@@ -70,6 +70,7 @@ class Project:
         converted = [x.count for x in everything if x.spec.encoding is not None]
         main = self._filled(
             "main.c",
+            own_tensors=True,
             float_buffer=f"static float values[{max(*converted, 1)}];\n" if converted else "",
             fill_inputs="".join(map(_fill, self.inputs)),
             arguments=", ".join([*memory_names(self.library), *(x.variable for x in everything)]),
@@ -150,10 +151,22 @@ class Project:
             rules="".join(f"\n{name}: {rules[name]} $(MODEL)\n\t$(LINK)\n" for name in programs),
         )
 
-    def _filled(self, name: str, **values: object) -> Files:
+    def _filled(self, name: str, own_tensors: bool = False, **values: object) -> Files:
+        """The tensors lie in the arena, except under guards, which hold a run to its L2."""
         upper, memories = self.prefix.upper(), memory_names(self.library)
-        declared = (f"static unsigned char {x}[{upper}_{x.upper()}_BYTES];" for x in memories)
-        names = {"prefix": self.prefix, "PREFIX": upper, "buffers": self._buffers()}
+        names = {"prefix": self.prefix, "PREFIX": upper}
+        sizes = {x: f"{upper}_{x.upper()}_BYTES" for x in memories}
+        if own_tensors or self.library.l1_bytes or not self.library.shared_arena_bytes:
+            names |= {"buffers": self._buffers(), "place_tensors": ""}
+        else:
+            sizes["arena"] = f"{upper}_SHARED_ARENA_BYTES"
+            names |= {
+                "buffers": f"static const void *inputs[{upper}_INPUTS + 1];\n"
+                f"static void *outputs[{upper}_OUTPUTS + 1];",
+                "place_tensors": template("place_tensors.h", **names),
+            }
+        declared = (f"static unsigned char {x}[{size}];" for x, size in sizes.items())
+        names["arena_bytes"] = sizes["arena"]
         names |= {"memories": ", ".join(memories), "memory_buffers": "\n".join(declared)}
         names |= {"needs_entropy": str(int(self.manifest.needs_entropy))}
         names["reset"] = f"    {self.prefix}_reset(state);\n" if self.library.state_bytes else ""

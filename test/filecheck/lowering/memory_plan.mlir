@@ -1,9 +1,9 @@
 // RUN: xdsl-opt %s --split-input-file -p nnopt-plan-memory | filecheck %s
 
-// A chain needs two slots however long it is, and each slot is aligned.
+// A chain needs two places however long it is, and each is aligned.
 loop.kernel @negate(%x: f32[20], %out: f32[20]) {
   loop.for [i < 20] {
-    %value = loop.load %x[i]
+    %value = loop.load %x[19 - i]
     %negated = loop.compute neg %value : f32
     loop.store %negated, %out[i]
   }
@@ -26,7 +26,7 @@ loop.program @main(%x: f32[20], %out: f32[20]) inputs ["x"] outputs ["out"] {
 // A buffer lives as long as any view of it is used, and offsets may depend on symbols.
 loop.kernel @negate(%x: f32[16 * @n], %out: f32[16 * @n]) {
   loop.for [i < 16 * @n] {
-    %value = loop.load %x[i]
+    %value = loop.load %x[16 * @n - 1 - i]
     %negated = loop.compute neg %value : f32
     loop.store %negated, %out[i]
   }

@@ -108,7 +108,8 @@ def test_live_buffers_never_overlap(seed):
         assert all(offset % ALIGNMENT == 0 for offset in start.values())
         for a, b in itertools.combinations(uses, 2):
             if uses[a][0] <= uses[b][-1] and uses[b][0] <= uses[a][-1]:
-                assert end[a] <= start[b] or end[b] <= start[a]
+                takes_over = uses[a][-1] == uses[b][0] and start[a] == start[b]
+                assert takes_over or end[a] <= start[b] or end[b] <= start[a]
         x = normal(n, 3)
         for y, wanted in zip(model(x), tangle(seed, x, lambda *ab: np.vstack(ab)), strict=True):
             assert_close(y, wanted)

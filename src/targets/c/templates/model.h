@@ -27,10 +27,10 @@ extern "C" {
 
 @tensors@@tiles@@fork@@state@
 /* Runs the model. The arena has @PREFIX@_ARENA_BYTES bytes at any address. It keeps nothing between
- * runs, so models may take turns in one; runs at the same time need one each. No output may overlap
- * another buffer. Returns 0, or a status that @prefix@_error explains. */
+ * runs, so models may take turns in one; runs at the same time need one each. An output of your own
+ * may overlap no other buffer. Returns 0, or a status that @prefix@_error explains. */
 int @prefix@_run(@parameters@);
-
+@shared@
 /* Called before each layer and, with `finished` set, after it. */
 typedef void (*@prefix@_observer)(int layer, int finished, const void *result);
 

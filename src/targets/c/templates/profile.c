@@ -40,8 +40,11 @@ int main(void) {
         printf("this processor cannot run code for %s\n", @PREFIX@_TARGET);
         return 1;
     }
-@reset@    for (int run = 0; run <= RUNS; run++) {
-        int status = @prefix@_run_observed(@memories@, inputs, outputs, run ? lap : NULL);
+@place_tensors@@reset@    for (int run = 0; run <= RUNS; run++) {
+        int status;
+        for (int i = 0; i < @PREFIX@_INPUTS; i++) /* A run may overwrite them. */
+            memset((void *)inputs[i], 0, @prefix@_input(i)->bytes);
+        status = @prefix@_run_observed(@memories@, inputs, outputs, run ? lap : NULL);
         if (status != 0) {
             printf("error: %s\n", @prefix@_error(status));
             return 1;

@@ -40,7 +40,9 @@ int main(void) {
     const int64_t *context = (const int64_t *)(((uintptr_t)arena + slack) & ~slack);
     const char *unit = counter_start();
     int file = open("request", O_RDONLY);
-    transfer(file, &@prefix@_runs, sizeof @prefix@_runs, 0);
+    raise_guards();
+    memset(arena, 0xA5, @arena_bytes@); /* A caller's arena need not hold zeros. */
+@place_tensors@    transfer(file, &@prefix@_runs, sizeof @prefix@_runs, 0);
 #if @needs_entropy@
     transfer(file, &@prefix@_seed, sizeof @prefix@_seed, 0);
 #endif
@@ -49,8 +51,6 @@ int main(void) {
     transfer_state(file, 0);
     close(file);
 
-    raise_guards();
-    memset(arena, 0xA5, @PREFIX@_ARENA_BYTES); /* A caller's arena need not hold zeros. */
     counter_t started = counter_read();
     int status = @prefix@_run_observed(@memories@, inputs, outputs, guard);
     counter_t total = counter_read() - started;

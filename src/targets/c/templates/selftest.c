@@ -142,7 +142,7 @@ int main(void) {
         printf("this processor cannot run code for %s\n", @PREFIX@_TARGET);
         return 1;
     }
-@reset@    for (frame = 0; frame < FRAMES && !failed; frame++) run_frame();
+@place_tensors@@reset@    for (frame = 0; frame < FRAMES && !failed; frame++) run_frame();
     if (FRAMES > 1) printf("%s frame %d of %d\n", failed ? "stopped in" : "ran to", frame, FRAMES);
     if (!failed)
         printf("self-test passed: %d of %d layers and all outputs agree with the simulation\n",

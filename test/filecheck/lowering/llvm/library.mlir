@@ -35,9 +35,9 @@ loop.program @main(%x: f32[5], %y: f32[5], %z: i64[5]) inputs ["x"] outputs ["y"
 
 // CHECK-NOT:   @nnopt_sizes
 // CHECK-LABEL: llvm.func @nnopt_run
-// CHECK:         llvm.call @nnopt_observe
+// CHECK:         llvm.call @layer.begin
 // CHECK:         llvm.call @kernel.add
-// CHECK:         llvm.call @nnopt_observe
+// CHECK:         llvm.call @layer.end
 
 // CHECK-LABEL: llvm.func @library.run_observed
 // CHECK:         llvm.ptrmask.p0.i32
