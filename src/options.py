@@ -136,14 +136,13 @@ class Options:
         return self.memory is None and self.target.has_heap
 
     def within(self, memory: object) -> Options:
-        """Add a memory budget as the user gives it, if there is one. One L1 serves one thread."""
+        """Add a memory budget as the user gives it, if there is one. Only a board's cores share L1."""
         if memory is None:
             return self
         if not isinstance(self.target.machine, Machine):
             raise UsageError(f"a memory budget is for boards and CPUs, not for {self.target.name}")
-        if self.target.has_own_cores and self.threads > 1:
-            raise UsageError("a tiled model runs on one thread; leave out --threads or --memory")
-        return replace(self, memory=Memory.checked(memory), target=self.target.with_threads(1))
+        target = self.target if self.target.has_own_cores else self.target.with_threads(1)
+        return replace(self, memory=Memory.checked(memory), target=target)
 
     @property
     def has_key(self) -> bool:

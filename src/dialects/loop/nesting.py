@@ -34,7 +34,9 @@ def _verify_block(block: Block, around: dict[str, Axis], seen: set[str]) -> None
             for axis in op.axes.data:
                 if axis.name in seen:
                     raise VerifyException(f"two axes of the kernel are called {axis.name}")
-                _verify_axis(axis, inner, outermost=not around)
+                _verify_axis(axis, inner)
+                if axis.kind == AxisKind.PARALLEL:
+                    _verify_parallel(axis, op)
                 seen.add(axis.name)
                 inner[axis.name] = axis
         except VerifyException as error:
@@ -65,17 +67,24 @@ def _verify_bound(indices: list[Index], around: dict[str, Axis]) -> None:
         raise VerifyException(f"no loop around this op has the axis {min(unbound)}")
 
 
-def _verify_axis(axis: Axis, around: dict[str, Axis], outermost: bool) -> None:
+def _verify_parallel(axis: Axis, op: body.LoopOp) -> None:
+    """Only loops over tiles may lie around it. One thread runs those, and moves the tiles."""
+    before = op.axes.data[: op.axes.data.index(axis)]
+    leads = all(other.kind == AxisKind.PARALLEL for other in before)
+    if isinstance(parent := op.parent_op(), body.LoopOp | iteration.IterateOp):
+        leads &= isinstance(op, body.ForOp) and isinstance(parent, body.ForOp)
+        leads &= any(isinstance(x, transfers.TransferOp) for x in parent.walk())
+    if not leads or not index.variables(axis.extent).isdisjoint(op.names):
+        raise VerifyException(
+            f"the parallel axis {axis.name} must lead an outermost loop and have a fixed extent"
+        )
+
+
+def _verify_axis(axis: Axis, around: dict[str, Axis]) -> None:
     _verify_bound([axis.extent], around)
     depends_on = index.variables(axis.extent)
     if any(around[name].in_registers for name in depends_on):
         raise VerifyException(f"the extent of {axis.name} varies within a register tile")
-    if axis.kind == AxisKind.PARALLEL:
-        leading = outermost and all(other.kind == AxisKind.PARALLEL for other in around.values())
-        if not leading or depends_on:
-            raise VerifyException(
-                f"the parallel axis {axis.name} must lead an outermost loop and have a fixed extent"
-            )
     if axis.kind in (AxisKind.TEAM, AxisKind.MMA) and not isinstance(axis.extent, int):
         raise VerifyException(f"the extent of the {axis.kind} axis {axis.name} must be a number")
     if axis.kind == AxisKind.SLIDE and not 0 < axis.lanes <= MAX_TILE:

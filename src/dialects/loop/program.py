@@ -28,7 +28,7 @@ from nnopt.dialects.blob import Blob, BlobAttr, BlobOp, parse_blob, print_blob
 from nnopt.dialects.diagnostics import OpError
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop.accesses import AccessOp
-from nnopt.dialects.loop.attributes import Axis, BufferType, ScheduleAttr, buffer_type
+from nnopt.dialects.loop.attributes import Axis, AxisKind, BufferType, ScheduleAttr, buffer_type
 from nnopt.dialects.loop.body import IndexedOp, LoopOp
 from nnopt.dialects.loop.control import AssignOp, BindOp, StepOp
 from nnopt.dialects.loop.nesting import verify_nesting
@@ -111,6 +111,10 @@ class KernelOp(_Function):
         users = (use.operation for arg in self.args for use in arg.uses)
         if self.is_tiled and any(isinstance(op, AccessOp) for op in users):
             raise VerifyException("a kernel with transfers loads and stores only its own buffers")
+        for nest in self.loops() if self.is_tiled else ():
+            is_shared = any(axis.kind == AxisKind.PARALLEL for axis in nest.axes.data)
+            if is_shared and any(isinstance(op, AllocOp) for op in nest.walk()):
+                raise OpError(nest, "all threads share L1, so a parallel loop cannot allocate")
 
     def print(self, printer: Printer) -> None:
         self.print_signature(printer)

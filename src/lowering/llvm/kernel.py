@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
@@ -71,7 +71,7 @@ class BodyEmitter(TileEmitter):
                 self._call_microkernel(call, op.axes.data[0].extent)
             case loop.ForOp():
                 self._emit_operands_of(op)
-                self._for(op)
+                self.run_axes(op, op.axes.data)
             case loop.LetOp():
                 self._emit_operands_of(op)
                 self._with_index(op)
@@ -102,8 +102,8 @@ class BodyEmitter(TileEmitter):
                 self.statement(op)
         return []
 
-    def _for(self, op: loop.ForOp) -> None:
-        axes = op.axes.data
+    def run_axes(self, op: loop.ForOp, axes: Sequence[loop.Axis]) -> None:
+        """Emits the loop over its last `axes`. The others have their values already."""
         slides = bool(axes) and axes[-1].kind == AxisKind.SLIDE
         is_scalar = not self._tile and not any(axis.in_registers for axis in axes)
         window = SlidingWindow.of(op, axes[-1].name) if slides and is_scalar else None

@@ -146,7 +146,7 @@ class LoopToLibraryPass(StagePass):
     def apply(self, ctx: DialectContext, op: ModuleOp) -> None:
         require_fixed_sizes(loop.ProgramOp.within(op))
         limits = budget_of(op)
-        options = self if limits is None else replace(self, alignment=TIGHT_ALIGNMENT, threads=1)
+        options = self if limits is None else replace(self, alignment=TIGHT_ALIGNMENT)
         if limits is not None:  # A schedule of the user's may have taken more since the tiling.
             budget.require_fit(op, limits)
         entries = _Entries(op, options)

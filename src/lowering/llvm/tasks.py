@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from nnopt import abi
 from nnopt.abi import Context
@@ -20,6 +20,9 @@ from nnopt.lowering.llvm.linkage import Linkage
 from nnopt.lowering.llvm.types import POINTER, i64
 from nnopt.lowering.standalone import StandaloneKernel
 
+Captured = dict[SSAValue | str | loop.Axis, Value]
+"""A task gets the kernel's values that it uses, its sizes by name, and the axes around it."""
+
 
 def kernel_functions(
     kernel: StandaloneKernel, name: str, linkage: Linkage, exported: bool
@@ -31,48 +34,60 @@ def kernel_functions(
     context, *args = function.args
     sizes = dict(zip(kernel.parameters, args[count:], strict=True))
     indices = Indices(function, linkage, context, sizes.__getitem__)
-    emitter = BodyEmitter(indices, Dataflow(op), thread=function.integer(0))
+    emitter = _EntryEmitter(indices, Dataflow(op), name, sizes)
     for buffer, pointer in zip(op.args, args, strict=False):
         emitter.define(buffer, pointer)
-    tasks: list[Function] = []
     for inner in op.body.block.ops:
-        if isinstance(inner, loop.ForOp) and _parallel_axes(inner):
-            tasks.append(_hand_to_pool(inner, emitter, sizes, f"{name}.task{len(tasks)}"))
+        emitter.statement(inner)
+    return [*emitter.tasks, function.finish()]
+
+
+class _EntryEmitter(BodyEmitter):
+    """Emits a kernel's entry, which hands each parallel loop to the pool as a task."""
+
+    def __init__(
+        self, indices: Indices, dataflow: Dataflow, name: str, sizes: dict[str, Value]
+    ) -> None:
+        super().__init__(indices, dataflow, thread=indices.function.integer(0))
+        self._name, self._sizes = name, sizes
+        self.tasks: list[Function] = []
+
+    def statement(self, op: Operation) -> None:
+        if isinstance(op, loop.ForOp) and _parallel_axes(op):
+            self._hand_to_pool(op, f"{self._name}.task{len(self.tasks)}")
         else:
-            emitter.statement(inner)
-    return [*tasks, function.finish()]
+            super().statement(op)
+
+    def _hand_to_pool(self, nest: loop.ForOp, name: str) -> None:
+        function, indices = self.function, self.indices
+
+        def value_of(expression: index.Index) -> Value:
+            return function.as_word(indices.value(self._resolve(expression, {})))
+
+        captured: Captured = {x: self.value(x, {}) for x in Dataflow.captures(nest)}
+        captured.update(self._sizes.items())
+        captured.update((x, value_of(index.variable(x.name))) for x in _axes_around(nest))
+        frame = function.stack_words(1 + len(captured))
+        for position, value in enumerate([indices.context, *captured.values()]):
+            function.store_word(value, frame, position)
+        extents = (axis.extent for axis in _parallel_axes(nest))
+        # An extent that follows a tile's position may be negative, for an empty loop.
+        count = value_of(
+            index.product(index.maximum(x, 0) if index.variables(x) else x for x in extents)
+        )
+        pool = function.load_word(indices.context, Context.POOL, POINTER)
+        ticks = scheduled_ticks(nest, self.dataflow.axes_of)
+        if index.symbols(ticks):  # With no pool, the caller runs the task.
+            pool = function.select(indices.is_below(ticks, PARALLEL_TICKS), function.null(), pool)
+        indices.linkage.imported(abi.PARALLEL_FOR, [POINTER, POINTER, POINTER, i64], None)
+        function.call(abi.PARALLEL_FOR, [pool, function.address_of(name), frame, count])
+        self.tasks.append(_task(nest, name, captured, self))
 
 
-def _hand_to_pool(
-    nest: loop.ForOp, caller: BodyEmitter, sizes: dict[str, Value], name: str
-) -> Function:
-    function, context = caller.function, caller.indices.context
-    captured: dict[SSAValue | str, Value] = {
-        x: caller.value(x, {}) for x in Dataflow.captures(nest)
-    }
-    captured.update(sizes.items())
-    frame = function.stack_words(1 + len(captured))
-    for position, value in enumerate([context, *captured.values()]):
-        function.store_word(value, frame, position)
-    count = caller.indices.value(index.product(axis.extent for axis in _parallel_axes(nest)))
-    pool = function.load_word(context, Context.POOL, POINTER)
-    ticks = scheduled_ticks(nest, caller.dataflow.axes_of)
-    if index.symbols(ticks):  # With no pool, the caller runs the task.
-        is_small = caller.indices.is_below(ticks, PARALLEL_TICKS)
-        pool = function.select(is_small, function.null(), pool)
-    caller.indices.linkage.imported(abi.PARALLEL_FOR, [POINTER, POINTER, POINTER, i64], None)
-    function.call(
-        abi.PARALLEL_FOR, [pool, function.address_of(name), frame, function.as_word(count)]
-    )
-    return _task(nest, name, captured, caller)
-
-
-def _task(
-    nest: loop.ForOp, name: str, captured: dict[SSAValue | str, Value], caller: BodyEmitter
-) -> Function:
-    """`captured` holds the kernel's values that the loop uses, and its sizes by name."""
-    function = IrBuilder(name, [POINTER, i64, i64, i64])
-    frame, begin, end, thread = function.args
+def _task(nest: loop.ForOp, name: str, captured: Captured, caller: BodyEmitter) -> Function:
+    function = IrBuilder(name, [POINTER, i64, i64, i64], None, False, caller.function.index)
+    frame, *words = function.args
+    begin, end, thread = map(function.as_index, words)
     context = function.load_word(frame, 0, POINTER)
     received = {
         key: function.load_word(frame, position, passed.type)
@@ -80,10 +95,13 @@ def _task(
     }
     indices = Indices(function, caller.indices.linkage, context, received.__getitem__)
     emitter = BodyEmitter(indices, caller.dataflow, thread)
-    for key, value in received.items():
-        if not isinstance(key, str):
-            emitter.define(key, value)
-    _run_iterations(nest, emitter, begin, end)
+    with ExitStack() as scope:
+        for key, value in received.items():
+            if isinstance(key, loop.Axis):
+                scope.enter_context(indices.bound(key.name, function.as_index(value), key.extent))
+            elif not isinstance(key, str):
+                emitter.define(key, value)
+        _run_iterations(nest, emitter, begin, end)
     return function.finish()
 
 
@@ -98,8 +116,8 @@ def _run_iterations(nest: loop.ForOp, emitter: BodyEmitter, begin: Value, end: V
     axes = [axis for axis in parallel if axis.extent != 1]
 
     def run(state: State) -> State:
-        rest = nest.axes.data[len(parallel) :]
-        return emitter.loops(nest, rest, state, lambda _: emitter.block(nest.body.block))
+        emitter.run_axes(nest, nest.axes.data[len(parallel) :])
+        return state
 
     def iteration(number: Value, state: State) -> State:
         with _numbered(indices, axes, number):
@@ -121,7 +139,7 @@ def _run_iterations(nest: loop.ForOp, emitter: BodyEmitter, begin: Value, end: V
         for axis in parallel:
             if axis.extent == 1:
                 scope.enter_context(emitter.fixed(axis.name, 0))
-        if index.symbols(*(axis.extent for axis in axes[1:])):
+        if not all(isinstance(axis.extent, int) for axis in axes[1:]):
             length, one = indices.value(axes[-1].extent), function.integer(1)
             ends = begin, function.binary("sub", end, one)
             first, last = (function.binary("udiv", x, length) for x in ends)
@@ -144,3 +162,9 @@ def _numbered(indices: Indices, axes: Sequence[loop.Axis], number: Value) -> Ite
 
 def _parallel_axes(nest: loop.ForOp) -> list[loop.Axis]:
     return [axis for axis in nest.axes.data if axis.kind == loop.AxisKind.PARALLEL]
+
+
+def _axes_around(op: Operation) -> list[loop.Axis]:
+    """Lists the axes of the loops over tiles that an op lies in, the outermost first."""
+    parent = op.parent_op()
+    return [*_axes_around(parent), *parent.axes.data] if isinstance(parent, loop.LoopOp) else []

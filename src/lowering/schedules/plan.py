@@ -175,9 +175,13 @@ class CpuPlan(Draft):
     def run_in_parallel(self, nest: loop.LoopOp, names: Sequence[str]) -> None:
         """Share leading axes among the threads. `keep_small_serial` may take that back."""
         may_be_several = self.size(*names) > 1 or index.symbols(*map(self.extent, names))
-        if self.machine.threads > 1 and may_be_several:
+        if self.machine.threads > 1 and may_be_several and not self._holds_tile(nest):
             self.step("parallel", *names)
             self.shared.append(self.steps[-1])
+
+    def _holds_tile(self, nest: loop.LoopOp) -> bool:
+        """L1 has room for only one thread's copy of a buffer that a loop allocates."""
+        return self.kernel.is_tiled and any(isinstance(op, loop.AllocOp) for op in nest.walk())
 
     def keep_small_serial(self) -> None:
         """Undo `run_in_parallel` for the scheduled loops that turn out too quick to share.

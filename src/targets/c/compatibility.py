@@ -40,7 +40,7 @@ def for_any_float_abi(code: bytes) -> bytes:
         re.fullmatch(_SAME_IN_EVERY_ABI, x) for x in elf.undefined_symbols(code)
     ):
         return code
-    # Soft-float code has no such tag. It takes the place of one that only matters to that ABI check.
+    # Soft-float code has no such tag, so it replaces one that linkers read only for this check.
     place = places.get(_VFP_ARGS) or places[_NUMBER_MODEL]
     return code[:place] + bytes([_VFP_ARGS, _EITHER_ABI]) + code[place + 2 :]
 

@@ -57,7 +57,7 @@ def plan_kernel(
     rules: Sequence[Rule] | None = None,
 ) -> CpuPlan:
     if state.kernel.is_tiled:  # L1 is full, so no schedule may take scratch memory.
-        machine, preferences = replace(machine, threads=1), replace(preferences, chunk_scale=0)
+        preferences = replace(preferences, chunk_scale=0)
     plan = CpuPlan(state, machine, preferences)
     nests = [op for op in state.kernel.body.block.ops if isinstance(op, loop.ForOp) and op.names]
     with ample_hints(state.kernel, machine):

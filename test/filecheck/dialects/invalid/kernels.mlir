@@ -51,6 +51,29 @@ loop.kernel @k(%x: f32[8]) {
 
 loop.kernel @k(%x: f32[8]) {
   %one = loop.literal 1.0 : f32
+  loop.for [i < 2 ordered] {
+    // expected-error@+1 {{must lead an outermost loop}}
+    loop.for [j < 2 parallel] {
+      loop.store %one, %x[j]
+    }
+  }
+}
+
+// -----
+
+loop.kernel @k(%x: f32[8]) {
+  %tile = loop.alloc in l1 at 16 : f32[8]
+  loop.fetch [8] from %x[0], %tile[0] on 0
+  // expected-error@+1 {{all threads share L1}}
+  loop.for [i < 2 parallel] {
+    %row = loop.alloc in l1 at 0 : f32[4]
+  }
+}
+
+// -----
+
+loop.kernel @k(%x: f32[8]) {
+  %one = loop.literal 1.0 : f32
   // expected-error@+1 {{a power of two}}
   loop.for [i < 6 vector 3] {
     loop.store %one, %x[0]

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from large_layers import LAYERS
 from onnx_graph import Graph
 from oracles import assert_same, run_onnxruntime
 from toolchains import make, require_tools
@@ -17,7 +18,8 @@ METER = r"""
 #define model_fork fork_on_harts
 #include "harts.c"
 #undef model_fork
-#define READ(name) ({ unsigned x; __asm__ volatile(".option arch, +zicsr\ncsrr %0, " name : "=r"(x)); x; })
+#define READ(name) \
+    ({ unsigned x; __asm__ volatile(".option arch, +zicsr\ncsrr %0, " name : "=r"(x)); x; })
 
 static unsigned work[HARTS];
 static void (*metered)(void *, int);
@@ -89,8 +91,21 @@ def test_results_are_those_of_one_thread(target, threads):
         assert_same(model.run(g.feeds), run_onnxruntime(g.model(), g.feeds))
 
 
-def test_every_hart_does_its_part(tmp_path):
-    build(tmp_path, g := convolution(), threads=4)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * bool(n % 7)) for n, x in enumerate(LAYERS)]
+)
+def test_the_threads_share_each_tile(name, monkeypatch):
+    require_tools("riscv32f")
+    monkeypatch.setattr("nnopt.lowering.schedules.plan.PARALLEL_TICKS", 0)
+    monkeypatch.setenv("NNOPT_CACHE_SIZE", "0")
+    g = LAYERS[name]()
+    model = nnopt.compile(g.model(), target="riscv32f", threads=3, memory="l1=4K,l2=64K")
+    assert_same(model.run(g.feeds), run_onnxruntime(g.model(), g.feeds), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("memory", [None, "l1=6K,l2=64K"])
+def test_every_hart_does_its_part(tmp_path, memory):
+    build(tmp_path, g := convolution(), threads=4, memory=memory)
     printed = with_hook(tmp_path, METER)
     assert "self-test passed" in printed
     work = [int(count) for count in re.findall(r"hart \d: (\d+)", printed)]
