@@ -136,7 +136,7 @@ class Options:
         return self.memory is None and self.target.has_heap
 
     def within(self, memory: object) -> Options:
-        """Add a memory budget as the user gives it, if there is one. Only a board's cores share L1."""
+        """Add the user's memory budget, if there is one. Only a board's cores share an L1."""
         if memory is None:
             return self
         if not isinstance(self.target.machine, Machine):

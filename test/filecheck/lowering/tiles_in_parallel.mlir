@@ -1,5 +1,5 @@
-// RUN: nnopt %s --target riscv32f --threads 4 --memory l1=16K,l2=1M -p schedule,apply-schedules | filecheck %s --check-prefixes CHECK,FOUR
-// RUN: nnopt %s --target riscv32f --memory l1=16K,l2=1M -p schedule,apply-schedules | filecheck %s --check-prefixes CHECK,ONE
+// RUN: nnopt %s --target riscv32f --threads 4 --memory l1=16K,l2=1M -p schedule,apply-schedules --emit loop | filecheck %s --check-prefixes CHECK,FOUR
+// RUN: nnopt %s --target riscv32f --memory l1=16K,l2=1M -p schedule,apply-schedules --emit loop | filecheck %s --check-prefixes CHECK,ONE
 
 // One thread moves the tiles, and all of them compute each.
 
