@@ -30,6 +30,9 @@ from nnopt.dialects.loop import Axis, AxisKind
 MAX_POINTS = 1 << 23
 """A kernel whose accesses have more instances than this would take too long to trace."""
 
+_ASCENDING = (AxisKind.PLAIN, AxisKind.ORDERED, AxisKind.SLIDE)
+"""A sliding window loads its cells early, which does no harm."""
+
 _NEVER = 1 << 62
 
 
@@ -170,7 +173,7 @@ class _Clock:
     def _time_loop(self, nest: loop.ForOp) -> int:
         serial, ticks = list[str](), 1
         for axis in nest.axes.data:
-            if axis.kind in (AxisKind.PLAIN, AxisKind.ORDERED):
+            if axis.kind in _ASCENDING:
                 serial.append(axis.name)
             # A tile of fixed size runs side by side. One whose size varies may become a loop.
             elif not (axis.in_registers and isinstance(axis.extent, int)):
