@@ -3,6 +3,13 @@
 LLVM cannot keep a tile in all fourteen of a Cortex-M's registers and load it with `ldm`. So the
 inner loops of a product are one function, whose instructions we choose. This file says what that
 function computes, which tiles fit and what they cost. Schedules and emitters both go by it.
+
+A word of four weights takes two instructions to widen. A *scaled* microkernel needs only one. It
+stores the weights `u, v` as the halfword `256u + v`, whose low byte is `v`. For the inputs `a, b`,
+
+    a * (256u + v) + (256b - a + 127) * v = 256 * (au + bv) + 127v
+
+The second input just fits 16 bits, and is the halfword of `a` and `b` with its low 7 bits flipped.
 """
 
 from __future__ import annotations
@@ -10,7 +17,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from nnopt.dialects.dots import I16, WORD
+from nnopt.dialects.dots import I8, I16, WORD
 from nnopt.dialects.dtypes import BY_NAME, NAMES, DType
 from nnopt.dialects.index import Index, Shape
 
@@ -19,6 +26,13 @@ STEP = WORD
 
 REGISTERS = 12
 """This many are left beside the pointers to the inputs and to the weights."""
+
+SCALE_BITS, PAIR_BIAS = 8, 127
+FLIPPED_BITS = PAIR_BIAS << 16 | PAIR_BIAS
+"""Flipping these in a word of inputs gives the second factors of both its pairs."""
+
+PANEL_COST = 17
+"""This prices the five instructions that end a panel, less a cycle for each sum that they store."""
 
 
 @dataclass(frozen=True)
@@ -34,19 +48,25 @@ class Microkernel:
     columns: int
     steps: int
     input: DType
+    is_scaled: bool = False
 
     PREFIX: ClassVar = "nnopt.microkernel."
 
     @property
     def symbol(self) -> str:
-        return f"{self.PREFIX}{self.rows}.{self.columns}.{self.steps}.{NAMES[self.input]}"
+        words = [self.rows, self.columns, self.steps, NAMES[self.input]]
+        return self.PREFIX + ".".join([*map(str, words), *["scaled"] * self.is_scaled])
 
     @staticmethod
     def named(symbol: str) -> Microkernel | None:
         if not symbol.startswith(Microkernel.PREFIX):
             return None
-        rows, columns, steps, dtype = symbol.removeprefix(Microkernel.PREFIX).split(".")
-        return Microkernel(int(rows), int(columns), int(steps), BY_NAME[dtype])
+        rows, columns, steps, dtype, *rest = symbol.removeprefix(Microkernel.PREFIX).split(".")
+        return Microkernel(int(rows), int(columns), int(steps), BY_NAME[dtype], "scaled" in rest)
+
+    @property
+    def weights(self) -> DType:
+        return I16 if self.is_scaled else I8
 
     @property
     def is_widened(self) -> bool:
@@ -60,23 +80,22 @@ class Microkernel:
         return (step, byte % 2, row, byte // 2) if self.is_widened else (step, byte)
 
     @property
-    def spare_registers(self) -> int:
-        """These hold operands. The others hold the sums, and one pair of widened weights."""
-        return REGISTERS - self.rows * self.columns - 1
+    def operand_registers(self) -> int:
+        """The others hold the sums, and a pair of weights unless that is widened in place."""
+        return REGISTERS - self.rows * self.columns - (0 if self.is_scaled else 1)
 
     @property
     def holds_whole_step(self) -> bool:
         """Whether a step's inputs are all loaded at once. Otherwise its weights are."""
-        return (
-            not self.is_widened
-            or 2 * self.rows + self.columns <= self.spare_registers
-            or (self.rows == 1)
-        )
+        return self.rows == 1 or 2 * self.rows + self.columns <= self.operand_registers
+
+    @property
+    def input_registers(self) -> int:
+        return self.rows * (2 if self.holds_whole_step else 1)
 
     @property
     def weights_per_load(self) -> int:
-        held = self.rows * (2 if self.holds_whole_step else 1)
-        return min(self.spare_registers - held, self.columns)
+        return min(self.operand_registers - self.input_registers, self.columns)
 
     @property
     def fits(self) -> bool:
@@ -89,7 +108,8 @@ class Microkernel:
 
         A load takes a cycle more than it has words, and all other instructions take one.
         """
+        tile = self.rows * self.columns
         loads = -(-self.columns // self.weights_per_load) + (1 if self.holds_whole_step else 2)
         words = self.columns + (2 * self.rows if self.is_widened else 1)
-        arithmetic = 2 * self.columns * (self.rows + 1) + (0 if self.is_widened else 2)
-        return self.steps * (2 * (loads + arithmetic) + words) + 17 + self.rows * self.columns
+        widening = self.columns * (1 if self.is_scaled else 2) + (0 if self.is_widened else 2)
+        return self.steps * (2 * (loads + widening + 2 * tile) + words) + PANEL_COST + tile

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import index, loop
-from nnopt.dialects.dots import DOT_TYPES, I8, I16, SMALL_WEIGHT, WORD
+from nnopt.dialects.dots import DOT_TYPES, I16, SMALL_WEIGHT
 from nnopt.dialects.dtypes import I32, NAMES
-from nnopt.dialects.microkernels import STEP, Microkernel
 
 OperandLoads = tuple[loop.LoadOp, loop.LoadOp]
 
@@ -219,53 +218,6 @@ def fills_word(store: loop.StoreOp, name: str, count: int) -> bool:
     """Whether the small integers that an axis of `count` steps stores make up one word."""
     dtype = loop.dtype_of(store.value)
     return dtype in DOT_TYPES and count in (2, 4) and reads_words(store, name, count)
-
-
-@dataclass(frozen=True)
-class MicrokernelCall:
-    kernel: Microkernel
-    operands: tuple[loop.AccessOp, ...]
-    """These access the inputs, the weights and the sums."""
-    axes: tuple[str, ...]
-    """With these at 0, each access is at the start of its operand."""
-
-
-def microkernel_call(nest: loop.ForOp) -> MicrokernelCall | None:
-    """Matches a loop that is marked `microkernel` and does just what a `Microkernel` does."""
-    if [axis.kind for axis in nest.axes.data[:1]] != [loop.AxisKind.MICROKERNEL]:
-        return None
-    match list(nest.body.block.ops):
-        case [loop.ReduceOp() as total, loop.StoreOp() as store] if store.value is total.result:
-            loads, axes = integer_loads(total), (*nest.axes.data, *total.axes.data)
-        case _:
-            return None
-    extents = [axis.extent for axis in axes[1:] if isinstance(axis.extent, int) and axis.extent > 0]
-    if loads is None or (len(nest.names), len(axes), len(extents)) != (3, 5, 4):
-        return None
-    (x, w), (columns, rows, steps, depth) = loads, extents
-    kernel = Microkernel(rows, columns, steps, loop.dtype_of(x.result))
-    if depth != STEP or loop.dtype_of(w.result) != I8 or not kernel.fits:
-        return None
-    ranges = {axis.name: axis.extent for axis in axes}
-    panel, column, row, step, byte = map(index.variable, ranges)
-    wanted = (
-        (x, index.linearize(kernel.input_position(row, step, byte), kernel.input_shape)),
-        (w, index.linearize((panel, step, column, byte), (1, steps, columns, STEP))),
-        (store, index.linearize((panel, column, row), (1, columns, rows))),
-    )
-    for access, offset in wanted:
-        start = index.substitute(access.offset - offset, {str(row): 0} if rows == 1 else {})
-        size = loop.buffer_type(access.buffer).dtype.itemsize
-        is_aligned = (access is x and size == 1) or start * size % WORD == 0
-        if (
-            access.is_padded
-            or access.lookups
-            or not is_aligned
-            or index.variables(start) & {*ranges}
-        ):
-            return None
-    is_apart = store.buffer not in (x.buffer, w.buffer)
-    return MicrokernelCall(kernel, (x, w, store), tuple(ranges)) if is_apart else None
 
 
 def _unwidened(value: SSAValue) -> SSAValue:

@@ -12,7 +12,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from nnopt.abi import Context
 from nnopt.dialects import index, loop
-from nnopt.dialects.dots import I8, I16, WORD, DotFunction, PairWidening
+from nnopt.dialects.dots import DotFunction
 from nnopt.dialects.dtypes import NAMES, U8, DType, Number
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.loop import AxisKind
@@ -20,7 +20,6 @@ from nnopt.dialects.primitives import REDUCTIONS
 from nnopt.lowering.analysis.contractions import (
     BitField,
     CrossedProduct,
-    MicrokernelCall,
     OperandLoads,
     across_loads,
     bit_field,
@@ -28,10 +27,10 @@ from nnopt.lowering.analysis.contractions import (
     dot_loads,
     fills_word,
     fused_product,
-    microkernel_call,
     operands_of,
 )
 from nnopt.lowering.analysis.dataflow import Dataflow
+from nnopt.lowering.analysis.microkernels import Formula, MicrokernelCall, microkernel_call
 from nnopt.lowering.analysis.sliding_windows import SlidingWindow
 from nnopt.lowering.llvm.arithmetic import Arithmetic
 from nnopt.lowering.llvm.checks import checked_position
@@ -45,6 +44,7 @@ from nnopt.lowering.llvm.sliding import Slide
 from nnopt.lowering.llvm.transfers import emit_transfer
 from nnopt.lowering.llvm.transposition import column_of
 from nnopt.lowering.llvm.types import POINTER, i8, i32, scalar_type, vector_type
+from nnopt.lowering.llvm.widened_pairs import WidenedPair
 
 MIN_TRANSPOSED = 4
 """For fewer columns than this, gathers are faster than loading every row."""
@@ -397,31 +397,33 @@ class BodyEmitter(TileEmitter):
             self.memory.store(self._access(op, {**point, inner: 0}).in_words(len(parts)), word)
 
     def _store_widened_pairs(self, op: loop.StoreOp, inner: str) -> bool:
-        """Copies every other byte of a word into the halves of another, if `op` does just that."""
-        cast = op.value.owner
-        is_cast = isinstance(cast, loop.ComputeOp) and cast.function.data == "cast"
-        load = cast.operands[0].owner if isinstance(cast, Operation) and is_cast else None
-        if not isinstance(load, loop.LoadOp) or any(x.lanes for x in self._tile.values()):
+        """Fills words of scratch memory with two halfwords at once, if each is a `WidenedPair`."""
+        is_scalar = not any(x.lanes for x in self._tile.values())
+        if not is_scalar or not isinstance(op.buffer.owner, loop.AllocOp):
             return False
-        dtype, scope = loop.dtype_of(load.result), self.dataflow.settled_within(load)
-        if dtype not in (I8, U8) or loop.dtype_of(op.value) != I16 or self._tile[inner].count != 2:
-            return False
-        points = list(self._points(self.dataflow.axes_of(op) - {inner}))
-        pairs = [[self._access(load, {**x, inner: n}) for n in range(2)] for x in points]
-        firsts = [x for low, high in pairs if (x := low.first_of_pair(high)) is not None]
-        if (
-            scope is None
-            or len(firsts) != len(pairs)
-            or not isinstance(op.buffer.owner, loop.AllocOp)
-        ):
-            return False
-        for point, (low, _), first in zip(points, pairs, firsts, strict=True):
-            source = low.in_words(WORD)._replace(is_aligned=False)
-            word = self.function.once((scope, source), functools.partial(self.memory.load, source))
-            name = self.indices.linkage.widened_pair(PairWidening(dtype == I8, first))
-            pair = self.function.call(name, [word], i32)
-            self.memory.store(self._access(op, {**point, inner: 0}).in_words(2), pair)
+        found = []
+        for point in self._points(self.dataflow.axes_of(op) - {inner}):
+            halves = [{**point, inner: n} for n in range(self._tile[inner].count)]
+            formula, *others = (Formula.of(self._chosen(op.value, x)) for x in halves)
+            scopes = {self.dataflow.settled_within(load) for load in formula.loads}
+            loads = [self._access(load, x) for x in halves for load in formula.loads]
+            pair = WidenedPair.of(formula.text, loads)
+            if pair is None or others != [formula] or None in scopes:
+                return False
+            found.append((halves[0], pair, scopes.pop()))
+        for point, pair, scope in found:
+            load = functools.partial(self.memory.load, pair.word)
+            value = pair.emit(self.indices, self.function.once((scope, pair.word), load))
+            self.memory.store(self._access(op, point).in_words(2), value)
         return True
+
+    def _chosen(self, value: SSAValue, point: Point) -> SSAValue:
+        """Sees through a choice that the point settles."""
+        if isinstance(op := value.owner, loop.ChooseOp):
+            position = self._resolve(op.position.data, point)
+            if isinstance(position, int) and 0 <= position < len(op.options):
+                return op.options[position]
+        return value
 
     def _transposing_axis(self, op: loop.LoadOp, access: Access) -> str | None:
         """For a load that is strided across the lanes, finds a contiguous unrolled axis."""

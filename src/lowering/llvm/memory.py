@@ -64,15 +64,6 @@ class Access(NamedTuple):
         fill = self.fill and sum(int(self.fill) % 2**bits << n * bits for n in range(depth))
         return self._replace(dtype=BY_NAME[f"ui{bits * depth}"], shape=shape, at=at, fill=fill)
 
-    def first_of_pair(self, other: Access) -> int | None:
-        """Gives 0 or 1 if this is that byte of one of a row's words, and `other` lies two later."""
-        if not self.at or len(self.at) - 1 in self.padded or self.shape[-1] % 4 != 0:
-            return None
-        *outer, last = self.at
-        if isinstance(last, Value) or other.at != (*outer, last + 2):
-            return None
-        return next((first for first in range(2) if last % 4 == first), None)
-
 
 class _AddressLink(NamedTuple):
     depth: int

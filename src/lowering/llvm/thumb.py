@@ -88,6 +88,11 @@ def widen_pair(result: int, word: int, first: int, is_signed: bool = True) -> In
     return 0xFA2F if is_signed else 0xFA3F, 0xF080 | result << 8 | first << 4 | word
 
 
+def flip_low_bytes(register: int, bits: int) -> Instruction:
+    """`eor register, register, #bits << 16 | bits`"""
+    return 0xF080 | register, 0x1000 | register << 8 | bits
+
+
 def multiply_pairs(result: int, a: int, b: int, total: int | None) -> Instruction:
     """`smlad`, or `smuad` if there is no total to add to."""
     return 0xFB20 | a, (PC if total is None else total) << 12 | result << 8 | b

@@ -10,6 +10,7 @@ This is one step for 3 rows by 2 columns. Its 19 instructions do 24 multiply-add
     sxtb16 pair, w0, ror #8
     ...
 
+A scaled one multiplies by `w0` as it is, and then widens it in place, which leaves 17.
 No register is left for a counter, so the loops compare their pointers with limits on the stack.
 """
 
@@ -18,7 +19,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from nnopt.dialects.dtypes import U8
-from nnopt.dialects.microkernels import STEP, Microkernel
+from nnopt.dialects.microkernels import PAIR_BIAS, STEP, Microkernel
 from nnopt.lowering.llvm import thumb
 from nnopt.lowering.llvm.thumb import Instruction
 
@@ -57,21 +58,20 @@ def thumb_code(kernel: Microkernel) -> tuple[int, ...]:
 
 def _step(kernel: Microkernel, is_first: bool) -> Iterator[Instruction]:
     """The operands take the low registers, with which a load is only one halfword long."""
-    rows, count = kernel.rows, kernel.weights_per_load
-    held = rows * (2 if kernel.holds_whole_step else 1)
-    inputs, weights, pair = _FREE[:held], _FREE[held : held + count], _FREE[held + count]
+    rows, held, count = kernel.rows, kernel.input_registers, kernel.weights_per_load
+    inputs, weights, spare = _FREE[:held], _FREE[held : held + count], _FREE[held + count]
     sums = _sums(kernel)
 
     def multiply(column: int, word: int, parity: int) -> Iterator[Instruction]:
-        yield thumb.widen_pair(pair, word, parity)
+        pair = word if kernel.is_scaled else spare
+        if parity or not kernel.is_scaled:
+            yield thumb.widen_pair(pair, word, 0 if kernel.is_scaled else parity)
         for row in range(rows):
             total, x = sums[column * rows + row], inputs[(parity * rows + row) % held]
             yield thumb.multiply_pairs(total, x, pair, None if is_first and not parity else total)
 
     if not kernel.is_widened:
-        yield thumb.load_and_advance(INPUTS, inputs[1:])
-        for parity, register in enumerate(inputs):
-            yield thumb.widen_pair(register, inputs[1], parity, is_signed=kernel.input != U8)
+        yield from _widen_inputs(kernel, *inputs)
     elif kernel.holds_whole_step:
         yield thumb.load_and_advance(INPUTS, inputs)
     for start in range(0, kernel.columns, count):
@@ -82,6 +82,15 @@ def _step(kernel: Microkernel, is_first: bool) -> Iterator[Instruction]:
                 yield thumb.load_and_advance(INPUTS, inputs)
             for column, word in enumerate(words, start):
                 yield from multiply(column, word, parity)
+
+
+def _widen_inputs(kernel: Microkernel, even: int, odd: int) -> Iterator[Instruction]:
+    yield thumb.load_and_advance(INPUTS, [odd])
+    yield thumb.widen_pair(even, odd, 0, is_signed=kernel.input != U8)
+    if kernel.is_scaled:
+        yield thumb.flip_low_bytes(odd, PAIR_BIAS)
+    else:
+        yield thumb.widen_pair(odd, odd, 1, is_signed=kernel.input != U8)
 
 
 def _sums(kernel: Microkernel) -> Sequence[int]:

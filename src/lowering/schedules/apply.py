@@ -15,7 +15,7 @@ from nnopt.dialects.blob import Blob
 from nnopt.errors import ModelError
 from nnopt.lowering.kernel_stream import StreamingPass
 from nnopt.lowering.schedules.primitives.core import ScheduleState
-from nnopt.lowering.schedules.primitives.packing import Packing
+from nnopt.lowering.schedules.primitives.packing import Repacking
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def record_steps(kernel: loop.KernelOp, steps: Sequence[loop.Step]) -> None:
     kernel.scheduled = loop.ScheduleAttr((*earlier, *steps))
 
 
-def repack(calls: list[loop.CallOp], packings: Mapping[int, Packing]) -> None:
+def repack(calls: list[loop.CallOp], packings: Mapping[int, Repacking]) -> None:
     """Give the calls of one kernel their constants in the order that it now reads them."""
     callers = set(calls)
     for position, packing in packings.items():

@@ -14,7 +14,12 @@ from nnopt.dialects.microkernels import REGISTERS, STEP, Microkernel
 from nnopt.lowering.analysis.contractions import integer_loads, sole_contraction
 from nnopt.lowering.schedules.plan import CpuPlan
 from nnopt.lowering.schedules.primitives.core import can_repeat
-from nnopt.lowering.schedules.primitives.microkernel import lies_in_steps, microkernel
+from nnopt.lowering.schedules.primitives.microkernel import (
+    lies_in_steps,
+    microkernel,
+    scaled_microkernel,
+)
+from nnopt.lowering.schedules.primitives.scaled_sums import ScaledSums
 
 PATCH_BYTES = 4096
 """More than two rows may take this much scratch memory."""
@@ -25,8 +30,11 @@ SUMS = 96
 COPY_COST = 5
 """This prices the widening of one input, in the units of `Microkernel.cost`."""
 
+FLASH_COST = 8
+"""This prices a byte of the weights that only fill up the last panel."""
+
 UNROLLED_WORDS = 8
-UNROLLED_BYTES = 16
+UNROLLED_BYTES = 64
 """One trip of the copy's loop moves up to this many words, or else this many single bytes."""
 
 
@@ -50,20 +58,23 @@ def schedule_scalar_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     batch = [name for name in nest.names if name in in_w and name != column]
     rows = [name for name in nest.names if name not in in_w]
     plan.reorder([*batch, *rows, column])
-    if not rows:
-        *rows, column = plan.split(column, plan.size(column), "rows", "columns")
-    pixels, filters = plan.merge(rows, "rows"), plan.size(column)
-
+    height, filters = plan.size(*rows), plan.size(column)
     single = loop.dtype_of(x.result) if lies_in_steps(x, reduction) else I16
-    kernel = _cheapest(plan.size(pixels), filters, plan.size(*reduction.names), single)
+    scales = ScaledSums.of(plan.state, reduction, x, w, column) is not None
+    kernel = _cheapest(height, filters, plan.size(*reduction.names), single, scales)
+
+    if not rows:
+        *rows, column = plan.split(column, filters, "rows", "columns")
+    pixels = plan.merge(rows, "rows")
     # A short last tile would need an epilogue of its own.
-    overlaps = plan.size(pixels) % kernel.rows != 0 and can_repeat(nest)
+    overlaps = height % kernel.rows != 0 and can_repeat(nest)
     tiles, row = plan.unused("tile"), plan.unused("row")
     plan.step("overlap" if overlaps else "split", pixels, kernel.rows, tiles, row)
     plan.reorder([column, row])
     copied = [f"{name}_copy" for name in (row, *reduction.names)]
     panels = _panels_per_call(kernel, filters)
-    plan.step_or_decline(microkernel.__name__, column, row, kernel.columns, panels)
+    primitive = scaled_microkernel if scales else microkernel
+    plan.step_or_decline(primitive.__name__, column, row, kernel.columns, panels)
     plan.run_in_parallel(nest, [*batch, tiles])
     plan.step("unroll", row)
     if kernel.is_widened:
@@ -71,19 +82,21 @@ def schedule_scalar_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def _cheapest(rows: int, filters: int, depth: int, single: DType) -> Microkernel:
+def _cheapest(rows: int, filters: int, depth: int, single: DType, scales: bool) -> Microkernel:
     """`single` is the type in which one row is read."""
     steps = -(-depth // STEP)
     most = min(rows, max(PATCH_BYTES // (steps * STEP * I16.itemsize), 2))
     options = (
-        Microkernel(height, width, steps, I16 if height > 1 else single)
+        Microkernel(height, width, steps, I16 if height > 1 else single, scales)
         for height in range(1, min(most, REGISTERS) + 1)
         for width in range(1, REGISTERS // height)
     )
 
     def cost(kernel: Microkernel) -> int:
         copy = COPY_COST * depth * kernel.rows * kernel.is_widened
-        return -(-rows // kernel.rows) * (copy + -(-filters // kernel.columns) * kernel.cost)
+        padding = FLASH_COST * depth * (-filters % kernel.columns)
+        panels = -(-filters // kernel.columns)
+        return -(-rows // kernel.rows) * (copy + panels * kernel.cost) + padding
 
     return min((kernel for kernel in options if kernel.fits), key=cost)
 
@@ -96,7 +109,7 @@ def _panels_per_call(kernel: Microkernel, filters: int) -> int:
 
 def _unroll_copy(plan: CpuPlan, axes: list[str]) -> None:
     """Widens whole words where it can, and else unrolls enough to fix the places in scratch."""
-    last = axes[-1]
+    last = next((name for name in reversed(axes[1:]) if plan.size(name) > 1), axes[-1])
     length = plan.size(last)
     if length % STEP == 0:
         words, word = plan.split(last, STEP, "words", "word")
@@ -108,5 +121,5 @@ def _unroll_copy(plan: CpuPlan, axes: list[str]) -> None:
         return
     count = 1
     for name in reversed(axes[1:]):
-        if (count := count * plan.size(name)) <= 64:
+        if (count := count * plan.size(name)) <= UNROLLED_BYTES:
             plan.step("unroll", name)

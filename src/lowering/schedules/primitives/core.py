@@ -21,7 +21,7 @@ from nnopt.dialects.blob import Blob
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.errors import ModelError
-from nnopt.lowering.schedules.primitives.packing import Packing
+from nnopt.lowering.schedules.primitives.packing import Packing, Repacking
 from nnopt.support import plugins
 
 Function = TypeVar("Function", bound=Callable[..., None])
@@ -39,7 +39,7 @@ class ScheduleState:
     kernel: loop.KernelOp
     constants: Mapping[int, Sequence[Blob]]
     """The arguments that are constants at every call, and their values."""
-    packings: dict[int, Packing] = field(default_factory=dict)
+    packings: dict[int, Repacking] = field(default_factory=dict)
     """How the callers must rearrange those constants."""
 
     def apply(self, step: loop.Step) -> None:

@@ -6,6 +6,7 @@ import math
 import operator
 import weakref
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -14,6 +15,12 @@ from nnopt.dialects.blob import Blob
 from nnopt.dialects.dtypes import Array, unsigned_like
 from nnopt.dialects.index import Index
 from nnopt.dialects.index.evaluation import on_grid
+
+
+class Repacking(Protocol):
+    """Turns a constant into what a scheduled kernel expects in its place."""
+
+    def apply(self, blob: Blob) -> Blob: ...
 
 
 @dataclass(frozen=True)
