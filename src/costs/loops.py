@@ -29,6 +29,7 @@ To gather across a long one loses far more than to run the lanes along a short o
 TICKS = round(1 / prices.SCALAR)
 """Index expressions are integers, so a cycle is cut into this many ticks."""
 
+BOARD_PARALLEL_TICKS = prices.BOARD_HANDOFF * TICKS
 PARALLEL_TICKS = prices.HANDOFF * TICKS
 
 AxesOf = Callable[[Operation | Block], frozenset[str]]

@@ -39,3 +39,5 @@ START = 500
 """It takes this long to call one more kernel."""
 HANDOFF = 4000
 """Less work than this is done before other threads could take a share and report back."""
+BOARD_HANDOFF = 500
+"""A board's cores wake each other quickly, and are slow at the work beside that."""

@@ -10,7 +10,7 @@ from typing import Self
 from xdsl.ir import BlockArgument, Operation
 from xdsl.utils.exceptions import VerifyException
 
-from nnopt.costs.loops import PARALLEL_TICKS, scheduled_ticks
+from nnopt.costs.loops import BOARD_PARALLEL_TICKS, PARALLEL_TICKS, scheduled_ticks
 from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop.nesting import verify_nesting
@@ -188,12 +188,13 @@ class CpuPlan(Draft):
 
         Where the sizes are dynamic, each run decides.
         """
+        least = PARALLEL_TICKS if self.machine.lanes("int32") > 1 else BOARD_PARALLEL_TICKS
         for step in (step for step in self.shared if any(step is x for x in self.steps)):
             nest = self.state.loop_of(str(step.args[0]))
             if index.symbols(*(axis.extent for axis in nest.axes.data)):
                 continue
             ticks = scheduled_ticks(nest, Dataflow(self.kernel).axes_of)
-            if isinstance(ticks, int) and ticks < PARALLEL_TICKS:
+            if isinstance(ticks, int) and ticks < least:
                 self.steps = [x for x in self.steps if x is not step]
                 axes = nest.axes.data
                 nest.set_axes(

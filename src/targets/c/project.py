@@ -86,7 +86,8 @@ class Project:
 
     def profile_files(self) -> Files:
         is_repeatable = self.target.is_bare or self.target.toolchain.emulator is not None
-        return self._filled("profile.c", runs=1 if is_repeatable else 20) | self._counter_files()
+        runs, harts = 1 if is_repeatable else 20, self.toolchain.harts
+        return self._filled("profile.c", runs=runs, harts=harts) | self._counter_files()
 
     def runner_files(self) -> Files:
         words: dict[str, int] = {

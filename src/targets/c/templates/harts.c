@@ -41,8 +41,22 @@ __asm__(".pushsection .text.init.enter, \"ax\"\n"
         "    tail hart_main\n"
         ".option pop\n.popsection");
 
+/* All harts share QEMU's count of instructions, as they take turns. So that a profile can tell the
+ * longest path, this adds up the work that real cores would do beside a longer task. */
+uint64_t harts_overlap;
+static uint32_t lengths[HARTS];
+
+static uint32_t instructions(void) {
+    uint32_t count;
+    __asm__ volatile(".option push\n.option arch, +zicsr\ncsrr %0, instret\n.option pop"
+                     : "=r"(count));
+    return count;
+}
+
 static void run_share(int hart) {
+    const uint32_t before = instructions();
     for (int thread = hart; thread < job.threads; thread += HARTS) job.task(job.argument, thread);
+    lengths[hart] = instructions() - before;
 }
 
 /* A sleeping hart runs no instructions, so waiting adds none to a profile. */
@@ -73,10 +87,16 @@ void hart_main(int hart) {
 
 void @prefix@_fork(int threads, void (*task)(void *argument, int thread), void *argument) {
     const int harts = threads < HARTS ? threads : HARTS;
+    uint32_t longest = 0;
     job.task = task, job.argument = argument, job.threads = threads;
     for (int hart = 1; hart < harts; hart++) set_and_wake(hart, 1, hart);
     run_share(0);
     for (int hart = 1; hart < harts; hart++) sleep_until(0, hart, 0);
+    for (int hart = 0; hart < harts; hart++) {
+        harts_overlap += lengths[hart];
+        if (lengths[hart] > longest) longest = lengths[hart];
+    }
+    harts_overlap -= longest;
 }
 
 #endif

@@ -8,6 +8,11 @@
 #define RUNS @runs@ /* The table gives their mean. One more comes first, to warm the caches. */
 #endif
 
+#if defined(NNOPT_QEMU) && @harts@ > 1
+#define HAS_HARTS
+extern uint64_t harts_overlap; /* See harts.c. */
+#endif
+
 @memory_buffers@
 @buffers@
 
@@ -62,6 +67,11 @@ int main(void) {
         stalled += laps[i].calls && !counted;
     }
     print_row("total", count, operations, "");
+#ifdef HAS_HARTS
+    printf("%-32s", "longest path on @harts@ harts");
+    print_number(count / RUNS - harts_overlap / (RUNS + 1), 0, 15);
+    printf("\n");
+#endif
     if (!unit) printf("the counter does not advance, so nothing was measured; see counter.h\n");
     else if (stalled) printf("the counter did not advance during %d of the layers\n", stalled);
     else if (!strcmp(unit, "instructions")) printf("QEMU counts instructions, not cycles\n");

@@ -96,7 +96,7 @@ def test_results_are_those_of_one_thread(target, threads):
 )
 def test_the_threads_share_each_tile(name, monkeypatch):
     require_tools("riscv32f")
-    monkeypatch.setattr("nnopt.lowering.schedules.plan.PARALLEL_TICKS", 0)
+    monkeypatch.setattr("nnopt.lowering.schedules.plan.BOARD_PARALLEL_TICKS", 0)
     monkeypatch.setenv("NNOPT_CACHE_SIZE", "0")
     g = LAYERS[name]()
     model = nnopt.compile(g.model(), target="riscv32f", threads=3, memory="l1=4K,l2=64K")
@@ -111,6 +111,13 @@ def test_every_hart_does_its_part(tmp_path, memory):
     work = [int(count) for count in re.findall(r"hart \d: (\d+)", printed)]
     alone = nnopt.compile(g.model(), target="riscv32").measure(g.feeds).total_count
     assert len(work) == 4 and all(alone / 8 < count < alone / 2.5 for count in work)
+
+
+def test_the_profile_gives_the_longest_path(tmp_path):
+    build(tmp_path, convolution(), threads=4, profile=True)
+    printed = make(tmp_path, "run", "PROGRAMS=profile")
+    total, path = map(int, re.findall(r"(?m)^(?:total|longest path on 4 harts) +(\d+)", printed))
+    assert total / 4 < path < total / 2.5
 
 
 def test_harts_that_run_at_once_keep_to_their_own_scratch(tmp_path):
