@@ -18,6 +18,7 @@ from nnopt.dialects.operation import walk
 from nnopt.lowering.kernel_stream import kernels_of
 from nnopt.lowering.llvm.assembly import assembly_of
 from nnopt.lowering.llvm.convert import Conversion, LoopToLlvmPass, kernel_alone
+from nnopt.lowering.llvm.induction import simplify_induction
 from nnopt.lowering.llvm.loop_inputs import freeze_loop_inputs
 from nnopt.lowering.llvm.select_dots import SelectDotsPass
 from nnopt.lowering.manifest import stored_manifest, take_weights
@@ -142,8 +143,8 @@ def _placing_weights(module: ModuleOp) -> Iterator[Callable[[], Weights]]:
 
 
 def _assembly(module: ModuleOp, is_bare: bool = False) -> str:
-    """A board has few registers and small kernels, so there LLVM may regroup all addresses."""
+    """A board has few registers and small kernels, so there LLVM may regroup most addresses."""
     from nnopt.lowering.llvm.from_dialect import definitions_of  # It loads the llvm dialect.
 
     definitions = definitions_of(module.ops)
-    return assembly_of(definitions if is_bare else freeze_loop_inputs(definitions))
+    return assembly_of((simplify_induction if is_bare else freeze_loop_inputs)(definitions))

@@ -193,7 +193,10 @@ class _Selector:
         code, lanes = self.code, lanes_of(total) or 1
         name = row.intrinsics[4 * lanes]
         if row == dots.SMLAD:
-            return code.intrinsic(name, [*(self._as(x, i32) for x in operands), total], i32)
+            words = [self._as(x, i32) for x in operands]
+            if code.number_of(total) == 0:  # This form needs no register for the zero.
+                return code.intrinsic("arm.smuad", words, i32)
+            return code.intrinsic(name, [*words, total], i32)
         if row.accumulates:
             return code.intrinsic(name, [total, *operands], total.type)
         if row.saturates:  # It leaves sums of two in i16, and products with 1 add those in pairs.

@@ -62,7 +62,7 @@ class Body(Protocol):
 
 
 class Slide:
-    """Emits one row. With a `dot` axis in the reduction, it multiplies two 16-bit halves at once."""
+    """Emits one row. If the reduction has a `dot` axis, it multiplies 16-bit halves in pairs."""
 
     def __init__(self, body: Body, nest: loop.ForOp, window: SlidingWindow) -> None:
         self.body, self.nest, self.window = body, nest, window
@@ -156,7 +156,7 @@ class Slide:
             sums[lead] = self._plus(sums[lead], self._padding_sum(taps))
 
     def _grouped(self, cells: Sequence[Cell]) -> list[Sequence[Cell]]:
-        """Pairs cells up. Packing takes an instruction, and saves one for each result they serve."""
+        """Pairs cells up. That takes an instruction, and saves one for each result they serve."""
         leads = {frozenset(cell) for cell in cells}
         size = 2 if self._in_halves and len(leads) == 1 and len(cells[0]) > 1 else 1
         return [cells[start : start + size] for start in range(0, len(cells), size)]

@@ -9,7 +9,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nnopt.dialects import dots, index, loop
-from nnopt.dialects.dots import I16
 from nnopt.dialects.dtypes import I32
 from nnopt.lowering.analysis.sliding_windows import SlidingWindow
 from nnopt.lowering.schedules.cpu.vectorization import share_out
@@ -70,8 +69,7 @@ def schedule_sliding(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     plan.reorder([*places[:-1], channel, *places[-1:], along])
     share_out(plan, nest, [*places[:-1], channel])
 
-    taps, pairs = len(window.taps), dots.fastest(plan.machine, I16, I16)
-    depth = 2 if pairs and pairs.depth == 2 else 1
+    taps, depth = len(window.taps), 2 if dots.SMLAD in dots.dots_of(plan.machine.dot) else 1
     is_short = window.count * taps <= SHORT_ROW
     unroll = window.count if is_short else max(UNROLLED_PRODUCTS // taps, 1)
     first, last = _border(plan, window, lines[0]) if lines else (0, 0)
