@@ -63,7 +63,10 @@ def measure(folder: Path, toolchain: Toolchain, inputs: bytes, frames: int) -> F
     linked = output(f"{tools}nm", "--defined-only", "-j", "alone").split()
 
     link("-O2", "-I.", f"-DFRAMES={frames}", "-o", "frames", _HERE / "frames.c")
-    listing = _instructions(output(f"{tools}objdump", "-d", "--no-show-raw-insn", "frames"))
+    # Left alone, objdump takes Helium's instructions for a coprocessor's.
+    machine = ["-marmv8.1-m.main"] * tools.startswith("arm")
+    disassembly = output(f"{tools}objdump", "-d", "--no-show-raw-insn", *machine, "frames")
+    listing = _instructions(disassembly)
     switch = next(x.address for x in listing.values() if x.function == "switch_counting")
     (folder / "inputs").write_bytes(inputs)
     qemu, *options = toolchain.emulator.command

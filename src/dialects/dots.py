@@ -134,14 +134,17 @@ MMA_TF32 = _mma("mma.tf32", F32, 8, "tf32")
 SCALAR = "scalar"
 """The family of a core with no vectors. Its one multiplier takes any integers."""
 
+HELIUM = "helium"
+"""The family of a core that is scalar but for the loops that `schedules/cpu/helium.py` takes."""
+
 FAMILIES: dict[str, tuple[Dot, ...]] = {
     "pmadd": (PMADDUBSW, PMADDWD),
     "vnni": (VPDPBUSD, VPDPWSSD, PMADDWD),
     "smlal": (SMLAL,),
     "sdot": (SDOT, UDOT, SMLAL),
     SCALAR: (),
-    "helium": tuple(map(_vmladava, (I8, U8, I16, I32))),
     "dsp": (SMLAD,),
+    HELIUM: tuple(map(_vmladava, (I8, U8, I16, I32))),
     "dp4a": tuple(_dp4a(x, w) for x in (I8, U8) for w in (I8, U8)),
 }
 """A machine names its family of integer instructions. All are exact, and the fastest come first."""

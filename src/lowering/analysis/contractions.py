@@ -175,18 +175,6 @@ def dot_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
     return loads if whole else None
 
 
-def across_loads(reduction: loop.ReduceOp, extents: index.Extents) -> OperandLoads | None:
-    """Matches a contraction whose last axis goes through 5 to 16 neighbours in each operand."""
-    if (loads := integer_loads(reduction)) is None or not reduction.names:
-        return None
-    last = reduction.axes.data[-1]
-    if not 4 < index.bounds(last.extent, extents).high <= 16:
-        return None
-    padded = index.variables(*(p.index or 0 for x in loads for p in x.at.data if p.padded))
-    strides = {index.stride_along(index.rejoin_within(x.offset, extents), last.name) for x in loads}
-    return loads if strides == {1} and last.name not in padded else None
-
-
 def byte_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
     """Matches a contraction of bytes whose last axis is a `dot` of four, as a GPU's `dp4a` is."""
     loads, axes = integer_loads(reduction), reduction.axes.data

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -21,7 +20,6 @@ from nnopt.lowering.analysis.contractions import (
     BitField,
     CrossedProduct,
     OperandLoads,
-    across_loads,
     bit_field,
     crossed_product,
     dot_loads,
@@ -77,10 +75,7 @@ class BodyEmitter(TileEmitter):
                 self._with_index(op)
             case loop.ReduceOp():
                 self._emit_operands_of(op)
-                if loads := self._across_loads(op):
-                    self._reduce_across(op, loads)
-                else:
-                    self._reduce(op)
+                self._reduce(op)
             case loop.IterateOp():
                 self._emit_operands_of(op)
                 self._iterate(op)
@@ -237,45 +232,6 @@ class BodyEmitter(TileEmitter):
             self._values[self._key(op.result, point)] = (
                 self._across(total, combine) if own else total
             )
-
-    def _across_loads(self, op: loop.ReduceOp) -> OperandLoads | None:
-        is_dot = bool(op.names) and op.axes.data[-1].is_dot
-        if not is_dot or any(not isinstance(x.extent, int) for x in self._tile.values()):
-            return None
-        return across_loads(op, self.dataflow.extents)
-
-    def _reduce_across(self, op: loop.ReduceOp, loads: OperandLoads) -> None:
-        """Keeps each sum in a scalar, while the lanes run along the reduction's last axis."""
-        function, (*outer, last), axes = self.function, op.axes.data, self.dataflow.axes_of(op)
-        dot = DotFunction(tuple(NAMES[loop.dtype_of(x.result)] for x in loads), short_pairs=False)
-        zero = function.constant(0, i32)
-
-        def add(total: Value, point: Point) -> Value:
-            a, b = (self._load(x, point) for x in loads)
-            operands = [total, self.memory.zero_idle(a, self._vector(point)), b]
-            name = self.indices.linkage.dot(dot, [operand.type for operand in operands])
-            return function.call(name, operands, i32)
-
-        def products(state: State) -> State:
-            return [add(x, {**at, last.name: 0}) for x, at in zip(state, points, strict=True)]
-
-        def step(state: State) -> State:
-            length = self._largest(self._resolve(last.extent, {}))
-            along = replace(
-                last, kind=AxisKind.VECTOR, lanes=max(4, 1 << (length - 1).bit_length())
-            )
-            return self.loops(op, [along], state, products)
-
-        with self._lanes_unrolled():
-            points = list(self._points(axes))
-            totals = self.loops(op, outer, [zero] * len(points), step)
-        for scalar, total in zip(points, totals, strict=True):
-            widths = {name: self._tile[name].lanes or 1 for name in scalar}
-            key = self._key(op.result, {n: scalar[n] // widths[n] for n in scalar})
-            for name in (name for name in scalar if self._tile[name].lanes):
-                lane, empty = scalar[name] % widths[name], function.splat(zero, widths[name])
-                total = function.insert(self._values[key] if lane else empty, total, lane)
-            self._values[key] = total
 
     def _accumulate(self, op: loop.ReduceOp, total: Value, point: Point, masked: bool) -> Value:
         dtype = self._dtype(op)

@@ -103,12 +103,6 @@ class MemoryEmitter:
             return None
         return self.indices.is_below(index.variable(lanes.number), index.maximum(lanes.active, 0))
 
-    def zero_idle(self, vector: Value, lanes: Lanes | None) -> Value:
-        if (mask := self.mask(lanes)) is None:
-            return vector
-        zero = self.function.constant(0, vector.type.element)
-        return self.function.once((vector, mask), lambda: self.function.select(mask, vector, zero))
-
     def any_active(self, lanes: Lanes | None) -> Value | None:
         """A tile whose length is known only at run time may leave whole registers idle.
 

@@ -44,7 +44,7 @@ INTERLEAVED = 4
 
 
 @dataclass(frozen=True)
-class _TileAxis:
+class TileAxis:
     extent: Index
     count: int
     """This counts iterations or, for the vector axis, registers."""
@@ -63,7 +63,7 @@ class TileEmitter(ABC):
 
     def __init__(self, indices: Indices, dataflow: Dataflow) -> None:
         self.indices, self.function, self.dataflow = indices, indices.function, dataflow
-        self._tile: dict[str, _TileAxis] = {}
+        self._tile: dict[str, TileAxis] = {}
         self._in_remainder = False
         """Whether this is a last tile of dynamic length, where compact code is worth more."""
         self._fixed: dict[str, Index] = {}
@@ -93,12 +93,12 @@ class TileEmitter(ABC):
             if axis.kind == AxisKind.VECTOR:
                 lanes = self._lanes(axis)
                 return self._join_tile(
-                    axis, _TileAxis(extent, -(-limit // lanes), lanes), state, inner
+                    axis, TileAxis(extent, -(-limit // lanes), lanes), state, inner
                 )
             if not isinstance(extent, int):
                 return self._serial(axis, extent, state, inner)
             if isinstance(op, loop.ForOp):
-                return self._join_tile(axis, _TileAxis(extent, extent), state, inner)
+                return self._join_tile(axis, TileAxis(extent, extent), state, inner)
             steps = range(extent)
             return functools.reduce(lambda now, i: self._at(axis, i, now, inner), steps, state)
 
@@ -108,7 +108,7 @@ class TileEmitter(ABC):
         # The last tile is short. It gets code of its own, so that the others pay nothing for it.
         short = _remainder(extent, full)
         if short is None and self.clamps_tiles and _can_clamp(op, axis):
-            member = _TileAxis(extent, full, is_clamped=True)
+            member = TileAxis(extent, full, is_clamped=True)
             return self._unless_empty(
                 extent, state, lambda: self._join_tile(axis, member, state, inner)
             )
@@ -151,7 +151,7 @@ class TileEmitter(ABC):
 
         def register(state: State) -> State:
             start = lanes * self._resolve(index.variable(counter.name), {})
-            return self._join_tile(axis, _TileAxis(extent - start, 1, lanes, start), state, inner)
+            return self._join_tile(axis, TileAxis(extent - start, 1, lanes, start), state, inner)
 
         return self._serial(counter, index.ceil_div(extent, lanes), state, register)
 
@@ -177,26 +177,12 @@ class TileEmitter(ABC):
         yield
         self._fixed = outer
 
-    def _join_tile(self, axis: Axis, member: _TileAxis, state: State, inner: Body) -> State:
+    def _join_tile(self, axis: Axis, member: TileAxis, state: State, inner: Body) -> State:
         outer, self._moving, self._tile[axis.name] = self._moving, {}, member
         state = inner(state) if member.count > 0 else state
         del self._tile[axis.name]
         self._moving = outer
         return state
-
-    @contextmanager
-    def _lanes_unrolled(self) -> Iterator[None]:
-        """Makes each lane of the tile a point of its own. No value from outside may be used."""
-        outer = self._tile, self._moving
-        self._tile, self._moving = {}, {}
-        for name, member in outer[0].items():
-            count = min(self._largest(member.extent), member.count * (member.lanes or 1))
-            self._tile[name] = (
-                _TileAxis(count, count, start=member.start) if member.lanes else member
-            )
-        with self._own_values():
-            yield
-        self._tile, self._moving = outer
 
     def _largest(self, extent: Index) -> int:
         return max(int(self.indices.bounds(extent).high), 0)

@@ -21,6 +21,7 @@ from nnopt.dialects.microkernels import Microkernel
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.lowering.llvm.code import Definition, Function, Value, lanes_of
 from nnopt.lowering.llvm.function import IrBuilder
+from nnopt.lowering.llvm.select_helium import select_helium
 from nnopt.lowering.llvm.thumb_microkernel import thumb_code
 from nnopt.lowering.llvm.types import Type, f32, i16, i32, scalar_type, vector_type
 
@@ -45,7 +46,8 @@ class SelectDotsPass(StagePass):
         from nnopt.lowering.llvm.to_dialect import ops_of
 
         names = (x.properties.get("sym_name") for x in op.ops)
-        if any(isinstance(name, StringAttr) and self._selects(name.data) for name in names):
+        selects = any(isinstance(name, StringAttr) and self._selects(name.data) for name in names)
+        if selects or self.family == dots.HELIUM:
             selected = self.select(definitions_of(op.ops))
             op.body.erase_block(0, safe_erase=False)
             op.body.add_block(Block(ops_of(selected)))
@@ -73,6 +75,8 @@ class SelectDotsPass(StagePass):
             for block in function.blocks if known else ():
                 selector = _Selector(self.family, self.vector_bytes)
                 block.instructions = selector.rewrite(block.instructions, known)
+            if self.family == dots.HELIUM:
+                select_helium(function)
         return kept
 
 

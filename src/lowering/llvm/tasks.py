@@ -12,6 +12,7 @@ from nnopt.abi import Context
 from nnopt.costs.loops import PARALLEL_TICKS, scheduled_ticks
 from nnopt.dialects import index, loop
 from nnopt.lowering.analysis.dataflow import Dataflow
+from nnopt.lowering.llvm.byte_vectors import ByteVectorEmitter
 from nnopt.lowering.llvm.code import Function, Value
 from nnopt.lowering.llvm.function import IrBuilder, State
 from nnopt.lowering.llvm.indices import Indices, index_type
@@ -42,7 +43,7 @@ def kernel_functions(
     return [*emitter.tasks, function.finish()]
 
 
-class _EntryEmitter(BodyEmitter):
+class _EntryEmitter(ByteVectorEmitter):
     """Emits a kernel's entry, which hands each parallel loop to the pool as a task."""
 
     def __init__(
@@ -94,7 +95,7 @@ def _task(nest: loop.ForOp, name: str, captured: Captured, caller: BodyEmitter) 
         for position, (key, passed) in enumerate(captured.items(), start=1)
     }
     indices = Indices(function, caller.indices.linkage, context, received.__getitem__)
-    emitter = BodyEmitter(indices, caller.dataflow, thread)
+    emitter = ByteVectorEmitter(indices, caller.dataflow, thread)
     with ExitStack() as scope:
         for key, value in received.items():
             if isinstance(key, loop.Axis):

@@ -8,15 +8,9 @@ from nnopt.dialects import dots, loop
 from nnopt.dialects.dots import I8, I16, Dot
 from nnopt.dialects.dtypes import U8, Array
 from nnopt.errors import ModelError
-from nnopt.lowering.analysis.contractions import (
-    OperandLoads,
-    across_loads,
-    dot_loads,
-    field_loads,
-    integer_loads,
-)
+from nnopt.lowering.analysis.contractions import OperandLoads, dot_loads, field_loads, integer_loads
 from nnopt.lowering.schedules.plan import CpuPlan
-from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive, require
+from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive
 
 
 @primitive
@@ -38,20 +32,6 @@ def dot(state: ScheduleState, axis: str) -> None:
     small = field_loads(reduction) or dots.are_small(_signed_values(state, operands))
     kind = loop.AxisKind.DOT16 if small and state.axis(axis).extent == 4 else loop.AxisKind.DOT
     state.replace_axes([axis], [replace(state.axis(axis), kind=kind)])
-
-
-@primitive
-def dot_across(state: ScheduleState, axis: str) -> None:
-    """Put the last axis of a reduction in a vector's lanes, and sum across them at every step."""
-    reduction = state.loop_of(axis)
-    require(
-        isinstance(reduction, loop.ReduceOp)
-        and reduction.names[-1] == axis
-        and across_loads(reduction, state.kernel.extents) is not None,
-        f"{axis} must end an i32 sum of products of small integers, "
-        "and go through 5 to 16 neighbouring elements of each",
-    )
-    state.replace_axes([axis], [replace(state.axis(axis), kind=loop.AxisKind.DOT)])
 
 
 def best_dot(plan: CpuPlan, operands: OperandLoads) -> Dot | None:

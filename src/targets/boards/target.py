@@ -55,6 +55,15 @@ class LibraryTarget(Target):
 _DSP_CORES = ("cortex-m4", "cortex-m7", "cortex-m33", "cortex-m35p", "cortex-m55", "cortex-m85")
 """LLVM gives these Arm's DSP extension, which has `smlad`."""
 
+_HELIUM_CORES = ("cortex-m55", "cortex-m85")
+
+
+def _dot_family(core: str, features: set[str]) -> str:
+    if core not in _DSP_CORES or "-dsp" in features:
+        return ""
+    is_off = features & {"-mve", "-fpregs", "+soft-float"}
+    return "helium" if core in _HELIUM_CORES and not is_off else "dsp"
+
 
 def board(
     name: str,
@@ -69,7 +78,7 @@ def board(
 
     A vector of 4 bytes has one lane, which makes every schedule scalar.
     """
-    dot = "dsp" if core in _DSP_CORES and "-dsp" not in features.split(",") else ""
+    dot = _dot_family(core, {*features.split(",")})
     machine = Machine(4, registers, l1_bytes=64 * KIB, l2_bytes=512 * KIB, threads=1, dot=dot)
     cpu = Cpu(name, triple, core, machine, features)
     return LibraryTarget(name, cpu, machine, tools, is_bare=True, has_fpu=has_fpu)

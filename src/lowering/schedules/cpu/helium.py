@@ -1,199 +1,284 @@
 """The schedules for Helium, the vector extension of Cortex-M: 8 registers of 16 bytes.
 
 Its one dot product, `vmladava`, sums across a vector into a scalar register. So in a contraction
-the lanes run along the sum, and a register tile is a few scalars. Four of those then make a vector
-for the epilogue. Other loops over small integers get their lanes along the results.
+the lanes run along the sum, and four totals then make a vector for the epilogue. Other loops over
+small integers get their lanes along the results. `llvm/byte_vectors.py` emits the sums.
 
 Loops that these rules leave stay scalar. That includes all floats, since Helium flushes subnormals.
 """
 
 from __future__ import annotations
 
-import os
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from xdsl.ir import BlockArgument
 
 from nnopt.dialects import dots, index, loop
+from nnopt.lowering.analysis.byte_runs import (
+    LANES,
+    SHORTEST_RUN,
+    VECTOR_BYTES,
+    Run,
+    run_loads,
+    signed_byte_loads,
+    step_of,
+)
 from nnopt.lowering.analysis.contractions import integer_loads, sole_contraction
 from nnopt.lowering.analysis.word_arithmetic import stays_in_words
 from nnopt.lowering.schedules.cpu.contiguity import contiguous_run
 from nnopt.lowering.schedules.cpu.microkernel import Contraction, itemsize
-from nnopt.lowering.schedules.dots import dot_across
+from nnopt.lowering.schedules.cpu.vectorization import share_out
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
+from nnopt.lowering.schedules.primitives.core import ScheduleState, can_repeat, primitive, require
+from nnopt.lowering.schedules.primitives.editing import reduction_of
+
+ROW_COSTS = {1: 1.2, 2: 1.06, 3: 1.0}
+"""The relative instructions for each result, by the rows of a tile."""
+
+LINE = 8
+"""So many pixels pay for loading a panel's weights before them."""
+
+LARGEST_PATCH = 1280
+"""The most bytes of scratch memory for the copies of a tile's windows."""
 
 
-def T(n, d):
-    return int(os.environ.get(n, d))
+STRIP_COSTS = {16: 125, 8: 80, 4: 55}
+"""About so many instructions compute this many channels of one pixel of a 3x3 depthwise layer."""
+
+UNROLLED = 12
+"""The most cells of a window, or vectors of a copy, that get code of their own."""
 
 
-VECTOR_BYTES = 16
-LANES = 4
-"""A vector holds this many sums."""
-
-SHORTEST_SUM = 5
-
-UNROLLED_STEPS = T("US", 4)
-"""A sum of up to this many steps needs no loop, and no instructions to clear its totals."""
-
-LARGEST_PATCH = 1024
-"""The most bytes of scratch memory for the copy of a window."""
-
-
-def schedule_helium_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
-    """Schedule a convolution or a matrix product of small integers with `vmladava`."""
-    if not dots.across_dots_of(plan.machine.dot) or (match := _match(plan, nest)) is None:
-        return False
-    reduction, a, b = match.reduction, match.a, match.b
-    dtypes = [loop.dtype_of(x.result) for x in (a, b)]
-    depth = next(x.depth for x in dots.across_dots_of(plan.machine.dot) if x.takes(*dtypes))
-    batch = [n for n in nest.names if n in index.variables(b.offset) and n != match.column]
-    rows = [n for n in nest.names if n not in (*batch, match.column)]
-    plan.reorder([*batch, *rows, match.column])
-    has_vectors = stays_in_words(nest) and all(
-        is_contiguous(x, match.column) for x in accesses(nest) if x.parent_op() is nest
+@primitive
+def dot_across(state: ScheduleState, axis: str) -> None:
+    """Run vectors along the last axis of a reduction, and sum across their lanes at every step."""
+    reduction = reduction_of(state, axis)
+    require(
+        reduction.names[-1] == axis and run_loads(reduction, state.kernel.extents) is not None,
+        f"{axis} must end an i32 sum of products of small integers, "
+        f"and go through at least {SHORTEST_RUN} neighbouring elements of each",
     )
-    panel, lane = plan.split(match.column, LANES, "panel", "lane")
-    run = _run_of(plan, match)
-    copies = len(run) < len(reduction.names) and bool(rows) and _pays_to_copy(plan, match, run)
-    if not copies and plan.size(*run) < SHORTEST_SUM:
+    state.replace_axes([axis], [replace(state.axis(axis), kind=loop.AxisKind.DOT)])
+
+
+@primitive
+def pair_products(state: ScheduleState, axis: str) -> None:
+    """Unroll the last axis of a reduction, and add each two of its products in 16 bits."""
+    reduction = reduction_of(state, axis)
+    require(
+        reduction.names[-1] == axis and _has_short_pairs(state, reduction),
+        f"{axis} must end an i32 sum of signed bytes times constant bytes that are above -128",
+    )
+    state.replace_axes([axis], [replace(state.axis(axis), kind=loop.AxisKind.DOT16)])
+
+
+def _has_short_pairs(state: ScheduleState, reduction: loop.ReduceOp) -> bool:
+    """Of all pairs of products of signed bytes, only twice -128 times -128 overflows an i16."""
+    buffers = (load.buffer for load in signed_byte_loads(reduction) or ())
+    constants = (state.constants.get(x.index) for x in buffers if isinstance(x, BlockArgument))
+    return any(x and all(blob.array.min(initial=0) > -128 for blob in x) for x in constants)
+
+
+def _applies(plan: CpuPlan, nest: loop.LoopOp) -> bool:
+    if plan.machine.dot != dots.HELIUM or not isinstance(nest, loop.ForOp) or not nest.names:
         return False
-
-    tile_rows = []
-    if rows:
-        whole = contiguous_run(plan, nest, rows)
-        line = plan.merge(whole, "rows")
-        if T("R", 1) > 1 and plan.size(line) > 1:
-            line, row = plan.tile(line, T("R", 1), "tiles", "row")
-            plan.reorder([line, panel, row, lane])
-            tile_rows = [row]
-        if copies:
-            _copy_patch(plan, a, line, tile_rows, reduction.names, run)
-            run = tuple(reduction.names)
-    steps, word = plan.split(plan.merge(run, "flat"), depth, "steps", "word")
-    _unroll_steps(plan, steps, depth)
-    if plan.can_pack(b):
-        used = index.variables(b.offset) - {lane, word}
-        position = plan.argument_of(b)
-        assert position is not None
-        plan.step("pack", position, *(n for n in plan.kernel.axes if n in used), lane, word)
-    plan.step(dot_across.__name__, word)
-    if tile_rows:
-        plan.step("unroll", *tile_rows)
-    plan.step("vectorize", lane, LANES if has_vectors else 1)
-    return True
-
-
-def _match(plan: CpuPlan, nest: loop.LoopOp) -> Contraction | None:
-    """Finds a contraction of static size, whose last axis of results indexes only one operand."""
-    reduction = sole_contraction(nest) if isinstance(nest, loop.ForOp) else None
-    if reduction is None or not reduction.names or (loads := integer_loads(reduction)) is None:
-        return None
-    if not _is_static(plan, nest):
-        return None
-    column = nest.names[-1]
-    for a, b in (loads, loads[::-1]):
-        is_own = column in index.variables(b.offset) - index.variables(a.offset)
-        if is_own and not b.is_padded:
-            return Contraction(reduction, a, b, column)
-    return None
-
-
-def _is_static(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     extents = (x.extent for op in nest.walk() if isinstance(op, loop.LoopOp) for x in op.axes.data)
     return all(isinstance(extent, int) and extent > 0 for extent in extents)
 
 
-def _run_of(plan: CpuPlan, match: Contraction) -> tuple[str, ...]:
+def _cut(plan: CpuPlan, axis: str, factor: int, outer: str, inner: str) -> tuple[str, str]:
+    """Tiles an axis. The last tile overlaps the one before, as code of its own would cost flash."""
+    size = plan.size(axis)
+    if size < factor or size % factor == 0 or not can_repeat(plan.state.loop_of(axis)):
+        return plan.split(axis, factor, outer, inner)
+    names = plan.unused(outer), plan.unused(inner)
+    plan.step("overlap", axis, factor, *names)
+    return names
+
+
+# Contractions
+
+
+def schedule_helium_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
+    """Schedule a convolution or a matrix product of small integers with `vmladava`."""
+    if not _applies(plan, nest) or (match := _match(nest)) is None:
+        return False
+    reduction, column = match.reduction, match.column
+    batch = [n for n in nest.names if n in index.variables(match.b.offset) and n != column]
+    rows = [n for n in nest.names if n not in (*batch, column)]
+    run = _run_of(plan, match)
+    copies = bool(rows) and _pays_to_copy(plan, match, run)
+    if not copies and plan.size(*run) < SHORTEST_RUN:
+        return False
+    epilogue = [access for access in accesses(nest) if access.parent_op() is nest]
+    has_vectors = stays_in_words(nest) and all(is_contiguous(x, column) for x in epilogue)
+    plan.reorder([*batch, *rows, column])
+    if plan.can_pack(match.b):
+        used, position = index.variables(match.b.offset), plan.argument_of(match.b)
+        assert position is not None
+        plan.step("pack", position, *(name for name in plan.kernel.axes if name in used))
+
+    summed = reduction.names if copies else run
+    cover = Run.of(plan.size(*summed), (match.a, match.b))
+    steps = len(list(cover.last_steps()))
+    is_whole = has_vectors and len(summed) == len(reduction.names)
+    panel, lane = _cut(plan, column, LANES, "panel", "lane")
+    if is_whole and steps == 1 and not (cover.rounds or copies) and plan.size(*rows[-1:]) >= LINE:
+        plan.reorder([panel, rows[-1], lane])  # The panel's weights then stay in registers.
+        share_out(plan, nest, [*batch, *rows[:-1], panel])
+    elif rows:
+        line = plan.merge(contiguous_run(plan, nest, rows), "rows")
+        patch_bytes = cover.length * itemsize(match.a) * copies
+        # A long sum takes its columns two at a time. A short one keeps its rows in registers.
+        tallest = 3 if cover.rounds else 2 if steps <= 2 else 1
+        height = _tile_height(plan.size(line), tallest if is_whole else 1, patch_bytes)
+        tiles, row = _cut(plan, line, height, "tiles", "row")
+        plan.reorder([tiles, panel, row, lane])
+        share_out(plan, nest, nest.names[:-3])
+        if copies:
+            _copy_windows(plan, match.a, tiles, [row, *summed], run)
+        plan.step("unroll", row)
+    else:
+        share_out(plan, nest, [*batch, panel])
+    plan.step(dot_across.__name__, plan.merge(summed, "flat"))
+    plan.step("vectorize", lane, LANES if has_vectors else 1)
+    return True
+
+
+def _match(nest: loop.LoopOp) -> Contraction | None:
+    """Finds a contraction with an axis of results that indexes only one operand, as filters do."""
+    reduction = sole_contraction(nest)
+    if reduction is None or not reduction.names or (loads := integer_loads(reduction)) is None:
+        return None
+    column = nest.names[-1]
+    for a, b in (loads, loads[::-1]):
+        if column in index.variables(b.offset) - index.variables(a.offset) and not b.is_padded:
+            return Contraction(reduction, a, b, column)
+    return None
+
+
+def _run_of(plan: CpuPlan, match: Contraction) -> list[str]:
     """Gives the last axes of the sum, as far as they go through neighbours in both operands."""
-    names = [n for n in match.reduction.names if plan.extent(n) > 1]
-    plan.reorder([*(n for n in match.reduction.names if n not in names), *names])
-    run: list[str] = []
     fixed = [match.a] if plan.can_pack(match.b) else [match.a, match.b]
+    run: list[str] = []
     for name in reversed(match.reduction.names):
-        if plan.extent(name) > 1 and not all(steps_by(x, name, plan.size(*run)) for x in fixed):
+        if any(step_of(x, name, plan.kernel.extents) != plan.size(*run) for x in fixed):
             break
         run.insert(0, name)
-    return tuple(run)
+    return run
 
 
-def steps_by(load: loop.LoadOp, name: str, stride: int) -> bool:
-    padded = index.variables(*(p.index or 0 for p in load.at.data if p.padded))
-    return name not in padded and index.stride_along(load.offset, name) == stride
-
-
-def _pays_to_copy(plan: CpuPlan, match: Contraction, run: tuple[str, ...]) -> bool:
-    """A copy of the window is tested for padding once for all the filters, and fills vectors."""
-    size = plan.size(*match.reduction.names) * itemsize(match.a)
+def _pays_to_copy(plan: CpuPlan, match: Contraction, run: Sequence[str]) -> bool:
+    """A copy of a window is one long run, and is tested for padding once for all the filters."""
+    names = match.reduction.names
     can_copy = plan.can_pack(match.b) and plan.argument_of(match.a) is not None
-    if not can_copy or plan.kernel.is_tiled or size > LARGEST_PATCH:
-        return False
-    if not {*match.reduction.names} <= index.variables(match.a.offset):
+    if not can_copy or plan.kernel.is_tiled or not {*names} <= index.variables(match.a.offset):
         return False
     is_ragged = plan.size(*run) * itemsize(match.a) % VECTOR_BYTES != 0
-    return size >= SHORTEST_SUM and (is_ragged or match.a.is_padded)
+    fits = SHORTEST_RUN <= plan.size(*names) <= LARGEST_PATCH // itemsize(match.a)
+    return fits and len(run) < len(names) and (is_ragged or match.a.is_padded)
 
 
-def _copy_patch(
-    plan: CpuPlan,
-    a: loop.LoadOp,
-    within: str,
-    tile_rows: list[str],
-    window: list[str],
-    run: tuple[str, ...],
+def _tile_height(rows: int, tallest: int, patch_bytes: int) -> int:
+    fitting = (n for n in ROW_COSTS if n <= min(rows, tallest) and n * patch_bytes <= LARGEST_PATCH)
+    return min(fitting, key=lambda n: math.ceil(rows / n) * n * ROW_COSTS[n])
+
+
+def _copy_windows(
+    plan: CpuPlan, image: loop.LoadOp, tiles: str, axes: Sequence[str], run: Sequence[str]
 ) -> None:
-    position = plan.argument_of(a)
+    position, length = plan.argument_of(image), plan.size(*run)
     assert position is not None
-    lanes = VECTOR_BYTES // itemsize(a)
-    plan.step("cache", position, within, *tile_rows, *window)
-    outer = [f"{n}_copy{position}" for n in (*tile_rows, *window) if n not in run]
-    inner = []
+    plan.step("cache", position, tiles, *axes)
+    names = [f"{name}_copy{position}" for name in axes]
     if run:
-        inner = [plan.merge([f"{n}_copy{position}" for n in run], "run")]
-        plan.step("vectorize", *inner, lanes)
-    vectors = -(-plan.size(*inner) // lanes)
-    for name in reversed(outer):
-        vectors *= plan.size(name)
-        if vectors <= T("UC", 10):
-            plan.step("unroll", name)
+        lanes = min(VECTOR_BYTES // itemsize(image), 1 << length.bit_length() - 1)
+        names, along = names[: -len(run)], plan.merge(names[-len(run) :], "run")
+        strip, lane = _cut(plan, along, lanes, "strip", "lane")
+        plan.step("vectorize", lane, lanes)
+        names.append(strip)
+    _unroll_last(plan, names)
 
 
-def _unroll_steps(plan: CpuPlan, steps: str, depth: int) -> None:
-    count = plan.size(steps)
-    if count <= UNROLLED_STEPS:
-        plan.step("unroll", steps)
-    elif factor := next((n for n in range(UNROLLED_STEPS, 1, -1) if count % n == 0), None):
-        plan.step("unroll", plan.split(steps, factor, "rounds", "step")[1])
+def _unroll_last(plan: CpuPlan, names: Sequence[str]) -> None:
+    """Unrolls as many of the last axes as stay within `UNROLLED` steps together."""
+    if short := [name for n, name in enumerate(names) if plan.size(*names[n:]) <= UNROLLED]:
+        plan.step("unroll", *short)
+
+
+# Lanes along the results
 
 
 def schedule_helium_lanes(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     """Run the lanes along the last axis of a depthwise layer, a pool or an elementwise loop."""
-    if not dots.across_dots_of(plan.machine.dot) or not isinstance(nest, loop.ForOp):
-        return False
-    inner = [op for op in nest.body.walk() if op.regions or isinstance(op, loop.AllocOp)]
-    reductions = [op for op in inner if isinstance(op, loop.ReduceOp)]
-    if inner != reductions or not _is_static(plan, nest) or not stays_in_words(nest):
+    if not _applies(plan, nest) or not stays_in_words(nest):
         return False
     run = contiguous_run(plan, nest, nest.names)
-    loads = [x for x in accesses(nest) if isinstance(x, loop.LoadOp)]
     strided = [x for x in accesses(nest) if not is_contiguous(x, run[-1])]
-    if plan.size(*run) < 2 or not all(x in loads and plan.can_pack(x) for x in strided):
+    loads = [x for x in strided if isinstance(x, loop.LoadOp) and plan.can_pack(x)]
+    padded = index.variables(*(p.index or 0 for x in accesses(nest) for p in x.at.data if p.padded))
+    if plan.size(*run) < LANES or loads != strided or not padded.isdisjoint(run):
         return False
-    values = [x for op in nest.body.walk() for x in op.results]
-    lanes = VECTOR_BYTES // max((loop.dtype_of(x).itemsize for x in values), default=4)
-    lanes = max(lanes, LANES)
     column = plan.merge(run, "flat")
-    outer = nest.names[:-1]
-    strip, lane = plan.split(column, lanes * (T("V", 1) if reductions else 1), "strip", "lane")
-    if reductions and outer:
-        size = plan.size(outer[-1])
-        rows = next(r for r in (T("W", 4), 5, 3, 2, 1) if size % r == 0)
-        tiles, row = plan.split(outer[-1], rows, "tiles", "row")
-        plan.reorder([strip, tiles, row, lane] if T("O", 0) else [tiles, strip, row, lane])
-        plan.step("unroll", row)
-        for op in reductions:
-            names = [n for n in op.names if plan.size(n) > 1]
-            for n in names[-T("UW", 1) :]:
-                if plan.size(n) <= 5:
-                    plan.step("unroll", n)
-    for load in strided:
+    if _interleave_windows(plan, nest, column):
+        return True
+    values = [x for op in nest.body.walk() for x in op.results]
+    lanes = max(VECTOR_BYTES // max((loop.dtype_of(x).itemsize for x in values), default=4), LANES)
+    _, lane = _cut(plan, column, lanes, "strip", "lane")
+    for reduction in (op for op in nest.walk() if isinstance(op, loop.ReduceOp)):
+        _unroll_last(plan, reduction.names)
+    for load in loads:
         plan.pack(load, lane)
+    share_out(plan, nest, nest.names[:-1])
     plan.step("vectorize", lane, lanes)
     return True
+
+
+def _interleave_windows(plan: CpuPlan, nest: loop.LoopOp, column: str) -> bool:
+    """Lets a depthwise layer load whole vectors of channels, if it has enough of them."""
+    reduction, size = sole_contraction(nest), plan.size(column)
+    if reduction is None or not reduction.names or not _has_short_pairs(plan.state, reduction):
+        return False
+    operands, epilogue = accesses(reduction), [x for x in accesses(nest) if x.parent_op() is nest]
+    weights = [x for x in operands if isinstance(x, loop.LoadOp) and plan.can_pack(x)]
+    steps = [(x in weights, step_of(x, column, plan.kernel.extents)) for x in operands]
+    if not all(step != 0 if is_packed else step == 1 for is_packed, step in steps):
+        return False
+    fitting = (width for width in STRIP_COSTS if width <= max(size, LANES))
+    width = min(fitting, key=lambda width: math.ceil(size / width) * STRIP_COSTS[width])
+    is_short = plan.size(reduction.names[-1]) <= UNROLLED
+    if width == LANES or not is_short or not _can_interleave(plan, epilogue, column):
+        return False
+    _, channel = _cut(plan, column, width, "strip", "channel")
+    share_out(plan, nest, nest.names[:-1])
+    for load in weights:
+        plan.pack(load, channel)
+    cells = reduction.names if plan.size(*reduction.names) <= UNROLLED else reduction.names[-1:]
+    plan.step(pair_products.__name__, plan.merge(cells, "cells"))
+    _interleave(plan, epilogue, channel)
+    return True
+
+
+def _can_interleave(plan: CpuPlan, epilogue: Sequence[loop.AccessOp], column: str) -> bool:
+    """Tells whether an epilogue stores bytes, and reads by channel only what can be packed."""
+
+    def fits(access: loop.AccessOp) -> bool:
+        step = step_of(access, column, plan.kernel.extents)
+        if isinstance(access, loop.LoadOp):
+            return step == 0 or plan.can_pack(access)
+        return step == 1 and loop.buffer_type(access.buffer).dtype.itemsize == 1
+
+    return can_repeat(plan.state.loop_of(column)) and all(map(fits, epilogue))
+
+
+def _interleave(plan: CpuPlan, epilogue: Sequence[loop.AccessOp], channel: str) -> None:
+    """Deals the channels out among the vectors in turn, so that those narrow into one."""
+    lane, part = plan.split(channel, plan.size(channel) // LANES, "lane", "part")
+    plan.reorder([part, lane])
+    for table in epilogue:
+        if isinstance(table, loop.LoadOp) and lane in index.variables(table.offset):
+            plan.pack(table, lane)
+    plan.step("unroll", part)
+    plan.step("vectorize", lane, LANES)

@@ -2,46 +2,13 @@
 
 import numpy as np
 import pytest
+from int8_layers import VALID, check, conv, dense
 from onnx_graph import Graph as OnnxGraph
-from tflite_models import Graph, Op, compiled, fixed, given, litert, model_of, options, packed
-from tflite_models import result as result_of
+from tflite_models import Graph, model_of, packed
 from toolchains import require_tools
 
 import nnopt
 from nnopt.sources import Serialized
-
-SAME, VALID = 0, 1
-
-
-def operands(rng, x_shape, w_shape, scales, least):
-    """The scale of the result spreads typical sums over its range."""
-    x = given(rng.integers(-128, 128, x_shape, np.int8), 0.5, int(rng.integers(-128, 128)))
-    w = fixed(rng.integers(least, 128, w_shape, np.int8), scales)
-    bias = fixed(rng.integers(-9000, 9000, w_shape[0], np.int32), 0.5 * scales)
-    return [x, w, bias], [result_of(np.int8, 0.6 * np.sqrt(np.prod(w_shape[1:])), 3)]
-
-
-def conv(rng, image, filters, window, stride=1, dilation=1, padding=SAME, groups=1, least=-127):
-    shape = (filters, *window, image[-1] // groups)
-    steps = {"strideH": stride, "strideW": stride}
-    spread = {"dilationHFactor": dilation, "dilationWFactor": dilation}
-    tensors = operands(rng, image, shape, rng.uniform(0.005, 0.01, filters), least)
-    return Op("CONV_2D", *tensors, options("Conv2D", padding=padding, **steps, **spread))
-
-
-def dense(rng, rows, depth, filters, least=-127):
-    tensors = operands(rng, (rows, depth), (filters, depth), 0.01, least)
-    return Op("FULLY_CONNECTED", *tensors, options("FullyConnected"))
-
-
-def check(layers, target):
-    """The layers are independent parts of one model, which is linked and started once."""
-    require_tools(target)
-    graph = Graph(layers, [op.outputs[0] for op in layers])
-    data = packed(model_of(graph))
-    expected = litert(data, graph.feeds)
-    for got, wanted in zip(compiled(data, graph.feeds, target=target), expected, strict=True):
-        np.testing.assert_array_equal(got, wanted)
 
 
 def test_convolutions():
