@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from nnopt.errors import ModelError
@@ -117,6 +117,11 @@ class Report:
             return report
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ModelError("the model's report of its quantization is damaged") from error
+
+    def with_reasons(self, reasons: Mapping[str, str]) -> Report:
+        """Take an importer's word for why the nodes that it names are left in float."""
+        entries = (replace(x, reason=reasons.get(x.name, x.reason)) for x in self.float_layers)
+        return replace(self, float_layers=tuple(entries))
 
     def text(self) -> str:
         tensors = (

@@ -98,6 +98,8 @@ def _word(op: nn.TensorOp) -> str:
             return f"conv{_sizes(nn.type_of(op.weights).shape[:-3])}_int16"
         case nn.ReduceOp():
             return f"reduce_{op.kind.data}"
+        case nn.FixedPointOp():
+            return op.function.data
         case nn.MaxOp() | nn.MinOp() if _has_constant(op):
             return "clip"
     return _WORDS.get(kind := kind_of(op), kind.rpartition(".")[2])

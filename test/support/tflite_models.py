@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import flatbuffers
 import numpy as np
+import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
@@ -185,8 +186,20 @@ def litert_frames(data, frames):
     return results
 
 
-def evaluated(data, inputs):
-    module = nnopt.load(Serialized(data))
+def micro_frames(data, frames):
+    """The first output of each run in TFLite Micro, which needs every tensor's shape."""
+    runtime = pytest.importorskip("tflite_micro").runtime
+    interpreter, results = runtime.Interpreter.from_bytes(data, arena_size=1 << 22), []
+    for frame in frames:
+        for number, x in enumerate(frame):
+            interpreter.set_input(x, number)
+        interpreter.invoke()
+        results.append([interpreter.get_output(0).copy()])
+    return results
+
+
+def evaluated(data, inputs, **settings):
+    module = nnopt.load(Serialized(data), **settings)
     names = [spec.name for spec in feedback_of(module).inputs]
     return list(nnopt.evaluate(module, dict(zip(names, inputs, strict=True))).values())
 

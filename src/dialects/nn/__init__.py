@@ -14,6 +14,7 @@ from nnopt.dialects.nn.base import type_of as type_of
 from nnopt.dialects.nn.control import *
 from nnopt.dialects.nn.elementwise import *
 from nnopt.dialects.nn.extension import *
+from nnopt.dialects.nn.fixed_point import FixedPointOp as FixedPointOp
 from nnopt.dialects.nn.fused import FusedOp as FusedOp
 from nnopt.dialects.nn.fused import YieldOp as YieldOp
 from nnopt.dialects.nn.generic import GenericOp as GenericOp

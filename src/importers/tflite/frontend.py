@@ -10,11 +10,12 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import index, nn
-from nnopt.dialects.nn.encodings import Side, state_encodings
+from nnopt.dialects.nn.encodings import Side, attach_report, state_encodings
 from nnopt.dialects.nn.layouts import image_layouts
 from nnopt.dialects.nn.signature import Specialization
 from nnopt.dialects.nn.state import declare_states
 from nnopt.dialects.nn.tflite_rounding import declare_rounding
+from nnopt.dialects.quantization_report import Report
 from nnopt.importers.causes import end_survey, refuse, refuse_unsupported, reporting_every_cause
 from nnopt.importers.context import ImportContext
 from nnopt.importers.diagnostics import blaming
@@ -120,6 +121,8 @@ class TFLiteFrontend(Frontend):
         encodings = self._encodings(nn.Graph.of(module))
         state_encodings(module, encodings)
         self.finish(module)
+        if scope.float_reasons and (report := Report.of(module)):
+            attach_report(module, report.with_reasons(scope.float_reasons))
         state_encodings(module, encodings)  # The file knows better than what a pass infers.
         return Imported(module, {}, tuple(outputs))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnopt.abi.quantization import QuantParams
 from nnopt.dialects import nn
+from nnopt.dialects.dots import I16
 from nnopt.dialects.dtypes import F32, Array, widened
 from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.decompositions import requantization
@@ -31,6 +32,13 @@ class Operand:
     @property
     def is_bytes(self) -> bool:
         return self.quantization is not None and self.tensor.dtype.itemsize == 1
+
+    @property
+    def is_symmetric_int16(self) -> bool:
+        return self.qparams is not None and (self.qparams.dtype, self.qparams.zero_point) == (
+            I16,
+            0,
+        )
 
     def real(self) -> Tensor:
         """Dequantize the tensor, or widen it if it is not quantized."""

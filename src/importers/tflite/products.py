@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from nnopt.dialects import nn
+from nnopt.dialects import index, nn
 from nnopt.dialects.dots import I8, I16
-from nnopt.dialects.dtypes import F32, F64, I32, Array
+from nnopt.dialects.dtypes import F32, F64, I32, I64, U8, Array, DType, highest, lowest
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.builder import Tensor, build, constant, equal, maximum, minimum, where
 from nnopt.dialects.nn.decompositions.addressing import with_shape
@@ -25,7 +25,8 @@ from nnopt.dialects.nn.decompositions.integer_products import (
     integer_matmul,
 )
 from nnopt.dialects.nn.decompositions.requantization import PerAxisQuantParams, Rounding
-from nnopt.importers.tflite.fixed_point import requantized
+from nnopt.dialects.nn.known_values import constant_value
+from nnopt.importers.tflite.fixed_point import limits, requantized, requantized_once, shortened
 from nnopt.importers.tflite.operands import Operand
 from nnopt.importers.tflite.registry import TFLiteNode
 
@@ -42,6 +43,9 @@ class Product(Protocol):
     def filter_axis(self, w: Tensor) -> int:
         """The axis of the weights that may have a scale for each position."""
 
+    def summed_axes(self, w: Tensor) -> Sequence[int]:
+        """Return the axes of the weights that one sum may run over."""
+
     def sample_axes(self, x: Tensor) -> Sequence[int]:
         """Return the axes over which a dynamic range is measured."""
 
@@ -57,6 +61,9 @@ class Matmul:
 
     def filter_axis(self, w: Tensor) -> int:
         return w.rank - 1
+
+    def summed_axes(self, w: Tensor) -> Sequence[int]:
+        return [w.rank - 2]
 
     def sample_axes(self, x: Tensor) -> Sequence[int]:
         return [x.rank - 1]
@@ -79,6 +86,9 @@ class Convolution:
 
     def filter_axis(self, w: Tensor) -> int:
         return 0
+
+    def summed_axes(self, w: Tensor) -> Sequence[int]:
+        return range(1, w.rank)
 
     def sample_axes(self, x: Tensor) -> Sequence[int]:
         return range(1, x.rank)
@@ -104,15 +114,85 @@ def layer(
         unit = x.qparams.scale * weights.scale.astype(F64)
         if w.tensor.dtype != I8:  # The older kernels have this product in float32.
             unit = unit.astype(F32).astype(F64)
-        multiplier = unit / node.qparams.scale
-        if rounding == Rounding.FIXED_POINT:
-            # Only a short multiplier gives exact halves. One more bit sends them away from zero.
-            multiplier *= np.where(multiplier == multiplier.astype(F32), 1 + 2.0**-30, 1)
-        return requantized(node, sums, _per_channel(multiplier), rounding)
+        return requantized(node, sums, _multiplier(node, unit, rounding), rounding)
+    if (result := _int16_layer(node, product, x, w, bias, rounding)) is not None:
+        return result
     shift = _vector(bias.real(), filters) if bias else None
     if x.quantization is not None:
         return product.of_reals(x.real(), w.real(), shift)
     return times_weights(product, x.real(), w, shift, asymmetric)
+
+
+def _multiplier(node: TFLiteNode, unit: Array, rounding: Rounding) -> Array:
+    multiplier = unit / node.qparams.scale
+    if rounding == Rounding.FIXED_POINT:
+        # Only a short multiplier gives exact halves. One more bit sends them away from zero.
+        multiplier *= np.where(multiplier == multiplier.astype(F32), 1 + 2.0**-30, 1)
+    return _per_channel(multiplier)
+
+
+def _int16_layer(
+    node: TFLiteNode,
+    product: Product,
+    x: Operand,
+    w: Operand,
+    bias: Operand | None,
+    rounding: Rounding,
+) -> Tensor | None:
+    """The type of the bias is that of the reference's sums, which decides how they are rounded."""
+    weights, qparams = w.quantization, node.result.qparams
+    if not (x.qparams and x.is_symmetric_int16 and weights and qparams and qparams.dtype == I16):
+        return None
+    axis = product.filter_axis(w.tensor)
+    is_regular = w.tensor.dtype in (I8, I16) and (weights.scale.size == 1 or weights.axis == axis)
+    if not is_regular or weights.zero_point.any() or (bias and bias.tensor.dtype not in (I32, I64)):
+        return None
+    offsets = _vector(bias.tensor, w.tensor.shape[axis]) if bias else None
+    multiplier = _multiplier(node, x.qparams.scale * weights.scale.astype(F64), rounding)
+    if offsets and offsets.dtype == I32:
+        sums = product.of_quantized(x.tensor, 0, w.tensor, 0, offsets)
+        return requantized(node, sums, multiplier, rounding)
+    sums = exact_sums(product, x.tensor, w.tensor, offsets)
+    multiplier = multiplier if rounding == Rounding.FIXED_POINT else shortened(multiplier)
+    return requantized_once(sums, multiplier, qparams, limits(qparams, node.activation))
+
+
+def exact_sums(product: Product, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """Sum integers of 8 or 16 bits with no overflow: in i32 if that is proved enough, else in i64.
+
+    The products stay those that dot instructions have, as an i16 is split into bytes if it must be.
+    """
+    offsets = constant_value(bias.value) if bias else np.zeros(())
+    room = highest(I32) - _largest_sum(product, x.dtype, w)
+    if offsets is not None and np.abs(offsets.astype(F64)).max(initial=0) <= room:
+        return product.of_quantized(x, 0, w, 0, bias and constant(offsets, I32, "bias"))
+    if room >= 0:
+        sums = product.of_quantized(x, 0, w, 0, None).cast(I64)
+    elif _largest_sum(product, U8, w, U8) > highest(I32):
+        sums = product.of_reals(x.cast(I64), w.cast(I64), None)
+    else:
+        pairs = [(part, w) for part in _bytes(x)] if x.dtype == I16 else [(x, n) for n in _bytes(w)]
+        high, low = (exact_sums(product, *pair, None).cast(I64) for pair in pairs)
+        sums = (high << 8) + low
+    return sums + bias.cast(I64) if bias else sums
+
+
+def _bytes(x: Tensor) -> tuple[Tensor, Tensor]:
+    return (x >> 8).cast(I8), x.cast(U8)
+
+
+def _largest_sum(product: Product, dtype: DType, w: Tensor, split: DType | None = None) -> float:
+    """Bound the size of a sum over inputs of a type. With `split`, i16 weights have that type."""
+
+    def peak(dtype: DType) -> float:
+        return max(-lowest(dtype), highest(dtype))
+
+    summed, known = product.summed_axes(w), constant_value(w.value)
+    is_split = split is not None and w.dtype == I16
+    if known is not None and not is_split:
+        return peak(dtype) * float(np.abs(known.astype(I32)).sum(tuple(summed), I64).max(initial=0))
+    depth = index.bounds(index.product(w.shape[axis] for axis in summed)).high
+    return peak(dtype) * peak(split if split is not None and is_split else w.dtype) * depth
 
 
 def times_weights(

@@ -24,10 +24,10 @@ CONVERTERS = ConverterTable[Value]()
 converts = CONVERTERS.register
 
 INTEGER_FORMS = ConverterTable[Value]()
-"""LiteRT's own arithmetic for 8-bit operators.
+"""TFLite's own arithmetic for quantized operators.
 
-An entry applies if every input that it annotates as a quantized tensor is one, of 8 bits. Where it
-returns None, the ordinary converter is used.
+An entry applies if every input that it annotates as a quantized tensor is one, of 8 or 16 bits.
+Where it returns None, the ordinary converter is used.
 """
 in_integers = INTEGER_FORMS.register
 
@@ -60,6 +60,8 @@ class TFLiteNode(Node):
     states: States
     is_micro: bool
     """Whether to give TFLite Micro's integers, where they differ from LiteRT's."""
+    float_reasons: dict[str, str]
+    """A converter may say here, under the node's name, why it computes in float."""
     constant: Callable[[TensorInfo], Value]
     """Builds a tensor that the file stores."""
     function: Callable[[Subgraph, str], Function]

@@ -44,6 +44,7 @@ class TFLiteScope(Scope):
     model: TFLiteModel
     states: States
     rounding: str
+    float_reasons: dict[str, str] = field(default_factory=dict)
     constants: dict[TensorInfo, Value] = field(default_factory=dict)
 
     def constant(self, info: TensorInfo) -> Value:
@@ -115,6 +116,7 @@ class TFLiteScope(Scope):
             self.model,
             self.states,
             self.rounding == TFLITE_MICRO,
+            self.float_reasons,
             self.constant,
             function,
         )
@@ -166,17 +168,19 @@ def _convert(
 def _integer_inputs(
     node: TFLiteNode, form: Converter[Value], operands: Sequence[Operand | None]
 ) -> list[QuantizedTensor | Tensor] | None:
-    """Return the inputs for an integer form, if they and the result are 8-bit with one scale."""
+    """Return the inputs for an integer form, if they and the result each have one scale.
+
+    The kernels for int16 assume that its zero point is 0, and have no room for another.
+    """
     found: list[QuantizedTensor | Tensor] = []
     for position, x in enumerate(operands):
         if x and form.parameter(position).annotation is not QuantizedTensor:
             found.append(x.tensor)
-        elif x and x.qparams and x.is_bytes:
+        elif x and x.qparams and (x.is_bytes or x.is_symmetric_int16):
             found.append(QuantizedTensor(x.tensor, x.qparams))
         else:
             return None
-    is_byte = node.result.dtype.itemsize == 1
-    return found if is_byte and (node.result.qparams or node.result.dtype.kind == "b") else None
+    return found if node.result.qparams or node.result.dtype.kind == "b" else None
 
 
 def _seen(x: Operand, takes: Takes) -> Operand | Tensor:

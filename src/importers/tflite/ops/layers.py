@@ -20,7 +20,7 @@ from nnopt.importers.nodes import Takes
 from nnopt.importers.registry import AttributeGroup
 from nnopt.importers.tensorflow.arguments import Ints, require_rank
 from nnopt.importers.tensorflow.windows import Layout, WindowAttributes, group_count
-from nnopt.importers.tflite.fixed_point import clamped, halved
+from nnopt.importers.tflite.fixed_point import clamped, rounded_shift
 from nnopt.importers.tflite.operands import Operand
 from nnopt.importers.tflite.products import Convolution, Matmul, layer
 from nnopt.importers.tflite.registry import TFLiteNode, converts, in_integers
@@ -99,6 +99,9 @@ class _Transposed:
 
     def filter_axis(self, w: Tensor) -> int:
         return 1
+
+    def summed_axes(self, w: Tensor) -> Ints:
+        return [0, *range(2, w.rank)]
 
     def sample_axes(self, x: Tensor) -> Ints:
         return range(1, x.rank)
@@ -193,10 +196,14 @@ def average_pool(x: Tensor, *, options: PoolOptions) -> Tensor:
 
 
 @in_integers("AVERAGE_POOL_2D")
-def integer_average_pool(node: TFLiteNode, x: QuantizedTensor, *, options: PoolOptions) -> Tensor:
+def integer_average_pool(
+    node: TFLiteNode, x: QuantizedTensor, *, options: PoolOptions
+) -> Tensor | None:
     """The pool's division truncates, so it gets one more bit to round by."""
+    if options.height * options.width >= 1 << 30 - 8 * x.tensor.dtype.itemsize:
+        return None
     doubled = options.pooled(nn.AveragePoolOp, x.tensor.cast(I32) * 2)
-    return clamped(node, halved(doubled).cast(x.tensor.dtype))
+    return clamped(node, rounded_shift(doubled, 1).cast(x.tensor.dtype))
 
 
 @converts("L2_POOL_2D")

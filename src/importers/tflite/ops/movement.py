@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nnopt.dialects import index
-from nnopt.dialects.dots import I8
+from nnopt.dialects.dots import I8, I16
 from nnopt.dialects.dtypes import I64
 from nnopt.dialects.nn.builder import (
     Tensor,
@@ -55,7 +55,9 @@ def concatenate(*parts: Tensor, axis: int) -> Tensor:
 
 @in_integers("CONCATENATION")
 def integer_concatenate(node: TFLiteNode, *parts: QuantizedTensor, axis: int) -> Tensor:
-    return concat([rescaled(node, part) for part in parts], axis)
+    """TFLite Micro copies parts of int16 as they are, whatever their scales."""
+    is_copied = node.is_micro and all(part.tensor.dtype == I16 for part in parts)
+    return concat([part.tensor if is_copied else rescaled(node, part) for part in parts], axis)
 
 
 @converts("PACK", takes=Takes.NARROW)

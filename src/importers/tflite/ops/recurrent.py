@@ -11,7 +11,8 @@ from nnopt.dialects.nn.decompositions.recurrent import Cell, run_cell
 from nnopt.dialects.nn.decompositions.requantization import dequantize
 from nnopt.importers.nodes import Takes
 from nnopt.importers.tensorflow.arguments import require_rank
-from nnopt.importers.tflite.lstm import CANDIDATE, FORGET, INPUT, OUTPUT, IntegerLstm, Lstm
+from nnopt.importers.tflite.integer_lstm import IntegerLstm, integer_lstm
+from nnopt.importers.tflite.lstm import CANDIDATE, FORGET, INPUT, OUTPUT, Lstm
 from nnopt.importers.tflite.operands import Operand, quantized
 from nnopt.importers.tflite.products import Matmul, times_weights
 from nnopt.importers.tflite.registry import TFLiteNode, converts
@@ -80,6 +81,8 @@ def simple(
     asymmetric: bool,
     time_major: bool = False,
 ) -> list[Tensor]:
+    if x.quantization is not None:
+        node.float_reasons[node.name] = "TFLite defines no integer arithmetic for a simple RNN"
     times = _Products(x.quantization is not None, asymmetric)
     projected = times(_time_first(node, x.real(), time_major), weights) + bias.real()
 
@@ -103,10 +106,13 @@ def lstm(
     diagonal: bool = False,
 ) -> list[Tensor]:
     layer = Lstm.of([x, *others], cell_clip, projection_clip)
-    if integer := IntegerLstm.of(layer, intermediates):
+    integer = integer_lstm(node, layer, intermediates, squash)
+    if isinstance(integer, IntegerLstm):
         projected = integer.projected(_time_first(node, x.tensor, time_major))
         step, state = integer.step, [layer.hidden.tensor, layer.memory.tensor]
     else:
+        if x.quantization is not None:
+            node.float_reasons[node.name] = integer
         times = _Products(x.quantization is not None, asymmetric)
         projected = times(_time_first(node, x.real(), time_major), *layer.weights)
         step = _float_cell(node, layer, times, squash, diagonal)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from nnopt.dialects.dtypes import I32
 from nnopt.dialects.nn.builder import Tensor, concat
 from nnopt.dialects.nn.decompositions.integer_products import integer_matmul
@@ -9,7 +11,6 @@ from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor, Rou
 from nnopt.errors import ModelError
 from nnopt.importers.nodes import Takes
 from nnopt.importers.tensorflow.arguments import require_rank
-from nnopt.importers.tflite.fixed_point import single
 from nnopt.importers.tflite.operands import Operand
 from nnopt.importers.tflite.products import Matmul, times_weights
 from nnopt.importers.tflite.registry import TFLiteNode, converts
@@ -54,10 +55,15 @@ def svdf(
         return [activated(total + bias.real() if bias else total, squash), history]
 
     sums = integer_matmul(x.tensor, x.qparams.zero_point, features.tensor, 0)
-    to_state = single(single(x.qparams.scale * features.qparams.scale) / state.qparams.scale)
-    history = shifted(state.tensor, requantize(sums, to_state, state.qparams, Rounding.LITERT))
+    to_state = x.qparams.scale * features.qparams.scale / state.qparams.scale
+    if node.is_micro:  # It saturates before it adds the zero point, so the result may wrap.
+        steps = requantize(sums, to_state, replace(state.qparams, zero_point=0), Rounding.LITERT)
+        newest = steps + state.qparams.zero_point
+    else:
+        newest = requantize(sums, to_state, state.qparams, Rounding.LITERT)
+    history = shifted(state.tensor, newest)
     total = by_unit(QuantizedTensor(history, state.qparams).centred() * taps.tensor.cast(I32))
     total = total + bias.tensor.cast(I32) if bias else total
-    to_result = single(single(state.qparams.scale * taps.qparams.scale) / node.qparams.scale)
+    to_result = state.qparams.scale * taps.qparams.scale / node.qparams.scale
     # The integer kernel applies no activation: the result's range stands in for a ReLU.
     return [requantize(total, to_result, node.qparams, Rounding.LITERT), history]
