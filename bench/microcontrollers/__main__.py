@@ -1,4 +1,4 @@
-"""The MLPerf Tiny models on boards under QEMU, checked bit for bit against LiteRT's reference.
+"""The MLPerf Tiny models on boards under QEMU, checked bit for bit against their reference.
 
 python -m bench.microcontrollers FOLDER --models kws vww --boards cortex-m4 --kernels
 """
@@ -16,11 +16,13 @@ import nnopt
 from bench.microcontrollers.cycles import cycles
 from bench.microcontrollers.firmware import Firmware, measure
 from nnopt.abi import TensorSpec
+from nnopt.abi.quantization import LITERT, ROUNDINGS
 from nnopt.importers.tflite import Interface, read_model
 from nnopt.sources.resolved import resolve
 from nnopt.targets.boards.target import BOARDS
 from nnopt.targets.signatures import feedback_of
 from nnopt.verification.litert_peer import litert_runner
+from nnopt.verification.tflite_micro_peer import tflite_micro_runner
 
 M4, M55 = "cortex-m4", "cortex-m55"
 FRAMES, FRAMES_WITH_STATE = 3, 20
@@ -72,17 +74,20 @@ def frame_of(specs: tuple[TensorSpec, ...], seed: int) -> dict[str, np.ndarray]:
     return frame
 
 
-def run(path: Path, board: str, keep: Path | None = None) -> Result:
+def run(path: Path, board: str, keep: Path | None = None, rounding: str = LITERT) -> Result:
     specs = feedback_of(nnopt.load(path)).inputs
     with tempfile.TemporaryDirectory() as temporary:
         folder = keep / f"{path.stem}-{board}" if keep else Path(temporary)
-        built = nnopt.build_c(path, folder, target=board, name="model")
+        built = nnopt.build_c(path, folder, target=board, name="model", rounding=rounding)
         count = FRAMES_WITH_STATE if built.state_bytes else FRAMES
         frames = [frame_of(specs, seed) for seed in range(count)]
         inputs = b"".join(x.tobytes() for frame in frames for x in frame.values())
         firmware = measure(folder, BOARDS[board].toolchain, inputs, count)
     names = list(Interface.of(read_model(path), None, None).outputs)
-    reference = litert_runner(resolve(path), None, frames[0], names)
+    if rounding == LITERT:
+        reference = litert_runner(resolve(path), None, frames[0], names)
+    else:
+        reference = tflite_micro_runner(resolve(path), None, names)
     expected = b"".join(x.tobytes() for frame in frames for x in reference(frame))
     result = Result(firmware, count, firmware.outputs == expected)
     if keep:
@@ -145,6 +150,7 @@ def main() -> None:
     emulated = [name for name, board in BOARDS.items() if board.toolchain.emulator]
     boards = [name for name in (M4, M55, "riscv32") if name in emulated]
     parser.add_argument("--boards", nargs="+", default=boards, choices=emulated)
+    parser.add_argument("--rounding", default=LITERT, choices=ROUNDINGS, help="and the reference")
     parser.add_argument("--kernels", action="store_true", help="show each function's share")
     parser.add_argument("--keep", type=Path, help="leave the programs and their listings here")
     arguments = parser.parse_args()
@@ -156,7 +162,7 @@ def main() -> None:
     for board in arguments.boards:
         print(f"\n{board:11}instructions  cycle model     flash      RAM  stack")
         for name, path in paths.items():
-            result = results[board, name] = run(path, board, arguments.keep)
+            result = results[board, name] = run(path, board, arguments.keep, arguments.rounding)
             print(row(name, board, result, results.get((M4, name))), flush=True)
             if arguments.kernels:
                 print(kernel_rows(board, result))
@@ -166,7 +172,7 @@ def main() -> None:
             print(f"geometric mean of {len(shares)}: {mean:.3f} of CMSIS-NN's instructions")
     print(NOTES)
     if not all(result.is_exact for result in results.values()):
-        raise SystemExit("some results differ from LiteRT's")
+        raise SystemExit(f"some results differ from those of {arguments.rounding}")
 
 
 if __name__ == "__main__":
