@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -17,20 +16,26 @@ from nnopt.dialects.dtypes import F32, I32, U8, Array
 from nnopt.dialects.nn.builder import Tensor, add, build, constant
 from nnopt.dialects.nn.decompositions.integer_products import SIGN_BIT, integer_matmul
 from nnopt.dialects.nn.known_values import constant_name, constant_value
-from nnopt.dialects.nn.narrow_weights import MANY_WEIGHTS
+from nnopt.transforms.block_storage import (
+    BlockValues,
+    Fields,
+    Lookup,
+    fit_two_parts,
+    short_products,
+)
 from nnopt.transforms.matching import producer
 from nnopt.transforms.rewriting import Rewrite, rewrite
-from nnopt.transforms.shrink_weights import exactly_f16
 
 LONGEST_BLOCK = 1 << 16
 """So many products of two bytes cannot overflow an i32."""
 
-BAND_BYTES = 1 << 17
-"""This many bytes of weights are reordered at a time, so that the steps stay in cache."""
-
 
 _SCALAR_PRODUCT = Dot("mul", I8, I8, I32, 1)
 """A core with no vectors needs no dot instruction to gain, least of all if it has no FPU."""
+
+
+Restore = Callable[[Lookup], Tensor]
+"""Computes rows of a constant from the same rows of the constants that have replaced it."""
 
 
 class MovedTables:
@@ -40,21 +45,24 @@ class MovedTables:
     """
 
     def __init__(self) -> None:
-        self._moved: dict[Blob, tuple[Blob, Callable[[Tensor], Tensor]]] = {}
+        self._moved: dict[Blob, Restore] = {}
 
-    def note(self, old: SSAValue, new: Tensor, restore: Callable[[Tensor], Tensor]) -> None:
-        """`restore` undoes the conversion on any rows of `new`."""
-        before, after = nn.constant_blob(old), nn.constant_blob(new.value)
+    def note(self, old: SSAValue, restore: Restore) -> None:
         is_table = any(isinstance(use.operation, nn.GatherOp) for use in old.uses)
-        if before and after and is_table and before.shape == after.shape:
-            self._moved[before] = after, restore
+        if is_table and (blob := nn.constant_blob(old)):
+            self._moved[blob] = restore
 
     def follow(self, op: nn.GatherOp) -> Tensor | None:
         table = nn.constant_blob(op.input)
         if table is None or table not in self._moved or op.axis.data != 0:
             return None
-        blob, restore = self._moved[table]
-        return restore(add(nn.ConstantOp.holding(blob))[0].take(Tensor(op.positions)))
+
+        def look_up(new: Tensor) -> Tensor:
+            blob = nn.constant_blob(new.value)
+            assert blob is not None  # The product's own op may come later in the graph.
+            return add(nn.ConstantOp.holding(blob))[0].take(Tensor(op.positions))
+
+        return self._moved[table](look_up)
 
 
 def multiply_blocks(instructions: Sequence[Dot], tables: MovedTables) -> Rewrite:
@@ -75,13 +83,15 @@ def multiply_blocks(instructions: Sequence[Dot], tables: MovedTables) -> Rewrite
             return _row_product(x, w)
         if length * w.bits % (8 * WORD):
             return None
-        product = _block_product(x.in_blocks_of(length), w.in_blocks_of(length), dot)
-        codes, scales, zero_points = map(Tensor, product.operands[3:])
-        tables.note(op.codes, codes, partial(_in_plain_order, bits=w.bits))
-        tables.note(op.scales, scales, lambda rows: rows.cast(F32))
-        if w.bits < 8 or dot.input == U8:  # Otherwise they have moved with the weights' sign.
-            tables.note(op.zero_points, zero_points, lambda rows: rows)
-        return Tensor(product.result)
+        blocks, of_fields = w.in_blocks_of(length), _best_dot(instructions, 4)
+        if w.bits == 8 and of_fields and fit_two_parts(blocks.codes):
+            dot, blocks = of_fields, replace(blocks, has_two_parts=True)
+        product, restores = _block_product(x.in_blocks_of(length), blocks, dot)
+        stored = blocks.codes, blocks.scales, blocks.zero_points
+        for old, values, restore in zip(op.operands[1:], stored, restores, strict=True):
+            if restore is not None and nn.type_of(old).shape == values.shape:
+                tables.note(old, restore)
+        return product
 
     return Rewrite(multiply, (nn.PackedMatmulOp,))
 
@@ -162,6 +172,8 @@ class _Weights:
     zero_points: Array
     bits: int
     name: str
+    has_two_parts: bool = False
+    """Whether its bytes are to be stored as fields of 4 bits and their high bits."""
 
     @staticmethod
     def of(op: nn.PackedMatmulOp) -> _Weights | None:
@@ -209,14 +221,21 @@ def _row_product(x: _Input, w: _Weights) -> Tensor:
     return sums.cast(F32) * x.scales * w.constant(w.scales[:, 0], "scales")
 
 
-def _block_product(x: _Input, w: _Weights, dot: Dot) -> nn.BlockMatmulOp:
-    """The input is the instruction's signed operand, so the weights take its other type."""
-    codes, zero_points = w.codes, w.zero_points
-    if w.bits < 8:  # A field is too small for its sign to matter.
-        codes = _across_words(codes, w.bits).view(dot.input)
-    elif dot.input != U8:
-        codes = (codes ^ SIGN_BIT).view(I8)
+def _block_product(x: _Input, w: _Weights, dot: Dot) -> tuple[Tensor, list[Restore | None]]:
+    """The input is the instruction's signed operand, so the weights take its other type.
+
+    It also gives the way back to each of the weights' three parts.
+    """
+    dtype, zero_points = U8 if dot.input == U8 else I8, w.zero_points
+    if w.has_two_parts:
+        fields = Fields.in_two_parts(w.codes, dtype, w.name)
+    else:
+        fields = Fields.of(w.codes, w.bits, dtype, w.name)
+    if has_moved := fields.bits == 8 and dtype == I8:
         zero_points = zero_points.astype(F32) - SIGN_BIT
+    scales = BlockValues.narrowed(w.scales, w.length, f"{w.name}.scales")
+    scales = scales or BlockValues(w.constant(w.scales, "scales"))
+    offsets = None if has_moved else _offsets(w, scales)
     sums = x.values.cast(I32).reduce("sum", [-1]).reshape(x.scales.shape)
     if zero_points.size > 1 or w.zero_points.dtype == F32:
         sums = sums.cast(F32)
@@ -225,48 +244,36 @@ def _block_product(x: _Input, w: _Weights, dot: Dot) -> nn.BlockMatmulOp:
         sums, zero_points = sums * shared, np.ones((), U8)
     else:
         sums, zero_points = constant(0, I32), np.zeros((), U8)
+    zeros = w.constant(zero_points, "zeros") if offsets is None else offsets.operand()
     product = build(
         nn.BlockMatmulOp,
         x.values.cast(I16) if dot.input == I16 else x.values,
         x.scales,
         sums,
-        constant(codes, name=w.name),
-        w.constant(_narrowed(w.scales), "scales"),
-        w.constant(zero_points, "zeros"),
-        bits=w.bits,
-    ).producer
-    assert isinstance(product, nn.BlockMatmulOp)
-    return product
+        fields.codes,
+        scales.operand(),
+        zeros,
+        *filter(None, [fields.high_bits]),
+        bits=fields.bits,
+        scaled_zeros=offsets is not None,
+    )
+
+    def plain_zeros(look_up: Lookup) -> Tensor:
+        if offsets is None:
+            return look_up(zeros)
+        return offsets.plain_rows(look_up) / scales.plain_rows(look_up)
+
+    is_table = w.scales.size > 1, zero_points.size > 1 and not has_moved
+    restores = zip((scales.plain_rows, plain_zeros), is_table, strict=True)
+    return product, [fields.plain_rows, *(x if wanted else None for x, wanted in restores)]
 
 
-def _narrowed(scales: Array) -> Array:
-    """Keep scales by blocks in float16 if that is exact. A product of one row waits for memory."""
-    if scales.shape[1] == 1 or scales.size < MANY_WEIGHTS:
-        return scales
-    halves = exactly_f16(scales)
-    return scales if halves is None else halves
-
-
-def _across_words(codes: Array, bits: int) -> Array:
-    """Reorders the weights of each word, so that neighbours lie in one field of its four bytes."""
-    fields = 8 // bits
-    words = np.ascontiguousarray(codes).view("<u4")
-    moved = np.zeros_like(words)
-    for start in range(0, len(words), band := max(BAND_BYTES // codes[0].nbytes, 1)):
-        source, target = words[start : start + band], moved[start : start + band]
-        for weight in range(WORD * fields):
-            field, byte = divmod(weight, WORD)
-            target |= (source >> weight * bits & 2**bits - 1) << 8 * byte + field * bits
-    return moved.view(U8)
-
-
-def _in_plain_order(codes: Tensor, bits: int) -> Tensor:
-    """Turn weights of `block_matmul` back into those of `packed_matmul`, as the model runs."""
-    if bits == 8:
-        return codes if codes.dtype == U8 else codes.bitcast(U8) ^ SIGN_BIT
-    *lead, length = codes.shape
-    shifts = constant(np.arange(0, 8, bits), U8)
-    words = codes.bitcast(U8).reshape([*lead, length // WORD, 1, WORD])
-    fields: Tensor = (words >> shifts.along(0, 2)) & (2**bits - 1)
-    by_byte = fields.reshape([*lead, length, 8 // bits]) << shifts
-    return by_byte.reduce("sum", [-1]).reshape(codes.shape)
+def _offsets(w: _Weights, scales: BlockValues) -> BlockValues | None:
+    """Returns zero points times their scales, if those take less memory than the zero points."""
+    if w.zero_points.dtype != F32 or w.zero_points.shape != w.scales.shape or not w.scales.all():
+        return None
+    products = short_products(w.zero_points, w.scales)
+    found = (
+        None if products is None else BlockValues.narrowed(products, w.length, f"{w.name}.zeros")
+    )
+    return found if found and found.stored.shape == scales.stored.shape else None

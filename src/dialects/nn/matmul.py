@@ -8,7 +8,7 @@ from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, prop_def
 
 from nnopt.dialects import index
 from nnopt.dialects.dots import I8, I16, WORD
-from nnopt.dialects.dtypes import BY_NAME, F32, I32, U8
+from nnopt.dialects.dtypes import F32, I32, U8
 from nnopt.dialects.formula import (
     Literal,
     Scalar,
@@ -21,7 +21,7 @@ from nnopt.dialects.formula import (
 from nnopt.dialects.index import Index, Shape
 from nnopt.dialects.nn.base import Requirements, TensorOp, TensorType
 from nnopt.dialects.nn.products import ProductOp
-from nnopt.dialects.parameters import Int
+from nnopt.dialects.parameters import Flag, Int
 from nnopt.dialects.syntax import listed
 
 
@@ -132,6 +132,9 @@ class BlockMatmulOp(TensorOp):
 
     A block's sum is corrected by `zero_point * input_sum`, in the type of the sums. Weights of
     8 bits have the sign of their type, and their input may have been widened to i16.
+
+    Scales and zero points of rank 3 have their blocks grouped into superblocks. `high_bits` are
+    one word for each block, laid out as the codes are, and extend weights of 4 bits to 5 or 6.
     """
 
     name = "nn.block_matmul"
@@ -141,19 +144,21 @@ class BlockMatmulOp(TensorOp):
     codes = operand_def(TensorType)
     scales = operand_def(TensorType)
     zero_points = operand_def(TensorType)
+    high_bits = opt_operand_def(TensorType)
     bits = prop_def(Int)
+    scaled_zeros = prop_def(Flag, default_value=Flag(False))
+    """Whether the zero points have been multiplied by their scales."""
 
     def axis_names(self) -> list[str]:
         return [*super().axis_names()[:-1], "n"]
 
     def infer(self, require: Requirements, operands: Sequence[TensorType]) -> TensorType:
-        x, x_scales, x_sums, codes, scales, zero_points = operands
+        x, x_scales, x_sums, codes, scales, zero_points, *high_bits = operands
         bits = self.bits.data
         require.that(bits in (2, 4, 8), f"a weight has 2, 4 or 8 bits, not {bits}")
         is_input = x.dtype == I8 or (x.dtype == I16 and bits == 8)
         require.that(is_input and codes.dtype in (I8, U8), "it multiplies bytes")
-        is_scale = scales.dtype in (F32, BY_NAME["f16"])
-        require.that(x_scales.dtype == F32 and is_scale, "it scales in f32, from f32 or f16")
+        require.that(x_scales.dtype == scales.dtype == F32, "it scales in f32")
         require.that(x_sums.dtype in (I32, F32), "the input's sums must be i32 or f32")
         is_zero_point = zero_points.dtype in (U8, x_sums.dtype)
         require.that(is_zero_point, "the zero points must be ui8, or of the sums' type")
@@ -165,33 +170,42 @@ class BlockMatmulOp(TensorOp):
         require.equal(x.shape[-1], length * (8 // bits), message)
         for parameter in (x_scales, x_sums):
             require.broadcasts_to(parameter.shape, x.shape[:-1])
+        groups = _groups(codes.shape, scales.shape)
+        require.equal(index.product(groups), blocks, "the superblocks must hold all the blocks")
         for parameter in (scales, zero_points):
-            require.broadcasts_to(parameter.shape, (columns, blocks))
+            by = groups if len(parameter.shape) == 3 else (blocks,)
+            require.broadcasts_to(parameter.shape, (columns, *by))
+        require.that(x_sums.dtype == F32 or not self.scaled_zeros.data, "scaled zeros take f32")
+        for high in high_bits:
+            fits = bits == 4 and length in (8, 16) and high.shape == (columns, blocks, WORD)
+            require.that(fits and high.dtype == codes.dtype, "the high bits must fill one word")
         return TensorType.of(F32, (*x.shape[:-2], columns))
 
     def element(self, at: Shape, operands: Sequence[Source]) -> Scalar:
-        x, x_scales, x_sums, codes, scales, zero_points = operands
-        *row, column = at
-        scales_by_block = scales.shape[-1:] not in ((), (1,))
+        x, x_scales, x_sums, codes, scales, zero_points, *high_bits = operands
+        (*row, column), groups = at, _groups(codes.shape, scales.shape)
+        scales_by_block = scales.shape[-1:] not in ((), (1,)) or len(groups) > 1
+        scales_by_block |= self.scaled_zeros.data
 
-        def of_weights(parameter: Source, block: Index) -> Scalar:
-            return parameter.broadcast((column, block), codes.shape[:2])
-
-        def scale(block: Index) -> Scalar:
-            return of_weights(scales, block).cast(F32)
+        def of_weights(parameter: Source, k: Shape) -> Scalar:
+            if len(parameter.shape) == 3:
+                return parameter.broadcast((column, *k), (codes.shape[0], *groups))
+            return parameter.broadcast((column, index.linearize(k, groups)), codes.shape[:2])
 
         def scaled_sum(k: Shape) -> Scalar:
-            (block,) = k
+            block, zero_point = index.linearize(k, groups), of_weights(zero_points, k)
             x_scale, x_sum = (y.broadcast((*row, block), x.shape[:-1]) for y in (x_scales, x_sums))
-            total = self._block_sum(x, codes, at, block).cast(x_sum.dtype)
-            total = _corrected(total, of_weights(zero_points, block), x_sum).cast(F32)
-            return total * (x_scale * scale(block) if scales_by_block else x_scale)
+            total = self._block_sum(x, [codes, *high_bits], at, block).cast(x_sum.dtype)
+            if self.scaled_zeros.data:
+                return _corrected(total * of_weights(scales, k), zero_point, x_sum) * x_scale
+            total = _corrected(total, zero_point, x_sum).cast(F32)
+            return total * (x_scale * of_weights(scales, k) if scales_by_block else x_scale)
 
-        total = reduce("add", ["group"], codes.shape[1:2], scaled_sum)
-        return total if scales_by_block else total * scale(0)
+        total = reduce("add", ["superblock", "group"][-len(groups) :], groups, scaled_sum)
+        return total if scales_by_block else total * of_weights(scales, (0,))
 
-    def _block_sum(self, x: Source, codes: Source, at: Shape, block: Index) -> Scalar:
-        bits, (*row, column) = self.bits.data, at
+    def _block_sum(self, x: Source, parts: Sequence[Source], at: Shape, block: Index) -> Scalar:
+        bits, (*row, column), (codes, *high_bits) = self.bits.data, at, parts
         steps = (codes.shape[2] // WORD, 8 // bits, WORD)
 
         def byte_term(within: Shape) -> Scalar:
@@ -199,18 +213,31 @@ class BlockMatmulOp(TensorOp):
 
         def field_term(within: Shape) -> Scalar:
             word, field, byte = within
-            shift = index_value(field * bits, codes.dtype)
-            code = apply("shr", codes[column, block, WORD * word + byte], shift)
-            weight = apply("and", code, 2**bits - 1).cast(I32)
-            return x[(*row, block, index.linearize(within, steps))].cast(I32) * weight
+            weight = _field(codes[column, block, WORD * word + byte], field, bits)
+            for high in high_bits:
+                width = 8 // index.static_size(steps[0] * steps[1])
+                upper = _field(high[column, block, byte], word * steps[1] + field, width)
+                weight = apply("or", weight, apply("shl", upper, bits))
+            return x[(*row, block, index.linearize(within, steps))].cast(I32) * weight.cast(I32)
 
         if bits == 8:
             return reduce("add", ["k"], codes.shape[2:], byte_term)
         return reduce("add", ["words", "field", "word"], steps, field_term)
 
 
+def _groups(codes: Shape, scales: Shape) -> Shape:
+    """Gives the number of blocks, or of superblocks and of the blocks in each."""
+    return scales[1:] if len(scales) == 3 else codes[1:2]
+
+
+def _field(byte: Scalar, number: Index, bits: int) -> Scalar:
+    return apply("and", apply("shr", byte, index_value(number * bits, byte.dtype)), 2**bits - 1)
+
+
 def _corrected(total: Scalar, zero_point: Scalar, x_sum: Scalar) -> Scalar:
     """Takes a zero point's share off a sum. In integers, a 0 or a 1 needs no multiplication."""
     if x_sum.dtype == I32 and isinstance(zero_point, Literal) and zero_point.value in (0, 1):
         return total - x_sum if zero_point.value else total
-    return total - zero_point.cast(x_sum.dtype) * x_sum
+    if x_sum.dtype == F32:
+        return apply("fma", apply("neg", zero_point.cast(F32)), x_sum, total)
+    return total - zero_point.cast(I32) * x_sum

@@ -125,7 +125,10 @@ class Weights:
 
 
 def _packed_matrix(tensor: StoredTensor, stored: Array) -> PackedMatrix:
-    """Repack rows of blocks. Values of 3, 5 or 6 bits widen to 4 or 8."""
+    """Repack rows of blocks. Values of 3, 5 or 6 bits widen to 4 or 8, and scales to float32.
+
+    `transforms/block_storage.py` makes them narrow again.
+    """
     format, rows = AFFINE_FORMATS[tensor.format.lower()], len(stored)
     blocks = stored.reshape(-1, format.bytes)
     first: Affine[Array] = format.unpack(ArrayBlocks(blocks[:0]))
@@ -155,12 +158,14 @@ def _packed_matrix(tensor: StoredTensor, stored: Array) -> PackedMatrix:
 def _absorb_offsets(x: Affine[Array]) -> Array:
     """Give the zero points that stand for the offsets.
 
-    A block whose scale is zero is all its offset. It gets values of 0 and a scale of 1, in place.
+    A block whose scale is zero is all its offset. In place, it gets values of 0 and the largest
+    scale beside it, or else 1.
     """
     assert x.offsets is not None
     is_flat = x.scales == 0
     x.quantized.reshape(*x.scales.shape, -1)[is_flat] = 0
-    x.scales[is_flat] = 1
+    largest = np.abs(x.scales).max(-1, keepdims=True)
+    np.copyto(x.scales, np.where(largest > 0, largest, 1), where=is_flat)
     return np.asarray(x.zero_point - x.offsets / x.scales)
 
 

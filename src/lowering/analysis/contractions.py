@@ -87,41 +87,58 @@ def integer_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
 
 
 def field_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
-    """Matches bytes times a field of a few bits, `(load >> shift) & mask`, summed in i32.
+    """Matches bytes times a weight that is made of `bit_fields`, summed in i32.
 
-    The shift is the same along the last axis, so it can be applied to a whole word at once.
+    Each shift is the same along the last axis, so it can be applied to a whole word at once.
     """
     operands = [_unwidened(x) for x in operands_of(reduction)]
-    if not operands or not reduction.names or (field := bit_field(operands[1])) is None:
+    if not operands or not reduction.names or not (fields := bit_fields(operands[1])):
         return None
-    a, shift = operands[0].owner, _uncast(field.shift).owner
-    if not isinstance(a, loop.LoadOp) or not isinstance(shift, loop.IndexOp):
+    if not isinstance(a := operands[0].owner, loop.LoadOp):
         return None
-    is_plain = all(x.parent_op() is reduction and not x.lookups for x in (a, field.load))
-    is_even = index.variables(shift.value.data) <= {*reduction.names[:-1]}
+    loads = a, *(field.load for field in fields)
+    is_plain = all(x.parent_op() is reduction and not x.lookups for x in loads)
+    is_even = all(
+        isinstance(shift := _uncast(field.shift).owner, loop.IndexOp)
+        and index.variables(shift.value.data) <= {*reduction.names[:-1]}
+        for field in fields
+    )
     are_bytes = all(loop.dtype_of(x).itemsize == 1 for x in operands)
-    return (a, field.load) if is_plain and is_even and are_bytes else None
+    return (a, fields[0].load) if is_plain and is_even and are_bytes else None
 
 
 @dataclass(frozen=True)
 class BitField:
+    """`((load >> shift) & mask) << place`"""
+
     load: loop.LoadOp
     shift: SSAValue
     mask: SSAValue
+    place: SSAValue | None = None
 
 
-def bit_field(value: SSAValue) -> BitField | None:
-    """Matches `(load >> shift) & mask`, perhaps widened, with a mask of up to `SMALL_WEIGHT`."""
-    masked = _unwidened(value).owner
-    if not isinstance(masked, loop.ComputeOp) or masked.function.data != "and":
-        return None
-    shifted, mask = (x.owner for x in masked.args)
-    if not isinstance(shifted, loop.ComputeOp) or shifted.function.data != "shr":
-        return None
-    if not isinstance(mask, loop.LiteralOp) or not 0 <= mask.value.data <= SMALL_WEIGHT:
-        return None
-    load = shifted.args[0].owner
-    return BitField(load, shifted.args[1], mask.result) if isinstance(load, loop.LoadOp) else None
+def bit_fields(value: SSAValue) -> list[BitField]:
+    """Matches a field, or the `or` of two, perhaps widened and of at most `SMALL_WEIGHT`."""
+    value = _unwidened(value)
+    fields, largest = [], 0
+    for part in _arguments(value, "or") or [value]:
+        masked, place = _arguments(part, "shl") or (part, None)
+        shifted, mask = _arguments(masked, "and") or (masked, masked)
+        stored, shift = _arguments(shifted, "shr") or (None, None)
+        ones, up = _literal(mask), 0 if place is None else _literal(place)
+        if shift is None or stored is None or not isinstance(stored.owner, loop.LoadOp):
+            return []
+        if ones is None or up is None or not (ones >= 0 and 0 <= up < 8):
+            return []
+        fields.append(BitField(stored.owner, shift, mask, place))
+        largest |= ones << up
+    return fields if largest <= SMALL_WEIGHT else []
+
+
+def _literal(value: SSAValue) -> int | None:
+    is_integer = loop.dtype_of(value).kind in "iu"
+    op = value.owner
+    return int(op.value.data) if is_integer and isinstance(op, loop.LiteralOp) else None
 
 
 @dataclass(frozen=True)
@@ -171,7 +188,8 @@ def dot_loads(reduction: loop.ReduceOp) -> OperandLoads | None:
     if loads is None or not axes or (depth := axes[-1].extent) not in (1, 2, 4):
         return None
     assert isinstance(depth, int)
-    whole = depth == 1 or all(reads_words(load, axes[-1].name, depth) for load in loads)
+    read = *loads, *(field.load for field in bit_fields(operands_of(reduction)[1]))
+    whole = depth == 1 or all(reads_words(load, axes[-1].name, depth) for load in read)
     return loads if whole else None
 
 

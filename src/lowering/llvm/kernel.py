@@ -20,7 +20,7 @@ from nnopt.lowering.analysis.contractions import (
     BitField,
     CrossedProduct,
     OperandLoads,
-    bit_field,
+    bit_fields,
     crossed_product,
     dot_loads,
     fills_word,
@@ -276,20 +276,26 @@ class BodyEmitter(TileEmitter):
         if crossed and self._resolve(crossed.gate, point) != 0:
             for place, partner in enumerate(crossed.partners, start=1):
                 operands[place] = function.binary("add", operands[place], elements(partner))
-        if field := bit_field(operands_of(op)[1]):
-            operands[2] = self._field_of(operands[2], field, point)
+        if fields := bit_fields(operands_of(op)[1]):
+            operands[2] = self._fields_of(tuple(elements(x.load) for x in fields), fields, point)
         name = self.indices.linkage.dot(dot, [operand.type for operand in operands])
         return function.call(name, operands, total.type)
 
-    def _field_of(self, words: Value, field: BitField, point: Point) -> Value:
-        """Takes one field from every byte of a dot's operand. The rows of a tile share it."""
-        shift, mask = (self.value(x, point) for x in (field.shift, field.mask))
+    def _fields_of(self, words: tuple[Value, ...], fields: list[BitField], point: Point) -> Value:
+        """Takes a weight from every byte of a dot's operand. The rows of a tile share it."""
 
-        def extract() -> Value:
-            shifted = self.arithmetic.apply("shr", [words, shift], U8, U8)
-            return self.arithmetic.apply("and", [shifted, mask], U8, U8)
+        def apply(name: str, lhs: Value, rhs: Value) -> Value:
+            return self.arithmetic.apply(name, [lhs, rhs], U8, U8)
 
-        return self.function.once((words, tuple(self._fixed.items()), "field"), extract)
+        def extract(part: Value, field: BitField) -> Value:
+            for name, amount in ("shr", field.shift), ("and", field.mask), ("shl", field.place):
+                part = part if amount is None else apply(name, part, self.value(amount, point))
+            return part
+
+        def join() -> Value:
+            return functools.reduce(functools.partial(apply, "or"), map(extract, words, fields))
+
+        return self.function.once((words, tuple(self._fixed.items()), "field"), join)
 
     def _across(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine the lanes of a vector, by halves, and the last two as scalars.

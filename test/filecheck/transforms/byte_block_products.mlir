@@ -7,11 +7,11 @@ func.func @main(%q: !nn.tensor<i8[@m, 2, 4]>, %by_block: !nn.tensor<f32[@m, 2, 1
   %scales = nn.constant [1.0, 1.0, 3.0, 3.0] : f32[2, 2]
   %zero = nn.constant [128] : ui8[]
 
+  // Scales that repeat along the sum leave it.
+  // CHECK: [1.0, 3.0] : f32[2, 1]
   // `pmaddubsw` would saturate on whole bytes, so the input is widened for `pmaddwd`.
   // VNNI-NOT: i16
   // PMADD: nn.cast {{.*}} : i16[@m, 2, 4]
-  // Scales that repeat along the sum leave it.
-  // CHECK: [1.0, 3.0] : f32[2, 1]
   // CHECK: nn.block_matmul {{.*}} {bits = 8}
   %0 = nn.dequantize %q, %by_block : f32[@m, 2, 4]
   %1 = nn.reshape %0 {shape = [@m, 8]} : f32[@m, 8]

@@ -9,7 +9,13 @@ from __future__ import annotations
 
 from nnopt.dialects import index, loop
 from nnopt.dialects.dtypes import I32
-from nnopt.lowering.analysis.contractions import field_loads, integer_loads, product_in
+from nnopt.lowering.analysis.contractions import (
+    bit_fields,
+    field_loads,
+    integer_loads,
+    operands_of,
+    product_in,
+)
 from nnopt.lowering.schedules.cpu.blocking import block_rows
 from nnopt.lowering.schedules.cpu.contraction import has_long_epilogue, pack_panels
 from nnopt.lowering.schedules.cpu.microkernel import (
@@ -65,7 +71,9 @@ def schedule_block_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
         steps = (
             [plan.split(steps[0], 2, "steps", "step")[1]] if is_even else steps[-1:] * has_fields
         )
-    pack_panels(plan, match.b, [lane, word])
+    for load in [x.load for x in bit_fields(operands_of(inner)[1])] or [match.b]:
+        if plan.can_pack(load):
+            pack_panels(plan, load, [lane, word])
     plan.step_or_decline("dot", word)
     plan.step("unroll", *steps, *tile_rows)
     plan.step("vectorize", lane, lanes)

@@ -3,10 +3,13 @@
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from dot_emulation import compiled_as
 from gguf_models import Decoder, encode
+from ir_text import assert_close, traced
 
 import nnopt
 from nnopt.cli.main import main
@@ -14,6 +17,7 @@ from nnopt.dialects.nn.builder import iota
 from nnopt.dialects.nn.model_builder import build_model
 from nnopt.importers.gguf.weights import Weights
 from nnopt.sources.gguf_file import read_gguf
+from nnopt.targets.cpu import host
 
 IDS = np.random.default_rng(1).integers(0, 50, 23)
 BLOCK_FORMATS = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
@@ -79,6 +83,32 @@ def test_tied_embeddings_are_held_once(format, tmp_path):
     model.save(tmp_path / "model.nnx")
     table = decoder.tensors["token_embd.weight"][0].nbytes
     assert (tmp_path / "model.nnx").stat().st_size < 1.7 * table
+
+
+@pytest.mark.parametrize(("family", "tied"), [("vnni", True), ("pmadd", False), ("sdot", False)])
+def test_products_hold_weights_as_narrow_as_the_file_does(family, tied, tmp_path):
+    decoder, rng = Decoder(layers=0), np.random.default_rng(2)
+    for format in (formats := ("Q4_1", "Q5_0", "Q4_K", "Q5_K", "Q6_K")):
+        stored = encode(rng.normal(0, 1, (192, 512)).astype(np.float32), format, rng)
+        if format in ("Q4_K", "Q5_K"):
+            stored[1, 4:6] = 0  # These blocks have a scale of zero, and an offset.
+        decoder.tensors[format] = stored, format
+    path = decoder.write(tmp_path / "formats.gguf")
+
+    def products_and_rows(x, ids):
+        with path.open("rb") as file:
+            weights = Weights(read_gguf(path), file)
+            matrices = [weights.matrix(name, 192, 512) for name in formats]
+        return [w.apply(x) for w in matrices] + [w.rows(ids) for w in matrices if tied]
+
+    x, ids = rng.integers(-127, 128, (5, 512)).astype(np.float32), np.array([1, 191])
+    x[:, ::16] = 127  # So rounding to bytes changes nothing.
+    model = compiled_as(traced(products_and_rows, x, ids), replace(host().machine, dot=family))
+    assert tied or model.weight_bytes < 1.05 * sum(decoder.tensors[f][0].nbytes for f in formats)
+    matrices = [*map(decoder.values, formats)]
+    expected = [x @ w.T for w in matrices] + [w[ids] for w in matrices if tied]
+    for result, wanted in zip(model(x, ids), expected, strict=True):
+        assert_close(result, wanted)
 
 
 def test_the_cache_is_the_models_own_state(tmp_path):
