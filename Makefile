@@ -25,6 +25,7 @@ endif
 .PHONY: fuzz lint format bench bench-cold-start bench-tensorflow bench-trees clean test-libraries
 .PHONY: test-opencl test-ptx test-binding test-gpu bench-gpu test-torch bench-torch
 .PHONY: bench-language-models bench-streams bench-layers bench-architectures
+.PHONY: gpu-kit gpu-rehearsal
 .PHONY: bench-microcontrollers
 
 demo: $(VENV)/has-core
@@ -73,6 +74,19 @@ test-binding: $(VENV)/has-test build/binding/python
 
 test-gpu: $(GPU_PACKAGES)
 	NNOPT_TEST_TARGET=cuda "$(GPU_PYTHON)" -m pytest -q -m "" $(ON_A_DEVICE) $(GPU_FUZZ)
+
+# All that an offline GPU machine lacks, and one command to run there. See docs/gpu-kit.md.
+KIT_PYTHON ?= PYENV_VERSION=3.12 python3.12
+KIT_WORK ?= build/gpu-kit-work
+gpu-kit: $(KIT_WORK)/pycuda/wheel
+	"$(KIT_WORK)/venv/bin/python" test/gpu_kit/pack.py build/gpu-kit --pycuda $< \
+		--downloads $(KIT_WORK)/downloads
+
+# The kit alone, over the stand-in driver, in a Python that has only what such a machine has.
+KIT_MACHINE ?= torch==2.11.0 onnx==1.23.* onnxruntime==1.30.* llvmlite==0.47.0
+gpu-rehearsal: gpu-kit $(KIT_WORK)/machine/installed
+	NNOPT_BINDING_DIR=$(KIT_WORK)/pycuda "$(KIT_WORK)/machine/bin/python" \
+		test/gpu_kit/rehearse.py build/gpu-kit build/gpu-rehearsal $(ARGS)
 
 # All of ONNX's node cases. It rewrites docs/operators.md and the list of misses that CI holds to.
 conformance: $(VENV)/has-test
@@ -166,6 +180,17 @@ $(LIBRARIES_VENV)/installed: pyproject.toml test/libraries/requirements.txt
 
 build/binding/python: test/binding/build_pycuda.sh | $(VENV)/has-core
 	PYTHON="$(BIN)/python" bash $< $(@D)
+	touch $@
+
+$(KIT_WORK)/pycuda/wheel: test/binding/build_pycuda.sh
+	$(KIT_PYTHON) -m venv $(KIT_WORK)/venv
+	PYTHON="$(abspath $(KIT_WORK))/venv/bin/python" bash $< $(@D) 1
+
+$(KIT_WORK)/machine/installed:
+	$(KIT_PYTHON) -m venv --clear $(@D)
+	"$(@D)/bin/python" -m pip --quiet --disable-pip-version-check install --no-compile $(KIT_MACHINE)
+	"$(@D)/bin/python" -m pip --quiet --disable-pip-version-check install --no-deps \
+		nvidia-cuda-nvcc==13.0.88
 	touch $@
 
 $(VENV)/has-%: $(VENV)/has-core

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from gpu_host import HostDevice
+from ptxas import assemble
 
 from nnopt.targets.gpu.backends import cuda_program, cuda_text
 
@@ -15,8 +16,8 @@ from nnopt.targets.gpu.backends import cuda_program, cuda_text
 class Binding:
     """It needs the compile cache to be off, as it must see each model's LLVM IR."""
 
-    def __init__(self, driver):
-        self._driver = driver
+    def __init__(self, driver, assembles=False):
+        self._driver, self._assembles = driver, assembles
         self._llvm_ir, self._errors = {}, []
         self._compiled = cache(self._compile)
         signature = (None, c_char_p, c_char_p, c_uint, c_uint, c_void_p, c_size_t)
@@ -43,6 +44,8 @@ class Binding:
         def make_and_keep(module, target):
             text = cuda_text(module, target, "llvm-ir")
             program = cuda_program(module, target)
+            if self._assembles:  # A real driver compiles the PTX, and refuses what ptxas does.
+                assemble(program.code.decode(), target.architecture)
             self._llvm_ir[program.code] = text.encode()
             return program
 
