@@ -1,17 +1,23 @@
-"""The schedule for int8 convolutions and matrix products on a core with `smlad` and no vectors.
+"""The schedule for int8 convolutions and matrix products on a core with no vectors.
 
-The inputs of a few rows are widened once, and serve all the filters. So the microkernel tests no
-padding and widens only the weights, which stay bytes in flash. The epilogue is a loop of its own,
-which has all the registers, and loads each filter's constants once for the rows.
+The inputs of a few rows are copied to scratch once, and serve all the filters, so the inner loop
+tests no padding. With `smlad` the copy widens them, and that loop is a `Microkernel`, whose weights
+stay bytes in flash. The epilogue is then a loop of its own, which has all the registers, and loads
+each filter's constants once for the rows.
 """
 
 from __future__ import annotations
 
+import itertools
+from dataclasses import dataclass
+
 from nnopt.dialects import dots, index, loop
 from nnopt.dialects.dots import I8, I16
-from nnopt.dialects.dtypes import DType
+from nnopt.dialects.dtypes import I32, DType
 from nnopt.dialects.microkernels import REGISTERS, STEP, Microkernel
 from nnopt.lowering.analysis.contractions import integer_loads, sole_contraction
+from nnopt.lowering.schedules.cpu.contraction import pack_panels
+from nnopt.lowering.schedules.cpu.microkernel import MAX_ROWS, RegisterTile, itemsize
 from nnopt.lowering.schedules.plan import CpuPlan
 from nnopt.lowering.schedules.primitives.core import can_repeat
 from nnopt.lowering.schedules.primitives.microkernel import (
@@ -33,53 +39,120 @@ COPY_COST = 5
 FLASH_COST = 8
 """This prices a byte of the weights that only fill up the last panel."""
 
-UNROLLED_WORDS = 8
+UNROLLED_PRODUCTS = 32
+UNROLLED_COPIES = 8
 UNROLLED_BYTES = 64
-"""One trip of the copy's loop moves up to this many words, or else this many single bytes."""
+"""A window whose cells are not whole words is copied by straight code, up to this size."""
+
+
+@dataclass(frozen=True)
+class _Layer:
+    nest: loop.LoopOp
+    reduction: loop.ReduceOp
+    x: loop.LoadOp
+    w: loop.LoadOp
+    batch: list[str]
+    rows: list[str]
+    column: str
 
 
 def schedule_scalar_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
-    if dots.SMLAD not in dots.dots_of(plan.machine.dot) or plan.kernel.is_tiled:
+    is_scalar = plan.machine.lanes(I32) == 1 and not plan.kernel.is_tiled
+    if not is_scalar or (layer := _match(plan, nest)) is None:
         return False
+    plan.reorder([*layer.batch, *layer.rows, layer.column])
+    if dots.SMLAD in dots.dots_of(plan.machine.dot):
+        _use_microkernel(plan, layer)
+        return True
+    return _use_register_tile(plan, layer)
+
+
+def _match(plan: CpuPlan, nest: loop.LoopOp) -> _Layer | None:
     reduction = sole_contraction(nest) if isinstance(nest, loop.ForOp) else None
     if reduction is None or (loads := integer_loads(reduction)) is None:
-        return False
+        return None
     extents = [axis.extent for axis in (*nest.axes.data, *reduction.axes.data)]
     if not reduction.names or not all(isinstance(x, int) and x > 0 for x in extents):
-        return False
+        return None
     x, w = loads if plan.can_pack(loads[1]) else loads[::-1]
     if not plan.can_pack(w) or loop.dtype_of(w.result) != I8:
-        return False
+        return None
     plan.separate_groups(loads, nest.names)
     in_x, in_w = index.variables(*x.indices), index.variables(*w.indices)
     column = next((name for name in reversed(nest.names) if name in in_w - in_x), None)
     if column is None:
-        return False
+        return None
     batch = [name for name in nest.names if name in in_w and name != column]
-    rows = [name for name in nest.names if name not in in_w]
-    plan.reorder([*batch, *rows, column])
-    height, filters = plan.size(*rows), plan.size(column)
-    single = loop.dtype_of(x.result) if lies_in_steps(x, reduction) else I16
-    scales = ScaledSums.of(plan.state, reduction, x, w, column) is not None
-    kernel = _cheapest(height, filters, plan.size(*reduction.names), single, scales)
+    return _Layer(nest, reduction, x, w, batch, [n for n in nest.names if n not in in_w], column)
 
+
+def _tile_rows(plan: CpuPlan, layer: _Layer, rows: list[str], height: int) -> tuple[str, str]:
+    """The last tile overlaps if it can, since a short one would need an epilogue of its own."""
+    pixels, names = plan.merge(rows, "rows"), (plan.unused("tile"), plan.unused("row"))
+    overlaps = plan.size(pixels) % height != 0 and can_repeat(layer.nest)
+    plan.step("overlap" if overlaps else "split", pixels, height, *names)
+    return names
+
+
+def _use_microkernel(plan: CpuPlan, layer: _Layer) -> None:
+    reduction, x, rows, column = layer.reduction, layer.x, layer.rows, layer.column
+    height, filters, depth = plan.size(*rows), plan.size(column), plan.size(*reduction.names)
+    single = loop.dtype_of(x.result) if lies_in_steps(x, reduction) else I16
+    scales = ScaledSums.of(plan.state, reduction, x, layer.w, column) is not None
+    kernel = _cheapest(height, filters, depth, single, scales)
     if not rows:
         *rows, column = plan.split(column, filters, "rows", "columns")
-    pixels = plan.merge(rows, "rows")
-    # A short last tile would need an epilogue of its own.
-    overlaps = height % kernel.rows != 0 and can_repeat(nest)
-    tiles, row = plan.unused("tile"), plan.unused("row")
-    plan.step("overlap" if overlaps else "split", pixels, kernel.rows, tiles, row)
+    tiles, row = _tile_rows(plan, layer, rows, kernel.rows)
     plan.reorder([column, row])
-    copied = [f"{name}_copy" for name in (row, *reduction.names)]
-    panels = _panels_per_call(kernel, filters)
+    copied = [f"{name}_copy" for name in reduction.names]
     primitive = scaled_microkernel if scales else microkernel
+    panels = _panels_per_call(kernel, filters)
     plan.step_or_decline(primitive.__name__, column, row, kernel.columns, panels)
-    plan.run_in_parallel(nest, [*batch, tiles])
+    plan.run_in_parallel(layer.nest, [*layer.batch, tiles])
     plan.step("unroll", row)
     if kernel.is_widened:
         _unroll_copy(plan, copied)
+
+
+def _use_register_tile(plan: CpuPlan, layer: _Layer) -> bool:
+    """The rows are interleaved in scratch, so that a tile needs only one pointer for them."""
+    summed, position = layer.reduction.names, plan.argument_of(layer.x)
+    height, filters = plan.size(*layer.rows), plan.size(layer.column)
+    tile = _fewest_loads(plan.machine.vector_registers, height, filters)
+    is_small = tile.rows * plan.size(*summed) * itemsize(layer.x) <= PATCH_BYTES
+    if position is None or tile.rows == 1 or filters <= tile.vectors or not is_small:
+        return False
+    tiles, row = _tile_rows(plan, layer, layer.rows, tile.rows)
+    panel, lane = plan.split(layer.column, tile.vectors, "panel", "lane")
+    plan.reorder([panel, row, lane])
+    long = [name for name in summed if plan.size(name) > 1]
+    plan.step_or_decline("cache", position, tiles, *long, row)
+    plan.run_in_parallel(layer.nest, [*layer.batch, tiles])
+    copies = [f"{name}_copy{position}" for name in (row, *long)]
+    plan.reorder(copies)
+    _unroll_evenly(plan, copies[-1], UNROLLED_COPIES)
+    depth = plan.merge(summed, "depth")
+    _unroll_evenly(plan, depth, UNROLLED_PRODUCTS // (tile.rows * tile.vectors))
+    pack_panels(plan, layer.w, [lane])
+    plan.step("unroll", row, lane)
     return True
+
+
+def _fewest_loads(registers: int, rows: int, filters: int) -> RegisterTile:
+    """Counts a load as one instruction and a product as two, also in tiles that are not full."""
+
+    def cost(tile: RegisterTile) -> int:
+        count = -(-rows // tile.rows) * -(-filters // tile.vectors)
+        return count * (tile.rows + tile.vectors + 2 * tile.rows * tile.vectors)
+
+    sizes = itertools.product(*(range(1, min(n, MAX_ROWS) + 1) for n in (rows, filters)))
+    tiles = [*itertools.starmap(RegisterTile, sizes)]
+    return min([x for x in tiles if x.registers <= registers] or tiles[:1], key=cost)
+
+
+def _unroll_evenly(plan: CpuPlan, axis: str, most: int) -> None:
+    count = max(n for n in range(1, max(most, 1) + 1) if plan.size(axis) % n == 0)
+    plan.step("unroll", plan.split(axis, count, "strip", "unrolled")[1])
 
 
 def _cheapest(rows: int, filters: int, depth: int, single: DType, scales: bool) -> Microkernel:
@@ -109,17 +182,16 @@ def _panels_per_call(kernel: Microkernel, filters: int) -> int:
 
 def _unroll_copy(plan: CpuPlan, axes: list[str]) -> None:
     """Widens whole words where it can, and else unrolls enough to fix the places in scratch."""
-    last = next((name for name in reversed(axes[1:]) if plan.size(name) > 1), axes[-1])
+    last = next((name for name in reversed(axes) if plan.size(name) > 1), axes[-1])
     length = plan.size(last)
     if length % STEP == 0:
         words, word = plan.split(last, STEP, "words", "word")
-        count = max(n for n in range(1, UNROLLED_WORDS + 1) if length // STEP % n == 0)
-        plan.step("unroll", plan.split(words, count, "strip", "words")[1])
+        _unroll_evenly(plan, words, UNROLLED_COPIES)
         half, parity = plan.split(word, 2, "half", "parity")
         plan.reorder([parity, half])
         plan.step("unroll", parity, half)
         return
     count = 1
-    for name in reversed(axes[1:]):
+    for name in reversed(axes):
         if (count := count * plan.size(name)) <= UNROLLED_BYTES:
             plan.step("unroll", name)

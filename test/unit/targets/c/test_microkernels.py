@@ -1,4 +1,4 @@
-"""int8 convolutions and dense layers on cores with `smlad`, under QEMU and against LiteRT."""
+"""int8 convolutions and dense layers on cores without vectors, under QEMU and against LiteRT."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,8 @@ import nnopt
 from nnopt.sources import Serialized
 
 
-def test_convolutions():
+@pytest.mark.parametrize("target", ["cortex-m4", "cortex-m0plus"])
+def test_convolutions(target):
     rng = np.random.default_rng(0)
     layers = [
         conv(rng, (1, 5, 7, 16), 40, (1, 1)),
@@ -23,7 +24,7 @@ def test_convolutions():
         conv(rng, (1, 2, 2, 96), 3, (3, 3)),
         conv(rng, (1, 3, 3, 4), 9, (3, 3), padding=VALID),
     ]
-    check(layers, "cortex-m4")
+    check(layers, target)
 
 
 @pytest.mark.parametrize("target", ["cortex-m4", "cortex-m7", "cortex-m33"])
@@ -48,7 +49,7 @@ def test_random_layers(seed):
         conv(rng, (*some(2, 9, 9), channels(9)), *some(40), some(4, 4), *some(3, 2)) for _ in "abcd"
     ]
     layers += [dense(rng, *some(rows), channels(200), *some(120)) for rows in (1, 1, 9)]
-    check(layers, "cortex-m4")
+    check(layers, ["cortex-m4", "cortex-m4", "riscv32", "cortex-m3"][seed % 4])
 
 
 @pytest.mark.parametrize("rows", [1, 7])
