@@ -36,7 +36,7 @@ class TiledKernel:
         self.kernel.schedule = self.kernel.scheduled = None
         editing.unmark(self.kernel)  # Plain loops mean the same as marked ones, and can be cut.
         ops = list(self.kernel.body.block.ops)
-        if not all(isinstance(op, loop.ForOp | loop.LiteralOp) for op in ops):
+        if not all(isinstance(op, loop.ForOp | loop.LiteralOp | loop.ComputeOp) for op in ops):
             editing.wrap(ops, Axis(loop.unused_name("once", self.kernel.axes), 1))
         self.shortfall = self._fit_block(self.kernel.body.block)
         """The smallest budget that would do, if this one does not."""
