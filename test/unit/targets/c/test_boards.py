@@ -62,6 +62,15 @@ def test_a_core_with_no_cycle_counter_is_profiled_with_systick(tmp_path):
     assert total("CPPFLAGS=") == pytest.approx(total() * 16e6 / 1e9, rel=0.02)
 
 
+@pytest.mark.parametrize("graph", [integers, with_libm])
+def test_code_for_the_cortex_m0plus_has_only_armv6_m_instructions(tmp_path, graph):
+    require_tools("cortex-m0plus")
+    nnopt.build_c(graph().model(), tmp_path, 3, "cortex-m0plus", threads=2)
+    listing = call("arm-none-eabi-objdump", "-d", "model.o", cwd=tmp_path)
+    assert set(re.findall(r"\t\w{4} \w{4} *\t(\S+)", listing)) == {"bl"}  # No other has 32 bits.
+    assert not re.search(r"\t(cbn?z|it[te]*)\t", listing)
+
+
 def test_the_cortex_m0_faults_on_what_armv6_m_lacks(tmp_path):
     """So the runs above show that the code has no such instruction and no unaligned access."""
     require_tools("cortex-m0plus")

@@ -12,7 +12,7 @@ from toolchains import make, require_tools
 
 import nnopt
 
-BOARDS = ["riscv32", "cortex-m4", "cortex-m4f"]
+BOARDS = ["riscv32", "riscv32f", "cortex-m0plus", "cortex-m4", "cortex-m4f", "cortex-m55"]
 EXAMPLES = Path(__file__).parents[4] / "examples"
 OFTEN = list(CASES)[::9]
 
