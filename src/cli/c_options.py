@@ -27,6 +27,7 @@ def refuse_c_options(arguments: Namespace) -> None:
 
 def write_c_library(arguments: Namespace) -> None:
     from nnopt.compilation.c_library import build_c
+    from nnopt.reports.library_sizes import library_sizes
 
     if arguments.inputs is not None and not arguments.self_test:
         raise UsageError("-i gives the inputs of the self-test, so it needs --self-test")
@@ -43,8 +44,4 @@ def write_c_library(arguments: Namespace) -> None:
     for name in library.kept:
         note(f"{library.folder / name} has your changes and was kept; remove it to get a new one")
     print(f"{library.folder}: {', '.join(library.files)}")
-    print(f"weights: {library.weight_bytes:,} bytes; arena: {library.arena_bytes:,} bytes")
-    if library.state_bytes is not None:
-        print(f"state: {library.state_bytes:,} bytes")
-    if library.l1_bytes is not None:
-        print(f"L1: {library.l1_bytes:,} bytes; L2, with the tensors: {library.l2_bytes:,} bytes")
+    print(*library_sizes(library), sep="\n")

@@ -26,6 +26,7 @@ from nnopt.support.folders import write_folder
 from nnopt.support.garbage_collection import collector_paused
 from nnopt.support.progress import progress_display
 from nnopt.targets.boards.target import as_library
+from nnopt.targets.c.footprint import Footprint
 from nnopt.targets.c.golden import Golden, Recorder
 from nnopt.targets.c.project import EDITABLE_FILES, OPTIONAL_FILES, Project
 from nnopt.targets.c.spelling import checked_prefix, default_prefix
@@ -52,6 +53,10 @@ class CLibrary:
     """This counts the arena, the inputs, the outputs and the state."""
     state_bytes: int | None = None
     """This is None unless the model has state."""
+    shared_arena_bytes: int | None = None
+    """An arena of this size holds the inputs and the outputs too."""
+    footprint: Footprint | None = None
+    """This counts all the flash and RAM, and is None unless the target is a board."""
 
 
 def build_c(
@@ -96,9 +101,18 @@ def build_c(
             files |= project.self_test_files(golden) if golden else {}
     kept = write_folder(folder, files, f"{prefix}.h", EDITABLE_FILES, OPTIONAL_FILES)
     library = project.library
-    used = library.l1_bytes or None, library.l2_bytes or None, library.state_bytes or None
     return CLibrary(
-        folder, prefix, tuple(files), tuple(kept), library.arena_bytes, library.weight_bytes, *used
+        folder,
+        prefix,
+        tuple(files),
+        tuple(kept),
+        library.arena_bytes,
+        library.weight_bytes,
+        library.l1_bytes or None,
+        library.l2_bytes or None,
+        library.state_bytes or None,
+        library.shared_arena_bytes or None,
+        project.footprint(),
     )
 
 

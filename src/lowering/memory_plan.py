@@ -31,7 +31,7 @@ from nnopt.dialects.records import RecordAttr
 from nnopt.lowering.analysis.liveness import Handover, Liveness
 from nnopt.lowering.analysis.overlap import Overlap, runs_in_place, trailing_overlap
 from nnopt.lowering.kernel_stream import StreamingPass, exhaust, kernels_of
-from nnopt.lowering.offset_packing import QUICK, THOROUGH, Offsets, Region, extent, pack
+from nnopt.lowering.offset_packing import QUICK, THOROUGH, Offsets, Region, extended, extent, pack
 from nnopt.lowering.symbolic_offsets import symbolic_offsets
 from nnopt.machine import Memory
 from nnopt.support.serialization import from_json, to_json
@@ -256,9 +256,9 @@ class _Planner:
         tensors = []
         for arg in _tensors_of(self._module, self._program):
             tensors.append(region := self._region(_bytes(arg), self._liveness.ranges[arg]))
-            self._regions[arg], offsets[region] = region, extent(offsets)
+            self._regions[arg] = region
         self._allow_overlaps()
-        offsets = pack(offsets, self._options.alignment, self._effort)
+        offsets = pack(extended(offsets, tensors), self._options.alignment, self._effort)
         self._assign(offsets)
         return LibraryArena(
             extent({x: at for x, at in offsets.items() if x not in tensors}),

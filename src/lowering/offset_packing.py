@@ -11,6 +11,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 from typing import TypeAlias
 
 from nnopt.lowering.analysis.overlap import Overlap
@@ -66,6 +68,14 @@ def rivals_of(regions: Iterable[Region]) -> dict[Region, list[Region]] | None:
     return rivals
 
 
+def extended(known: Offsets, more: Sequence[Region]) -> Offsets:
+    """Adds regions without a ceiling to a plan, each as low as it fits."""
+    if (rivals := rivals_of([*known, *more])) is None:
+        ends = accumulate((x.size for x in more), initial=extent(known))
+        return known | dict(zip(more, ends, strict=False))
+    return _Packer(rivals).greedy(sorted(more, key=lambda x: -x.size), known) or {}
+
+
 def pack(known: Offsets, alignment: int, effort: Effort) -> Offsets:
     """Improves on a plan that is valid already. Sizes, leads and periods must be aligned."""
     if (rivals := rivals_of(known)) is None:
@@ -76,7 +86,7 @@ def pack(known: Offsets, alignment: int, effort: Effort) -> Offsets:
     for order in packer.greedy_orders():
         if extent(best) <= good_enough:
             return best
-        best = min(best, packer.greedy(order) or best, key=extent)
+        best = min(best, packer.greedy(order, {}) or best, key=extent)
     capacity = low
     for _ in range(effort.attempts):
         if extent(best) <= max(low, good_enough):
@@ -92,10 +102,7 @@ def pack(known: Offsets, alignment: int, effort: Effort) -> Offsets:
 class _Packer:
     def __init__(self, rivals: Mapping[Region, Sequence[Region]]) -> None:
         self._rivals, self._regions = rivals, list(rivals)
-        self._numbers = {region: number for number, region in enumerate(rivals)}
-        self._older = [
-            [x for x in rivals[r] if self._numbers[x] < n] for r, n in self._numbers.items()
-        ]
+        self._older = self._preceding(self._regions)
         self._loads = [*map(self._load, self._regions, self._older)]
         """The least memory that the live regions need, as each one is born."""
 
@@ -122,23 +129,38 @@ class _Packer:
         yield sorted(by_size, key=lambda x: -fullest[x])
         yield sorted(by_size, key=lambda x: -x.size * len(x.life))
 
-    def greedy(self, order: Iterable[Region]) -> Offsets | None:
-        offsets: Offsets = {}
+    def greedy(self, order: Iterable[Region], placed: Offsets) -> Offsets | None:
+        offsets = dict(placed)
         for region in order:
             if (at := next(self._places(region, offsets, 1 << 62), None)) is None:
                 return None
             offsets[region] = at
         return offsets
 
+    @cached_property
+    def _search_order(self) -> list[tuple[Region, list[Region]]]:
+        """Lists the regions by birth, each with the rivals that precede it.
+
+        The first with a ceiling has the least choice, so it goes before any without one.
+        """
+        first = next((x for x in self._regions if x.ceiling < math.inf), None)
+        order = sorted(self._regions, key=lambda x: x is not first)
+        return list(zip(order, self._preceding(order), strict=True))
+
+    def _preceding(self, order: Sequence[Region]) -> list[list[Region]]:
+        numbers = {region: number for number, region in enumerate(order)}
+        return [[x for x in self._rivals[r] if numbers[x] < n] for r, n in numbers.items()]
+
     def search(self, capacity: int, backtracks: int) -> Offsets | None:
         offsets: Offsets = {}
+        order = self._search_order
         untried: list[list[int]] = []
         seen: set[tuple[int, ...]] = set()
         while (depth := len(offsets)) < len(self._regions):
-            region = self._regions[depth]
+            region, older = order[depth]
             if len(untried) == depth:
                 # Only the regions that are still alive matter to what follows.
-                state = (depth, *map(offsets.__getitem__, self._older[depth]))
+                state = (depth, *map(offsets.__getitem__, older))
                 places = [] if state in seen else [*self._places(region, offsets, capacity)]
                 # The ends of the arena are tried first, as they leave the largest gap.
                 places.sort(key=lambda at: (-min(at, capacity - region.size - at), at))

@@ -13,6 +13,8 @@ from nnopt.lowering.llvm.microkernel_calls import define_microkernel, define_wid
 from nnopt.lowering.llvm.select_dots import define_dot
 from nnopt.lowering.llvm.types import VOID, Type, array_type, i64
 
+PADDING_PREFIX = "padding."
+
 
 @dataclass
 class Linkage:
@@ -21,6 +23,10 @@ class Linkage:
     _imports: dict[str, Function] = field(default_factory=dict)
     _fills: dict[Hashable, Global] = field(default_factory=dict)
     _dots: dict[Hashable, Function] = field(default_factory=dict)
+
+    @property
+    def is_board(self) -> bool:
+        return self.size_type.bits == 32
 
     def imported(self, name: str, parameters: Sequence[Type], result: Type | None) -> str:
         if name not in self._imports:
@@ -31,8 +37,9 @@ class Linkage:
         """The name of a global that holds at least `count` copies of `value`."""
         known = self._fills.get(key := (repr(value), kind))
         if known is None or count > (known.type.length or 0):
-            name = known.name if known else f"padding.{len(self._fills)}"
-            self._fills[key] = Global(name, array_type(kind, count), 64, (value,), is_constant=True)
+            name = known.name if known else f"{PADDING_PREFIX}{len(self._fills)}"
+            contents, alignment = array_type(kind, count), 8 if self.is_board else 64
+            self._fills[key] = Global(name, contents, alignment, (value,), is_constant=True)
         return self._fills[key].name
 
     def dot(self, dot: DotFunction, parameters: Sequence[Type]) -> str:

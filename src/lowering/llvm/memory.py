@@ -27,6 +27,9 @@ from nnopt.lowering.llvm.types import POINTER, Type, i1, i8, i32, scalar_type, v
 MAX_PADDING = 1 << 16
 """The most elements in an array of fill values."""
 
+MAX_BOARD_PADDING_BYTES = 1 << 10
+"""On a board the array takes flash, so a pointer switches to it only in a loop further in."""
+
 
 class Lanes(NamedTuple):
     """The vector that an access is part of."""
@@ -325,7 +328,9 @@ class MemoryEmitter:
         `tail` is what will be added to the pointer afterwards, or None if that is data.
         """
         function, indices, element = self.function, self.indices, access.element
-        pointer, pending = access.base, None
+        pointer, pending, most = access.base, None, MAX_PADDING
+        if indices.linkage.is_board:
+            most = MAX_BOARD_PADDING_BYTES // access.dtype.itemsize
 
         def step() -> Value:
             return function.advance(pointer, indices.value(link.offset), element)
@@ -338,7 +343,7 @@ class MemoryEmitter:
             if pending is None or tail is None:
                 continue
             low, high = indices.remembered(self._reach, tuple(links[position + 1 :]), tail)
-            if high - low < MAX_PADDING:
+            if high - low < most:
                 fill = self._fill_array(access, int(low), int(high))
                 pointer, pending = self._choose(pending, pointer, fill, link.depth), None
         return pointer, pending

@@ -298,15 +298,19 @@ class _StepFunction:
     def pointer(self, buffer: SSAValue) -> Value:
         function, root = self.function, loop.underlying(buffer)
         if not isinstance(alloc := root.owner, loop.AllocOp):
-            start = function.load_word(self.table, self.program.table[root], POINTER)
+            start = self.table_entry(self.program.table[root])
             return function.advance(start, self.program.weight_offsets.get(root, 0), i8)
         if alloc.slot is not None:
             return function.load_word(
                 self.context, self.program.manifest.heap_word(alloc.slot.data), POINTER
             )
         assert alloc.offset is not None
-        arena = function.load_word(self.table, 0, POINTER)
-        return function.advance(arena, self.size(alloc.offset.data), i8)
+        return function.advance(self.table_entry(0), self.size(alloc.offset.data), i8)
+
+    def table_entry(self, position: int) -> Value:
+        """A library's table is short and never changes, so its entries may stay in registers."""
+        load = partial(self.function.load_word, self.table, position, POINTER)
+        return self.function.once(("table", position), load) if self.program.library else load()
 
     def reserve(self, slot: int, size: Value) -> None:
         function = self.function
@@ -340,7 +344,7 @@ class _StepFunction:
     def library_call(self, op: loop.CallOp, library: LibraryPlaces) -> None:
         function, layer = self.function, self.program.status[op] - 1
         if scratch := library.scratch[layer]:
-            start = function.advance(function.load_word(self.table, 0, POINTER), scratch[0], i8)
+            start = function.advance(self.table_entry(0), scratch[0], i8)
             function.store_word(start, self.context, Context.SCRATCH)
             if library.threads > 1:
                 stride = function.integer(scratch[1])

@@ -30,6 +30,9 @@ _SAVED = range(4, LIMIT + 1)
 _FRAME = (INPUTS, SUMS, END, *_SAVED, thumb.LR)
 _FREE = (*range(2, 13), thumb.LR)
 
+FRAME_BYTES = 4 * len(_FRAME)
+"""A microkernel takes this much stack, which LLVM knows nothing of."""
+
 LOOP_BYTES = 400
 """A loop of this size spends 3% on its test, and stays in a flash cache of 1 KB with its caller."""
 

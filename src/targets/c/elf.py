@@ -22,6 +22,14 @@ class Section(NamedTuple):
     size: int
 
 
+class Symbol(NamedTuple):
+    name: str
+    address: int
+    size: int
+    section: int
+    is_function: bool
+
+
 def sections(code: bytes) -> dict[str, Section]:
     """`code` is 32-bit little-endian ELF, as LLVM writes it for every board."""
     (table,), (count, names) = (
@@ -36,11 +44,19 @@ def sections(code: bytes) -> dict[str, Section]:
     return {section.name: section for section in found}
 
 
-def undefined_symbols(code: bytes) -> set[str]:
+def symbols(code: bytes) -> list[Symbol]:
     named = sections(code)
     table, names = named[".symtab"], named[".strtab"]
     rows = _SYMBOL.iter_unpack(code[table.start : table.start + table.size])
-    return {_text(code, names.start + name) for name, *_, section in rows if name and not section}
+    return [
+        Symbol(_text(code, names.start + name), address, size, section, kind & 0xF == _FUNCTION)
+        for name, address, size, kind, _, section in rows
+        if name
+    ]
+
+
+def undefined_symbols(code: bytes) -> set[str]:
+    return {symbol.name for symbol in symbols(code) if not symbol.section}
 
 
 def with_functions_as_code(code: bytes) -> bytes:

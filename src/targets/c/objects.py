@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 from xdsl.dialects.builtin import ModuleOp
@@ -18,6 +19,7 @@ from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.compatibility import for_any_float_abi, with_least_features
 from nnopt.targets.c.elf import with_functions_as_code
 from nnopt.targets.c.spelling import template
+from nnopt.targets.c.stack import WITH_FRAME_INFORMATION, stack_bytes
 from nnopt.targets.cpu import Cpu
 from nnopt.targets.cpu_backend import cpu_text
 
@@ -34,9 +36,15 @@ _MARK = hashlib.sha256(b"the data goes here").hexdigest()
 data takes their place in the finished object."""
 
 
+class ModelObject(NamedTuple):
+    code: bytes
+    stack_bytes: int | None
+    """This is known only for a board."""
+
+
 def model_object(
     module: ModuleOp, weights: Sequence[Array], target: LibraryTarget, prefix: str
-) -> bytes:
+) -> ModelObject:
     """Only the symbols that start with `prefix` are global, so models link side by side."""
     library, cpu = LibraryLayout.of(module), target.cpu
     visibility = "hidden" if target.is_bare else "default"
@@ -67,11 +75,12 @@ def model_object(
         for bits in sorted(set(re.findall(r"@llvm\.roundeven\.(?:v\d+)?f(32|64)", text))):
             kind, suffix = ("float", "f") if bits == "32" else ("double", "")
             text += template("round_even.ll", type=kind, suffix=suffix)
-        code = for_any_float_abi(with_least_features(cpu, text).object_code(text))
-        code = with_functions_as_code(code)
+        code = with_least_features(cpu, text).object_code(text + WITH_FRAME_INFORMATION)
+        code = with_functions_as_code(for_any_float_abi(code))
+        stack = stack_bytes(text, code, f"{prefix}_run")
     else:
-        code = cpu.object_code(text)
-    return _filled(code, weights, library.weight_offsets)
+        code, stack = cpu.object_code(text), None
+    return ModelObject(_filled(code, weights, library.weight_offsets), stack)
 
 
 def data_object(

@@ -6,6 +6,7 @@ import itertools
 import shlex
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -18,9 +19,10 @@ from nnopt.runtime.boards.program import BoardProgram
 from nnopt.runtime.boards.toolchains import GUARDS, HARTS, LINKER_SCRIPT
 from nnopt.runtime.memory import Weights
 from nnopt.targets.boards.target import LibraryTarget
+from nnopt.targets.c.footprint import Footprint, footprint_of
 from nnopt.targets.c.golden import Golden, Vector
 from nnopt.targets.c.header import CTensor, header, libraries, memory_names, tensors
-from nnopt.targets.c.objects import data_object, model_object
+from nnopt.targets.c.objects import ModelObject, data_object, model_object
 from nnopt.targets.c.spelling import cmake_target, template
 
 Files = dict[str, bytes]
@@ -52,10 +54,19 @@ class Project:
         self.inputs = tensors(shown.inputs, prefix, "input", layouts or {})
         self.outputs = tensors(shown.outputs, prefix, "output", layouts or {})
 
-    def library_files(self) -> Files:
-        prefix, target = self.prefix, self.target
+    @cached_property
+    def _object(self) -> ModelObject:
         weights = [blob.array for blob in lowered_weights(self.module)]
-        code = model_object(self.module, weights, target, prefix)
+        return model_object(self.module, weights, self.target, self.prefix)
+
+    def footprint(self) -> Footprint | None:
+        """Only a board has one."""
+        if not self.target.is_bare:
+            return None
+        return footprint_of(*self._object, self.library, self.manifest)
+
+    def library_files(self) -> Files:
+        prefix, target, code = self.prefix, self.target, self._object.code
         text = header(prefix, target, self.manifest, self.library, self.inputs, self.outputs, code)
         files = {f"{prefix}.o": code, f"{prefix}.h": text.encode()}
         if script := target.toolchain.linker_script:
