@@ -1,8 +1,9 @@
 """Dead channel elimination: removing the channels that cannot affect a model's results.
 
-Training with weight decay often leaves filters that are all zero. Such a filter gives a constant,
-which can move into the biases of the layers that read it. An integer channel is also dead if
-those layers have only zeros for it. Each removal may uncover more, in both directions.
+Training with weight decay often leaves filters that are all zero, or so faint that all their sums
+round alike. Such a filter gives a constant, which can move into the biases of the layers that read
+it. An integer channel is also dead if those layers have only zeros for it. Each removal may uncover
+more, in both directions.
 
 In floats, zero times an infinity or a NaN is NaN. So only constant channels go, and one of them
 stays to carry any NaN on: it has one wherever the others would, and spoils the same sums.
@@ -19,7 +20,7 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, nn
-from nnopt.dialects.dtypes import F64, I64, WIDER, Array, DType
+from nnopt.dialects.dtypes import F64, I32, I64, WIDER, Array, DType
 from nnopt.dialects.nn.builder import Tensor, building, constant, located, rebuild
 from nnopt.dialects.nn.known_values import KnownValues, constant_name, constant_value
 from nnopt.transforms.channel_groups import (
@@ -33,12 +34,16 @@ from nnopt.transforms.channel_groups import (
 from nnopt.transforms.fuse import CostedPass
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.insertion import building_before
+from nnopt.transforms.integer.sum_ranges import sum_range
 
 LEAST_GRAIN = 4
 """Channels stay in whole vectors, and at least in whole words of bytes."""
 
 PROBED = 4
 """Nearly every filter shows within this many channels that it is not all zero."""
+
+FAINT = 2.0**-14
+"""A filter with a larger multiplier seldom rounds to one value, so its sums are not worked out."""
 
 _KEEP_NAN = (
     *(nn.AddOp, nn.SubOp, nn.MulOp, nn.DivOp, nn.MaxOp, nn.MinOp, nn.NegOp, nn.AbsOp),
@@ -71,14 +76,16 @@ class PruneChannelsPass(GraphPass, CostedPass):
 
 
 def _suspects(layer: Layer, grain: int) -> list[SSAValue]:
-    """Lists the layer's result if it has a filter of zeros, and its input if it skips a channel."""
+    """Lists the layer's result if a channel is constant, and its input if it skips a channel."""
     weights, (filters, channels) = _array(layer.weights), weight_axes(layer)
     if not weights.size or weights.dtype in WIDER:
         return []
     sides: dict[int, SSAValue] = {filters: layer.result}
     sides |= {} if _is_real(layer.result) else {channels: layer.input}
-    wide = (axis for axis in sides if weights.shape[axis] > grain)
-    return [sides[axis] for axis in wide if _zeros_along(weights, axis).any()]
+    wide = [axis for axis in sides if weights.shape[axis] > grain]
+    rounded = (_rounded_flat(use.operation) for use in layer.result.uses)
+    is_flat = {filters: filters in wide and any(x and x.known.any() for x in rounded)}
+    return [sides[axis] for axis in wide if is_flat.get(axis) or _zeros_along(weights, axis).any()]
 
 
 def _zeros_along(weights: Array, axis: int) -> Array:
@@ -95,6 +102,9 @@ class _Constants:
 
     known: Array
     values: Array
+
+    def or_else(self, other: _Constants) -> _Constants:
+        return _Constants(self.known | other.known, np.where(self.known, self.values, other.values))
 
 
 def _prune(graph: nn.Graph, group: ChannelGroup, grain: int) -> list[Layer]:
@@ -153,6 +163,8 @@ def _constants_of(
         found: _Constants | None = _Constants(known, _bias(op))
     elif isinstance(op, nn.ElementwiseOp):
         found = _elementwise(op, axis, earlier)
+        if (flat := _rounded_flat(op)) is not None:
+            found = flat if found is None else found.or_else(flat)
     else:
         found = (given := earlier.get(op.operands[0])) and _channelwise(op, given)
     if found is None or op.type.dtype in WIDER:
@@ -166,19 +178,37 @@ def _elementwise(
 ) -> _Constants | None:
     if any(map(_is_real, op.operands)) and not isinstance(op, (*_KEEP_NAN, nn.RequantizeOp)):
         return None
-    known, vectors = np.True_, []
-    for operand in op.operands:
-        if (given := earlier.get(operand)) is not None:
-            known, vector = known & given.known, given.values
-        else:
-            channels = nn.type_of(operand).shape[axis] if has_axis(operand, axis) else 1
-            if (array := constant_value(operand)) is None or array.size != channels:
-                return None
-            vector = array.ravel()
-        vectors.append(vector)
-    with building(lambda _: None):
-        values = KnownValues()[rebuild(op, *map(constant, vectors)).value]
+    given = {x: earlier[x] for x in op.operands if x in earlier}
+    values = _by_channel(op, axis, {x: found.values for x, found in given.items()})
+    known = np.logical_and.reduce([x.known for x in given.values()])
     return None if values is None else _Constants(np.asarray(known), values)
+
+
+def _by_channel(op: nn.ElementwiseOp, axis: int, given: Mapping[SSAValue, Array]) -> Array | None:
+    """Evaluates an op on one value for each channel. Its other operands must have only one too."""
+    vectors = []
+    for operand in op.operands:
+        channels = nn.type_of(operand).shape[axis] if has_axis(operand, axis) else 1
+        if (array := given.get(operand, constant_value(operand))) is None or array.size != channels:
+            return None
+        vectors.append(array.ravel())
+    with building(lambda _: None):
+        return KnownValues()[rebuild(op, *map(constant, vectors)).value]
+
+
+def _rounded_flat(op: object) -> _Constants | None:
+    """Finds the faint filters, all of whose sums round to one value."""
+    if not isinstance(op, nn.RequantizeOp) or not isinstance(layer := op.input.owner, Layer):
+        return None
+    multiplier = constant_value(op.multiplier)
+    shift = np.zeros(()) if op.shift is None else constant_value(op.shift)
+    if multiplier is None or shift is None or op.type.shape != layer.type.shape:
+        return None
+    is_faint = ((abs(multiplier * 2.0**-shift) < FAINT) & (op.shift is None or shift > 31)).ravel()
+    if not is_faint.any() or (ends := sum_range(layer)) is None:
+        return None
+    low, high = (_by_channel(op, channel_axis(layer), {op.input: x.astype(I32)}) for x in ends)
+    return None if low is None or high is None else _Constants(is_faint & (low == high), low)
 
 
 def _channelwise(op: nn.TensorOp, given: _Constants) -> _Constants | None:

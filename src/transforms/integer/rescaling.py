@@ -18,7 +18,12 @@ from nnopt.dialects import nn
 from nnopt.dialects.dtypes import I32, I64, Array, DType
 from nnopt.dialects.nn.builder import Tensor, build, building, constant, located, rebuild
 from nnopt.dialects.nn.decompositions.requantization import every_byte
-from nnopt.dialects.nn.known_values import KnownValues, constant_value, scalar_constant
+from nnopt.dialects.nn.known_values import (
+    KnownValues,
+    constant_name,
+    constant_value,
+    scalar_constant,
+)
 from nnopt.transforms.graph_pass import GraphPass
 from nnopt.transforms.integer.staircases import Lines, Staircases, fit
 from nnopt.transforms.integer.sum_ranges import sum_range
@@ -52,7 +57,7 @@ class FoldRequantizationPass(GraphPass):
 
 
 def _gives_bytes(op: nn.RequantizeOp) -> bool:
-    return op.shift is not None and op.type.dtype.itemsize == 1
+    return op.shift is not None and op.type.dtype.itemsize == 1 and op.low.data < op.high.data
 
 
 def _fit_layers(ops: Sequence[nn.RequantizeOp]) -> dict[nn.RequantizeOp, Lines]:
@@ -90,17 +95,27 @@ def _staircases(op: nn.RequantizeOp, layer: Layer) -> Staircases | None:
     elif multiplier.size != by_filter[0] or multiplier.shape[-len(by_filter) :] != by_filter:
         return None
     limits, twice = (op.low.data, op.high.data), op.double_rounding.data
-    return Staircases.of_fixed_point(
+    stairs = Staircases.of_fixed_point(
         multiplier.ravel(), shift.ravel(), sums, op.zero_point.data, limits, twice
     )
+    return stairs.with_one_sum_where_flat()
 
 
 def _rescaled_layer(op: nn.RequantizeOp, lines: Lines) -> Tensor:
     layer = op.input.owner
     assert isinstance(layer, Layer)
+    weights, bias = Tensor(layer.weights), constant_value(layer.bias)
+    if (
+        flat := lines.stairs.is_flat
+    ).any():  # These filters lose their weights, and so their range.
+        bias = np.where(flat, lines.stairs.least, 0 if bias is None else bias)
+        array = constant_value(layer.weights)
+        assert array is not None
+        flat = flat.reshape(-1, *[1] * (array.ndim - 1)) if isinstance(layer, nn.ConvOp) else flat
+        weights = constant(array * ~flat, name=constant_name(layer.weights))
     with located(layer.location):
-        sums = rebuild(layer, layer.input, layer.weights)
-    return _rescaled(op, sums, lines, constant_value(layer.bias), _trailing_axes(layer))
+        sums = rebuild(layer, layer.input, weights)
+    return _rescaled(op, sums, lines, bias, _trailing_axes(layer))
 
 
 def _rescaled(

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -101,6 +101,29 @@ class Staircases:
         ends, line = (sums[:1], sums[-1:]), (np.array([slope]), np.array([origin]))
         return Staircases(levels, below, above, *ends, *line, zero_point, limits[0] < zero_point)
 
+    @property
+    def is_flat(self) -> Array:
+        """Marks the channels that have the same result for all their sums."""
+        return np.asarray(((self.below == -_FAR) | (self.above == _FAR)).all(1))
+
+    def with_one_sum_where_flat(self) -> Staircases:
+        """Gives each flat channel an ordinary slope, and the one sum that has its result there.
+
+        The slope and the bias of such a channel are often extreme, and would suit no shared shift.
+        """
+        flat, reached = self.is_flat, self.above < _FAR
+        slope = np.where(flat, self.slope.max(where=~flat, initial=2.0**-10), self.slope)
+        results = self.levels[0] - 1 + reached.sum(1)
+        sums = np.rint((results - self.zero_point) / slope).astype(I64)
+        return replace(
+            self,
+            below=np.where(flat[:, None] & ~reached, sums[:, None], self.below),
+            above=np.where(flat[:, None] & reached, sums[:, None], self.above),
+            least=np.where(flat, sums, self.least),
+            most=np.where(flat, sums, self.most),
+            slope=slope,
+        )
+
 
 @dataclass(frozen=True)
 class Shifts:
@@ -115,6 +138,7 @@ class Shifts:
 class Lines:
     """The operands of `nn.rescale`, in i64."""
 
+    stairs: Staircases
     shifts: Shifts
     offset: Array
     multiplier: Array
@@ -147,7 +171,7 @@ def _shifts(group: Sequence[Staircases], folds_zero_point: bool) -> Shifts | Non
 
 def _search(stairs: Staircases, shifts: Shifts) -> Lines | None:
     nearest = np.rint(np.ldexp(stairs.slope, 32 + shifts.right - shifts.left)).astype(I64)
-    found = Lines(shifts, *np.zeros((3, len(nearest)), I64))
+    found = Lines(stairs, shifts, *np.zeros((3, len(nearest)), I64))
     rows = np.arange(len(nearest))
     for nudge in _NUDGES:
         multiplier = np.clip(nearest[rows] + nudge, 1, highest(I32))

@@ -108,3 +108,23 @@ def test_integer_results_do_not_change(padding, shows_middle, counts):
     actual = nnopt.evaluate(module, {"t0": x.data}).values()
     for ours, theirs in zip(actual, litert(data, graph.feeds), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_filters_that_round_to_one_value_are_constant():
+    random, settings = np.random.default_rng(0), options("FullyConnected")
+    x = given(np.int8([[-128] * 5, [127] * 5, [3, -90, 17, 0, 50]]), 0.5)
+    scales = np.array([0.002] * 3 + [1e-7] * 9)
+    # The sums of the fourth filter are as faint as the others', but lie around a step.
+    bias = np.int32([0, 0, 0, 25_000_000, *range(-40_000_000, 40_000_000, 10_000_000)])
+    first = fixed(random.integers(1, 128, (12, 5), np.int8), scales)
+    hidden, y = result(np.int8, 0.5, 4), result(np.int8, 0.5)
+    second = fixed(random.integers(-127, 128, (3, 12), np.int8), 0.01)
+    ops = [
+        Op("FULLY_CONNECTED", [x, first, fixed(bias, 0.5 * scales)], [hidden], settings),
+        Op("FULLY_CONNECTED", [hidden, second, None], [y], settings),
+    ]
+    data = packed(model_of(Graph(ops)))
+    module = optimized(nnopt.load(Serialized(data)), PASSES)
+    assert filter_counts(module) == [4, 3]
+    (actual,) = nnopt.evaluate(module, {"t0": x.data}).values()
+    np.testing.assert_array_equal(actual, litert(data, [x.data])[0])

@@ -47,10 +47,18 @@ def test_a_convolution_rounds_every_sum_alike(activation, zero_point):
 
 
 @pytest.mark.parametrize("activation", [RELU, NONE])
+def test_filters_of_one_result_do_not_stop_the_others(activation):
+    multipliers = [0.004, 2.0**-22, 1e-9, 0.002, 1e-6]
+    bias = [0, 1 << 27, -5, -(1 << 20), 1 << 30]
+    assert "requantize" not in folded(layer(multipliers, activation, -20, bias))
+
+
+@pytest.mark.parametrize("activation", [RELU, NONE])
 @pytest.mark.parametrize(
     ("multipliers", "bias"),
     [
-        ([0.004, 2.0**-22], [0, 1 << 27]),
+        ([0.004, 2.0**-22], [0, 3 << 21]),
+        ([1e-7, 1e-8], [1 << 28, -(1 << 30)]),
         ([0.004, 1e-12], [0, -5]),
         ([0.004, 0.3], [0, 0]),
         ([0.7, 0.26], [3, -3]),
