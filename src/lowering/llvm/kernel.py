@@ -105,21 +105,21 @@ class BodyEmitter(TileEmitter):
         if window is None:
             self.loops(op, axes, [], lambda _: self.block(op.body.block))
         else:
-            self.loops(op, axes[:-1], [], lambda _: Slide(self, op, window).emit(axes[-1].lanes))
+            outside, unroll = self.function.depth, axes[-1].lanes
+            self.loops(op, axes[:-1], [], lambda _: Slide(self, op, window, outside).emit(unroll))
 
     def access_at(self, op: loop.LoadOp, point: Mapping[str, Index]) -> Access:
         with self.all_fixed(point):
             return self._access(op, {})
 
-    def hoist_loads(self, nest: loop.ForOp) -> None:
-        """Loads, ahead of a loop that is sure to run, what stays the same throughout it."""
+    def hoist_loads(self, nest: loop.ForOp, outside: int) -> None:
+        """Loads what the last axis does not move as early as it can, but within depth `outside`."""
         for op in nest.body.block.ops:
             if not isinstance(op, loop.LoadOp) or op.lookups or op.is_padded:
                 continue
-            is_steady = self.dataflow.axes_of(op).isdisjoint(nest.names)
-            if is_steady and isinstance(self.dataflow.settled_within(op), loop.KernelOp):
+            if nest.names[-1] not in self.dataflow.axes_of(op) and self.dataflow.settled_within(op):
                 depth = self.indices.depth(self._resolve(op.offset, {}))
-                with self.function.at_depth(depth):
+                with self.function.at_depth(max(depth, outside)):
                     self._load(op, {})
 
     def rest_of(

@@ -46,7 +46,7 @@ class Body(Protocol):
 
     def access_at(self, op: loop.LoadOp, point: Mapping[str, Index]) -> Access: ...
 
-    def hoist_loads(self, nest: loop.ForOp) -> None: ...
+    def hoist_loads(self, nest: loop.ForOp, outside: int) -> None: ...
 
     def rest_of(
         self, nest: loop.ForOp, point: Mapping[str, Index], known: Mapping[SSAValue, Value]
@@ -64,14 +64,16 @@ class Body(Protocol):
 class Slide:
     """Emits one row. If the reduction has a `dot` axis, it multiplies 16-bit halves in pairs."""
 
-    def __init__(self, body: Body, nest: loop.ForOp, window: SlidingWindow) -> None:
+    def __init__(self, body: Body, nest: loop.ForOp, window: SlidingWindow, outside: int) -> None:
+        """Nothing is hoisted beyond the depth `outside`, since buffers may change there."""
         self.body, self.nest, self.window = body, nest, window
         self.function, self.indices = body.memory.function, body.memory.indices
         self._in_halves = any(axis.is_dot for axis in window.reduction.axes.data)
         self._made: dict[Hashable, Value] = {}
         self._weights = {x: body.access_at(window.weights, x.point) for x in window.taps}
         places = (x for access in self._weights.values() for x in access.at)
-        self._depth = max(self.indices.depth(x) for x in places if not isinstance(x, Value))
+        depths = [self.indices.depth(x) for x in places if not isinstance(x, Value)]
+        self._outside, self._depth = outside, max([outside, *depths])
         """The weights do not change within the scope at this depth."""
 
         padding: list[Tap] = []
@@ -81,8 +83,7 @@ class Slide:
             if any(self._is_outside(access, x) for x in access.padded if x != window.row_axis):
                 padding.append(tap)
                 continue
-            lead, line = window.lead(tap), [*access.at]
-            del line[window.row_axis]
+            line = self._access(tap, lead := window.lead(tap)).at
             cells = self._columns[tap.column + lead * window.stride]
             # Taps may coincide, in a sum over an axis that does not move in the image.
             free = (x for n in itertools.count() if lead not in (x := cells[n, *line]))
@@ -96,7 +97,7 @@ class Slide:
 
     def emit(self, unroll: int) -> State:
         window = self.window
-        self.body.hoist_loads(self.nest)
+        self.body.hoist_loads(self.nest, self._outside)
         inside = [step for step in range(window.count) if self._is_plain(step)]
         trips = len(inside) // unroll
         first, end = (inside[0], inside[0] + trips * unroll) if trips > 1 else (0, 0)
@@ -221,6 +222,8 @@ class Slide:
         return self.body.access_at(self.window.image, {**tap.point, self.window.axis: result})
 
     def _is_outside(self, access: Access, axis: int) -> bool:
+        if axis not in access.padded:
+            return False
         position = access.at[axis]
         assert not isinstance(position, Value)
-        return axis in access.padded and self.indices.is_outside(position, access.shape[axis])
+        return self.indices.is_outside(position, access.shape[axis])

@@ -78,6 +78,16 @@ def test_depthwise_layers(target):
     m.check(target)
 
 
+@pytest.mark.parametrize(
+    ("target", "settings"), [("cortex-m4", {"memory": "l1=2K,l2=64K"}), ("riscv32", {"threads": 3})]
+)
+def test_depthwise_layers_in_tiles_and_on_several_cores(target, settings):
+    m = Layers(3)
+    m.depthwise(m.image(1, 12, 26, 8), (3, 3))
+    m.depthwise(m.image(1, 11, 21, 4), (5, 5), strides=(2, 2))
+    m.check(target, **settings)
+
+
 @pytest.mark.parametrize("target", ["cortex-m4", "riscv32"])
 def test_residual_sums_and_pools(target):
     m = Layers(1)
