@@ -248,7 +248,7 @@ class _Planner:
 
     def library(self) -> LibraryArena:
         """Makes the arena as small as it can be, and then as small with the tensors inside."""
-        scratch = [*map(self._scratch_of, self._program.calls)]
+        scratch = list(self._scratch())
         offsets = self._packed(self._bytes)
         size = extent(offsets)
         for region in offsets:
@@ -267,11 +267,19 @@ class _Planner:
             tuple(offsets[x] if x else 0 for x in scratch),
         )
 
-    def _scratch_of(self, call: loop.CallOp) -> Region | None:
-        kernel, number = self._kernels[call.callee.data], self._liveness.numbers[call]
-        size = planned_size(allocations(kernel), self._options.alignment)
-        size *= self._options.library_threads
-        return self._region(size, range(number, number + 1)) if size != 0 else None
+    def _scratch(self) -> Iterator[Region | None]:
+        """Yields each call's scratch memory.
+
+        It lives from the end of the call before, so the search places it ahead of the result, which
+        can then lie close beside it.
+        """
+        start = 0
+        for call in self._program.calls:
+            allocs = allocations(self._kernels[call.callee.data])
+            size = planned_size(allocs, self._options.alignment) * self._options.library_threads
+            stop = self._liveness.numbers[call] + 1
+            yield self._region(size, range(start, stop)) if size != 0 else None
+            start = stop
 
 
 def _tensors_of(module: ModuleOp, program: loop.ProgramOp) -> list[SSAValue]:

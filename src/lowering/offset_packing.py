@@ -57,7 +57,7 @@ def rivals_of(regions: Iterable[Region]) -> dict[Region, list[Region]] | None:
     """Lists the regions that live at the same time as each, in the order in which they are born."""
     rivals: dict[Region, list[Region]] = {}
     alive, pairs = list[Region](), 0
-    for region in sorted(regions, key=lambda x: (x.life.start, -x.size)):
+    for region in sorted(regions, key=lambda x: (x.life.start, x.life.stop)):
         alive = [x for x in alive if x.life.stop > region.life.start]
         if (pairs := pairs + len(alive)) > MAX_RIVALS:
             return None

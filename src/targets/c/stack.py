@@ -17,7 +17,7 @@ from nnopt.targets.c import elf
 WITH_FRAME_INFORMATION = """
 !llvm.dbg.cu = !{!900000}
 !llvm.module.flags = !{!900002}
-!900000 = distinct !DICompileUnit(language: DW_LANG_C99, file: !900001, emissionKind: LineTablesOnly)
+!900000 = distinct !DICompileUnit(language: DW_LANG_C, file: !900001, emissionKind: LineTablesOnly)
 !900001 = !DIFile(filename: "model", directory: "")
 !900002 = !{i32 2, !"Debug Info Version", i32 3}
 """
