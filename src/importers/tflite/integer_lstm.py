@@ -1,7 +1,7 @@
 """The cell of a quantized LSTM, in the integer arithmetic of LiteRT or of TFLite Micro.
 
 A recurrent layer magnifies an error of one step, so every rounding here is the reference's. One
-product serves all the gates, whose sums are then i16 of the shape [..., gates, cells].
+product serves all the gates, whose sums then have the shape [..., gates, cells].
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from nnopt.errors import ModelError
 from nnopt.importers.tflite import interpolation
 from nnopt.importers.tflite.fixed_point import (
     ONE,
+    SUMS,
     fixed_function,
     multiplied,
     reciprocal_root,
@@ -99,13 +100,29 @@ class IntegerLstm(ABC):
     memory_bits: int
     """The whole bits of the memory, which is an int16."""
 
-    @abstractmethod
     def projected(self, x: Tensor) -> Tensor:
-        """Return the input's share of each gate."""
+        """Return the input's sums for each gate. Layer normalization adds the bias itself."""
+        layer = self.layer
+        return self._sums(x, layer.x, layer.weights, () if any(layer.norms) else layer.biases)
 
     @abstractmethod
     def step(self, projected: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
         """Return the next hidden state and memory."""
+
+    @abstractmethod
+    def _share(self, sums: Tensor, unit: float, gate: int, is_recurrent: bool) -> Tensor:
+        """Bring one product's sums, whose scale is `unit`, to the scale of the gate's total."""
+
+    def _totals(self, projected: Tensor, hidden: Tensor) -> Tensor:
+        """Each gate has a loop of its own, in which its multipliers are literals."""
+        layer, totals = self.layer, []
+        recalled = self._sums(hidden, layer.hidden, layer.recurrent)
+        for at, gate in enumerate(self._order):
+            given, kept = (w[gate - layer.first_gate] for w in (layer.weights, layer.recurrent))
+            first = self._share(projected.narrow(1, at, 1), _unit(layer.x, given), gate, False)
+            second = self._share(recalled.narrow(1, at, 1), _unit(layer.hidden, kept), gate, True)
+            totals.append(saturated(first.cast(I32) + second.cast(I32)).cast(I16))
+        return concat(totals, 1)
 
     @property
     def _order(self) -> list[int]:
@@ -136,13 +153,9 @@ class IntegerLstm(ABC):
 class MicroLstm(IntegerLstm):
     """TFLite Micro composes the cell of its dense layer, its MUL, and its sigmoid and tanh."""
 
-    def projected(self, x: Tensor) -> Tensor:
-        return self._dense(x, self.layer.x, self.layer.weights, self.layer.biases)
-
     def step(self, projected: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
         layer, kept, shown = self.layer, _qparams(self.layer.memory), _qparams(self.layer.hidden)
-        recalled = self._dense(hidden, layer.hidden, layer.recurrent)
-        totals = saturated(projected.cast(I32) + recalled.cast(I32)).cast(I16)
+        totals = self._totals(projected, hidden)
         gates = interpolation.sigmoid(totals[:, :-1].cast(I32) * 3).cast(I16)
         admit, keep, emit = (gates[:, n].cast(I32) for n in range(3))
         candidate = interpolation.tanh(totals[:, -1].cast(I32) * 3)
@@ -157,15 +170,10 @@ class MicroLstm(IntegerLstm):
         product = emit * interpolation.tanh(argument)
         return [requantize(product, 2.0**-30 / shown.scale, shown, Rounding.LITERT), memory]
 
-    def _dense(
-        self, x: Tensor, like: Operand, weights: Sequence[Operand], biases: Sequence[Operand] = ()
-    ) -> Tensor:
-        sums = self._sums(x, like, weights, biases)
-        scales = [_qparams(w).scale * _qparams(like).scale for w in self._in_order(weights)]
-        multiplier = _by_gate(scales) / _GATE.scale
-        if x.dtype == I16:
-            return requantized_once(sums, shortened(multiplier), _GATE, _GATE.limits)
-        return requantize(sums, multiplier, _GATE, Rounding.LITERT)
+    def _share(self, sums: Tensor, unit: float, gate: int, is_recurrent: bool) -> Tensor:
+        if self.layer.x.tensor.dtype == I16:
+            return requantized_once(sums, shortened(unit / _GATE.scale), _GATE, _GATE.limits)
+        return requantize(sums, unit / _GATE.scale, _GATE, Rounding.LITERT)
 
 
 @dataclass(frozen=True)
@@ -175,17 +183,8 @@ class LiteRTLstm(IntegerLstm):
     units: Sequence[float]
     """Each gate's sums have this scale before they are normalized."""
 
-    def projected(self, x: Tensor) -> Tensor:
-        """Layer normalization adds the bias itself."""
-        layer = self.layer
-        sums = self._sums(x, layer.x, layer.weights, () if any(layer.norms) else layer.biases)
-        return requantize(sums, self._multiplier(layer.x, layer.weights), _GATE, Rounding.LITERT)
-
     def step(self, projected: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
-        layer, order = self.layer, self._order
-        sums = self._sums(hidden, layer.hidden, layer.recurrent)
-        recalled = scaled(sums, self._multiplier(layer.hidden, layer.recurrent))
-        totals = saturated(projected.cast(I32) + recalled).cast(I16)
+        layer, order, totals = self.layer, self._order, self._totals(projected, hidden)
         # Without peepholes, one loop serves all the gates.
         early = None if any(layer.peepholes) else self._normalized(totals, order)
         shared = early and fixed_function("sigmoid", early[:, :-1], _GATE_BITS)
@@ -206,11 +205,10 @@ class LiteRTLstm(IntegerLstm):
         product = gate(OUTPUT, memory) * fixed_function("tanh", memory, self.memory_bits).cast(I32)
         return [self._hidden(product), memory]
 
-    def _multiplier(self, like: Operand, weights: Sequence[Operand]) -> Array:
-        scales = (single(_qparams(w).scale * _qparams(like).scale) for w in self._in_order(weights))
-        return _by_gate(
-            [single(x / self.units[n]) for x, n in zip(scales, self._order, strict=True)]
-        )
+    def _share(self, sums: Tensor, unit: float, gate: int, is_recurrent: bool) -> Tensor:
+        """The second product is added to the first before it saturates."""
+        multiplier = single(single(unit) / self.units[gate])
+        return requantize(sums, multiplier, SUMS if is_recurrent else _GATE, Rounding.LITERT)
 
     def _peeping(self, total: Tensor, gate: int, memory: Tensor) -> Tensor:
         """Add what one gate sees of the memory, and normalize it."""
@@ -267,6 +265,10 @@ def _qparams(x: Operand) -> QuantParams:
     if x.qparams is None:
         raise ModelError("each operand of an integer layer needs one scale")
     return x.qparams
+
+
+def _unit(x: Operand, weights: Operand) -> float:
+    return _qparams(x).scale * _qparams(weights).scale
 
 
 def _by_gate(numbers: Sequence[float]) -> Array:

@@ -157,6 +157,8 @@ class _Rewriter:
         if layer := body.first_layer.get(variable):
             inputs = layer.inputs[:1]
             options["batch_axis"] = int(layer.options.get("time_major", False))
+            if layer.op == "SVDF" and layer.inputs[2] != ABSENT:
+                options["taps"] = next(reversed(body.tensors[layer.inputs[2]].shape), 1)
         for start in (x for graph in self.model.subgraphs for x in graph.operators):
             if start.op == "CALL_ONCE":
                 first = self.body(self.model.subgraph(start.options["initializer"]), {}, 0)

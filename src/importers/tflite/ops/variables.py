@@ -36,6 +36,7 @@ def load(
     is_assigned: bool,
     initial_subgraph: int | None = None,
     batch_axis: int = 0,
+    taps: int = 1,
 ) -> Tensor:
     """A variable's value before the run. Without an initializer, it starts as zeros."""
     if initial_subgraph is not None:
@@ -47,7 +48,7 @@ def load(
         if layer_input is not None and layer_input.rank > batch_axis:
             shape = _for_batch(node, like.fixed_shape, layer_input.shape[batch_axis])
         fill = like.qparams.zero_point if like.qparams and like.dtype.itemsize == 1 else 0
-        return node.states.add(variable, like.dtype, shape, fill)
+        return node.states.add(variable, like.dtype, shape, fill, taps)
     if variable.tensor is None:
         raise ModelError(f"nothing gives the variable '{variable.name}' a value")
     return as_tensor(node.constant(like), "variable")
