@@ -98,7 +98,7 @@ def run(path: Path, board: str, keep: Path | None = None, rounding: str = LITERT
 def listing(result: Result) -> str:
     """List the executed instructions, each with how often one run executes it."""
     return "".join(
-        f"{x.function:32}{x.address:8x}{x.runs // result.frames:10,}  {x.mnemonic} {x.operands}\n"
+        f"{x.function:40} {x.address:8x} {x.runs // result.frames:9,}  {x.mnemonic} {x.operands}\n"
         for x in result.firmware.executed
     )
 

@@ -144,7 +144,7 @@ FAMILIES: dict[str, tuple[Dot, ...]] = {
     "sdot": (SDOT, UDOT, SMLAL),
     SCALAR: (),
     "dsp": (SMLAD,),
-    HELIUM: tuple(map(_vmladava, (I8, U8, I16, I32))),
+    HELIUM: (*map(_vmladava, (I8, U8, I16, I32)), SMLAD),
     "dp4a": tuple(_dp4a(x, w) for x in (I8, U8) for w in (I8, U8)),
 }
 """A machine names its family of integer instructions. All are exact, and the fastest come first."""

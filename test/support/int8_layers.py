@@ -43,7 +43,8 @@ def dense(rng, rows, depth, filters, least=-127):
 def check(layers, target, **settings):
     """The layers are independent parts of one model, which is linked and started once."""
     require_tools(target)
-    graph = Graph(layers, [op.outputs[0] for op in layers])
+    read = [x for op in layers for x in op.inputs]
+    graph = Graph(layers, [op.outputs[0] for op in layers if op.outputs[0] not in read])
     data = packed(model_of(graph))
     expected = litert(data, graph.feeds)
     actual = compiled(data, graph.feeds, target=target, **settings)

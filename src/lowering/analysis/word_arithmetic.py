@@ -5,8 +5,9 @@ from __future__ import annotations
 from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import loop
-from nnopt.dialects.dtypes import F32, I32, I64, highest, lowest
+from nnopt.dialects.dtypes import F32, I32, I64, U8, highest, lowest
 from nnopt.dialects.nn.quantized import ROUNDER
+from nnopt.lowering.analysis.value_ranges import always_passes
 
 
 def stays_in_words(nest: loop.LoopOp) -> bool:
@@ -23,13 +24,25 @@ def _fits(op: Operation) -> bool:
         case loop.ComputeOp():
             is_narrow = all(map(_is_word, op.args))
             return _is_word(op.result) and (is_narrow or _is_word_of_product(op) or _rounds(op))
+        case loop.LoadOp() if op.lookups:
+            return looks_up_byte(op)
         case loop.LoadOp():
-            return not op.lookups and (_is_word(op.result) or loop.dtype_of(op.result) == F32)
+            return _is_word(op.result) or loop.dtype_of(op.result) == F32
+        case loop.CheckOp():
+            return always_passes(op)
         case loop.StoreOp():
             return not op.lookups and _is_word(op.value)
         case loop.ReduceOp():
             return _is_word(op.result)
     return isinstance(op, loop.LiteralOp | loop.YieldOp)
+
+
+def looks_up_byte(load: loop.LoadOp) -> bool:
+    """Matches a table of bytes that a byte indexes, which one instruction gathers from."""
+    check = load.lookups[0].owner if len(load.lookups) == len(load.at.data) == 1 else None
+    if not isinstance(check, loop.CheckOp) or loop.dtype_of(load.result).itemsize != 1:
+        return False
+    return [loop.dtype_of(x) for x in _operands(check.position, "cast")] == [U8]
 
 
 def _rounds(op: loop.ComputeOp) -> bool:

@@ -24,7 +24,10 @@ def simplify_induction(definitions: Sequence[Definition]) -> Sequence[Definition
     for function in (x for x in definitions if isinstance(x, Function)):
         for counted in list(_counted_loops(function)):
             counted.test.detail = "ne"
-            if counted.header is counted.latch and len(counted.header.instructions) >= LONG_BODY:
+            body = counted.header.instructions
+            # Helium's loops count for free, and its loads step their pointers as LLVM has them.
+            is_scalar = not any((x.type.lanes or 1) * x.type.element.bits >= 128 for x in body)
+            if counted.header is counted.latch and len(body) >= LONG_BODY and is_scalar:
                 _step_pointers(function, counted)
     return definitions
 

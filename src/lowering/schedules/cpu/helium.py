@@ -26,13 +26,14 @@ from nnopt.lowering.analysis.byte_runs import (
     step_of,
 )
 from nnopt.lowering.analysis.contractions import integer_loads, sole_contraction
-from nnopt.lowering.analysis.word_arithmetic import stays_in_words
+from nnopt.lowering.analysis.word_arithmetic import looks_up_byte, stays_in_words
 from nnopt.lowering.schedules.cpu.contiguity import contiguous_run
 from nnopt.lowering.schedules.cpu.microkernel import Contraction, itemsize
 from nnopt.lowering.schedules.cpu.vectorization import share_out
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives.core import ScheduleState, can_repeat, primitive, require
 from nnopt.lowering.schedules.primitives.editing import reduction_of
+from nnopt.lowering.schedules.primitives.peeling import padded_ends, peel_ends
 
 ROW_COSTS = {1: 1.2, 2: 1.06, 3: 1.0}
 """The relative instructions for each result, by the rows of a tile."""
@@ -49,6 +50,9 @@ STRIP_COSTS = {16: 125, 8: 80, 4: 55}
 
 UNROLLED = 12
 """The most cells of a window, or vectors of a copy, that get code of their own."""
+
+PEELED_RESULTS = 1000
+"""Each pixel that is peeled off a row is a copy of the code, which so many results make up for."""
 
 
 @primitive
@@ -103,7 +107,7 @@ def _cut(plan: CpuPlan, axis: str, factor: int, outer: str, inner: str) -> tuple
 
 def schedule_helium_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     """Schedule a convolution or a matrix product of small integers with `vmladava`."""
-    if not _applies(plan, nest) or (match := _match(nest)) is None:
+    if not _applies(plan, nest) or (match := _match(plan, nest)) is None:
         return False
     reduction, column = match.reduction, match.column
     batch = [n for n in nest.names if n in index.variables(match.b.offset) and n != column]
@@ -147,15 +151,17 @@ def schedule_helium_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def _match(nest: loop.LoopOp) -> Contraction | None:
+def _match(plan: CpuPlan, nest: loop.LoopOp) -> Contraction | None:
     """Finds a contraction with an axis of results that indexes only one operand, as filters do."""
     reduction = sole_contraction(nest)
     if reduction is None or not reduction.names or (loads := integer_loads(reduction)) is None:
         return None
-    column = nest.names[-1]
-    for a, b in (loads, loads[::-1]):
-        if column in index.variables(b.offset) - index.variables(a.offset) and not b.is_padded:
-            return Contraction(reduction, a, b, column)
+    # Filters come first. They are not the last axis if the result is stored transposed.
+    for a, b in sorted((loads, loads[::-1]), key=lambda pair: not plan.can_pack(pair[1])):
+        own = index.variables(b.offset) - index.variables(a.offset)
+        columns = [name for name in nest.names if name in own]
+        if columns and not b.is_padded and (plan.can_pack(b) or columns[-1] == nest.names[-1]):
+            return Contraction(reduction, a, b, columns[-1])
     return None
 
 
@@ -215,6 +221,11 @@ def schedule_helium_lanes(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     """Run the lanes along the last axis of a depthwise layer, a pool or an elementwise loop."""
     if not _applies(plan, nest) or not stays_in_words(nest):
         return False
+    is_copy = all(isinstance(op, loop.AccessOp) for op in nest.body.block.ops)
+    pixels = nest.names[-2:-1] if is_copy and plan.size(nest.names[-1]) < VECTOR_BYTES else []
+    if pixels and (ends := _border(plan, nest, *pixels)):  # A row then is one run.
+        plan.step(peel_ends.__name__, *pixels, *ends)
+        nest = plan.state.loop_of(*pixels)
     run = contiguous_run(plan, nest, nest.names)
     strided = [x for x in accesses(nest) if not is_contiguous(x, run[-1])]
     loads = [x for x in strided if isinstance(x, loop.LoadOp) and plan.can_pack(x)]
@@ -231,9 +242,20 @@ def schedule_helium_lanes(plan: CpuPlan, nest: loop.LoopOp) -> bool:
         _unroll_last(plan, reduction.names)
     for load in loads:
         plan.pack(load, lane)
-    share_out(plan, nest, nest.names[:-1])
+    if not (pixels and ends):
+        share_out(plan, nest, nest.names[:-1])
     plan.step("vectorize", lane, lanes)
     return True
+
+
+def _border(plan: CpuPlan, nest: loop.LoopOp, axis: str) -> tuple[int, int] | None:
+    """Counts the pixels at each end of a row that meet the padding, if peeling them pays."""
+    padded = [x for x in accesses(nest) if isinstance(x, loop.LoadOp) and x.is_padded]
+    if len(padded) != 1 or plan.kernel.axes[axis].kind != loop.AxisKind.PLAIN:
+        return None
+    ends = padded_ends(plan.state, padded[0], axis)
+    is_large = plan.size(*nest.names) >= PEELED_RESULTS * sum(ends)
+    return ends if 0 < sum(ends) <= plan.size(axis) // 4 and is_large else None
 
 
 def _interleave_windows(plan: CpuPlan, nest: loop.LoopOp, column: str) -> bool:
@@ -251,6 +273,7 @@ def _interleave_windows(plan: CpuPlan, nest: loop.LoopOp, column: str) -> bool:
     is_short = plan.size(reduction.names[-1]) <= UNROLLED
     if width == LANES or not is_short or not _can_interleave(plan, epilogue, column):
         return False
+    pixels = nest.names[-2:-1]
     _, channel = _cut(plan, column, width, "strip", "channel")
     share_out(plan, nest, nest.names[:-1])
     for load in weights:
@@ -258,6 +281,8 @@ def _interleave_windows(plan: CpuPlan, nest: loop.LoopOp, column: str) -> bool:
     cells = reduction.names if plan.size(*reduction.names) <= UNROLLED else reduction.names[-1:]
     plan.step(pair_products.__name__, plan.merge(cells, "cells"))
     _interleave(plan, epilogue, channel)
+    if pixels and (ends := _border(plan, nest, *pixels)):
+        plan.step(peel_ends.__name__, *pixels, *ends)
     return True
 
 
@@ -267,7 +292,7 @@ def _can_interleave(plan: CpuPlan, epilogue: Sequence[loop.AccessOp], column: st
     def fits(access: loop.AccessOp) -> bool:
         step = step_of(access, column, plan.kernel.extents)
         if isinstance(access, loop.LoadOp):
-            return step == 0 or plan.can_pack(access)
+            return step == 0 or plan.can_pack(access) or looks_up_byte(access)
         return step == 1 and loop.buffer_type(access.buffer).dtype.itemsize == 1
 
     return can_repeat(plan.state.loop_of(column)) and all(map(fits, epilogue))

@@ -14,7 +14,7 @@ from nnopt.lowering.analysis.sliding_windows import SlidingWindow
 from nnopt.lowering.schedules.cpu.vectorization import share_out
 from nnopt.lowering.schedules.plan import CpuPlan
 from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive, require
-from nnopt.lowering.schedules.primitives.peeling import peel_ends
+from nnopt.lowering.schedules.primitives.peeling import padded_ends, peel_ends
 from nnopt.lowering.schedules.primitives.trimming import padded_places
 
 UNROLLED_PRODUCTS = 36
@@ -72,7 +72,7 @@ def schedule_sliding(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     taps, depth = len(window.taps), 2 if dots.SMLAD in dots.dots_of(plan.machine.dot) else 1
     is_short = window.count * taps <= SHORT_ROW
     unroll = window.count if is_short else max(UNROLLED_PRODUCTS // taps, 1)
-    first, last = _border(plan, window, lines[0]) if lines else (0, 0)
+    first, last = padded_ends(plan.state, window.image, lines[0]) if lines else (0, 0)
     if 0 < first + last <= min(MAX_BORDER, plan.size(*lines) - 1):
         before = {*plan.kernel.axes}
         plan.step(peel_ends.__name__, lines[0], first, last)
@@ -81,20 +81,3 @@ def schedule_sliding(plan: CpuPlan, nest: loop.LoopOp) -> bool:
                 plan.step(slide.__name__, copy.names[-1], unroll if is_short else 1, depth)
     plan.step(slide.__name__, along, unroll, depth)
     return True
-
-
-def _border(plan: CpuPlan, window: SlidingWindow, axis: str) -> tuple[int, int]:
-    """Counts the first and the last rows whose windows reach into the padding."""
-    places = [x for x in padded_places(window.image) if axis in index.variables(x[0])]
-    extents, count = plan.kernel.extents, plan.size(axis)
-
-    def is_inside(row: int) -> bool:
-        reaches = ((index.substitute(at, {axis: row}), size) for at, size in places)
-        return all(
-            index.at_most(0, at, extents) and index.at_most(at + 1, size, extents)
-            for at, size in reaches
-        )
-
-    ends = range(count), reversed(range(count))
-    first, last = (next((n for n, x in enumerate(rows) if is_inside(x)), count) for rows in ends)
-    return first, last

@@ -21,6 +21,7 @@ from nnopt.lowering.schedules.primitives.editing import (
     static_extent,
     substitute,
 )
+from nnopt.lowering.schedules.primitives.trimming import padded_places
 
 
 @primitive
@@ -64,6 +65,39 @@ def peel_ends(state: ScheduleState, axis: str, first: int, last: int) -> None:
         Rewriter.insert_op(copy, (InsertPoint.before if value < first else InsertPoint.after)(nest))
     middle = loop.Axis(axis, extent - first - last)
     state.replace_axes([axis], [middle], {axis: index.variable(axis) + first})
+    for load in (op for op in nest.walk() if isinstance(op, loop.LoadOp) and op.is_padded):
+        _drop_needless_tests(load, state.kernel.extents)
+
+
+def _drop_needless_tests(load: loop.LoadOp, extents: index.Extents) -> None:
+    inside = [
+        at
+        for at, size in padded_places(load)
+        if index.at_most(0, at, extents) and index.at_most(at + 1, size, extents)
+    ]
+    places = (replace(x, padded=x.padded and x.index not in inside) for x in load.at.data)
+    load.at = loop.PositionsAttr(tuple(places))
+    if not load.is_padded:
+        load.fill = None
+
+
+def padded_ends(state: ScheduleState, load: loop.LoadOp, axis: str) -> tuple[int, int]:
+    """Counts the first and the last iterations at which a load may reach into the padding."""
+    places = [x for x in padded_places(load) if axis in index.variables(x[0])]
+    extents, count = state.kernel.extents, static_extent(state, axis)
+
+    def is_inside(value: int) -> bool:
+        reaches = ((index.substitute(at, {axis: value}), size) for at, size in places)
+        return all(
+            index.at_most(0, at, extents) and index.at_most(at + 1, size, extents)
+            for at, size in reaches
+        )
+
+    ends = range(count), reversed(range(count))
+    first, last = (
+        next((n for n, x in enumerate(values) if is_inside(x)), count) for values in ends
+    )
+    return first, last
 
 
 def _resolve_padding(nest: loop.ForOp, extents: index.Extents) -> None:

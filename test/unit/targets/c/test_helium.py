@@ -1,10 +1,11 @@
-"""Integer layers on Helium's vectors, under QEMU and against LiteRT, onnxruntime and NumPy."""
+"""Integer layers on Helium's vectors, under QEMU and against LiteRT, onnx and NumPy."""
 
 import numpy as np
 import pytest
 from int8_layers import SAME, VALID, check, conv, dense, depthwise
+from onnx.reference import ReferenceEvaluator
 from onnx_graph import Graph as OnnxGraph
-from tflite_models import Graph, Op, given, model_of, options, packed, result
+from tflite_models import Graph, Op, fixed, given, model_of, options, packed, result
 from toolchains import require_tools
 
 import nnopt
@@ -67,6 +68,12 @@ def test_depthwise_layers():
     check(layers, M55)
 
 
+def test_large_images_have_loops_of_their_own_at_the_edges():
+    rng = np.random.default_rng(7)
+    layers = [depthwise(rng, (1, 14, 15, 16), (3, 3)), conv(rng, (1, 30, 31, 3), 4, (3, 3))]
+    check(layers, M55)
+
+
 @pytest.mark.parametrize("weight", [-128, -127])
 def test_two_products_are_added_in_16_bits_only_if_they_fit(weight):
     layer = depthwise(np.random.default_rng(3), (1, 3, 3, 16), (3, 3))
@@ -86,6 +93,28 @@ def test_pools_and_arithmetic():
         binary(rng, "MUL", (4, 61), (4, 61), 30.0),
     ]
     check(layers, M55)
+
+
+def test_tables_and_transposes_after_a_layer():
+    rng = np.random.default_rng(8)
+    layers = [depthwise(rng, (1, 3, 4, 16), (3, 3)), conv(rng, (1, 3, 3, 20), 7, (1, 1))]
+    after = [Op("HARD_SWISH", x.outputs, [result(np.int8, 0.9, -100)]) for x in layers]
+    layers.append(turned := conv(rng, (1, 3, 5, 8), 6, (3, 3)))
+    results = [result(np.int8, turned.outputs[0].scale, 3)]
+    after.append(Op("TRANSPOSE", [*turned.outputs, fixed([0, 3, 1, 2])], results))
+    check([*layers, *after], M55)
+
+
+def test_float_multipliers():
+    require_tools(M55)
+    g, rng = OnnxGraph("layer"), np.random.default_rng(9)
+    x = g.input("x", rng.integers(0, 256, (1, 12, 5, 5), np.uint8)), np.float32(0.5), np.uint8(99)
+    scales = np.float32([2.0**-7, 2.0**-8, 1e-42, 3 * 2.0**-9] * 2)
+    w = rng.integers(-127, 128, (8, 12, 3, 3), np.int8), scales, np.zeros(8, np.int8)
+    g.output("y", "QLinearConv", *x, *w, np.float32(4), np.uint8(128), pads=[1] * 4)
+    got = nnopt.compile(g.model(), target=M55).run(g.feeds)
+    (expected,) = ReferenceEvaluator(g.model()).run(None, g.feeds)
+    np.testing.assert_array_equal(got["y"], expected)
 
 
 def test_threads_share_the_layers():
