@@ -16,7 +16,7 @@ import torch
 from nnopt.compat.pytorch.weights import WeightWatch
 from nnopt.compilation import compile_model
 from nnopt.importers.pytorch.library import exclusively
-from nnopt.importers.pytorch.tensors import read_only_array, to_array
+from nnopt.importers.pytorch.tensors import on_cuda, read_only_array, to_array
 from nnopt.options import Options
 from nnopt.runtime.callable import Model
 from nnopt.sources import TorchGraph
@@ -73,7 +73,12 @@ class Executable:
                 variant, instance, model = self._update(operands)
         instance.calls += 1
         inputs = ((name, operands[position]) for name, position in variant.inputs)
-        return model, {k: to_array(x) if isinstance(x, torch.Tensor) else x for k, x in inputs}
+        return model, {k: self._shared(x) if isinstance(x, torch.Tensor) else x for k, x in inputs}
+
+    def _shared(self, tensor: torch.Tensor) -> object:
+        if tensor.is_cuda and self._options.target.name.startswith("cuda"):
+            return on_cuda(tensor)
+        return to_array(tensor)
 
     def frozen(self, operands: Sequence[Any]) -> Model:
         """Give a program that holds all the weights, even those that keep changing."""

@@ -21,7 +21,7 @@ from nnopt.errors import InputError, UsageError
 from nnopt.importers.pytorch.exporting import export_onnx
 from nnopt.importers.pytorch.interface import Interface, user_outputs
 from nnopt.importers.pytorch.library import exclusively
-from nnopt.importers.pytorch.tensors import read_only_array, to_tensor
+from nnopt.importers.pytorch.tensors import read_only_array, to_cuda_tensor, to_tensor
 from nnopt.names import Outputs
 from nnopt.options import Options
 from nnopt.runtime.callable import Model
@@ -141,10 +141,12 @@ class TorchModel(Model):
         results = run_beside_pytorch(model, arrays)
         sources = gradients.needing_gradients(operands) if torch.is_grad_enabled() else []
         for position in reversed(compiled.updated):
-            _write_back(operands[position], results.pop(), sources)
+            _write_back(operands[position], np.asarray(results.pop()), sources)
         if inputs and not any(map(torch.is_tensor, inputs)):
             return list(map(_as_array, results, compiled.results))
-        return [_as_tensor(x, like, sources) for x, like in zip(results, compiled.results)]  # noqa: B905
+        device = next((x.device for x in inputs if getattr(x, "is_cuda", False)), None)
+        pairs = zip(results, compiled.results)  # noqa: B905
+        return [_as_tensor(x, like, sources, device) for x, like in pairs]
 
 
 def _in_order(inputs: Mapping[str, object], names: Sequence[str]) -> list[object]:
@@ -158,10 +160,13 @@ def _as_array(array: Any, like: Any) -> Any:
     return array.view(f"c{2 * array.itemsize}")[..., 0] if like.is_complex() else array
 
 
-def _as_tensor(array: Any, like: Any, sources: Sequence[torch.Tensor]) -> Any:
+def _as_tensor(
+    array: Any, like: Any, sources: Sequence[torch.Tensor], device: torch.device | None = None
+) -> Any:
     if not isinstance(like, torch.Tensor):
-        return array.item()
-    tensor = torch.view_as_complex(to_tensor(array)) if like.is_complex() else to_tensor(array)
+        return np.asarray(array).item()
+    tensor = to_tensor(array) if device is None else to_cuda_tensor(array, device)
+    tensor = torch.view_as_complex(tensor) if like.is_complex() else tensor
     return gradients.guarded(tensor, sources) if sources else tensor
 
 

@@ -68,19 +68,36 @@ def to_tensor(array: Array) -> torch.Tensor:
     return torch._C._from_dlpack(array.__dlpack__())
 
 
+def on_cuda(tensor: torch.Tensor) -> torch.Tensor:
+    """Give a dense tensor of real values, which `__cuda_array_interface__` can describe."""
+    return _resolved(tensor.detach()).contiguous()
+
+
+def to_cuda_tensor(array: Any, device: torch.device) -> torch.Tensor:
+    """Share a result's memory. PyTorch reads no narrow type from the interface, so those travel."""
+    if isinstance(array, np.ndarray) or array.dtype.isbuiltin != 1 or 0 in array.shape:
+        return to_tensor(np.asarray(array)).to(device)
+    return torch.as_tensor(array, device=device)
+
+
 def check_tensor(tensor: torch.Tensor) -> None:
     if not tensor.is_cpu:
         raise UnsupportedError(
             f"nnopt takes PyTorch tensors on the CPU, but one is on '{tensor.device}'; "
-            "move the model and its inputs there with .cpu()"
+            "move the model and its inputs there with .cpu(). Only the inputs of a call may be on "
+            "a GPU, after nnopt.compile(module, example_inputs=..., target='cuda')"
         )
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise UnsupportedError("nnopt takes dense tensors, and not sparse or nested ones")
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Give a real tensor whose memory holds its values, which a lazy negation's does not."""
     check_tensor(tensor)
+    return _resolved(tensor)
+
+
+def _resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """Give a real tensor whose memory holds its values, which a lazy negation's does not."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise UnsupportedError(
             f"a {type(tensor).__name__} holds no plain values that nnopt can read"

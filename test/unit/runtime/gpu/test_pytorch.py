@@ -1,0 +1,58 @@
+"""PyTorch modules on a GPU target, with tensors on the host and on the device."""
+
+import numpy as np
+import pytest
+from gpu_target import gpu_target, only_cuda
+
+import nnopt
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnxscript")
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def net():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(8, 5), torch.nn.Softmax(-1)).requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def model(net):
+    return nnopt.compile(net, example_inputs=(torch.randn(3, 8),), target=gpu_target())
+
+
+def test_tensors_on_the_host(net, model):
+    x = torch.randn(3, 8)
+    torch.testing.assert_close(model(x), net(x))
+    compiled = torch.compile(net, backend="nnopt", options={"target": gpu_target()})
+    torch.testing.assert_close(compiled(x), net(x))
+
+
+@only_cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
+def test_tensors_on_the_device(net, model):
+    x = torch.randn(8, 3).t()
+    result = model(x.cuda().requires_grad_())
+    assert result.is_cuda
+    torch.testing.assert_close(result.detach().cpu(), net(x))
+    with pytest.raises(nnopt.UnsupportedError, match="one is on 'cuda"):
+        nnopt.compile(net, example_inputs=(x.cuda(),), target=gpu_target())
+
+
+@only_cuda
+def test_a_tensor_that_stands_in_for_one_on_the_device(net, model, monkeypatch):
+    """Without a GPU, PyTorch can neither make such a tensor nor take a result."""
+    x = torch.randn(3, 8)
+    uploaded = nnopt.OrtValue.ortvalue_from_numpy(x.numpy(), "cuda").contents
+
+    class Pretending(torch.Tensor):
+        is_cuda, is_cpu, device = True, False, torch.device("cuda", 0)
+        __cuda_array_interface__ = uploaded.__cuda_array_interface__
+
+    def as_tensor(array, device):
+        assert device == Pretending.device and hasattr(array, "__cuda_array_interface__")
+        return torch.from_numpy(np.asarray(array))
+
+    monkeypatch.setattr(torch, "as_tensor", as_tensor)
+    torch.testing.assert_close(model(torch.zeros(3, 8).as_subclass(Pretending)), net(x))
