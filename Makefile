@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 ON_A_DEVICE := test/unit/runtime/gpu test/unit/models/test_on_gpu.py
 GPU_FUZZ := test/unit/test_fuzz.py::test_random_graphs_on_a_gpu
-NVPTX_TESTS := test/unit/lowering/gpu test/unit/targets/test_nvptx.py
+NVPTX_TESTS := test/unit/lowering/gpu test/unit/targets/test_nvptx.py test/unit/targets/test_nvptx_architectures.py
 
 # With no network, name a Python that has the extras cuda, test and export, and nothing is installed.
 ifndef GPU_PYTHON
@@ -64,7 +64,7 @@ test-libraries: $(LIBRARIES_VENV)/installed
 test-opencl: $(VENV)/has-test
 	NNOPT_TEST_TARGET=opencl "$(BIN)/pytest" -q -m "" $(ON_A_DEVICE) $(GPU_FUZZ)
 
-# ptxas assembles the benchmark models, and the LLVM IR for NVPTX runs on the host.
+# ptxas assembles the benchmark models and architectures, and the LLVM IR for NVPTX runs on the host.
 test-ptx: $(VENV)/has-test $(VENV)/has-export $(VENV)/has-ptxas
 	"$(BIN)/pytest" -q -m "" $(NVPTX_TESTS)
 

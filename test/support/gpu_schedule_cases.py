@@ -121,6 +121,12 @@ def matmul_transposed(g):
 
 
 @case("partial", "distribute")
+def matmul_split_k_symbolic(g):
+    _dense(g, 5, 1100, 12, ["rows", 1100])
+    return [{"x": g.normal(rows, 1100)} for rows in (0, 37)]
+
+
+@case("partial", "distribute")
 def matmul_split_k(g):
     _dense(g, 9, 1100, 12)
 
@@ -275,6 +281,12 @@ def softmax_teams(g):
 @case("enclose", "spread", "in_registers")
 def softmax_one_row(g):
     g.output("y", "Softmax", g.input("x", 4 * g.normal(1, 1000)))
+
+
+@case("recompute", "spread")
+def softmax_of_a_lookup(g):
+    places = g.input("at", g.integers(-9, 8, np.int64, 5, 70), [5, "length"])
+    g.output("y", "Softmax", g.op("Gather", g.input("table", g.normal(9)), places))
 
 
 @case("recompute", "team")

@@ -98,11 +98,13 @@ def _resident_blocks(entry: gpux.KernelEntry) -> int | None:
     axes = [axis for op in ops if isinstance(op, loop.ReduceOp) for axis in op.axes.data]
     if any(axis.is_dot for axis in axes):
         return 1  # It would spill a word or two to make room for one block more.
-    if entry.ids.bits.data == 64 or any(axis.kind == loop.AxisKind.MMA for axis in axes):
+    if any(axis.kind == loop.AxisKind.MMA for axis in axes):
         return None
     arrays = (op.result for op in ops if isinstance(op, loop.AllocOp))
     held = (loop.buffer_type(x).bytes for x in arrays if gpux.space_of(x) == "registers")
     words = index.static_size(index.total(held)) // 4
+    if entry.ids.bits.data == 64:  # Their divisions are calls, around which it likes to spill too.
+        return 1 if axes and words < 64 else None
     # The large tile fits in 128 registers. Given 130, no block computes while another waits.
     return 2 if entry.threads == 256 and 64 <= words <= 72 else None
 

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from gpu_host import standing_in
 from ir_text import assert_close, normal, numpy_conv, numpy_softmax
 from onnx import TensorProto, helper, numpy_helper
 
@@ -59,6 +60,17 @@ def test_dense_layers(kind, tmp_path):
     for rows in 1, 4, 70:
         x = normal(rows, 2100)
         assert_close(model(x), 0.3 * x @ weights.T + normal(128))
+    assert held_bytes(model, tmp_path) < 1.05 * arrays["q"].nbytes
+
+
+@pytest.mark.parametrize("rows", [1, "rows"])
+@pytest.mark.parametrize("kind", ["f16", "bf16", "uint8"])
+def test_dense_layers_on_a_gpu(kind, rows, tmp_path):
+    nodes, arrays, weights = stored(kind, normal(128, 600), axis=0)
+    nodes.append(helper.make_node("Gemm", ["x", "w"], ["y"], transB=1))
+    with standing_in():
+        model = nnopt.compile(model_of(nodes, arrays, [rows, 600]), target="cuda:sm_80")
+    assert_close(model(x := normal(1, 600)), x @ weights.T)
     assert held_bytes(model, tmp_path) < 1.05 * arrays["q"].nbytes
 
 

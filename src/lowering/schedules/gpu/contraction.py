@@ -31,6 +31,9 @@ UNROLLED_DEPTH = 32
 FEW_TERMS = 3
 """The operands of this many take fewer registers than the largest tile's totals."""
 
+LONG_SLICE = 512
+"""Storing a partial result and loading it again costs little beside this many multiplications."""
+
 SECTOR = 8
 """The float32 elements in the 32 bytes that memory moves at the least."""
 
@@ -100,10 +103,17 @@ def _choose_tile(plan: GpuPlan, reduction: loop.ReduceOp, match: _MatmulAxes) ->
         depth=index.size_hint(depth),
         itemsize=loop.dtype_of(narrow[0]).itemsize if narrow else dtype.itemsize,
         total_itemsize=dtype.itemsize,
-        # A size that is a symbol may turn out large, and the partial results with it.
-        may_slice=not index.symbols(*plan.kernel.extents.values()),
+        shortest_slice=_shortest_slice(plan, match),
     )
     return best_choice(problem, _unit(plan.machine, narrow or match.operands), plan.machine)
+
+
+def _shortest_slice(plan: GpuPlan, match: _MatmulAxes) -> float:
+    """Dynamic sizes may turn out large, so the partial results must not outgrow an operand."""
+    if not index.symbols(*plan.kernel.extents.values()):
+        return 0
+    sides = (index.product(map(plan.extent, side)) for side in (match.rows, match.columns))
+    return max(LONG_SLICE, min(index.bounds(side).high for side in sides))
 
 
 def _unit(machine: loop.GpuMachine, operands: Sequence[SSAValue]) -> Unit:

@@ -142,7 +142,8 @@ class Problem:
     itemsize: int
     """An element of an operand takes this many bytes."""
     total_itemsize: int
-    may_slice: bool
+    shortest_slice: float
+    """A slice of the sum must have this many terms, besides two steps."""
 
 
 @dataclass(frozen=True)
@@ -161,9 +162,12 @@ def best_choice(problem: Problem, unit: Unit, machine: loop.GpuMachine) -> TileC
         if tile.threads <= machine.max_threads
         and tile.shared_bytes(problem.itemsize) <= machine.shared_bytes
         and tile.registers * words <= min(machine.registers, 160)
-        for slices in ((1, 2, 3, 4, 6, 8, 12, 16, 32, 64) if problem.may_slice else (1,))
+        for slices in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
         if slices == 1
-        or (2 * slices * tile.depth <= problem.depth and slices * result <= MOST_PARTIAL_BYTES)
+        or (
+            slices * max(2 * tile.depth, problem.shortest_slice) <= problem.depth
+            and slices * result <= MOST_PARTIAL_BYTES
+        )
     ]
     return min(choices, key=lambda choice: _cycles(problem, choice, machine), default=None)
 

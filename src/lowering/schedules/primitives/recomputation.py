@@ -26,7 +26,10 @@ def recompute(state: ScheduleState, axis: str) -> None:
     fills = store.indices == editing.variables_of(nest.axes.data) and alloc.parent is nest.parent
     plain = all(isinstance(x, loop.LoadOp) and not x.lookups and not x.is_padded for x in readers)
     require(fills and plain, "the loop must fill the scratch, and others only load from it")
-    require(editing.can_recompute(nest.body.walk()), "the value cannot be computed again")
+    # An index may be checked again, as long as no element goes unchecked.
+    is_whole = any(_reads_every_element(reader, nest) for reader in readers)
+    ops = (op for op in nest.body.walk() if not (is_whole and isinstance(op, loop.CheckOp)))
+    require(editing.can_recompute(ops), "the value cannot be computed again")
     for reader in readers:
         copies = Block()
         value = editing.copy_value(store.value, nest, copies)
@@ -36,3 +39,11 @@ def recompute(state: ScheduleState, axis: str) -> None:
         Rewriter.replace_op(reader, [], [value])
     Rewriter.erase_op(nest)
     Rewriter.erase_op(alloc)
+
+
+def _reads_every_element(reader: loop.AccessOp, filler: loop.ForOp) -> bool:
+    around = reader.parent_op()
+    if not isinstance(around, loop.LoopOp) or around.parent is not filler.parent:
+        return False
+    ours, theirs = ([axis.extent for axis in op.axes.data] for op in (around, filler))
+    return ours == theirs and reader.indices == editing.variables_of(around.axes.data)
