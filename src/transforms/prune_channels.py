@@ -132,7 +132,7 @@ def _prune(graph: nn.Graph, group: ChannelGroup, grain: int) -> list[Layer]:
     for op in reversed(ops):
         op.result.replace_all_uses_with(narrowed[op.result].value)
         Rewriter.erase_op(op)
-    return [op for x in narrowed.values() if is_dense(op := x.producer)]
+    return [*filter(is_dense, (x.producer for x in narrowed.values()))]
 
 
 def _idle_channels(reader: Layer, constants: _Constants | None, has_floats: bool) -> Array:

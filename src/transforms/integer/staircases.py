@@ -189,7 +189,8 @@ def _offsets(
 
     def needed(levels: Array) -> Array:
         """The least value before the multiplication that reaches each level."""
-        return -((shifts.addend - (levels << shifts.right) << 32) // multiplier[:, None])
+        words = (levels << shifts.right) - shifts.addend
+        return np.asarray(-((-words << 32) // multiplier[:, None]))
 
     steps = needed(stairs.levels)
     floors = steps - (stairs.above[rows] << shifts.left)
