@@ -267,7 +267,8 @@ def _rounded_high_word(*args: Scalar, twice: bool, is_signed: bool) -> Scalar:
         product += apply("or", sign, 1 << 30).cast(I64)
     elif twice:
         product += 1 << 30
-    return apply("shr", apply("shr", _high_word(product), shift - HIGH_WORD_SHIFT) + 1, 1)
+    right = (shift.value if isinstance(shift, Literal) else shift) - HIGH_WORD_SHIFT
+    return apply("shr", apply("shr", _high_word(product), right) + 1, 1)
 
 
 def _rounded_once(*args: Scalar) -> Scalar:
@@ -278,6 +279,9 @@ def _rounded_once(*args: Scalar) -> Scalar:
 
 def _rounded_twice(*args: Scalar, least_shift: int) -> Scalar:
     sums, multiplier, shift = args
+    if isinstance(shift, Literal) and shift.value <= 31:  # Nothing is left to round again.
+        sums = apply("shl", sums, 31 - shift.value) if shift.value < 31 else sums
+        return apply("shr", sums.cast(I64) * multiplier.cast(I64) + (1 << 30), 31).cast(I32)
     right = shift - 31
     if least_shift < 31:
         sums, right = apply("shl", sums, apply("max", -right, 0)), apply("max", right, 0)
