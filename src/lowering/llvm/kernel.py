@@ -435,7 +435,7 @@ class BodyEmitter(TileEmitter):
         return chosen
 
     def _access(self, op: loop.AccessOp, point: Point) -> Access:
-        buffer, lookups, axes, dtype, shape, positions, padded, fill = self._form(op)
+        buffer, lookups, axes, dtype, shape, positions, padded, fill, is_copy = self._form(op)
         own = {name: point[name] for name in self._tile if name in axes}
         inside = self._inside(own)
         base, data = self.value(buffer, point), (self.value(x, point) for x in lookups)
@@ -447,7 +447,8 @@ class BodyEmitter(TileEmitter):
             else self._resolve(x, own, inside=inside)
             for x in positions
         ]
-        return Access(base, dtype, shape, tuple(at), padded, fill, self._vector(own))
+        lanes = self._vector(own)
+        return Access(base, dtype, shape, tuple(at), padded, fill, lanes, is_copy=is_copy)
 
     def _scratch(self, op: loop.AllocOp) -> Value:
         function, context = self.function, self.indices.context
@@ -485,10 +486,13 @@ class _AccessForm(NamedTuple):
     positions: tuple[Index | None, ...]
     padded: tuple[int, ...]
     fill: Number
+    is_copy: bool
 
     @staticmethod
     def of(dataflow: Dataflow, op: loop.AccessOp) -> _AccessForm:
         kind, at = dataflow.place_of(op)
+        moved = op.value if isinstance(op, loop.StoreOp) else op.results[0]
+        is_only_stored = isinstance(moved.get_user_of_unique_use(), loop.StoreOp)
         return _AccessForm(
             op.buffer,
             tuple(op.lookups),
@@ -498,6 +502,7 @@ class _AccessForm(NamedTuple):
             tuple([position.index for position in at]),
             tuple([axis for axis, position in enumerate(at) if position.padded]),
             op.fill.data if isinstance(op, loop.LoadOp) and op.fill is not None else 0,
+            is_only_stored and isinstance(moved.owner, loop.LoadOp),
         )
 
 

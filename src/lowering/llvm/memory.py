@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from nnopt.costs.lanes import LanePattern
 from nnopt.dialects import index, loop
+from nnopt.dialects.dots import WORD
 from nnopt.dialects.dtypes import BY_NAME, DType, Number
 from nnopt.dialects.index import Index, Shape
 from nnopt.lowering.llvm.code import Value, lanes_of
@@ -53,6 +54,8 @@ class Access(NamedTuple):
     lanes: Lanes | None
     is_aligned: bool = True
     """Whether the address is a multiple of the element's size."""
+    is_copy: bool = False
+    """Whether what is loaded is only stored again, with no arithmetic between."""
 
     @property
     def element(self) -> Type:
@@ -132,7 +135,9 @@ class MemoryEmitter:
             pointer = function.select(address.mask, address.pointer, self._fill_array(access, 0, 0))
             value = function.load(pointer, kind, alignment)
         elif address.mask is None and lanes_of(address.pointer) is None:
-            value = function.load(address.pointer, kind, alignment)
+            as_word = self._moves_as_word(access, address.lanes)
+            value = function.load(address.pointer, i32 if as_word else kind, alignment)
+            value = function.emit("bitcast", [value], kind) if as_word else value
         else:
             fill = function.constant(access.fill, access.element)
             args = [address.pointer, self._full_mask(address), function.splat(fill, address.lanes)]
@@ -157,7 +162,9 @@ class MemoryEmitter:
         value = function.splat(value, address.lanes)
 
         def plain_store() -> State:
-            function.store(value, address.pointer, dtype.itemsize)
+            as_word = self._moves_as_word(access, address.lanes)
+            whole = function.emit("bitcast", [value], i32) if as_word else value
+            function.store(whole, address.pointer, dtype.itemsize)
             return []
 
         if address.pattern is not None:
@@ -177,6 +184,11 @@ class MemoryEmitter:
                 return []
 
             self._unmasked_if_full(access, address, plain_store, masked_store)
+
+    def _moves_as_word(self, access: Access, lanes: int | None) -> bool:
+        """On a core with no vector registers, LLVM would move the lanes one by one."""
+        fills_word = lanes is not None and lanes * access.dtype.itemsize == WORD
+        return access.is_copy and fills_word and self.indices.linkage.is_board
 
     def _unmasked_if_full(
         self,

@@ -25,6 +25,7 @@ from nnopt.lowering.schedules.cpu.streaming import (
 )
 from nnopt.lowering.schedules.cpu.vectorization import vectorize_cheapest
 from nnopt.lowering.schedules.cpu.walks import schedule_walks
+from nnopt.lowering.schedules.cpu.word_copies import schedule_word_copy
 from nnopt.lowering.schedules.plan import CpuPlan
 from nnopt.lowering.schedules.preferences import Preferences
 from nnopt.lowering.schedules.primitives.core import ScheduleState
@@ -45,6 +46,7 @@ CPU_RULES: tuple[Rule, ...] = (
     schedule_block_product,
     schedule_choices,
     schedule_transpose,
+    schedule_word_copy,
     vectorize_cheapest,
 )
 """Tried in order on each outermost loop. A loop that no rule can take runs as written."""
