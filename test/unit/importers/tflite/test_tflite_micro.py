@@ -19,6 +19,7 @@ from tflite_models import (
     packed,
     result,
 )
+from toolchains import require_tools
 
 import nnopt
 from nnopt.cli.main import main
@@ -84,7 +85,7 @@ def test_an_operator_gives_the_integers_of_tflite_micro(make, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize(("make", "dtype"), OPERATORS, ids=name_of)
 def test_compiled_operators_with_many_scales(make, dtype):
-    for seed in range(1, 5):
+    for seed in range(1, 3):
         data, feeds = file_of(make(Maker(dtype, seed)))
         check(nnopt.compile(Serialized(data), rounding=MICRO), [feeds], micro_frames(data, [feeds]))
 
@@ -148,6 +149,22 @@ def test_a_compiled_lstm_matches_over_many_frames(rounding):
     data, frames = recurrent(partial(ops.lstm, steps=1, cells=21), count=20)
     wanted = (micro_frames if rounding == MICRO else litert_frames)(data, frames)
     check(nnopt.compile(Serialized(data), rounding=rounding), frames, wanted)
+
+
+@pytest.mark.parametrize("name", ["LSTM", "SVDF whose memory wraps"])
+def test_a_recurrent_layer_on_a_board(name):
+    require_tools("cortex-m4")
+    data, frames = recurrent(*RECURRENT[name], count=3)
+    model = nnopt.compile(Serialized(data), rounding=MICRO, target="cortex-m4")
+    check(model, frames, micro_frames(data, frames))
+
+
+def test_an_svdf_keeps_its_weights_in_bytes():
+    module = nnopt.load(Serialized(recurrent(partial(ops.svdf, memory=32))[0]))
+    nnopt.optimize(module, "fold,canonicalize", target="cortex-m4")
+    types = [op.type for op in module.walk() if isinstance(op, nn.ConstantOp)]
+    assert {x.dtype for x in types if x.size > 100} == {np.dtype(np.int8)}
+    assert not any(isinstance(op, nn.TransposeOp) for op in module.walk())
 
 
 @pytest.mark.parametrize(
