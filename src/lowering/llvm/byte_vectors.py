@@ -48,7 +48,7 @@ class ByteVectorEmitter(BodyEmitter):
     _holder: _Holder | None = None
 
     def _reduce(self, op: loop.ReduceOp) -> None:
-        extents = [x.extent for x in (*self._tile.values(), *op.axes.data[-1:])]
+        extents = [x.extent for x in self._tile.values()] + [x.extent for x in op.axes.data[-1:]]
         is_static = all(isinstance(extent, int) for extent in extents)
         kind = op.axes.data[-1].kind if op.names and is_static else None
         pairs = signed_byte_loads(op) if kind == AxisKind.DOT16 else None
