@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import ClassVar
 
 from nnopt.dialects.dtypes import BY_NAME, F32, I32, U8, Array, DType
@@ -204,23 +205,36 @@ class DotFunction:
         return DotFunction(tuple(words[:2]), "short_pairs" in words)
 
 
-@dataclass(frozen=True)
-class PairWidening:
-    """A function that widens the bytes `first` and `first + 2` of a word to its two halfwords.
+class PairFunction(StrEnum):
+    """A function on the two halfwords of 32-bit words, named after its instruction in Arm's DSP.
 
-    Like a `DotFunction`, it is plain arithmetic until `select-dots` finds an instruction for it.
+    Like a `DotFunction`, it is plain arithmetic until `select-dots` finds that instruction.
     """
 
-    is_signed: bool
-    first: int
+    ADD = "sadd16"
+    SUBTRACT = "ssub16"
+    SIGNED_EVEN = "sxtb16"
+    SIGNED_ODD = "sxtb16.odd"
+    UNSIGNED_EVEN = "uxtb16"
+    UNSIGNED_ODD = "uxtb16.odd"
+
+    @staticmethod
+    def widening(is_signed: bool, first: int) -> PairFunction:
+        """Gives the function that widens the bytes `first` and `first + 2`."""
+        return PairFunction(("sxtb16" if is_signed else "uxtb16") + ".odd" * first)
+
+    @staticmethod
+    def named(symbol: str) -> PairFunction | None:
+        return next((x for x in PairFunction if x.symbol == symbol), None)
 
     @property
     def symbol(self) -> str:
-        return f"nnopt.widen_pair.{'i8' if self.is_signed else 'ui8'}.{self.first}"
+        return f"nnopt.pairs.{self}"
 
-    @staticmethod
-    def named(symbol: str) -> PairWidening | None:
-        return _WIDENINGS.get(symbol)
+    @property
+    def instruction(self) -> str:
+        return self.removesuffix(".odd")
 
-
-_WIDENINGS = {x.symbol: x for x in (PairWidening(s, n) for s in (False, True) for n in (0, 1))}
+    @property
+    def takes_odd_bytes(self) -> bool:
+        return self != self.instruction

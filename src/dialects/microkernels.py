@@ -15,11 +15,12 @@ The second input just fits 16 bits, and is the halfword of `a` and `b` with its 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import ClassVar
 
 from nnopt.dialects.dots import I8, I16, WORD
 from nnopt.dialects.dtypes import BY_NAME, NAMES, DType
-from nnopt.dialects.index import Index, Shape
+from nnopt.dialects.index import Index, Shape, linearize
 
 STEP = WORD
 """One step of the sum takes a word of each filter's weights, which are bytes."""
@@ -35,6 +36,17 @@ PANEL_COST = 17
 """This prices the five instructions that end a panel, less a cycle for each sum that they store."""
 
 
+BATCHED_STEPS = 32
+"""A batched microkernel has no loop over its steps, so their number is limited."""
+
+
+class Form(StrEnum):
+    PLAIN = "plain"
+    SCALED = "scaled"
+    BATCHED = "batched"
+    """Each panel has inputs of its own. The weights are i16, in the inputs' order."""
+
+
 @dataclass(frozen=True)
 class Microkernel:
     """A function `(inputs, weights, sums, panels)` that multiplies some rows by panels of columns.
@@ -48,25 +60,33 @@ class Microkernel:
     columns: int
     steps: int
     input: DType
-    is_scaled: bool = False
+    form: Form = Form.PLAIN
 
     PREFIX: ClassVar = "nnopt.microkernel."
 
     @property
     def symbol(self) -> str:
-        words = [self.rows, self.columns, self.steps, NAMES[self.input]]
-        return self.PREFIX + ".".join([*map(str, words), *["scaled"] * self.is_scaled])
+        words = [self.rows, self.columns, self.steps, NAMES[self.input], self.form]
+        return self.PREFIX + ".".join(map(str, words))
 
     @staticmethod
     def named(symbol: str) -> Microkernel | None:
         if not symbol.startswith(Microkernel.PREFIX):
             return None
-        rows, columns, steps, dtype, *rest = symbol.removeprefix(Microkernel.PREFIX).split(".")
-        return Microkernel(int(rows), int(columns), int(steps), BY_NAME[dtype], "scaled" in rest)
+        rows, columns, steps, dtype, form = symbol.removeprefix(Microkernel.PREFIX).split(".")
+        return Microkernel(int(rows), int(columns), int(steps), BY_NAME[dtype], Form(form))
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.form == Form.SCALED
+
+    @property
+    def is_batched(self) -> bool:
+        return self.form == Form.BATCHED
 
     @property
     def weights(self) -> DType:
-        return I16 if self.is_scaled else I8
+        return I8 if self.form == Form.PLAIN else I16
 
     @property
     def is_widened(self) -> bool:
@@ -79,10 +99,20 @@ class Microkernel:
     def input_position(self, row: Index, step: Index, byte: Index) -> Shape:
         return (step, byte % 2, row, byte // 2) if self.is_widened else (step, byte)
 
+    def input_offset(self, panel: Index, row: Index, step: Index, byte: Index) -> Index:
+        start = panel * self.steps * self.rows * STEP if self.is_batched else 0
+        return start + linearize(self.input_position(row, step, byte), self.input_shape)
+
+    def weight_offset(self, panel: Index, step: Index, column: Index, byte: Index) -> Index:
+        start = (panel * self.steps + step) * self.columns + column
+        if self.is_scaled:
+            return 2 * start + byte // 2
+        return STEP * start + (2 * (byte % 2) + byte // 2 if self.is_batched else byte)
+
     @property
     def operand_registers(self) -> int:
         """The others hold the sums, and a pair of weights unless that is widened in place."""
-        return REGISTERS - self.rows * self.columns - (0 if self.is_scaled else 1)
+        return REGISTERS - self.rows * self.columns - (self.form == Form.PLAIN)
 
     @property
     def holds_whole_step(self) -> bool:
@@ -99,12 +129,15 @@ class Microkernel:
 
     @property
     def fits(self) -> bool:
+        if self.is_batched:
+            has_room = 2 * (self.rows + self.columns) <= self.operand_registers
+            return has_room and self.is_widened and self.steps <= BATCHED_STEPS
         least = 1 if self.holds_whole_step else self.columns
         return self.weights_per_load >= least and (self.is_widened or self.rows == 1)
 
     @property
     def cost(self) -> int:
-        """Adds the instructions of one panel to their cycles on a Cortex-M4.
+        """Adds the instructions of a panel of bytes to their cycles on a Cortex-M4.
 
         A load takes a cycle more than it has words, and all other instructions take one.
         """

@@ -19,7 +19,7 @@ from nnopt.lowering.kernel_stream import kernels_of
 from nnopt.lowering.llvm.assembly import assembly_of
 from nnopt.lowering.llvm.convert import Conversion, LoopToLlvmPass, kernel_alone
 from nnopt.lowering.llvm.induction import simplify_induction
-from nnopt.lowering.llvm.loop_inputs import freeze_loop_inputs
+from nnopt.lowering.llvm.loop_inputs import freeze_far_pointers, freeze_loop_inputs
 from nnopt.lowering.llvm.select_dots import SelectDotsPass
 from nnopt.lowering.manifest import stored_manifest, take_weights
 from nnopt.lowering.standalone import StandaloneKernel
@@ -147,4 +147,6 @@ def _assembly(module: ModuleOp, is_bare: bool = False) -> str:
     from nnopt.lowering.llvm.from_dialect import definitions_of  # It loads the llvm dialect.
 
     definitions = definitions_of(module.ops)
-    return assembly_of((simplify_induction if is_bare else freeze_loop_inputs)(definitions))
+    if is_bare:
+        return assembly_of(freeze_far_pointers(simplify_induction(definitions)))
+    return assembly_of(freeze_loop_inputs(definitions))

@@ -85,7 +85,7 @@ def _weighted(*terms: tuple[float, Scalar]) -> Scalar:
     return total
 
 
-def _sample(cells: Sequence[Scalar], tile: int) -> list[Scalar]:
+def winograd_filter_line(cells: Sequence[Scalar], tile: int) -> list[Scalar]:
     """The transform of a filter of integers."""
     rows = winograd_filter_matrix(tile, whole=True).tolist()
     values = [cells[0] * rows[0][0]]
@@ -95,7 +95,7 @@ def _sample(cells: Sequence[Scalar], tile: int) -> list[Scalar]:
     return [*values, cells[2] * rows[-1][2]]
 
 
-def _spread(cells: Sequence[Scalar]) -> list[Scalar]:
+def winograd_input_line(cells: Sequence[Scalar]) -> list[Scalar]:
     """The input transform. A point's row is the polynomial that vanishes at all the others."""
     pairs = _pairs(len(cells) - 2, cells[0].dtype)
 
@@ -111,7 +111,7 @@ def _spread(cells: Sequence[Scalar]) -> list[Scalar]:
     return [*values, vanishing(pairs, 1)]
 
 
-def _collect(values: Sequence[Scalar]) -> list[Scalar]:
+def winograd_output_line(values: Sequence[Scalar]) -> list[Scalar]:
     """The output transform. Result i is the sum over the points p of p^i times the value at p."""
     tile, dtype = len(values) - 2, values[0].dtype
     signed = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
@@ -198,7 +198,7 @@ class WinogradInputOp(WinogradOp):
             space = (start + step for start, step in zip(corner, cell, strict=True))
             return operands[0].read([at[0], *space, at[-1]], padding).cast(self.type.dtype)
 
-        return self.on_each_axis(_spread, at[1 + rank : -1], read)
+        return self.on_each_axis(winograd_input_line, at[1 + rank : -1], read)
 
 
 @irdl_op_definition
@@ -221,7 +221,9 @@ class WinogradFilterOp(WinogradOp):
         def read(cell: tuple[int, ...]) -> Scalar:
             return operands[0][(*at[:-3], *cell, at[-1])].cast(I16)
 
-        return self.on_each_axis(partial(_sample, tile=self.tile.data), at[-3:-1], read, cells=3)
+        return self.on_each_axis(
+            partial(winograd_filter_line, tile=self.tile.data), at[-3:-1], read, cells=3
+        )
 
 
 @irdl_op_definition
@@ -249,7 +251,7 @@ class WinogradOutputOp(WinogradOp):
         tiles = [position // self.tile.data for position in at[1:-1]]
         within = tuple(position % self.tile.data for position in at[1:-1])
         value = self.on_each_axis(
-            _collect, within, lambda point: operands[0][(at[0], *tiles, *point, at[-1])]
+            winograd_output_line, within, lambda point: operands[0][(at[0], *tiles, *point, at[-1])]
         )
         if value.dtype != I32:
             return value

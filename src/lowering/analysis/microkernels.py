@@ -10,14 +10,20 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.dots import DOT_TYPES, WORD
 from nnopt.dialects.dtypes import NAMES
 from nnopt.dialects.index import Index
-from nnopt.dialects.microkernels import PAIR_BIAS, SCALE_BITS, STEP, Microkernel
+from nnopt.dialects.microkernels import PAIR_BIAS, SCALE_BITS, STEP, Form, Microkernel
 from nnopt.lowering.analysis.contractions import operands_of
 
 MIXED_PAIR = f"add(sub(shl(i16(i8), {SCALE_BITS}), i16(i8)), {PAIR_BIAS})"
 """This spells a scaled microkernel's second factor. It loads the later byte of a pair first."""
 
 _SCALED_INPUT = f"i32(choose(i16(i8), {MIXED_PAIR}))"
-_SCALED_WEIGHT = "i32(choose(i16, i16(i8(i16))))"
+_PLAIN_INPUTS = [f"i32({NAMES[dtype]})" for dtype in DOT_TYPES]
+_FORMS = {
+    "i32(i8)": Form.PLAIN,
+    "i32(choose(i16, i16(i8(i16))))": Form.SCALED,
+    "i32(i16)": Form.BATCHED,
+}
+"""The weights' formula tells the forms apart."""
 
 
 @dataclass(frozen=True)
@@ -69,27 +75,30 @@ def microkernel_call(nest: loop.ForOp) -> MicrokernelCall | None:
     if not factors or (len(nest.names), len(axes), len(extents)) != (3, 5, 4):
         return None
     (x, w), (columns, rows, steps, depth) = map(Formula.of, factors), extents
-    is_scaled = w.text == _SCALED_WEIGHT
-    inputs = [_SCALED_INPUT, "i32(i16)"] if is_scaled else [f"i32({NAMES[t]})" for t in DOT_TYPES]
-    if x.text not in inputs or not (is_scaled or w.text == "i32(i8)") or depth != STEP:
+    form = _FORMS.get(w.text)
+    inputs = [_SCALED_INPUT, "i32(i16)"] if form == Form.SCALED else _PLAIN_INPUTS
+    if form is None or x.text not in inputs or depth != STEP:
         return None
-    kernel = Microkernel(rows, columns, steps, loop.dtype_of(x.loads[0].result), is_scaled)
+    kernel = Microkernel(rows, columns, steps, loop.dtype_of(x.loads[0].result), form)
     names = tuple(axis.name for axis in axes)
     panel, column, row, step, byte = map(index.variable, names)
     if not kernel.fits or not {*x.choices, *w.choices} <= {byte % 2} or len({*w.loads}) > 1:
         return None
 
-    size = kernel.weights.itemsize
     bytes_read = [2 * (byte // 2) + n for n in (0, 1, 0)] if len(x.loads) > 1 else [byte]
-    places = (kernel.input_position(row, step, n) for n in bytes_read)
+    places = (kernel.input_offset(panel, row, step, n) for n in bytes_read)
     wanted: list[list[tuple[loop.AccessOp, Index]]] = [
-        [*zip(x.loads, (index.linearize(at, kernel.input_shape) for at in places), strict=True)],
-        [(w.loads[0], ((panel * steps + step) * columns + column) * (STEP // size) + byte // size)],
+        [*zip(x.loads, places, strict=True)],
+        [(w.loads[0], kernel.weight_offset(panel, step, column, byte))],
         [(store, (panel * columns + column) * rows + row)],
     ]
     ones = {axis.name: 0 for axis in axes if axis.extent == 1}
     for number, accesses in enumerate(wanted):
-        starts = {(op.buffer, index.substitute(op.offset - at, ones)) for op, at in accesses}
+        starts = {
+            (op.buffer, index.substitute(op.offset - at, {**ones, str(byte): n}))
+            for op, at in accesses
+            for n in range(STEP)
+        }
         (buffer, start), *others = starts
         if others or index.variables(start) & {*names} or any(op.is_padded for op, _ in accesses):
             return None

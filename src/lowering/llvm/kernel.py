@@ -28,12 +28,13 @@ from nnopt.lowering.analysis.contractions import (
     operands_of,
 )
 from nnopt.lowering.analysis.dataflow import Dataflow
-from nnopt.lowering.analysis.microkernels import Formula, MicrokernelCall, microkernel_call
+from nnopt.lowering.analysis.microkernels import MicrokernelCall, microkernel_call
 from nnopt.lowering.analysis.sliding_windows import SlidingWindow
 from nnopt.lowering.llvm.arithmetic import Arithmetic
 from nnopt.lowering.llvm.checks import checked_position
 from nnopt.lowering.llvm.code import Value, lanes_of
 from nnopt.lowering.llvm.function import State
+from nnopt.lowering.llvm.halfword_pairs import PairEmitter
 from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.iteration import emit_steps
 from nnopt.lowering.llvm.memory import Access, Lanes, MemoryEmitter
@@ -42,7 +43,6 @@ from nnopt.lowering.llvm.sliding import Slide
 from nnopt.lowering.llvm.transfers import emit_transfer
 from nnopt.lowering.llvm.transposition import column_of
 from nnopt.lowering.llvm.types import POINTER, i8, i32, scalar_type, vector_type
-from nnopt.lowering.llvm.widened_pairs import WidenedPair
 
 MIN_TRANSPOSED = 4
 """For fewer columns than this, gathers are faster than loading every row."""
@@ -345,9 +345,14 @@ class BodyEmitter(TileEmitter):
         axes, dtype = self.dataflow.axes_of(op), loop.dtype_of(op.value)
         unrolled = {n: x.count for n, x in self._tile.items() if n in axes and not x.lanes}
         inner = next((n for n, count in unrolled.items() if fills_word(op, n, count)), None)
-        if inner is not None and self._store_widened_pairs(op, inner):
-            return
-        if inner is None or not any(x.lanes for x in self._tile.values()):
+        is_scalar = not any(x.lanes for x in self._tile.values())
+        if inner is not None and is_scalar and unrolled[inner] == 2:
+            halves = [({**x, inner: 0}, {**x, inner: 1}) for x in self._points(axes - {inner})]
+            if PairEmitter(self.memory, self.dataflow, self._access, self._resolve).store(
+                op, halves
+            ):
+                return
+        if inner is None or is_scalar:
             self._interleave(op.value)
             for point in self._stored_points(axes):
                 value = self.value(op.value, point)
@@ -357,35 +362,6 @@ class BodyEmitter(TileEmitter):
             parts = [self.value(op.value, {**point, inner: n}) for n in range(unrolled[inner])]
             word = self.arithmetic.join(parts, dtype)
             self.memory.store(self._access(op, {**point, inner: 0}).in_words(len(parts)), word)
-
-    def _store_widened_pairs(self, op: loop.StoreOp, inner: str) -> bool:
-        """Fills words of scratch memory with two halfwords at once, if each is a `WidenedPair`."""
-        is_scalar = not any(x.lanes for x in self._tile.values())
-        if not is_scalar or not isinstance(op.buffer.owner, loop.AllocOp):
-            return False
-        found = []
-        for point in self._points(self.dataflow.axes_of(op) - {inner}):
-            halves = [{**point, inner: n} for n in range(self._tile[inner].count)]
-            formula, *others = (Formula.of(self._chosen(op.value, x)) for x in halves)
-            scopes = {self.dataflow.settled_within(load) for load in formula.loads}
-            loads = [self._access(load, x) for x in halves for load in formula.loads]
-            pair = WidenedPair.of(formula.text, loads)
-            if pair is None or others != [formula] or None in scopes:
-                return False
-            found.append((halves[0], pair, scopes.pop()))
-        for point, pair, scope in found:
-            load = functools.partial(self.memory.load, pair.word)
-            value = pair.emit(self.indices, self.function.once((scope, pair.word), load))
-            self.memory.store(self._access(op, point).in_words(2), value)
-        return True
-
-    def _chosen(self, value: SSAValue, point: Point) -> SSAValue:
-        """Sees through a choice that the point settles."""
-        if isinstance(op := value.owner, loop.ChooseOp):
-            position = self._resolve(op.position.data, point)
-            if isinstance(position, int) and 0 <= position < len(op.options):
-                return op.options[position]
-        return value
 
     def _transposing_axis(self, op: loop.LoadOp, access: Access) -> str | None:
         """For a load that is strided across the lanes, finds a contiguous unrolled axis."""

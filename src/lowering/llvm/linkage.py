@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from nnopt.dialects.dots import DotFunction, PairWidening
+from nnopt.dialects.dots import DotFunction, PairFunction
 from nnopt.dialects.dtypes import Number
 from nnopt.dialects.microkernels import Microkernel
 from nnopt.lowering.llvm.code import Definition, Function, Global
-from nnopt.lowering.llvm.microkernel_calls import define_microkernel, define_widening
+from nnopt.lowering.llvm.microkernel_calls import define_microkernel, define_pairwise
 from nnopt.lowering.llvm.select_dots import define_dot
 from nnopt.lowering.llvm.types import VOID, Type, array_type, i64
 
@@ -48,11 +48,10 @@ class Linkage:
             self._dots[key] = define_dot(dot, parameters)
         return self._dots[key].name
 
-    def widened_pair(self, widening: PairWidening) -> str:
-        """The name of the function that takes a word and widens two of its bytes."""
-        if widening not in self._dots:
-            self._dots[widening] = define_widening(widening)
-        return widening.symbol
+    def pairwise(self, function: PairFunction) -> str:
+        if function not in self._dots:
+            self._dots[function] = define_pairwise(function)
+        return function.symbol
 
     def microkernel(self, kernel: Microkernel) -> str:
         if kernel not in self._dots:

@@ -12,6 +12,9 @@ from collections.abc import Iterator, Sequence
 
 from nnopt.lowering.llvm.code import Block, Definition, Function, Value
 
+NEAR_BYTES = 2048
+"""A load or store on every board can add an offset below this."""
+
 _STEPS = frozenset(("getelementptr", "add", "sub", "mul"))
 _READERS = _STEPS | {"icmp", "load", "store", "call_intrinsic"}
 _TRANSPARENT = _STEPS | {"udiv", "urem", "select", "call_intrinsic"}
@@ -26,6 +29,25 @@ def freeze_loop_inputs(definitions: Sequence[Definition]) -> Sequence[Definition
                 if not inputs.isdisjoint(block.instructions):
                     block.instructions = [*_frozen(block.instructions, inputs)]
     return definitions
+
+
+def freeze_far_pointers(definitions: Sequence[Definition]) -> Sequence[Definition]:
+    """On a board, hides only where a kernel's buffers lie in its scratch memory.
+
+    LLVM would add that distance to each access's own offset, which then fits no instruction.
+    """
+    for block in (b for x in definitions if isinstance(x, Function) for b in x.blocks):
+        block.instructions = [*_frozen(block.instructions, {*filter(_is_far, block.instructions)})]
+    return definitions
+
+
+def _is_far(value: Value) -> bool:
+    """Matches a large constant offset from a thread's share of a pointer that was loaded."""
+    if value.opcode != "getelementptr" or (base := value.operands[0]).opcode != "getelementptr":
+        return False
+    offset = value.operands[-1]
+    is_number = offset.opcode == "constant" and offset.type.lanes is None
+    return base.operands[0].opcode == "load" and is_number and offset.detail >= NEAR_BYTES
 
 
 def _innermost_loops(function: Function) -> Iterator[list[Block]]:

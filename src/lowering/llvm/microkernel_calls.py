@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 
 from nnopt.dialects import index
-from nnopt.dialects.dots import I8, I16, PairWidening
+from nnopt.dialects.dots import I8, PairFunction
 from nnopt.dialects.dtypes import DType
 from nnopt.dialects.microkernels import PAIR_BIAS, SCALE_BITS, STEP, Microkernel
 from nnopt.lowering.llvm.code import Function, Value
@@ -22,8 +22,9 @@ def define_microkernel(kernel: Microkernel) -> Function:
     inputs, weights, sums, panels = code.args
     element, tile = scalar_type(kernel.input), kernel.rows * kernel.columns
 
-    def moved(pointer: Value, counter: Value, stride: int, kind: Type) -> Value:
-        return code.advance(pointer, code.binary("mul", counter, code.integer(stride)), kind)
+    def moved(pointer: Value, counter: Value, stride: index.Index, kind: Type) -> Value:
+        offset = code.binary("mul", counter, code.integer(index.static_size(stride)))
+        return code.advance(pointer, offset, kind)
 
     def widened(pointer: Value, offset: index.Index, dtype: DType) -> Value:
         kind = scalar_type(dtype)
@@ -31,28 +32,29 @@ def define_microkernel(kernel: Microkernel) -> Function:
         return code.convert("sext" if dtype.kind == "i" else "zext", value, i32)
 
     def input_at(x: Value, row: int, byte: int) -> Value:
-        offset = index.linearize(kernel.input_position(row, 0, byte), kernel.input_shape)
-        value = widened(x, offset, kernel.input)
+        value = widened(x, kernel.input_offset(0, row, 0, byte), kernel.input)
         if kernel.is_widened or not kernel.is_scaled or byte % 2 == 0:
             return value
         high = code.binary("shl", value, code.integer(SCALE_BITS))
         less = code.binary("sub", high, input_at(x, row, byte - 1))
         return code.binary("add", less, code.integer(PAIR_BIAS))
 
-    def weight_at(w: Value, position: int) -> Value:
-        if not kernel.is_scaled:
-            return widened(w, position, I8)
-        return widened(w, position - 1, I8) if position % 2 else widened(w, position // 2, I16)
+    def weight_at(w: Value, column: int, byte: int) -> Value:
+        if kernel.is_scaled and byte % 2:
+            return widened(w, column * STEP + byte - 1, I8)
+        return widened(w, kernel.weight_offset(0, 0, column, byte), kernel.weights)
 
     def panel(number: Value, _: State) -> State:
-        filters = moved(weights, number, kernel.steps * kernel.columns * STEP, i8)
+        stored, stride = scalar_type(kernel.weights), kernel.weight_offset(0, 1, 0, 0)
+        filters = moved(weights, number, kernel.steps * stride, stored)
+        rows = moved(inputs, number, kernel.input_offset(1, 0, 0, 0), element)
 
         def step(counter: Value, totals: State) -> State:
-            x = moved(inputs, counter, kernel.rows * STEP, element)
-            w, totals = moved(filters, counter, kernel.columns * STEP, i8), list(totals)
+            x = moved(rows, counter, kernel.input_offset(0, 0, 1, 0), element)
+            w, totals = moved(filters, counter, stride, stored), list(totals)
             for slot, byte in itertools.product(range(tile), range(STEP)):
                 column, row = divmod(slot, kernel.rows)
-                factors = input_at(x, row, byte), weight_at(w, column * STEP + byte)
+                factors = input_at(x, row, byte), weight_at(w, column, byte)
                 totals[slot] = code.binary("add", totals[slot], code.binary("mul", *factors))
             return totals
 
@@ -66,13 +68,18 @@ def define_microkernel(kernel: Microkernel) -> Function:
     return code.finish()
 
 
-def define_widening(widening: PairWidening) -> Function:
-    code = IrBuilder(widening.symbol, [i32], i32, index=i32)
+def define_pairwise(function: PairFunction) -> Function:
+    opcode = {PairFunction.ADD: "add", PairFunction.SUBTRACT: "sub"}.get(function)
+    code = IrBuilder(function.symbol, [i32] * (2 if opcode else 1), i32, index=i32)
 
-    def half(number: int) -> Value:
-        shifted = code.binary("lshr", code.args[0], code.integer(8 * widening.first + 16 * number))
-        byte = code.convert("trunc", shifted, i8)
-        wide = code.convert("sext" if widening.is_signed else "zext", byte, i16)
-        return code.binary("shl", code.convert("zext", wide, i32), code.integer(16 * number))
+    def half(start: int) -> Value:
+        bits = code.integer(start + 8 * function.takes_odd_bytes)
+        parts = [code.binary("lshr", word, bits) for word in code.args]
+        if opcode:
+            value = code.convert("trunc", code.binary(opcode, *parts), i16)
+        else:
+            extend = "sext" if function.instruction == PairFunction.SIGNED_EVEN else "zext"
+            value = code.convert(extend, code.convert("trunc", parts[0], i8), i16)
+        return code.binary("shl", code.convert("zext", value, i32), code.integer(start))
 
-    return code.finish(code.binary("or", half(0), half(1)))
+    return code.finish(code.binary("or", half(0), half(16)))

@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block
 
 from nnopt.dialects import dots, loop
-from nnopt.dialects.dots import Dot, DotFunction, PairWidening
+from nnopt.dialects.dots import Dot, DotFunction, PairFunction
 from nnopt.dialects.dtypes import BY_NAME, I32, DType
 from nnopt.dialects.microkernels import Microkernel
 from nnopt.dialects.stages import Stage, StagePass
@@ -55,8 +55,8 @@ class SelectDotsPass(StagePass):
     def _selects(self, name: str) -> bool:
         return bool(self._inlined(name) or self._microkernel(name))
 
-    def _inlined(self, name: str) -> DotFunction | PairWidening | None:
-        return DotFunction.named(name) or (PairWidening.named(name) if self._has_dsp else None)
+    def _inlined(self, name: str) -> DotFunction | PairFunction | None:
+        return DotFunction.named(name) or (PairFunction.named(name) if self._has_dsp else None)
 
     def _microkernel(self, name: str) -> Microkernel | None:
         return Microkernel.named(name) if self._has_dsp else None
@@ -107,7 +107,7 @@ class _Selector:
     halves: dict[Value, tuple[Value, Value]] = field(default_factory=dict)
 
     def rewrite(
-        self, instructions: Sequence[Value], known: Mapping[str, DotFunction | PairWidening]
+        self, instructions: Sequence[Value], known: Mapping[str, DotFunction | PairFunction]
     ) -> list[Value]:
         (block,) = self.code.built.blocks
         for instruction in instructions:
@@ -124,22 +124,21 @@ class _Selector:
         self.code.finish()
         return block.instructions
 
-    def _replacement(self, call: Value, dot: DotFunction | PairWidening) -> Value:
-        if isinstance(dot, PairWidening):
-            return self._widened_pair(dot, *call.operands)
+    def _replacement(self, call: Value, dot: DotFunction | PairFunction) -> Value:
+        if isinstance(dot, PairFunction):
+            return self._pairwise(dot, call.operands)
         total, *vectors = call.operands
         a, b = _factors(dot, vectors)
         if b.dtype.kind == "u":  # The instructions that mix the two take the unsigned one first.
             a, b = b, a
         return self._sum(dot, total, a, b)
 
-    def _widened_pair(self, widening: PairWidening, word: Value) -> Value:
-        """LLVM folds the rotation into the instruction."""
-        if widening.first:
-            word = self.code.uniform_intrinsic("fshr", word, word, self.code.constant(8, i32))
-        return self.code.intrinsic(
-            "arm.sxtb16" if widening.is_signed else "arm.uxtb16", [word], i32
-        )
+    def _pairwise(self, function: PairFunction, words: Sequence[Value]) -> Value:
+        if function.takes_odd_bytes:  # LLVM folds the rotation into the instruction.
+            words = [
+                self.code.uniform_intrinsic("fshr", *words, *words, self.code.constant(8, i32))
+            ]
+        return self.code.intrinsic(f"arm.{function.instruction}", words, i32)
 
     def _sum(self, dot: DotFunction, total: Value, a: _Operand, b: _Operand) -> Value:
         """LLVM splits its own instructions into registers, but not intrinsics."""

@@ -16,6 +16,7 @@ No register is left for a counter, so the loops compare their pointers with limi
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from nnopt.dialects.dtypes import U8
@@ -27,7 +28,6 @@ INPUTS, WEIGHTS, SUMS, END, LIMIT = 0, 1, 2, 3, 12
 """The arguments arrive in the first four. The last is the inputs' pointer when the loop is over."""
 
 _SAVED = range(4, LIMIT + 1)
-_FRAME = (INPUTS, SUMS, END, *_SAVED, thumb.LR)
 _FREE = (*range(2, 13), thumb.LR)
 
 FRAME_BYTES = 4 * len(_FRAME)
@@ -39,24 +39,28 @@ LOOP_BYTES = 400
 
 def thumb_code(kernel: Microkernel) -> tuple[int, ...]:
     """Returns the halfwords of the whole function."""
-    first, step = (_halfwords(_step(kernel, is_first)) for is_first in (True, False))
+    write = _batched_step if kernel.is_batched else _step
+    first, step = (_halfwords(write(kernel, is_first)) for is_first in (True, False))
     unrolled, trips = _unrolling(kernel.steps - 1, max(LOOP_BYTES // (2 * len(step)), 1))
+    if kernel.is_batched:
+        unrolled = trips = 0
+    # Reloading the inputs' pointer starts each panel at the same inputs.
+    reloaded = [SUMS, END] if kernel.is_batched else [INPUTS, SUMS, END]
+    frame = [*reloaded, *_SAVED, thumb.LR]
     entry = [*_end_of_sums(kernel)]
     panel = first + step * (kernel.steps - 1 - unrolled * trips)
     if trips:
         entry += [*_add_constant(LIMIT, INPUTS, _input_bytes(kernel))]
-        limit = thumb.load_from_stack(SUMS, _FRAME.index(LIMIT))
+        limit = thumb.load_from_stack(SUMS, frame.index(LIMIT))
         panel += _repeated(step * unrolled + limit + thumb.compare(INPUTS, SUMS))
     finish = [
-        thumb.peek([INPUTS, SUMS, END]),
+        thumb.peek(reloaded),
         thumb.store_and_advance(SUMS, _sums(kernel)),
-        thumb.store_to_stack(SUMS, _FRAME.index(SUMS)),
+        thumb.store_to_stack(SUMS, frame.index(SUMS)),
         thumb.compare(SUMS, END),
     ]
-    leave = thumb.drop(_FRAME.index(_SAVED[0])) + thumb.load_and_advance(
-        thumb.SP, [*_SAVED, thumb.PC]
-    )
-    return _halfwords([*entry, thumb.push(_FRAME)]) + _repeated(panel + _halfwords(finish)) + leave
+    leave = thumb.drop(len(reloaded)) + thumb.load_and_advance(thumb.SP, [*_SAVED, thumb.PC])
+    return _halfwords([*entry, thumb.push(frame)]) + _repeated(panel + _halfwords(finish)) + leave
 
 
 def _step(kernel: Microkernel, is_first: bool) -> Iterator[Instruction]:
@@ -85,6 +89,17 @@ def _step(kernel: Microkernel, is_first: bool) -> Iterator[Instruction]:
                 yield thumb.load_and_advance(INPUTS, inputs)
             for column, word in enumerate(words, start):
                 yield from multiply(column, word, parity)
+
+
+def _batched_step(kernel: Microkernel, is_first: bool) -> Iterator[Instruction]:
+    rows, held, sums = kernel.rows, 2 * kernel.rows, _sums(kernel)
+    inputs, weights = _FREE[:held], _FREE[held : held + 2 * kernel.columns]
+    yield thumb.load_and_advance(INPUTS, inputs)
+    yield thumb.load_and_advance(WEIGHTS, weights)
+    for parity, column, row in itertools.product(*map(range, (2, kernel.columns, rows))):
+        x, w = inputs[parity * rows + row], weights[2 * column + parity]
+        total = sums[column * rows + row]
+        yield thumb.multiply_pairs(total, x, w, None if is_first and not parity else total)
 
 
 def _widen_inputs(kernel: Microkernel, even: int, odd: int) -> Iterator[Instruction]:

@@ -9,12 +9,13 @@ each filter's constants once for the rows.
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass
 
 from nnopt.dialects import dots, index, loop
 from nnopt.dialects.dots import I8, I16
 from nnopt.dialects.dtypes import I32, DType
-from nnopt.dialects.microkernels import REGISTERS, STEP, Microkernel
+from nnopt.dialects.microkernels import REGISTERS, STEP, Form, Microkernel
 from nnopt.lowering.analysis.contractions import integer_loads, sole_contraction
 from nnopt.lowering.schedules.cpu.contraction import pack_panels
 from nnopt.lowering.schedules.cpu.microkernel import MAX_ROWS, RegisterTile, itemsize
@@ -26,6 +27,7 @@ from nnopt.lowering.schedules.primitives.microkernel import (
     scaled_microkernel,
 )
 from nnopt.lowering.schedules.primitives.scaled_sums import ScaledSums
+from nnopt.lowering.schedules.primitives.winograd import POINTS, TILE, WINDOW, slides_with, winograd
 
 PATCH_BYTES = 4096
 """More than two rows may take this much scratch memory."""
@@ -38,6 +40,15 @@ COPY_COST = 5
 
 FLASH_COST = 8
 """This prices a byte of the weights that only fill up the last panel."""
+
+WINOGRAD_TILE = 2, 2
+"""These rows and columns take the fewest instructions, when no weight needs widening."""
+
+WINOGRAD_CHANNELS = 8
+"""With fewer channels or filters, the transforms take what the products save."""
+
+WINOGRAD_OVERLAP = 1.25
+"""The tiles may cover this many times the image."""
 
 UNROLLED_PRODUCTS = 32
 UNROLLED_COPIES = 8
@@ -61,10 +72,13 @@ def schedule_scalar_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     if not is_scalar or (layer := _match(plan, nest)) is None:
         return False
     plan.reorder([*layer.batch, *layer.rows, layer.column])
-    if dots.SMLAD in dots.dots_of(plan.machine.dot):
+    if dots.SMLAD not in dots.dots_of(plan.machine.dot):
+        return _use_register_tile(plan, layer)
+    if _suits_winograd(plan, layer):
+        _use_winograd(plan, layer)
+    else:
         _use_microkernel(plan, layer)
-        return True
-    return _use_register_tile(plan, layer)
+    return True
 
 
 def _match(plan: CpuPlan, nest: loop.LoopOp) -> _Layer | None:
@@ -86,11 +100,13 @@ def _match(plan: CpuPlan, nest: loop.LoopOp) -> _Layer | None:
     return _Layer(nest, reduction, x, w, batch, [n for n in nest.names if n not in in_w], column)
 
 
-def _tile_rows(plan: CpuPlan, layer: _Layer, rows: list[str], height: int) -> tuple[str, str]:
+def _whole_tiles(
+    plan: CpuPlan, layer: _Layer, axis: str, size: int, outer: str, inner: str
+) -> tuple[str, str]:
     """The last tile overlaps if it can, since a short one would need an epilogue of its own."""
-    pixels, names = plan.merge(rows, "rows"), (plan.unused("tile"), plan.unused("row"))
-    overlaps = plan.size(pixels) % height != 0 and can_repeat(layer.nest)
-    plan.step("overlap" if overlaps else "split", pixels, height, *names)
+    names = plan.unused(outer), plan.unused(inner)
+    overlaps = plan.size(axis) % size != 0 and can_repeat(layer.nest)
+    plan.step_or_decline("overlap" if overlaps else "split", axis, size, *names)
     return names
 
 
@@ -99,10 +115,10 @@ def _use_microkernel(plan: CpuPlan, layer: _Layer) -> None:
     height, filters, depth = plan.size(*rows), plan.size(column), plan.size(*reduction.names)
     single = loop.dtype_of(x.result) if lies_in_steps(x, reduction) else I16
     scales = ScaledSums.of(plan.state, reduction, x, layer.w, column) is not None
-    kernel = _cheapest(height, filters, depth, single, scales)
+    kernel = _cheapest(height, filters, depth, single, Form.SCALED if scales else Form.PLAIN)
     if not rows:
         *rows, column = plan.split(column, filters, "rows", "columns")
-    tiles, row = _tile_rows(plan, layer, rows, kernel.rows)
+    tiles, row = _whole_tiles(plan, layer, plan.merge(rows, "rows"), kernel.rows, "tile", "row")
     plan.reorder([column, row])
     copied = [f"{name}_copy" for name in reduction.names]
     primitive = scaled_microkernel if scales else microkernel
@@ -114,6 +130,40 @@ def _use_microkernel(plan: CpuPlan, layer: _Layer) -> None:
         _unroll_copy(plan, copied)
 
 
+def _suits_winograd(plan: CpuPlan, layer: _Layer) -> bool:
+    """It pays if its scratch memory is smaller than the images, which then also repay its setup."""
+    summed, x = layer.reduction.names, layer.x
+    if len(summed) != 3 or len(layer.rows) < 2 or layer.batch or plan.machine.threads > 1:
+        return False
+    (h, w), (kh, kw, k) = layer.rows[-2:], summed
+    is_3x3 = plan.size(kh) == plan.size(kw) == WINDOW and itemsize(x) == 1
+    if not (is_3x3 and slides_with(x, h, kh) and slides_with(x, w, kw)):
+        return False
+    channels, filters, pixels = plan.size(k), plan.size(layer.column), plan.size(h, w)
+    kernel = Microkernel(*WINOGRAD_TILE, channels // STEP, I16, Form.BATCHED)
+    if channels % STEP or filters % kernel.columns or not kernel.fits:
+        return False
+    sides = (plan.size(h), TILE), (plan.size(w), TILE * kernel.rows)
+    covered = math.prod(-(-size // tile) * tile for size, tile in sides)
+    if covered > pixels and not (covered <= WINOGRAD_OVERLAP * pixels and can_repeat(layer.nest)):
+        return False
+    scratch = POINTS**2 * channels * (filters + 2 * kernel.rows) * I16.itemsize
+    is_deep = min(channels, filters) >= WINOGRAD_CHANNELS
+    is_outermost = layer.nest.parent_op() is plan.kernel
+    return is_deep and is_outermost and scratch <= pixels * min(channels, filters)
+
+
+def _use_winograd(plan: CpuPlan, layer: _Layer) -> None:
+    (h, w), (rows, columns) = layer.rows[-2:], WINOGRAD_TILE
+    band, dy = _whole_tiles(plan, layer, h, TILE, "band", "dy")
+    strip, wide = _whole_tiles(plan, layer, w, TILE * rows, "strip", "wide")
+    tile, dx = plan.split(wide, TILE, "tile", "dx")
+    panel, lane = plan.split(layer.column, columns, "panel", "lane")
+    plan.reorder([band, strip, panel, lane, tile, dy, dx])
+    plan.step_or_decline(winograd.__name__, panel)
+    plan.step("unroll", tile, dy, dx)
+
+
 def _use_register_tile(plan: CpuPlan, layer: _Layer) -> bool:
     """The rows are interleaved in scratch, so that a tile needs only one pointer for them."""
     summed, position = layer.reduction.names, plan.argument_of(layer.x)
@@ -122,7 +172,7 @@ def _use_register_tile(plan: CpuPlan, layer: _Layer) -> bool:
     is_small = tile.rows * plan.size(*summed) * itemsize(layer.x) <= PATCH_BYTES
     if position is None or tile.rows == 1 or filters <= tile.vectors or not is_small:
         return False
-    tiles, row = _tile_rows(plan, layer, layer.rows, tile.rows)
+    tiles, row = _whole_tiles(plan, layer, plan.merge(layer.rows, "rows"), tile.rows, "tile", "row")
     panel, lane = plan.split(layer.column, tile.vectors, "panel", "lane")
     plan.reorder([panel, row, lane])
     long = [name for name in summed if plan.size(name) > 1]
@@ -155,12 +205,12 @@ def _unroll_evenly(plan: CpuPlan, axis: str, most: int) -> None:
     plan.step("unroll", plan.split(axis, count, "strip", "unrolled")[1])
 
 
-def _cheapest(rows: int, filters: int, depth: int, single: DType, scales: bool) -> Microkernel:
+def _cheapest(rows: int, filters: int, depth: int, single: DType, form: Form) -> Microkernel:
     """`single` is the type in which one row is read."""
     steps = -(-depth // STEP)
     most = min(rows, max(PATCH_BYTES // (steps * STEP * I16.itemsize), 2))
     options = (
-        Microkernel(height, width, steps, I16 if height > 1 else single, scales)
+        Microkernel(height, width, steps, I16 if height > 1 else single, form)
         for height in range(1, min(most, REGISTERS) + 1)
         for width in range(1, REGISTERS // height)
     )

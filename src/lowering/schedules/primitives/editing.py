@@ -178,6 +178,19 @@ def copy_value(value: SSAValue, within: Operation, into: Block) -> SSAValue:
     return copies.get(value, value)
 
 
+def sole_user(value: SSAValue, function: str) -> loop.ComputeOp | None:
+    op = next(iter(value.uses)).operation if value.has_one_use() else None
+    return op if isinstance(op, loop.ComputeOp) and op.function.data == function else None
+
+
+def left_shifted(sums: SSAValue) -> tuple[SSAValue, int]:
+    """If a value is only ever shifted left, gives the result and the count. Otherwise that is 0."""
+    shift = sole_user(sums, "shl")
+    if shift and isinstance(count := shift.args[1].owner, loop.LiteralOp):
+        return shift.result, int(count.value.data) % 32
+    return sums, 0
+
+
 def erase_unused(root: Operation) -> None:
     for op in reversed(list(root.walk())):
         idle = op.results and op.results[0].first_use is None

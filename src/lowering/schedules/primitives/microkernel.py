@@ -13,7 +13,7 @@ from nnopt.dialects.dots import I8, I16
 from nnopt.dialects.dtypes import I32
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
-from nnopt.dialects.microkernels import STEP, Microkernel
+from nnopt.dialects.microkernels import STEP, Form, Microkernel
 from nnopt.lowering.analysis.contractions import integer_loads, sole_contraction
 from nnopt.lowering.schedules.primitives.core import ScheduleState, cut_after, primitive, require
 from nnopt.lowering.schedules.primitives.editing import (
@@ -102,7 +102,8 @@ class _Product:
         require(min(columns, panels, rows, filters, depth) > 0, "every count must be positive")
         in_place = rows == 1 and lies_in_steps(self.x, self.total)
         dtype = loop.dtype_of(self.x.result) if in_place else I16
-        kernel = Microkernel(rows, columns, -(-depth // STEP), dtype, scaling is not None)
+        form = Form.SCALED if scaling else Form.PLAIN
+        kernel = Microkernel(rows, columns, -(-depth // STEP), dtype, form)
         require(kernel.fits, "the tile does not fit in the registers")
         count = -(-filters // columns)
         panels = min(panels, count)

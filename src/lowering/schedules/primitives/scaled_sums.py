@@ -20,6 +20,7 @@ from nnopt.dialects.dtypes import I32, I64, Array, highest, lowest
 from nnopt.dialects.index import Index
 from nnopt.dialects.microkernels import PAIR_BIAS, SCALE_BITS, STEP
 from nnopt.lowering.schedules.primitives.core import ScheduleState
+from nnopt.lowering.schedules.primitives.editing import left_shifted, sole_user
 from nnopt.lowering.schedules.primitives.packing import Packing
 
 
@@ -47,7 +48,7 @@ class ScaledSums:
         axes = (column, *total.names)
         if is_padded_within or not index.variables(w.offset) <= {*axes}:
             return None
-        shifted, left = _left_shifted(total.result)
+        shifted, left = left_shifted(total.result)
         if (load := _added_load(shifted)) is None or load.offset != index.variable(column):
             return None
         table, weights = (_constant_argument(state, y) for y in (load, w))
@@ -92,20 +93,8 @@ def _excess(filters: Array, left: int) -> Array | None:
     return bias >> SCALE_BITS - left if largest.max() <= highest(I32) else None
 
 
-def _sole_user(value: SSAValue, function: str) -> loop.ComputeOp | None:
-    op = next(iter(value.uses)).operation if value.has_one_use() else None
-    return op if isinstance(op, loop.ComputeOp) and op.function.data == function else None
-
-
-def _left_shifted(sums: SSAValue) -> tuple[SSAValue, int]:
-    shift = _sole_user(sums, "shl")
-    if shift and isinstance(count := shift.args[1].owner, loop.LiteralOp):
-        return shift.result, int(count.value.data) % 32
-    return sums, 0
-
-
 def _added_load(value: SSAValue) -> loop.LoadOp | None:
-    addition = _sole_user(value, "add")
+    addition = sole_user(value, "add")
     loads = (x.owner for x in (addition.args if addition else ()) if x.has_one_use())
     return next((op for op in loads if isinstance(op, loop.LoadOp)), None)
 

@@ -1,13 +1,18 @@
 """int8 convolutions and dense layers on cores without vectors, under QEMU and against LiteRT."""
 
+import itertools
+
 import numpy as np
 import pytest
 from int8_layers import VALID, check, conv, dense
 from onnx_graph import Graph as OnnxGraph
-from tflite_models import Graph, model_of, packed
+from tflite_models import Graph, litert, model_of, packed
 from toolchains import require_tools
 
 import nnopt
+from nnopt.cli.main import main
+from nnopt.dialects.dots import I8, I16
+from nnopt.dialects.microkernels import Form, Microkernel
 from nnopt.sources import Serialized
 
 
@@ -34,6 +39,57 @@ def test_dense_layers(target):
     check([*(dense(rng, *size) for size in sizes), dense(rng, 1, 64, 12, least=-128)], target)
 
 
+def scheduled(layers):
+    module = nnopt.load(Serialized(packed(model_of(Graph(layers)))))
+    nnopt.optimize(module, "layout,fuse,schedule", target="cortex-m4")
+    return str(module)
+
+
+def winograd_layers(rng):
+    return [
+        conv(rng, (1, 20, 20, 8), 8, (3, 3), least=-128),
+        conv(rng, (2, 31, 25, 12), 10, (3, 3), padding=VALID),
+    ]
+
+
+def test_winograd_is_exact():
+    layers = winograd_layers(np.random.default_rng(3))
+    x, w, _ = layers[0].inputs
+    x.data[0, :8], w.data[:2] = -128, np.int8([-128, 127]).reshape(2, 1, 1, 1)
+    assert "winograd(" in scheduled(layers[:1]) and "winograd(" in scheduled(layers[1:])
+    check(layers, "cortex-m4")
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "settings"),
+    [
+        ((1, 16, 16, 32), 32, {}),  # The transformed weights would be larger than the image.
+        ((1, 40, 40, 8), 8, {"stride": 2}),
+        ((1, 20, 20, 8), 8, {"dilation": 2}),
+        ((1, 24, 24, 8), 9, {}),
+    ],
+)
+def test_winograd_is_not_for_every_3x3_window(image, filters, settings):
+    text = scheduled([conv(np.random.default_rng(4), image, filters, (3, 3), **settings)])
+    assert "microkernel(" in text and "winograd(" not in text
+
+
+def test_any_processor_runs_the_loops_that_were_scheduled_for_smlad(tmp_path):
+    rng = np.random.default_rng(5)
+    layers = [winograd_layers(rng)[0], conv(rng, (1, 4, 4, 8), 5, (3, 3)), dense(rng, 1, 40, 9)]
+    layers.append(conv(rng, (1, 4, 4, 4), 3, (1, 1), least=-128))
+    layers[-1].inputs[1].data[0] = -128
+    graph = Graph(layers, [op.outputs[0] for op in layers])
+    (tmp_path / "layers.tflite").write_bytes(data := packed(model_of(graph)))
+    stored = str(tmp_path / "layers.mlir")
+    arguments = ["--target", "cortex-m4", "-O3", "--emit", "loop", "-o", stored]
+    assert main([str(tmp_path / "layers.tflite"), *arguments]) == 0
+    model = nnopt.compile(stored)
+    got = model.run({x.name: a for x, a in zip(model.inputs, graph.feeds, strict=True)})
+    for result, wanted in zip(got.values(), litert(data, graph.feeds), strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_random_layers(seed):
@@ -50,6 +106,35 @@ def test_random_layers(seed):
     ]
     layers += [dense(rng, *some(rows), channels(200), *some(120)) for rows in (1, 1, 9)]
     check(layers, ["cortex-m4", "cortex-m4", "riscv32", "cortex-m3"][seed % 4])
+
+
+@pytest.mark.parametrize("form", [Form.PLAIN, Form.SCALED])
+def test_every_tile_that_fits(form):
+    require_tools("cortex-m4")
+    g, rng, schedules, expected = OnnxGraph("tiles"), np.random.default_rng(6), {}, {}
+    primitive = "scaled_microkernel" if form == Form.SCALED else "microkernel"
+    for rows, columns in itertools.product(range(1, 12), repeat=2):
+        if Microkernel(rows, columns, 1, I16 if rows > 1 else I8, form).fits:
+            name, depth = f"y{rows}x{columns}", 4 * int(rng.integers(1, 40))
+            x = rng.integers(-128, 128, (rows + 2, depth), np.int8)
+            w = rng.integers(-127, 128, (depth, 3 * columns + 1), np.int8)
+            bias = rng.integers(-(2**30), 2**30, w.shape[1], np.int32)
+            g.output(name, "Add", g.op("MatMulInteger", g.input(f"{name}_x", x), w), bias)
+            tiles = f"split(m, {rows}, tile, row), reorder(n, row)"
+            schedules[name] = f"{tiles}, {primitive}(n, row, {columns}, 2)"
+            expected[name] = x.astype(np.int32) @ w.astype(np.int32) + bias
+    got = nnopt.compile(g.model(), target="cortex-m4", schedules=schedules).run(g.feeds)
+    np.testing.assert_equal(dict(got), expected)
+
+
+@pytest.mark.parametrize("depth", [512, 520])
+def test_sums_are_scaled_only_if_they_then_fit(depth):
+    require_tools("cortex-m4")
+    g = OnnxGraph("scaled")
+    x, w = np.full((1, depth), -128, np.int8), np.repeat(np.int8([[127, -127]]), depth, 0)
+    g.output("y", "Add", g.op("MatMulInteger", g.input("x", x), w), np.int32([5, -5]))
+    got = nnopt.compile(g.model(), target="cortex-m4").run(g.feeds)
+    assert got["y"].tolist() == [[5 - 128 * 127 * depth, 128 * 127 * depth - 5]]
 
 
 @pytest.mark.parametrize("rows", [1, 7])
