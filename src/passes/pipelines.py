@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import ModuleOp
 from nnopt.dialects import nn
 from nnopt.dialects.operation import walk
 from nnopt.dialects.stages import Stage, StagePass
+from nnopt.lowering.elide_concats import ElideConcatsPass
 from nnopt.lowering.llvm.convert import LoopToLlvmPass
 from nnopt.lowering.llvm.select_dots import SelectDotsPass
 from nnopt.lowering.math.expand_math import ExpandMathPass
@@ -41,7 +42,9 @@ from nnopt.transforms.shrink_weights import ShrinkWeightsPass
 from nnopt.transforms.tie_weights import TieWeightsPass
 from nnopt.transforms.winograd import WinogradPass
 
-FOR_CACHES = (SeparatePoolsPass.name, WinogradPass.name, TieWeightsPass.name, ChainPass.name)
+FOR_CACHES = tuple(
+    x.name for x in (SeparatePoolsPass, WinogradPass, TieWeightsPass, ChainPass, ElideConcatsPass)
+)
 """These count on caches and ample memory, so a budget drops them."""
 
 
@@ -103,6 +106,8 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
     if level >= 2:
         if not is_board:
             yield ChainPass()
+        if not is_gpu and not isinstance(target, LibraryTarget):  # A self-test sees whole results.
+            yield ElideConcatsPass()
         if isinstance(target, LibraryTarget) and not target.has_fpu:
             from nnopt.lowering.math.integer_rounding import IntegerRoundingPass
 

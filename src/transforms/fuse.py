@@ -213,6 +213,21 @@ def _layer_behind(op: nn.TensorOp) -> nn.TensorOp | None:
     return value.owner if is_layer and isinstance(value.owner, nn.TensorOp) else None
 
 
+def _ends_a_layer(op: nn.TensorOp, last: nn.TensorOp) -> bool:
+    """Whether a piece of a concat is the elementwise epilogue of a convolution or a product."""
+    if not isinstance(last, nn.ConcatOp) or op.result not in last.inputs:
+        return False
+    members: dict[Operation, None] = {}
+    pending: list[object] = [op]
+    while pending and len(members) < MAX_GROUP:
+        if isinstance(member := pending.pop(0), nn.ElementwiseOp) and member not in members:
+            members[member] = None
+            pending += [x.owner for x in member.operands]
+    operands = {x for member in members for x in member.operands if x.type == op.result.type}
+    layers = (x for x in operands if isinstance(x.owner, nn.ConvOp | nn.MatmulOp))
+    return any(all(use.operation in members for use in x.uses) for x in layers)
+
+
 class _Group:
     def __init__(self, last: nn.TensorOp, lanes: int) -> None:
         self.members, self._lanes = [last], lanes
@@ -231,6 +246,8 @@ class _Group:
             return "it stands outside the loop or branch"
         if any(use.operation not in self.members for use in op.result.uses):
             return "its result is needed elsewhere too"
+        if _ends_a_layer(op, self.members[0]):
+            return "it stays with its layer, which can then write straight into the concat"
         kernel = self._kernel or self._probe(None, self.members[0])
         assert isinstance(kernel, ProbedKernel)
         self._kernel = kernel
