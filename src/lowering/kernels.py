@@ -70,9 +70,7 @@ class KernelLibrary:
 def _move_first(buffer: SSAValue, axis: int) -> None:
     for access in [use.operation for use in buffer.uses]:
         assert isinstance(access, loop.AccessOp)
-        lookups = iter(access.lookups)
-        at = [next(lookups) if place.index is None else place for place in access.at.data]
-        positions, moved = split_lookups(moved_first(at, axis))
+        positions, moved = split_lookups(moved_first(access.places, axis))
         access.at = positions
         access.operands = [*access.operands[: len(access.operands) - len(moved)], *moved]
     kind = loop.buffer_type(buffer)

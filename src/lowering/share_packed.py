@@ -68,8 +68,8 @@ def _share(table: BlockArgument, calls: Sequence[loop.CallOp], copy: loop.Consta
 
 
 def _redirect(load: loop.LoadOp, packed: SSAValue, digits: Sequence[Digit]) -> None:
-    lookups, writer = iter(load.lookups), FormulaWriter(block := Block(), {})
-    places = [next(lookups) if p.index is None else p.index for p in load.at.data]
+    writer = FormulaWriter(block := Block(), {})
+    places = [x if isinstance(x, SSAValue) else x.index or 0 for x in load.places]
 
     def position(digit: Digit) -> Index | SSAValue:
         place = places[digit.axis]

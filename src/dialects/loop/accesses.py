@@ -54,6 +54,12 @@ class AccessOp(IndexedOp, ABC):
         return _offset(known, buffer_type(self.buffer).shape)
 
     @property
+    def places(self) -> list[Position | SSAValue]:
+        """Gives each axis its position, or the operand that indexes it."""
+        lookups = iter(self.lookups)
+        return [next(lookups) if p.index is None else p for p in self.at.data]
+
+    @property
     def is_padded(self) -> bool:
         return any(position.padded for position in self.at.data)
 
