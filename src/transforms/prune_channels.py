@@ -12,7 +12,7 @@ stays to carry any NaN on: it has one wherever the others would, and spoils the 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,33 +59,38 @@ class PruneChannelsPass(GraphPass, CostedPass):
 
     def transform(self, graph: nn.Graph) -> None:
         pending = [op for op in graph.block.walk() if is_dense(op)]
-        needed: set[SSAValue] = set()
+        tried: set[SSAValue] = set()
         grain = max(self.known_lanes, LEAST_GRAIN)
         while pending:
             layer = pending.pop()
             for value in _suspects(layer, grain) if layer.parent else ():
-                if value in needed:
+                if value in tried:
                     continue
                 group = ChannelGroup.around(value, channel_axis(layer))
-                if not group.is_closed:
-                    needed.update(group.axes)
-                elif rebuilt := _prune(graph, group, grain):
+                if group.is_closed and (rebuilt := _prune(graph, group, grain)):
                     pending += rebuilt
+                    tried.clear()
                     graph.dce()
                     break
+                tried.update(group.axes)
 
 
-def _suspects(layer: Layer, grain: int) -> list[SSAValue]:
-    """Lists the layer's result if a channel is constant, and its input if it skips a channel."""
+def _suspects(layer: Layer, grain: int) -> Iterator[SSAValue]:
+    """Yields the layer's result and its input, if enough of their channels look dead from here."""
     weights, (filters, channels) = _array(layer.weights), weight_axes(layer)
     if not weights.size or weights.dtype in WIDER:
-        return []
-    sides: dict[int, SSAValue] = {filters: layer.result}
-    sides |= {} if _is_real(layer.result) else {channels: layer.input}
-    wide = [axis for axis in sides if weights.shape[axis] > grain]
-    rounded = (_rounded_flat(use.operation) for use in layer.result.uses)
-    is_flat = {filters: filters in wide and any(x and x.known.any() for x in rounded)}
-    return [sides[axis] for axis in wide if is_flat.get(axis) or _zeros_along(weights, axis).any()]
+        return
+
+    def saves_a_grain(dead: Array) -> bool:
+        return dead.size > grain and np.count_nonzero(dead) > (dead.size - 1) % grain
+
+    idle = _zeros_along(weights, filters)
+    for faint in (_faint_filters(use.operation) for use in layer.result.uses):
+        idle = idle if faint is None else idle | faint
+    if saves_a_grain(idle):
+        yield layer.result
+    if not _is_real(layer.result) and saves_a_grain(_zeros_along(weights, channels)):
+        yield layer.input
 
 
 def _zeros_along(weights: Array, axis: int) -> Array:
@@ -196,19 +201,27 @@ def _by_channel(op: nn.ElementwiseOp, axis: int, given: Mapping[SSAValue, Array]
         return KnownValues()[rebuild(op, *map(constant, vectors)).value]
 
 
-def _rounded_flat(op: object) -> _Constants | None:
-    """Finds the faint filters, all of whose sums round to one value."""
+def _faint_filters(op: object) -> Array | None:
+    """Marks the tiny multipliers of an op that requantizes a layer's sums."""
     if not isinstance(op, nn.RequantizeOp) or not isinstance(layer := op.input.owner, Layer):
         return None
     multiplier = constant_value(op.multiplier)
     shift = np.zeros(()) if op.shift is None else constant_value(op.shift)
     if multiplier is None or shift is None or op.type.shape != layer.type.shape:
         return None
-    is_faint = ((abs(multiplier * 2.0**-shift) < FAINT) & (op.shift is None or shift > 31)).ravel()
-    if not is_faint.any() or (ends := sum_range(layer)) is None:
+    faint = ((abs(multiplier * 2.0**-shift) < FAINT) & (op.shift is None or shift > 31)).ravel()
+    return faint if faint.size in (1, layer.type.shape[layer.channel_axis]) else None
+
+
+def _rounded_flat(op: nn.ElementwiseOp) -> _Constants | None:
+    """Finds the faint filters all of whose sums round to one value."""
+    if (faint := _faint_filters(op)) is None or not faint.any():
         return None
-    low, high = (_by_channel(op, channel_axis(layer), {op.input: x.astype(I32)}) for x in ends)
-    return None if low is None or high is None else _Constants(is_faint & (low == high), low)
+    layer = op.operands[0].owner
+    if not isinstance(layer, Layer) or (ends := sum_range(layer)) is None:
+        return None
+    low, high = (_by_channel(op, channel_axis(layer), {layer.result: x.astype(I32)}) for x in ends)
+    return None if low is None or high is None else _Constants(faint & (low == high), low)
 
 
 def _channelwise(op: nn.TensorOp, given: _Constants) -> _Constants | None:
