@@ -30,7 +30,7 @@ INPUTS, WEIGHTS, SUMS, END, LIMIT = 0, 1, 2, 3, 12
 _SAVED = range(4, LIMIT + 1)
 _FREE = (*range(2, 13), thumb.LR)
 
-FRAME_BYTES = 4 * len(_FRAME)
+FRAME_BYTES = 4 * len((INPUTS, SUMS, END, *_SAVED, thumb.LR))
 """A microkernel takes this much stack, which LLVM knows nothing of."""
 
 LOOP_BYTES = 400
