@@ -59,7 +59,8 @@ class _Piece:
         at = [position.index or 0 for position in store.at.data]
         start = tuple(index.substitute(x, dict.fromkeys(extents, 0)) for x in at)
         steps = [x - first for x, first in zip(at, start, strict=True)]
-        sizes = {0: 1, **{index.variable(name): size for name, size in extents.items()}}
+        sizes: dict[index.Index, index.Index] = {index.variable(x): n for x, n in extents.items()}
+        sizes[0] = 1
         if not sizes.keys() >= {*steps} or sum(x != 0 for x in steps) != len(extents):
             return None
         shape, load = tuple(sizes[x] for x in steps), ops[0]

@@ -98,7 +98,7 @@ class _ProgramBuilder:
         self._copy_all([tensor for tensor, _ in planned], [output for _, output in planned])
         return loop.ProgramOp.of(list(self.graph.inputs), list(self.graph.outputs), self._main)
 
-    def _move_shared_inputs(self) -> list[SSAValue]:
+    def _move_shared_inputs(self) -> Sequence[SSAValue]:
         """Such an input starts in its output's buffer, so liveness decides when that is written.
 
         The copy costs nothing if the caller has put the output where the input is.
