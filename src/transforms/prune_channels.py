@@ -82,7 +82,7 @@ def _suspects(layer: Layer, grain: int) -> Iterator[SSAValue]:
         return
 
     def saves_a_grain(dead: Array) -> bool:
-        return dead.size > grain and np.count_nonzero(dead) > (dead.size - 1) % grain
+        return dead.size > grain and int(dead.sum()) > (dead.size - 1) % grain
 
     idle = _zeros_along(weights, filters)
     for faint in (_faint_filters(use.operation) for use in layer.result.uses):
