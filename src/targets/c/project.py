@@ -101,12 +101,13 @@ class Project:
         return self._filled("profile.c", runs=runs, harts=harts) | self._counter_files()
 
     def runner_files(self) -> Files:
-        words: dict[str, int] = {
-            "fault_index": Context.FAULT_INDEX,
-            "fault_extent": Context.FAULT_EXTENT,
-        }
-        words |= {"state_alignment": STATE_ALIGNMENT}
-        return self._filled("runner.c", **words) | self._counter_files() | self._guard_files()
+        runner = self._filled(
+            "runner.c",
+            fault_index=int(Context.FAULT_INDEX),
+            fault_extent=int(Context.FAULT_EXTENT),
+            state_alignment=STATE_ALIGNMENT,
+        )
+        return runner | self._counter_files() | self._guard_files()
 
     def self_test_files(self, frames: Sequence[Golden]) -> Files:
         groups = [x.inputs for x in frames], [x.outputs for x in frames], [x.layers for x in frames]
