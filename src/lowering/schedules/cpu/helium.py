@@ -226,8 +226,13 @@ def schedule_helium_lanes(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     if pixels and (ends := _border(plan, nest, *pixels)):  # A row then is one run.
         plan.step(peel_ends.__name__, *pixels, *ends)
         nest = plan.state.loop_of(*pixels)
+    # A window's loads outnumber the stores, which may be scattered if the result is transposed.
+    windows = [x for x in accesses(nest) if x.parent_op() is not nest]
+    along = [n for n in nest.names if windows and index.stride_along(windows[0].offset, n) == 1]
+    plan.reorder([*(name for name in nest.names if name not in along[-1:]), *along[-1:]])
     run = contiguous_run(plan, nest, nest.names)
-    strided = [x for x in accesses(nest) if not is_contiguous(x, run[-1])]
+    kept = (x for x in accesses(nest) if not (along and isinstance(x, loop.StoreOp)))
+    strided = [x for x in kept if not is_contiguous(x, run[-1])]
     loads = [x for x in strided if isinstance(x, loop.LoadOp) and plan.can_pack(x)]
     padded = index.variables(*(p.index or 0 for x in accesses(nest) for p in x.at.data if p.padded))
     if plan.size(*run) < LANES or loads != strided or not padded.isdisjoint(run):

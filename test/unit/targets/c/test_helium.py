@@ -99,10 +99,15 @@ def test_tables_and_transposes_after_a_layer():
     rng = np.random.default_rng(8)
     layers = [depthwise(rng, (1, 3, 4, 16), (3, 3)), conv(rng, (1, 3, 3, 20), 7, (1, 1))]
     after = [Op("HARD_SWISH", x.outputs, [result(np.int8, 0.9, -100)]) for x in layers]
-    layers.append(turned := conv(rng, (1, 3, 5, 8), 6, (3, 3)))
-    results = [result(np.int8, turned.outputs[0].scale, 3)]
-    after.append(Op("TRANSPOSE", [*turned.outputs, fixed([0, 3, 1, 2])], results))
-    check([*layers, *after], M55)
+    turned = [
+        conv(rng, (1, 3, 5, 8), 6, (3, 3)),
+        depthwise(rng, (1, 3, 5, 18), (3, 3)),
+        pool(rng, "MAX", (1, 4, 6, 20), 2, 2, VALID),
+    ]
+    for x in (layer.outputs[0] for layer in turned):
+        results = [result(np.int8, x.scale, x.zero_point)]
+        after.append(Op("TRANSPOSE", [x, fixed([0, 3, 1, 2])], results))
+    check([*layers, *turned, *after], M55)
 
 
 def test_float_multipliers():
