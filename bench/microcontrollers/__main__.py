@@ -41,6 +41,7 @@ CMSIS_NN = {
     "resnet8": Recorded(28_550_000, 101_888, 53_344),
     "anomaly": Recorded(570_000, 276_436, 1_988),
 }
+MODELS = (*CMSIS_NN, "dtln")
 
 NOTES = """
 Instructions are QEMU's count for one run. Cycles are a model: those instructions, weighted by the
@@ -146,7 +147,7 @@ def _is_m4(board: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.microcontrollers", description=__doc__)
     parser.add_argument("folder", type=Path, help="holds NAME.tflite for each model")
-    parser.add_argument("--models", nargs="+", default=[*CMSIS_NN, "dtln"], metavar="NAME")
+    parser.add_argument("--models", nargs="+", default=MODELS, metavar="NAME")
     emulated = [name for name, board in BOARDS.items() if board.toolchain.emulator]
     boards = [name for name in (M4, M55, "riscv32") if name in emulated]
     parser.add_argument("--boards", nargs="+", default=boards, choices=emulated)
@@ -173,6 +174,8 @@ def main() -> None:
     print(NOTES)
     if not all(result.is_exact for result in results.values()):
         raise SystemExit(f"some results differ from those of {arguments.rounding}")
+    if any(x.firmware.float_routines for (_, name), x in results.items() if name in MODELS):
+        raise SystemExit("an int8 model links float routines")
 
 
 if __name__ == "__main__":
