@@ -46,7 +46,7 @@ STAGES = (
     Stage(
         "architectures",
         ("*::test_architecture[*-fixed]", "*::test_architecture[*", "*/architectures.py"),
-        ("*[minilm-dynamic]", "*[llama-decode-fixed]"),
+        ("*[resnet50-fixed]", "*[llama-decode-fixed]"),
         seconds=(60, 420),
     ),
     _sanitized("memcheck"),
@@ -54,7 +54,7 @@ STAGES = (
     Stage(
         "benchmark",
         ("*::test_speed[*", "*/speed.py"),
-        ("*[product-float32]", "*[product-tf32]", "*[resnet50-float32]", "*[minilm-float32]"),
+        ("*[minilm-float32]", "*[product-tf32]"),
         seconds=(180, 480),
         is_timed=True,
     ),
