@@ -77,6 +77,8 @@ class Executor:
         self._arena_sizes: list[int] | None = None
         self._heap_sizes: dict[int, int] = {}
         self._prepared: dict[tuple[int, ...], _Prepared] = {}
+        self._last_parts: dict[int, tuple[object, list[_Work]]] = {}
+        """These hold addresses, and are dropped whenever a buffer moves."""
         self._run_numbers = itertools.count()
         self._current = _Prepared(SizeEvaluator({}))
         self._counters: dict[int, int] = {}
@@ -105,7 +107,9 @@ class Executor:
         if list(map(id, placed)) != list(map(id, prepared.placed)):
             prepared.commands, prepared.recording, prepared.placed = None, None, placed
         for slot, memory in memories.items():
-            self._buffers[slot] = memory
+            if self._buffers[slot] is not memory:
+                self._buffers[slot] = memory
+                self._last_parts.clear()
         return self._buffers[: len(self._manifest.inputs)]
 
     def queue(self) -> None:
@@ -175,6 +179,7 @@ class Executor:
         # Recordings hold addresses. The old arena goes first, as there may not be room for both.
         self._device.finish()
         self._prepared.clear()
+        self._last_parts.clear()
         self._current, self._arena_sizes = _Prepared(SizeEvaluator({})), None
         self._buffers[: len(sizes)] = [None] * len(sizes)
         # A KV cache grows with every step, and must not move the arena each time.
@@ -211,8 +216,7 @@ class Executor:
         for step in block:
             match step:
                 case Launch():
-                    for first in range(0, sizes(step.blocks), MAX_BLOCKS):
-                        yield _Work(self._launch(step, first, sizes), step, first)
+                    yield from self._parts(step, sizes)
                 case steps.Copy(source, destination) if buffers[source] is buffers[destination]:
                     pass  # A state grows where it is.
                 case steps.Copy(source, destination, size, row) if (count := sizes(size)) > 0:
@@ -244,6 +248,16 @@ class Executor:
                         yield _Work(device.set_word(buffers[counter], number))
                         yield from self._work(body, sizes)
 
+    def _parts(self, launch: Launch, sizes: SizeEvaluator) -> list[_Work]:
+        """A KV cache gives each call new shapes, but most of its launches stay as they were."""
+        blocks = sizes(launch.blocks)
+        facts = blocks, *map(sizes.symbols.get, launch.symbols)
+        if (last := self._last_parts.get(id(launch))) is None or last[0] != facts:
+            firsts = range(0, blocks, MAX_BLOCKS)
+            parts = [_Work(self._launch(launch, first, sizes), launch, first) for first in firsts]
+            last = self._last_parts[id(launch)] = facts, parts
+        return last[1]
+
     def _launch(self, launch: Launch, first: int, sizes: SizeEvaluator) -> Command:
         blocks = min(sizes(launch.blocks) - first, MAX_BLOCKS)
         arguments = [self._buffers[buffer] for buffer in launch.buffers]
@@ -266,6 +280,7 @@ class Executor:
                 self._device.copy(larger, self._buffers[buffer], held, 0)()
                 self._device.finish()
             self._buffers[buffer], self._heap_sizes[buffer] = larger, room
+            self._last_parts.clear()
 
 
 def _grown(held: int, needed: int) -> int:
