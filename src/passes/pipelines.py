@@ -90,10 +90,12 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
             from nnopt.transforms.half_products import HalfProductsPass
             from nnopt.transforms.parallel_scans import ParallelScansPass
             from nnopt.transforms.parallel_scatters import ParallelScattersPass
+            from nnopt.transforms.parallel_trees import ParallelTreesPass
 
             yield HalfProductsPass()
             yield ParallelScattersPass()
             yield ParallelScansPass()
+            yield ParallelTreesPass()  # Its scans must stay in order.
         else:
             yield DotOperandsPass()
         if not is_gpu and not is_board:

@@ -247,6 +247,15 @@ def elementwise_vectors(g):
 
 
 @case("thread")
+def joined_symbolic(g):
+    x = g.input("x", g.normal(50, 19), ["rows", 19])
+    pieces = g.ops("a b c", "Split", x, i64([8, 1, 10]), axis=1)
+    g.outputs += pieces[:2]
+    g.output("y", "Concat", *pieces[::-1], axis=1)
+    return [{"x": g.normal(rows, 19)} for rows in (0, 1)]
+
+
+@case("thread")
 def elementwise_symbolic(g):
     x = g.input("x", g.normal(3, 50), ["m", "n"])
     g.output("y", "Mul", x, g.input("scale", g.normal(3, 1), ["m", 1]))

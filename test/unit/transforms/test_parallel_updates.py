@@ -1,9 +1,10 @@
-"""Scans and scatters that a GPU's threads share, against NumPy."""
+"""Scans, scatters and tree ensembles that a GPU's threads share."""
 
 import numpy as np
 import pytest
 from gpu_engines import through_nvptx, through_opencl
 from gpu_host import lowered
+from ml_models import expected_of, one_node, random_trees, rows_on_grid
 from onnx_graph import Graph, f32, i64
 from serial_kernels import serial_kernels
 
@@ -121,3 +122,15 @@ def test_a_long_row_is_sorted():
     x = g.normal(20_000)
     g.outputs += g.ops("values order", "TopK", g.input("x", x), i64([x.size]))
     np.testing.assert_array_equal(shared(g)(x)[1], np.argsort(-x, kind="stable"))
+
+
+def test_the_trees_of_a_few_rows():
+    trees = random_trees("target", 200, 8, lambda rng, tree: {tree % 2: rng.normal(), 2: 1.0})
+    source, _ = one_node("TreeEnsembleRegressor", rows_on_grid(1, 5), n_targets=3, **trees)
+    module = lowered(nnopt.load(source), 3, stage=Stage.GPU)
+    assert not serial_kernels(module, {"x0_0": 1})
+    assert serial_kernels(lowered(nnopt.load(source), 1, stage=Stage.GPU), {"x0_0": 1})
+    model = through_nvptx(module)
+    for rows in (1, 0, 2048, 2049):
+        feeds = {"x0": rows_on_grid(rows, 5)}
+        np.testing.assert_array_equal(model.run(feeds)["y"], expected_of(source, feeds)[0])

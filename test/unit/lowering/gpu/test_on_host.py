@@ -69,7 +69,7 @@ def test_a_misaligned_vector_is_caught(monkeypatch):
         on_host(module)(x)
 
 
-@pytest.mark.parametrize("name", ["softmax_symbolic", "transpose_symbolic"])
+@pytest.mark.parametrize("name", ["softmax_symbolic", "transpose_symbolic", "joined_symbolic"])
 def test_a_grid_past_the_limit_takes_several_launches(name, monkeypatch):
     monkeypatch.setattr(execution, "MAX_BLOCKS", 1)
     check(CASES[name], CASES[name].scheduled())
