@@ -369,4 +369,4 @@ def planned_size(allocs: Iterable[loop.AllocOp], alignment: int = ALIGNMENT) -> 
     ends = {offset: offset + _aligned(size, alignment) for offset, size in largest.items()}
     # Where another buffer starts at the end of one, that other one ends no lower.
     highest = (end for end in ends.values() if ends.get(end, end) == end)
-    return reduce(index.maximum, highest, 0)
+    return reduce(index.maximum, [0, *highest])

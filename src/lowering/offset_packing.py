@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from nnopt.lowering.analysis.overlap import Overlap
 
-MAX_RIVALS = 200_000
+MAX_RIVALS = 50_000
 """With more pairs of buffers that live together, packing would slow compilation down."""
 
 

@@ -81,7 +81,6 @@ class Project:
         converted = [x.count for x in everything if x.spec.encoding is not None]
         main = self._filled(
             "main.c",
-            own_tensors=True,
             float_buffer=f"static float values[{max(*converted, 1)}];\n" if converted else "",
             fill_inputs="".join(map(_fill, self.inputs)),
             arguments=", ".join([*memory_names(self.library), *(x.variable for x in everything)]),
@@ -164,12 +163,12 @@ class Project:
             rules="".join(f"\n{name}: {rules[name]} $(MODEL)\n\t$(LINK)\n" for name in programs),
         )
 
-    def _filled(self, name: str, own_tensors: bool = False, **values: object) -> Files:
-        """The tensors lie in the arena, except under guards, which hold a run to its L2."""
+    def _filled(self, name: str, **values: object) -> Files:
+        """The tensors lie in the arena, except in the example, and under the guards of an L2."""
         upper, memories = self.prefix.upper(), memory_names(self.library)
         names = {"prefix": self.prefix, "PREFIX": upper}
         sizes = {x: f"{upper}_{x.upper()}_BYTES" for x in memories}
-        if own_tensors or self.library.l1_bytes or not self.library.shared_arena_bytes:
+        if name == "main.c" or self.library.l1_bytes or not self.library.shared_arena_bytes:
             names |= {"buffers": self._buffers(), "place_tensors": ""}
         else:
             sizes["arena"] = f"{upper}_SHARED_ARENA_BYTES"

@@ -127,7 +127,7 @@ def test_a_board_program_is_saved_and_loaded(tmp_path):
 
 def test_a_model_too_large_for_the_emulated_board():
     g = Graph("large")
-    g.output("y", "Neg", g.input("x", np.zeros(3 << 20, np.float32)))
+    g.output("y", "Neg", g.input("x", np.zeros(5 << 20, np.float32)))
     with pytest.raises(nnopt.UnsupportedError, match="bytes more ram than QEMU's board"):
         compiled(g, "cortex-m4")
 
