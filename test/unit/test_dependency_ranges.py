@@ -47,7 +47,7 @@ def test_a_model_runs_and_is_exported(build, tmp_path):
         ("x86-64-v3-vnni", "asm", "vpdpbusd"),
         ("aarch64-dotprod", "asm", "dot"),
         ("riscv32", "asm", "mul"),
-        ("cortex-m4", "asm", "mla"),
+        ("cortex-m4", "asm", "uxtb16"),
         ("cuda:sm_120", "ptx", ".reqntid"),
     ],
 )

@@ -14,6 +14,7 @@ from nnopt.cli.main import main
 from nnopt.dialects.dots import I8, I16
 from nnopt.dialects.microkernels import Form, Microkernel
 from nnopt.sources import Serialized
+from nnopt.verification.loop_evaluation import evaluate_program
 
 
 @pytest.mark.parametrize("target", ["cortex-m4", "cortex-m0plus"])
@@ -86,8 +87,9 @@ def test_any_processor_runs_the_loops_that_were_scheduled_for_smlad(tmp_path):
     assert main([str(tmp_path / "layers.tflite"), *arguments]) == 0
     model = nnopt.compile(stored)
     got = model.run({x.name: a for x, a in zip(model.inputs, graph.feeds, strict=True)})
-    for result, wanted in zip(got.values(), litert(data, graph.feeds), strict=True):
-        np.testing.assert_array_equal(result, wanted)
+    interpreted = evaluate_program(nnopt.load(stored), graph.feeds, {})
+    for results in (got, interpreted):
+        np.testing.assert_equal([*results.values()], litert(data, graph.feeds))
 
 
 @pytest.mark.slow
