@@ -151,6 +151,9 @@ def run(options):
         stage: [x for x in names if options.again or not results.outcome(stage.name, x)]
         for stage, names in selection.items()
     }
+    smoke, *rest = plan
+    if any(pending.values()):  # This may be another machine, or one that has been mended.
+        pending[smoke] = selection[smoke]
     if options.list:
         print(*(f"{stage.name} {x}" for stage in pending for x in pending[stage]), sep="\n")
         return 0
@@ -162,7 +165,6 @@ def run(options):
     print(f"Kit {contents['digest']} of {contents['commit']}: {count} cases to run", flush=True)
 
     scheduler = Scheduler([*PYTEST, "-x"], environment, scratch, results, options.jobs, deadline)
-    smoke, *rest = pending
     try:
         scheduler.run({smoke: pending[smoke]})
         if all(results.outcome(smoke.name, x) != "failed" for x in selection[smoke]):

@@ -1,6 +1,7 @@
 """The benchmark. A rehearsal cuts it down, runs PyTorch on the CPU, and keeps no time."""
 
 import fcntl
+import json
 import os
 import time
 from contextlib import ExitStack, contextmanager, suppress
@@ -51,11 +52,12 @@ def test_speed(name, precision, record_property):
         contest = gpu.prepare(name, settings)
     with alone(deadline) as is_alone:
         figures = contest.measure()
-    text = "\n".join(figures.lines())
-    if IS_REHEARSAL:
+    first, *rest = figures.lines()
+    rest += ["  another case was compiling meanwhile"] * (not is_alone)
+    summary = "\n".join([f"{first}, on {cuda_driver.find_device(0).name()}", *rest])
+    facts = json.loads(json.dumps({"summary": summary, "figures": asdict(figures)}))
+    if IS_REHEARSAL:  # The figures have been through all their steps, and are not a GPU's.
         peers = " and ".join(figures.peers)
-        record_property("summary", f"{name}, {precision}, cut down, agrees with {peers} on the CPU")
-        return
-    record_property("summary", text + "\n  Another case was compiling meanwhile." * (not is_alone))
-    record_property("figures", asdict(figures))
-    record_property("device", cuda_driver.find_device(0).name())
+        facts = {"summary": f"{name}, {precision}, cut down, agrees with {peers} on the CPU"}
+    for key, value in facts.items():
+        record_property(key, value)
