@@ -112,7 +112,7 @@ def _place_scratch(kernel: loop.KernelOp, alignment: int) -> None:
     for alloc in allocs:
         if not _is_placed_tile(alloc):
             alloc.offset = Dim(offset)
-            offset += _aligned(_bytes(alloc.result), alignment)
+            offset += _aligned(index.maximum(_bytes(alloc.result), 0), alignment)
 
 
 def _is_placed_tile(alloc: loop.AllocOp) -> bool:
@@ -199,7 +199,7 @@ class _Planner:
         for slot in _share(regions):
             offsets |= dict.fromkeys(slot.tenants, end)
             sizes = dict.fromkeys(self._bytes[region] for region in slot.tenants)
-            end += _aligned(reduce(index.maximum, sizes), self._options.alignment)
+            end += _aligned(reduce(index.maximum, [0, *sizes]), self._options.alignment)
         return offsets, end
 
     def _packed(self, regions: Iterable[Region]) -> Offsets:

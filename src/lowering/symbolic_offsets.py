@@ -34,7 +34,8 @@ def symbolic_offsets(typical: Offsets, sizes: Mapping[Region, Index]) -> dict[Re
     offsets: dict[Region, Index] = {}
     ends: dict[Region, list[Index]] = {}
     for region in sorted(typical, key=typical.__getitem__):
-        starts = largest(end for x in rivals[region] for end in ends.get(x, ())) or [0]
+        # A size may be negative in a branch that is not taken.
+        starts = largest([0, *(end for x in rivals[region] for end in ends.get(x, ()))])
         if len(starts) > MAX_SUMS:
             return None
         offsets[region] = reduce(index.maximum, starts)

@@ -93,3 +93,13 @@ loop.program @main(%k: i64[], %out: f32[@m]) inputs ["k"] outputs ["out"] {
 // CHECK: %a = loop.alloc slot 0 :
 // CHECK: %b = loop.alloc slot 1 :
 // CHECK: %c = loop.alloc slot 0 :
+
+// -----
+
+// A size can be negative where its branch is not taken, but no offset may be.
+loop.program @main(%x: f32[@n], %out: f32[@n]) inputs ["x"] outputs ["out"] {
+  %a = loop.alloc : f32[16 * @n - 32]
+  %b = loop.alloc : f32[16 * @n - 32]
+  loop.copy %a, %b
+}
+// CHECK: %b = loop.alloc at {{.*}}max(0,
