@@ -49,8 +49,8 @@ class ImportContext:
         """The symbols in the sizes of the axes along which some window slides."""
         self.unrolls = False
         """Whether to unroll, where possible, the loops that change a shape or a list."""
-        self.has_state = False
-        """Whether outputs will feed inputs."""
+        self.states: frozenset[str] = frozenset()
+        """An output will feed each of these inputs in the next call."""
         self.shared: frozenset[str] = frozenset()
         """An output will be written over each of these inputs."""
         self._rolled: set[SSAValue] = set()
@@ -67,6 +67,9 @@ class ImportContext:
         self.input_names[arg] = name
         self.assumptions.input_symbols |= index.symbols(*shape)
         return Tensor(arg)
+
+    def is_state(self, x: Tensor) -> bool:
+        return self.input_names.get(x.value) in self.states
 
     def is_shared(self, x: Tensor) -> bool:
         return self.input_names.get(x.value) in self.shared

@@ -57,8 +57,8 @@ class InputBindings:
     evidence: Evidence = field(default_factory=Evidence)
     unrolls: bool = False
     """Whether to unroll, where possible, the loops that change a shape or a list."""
-    has_state: bool = False
-    """Whether outputs will feed inputs, so that a KV cache is what the calls before have made."""
+    states: frozenset[str] = frozenset()
+    """Outputs will feed these inputs, so a KV cache there is what the calls before have made."""
     stands_alone: bool = False
     """Whether the module leaves its source behind, so that a failed guard would be an error."""
 

@@ -22,7 +22,7 @@ def bind_inputs(
 ) -> dict[str, list[Tensor]]:
     """Return each input's tensors: one, those of a sequence, or none for an absent optional."""
     context.assumptions.evidence, context.unrolls = bindings.evidence, bindings.unrolls
-    context.has_state, context.assumptions.may_hope = bindings.has_state, not bindings.stands_alone
+    context.states, context.assumptions.may_hope = bindings.states, not bindings.stands_alone
     context.shared = fixed.shared
     given = respelled(fixed.shapes, {x.name for x in inputs})
     shapes = {x.name: tuple(given.get(x.name, ())) if x.shape is None else x.shape for x in inputs}

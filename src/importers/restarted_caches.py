@@ -19,7 +19,7 @@ from nnopt.importers.context import ImportContext
 
 @dataclass(frozen=True)
 class Append:
-    """Says that a result is an input of the model with more rows."""
+    """Says that a result is a state of the model with more rows."""
 
     cache: Tensor
     axis: int
@@ -28,10 +28,10 @@ class Append:
     @staticmethod
     def behind(result: Tensor, context: ImportContext) -> Append | None:
         op = result.producer
-        if not context.has_state or not isinstance(op, nn.ConcatOp) or len(op.inputs) != 2:
+        if not isinstance(op, nn.ConcatOp) or len(op.inputs) != 2:
             return None
         cache, rows = map(Tensor, op.inputs)
-        is_cache = cache.value in context.input_names and index.symbols(cache.shape[op.axis.data])
+        is_cache = context.is_state(cache) and index.symbols(cache.shape[op.axis.data])
         return Append(cache, op.axis.data, rows.shape) if is_cache else None
 
 

@@ -184,7 +184,8 @@ class PairedFrontend(Frontend):
         return self.step.outputs()
 
     def specialize(self, bindings: InputBindings) -> Imported:
-        imported = self.step.specialize(replace(bindings, has_state=True))
+        pairs = chosen_pairs(self.request, [x.name for x in self.inputs()], self.outputs())
+        imported = self.step.specialize(replace(bindings, states=frozenset(pairs.values())))
         pair_states(imported.module, self.request)
         return imported
 

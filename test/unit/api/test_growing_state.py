@@ -166,3 +166,15 @@ def test_a_cache_grows_in_place_inside_a_branch_and_can_start_again():
         assert_close(stream._state["past_0"], peer.state[0])
         places.append(address(stream))
     assert places[0] == places[1] == places[2]
+
+
+def test_a_saved_model_assumes_nothing_of_an_input_that_is_no_state(tmp_path):
+    text = MERGED.replace("past_0", "prefix").replace("present_0", "joined")
+    model = parsed(text)
+    model.graph.input.append(onnx.helper.make_tensor_value_info("h", 1, [2]))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("hn", 1, [2]))
+    model.graph.node.append(onnx.helper.make_node("Cos", ["h"], ["hn"]))
+    nnopt.compile(model, state="auto").save(tmp_path / "model.nnx")
+    x, prefix = normal(2, 3, 1, 16), normal(2, 3, 4, 16, seed=1)
+    _, joined = nnopt.load_compiled(tmp_path / "model.nnx")(x, np.array([False]), prefix)
+    assert_close(joined, np.sin(x))

@@ -236,7 +236,7 @@ def group_query_attention(
 
 def _only_appends(node: OnnxNode, past: Tensor, new: Tensor, starts: Tensor, total: Index) -> bool:
     """Unless some texts of a batch are padded, a stream's cache can grow in place."""
-    if not node.context.has_state or isinstance(held := past.shape[2], int):
+    if not node.context.is_state(past) or isinstance(held := past.shape[2], int):
         return False
     is_next = equal(size_value(total), size_value(held + new.shape[2]))
     follows = (equal(starts, size_value(held)) & is_next).reduce("min", range(4))
