@@ -9,6 +9,9 @@ from __future__ import annotations
 _BEFORE = "the program assumes that "
 _AFTER = ", and only its source can be compiled for the other case"
 
+OTHER_SIZE = "does not have the size of the input that it was to overwrite"
+"""A program says this of a shared output before it has written anything or tested a guard."""
+
 
 def guard_message(claim: str) -> str:
     return f"{_BEFORE}{claim}{_AFTER}"

@@ -12,12 +12,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
+from nnopt.abi.assumptions import OTHER_SIZE
 from nnopt.dialects import index, loop, nn
 from nnopt.dialects.blob import Blob
 from nnopt.dialects.debug_info import provenance
 from nnopt.dialects.debug_info.history import amend_history
 from nnopt.dialects.index import Index
-from nnopt.dialects.nn.shared_buffers import shared_inputs
+from nnopt.dialects.nn.shared_buffers import shared_inputs, shared_names
 from nnopt.dialects.nn.state import declare_states, states_of
 from nnopt.dialects.nn.ties import lineage, updater
 from nnopt.dialects.stages import Stage, StagePass
@@ -101,20 +102,24 @@ class _ProgramBuilder:
     def _move_shared_inputs(self) -> Sequence[SSAValue]:
         """Such an input starts in its output's buffer, so liveness decides when that is written.
 
-        The copy costs nothing if the caller has put the output where the input is.
+        The copy costs nothing if the caller has put the output where the input is. It returns the
+        buffers that may have been overwritten by the time that a published output is fetched.
         """
-        outputs, moved = dict(zip(self.graph.outputs, self._outputs, strict=True)), []
+        outputs = dict(zip(self.graph.outputs, self._outputs, strict=True))
+        overwritten = list[SSAValue]()
         for name, old in shared_inputs(self.graph).items():
             new, output = outputs[name]
-            if not self._is_data_dependent(new):  # That one is copied out after the run.
+            if self._is_data_dependent(new):
+                overwritten.append(self._buffers[old])  # It is copied there after the run.
+            else:
                 if difference := nn.type_of(new).size - nn.type_of(old).size:
-                    message = f"output '{name}' does not have the size of its buffer"
+                    message = f"output '{name}' {OTHER_SIZE}"
                     self._block.add_op(loop.RequireOp.of(difference, message))
                 self._copy(self._buffers[old], self._place(old, self._alias(output, old)))
-                moved.append(output)
-        if moved:
-            self._occupancy.keep_for_guards(moved)
-        return moved
+                overwritten.append(output)
+        if names := shared_names(self.graph):
+            self._occupancy.keep_for_guards(outputs[x][1] for x in names if x in outputs)
+        return overwritten
 
     def _lower_ops(self, block: Block) -> None:
         for op in block.ops:

@@ -242,8 +242,8 @@ class InferenceSession(metaclass=_SessionType):
             results = self._model.run(feed)
         elif buffers.on_device and self._target != "cpu":
             return self._model.run_reusing(feed, buffers.on_device)
-        elif buffers.shared and self._sharing and (model := self._sharing.find(buffers.shared)):
-            results = model.run_reusing(feed, buffers.arrays)
+        elif buffers.shared and self._sharing and (found := self._sharing.run(feed, buffers)):
+            results = found
         else:
             results = self._model.run_reusing(feed, buffers.unshared())
         if self._target == "cpu":

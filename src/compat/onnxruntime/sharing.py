@@ -8,8 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+from nnopt.abi.assumptions import OTHER_SIZE
+from nnopt.compat.onnxruntime.binding import Buffers
 from nnopt.compilation import compile_model
+from nnopt.errors import InputError
 from nnopt.options import Options
 from nnopt.runtime.callable import Model
 from nnopt.sources.resolved import ResolvedSource
@@ -21,7 +25,18 @@ class SharingModels:
         self._source, self._options = source, options
         self._models: dict[frozenset[tuple[str, str]], Model | None] = {}
 
-    def find(self, shared: Mapping[str, str]) -> Model | None:
+    def run(self, feed: Mapping[str, object], buffers: Buffers) -> dict[str, Any] | None:
+        """Returns None, with nothing written, if the call needs the usual program."""
+        if (model := self._find(buffers.shared)) is None:
+            return None
+        try:
+            return model.run_reusing(feed, buffers.arrays)
+        except InputError as error:
+            if OTHER_SIZE in str(error):  # The size may rest on a guess that this call refutes.
+                return None
+            raise
+
+    def _find(self, shared: Mapping[str, str]) -> Model | None:
         """`shared` gives each output's input. There is no model once the file has changed."""
         if (key := frozenset(shared.items())) not in self._models:
             self._models[key] = self._compile(dict(sorted(key)))

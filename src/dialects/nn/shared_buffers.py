@@ -25,20 +25,24 @@ def declare_shared(module: ModuleOp, pairs: Mapping[str, str]) -> None:
         module.attributes[SHARED_ATTRIBUTE] = RecordAttr.of(entries)
 
 
-def shared_inputs(graph: nn.Graph) -> dict[str, SSAValue]:
-    """Maps the name of each output that may share an input's memory to that input."""
+def shared_names(graph: nn.Graph) -> dict[str, str]:
+    """Gives each output's input. One that was compiled in as a constant is not in the graph."""
     module = graph.function.parent_op()
     if module is None or (record := module.attributes.get(SHARED_ATTRIBUTE)) is None:
         return {}
     try:
         entries = record.value if isinstance(record, RecordAttr) else [{}]
-        pairs = {str(entry["output"]): str(entry["input"]) for entry in entries}
+        return {str(entry["output"]): str(entry["input"]) for entry in entries}
     except (KeyError, TypeError) as error:
         raise ModelError(f"the module's attribute {SHARED_ATTRIBUTE} is damaged") from error
+
+
+def shared_inputs(graph: nn.Graph) -> dict[str, SSAValue]:
+    """Maps the name of each output that may share an input's memory to that input."""
     inputs, outputs = graph.inputs, graph.outputs
     return {
         new: inputs[old]
-        for new, old in pairs.items()
+        for new, old in shared_names(graph).items()
         if old in inputs and new in outputs
         if nn.type_of(inputs[old]).dtype == nn.type_of(outputs[new]).dtype
     }

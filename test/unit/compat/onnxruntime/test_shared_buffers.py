@@ -98,19 +98,48 @@ HAZARDS = {
             then_branch = g () => (float[4] t) { t = ReduceSum <keepdims = 0> (b, zero) },
             else_branch = g () => (float[4, 4] u) { v = Sin(b) w = Cos(v) u = MatMul(w, w) }>
         d = Add(b, e)""",
+    "data decides the sizes": "s = Cast <to = 7> (sizes) c = Reshape(b, s) d = Reshape(a, s)",
+    "a wrong guess gives another size": """
+        first = ReduceMax <keepdims = 0> (b)
+        large = Greater(first, limit)
+        c = If (large) <
+            then_branch = g () => (float[4, 4] t) { t = Neg(a) },
+            else_branch = g () => (float[4] u) {
+                v = Sin(a) w = Cos(v) u = ReduceSum <keepdims = 0> (w, zero)
+            }>
+        d = Neg(b)""",
 }
 
 
 @pytest.mark.parametrize("body", HAZARDS.values(), ids=HAZARDS)
 def test_sharing_changes_no_result(body):
     model = serialized(f"""
-    g (float[4, 4] a, float[4, 4] b, float[1, 4] rows) => (float[4, 4] c, float[4, 4] d)
+    g (float[4, 4] a, float[4, 4] b, float[1, 4] rows, float[2] sizes)
+    => (float[4, 4] c, float[4, 4] d)
     <int64[1, 1] at = {{2}}, float limit = {{-100}}, int64[1] zero = {{0}}> {{ {body} }}""")
     inputs = {"a": normal(4, 4), "b": normal(4, 4, seed=1), "rows": normal(1, 4, seed=2)}
+    inputs["sizes"] = np.float32([4, 4])
     expected = ort.InferenceSession(model).run(None, inputs)
     run_bound(nnopt.InferenceSession(model), inputs, {"c": "a", "d": "b"})
     assert_close(inputs["a"], expected[0])
     assert_close(inputs["b"], expected[1])
+
+
+def test_an_input_that_became_a_constant_outlasts_a_failed_guard():
+    model = serialized("""
+    g (float[2, 1, 4] a, int64[1] axes, int64[1] step, float[1] level) => (int64[1] next, y)
+    <float[1] limit = {0}> {
+        next = Sub(axes, step)
+        sums = ReduceSum <keepdims = 0> (a, axes)
+        large = Greater(level, limit)
+        e = If (large) <
+            then_branch = g () => (t) { t = ReduceSum <keepdims = 0> (sums) },
+            else_branch = g () => (u) { v = Sin(sums) w = Cos(v) u = Tanh(w) }>
+        y = ReduceSum <keepdims = 0> (e)
+    }""")
+    inputs = {"a": normal(2, 1, 4), "axes": np.int64([2]), "level": np.float32([1])}
+    inputs["step"] = np.int64([1])
+    assert run_bound(nnopt.InferenceSession(model), inputs, {"next": "axes"})[0] == 1
 
 
 def test_a_session_outlives_its_file(tmp_path):
