@@ -61,7 +61,7 @@ def _memory(buffer: SSAValue) -> Hashable:
 @dataclass
 class _Run:
     launches: list[gpux.LaunchOp] = field(default_factory=list)
-    arguments: set[SSAValue | str] = field(default_factory=set)
+    arguments: set[object] = field(default_factory=set)
     read: set[Hashable] = field(default_factory=set)
     writers: dict[Hashable, int] = field(default_factory=dict)
 
@@ -120,7 +120,7 @@ def _joined_kernel(
     body = Block(arg_types=[buffer.type for buffer in buffers])
     arguments = dict(zip(buffers, body.args, strict=True))
     entries = [functions[launch.callee.data] for launch in run]
-    starts = list(accumulate((x.blocks.data for x in run), lambda a, b: a + b, initial=0))
+    starts: list[Index] = [0, *accumulate(x.blocks.data for x in run)]
     at_once = index.minimum(starts[-1], MAX_BLOCKS)
     axes = loop.Axis("block", at_once), loop.Axis("thread", max(x.threads for x in entries))
     block, thread = editing.variables_of(axes)
