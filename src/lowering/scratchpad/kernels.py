@@ -28,10 +28,13 @@ from nnopt.lowering.scratchpad.writer import write_tiles
 class TiledKernel:
     """A copy of a kernel, tiled for a budget. It is of use only if `shortfall` is None."""
 
-    def __init__(self, kernel: loop.KernelOp, constants: Container[int], budget: int) -> None:
+    def __init__(
+        self, kernel: loop.KernelOp, constants: Container[int], budget: int, sums_last: bool
+    ) -> None:
         if loop.has_let(kernel):
             raise UnsupportedError("a kernel with loop.let cannot be tiled for a memory budget")
         self.kernel, self._constants, self._budget = kernel.clone(), constants, budget
+        self._sums_last = sums_last
         self.packings: dict[int, Packing] = {}
         self.kernel.schedule = self.kernel.scheduled = None
         editing.unmark(self.kernel)  # Plain loops mean the same as marked ones, and can be cut.
@@ -53,7 +56,7 @@ class TiledKernel:
         walks = any(isinstance(x, loop.IterateOp) and x.parent_op() is op for x in op.walk())
         found = None if _looks_up_rows(nest) and not walks else Search(nest).best(self._budget)
         if isinstance(found, Tiling):
-            self.packings |= write_tiles(found)
+            self.packings |= write_tiles(found, self._sums_last)
             return None
         is_innermost = not editing.inner_loops(op) and not any(x.lookups for x in nest.accesses)
         if found is not None and (found <= SMALL_TILE or is_innermost or walks or not op.regions):

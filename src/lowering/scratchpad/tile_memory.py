@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
-from typing import ClassVar
+from dataclasses import asdict, dataclass, replace
+from typing import ClassVar, Self
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from nnopt.dialects import loop
+from nnopt.dialects import dots, loop
 from nnopt.dialects.records import RecordAttr
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UsageError
@@ -30,17 +30,22 @@ class TileMemoryPass(StagePass):
 
     l1: int = 64 << 10
     l2: int = 512 << 10
+    sums_last: bool = False
+    """Whether integer weights lie along their sums, for a dot product across a vector."""
+
+    def for_machine(self, machine: loop.Machine | loop.GpuMachine) -> Self:
+        return replace(self, sums_last=True) if dots.across_dots_of(machine.dot) else self
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         budget = Memory.checked({"l1": self.l1, "l2": self.l2})
         if (earlier := budget_of(op)) not in (None, budget):
             raise UsageError(f"the module is tiled for {earlier} already; start from the model")
-        l1_need = _tile_kernels(op, budget) if earlier is None else None
+        l1_need = _tile_kernels(op, budget, self.sums_last) if earlier is None else None
         place_buffers(op)  # Only a memory plan can tell whether the activations fit L2.
         require_fit(op, budget, l1_need)
 
 
-def _tile_kernels(module: ModuleOp, budget: Memory) -> tuple[int, str] | None:
+def _tile_kernels(module: ModuleOp, budget: Memory, sums_last: bool) -> tuple[int, str] | None:
     """If L1 is too small, returns the least that would do and the kernel that needs it."""
     require_fixed_sizes(loop.ProgramOp.within(module))
     calls = calls_by_kernel(module)
@@ -48,7 +53,9 @@ def _tile_kernels(module: ModuleOp, budget: Memory) -> tuple[int, str] | None:
 
     def tiled(l1: int) -> dict[str, TiledKernel]:
         named = kernels.items()
-        return {n: TiledKernel(x, constant_arguments(calls[n]), l1 - SLACK) for n, x in named}
+        return {
+            n: TiledKernel(x, constant_arguments(calls[n]), l1 - SLACK, sums_last) for n, x in named
+        }
 
     versions = tiled(budget.l1)
     needs = ((x.shortfall + SLACK, name) for name, x in versions.items() if x.shortfall)

@@ -25,6 +25,8 @@ from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
 from nnopt.dialects.parameters import Dim, Word
 from nnopt.dialects.primitives import REDUCTIONS
+from nnopt.lowering.analysis.byte_runs import SHORTEST_RUN
+from nnopt.lowering.analysis.contractions import integer_loads
 from nnopt.lowering.analysis.regions import BufferBox, Span
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.schedules.primitives.core import renamed
@@ -32,9 +34,9 @@ from nnopt.lowering.schedules.primitives.packing import Packing
 from nnopt.lowering.scratchpad.nest import AxisCut, TileStream, Tiling, aligned
 
 
-def write_tiles(tiling: Tiling) -> dict[int, Packing]:
+def write_tiles(tiling: Tiling, sums_last: bool) -> dict[int, Packing]:
     """Rewrites a nest in tiles, and returns how the callers must pack its constants."""
-    writer = _Writer(tiling)
+    writer = _Writer(tiling, sums_last)
     writer.write()
     return writer.packings
 
@@ -84,8 +86,8 @@ class _Channel:
 
 
 class _Writer:
-    def __init__(self, tiling: Tiling) -> None:
-        self.tiling, self.nest = tiling, tiling.nest
+    def __init__(self, tiling: Tiling, sums_last: bool) -> None:
+        self.tiling, self.nest, self._sums_last = tiling, tiling.nest, sums_last
         self.packings: dict[int, Packing] = {}
         self._allocs: list[Operation] = []
         self._offset = 0
@@ -139,7 +141,9 @@ class _Writer:
         offset = index.linearize((position or 0 for position in at), buffer.shape)
         used = index.variables(offset)
         counters = [cut.counter for cut in self.tiling.cuts if cut.counter in used]
-        inner = sorted((x for x in self.nest.inner if x in used), key=self.nest.axes.__contains__)
+        inner = [name for name in self.nest.inner if name in used]
+        if not (self._sums_last and self._sums_runs(used)):
+            inner.sort(key=self.nest.axes.__contains__)
         names = (*counters, *inner)
         shape = tuple(extents[name] for name in names)
         variables = [index.variable(name) for name in names]
@@ -151,6 +155,15 @@ class _Writer:
         region = [Span(index.variable(name), 1) for name in counters]
         region += (Span(0, extents[name]) for name in inner)
         return replace(stream, box=BufferBox(packed, tuple(region), {}, {load: variables}))
+
+    def _sums_runs(self, used: frozenset[str]) -> bool:
+        """Whether weights with these axes are filters that share long runs of integer inputs."""
+        total = self.nest.sum
+        if total is None or not total.names or (loads := integer_loads(total)) is None:
+            return False
+        shared = index.variables(loads[0].offset) & index.variables(loads[1].offset)
+        is_long = index.static_size(self.tiling.extents[total.names[-1]]) >= SHORTEST_RUN
+        return is_long and not (used - shared).isdisjoint(self.nest.axes)
 
     # Loops
 

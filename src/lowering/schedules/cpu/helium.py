@@ -16,6 +16,7 @@ from dataclasses import replace
 from xdsl.ir import BlockArgument
 
 from nnopt.dialects import dots, index, loop
+from nnopt.dialects.loop.nesting import MAX_TILE
 from nnopt.lowering.analysis.byte_runs import (
     LANES,
     SHORTEST_RUN,
@@ -37,6 +38,8 @@ from nnopt.lowering.schedules.primitives.peeling import padded_ends, peel_ends
 
 ROW_COSTS = {1: 1.2, 2: 1.06, 3: 1.0}
 """The relative instructions for each result, by the rows of a tile."""
+
+LONGEST_RUN = MAX_TILE // LANES
 
 LINE = 8
 """So many pixels pay for loading a panel's weights before them."""
@@ -125,7 +128,9 @@ def schedule_helium_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
         plan.step("pack", position, *(name for name in plan.kernel.axes if name in used))
 
     summed = reduction.names if copies else run
-    cover = Run.of(plan.size(*summed), (match.a, match.b))
+    cover = Run.of(length := _piece_of(plan.size(*summed)), (match.a, match.b))
+    if length < SHORTEST_RUN:
+        return False
     steps = len(list(cover.last_steps()))
     is_whole = has_vectors and len(summed) == len(reduction.names)
     panel, lane = _cut(plan, column, LANES, "panel", "lane")
@@ -137,6 +142,7 @@ def schedule_helium_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
         patch_bytes = cover.length * itemsize(match.a) * copies
         # A long sum takes its columns two at a time. A short one keeps its rows in registers.
         tallest = 3 if cover.rounds else 2 if steps <= 2 else 1
+        tallest = min(tallest, LONGEST_RUN // length)
         height = _tile_height(plan.size(line), tallest if is_whole else 1, patch_bytes)
         tiles, row = _cut(plan, line, height, "tiles", "row")
         plan.reorder([tiles, panel, row, lane])
@@ -146,7 +152,10 @@ def schedule_helium_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
         plan.step("unroll", row)
     else:
         share_out(plan, nest, [*batch, panel])
-    plan.step(dot_across.__name__, plan.merge(summed, "flat"))
+    flat = plan.merge(summed, "flat")
+    if length < plan.size(flat):
+        _, flat = plan.split(flat, length, "pieces", "piece")
+    plan.step(dot_across.__name__, flat)
     plan.step("vectorize", lane, LANES if has_vectors else 1)
     return True
 
@@ -185,6 +194,11 @@ def _pays_to_copy(plan: CpuPlan, match: Contraction, run: Sequence[str]) -> bool
     is_ragged = plan.size(*run) * itemsize(match.a) % VECTOR_BYTES != 0
     fits = SHORTEST_RUN <= plan.size(*names) <= LARGEST_PATCH // itemsize(match.a)
     return fits and len(run) < len(names) and (is_ragged or match.a.is_padded)
+
+
+def _piece_of(length: int) -> int:
+    """A run that is too long for a register tile is cut into equal pieces."""
+    return next(n for n in range(min(length, LONGEST_RUN), 0, -1) if length % n == 0)
 
 
 def _tile_height(rows: int, tallest: int, patch_bytes: int) -> int:

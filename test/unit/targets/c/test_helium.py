@@ -52,7 +52,15 @@ def test_convolutions():
 @pytest.mark.parametrize("rounding", ["litert", "tflite-micro"])
 def test_dense_layers(rounding):
     rng = np.random.default_rng(1)
-    sizes = [(1, 128, 16), (1, 257, 11), (1, 4, 1), (2, 7, 9), (7, 200, 6)]
+    sizes = [
+        (1, 128, 16),
+        (1, 257, 11),
+        (1, 4, 1),
+        (2, 7, 9),
+        (7, 200, 6),
+        (3, 2000, 4),
+        (2, 8200, 5),
+    ]
     check([dense(rng, *size) for size in sizes], M55, rounding=rounding)
 
 
@@ -120,6 +128,13 @@ def test_float_multipliers():
     got = nnopt.compile(g.model(), target=M55).run(g.feeds)
     (expected,) = ReferenceEvaluator(g.model()).run(None, g.feeds)
     np.testing.assert_array_equal(got["y"], expected)
+
+
+def test_tiles_for_a_small_memory():
+    rng = np.random.default_rng(10)
+    layers = [conv(rng, (1, 6, 6, 24), 18, (3, 3)), dense(rng, 3, 700, 9)]
+    layers += [conv(rng, (1, 6, 6, 3), 8, (3, 3)), depthwise(rng, (1, 8, 8, 24), (3, 3))]
+    check(layers, M55, memory="l1=2K,l2=64K")
 
 
 def test_threads_share_the_layers():
