@@ -238,6 +238,14 @@ def deep_dense(m):
     return Op("FULLY_CONNECTED", [x, w, bias], [m.out(900)], options("FullyConnected"))
 
 
+def dense_of_sixteen_bits(m):
+    op = dense_with_one_scale(m)
+    weights, bias = op.inputs[1:]
+    op.inputs[1] = fixed(weights.data.astype(np.int16) * 250, weights.scale / 250)
+    bias.scale = bias.scale / 250
+    return op
+
+
 def with_bias(make, dtype):
     def changed(m):
         op = make(m)

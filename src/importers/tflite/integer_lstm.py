@@ -221,7 +221,7 @@ class LiteRTLstm(IntegerLstm):
     def _normalized(self, totals: Tensor, gates: Sequence[int]) -> Tensor:
         """LiteRT's variance is right only if the number of cells is a power of two. So is this."""
         layer, cells = self.layer, index.static_size(totals.shape[-1])
-        norms = [x for gate in gates if (x := layer.norms[gate])]
+        norms = [norm for gate in gates if (norm := layer.norms[gate])]
         if not norms:
             return totals
         biases = [layer.biases[n - layer.first_gate] for n in gates]
@@ -247,7 +247,8 @@ class LiteRTLstm(IntegerLstm):
         if (weights := layer.projection) is None:
             return requantize(product, to_inner, self.inner, Rounding.LITERT)
         inner = saturated(scaled(product, to_inner) + zero, I8).cast(I8)
-        bias = layer.offset and with_shape(layer.offset.tensor, weights.tensor.shape[:1], "bias")
+        units = weights.tensor.shape[:1]
+        bias = with_shape(layer.offset.tensor, units, "bias") if layer.offset else None
         sums = integer_matmul(inner, zero, weights.transposed(1, 0).tensor, 0, bias)
         multiplier = single(single(_qparams(weights).scale * self.inner.scale) / qparams.scale)
         limit = self._steps(layer.projection_clip, layer.hidden)

@@ -105,7 +105,7 @@ def layer(
 ) -> Tensor:
     """`asymmetric` is whether a dynamic range has a zero point."""
     filters, weights = w.tensor.shape[product.filter_axis(w.tensor)], _byte_weights(product, w)
-    is_integer = x.is_bytes and node.result.is_quantized and node.result.dtype.itemsize == 1
+    is_integer = x.is_bytes and node.result.qparams is not None
     if is_integer and x.qparams and weights and (bias is None or bias.tensor.dtype == I32):
         offsets = _vector(bias.tensor, filters) if bias else None
         sums = product.of_quantized(
@@ -145,9 +145,10 @@ def _int16_layer(
         return None
     axis = product.filter_axis(w.tensor)
     is_regular = w.tensor.dtype in (I8, I16) and (weights.scale.size == 1 or weights.axis == axis)
-    if not is_regular or weights.zero_point.any() or (bias and bias.tensor.dtype not in (I32, I64)):
+    if not is_regular or weights.zero_point.any() or (bias and bias.tensor.dtype.kind != "i"):
         return None
     offsets = _vector(bias.tensor, w.tensor.shape[axis]) if bias else None
+    rounding = rounding if w.tensor.dtype == I8 else Rounding.LITERT
     multiplier = _multiplier(node, x.qparams.scale * weights.scale.astype(F64), rounding)
     if offsets and offsets.dtype == I32:
         sums = product.of_quantized(x.tensor, 0, w.tensor, 0, offsets)

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from nnopt.dialects.dots import I8, I16
-from nnopt.dialects.dtypes import F32, F64, I64, Array, highest
+from nnopt.dialects.dtypes import F32, F64, I64, Array
 from nnopt.dialects.nn.builder import Tensor, constant, where
 from nnopt.dialects.nn.decompositions.requantization import (
     QuantizedTensor,
@@ -104,7 +104,7 @@ def squash(node: TFLiteNode, x: QuantizedTensor) -> Tensor | None:
         return None
     multiplier = x.qparams.scale * 2.0 ** (31 - _ARGUMENT_BITS)
     reach = math.floor(math.ldexp(2**_ARGUMENT_BITS - 1, -math.frexp(x.qparams.scale)[1]))
-    reach, (low, high) = min(reach, highest(I16)), qparams.limits
+    reach, (low, high) = min(reach, ONE), qparams.limits
 
     def squashed(x: QuantizedTensor) -> Tensor:
         steps = x.centred()

@@ -46,7 +46,7 @@ def _exponents(distances: QuantizedTensor, beta: float) -> tuple[Tensor, Tensor]
     fraction = 31 - _EXPONENT_BITS
     multiplier = min(beta * distances.qparams.scale * 2.0**fraction, highest(I32))
     reach = math.floor(math.ldexp(2**_EXPONENT_BITS - 1, fraction - math.frexp(multiplier)[1]))
-    steps, reach = distances.centred(), min(reach, highest(U8))
+    steps, reach = distances.centred(), min(reach, 0xFF)
     return scaled(-minimum(steps, reach), multiplier), steps <= reach
 
 

@@ -17,6 +17,7 @@ from quantized_operators import (
     deep_dense,
     dense,
     dense_of_four_bits,
+    dense_of_sixteen_bits,
     dense_with_halves,
     dense_with_one_scale,
     depthwise,
@@ -82,7 +83,7 @@ FOR_INT16 = [
     *(reduction("MEAN", 2), reduction("SUM", 150), resize(halfPixelCenters=True)),
 ]
 EXACT = [(x, np.uint8) for x in FOR_BYTES] + [(x, np.int8) for x in FOR_BYTES + FOR_SIGNED_BYTES]
-EXACT += [(x, np.int16) for x in FOR_INT16]
+EXACT += [(x, np.int16) for x in (*FOR_INT16, dense_of_sixteen_bits)]
 EXACT += [(lstm, np.int8), (widening_softmax, np.int8), (division, np.uint8)]
 WITHIN_A_STEP = [(x, np.uint8) for x in (concatenation, resize(), log_softmax, L2)]
 

@@ -48,6 +48,7 @@ FOR_BYTES = [
 ]
 OPERATORS = [(x, np.int8) for x in FOR_BOTH + FOR_BYTES]
 OPERATORS += [(x, np.int16) for x in (*FOR_BOTH, ops.concatenation)]
+OPERATORS += [(with_bias(ops.transposed, np.int16), np.int16)]
 
 
 def name_of(value):
