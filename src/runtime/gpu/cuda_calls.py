@@ -100,7 +100,7 @@ class FillNode(ctypes.Structure):
 Node = KernelNode | CopyNode | FillNode
 
 _HANDLE = POINTER(c_void_p)
-_NEW_NODE = [_HANDLE, c_void_p, _HANDLE, c_size_t]
+_NEW_NODE: list[type] = [_HANDLE, c_void_p, _HANDLE, c_size_t]
 
 SIGNATURES: dict[str, list[type]] = {
     "cuCtxPushCurrent_v2": [c_void_p],
