@@ -61,6 +61,8 @@ def _arm_faults(tags: dict[int, int]) -> Iterator[tuple[str, str]]:
     own_abi = "give nnopt the --target for this firmware's -mfloat-abi"
     if tags[_CPU_ARCH] in (_V7, _V7E_M, _V8_M_MAIN, _V8_1_M_MAIN):
         yield "__ARM_ARCH_ISA_THUMB < 2", f"needs Thumb-2; {own_core}"
+    if tags[_CPU_ARCH] == _V8_1_M_MAIN:  # gcc has no macro that tells it from Armv8.0-M.
+        yield "__ARM_ARCH < 8", f"needs Armv8.1-M; {own_core}"
     if tags[_CPU_ARCH] == _V7E_M or tags.get(_DSP_EXTENSION):
         yield "!defined(__ARM_FEATURE_DSP)", f"needs the DSP extension; {own_core}"
     if tags.get(_FP_ARCH):

@@ -110,6 +110,7 @@ def test_an_object_suits_the_float_abis_that_it_can(tmp_path, graph, target, fla
         (with_libm, "cortex-m33", M33 + "softfp", "calls libm with -mfloat-abi=hard"),
         (with_libm, "cortex-m4", M4 + "hard", "calls libm with floats in core registers"),
         (floats, "cortex-m55", M33 + "hard", "needs Helium"),
+        (integers, "cortex-m55:soft", M4 + "soft", "needs Armv8.1-M"),
         (integers, "cortex-m4", "-mcpu=cortex-m3", "needs the DSP extension"),
         (integers, "cortex-m3", "-mcpu=cortex-m0plus", "needs Thumb-2"),
         (floats, "riscv32f", "-march=rv32imac -mabi=ilp32", "has the single-float ABI"),
