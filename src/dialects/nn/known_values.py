@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from nnopt.dialects import formula, index, nn
-from nnopt.dialects.blob import Blob
+from nnopt.dialects.blob import INLINE_LIMIT, Blob
 from nnopt.dialects.dtypes import BOOL, F32, F64, I32, I64, Array, highest, lowest
 from nnopt.dialects.index import Index
 from nnopt.dialects.nn.base import MAX_TERM
@@ -48,6 +48,11 @@ def constant_value(value: SSAValue | None) -> Array | None:
 
 def constant_name(value: SSAValue, default: str = "constant") -> str:
     return blob.name if (blob := nn.constant_blob(value)) else default
+
+
+def is_replaceable(value: SSAValue) -> bool:
+    """Whether a user can have a changed copy of a constant, and the model not grow by it."""
+    return value.has_one_use() or index.size_hint(nn.type_of(value).size) <= INLINE_LIMIT
 
 
 def viewed_constant(value: SSAValue) -> Array | None:

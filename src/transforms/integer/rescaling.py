@@ -22,6 +22,7 @@ from nnopt.dialects.nn.known_values import (
     KnownValues,
     constant_name,
     constant_value,
+    is_replaceable,
     scalar_constant,
 )
 from nnopt.transforms.graph_pass import GraphPass
@@ -98,21 +99,28 @@ def _staircases(op: nn.RequantizeOp, layer: Layer) -> Staircases | None:
     stairs = Staircases.of_fixed_point(
         multiplier.ravel(), shift.ravel(), sums, op.zero_point.data, limits, twice
     )
+    if _loses_weights(stairs) and not is_replaceable(layer.weights):
+        return None
     return stairs.with_one_sum_where_flat()
+
+
+def _loses_weights(stairs: Staircases) -> bool:
+    """Whether a filter has several sums and only one result."""
+    return bool((stairs.is_flat & (stairs.least < stairs.most)).any())
 
 
 def _rescaled_layer(op: nn.RequantizeOp, lines: Lines) -> Tensor:
     layer = op.input.owner
     assert isinstance(layer, Layer)
     weights, bias = Tensor(layer.weights), constant_value(layer.bias)
-    if (
-        flat := lines.stairs.is_flat
-    ).any():  # These filters lose their weights, and so their range.
+    flat = lines.stairs.is_flat
+    if flat.any():  # These filters lose their weights, and so their range.
         bias = np.where(flat, lines.stairs.least, 0 if bias is None else bias)
         array = constant_value(layer.weights)
         assert array is not None
         flat = flat.reshape(-1, *[1] * (array.ndim - 1)) if isinstance(layer, nn.ConvOp) else flat
-        weights = constant(array * ~flat, name=constant_name(layer.weights))
+        if (array * flat).any():
+            weights = constant(array * ~flat, name=constant_name(layer.weights))
     with located(layer.location):
         sums = rebuild(layer, layer.input, weights)
     return _rescaled(op, sums, lines, bias, _trailing_axes(layer))
