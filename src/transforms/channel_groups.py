@@ -13,13 +13,13 @@ from typing import TypeGuard
 from xdsl.ir import Operation, SSAValue
 
 from nnopt.dialects import index, nn
-from nnopt.dialects.nn.known_values import constant_value
+from nnopt.dialects.nn.known_values import constant_value, is_replaceable
 
 Layer = nn.ConvOp | nn.MatmulOp
 
 
 def is_dense(op: object) -> TypeGuard[Layer]:
-    """Matches a layer with constant weights in which every filter reads every channel."""
+    """Matches a layer with constant weights of its own, whose filters read every channel."""
     if isinstance(op, nn.ConvOp):
         return op.groups.data == 1 and _has_constants(op)
     return isinstance(op, nn.MatmulOp) and _has_constants(op) and _rank(op.weights) == 2
@@ -114,7 +114,8 @@ def _moved(op: nn.TensorOp, axis: int) -> int | None:
 
 
 def _has_constants(layer: Layer) -> bool:
-    return all(isinstance(x.owner, nn.ConstantOp) for x in layer.operands[1:])
+    are_constant = all(isinstance(x.owner, nn.ConstantOp) for x in layer.operands[1:])
+    return are_constant and is_replaceable(layer.weights)
 
 
 def _rank(value: SSAValue) -> int:

@@ -13,16 +13,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F64, I32, I64, WIDER, Array, DType
 from nnopt.dialects.nn.builder import Tensor, building, constant, located, rebuild
 from nnopt.dialects.nn.known_values import KnownValues, constant_name, constant_value
+from nnopt.machine import GpuMachine, Machine
 from nnopt.transforms.channel_groups import (
     ChannelGroup,
     Layer,
@@ -38,6 +40,9 @@ from nnopt.transforms.integer.sum_ranges import sum_range
 
 LEAST_GRAIN = 4
 """Channels stay in whole vectors, and at least in whole words of bytes."""
+
+GPU_GRAIN = 16
+"""A GPU's threads are scalar, but its tiles and its tensor cores take channels by this many."""
 
 PROBED = 4
 """Nearly every filter shows within this many channels that it is not all zero."""
@@ -57,8 +62,13 @@ class PruneChannelsPass(GraphPass, CostedPass):
 
     name = "prune-channels"
 
+    def for_machine(self, machine: Machine | GpuMachine) -> Self:
+        is_gpu = self.lanes is None and isinstance(machine, GpuMachine)
+        return replace(self, lanes=GPU_GRAIN) if is_gpu else super().for_machine(machine)
+
     def transform(self, graph: nn.Graph) -> None:
-        pending = [op for op in graph.block.walk() if is_dense(op)]
+        order = {op: place for place, op in enumerate(graph.block.walk())}
+        pending = [*filter(is_dense, order)]
         tried: set[SSAValue] = set()
         grain = max(self.known_lanes, LEAST_GRAIN)
         while pending:
@@ -67,10 +77,9 @@ class PruneChannelsPass(GraphPass, CostedPass):
                 if value in tried:
                     continue
                 group = ChannelGroup.around(value, channel_axis(layer))
-                if group.is_closed and (rebuilt := _prune(graph, group, grain)):
+                if group.is_closed and (rebuilt := _prune(group, grain, order)):
                     pending += rebuilt
                     tried.clear()
-                    graph.dce()
                     break
                 tried.update(group.axes)
 
@@ -96,8 +105,10 @@ def _suspects(layer: Layer, grain: int) -> Iterator[SSAValue]:
 def _zeros_along(weights: Array, axis: int) -> Array:
     """Marks the positions on an axis at which all the weights are zero."""
     rows, others = np.moveaxis(weights, axis, 0), tuple(range(1, weights.ndim))
-    zeros = np.asarray(~rows[:, :PROBED].any(others))
-    zeros[zeros] = ~rows[zeros].any(others)
+    zeros, end = np.asarray(~rows[:, :PROBED].any(others)), PROBED
+    while end < rows.shape[1] and zeros.any():  # Sparse filters take longer to show.
+        zeros[zeros] = ~rows[zeros, end : PROBED * end].any(others)
+        end *= PROBED
     return zeros
 
 
@@ -112,10 +123,13 @@ class _Constants:
         return _Constants(self.known | other.known, np.where(self.known, self.values, other.values))
 
 
-def _prune(graph: nn.Graph, group: ChannelGroup, grain: int) -> list[Layer]:
-    """Removes what it can from a closed group, and returns the dense layers that it rebuilt."""
-    members = (op for op in graph.block.walk() if isinstance(op, nn.TensorOp))
-    ops = [op for op in members if op.result in group.axes or op in group.readers]
+def _prune(group: ChannelGroup, grain: int, order: dict[Operation, int]) -> list[Layer]:
+    """Removes what it can from a closed group, and returns the dense layers that it rebuilt.
+
+    A rebuilt op takes the old one's place in `order`.
+    """
+    members = {x.owner for x in group.axes if isinstance(x.owner, nn.TensorOp)}
+    ops = sorted(members.union(group.readers), key=lambda op: order[op])
     constants: dict[SSAValue, _Constants] = {}
     for op in (op for op in ops if op.result in group.axes):
         if (found := _constants_of(op, group.axes[op.result], constants)) is not None:
@@ -135,8 +149,13 @@ def _prune(graph: nn.Graph, group: ChannelGroup, grain: int) -> list[Layer]:
         with building_before(op), located(op.location):
             narrowed[op.result] = _without(dead, op, group, narrowed, constants)
     for op in reversed(ops):
-        op.result.replace_all_uses_with(narrowed[op.result].value)
+        new, sources = narrowed[op.result].value, {x.owner for x in op.operands}
+        assert isinstance(new.owner, Operation)
+        order[new.owner] = order.pop(op)
+        op.result.replace_all_uses_with(new)
         Rewriter.erase_op(op)
+        for unused in (x for x in sources if isinstance(x, nn.ConstantOp) and not x.result.uses):
+            Rewriter.erase_op(unused)
     return [*filter(is_dense, (x.producer for x in narrowed.values()))]
 
 
@@ -308,4 +327,5 @@ def _is_real(value: SSAValue) -> bool:
 
 
 def _wide(dtype: DType) -> DType:
-    return F64 if dtype.kind == "f" else I64
+    """NumPy would add a ui64 to an i64 in floats."""
+    return F64 if dtype.kind == "f" else dtype if dtype.itemsize == I64.itemsize else I64

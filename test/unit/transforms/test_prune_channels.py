@@ -128,3 +128,41 @@ def test_filters_that_round_to_one_value_are_constant():
     assert filter_counts(module) == [4, 3]
     (actual,) = nnopt.evaluate(module, {"t0": x.data}).values()
     np.testing.assert_array_equal(actual, litert(data, [x.data])[0])
+
+
+def test_layers_that_share_weights_get_no_copies(tmp_path):
+    g = onnx_graph.Graph()
+    x, first = g.input("x", g.normal(1, 4)), g.normal(4, 16)
+    first[:, 3:] = 0
+    first, second = g.constant(first), g.constant(g.normal(16, 4))
+    for _ in range(3):
+        x = g.op("MatMul", g.op("Relu", g.op("MatMul", x, first)), second)
+    g.output("y", "Neg", x)
+    module = optimized(nnopt.load(g.save(tmp_path / "m.onnx")), PASSES)
+    assert sum(isinstance(op, nn.ConstantOp) for op in tensor_ops(module)) == 2
+
+
+def test_sparse_filters_are_not_taken_for_zeros(tmp_path):
+    g = onnx_graph.Graph()
+    first = np.eye(70, 80, dtype=np.float32)
+    y = g.op("Relu", g.op("MatMul", g.input("x", abs(g.normal(2, 70))), first))
+    g.output("y", "MatMul", y, g.normal(80, 3))
+    original = nnopt.load(g.save(tmp_path / "m.onnx"))
+    module = optimized(original, PASSES)
+    assert filter_counts(module) == [72, 3]
+    assert_close(nnopt.evaluate(module, g.feeds)["y"], run_onnxruntime(g.model(), g.feeds)["y"])
+
+    nnopt.optimize(original, "fold,prune-channels", target="cuda")
+    assert filter_counts(original) == [80, 3]
+
+
+def test_unsigned_constants_keep_all_64_bits(tmp_path):
+    g = onnx_graph.Graph()
+    x, first = g.input("x", g.integers(0, 9, np.uint64, 2, 3)), g.integers(1, 9, np.uint64, 3, 8)
+    first[:, 2:] = 0
+    y = g.op("Add", g.op("MatMul", x, first), g.integers(2**60, 2**62, np.uint64, 8))
+    g.output("y", "MatMul", y, g.integers(1, 9, np.uint64, 8, 3))
+    module = optimized(nnopt.load(g.save(tmp_path / "m.onnx")), PASSES)
+    assert filter_counts(module) == [4, 3]
+    expected = run_onnxruntime(g.model(), g.feeds)["y"]
+    np.testing.assert_array_equal(nnopt.evaluate(module, g.feeds)["y"], expected)
