@@ -117,7 +117,11 @@ def optimization_passes(target: Target, level: int) -> Iterator[StagePass]:
         # Here `--memory` inserts `tile-memory`, and `--schedule` inserts `set-schedule`.
         yield SchedulePass()
         yield ApplySchedulesPass()
-        if not is_gpu and not is_board:
+        if is_board:
+            from nnopt.lowering.merge_constants import MergeConstantsPass
+
+            yield MergeConstantsPass()
+        elif not is_gpu:
             yield SharePackedPass()
 
 

@@ -1,9 +1,11 @@
 """The shared arena, and the flash and RAM that `build` reports, against the linker and QEMU."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from int8_layers import check, dense
 from onnx_graph import Graph as OnnxGraph
 from oracles import run_onnxruntime
 from tflite_models import Graph, Op, compiled, fixed, given, litert, model_of, options, packed
@@ -113,6 +115,19 @@ def test_build_prints_sums_that_add_up(cli, blocks):
     for _, total, terms in sums:
         assert int(total) == sum(map(int, re.findall(r"(\d+) [a-z]", terms)))
     assert f"{IMAGE_BYTES} inputs" in printed and " stack" in printed
+
+
+def test_layers_that_share_weights_hold_them_once(tmp_path):
+    rng = np.random.default_rng(0)
+    first = dense(rng, 1, 128, 128)
+    layers = [first]
+    for _ in range(3):
+        operands = [layers[-1].outputs[0], first.inputs[1]]
+        layers.append(replace(first, inputs=operands, outputs=[result_of(np.int8, 40.0, 1)]))
+    check(layers, "cortex-m4")
+    (path := tmp_path / "model.tflite").write_bytes(packed(model_of(Graph(layers))))
+    footprint = nnopt.build_c(path, tmp_path / "library", target="cortex-m4").footprint
+    assert footprint.flash_bytes < 2 * 128 * 128
 
 
 def test_a_large_image_needs_no_large_padding_in_flash(tmp_path):
