@@ -73,3 +73,5 @@ class OnnxNode(Node):
     vocabulary: Vocabulary
     block_size: int
     """The channels in a block, for the domain com.microsoft.nchwc."""
+    inputs: tuple[Value | None, ...]
+    """These have their own types, where the converter may be given wider ones."""

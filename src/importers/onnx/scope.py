@@ -188,6 +188,7 @@ class OnnxScope(Scope):
             self.precedes_layer,
             self.vocabulary,
             self.block_size,
+            tuple(inputs),
         )
         values = {
             key: self._plain(attribute, (name, *outputs)) for key, attribute in attributes.items()

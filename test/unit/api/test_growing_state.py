@@ -118,6 +118,17 @@ def test_grouped_attention_appends_unless_a_text_is_padded(shorter):
         assert_close(model(**inputs)[:, :3], peer(**inputs)[:, :3])
 
 
+def test_grouped_attention_appends_to_a_float16_cache_in_place():
+    model = nnopt.compile(parsed(GROUPED.replace("float[", "float16[")), state="auto")
+    peer = Peer(GROUPED, *[(2, 2, 0, 8)] * 2)
+    assert [state.axis for state in model.manifest.states] == [2, 2]
+    for total, length in (5, 5), (6, 1):
+        x = normal(2, length, 64, seed=total).astype(np.float16)
+        sizes = {"total": np.array(total, np.int32), "last": np.full(2, total - 1, np.int32)}
+        expected = peer(x=x.astype(np.float32), **sizes)
+        np.testing.assert_allclose(model(x=x, **sizes), expected, atol=2e-3)
+
+
 def test_a_module_that_has_left_its_source_takes_padded_texts():
     model = nnopt.compile(nnopt.load(parsed(GROUPED), state="auto"))
     peer = Peer(GROUPED, *[(2, 2, 0, 8)] * 2)

@@ -88,18 +88,24 @@ class KvCache:
         return take_along(by_position.broadcast(shape), wanted, 3)
 
     def extend(self, past: Tensor | None, new: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the rows that the queries look at, and the cache for the next step."""
+        """Returns the rows that the queries look at, and the cache for the next step.
+
+        `past` may have a narrower type than `new`. A cache that is updated in place keeps it.
+        """
         if past is not None:
             rows = self.capacity if self.is_reserved else past.shape[-2]
             past = with_shape(past, [*new.shape[:2], rows, new.shape[3]], "cache")
         if self.is_full and past is not None:
-            return (present := concat([past, new], 2)), present
+            present = concat([past, new.cast(past.dtype)], 2)
+            return present.cast(new.dtype), present
         if self.is_reserved and past is not None:
-            present = put_rows(past, new, self.held.squeeze([3]) + iota(new.shape[2]), 2)
-            seen = present.narrow(2, 0, self.length)
+            places = self.held.squeeze([3]) + iota(new.shape[2])
+            present = put_rows(past, new.cast(past.dtype), places, 2)
+            seen = present.narrow(2, 0, self.length).cast(new.dtype)
             if self.ends is not None:
                 seen = where(iota(self.length).unsqueeze([1]) < self.ends, seen, 0)
             return seen, present
+        past = past and past.cast(new.dtype)
         if self.evicted is None:
             present = _appended(past, new, self.held, self.capacity)
             return present.narrow(2, 0, self.length), present

@@ -48,12 +48,14 @@ def run_bound(session, inputs, shared):
     return binding.copy_outputs_to_cpu()
 
 
-@pytest.mark.parametrize("shorter", [0, 2])
-def test_grouped_attention_writes_and_reads_only_the_rows_in_use(shorter):
-    sessions = [x.InferenceSession(serialized(GROUPED)) for x in (nnopt, ort)]
-    caches = [np.full((2, 2, 2, 12, 8), np.nan, np.float32) for _ in sessions]
+@pytest.mark.parametrize(("shorter", "dtype"), [(0, "float32"), (2, "float32"), (2, "float16")])
+def test_grouped_attention_writes_and_reads_only_the_rows_in_use(shorter, dtype):
+    model = serialized(GROUPED.replace("float[", "float16[") if dtype == "float16" else GROUPED)
+    sessions = [x.InferenceSession(model) for x in (nnopt, ort)]
+    caches = [np.full((2, 2, 2, 12, 8), np.nan, dtype) for _ in sessions]
     for total, length in (5, 5), (6, 1), (7, 1):
-        inputs = {"x": normal(2, length, 64, seed=total), "mask": np.ones((2, total), np.int64)}
+        x = normal(2, length, 64, seed=total).astype(dtype)
+        inputs = {"x": x, "mask": np.ones((2, total), np.int64)}
         inputs["last"] = np.array([total - 1, total - 1 - shorter], np.int32)
         ours, theirs = (
             run_bound(
@@ -63,7 +65,10 @@ def test_grouped_attention_writes_and_reads_only_the_rows_in_use(shorter):
             )[0]
             for session, cache in zip(sessions, caches, strict=True)
         )
-        assert_close(ours[:, :3], theirs[:, :3])
+        if dtype == "float16":
+            np.testing.assert_allclose(ours[:, :3], theirs[:, :3], atol=4e-3)
+        else:
+            assert_close(ours[:, :3], theirs[:, :3])
         np.testing.assert_array_equal(*caches)
 
 

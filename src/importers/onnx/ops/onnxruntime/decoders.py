@@ -172,6 +172,8 @@ def group_query_attention(
         raise UnsupportedError("its norms are for onnxruntime's GPU providers; build for a CPU")
     if (past_key is None) != (past_value is None):
         raise ModelError("past_key and past_value go together")
+    if past_key is not None:  # A cache of 16 bits can be updated in place only in its own type.
+        past_key, past_value = (x for x in node.inputs[3:5] if isinstance(x, Tensor))
     q, k, v = attrs.heads_of(q, k, v)
     batch, heads, queries, _ = q.shape
     (total,) = node.sizes(total_length.reshape(()), "total_sequence_length")
