@@ -6,23 +6,27 @@ from gpu_target import gpu_target, only_cuda
 
 import nnopt
 
-torch = pytest.importorskip("torch")
-pytest.importorskip("onnxscript")
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def net():
+def torch():
+    pytest.importorskip("onnxscript", reason="pip install '.[torch]'")
+    return pytest.importorskip("torch", reason="pip install '.[torch]'")
+
+
+@pytest.fixture(scope="module")
+def net(torch):
     torch.manual_seed(0)
     return torch.nn.Sequential(torch.nn.Linear(8, 5), torch.nn.Softmax(-1)).requires_grad_(False)
 
 
 @pytest.fixture(scope="module")
-def model(net):
+def model(torch, net):
     return nnopt.compile(net, example_inputs=(torch.randn(3, 8),), target=gpu_target())
 
 
-def test_tensors_on_the_host(net, model):
+def test_tensors_on_the_host(torch, net, model):
     x = torch.randn(3, 8)
     torch.testing.assert_close(model(x), net(x))
     compiled = torch.compile(net, backend="nnopt", options={"target": gpu_target()})
@@ -30,8 +34,10 @@ def test_tensors_on_the_host(net, model):
 
 
 @only_cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
-def test_tensors_on_the_device(net, model):
+@pytest.mark.needs_hardware
+def test_tensors_on_the_device(torch, net, model):
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
     x = torch.randn(8, 3).t()
     result = model(x.cuda().requires_grad_())
     assert result.is_cuda
@@ -41,7 +47,7 @@ def test_tensors_on_the_device(net, model):
 
 
 @only_cuda
-def test_a_tensor_that_stands_in_for_one_on_the_device(net, model, monkeypatch):
+def test_a_tensor_that_stands_in_for_one_on_the_device(torch, net, model, monkeypatch):
     """Without a GPU, PyTorch can neither make such a tensor nor take a result."""
     x = torch.randn(3, 8)
     uploaded = nnopt.OrtValue.ortvalue_from_numpy(x.numpy(), "cuda").contents
