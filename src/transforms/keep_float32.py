@@ -16,7 +16,7 @@ from typing import TypeGuard
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue, Use
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from nnopt.dialects import nn
@@ -125,8 +125,17 @@ def _extends_cache(op: Operation) -> bool:
     return (
         isinstance(op, nn.ConcatOp)
         and any(isinstance(x.owner, Block) for x in op.inputs)
-        and any(isinstance(use.operation, func.ReturnOp) for use in op.result.uses)
+        and any(map(_returns, op.result.uses))
     )
+
+
+def _returns(use: Use) -> bool:
+    """A merged decoder's cache first leaves a branch, perhaps in a shape that both arms share."""
+    op, branch = use.operation, use.operation.parent_op()
+    if isinstance(branch, nn.IfOp) and isinstance(op, nn.YieldOp | nn.ReshapeOp):
+        passed_on = branch.results[use.index] if isinstance(op, nn.YieldOp) else op.result
+        return any(map(_returns, passed_on.uses))
+    return isinstance(op, func.ReturnOp)
 
 
 def _cast_operand(op: Operation, position: int, dtype: DType) -> None:

@@ -179,6 +179,16 @@ def test_a_cache_grows_in_place_inside_a_branch_and_can_start_again():
     assert places[0] == places[1] == places[2]
 
 
+def test_a_float16_cache_grows_in_place_inside_a_branch():
+    model = nnopt.compile(parsed(MERGED.replace("float[", "float16[")), state="auto")
+    assert [state.axis for state in model.manifest.states] == [2]
+    peer = Peer(MERGED, (2, 3, 0, 16))
+    for seed, cached in enumerate(np.array([[False], [True], [True]])):
+        x = normal(2, 3, 1, 16, seed=seed).astype(np.float16)
+        expected = peer(x=x.astype(np.float32), cached=cached)
+        np.testing.assert_allclose(model(x, cached), expected, atol=2e-3)
+
+
 def test_a_saved_model_assumes_nothing_of_an_input_that_is_no_state(tmp_path):
     text = MERGED.replace("past_0", "prefix").replace("present_0", "joined")
     model = parsed(text)
