@@ -12,7 +12,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def torch():
     pytest.importorskip("onnxscript", reason="pip install '.[torch]'")
-    return pytest.importorskip("torch", reason="pip install '.[torch]'")
+    # A GPU machine may have a release older than the one whose internals nnopt relies on.
+    return pytest.importorskip("torch", "2.13", reason="pip install '.[torch]'")
 
 
 @pytest.fixture(scope="module")
