@@ -14,7 +14,7 @@ import numpy as np
 from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, F64, I32, I64
 from nnopt.dialects.index import Index
-from nnopt.dialects.nn.builder import Tensor, build, iota, located, maximum, minimum, where
+from nnopt.dialects.nn.builder import Tensor, build, equal, iota, located, maximum, minimum, where
 from nnopt.dialects.nn.control_builder import repeat
 from nnopt.dialects.nn.decompositions.addressing import coordinate, running
 from nnopt.dialects.nn.decompositions.padding import pad_axis
@@ -58,7 +58,7 @@ def share_scan(op: nn.CumulativeOp) -> Tensor | None:
         return None
     with located(op.location):
         if combine == "mul" and x.dtype.kind == "f":
-            return _running_product(x if x.dtype == F64 else x.cast(F32), axis).cast(x.dtype)
+            return _running_product(x, axis)
         return _in_chunks(x, combine, axis, DYNAMIC_LEVELS) if combine in COMBINERS else None
 
 
@@ -81,36 +81,57 @@ def digits_below(limit: Index, bits: int) -> Index:
     return index.total(index.minimum(1, largest // (1 << shift)) for shift in range(0, 48, bits))
 
 
-def by_doubling(
-    length: Index, initial: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
+def running_in_runs(x: Tensor, combine: str, labels: Tensor) -> Tensor:
+    """A segmented scan of axis 0, which starts afresh wherever the sorted `labels` change."""
+    if combine == "mul" and x.dtype.kind == "f":
+        return _running_product(x, 0, labels)
+
+    def step(paired: Tensor, partners: Tensor, totals: Tensor) -> list[Tensor]:
+        return [where(paired, build(COMBINERS[combine], totals.take(partners), totals), totals)]
+
+    return _by_doubling([x], 0, labels, step)[0]
+
+
+def _by_doubling(
+    initial: Sequence[Tensor],
+    axis: int,
+    labels: Tensor | None,
+    step: Callable[..., Sequence[Tensor]],
 ) -> list[Tensor]:
     """The scan of Hillis and Steele, in which each step looks twice as far back as the one before.
 
     `step` is given whether each element has a partner, the partner's position, and the tensors.
     """
+    length, rank = initial[0].shape[axis], initial[0].rank
 
     def body(number: Tensor, *carried: Tensor) -> Sequence[Tensor]:
-        partners = iota(length) - build(nn.ShlOp, 1, number)
-        return step(partners >= 0, maximum(partners, 0), *carried)
+        back = iota(length) - build(nn.ShlOp, 1, number)
+        paired, partners = back >= 0, maximum(back, 0)
+        if labels is not None:
+            paired = paired & equal(labels.take(partners), labels)
+        return step(paired.along(axis, rank), partners, *carried)
 
     return repeat(digits_below(length, 1), initial, body)
 
 
-def _running_product(x: Tensor, axis: int) -> Tensor:
+def _running_product(factors: Tensor, axis: int, labels: Tensor | None = None) -> Tensor:
     """Exponents are added apart, as a part of a row may overflow although no prefix of it does."""
 
     def step(paired: Tensor, partners: Tensor, mantissa: Tensor, exponent: Tensor) -> list[Tensor]:
-        paired = paired.along(axis, x.rank)
         mantissa, carry = _split(where(paired, mantissa.take(partners, axis) * mantissa, mantissa))
         return [mantissa, where(paired, exponent.take(partners, axis), 0) + exponent + carry]
 
-    mantissa, exponent = by_doubling(x.shape[axis], _split(x), step)
+    x = factors if factors.dtype == F64 else factors.cast(F32)
     info = np.finfo(x.dtype)
+    is_subnormal = abs(x) < float(info.smallest_normal)
+    mantissa, exponent = _split(where(is_subnormal, x * 2.0**info.nmant, x))
+    exponent = where(is_subnormal, exponent - info.nmant, exponent)
+    mantissa, exponent = _by_doubling([mantissa, exponent], axis, labels, step)
     exponent = minimum(maximum(exponent, 2 * info.minexp), -2 * info.minexp)
     for half in (exponent / 2, exponent - exponent / 2):
         bits = (half + (info.maxexp - 1)).cast(I32 if x.dtype == F32 else I64) << info.nmant
         mantissa = mantissa * bits.bitcast(x.dtype)
-    return mantissa
+    return mantissa.cast(factors.dtype)
 
 
 def _split(x: Tensor) -> list[Tensor]:

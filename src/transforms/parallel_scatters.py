@@ -19,6 +19,7 @@ from nnopt.dialects.nn.builder import (
     equal,
     iota,
     located,
+    maximum,
     minimum,
     rebuild,
     size_value,
@@ -28,7 +29,7 @@ from nnopt.dialects.nn.control_builder import repeat
 from nnopt.dialects.nn.decompositions.addressing import accumulated, checked
 from nnopt.dialects.nn.decompositions.sorting import DIGIT_BITS, sorted_order
 from nnopt.transforms.graph_pass import GraphPass
-from nnopt.transforms.parallel_scans import COMBINERS, by_doubling, digits_below
+from nnopt.transforms.parallel_scans import COMBINERS, digits_below, running_in_runs
 from nnopt.transforms.rewriting import apply_rewrites, rewrite
 
 FEW_UPDATES = 512
@@ -101,11 +102,11 @@ def _sorted_scatter(x: Tensor, positions: Tensor, updates: Tensor, combine: str)
     if combine == "replace":
         results = updates.take(order.take(last_of_run))
     else:
-
-        def step(paired: Tensor, partners: Tensor, totals: Tensor) -> list[Tensor]:
-            in_run = (paired & equal(places.take(partners), places)).along(0, x.rank)
-            return [where(in_run, build(COMBINERS[combine], totals.take(partners), totals), totals)]
-
-        (totals,) = by_doubling(count, [updates.take(order)], step)
-        results = build(COMBINERS[combine], x.take(places), totals.take(last_of_run))
+        # A run starts from the slice that it updates, as the updates would in their order.
+        ends_run = equal(last_of_run, numbers)
+        starts_run = equal(numbers, 0) | ends_run.take(maximum(numbers - 1, 0))
+        terms = updates.take(order)
+        first = build(COMBINERS[combine], x.take(places), terms)
+        terms = where(starts_run.along(0, x.rank), first, terms)
+        results = running_in_runs(terms, combine, places).take(last_of_run)
     return build(nn.ScatterOp, x, places, results, commutes=True)

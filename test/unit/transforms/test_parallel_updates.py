@@ -52,11 +52,12 @@ def test_sums_of_any_length():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_products_whose_parts_overflow(dtype):
     g = Graph("products", opset=26)
-    x = g.uniform(0.99, 1.01, 5, 9000).astype(dtype)
+    x = g.uniform(0.99, 1.01, 6, 9000).astype(dtype)
     x[0, 5::7] *= -1
     x[1, :3], x[1, 3:9] = 1e-10, 1e10
     x[2, 7], x[2, 8:] = 0, 2
     x[3], x[4, 50], x[4, 8000] = 0.5, np.inf, 0
+    x[5, :4] = [np.finfo(dtype).max / 4, np.finfo(dtype).smallest_normal / 999] * 2
     g.output("y", "CumProd", g.input("x", x), i64(1))
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(shared(g)(x), np.cumprod(x, 1), rtol=1e-4, atol=1e-44)
@@ -96,6 +97,16 @@ def test_updates_that_collide(reduction, rows, count, width):
     feeds["places"][-1] = rows
     with pytest.raises(nnopt.InputError, match=str(rows)):
         model.run(feeds)
+
+
+def test_factors_that_would_overflow_without_what_they_multiply():
+    g = Graph("scatter", opset=18)
+    x, places, factors = f32([0, 1, 1e-37, 5]), np.arange(600)[:, None] % 3, f32([2] * 600)
+    factors[4] = 0
+    inputs = g.input("x", x), g.input("places", places), g.input("factors", factors)
+    g.output("y", "ScatterND", *inputs, reduction="mul")
+    expected = scattered(x, places, factors, "mul")
+    np.testing.assert_array_equal(shared(g)(x, places, factors), expected)
 
 
 def test_any_number_of_updates():
