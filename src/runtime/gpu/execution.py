@@ -44,8 +44,6 @@ class _Prepared:
     sizes: SizeEvaluator
     commands: list[Command] | None = None
     recording: Command | None = None
-    placed: Sequence[Any] = ()
-    """The commands hold the addresses of this memory, which is not the arena's."""
 
 
 class Executor:
@@ -103,13 +101,13 @@ class Executor:
 
     def place(self, memories: Mapping[int, Any]) -> list[Any]:
         """Give some slots the caller's memory, and return the memory that the inputs go to."""
-        prepared, placed = self._current, list(memories.values())
-        if list(map(id, placed)) != list(map(id, prepared.placed)):
-            prepared.commands, prepared.recording, prepared.placed = None, None, placed
-        for slot, memory in memories.items():
-            if self._buffers[slot] is not memory:
+        if any(self._buffers[slot] is not memory for slot, memory in memories.items()):
+            # Launches hold the old addresses, and would keep that memory from being freed.
+            self._last_parts.clear()
+            for prepared in self._prepared.values():
+                prepared.commands = prepared.recording = None
+            for slot, memory in memories.items():
                 self._buffers[slot] = memory
-                self._last_parts.clear()
         return self._buffers[: len(self._manifest.inputs)]
 
     def queue(self) -> None:

@@ -90,6 +90,15 @@ def test_a_cache_outgrows_its_memory_and_the_old_is_freed(model, monkeypatch):
     assert len(model.step._states.pool._blocks) <= 6
 
 
+def test_launches_that_are_kept_hold_no_freed_cache(model, monkeypatch):
+    monkeypatch.setattr("nnopt.runtime.gpu.states.LEAST_BYTES", 0)
+    model.stream()(normal(1, 3, 30, 16), AT)  # The arena is then large enough for the rest.
+    for length in (1, 3, 9):
+        model.stream()(normal(1, 3, length, 16), AT)
+    prepared = model.step._executor._prepared.values()
+    assert sum(x.commands is not None for x in prepared) == 1
+
+
 def test_copies_go_their_own_ways_and_a_failed_call_changes_nothing(model):
     stream, peer = model.stream(), Peer(1)
     stream(first := normal(1, 3, 4, 16), AT), peer(first)
