@@ -28,7 +28,7 @@ os.register_at_fork(after_in_child=_renew_lock)  # The holder is not copied into
 
 def require(package: str) -> Any:
     try:
-        return importlib.import_module(package)
+        module = importlib.import_module(package)
     except ImportError as error:
         if error.name != package:
             raise UnsupportedError(f"{package} is installed but does not load: {error}") from error
@@ -36,6 +36,12 @@ def require(package: str) -> Any:
             f"reading PyTorch models needs {package}, from the extra nnopt[torch]; "
             'in a clone of nnopt, run: pip install ".[torch]"'
         ) from error
+    if package == "torch" and not hasattr(module.Tensor, "const_data_ptr"):
+        raise UnsupportedError(
+            f"PyTorch {module.__version__} is too old for nnopt; install the extra nnopt[torch], "
+            "or export the model to ONNX"
+        )
+    return module
 
 
 @contextmanager
