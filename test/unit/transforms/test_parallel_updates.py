@@ -121,6 +121,20 @@ def test_any_number_of_updates():
         np.testing.assert_array_equal(model.run(feeds)["y"], scattered(*feeds.values(), "add"))
 
 
+@pytest.mark.parametrize(("mode", "length"), [("linear", "length"), ("circular", 600)])
+def test_the_new_rows_of_a_cache_are_not_sorted(mode, length):
+    g = Graph("cache", opset=24)
+    cache, rows, starts = g.normal(2, 700, 8), g.normal(2, 600, 8), i64([100, 3])
+    starts[1] += 500 * (mode == "circular")
+    inputs = g.input("cache", cache), g.input("rows", rows, [2, length, 8]), g.input("at", starts)
+    g.output("y", "TensorScatter", *inputs, mode=mode)
+    model, expected = shared(g, {"length": 600}), cache.copy()
+    for batch, start in enumerate(starts):
+        expected[batch, (start + np.arange(600)) % 700] = rows[batch]
+    np.testing.assert_array_equal(model(cache, rows, starts), expected)
+    assert len(model.kernels) <= 4
+
+
 def test_the_positions_of_what_is_not_zero():
     g = Graph("nonzero")
     x = g.integers(0, 1, np.float32, 300, 101)

@@ -119,18 +119,20 @@ def scatter(x: Tensor, positions: Tensor, updates: Tensor, combine: str = "repla
     return build(nn.ScatterOp, x, positions, updates, combine=combine)
 
 
-def scatter_distinct(x: Tensor, positions: Tensor, updates: Tensor) -> Tensor:
-    """A scatter whose order does not matter, as any updates that go to one place are equal."""
-    return build(nn.ScatterOp, x, positions, updates, commutes=True)
+def scatter_distinct(
+    x: Tensor, positions: Tensor, updates: Tensor, combine: str = "replace"
+) -> Tensor:
+    """A scatter whose order does not matter: only equal replacements may go to one place."""
+    return build(nn.ScatterOp, x, positions, updates, combine=combine, commutes=True)
 
 
-def put_rows(x: Tensor, rows: Tensor, positions: Tensor, axis: int) -> Tensor:
+def put_rows(x: Tensor, rows: Tensor, positions: Tensor, axis: int, *, distinct: bool) -> Tensor:
     """Replace slices of `x` along an axis. `positions` broadcast against the axes up to it."""
     outer = [coordinate(rows.shape[: axis + 1], n) for n in range(axis)]
     shape = x.shape[: axis + 1]
     at = offsets([*outer, checked_from_start(positions, x.shape[axis])], shape)
     slices = x.reshape([index.product(shape), *x.shape[axis + 1 :]])
-    return scatter(slices, at, rows).reshape(x.shape)
+    return (scatter_distinct if distinct else scatter)(slices, at, rows).reshape(x.shape)
 
 
 def scatter_mean(x: Tensor, positions: Tensor, updates: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ class KvCache:
             return present.cast(new.dtype), present
         if self.is_reserved and past is not None:
             places = self.held.squeeze([3]) + iota(new.shape[2])
-            present = put_rows(past, new.cast(past.dtype), places, 2)
+            present = put_rows(past, new.cast(past.dtype), places, 2, distinct=True)
             seen = present.narrow(2, 0, self.length).cast(new.dtype)
             if self.ends is not None:
                 seen = where(iota(self.length).unsqueeze([1]) < self.ends, seen, 0)

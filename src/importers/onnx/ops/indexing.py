@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nnopt.dialects import nn
+from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import BOOL, F64, I64, Number, widened
 from nnopt.dialects.nn.builder import (
     Tensor,
@@ -109,7 +109,10 @@ def tensor_scatter(
     if write_indices is not None:
         starts = with_shape(write_indices, cache.shape[:1], "write indices").cast(I64)
         step = step + (starts % capacity if mode == "circular" else starts).along(0, axis + 1)
-    return put_rows(cache, update, step % capacity if mode == "circular" else step, axis)
+    if mode == "linear":
+        return put_rows(cache, update, step, axis, distinct=True)
+    fits = index.at_most(length, cache.shape[axis])
+    return put_rows(cache, update, step % capacity, axis, distinct=fits)
 
 
 @converts("ReverseSequence", takes=Takes.NARROW)

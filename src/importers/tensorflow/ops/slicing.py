@@ -24,7 +24,11 @@ from nnopt.dialects.nn.builder import (
     where,
 )
 from nnopt.dialects.nn.control_builder import as_size
-from nnopt.dialects.nn.decompositions.addressing import reversed_prefixes, scatter, with_shape
+from nnopt.dialects.nn.decompositions.addressing import (
+    reversed_prefixes,
+    scatter_distinct,
+    with_shape,
+)
 from nnopt.dialects.nn.decompositions.padding import bring_inside
 from nnopt.dialects.nn.decompositions.slicing import sliced, split_into
 from nnopt.dialects.syntax import listed
@@ -171,7 +175,8 @@ def update_slice(
     masks: SliceMasks,
 ) -> Tensor:
     places = strided_slice(node, iota(x.size).reshape(x.shape), begin, end, strides, masks=masks)
-    return scatter(x.reshape([x.size]), places, value.broadcast(places.shape)).reshape(x.shape)
+    flat = scatter_distinct(x.reshape([x.size]), places, value.broadcast(places.shape))
+    return flat.reshape(x.shape)
 
 
 def _has(mask: int, item: int) -> bool:

@@ -17,7 +17,7 @@ from nnopt.dialects.nn.builder import (
     size_value,
     stack,
 )
-from nnopt.dialects.nn.decompositions.addressing import scatter, with_shape
+from nnopt.dialects.nn.decompositions.addressing import scatter_distinct, with_shape
 from nnopt.dialects.nn.decompositions.requantization import QuantizedTensor
 from nnopt.errors import ModelError
 from nnopt.importers.nodes import Takes
@@ -138,6 +138,7 @@ def update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
             return update
         axis, at = axes[0], positions(axes[0])
         part = updated(whole.take(at, axis), axes[1:])
-        return scatter(whole.move_axis(axis, 0), at, part.move_axis(axis, 0)).move_axis(0, axis)
+        whole, part = whole.move_axis(axis, 0), part.move_axis(axis, 0)
+        return scatter_distinct(whole, at, part).move_axis(0, axis)
 
     return updated(x, [axis for axis in range(x.rank) if x.shape[axis] != update.shape[axis]])

@@ -13,7 +13,7 @@ from nnopt.dialects import index, nn
 from nnopt.dialects.dtypes import F32, I64
 from nnopt.dialects.nn.builder import Tensor, build, full, iota, maximum, minimum, where
 from nnopt.dialects.nn.control_builder import choose, repeat
-from nnopt.dialects.nn.decompositions.addressing import scatter, true_positions, with_shape
+from nnopt.dialects.nn.decompositions.addressing import scatter_distinct, true_positions, with_shape
 from nnopt.errors import ModelError, UnsupportedError
 from nnopt.importers.onnx.ops.arithmetic import gelu, swish
 from nnopt.importers.onnx.ops.onnxruntime.block_weights import unpacked
@@ -76,7 +76,7 @@ class ExpertAttributes(AttributeGroup):
                 rows = true_positions(routed)
                 y = down(self.activated(up(tokens.take(rows), expert)), expert)
                 y *= weights.take(expert, 1).take(rows).unsqueeze([1])
-                return [scatter(total, rows, y, "add")]
+                return [scatter_distinct(total, rows, y, "add")]
 
             return choose(routed.reduce("max", [0]), work, lambda: [total])
 
