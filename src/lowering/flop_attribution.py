@@ -171,9 +171,7 @@ def plain_type(tensor: ShapedType) -> dict[str, Any]:
 
 
 def _last_op(value: SSAValue) -> Operation | None:
-    if isinstance(value.owner, nn.FusedOp):
-        return value.owner.members[-1]
-    return value.owner if isinstance(value.owner, Operation) else None
+    return nn.last_member(value.owner) if isinstance(value.owner, Operation) else None
 
 
 def _fixed_since(shapes: Mapping[str, Sequence[Index]], graph: nn.Graph) -> dict[str, int]:

@@ -66,7 +66,7 @@ def _alternatives(value: SSAValue) -> tuple[SSAValue, ...]:
 
 def _last_op(value: SSAValue) -> Operation:
     assert isinstance(value, OpResult)
-    return value.op.members[-1] if isinstance(value.op, nn.FusedOp) else value.op
+    return nn.last_member(value.op)
 
 
 def _appending_axis(value: SSAValue, old: SSAValue) -> int | None:

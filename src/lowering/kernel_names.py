@@ -140,7 +140,7 @@ def _has_constant(op: nn.TensorOp) -> bool:
 
 def _producer(value: SSAValue) -> Operation | None:
     """Returns the op that computes a value's elements, looking through groups and plumbing."""
-    op = value.owner.members[-1] if isinstance(value.owner, nn.FusedOp) else value.owner
+    op = nn.last_member(value.owner) if isinstance(value.owner, Operation) else None
     if isinstance(op, nn.ReshapeOp | nn.TransposeOp | nn.BroadcastOp | nn.CastOp):
         return _producer(op.operands[0])
-    return op if isinstance(op, Operation) else None
+    return op

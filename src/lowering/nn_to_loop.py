@@ -50,12 +50,6 @@ class NnToLoopPass(StagePass):
         Rewriter.replace_op(graph.function, [*builder.library.kernels, program])
 
 
-def _behind_reshapes(value: SSAValue) -> SSAValue:
-    while isinstance(value.owner, nn.ReshapeOp):
-        value = value.owner.input
-    return value
-
-
 def _is_resized_by(op: Operation, result: SSAValue) -> bool:
     return not index.symbols(*nn.type_of(result).shape).isdisjoint(nn.symbols_bound(op))
 
@@ -81,7 +75,7 @@ class _ProgramBuilder:
                 self._occupancy.add_memory(arg)
         self._homes: dict[SSAValue, SSAValue]
         self._homes = {
-            _behind_reshapes(x): arg for x, arg in self._outputs if not self._is_data_dependent(x)
+            nn.behind_reshapes(x): arg for x, arg in self._outputs if not self._is_data_dependent(x)
         }
         """The tensors that may be computed straight into an output or a region's result."""
         self._required: set[Index] = set()
@@ -257,7 +251,7 @@ class _ProgramBuilder:
 
     def _lower_region(self, block: Block, places: Sequence[SSAValue]) -> None:
         for value, place in zip(nn.yielded(block), places, strict=False):
-            if (source := _behind_reshapes(value)).owner.parent is block:
+            if (source := nn.behind_reshapes(value)).owner.parent is block:
                 self._homes[source] = place
         self._lower_ops(block)
 

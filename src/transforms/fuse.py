@@ -31,14 +31,14 @@ from nnopt.costs.formulas import DEFAULT_LANES, vector_lanes
 from nnopt.dialects import index, nn
 from nnopt.dialects.debug_info.flop_count import edge_key
 from nnopt.dialects.debug_info.history import amend_history
-from nnopt.dialects.nn.narrow_weights import is_decoder
+from nnopt.dialects.nn.narrow_weights import are_fixed, is_decoder
 from nnopt.dialects.nn.shared_buffers import shared_inputs
 from nnopt.dialects.nn.ties import carried_origin, overwrites, updater
 from nnopt.dialects.stages import Stage, StagePass
 from nnopt.errors import UsageError
 from nnopt.machine import GpuMachine, Machine
 from nnopt.support.memo import Memo
-from nnopt.transforms.fusion_probes import MOVES_VECTORS, ProbedKernel, is_constant
+from nnopt.transforms.fusion_probes import MOVES_VECTORS, ProbedKernel
 
 MAX_GROUP = 32
 """Longer chains are cut. That costs one trip through memory, and bounds the size of a kernel."""
@@ -267,7 +267,7 @@ class _Group:
         wiring = [numbers.setdefault(x, len(numbers)) for x in (*op.results, *op.operands)]
         facts = (
             *wiring,
-            *map(is_constant, (op.result, *op.operands)),
+            *map(are_fixed, (op.result, *op.operands)),
             self._lanes,
             index.hints_in_force(),
         )

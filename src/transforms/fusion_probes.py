@@ -112,7 +112,7 @@ class ProbedKernel:
             number = numbers[read.tensor]
             demands[number] = {**demands.get(number, {}), read.plain_indices: loops}
             load = Access(
-                read.at, read.shape, loops, is_constant=is_constant(read.tensor), dtype=read.dtype
+                read.at, read.shape, loops, is_constant=are_fixed(read.tensor), dtype=read.dtype
             )
             accesses[number] = [*accesses.get(number, ()), load]
         roots = [root for root, _ in formulas]
@@ -185,10 +185,6 @@ class ProbedKernel:
         visited = [(position, size) for position, size in zip(at, shape, strict=True) if size != 1]
         loops = [(index.variable(name), size) for name, size in self.loops[0].items()]
         return len(self.loops) == 1 and len(visited) == len(loops) and {*visited} == {*loops}
-
-
-def is_constant(value: SSAValue) -> bool:
-    return are_fixed(value)
 
 
 def window_cycles(op: nn.WindowOp, order: Sequence[int], lanes: int) -> float:

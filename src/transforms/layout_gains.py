@@ -17,8 +17,9 @@ from xdsl.ir import Operation, SSAValue
 from nnopt.costs.formulas import transpose_cycles
 from nnopt.dialects import index, nn
 from nnopt.dialects.index import Shape
+from nnopt.dialects.nn.narrow_weights import are_fixed
 from nnopt.support.memo import Memo
-from nnopt.transforms.fusion_probes import is_constant, window_cycles
+from nnopt.transforms.fusion_probes import window_cycles
 from nnopt.transforms.shuffles import Shuffle
 
 T = TypeVar("T")
@@ -94,7 +95,7 @@ class LayoutGains:
             return self._of_tensor(op.result) if len(op.type.shape) >= 3 else 0
         if op.type.dtype.kind != "f":  # Dot instructions need the channels side by side.
             return float("inf")
-        facts = (self._lanes, index.hints_in_force(), *map(is_constant, op.operands))
+        facts = (self._lanes, index.hints_in_force(), *map(are_fixed, op.operands))
         key = (signature := op.signature) and (signature, *facts)
         own = _kernel_gains.recall(key, lambda: self._of_kernel(op))
         if op.channels_last.data:

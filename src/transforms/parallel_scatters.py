@@ -77,9 +77,7 @@ def sort_updates(op: nn.ScatterOp) -> Tensor | None:
 
 
 def _commutes(op: nn.ScatterOp) -> bool:
-    source = op.positions.owner
-    while isinstance(source, nn.ReshapeOp):
-        source = source.input.owner
+    source = nn.behind_reshapes(op.positions).owner
     if isinstance(source, nn.ConstantOp):
         places, rows = source.value.data.array, op.type.shape[0]
         if isinstance(rows, int) and rows:

@@ -110,7 +110,7 @@ def _makers(value: SSAValue) -> tuple[str, ...]:
     """The last node behind a value, looking through ops that stand for none."""
     op = value.owner
     while isinstance(op, Operation):
-        op = op.members[-1] if isinstance(op, nn.FusedOp) else op
+        op = nn.last_member(op)
         if (names := provenance.sources(op)) or not op.operands:
             return names[-1:]
         op = op.operands[0].owner

@@ -411,6 +411,12 @@ def has_let(op: Operation) -> bool:
     return any(isinstance(inner, LetOp) for inner in op.walk())
 
 
+def axes_around(op: Operation) -> list[Axis]:
+    """Lists the axes of the loops around an op, outermost first."""
+    parent = op.parent_op()
+    return [*axes_around(parent), *parent.axes.data] if isinstance(parent, LoopOp) else []
+
+
 def ancestors(op: Operation) -> Iterator[Operation]:
     """Yields the ops around an op, innermost first, up to its kernel or its program."""
     while not op.has_trait(IsolatedFromAbove) and (parent := op.parent_op()) is not None:

@@ -17,6 +17,7 @@ from nnopt.dialects.nn.extension import *
 from nnopt.dialects.nn.fixed_point import FixedPointOp as FixedPointOp
 from nnopt.dialects.nn.fused import FusedOp as FusedOp
 from nnopt.dialects.nn.fused import YieldOp as YieldOp
+from nnopt.dialects.nn.fused import last_member as last_member
 from nnopt.dialects.nn.generic import GenericOp as GenericOp
 from nnopt.dialects.nn.graph import Graph as Graph
 from nnopt.dialects.nn.matmul import *

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     region_def,
@@ -86,3 +86,8 @@ def inputs_of(members: Sequence[TensorOp]) -> list[SSAValue]:
     inside = {member.result for member in members}
     used = (operand for member in members for operand in member.operands)
     return list(dict.fromkeys(operand for operand in used if operand not in inside))
+
+
+def last_member(op: Operation) -> Operation:
+    """The op that gives a group's result. Any other op stands for itself."""
+    return op.members[-1] if isinstance(op, FusedOp) else op

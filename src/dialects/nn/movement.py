@@ -43,6 +43,13 @@ class ReshapeOp(TensorOp):
         return x[source]
 
 
+def behind_reshapes(value: SSAValue) -> SSAValue:
+    """The tensor that any reshapes before this one start from."""
+    while isinstance(value.owner, ReshapeOp):
+        value = value.owner.input
+    return value
+
+
 def matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
     """Cut two shapes into runs of equal size, so that unrelated axes keep simple indices."""
     old_start = new_start = 0

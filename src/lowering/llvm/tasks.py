@@ -67,7 +67,7 @@ class _EntryEmitter(ByteVectorEmitter):
 
         captured: Captured = {x: self.value(x, {}) for x in Dataflow.captures(nest)}
         captured.update(self._sizes.items())
-        captured.update((x, value_of(index.variable(x.name))) for x in _axes_around(nest))
+        captured.update((x, value_of(index.variable(x.name))) for x in loop.axes_around(nest))
         frame = function.stack_words(1 + len(captured))
         for position, value in enumerate([indices.context, *captured.values()]):
             function.store_word(value, frame, position)
@@ -163,9 +163,3 @@ def _numbered(indices: Indices, axes: Sequence[loop.Axis], number: Value) -> Ite
 
 def _parallel_axes(nest: loop.ForOp) -> list[loop.Axis]:
     return [axis for axis in nest.axes.data if axis.kind == loop.AxisKind.PARALLEL]
-
-
-def _axes_around(op: Operation) -> list[loop.Axis]:
-    """Lists the axes of the loops over tiles that an op lies in, the outermost first."""
-    parent = op.parent_op()
-    return [*_axes_around(parent), *parent.axes.data] if isinstance(parent, loop.LoopOp) else []

@@ -199,7 +199,7 @@ class Tiling:
         """Whether one store writes all of a box, so that what it held need not be fetched."""
         store, *others = box.accesses
         at = [position for position in box.inside(store) if position is not None]
-        names = [x.name for x in editing.axes_around(store) if x.name in self.nest.inner]
+        names = [x.name for x in loop.axes_around(store) if x.name in self.nest.inner]
         is_short = any(not isinstance(cut.extent, int) for cut in self.cuts)
         if others or is_short or len(at) < len(box.region) or not self.nest.fixed >= {*names}:
             return False

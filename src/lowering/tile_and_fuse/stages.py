@@ -14,7 +14,6 @@ from nnopt.dialects import index, loop
 from nnopt.dialects.index import Index
 from nnopt.lowering.analysis.dataflow import Dataflow
 from nnopt.lowering.analysis.regions import Region, Span, span_inside
-from nnopt.lowering.schedules.primitives.editing import axes_around
 
 _Bindings = tuple[tuple[str, Index], ...]
 
@@ -50,7 +49,9 @@ class ChainStage:
         visited = [extents.get(name, 1 if name == "0" else None) for name in names]
         axes = tuple(name if name in extents else None for name in names)
         complete = tuple(visited) == loop.buffer_type(store.buffer).shape
-        if not complete or sorted(filter(None, axes)) != sorted(x.name for x in axes_around(store)):
+        if not complete or sorted(filter(None, axes)) != sorted(
+            x.name for x in loop.axes_around(store)
+        ):
             return None
         if index.variables(*extents.values()):
             return None
@@ -181,7 +182,9 @@ def _arithmetic(kernel: loop.KernelOp) -> Counter[tuple[str, ...]]:
     for op in kernel.walk():
         if isinstance(op, loop.ComputeOp):
             is_float, moving = loop.dtype_of(op.result).kind == "f", dataflow.axes_of(op)
-            counted.append(tuple(x.name for x in axes_around(op) if is_float or x.name in moving))
+            counted.append(
+                tuple(x.name for x in loop.axes_around(op) if is_float or x.name in moving)
+            )
     return Counter(counted)
 
 

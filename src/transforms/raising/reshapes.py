@@ -137,9 +137,7 @@ def _regrouped(narrow: Shape, old: Shape, new: Shape) -> Shape | None:
 
 
 def _source(x: Tensor) -> Tensor:
-    while isinstance(x.value.owner, nn.ReshapeOp):
-        x = Tensor(x.value.owner.input)
-    return x
+    return Tensor(nn.behind_reshapes(x.value))
 
 
 def _reshape(x: Tensor, shape: Iterable[Index]) -> Tensor:

@@ -118,7 +118,7 @@ def _as_dilated_convolution(x: Tensor, block: Ints, crops: Shape) -> Tensor | No
 
     One over a single axis is further written as one over an image of a single row.
     """
-    conv = _behind_reshapes(x).value.owner
+    conv = nn.behind_reshapes(x.value).owner
     if not isinstance(conv, nn.ConvOp) or not conv.channels_last.data or conv.bias is not None:
         return None
     if {*conv.strides.data, *conv.dilations.data} != {1} or {*conv.pads.data} != {0}:
@@ -144,18 +144,12 @@ def _as_dilated_convolution(x: Tensor, block: Ints, crops: Shape) -> Tensor | No
 
 def _padding_moved_to_batch(x: Tensor, block: Ints) -> nn.PadOp | None:
     """The op with which `space_to_batch` began, if it made `x`."""
-    moved, count = _behind_reshapes(x).value.owner, len(block)
+    moved, count = nn.behind_reshapes(x.value).owner, len(block)
     if not isinstance(moved, nn.TransposeOp):
         return None
     blocks = Tensor(moved.input)
-    pad = _behind_reshapes(blocks).value.owner
+    pad = nn.behind_reshapes(blocks.value).owner
     if not isinstance(pad, nn.PadOp) or pad.fill.data != 0 or len(pad.type.shape) <= count:
         return None
     is_cut = blocks.shape == _shape_in_blocks(pad.type.shape, block)
     return pad if is_cut and moved.order.data == _cells_first(blocks.rank, count) else None
-
-
-def _behind_reshapes(x: Tensor) -> Tensor:
-    while isinstance(x.value.owner, nn.ReshapeOp):
-        x = Tensor(x.value.owner.input)
-    return x

@@ -22,7 +22,7 @@ def _mark(state: ScheduleState, name: str, kind: AxisKind) -> None:
 
 def _before(state: ScheduleState, name: str) -> list[Axis]:
     owner = state.loop_of(name)
-    return [*editing.axes_around(owner), *owner.axes.data[: owner.names.index(name)]]
+    return [*loop.axes_around(owner), *owner.axes.data[: owner.names.index(name)]]
 
 
 def require_whole_block(state: ScheduleState, name: str) -> None:

@@ -46,6 +46,6 @@ def can_run(kernel: loop.KernelOp, machine: loop.GpuMachine) -> bool:
 def _is_placed(launch: loop.ForOp) -> bool:
     private = (op for op in launch.walk() if isinstance(op, loop.AllocOp) and op.space is None)
     return all(
-        any(axis.kind == AxisKind.THREAD for axis in editing.axes_around(op))
+        any(axis.kind == AxisKind.THREAD for axis in loop.axes_around(op))
         for op in (*private, *editing.stores_in(launch))
     )

@@ -68,7 +68,7 @@ def in_registers(state: ScheduleState, axis: str) -> None:
 
 def _owning_axes(access: loop.AccessOp) -> list[Axis]:
     """The thread axis around an access, and the axes inside that one which move it."""
-    around, used = editing.axes_around(access), index.variables(*access.indices)
+    around, used = loop.axes_around(access), index.variables(*access.indices)
     threads = [n for n, axis in enumerate(around) if axis.kind == AxisKind.THREAD]
     require(len(threads) == 1, "each access must lie in one thread axis")
     require(not access.lookups and not access.is_padded, "registers cannot be indexed by data")

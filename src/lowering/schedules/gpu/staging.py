@@ -35,7 +35,7 @@ def stage(
     require(owner.is_ancestor(reduction), f"the sum must lie inside {within}")
     place = cut_after(owner, within)
     owner = editing.for_of(state, within)
-    outer = {axis.name for axis in editing.axes_around(owner)} | {*owner.names}
+    outer = {axis.name for axis in loop.axes_around(owner)} | {*owner.names}
     if not editing.axes_used(operands[0], owner) <= outer | {a0, a1}:
         operands.reverse()
     values = narrow_operands(operands) or operands

@@ -55,12 +55,6 @@ def has_kind(op: Operation, kind: AxisKind) -> bool:
     return any(axis.kind == kind for nest in loops for axis in nest.axes.data)
 
 
-def axes_around(op: Operation) -> list[Axis]:
-    """Lists the axes of the loops around an op, outermost first."""
-    parent = op.parent_op()
-    return [*axes_around(parent), *parent.axes.data] if isinstance(parent, loop.LoopOp) else []
-
-
 def variables_of(axes: Sequence[Axis]) -> list[Index]:
     return [index.variable(axis.name) for axis in axes]
 

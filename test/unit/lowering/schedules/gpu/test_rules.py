@@ -91,7 +91,7 @@ def test_tensor_cores_take_float32_only_when_asked(machine, dtype, expected):
 
 def bank_turns(access, kernel):
     """The most words that threads which are served together want from one bank."""
-    axes = editing.axes_around(access)
+    axes = loop.axes_around(access)
     (thread,) = (axis.name for axis in axes if axis.kind == loop.AxisKind.THREAD)
     itemsize = loop.buffer_type(access.buffer).dtype.itemsize
     size = itemsize * max(vector_width(access, axis) for axis in axes)
