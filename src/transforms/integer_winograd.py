@@ -15,9 +15,10 @@ import numpy as np
 
 from nnopt.dialects import index, nn
 from nnopt.dialects.dots import I8, I16, Dot
-from nnopt.dialects.dtypes import U8, Array, highest, lowest
+from nnopt.dialects.dtypes import U8, Array
 from nnopt.dialects.nn.builder import Tensor, build, constant
 from nnopt.dialects.nn.known_values import constant_name, constant_value
+from nnopt.transforms.integer.sum_ranges import product_range
 from nnopt.transforms.rewriting import Rewrite
 
 GROUP = 16
@@ -54,7 +55,7 @@ def use_integer_winograd(conv: nn.ConvOp, depth: int) -> Tensor | None:
         return None
     if {*conv.strides.data, *conv.dilations.data, conv.groups.data} != {1} or not weights.size:
         return None
-    largest = _largest_sum(weights, int(lowest(x.dtype)), int(highest(x.dtype)))
+    largest = int(np.abs(product_range(weights, (1, 2, 3), x.dtype)).max())
     exact = [tile for tile in nn.WINOGRAD_PAIRS if largest < nn.winograd_integer_limit(tile, 2)]
     if (tile := min([1, *exact], key=lambda tile: _cost(conv, tile))) == 1:
         return None
@@ -86,14 +87,6 @@ def _matrices(weights: Array, name: str, tile: int, depth: int) -> Tensor:
     values = values.reshape((groups, words, points, points, GROUP, depth))
     shape = (groups, points, points, 1, 1, channels, GROUP)
     return values.transpose((0, 2, 3, 1, 5, 4)).reshape(shape)
-
-
-def _largest_sum(weights: Array, low: int, high: int) -> int:
-    """Return the greatest magnitude that any filter can give for inputs in this range."""
-    rows = weights.reshape(len(weights), -1)
-    positive, negative = (pick(rows, 0).sum(1, np.int64) for pick in (np.maximum, np.minimum))
-    ends = high * positive + low * negative, low * positive + high * negative
-    return int(np.abs(ends).max())
 
 
 def tile_count(conv: nn.ConvOp, tile: int) -> int:
