@@ -17,7 +17,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 import nnopt
-from bench.arguments import add_timing_options
+from bench.arguments import add_timing_options, check_names
 from bench.comparison import check_outputs
 from bench.graph_builder import IMAGE_SHAPE, Floats
 from bench.report import markdown_table
@@ -132,8 +132,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODELS)} (default: all)")
     add_timing_options(parser)
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in MODELS]:
-        parser.error(f"no model is called '{unknown[0]}'; choose from {', '.join(MODELS)}")
+    check_names(parser, options.names, MODELS, "model")
     return options
 
 

@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 import torch
 import transformers
 
-from bench.arguments import add_timing_options
+from bench.arguments import add_timing_options, check_names
 from bench.comparison import check_outputs
 from bench.report import markdown_table
 from bench.runtimes import BenchError
@@ -137,8 +137,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(CASES)} (default: all)")
     add_timing_options(parser)
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in CASES]:
-        parser.error(f"no model is called '{unknown[0]}'; choose from {', '.join(CASES)}")
+    check_names(parser, options.names, CASES, "model")
     return options
 
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, TypeVar
 
 from nnopt.errors import InputError
 
 T = TypeVar("T")
+
+
+def quoted(names: Iterable[str]) -> str:
+    """List names for a message."""
+    return ", ".join(f"'{name}'" for name in names) or "none"
 
 
 def spelled(name: str, known: Container[str]) -> str:

@@ -16,7 +16,7 @@ from nnopt.dialects.nn.builder import Tensor, full
 from nnopt.dialects.nn.control_builder import require_zero, trace_block
 from nnopt.dialects.parameters import Dim, Dims
 from nnopt.errors import InputError, ModelError
-from nnopt.names import respelled, spelled
+from nnopt.names import quoted, respelled, spelled
 
 
 def describe_tensor(name: str, tensor: syntax.ShapedType) -> TensorSpec:
@@ -56,10 +56,10 @@ class Specialization:
         known = sorted(index.symbols(*(size for shape in inputs.values() for size in shape)))
         for name in values:
             if name not in known:
-                raise InputError(f"the model has no dimension '{name}'; it has {_quoted(known)}")
+                raise InputError(f"the model has no dimension '{name}'; it has {quoted(known)}")
         for name, given in respelled(self.shapes, inputs).items():
             if name not in inputs:
-                raise InputError(f"the model has no input '{name}'; it has {_quoted(list(inputs))}")
+                raise InputError(f"the model has no input '{name}'; it has {quoted(list(inputs))}")
             declared = syntax.listed(inputs[name])
             mismatch = f"input '{name}' has the shape {declared}, not {syntax.listed(given)}"
             if len(given) != len(inputs[name]):
@@ -79,7 +79,7 @@ class Specialization:
             for name in self.outputs:
                 if spelled(name, outputs) not in outputs:
                     raise InputError(
-                        f"the model has no output '{name}'; it has {_quoted([*outputs])}"
+                        f"the model has no output '{name}'; it has {quoted([*outputs])}"
                     )
             graph.set_outputs({name: outputs[spelled(name, outputs)] for name in self.outputs})
             graph.dce()
@@ -145,7 +145,3 @@ def bind_symbols(graph: nn.Graph, values: Mapping[str, Index]) -> None:
 
     visit(graph.block)
     graph.update_type()
-
-
-def _quoted(names: Sequence[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names) or "none"

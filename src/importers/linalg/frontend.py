@@ -23,7 +23,7 @@ from nnopt.importers.linalg.advice import advice_on
 from nnopt.importers.linalg.attributes import Signature
 from nnopt.importers.linalg.scope import CONVERTERS, TERMINATORS, LinalgScope, as_tensor
 from nnopt.importers.linalg.tree import Op, SourceFile, Type
-from nnopt.names import spelled
+from nnopt.names import quoted, spelled
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class LinalgFrontend(Frontend):
         every = [x.name for x in self._declared("output", self.signature.results, "res_attrs")]
         for name in self.fixed.outputs or ():
             if spelled(name, every) not in every:
-                raise InputError(f"the model has no output '{name}'; it has {_quoted(every)}")
+                raise InputError(f"the model has no output '{name}'; it has {quoted(every)}")
         return dict.fromkeys(self.fixed.outputs or every)
 
     def apart_from(self, source: object) -> LinalgFrontend:
@@ -152,9 +152,7 @@ def _entry_function(file: SourceFile, wanted: str | None) -> Op:
     defined = {name: op for name, op in file.functions.items() if op.regions and op.regions[0].ops}
     if wanted is not None:
         if wanted not in defined:
-            raise UsageError(
-                f"{file.name} has no function '{wanted}'; it has {_quoted([*defined])}"
-            )
+            raise UsageError(f"{file.name} has no function '{wanted}'; it has {quoted([*defined])}")
         return defined[wanted]
     called = {str(op.attributes.get("callee")) for x in defined.values() for op in x.walk()}
     roots = [name for name in defined if name not in called] or [*defined]
@@ -162,7 +160,7 @@ def _entry_function(file: SourceFile, wanted: str | None) -> Op:
     if not defined:
         raise ModelError(f"{file.name} defines no function")
     if "main" not in defined and len(public or roots) > 1:
-        listed = _quoted(public or roots)
+        listed = quoted(public or roots)
         raise UsageError(f"{file.name} has the functions {listed}; choose one with --signature")
     return defined["main" if "main" in defined else (public or roots)[0]]
 
@@ -182,7 +180,3 @@ def _check_ops(file: SourceFile, entry: Op) -> None:
         more = ", ".join(f"{name} (line {line})" for name, line in others[:_LISTED])
         more = more and f", nor is {more}"
         refuse([f"{file.name}:{line}: {first} is not supported{more}; {advice}"])
-
-
-def _quoted(names: Sequence[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names) or "none"

@@ -11,6 +11,7 @@ from nnopt.importers.tensorflow.library import tensorflow
 from nnopt.importers.tensorflow.sources.frozen import Frozen, check_stateless, node_of
 from nnopt.importers.tensorflow.sources.functions import freeze_function
 from nnopt.importers.tensorflow.sources.messages import cause_of, read_message
+from nnopt.names import quoted
 from nnopt.sources import SAVED_MODEL_FILES, path_of
 from nnopt.support.files import Watch, utf8_folder
 
@@ -72,10 +73,9 @@ def _chosen_signature(meta_graph: Any, wanted: str | None, folder: Path) -> str:
     name = wanted or (names[0] if len(names) == 1 else _DEFAULT_SIGNATURE)
     if name not in names:
         problem = f"no signature '{wanted}'" if wanted else "several signatures"
-        listed = ", ".join(f"'{name}'" for name in names)
         raise UsageError(
             f"the SavedModel {folder} has {problem}; "
-            f"choose one of {listed} with --signature or signature="
+            f"choose one of {quoted(names)} with --signature or signature="
         )
     return name
 

@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 from onnx_graph import Graph, f32, i64
 from onnxruntime import quantization as ort
 from oracles import assert_same, run_onnxruntime
+from quantized import float_ops
 
 import nnopt
 from nnopt.dialects import nn
@@ -41,11 +42,6 @@ def quantized(g, folder, quantizer, *arguments, **options):
     onnx.save(onnx.shape_inference.infer_shapes(g.model()), folder / "float.onnx")
     quantizer(folder / "float.onnx", folder / "int8.onnx", *arguments, **options)
     return onnx.load(folder / "int8.onnx")
-
-
-def float_ops(module):
-    ops = (op for op in module.walk() if isinstance(op, nn.TensorOp))
-    return {op.name for op in ops if op.type.dtype.kind == "f"} - {"nn.constant", "nn.dequantize"}
 
 
 def assert_each_layer_within_a_step(model, feeds):
