@@ -62,7 +62,17 @@ def measure(folder: Path, toolchain: Toolchain, inputs: bytes, frames: int) -> F
         sizes[name] += int(size)
     linked = output(f"{tools}nm", "--defined-only", "-j", "alone").split()
 
-    link("-O2", "-I.", f"-DFRAMES={frames}", "-o", "frames", _HERE / "frames.c")
+    counts = re.findall(r"#define MODEL_((?:IN|OUT)PUTS) (\d+)", (folder / "model.h").read_text())
+    tensors = ",".join(f"{side.lower()}[{n}]" for side, count in counts for n in range(int(count)))
+    link(
+        "-O2",
+        "-I.",
+        f"-DFRAMES={frames}",
+        f"-DTENSORS={tensors}",
+        "-o",
+        "frames",
+        _HERE / "frames.c",
+    )
     # Left alone, objdump takes Helium's instructions for a coprocessor's.
     machine = ["-marmv8.1-m.main"] * tools.startswith("arm")
     disassembly = output(f"{tools}objdump", "-d", "--no-show-raw-insn", *machine, "frames")

@@ -52,7 +52,7 @@ int main(void) {
         volatile uint32_t *top = stack_pointer(), *word;
         for (word = top - PAINTED_WORDS; word < top; word++) *word = PAINT;
         switch_counting();
-        int status = model_run_observed(MEMORIES, inputs, outputs, NULL);
+        int status = model_run(MEMORIES, TENSORS);
         switch_counting();
         for (word = top - PAINTED_WORDS; word < top && *word == PAINT;) word++;
         if (status != 0 || top - word == PAINTED_WORDS) return 1;

@@ -15,6 +15,7 @@ from nnopt.options import choose_target
 from nnopt.reports.timing import paired_rounds, speed_ratio
 from nnopt.runtime.boards.model import EmulatedModel
 from nnopt.runtime.state import StatefulModel
+from nnopt.targets.boards.target import LibraryTarget, runnable
 from nnopt.verification import RUNTIMES
 from nnopt.verification.litert_peer import is_for_litert, litert_runner
 from nnopt.verification.onnxruntime_peer import onnxruntime_runner, relative_error
@@ -40,11 +41,11 @@ def main(arguments: Namespace) -> None:
     if arguments.against == "tensorflow" and not with_litert:
         prepare_tensorflow(source, choose_target("cpu", arguments.threads).threads)
     started = time.perf_counter()
-    model, inputs, sizes = compile_for_inputs(arguments, chosen_options(arguments))
+    model, inputs, sizes = compile_for_inputs(arguments, options := chosen_options(arguments))
     shown = [spec.name for spec in model.outputs]
     if isinstance(model, StatefulModel):  # Each run is a first call, so a cache does not grow.
         inputs, model = model.feedback.step_inputs(inputs, {}), model.step
-    if isinstance(model, EmulatedModel):
+    if isinstance(model, EmulatedModel) or isinstance(runnable(options.target), LibraryTarget):
         raise UsageError(
             "this target runs under QEMU, whose time says nothing of the real processor; "
             "'nnopt profile' counts a board's instructions"

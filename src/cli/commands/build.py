@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from nnopt.cli.c_options import add_c_options, refuse_c_options, write_c_library
 from nnopt.cli.choices import add_model, chosen_options, chosen_source
 from nnopt.compilation import build_artifact
+from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.cpu import Cpu
 
 
@@ -32,3 +34,5 @@ def main(arguments: Namespace) -> None:
     options = replace(options, timed=isinstance(options.target, Cpu))
     build_artifact(chosen_source(arguments), options).save(arguments.output)
     print(f"{arguments.output}: {arguments.output.stat().st_size:,} bytes")
+    if isinstance(options.target, LibraryTarget) and arguments.output.suffix != ".nnx":
+        print("note: this is an .nnx file; for firmware, build with --format c", file=sys.stderr)

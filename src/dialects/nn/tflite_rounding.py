@@ -18,10 +18,14 @@ def declare_rounding(module: ModuleOp, rounding: str) -> None:
         module.attributes[ROUNDING_ATTRIBUTE] = StringAttr(rounding)
 
 
+def rounding_of(module: ModuleOp) -> str:
+    stated = module.attributes.get(ROUNDING_ATTRIBUTE)
+    return stated.data if isinstance(stated, StringAttr) else LITERT
+
+
 def check_rounding(module: ModuleOp, wanted: str) -> None:
     """The rounding of stored IR may be named again, but not changed."""
-    stated = module.attributes.get(ROUNDING_ATTRIBUTE)
-    if wanted != (stated.data if isinstance(stated, StringAttr) else LITERT):
+    if wanted != rounding_of(module):
         raise UsageError(
             f"the model was not imported with the rounding {wanted}, and stored IR keeps its "
             "arithmetic; give the .tflite file"

@@ -77,7 +77,6 @@ _BARE_LINK = (
     "--oslib=semihost",
     "--crt0=semihost",
     f"-T{LINKER_SCRIPT}",
-    "-Wl,-znoexecstack",
     "-lm",
 )
 _HOSTED_LINK = ("-lm", "-pthread")

@@ -66,7 +66,7 @@ def _arm_faults(tags: dict[int, int]) -> Iterator[tuple[str, str]]:
     if tags[_CPU_ARCH] == _V7E_M or tags.get(_DSP_EXTENSION):
         yield "!defined(__ARM_FEATURE_DSP)", f"needs the DSP extension; {own_core}"
     if tags.get(_FP_ARCH):
-        yield "!defined(__ARM_FP)", f"needs the FPU; {own_abi}, such as cortex-m33:soft"
+        yield "!defined(__ARM_FP)", f"needs the FPU; {own_abi}, as in cortex-m4 or cortex-m33:soft"
     if tags.get(_MVE_ARCH):
         yield "!defined(__ARM_FEATURE_MVE)", f"needs Helium; {own_core}"
     if tags.get(_VFP_ARGS) == _IN_FP_REGISTERS:
@@ -81,3 +81,9 @@ def _riscv_faults(code: bytes) -> Iterator[tuple[str, str]]:
     abi = ("soft", "single", "double", "quad")[code[36] >> 1 & 3]  # From the ELF header's flags.
     advice = "riscv32 is for -mabi=ilp32, and riscv32f for -mabi=ilp32f"
     yield f"!defined(__riscv_float_abi_{abi})", f"has the {abi}-float ABI; {advice}"
+    if code[36] & 1:
+        yield "!defined(__riscv_compressed)", "needs the C extension, which -march leaves out"
+    if (tags := elf.sections(code).get(".riscv.attributes")) and b"_m2" in code[tags.start :][
+        : tags.size
+    ]:
+        yield "!defined(__riscv_mul)", "needs the M extension, which -march leaves out"

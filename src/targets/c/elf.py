@@ -20,6 +20,8 @@ class Section(NamedTuple):
     flags: int
     start: int
     size: int
+    header: int
+    """The position of its row in the table of sections."""
 
 
 class Symbol(NamedTuple):
@@ -36,12 +38,20 @@ def sections(code: bytes) -> dict[str, Section]:
         struct.unpack_from("<I", code, 32),
         struct.unpack_from("<2H", code, 48),
     )
-    rows = list(_SECTION.iter_unpack(code[table : table + count * _SECTION.size]))
+    places = range(table, table + count * _SECTION.size, _SECTION.size)
+    rows = [_SECTION.unpack_from(code, place) for place in places]
     found = (
-        Section(_text(code, rows[names][4] + name), kind, flags, start, size)
-        for name, kind, flags, _, start, size, *_ in rows
+        Section(_text(code, rows[names][4] + name), kind, flags, start, size, place)
+        for place, (name, kind, flags, _, start, size, *_) in zip(places, rows, strict=True)
     )
     return {section.name: section for section in found}
+
+
+def without_stack_note(code: bytes) -> bytes:
+    """Drop the note that Linux reads. GNU ld would warn of each firmware file that lacks one."""
+    if (note := sections(code).get(".note.GNU-stack")) is None:
+        return code
+    return code[: note.header] + bytes(_SECTION.size) + code[note.header + _SECTION.size :]
 
 
 def symbols(code: bytes) -> list[Symbol]:

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from nnopt.abi import STATE_ALIGNMENT, Manifest, TensorSpec
+from nnopt.abi.quantization import LITERT
 from nnopt.lowering.llvm.library import LibraryLayout
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.compatibility import firmware_checks
@@ -118,6 +119,7 @@ def header(
     inputs: Sequence[CTensor],
     outputs: Sequence[CTensor],
     code: bytes,
+    rounding: str,
 ) -> str:
     memories = [f"void *{name}" for name in memory_names(library)]
     parameters = [*memories, *(f"const {x.element} *{x.variable}" for x in inputs)]
@@ -133,6 +135,7 @@ def header(
         "model.h",
         **names,
         target=_target_name(target),
+        rounding="" if rounding == LITERT else " * Its integers are those of TFLite Micro.\n",
         libraries=libraries(target, library),
         checks=firmware_checks(code, prefix, target.name) if target.is_bare else "",
         arena_bytes=library.arena_bytes,

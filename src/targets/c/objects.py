@@ -17,7 +17,7 @@ from nnopt.lowering.manifest import stored_manifest
 from nnopt.runtime.cpu.pool import pool_text
 from nnopt.targets.boards.target import LibraryTarget
 from nnopt.targets.c.compatibility import for_any_float_abi, with_least_features
-from nnopt.targets.c.elf import with_functions_as_code
+from nnopt.targets.c.elf import with_functions_as_code, without_stack_note
 from nnopt.targets.c.spelling import template
 from nnopt.targets.c.stack import WITH_FRAME_INFORMATION, stack_bytes
 from nnopt.targets.cpu import Cpu
@@ -76,7 +76,7 @@ def model_object(
             kind, suffix = ("float", "f") if bits == "32" else ("double", "")
             text += template("round_even.ll", type=kind, suffix=suffix)
         code = with_least_features(cpu, text).object_code(text + WITH_FRAME_INFORMATION)
-        code = with_functions_as_code(for_any_float_abi(code))
+        code = without_stack_note(with_functions_as_code(for_any_float_abi(code)))
         stack = stack_bytes(text, code, f"{prefix}_run")
     else:
         code, stack = cpu.object_code(text), None

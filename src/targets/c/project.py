@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from nnopt.abi import STATE_ALIGNMENT, Context
 from nnopt.abi.entropy import FIXED_ENTROPY
+from nnopt.dialects.nn.tflite_rounding import rounding_of
 from nnopt.lowering.llvm.library import LibraryLayout
 from nnopt.lowering.manifest import lowered_weights, stored_manifest, take_weights
 from nnopt.runtime.boards.program import BoardProgram
@@ -67,7 +68,16 @@ class Project:
 
     def library_files(self) -> Files:
         prefix, target, code = self.prefix, self.target, self._object.code
-        text = header(prefix, target, self.manifest, self.library, self.inputs, self.outputs, code)
+        text = header(
+            prefix,
+            target,
+            self.manifest,
+            self.library,
+            self.inputs,
+            self.outputs,
+            code,
+            rounding_of(self.module),
+        )
         files = {f"{prefix}.o": code, f"{prefix}.h": text.encode()}
         if script := target.toolchain.linker_script:
             files[LINKER_SCRIPT] = script.encode()

@@ -1,7 +1,7 @@
 /* A neural network, compiled by nnopt for @target@. Link with @prefix@.o and @libraries@.
  *
  * It uses no heap. The weights are constants, and all working memory is in the caller's arena.
- */
+@rounding@ */
 #ifndef @PREFIX@_NNOPT_H
 #define @PREFIX@_NNOPT_H
 

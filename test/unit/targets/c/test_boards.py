@@ -114,6 +114,8 @@ def test_an_object_suits_the_float_abis_that_it_can(tmp_path, graph, target, fla
         (integers, "cortex-m4", "-mcpu=cortex-m3", "needs the DSP extension"),
         (integers, "cortex-m3", "-mcpu=cortex-m0plus", "needs Thumb-2"),
         (floats, "riscv32f", "-march=rv32imac -mabi=ilp32", "has the single-float ABI"),
+        (integers, "riscv32", "-march=rv32im -mabi=ilp32", "needs the C extension"),
+        (integers, "riscv32", "-march=rv32iac -mabi=ilp32", "needs the M extension"),
     ],
 )
 def test_the_header_refuses_firmware_that_would_fail(tmp_path, graph, target, flags, problem):

@@ -40,7 +40,7 @@ set(CMAKE_SYSTEM_NAME Generic)
 set(CMAKE_C_COMPILER {CC})
 set(CMAKE_C_FLAGS_INIT "{TARGET_FLAGS}")
 set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
-set(CMAKE_EXE_LINKER_FLAGS_INIT "--oslib=semihost --crt0=semihost -Tboard.ld -Wl,-znoexecstack")
+set(CMAKE_EXE_LINKER_FLAGS_INIT "--oslib=semihost --crt0=semihost -Tboard.ld -Wl,--fatal-warnings")
 """
 
 

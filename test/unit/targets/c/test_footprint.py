@@ -13,6 +13,7 @@ from tflite_models import result as result_of
 from toolchains import call, make, require_tools, run_c
 
 import nnopt
+from nnopt.cli.main import main
 from nnopt.targets.target import find_target
 
 SAME = 0
@@ -115,6 +116,12 @@ def test_build_prints_sums_that_add_up(cli, blocks):
     for _, total, terms in sums:
         assert int(total) == sum(map(int, re.findall(r"(\d+) [a-z]", terms)))
     assert f"{IMAGE_BYTES} inputs" in printed and " stack" in printed
+
+
+def test_a_tflite_model_is_not_timed_under_qemu(blocks, capsys):
+    require_tools("cortex-m4")
+    assert main(["bench", str(blocks), "--target", "cortex-m4"]) != 0
+    assert "runs under QEMU" in capsys.readouterr().err
 
 
 def test_layers_that_share_weights_hold_them_once(tmp_path):
