@@ -6,7 +6,7 @@ import importlib
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self, cast
 
-from nnopt.errors import DeviceError, UsageError
+from nnopt.errors import UsageError
 
 _FINDERS = {
     "nnopt.targets.cpu:find_cpu": (
@@ -69,15 +69,6 @@ def find_target(name: str) -> Target:
 
 def is_built_in(name: str) -> bool:
     return name.partition(":")[0] in TARGET_NAMES
-
-
-def runs_here(name: str) -> bool:
-    """Tell whether this machine has the device that a target names."""
-    try:
-        find_target(name).check_runs_here()
-    except DeviceError:
-        return False
-    return True
 
 
 def unknown_target(name: object) -> UsageError:

@@ -6,9 +6,9 @@ from ptxas import assemble
 
 from nnopt.compilation.codegen import make_program
 from nnopt.dialects.stages import Stage
+from nnopt.errors import DeviceError
 from nnopt.targets import nvptx
 from nnopt.targets.gpu.devices import find_gpu
-from nnopt.targets.target import runs_here
 
 
 def through_nvptx(module, passes=0):
@@ -18,9 +18,15 @@ def through_nvptx(module, passes=0):
     return on_host(module)
 
 
-def through_opencl(module, passes=0):
-    if not runs_here("opencl"):
+def require_opencl():
+    try:
+        find_gpu("opencl").check_runs_here()
+    except DeviceError:
         pytest.skip("there is no OpenCL device; pip install 'pyopencl[pocl]'")
+
+
+def through_opencl(module, passes=0):
+    require_opencl()
     return make_program(lowered(module, passes, "opencl", Stage.GPU), find_gpu("opencl")).load()
 
 

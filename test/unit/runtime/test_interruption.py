@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from gpu_engines import require_opencl
 from onnx_graph import Graph, f32, i64
 
 import nnopt
 from nnopt.runtime.interruption import stop_when
-from nnopt.targets.target import runs_here
 
 
 def halving():
@@ -61,8 +61,8 @@ def press_ctrl_c():
 @LOOPS
 @pytest.mark.parametrize("target", ["cpu", "opencl"])
 def test_a_loop_stops_both_ways(loop, target):
-    if target == "opencl" and not runs_here(target):
-        pytest.skip("there is no OpenCL device")
+    if target == "opencl":
+        require_opencl()
     g, endless, expected = loop()
     model, stop = nnopt.compile(g.model(), target=target), threading.Event()
     assert model.run(g.feeds)["y"] == expected
