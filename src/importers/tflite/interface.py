@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nnopt.dialects import index
@@ -10,7 +10,7 @@ from nnopt.errors import InputError, ModelError
 from nnopt.importers.frontend import Declared
 from nnopt.importers.tflite.model import Signature, Subgraph, TFLiteModel
 from nnopt.importers.tflite.tensors import TensorInfo
-from nnopt.names import spelled
+from nnopt.names import quoted, spelled
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -37,7 +37,7 @@ class Interface:
             if absent := [name for name in outputs if spelled(name, known) not in known]:
                 raise InputError(
                     f"the model has no output or tensor '{absent[0]}'; its outputs are "
-                    f"{_quoted(named)}"
+                    f"{quoted(named)}"
                 )
             named = {name: known[spelled(name, known)] for name in outputs}
         if not named:
@@ -66,7 +66,7 @@ def _chosen_signature(model: TFLiteModel, wanted: str | None) -> str | None:
     """Choose `wanted`, or the default, or the first subgraph's, which LiteRT's `invoke` runs."""
     known = model.signatures
     if wanted is not None and wanted not in known:
-        raise InputError(f"the model has no signature '{wanted}'; it has {_quoted(known)}")
+        raise InputError(f"the model has no signature '{wanted}'; it has {quoted(known)}")
     if wanted is not None or DEFAULT_SIGNATURE in known:
         return DEFAULT_SIGNATURE if wanted is None else wanted
     return next((name for name, x in known.items() if x.subgraph == 0), None)
@@ -78,7 +78,3 @@ def _named(graph: Subgraph, tensors: Sequence[int], names: Mapping[str, int]) ->
         own = [name for name, tensor in names.items() if tensor == number]
         found |= dict.fromkeys(own or [graph.tensors[number].name], number)
     return found
-
-
-def _quoted(names: Iterable[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names) or "none"
