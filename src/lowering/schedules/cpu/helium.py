@@ -26,10 +26,16 @@ from nnopt.lowering.analysis.byte_runs import (
     signed_byte_loads,
     step_of,
 )
-from nnopt.lowering.analysis.contractions import integer_loads, sole_contraction
+from nnopt.lowering.analysis.contractions import sole_contraction
 from nnopt.lowering.analysis.word_arithmetic import looks_up_byte, stays_in_words
 from nnopt.lowering.schedules.cpu.contiguity import contiguous_run
-from nnopt.lowering.schedules.cpu.microkernel import Contraction, itemsize
+from nnopt.lowering.schedules.cpu.integer_products import (
+    IntegerProduct,
+    has_fixed_sizes,
+    integer_product,
+    whole_tiles,
+)
+from nnopt.lowering.schedules.cpu.microkernel import itemsize
 from nnopt.lowering.schedules.cpu.vectorization import share_out
 from nnopt.lowering.schedules.plan import CpuPlan, accesses, is_contiguous
 from nnopt.lowering.schedules.primitives.core import ScheduleState, can_repeat, primitive, require
@@ -89,20 +95,8 @@ def _has_short_pairs(state: ScheduleState, reduction: loop.ReduceOp) -> bool:
 
 
 def _applies(plan: CpuPlan, nest: loop.LoopOp) -> bool:
-    if plan.machine.dot != dots.HELIUM or not isinstance(nest, loop.ForOp) or not nest.names:
-        return False
-    extents = (x.extent for op in nest.walk() if isinstance(op, loop.LoopOp) for x in op.axes.data)
-    return all(isinstance(extent, int) and extent > 0 for extent in extents)
-
-
-def _cut(plan: CpuPlan, axis: str, factor: int, outer: str, inner: str) -> tuple[str, str]:
-    """Tiles an axis. The last tile overlaps the one before, as code of its own would cost flash."""
-    size = plan.size(axis)
-    if size < factor or size % factor == 0 or not can_repeat(plan.state.loop_of(axis)):
-        return plan.split(axis, factor, outer, inner)
-    names = plan.unused(outer), plan.unused(inner)
-    plan.step("overlap", axis, factor, *names)
-    return names
+    is_loop = isinstance(nest, loop.ForOp) and bool(nest.names)
+    return plan.machine.dot == dots.HELIUM and is_loop and has_fixed_sizes(nest)
 
 
 # Contractions
@@ -110,45 +104,43 @@ def _cut(plan: CpuPlan, axis: str, factor: int, outer: str, inner: str) -> tuple
 
 def schedule_helium_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     """Schedule a convolution or a matrix product of small integers with `vmladava`."""
-    if not _applies(plan, nest) or (match := _match(plan, nest)) is None:
+    if not _applies(plan, nest) or (layer := integer_product(plan, nest)) is None:
         return False
-    reduction, column = match.reduction, match.column
-    batch = [n for n in nest.names if n in index.variables(match.b.offset) and n != column]
-    rows = [n for n in nest.names if n not in (*batch, column)]
-    run = _run_of(plan, match)
-    copies = bool(rows) and _pays_to_copy(plan, match, run)
+    reduction, batch, rows, column = layer.reduction, layer.batch, layer.rows, layer.column
+    run = _run_of(plan, layer)
+    copies = bool(rows) and _pays_to_copy(plan, layer, run)
     if not copies and plan.size(*run) < SHORTEST_RUN:
         return False
     epilogue = [access for access in accesses(nest) if access.parent_op() is nest]
     has_vectors = stays_in_words(nest) and all(is_contiguous(x, column) for x in epilogue)
     plan.reorder([*batch, *rows, column])
-    if plan.can_pack(match.b):
-        used, position = index.variables(match.b.offset), plan.argument_of(match.b)
+    if plan.can_pack(layer.w):
+        used, position = index.variables(layer.w.offset), plan.argument_of(layer.w)
         assert position is not None
         plan.step("pack", position, *(name for name in plan.kernel.axes if name in used))
 
     summed = reduction.names if copies else run
-    cover = Run.of(length := _piece_of(plan.size(*summed)), (match.a, match.b))
+    cover = Run.of(length := _piece_of(plan.size(*summed)), (layer.x, layer.w))
     if length < SHORTEST_RUN:
         return False
     steps = len(list(cover.last_steps()))
     is_whole = has_vectors and len(summed) == len(reduction.names)
-    panel, lane = _cut(plan, column, LANES, "panel", "lane")
+    panel, lane = whole_tiles(plan, column, LANES, "panel", "lane")
     if is_whole and steps == 1 and not (cover.rounds or copies) and plan.size(*rows[-1:]) >= LINE:
         plan.reorder([panel, rows[-1], lane])  # The panel's weights then stay in registers.
         share_out(plan, nest, [*batch, *rows[:-1], panel])
     elif rows:
         line = plan.merge(contiguous_run(plan, nest, rows), "rows")
-        patch_bytes = cover.length * itemsize(match.a) * copies
+        patch_bytes = cover.length * itemsize(layer.x) * copies
         # A long sum takes its columns two at a time. A short one keeps its rows in registers.
         tallest = 3 if cover.rounds else 2 if steps <= 2 else 1
         tallest = min(tallest, LONGEST_RUN // length)
         height = _tile_height(plan.size(line), tallest if is_whole else 1, patch_bytes)
-        tiles, row = _cut(plan, line, height, "tiles", "row")
+        tiles, row = whole_tiles(plan, line, height, "tiles", "row")
         plan.reorder([tiles, panel, row, lane])
         share_out(plan, nest, nest.names[:-3])
         if copies:
-            _copy_windows(plan, match.a, tiles, [row, *summed], run)
+            _copy_windows(plan, layer.x, tiles, [row, *summed], run)
         plan.step("unroll", row)
     else:
         share_out(plan, nest, [*batch, panel])
@@ -160,40 +152,26 @@ def schedule_helium_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def _match(plan: CpuPlan, nest: loop.LoopOp) -> Contraction | None:
-    """Finds a contraction with an axis of results that indexes only one operand, as filters do."""
-    reduction = sole_contraction(nest)
-    if reduction is None or not reduction.names or (loads := integer_loads(reduction)) is None:
-        return None
-    # Filters come first. They are not the last axis if the result is stored transposed.
-    for a, b in sorted((loads, loads[::-1]), key=lambda pair: not plan.can_pack(pair[1])):
-        own = index.variables(b.offset) - index.variables(a.offset)
-        columns = [name for name in nest.names if name in own]
-        if columns and not b.is_padded and (plan.can_pack(b) or columns[-1] == nest.names[-1]):
-            return Contraction(reduction, a, b, columns[-1])
-    return None
-
-
-def _run_of(plan: CpuPlan, match: Contraction) -> list[str]:
+def _run_of(plan: CpuPlan, layer: IntegerProduct) -> list[str]:
     """Gives the last axes of the sum, as far as they go through neighbours in both operands."""
-    fixed = [match.a] if plan.can_pack(match.b) else [match.a, match.b]
+    fixed = [layer.x] if plan.can_pack(layer.w) else [layer.x, layer.w]
     run: list[str] = []
-    for name in reversed(match.reduction.names):
+    for name in reversed(layer.reduction.names):
         if any(step_of(x, name, plan.kernel.extents) != plan.size(*run) for x in fixed):
             break
         run.insert(0, name)
     return run
 
 
-def _pays_to_copy(plan: CpuPlan, match: Contraction, run: Sequence[str]) -> bool:
+def _pays_to_copy(plan: CpuPlan, layer: IntegerProduct, run: Sequence[str]) -> bool:
     """A copy of a window is one long run, and is tested for padding once for all the filters."""
-    names = match.reduction.names
-    can_copy = plan.can_pack(match.b) and plan.argument_of(match.a) is not None
-    if not can_copy or plan.kernel.is_tiled or not {*names} <= index.variables(match.a.offset):
+    names = layer.reduction.names
+    can_copy = plan.can_pack(layer.w) and plan.argument_of(layer.x) is not None
+    if not can_copy or plan.kernel.is_tiled or not {*names} <= index.variables(layer.x.offset):
         return False
-    is_ragged = plan.size(*run) * itemsize(match.a) % VECTOR_BYTES != 0
-    fits = SHORTEST_RUN <= plan.size(*names) <= LARGEST_PATCH // itemsize(match.a)
-    return fits and len(run) < len(names) and (is_ragged or match.a.is_padded)
+    is_ragged = plan.size(*run) * itemsize(layer.x) % VECTOR_BYTES != 0
+    fits = SHORTEST_RUN <= plan.size(*names) <= LARGEST_PATCH // itemsize(layer.x)
+    return fits and len(run) < len(names) and (is_ragged or layer.x.is_padded)
 
 
 def _piece_of(length: int) -> int:
@@ -216,7 +194,7 @@ def _copy_windows(
     if run:
         lanes = min(VECTOR_BYTES // itemsize(image), 1 << length.bit_length() - 1)
         names, along = names[: -len(run)], plan.merge(names[-len(run) :], "run")
-        strip, lane = _cut(plan, along, lanes, "strip", "lane")
+        strip, lane = whole_tiles(plan, along, lanes, "strip", "lane")
         plan.step("vectorize", lane, lanes)
         names.append(strip)
     _unroll_last(plan, names)
@@ -256,7 +234,7 @@ def schedule_helium_lanes(plan: CpuPlan, nest: loop.LoopOp) -> bool:
         return True
     values = [x for op in nest.body.walk() for x in op.results]
     lanes = max(VECTOR_BYTES // max((loop.dtype_of(x).itemsize for x in values), default=4), LANES)
-    _, lane = _cut(plan, column, lanes, "strip", "lane")
+    _, lane = whole_tiles(plan, column, lanes, "strip", "lane")
     for reduction in (op for op in nest.walk() if isinstance(op, loop.ReduceOp)):
         _unroll_last(plan, reduction.names)
     for load in loads:
@@ -293,7 +271,7 @@ def _interleave_windows(plan: CpuPlan, nest: loop.LoopOp, column: str) -> bool:
     if width == LANES or not is_short or not _can_interleave(plan, epilogue, column):
         return False
     pixels = nest.names[-2:-1]
-    _, channel = _cut(plan, column, width, "strip", "channel")
+    _, channel = whole_tiles(plan, column, width, "strip", "channel")
     share_out(plan, nest, nest.names[:-1])
     for load in weights:
         plan.pack(load, channel)

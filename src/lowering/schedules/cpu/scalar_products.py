@@ -10,14 +10,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
 
-from nnopt.dialects import dots, index, loop
+from nnopt.dialects import dots, loop
 from nnopt.dialects.dots import I8, I16
 from nnopt.dialects.dtypes import I32, DType
 from nnopt.dialects.microkernels import REGISTERS, STEP, Form, Microkernel
-from nnopt.lowering.analysis.contractions import integer_loads, sole_contraction
 from nnopt.lowering.schedules.cpu.contraction import pack_panels
+from nnopt.lowering.schedules.cpu.integer_products import (
+    IntegerProduct,
+    integer_product,
+    whole_tiles,
+)
 from nnopt.lowering.schedules.cpu.microkernel import MAX_ROWS, RegisterTile, itemsize
 from nnopt.lowering.schedules.plan import CpuPlan
 from nnopt.lowering.schedules.primitives.core import can_repeat
@@ -56,20 +59,11 @@ UNROLLED_BYTES = 64
 """A window whose cells are not whole words is copied by straight code, up to this size."""
 
 
-@dataclass(frozen=True)
-class _Layer:
-    nest: loop.LoopOp
-    reduction: loop.ReduceOp
-    x: loop.LoadOp
-    w: loop.LoadOp
-    batch: list[str]
-    rows: list[str]
-    column: str
-
-
 def schedule_scalar_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     is_scalar = plan.machine.lanes(I32) == 1 and not plan.kernel.is_tiled
-    if not is_scalar or (layer := _match(plan, nest)) is None:
+    if not is_scalar or (layer := integer_product(plan, nest)) is None:
+        return False
+    if not plan.can_pack(layer.w) or loop.dtype_of(layer.w.result) != I8:
         return False
     plan.reorder([*layer.batch, *layer.rows, layer.column])
     if dots.SMLAD not in dots.dots_of(plan.machine.dot):
@@ -81,36 +75,7 @@ def schedule_scalar_product(plan: CpuPlan, nest: loop.LoopOp) -> bool:
     return True
 
 
-def _match(plan: CpuPlan, nest: loop.LoopOp) -> _Layer | None:
-    reduction = sole_contraction(nest) if isinstance(nest, loop.ForOp) else None
-    if reduction is None or (loads := integer_loads(reduction)) is None:
-        return None
-    extents = [axis.extent for axis in (*nest.axes.data, *reduction.axes.data)]
-    if not reduction.names or not all(isinstance(x, int) and x > 0 for x in extents):
-        return None
-    x, w = loads if plan.can_pack(loads[1]) else loads[::-1]
-    if not plan.can_pack(w) or loop.dtype_of(w.result) != I8:
-        return None
-    plan.separate_groups(loads, nest.names)
-    in_x, in_w = index.variables(*x.indices), index.variables(*w.indices)
-    column = next((name for name in reversed(nest.names) if name in in_w - in_x), None)
-    if column is None:
-        return None
-    batch = [name for name in nest.names if name in in_w and name != column]
-    return _Layer(nest, reduction, x, w, batch, [n for n in nest.names if n not in in_w], column)
-
-
-def _whole_tiles(
-    plan: CpuPlan, layer: _Layer, axis: str, size: int, outer: str, inner: str
-) -> tuple[str, str]:
-    """The last tile overlaps if it can, since a short one would need an epilogue of its own."""
-    names = plan.unused(outer), plan.unused(inner)
-    overlaps = plan.size(axis) % size != 0 and can_repeat(layer.nest)
-    plan.step_or_decline("overlap" if overlaps else "split", axis, size, *names)
-    return names
-
-
-def _use_microkernel(plan: CpuPlan, layer: _Layer) -> None:
+def _use_microkernel(plan: CpuPlan, layer: IntegerProduct) -> None:
     reduction, x, rows, column = layer.reduction, layer.x, layer.rows, layer.column
     height, filters, depth = plan.size(*rows), plan.size(column), plan.size(*reduction.names)
     single = loop.dtype_of(x.result) if lies_in_steps(x, reduction) else I16
@@ -118,7 +83,7 @@ def _use_microkernel(plan: CpuPlan, layer: _Layer) -> None:
     kernel = _cheapest(height, filters, depth, single, Form.SCALED if scales else Form.PLAIN)
     if not rows:
         *rows, column = plan.split(column, filters, "rows", "columns")
-    tiles, row = _whole_tiles(plan, layer, plan.merge(rows, "rows"), kernel.rows, "tile", "row")
+    tiles, row = whole_tiles(plan, plan.merge(rows, "rows"), kernel.rows, "tile", "row")
     plan.reorder([column, row])
     copied = [f"{name}_copy" for name in reduction.names]
     primitive = scaled_microkernel if scales else microkernel
@@ -130,7 +95,7 @@ def _use_microkernel(plan: CpuPlan, layer: _Layer) -> None:
         _unroll_copy(plan, copied)
 
 
-def _suits_winograd(plan: CpuPlan, layer: _Layer) -> bool:
+def _suits_winograd(plan: CpuPlan, layer: IntegerProduct) -> bool:
     """It pays if its scratch memory is smaller than the images, which then also repay its setup."""
     summed, x = layer.reduction.names, layer.x
     if len(summed) != 3 or len(layer.rows) < 2 or layer.batch or plan.machine.threads > 1:
@@ -153,10 +118,10 @@ def _suits_winograd(plan: CpuPlan, layer: _Layer) -> bool:
     return is_deep and is_outermost and scratch <= pixels * min(channels, filters)
 
 
-def _use_winograd(plan: CpuPlan, layer: _Layer) -> None:
+def _use_winograd(plan: CpuPlan, layer: IntegerProduct) -> None:
     (h, w), (rows, columns) = layer.rows[-2:], WINOGRAD_TILE
-    band, dy = _whole_tiles(plan, layer, h, TILE, "band", "dy")
-    strip, wide = _whole_tiles(plan, layer, w, TILE * rows, "strip", "wide")
+    band, dy = whole_tiles(plan, h, TILE, "band", "dy")
+    strip, wide = whole_tiles(plan, w, TILE * rows, "strip", "wide")
     tile, dx = plan.split(wide, TILE, "tile", "dx")
     panel, lane = plan.split(layer.column, columns, "panel", "lane")
     plan.reorder([band, strip, panel, lane, tile, dy, dx])
@@ -164,7 +129,7 @@ def _use_winograd(plan: CpuPlan, layer: _Layer) -> None:
     plan.step("unroll", tile, dy, dx)
 
 
-def _use_register_tile(plan: CpuPlan, layer: _Layer) -> bool:
+def _use_register_tile(plan: CpuPlan, layer: IntegerProduct) -> bool:
     """The rows are interleaved in scratch, so that a tile needs only one pointer for them."""
     summed, position = layer.reduction.names, plan.argument_of(layer.x)
     height, filters = plan.size(*layer.rows), plan.size(layer.column)
@@ -172,7 +137,7 @@ def _use_register_tile(plan: CpuPlan, layer: _Layer) -> bool:
     is_small = tile.rows * plan.size(*summed) * itemsize(layer.x) <= PATCH_BYTES
     if position is None or tile.rows == 1 or filters <= tile.vectors or not is_small:
         return False
-    tiles, row = _whole_tiles(plan, layer, plan.merge(layer.rows, "rows"), tile.rows, "tile", "row")
+    tiles, row = whole_tiles(plan, plan.merge(layer.rows, "rows"), tile.rows, "tile", "row")
     panel, lane = plan.split(layer.column, tile.vectors, "panel", "lane")
     plan.reorder([panel, row, lane])
     long = [name for name in summed if plan.size(name) > 1]

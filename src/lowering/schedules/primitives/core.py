@@ -290,7 +290,8 @@ def cache(state: ScheduleState, argument: int, within: str, *axes: str) -> None:
     extents = state.kernel.extents
     scratch = loop.AllocOp.of(loop.BufferType.of(loop.buffer_type(load.buffer).dtype, shape))
     source = load.clone()
-    source.map_indices(lambda i: index.substitute(i, copies))
+    single = {name: 0 for name, extent in extents.items() if extent == 1}
+    source.map_indices(lambda i: index.substitute(i, {**single, **copies}))
     store = loop.StoreOp.of(source.result, scratch.result, list(copies.values()))
     loops = [Axis(str(copies[name]), index.substitute(extents[name], copies)) for name in axes]
     Rewriter.insert_op([scratch, loop.ForOp.of(loops, Block([source, store]))], inner)

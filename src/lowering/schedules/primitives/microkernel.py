@@ -85,7 +85,8 @@ class _Product:
         loads = integer_loads(total) if total else None
         require(loads is not None, "the loop must hold one sum of products of small integers")
         assert total is not None and loads is not None
-        x, w = loads if column in index.variables(loads[1].offset) else loads[::-1]
+        first, second = (index.variables(*load.indices) for load in loads)
+        x, w = loads[::-1] if column in first or row in second else loads
         own = column in index.variables(*x.indices) or row in index.variables(*w.indices)
         require(not own, "the rows must share the weights, and the columns the inputs")
         require(not is_written(x.buffer), "the inputs are written")

@@ -45,6 +45,7 @@ def test_convolutions():
         conv(rng, (1, 7, 7, 13), 5, (3, 3), dilation=2, least=-128),
         conv(rng, (1, 4, 4, 12), 16, (2, 3), padding=VALID, groups=2),
         conv(rng, (1, 3, 3, 163), 3, (3, 3)),
+        conv(rng, (2, 4, 5, 9), 1, (3, 3)),
     ]
     check(layers, M55)
 
@@ -169,6 +170,8 @@ def test_floats_keep_their_subnormals():
         (lambda rng: conv(rng, (1, 6, 6, 32), 32, (3, 3)), 60),
         (lambda rng: conv(rng, (1, 6, 6, 64), 32, (1, 1)), 14),
         (lambda rng: depthwise(rng, (1, 6, 6, 32), (3, 3)), 12),
+        (lambda rng: conv(rng, (1, 6, 6, 32), 32, (3, 3), groups=2), 50),
+        (lambda rng: conv(rng, (1, 32, 36, 16), 1, (3, 3)), 150),
     ],
 )
 def test_the_instructions_for_each_result(layer, most):
