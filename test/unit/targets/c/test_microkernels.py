@@ -4,16 +4,17 @@ import itertools
 
 import numpy as np
 import pytest
-from int8_layers import VALID, check, conv, dense
+from int8_layers import VALID, check, conv, dense, depthwise
 from onnx_graph import Graph as OnnxGraph
 from tflite_models import Graph, litert, model_of, packed
-from toolchains import require_tools
+from toolchains import call, require_tools
 
 import nnopt
 from nnopt.cli.main import main
 from nnopt.dialects.dots import I8, I16
 from nnopt.dialects.microkernels import Form, Microkernel
 from nnopt.sources import Serialized
+from nnopt.targets.boards.target import BOARDS
 from nnopt.verification.loop_evaluation import evaluate_program
 
 
@@ -29,6 +30,7 @@ def test_convolutions(target):
         conv(rng, (1, 4, 4, 12), 16, (2, 3), padding=VALID, groups=2),
         conv(rng, (1, 2, 2, 96), 3, (3, 3)),
         conv(rng, (1, 3, 3, 4), 9, (3, 3), padding=VALID),
+        conv(rng, (2, 4, 5, 9), 1, (3, 3)),
     ]
     check(layers, target)
 
@@ -38,6 +40,49 @@ def test_dense_layers(target):
     rng = np.random.default_rng(1)
     sizes = [(1, 128, 128), (1, 257, 11), (1, 4, 1), (2, 36, 9), (5, 1, 4), (4, 1200, 2)]
     check([*(dense(rng, *size) for size in sizes), dense(rng, 1, 64, 12, least=-128)], target)
+
+
+AT_ODD_ADDRESSES = """
+#include <stdio.h>
+#include <string.h>
+#include "net.h"
+static const signed char given[] = {%s};
+static _Alignas(8) signed char memory[1 << 16];
+int main(void) {
+    signed char *next = memory + 1;
+    const signed char *source = given;
+    const void *inputs[NET_INPUTS];
+    void *outputs[NET_OUTPUTS];
+    for (int i = 0; i < NET_INPUTS; i++) {
+        size_t bytes = net_input(i)->bytes;
+        inputs[i] = memcpy(next, source, bytes), source += bytes, next += (bytes + 3) & ~3u;
+    }
+    for (int i = 0; i < NET_OUTPUTS; i++)
+        outputs[i] = next, next += (net_output(i)->bytes + 3) & ~3u;
+    if (net_run_observed(next, inputs, outputs, NULL)) return 1;
+    for (int i = 0; i < NET_OUTPUTS; i++)
+        for (size_t n = 0; n < net_output(i)->bytes; n++)
+            printf("%%d ", ((signed char *)outputs[i])[n]);
+    return 0;
+}
+"""
+
+
+@pytest.mark.parametrize("target", ["cortex-m7", "cortex-m55"])
+def test_tensors_and_the_arena_may_lie_at_odd_addresses(tmp_path, target):
+    """`ldm`, `ldrd` and Helium's loads of words would fault there."""
+    require_tools(target)
+    rng = np.random.default_rng(7)
+    layers = [winograd_layers(rng)[0], conv(rng, (1, 3, 3, 16), 8, (1, 1)), dense(rng, 1, 64, 8)]
+    layers.append(depthwise(rng, (1, 4, 4, 8), (3, 3)))
+    graph = Graph(layers, [op.outputs[0] for op in layers])
+    data, tools = packed(model_of(graph)), BOARDS[target].toolchain
+    nnopt.build_c(Serialized(data), tmp_path, target=target, name="net")
+    given = ",".join(str(n) for x in graph.feeds for n in x.flat)
+    (tmp_path / "odd.c").write_text(AT_ODD_ADDRESSES % given)
+    call(*tools.compiler.command, "odd.c", "net.o", *tools.link_flags, "-o", "odd", cwd=tmp_path)
+    printed = call(*tools.emulator.command, "odd", cwd=tmp_path)
+    assert [*map(int, printed.split())] == [n for x in litert(data, graph.feeds) for n in x.flat]
 
 
 def scheduled(layers):
