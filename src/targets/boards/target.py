@@ -59,7 +59,8 @@ _HELIUM_CORES = ("cortex-m55", "cortex-m85")
 
 
 def _dot_family(core: str, features: set[str]) -> str:
-    if core not in _DSP_CORES or "-dsp" in features:
+    """The microkernel is not LLVM's code. It uses r9, and loads words of bytes from any address."""
+    if core not in _DSP_CORES or features & {"-dsp", "+reserve-r9", "+strict-align"}:
         return ""
     is_off = features & {"-mve", "-fpregs", "+soft-float"}
     return "helium" if core in _HELIUM_CORES and not is_off else "dsp"

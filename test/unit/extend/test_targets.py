@@ -66,6 +66,17 @@ def test_the_code_is_the_targets_own(cli, load_example, tmp_path):
     assert "PASS" in make(tmp_path / "c", "run").upper()
 
 
+@pytest.mark.parametrize("features", ["", "+reserve-r9", "+strict-align"])
+def test_a_board_gets_no_microkernel_that_its_features_forbid(cli, tmp_path, features):
+    core = {"triple": "thumbv7em-unknown-none-eabi", "cpu": "cortex-m4", "features": features}
+    define_board("m4", **CORTEX_M3 | core)
+    g = Graph()
+    x = g.input("x", g.integers(-128, 127, np.int8, 1, 32))
+    g.output("y", "MatMulInteger", x, g.integers(-127, 127, np.int8, 32, 8))
+    code = cli(g.save(tmp_path / "net.onnx"), "-O3", "--target", "m4", "--emit=asm").out
+    assert ("microkernel" in code) == (not features)
+
+
 def test_a_cortex_m_board_counts_instructions():
     define_board("m3", **CORTEX_M3)
     require_tools("m3")
