@@ -48,7 +48,6 @@ def pytest_runtest_logfinish(nodeid):
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error:internal error")
-    config.addinivalue_line("filterwarnings", "error:kernels are launched one by one")
     if IS_REHEARSAL:
         from cuda_binding import Binding
         from cuda_stand_in import StandIn

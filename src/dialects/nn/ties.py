@@ -11,7 +11,7 @@ from nnopt.dialects import nn
 
 def updater(op: Operation | Block) -> nn.TensorOp | None:
     """The op that writes the result of an op or a group, if it has a tied operand."""
-    last = nn.last_member(op) if isinstance(op, Operation) else None
+    last: Operation | None = nn.last_member(op) if isinstance(op, Operation) else None
     return last if isinstance(last, nn.TensorOp) and last.tied_operand() is not None else None
 
 

@@ -43,6 +43,8 @@ def test_smoke_one_kernel(record_property):
     )
 
 
+# Only this case insists on a graph, so that a driver which refuses them hides no other fault.
+@pytest.mark.filterwarnings("error:kernels are launched one by one")
 def test_smoke_a_small_network_is_launched_and_then_replayed_as_a_graph():
     g = small_cnn()
     model = nnopt.compile(g.model(), target="cuda")
