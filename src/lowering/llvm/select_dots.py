@@ -53,13 +53,10 @@ class SelectDotsPass(StagePass):
             op.body.add_block(Block(ops_of(selected)))
 
     def _selects(self, name: str) -> bool:
-        return bool(self._inlined(name) or self._microkernel(name))
+        return bool(self._inlined(name) or Microkernel.named(name))
 
     def _inlined(self, name: str) -> DotFunction | PairFunction | None:
         return DotFunction.named(name) or (PairFunction.named(name) if self._has_dsp else None)
-
-    def _microkernel(self, name: str) -> Microkernel | None:
-        return Microkernel.named(name) if self._has_dsp else None
 
     @property
     def _has_dsp(self) -> bool:
@@ -70,8 +67,8 @@ class SelectDotsPass(StagePass):
         known = {x.name: dot for x in definitions if (dot := self._inlined(x.name))}
         kept = [x for x in definitions if x.name not in known]
         for function in (x for x in kept if isinstance(x, Function)):
-            if kernel := self._microkernel(function.name):
-                function.machine_code = thumb_code(kernel)
+            if kernel := Microkernel.named(function.name):  # It may hold another core's code.
+                function.machine_code = thumb_code(kernel) if self._has_dsp else ()
             for block in function.blocks if known else ():
                 selector = _Selector(self.family, self.vector_bytes)
                 block.instructions = selector.rewrite(block.instructions, known)
