@@ -34,7 +34,8 @@ static inline volatile uint32_t *stack_pointer(void) {
 int main(void) {
     const void *inputs[MODEL_INPUTS + 1];
     void *outputs[MODEL_OUTPUTS + 1], *arena = buffer(MODEL_SHARED_ARENA_BYTES);
-    int source = open("inputs", O_RDONLY), sink = open("outputs", O_WRONLY | O_CREAT, 0600);
+    int source = open("inputs", O_RDONLY);
+    int sink = open("outputs", O_WRONLY | O_CREAT | O_TRUNC, 0600);
     size_t deepest = 0;
 #ifdef MODEL_STATE_BYTES
     void *state = buffer(MODEL_STATE_BYTES);
