@@ -131,6 +131,7 @@ def test_a_recurrent_layer_gives_the_integers_of_tflite_micro(name):
         {"norms": True},
         {"norms": True, "cells": 12, "peepholes": True, "coupled": True},
         {"projection": True},
+        {"projection": True, "peepholes": True, "cells": 9},  # LiteRT confuses the two sizes.
         {"projection": True, "norms": True, "op": "LSTM"},
     ],
     ids="-".join,
