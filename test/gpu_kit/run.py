@@ -170,7 +170,9 @@ def run(options):
         if {results.outcome(smoke.name, x) for x in selection[smoke]} != {"failed"}:
             scheduler.run({stage: pending[stage] for stage in rest})
         elif any(selection[stage] for stage in rest):
-            print("The smoke tests have failed, so nothing else ran. Name stages to run them anyway.")
+            print(
+                "The smoke tests have failed, so nothing else ran. Name stages to run them anyway."
+            )
     finally:
         print(results.summarize({stage.name: names for stage, names in plan.items()}), flush=True)
     outcomes = {results.outcome(stage.name, x) for stage in selection for x in selection[stage]}

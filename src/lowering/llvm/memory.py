@@ -175,6 +175,9 @@ class MemoryEmitter:
             function.branch(address.mask, plain_store, list)
         elif address.mask is None and lanes_of(address.pointer) is None:
             plain_store()
+        elif lanes_of(address.pointer) is None and self._has_one_lane(access):
+            # With AVX-512, LLVM 22 would drop a truncation here, and store the wider number.
+            function.store(function.extract(value, 0), address.pointer, dtype.itemsize)
         else:
             name = "masked.store" if lanes_of(address.pointer) is None else "masked.scatter"
             args = [value, address.pointer, self._full_mask(address)]
@@ -184,6 +187,10 @@ class MemoryEmitter:
                 return []
 
             self._unmasked_if_full(access, address, plain_store, masked_store)
+
+    def _has_one_lane(self, access: Access) -> bool:
+        active, at_most = access.lanes.active if access.lanes else 1, self.indices.at_most
+        return at_most(1, active) and at_most(active, 1)
 
     def _moves_as_word(self, access: Access, lanes: int | None) -> bool:
         """On a core with no vector registers, LLVM would move the lanes one by one."""

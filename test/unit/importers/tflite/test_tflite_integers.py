@@ -47,6 +47,7 @@ from tflite_models import (
     given,
     litert,
     model_of,
+    options,
     packed,
     result,
 )
@@ -143,3 +144,10 @@ def test_no_float_is_left_between_codes(make):
     module = nnopt.load(Serialized(packed(model_of(Graph([make(Maker(np.int8, 0))])))))
     kinds = {op.type.dtype.kind for op in module.walk() if isinstance(op, nn.TensorOp)}
     assert ("f" in kinds) == (make in (quantize, dequantize))
+
+
+def test_a_last_vector_of_one_byte_leaves_the_next_pixel_alone():
+    x = given(np.random.default_rng(0).integers(-128, 128, (1, 2, 16, 17), np.int8), 0.5, 3)
+    window = options("Pool2D", filterHeight=1, filterWidth=4, strideH=1, strideW=1)
+    data = packed(model_of(Graph([Op("AVERAGE_POOL_2D", [x], [result(np.int8, 0.5, 3)], window)])))
+    np.testing.assert_array_equal(compiled(data, [x.data]), litert(data, [x.data]))
