@@ -74,7 +74,9 @@ def is_built_in(name: str) -> bool:
 def unknown_target(name: object) -> UsageError:
     from nnopt.support import plugins
 
-    names = ", ".join([*TARGET_NAMES, *plugins.registry().targets])
+    cores = [x.removeprefix("cortex-") for x in TARGET_NAMES if x.startswith("cortex-")]
+    others = [x for x in TARGET_NAMES if not x.startswith("cortex-")]
+    names = ", ".join([*others, f"cortex-{'/'.join(cores)}", *plugins.registry().targets])
     return UsageError(
         f"unknown target '{name}'; the targets are {names}; "
         "if a plugin defines it, load that with --plugin"
