@@ -127,7 +127,7 @@ class MemoryEmitter:
         alignment = dtype.itemsize if access.is_aligned else 1
         if address.pattern is not None:
             fill = function.constant(access.fill, access.element)
-            mask = address.mask and self._full_mask(address)
+            mask = address.mask and self._mask_to_shuffle(access, address)
             value = load_shuffled(
                 function, address.pointer, address.pattern, mask, fill, dtype.itemsize
             )
@@ -169,7 +169,11 @@ class MemoryEmitter:
 
         if address.pattern is not None:
             store_shuffled(
-                function, address.pointer, address.pattern, self._full_mask(address), value
+                function,
+                address.pointer,
+                address.pattern,
+                self._mask_to_shuffle(access, address),
+                value,
             )
         elif address.lanes is None and address.mask is not None:
             function.branch(address.mask, plain_store, list)
@@ -187,6 +191,13 @@ class MemoryEmitter:
                 return []
 
             self._unmasked_if_full(access, address, plain_store, masked_store)
+
+    def _mask_to_shuffle(self, access: Access, address: _Address) -> Value:
+        """A mask that is known is given as a constant, which `shuffled_access.py` can see."""
+        lanes = access.lanes
+        if lanes and isinstance(lanes.active, int) and address.mask is self.mask(lanes):
+            return self.function.vector([lane < lanes.active for lane in range(lanes.width)], i1)
+        return self._full_mask(address)
 
     def _has_one_lane(self, access: Access) -> bool:
         active, at_most = access.lanes.active if access.lanes else 1, self.indices.at_most

@@ -50,12 +50,21 @@ def store_shuffled(
     for run in pattern.runs:
         part = function.shuffle(value, _lanes_in(run, pattern, 0))
         start = function.advance(pointer, run.start, value.type.element)
-        args = [part, start, _mask_of(function, run, pattern, mask)]
-        function.intrinsic("masked.store", args, None, part.type, POINTER)
+        on = _mask_of(function, run, pattern, mask)
+        if on.opcode == "constant" and isinstance(on.detail, tuple) and sum(on.detail) == 1:
+            # With AVX-512, LLVM 22 would drop a truncation before a store of one lane.
+            place = function.advance(start, lane := on.detail.index(True), value.type.element)
+            function.store(function.extract(part, lane), place, 1)
+        else:
+            function.intrinsic("masked.store", [part, start, on], None, part.type, POINTER)
 
 
 def _mask_of(function: IrBuilder, run: range, pattern: LanePattern, mask: Value) -> Value:
     """An element is on if it belongs to a lane that is on."""
+    if mask.opcode == "constant" and isinstance(mask.detail, tuple):
+        # On AVX2, LLVM 22 can turn idle lanes on when it shuffles a constant mask itself.
+        active = {at for at, is_on in zip(pattern.offsets, mask.detail, strict=True) if is_on}
+        return function.vector([at in active for at in run], i1)
     width = len(pattern.offsets)
     off = function.splat(function.constant(False, i1), width)
     picks = (_lanes_in(run, pattern, width, nth) for nth in range(pattern.sharing))

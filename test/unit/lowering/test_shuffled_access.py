@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ir_text import normal, tensor, traced
+from ir_text import normal, one_kernel, tensor, traced
 
 import nnopt
 from nnopt.compilation.codegen import make_text
@@ -55,3 +55,18 @@ def test_a_transpose_of_any_size():
     for sizes in (1, 1), (3, 40), (40, 3), (14, 16), (17, 31), (100, 70), (0, 20), (20, 0):
         x = normal(2, *sizes)
         np.testing.assert_array_equal(model(x), x.transpose(0, 2, 1))
+
+
+def test_a_short_last_vector_has_no_mask_for_llvm_to_shuffle():
+    """On AVX2, LLVM 22 turned idle lanes of such a mask on, and so went past the buffer's end."""
+    body = """loop.for [i < 63] {
+      %0 = loop.load %x[i]
+      loop.store %0, %out[i]
+    }"""
+    steps = "split(i, 3, a, b), unroll(b), split(a, 16, c, d), vectorize(d, 16)"
+    module = one_kernel(["%x: f32[63]", "%out: f32[63]"], body, steps)
+    x = normal(63)
+    np.testing.assert_array_equal(nnopt.compile(module.clone(), passes=[])(x), x)
+    Pipeline.of(0, NAMED_CPUS["x86-64-v3"]).run(module, Stage.LLVM)
+    text = make_text(module, NAMED_CPUS["x86-64-v3"], "llvm-ir")
+    assert "masked.store" in text and "shufflevector <16 x i1>" not in text
