@@ -102,8 +102,8 @@ class PlanMemoryPass(StreamingPass):
                     planner.place()
 
 
-def place_buffers(module: ModuleOp, alignment: int = ALIGNMENT) -> None:
-    exhaust(PlanMemoryPass(alignment).stream(module, kernels_of(module)))
+def place_buffers(module: ModuleOp) -> None:
+    exhaust(PlanMemoryPass().stream(module, kernels_of(module)))
 
 
 def _place_scratch(kernel: loop.KernelOp, alignment: int) -> None:
