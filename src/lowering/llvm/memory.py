@@ -22,7 +22,7 @@ from nnopt.dialects.index import Index, Shape
 from nnopt.lowering.llvm.code import Value, lanes_of
 from nnopt.lowering.llvm.function import State
 from nnopt.lowering.llvm.indices import Indices
-from nnopt.lowering.llvm.shuffled_access import load_shuffled, store_shuffled
+from nnopt.lowering.llvm.shuffled_access import load_shuffled, store_lane, store_shuffled
 from nnopt.lowering.llvm.types import POINTER, Type, i1, i8, i32, scalar_type, vector_type
 
 MAX_PADDING = 1 << 16
@@ -180,8 +180,7 @@ class MemoryEmitter:
         elif address.mask is None and lanes_of(address.pointer) is None:
             plain_store()
         elif lanes_of(address.pointer) is None and self._has_one_lane(access):
-            # With AVX-512, LLVM 22 would drop a truncation here, and store the wider number.
-            function.store(function.extract(value, 0), address.pointer, dtype.itemsize)
+            store_lane(function, address.pointer, value, 0, dtype.itemsize)
         else:
             name = "masked.store" if lanes_of(address.pointer) is None else "masked.scatter"
             args = [value, address.pointer, self._full_mask(address)]

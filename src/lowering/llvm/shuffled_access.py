@@ -52,11 +52,15 @@ def store_shuffled(
         start = function.advance(pointer, run.start, value.type.element)
         on = _mask_of(function, run, pattern, mask)
         if on.opcode == "constant" and isinstance(on.detail, tuple) and sum(on.detail) == 1:
-            # With AVX-512, LLVM 22 would drop a truncation before a store of one lane.
             place = function.advance(start, lane := on.detail.index(True), value.type.element)
-            function.store(function.extract(part, lane), place, 1)
+            store_lane(function, place, part, lane, 1)
         else:
             function.intrinsic("masked.store", [part, start, on], None, part.type, POINTER)
+
+
+def store_lane(function: IrBuilder, place: Value, vector: Value, lane: int, alignment: int) -> None:
+    """A masked store will not do: with AVX-512, LLVM 22 would drop a truncation before it."""
+    function.store(function.extract(vector, lane), place, alignment)
 
 
 def _mask_of(function: IrBuilder, run: range, pattern: LanePattern, mask: Value) -> Value:
