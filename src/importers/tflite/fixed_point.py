@@ -16,6 +16,7 @@ from nnopt.dialects.nn.builder import Tensor, build, constant, maximum, minimum,
 from nnopt.dialects.nn.decompositions.requantization import (
     QuantizedTensor,
     Rounding,
+    build_requantize,
     every_byte,
     fixed_point,
     lookup,
@@ -104,17 +105,8 @@ def multiplied(
     least_shift: int = 1,
 ) -> Tensor:
     """Requantize by `multiplier / 2**shift`, which may be found at run time."""
-    low, high = bounds or qparams.limits
-    return build(
-        nn.RequantizeOp,
-        *(x, multiplier, shift),
-        to=qparams.dtype,
-        scale=qparams.scale,
-        zero_point=qparams.zero_point,
-        low=low,
-        high=high,
-        least_shift=least_shift,
-        double_rounding=True,
+    return build_requantize(
+        x, (multiplier, shift), qparams, bounds, least_shift, double_rounding=True
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -72,7 +73,6 @@ def requantize(
     limits: tuple[int, int] | None = None,
 ) -> Tensor:
     """Round `sums * multiplier` steps to quantized values. The multiplier broadcasts."""
-    low, high = limits or qparams.limits
     least_shift = 1
     if rounding == Rounding.FLOAT:
         operands = [constant(multiplier, F32, "multiplier")]
@@ -81,6 +81,21 @@ def requantize(
         operands = [constant(integer, name="multiplier"), constant(shift, name="shift")]
         if (shift >= nn.HIGH_WORD_SHIFT).all():
             least_shift = nn.HIGH_WORD_SHIFT
+    return build_requantize(
+        sums, operands, qparams, limits, least_shift, rounding == Rounding.LITERT
+    )
+
+
+def build_requantize(
+    sums: Tensor,
+    operands: Sequence[Tensor],
+    qparams: QuantParams,
+    limits: tuple[int, int] | None,
+    least_shift: int,
+    double_rounding: bool,
+) -> Tensor:
+    """`operands` are a float multiplier, or an integer one and its shift."""
+    low, high = limits or qparams.limits
     return build(
         nn.RequantizeOp,
         sums,
@@ -91,7 +106,7 @@ def requantize(
         low=low,
         high=high,
         least_shift=least_shift,
-        double_rounding=rounding == Rounding.LITERT,
+        double_rounding=double_rounding,
     )
 
 
