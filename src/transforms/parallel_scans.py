@@ -59,7 +59,23 @@ def share_scan(op: nn.CumulativeOp) -> Tensor | None:
     with located(op.location):
         if combine == "mul" and x.dtype.kind == "f":
             return _running_product(x, axis)
+        if combine == "add" and x.dtype.kind == "f":
+            return _running_sum(x, axis)
         return _in_chunks(x, combine, axis, DYNAMIC_LEVELS) if combine in COMBINERS else None
+
+
+def _running_sum(terms: Tensor, axis: int) -> Tensor:
+    """A part of a row may overflow although no prefix does, as in `-3e38 + (3e38 + 3e38)`.
+
+    It is the difference of two prefixes, so a quarter of it is finite. Quarters lose the last bits
+    of subnormal terms, so both are summed, side by side, and they serve only where they must.
+    """
+    x = terms if terms.dtype == F64 else terms.cast(F32)
+    both = x.unsqueeze([0]).broadcast((2, *x.shape))
+    both = where(coordinate(both.shape, 0) > 0, both * 0.25, both)
+    sums = _in_chunks(both, "add", axis + 1, DYNAMIC_LEVELS)
+    whole, quarter = (sums.narrow(0, n, 1).reshape(x.shape) for n in range(2))
+    return where(abs(whole) < np.inf, whole, quarter * 4).cast(terms.dtype)
 
 
 def _in_chunks(x: Tensor, combine: str, axis: int, levels: int) -> Tensor:

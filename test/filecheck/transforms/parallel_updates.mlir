@@ -5,8 +5,9 @@ func.func @main(%x: !nn.tensor<f32[2, 2000]>) -> !nn.tensor<f32[2, 2000]> {
   func.return %0 : !nn.tensor<f32[2, 2000]>
 }
 // CHECK-LABEL: func.func
-// CHECK: nn.cumulative {{.*}} axis = 2} : f32[2, 63, 32]
-// CHECK: nn.cumulative {{.*}} axis = 1} : f32[2, 63, 1]
+// The terms and their quarters are summed side by side.
+// CHECK: nn.cumulative {{.*}} axis = 3} : f32[2, 2, 63, 32]
+// CHECK: nn.cumulative {{.*}} axis = 2} : f32[2, 2, 63, 1]
 // CHECK: nn.select
 
 // -----

@@ -50,6 +50,17 @@ def test_sums_of_any_length():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sums_whose_parts_overflow(dtype):
+    g, info = Graph("sums"), np.finfo(dtype)
+    x, large = np.zeros((4, 3000), dtype), np.ldexp(dtype(1.5), info.maxexp - 1)
+    x[0, 31:34] = -large, large, large
+    x[1, [5, 1500, 1600, 2999]] = large, -large, -large, large
+    x[2], x[3, 100] = info.smallest_subnormal, np.inf
+    g.output("y", "CumSum", g.input("x", x), i64(1))
+    np.testing.assert_array_equal(shared(g)(x), np.cumsum(x, 1))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_products_whose_parts_overflow(dtype):
     g = Graph("products", opset=26)
     x = g.uniform(0.99, 1.01, 6, 9000).astype(dtype)
