@@ -88,7 +88,7 @@ class GpuMachine:
     max_threads: int
     """One block may have this many threads."""
     shared_bytes: int
-    """The shared memory that one block may declare."""
+    """The shared memory that one block may have."""
     registers: int = 128
     """The 32-bit registers that one thread may use."""
     warp_size: int = 0

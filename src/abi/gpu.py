@@ -16,4 +16,7 @@ FIRST_BLOCK = "#first_block"
 FAULT_WORDS = 3
 """The 64-bit words are the number of the first faulting call, the index and the extent."""
 
+STATIC_SHARED_BYTES = 48 << 10
+"""A CUDA kernel may declare this much shared memory. More is dynamic: a launch asks for it."""
+
 WARP = 32

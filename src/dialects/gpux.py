@@ -29,6 +29,7 @@ from xdsl.printer import Printer
 from xdsl.traits import HasParent, NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
+from nnopt.abi.gpu import VECTOR_BYTES
 from nnopt.abi.gpu import WARP as WARP
 from nnopt.dialects import index, loop, syntax
 from nnopt.dialects.diagnostics import OpError
@@ -355,6 +356,11 @@ def space_of(buffer: SSAValue) -> str:
     if not isinstance(alloc := buffer.owner, loop.AllocOp):
         return "global"
     return "registers" if alloc.space is None else alloc.space.data
+
+
+def aligned_bytes(array: SSAValue) -> int:
+    """Returns the shared memory that an array takes, up to where the next one can start."""
+    return -(-index.static_size(loop.buffer_type(array).bytes) // VECTOR_BYTES) * VECTOR_BYTES
 
 
 GPUX = Dialect("gpux", [IdsOp, LetOp, GuardOp, ShuffleOp, LaunchOp], [])

@@ -21,6 +21,11 @@ RESIDENT_BLOCKS = "nvvm.minctasm"
 SHARED_SPACE = 3
 
 
+def dynamic_array_of(kernel: str) -> str:
+    """Names the one shared array of a kernel that needs more than PTX can declare."""
+    return f"{kernel}_dynamic"
+
+
 def mark_as_kernel(function: llvm.FuncOp, threads: int) -> None:
     function.attributes[KERNEL] = UnitAttr()
     function.attributes[BLOCK_SIZE] = DenseArrayBase.from_list(i32, [threads])

@@ -13,7 +13,7 @@ from xdsl.dialects import llvm
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from nnopt.dialects.nvvmx import TRIPLE
+from nnopt.dialects.nvvmx import TRIPLE, dynamic_array_of
 from nnopt.errors import ModelError, UnsupportedError, UsageError
 from nnopt.lowering.llvm.assembly import assembly_of
 from nnopt.lowering.llvm.from_dialect import definitions_of
@@ -26,6 +26,8 @@ ARCHITECTURES = {
 }  # fmt: skip
 """Each architecture gets the oldest PTX that serves, as a driver refuses any newer than itself."""
 
+_NAME = r"[a-zA-Z]\w*"
+
 _INTRINSICS = {
     r"(fma|fmuladd|fabs|copysign|floor|ceil|roundeven|sqrt)\.f(32|64)": 50,
     r"[su](min|max)\.i\d+|fpto[su]i\.sat\.i\d+\.f(32|64)": 50,
@@ -36,13 +38,33 @@ _INTRINSICS = {
 }
 """Kernels may call these intrinsics, each from the given architecture on."""
 
+_DYNAMIC_ARRAY = re.compile(
+    rf'^(@"?{dynamic_array_of(_NAME)}"?) = internal (addrspace\(3\) global) \[\d+ x i8\] undef',
+    re.M,
+)
+"""NVPTX takes dynamic shared memory as an external array of no size."""
+
+
+def dynamic_shared_bytes(module: ModuleOp) -> dict[str, int]:
+    """Gives the shared memory that each kernel's launches must ask for, where they must."""
+    arrays = {
+        op.sym_name.data: op.global_type for op in module.ops if isinstance(op, llvm.GlobalOp)
+    }
+    kernels = (op.sym_name.data for op in module.ops if isinstance(op, llvm.FuncOp))
+    found = {name: arrays.get(dynamic_array_of(name)) for name in kernels}
+    return {name: x.size.data for name, x in found.items() if isinstance(x, llvm.LLVMArrayType)}
+
 
 def llvm_ir_text(module: ModuleOp, architecture: str) -> str:
     return str(_parse(module, architecture))
 
 
 def ptx_text(module: ModuleOp, architecture: str) -> str:
-    return str(_target_machine(architecture).emit_assembly(_parse(module, architecture)))
+    ptx = str(_target_machine(architecture).emit_assembly(_parse(module, architecture)))
+    if int(architecture.removeprefix("sm_")) >= 90:
+        # Rounding with ties to even is one instruction there, and with ties away it is three.
+        return ptx.replace("cvt.rna.tf32.f32", "cvt.rn.tf32.f32")
+    return ptx
 
 
 def _parse(module: ModuleOp, architecture: str) -> binding.ModuleRef:
@@ -50,10 +72,9 @@ def _parse(module: ModuleOp, architecture: str) -> binding.ModuleRef:
     definitions = [op for op in module.ops if isinstance(op, llvm.FuncOp | llvm.GlobalOp)]
     for definition in definitions:
         _check(definition, architecture)
+    text = for_installed_llvm(assembly_of(definitions_of(definitions)))
     try:
-        parsed = binding.parse_assembly(
-            for_installed_llvm(assembly_of(definitions_of(definitions)))
-        )
+        parsed = binding.parse_assembly(_DYNAMIC_ARRAY.sub(r"\1 = external \2 [0 x i8]", text))
         parsed.triple, parsed.data_layout = TRIPLE, layout
         parsed.verify()
     except RuntimeError as error:
@@ -64,7 +85,7 @@ def _parse(module: ModuleOp, architecture: str) -> binding.ModuleRef:
 def _check(definition: llvm.FuncOp | llvm.GlobalOp, architecture: str) -> None:
     name = definition.sym_name.data
     is_import = isinstance(definition, llvm.FuncOp) and not definition.body.blocks
-    if is_import or not re.fullmatch(r"[a-zA-Z]\w*", name, re.ASCII):
+    if is_import or not re.fullmatch(_NAME, name, re.ASCII):
         raise UnsupportedError(f"@{name} is not a GPU's function; lower the model for this target")
     for intrinsic in dict.fromkeys(filter(None, map(_intrinsic, definition.walk()))):
         first = _first_architecture(intrinsic)

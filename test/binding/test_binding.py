@@ -8,6 +8,7 @@ import textwrap
 from collections import Counter
 from types import SimpleNamespace
 
+import gpu_tile_cases as tiles
 import numpy as np
 import pytest
 from cuda_stand_in import HEADERS, PYCUDA
@@ -45,7 +46,7 @@ def test_weights_go_up_once_and_the_third_run_is_one_graph_launch(driver):
     first, second = (Counter(names(calls)) for calls in runs[:2])
     assert (first["cuMemAlloc"], first["cuMemcpyHtoDAsync"], first["cuGraphLaunch"]) == (1, 1, 0)
     assert first["cuLaunchKernel"] == second["cuGraphAddKernelNode"] >= len(model.kernels)
-    assert second["cuGraphLaunch"] == second["cuGraphDestroy"] == 1
+    assert second["cuGraphLaunch"] == 1
     # A capture would make another thread's wait for the whole device fail.
     assert not [name for name in second if "Capture" in name or name == "cuLaunchKernel"]
     replay = ["cuMemcpyHtoDAsync", "cuGraphLaunch", "cuMemcpyDtoHAsync", "cuStreamSynchronize"]
@@ -63,6 +64,30 @@ def test_a_larger_batch_moves_the_arena_and_ends_the_graphs_that_point_into_it(d
         check(model, g)
     wanted = ["cuGraphExecDestroy", "cuMemFree", "cuMemAlloc"]
     assert [name for name in names(calls) if name in wanted] == wanted
+
+
+def test_new_sizes_replace_only_the_launches_that_depend_on_them(driver):
+    g = Graph()
+    g.output("y", "Neg", g.input("x", g.normal(300), ["n"]))
+    g.output("z", "Softmax", g.input("fixed", g.normal(2, 9)))
+    model = nnopt.compile(g.model(), target="cuda")
+    for size in (300, 299, 298, 200):
+        g.feeds["x"] = g.normal(size)
+        with driver.recording() as calls:
+            check(model, g)
+    launching = [name for name in names(calls) if "Graph" in name or "Kernel" in name]
+    assert launching == ["cuGraphExecKernelNodeSetParams", "cuGraphLaunch"]
+
+
+def test_a_launch_asks_for_shared_memory_beyond_48_kb(driver):
+    with tiles.case_with(tiles.largest_in_shared_memory(), tiles.product, 1) as case:
+        source, (feeds,) = case.graph()
+        model = nnopt.compile(source, target="cuda")
+    with driver.recording() as calls:
+        for _ in range(2):
+            case.assert_close(model.run(feeds)["y"], run_onnxruntime(source, feeds)["y"])
+    (launch,) = (words for words in calls if words[0] == "cuLaunchKernel")
+    assert int(launch[4]) > 48 << 10
 
 
 def test_steps_that_depend_on_data_make_no_graph(driver):
@@ -158,7 +183,7 @@ def test_more_blocks_than_a_grids_y_or_z_allow(driver):
     with driver.having("skips_kernels", 1), driver.recording() as calls:
         model.run(g.feeds)
     launches = [words for words in calls if words[0] == "cuLaunchKernel"]
-    assert max(int(blocks) * int(threads) for _, _, blocks, threads in launches) > 65_535 * 32
+    assert max(int(blocks) * int(threads) for _, _, blocks, threads, _ in launches) > 65_535 * 32
 
 
 def test_the_threads_own_context_is_left_as_it_was(driver):

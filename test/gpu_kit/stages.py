@@ -37,7 +37,8 @@ STAGES = (
     Stage(
         "hard-cases",
         (
-            *("*::test_schedule[*", f"{HARD_CASES}::test_hard_case[*-3]", "*::test_driver_*"),
+            *("*::test_schedule[*", "*::test_tile[*", f"{HARD_CASES}::test_hard_case[*-3]"),
+            "*::test_driver_*",
             *(f"{RUNTIME}*", f"{HARD_CASES}::test_hard_case*", HARD_CASES),
         ),
         slice(None, None, 9),

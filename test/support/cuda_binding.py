@@ -10,6 +10,7 @@ import pytest
 from gpu_host import HostDevice
 from ptxas import assemble
 
+from nnopt.runtime.gpu.device import BlockSize
 from nnopt.targets.gpu.backends import cuda_program, cuda_text
 
 
@@ -27,7 +28,7 @@ class Binding:
 
     def _compile(self, ptx, name, threads):
         host = HostDevice(backwards=False)
-        return host, host.load(self._llvm_ir[ptx], {name: threads})[name]
+        return host, host.load(self._llvm_ir[ptx], {name: BlockSize(threads)})[name]
 
     def _run_kernel(self, ptx, name, blocks, threads, parameters, size):
         try:

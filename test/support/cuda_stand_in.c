@@ -22,7 +22,7 @@ void (*stand_in_kernel)(const char *ptx, const char *name, unsigned blocks, unsi
 
 struct CUctx_st { int unused; };
 struct CUmod_st { char *text; int is_unloaded; };
-struct CUfunc_st { CUmodule module; char name[256]; size_t parameter_bytes; unsigned threads; };
+struct CUfunc_st { CUmodule module; char name[256]; size_t parameter_bytes; unsigned threads, shared_limit; int is_dynamic; };
 struct CUevent_st { int tick; };
 
 typedef struct {
@@ -33,9 +33,9 @@ typedef struct {
 } Work;
 typedef struct { Work *items; size_t count; } Queue;
 struct CUstream_st { Queue pending; };
-struct CUgraphNode_st { CUgraph graph; CUgraphNode dependency, older; Work work; int is_placed; };
-struct CUgraph_st { CUgraphNode newest; };
-struct CUgraphExec_st { Queue work; };
+struct CUgraphNode_st { CUgraph graph; CUgraphNode dependency, older; Work work; size_t place; };
+struct CUgraph_st { CUgraphNode newest; int is_destroyed; };
+struct CUgraphExec_st { Queue work; CUgraph graph; };
 
 typedef struct { char *start; size_t size; int on_host; } Block;
 
@@ -309,7 +309,7 @@ CUresult cuEventCreate(CUevent *event, unsigned flags) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuEventDestroy(CUevent event) { IN_CONTEXT(""); return CUDA_SUCCESS; }
+CUresult cuEventDestroy(CUevent event) { CALL(""); return CUDA_SUCCESS; }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     IN_CONTEXT("");
@@ -321,6 +321,11 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
     REQUIRE(start->tick && end->tick, CUDA_ERROR_NOT_READY);
     *milliseconds = end->tick - start->tick;
     return CUDA_SUCCESS;
+}
+
+#undef cuEventElapsedTime  /* Drivers before 12.8 have only this first version. */
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    return cuEventElapsedTime_v2(milliseconds, start, end);
 }
 
 /* Kernels. A launch must pass exactly the parameters that the PTX declares. */
@@ -364,6 +369,9 @@ CUresult cuModuleGetFunction(CUfunction *found, CUmodule module, const char *nam
     char heading[300];
     function->module = module;
     snprintf(function->name, sizeof function->name, "%s", name);
+    snprintf(heading, sizeof heading, " %s_dynamic[]", name);
+    function->is_dynamic = strstr(module->text, heading) != NULL;
+    function->shared_limit = 48 << 10;
     snprintf(heading, sizeof heading, ".entry %s(", name);
     const char *place = strstr(module->text, heading);
     REQUIRE(place, CUDA_ERROR_NOT_FOUND);
@@ -383,6 +391,13 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
     return CUDA_SUCCESS;
 }
 
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(value <= 99 << 10, CUDA_ERROR_INVALID_VALUE);
+    function->shared_limit = value;
+    return CUDA_SUCCESS;
+}
+
 /* The arguments are copied, so the caller may free them as soon as its call returns. */
 static CUresult launch_of(Work *work, const CUDA_KERNEL_NODE_PARAMS *p) {
     CUfunction function = p->func;
@@ -392,7 +407,9 @@ static CUresult launch_of(Work *work, const CUDA_KERNEL_NODE_PARAMS *p) {
     REQUIRE(p->blockDimX >= 1 && p->blockDimX <= 1024, CUDA_ERROR_INVALID_VALUE);
     REQUIRE(!function->threads || p->blockDimX == function->threads, CUDA_ERROR_INVALID_VALUE);
     REQUIRE(p->gridDimY == 1 && p->gridDimZ == 1, CUDA_ERROR_INVALID_VALUE);
-    REQUIRE(p->blockDimY == 1 && p->blockDimZ == 1 && !p->sharedMemBytes, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(p->blockDimY == 1 && p->blockDimZ == 1, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(p->sharedMemBytes <= function->shared_limit, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(function->is_dynamic == (p->sharedMemBytes > 0), CUDA_ERROR_INVALID_VALUE);
     REQUIRE(!p->kernelParams && extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER, CUDA_ERROR_INVALID_VALUE);
     REQUIRE(extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE, CUDA_ERROR_INVALID_VALUE);
     REQUIRE(extra[4] == CU_LAUNCH_PARAM_END, CUDA_ERROR_INVALID_VALUE);
@@ -405,7 +422,7 @@ static CUresult launch_of(Work *work, const CUDA_KERNEL_NODE_PARAMS *p) {
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned x, unsigned y, unsigned z, unsigned shared, CUstream stream,
                         void **pointers, void **extra) {
-    IN_CONTEXT("%s %u %u", function->name, grid_x, x);
+    IN_CONTEXT("%s %u %u %u", function->name, grid_x, x, shared);
     CUDA_KERNEL_NODE_PARAMS p = {function, grid_x, grid_y, grid_z, x, y, z, shared, pointers, extra};
     Work work;
     return launch_of(&work, &p) ?: enqueue(stream, work);
@@ -459,11 +476,17 @@ CUresult cuGraphAddMemsetNode(CUgraphNode *node, CUgraph graph, const CUgraphNod
     return fill_of(&work, p->dst, p->value, p->width) ?: add_node(node, graph, after, count, work);
 }
 
+CUresult cuGraphAddEventRecordNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                                   size_t count, CUevent event) {
+    IN_CONTEXT("");
+    return add_node(node, graph, after, count, (Work){MARK, event});
+}
+
 static void place(Queue *queue, CUgraphNode node) {
-    if (!node || node->is_placed) return;
-    node->is_placed = 1;
+    if (!node || node->place) return;
     place(queue, node->dependency);
     append(queue, node->work);
+    node->place = queue->count;
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *made, CUgraph graph, unsigned long long flags) {
@@ -471,8 +494,17 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *made, CUgraph graph, unsigned 
     REQUIRE(graph && flags == 0, CUDA_ERROR_INVALID_VALUE);
     if (stand_in_refuses_graphs) return CUDA_ERROR_OUT_OF_MEMORY;
     *made = calloc(1, sizeof **made);
+    (*made)->graph = graph;
     for (CUgraphNode node = graph->newest; node; node = node->older) place(&(*made)->work, node);
     return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec graph, CUgraphNode node,
+                                        const CUDA_KERNEL_NODE_PARAMS *p) {
+    IN_CONTEXT("%s", p->func->name);
+    REQUIRE(node->graph == graph->graph && !node->graph->is_destroyed, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(node->work.kind == LAUNCH && node->work.to == p->func, CUDA_ERROR_INVALID_VALUE);
+    return launch_of(&graph->work.items[node->place - 1], p);
 }
 
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
@@ -482,5 +514,5 @@ CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuGraphDestroy(CUgraph graph) { CALL(""); free(graph); return CUDA_SUCCESS; }
+CUresult cuGraphDestroy(CUgraph graph) { CALL(""); graph->is_destroyed = 1; return CUDA_SUCCESS; }
 CUresult cuGraphExecDestroy(CUgraphExec graph) { CALL(""); graph->work.items = NULL; return CUDA_SUCCESS; }

@@ -33,6 +33,8 @@ from nnopt.targets.gpu.devices import Cuda, find_gpu
 MARGIN = 1024
 """Bytes on each side of a buffer. As floats they are NaN, and they must stay as they are."""
 
+DYNAMIC_ARRAY = rf"internal \1 [{99 << 10} x i8] undef"
+
 _VERDICTS = {1: "some threads wait for others that never come", 2: "a vector is misaligned"}
 _FUNCTIONS = {
     "read.ptx.sreg.ctaid.x": "host_block_id",
@@ -88,7 +90,8 @@ class HostDevice(Device):
         super().__init__("the host harness")
         self.backwards = backwards
 
-    def load(self, code, threads):
+    def load(self, code, blocks):
+        threads = {name: block.threads for name, block in blocks.items()}
         bodies = dict(re.findall(r"define ptx_kernel void @(\w+)(.*?)\n}", code.decode(), re.S))
         for name, count in threads.items():
             group = re.search(r"#\d+ {", bodies[name])[0].removesuffix(" {")
@@ -143,8 +146,8 @@ class HostDevice(Device):
         launch()
         return start, time.perf_counter()
 
-    def seconds(self, first, last):
-        return last[1] - first[0]
+    def seconds(self, timed):
+        return timed[1] - timed[0]
 
 
 class _Memory:
@@ -163,6 +166,7 @@ class _Memory:
 def _for_host(code):
     """The same functions with the host's calling convention, and each vector's address checked."""
     code = re.sub(r"(?m)^target .*|ptx_kernel ", "", code)
+    code = re.sub(r"external (addrspace\(3\) global) \[0 x i8\]", DYNAMIC_ARRAY, code)
     code = re.sub(r"(?m)^declare .*@llvm\.nvvm\.(mma|idp4a).*", "", code)
     code = re.sub(r"(?m)^(declare .*@llvm\.nvvm\..*) #\d+$", r"\1", code)
     code = re.sub(r"@llvm\.nvvm\.([\w.]+)", lambda x: f"@{_FUNCTIONS.get(x[1], x[1])}", code)

@@ -14,7 +14,7 @@ from onnx_graph import Graph, Tensors, i64
 import nnopt
 from nnopt.machine import GpuMachine
 
-H100 = GpuMachine(132, 1024, 49152, registers=255, warp_size=32, tensor_cores=True, dot="dp4a")
+H100 = GpuMachine(132, 1024, 99 << 10, registers=255, warp_size=32, tensor_cores=True, dot="dp4a")
 ONE_PROCESSOR = replace(H100, processors=1)
 TF32 = replace(H100, tf32=True)
 MODEST = GpuMachine(2, 64, 8192)
@@ -34,13 +34,12 @@ class Case:
     steps: tuple[str, ...]
     """Text that the schedules must hold, which shows that the case takes the rule it is for."""
     tolerance: float
+    """As a share of each result."""
 
     def assert_close(self, actual, expected):
         """A tensor core rounds its factors, which shows most in the sums that cancel."""
         terms = np.std(expected, dtype=float) if self.tolerance > 1e-5 else None
         assert_close(actual, expected, self.tolerance, terms)
-
-    """As a share of each result."""
 
     def graph(self):
         """The model, and each set of inputs to run it on."""
@@ -93,7 +92,7 @@ def matmul_large_tile(g):
 
 @case("distribute", "pipeline")
 def matmul_ragged(g):
-    _dense(g, 37, 45, 35)
+    _dense(g, 37, 261, 35)
 
 
 @case("distribute")
@@ -126,6 +125,12 @@ def matmul_split_k_symbolic(g):
     return [{"x": g.normal(rows, 1100)} for rows in (0, 37)]
 
 
+@case("versions", "share_sum", machine=replace(H100, processors=4))
+def matmul_versions(g):
+    _dense(g, 1, 300, 72, ["rows", 300])
+    return [{"x": g.normal(rows, 300)} for rows in (0, 4, 5, 16, 17, 64, 65, 300)]
+
+
 @case("partial", "distribute")
 def matmul_split_k(g):
     _dense(g, 9, 1100, 12)
@@ -139,10 +144,10 @@ def matmul_float64(g):
 
 @case("fragments", "pipeline", machine=TF32, tolerance=2e-3)
 def matmul_tf32(g):
-    _dense(g, 37, 72, 36)
+    _dense(g, 37, 136, 36)
 
 
-@case("fragments(row, column, 2, 4)", machine=replace(TF32, processors=1), tolerance=2e-3)
+@case("fragments(row, column, 2, 2)", machine=replace(TF32, processors=1), tolerance=2e-3)
 def matmul_tf32_large_tile(g):
     a, b = g.input("a", g.normal(36, 128)), g.input("b", g.normal(125, 36))
     g.output("y", "Gemm", a, b, transA=1, transB=1)
@@ -154,10 +159,10 @@ def _halves(g, *shape):
 
 @case("fragments", "pack", "pipeline", tolerance=1e-3)
 def matmul_f16(g):
-    g.output("y", "MatMul", g.input("x", _halves(g, 37, 136)), _halves(g, 136, 28))
+    g.output("y", "MatMul", g.input("x", _halves(g, 37, 264)), _halves(g, 264, 28))
 
 
-@case("fragments(row, column, 2, 4)", machine=ONE_PROCESSOR, tolerance=1e-3)
+@case("fragments(row, column, 2, 2)", machine=ONE_PROCESSOR, tolerance=1e-3)
 def matmul_f16_large_tile(g):
     g.output("y", "MatMul", g.input("a", _halves(g, 125, 67)), g.input("b", _halves(g, 67, 128)))
 
@@ -177,8 +182,8 @@ def conv_f16(g):
 
 @case("dot", "pipeline", tolerance=0)
 def matmul_int8(g):
-    x = g.input("x", g.integers(0, 255, np.uint8, 19, 140))
-    g.output("y", "MatMulInteger", x, g.integers(-63, 63, np.int8, 140, 22))
+    x = g.input("x", g.integers(0, 255, np.uint8, 19, 268))
+    g.output("y", "MatMulInteger", x, g.integers(-63, 63, np.int8, 268, 22))
 
 
 @case("dot", tolerance=0)
@@ -192,8 +197,8 @@ def conv_int8(g):
 
 @case("dot", "pipeline", machine=ONE_PROCESSOR, tolerance=0)
 def conv_int8_bytes_one_by_one(g):
-    x = g.input("x", g.integers(0, 255, np.uint8, 1, 3, 12, 20))
-    g.output("y", "ConvInteger", x, g.integers(0, 255, np.uint8, 16, 3, 5, 5))
+    x = g.input("x", g.integers(0, 255, np.uint8, 1, 3, 16, 24))
+    g.output("y", "ConvInteger", x, g.integers(0, 255, np.uint8, 16, 3, 9, 11))
 
 
 @case("pack", "spread", "lead")
@@ -203,7 +208,7 @@ def matrix_times_vector(g):
 
 @case("pack", "distribute", "pipeline")
 def conv_padded(g):
-    _conv(g, (1, 8, 7, 7), (20, 8, 3, 3), pads=[1, 1, 1, 1])
+    _conv(g, (1, 32, 5, 5), (20, 32, 3, 3), pads=[1, 1, 1, 1])
 
 
 @case("distribute")

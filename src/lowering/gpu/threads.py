@@ -15,7 +15,7 @@ from xdsl.dialects import gpu
 from xdsl.ir import Block, Operation, Region
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from nnopt.abi.gpu import FIRST_BLOCK, MAX_BLOCKS, VECTOR_BYTES
+from nnopt.abi.gpu import FIRST_BLOCK, MAX_BLOCKS
 from nnopt.dialects import gpux, index, loop
 from nnopt.dialects.index import Index
 from nnopt.dialects.loop import Axis, AxisKind
@@ -71,7 +71,8 @@ class ThreadProgram:
         if axes and isinstance(nest, loop.ForOp):
             # A loop over the further blocks, in place of further launches, doubles the registers.
             first = 0 if at_once == count else index.symbol(FIRST_BLOCK)
-            shape = tuple(axis.extent for axis in axes)
+            # A grid that is launched has no empty axis, so one of at most one step has just one.
+            shape = tuple(1 if index.at_most(x.extent, 1) else x.extent for x in axes)
             values = index.delinearize(first + index.variable(block.name), shape)
             Rewriter.replace_op(nest, gpux.LetOp.of(axes, values, Region(_inside(nest, len(axes)))))
         return block, count
@@ -190,8 +191,7 @@ class ThreadProgram:
                 op.space = Word("registers")
             else:
                 shared.append(op.parent.detach_op(op))
-        sizes = (index.static_size(loop.buffer_type(op.results[0]).bytes) for op in shared)
-        total = sum(-(-size // VECTOR_BYTES) * VECTOR_BYTES for size in sizes)
+        total = sum(gpux.aligned_bytes(op.results[0]) for op in shared)
         if total > (limit := self._machine.shared_bytes):
             raise UnsupportedError(f"a block can have {limit} bytes of shared memory, not {total}")
         Rewriter.insert_op(shared, InsertPoint.at_start(body))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import ClassVar
 
 from xdsl.dialects import gpu
 from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
-from nnopt.abi.gpu import VECTOR_BYTES
+from nnopt.abi.gpu import STATIC_SHARED_BYTES, VECTOR_BYTES
 from nnopt.dialects import gpux, index, loop, nvvmx
 from nnopt.dialects.stages import Stage
 from nnopt.errors import UsageError
@@ -21,8 +24,9 @@ from nnopt.lowering.llvm.indices import Indices
 from nnopt.lowering.llvm.linkage import Linkage
 from nnopt.lowering.llvm.memory import stored_type
 from nnopt.lowering.llvm.to_dialect import ops_of
-from nnopt.lowering.llvm.types import POINTER, Type, array_type, i32, i64, pointer_type
+from nnopt.lowering.llvm.types import POINTER, Type, array_type, i8, i32, i64, pointer_type
 from nnopt.lowering.machine_pass import MachinePass
+from nnopt.lowering.schedules.primitives.editing import loads_in
 
 
 @dataclass(frozen=True)
@@ -67,9 +71,12 @@ def _lower_entry(
     emitter = ThreadEmitter(kernel, indices, arithmetic, machine, scalars[len(symbols) :])
     for buffer, pointer in zip(buffers, function.args, strict=False):
         emitter.define(buffer, pointer)
-    shared: list[Definition] = []
-    for number, alloc in enumerate(x for x in ids.walk() if isinstance(x, loop.AllocOp)):
-        emitter.define(alloc.result, _allocate(function, alloc, number, shared))
+    arrays = [op.result for op in ids.walk() if isinstance(op, loop.AllocOp)]
+    shared = _share(emitter, [x for x in arrays if gpux.space_of(x) == "shared"])
+    for array in (x for x in arrays if gpux.space_of(x) != "shared"):
+        # NVPTX turns an array into registers if all its indices are constants.
+        one, kind = function.constant(1, i32), _array_type(array)
+        emitter.define(array, function.emit("alloca", [one], POINTER, (kind, VECTOR_BYTES)))
     block, thread = ids.axes.data
     with (
         indices.bound(block.name, _special_register(function, "ctaid.x"), block.extent),
@@ -82,14 +89,26 @@ def _lower_entry(
 def _mark_as_entry(function: Function, entry: gpux.KernelEntry) -> None:
     """Buffers that are known to stay as they are can be read through the faster cache."""
     described: list[dict[str, int | None]] = [{} for _ in function.parameters]
+    pipelined = _loaded_between_barriers(entry)
     for buffer, attributes in zip(entry.buffers, described, strict=False):
         attributes["align"] = VECTOR_BYTES
-        if entry.may_restrict(buffer):
+        if entry.may_restrict(buffer) and buffer not in pipelined:
             attributes["noalias"] = None
         if buffer not in entry.written:
             attributes["readonly"] = None
     function.parameter_attributes, function.is_gpu_kernel = described, True
     function.block_size, function.resident_blocks = (entry.threads,), _resident_blocks(entry)
+
+
+def _loaded_between_barriers(entry: gpux.KernelEntry) -> set[SSAValue]:
+    """Finds the buffers that are read in a loop with a barrier, such as a product's operands.
+
+    ptxas moves a load from a constant buffer past barriers, to just before its use. That saves
+    registers, but undoes the fetch of the next tile while this one is multiplied.
+    """
+    barriers = (op for op in entry.function.walk() if isinstance(op, gpu.BarrierOp))
+    loops = {x for op in barriers for x in loop.ancestors(op) if isinstance(x, loop.ForOp)}
+    return {load.buffer for nest in loops for load in loads_in(nest)}
 
 
 def _resident_blocks(entry: gpux.KernelEntry) -> int | None:
@@ -105,6 +124,8 @@ def _resident_blocks(entry: gpux.KernelEntry) -> int | None:
     words = index.static_size(index.total(held)) // 4
     if entry.ids.bits.data == 64:  # Their divisions are calls, around which it likes to spill too.
         return 1 if axes and words < 64 else None
+    if entry.threads == 128 and 48 <= words < 128:
+        return 3  # It would spill to reach four.
     # The large tile fits in 128 registers. Given 130, no block computes while another waits.
     return 2 if entry.threads == 256 and 64 <= words <= 72 else None
 
@@ -114,15 +135,26 @@ def _special_register(function: IrBuilder, name: str) -> Value:
     return value if function.index is i32 else function.convert("zext", value, i64)
 
 
-def _allocate(
-    function: IrBuilder, alloc: loop.AllocOp, number: int, shared: list[Definition]
-) -> Value:
-    """NVPTX turns an array into registers if all its indices are constants."""
-    buffer = loop.buffer_type(alloc.result)
-    array = array_type(stored_type(buffer.dtype), max(index.static_size(buffer.size), 1))
-    if gpux.space_of(alloc.result) == "shared":
-        name, space = f"{function.name}_shared{number}", nvvmx.SHARED_SPACE
-        shared.append(Global(name, array, VECTOR_BYTES, space=space))
+def _array_type(array: SSAValue) -> Type:
+    buffer = loop.buffer_type(array)
+    return array_type(stored_type(buffer.dtype), max(index.static_size(buffer.size), 1))
+
+
+def _share(emitter: ThreadEmitter, arrays: Sequence[SSAValue]) -> list[Definition]:
+    """Defines a kernel's shared arrays. If they are too large to declare, they are parts of one."""
+    function, space = emitter.function, nvvmx.SHARED_SPACE
+
+    def pointer_to(name: str) -> Value:
         address = function.address_of(name, pointer_type(space))
         return function.emit("addrspacecast", [address], POINTER)
-    return function.emit("alloca", [function.constant(1, i32)], POINTER, (array, VECTOR_BYTES))
+
+    *offsets, total = accumulate(map(gpux.aligned_bytes, arrays), initial=0)
+    if total > STATIC_SHARED_BYTES:
+        name = nvvmx.dynamic_array_of(function.name)
+        for array, offset in zip(arrays, offsets, strict=True):
+            emitter.define(array, function.advance(pointer_to(name), offset, i8))
+        return [Global(name, array_type(i8, total), VECTOR_BYTES, space=space)]
+    named = {f"{function.name}_shared{number}": array for number, array in enumerate(arrays)}
+    for name, array in named.items():
+        emitter.define(array, pointer_to(name))
+    return [Global(name, _array_type(x), VECTOR_BYTES, space=space) for name, x in named.items()]

@@ -7,7 +7,7 @@ import itertools
 import struct
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +20,7 @@ from nnopt.errors import DeviceError, InputError
 from nnopt.runtime.gpu import cuda_calls as calls
 from nnopt.runtime.gpu.cuda_arrays import Described, DeviceArray, Pointer, interface_of
 from nnopt.runtime.gpu.cuda_driver import find_device, pycuda
-from nnopt.runtime.gpu.device import Command, Device, Resident, Scalar
+from nnopt.runtime.gpu.device import BlockSize, Command, Device, Recording, Resident, Scalar
 from nnopt.runtime.inputs import Array, convert
 from nnopt.runtime.memory import Bytes
 
@@ -47,6 +47,19 @@ class _Work:
 
     def __call__(self) -> None:
         self.queue()
+
+
+class _GraphRecording(Recording):
+    def __init__(self, context: int, stream: int, work: Sequence[_Work]) -> None:
+        self._graph = calls.Graph(context, stream, (node for x in work for node in x.nodes))
+        self._starts = [*itertools.accumulate((len(x.nodes) for x in work), initial=0)]
+
+    def __call__(self) -> None:
+        self._graph()
+
+    def replace(self, position: int, launch: Command) -> None:
+        assert isinstance(launch, _Work) and isinstance(launch.nodes[0], calls.KernelNode)
+        self._graph.update(self._starts[position], launch.nodes[0])
 
 
 def describe(ordinal: int) -> tuple[int, int]:
@@ -102,7 +115,7 @@ class CudaDevice(Device[Pointer, calls.Kernel]):
         except (self._cuda.Error, calls.DriverError) as error:
             raise DeviceError(f"CUDA failed on {self.name}: {error}") from error
 
-    def load(self, code: bytes, threads: dict[str, int]) -> dict[str, calls.Kernel]:
+    def load(self, code: bytes, blocks: Mapping[str, BlockSize]) -> dict[str, calls.Kernel]:
         try:
             module = calls.Module(self._context.handle, code)
         except calls.DriverError as error:
@@ -110,10 +123,10 @@ class CudaDevice(Device[Pointer, calls.Kernel]):
                 f"{self.name} cannot load the kernels ({error}); compile the model for the "
                 "target cuda on this machine, and if that fails too, update the driver"
             ) from error
-        kernels = {name: module.kernel(name) for name in threads}
+        kernels = {name: module.kernel(name, x.shared_bytes) for name, x in blocks.items()}
         for name, kernel in kernels.items():
-            if threads[name] > kernel.max_threads:
-                raise self.too_many_threads(name, threads[name], kernel.max_threads)
+            if (threads := blocks[name].threads) > kernel.max_threads:
+                raise self.too_many_threads(name, threads, kernel.max_threads)
         return kernels
 
     def allocate(self, sizes: Sequence[int]) -> list[Pointer]:
@@ -182,22 +195,21 @@ class CudaDevice(Device[Pointer, calls.Kernel]):
             chunk[:] = staged
         self._staged = 0
 
-    def timed(self, launch: Command) -> tuple[Any, Any]:
-        start, end = self._cuda.Event(), self._cuda.Event()
-        start.record(self._stream)
-        launch()
-        end.record(self._stream)
-        return start, end
+    def timed(self, launch: Command) -> tuple[calls.Event, calls.Event]:
+        # Queued one by one, the events would also time the host, which outlasts most kernels.
+        events = calls.Event(), calls.Event()
+        start, end = (_Work(partial(x.record, self._stream.handle), [x]) for x in events)
+        self.record([start, launch, end])()
+        return events
 
-    def seconds(self, first: tuple[Any, Any], last: tuple[Any, Any]) -> float:
-        return float(last[1].time_since(first[0])) / 1000
+    def seconds(self, timed: tuple[calls.Event, calls.Event]) -> float:
+        return timed[1].seconds_since(timed[0])
 
-    def record(self, commands: Sequence[Command]) -> Command:
+    def record(self, commands: Sequence[Command]) -> Recording:
         work = [command for command in commands if isinstance(command, _Work)]
-        if len(work) == len(commands) and calls.has_graphs():
-            nodes = (node for command in work for node in command.nodes)
+        if len(work) == len(commands) > 0 and calls.has_graphs():
             try:
-                return calls.Graph(self._context.handle, self._stream.handle, nodes)
+                return _GraphRecording(self._context.handle, self._stream.handle, work)
             except calls.DriverError as error:
                 message = f"kernels are launched one by one, as no CUDA graph was made: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -9,13 +9,13 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Iterable
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 from functools import cache
 
 from nnopt.support.system import CUDA_DRIVER
 
-_FUNCTION_MAX_THREADS_PER_BLOCK = 0
+_FUNCTION_MAX_THREADS_PER_BLOCK, _FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 0, 8
 _JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 5, 6
 _LAUNCH_PARAM_END, _LAUNCH_PARAM_BUFFER_POINTER, _LAUNCH_PARAM_BUFFER_SIZE = 0, 1, 2
 _MEMORY_TYPE_DEVICE = 2
@@ -49,12 +49,12 @@ class KernelNode(ctypes.Structure):
             *(_LAUNCH_PARAM_BUFFER_SIZE, ctypes.addressof(self._size)),
             _LAUNCH_PARAM_END,
         )
-        extra = ctypes.addressof(self._extra)
-        super().__init__(kernel.handle, blocks, 1, 1, threads, 1, 1, extra=extra)
+        shape = blocks, 1, 1, threads, 1, 1, kernel.shared_bytes
+        super().__init__(kernel.handle, *shape, extra=ctypes.addressof(self._extra))
 
     def launch(self, stream: int) -> None:
         shape = self.gridDimX, 1, 1, self.blockDimX, 1, 1
-        _call("cuLaunchKernel", self.func, *shape, 0, stream, None, self.extra)
+        _call("cuLaunchKernel", self.func, *shape, self.sharedMemBytes, stream, None, self.extra)
 
 
 def _copy_side(prefix: str) -> list[tuple[str, type]]:
@@ -97,7 +97,23 @@ class FillNode(ctypes.Structure):
         super().__init__(dst=address, value=value, elementSize=4, width=count, height=1)
 
 
-Node = KernelNode | CopyNode | FillNode
+class Event:
+    """A point in a stream, or a node of a graph, at which the device notes the time."""
+
+    def __init__(self) -> None:
+        self.handle = c_void_p()
+        _call("cuEventCreate", byref(self.handle), 0)
+        weakref.finalize(self, _driver().cuEventDestroy_v2, self.handle).atexit = False
+
+    def record(self, stream: int) -> None:
+        _call("cuEventRecord", self.handle, stream)
+
+    def seconds_since(self, start: Event) -> float:
+        _call("cuEventElapsedTime", byref(milliseconds := c_float()), start.handle, self.handle)
+        return milliseconds.value / 1000
+
+
+Node = KernelNode | CopyNode | FillNode | Event
 
 _HANDLE = POINTER(c_void_p)
 _NEW_NODE: list[type] = [_HANDLE, c_void_p, _HANDLE, c_size_t]
@@ -109,15 +125,22 @@ SIGNATURES: dict[str, list[type]] = {
     "cuModuleGetFunction": [_HANDLE, c_void_p, c_char_p],
     "cuModuleUnload": [c_void_p],
     "cuFuncGetAttribute": [POINTER(c_int), c_int, c_void_p],
+    "cuFuncSetAttribute": [c_void_p, c_int, c_int],
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
     "cuGraphCreate": [_HANDLE, c_uint],
     "cuGraphAddKernelNode_v2": [*_NEW_NODE, POINTER(KernelNode)],
     "cuGraphAddMemcpyNode": [*_NEW_NODE, POINTER(CopyNode), c_void_p],
     "cuGraphAddMemsetNode": [*_NEW_NODE, POINTER(FillNode), c_void_p],
+    "cuGraphAddEventRecordNode": [*_NEW_NODE, c_void_p],
     "cuGraphInstantiateWithFlags": [_HANDLE, c_void_p, c_uint64],
+    "cuGraphExecKernelNodeSetParams_v2": [c_void_p, c_void_p, POINTER(KernelNode)],
     "cuGraphLaunch": [c_void_p, c_void_p],
     "cuGraphDestroy": [c_void_p],
     "cuGraphExecDestroy": [c_void_p],
+    "cuEventCreate": [_HANDLE, c_uint],
+    "cuEventRecord": [c_void_p, c_void_p],
+    "cuEventElapsedTime": [POINTER(c_float), c_void_p, c_void_p],
+    "cuEventDestroy_v2": [c_void_p],
     "cuStreamSynchronize": [c_void_p],
     "cuPointerGetAttribute": [POINTER(c_int), c_int, c_uint64],
     "cuGetErrorString": [c_int, POINTER(c_char_p)],
@@ -164,12 +187,14 @@ class Module:
             raise DriverError(f"{error}: {complaint}" if complaint else str(error)) from None
         weakref.finalize(self, _unload, context, self._handle).atexit = False
 
-    def kernel(self, name: str) -> Kernel:
+    def kernel(self, name: str, shared_bytes: int) -> Kernel:
         _call("cuModuleGetFunction", byref(handle := c_void_p()), self._handle, name.encode())
         _call(
             "cuFuncGetAttribute", byref(limit := c_int()), _FUNCTION_MAX_THREADS_PER_BLOCK, handle
         )
-        return Kernel(self, handle, limit.value)
+        if shared_bytes:
+            _call("cuFuncSetAttribute", handle, _FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+        return Kernel(self, handle, limit.value, shared_bytes)
 
 
 def _unload(context: int, module: c_void_p) -> None:
@@ -184,6 +209,7 @@ class Kernel:
     module: Module
     handle: c_void_p
     max_threads: int
+    shared_bytes: int
 
 
 def has_graphs() -> bool:
@@ -200,23 +226,29 @@ class Graph:
 
     def __init__(self, context: int, stream: int, nodes: Iterable[Node]) -> None:
         self._stream, self._executable = stream, c_void_p()
+        self._nodes: list[c_void_p] = []
         _call("cuGraphCreate", byref(graph := c_void_p()), 0)
-        try:
-            last = None
-            for node in nodes:
-                added = c_void_p()
-                place = (byref(added), graph, *((byref(last), 1) if last else (None, 0)))
-                if isinstance(node, KernelNode):
+        # An update names a node of this graph, so it lives as long as the executable one.
+        weakref.finalize(self, _driver().cuGraphDestroy, graph).atexit = False
+        for node in nodes:
+            after = (byref(self._nodes[-1]), 1) if self._nodes else (None, 0)
+            place = (byref(added := c_void_p()), graph, *after)
+            match node:
+                case KernelNode():
                     _call("cuGraphAddKernelNode_v2", *place, node)
-                elif isinstance(node, CopyNode):
+                case CopyNode():
                     _call("cuGraphAddMemcpyNode", *place, node, context)
-                else:
+                case FillNode():
                     _call("cuGraphAddMemsetNode", *place, node, context)
-                last = added
-            _call("cuGraphInstantiateWithFlags", byref(self._executable), graph, 0)
-        finally:
-            _driver().cuGraphDestroy(graph)
+                case Event():
+                    _call("cuGraphAddEventRecordNode", *place, node.handle)
+            self._nodes.append(added)
+        _call("cuGraphInstantiateWithFlags", byref(self._executable), graph, 0)
         weakref.finalize(self, _driver().cuGraphExecDestroy, self._executable).atexit = False
 
     def __call__(self) -> None:
         _call("cuGraphLaunch", self._executable, self._stream)
+
+    def update(self, position: int, node: KernelNode) -> None:
+        """Give a kernel's node another grid and other arguments. Queued runs keep the old ones."""
+        _call("cuGraphExecKernelNodeSetParams_v2", self._executable, self._nodes[position], node)

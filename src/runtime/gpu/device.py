@@ -7,10 +7,10 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,12 @@ def bytes_of(array: Array) -> Bytes:
     return array.reshape(-1).view(np.uint8)
 
 
+class BlockSize(NamedTuple):
+    threads: int
+    shared_bytes: int = 0
+    """This counts only dynamic shared memory, which the kernel's code does not declare."""
+
+
 @dataclass(frozen=True)
 class Resident(Generic[Memory]):
     """A dense tensor in a device's memory."""
@@ -46,6 +52,29 @@ class Resident(Generic[Memory]):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Recording(ABC):
+    """A command that does a sequence of others."""
+
+    @abstractmethod
+    def __call__(self) -> None: ...
+
+    @abstractmethod
+    def replace(self, position: int, launch: Command) -> None:
+        """Put in the place of one launch another of the same kernel."""
+
+
+class Replay(Recording):
+    def __init__(self, commands: Sequence[Command]) -> None:
+        self._commands = list(commands)
+
+    def __call__(self) -> None:
+        for command in self._commands:
+            command()
+
+    def replace(self, position: int, launch: Command) -> None:
+        self._commands[position] = launch
 
 
 class Device(ABC, Generic[Memory, Kernel]):
@@ -61,8 +90,8 @@ class Device(ABC, Generic[Memory, Kernel]):
         self._discarded: list[list[Any]] = []
 
     @abstractmethod
-    def load(self, code: bytes, threads: dict[str, int]) -> dict[str, Kernel]:
-        """Load the one or more kernels named in `threads`, each for blocks of that many."""
+    def load(self, code: bytes, blocks: Mapping[str, BlockSize]) -> dict[str, Kernel]:
+        """Load the one or more kernels named in `blocks`, each for blocks of that size."""
 
     @abstractmethod
     def allocate(self, sizes: Sequence[int]) -> list[Memory]:
@@ -99,17 +128,12 @@ class Device(ABC, Generic[Memory, Kernel]):
         """Queue a launch, and give marks of when it starts and ends."""
 
     @abstractmethod
-    def seconds(self, first: Any, last: Any) -> float:
-        """After `finish`, return the time from one timed launch's start to another's end."""
+    def seconds(self, timed: Any) -> float:
+        """After `finish`, return the time that a timed launch took."""
 
-    def record(self, commands: Sequence[Command]) -> Command:
+    def record(self, commands: Sequence[Command]) -> Recording:
         """Return one command that does all of these, as cheaply as the driver can."""
-
-        def replay() -> None:
-            for command in commands:
-                command()
-
-        return replay
+        return Replay(commands)
 
     def owns(self, value: object) -> bool:
         """Tell whether a caller's array is on the device. The outputs then stay there too."""

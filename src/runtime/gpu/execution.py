@@ -16,8 +16,9 @@ from nnopt.abi.gpu import FAULT_WORDS, FIRST_BLOCK, MAX_BLOCKS
 from nnopt.errors import InputError
 from nnopt.runtime import faults
 from nnopt.runtime.gpu import plan as steps
-from nnopt.runtime.gpu.device import Command, Device, Resident, bytes_of
+from nnopt.runtime.gpu.device import BlockSize, Command, Device, Resident, bytes_of
 from nnopt.runtime.gpu.plan import Launch, Plan, Step
+from nnopt.runtime.gpu.resizing import ResizableRun, is_resizable
 from nnopt.runtime.gpu.sizes import SizeEvaluator
 from nnopt.runtime.interruption import check_stop
 from nnopt.runtime.measurement import Measurement
@@ -42,7 +43,8 @@ class _Work(NamedTuple):
 @dataclass
 class _Prepared:
     sizes: SizeEvaluator
-    commands: list[Command] | None = None
+    has_run: bool = False
+    """It has run at these addresses, and with few enough commands to record."""
     recording: Command | None = None
 
 
@@ -62,9 +64,10 @@ class Executor:
         self._arena = [0 if n in placed else size for n, size in enumerate(plan.arena)]
         self._device, self._plan, self._manifest = device, plan, manifest
         self._is_repeatable = plan.is_repeatable
+        self._is_resizable = self._is_repeatable and is_resizable(plan.steps)
         self._may_fault = any(launch.checked for launch in plan.launches)
-        threads = {x.kernel: x.threads for x in plan.launches}
-        self._kernels = device.load(code, threads) if threads else {}
+        blocks = {x.kernel: BlockSize(x.threads, x.shared_bytes) for x in plan.launches}
+        self._kernels = device.load(code, blocks) if blocks else {}
         constants = device.allocate(plan.weights)
         for memory, offset, size in zip(constants, weights.offsets, plan.weights, strict=True):
             if size:
@@ -76,7 +79,7 @@ class Executor:
         self._heap_sizes: dict[int, int] = {}
         self._prepared: dict[tuple[int, ...], _Prepared] = {}
         self._last_parts: dict[int, tuple[object, list[_Work]]] = {}
-        """These hold addresses, and are dropped whenever a buffer moves."""
+        self._resizable: ResizableRun | None = None
         self._run_numbers = itertools.count()
         self._current = _Prepared(SizeEvaluator({}))
         self._counters: dict[int, int] = {}
@@ -102,29 +105,43 @@ class Executor:
     def place(self, memories: Mapping[int, Any]) -> list[Any]:
         """Give some slots the caller's memory, and return the memory that the inputs go to."""
         if any(self._buffers[slot] is not memory for slot, memory in memories.items()):
-            # Launches hold the old addresses, and would keep that memory from being freed.
-            self._last_parts.clear()
-            for prepared in self._prepared.values():
-                prepared.commands = prepared.recording = None
+            self._forget_addresses()
             for slot, memory in memories.items():
                 self._buffers[slot] = memory
         return self._buffers[: len(self._manifest.inputs)]
 
     def queue(self) -> None:
-        """The first run at some shapes prepares its launches, and the second records them."""
+        """The second run at some shapes records its launches, and later ones replay them."""
         prepared = self._current
-        if prepared.commands is not None and prepared.recording is None:
-            prepared.recording = self._device.record(prepared.commands)
+        if prepared.has_run and prepared.recording is None and self._is_repeatable:
+            prepared.recording = self._record()
         if prepared.recording is not None:
             prepared.recording()
-            return
-        commands: list[Command] = []
-        for command, _, _ in self._whole_run():
-            command()
-            if len(commands) <= MAX_RECORDED_COMMANDS and self._is_repeatable:
-                commands.append(command)
-        if 0 < len(commands) <= MAX_RECORDED_COMMANDS:
-            prepared.commands = commands
+        elif self._is_resizable:
+            self._resized().queue()
+        else:
+            count = 0
+            for work in self._whole_run():
+                work.command()
+                count += 1
+            if count > MAX_RECORDED_COMMANDS:
+                return
+        prepared.has_run = True
+
+    def _record(self) -> Command:
+        if self._is_resizable:
+            return self._device.record(self._resized().commands)
+        return self._device.record([work.command for work in self._whole_run()])
+
+    def _resized(self) -> ResizableRun:
+        if self._resizable is None:
+            first = [work.command for work in self._clear_fault()]
+            self._resizable = ResizableRun(first, self._plan.steps, self._device.record)
+        sizes = self._current.sizes
+        self._resizable.resize(
+            sizes.symbols, lambda step: [work.command for work in self._work([step], sizes)]
+        )
+        return self._resizable
 
     def measure(self) -> Measurement:
         """Run with each launch timed. Calls that share a launch get equal parts of its time."""
@@ -139,7 +156,7 @@ class Executor:
         self.finish()
         seconds, calls = [0.0] * len(self._manifest.kernels), [0] * len(self._manifest.kernels)
         for launch, mark in marks:
-            share = device.seconds(mark, mark) / len(launch.calls)
+            share = device.seconds(mark) / len(launch.calls)
             for call in launch.calls:
                 seconds[call] += share
         for launch, count in started.items():
@@ -150,7 +167,7 @@ class Executor:
             seconds=seconds,
             clock=device.clock,
             calls=calls,
-            total_seconds=device.seconds(marks[0][1], marks[-1][1]) if marks else None,
+            total_seconds=sum(seconds) if marks else None,
             sizes={name: size for name, size in sizes.items() if name not in FIRST_RUN},
         )
 
@@ -177,7 +194,7 @@ class Executor:
         # Recordings hold addresses. The old arena goes first, as there may not be room for both.
         self._device.finish()
         self._prepared.clear()
-        self._last_parts.clear()
+        self._forget_addresses()
         self._current, self._arena_sizes = _Prepared(SizeEvaluator({})), None
         self._buffers[: len(sizes)] = [None] * len(sizes)
         # A KV cache grows with every step, and must not move the arena each time.
@@ -203,9 +220,12 @@ class Executor:
             sizes.bind(name, 0)
         self._counters.clear()
         self._published.clear()
+        yield from self._clear_fault()
+        yield from self._work(self._plan.steps, sizes)
+
+    def _clear_fault(self) -> Iterator[_Work]:
         if self._may_fault:
             yield _Work(self._device.set_word(self._buffers[self._plan.fault_record], 0))
-        yield from self._work(self._plan.steps, sizes)
 
     def _work(self, block: Iterable[Step], sizes: SizeEvaluator) -> Iterator[_Work]:
         """The caller queues each command before it asks for the next, which may depend on it."""
@@ -278,7 +298,14 @@ class Executor:
                 self._device.copy(larger, self._buffers[buffer], held, 0)()
                 self._device.finish()
             self._buffers[buffer], self._heap_sizes[buffer] = larger, room
-            self._last_parts.clear()
+            self._forget_addresses()
+
+    def _forget_addresses(self) -> None:
+        """Launches hold the old addresses, and would keep that memory from being freed."""
+        self._last_parts.clear()
+        self._resizable = None
+        for prepared in self._prepared.values():
+            prepared.has_run, prepared.recording = False, None
 
 
 def _grown(held: int, needed: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nnopt.errors import DeviceError, InputError
-from nnopt.runtime.gpu.device import Command, Device, Scalar, require_process
+from nnopt.runtime.gpu.device import BlockSize, Command, Device, Scalar, require_process
 from nnopt.runtime.memory import Bytes
 
 _WAY_OUT = "install your GPU's OpenCL driver, or pip install 'pyopencl[pocl]' to use the CPU"
@@ -100,15 +100,15 @@ class OpenClDevice(Device[Any, Any]):
         except self._cl.Error as error:
             raise DeviceError(f"OpenCL failed on {self.name}: {error}") from error
 
-    def load(self, code: bytes, threads: dict[str, int]) -> dict[str, Any]:
+    def load(self, code: bytes, blocks: Mapping[str, BlockSize]) -> dict[str, Any]:
         cl, device = self._cl, self._device
         options = ["-cl-std=CL1.2", "-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         program = cl.Program(self._context, code.decode()).build(options)
-        kernels = {name: cl.Kernel(program, name) for name in threads}
+        kernels = {name: cl.Kernel(program, name) for name in blocks}
         for name, kernel in kernels.items():
-            self._check_limits(name, kernel, threads[name])
+            self._check_limits(name, kernel, blocks[name].threads)
         return kernels
 
     def _check_limits(self, name: str, kernel: Any, threads: int) -> None:
@@ -166,5 +166,5 @@ class OpenClDevice(Device[Any, Any]):
     def timed(self, launch: Command) -> Any:
         return launch()
 
-    def seconds(self, first: Any, last: Any) -> float:
-        return float(last.profile.end - first.profile.start) / 1e9
+    def seconds(self, timed: Any) -> float:
+        return float(timed.profile.end - timed.profile.start) / 1e9

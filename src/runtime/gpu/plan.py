@@ -26,6 +26,8 @@ class Launch:
     checked: bool
     also: tuple[int, ...] = ()
     """It does work of these calls too."""
+    shared_bytes: int = 0
+    """Each block gets this much dynamic shared memory."""
 
     @property
     def calls(self) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 Size: TypeAlias = "int | str | tuple[Size, ...]"
@@ -18,6 +18,14 @@ _OPERATIONS: Mapping[Size, Callable[[Sequence[int]], int]] = {
     "floordiv": lambda x: x[0] // x[1] if x[1] else 0,
     "mod": lambda x: x[0] % x[1] if x[1] else 0,
 }
+
+
+def symbols_of(size: Size) -> Iterator[str]:
+    if isinstance(size, str):
+        yield size
+    elif isinstance(size, tuple):
+        for operand in size[1:]:
+            yield from symbols_of(operand)
 
 
 class SizeEvaluator:

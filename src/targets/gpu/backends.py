@@ -16,7 +16,7 @@ from nnopt.targets.gpu.planning import plan_of
 
 def _program(module: ModuleOp, code: str, driver: Driver, device: str) -> GpuProgram:
     manifest = stored_manifest(module)
-    plan = plan_of(loop.ProgramOp.within(module), manifest)
+    plan = plan_of(loop.ProgramOp.within(module), manifest, nvptx.dynamic_shared_bytes(module))
     weights = Weights.place(take_weights(module))
     return GpuProgram(manifest, weights, plan, code.encode(), driver, device)
 

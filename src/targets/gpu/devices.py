@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
+from nnopt.abi.gpu import STATIC_SHARED_BYTES
 from nnopt.errors import DeviceError, UsageError
 from nnopt.machine import GpuMachine
 from nnopt.runtime.gpu import cuda, opencl
@@ -93,7 +94,8 @@ def _find_cuda(name: str, rest: str) -> Cuda:
     machine = GpuMachine(
         processors,
         max_threads=1024,
-        shared_bytes=48 * KIB,
+        # Some chips have more, but the code must also run on all later ones.
+        shared_bytes=99 * KIB if sm >= 80 else STATIC_SHARED_BYTES,
         registers=255,
         warp_size=32,
         tensor_cores=sm >= 80,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -19,8 +19,9 @@ from nnopt.runtime.gpu.plan import Plan, Step
 from nnopt.runtime.gpu.sizes import Size
 
 
-def plan_of(program: loop.ProgramOp, manifest: Manifest) -> Plan:
-    return _LaunchPlanner(program, manifest).plan()
+def plan_of(program: loop.ProgramOp, manifest: Manifest, shared: Mapping[str, int]) -> Plan:
+    """`shared` has the dynamic shared memory of the kernels that need any."""
+    return _LaunchPlanner(program, manifest, shared).plan()
 
 
 @lru_cache(maxsize=1 << 12)
@@ -47,8 +48,10 @@ def _bytes(buffer: SSAValue) -> Index:
 
 
 class _LaunchPlanner:
-    def __init__(self, program: loop.ProgramOp, manifest: Manifest) -> None:
-        self._program, self._manifest = program, manifest
+    def __init__(
+        self, program: loop.ProgramOp, manifest: Manifest, shared: Mapping[str, int]
+    ) -> None:
+        self._program, self._manifest, self._shared = program, manifest, shared
         self._numbers: dict[SSAValue, int] = {}
         self._up_front = dict.fromkeys(checked_up_front(program, manifest))
 
@@ -104,6 +107,7 @@ class _LaunchPlanner:
                     op.call.data,
                     op.is_checked,
                     op.also.data,
+                    self._shared.get(op.callee.data, 0),
                 )
             case loop.CopyOp():
                 size, row = size_of(_bytes(op.source)), None if op.row is None else number(op.row)

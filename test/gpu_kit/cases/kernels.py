@@ -5,6 +5,7 @@ import threading
 from importlib import metadata
 
 import gpu_schedule_cases
+import gpu_tile_cases as tiles
 import numpy as np
 import pytest
 from gpu_host import lowered
@@ -53,9 +54,9 @@ def test_smoke_a_small_network_is_launched_and_then_replayed_as_a_graph():
         assert_same(model.run(g.feeds), run_onnxruntime(g.model(), g.feeds))
 
 
-def check_schedule(name):
+def check_schedule(case):
     """The host harness runs the same cases, but only follows the manual on shuffles and `mma`."""
-    case, target = gpu_schedule_cases.CASES[name], find_target("cuda")
+    target = find_target("cuda")
     source, inputs = case.graph()
     model = make_program(lowered(case.scheduled(), target="cuda"), target).load()
     for feeds in inputs:
@@ -66,7 +67,14 @@ def check_schedule(name):
 
 @pytest.mark.parametrize("name", gpu_schedule_cases.CASES)
 def test_schedule(name):
-    check_schedule(name)
+    check_schedule(gpu_schedule_cases.CASES[name])
+
+
+@pytest.mark.parametrize(("build", "slices"), [(tiles.product, 1), (tiles.convolution, 2)])
+@pytest.mark.parametrize("name", tiles.TILES)
+def test_tile(name, build, slices):
+    with tiles.case_with(name, build, slices) as case:
+        check_schedule(case)
 
 
 def test_driver_lets_a_worker_that_is_forked_after_asking_for_providers_run(tmp_path):
@@ -115,4 +123,4 @@ def test_sanitized(name, monkeypatch):
     monkeypatch.setattr(
         cuda.CudaDevice, "allocate", lambda self, sizes: [allocate(self, [x])[0] for x in sizes]
     )
-    check_schedule(name)
+    check_schedule(gpu_schedule_cases.CASES[name])

@@ -5,5 +5,6 @@ from nnopt.lowering.schedules import dots as dots
 from nnopt.lowering.schedules.gpu import binding as binding
 from nnopt.lowering.schedules.gpu import placing as placing
 from nnopt.lowering.schedules.gpu import register_tiles as register_tiles
+from nnopt.lowering.schedules.gpu import sharing as sharing
 from nnopt.lowering.schedules.gpu import staging as staging
 from nnopt.lowering.schedules.primitives import rfactor as rfactor

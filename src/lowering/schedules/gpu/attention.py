@@ -13,11 +13,8 @@ from xdsl.ir import SSAValue
 from nnopt.dialects import loop
 from nnopt.lowering.schedules.gpu.contraction import share_tile, stage_operands
 from nnopt.lowering.schedules.gpu.plan import BLOCK_THREADS, GpuPlan
-from nnopt.lowering.schedules.gpu.tiles import BlockTile
+from nnopt.lowering.schedules.gpu.tiles import finest_share
 from nnopt.lowering.schedules.primitives import editing
-
-SHARES = ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8))
-"""The rows and columns that one thread may have of a tile."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ def schedule_attention(plan: GpuPlan, nest: loop.LoopOp) -> bool:
             return False
         row, column = op.names
         sums = [x for x in editing.inner_loops(op) if isinstance(x, loop.ReduceOp)]
-        tile = _tile(plan.size(row), plan.size(column), threads)
+        tile = finest_share(plan.size(row), plan.size(column), threads)
         if tile is None:
             return False
         for reduction in sums:
@@ -109,13 +106,3 @@ def _written(nest: loop.ForOp) -> set[SSAValue]:
 
 def _read(nest: loop.ForOp) -> set[SSAValue]:
     return {load.buffer for load in editing.loads_in(nest)}
-
-
-def _tile(rows: int, columns: int, threads: int) -> BlockTile | None:
-    """Chooses the smallest share for each thread for which the block has enough threads."""
-    tiles = (
-        BlockTile(rows, columns, 0, *own)
-        for own in SHARES
-        if rows % own[0] == columns % own[1] == 0
-    )
-    return next((tile for tile in tiles if tile.threads <= threads), None)

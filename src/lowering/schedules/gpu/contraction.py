@@ -19,7 +19,9 @@ from nnopt.dialects import dots, index, loop
 from nnopt.lowering.analysis.contractions import narrow_operands, operands_of, sole_contraction
 from nnopt.lowering.schedules.gpu.plan import GpuPlan, runs_along
 from nnopt.lowering.schedules.gpu.streaming import schedule_elementwise
-from nnopt.lowering.schedules.gpu.tiles import BlockTile, Problem, TileChoice, Unit, best_choice
+from nnopt.lowering.schedules.gpu.tile_costs import Problem, TileChoice, best_choice, choices_for
+from nnopt.lowering.schedules.gpu.tile_versions import choose_versions
+from nnopt.lowering.schedules.gpu.tiles import BlockTile, Unit, finest_share
 from nnopt.lowering.schedules.primitives import editing
 
 MIN_SIDE = 4
@@ -33,6 +35,9 @@ FEW_TERMS = 3
 
 LONG_SLICE = 512
 """Storing a partial result and loading it again costs little beside this many multiplications."""
+
+ROOMY_REGISTERS = 104
+"""A tile that needs no more has room for the operands of its epilogue, within 128."""
 
 SECTOR = 8
 """The float32 elements in the 32 bytes that memory moves at the least."""
@@ -56,24 +61,41 @@ def schedule_contraction(plan: GpuPlan, nest: loop.LoopOp) -> bool:
     match = _take_apart(nest, reduction)
     if match is None or min(plan.size(*match.rows), plan.size(*match.columns)) < MIN_SIDE:
         return False
-    choice = _choose_tile(plan, reduction, match)
-    if choice is None:
+    problem = _problem(plan, reduction, match)
+    if problem is None or not choices_for(problem, plan.machine):
         return False
 
-    along_depth = choice.tile.unit != Unit.FMA and bool(narrow_operands(match.operands))
+    along_depth = problem.unit != Unit.FMA and bool(narrow_operands(match.operands))
     _pack_constants(plan, reduction, match, along_depth)
     plan.reorder([*match.batch, *match.rows, *match.columns])
-    rows, columns = plan.merge(match.rows, "rows"), plan.merge(match.columns, "columns")
-    tile = choice.tile
-    step, k = plan.split(plan.merge_sum(reduction, "depth"), tile.depth, "step", "term")
+    sides = plan.merge(match.rows, "rows"), plan.merge(match.columns, "columns")
+    axes = *sides, plan.merge_sum(reduction, "depth")
+    dynamic = [name for name in (*match.batch, *axes) if index.symbols(plan.extent(name))]
+    if len(dynamic) != 1 or dynamic[0] not in sides:
+        return _tile_product(plan, axes, best_choice(problem, plan.machine))
+    extent, are_rows = plan.extent(dynamic[0]), dynamic[0] == sides[0]
+    choices, limits = choose_versions(problem, extent, are_rows, plan.machine)
+    if not limits:
+        return _tile_product(plan, axes, choices[0])
+    plan.step("versions", dynamic[0], *limits)
+    return all(_tile_product(plan, axes, choice, f"_v{n}") for n, choice in enumerate(choices))
+
+
+def _tile_product(
+    plan: GpuPlan, axes: Sequence[str], choice: TileChoice, version: str = ""
+) -> bool:
+    """Schedules the loop of these rows, columns and depth, whose names `version` is added to."""
+    rows, columns, depth = (name + version for name in axes)
+    nest, tile = plan.state.loop_of(rows), choice.tile
+    step, k = plan.split(depth, tile.depth, "step", f"term{version}")
     finish = None
     if choice.slices > 1:
         part, step = plan.split(step, -(-plan.size(step) // choice.slices), "slice", "turn")
         plan.step("partial", part)
         finish, nest = nest, plan.state.loop_of(part)
     ragged = plan.extent(rows) % tile.rows != 0 or plan.extent(columns) % tile.columns != 0
-    _, row = plan.whole_tiles(rows, tile.rows, "band", "row")
-    panel, column = plan.whole_tiles(columns, tile.columns, "panel", "column")
+    _, row = plan.whole_tiles(rows, tile.rows, "band", f"row{version}")
+    panel, column = plan.whole_tiles(columns, tile.columns, "panel", f"column{version}")
     grid = [name for name in nest.names if name not in (row, column)]
     plan.reorder([*grid, row, column])
     plan.step("block", *grid)
@@ -83,29 +105,45 @@ def schedule_contraction(plan: GpuPlan, nest: loop.LoopOp) -> bool:
     # With no loop around them, LLVM moves each row's products under the test for its store, and
     # all their operands then wait in registers.
     keeps_loop = ragged and plan.extent(step) == 1
-    for suffix in ("_clear", "", "_finish"):
-        share_tile(plan, row + suffix, column + suffix, tile, keeps_loop)
+    if tile.groups == 1:
+        for suffix in ("_clear", "", "_finish"):
+            share_tile(plan, row + suffix, column + suffix, tile, keeps_loop)
+    else:
+        _share_among_groups(plan, row, column, k, tile)
     plan.step("in_registers", f"{row}_t")
+    if finish is None and (tile.groups > 1 or tile.registers <= ROOMY_REGISTERS):
+        plan.step("preload", f"{row}_finish_t", f"{row}_clear_t")
     if plan.extent(step) != 1:
         plan.step("pipeline", step)
     return finish is None or schedule_elementwise(plan, finish)
 
 
-def _choose_tile(plan: GpuPlan, reduction: loop.ReduceOp, match: _MatmulAxes) -> TileChoice | None:
+def _share_among_groups(plan: GpuPlan, row: str, column: str, k: str, tile: BlockTile) -> None:
+    plan.step("share_sum", k, tile.groups)
+    plan.step("in_shared", f"{row}_handed", tile.handed_padding)
+    for suffix in ("_clear", "", "_handed"):
+        share_tile(plan, row + suffix, column + suffix, tile)
+        plan.step("widen", f"{row}{suffix}_group")
+    last = finest_share(tile.rows, tile.columns, tile.threads)
+    assert last is not None
+    plan.step("distribute", f"{row}_finish", f"{column}_finish", last.own_rows, last.own_columns)
+
+
+def _problem(plan: GpuPlan, reduction: loop.ReduceOp, match: _MatmulAxes) -> Problem | None:
     dtype, narrow = loop.dtype_of(reduction.result), narrow_operands(match.operands)
     depth = index.product(axis.extent for axis in reduction.axes.data)
     if index.variables(depth) or depth == 0:
         return None
-    problem = Problem(
+    return Problem(
         batch=plan.likely(*match.batch),
         rows=plan.likely(*match.rows),
         columns=plan.likely(*match.columns),
         depth=index.size_hint(depth),
+        unit=_unit(plan.machine, narrow or match.operands),
         itemsize=loop.dtype_of(narrow[0]).itemsize if narrow else dtype.itemsize,
         total_itemsize=dtype.itemsize,
         shortest_slice=_shortest_slice(plan, match),
     )
-    return best_choice(problem, _unit(plan.machine, narrow or match.operands), plan.machine)
 
 
 def _shortest_slice(plan: GpuPlan, match: _MatmulAxes) -> float:
@@ -170,10 +208,11 @@ def stage_operands(
         loads = [op for op in editing.sources(operand, around) if isinstance(op, loop.LoadOp)]
         main = max(loads, key=plan.moved, default=None)
         deep.append(main is not None and runs_along(main, k) and not runs_along(main, side))
-        rowwise = tile.unit == Unit.DOT or (tile.unit == Unit.MMA and deep[-1])
-        layouts += [side, k] if rowwise else [k, side]
+        stays = tile.unit == Unit.MMA or (side == row and tile.keeps_rows and plan.size(k) % 8 == 0)
+        layouts += [side, k] if tile.unit == Unit.DOT or (deep[-1] and stays) else [k, side]
     # One mma takes up to 16 terms. Rows of dots must be an even number of words before padding.
-    plan.step("stage", within, *layouts, {Unit.FMA: 1, Unit.DOT: 8, Unit.MMA: 16}[tile.unit])
+    terms = {Unit.FMA: 1, Unit.DOT: 8, Unit.MMA: 16}[tile.unit]
+    plan.step("stage", within, *layouts, terms * tile.groups)
     for side, suffix, along_depth in zip((row, column), "ab", deep, strict=True):
         if f"{side}_{suffix}" in plan.kernel.axes:
             _share_copy(plan, f"{side}_{suffix}", f"{k}_{suffix}", along_depth, tile)
@@ -194,6 +233,8 @@ def _share_copy(plan: GpuPlan, side: str, k: str, along_depth: bool, tile: Block
     elif tile.unit == Unit.DOT:
         # With an odd number of words in a row, the rows that a warp reads lie in different banks.
         padding, order = 4, [side, k] if along_depth else [k, side]
+    elif along_depth and order == [side, k]:
+        padding = 4  # A warp reads rows that are 4 apart, which this puts in different banks.
     elif along_depth:
         # The copy turns the slab. A warp takes one sector from each of 16 rows, and with rows
         # longer by 4, its two halves store to different banks.

@@ -19,24 +19,37 @@ def distribute(state: ScheduleState, row: str, column: str, rows: int, columns: 
     """Give each thread `rows` by `columns` of a tile, in squares of at most 4 by 4.
 
     A thread's squares lie half a tile apart, so that neighbouring threads read neighbouring
-    vectors. A warp is 4 threads down by 8 across: a load from shared memory then asks for at most
-    128 distinct bytes, which the banks serve at once, and a store to memory fills a cache line.
+    vectors.
     """
     height, width = (editing.static_extent(state, name) for name in (row, column))
-    sizes = (1, 2, 4, 8)
-    require(rows in sizes and columns in sizes, "a thread has 1, 2, 4 or 8 rows and columns")
+    sizes = (1, 2, 4, 8, 16)
+    require(rows in sizes and columns in sizes, "a thread has 1, 2, 4, 8 or 16 rows and columns")
     require(height % rows == width % columns == 0, "a thread's tile must divide the block's")
-    down, across, t = height // rows, width // columns, index.variable(f"{row}_t")
-    y, x = t // across, t % across
-    if across % 8 == down % 4 == 0 and across > 8:
-        warps = across // 8
-        y, x = 4 * (t // (WARP * warps)) + t // 8 % 4, 8 * (t // WARP % warps) + t % 8
+    down, across = height // rows, width // columns
+    y, x = _place_of(index.variable(f"{row}_t"), down, across)
     tall, wide = min(rows, 4), min(columns, 4)
     own = {f"{row}_i": rows // tall, f"{column}_j": columns // wide}
     own |= {f"{row}_line": tall, f"{column}_lane": wide}
     i, j, line, lane = map(index.variable, own)
     values = {row: tall * (down * i + y) + line, column: wide * (across * j + x) + lane}
     _lay_out(state, row, column, down * across, own, values, vector=True)
+
+
+def _place_of(thread: Index, down: int, across: int) -> tuple[Index, Index]:
+    """Gives a thread's row and column among `down` by `across` threads.
+
+    Shared memory serves a warp's 16-byte loads in two cycles, and not four, if each four threads
+    in a row read only two addresses. So those form a square, and share both rows and columns. A
+    warp is 4 threads down by 8 across, so that its stores to memory fill whole cache lines.
+    """
+    if down % 2 or across % 2:
+        return thread // across, thread % across
+    square, squares = thread // 4, across // 2
+    y, x = square // squares, square % squares
+    if across % 8 == down % 4 == 0 and across > 8:
+        warp, warps = thread // WARP, across // 8
+        y, x = 2 * (warp // warps) + square // 4 % 2, 4 * (warp % warps) + square % 4
+    return 2 * y + thread // 2 % 2, 2 * x + thread % 2
 
 
 @primitive

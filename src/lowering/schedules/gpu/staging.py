@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import accumulate
 
 from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -15,6 +16,8 @@ from nnopt.lowering.schedules.gpu.placing import allocate
 from nnopt.lowering.schedules.primitives import editing
 from nnopt.lowering.schedules.primitives.core import ScheduleState, cut_after, primitive, require
 from nnopt.lowering.schedules.primitives.recomputation import scratch_stored_by
+
+MOST_PRELOADED = 20
 
 
 @primitive
@@ -148,8 +151,12 @@ def pipeline(state: ScheduleState, axis: str) -> None:
         editing.substitute(filling, {axis: step + 1}, extents)
     fetches = [_fetch(filling, threads, extents, steps) for filling in fillings]
     left = count - step - 1
-    before = loop.ForOp.of([editing.guard(f"{axis}_fetch", left)], Block(fetches))
-    Rewriter.insert_op(before, cut_after(work, threads.name))
+    # In a loop of their own, the loads come before the barrier. After it, ptxas would move them
+    # down among the products to save registers, and the wait for them would no longer be hidden.
+    before = loop.ForOp.of([threads, editing.guard(f"{axis}_fetch", left)], Block(fetches))
+    editing.rename_axes(before, "next")
+    Rewriter.insert_op(before, InsertPoint.before(work))
+    cut_after(work, threads.name)
     after = loop.ForOp.of([editing.guard(f"{axis}_commit", left)], Block(fillings))
     work.body.block.add_op(after)
 
@@ -179,6 +186,36 @@ def _fetch(
         early = load.clone()
         body.add_ops([early, loop.StoreOp.of(early.result, held.result, at)])
         Rewriter.replace_op(load, loop.LoadOp.of(held.result, at))
-    fetch = loop.ForOp.of(filling.axes.data, body)
-    editing.rename_axes(fetch, "next")
-    return fetch
+    return loop.ForOp.of(filling.axes.data, body)
+
+
+@primitive
+def preload(state: ScheduleState, axis: str, before: str) -> None:
+    """Load ahead of an earlier loop what a thread loop reads of the inputs, such as a bias.
+
+    The values wait in registers, so loads are taken, smallest first, only up to a few words.
+    """
+    nest, earlier = editing.for_of(state, axis), editing.for_of(state, before)
+    threads, *own = nest.axes.data
+    in_order = nest.parent is earlier.parent and earlier.is_before_in_block(nest)
+    require(threads.kind == AxisKind.THREAD and in_order, f"{axis} must follow {before} in threads")
+    require(all(isinstance(x.extent, int) for x in nest.axes.data), "the extents must be numbers")
+
+    def moving(load: loop.LoadOp) -> list[Axis]:
+        return [x for x in own if x.name in index.variables(*load.indices)]
+
+    def count(load: loop.LoadOp) -> int:
+        return index.static_size(index.product(x.extent for x in moving(load)))
+
+    loads = (op for op in nest.body.block.ops if isinstance(op, loop.LoadOp) and not op.lookups)
+    inputs = sorted((op for op in loads if not editing.is_written(op.buffer)), key=count)
+    for number, words in enumerate(accumulate(map(count, inputs))):
+        if words > MOST_PRELOADED:
+            break
+        axes = [threads, *moving(load := inputs[number])]
+        held = allocate(load.buffer, [x.extent for x in axes], "registers")
+        early, at = load.clone(), editing.variables_of(axes)
+        fetch = loop.ForOp.of(axes, Block([early, loop.StoreOp.of(early.result, held.result, at)]))
+        editing.rename_axes(fetch, f"early{number}")
+        Rewriter.insert_op([held, fetch], InsertPoint.before(earlier))
+        Rewriter.replace_op(load, loop.LoadOp.of(held.result, at))

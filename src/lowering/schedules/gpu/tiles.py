@@ -1,33 +1,11 @@
-"""The tiles that a block can take of a matrix product, and the cost model that ranks them.
-
-The figures are those of NVIDIA's multiprocessors since Ampere. They only rank the choices.
-"""
+"""The tiles that a block can take of a matrix product."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from nnopt.dialects import loop
 from nnopt.dialects.gpux import WARP
-
-SCHEDULERS = 4
-"""Each starts one instruction of one warp in a cycle."""
-
-L2_BYTES_PER_CYCLE = 32
-"""One multiprocessor gets this bandwidth while all the others load too."""
-
-LOAD_CYCLES = 700
-"""This is the time from issuing a load that misses L1 to passing the barrier after its store."""
-
-LAUNCH_CYCLES = 4000
-"""A dependent launch in a graph takes this long to drain one kernel and start the next."""
-
-REGISTER_FILE = 1 << 16
-
-MOST_PARTIAL_BYTES = 32 << 20
-"""The results of a sliced sum must stay in L2 until they are added up."""
 
 
 class Unit(Enum):
@@ -48,21 +26,40 @@ class BlockTile:
     own_columns: int
     """One thread or, on tensor cores, one warp has this many rows and columns."""
     unit: Unit = Unit.FMA
+    groups: int = 1
+    """This many groups of threads each have the whole tile, and a part of each step's terms."""
 
     @property
     def threads(self) -> int:
         parts = (self.rows // self.own_rows) * (self.columns // self.own_columns)
-        return parts * (WARP if self.unit == Unit.MMA else 1)
+        return self.groups * parts * (WARP if self.unit == Unit.MMA else 1)
 
     @property
     def registers(self) -> int:
         """Counts words for the totals, the operands of two terms, the next tiles and addresses."""
-        totals = self.rows * self.columns // self.threads
+        totals = self.groups * self.rows * self.columns // self.threads
         words = self.depth // 4 if self.unit == Unit.DOT else min(self.depth, 32)
         ahead = (self.rows + self.columns) * words // self.threads
-        return totals + 4 * int(totals**0.5) + ahead + 24
+        return totals + 3 * int(totals**0.5) + ahead + 24 + 2 * self.own_rows * self.keeps_rows
 
-    def shared_bytes(self, itemsize: int) -> int:
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether threads read four terms of each row at once, which spares turning the operand.
+
+        Those take four times the registers, which the largest tiles lack.
+        """
+        return self.unit == Unit.FMA and self.own_rows * self.own_columns <= 32
+
+    @property
+    def handed_padding(self) -> int:
+        """Rows that are this much longer put those that a warp stores in different banks."""
+        return 8 if self.unit == Unit.MMA else 4
+
+    def shared_bytes(self, itemsize: int, total_itemsize: int) -> int:
+        handed = self.groups * self.rows * (self.columns + self.handed_padding) * total_itemsize
+        return self._operand_bytes(itemsize) + handed * (self.groups > 1)
+
+    def _operand_bytes(self, itemsize: int) -> int:
         """Two buffers of both operands, with the most padding that their rows get."""
         if self.unit == Unit.MMA:
             padded = (
@@ -72,118 +69,79 @@ class BlockTile:
             return 2 * sum(padded) * itemsize
         if self.unit == Unit.DOT:
             return 2 * (self.rows + self.columns) * (self.depth + 4)
-        return 2 * (self.rows + self.columns + 8) * self.depth * itemsize
-
-    def step_cycles(self, itemsize: int) -> float:
-        """Prices one step of one block, as the longest of arithmetic, shared memory and L2."""
-        warps, operands = self.threads / WARP, self.own_rows + self.own_columns
-        if self.unit == Unit.MMA:
-            # An mma is 32 bytes deep and takes 2 cycles. Shared memory gives 128 bytes in one.
-            computing = self.rows * self.columns * self.depth * itemsize / (16 * 8 * 32) * 2
-            sharing = warps * operands * self.depth * itemsize / 128
-        elif self.unit == Unit.DOT:
-            computing = warps * self.depth / 4 * self.own_rows * self.own_columns / 2  # Half rate.
-            sharing = warps * self.depth / 4 * operands
-        else:
-            loads = -(-self.own_rows // 4) + -(-self.own_columns // 4)
-            instructions = self.depth * (self.own_rows * self.own_columns + loads) + 60
-            computing = max(warps / SCHEDULERS, 1) * instructions
-            sharing = warps * self.depth * operands / 2  # A 16-byte load takes two cycles.
-        fetching = (self.rows + self.columns) * self.depth * itemsize / L2_BYTES_PER_CYCLE
-        return max(computing, sharing, fetching)
+        return 2 * ((self.rows + self.columns + 8) * self.depth + 4 * self.rows) * itemsize
 
 
-FMA_TILES = (
-    # 64 FMAs for 4 loads, in 128 registers, so that two blocks share a multiprocessor and one
-    # computes while the other waits at its barrier. A depth of 8 is one vector for each thread.
-    BlockTile(128, 128, 8, 8, 8),
-    BlockTile(128, 64, 16, 8, 4),
-    BlockTile(64, 128, 16, 4, 8),
-    # Smaller tiles give more blocks. They go deeper, so that a step still outlasts a load.
-    BlockTile(64, 64, 16, 4, 4),
-    BlockTile(64, 32, 32, 4, 4),
-    BlockTile(32, 64, 32, 4, 4),
-    BlockTile(32, 32, 32, 2, 4),
-    # For narrow results and short sums.
-    BlockTile(128, 32, 8, 4, 4),
-    BlockTile(128, 16, 8, 4, 4),
-    BlockTile(16, 64, 32, 2, 4),
-    BlockTile(16, 16, 16, 2, 2),
+SHARES = ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8))
+"""The rows and columns that one thread may have of a tile."""
+
+
+def finest_share(rows: int, columns: int, threads: int) -> BlockTile | None:
+    """Chooses the smallest share for each thread for which the block has enough threads."""
+    tiles = (
+        BlockTile(rows, columns, 0, *own)
+        for own in SHARES
+        if rows % own[0] == columns % own[1] == 0
+    )
+    return next((tile for tile in tiles if tile.threads <= threads), None)
+
+
+def _tiles(unit: Unit, *shapes: tuple[int, int, int, int, int, int]) -> list[BlockTile]:
+    return [BlockTile(*shape[:5], unit, shape[5]) for shape in shapes]
+
+
+# Each has a block's rows, columns and depth, a thread's or a warp's rows and columns, and groups.
+FMA_TILES = _tiles(
+    Unit.FMA,
+    (128, 256, 16, 16, 8, 1),  # It has 128 FMAs for 6 loads, and a multiprocessor to itself.
+    (128, 128, 8, 8, 8, 1),  # In 128 registers, one block computes while another waits.
+    (64, 64, 16, 8, 4, 1),
+    # Smaller tiles give more blocks. Groups keep their register tiles large, and their steps deep
+    # enough to outlast a load.
+    (64, 64, 32, 8, 4, 2),
+    (64, 32, 32, 8, 4, 2),
+    (32, 32, 64, 8, 4, 4),
+    (16, 32, 64, 4, 4, 4),
+    (16, 32, 128, 4, 4, 8),
+    # With a few rows, the time is that of reading the other operand.
+    (4, 32, 128, 4, 4, 16),
+    (4, 16, 256, 4, 4, 32),
+    # These are for narrow results, short sums and small devices.
+    (128, 32, 16, 8, 4, 1),
+    (128, 16, 8, 4, 4, 1),
+    (64, 64, 16, 4, 4, 1),
+    (32, 32, 32, 2, 4, 1),
+    (16, 16, 16, 2, 2, 1),
 )
 
-MMA_SHAPES = (
-    (128, 128, 64, 32),
-    (128, 64, 32, 32),
-    (64, 64, 32, 32),
-    (32, 64, 16, 32),
-    (32, 32, 16, 16),
+DOT_TILES = _tiles(
+    Unit.DOT,
+    (128, 128, 32, 8, 8, 1),
+    (128, 64, 64, 8, 4, 1),
+    (64, 64, 64, 4, 4, 1),
+    (64, 32, 64, 4, 4, 1),
+    (32, 32, 64, 2, 4, 1),
+    (16, 32, 128, 4, 4, 4),
+    (4, 32, 256, 4, 4, 16),
+    (128, 16, 32, 4, 4, 1),
+    (16, 16, 64, 2, 2, 1),
 )
-"""A block's rows and columns, then a warp's. The first has 64 totals in each thread."""
+
+MMA_TILES = _tiles(
+    Unit.MMA,
+    (128, 128, 128, 64, 64, 1),
+    (128, 64, 128, 32, 32, 1),
+    (64, 64, 128, 32, 32, 1),
+    (32, 64, 128, 16, 32, 1),
+    (32, 32, 128, 16, 16, 1),
+    (64, 32, 256, 32, 32, 4),
+    (32, 32, 256, 32, 16, 4),
+    (16, 16, 512, 16, 16, 8),
+)
+"""Their depth is in bytes."""
 
 
-def tiles_for(unit: Unit, itemsize: int) -> Iterator[BlockTile]:
+def tiles_for(unit: Unit, itemsize: int) -> list[BlockTile]:
     if unit == Unit.MMA:
-        for rows, columns, own_rows, own_columns in MMA_SHAPES:
-            # Two steps of 64 bytes are what fits in 48 KB. Small tiles have room for more.
-            depth = (64 if rows + columns > 128 else 128) // itemsize
-            yield BlockTile(rows, columns, depth, own_rows, own_columns, unit)
-    elif unit == Unit.DOT:
-        yield from (replace(tile, depth=min(4 * tile.depth, 64), unit=unit) for tile in FMA_TILES)
-    else:
-        yield from FMA_TILES
-
-
-@dataclass(frozen=True)
-class Problem:
-    batch: int
-    rows: int
-    columns: int
-    depth: int
-    itemsize: int
-    """An element of an operand takes this many bytes."""
-    total_itemsize: int
-    shortest_slice: float
-    """A slice of the sum must have this many terms, besides two steps."""
-
-
-@dataclass(frozen=True)
-class TileChoice:
-    tile: BlockTile
-    slices: int
-    """The sum is cut into this many slices (rfactor), each of which has blocks of its own."""
-
-
-def best_choice(problem: Problem, unit: Unit, machine: loop.GpuMachine) -> TileChoice | None:
-    words = -(-problem.total_itemsize // 4)
-    result = problem.batch * problem.rows * problem.columns * problem.total_itemsize
-    choices = [
-        TileChoice(tile, slices)
-        for tile in tiles_for(unit, problem.itemsize)
-        if tile.threads <= machine.max_threads
-        and tile.shared_bytes(problem.itemsize) <= machine.shared_bytes
-        and tile.registers * words <= min(machine.registers, 160)
-        for slices in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
-        if slices == 1
-        or (
-            slices * max(2 * tile.depth, problem.shortest_slice) <= problem.depth
-            and slices * result <= MOST_PARTIAL_BYTES
-        )
-    ]
-    return min(choices, key=lambda choice: _cycles(problem, choice, machine), default=None)
-
-
-def _cycles(problem: Problem, choice: TileChoice, machine: loop.GpuMachine) -> float:
-    tile, slices = choice.tile, choice.slices
-    tiles = problem.batch * -(-problem.rows // tile.rows) * -(-problem.columns // tile.columns)
-    each = -(-tiles * slices // machine.processors)
-    resident = max(min(each, REGISTER_FILE // (tile.threads * tile.registers), 6), 1)
-    steps = -(-problem.depth // (tile.depth * slices))
-    busy = tile.step_cycles(problem.itemsize)
-    # With under three warps for each scheduler, nothing covers the waits for shared memory.
-    stalls = 1 + 0.15 * max(3 - resident * tile.threads / WARP / SCHEDULERS, 0)
-    storing = tile.rows * tile.columns * problem.total_itemsize / L2_BYTES_PER_CYCLE
-    working = each * (steps * busy * stalls + storing)
-    waves = -(-each // resident)
-    cycles = max(working, waves * steps * LOAD_CYCLES) + waves * LOAD_CYCLES
-    adding = LAUNCH_CYCLES + (1 + slices // 8) * LOAD_CYCLES + each * storing
-    return cycles if slices == 1 else cycles + adding
+        return [replace(tile, depth=tile.depth // itemsize) for tile in MMA_TILES]
+    return DOT_TILES if unit == Unit.DOT else FMA_TILES

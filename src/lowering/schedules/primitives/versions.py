@@ -1,9 +1,10 @@
-"""Two versions of a loop nest, of which a dynamic size chooses one when the model runs."""
+"""Versions of a loop nest, of which a dynamic size chooses one when the model runs."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -15,7 +16,7 @@ from nnopt.lowering.schedules.primitives.core import (
     primitive,
     require,
 )
-from nnopt.lowering.schedules.primitives.editing import rename_axes
+from nnopt.lowering.schedules.primitives.editing import for_of, rename_axes
 
 
 @primitive
@@ -56,3 +57,27 @@ def few_rows(state: ScheduleState, within: str, row: str) -> None:
     axes = (replace(x, extent=int(height)) if x.name == row else x for x in many.axes.data)
     many.set_axes([loop.Axis(f"{within}_full", is_full), *(many.axes.data if shortens else axes)])
     Rewriter.insert_op(few, InsertPoint.after(many))
+
+
+@primitive
+def versions(state: ScheduleState, axis: str, *limits: int) -> None:
+    """Replace an outermost loop with a copy for each range of an axis's extent.
+
+    The ranges end at the `limits`, and the last has no end. The axes of copy `n` end in `_vn`, and
+    its first, `AXIS_case_vn`, has one step if the extent is in its range and otherwise none.
+    """
+    nest, extent = for_of(state, axis), state.axis(axis).extent
+    is_outermost = nest.parent_op() is state.kernel and not index.variables(extent)
+    require(is_outermost, f"{axis} must be an independent axis of an outermost loop")
+    rising = all(low < high for low, high in pairwise((0, *limits)))
+    require(bool(limits) and rising, "the limits must be positive and rise")
+    require(f"{axis}_case" not in state.kernel.axes, "an axis of that name exists already")
+    copies = [nest.clone() for _ in (0, *limits)]
+    for number, (copy, low) in enumerate(zip(copies, (0, *limits), strict=True)):
+        margin = extent - low
+        if number < len(limits):
+            margin = index.minimum(margin, limits[number] + 1 - extent)
+        case = loop.Axis(f"{axis}_case", index.maximum(index.minimum(margin, 1), 0))
+        copy.set_axes([case, *copy.axes.data])
+        rename_axes(copy, f"v{number}")
+    Rewriter.replace_op(nest, copies)

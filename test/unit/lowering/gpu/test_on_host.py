@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import gpu_tile_cases as tiles
 import hard_cases
 import pytest
 from gpu_host import lowered, on_host, standing_in
@@ -30,6 +31,18 @@ def check(case, module, backwards=False):
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_every_schedule_matches_onnxruntime(case):
     check(case, case.scheduled())
+
+
+@pytest.mark.parametrize(
+    ("build", "slices"),
+    [(tiles.product, 1), pytest.param(tiles.convolution, 2, marks=pytest.mark.slow)],
+)
+@pytest.mark.parametrize("name", tiles.TILES)
+def test_every_tile_matches_onnxruntime(name, build, slices):
+    with tiles.case_with(name, build, slices) as case:
+        module = case.scheduled()
+    assert all(step in str(module) for step in case.steps)
+    check(case, module)
 
 
 @pytest.mark.parametrize("name", ["matmul_modest_device", "softmax_one_row", "transpose"])

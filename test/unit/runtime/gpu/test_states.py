@@ -96,7 +96,7 @@ def test_launches_that_are_kept_hold_no_freed_cache(model, monkeypatch):
     for length in (1, 3, 9):
         model.stream()(normal(1, 3, length, 16), AT)
     prepared = model.step._executor._prepared.values()
-    assert sum(x.commands is not None for x in prepared) == 1
+    assert sum(x.has_run for x in prepared) == 1
 
 
 def test_copies_go_their_own_ways_and_a_failed_call_changes_nothing(model):

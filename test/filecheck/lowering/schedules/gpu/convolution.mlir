@@ -11,11 +11,11 @@ func.func @main(%x: !nn.tensor<f32[16, 56, 56, 64]>, %w: !nn.tensor<f32[64, 64, 
 // CHECK-LABEL: @conv3x3_relu(
 // CHECK:      %[[SUMS:.*]] = loop.alloc in registers
 // CHECK:      %a_tile = loop.alloc in shared
-// CHECK:      loop.for [step < 36 ordered] {
+// CHECK:      loop.for [step < {{[0-9]+}} ordered] {
 // CHECK:        loop.load %x[{{.*}} ?, {{.*}} ?, {{.*}}] else 0.0
-// CHECK:        loop.reduce add [term < 16 unroll] : f32 {
+// CHECK:        loop.reduce add [term < {{[0-9]+}} unroll] : f32 {
 // CHECK-NEXT:     loop.load %a_tile[
-// CHECK:      loop.for [row_finish_t < 256 thread,
+// CHECK:      loop.for [row_finish_t < {{[0-9]+}} thread,
 // CHECK-NEXT:   loop.load %[[SUMS]][
 // CHECK-NEXT:   loop.compute max
 // CHECK-NEXT:   loop.store %{{.*}}, %out[

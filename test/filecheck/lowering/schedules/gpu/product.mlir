@@ -9,21 +9,21 @@ func.func @main(%a: !nn.tensor<f32[4096, 4096]>, %b: !nn.tensor<f32[4096, 4096]>
 
 // Each step fetches the next slabs, multiplies the present ones, and fills the other buffer.
 // CHECK-LABEL: @matmul(
-// CHECK:      loop.for [band < 32 block, panel < 32 block] {
-// CHECK-NEXT:   %[[SUMS:.*]] = loop.alloc in registers : f32[256, 2, 2, 4, 4]
-// CHECK:        %a_tile = loop.alloc in shared : f32[2, 8, 132]
-// CHECK-NEXT:   %b_tile = loop.alloc in shared : f32[2, 8, 128]
-// CHECK:        loop.for [step < 512 ordered] {
-// CHECK-NEXT:     loop.for [row_t < 256 thread] {
-// CHECK-NEXT:       loop.for [step_fetch < min(1, 511 - step)] {
-// CHECK-NEXT:         vector 4] {
-// CHECK-NEXT:           loop.load %x[{{.*}} + 8]
-// CHECK-NEXT:           loop.store %{{.*}}, %next[row_t,
+// CHECK:      loop.for [band < 32 block, panel < 16 block] {
+// CHECK-NEXT:   %[[SUMS:.*]] = loop.alloc in registers : f32[256, 4, 2, 4, 4]
+// CHECK:        %a_tile = loop.alloc in shared : f32[2, 16, 132]
+// CHECK-NEXT:   %b_tile = loop.alloc in shared : f32[2, 16, 256]
+// CHECK:        loop.for [step < 256 ordered] {
+// CHECK-NEXT:     loop.for [row_t_next < 256 thread, step_fetch_next < min(1, 255 - step)] {
+// CHECK-NEXT:       vector 4] {
+// CHECK-NEXT:         loop.load %x[{{.*}} + 16]
+// CHECK-NEXT:         loop.store %{{.*}}, %next[row_t_next,
+// CHECK:          loop.for [row_t < 256 thread] {
 // CHECK:            loop.load %[[SUMS]][row_t, row_i, column_j, row_line, column_lane]
-// CHECK-NEXT:       loop.reduce add [term < 8 unroll] : f32 {
+// CHECK-NEXT:       loop.reduce add [term < 16 unroll] : f32 {
 // CHECK-NEXT:         loop.load %a_tile[step mod 2, term,
 // CHECK-NEXT:         loop.load %b_tile[step mod 2, term,
-// CHECK:            loop.for [step_commit < min(1, 511 - step)] {
+// CHECK:            loop.for [step_commit < min(1, 255 - step)] {
 // CHECK:              loop.store %{{.*}}, %a_tile[(step + 1) mod 2,
 
 // Few tiles would leave the device idle, so the sum is sliced. Only real rows are stored.

@@ -29,6 +29,15 @@ KERNELS = {
         }""",
         X * X[:, :1] @ Y,
     ),
+    "biased": (
+        """loop.for [m < 18, n < 12] {
+          %sum = loop.reduce add [k < 20] : f32 { %b = loop.load %y[k, n] loop.yield %b }
+          %bias = loop.load %x[m, n]
+          %total = loop.compute add %sum, %bias : f32
+          loop.store %total, %out[m, n]
+        }""",
+        Y.sum(0) + X[:, :12],
+    ),
     "rows": (
         """loop.for [m < 18] {
           %row = loop.alloc : f32[20]
@@ -82,6 +91,20 @@ LEGAL = [
         "product",
         f"{STAGED}, {everywhere('distribute({}, 2, 4)')}, in_registers(r_t), pipeline(step)",
     ),
+    (
+        "product",
+        f"{STAGED}, share_sum(d, 2), in_shared(r_handed, 4), distribute(r_finish, c_finish, 2, 2), "
+        + ", ".join(
+            f"distribute(r{end}, c{end}, 4, 4), widen(r{end}_group)"
+            for end in ("_clear", "", "_handed")
+        )
+        + ", in_registers(r_t), pipeline(step)",
+    ),
+    (
+        "biased",
+        "split(k, 8, step, d), chunk(step, m), thread(n_finish), preload(n_finish, n_clear)",
+    ),
+    ("product", "versions(m, 4, 18), block(m_case_v1, m_v1), thread(n_v1)"),
     ("product", f"{STAGED}, {everywhere('fragments({}, 1, 1)')}, in_registers(r_t)"),
     ("product", "sink(k), split(k, 7, slice, part), partial(slice), block(slice, m), thread(n)"),
     (
@@ -111,6 +134,13 @@ ILLEGAL = [
     ("product", f"{TILED}, stage(band, d, r, d, c, 1)", "list every axis"),
     ("product", f"{STAGED}, distribute(r, c, 4, 4), pipeline(step)", "the same threads"),
     ("rows", f"{spread_rows(2, 2, 1)}, in_registers(j_t)", "different threads"),
+    ("product", f"{STAGED}, share_sum(d, 3)", "the groups must divide"),
+    ("product", "share_sum(k, 2)", "must be a chunk"),
+    ("product", "widen(m)", "a thread axis must follow"),
+    ("product", "versions(m, 8, 4)", "must be positive and rise"),
+    ("product", "versions(k, 8)", "axis of a reduction"),
+    ("rows", "versions(j, 8)", "of an outermost loop"),
+    ("rows", "thread(j), preload(j, n)", "must follow n"),
     ("rows", "in_registers(j)", "one thread axis"),
     ("rows", "in_shared(n, 0)", "stores to no scratch"),
     ("rows", "recompute(n)", "one store, to scratch"),

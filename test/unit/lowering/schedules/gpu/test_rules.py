@@ -66,14 +66,31 @@ def test_a_large_result_is_not_sliced_to_even_out_its_last_wave():
 
 def test_a_large_product_has_the_large_tile():
     text = schedules(product(H100, 4096, 4096, 4096))
-    assert "split(m, 128, band, row), split(n, 128, panel, column)" in text
-    assert "distribute(row, column, 8, 8)" in text and "partial" not in text
+    assert "split(m, 128, band, row), split(n, 256, panel, column)" in text
+    assert "distribute(row, column, 16, 8)" in text and "partial" not in text
 
 
 def test_a_small_result_is_sliced_until_it_fills_the_device():
     (kernel,) = kernels(product(H100, 49, 4608, 512))
     first, _ = (op for op in kernel.body.ops if isinstance(op, loop.ForOp))
     assert index.product(axis.extent for axis in first.axes.data) >= 0.9 * H100.processors
+
+
+def test_dynamic_rows_get_a_version_for_few_and_one_for_many():
+    (kernel,) = kernels(product(H100, "rows", 768, 768))
+    launches = [op for op in kernel.body.ops if isinstance(op, loop.ForOp)]
+
+    def launched(rows):
+        grids = ((x for x in op.axes.data if x.kind == loop.AxisKind.BLOCK) for op in launches)
+        blocks = (index.product(axis.extent for axis in grid) for grid in grids)
+        return {n for n, x in enumerate(blocks) if index.static_size(x, {"rows": rows})}
+
+    assert launched(0) == set() and 0 in launched(1)
+    assert launched(1 << 20) == {len(launches) - 1} and launched(1).isdisjoint(launched(1 << 20))
+
+
+def test_fixed_sizes_get_one_version():
+    assert "versions" not in schedules(product(H100, 128, 768, 768))
 
 
 @pytest.mark.parametrize(
@@ -108,9 +125,11 @@ def bank_turns(access, kernel):
     "sizes",
     [(4096, 4096, 4096), (3136, 64, 256), (784, 1152, 128), (49, 4608, 512), (128, 384, 384)],
 )
-def test_products_have_no_bank_conflicts(sizes):
+def test_products_read_shared_memory_without_bank_conflicts(sizes):
     (kernel,) = kernels(product(H100, *sizes))
-    allocs = (op for op in kernel.walk() if isinstance(op, loop.AllocOp) and op.space)
-    tiles = [op.result for op in allocs if op.space.data == "shared"]
-    turns = [bank_turns(op, kernel) for tile in tiles for op in editing.accesses_to(tile)]
-    assert len(turns) == 6 and set(turns) == {1}
+    allocs = (op.result for op in kernel.walk() if isinstance(op, loop.AllocOp))
+    tiles = [x for x in allocs if x.name_hint in ("a_tile", "b_tile")]
+    accesses = [op for tile in tiles for op in editing.accesses_to(tile)]
+    assert {bank_turns(op, kernel) for op in accesses if isinstance(op, loop.LoadOp)} == {1}
+    # No padding suits both the loads and the far fewer stores of rows that are 16 words long.
+    assert max(bank_turns(op, kernel) for op in accesses) <= 2
