@@ -65,7 +65,9 @@ def explain(module: ModuleOp, listings: bool) -> str:
 
 def _kernel(kernel: loop.KernelOp, machine: object, listing: bool) -> dict[str, Any]:
     steps = kernel.scheduled.data if kernel.scheduled else ()
-    plain: dict[str, Any] = {"schedule": steps, "scratch": planned_size(allocations(kernel))}
+    # A GPU's arrays are in registers and shared memory, so its threads need none of the arena.
+    scratch = 0 if isinstance(machine, loop.GpuMachine) else planned_size(allocations(kernel))
+    plain: dict[str, Any] = {"schedule": steps, "scratch": scratch}
     if isinstance(machine, loop.Machine) and (causes := slowdowns(kernel, machine)):
         plain["slow"] = causes
     if kernel.is_tiled:

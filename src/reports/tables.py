@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -150,7 +151,9 @@ def profile_text(report: Plain) -> str:
 def _how_measured(report: Plain, unit: str) -> Iterator[str]:
     if report["kernel_seconds"] and report["seconds"]:
         share = report["kernel_seconds"] / report["seconds"]
-        yield f"The kernels take {_time(report['kernel_seconds'])}, {share:.1%} of the whole run."
+        # A GPU's whole run is the sum of its launches.
+        part = "" if math.isclose(share, 1) else f", {share:.1%} of the whole run"
+        yield f"The kernels take {_time(report['kernel_seconds'])}{part}."
         runs = f"averaged over the {report['runs']} fastest runs"
         runs = "in the fastest run" if report["runs"] == 1 else runs
         yield f"Times are from {report['clock']}, {runs}."

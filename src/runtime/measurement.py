@@ -30,7 +30,10 @@ class Measurement:
     calls: Sequence[int] | None = None
     """This says how often each kernel ran. None stands for once each."""
     total_seconds: float | None = None
-    """This is the time of the whole run, read apart from the kernels' own times."""
+    """This is the time of the whole run, read apart from the kernels' own times.
+
+    On a GPU it is their sum, as timing each launch leaves the device idle between them.
+    """
     total_count: int | None = None
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The values that the dimension symbols had."""

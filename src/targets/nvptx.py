@@ -61,7 +61,7 @@ def llvm_ir_text(module: ModuleOp, architecture: str) -> str:
 
 def ptx_text(module: ModuleOp, architecture: str) -> str:
     ptx = str(_target_machine(architecture).emit_assembly(_parse(module, architecture)))
-    if int(architecture.removeprefix("sm_")) >= 90:
+    if _number(architecture) >= 90:
         # Rounding with ties to even is one instruction there, and with ties away it is three.
         return ptx.replace("cvt.rna.tf32.f32", "cvt.rn.tf32.f32")
     return ptx
@@ -72,6 +72,11 @@ def _parse(module: ModuleOp, architecture: str) -> binding.ModuleRef:
     definitions = [op for op in module.ops if isinstance(op, llvm.FuncOp | llvm.GlobalOp)]
     for definition in definitions:
         _check(definition, architecture)
+    if _number(architecture) < 80 and (kernels := dynamic_shared_bytes(module)):
+        raise UnsupportedError(
+            f"kernel {next(iter(kernels))} has more shared memory than chips before sm_80 are sure "
+            f"to allow; lower the model again for {architecture}"
+        )
     text = for_installed_llvm(assembly_of(definitions_of(definitions)))
     try:
         parsed = binding.parse_assembly(_DYNAMIC_ARRAY.sub(r"\1 = external \2 [0 x i8]", text))
@@ -91,11 +96,15 @@ def _check(definition: llvm.FuncOp | llvm.GlobalOp, architecture: str) -> None:
         first = _first_architecture(intrinsic)
         if first is None:
             raise UnsupportedError(f"kernel {name} calls {intrinsic}, which PTX does not have")
-        if first > int(architecture.removeprefix("sm_")):
+        if first > _number(architecture):
             raise UnsupportedError(
                 f"kernel {name} calls {intrinsic}, which needs sm_{first}; "
                 f"lower the model again for {architecture}"
             )
+
+
+def _number(architecture: str) -> int:
+    return int(architecture.removeprefix("sm_"))
 
 
 def _intrinsic(op: Operation) -> str | None:

@@ -21,17 +21,20 @@ class Part:
 
 
 def pass_scratch(kernel: loop.KernelOp, calls: Sequence[loop.CallOp]) -> None:
-    """Memory outside all of a kernel's loops outlives a launch, so the program must supply it."""
+    """Memory outside all of a kernel's loops outlives a launch, so the program must supply it.
+
+    It goes before the last argument, which stays the kernel's result.
+    """
     block = kernel.body.block
     for alloc in [op for op in block.ops if isinstance(op, loop.AllocOp)]:
-        argument = block.insert_arg(alloc.result.type, len(block.args))
+        argument = block.insert_arg(alloc.result.type, len(block.args) - 1)
         argument.name_hint = alloc.result.name_hint or "scratch"
         alloc.result.replace_all_uses_with(argument)
         block.erase_op(alloc)
         for call in calls:
             scratch = loop.AllocOp.of(loop.buffer_type(argument))
             Rewriter.insert_op(scratch, InsertPoint.before(call))
-            call.operands = [*call.operands, scratch.result]
+            call.operands = [*call.operands[:-1], scratch.result, call.operands[-1]]
 
 
 def cut_into_parts(kernel: loop.KernelOp) -> list[Part]:

@@ -2,6 +2,7 @@
 
 import re
 
+import gpu_tile_cases as tiles
 import pytest
 from gpu_host import lowered
 from gpu_schedule_cases import CASES
@@ -115,6 +116,13 @@ def test_every_architecture_of_the_target_has_ptx():
 def test_an_unknown_architecture_is_an_error():
     with pytest.raises(nnopt.Error, match="unknown GPU 'sm_13'"):
         ptx_text(lowered(CASES["row_maximum"].scheduled()), "sm_13")
+
+
+def test_more_shared_memory_than_an_older_chip_has_is_an_error():
+    with tiles.case_with(tiles.largest_in_shared_memory(), tiles.product, 1) as case:
+        module = lowered(case.scheduled())
+    with pytest.raises(nnopt.Error, match=r"more shared memory.*again for sm_61"):
+        ptx_text(module, "sm_61")
 
 
 def test_tensor_cores_on_an_older_chip_are_an_error():

@@ -134,6 +134,7 @@ def _problem(plan: GpuPlan, reduction: loop.ReduceOp, match: _MatmulAxes) -> Pro
     depth = index.product(axis.extent for axis in reduction.axes.data)
     if index.variables(depth) or depth == 0:
         return None
+    is_dynamic = bool(index.symbols(*plan.kernel.extents.values()))
     return Problem(
         batch=plan.likely(*match.batch),
         rows=plan.likely(*match.rows),
@@ -142,14 +143,13 @@ def _problem(plan: GpuPlan, reduction: loop.ReduceOp, match: _MatmulAxes) -> Pro
         unit=_unit(plan.machine, narrow or match.operands),
         itemsize=loop.dtype_of(narrow[0]).itemsize if narrow else dtype.itemsize,
         total_itemsize=dtype.itemsize,
-        shortest_slice=_shortest_slice(plan, match),
+        shortest_slice=_shortest_slice(plan, match) if is_dynamic else 0,
+        is_dynamic=is_dynamic,
     )
 
 
 def _shortest_slice(plan: GpuPlan, match: _MatmulAxes) -> float:
     """Dynamic sizes may turn out large, so the partial results must not outgrow an operand."""
-    if not index.symbols(*plan.kernel.extents.values()):
-        return 0
     sides = (index.product(map(plan.extent, side)) for side in (match.rows, match.columns))
     return max(LONG_SLICE, min(index.bounds(side).high for side in sides))
 

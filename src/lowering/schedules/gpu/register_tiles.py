@@ -18,7 +18,7 @@ from nnopt.lowering.schedules.primitives.core import ScheduleState, primitive, r
 def distribute(state: ScheduleState, row: str, column: str, rows: int, columns: int) -> None:
     """Give each thread `rows` by `columns` of a tile, in squares of at most 4 by 4.
 
-    A thread's squares lie half a tile apart, so that neighbouring threads read neighbouring
+    A thread's squares are spread over the tile, so that neighbouring threads read neighbouring
     vectors.
     """
     height, width = (editing.static_extent(state, name) for name in (row, column))

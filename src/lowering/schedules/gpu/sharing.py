@@ -35,6 +35,8 @@ def share_sum(state: ScheduleState, axis: str, groups: int) -> None:
     others.sort(key=lambda op: isinstance(op, loop.LoadOp))
     is_chunk = [type(op) for op in others] == [loop.StoreOp, loop.LoadOp]
     require(is_chunk and _is_running_total(reduction), f"the sum over {axis} must be a chunk")
+    at = editing.stores_in(adding)[0].indices
+    require(at == editing.variables_of(adding.axes.data), "the totals must lie in the loop's order")
     clear, last = others
     clearing, finish = (op.parent_op() for op in others)
     assert isinstance(clearing, loop.ForOp) and isinstance(finish, loop.ForOp)

@@ -18,6 +18,7 @@ from nnopt.lowering.schedules.primitives.core import ScheduleState, cut_after, p
 from nnopt.lowering.schedules.primitives.recomputation import scratch_stored_by
 
 MOST_PRELOADED = 20
+"""These elements are a bias and a residual for a thread's tile of 4 by 4."""
 
 
 @primitive
@@ -193,7 +194,7 @@ def _fetch(
 def preload(state: ScheduleState, axis: str, before: str) -> None:
     """Load ahead of an earlier loop what a thread loop reads of the inputs, such as a bias.
 
-    The values wait in registers, so loads are taken, smallest first, only up to a few words.
+    The values wait in registers, so loads are taken, smallest first, only up to a limit.
     """
     nest, earlier = editing.for_of(state, axis), editing.for_of(state, before)
     threads, *own = nest.axes.data
@@ -209,8 +210,8 @@ def preload(state: ScheduleState, axis: str, before: str) -> None:
 
     loads = (op for op in nest.body.block.ops if isinstance(op, loop.LoadOp) and not op.lookups)
     inputs = sorted((op for op in loads if not editing.is_written(op.buffer)), key=count)
-    for number, words in enumerate(accumulate(map(count, inputs))):
-        if words > MOST_PRELOADED:
+    for number, elements in enumerate(accumulate(map(count, inputs))):
+        if elements > MOST_PRELOADED:
             break
         axes = [threads, *moving(load := inputs[number])]
         held = allocate(load.buffer, [x.extent for x in axes], "registers")

@@ -1,7 +1,7 @@
 """The cost model that ranks the tiles of a matrix product.
 
 Its figures are in cycles of one multiprocessor. Those that NVIDIA does not state were fitted to
-the times of some 2,000 pairs of a product and a tile on an H100. They only rank the choices.
+the times of 1,200 pairs of a product and a tile on an H100. They only rank the choices.
 """
 
 from __future__ import annotations
@@ -16,6 +16,9 @@ SCHEDULERS = 4
 """Each starts one instruction of one warp in a cycle."""
 
 REGISTER_FILE = 1 << 16
+WIDE_INDEX_REGISTERS = 24
+"""With dynamic sizes, indices have 64 bits and take this many registers more."""
+
 SHARED_FILE = 227 << 10
 SHARED_BYTES_PER_CYCLE = 128
 
@@ -53,6 +56,7 @@ OVERLAP = 3
 """Units work side by side, but not perfectly. Their times combine as a norm of this order."""
 
 STORE_BYTES_PER_CYCLE = 24
+"""One multiprocessor computes the epilogue and stores its results at this rate."""
 
 MOST_PARTIAL_BYTES = 32 << 20
 """The results of a sliced sum must stay in L2 until they are added up."""
@@ -70,6 +74,7 @@ class Problem:
     total_itemsize: int
     shortest_slice: float = 0
     """A slice of the sum must have this many terms, besides two steps."""
+    is_dynamic: bool = False
 
     @property
     def result_bytes(self) -> int:
@@ -85,12 +90,13 @@ class TileChoice:
 
 def choices_for(problem: Problem, machine: loop.GpuMachine) -> list[TileChoice]:
     words = -(-problem.total_itemsize // 4)
+    registers = machine.registers - WIDE_INDEX_REGISTERS * problem.is_dynamic
     return [
         TileChoice(tile, slices)
         for tile in tiles_for(problem.unit, problem.itemsize)
         if tile.threads <= machine.max_threads
         and tile.shared_bytes(problem.itemsize, problem.total_itemsize) <= machine.shared_bytes
-        and tile.registers * words <= min(machine.registers, REGISTER_FILE // tile.threads)
+        and tile.registers * words <= min(registers, REGISTER_FILE // tile.threads)
         and (tile.groups == 1 or 2 * problem.depth > tile.depth)
         for slices in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
         if slices == 1

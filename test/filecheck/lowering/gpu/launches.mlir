@@ -56,6 +56,6 @@ loop.program @main(%x: f32[3, 5, 20], %at: i64[@n], %large: f32[70000, 70000], %
 // CHECK:      loop.program @main
 // CHECK:        %[[BETWEEN:.*]] = loop.alloc at 1216 : f32[300]
 // CHECK-NEXT:   gpux.launch @two_steps_0(%x, %[[BETWEEN]]) blocks [15] threads 20 call 0{{$}}
-// CHECK-NEXT:   gpux.launch @two_steps_1(%turned, %[[BETWEEN]]) blocks [3] threads 128 call 0{{$}}
+// CHECK-NEXT:   gpux.launch @two_steps_1(%[[BETWEEN]], %turned) blocks [3] threads 128 call 0{{$}}
 // CHECK-NEXT:   gpux.launch @gather_0(%turned, %at, %out) blocks [@n] threads 1 symbols [@"#first_block", @n] call 1 checked
 // CHECK-NEXT:   gpux.launch @corner_0(%large, %last) blocks [1] threads 1 call 2{{$}}

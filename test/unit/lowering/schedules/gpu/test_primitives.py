@@ -135,6 +135,7 @@ ILLEGAL = [
     ("product", f"{STAGED}, distribute(r, c, 4, 4), pipeline(step)", "the same threads"),
     ("rows", f"{spread_rows(2, 2, 1)}, in_registers(j_t)", "different threads"),
     ("product", f"{STAGED}, share_sum(d, 3)", "the groups must divide"),
+    ("product", f"{STAGED}, reorder(c, r), share_sum(d, 2)", "in the loop's order"),
     ("product", "share_sum(k, 2)", "must be a chunk"),
     ("product", "widen(m)", "a thread axis must follow"),
     ("product", "versions(m, 8, 4)", "must be positive and rise"),

@@ -133,3 +133,9 @@ def test_products_read_shared_memory_without_bank_conflicts(sizes):
     assert {bank_turns(op, kernel) for op in accesses if isinstance(op, loop.LoadOp)} == {1}
     # No padding suits both the loads and the far fewer stores of rows that are 16 words long.
     assert max(bank_turns(op, kernel) for op in accesses) <= 2
+
+
+def test_partial_results_are_not_reported_as_a_kernels_output():
+    source, _ = CASES["matmul_split_k"].graph()
+    (kernel,) = nnopt.inspect(source, target="cuda:sm_90")["kernels"]
+    assert kernel["output"]["name"] == "y" and len(kernel["inputs"]) == 4
