@@ -101,7 +101,8 @@ def choices_for(problem: Problem, machine: loop.GpuMachine) -> list[TileChoice]:
         for slices in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
         if slices == 1
         or (
-            slices * max(2 * tile.depth, problem.shortest_slice) <= problem.depth
+            not tile.is_tight
+            and slices * max(2 * tile.depth, problem.shortest_slice) <= problem.depth
             and slices * problem.result_bytes <= MOST_PARTIAL_BYTES
         )
     ]

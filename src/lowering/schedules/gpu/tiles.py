@@ -43,6 +43,11 @@ class BlockTile:
         return totals + 3 * int(totals**0.5) + ahead + 24 + 2 * self.own_rows * self.keeps_rows
 
     @property
+    def is_tight(self) -> bool:
+        """Whether it only just fits 128 registers, so that the indices of a slice would spill."""
+        return self.unit == Unit.FMA and self.own_rows * self.own_columns == 64
+
+    @property
     def keeps_rows(self) -> bool:
         """Whether threads read four terms of each row at once, which spares turning the operand.
 

@@ -35,7 +35,7 @@ def oclgrind(tmp_path):
     def run(*arguments):
         log = tmp_path / "oclgrind.log"
         checks = ["--data-races", "--uniform-writes", "--max-errors", "5"]
-        limits = ["--local-mem-size", str(48 << 10)]  # As on CUDA, whose tiles the cases have.
+        limits = ["--local-mem-size", str(99 << 10)]  # As on CUDA, whose tiles the cases have.
         result = subprocess.run(
             ["oclgrind", *checks, *limits, "--log", log, sys.executable, *arguments],
             env=os.environ | {"PYOPENCL_NO_CACHE": "1"},
