@@ -123,8 +123,8 @@ def _resident_blocks(entry: gpux.KernelEntry) -> int | None:
     held = (loop.buffer_type(x).bytes for x in arrays if gpux.space_of(x) == "registers")
     words = index.static_size(index.total(held)) // 4
     if entry.ids.bits.data == 64:  # Their divisions are calls, around which it likes to spill too.
-        return 1 if axes and words < 64 else None
-    if entry.threads == 128 and 48 <= words < 128:
+        return 1 if axes and (words < 64 or entry.threads == 128) else None
+    if entry.threads == 128 and axes and 48 <= words < 128:
         return 3  # It would spill to reach four.
     # The large tile fits in 128 registers. Given 130, no block computes while another waits.
     return 2 if entry.threads == 256 and 64 <= words <= 72 else None

@@ -36,7 +36,7 @@ def _import_pycuda() -> Any:
 
 def _explain(error: ImportError) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in ("pycuda", "pycuda.driver"):
-        return "running on CUDA needs pycuda; pip install pycuda"
+        return "running on CUDA needs pycuda; pip install pycuda, which needs the CUDA toolkit"
     if CUDA_DRIVER in str(error):
         return f"cannot load NVIDIA's driver ({error}); install it, or use the target cpu"
     if library := re.search(r"lib(cu|nv)\w+\.so[.\d]*(?=: cannot open)", str(error)):

@@ -28,13 +28,14 @@ def share_sum(state: ScheduleState, axis: str, groups: int) -> None:
     require(groups > 1 and terms % groups == 0, f"the groups must divide the extent of {axis}")
     adding = reduction.parent_op()
     stored = scratch_stored_by(adding) if isinstance(adding, loop.ForOp) else []
-    require(len(stored) == 1, f"the sum over {axis} must be a chunk")
+    not_a_chunk = f"the sum over {axis} must be a chunk; split it, and chunk the outer part"
+    require(len(stored) == 1, not_a_chunk)
     assert isinstance(adding, loop.ForOp)
     totals, function = stored[0].result, reduction.function.data
     others = [op for op in editing.accesses_to(totals) if not adding.is_ancestor(op)]
     others.sort(key=lambda op: isinstance(op, loop.LoadOp))
     is_chunk = [type(op) for op in others] == [loop.StoreOp, loop.LoadOp]
-    require(is_chunk and _is_running_total(reduction), f"the sum over {axis} must be a chunk")
+    require(is_chunk and _is_running_total(reduction), not_a_chunk)
     at = editing.stores_in(adding)[0].indices
     require(at == editing.variables_of(adding.axes.data), "the totals must lie in the loop's order")
     clear, last = others

@@ -199,7 +199,8 @@ def preload(state: ScheduleState, axis: str, before: str) -> None:
     nest, earlier = editing.for_of(state, axis), editing.for_of(state, before)
     threads, *own = nest.axes.data
     in_order = nest.parent is earlier.parent and earlier.is_before_in_block(nest)
-    require(threads.kind == AxisKind.THREAD and in_order, f"{axis} must follow {before} in threads")
+    require(in_order, f"the loop of {axis} must come after that of {before}, and not inside it")
+    require(threads.kind == AxisKind.THREAD, f"the loop of {axis} must start with a thread axis")
     require(all(isinstance(x.extent, int) for x in nest.axes.data), "the extents must be numbers")
 
     def moving(load: loop.LoadOp) -> list[Axis]:

@@ -70,7 +70,8 @@ def versions(state: ScheduleState, axis: str, *limits: int) -> None:
     is_outermost = nest.parent_op() is state.kernel and not index.variables(extent)
     require(is_outermost, f"{axis} must be an independent axis of an outermost loop")
     rising = all(low < high for low, high in pairwise((0, *limits)))
-    require(bool(limits) and rising, "the limits must be positive and rise")
+    require(bool(limits), "give at least one limit")
+    require(rising, "the limits must be positive and rise")
     require(f"{axis}_case" not in state.kernel.axes, "an axis of that name exists already")
     copies = [nest.clone() for _ in (0, *limits)]
     for number, (copy, low) in enumerate(zip(copies, (0, *limits), strict=True)):

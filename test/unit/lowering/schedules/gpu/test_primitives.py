@@ -141,7 +141,7 @@ ILLEGAL = [
     ("product", "versions(m, 8, 4)", "must be positive and rise"),
     ("product", "versions(k, 8)", "axis of a reduction"),
     ("rows", "versions(j, 8)", "of an outermost loop"),
-    ("rows", "thread(j), preload(j, n)", "must follow n"),
+    ("rows", "thread(j), preload(j, n)", "must come after that of n"),
     ("rows", "in_registers(j)", "one thread axis"),
     ("rows", "in_shared(n, 0)", "stores to no scratch"),
     ("rows", "recompute(n)", "one store, to scratch"),
