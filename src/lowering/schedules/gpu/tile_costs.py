@@ -58,6 +58,9 @@ OVERLAP = 3
 STORE_BYTES_PER_CYCLE = 24
 """One multiprocessor computes the epilogue and stores its results at this rate."""
 
+FEW_ROWS = 16
+"""A tile with fewer rows hardly reuses its loads, and is for products of at most this many."""
+
 MOST_PARTIAL_BYTES = 32 << 20
 """The results of a sliced sum must stay in L2 until they are added up."""
 
@@ -97,6 +100,7 @@ def choices_for(problem: Problem, machine: loop.GpuMachine) -> list[TileChoice]:
         if tile.threads <= machine.max_threads
         and tile.shared_bytes(problem.itemsize, problem.total_itemsize) <= machine.shared_bytes
         and tile.registers * words <= min(registers, REGISTER_FILE // tile.threads)
+        and (tile.rows >= FEW_ROWS or problem.rows <= FEW_ROWS)
         and (tile.groups == 1 or 2 * problem.depth > tile.depth)
         for slices in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
         if slices == 1
