@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -179,15 +180,22 @@ def _fetch(
     axes = [threads, *filling.axes.data]
     shape = [index.bounds(axis.extent, extents).high for axis in axes]
     require(max(shape) < float("inf"), "a tile must have a fixed size")
-    body, at = Block(), editing.variables_of(axes)
+    body = Block()
     for load in editing.loads_in(filling):
-        held = allocate(load.buffer, [int(size) for size in shape], "registers")
+        held = _load_early(load, axes, [int(size) for size in shape], body)
         held.result.name_hint = "next"
         Rewriter.insert_op(held, InsertPoint.before(steps))
-        early = load.clone()
-        body.add_ops([early, loop.StoreOp.of(early.result, held.result, at)])
-        Rewriter.replace_op(load, loop.LoadOp.of(held.result, at))
     return loop.ForOp.of(filling.axes.data, body)
+
+
+def _load_early(
+    load: loop.LoadOp, axes: Sequence[Axis], shape: Sequence[Index], into: Block
+) -> loop.AllocOp:
+    """Moves a load into another block, and returns the registers that hold its values meanwhile."""
+    held, at = allocate(load.buffer, shape, "registers"), editing.variables_of(axes)
+    into.add_ops([early := load.clone(), loop.StoreOp.of(early.result, held.result, at)])
+    Rewriter.replace_op(load, loop.LoadOp.of(held.result, at))
+    return held
 
 
 @primitive
@@ -215,9 +223,7 @@ def preload(state: ScheduleState, axis: str, before: str) -> None:
         if elements > MOST_PRELOADED:
             break
         axes = [threads, *moving(load := inputs[number])]
-        held = allocate(load.buffer, [x.extent for x in axes], "registers")
-        early, at = load.clone(), editing.variables_of(axes)
-        fetch = loop.ForOp.of(axes, Block([early, loop.StoreOp.of(early.result, held.result, at)]))
+        held = _load_early(load, axes, [x.extent for x in axes], body := Block())
+        fetch = loop.ForOp.of(axes, body)
         editing.rename_axes(fetch, f"early{number}")
         Rewriter.insert_op([held, fetch], InsertPoint.before(earlier))
-        Rewriter.replace_op(load, loop.LoadOp.of(held.result, at))
