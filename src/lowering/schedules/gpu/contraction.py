@@ -5,7 +5,8 @@ sum's into a depth. A block takes a tile of rows by columns and goes down the de
 step copies a slab of both operands to shared memory, one step ahead of its use, and adds their
 product to totals in registers, on which the epilogue then runs. A convolution's padding and
 strides are only the indices of that copy, so its im2col is implicit. If there are too few tiles to
-fill the device, rfactor cuts the depth into slices as well, and a second launch adds them up.
+fill the device, groups of a block's threads share each step's terms, or rfactor cuts the depth into
+slices that a second launch adds up. Dynamic rows or columns get a version for each range of sizes.
 """
 
 from __future__ import annotations
